@@ -1,0 +1,3 @@
+//! Throughput of the reduction kernels.
+
+fn main() {}

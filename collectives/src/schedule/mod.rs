@@ -1,0 +1,118 @@
+//! Algorithms as data.
+//!
+//! A schedule is one rank's part in a collective, as rounds of steps over numbered blocks. It
+//! knows nothing of sizes: the engine cuts a buffer into windows, cuts each window into
+//! [`Schedule::blocks`] blocks, and runs the same schedule over every window.
+//!
+//! What a schedule means:
+//!
+//! - A round's steps are posted together, and the round ends when all of them have. Its sends
+//!   carry what the blocks held before the round. Its receives then take effect in the order listed.
+//! - The k-th send from one rank to another meets the k-th receive there from that rank.
+//! - A message is the blocks of its runs, one after the other. Both ends list the same blocks in
+//!   the same order, though they may cut them into runs differently.
+//!
+//! The engine starts a step as soon as the earlier steps that touch its blocks are done. That gives
+//! the same result as going round by round, and can only remove waits.
+
+use std::ops::Range;
+
+/// What a step does with its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Sends them to the peer.
+    Send,
+    /// Overwrites them with the peer's.
+    Receive,
+    /// Combines them with the peer's.
+    Reduce(Order),
+}
+
+/// Which operand of a reduction is on the left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// `mine ∘ theirs`
+    MineFirst,
+    /// `theirs ∘ mine`
+    TheirsFirst,
+}
+
+/// Adjacent blocks within one message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// The blocks; never empty.
+    pub blocks: Range<u32>,
+    /// In a step that reduces, how many ranks' contributions each arriving block holds; otherwise
+    /// unused. It tells the kernel which reduction is a block's last, and how far to scale a
+    /// partial f16 average.
+    pub weight: u32,
+}
+
+/// One message, seen from one end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step<'a> {
+    /// What happens to the blocks.
+    pub action: Action,
+    /// The rank at the other end, numbered within the group.
+    pub peer: u32,
+    /// The blocks.
+    pub runs: &'a [Run],
+}
+
+/// One rank's part in a collective.
+#[derive(Clone, Debug, Default)]
+pub struct Schedule {
+    blocks: u32,
+    steps: Vec<StoredStep>,
+    runs: Vec<Run>,
+    round_ends: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+struct StoredStep {
+    action: Action,
+    peer: u32,
+    runs: Range<u32>,
+}
+
+impl Schedule {
+    /// An empty schedule over `blocks` blocks.
+    pub fn new(blocks: u32) -> Self {
+        Self { blocks, ..Self::default() }
+    }
+
+    /// How many blocks a window is cut into. It is the same on every rank.
+    pub fn blocks(&self) -> u32 {
+        self.blocks
+    }
+
+    /// How many rounds there are.
+    pub fn rounds(&self) -> usize {
+        self.round_ends.len()
+    }
+
+    /// The steps of one round.
+    pub fn round(&self, round: usize) -> impl Iterator<Item = Step<'_>> + Clone {
+        let start = round.checked_sub(1).map_or(0, |previous| self.round_ends[previous]);
+        self.steps[start as usize..self.round_ends[round] as usize].iter().map(|step| Step {
+            action: step.action,
+            peer: step.peer,
+            runs: &self.runs[step.runs.start as usize..step.runs.end as usize],
+        })
+    }
+
+    /// Adds a step to the current round. Empty runs are left out.
+    pub fn push(&mut self, action: Action, peer: u32, runs: impl IntoIterator<Item = Run>) {
+        let start = self.runs.len() as u32;
+        self.runs.extend(runs.into_iter().filter(|run| !run.blocks.is_empty()));
+        self.steps.push(StoredStep { action, peer, runs: start..self.runs.len() as u32 });
+    }
+
+    /// Ends the current round, unless it has no step.
+    pub fn end_round(&mut self) {
+        let end = self.steps.len() as u32;
+        if end > self.round_ends.last().copied().unwrap_or(0) {
+            self.round_ends.push(end);
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Bytes between two ranks.
