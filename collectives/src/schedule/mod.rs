@@ -15,7 +15,16 @@
 //! The engine starts a step as soon as the earlier steps that touch its blocks are done. That gives
 //! the same result as going round by round, and can only remove waits.
 
+mod catalog;
+mod circle;
+mod circulant;
+mod doubling;
+mod ring;
+mod tree;
+
 use std::ops::Range;
+
+pub use catalog::{Algorithm, Collective, build};
 
 /// What a step does with its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +55,23 @@ pub struct Run {
     /// unused. It tells the kernel which reduction is a block's last, and how far to scale a
     /// partial f16 average.
     pub weight: u32,
+}
+
+impl Run {
+    /// Blocks of a step that does not reduce.
+    fn moved(blocks: Range<u32>) -> Self {
+        Self { blocks, weight: 0 }
+    }
+
+    /// One block of a step that does not reduce.
+    fn single(block: u32) -> Self {
+        Self::moved(block..block + 1)
+    }
+
+    /// The same blocks, arriving with `weight` contributions each.
+    fn weighing(self, weight: u32) -> Self {
+        Self { weight, ..self }
+    }
 }
 
 /// One message, seen from one end.

@@ -1,0 +1,77 @@
+//! Collectives over trees of any shape. Tree t of a forest carries block t.
+//!
+//! Every edge has a level, on which both of its ends agree, and a rank's edge to its parent is
+//! above those to its children. A round is a rank's edges of one level, in all trees. So the trees
+//! run side by side, and they cannot deadlock: both ends of the earliest unfinished edge are in
+//! the round that holds it.
+
+mod binary;
+mod knomial;
+
+use super::{Action, Order, Run, Schedule};
+
+/// One rank's place in one tree.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Node {
+    parent: Option<Edge>,
+    /// Within a level, in the order in which they are reduced.
+    children: Vec<Edge>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Edge {
+    peer: u32,
+    level: u32,
+    /// How many ranks the subtree under this edge has.
+    weight: u32,
+}
+
+/// Leaves every rank with every block fully reduced.
+pub(super) fn all_reduce(schedule: &mut Schedule, forest: &[Node]) {
+    reduce(schedule, forest);
+    broadcast(schedule, forest);
+}
+
+/// Leaves the top of each tree with its block fully reduced.
+pub(super) fn reduce(schedule: &mut Schedule, forest: &[Node]) {
+    push_by_level(schedule, &steps(forest, Action::Send, Action::Reduce(Order::MineFirst)));
+}
+
+/// Copies each block from the top of its tree to all.
+pub(super) fn broadcast(schedule: &mut Schedule, forest: &[Node]) {
+    let mut steps = steps(forest, Action::Receive, Action::Send);
+    // The deepest subtrees come first, as they take the longest.
+    steps.reverse();
+    push_by_level(schedule, &steps);
+}
+
+struct EdgeStep {
+    action: Action,
+    edge: Edge,
+    block: u32,
+}
+
+/// A step for each edge, from the lowest level up. Within a level they stay in order of tree, so
+/// two ranks that are neighbours in several trees list their messages alike.
+fn steps(forest: &[Node], with_parent: Action, with_child: Action) -> Vec<EdgeStep> {
+    let mut steps = Vec::new();
+    for (block, node) in (0..).zip(forest) {
+        steps.extend(node.parent.map(|edge| EdgeStep { action: with_parent, edge, block }));
+        steps.extend(node.children.iter().map(|&edge| EdgeStep {
+            action: with_child,
+            edge,
+            block,
+        }));
+    }
+    steps.sort_by_key(|step| step.edge.level);
+    steps
+}
+
+fn push_by_level(schedule: &mut Schedule, steps: &[EdgeStep]) {
+    for round in steps.chunk_by(|a, b| a.edge.level == b.edge.level) {
+        for &EdgeStep { action, edge, block } in round {
+            schedule.push(action, edge.peer, [Run::single(block).weighing(edge.weight)]);
+        }
+        schedule.end_round();
+    }
+}
