@@ -1,0 +1,198 @@
+//! TCP sockets: every option that we set, and binding to a card.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::sys::fork::CloseInChild;
+
+/// Keepalives only stop routers from forgetting an idle connection. Who is dead is for the control
+/// plane to say, so the kernel is given as many tries as it accepts.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(15))
+    .with_interval(Duration::from_secs(15))
+    .with_retries(127);
+
+/// A listening socket that is bound but not yet attached to a reactor.
+#[derive(Debug)]
+pub struct Bound {
+    mark: CloseInChild,
+    socket: Socket,
+}
+
+impl Bound {
+    /// Listens at `address`, for connections that arrive through `device` if one is given. The
+    /// IPv6 wildcard takes IPv4 as well.
+    pub fn new(address: SocketAddr, device: Option<&str>) -> io::Result<Self> {
+        let socket = open(address, device)?;
+        let bound = Self { mark: CloseInChild::mark(&socket), socket };
+        if address.is_ipv6() {
+            bound.socket.set_only_v6(!address.ip().is_unspecified())?;
+        }
+        bound.socket.set_reuse_address(true)?;
+        bound.socket.bind(&address.into())?;
+        // The kernel lowers this to `net.core.somaxconn`.
+        bound.socket.listen(i32::MAX)?;
+        Ok(bound)
+    }
+
+    /// The port that it listens on.
+    pub fn port(&self) -> io::Result<u16> {
+        let address = self.socket.local_addr()?.as_socket();
+        address.map(|address| address.port()).ok_or_else(|| io::ErrorKind::Unsupported.into())
+    }
+
+    /// Attaches it to the reactor that the calling task runs on.
+    pub fn attach(self) -> io::Result<Listener> {
+        Ok(Listener { inner: TcpListener::from_std(self.socket.into())?, _mark: self.mark })
+    }
+}
+
+/// A listening socket on a reactor.
+#[derive(Debug)]
+pub struct Listener {
+    _mark: CloseInChild,
+    inner: TcpListener,
+}
+
+impl Listener {
+    /// The next connection.
+    pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Connection>> {
+        self.inner.poll_accept(context).map(|accepted| {
+            let (stream, _) = accepted?;
+            Connection::new(CloseInChild::mark(&stream), stream)
+        })
+    }
+}
+
+/// A connection on a reactor.
+#[derive(Debug)]
+pub struct Connection {
+    mark: CloseInChild,
+    stream: TcpStream,
+    /// This end's address.
+    pub local: SocketAddr,
+    /// The other end's address, as this end sees it. It does not say who the peer is.
+    pub remote: SocketAddr,
+}
+
+/// The card and address that a connection leaves from.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    /// The card, or none to leave that to the routing table.
+    pub device: Option<&'a str>,
+    /// The address, with port 0.
+    pub address: SocketAddr,
+}
+
+impl Connection {
+    /// Connects to `target`, from `source` if one is given. It has no deadline of its own; dropping
+    /// the future closes the socket.
+    pub async fn open(target: SocketAddr, source: Option<Source<'_>>) -> io::Result<Self> {
+        let socket = open(target, source.and_then(|source| source.device))?;
+        if let Some(source) = source {
+            // Otherwise `bind` takes a port for itself alone, and a host with many ranks runs out.
+            nix::sys::socket::setsockopt(
+                &socket,
+                nix::sys::socket::sockopt::IpBindAddressNoPort,
+                &true,
+            )?;
+            socket.bind(&source.address.into())?;
+        }
+        // Lets a listener take this port later, while it lingers in TIME_WAIT.
+        socket.set_reuse_address(true)?;
+        let stream = TcpSocket::from_std_stream(socket.into()).connect(target).await?;
+        let connection = Self::new(CloseInChild::mark(&stream), stream)?;
+        if connection.local == connection.remote {
+            // With nobody listening, TCP connects a socket to itself if it draws the target's port.
+            SockRef::from(&connection.stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::Error::from_raw_os_error(nix::libc::ECONNREFUSED));
+        }
+        Ok(connection)
+    }
+
+    fn new(mark: CloseInChild, stream: TcpStream) -> io::Result<Self> {
+        let plain = |mut address: SocketAddr| {
+            address.set_ip(address.ip().to_canonical());
+            address
+        };
+        let described = (|| {
+            stream.set_nodelay(true)?;
+            SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+            Ok((plain(stream.local_addr()?), plain(stream.peer_addr()?)))
+        })();
+        match described {
+            Ok((local, remote)) => Ok(Self { mark, stream, local, remote }),
+            Err(error) => {
+                drop(mark);
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes the socket off the reactor. It stays non-blocking.
+    pub fn detach(self) -> io::Result<Detached> {
+        Ok(Detached { socket: self.stream.into_std()?.into(), _mark: self.mark })
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+/// A connected, non-blocking socket that no reactor watches.
+#[derive(Debug)]
+pub struct Detached {
+    _mark: CloseInChild,
+    /// The socket.
+    pub socket: Socket,
+}
+
+impl AsFd for Detached {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn open(address: SocketAddr, device: Option<&str>) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if let Some(device) = device {
+        match socket.bind_device(Some(device.as_bytes())) {
+            // Before Linux 5.7 this takes a privilege. The address alone then ties the socket.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(socket)
+}
