@@ -16,10 +16,14 @@
 //! the same result as going round by round, and can only remove waits.
 
 mod catalog;
+#[cfg(test)]
+mod check;
 mod circle;
 mod circulant;
 mod doubling;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use std::ops::Range;

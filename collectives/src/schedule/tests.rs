@@ -1,0 +1,282 @@
+//! Every schedule against the checker, and against what it should cost.
+
+use std::collections::BTreeSet;
+
+use super::check::{Contract, blocks, check, steps};
+use super::circle::Circle;
+use super::*;
+
+const LARGE_SIZES: [u32; 4] = [127, 255, 1000, 4096];
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    collective: Collective,
+    algorithm: Algorithm,
+    size: u32,
+    root: u32,
+}
+
+impl Case {
+    fn all_reduce(algorithm: Algorithm, size: u32) -> Self {
+        Self { collective: Collective::AllReduce, algorithm, size, root: 0 }
+    }
+
+    fn broadcast(algorithm: Algorithm, size: u32, root: u32) -> Self {
+        Self { collective: Collective::Broadcast, algorithm, size, root }
+    }
+
+    /// Every collective and algorithm, with each of `roots` where there is a root.
+    fn all(size: u32, roots: &[u32]) -> impl Iterator<Item = Self> {
+        Collective::ALL.into_iter().flat_map(move |collective| {
+            let roots = if collective == Collective::Broadcast { roots } else { &[0] };
+            collective.algorithms().iter().flat_map(move |&algorithm| {
+                roots.iter().map(move |&root| Self { collective, algorithm, size, root })
+            })
+        })
+    }
+
+    fn schedules(self) -> impl Iterator<Item = Schedule> {
+        let Self { collective, algorithm, size, root } = self;
+        (0..size).map(move |rank| build(collective, algorithm, rank, size, root).unwrap())
+    }
+
+    /// It has 67 million steps, where the next largest has four million.
+    fn is_heavy(self) -> bool {
+        (self.collective, self.algorithm, self.size)
+            == (Collective::AllReduce, Algorithm::Ring, 4096)
+    }
+
+    fn prove(self) {
+        let schedules: Vec<_> = self.schedules().collect();
+        if let Err(violation) =
+            check(&schedules, &Contract::of(self.collective, self.size, self.root))
+        {
+            panic!("{self:?}: {violation}");
+        }
+        for (rank, schedule) in (0..).zip(&schedules) {
+            let peers = peers(schedule).len() as u32;
+            assert!(peers <= self.peer_limit(), "{self:?}: rank {rank} has {peers} peers");
+            if self.collective == Collective::Broadcast {
+                // It ends with every block, so this many leaves no room for a repeat.
+                let needed = if rank == self.root { 0 } else { schedule.blocks() };
+                assert_eq!(volume(schedule, Action::Receive), needed, "{self:?}: rank {rank}");
+            }
+        }
+    }
+
+    fn peer_limit(self) -> u32 {
+        match self.algorithm {
+            Algorithm::Ring => 2,
+            Algorithm::Tree => 4,
+            Algorithm::Doubling | Algorithm::Circulant => 2 * ceil_log2(self.size),
+            Algorithm::Star => 7 * ceil_log2(self.size).div_ceil(3),
+        }
+    }
+}
+
+fn ceil_log2(size: u32) -> u32 {
+    size.next_power_of_two().ilog2()
+}
+
+fn peers(schedule: &Schedule) -> BTreeSet<u32> {
+    steps(schedule).map(|(_, step)| step.peer).collect()
+}
+
+fn sends(schedule: &Schedule) -> impl Iterator<Item = Step<'_>> {
+    steps(schedule).map(|(_, step)| step).filter(|step| step.action == Action::Send)
+}
+
+/// How many blocks the steps with this action move.
+fn volume(schedule: &Schedule, action: Action) -> u32 {
+    let steps = steps(schedule).filter(|(_, step)| step.action == action);
+    steps.flat_map(|(_, step)| step.runs).map(|run| run.blocks.len() as u32).sum()
+}
+
+fn sizes() -> impl Iterator<Item = u32> {
+    (1..=64).chain([127, 255])
+}
+
+#[test]
+fn every_schedule_is_right_up_to_64_ranks() {
+    for size in 1..=64 {
+        let roots = if size <= 16 { (0..size).collect() } else { vec![0, 1, size / 2, size - 1] };
+        Case::all(size, &roots).for_each(Case::prove);
+    }
+}
+
+#[test]
+fn every_schedule_is_right_for_large_groups() {
+    for size in LARGE_SIZES {
+        Case::all(size, &[0, size * 2 / 3]).filter(|case| !case.is_heavy()).for_each(Case::prove);
+    }
+}
+
+#[test]
+#[ignore = "needs 3 GiB and a release build; .ci/run runs it"]
+fn the_heaviest_schedules_are_right() {
+    for size in LARGE_SIZES {
+        Case::all(size, &[0]).filter(|case| case.is_heavy()).for_each(Case::prove);
+    }
+}
+
+#[test]
+fn each_phase_is_a_collective_of_its_own() {
+    for size in 1..=33 {
+        let prove = |name, contract: &Contract, phase: &dyn Fn(&mut Schedule, Circle)| {
+            let mut schedules = vec![Schedule::new(size); size as usize];
+            for (rank, schedule) in (0..).zip(&mut schedules) {
+                phase(schedule, Circle::new(rank, size));
+            }
+            assert_eq!(check(&schedules, contract), Ok(()), "{name} of {size}");
+        };
+
+        let contract =
+            Contract::new(|_, _| true, move |rank, block| (rank == block).then_some(0..size));
+        prove("ring reduce-scatter", &contract, &ring::reduce_scatter);
+        prove("circulant reduce-scatter", &contract, &circulant::reduce_scatter);
+
+        let contract =
+            Contract::new(|rank, block| rank == block, |_, block| Some(block..block + 1));
+        prove("ring all-gather", &contract, &ring::all_gather);
+        prove("circulant all-gather", &contract, &circulant::all_gather);
+
+        let root = size / 2;
+        let contract = Contract::new(
+            move |rank, _| rank == root,
+            move |rank, block| (rank == block).then_some(root..root + 1),
+        );
+        prove("scatter", &contract, &|schedule, circle| circulant::scatter(schedule, circle, root));
+
+        let contract = Contract::new(
+            |_, _| true,
+            move |rank, block| (rank == root && block == 0).then_some(0..size),
+        );
+        prove("reduce", &contract, &|schedule, circle| {
+            tree::reduce(schedule, &[tree::Node::knomial(circle, root, 3)]);
+        });
+    }
+}
+
+#[test]
+fn a_group_of_one_has_no_steps() {
+    for case in Case::all(1, &[0]) {
+        assert!(case.schedules().all(|schedule| schedule.rounds() == 0), "{case:?}");
+    }
+}
+
+#[test]
+fn ring_and_circulant_send_the_least_volume_in_one_message_a_round() {
+    for size in sizes() {
+        for (algorithm, rounds) in
+            [(Algorithm::Ring, size - 1), (Algorithm::Circulant, ceil_log2(size))]
+        {
+            let case = Case::all_reduce(algorithm, size);
+            for schedule in case.schedules() {
+                assert_eq!(schedule.blocks(), size, "{case:?}");
+                assert_eq!(volume(&schedule, Action::Send), 2 * (size - 1), "{case:?}");
+                assert_eq!(volume(&schedule, Action::Receive), size - 1, "{case:?}");
+                assert_eq!(schedule.rounds(), 2 * rounds as usize, "{case:?}");
+                assert_eq!(sends(&schedule).count(), schedule.rounds(), "{case:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn doubling_takes_the_fewest_rounds() {
+    for size in sizes() {
+        let schedules = Case::all_reduce(Algorithm::Doubling, size).schedules();
+        let rounds = schedules.map(|schedule| schedule.rounds()).max();
+        assert_eq!(rounds, Some(ceil_log2(size) as usize), "{size} ranks");
+    }
+}
+
+#[test]
+fn star_sends_the_fewest_messages() {
+    for size in sizes() {
+        let schedules = Case::all_reduce(Algorithm::Star, size).schedules();
+        let messages: usize = schedules.map(|schedule| sends(&schedule).count()).sum();
+        assert_eq!(messages, 2 * (size as usize - 1));
+    }
+}
+
+#[test]
+fn no_rank_is_inner_in_both_trees() {
+    for size in sizes().skip(1) {
+        for schedule in Case::all_reduce(Algorithm::Tree, size).schedules() {
+            let reductions =
+                steps(&schedule).filter(|(_, step)| matches!(step.action, Action::Reduce(_)));
+            let trees: BTreeSet<_> = reductions.flat_map(|(_, step)| blocks(step)).collect();
+            assert!(trees.len() <= 1, "{size} ranks");
+            assert!(volume(&schedule, Action::Send) <= 4, "{size} ranks");
+        }
+        for schedule in Case::broadcast(Algorithm::Tree, size, size / 2).schedules() {
+            assert!(volume(&schedule, Action::Send) <= 2, "{size} ranks");
+        }
+    }
+}
+
+#[test]
+fn the_two_trees_run_side_by_side() {
+    for schedule in Case::all_reduce(Algorithm::Tree, 64).schedules() {
+        // A leaf's edge is at the lowest level, so it never waits for the rank's other tree.
+        assert!(schedule.round(0).any(|step| step.action == Action::Send));
+    }
+}
+
+#[test]
+fn a_binomial_broadcast_serves_the_farthest_subtree_first() {
+    let root = build(Collective::Broadcast, Algorithm::Doubling, 3, 11, 3).unwrap();
+    assert_eq!(sends(&root).map(|step| step.peer).collect::<Vec<_>>(), [0, 7, 5, 4]);
+}
+
+#[test]
+fn broadcasts_from_all_roots_together_need_few_peers() {
+    for size in sizes().chain([1000]) {
+        for algorithm in Algorithm::ALL {
+            let from =
+                |root| build(Collective::Broadcast, algorithm, size / 3, size, root).unwrap();
+            let peers: BTreeSet<_> = (0..size).flat_map(|root| peers(&from(root))).collect();
+            let distances = match algorithm {
+                Algorithm::Ring => 1,
+                Algorithm::Tree => ceil_log2(size) + 1,
+                Algorithm::Doubling | Algorithm::Circulant => ceil_log2(size),
+                Algorithm::Star => 7 * ceil_log2(size).div_ceil(3),
+            };
+            assert!(peers.len() as u32 <= 2 * distances, "{algorithm:?} of {size}: {peers:?}");
+        }
+    }
+}
+
+#[test]
+fn rank_arithmetic_does_not_overflow() {
+    let size = u32::MAX;
+    for case in Case::all(size, &[0, size - 1]) {
+        let is_linear = case.collective == Collective::AllReduce
+            && matches!(case.algorithm, Algorithm::Ring | Algorithm::Circulant);
+        for rank in [0, size / 2, size - 1].into_iter().filter(|_| !is_linear) {
+            let schedule = build(case.collective, case.algorithm, rank, size, case.root).unwrap();
+            assert!(peers(&schedule).iter().all(|&peer| peer < size && peer != rank), "{case:?}");
+        }
+    }
+}
+
+#[test]
+fn only_listed_algorithms_are_built() {
+    for collective in Collective::ALL {
+        for algorithm in Algorithm::ALL {
+            let listed = collective.algorithms().contains(&algorithm);
+            assert_eq!(build(collective, algorithm, 0, 4, 0).is_some(), listed);
+        }
+    }
+    assert_eq!(Collective::Barrier.algorithms(), [Algorithm::Doubling, Algorithm::Star]);
+}
+
+#[test]
+fn codes_and_names_are_fixed() {
+    let collectives = [0, 1, 2, 3, 4].map(|code| Collective::from_code(code).map(Collective::name));
+    assert_eq!(collectives, [None, Some("all_reduce"), Some("broadcast"), Some("barrier"), None]);
+    let algorithms = [1, 2, 3, 4, 5].map(|code| Algorithm::from_code(code).unwrap().name());
+    assert_eq!(algorithms, ["ring", "tree", "doubling", "circulant", "star"]);
+    assert_eq!([0, 6].map(Algorithm::from_code), [None, None]);
+}
