@@ -1,0 +1,89 @@
+//! `ringway run`: N ranks on this host, which end together.
+//!
+//! ```text
+//! launcher            the process that the user started: passes signals on, and waits
+//! `- supervisor       its fork, in a session of its own: starts, watches and ends the ranks
+//!    |- rank 0        each in a process group of its own
+//!    `- rank 1 ...
+//! ```
+//!
+//! There are two of us so that one is left to clean up when the launcher, or its whole process
+//! group, gets SIGKILL. The supervisor also starts with no children, unlike the launcher (think of
+//! `> >(tee log)`), and adopts orphans. So its descendants are exactly the job, and nothing else
+//! is ever signalled.
+
+mod descendants;
+mod lines;
+mod output;
+mod ranks;
+mod supervisor;
+mod sys;
+mod verdict;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::{Pid, getpid};
+
+use crate::failure::{Context, Failure};
+
+/// Beyond this many ranks on one host, a slip of the finger is likelier than a plan.
+const MAX_RANKS: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start
+    #[arg(long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
+    ranks: usize,
+
+    /// The program that each rank runs, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn main(Args { ranks, mut command }: Args) -> Result<ExitCode, Failure> {
+    let program = command.remove(0);
+    Job { ranks, program, args: command, prefix_stdout: true }.launch()
+}
+
+pub fn parse_ranks(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        Ok(ranks @ 1..=MAX_RANKS) => Ok(ranks),
+        _ => Err(format!("expected a number of ranks from 1 to {MAX_RANKS}")),
+    }
+}
+
+pub struct Job {
+    pub ranks: usize,
+    pub program: OsString,
+    pub args: Vec<OsString>,
+    /// Whether lines of stdout name their rank. Those of stderr always do.
+    pub prefix_stdout: bool,
+}
+
+impl Job {
+    /// Runs the job to its end. It forks, so the process must not have started a thread yet.
+    pub fn launch(&self) -> Result<ExitCode, Failure> {
+        let signals = sys::take_over_signals().context("cannot handle signals")?;
+        let launcher = getpid();
+        match sys::fork().context("cannot start the supervisor")? {
+            Some(supervisor) => wait_for(supervisor, &signals),
+            None => std::process::exit(supervisor::main(self, launcher, &signals).into()),
+        }
+    }
+}
+
+fn wait_for(supervisor: Pid, signals: &SigSet) -> Result<ExitCode, Failure> {
+    loop {
+        let signal = signals.wait().context("cannot wait for a signal")?;
+        if signal != Signal::SIGCHLD {
+            kill(supervisor, signal).context("cannot signal the supervisor")?;
+        } else if let sys::Reaped::Child(_, status) = sys::reap(Some(supervisor)) {
+            return match status.code() {
+                Some(code) => Ok(ExitCode::from(code as u8)),
+                None => Err(verdict::of_process("the supervisor", supervisor, status)),
+            };
+        }
+    }
+}

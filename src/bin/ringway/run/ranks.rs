@@ -1,0 +1,115 @@
+//! Starting the ranks: their environment, their pipes and their rendezvous port.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, PipeReader, Read};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
+use nix::unistd::Pid;
+
+use super::{Job, sys};
+use crate::failure::{Context, Failure};
+
+/// Descriptors that the supervisor needs beside the two pipes of each rank.
+const SPARE_DESCRIPTORS: u64 = 16;
+
+/// Where the ranks of one job meet, and how they tell it from any other job.
+pub struct Rendezvous {
+    port: u16,
+    token: String,
+    /// Bound with SO_REUSEADDR and never listening: the kernel hands the port to nobody who asks
+    /// for a free one, yet rank 0 can bind it by number.
+    _reservation: OwnedFd,
+}
+
+impl Rendezvous {
+    pub fn reserve() -> Result<Self, Failure> {
+        let (socket, port) = bind_free_port().context("cannot reserve a port on 127.0.0.1")?;
+        let token = random_token().context("cannot make a token from /dev/urandom")?;
+        Ok(Self { port, token, _reservation: socket })
+    }
+}
+
+pub struct Rank {
+    pub pid: Pid,
+    pub stdout: PipeReader,
+    pub stderr: PipeReader,
+}
+
+/// Refuses a job whose pipes would run out halfway, when some ranks have begun their work.
+pub fn check_descriptor_limit(ranks: usize) -> Result<(), Failure> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read `ulimit -n`")?;
+    let needed = 2 * ranks as u64 + SPARE_DESCRIPTORS;
+    if needed > limit {
+        return Err(Failure::new(format!(
+            "{ranks} ranks need {needed} open files and the limit is {limit}\n  \
+             raise it with `ulimit -n {needed}`, or start fewer ranks"
+        )));
+    }
+    Ok(())
+}
+
+pub fn start(job: &Job, rank: usize, rendezvous: &Rendezvous) -> Result<Rank, Failure> {
+    let pipe = || io::pipe().context(format_args!("cannot make a pipe for rank {rank}"));
+    let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
+
+    let mut command = Command::new(&job.program);
+    command.args(&job.args).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
+    // Ranks are outside the terminal's job control, so one that read it could rob the shell.
+    if rank != 0 || io::stdin().is_terminal() {
+        command.stdin(Stdio::null());
+    }
+    set_environment(&mut command, rank, job.ranks, rendezvous);
+    sys::tie_to_this_thread(&mut command);
+
+    let child = command.spawn().map_err(|error| cannot_start(job, rank, &error))?;
+    Ok(Rank { pid: Pid::from_raw(child.id() as i32), stdout, stderr })
+}
+
+fn set_environment(command: &mut Command, rank: usize, ranks: usize, rendezvous: &Rendezvous) {
+    // These would send the ranks to the store of an enclosing job.
+    for (name, _) in std::env::vars_os() {
+        if name == "RINGWAY_RENDEZVOUS" || name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
+            command.env_remove(name);
+        }
+    }
+    command
+        .env("RANK", rank.to_string())
+        .env("LOCAL_RANK", rank.to_string())
+        .env("WORLD_SIZE", ranks.to_string())
+        .env("LOCAL_WORLD_SIZE", ranks.to_string())
+        .env("MASTER_ADDR", "127.0.0.1")
+        .env("MASTER_PORT", rendezvous.port.to_string())
+        .env("RINGWAY_TOKEN", &rendezvous.token);
+}
+
+/// The codes are the shell's.
+fn cannot_start(job: &Job, rank: usize, error: &io::Error) -> Failure {
+    let program = &job.program;
+    let searched = !program.as_encoded_bytes().contains(&b'/');
+    let (code, advice) = match error.kind() {
+        io::ErrorKind::NotFound if searched => {
+            (127, "\n  it is not on PATH; a program in this folder needs ./ before its name")
+        }
+        io::ErrorKind::NotFound => (127, ""),
+        _ => (126, ""),
+    };
+    Failure::with_code(code, format!("cannot start {program:?} as rank {rank}: {error}{advice}"))
+}
+
+fn bind_free_port() -> nix::Result<(OwnedFd, u16)> {
+    let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+    socket::bind(fd.as_raw_fd(), &SockaddrIn::new(127, 0, 0, 1, 0))?;
+    let port = socket::getsockname::<SockaddrIn>(fd.as_raw_fd())?.port();
+    Ok((fd, port))
+}
+
+fn random_token() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+}
