@@ -12,7 +12,7 @@ use crate::schedule::{Action, Order, Schedule, Step};
 pub struct Machine<'a> {
     ranks: Vec<Rank<'a>>,
     expressions: Expressions,
-    /// By (sender, receiver), the steps that wait for their other end. All in a queue are of one end.
+    /// By (sender, receiver), the steps that wait for their other end: all sends, or all receives.
     waiting: FxHashMap<(u32, u32), VecDeque<Posted<'a>>>,
     /// Ranks all of whose posted steps have met their other ends.
     ready: VecDeque<u32>,

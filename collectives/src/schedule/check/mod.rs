@@ -29,7 +29,7 @@ use machine::Machine;
 pub struct Contract {
     /// Whether (rank, block) holds that rank's input at the start.
     given: ByRankAndBlock<bool>,
-    /// The ranks whose inputs (rank, block) must combine at the end; `None` if it may hold anything.
+    /// The ranks whose inputs (rank, block) must combine at the end, if its contents matter.
     owed: ByRankAndBlock<Option<Range<u32>>>,
 }
 
