@@ -13,7 +13,7 @@ pub(super) trait Loops: Copy {
     fn zip<T: Pod>(self, operands: Operands<'_>, combine: impl Fn(T, T) -> T);
 
     /// The same for f16 elements, combined as f32. Any NaN from `combine` must be the canonical one.
-    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32);
+    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32 + Copy);
 }
 
 /// The instructions that every CPU of the target has.
@@ -25,10 +25,10 @@ impl Loops for Portable {
         operands.zip(combine);
     }
 
-    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32) {
+    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32 + Copy) {
         operands.zip(
             #[inline(always)]
-            |a, b| f32_to_f16(combine(f16_to_f32(a), f16_to_f32(b))),
+            move |a, b| f32_to_f16(combine(f16_to_f32(a), f16_to_f32(b))),
         );
     }
 }
