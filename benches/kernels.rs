@@ -1,3 +1,88 @@
-//! Throughput of the reduction kernels.
+//! Throughput of the reduction kernels, in bytes of result per second.
+//!
+//! `cargo bench --bench kernels`, or `cargo bench --bench kernels -- f16` for some of them.
 
-fn main() {}
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::{Criterion, SamplingMode, Throughput};
+use half::{bf16, f16};
+use ringway_collectives::kernel::{Kernel, Operation, Scalar, Weights};
+
+/// Three buffers of the first size fit a core's own cache; of the second, few CPUs' shared one.
+const SIZES: [(&str, usize); 2] = [("64KiB", 64 << 10), ("128MiB", 128 << 20)];
+
+/// One pair for each distinct kind of loop.
+const PAIRS: [(Scalar, Operation); 14] = [
+    (Scalar::F32, Operation::Sum),
+    (Scalar::F32, Operation::Max),
+    (Scalar::F32, Operation::Avg),
+    (Scalar::F64, Operation::Sum),
+    (Scalar::F16, Operation::Sum),
+    (Scalar::F16, Operation::Max),
+    (Scalar::F16, Operation::Avg),
+    (Scalar::Bf16, Operation::Sum),
+    (Scalar::Bf16, Operation::Avg),
+    (Scalar::I8, Operation::Avg),
+    (Scalar::I32, Operation::Sum),
+    (Scalar::I32, Operation::Avg),
+    (Scalar::I64, Operation::Avg),
+    (Scalar::Bool, Operation::Or),
+];
+
+/// A block's last reduction, which is the one where an average divides.
+const LAST: Weights = Weights { mine: 2, theirs: 1, ranks: 3 };
+
+fn main() {
+    let mut criterion = Criterion::default()
+        .sample_size(10)
+        .nresamples(10_000)
+        .warm_up_time(Duration::from_millis(100))
+        .measurement_time(Duration::from_millis(700))
+        .configure_from_args();
+    for (label, bytes) in SIZES {
+        let mut group = criterion.benchmark_group(label);
+        group.throughput(Throughput::Bytes(bytes as u64)).sampling_mode(SamplingMode::Flat);
+        let (mut out, theirs) = (input(Scalar::F32, bytes), input(Scalar::F32, bytes));
+
+        // What the memory system allows, to judge the rest by.
+        group.bench_function("copy", |bencher| {
+            bencher.iter(|| black_box(&mut out).copy_from_slice(&theirs));
+        });
+
+        // Only a sum is timed in place: a repeated average would decay into slow subnormals.
+        group.bench_function("f32/sum/in-place", |bencher| {
+            let kernel = Kernel::new(Scalar::F32, Operation::Sum).unwrap();
+            bencher.iter(|| kernel.reduce(black_box(&mut out), None, &theirs, LAST));
+        });
+
+        for (scalar, operation) in PAIRS {
+            let kernel = Kernel::new(scalar, operation).unwrap();
+            let mut inputs = None;
+            group.bench_function(format!("{scalar}/{operation}"), |bencher| {
+                let (mine, theirs) =
+                    inputs.get_or_insert_with(|| (input(scalar, bytes), input(scalar, bytes)));
+                bencher.iter(|| kernel.reduce(black_box(&mut out), Some(mine), theirs, LAST));
+            });
+        }
+        group.finish();
+    }
+    criterion.final_summary();
+}
+
+/// Ordinary values of the type, since arbitrary bits would include subnormals and NaNs.
+fn input(scalar: Scalar, bytes: usize) -> Vec<u8> {
+    let mut pattern = Vec::new();
+    for index in 0..=u8::MAX {
+        let value = (f32::from(index) - 100.5) / 7.0;
+        match scalar {
+            Scalar::F32 => pattern.extend(value.to_ne_bytes()),
+            Scalar::F64 => pattern.extend(f64::from(value).to_ne_bytes()),
+            Scalar::F16 => pattern.extend(f16::from_f32(value).to_ne_bytes()),
+            Scalar::Bf16 => pattern.extend(bf16::from_f32(value).to_ne_bytes()),
+            Scalar::Bool => pattern.push(index % 2),
+            _ => pattern.push(index.wrapping_mul(167)),
+        }
+    }
+    pattern.repeat(bytes / pattern.len())
+}
