@@ -1,1 +1,24 @@
-//! Who is in the job.
+//! Who is in the job: settings from the environment, launchers, stores, and the meeting at which
+//! ranks first hear of each other.
+//!
+//! A launcher is a file in `launch/`, and a store a file in `store/`. The meeting is one protocol
+//! over all of them.
+//!
+//! This crate is internal to `ringway`, and its interface may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod clock;
+mod duration;
+mod launch;
+mod meeting;
+mod rendezvous;
+mod store;
+mod variables;
+
+pub use duration::{DURATION_FORMS, parse_duration};
+pub use launch::{Explicit, Launch, detect};
+pub use meeting::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting, Terms};
+pub use rendezvous::Rendezvous;
+pub use store::{MemoryStore, Store};
+pub use variables::Variables;

@@ -1,0 +1,83 @@
+//! Deadlines and growing pauses. No duration that a caller passes can overflow an `Instant` here.
+
+use std::time::{Duration, Instant};
+
+/// Thirty years: longer than any job, and short enough to add to an `Instant` many times over.
+pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline(Instant);
+
+impl Deadline {
+    pub fn after(wait: Duration) -> Self {
+        Self(Instant::now() + wait.min(FOREVER))
+    }
+
+    pub fn left(self) -> Duration {
+        self.0.saturating_duration_since(Instant::now())
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.left().is_zero()
+    }
+}
+
+/// Pauses that grow by half each time, up to a limit.
+#[derive(Debug)]
+pub struct Backoff {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Backoff {
+    pub fn millis(first: u64, longest: u64) -> Self {
+        Self { next: Duration::from_millis(first), longest: Duration::from_millis(longest) }
+    }
+
+    pub fn step(&mut self) -> Duration {
+        let pause = self.next;
+        self.next = (pause * 3 / 2).min(self.longest);
+        pause
+    }
+}
+
+/// One wait for other ranks: when to warn about it, and when to give up.
+#[derive(Debug)]
+pub struct Vigil {
+    pub deadline: Deadline,
+    began: Instant,
+    warning: Deadline,
+    interval: Duration,
+}
+
+impl Vigil {
+    const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
+
+    pub fn new(timeout: Duration, first_warning: Duration) -> Self {
+        Self {
+            began: Instant::now(),
+            deadline: Deadline::after(timeout),
+            warning: Deadline::after(first_warning),
+            interval: first_warning,
+        }
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// How long the caller may sleep before a warning or the deadline is due.
+    pub fn quiet(&self) -> Duration {
+        self.deadline.left().min(self.warning.left())
+    }
+
+    /// True once for each warning that has come due.
+    pub fn should_warn(&mut self) -> bool {
+        let due = self.warning.has_passed();
+        if due {
+            self.interval = (self.interval * 2).min(Self::LONGEST_INTERVAL);
+            self.warning = Deadline::after(self.interval);
+        }
+        due
+    }
+}

@@ -1,0 +1,204 @@
+//! Rank 0's end of the TCP store.
+//!
+//! Connections, keys and bytes are bounded in proportion to the job's size. A connection that
+//! breaks a rule is refused or closed, and no other notices. Once [`Server`] has been dropped, its
+//! port and all its connections are closed.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringway_transport::gate::{Arrival, Gate};
+use ringway_transport::reactor::{Reactor, Task};
+use ringway_transport::socket::{Bound, Connection};
+use ringway_transport::{Log, codec};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::{
+    Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
+};
+use crate::rendezvous::literal;
+use crate::{MAX_RESULT_BYTES, MemoryStore, Store};
+
+/// Connections beyond one for each rank: duplicates, and the losers of a race between addresses.
+const SPARE_CONNECTIONS: usize = 64;
+const KEYS_PER_CONNECTION: usize = 8;
+/// How long clients have to read that the server is closing.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// Binds the port of a rendezvous at `host`: on loopback if `host` is, and otherwise on every
+/// address of both families, so that the name need not resolve here.
+pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
+    let bind = |address: SocketAddr| Bound::new(address, None);
+    match literal(host) {
+        Some(ip) if ip.is_loopback() => bind((ip, port).into()),
+        _ => bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => Err(error),
+            _ => bind((Ipv4Addr::UNSPECIFIED, port).into()),
+        }),
+    }
+}
+
+/// A running server. It must be dropped outside its reactor's thread.
+pub struct Server {
+    shared: Arc<Shared>,
+    closed: mpsc::Receiver<()>,
+    _task: Task,
+}
+
+struct Shared {
+    store: MemoryStore,
+    hello: Hello,
+    max_connections: usize,
+    closing: watch::Sender<bool>,
+    departed: Mutex<Vec<Nonce>>,
+    log: Log,
+}
+
+impl Server {
+    pub fn start(
+        reactor: &Reactor,
+        bound: Bound,
+        credentials: &Credentials,
+        size: u32,
+        log: &Log,
+    ) -> io::Result<Self> {
+        let Credentials { key, hello } = credentials.clone();
+        let shared = Arc::new(Shared {
+            store: MemoryStore::default(),
+            hello,
+            max_connections: size as usize + SPARE_CONNECTIONS,
+            closing: watch::Sender::new(false),
+            departed: Mutex::default(),
+            log: log.clone(),
+        });
+        let log = log.clone();
+        let gate = reactor.run(async move { Gate::new(vec![bound], key, log) })?;
+        let (running, closed) = mpsc::channel();
+        let serving = shared.clone().serve(gate);
+        let task = reactor.spawn(async move {
+            serving.await;
+            drop(running);
+        });
+        Ok(Self { shared, closed, _task: task })
+    }
+
+    pub fn store(&self) -> &MemoryStore {
+        &self.shared.store
+    }
+
+    /// The clients that had set a key and have disconnected since the last call. All that they
+    /// wrote is in the store.
+    pub fn take_departed(&self) -> Vec<Nonce> {
+        std::mem::take(&mut self.shared.departed.lock())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.closing.send_replace(true);
+        let _ = self.closed.recv();
+    }
+}
+
+impl Shared {
+    async fn serve(self: Arc<Self>, mut gate: Gate<Hello>) {
+        let mut clients = JoinSet::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = self.until_closing() => break,
+                Some(_) = clients.join_next() => {}
+                mut arrival = gate.next() => match self.refusal(&arrival, clients.len()) {
+                    None => drop(clients.spawn(self.clone().attend(arrival))),
+                    // An answer fits in a new socket's buffer, so this does not wait.
+                    Some(answer) => {
+                        let answering = arrival.session.answer(&mut arrival.connection, &answer);
+                        let _ = timeout(FAREWELL, answering).await;
+                    }
+                },
+            }
+        }
+        drop(gate);
+        let _ = timeout(FAREWELL, async { while clients.join_next().await.is_some() {} }).await;
+        clients.shutdown().await;
+    }
+
+    async fn until_closing(&self) {
+        let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
+    }
+
+    fn refusal(&self, arrival: &Arrival<Hello>, connections: usize) -> Option<Answer> {
+        if arrival.hello.job != self.hello.job {
+            let from = arrival.connection.remote;
+            self.log.info(format_args!("turned away a rank of another job, from {from}"));
+            return Some(Answer::OtherJob { label: self.hello.label.clone() });
+        }
+        (connections >= self.max_connections).then_some(Answer::Full)
+    }
+
+    async fn attend(self: Arc<Self>, arrival: Arrival<Hello>) {
+        let Arrival { mut connection, hello, session } = arrival;
+        // A rank that races several addresses closes the losers unused, and is not gone.
+        let mut wrote = false;
+        if session.answer(&mut connection, &Answer::Welcome).await.is_ok()
+            && let Err(error) = self.converse(&mut connection, &mut wrote).await
+            && error.kind() != io::ErrorKind::UnexpectedEof
+        {
+            let from = connection.remote;
+            self.log.debug(format_args!("the rendezvous dropped {from}: {error}"));
+        }
+        let mut departed = self.departed.lock();
+        if wrote && departed.len() < 2 * self.max_connections {
+            departed.push(hello.nonce);
+        }
+    }
+
+    async fn converse(&self, connection: &mut Connection, wrote: &mut bool) -> io::Result<()> {
+        loop {
+            let Request { key, action } = codec::read(connection, MAX_REQUEST_BYTES).await?;
+            *wrote |= matches!(action, Action::Set(_));
+            let mut value = None;
+            let outcome = match action {
+                _ if *self.closing.borrow() => Ok(Response::Closing),
+                _ if key.len() > MAX_KEY_BYTES => Err(io::Error::other("the key is too long")),
+                Action::Set(_) | Action::Add(_) if self.is_full() => {
+                    Err(io::Error::other("the store is full"))
+                }
+                Action::Set(bytes) => self.store.set(&key, &bytes).map(|()| Response::Nothing),
+                Action::Add(amount) => self.store.add(&key, amount).map(Response::Sum),
+                Action::Remove => self.store.remove(&key).map(|()| Response::Nothing),
+                Action::Get { wait_millis } => Ok(tokio::select! {
+                    biased;
+                    found = self.store.watch(&key) => {
+                        Response::Value(value.insert(found).len() as u32)
+                    }
+                    () = self.until_closing() => Response::Closing,
+                    () = tokio::time::sleep(Duration::from_millis(wait_millis.into())) => {
+                        Response::Nothing
+                    }
+                    // A client is silent while it waits, so this is how its death shows.
+                    byte = connection.read_u8() => {
+                        return byte.and(Err(io::Error::other("it spoke out of turn")));
+                    }
+                }),
+            };
+            let response = outcome.unwrap_or_else(|error| Response::Refused(error.to_string()));
+            codec::write(connection, &response).await?;
+            if let Some(value) = value {
+                connection.write_all(&value).await?;
+            }
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        let (keys, bytes) = self.store.usage();
+        keys >= self.max_connections * KEYS_PER_CONNECTION
+            || bytes >= self.max_connections * MAX_REQUEST_BYTES + MAX_RESULT_BYTES
+    }
+}

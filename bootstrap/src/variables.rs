@@ -1,0 +1,105 @@
+//! The environment, copied once so that nothing later depends on who changes it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+
+use ringway_transport::{Fault, FaultKind, text};
+
+const PREFIX: &str = "RINGWAY_";
+const MAX_SHOWN_BYTES: usize = 200;
+
+/// A snapshot of the environment, read as people type it: spaces, quotes and a trailing comma or
+/// carriage return are dropped, and an empty value counts as unset.
+#[derive(Clone, Default)]
+pub struct Variables(BTreeMap<String, OsString>);
+
+impl Variables {
+    /// This process's environment as it is now.
+    pub fn from_process() -> Self {
+        let named = |(name, value): (OsString, _)| (name.to_string_lossy().into_owned(), value);
+        Self(std::env::vars_os().map(named).collect())
+    }
+
+    /// An environment of just these names and values.
+    pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// The value of `name`. One that is not UTF-8 is an error, which does not show it: it may be
+    /// a secret.
+    pub fn text(&self, name: &str) -> Result<Option<String>, Fault> {
+        let Some(value) = self.0.get(name) else { return Ok(None) };
+        let value = value.to_str().map(tidy).ok_or_else(|| {
+            Fault::new(FaultKind::Config, format!("{name} is not valid UTF-8"))
+                .note("set it to plain text, or unset it")
+        })?;
+        Ok((!value.is_empty()).then(|| value.into()))
+    }
+
+    /// The value of `name` as `parse` reads it. If `parse` refuses, the error shows the value and
+    /// says what the variable `accepts`.
+    pub fn parse<T>(
+        &self,
+        name: &str,
+        accepts: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, Fault> {
+        let Some(value) = self.text(name)? else { return Ok(None) };
+        parse(&value).map(Some).ok_or_else(|| {
+            let shown = text::printable(&value, MAX_SHOWN_BYTES);
+            Fault::new(FaultKind::Config, format!("{name}=\"{shown}\" is not valid"))
+                .note(format_args!("it accepts {accepts}"))
+        })
+    }
+
+    /// One warning for each `RINGWAY_*` variable that is set and not in `known`, with the nearest
+    /// name that is.
+    pub fn unknown(&self, known: &[&str]) -> Vec<String> {
+        let warning = |name: &String| {
+            let upper = name.to_ascii_uppercase();
+            if !upper.starts_with(PREFIX) || known.contains(&name.as_str()) {
+                return None;
+            }
+            let nearest = known.iter().min_by_key(|k| strsim::damerau_levenshtein(&upper, k));
+            let hint = nearest.map(|k| format!("; the nearest is {k}")).unwrap_or_default();
+            let name = text::printable(name, MAX_SHOWN_BYTES);
+            Some(format!("{name} is not a setting, and is ignored{hint}"))
+        };
+        self.0.keys().filter(|name| self.text(name) != Ok(None)).filter_map(warning).collect()
+    }
+}
+
+/// Shows no value: an environment holds secrets.
+impl fmt::Debug for Variables {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Variables(..)")
+    }
+}
+
+fn tidy(mut value: &str) -> &str {
+    loop {
+        value = value.trim_start().trim_end_matches(|c: char| c.is_whitespace() || c == ',');
+        match ['"', '\''].iter().find_map(|&quote| value.strip_prefix(quote)?.strip_suffix(quote)) {
+            Some(inner) => value = inner,
+            None => return value,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+
+    #[test]
+    fn a_value_that_is_not_utf8_fails_only_when_read() {
+        let mut variables = Variables::from_pairs([("RANK", "1")]);
+        variables.0.insert("RINGWAY_TOKEN".into(), OsString::from_vec(b"secret\xff".into()));
+        assert_eq!(variables.text("RANK"), Ok(Some("1".into())));
+        let fault = variables.text("RINGWAY_TOKEN").unwrap_err();
+        assert!(fault.text.starts_with("RINGWAY_TOKEN is not valid UTF-8"), "{fault}");
+        assert!(!fault.text.contains("secret"));
+    }
+}

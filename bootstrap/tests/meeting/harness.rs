@@ -1,0 +1,101 @@
+//! Ranks as threads, and places for them to meet.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use ringway_bootstrap::{Launch, Meeting, MemoryStore, Rendezvous, Terms};
+use ringway_transport::handshake::Key;
+use ringway_transport::log::Filter;
+use ringway_transport::reactor::Reactor;
+use ringway_transport::{Fault, FaultKind, Log};
+use socket2::{Domain, Socket, Type};
+
+pub type Outcome = Result<Vec<u8>, Fault>;
+
+/// A loopback port that stays ours: bound, so that the kernel gives it to nobody else, but not
+/// listening, so that rank 0 can.
+pub struct Port {
+    pub socket: Socket,
+    pub address: SocketAddr,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+        Self { address: socket.local_addr().unwrap().as_socket().unwrap(), socket }
+    }
+
+    pub fn rendezvous(&self) -> Rendezvous {
+        Rendezvous::Tcp { host: "127.0.0.1".into(), port: self.address.port() }
+    }
+}
+
+/// Runs `test` over TCP and over a shared store.
+pub fn everywhere(test: impl Fn(&Rendezvous) + Sync) {
+    let port = Port::reserve();
+    let places = [port.rendezvous(), Rendezvous::Store(Arc::new(MemoryStore::default()))];
+    together(2, |index| test(&places[index as usize]));
+}
+
+pub fn together<T: Send>(count: u32, body: impl Fn(u32) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || body(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub struct Rank {
+    pub launch: Launch,
+    pub key: Key,
+    pub timeout: Option<Duration>,
+    pub agreed: Vec<(String, String)>,
+    reactor: Reactor,
+    log: Log,
+}
+
+impl Rank {
+    pub fn new(rank: u32, size: u32, rendezvous: &Rendezvous) -> Self {
+        let rendezvous = Some(rendezvous.clone());
+        Self {
+            launch: Launch { rank, size, rendezvous, job_label: String::new() },
+            key: Key::new(None),
+            timeout: Some(Duration::from_secs(60)),
+            agreed: Vec::new(),
+            reactor: Reactor::start().unwrap(),
+            log: Log::new(&Filter::default(), rank),
+        }
+    }
+
+    pub fn terms(&self) -> Terms<'_> {
+        let Self { launch, key, timeout, agreed, reactor, log } = self;
+        Terms { launch, key, timeout: *timeout, agreed: agreed.clone(), reactor, log }
+    }
+
+    /// Offers its rank as a byte.
+    pub fn join(&self) -> Result<(Meeting<'_>, Vec<u8>), Fault> {
+        Meeting::join(self.terms(), Ok(vec![self.launch.rank as u8]), concat)
+    }
+
+    /// Joins and leaves.
+    pub fn meet(&self) -> Outcome {
+        self.join().map(|(_, result)| result)
+    }
+}
+
+pub fn concat(offers: Vec<Vec<u8>>) -> Outcome {
+    Ok(offers.concat())
+}
+
+#[track_caller]
+pub fn assert_fault(outcome: &Outcome, kind: FaultKind, rank: Option<u32>, words: &[&str]) {
+    let fault = outcome.as_ref().expect_err("it should have failed");
+    assert_eq!((fault.kind, fault.rank), (kind, rank), "{fault}");
+    for word in words {
+        assert!(fault.text.contains(word), "no {word:?} in: {fault}");
+    }
+}
