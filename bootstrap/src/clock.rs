@@ -51,14 +51,15 @@ pub struct Vigil {
 }
 
 impl Vigil {
+    const FIRST_WARNING: Duration = Duration::from_secs(10);
     const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 
-    pub fn new(timeout: Duration, first_warning: Duration) -> Self {
+    pub fn new(timeout: Duration) -> Self {
         Self {
             began: Instant::now(),
             deadline: Deadline::after(timeout),
-            warning: Deadline::after(first_warning),
-            interval: first_warning,
+            warning: Deadline::after(Self::FIRST_WARNING),
+            interval: Self::FIRST_WARNING,
         }
     }
 

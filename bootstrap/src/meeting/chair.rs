@@ -76,7 +76,10 @@ impl<'a> Chair<'a> {
     /// After an error the chair must be dropped, which is when the guests are told.
     pub fn exchange(&mut self, offer: Offer, combine: impl FnOnce(Vec<Vec<u8>>) -> Offer) -> Offer {
         let outcome = self.gather(offer).and_then(|offers| {
+            // What the waiting guests are told if `combine` unwinds.
+            self.failure = Some(faults::left(&self.party.me));
             let result = combine(offers)?;
+            self.failure = None;
             faults::check_size("the result of an exchange", &result, MAX_RESULT_BYTES)?;
             self.publish(&result).map_err(|error| faults::store(&self.party, &error))?;
             Ok(result)

@@ -24,6 +24,8 @@ mod guest;
 mod mailbox;
 mod message;
 mod roll;
+#[cfg(test)]
+mod tests;
 mod venue;
 
 use std::fmt;
@@ -45,7 +47,6 @@ pub const MAX_OFFER_BYTES: usize = 64 << 10;
 /// The most that an exchange may return.
 pub const MAX_RESULT_BYTES: usize = 8 << 20;
 const MAX_AGREED_BYTES: usize = 8 << 10;
-const FIRST_WARNING: Duration = Duration::from_secs(10);
 
 /// What a rank brings to a meeting.
 #[derive(Debug)]
@@ -86,14 +87,7 @@ impl<'a> Meeting<'a> {
         offer: Result<Vec<u8>, Fault>,
         combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
     ) -> Result<(Self, Vec<u8>), Fault> {
-        Self::join_as(Party::new(terms)?, offer, combine)
-    }
-
-    fn join_as(
-        party: Party<'a>,
-        offer: Offer,
-        combine: impl FnOnce(Vec<Vec<u8>>) -> Offer,
-    ) -> Result<(Self, Vec<u8>), Fault> {
+        let party = Party::new(terms)?;
         let offer = bounded(offer);
         // What is wrong on this host says more than whatever else went wrong meanwhile.
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&party.me, fault.clone()));
@@ -152,7 +146,6 @@ struct Party<'a> {
     /// What all of the job's keys begin with.
     prefix: String,
     timeout: Duration,
-    first_warning: Duration,
     reactor: &'a Reactor,
     log: &'a Log,
 }
@@ -180,14 +173,13 @@ impl<'a> Party<'a> {
             credentials: Credentials::new(key, &launch.job_label, nonce),
             prefix: board::prefix(key, &launch.job_label),
             timeout: timeout.unwrap_or(FOREVER),
-            first_warning: FIRST_WARNING,
             reactor,
             log,
         })
     }
 
     fn vigil(&self) -> Vigil {
-        Vigil::new(self.timeout, self.first_warning)
+        Vigil::new(self.timeout)
     }
 }
 

@@ -120,7 +120,7 @@ impl Roll {
         })
     }
 
-    /// The ranks that have not offered in this round, ascending, each with its holder if it has one.
+    /// The ranks that have not offered in this round, ascending, with their holders.
     pub fn missing(&self) -> impl Iterator<Item = (u32, Option<&Who>)> {
         let ranks = (0..).zip(&self.holders).zip(&self.offers);
         ranks.filter(|(_, offer)| offer.is_none()).map(|((rank, who), _)| (rank, who.as_ref()))

@@ -7,6 +7,8 @@
 mod client;
 mod dial;
 mod server;
+#[cfg(test)]
+mod tests;
 
 use bincode::{Decode, Encode};
 pub use client::{Client, closed_in_order};

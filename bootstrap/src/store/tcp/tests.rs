@@ -1,0 +1,140 @@
+//! The server's limits, and dialling through resolvers that are late, wrong or hung.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+use ringway_transport::log::Filter;
+use ringway_transport::reactor::Reactor;
+use ringway_transport::socket::Connection;
+use ringway_transport::{Log, handshake};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::dial::Resolve;
+use super::*;
+use crate::Store;
+use crate::clock::Deadline;
+
+const LONG: Duration = Duration::from_secs(60);
+
+struct Scene {
+    server: Server,
+    address: SocketAddr,
+    credentials: Credentials,
+    reactor: Reactor,
+}
+
+impl Scene {
+    fn new() -> Self {
+        let reactor = Reactor::start().unwrap();
+        let credentials = Credentials::new(&Key::new(None), "", [7; 16]);
+        let bound = listen("localhost", 0).unwrap();
+        let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
+        let log = Log::new(&Filter::default(), 0);
+        let server = Server::start(&reactor, bound, &credentials, 2, &log).unwrap();
+        Self { server, address, credentials, reactor }
+    }
+
+    fn dial(&self, host: &str, resolve: impl Resolve) -> Dialler<'_> {
+        Dialler::with_resolver(&self.reactor, host, self.address.port(), &self.credentials, resolve)
+    }
+
+    fn client(&self) -> Client<'_> {
+        let dialler = self.dial("127.0.0.1", |_: &str, _| panic!("an address needs no lookup"));
+        let mut client = dialler.wait(LONG).unwrap().unwrap();
+        client.bear_until(Deadline::after(LONG));
+        client
+    }
+}
+
+#[test]
+fn a_client_sees_what_the_server_holds() {
+    let scene = Scene::new();
+    let client = scene.client();
+    assert_eq!(client.get("key", Duration::from_millis(1)).unwrap(), None);
+    scene.server.store().set("key", b"value").unwrap();
+    assert_eq!(client.get("key", Duration::MAX).unwrap().unwrap(), b"value");
+    assert!(client.add("key", 1).is_err());
+    assert_eq!(client.add("sum", i64::MAX).unwrap(), i64::MAX);
+    assert!(client.add("sum", 1).is_err());
+    ["key", "sum"].into_iter().for_each(|key| client.remove(key).unwrap());
+    assert_eq!(scene.server.store().usage(), (0, 0));
+}
+
+#[test]
+fn keys_values_and_their_totals_are_bounded() {
+    let scene = Scene::new();
+    assert!(scene.client().set(&"k".repeat(MAX_KEY_BYTES + 1), b"").is_err());
+    assert!(scene.client().set("key", &[0; MAX_REQUEST_BYTES]).is_err());
+    for (value, most) in [(vec![], 528), (vec![0; crate::MAX_OFFER_BYTES], 211)] {
+        let scene = Scene::new();
+        let client = scene.client();
+        let taken = (0..1_000).take_while(|key| client.set(&key.to_string(), &value).is_ok());
+        assert_eq!(taken.count(), most);
+        assert_eq!(client.get("0", LONG).unwrap(), Some(value));
+    }
+}
+
+#[test]
+fn garbage_after_the_handshake_ends_only_that_connection() {
+    let scene = Scene::new();
+    let client = scene.client();
+    let config = ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let garbage = (prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..12), any::<bool>());
+    let outcome = TestRunner::new(config).run(&garbage, |(bytes, framed)| {
+        let (address, Credentials { key, hello }) = (scene.address, scene.credentials.clone());
+        scene.reactor.run(async move {
+            let mut peer = Connection::open(address, None).await.unwrap();
+            let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
+            let len = (bytes.len() as u32).to_le_bytes();
+            let _ = peer.write_all(&[if framed { &len[..] } else { &[] }, &bytes].concat()).await;
+            let _ = peer.shutdown().await;
+            let _ = peer.read_to_end(&mut Vec::new()).await;
+        });
+        prop_assert!(client.add("still serving", 1).is_ok());
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn a_name_may_resolve_late_and_to_silent_addresses_first() {
+    let scene = Scene::new();
+    let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let addresses = vec![silent.local_addr().unwrap(), scene.address];
+    let lookups = Arc::new(AtomicUsize::new(0));
+    let dialler = scene.dial("rank0.test", move |name: &str, _| {
+        assert_eq!(name, "rank0.test");
+        match lookups.fetch_add(1, SeqCst) {
+            0 | 1 => Err(io::Error::other("not yet")),
+            _ => Ok(addresses.clone()),
+        }
+    });
+    assert!(matches!(dialler.wait(LONG), Some(Ok(_))));
+}
+
+#[test]
+fn a_hung_resolver_holds_up_neither_the_caller_nor_the_reactor() {
+    let scene = Scene::new();
+    let barrier = Arc::new(Barrier::new(2));
+    let hung = barrier.clone();
+    let dialler = scene.dial("rank0.test", move |_: &str, _| {
+        hung.wait();
+        hung.wait();
+        Ok(vec![])
+    });
+    barrier.wait();
+    assert!(dialler.wait(Duration::from_millis(1)).is_none());
+    assert_eq!(dialler.last_errors(), "the resolver has not answered");
+    drop(dialler);
+    drop(scene);
+    barrier.wait();
+}

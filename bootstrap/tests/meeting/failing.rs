@@ -1,0 +1,175 @@
+//! Meetings that must fail, on every rank, with the cause.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use ringway_bootstrap::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting};
+use ringway_transport::FaultKind::*;
+use ringway_transport::{Fault, sys};
+
+use crate::harness::*;
+
+fn process() -> String {
+    format!("({}, pid {})", sys::host_name(), std::process::id())
+}
+
+#[test]
+fn two_claims_to_one_rank_name_both_processes() {
+    together(2, |twice| {
+        everywhere(|place| {
+            let ranks = [0, 1, twice];
+            for outcome in together(3, |index| Rank::new(ranks[index as usize], 3, place).meet()) {
+                let words = format!("two processes claim rank {twice}: {0} and {0}", process());
+                assert_fault(&outcome, Mismatch, Some(twice), &[&words]);
+            }
+        })
+    });
+}
+
+#[test]
+fn different_sizes_are_both_shown() {
+    everywhere(|place| {
+        for outcome in together(3, |rank| Rank::new(rank, 3 + u32::from(rank == 2), place).meet()) {
+            assert_fault(&outcome, Mismatch, Some(2), &["the size of the job", "has 3", "has 4"]);
+        }
+    });
+}
+
+#[test]
+fn different_settings_are_both_shown() {
+    everywhere(|place| {
+        for (theirs, shown) in [(Some("tree\x1b"), "has tree\\u{1b}"), (None, "has no value")] {
+            together(2, |rank| {
+                let mut me = Rank::new(rank, 2, place);
+                let value = [Some("ring"), theirs][rank as usize];
+                me.agreed.extend(value.map(|value| ("RINGWAY_ALGO".into(), value.into())));
+                assert_fault(&me.meet(), Mismatch, Some(1), &["RINGWAY_ALGO", "has ring", shown]);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_ranks_own_fault_fails_all_and_they_can_try_again_at_once() {
+    everywhere(|place| {
+        together(4, |rank| {
+            let me = Rank::new(rank, 4, place);
+            for faulty in (0..4).cycle().take(40) {
+                let fault = Fault::new(Config, "no eth9\x07").note("it has eth0");
+                let offer = if rank == faulty { Err(fault) } else { Ok(vec![]) };
+                let outcome = Meeting::join(me.terms(), offer, concat).map(|(_, result)| result);
+                let words = format!("rank {faulty} {} cannot start: no eth9\\u{{7}}\n", process());
+                assert_fault(&outcome, Config, Some(faulty), &[&words, "  it has eth0"]);
+                assert_eq!(me.meet(), Ok(vec![0, 1, 2, 3]));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_latecomer_hears_the_verdict() {
+    everywhere(|place| {
+        let verdict = Barrier::new(2);
+        together(3, |rank| {
+            let me = Rank::new(rank, 3, place);
+            if rank == 2 {
+                verdict.wait();
+            }
+            let offer = if rank == 1 { Err(Fault::new(Config, "no eth9")) } else { Ok(vec![]) };
+            let outcome = Meeting::join(me.terms(), offer, concat).map(|(_, result)| result);
+            if rank == 1 {
+                verdict.wait();
+            }
+            assert_fault(&outcome, Config, Some(1), &["no eth9"]);
+        });
+    });
+}
+
+#[test]
+fn a_later_exchange_fails_all_and_stays_failed() {
+    let fault = || Err(Fault::new(Network, "no path"));
+    let fine = || Ok(vec![]);
+    let cases = [
+        (fault(), fine(), Network, Some(1), "no path"),
+        (fine(), fault(), Network, None, "no path"),
+        (Ok(vec![0; MAX_OFFER_BYTES + 1]), fine(), Argument, Some(1), "limit is 65536"),
+        (fine(), Ok(vec![0; MAX_RESULT_BYTES + 1]), Argument, None, "limit is 8388608"),
+    ];
+    everywhere(|place| {
+        for (offer, combined, kind, blamed, words) in &cases {
+            together(3, |rank| {
+                let me = Rank::new(rank, 3, place);
+                let (mut meeting, _) = me.join().unwrap();
+                let offer = if rank == 1 { offer.clone() } else { fine() };
+                let outcome = meeting.exchange(offer, |_| combined.clone());
+                assert_fault(&outcome, *kind, *blamed, &[words]);
+                assert_eq!(meeting.exchange(fine(), concat), outcome);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    everywhere(|place| {
+        for leaver in [0, 2] {
+            together(3, |rank| {
+                let me = Rank::new(rank, 3, place);
+                let (mut meeting, _) = me.join().unwrap();
+                if rank != leaver {
+                    let outcome = meeting.exchange(Ok(vec![]), concat);
+                    assert_fault(&outcome, RankLeft, Some(leaver), &[&process()]);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn missing_ranks_are_named_whoever_gives_up_first() {
+    together(2, |impatient| {
+        everywhere(|place| {
+            let ready = Barrier::new(2);
+            together(2, |rank| {
+                let mut me = Rank::new(rank, 4, place);
+                me.timeout = (rank == impatient).then_some(Duration::from_secs(1));
+                ready.wait();
+                let first = format!("the first to give up was rank {impatient}");
+                assert_fault(&me.meet(), Timeout, Some(2), &["waiting for ranks 2-3", &first]);
+            });
+        })
+    });
+}
+
+#[test]
+fn a_rank_that_stalls_between_exchanges_is_named() {
+    everywhere(|place| {
+        let over = Barrier::new(2);
+        together(3, |rank| {
+            let mut me = Rank::new(rank, 3, place);
+            me.timeout = (rank == 1).then_some(Duration::from_secs(2));
+            let (mut meeting, _) = me.join().unwrap();
+            if rank == 2 {
+                over.wait();
+            }
+            let outcome = meeting.exchange(Ok(vec![]), concat);
+            if rank == 1 {
+                over.wait();
+            }
+            assert_fault(&outcome, Timeout, Some(2), &["waiting for rank 2", "next step"]);
+        });
+    });
+}
+
+#[test]
+fn an_absent_rank_0_is_named_with_the_address_and_the_last_error() {
+    everywhere(|place| {
+        let mut me = Rank::new(1, 2, place);
+        me.timeout = Some(Duration::from_millis(1));
+        let detail = if place.port().is_some() { "Connection refused" } else { "no attempt" };
+        assert_fault(&me.meet(), Timeout, Some(0), &[&format!("rank 0 at {place}"), detail]);
+
+        let outcome = Meeting::join(me.terms(), Err(Fault::new(Config, "no eth9")), concat);
+        assert_fault(&outcome.map(|(_, result)| result), Config, Some(1), &["no eth9"]);
+    });
+}
