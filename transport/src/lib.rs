@@ -6,17 +6,30 @@
 compile_error!("ringway supports 64-bit little-endian Linux only");
 
 pub mod codec;
+pub mod control;
+pub mod dial;
 pub mod fault;
 pub mod gate;
 pub mod handshake;
+pub mod interface;
+pub mod link;
 pub mod log;
+pub mod port;
 pub mod reactor;
+pub mod roster;
 pub mod socket;
 pub mod sys;
 pub mod text;
 
 pub use fault::{Fault, FaultKind};
 pub use log::Log;
+pub use roster::Roster;
+use sha2::{Digest, Sha256};
 
 /// The largest number of ranks in a job.
 pub const MAX_WORLD: u32 = 16_384;
+
+/// A name for `bytes` that is the same on every rank and in every release.
+pub fn digest(bytes: &[u8]) -> u64 {
+    bytemuck::pod_read_unaligned(&Sha256::digest(bytes)[..8])
+}

@@ -108,6 +108,8 @@ impl Connection {
         }
         // Lets a listener take this port later, while it lingers in TIME_WAIT.
         socket.set_reuse_address(true)?;
+        // Unmarked until it is connected, since a failed `connect` closes the descriptor. A child
+        // forked just now keeps a copy, and then it takes the heartbeats to notice our death.
         let stream = TcpSocket::from_std_stream(socket.into()).connect(target).await?;
         let connection = Self::new(CloseInChild::mark(&stream), stream)?;
         if connection.local == connection.remote {

@@ -1,12 +1,17 @@
 //! What we ask of Linux, apart from sockets.
 
 pub mod fork;
+mod poll;
 mod waker;
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+pub use poll::PollSet;
 pub use waker::Waker;
 
 use crate::{Fault, FaultKind, text};
@@ -15,6 +20,22 @@ use crate::{Fault, FaultKind, text};
 pub fn host_name() -> String {
     let name = nix::unistd::gethostname().unwrap_or_default();
     text::printable(&name.to_string_lossy(), 64)
+}
+
+/// Numbers for the running kernel, and for this thread's network namespace within it. Without
+/// `/proc`, the host's name stands in for both.
+pub fn identity() -> (u64, u64) {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino());
+    let name = crate::digest(host_name().as_bytes());
+    (boot.map_or(name, |boot| crate::digest(&boot)), namespace.unwrap_or(name))
+}
+
+/// The cores that this thread may run on.
+pub fn cores() -> Vec<u16> {
+    let set = sched_getaffinity(Pid::from_raw(0));
+    let allowed = |&core: &u16| set.is_ok_and(|set| set.is_set(core.into()) == Ok(true));
+    (0..CpuSet::count() as u16).filter(allowed).collect()
 }
 
 /// Bytes from the kernel's secure generator.

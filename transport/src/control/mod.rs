@@ -1,0 +1,166 @@
+//! The control plane: it makes links, watches over the ranks, and carries news.
+//!
+//! It runs on the reactor, whatever the caller is doing, over connections of its own: O(log n) a
+//! rank, none of them special. [`Watch`] is the protocol, as a state machine with no I/O. The
+//! service around it owns the sockets.
+
+mod neighbour;
+mod pairing;
+mod service;
+mod watch;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use service::{Command, Service};
+use tokio::sync::{mpsc, oneshot};
+pub use watch::{Message, Output, Watch};
+
+use crate::dial::Identity;
+use crate::link::Wire;
+use crate::port::Port;
+use crate::reactor::{Reactor, Task};
+use crate::{Fault, sys};
+
+/// What the engine asks of the control plane.
+#[derive(Debug)]
+pub enum Request {
+    /// Make the link to this rank.
+    Link(u32),
+    /// Pass a notice to one rank's engine. It may be lost while ranks are failing.
+    Tell {
+        /// The rank.
+        peer: u32,
+        /// The notice.
+        notice: Vec<u8>,
+    },
+    /// Pass a notice to every other engine. Each hears only the first on a topic.
+    Spread {
+        /// The topic.
+        topic: u64,
+        /// The notice.
+        notice: Vec<u8>,
+    },
+}
+
+/// What the control plane tells the engine. Every rank in it is within the world.
+pub enum Event {
+    /// A link is up, whichever end asked for it.
+    Linked {
+        /// The rank at the other end.
+        peer: u32,
+        /// Its wire.
+        wire: Box<dyn Wire>,
+    },
+    /// A link could not be made.
+    Unreachable {
+        /// The rank at the other end.
+        peer: u32,
+        /// What was tried.
+        fault: Fault,
+    },
+    /// A rank has said goodbye.
+    Left {
+        /// The rank.
+        peer: u32,
+    },
+    /// A rank has been declared dead. It may be this one.
+    Lost {
+        /// The rank.
+        peer: u32,
+        /// How that is known.
+        fault: Fault,
+    },
+    /// Another engine's notice.
+    Notice {
+        /// Its rank.
+        from: u32,
+        /// The notice, unchecked.
+        notice: Vec<u8>,
+    },
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Linked { peer, .. } => write!(f, "Linked({peer})"),
+            Self::Unreachable { peer, .. } => write!(f, "Unreachable({peer})"),
+            Self::Left { peer } => write!(f, "Left({peer})"),
+            Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
+            Self::Notice { from, .. } => write!(f, "Notice({from})"),
+        }
+    }
+}
+
+/// A running control plane. Dropping it closes its port and connections with no goodbye.
+#[derive(Debug)]
+pub struct Control {
+    requests: Requests,
+    _service: Task,
+}
+
+/// Sends requests to a control plane, from any thread and without blocking.
+#[derive(Clone, Debug)]
+pub struct Requests(mpsc::UnboundedSender<Command>);
+
+impl Requests {
+    /// Queues `request`. After the control plane has stopped, it is dropped.
+    pub fn send(&self, request: Request) {
+        let _ = self.0.send(Command::Request(request));
+    }
+}
+
+impl Control {
+    /// Starts answering at `port`. Events go to `report`, which must not block.
+    pub fn start(
+        reactor: &Reactor,
+        identity: Identity,
+        port: Port,
+        dead_after: Option<Duration>,
+        report: impl Fn(Event) + Send + 'static,
+    ) -> Result<Self, Fault> {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let service = reactor.run(async move {
+            Service::new(Arc::new(identity), port, dead_after, Box::new(report))
+                .map(|service| Task::spawn(service.run(inbox)))
+        });
+        let service = service.map_err(|error| sys::refused("listen", &error))?;
+        Ok(Self { requests: Requests(commands), _service: service })
+    }
+
+    /// The way to send it requests.
+    pub fn requests(&self) -> Requests {
+        self.requests.clone()
+    }
+
+    /// Connects to this rank's neighbours, and waits until that has succeeded or failed.
+    pub fn connect(&self, reactor: &Reactor) -> Result<(), Fault> {
+        self.ask(reactor, Command::Connect)
+    }
+
+    /// Says goodbye, and waits at most `patience` for the neighbours to have heard it.
+    pub fn leave(&self, reactor: &Reactor, patience: Duration) {
+        self.ask(reactor, |done| Command::Leave(patience, done));
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        reactor: &Reactor,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> T {
+        let (done, answer) = oneshot::channel();
+        let _ = self.requests.0.send(command(done));
+        reactor.run(answer).expect("the service runs until its handle is dropped")
+    }
+}
+
+/// The ranks that `rank` keeps control connections to: those a power of two away, either way round.
+pub fn neighbours(rank: u32, size: u32) -> Vec<u32> {
+    let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&distance| distance <= size / 2);
+    let mut ranks: Vec<_> =
+        distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}

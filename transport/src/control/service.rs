@@ -1,0 +1,224 @@
+//! The task that owns a rank's port and control connections, and runs its watch.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::pairing::{Paired, Pairing, Step};
+use super::{Event, Message, Output, Request, Watch, neighbour, neighbours};
+use crate::dial::{Hello, Identity, Proven, Purpose};
+use crate::gate::Gate;
+use crate::link::TcpWire;
+use crate::port::Port;
+use crate::reactor::Task;
+use crate::{Fault, sys};
+
+/// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
+const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
+/// How many reports may wait for the service before its tasks have to.
+const MAX_HAPPENINGS: usize = 256;
+
+type Verdict = oneshot::Sender<Result<(), Fault>>;
+
+/// What other threads ask.
+#[derive(Debug)]
+pub(super) enum Command {
+    Request(Request),
+    Connect(Verdict),
+    Leave(Duration, oneshot::Sender<()>),
+}
+
+/// What the service's own tasks report.
+pub(super) enum Happening {
+    Pairing(Step),
+    Heard(u32, Message),
+    Closed(u32),
+}
+
+pub(super) struct Service {
+    identity: Arc<Identity>,
+    gate: Gate<Hello>,
+    watch: Watch,
+    pairing: Pairing,
+    report: Box<dyn Fn(Event) + Send>,
+    happenings: (mpsc::Sender<Happening>, mpsc::Receiver<Happening>),
+    connections: FxHashMap<u32, ControlConnection>,
+    /// The neighbours that start-up is still waiting for, and whom to tell.
+    connecting: Option<(BTreeSet<u32>, Verdict)>,
+    leaving: Option<(Instant, oneshot::Sender<()>)>,
+}
+
+struct ControlConnection {
+    /// `None` once we have finished speaking.
+    outbox: Option<mpsc::Sender<Message>>,
+    /// Whether the peer has been declared dead, so that nobody waits for its end to close.
+    lost: bool,
+    _task: Task,
+}
+
+impl Service {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        port: Port,
+        dead_after: Option<Duration>,
+        report: Box<dyn Fn(Event) + Send>,
+    ) -> io::Result<Self> {
+        let happenings = mpsc::channel(MAX_HAPPENINGS);
+        let roster = Arc::clone(&identity.roster);
+        Ok(Self {
+            gate: Gate::new(port.listeners, identity.key.clone(), identity.log.clone())?,
+            watch: Watch::new(identity.me, roster, dead_after, Instant::now().into_std()),
+            pairing: Pairing::new(Arc::clone(&identity), dead_after, happenings.0.clone()),
+            identity,
+            report,
+            happenings,
+            connections: FxHashMap::default(),
+            connecting: None,
+            leaving: None,
+        })
+    }
+
+    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        loop {
+            let tick = Instant::from_std(self.watch.next_tick());
+            let wake = self.leaving.as_ref().map_or(tick, |(deadline, _)| tick.min(*deadline));
+            tokio::select! {
+                arrival = self.gate.next() => self.pairing.answer(arrival),
+                Some(command) = commands.recv() => self.command(command),
+                Some(happening) = self.happenings.1.recv() => self.happening(happening),
+                () = sleep_until(wake) => self.watch.tick(Instant::now().into_std()),
+            }
+            while let Some(output) = self.watch.output() {
+                self.output(output);
+            }
+            if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
+                let _ = done.send(Ok(()));
+            }
+            let heard = self.connections.values().all(|connection| connection.lost);
+            if let Some((_, done)) = self.leaving.take_if(|(by, _)| heard || *by <= Instant::now())
+            {
+                let _ = done.send(());
+            }
+        }
+    }
+
+    fn command(&mut self, command: Command) {
+        match command {
+            Command::Request(request) => {
+                if let Some(peer) = self.watch.request(request).filter(|&p| !self.watch.is_gone(p))
+                {
+                    self.pairing.start(peer, Purpose::Link, Duration::ZERO);
+                }
+            }
+            Command::Connect(done) => {
+                let me = self.identity.me;
+                let mut missing = BTreeSet::from_iter(neighbours(me, self.identity.roster.size()));
+                missing.retain(|peer| {
+                    !self.connections.contains_key(peer) && !self.watch.is_gone(*peer)
+                });
+                for &peer in &missing {
+                    let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
+                    self.pairing.start(peer, Purpose::Control, delay);
+                }
+                self.connecting = Some((missing, done));
+            }
+            Command::Leave(patience, done) => {
+                self.watch.leave();
+                self.leaving = Some((Instant::now() + patience, done));
+            }
+        }
+    }
+
+    fn happening(&mut self, happening: Happening) {
+        match happening {
+            Happening::Pairing(step) => {
+                let paired = self.pairing.step(step, &mut self.watch);
+                self.paired(paired);
+            }
+            Happening::Heard(peer, message) => {
+                self.watch.received(peer, message, Instant::now().into_std());
+            }
+            Happening::Closed(peer) => {
+                self.connections.remove(&peer);
+                self.watch.disconnected(peer);
+            }
+        }
+    }
+
+    fn output(&mut self, output: Output) {
+        match output {
+            Output::Send(peer, message) => {
+                let outbox = self.connections.get(&peer).and_then(|c| c.outbox.as_ref());
+                let _ = outbox.map(|outbox| outbox.try_send(message));
+            }
+            Output::Close(peer) => {
+                if let Some(connection) = self.connections.get_mut(&peer) {
+                    connection.outbox = None;
+                }
+            }
+            Output::Letter(from, letter) => {
+                let paired = self.pairing.letter(from, letter.0, &mut self.watch);
+                self.paired(paired);
+            }
+            Output::Event(event) => {
+                if let Event::Left { peer } | Event::Lost { peer, .. } = event {
+                    self.pairing.forget(peer);
+                    self.no_longer_missing(peer);
+                }
+                if let Event::Lost { peer, fault } = &event {
+                    self.connections.entry(*peer).and_modify(|connection| connection.lost = true);
+                    self.fail_start_up(fault);
+                }
+                (self.report)(event);
+            }
+        }
+    }
+
+    fn paired(&mut self, paired: Option<Paired>) {
+        match paired {
+            Some(Paired::Yes(Proven { peer, purpose: Purpose::Control, connection, path })) => {
+                let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
+                let serve = neighbour::serve(peer, connection, queued, self.happenings.0.clone());
+                let connection = ControlConnection {
+                    outbox: Some(outbox),
+                    lost: false,
+                    _task: Task::spawn(serve),
+                };
+                self.connections.insert(peer, connection);
+                self.watch.connected(peer, path, Instant::now().into_std());
+                self.no_longer_missing(peer);
+            }
+            Some(Paired::Yes(Proven { peer, purpose: Purpose::Link, connection, path })) => {
+                self.identity.log.info(format_args!("link to rank {peer} over {path}"));
+                (self.report)(match TcpWire::new(connection, path) {
+                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire) },
+                    Err(error) => {
+                        Event::Unreachable { peer, fault: sys::refused("make a link", &error) }
+                    }
+                });
+            }
+            Some(Paired::No(_, Purpose::Control, fault)) => self.fail_start_up(&fault),
+            Some(Paired::No(peer, Purpose::Link, fault)) => {
+                (self.report)(Event::Unreachable { peer, fault });
+            }
+            None => {}
+        }
+    }
+
+    fn no_longer_missing(&mut self, peer: u32) {
+        if let Some((missing, _)) = &mut self.connecting {
+            missing.remove(&peer);
+        }
+    }
+
+    fn fail_start_up(&mut self, fault: &Fault) {
+        if let Some((_, done)) = self.connecting.take() {
+            let _ = done.send(Err(fault.clone()));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The header in front of every frame.
+
+use bincode::{Decode, Encode};
+use bytemuck::{Pod, Zeroable};
+
+/// The length of a header on the wire.
+pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The longest payload. It bounds how long one group can keep a wire from another, and how much a
+/// failed call must copy to finish a half-written frame.
+pub const MAX_PAYLOAD_BYTES: usize = 512 << 10;
+
+/// Names a group on every rank without their having to confer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable, Encode, Decode)]
+pub struct GroupId {
+    /// A digest of the list of members.
+    pub family: u64,
+    /// How many groups with that list came before.
+    pub generation: u64,
+}
+
+/// A window's place in its group's stream of work. All ranks open windows in this order.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Position {
+    /// The call's number in its group, from 0.
+    pub call: u64,
+    /// The window's number in its call.
+    pub window: u64,
+}
+
+impl Position {
+    /// The least position after this one.
+    pub fn next(self) -> Self {
+        Self { window: self.window.saturating_add(1), ..self }
+    }
+}
+
+/// What a frame is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Part of a message in a window that the receiver has granted.
+    Granted = 1,
+    /// A whole small message, paid for from the sender's credit.
+    Eager,
+    /// The sender has no credit left, and wants to hear when `position` is open.
+    Ask,
+    /// Nothing but `credit` and `grant`.
+    Update,
+    /// The sender has closed the group, and this follows all that it sent in it.
+    Closed,
+    /// The sender is leaving, and this is its last frame. Closing the wire acknowledges it.
+    Goodbye,
+}
+
+/// A frame's header, as it lies on the wire.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Header {
+    /// The length of the payload that follows.
+    pub len: u32,
+    kind: u32,
+    /// The group.
+    pub group: GroupId,
+    /// The window that the payload belongs to.
+    pub position: Position,
+    /// Which of that window's messages from this sender to this receiver it belongs to.
+    pub ordinal: u32,
+    /// Bytes of the eager budget that the sender gives back.
+    pub credit: u32,
+    /// Where in its message the payload starts.
+    pub offset: u64,
+    /// The sender has opened every window before this one, and can take their messages.
+    pub grant: Position,
+    /// The call as the sender made it.
+    pub signature: [u64; 3],
+}
+
+impl Header {
+    /// A header with every other field zero.
+    pub fn new(kind: Kind) -> Self {
+        Self { kind: kind as u32, ..Self::default() }
+    }
+
+    /// The same header, but of another kind.
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind: kind as u32, ..self }
+    }
+
+    /// The kind, unless a peer sent one that does not exist.
+    pub fn kind(&self) -> Option<Kind> {
+        [Kind::Granted, Kind::Eager, Kind::Ask, Kind::Update, Kind::Closed, Kind::Goodbye]
+            .into_iter()
+            .find(|&kind| kind as u32 == self.kind)
+    }
+}

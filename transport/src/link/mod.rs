@@ -1,0 +1,45 @@
+//! Frames over a stream of bytes.
+//!
+//! A [`Wire`] is one rail between two ranks. A [`Writer`] and a [`Reader`] put frames on it and
+//! take them off, with no socket, clock or buffer of their own. A frame says where it belongs
+//! and its grants only ever grow, so the frames of one link may travel on different rails.
+
+mod frame;
+mod reader;
+mod tcp;
+mod writer;
+
+use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
+
+pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position};
+pub use reader::{ReadError, Reader, Sink};
+pub use tcp::TcpWire;
+pub use writer::Writer;
+
+/// An ordered, reliable, non-blocking stream of bytes to one rank.
+///
+/// It is shaped for a socket, a relayed socket, and a ring in shared or registered memory alike: a
+/// socket copies into the buffers that it is given, while a ring can lend its own bytes.
+pub trait Wire: Send {
+    /// Takes a prefix of `parts`, and returns its length: 0 when the wire is full.
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Returns what has arrived, in two pieces: the number of bytes put at the start of `direct`,
+    /// then the bytes that follow those, which lie in `spare` or in the wire's own memory. Both are
+    /// empty when nothing has arrived. The end of the stream is `UnexpectedEof`.
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])>;
+
+    /// What to sleep on until it can be read or written. A simulated wire has none.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Its card and addresses, for messages: `ib0, 10.13.0.1 -> 10.13.0.247:40002`.
+    fn path(&self) -> &str;
+}
+
+#[cfg(test)]
+mod tests;

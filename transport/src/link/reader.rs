@@ -1,0 +1,167 @@
+//! Cutting a wire's bytes into frames.
+//!
+//! Every byte that is read has somewhere to go at once, so a link needs no buffer of its own beyond
+//! an unfinished header or element, and one group's frames never wait behind another's.
+
+use std::io;
+
+use super::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Wire};
+
+/// [`Sink::take`] gets multiples of this, which every built-in element size divides.
+const GRANULE_BYTES: usize = 8;
+/// How much is read before knowing what it is. A small message takes one read, and little of a
+/// large one takes a detour through the spare buffer.
+const GLIMPSE_BYTES: usize = 16 << 10;
+
+/// Where frames go. An `Err` says which rule the peer broke.
+pub trait Sink {
+    /// The sink's note of where one frame is going.
+    type Cursor;
+
+    /// A header has arrived.
+    fn begin(&mut self, header: &Header) -> Result<Self::Cursor, String>;
+
+    /// A non-empty place for the payload from `offset` on, which may reach past the frame's end; or
+    /// `None` to be handed the bytes through [`take`](Self::take). After `None`, always `None`.
+    fn place(&mut self, header: &Header, cursor: &Self::Cursor, offset: usize)
+    -> Option<&mut [u8]>;
+
+    /// Payload from `offset` on, at any alignment, cut only at multiples of 8 bytes.
+    fn take(&mut self, header: &Header, cursor: &Self::Cursor, offset: usize, bytes: &[u8]);
+
+    /// The whole payload has arrived.
+    fn end(&mut self, header: &Header, cursor: Self::Cursor) -> Result<(), String>;
+}
+
+/// Why a wire can be read no further.
+#[derive(Debug)]
+pub enum ReadError {
+    /// It broke or ended.
+    Io(io::Error),
+    /// The peer broke this rule.
+    Violation(String),
+}
+
+/// The reading end of one wire.
+#[derive(Debug)]
+pub struct Reader<C> {
+    /// The current frame's header, or as much of it as `carried` says while there is no cursor.
+    header: Header,
+    cursor: Option<C>,
+    /// How much of the payload the sink has.
+    delivered: usize,
+    /// An unfinished granule, while there is a cursor.
+    granule: [u8; GRANULE_BYTES],
+    carried: usize,
+}
+
+impl<C> Default for Reader<C> {
+    fn default() -> Self {
+        let granule = [0; GRANULE_BYTES];
+        Self { header: Header::default(), cursor: None, delivered: 0, granule, carried: 0 }
+    }
+}
+
+impl<C> Reader<C> {
+    /// Reads once, hands what came to `sink`, and returns its length. `spare` is only scratch, and
+    /// may be shared among readers.
+    pub fn read(
+        &mut self,
+        wire: &mut dyn Wire,
+        spare: &mut [u8],
+        sink: &mut impl Sink<Cursor = C>,
+    ) -> Result<usize, ReadError> {
+        let (direct, wanted): (&mut [u8], _) = match &self.cursor {
+            None => (&mut [], GLIMPSE_BYTES),
+            Some(cursor) => {
+                let left = self.header.len as usize - self.delivered;
+                // Reading the next header along with this payload saves a system call.
+                match sink.place(&self.header, cursor, self.delivered) {
+                    Some(place) if place.len() >= left => (&mut place[..left], HEADER_BYTES),
+                    Some(place) => (place, GLIMPSE_BYTES),
+                    None => (&mut [], left - self.carried + HEADER_BYTES),
+                }
+            }
+        };
+        let wanted = wanted.min(spare.len());
+        let (placed, rest) = wire.read(direct, &mut spare[..wanted]).map_err(ReadError::Io)?;
+        self.delivered += placed;
+        self.feed(rest, sink).map_err(ReadError::Violation)?;
+        Ok(placed + rest.len())
+    }
+
+    /// The cursor of a frame that will never be finished.
+    pub fn abandon(self) -> Option<C> {
+        self.cursor
+    }
+
+    fn feed(&mut self, mut bytes: &[u8], sink: &mut impl Sink<Cursor = C>) -> Result<(), String> {
+        loop {
+            let len = self.header.len as usize;
+            if let Some(cursor) = self.cursor.take_if(|_| self.delivered == len) {
+                sink.end(&self.header, cursor)?;
+            }
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            let used = match self.cursor {
+                None => self.feed_header(bytes, sink)?,
+                Some(_) => self.feed_payload(bytes, sink),
+            };
+            bytes = &bytes[used..];
+        }
+    }
+
+    fn feed_header(
+        &mut self,
+        bytes: &[u8],
+        sink: &mut impl Sink<Cursor = C>,
+    ) -> Result<usize, String> {
+        let used = copy(&mut bytemuck::bytes_of_mut(&mut self.header)[self.carried..], bytes);
+        self.carried += used;
+        if self.carried == HEADER_BYTES {
+            let len = self.header.len;
+            if len as usize > MAX_PAYLOAD_BYTES {
+                return Err(format!(
+                    "a frame of {len} bytes, over the limit of {MAX_PAYLOAD_BYTES}"
+                ));
+            }
+            (self.carried, self.delivered) = (0, 0);
+            self.cursor = Some(sink.begin(&self.header)?);
+        }
+        Ok(used)
+    }
+
+    fn feed_payload(&mut self, bytes: &[u8], sink: &mut impl Sink<Cursor = C>) -> usize {
+        let Self { header, cursor: Some(cursor), delivered, granule, carried } = self else {
+            return 0;
+        };
+        let left = header.len as usize - *delivered;
+        let bytes = &bytes[..bytes.len().min(left - *carried)];
+        if let Some(place) = sink.place(header, cursor, *delivered) {
+            let used = copy(place, bytes);
+            *delivered += used;
+            return used;
+        }
+        let whole = if bytes.len() == left { left } else { bytes.len() & !(GRANULE_BYTES - 1) };
+        if *carried == 0 && whole > 0 {
+            sink.take(header, cursor, *delivered, &bytes[..whole]);
+            *delivered += whole;
+            return whole;
+        }
+        let granule = &mut granule[..left.min(GRANULE_BYTES)];
+        let used = copy(&mut granule[*carried..], bytes);
+        *carried += used;
+        if *carried == granule.len() {
+            sink.take(header, cursor, *delivered, granule);
+            *delivered += std::mem::take(carried);
+        }
+        used
+    }
+}
+
+fn copy(to: &mut [u8], from: &[u8]) -> usize {
+    let len = to.len().min(from.len());
+    to[..len].copy_from_slice(&from[..len]);
+    len
+}

@@ -1,0 +1,135 @@
+use std::collections::VecDeque;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// Moves a varying number of bytes at a time.
+struct Trickle {
+    bytes: VecDeque<u8>,
+    steps: std::iter::Cycle<std::vec::IntoIter<usize>>,
+}
+
+impl Trickle {
+    fn new(steps: Vec<usize>) -> Self {
+        Self { bytes: VecDeque::new(), steps: steps.into_iter().cycle() }
+    }
+}
+
+impl Wire for Trickle {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let before = self.bytes.len();
+        let step = self.steps.next().unwrap();
+        self.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(step));
+        Ok(self.bytes.len() - before)
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])> {
+        let len = self.steps.next().unwrap().min(self.bytes.len()).min(direct.len() + spare.len());
+        for (to, from) in direct.iter_mut().chain(&mut *spare).zip(self.bytes.drain(..len)) {
+            *to = from;
+        }
+        let placed = len.min(direct.len());
+        Ok((placed, &spare[..len - placed]))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn path(&self) -> &str {
+        "trickle"
+    }
+}
+
+/// Places frames with an even ordinal, in pieces, and takes the others.
+#[derive(Default)]
+struct Collect {
+    current: Vec<u8>,
+    frames: Vec<(u32, Vec<u8>)>,
+}
+
+impl Sink for Collect {
+    type Cursor = bool;
+
+    fn begin(&mut self, header: &Header) -> Result<bool, String> {
+        self.current = vec![0; header.len as usize];
+        Ok(header.ordinal.is_multiple_of(2))
+    }
+
+    fn place(&mut self, _: &Header, placed: &bool, offset: usize) -> Option<&mut [u8]> {
+        let end = self.current.len().min(offset + 37);
+        placed.then(|| &mut self.current[offset..end])
+    }
+
+    fn take(&mut self, _: &Header, _: &bool, offset: usize, bytes: &[u8]) {
+        assert_eq!(offset % 8, 0);
+        self.current[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn end(&mut self, header: &Header, _: bool) -> Result<(), String> {
+        self.frames.push((header.ordinal, std::mem::take(&mut self.current)));
+        Ok(())
+    }
+}
+
+fn read_all(wire: &mut Trickle) -> Result<Vec<(u32, Vec<u8>)>, ReadError> {
+    let (mut reader, mut sink) = (Reader::default(), Collect::default());
+    while !wire.bytes.is_empty() {
+        reader.read(wire, &mut [0; 300], &mut sink)?;
+    }
+    Ok(sink.frames)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn frames_survive_any_cutting_and_any_cancellation(
+        payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..400), 1..8),
+        steps in prop::collection::vec(1..500usize, 1..9),
+        cancel_after in 0..12usize,
+    ) {
+        let (mut wire, mut writer) = (Trickle::new(steps), Writer::default());
+        for (index, payload) in payloads.iter().enumerate() {
+            let mut header = Header::new(Kind::Granted);
+            (header.len, header.ordinal) = (payload.len() as u32, index as u32);
+            writer.push(header, index);
+        }
+        let bytes = |&index: &usize, at: usize| payloads[index][at..].chunks(11).next().unwrap();
+        for turn in 0.. {
+            if turn == cancel_after {
+                writer.cancel(|header| header.ordinal % 3 == 0, bytes);
+            }
+            if writer.is_empty() {
+                break;
+            }
+            writer.write(&mut wire, bytes).unwrap();
+            while writer.pop_written().is_some() {}
+        }
+        let frames = read_all(&mut wire).unwrap();
+        for (ordinal, payload) in &frames {
+            prop_assert_eq!(payload, &payloads[*ordinal as usize]);
+        }
+        let kept = |ordinal: &u32| !ordinal.is_multiple_of(3);
+        let arrived: Vec<_> = frames.iter().map(|frame| frame.0).filter(kept).collect();
+        prop_assert_eq!(arrived, (0..payloads.len() as u32).filter(kept).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn an_overlong_frame_is_refused() {
+    let mut header = Header::new(Kind::Granted);
+    header.len = MAX_PAYLOAD_BYTES as u32 + 1;
+    let mut wire = Trickle::new(vec![999]);
+    wire.bytes.extend(bytemuck::bytes_of(&header));
+    let Err(ReadError::Violation(why)) = read_all(&mut wire) else { panic!("it was accepted") };
+    assert!(why.contains("over the limit"), "{why}");
+}

@@ -1,0 +1,117 @@
+//! The frames that wait for a wire.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use super::{HEADER_BYTES, Header, Wire};
+
+/// The most pieces in one write.
+const MAX_PARTS: usize = 32;
+/// A write takes no further frame once it has this much, so that reading gets its turn.
+const ENOUGH_BYTES: usize = 256 << 10;
+
+/// A queue of frames whose payloads stay where they are until they are written.
+///
+/// A payload is a token of type `P`. Methods that need its bytes take a function from the token and
+/// an offset to some non-empty run of bytes that starts there; the run may reach past the frame.
+#[derive(Debug)]
+pub struct Writer<P> {
+    queue: VecDeque<(Header, P)>,
+    /// How much of the queue the wire has taken.
+    written: usize,
+    /// The rest of a frame that was cancelled half-way. It goes before the queue.
+    leftover: VecDeque<u8>,
+}
+
+impl<P> Default for Writer<P> {
+    fn default() -> Self {
+        Self { queue: VecDeque::with_capacity(16), written: 0, leftover: VecDeque::new() }
+    }
+}
+
+impl<P> Writer<P> {
+    /// Adds a frame.
+    pub fn push(&mut self, header: Header, payload: P) {
+        self.queue.push_back((header, payload));
+    }
+
+    /// Whether nothing is left to write.
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.leftover.is_empty()
+    }
+
+    /// Writes once, and returns how many bytes went and whether that was all that it offered. Call
+    /// [`pop_written`](Self::pop_written) until it returns nothing before any other method.
+    pub fn write<'a>(
+        &mut self,
+        wire: &mut dyn Wire,
+        bytes: impl Fn(&P, usize) -> &'a [u8],
+    ) -> io::Result<(usize, bool)> {
+        if !self.leftover.is_empty() {
+            let taken = wire.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
+            self.leftover.drain(..taken);
+            return Ok((taken, self.leftover.is_empty()));
+        }
+        let mut parts = [IoSlice::new(&[]); MAX_PARTS];
+        let (mut count, mut offered, mut skip) = (0, 0, self.written);
+        for (header, payload) in &self.queue {
+            for piece in pieces(header, skip, |at| bytes(payload, at)).take(MAX_PARTS - count) {
+                parts[count] = IoSlice::new(piece);
+                count += 1;
+                offered += piece.len();
+            }
+            skip = 0;
+            if count == MAX_PARTS || offered >= ENOUGH_BYTES {
+                break;
+            }
+        }
+        let taken = wire.write(&parts[..count])?;
+        self.written += taken;
+        Ok((taken, taken == offered))
+    }
+
+    /// The oldest frame, if the wire has taken all of it.
+    pub fn pop_written(&mut self) -> Option<(Header, P)> {
+        let (header, _) = self.queue.front()?;
+        self.written = self.written.checked_sub(HEADER_BYTES + header.len as usize)?;
+        self.queue.pop_front()
+    }
+
+    /// Forgets the frames that `doomed` picks, so that their payloads may go away. One that is half
+    /// written is finished from a copy, which keeps the stream whole for the others.
+    pub fn cancel<'a>(
+        &mut self,
+        doomed: impl Fn(&Header) -> bool,
+        bytes: impl Fn(&P, usize) -> &'a [u8],
+    ) {
+        if let Some((header, payload)) = self.queue.front()
+            && self.written > 0
+            && doomed(header)
+        {
+            for piece in pieces(header, self.written, |at| bytes(payload, at)) {
+                self.leftover.extend(piece);
+            }
+            self.written = 0;
+        }
+        self.queue.retain(|(header, _)| !doomed(header));
+    }
+}
+
+/// The bytes of one frame, after the first `skip`.
+fn pieces<'a>(
+    header: &'a Header,
+    mut skip: usize,
+    payload: impl Fn(usize) -> &'a [u8],
+) -> impl Iterator<Item = &'a [u8]> {
+    let total = HEADER_BYTES + header.len as usize;
+    std::iter::from_fn(move || {
+        let run = match skip.checked_sub(HEADER_BYTES) {
+            None => &bytemuck::bytes_of(header)[skip..],
+            Some(_) if skip == total => return None,
+            Some(offset) => payload(offset),
+        };
+        let piece = &run[..run.len().min(total - skip)];
+        skip += piece.len();
+        Some(piece)
+    })
+}

@@ -1,0 +1,83 @@
+//! A rank's listening port: one number, with a listener for each address.
+//!
+//! A connection can be tied to a card only before its first packet, so each listener is bound to its
+//! own card, and what it accepts stays there whatever the routing table prefers.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use crate::interface::Endpoint;
+use crate::socket::Bound;
+use crate::{Fault, FaultKind, sys};
+
+/// How many ports the kernel may offer before we give up finding one that is free on every address.
+const MAX_DRAWS: usize = 64;
+
+/// The listeners, not yet accepting.
+#[derive(Debug)]
+pub struct Port {
+    /// The port number.
+    pub number: u16,
+    /// The addresses that it listens on, apart from loopback.
+    pub endpoints: Vec<Endpoint>,
+    pub(crate) listeners: Vec<Bound>,
+}
+
+impl Port {
+    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An address
+    /// that is not ready, as a new IPv6 one is not, is left out.
+    pub fn open(
+        endpoints: &[Endpoint],
+        range: Option<RangeInclusive<u16>>,
+        avoid: Option<u16>,
+    ) -> Result<Self, Fault> {
+        let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_DRAWS], Iterator::collect);
+        for number in numbers {
+            match Self::open_at(endpoints, number, avoid) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                outcome => return outcome.map_err(|error| sys::refused("listen", &error)),
+            }
+        }
+        let host = sys::host_name();
+        Err(match range {
+            None => Fault::new(FaultKind::System, format!("no port is free on {host}")),
+            Some(range) => {
+                let (first, last) = range.into_inner();
+                Fault::new(
+                    FaultKind::System,
+                    format!("ports {first}-{last} are all in use on {host}"),
+                )
+                .note("RINGWAY_PORTS needs one port for each rank of a host")
+            }
+        })
+    }
+
+    fn open_at(endpoints: &[Endpoint], number: u16, avoid: Option<u16>) -> io::Result<Self> {
+        let mut port = Self { number, endpoints: Vec::new(), listeners: Vec::new() };
+        // Loopback goes first, so that ranks that race for one number cannot each get a part of it.
+        for endpoint in std::iter::once(None).chain(endpoints.iter().map(Some)) {
+            if avoid == Some(port.number) {
+                break;
+            }
+            let ip = endpoint.map_or(Ipv4Addr::LOCALHOST.into(), |endpoint| endpoint.ip);
+            match Bound::new(SocketAddr::new(ip, port.number), endpoint.and_then(Endpoint::device))
+            {
+                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+                bound => {
+                    let bound = bound?;
+                    port.number = bound.port()?;
+                    port.listeners.push(bound);
+                    port.endpoints.extend(endpoint.cloned());
+                }
+            }
+        }
+        if avoid == Some(port.number) {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        if port.listeners.is_empty() {
+            return Err(io::Error::other("no interface is up, not even loopback"));
+        }
+        Ok(port)
+    }
+}

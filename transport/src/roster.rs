@@ -1,0 +1,161 @@
+//! Who is in the job, and where. Rank 0 compiles it, and every rank holds the same.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
+use rustc_hash::FxHashMap;
+
+use crate::interface::{Endpoint, MAX_ENDPOINTS};
+use crate::port::Port;
+use crate::{Fault, FaultKind, codec, digest, sys, text};
+
+/// The most addresses that a rank may advertise beyond its own.
+pub const MAX_ADVERTISED: usize = 8;
+/// Heartbeats come at least this often.
+const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(5);
+/// And never more often than this.
+const FASTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+
+/// The table of members.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Roster {
+    /// The hosts, in order of their lowest rank.
+    pub hosts: Vec<Host>,
+    /// The ranks, in order.
+    pub members: Vec<Member>,
+    /// How often neighbours hear from each other: often enough for the least patient rank.
+    pub heartbeat: Duration,
+}
+
+/// A network stack and the cards that are used on it. Ranks of one machine that were given different
+/// cards have an entry each, with the same `stack`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Host {
+    /// The kernel's name for it. It is for messages, and is never resolved.
+    pub name: String,
+    /// Equal for ranks that reach each other over loopback.
+    pub stack: u64,
+    /// Its addresses, best first.
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// One rank.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Member {
+    /// An index into [`Roster::hosts`].
+    pub host: u32,
+    /// Its process id.
+    pub pid: u32,
+    /// The port that it listens on, at each of its host's addresses.
+    pub port: u16,
+    /// Other addresses that are forwarded to that port.
+    pub advertised: Vec<SocketAddr>,
+    /// How many ranks each of its cores has to serve, on average.
+    pub ranks_per_core: f32,
+}
+
+/// What a rank says of itself at the rendezvous.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Profile {
+    host: Host,
+    member: Member,
+    /// Equal for ranks that run on one kernel, whatever their namespaces.
+    machine: u64,
+    cores: Vec<u16>,
+    dead_after: Option<Duration>,
+}
+
+impl Profile {
+    /// This process, in a job of one.
+    pub fn alone() -> Self {
+        let host = Host { name: sys::host_name(), ..Host::default() };
+        let member = Member { pid: std::process::id(), ..Member::default() };
+        Self { host, member, machine: 0, cores: Vec::new(), dead_after: None }
+    }
+
+    /// This process, listening at `port`. `all` is every address that it has, used or not.
+    pub fn here(
+        port: &Port,
+        all: impl Iterator<Item = std::net::IpAddr>,
+        advertised: Vec<SocketAddr>,
+        dead_after: Option<Duration>,
+    ) -> Self {
+        let (machine, namespace) = sys::identity();
+        let mut addresses: Vec<_> = all.filter(|ip| ip.is_ipv4()).collect();
+        addresses.sort_unstable();
+        // Guests restored from one snapshot have the same boot id and namespace, but not addresses.
+        let stack = digest(&codec::encode(&(machine, namespace, addresses)));
+        let host = Host { name: sys::host_name(), stack, endpoints: port.endpoints.clone() };
+        let member =
+            Member { pid: std::process::id(), port: port.number, advertised, ..Member::default() };
+        Self { host, member, machine, cores: sys::cores(), dead_after }
+    }
+}
+
+impl Roster {
+    /// The table of these ranks.
+    pub fn compile(profiles: Vec<Profile>) -> Self {
+        let mut load = FxHashMap::<(u64, u16), f32>::default();
+        for Profile { machine, cores, .. } in &profiles {
+            for &core in cores {
+                *load.entry((*machine, core)).or_default() += 1.0 / cores.len() as f32;
+            }
+        }
+        let patience = profiles.iter().filter_map(|profile| profile.dead_after).min();
+        let heartbeat = patience.map_or(SLOWEST_HEARTBEAT, |patience| patience / 6);
+        let mut roster = Self { hosts: Vec::new(), members: Vec::new(), heartbeat };
+        let mut indexes = FxHashMap::default();
+        for Profile { host, member, machine, cores, .. } in profiles {
+            let host = *indexes.entry(host).or_insert_with_key(|host| {
+                roster.hosts.push(host.clone());
+                roster.hosts.len() as u32 - 1
+            });
+            let total: f32 = cores.iter().map(|&core| load[&(machine, core)]).sum();
+            // Rounded, so that shares which add up to one core do not seem to crowd it.
+            let ranks_per_core = (total / cores.len().max(1) as f32 * 64.0).round() / 64.0;
+            roster.members.push(Member { host, ranks_per_core, ..member });
+        }
+        roster
+    }
+
+    /// Reads the table of a world of `size`, and makes it safe to use and to print.
+    pub fn decode(bytes: &[u8], size: u32) -> Result<Self, Fault> {
+        let malformed = || Fault::new(FaultKind::Protocol, "the table of members is malformed");
+        let mut roster: Self = codec::decode(bytes).map_err(|_| malformed())?;
+        let sound = roster.members.len() == size as usize
+            && roster.hosts.iter().all(|host| host.endpoints.len() <= MAX_ENDPOINTS)
+            && roster.members.iter().all(|member| {
+                (member.host as usize) < roster.hosts.len()
+                    && member.advertised.len() <= MAX_ADVERTISED
+            });
+        for host in &mut roster.hosts {
+            host.name = text::printable(&host.name, 64);
+            for endpoint in &mut host.endpoints {
+                endpoint.card = text::printable(&endpoint.card, 32);
+            }
+        }
+        roster.heartbeat = roster.heartbeat.clamp(FASTEST_HEARTBEAT, SLOWEST_HEARTBEAT);
+        sound.then_some(roster).ok_or_else(malformed)
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// A rank's entry.
+    pub fn member(&self, rank: u32) -> &Member {
+        &self.members[rank as usize]
+    }
+
+    /// A rank's host.
+    pub fn host(&self, rank: u32) -> &Host {
+        &self.hosts[self.member(rank).host as usize]
+    }
+
+    /// `rank 6 (node247, pid 9114)`
+    pub fn name(&self, rank: u32) -> String {
+        format!("rank {rank} ({}, pid {})", self.host(rank).name, self.member(rank).pid)
+    }
+}

@@ -1,0 +1,58 @@
+//! Sleeping until one of several descriptors is ready.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::libc;
+
+/// Descriptors to wait for, each with a key.
+///
+/// It keeps their numbers only, so that a thread can sleep without holding their owner's lock. If
+/// one is closed meanwhile, the worst that happens is a needless wake-up. Unlike `epoll`, `poll`
+/// costs arriving packets nothing while nobody sleeps.
+#[derive(Debug)]
+pub struct PollSet<K> {
+    descriptors: Vec<libc::pollfd>,
+    keys: Vec<K>,
+}
+
+impl<K> Default for PollSet<K> {
+    fn default() -> Self {
+        Self { descriptors: Vec::new(), keys: Vec::new() }
+    }
+}
+
+impl<K: Copy> PollSet<K> {
+    /// Empties the set.
+    pub fn clear(&mut self) {
+        self.descriptors.clear();
+        self.keys.clear();
+    }
+
+    /// Waits for `descriptor` to be readable, or also to be writable.
+    pub fn add(&mut self, key: K, descriptor: BorrowedFd<'_>, writable: bool) {
+        let events = libc::POLLIN | if writable { libc::POLLOUT } else { 0 };
+        self.descriptors.push(libc::pollfd { fd: descriptor.as_raw_fd(), events, revents: 0 });
+        self.keys.push(key);
+    }
+
+    /// Waits for at most `timeout`, rounded up to a millisecond. A signal ends the wait early.
+    pub fn wait(&mut self, timeout: Option<Duration>) {
+        let millis = timeout.map_or(-1, |timeout| {
+            timeout.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(libc::c_int::MAX)
+        });
+        let (start, len) = (self.descriptors.as_mut_ptr(), self.descriptors.len());
+        // SAFETY: the pointer and length are those of a live vector, of which `poll` writes only
+        // `revents`. It does nothing to the descriptors, so they need not be open.
+        unsafe { libc::poll(start, len as libc::nfds_t, millis) };
+    }
+
+    /// The keys of those that the last wait found ready, in either direction, or broken.
+    pub fn ready(&self) -> impl Iterator<Item = K> {
+        let ready =
+            |(descriptor, key): (&libc::pollfd, &K)| (descriptor.revents != 0).then_some(*key);
+        self.descriptors.iter().zip(&self.keys).filter_map(ready)
+    }
+}
