@@ -2,5 +2,16 @@
 //!
 //! This crate is internal to `ringway`, and its interface may change in any release.
 
+#![deny(unsafe_code)]
+
+pub mod choice;
+pub mod engine;
 pub mod kernel;
+mod layout;
+mod memory;
+mod plan;
 pub mod schedule;
+mod signature;
+
+pub use memory::{Memory, Slices};
+pub use signature::{Content, Signature};

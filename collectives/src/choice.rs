@@ -1,0 +1,164 @@
+//! The cost model: which algorithm runs a call, and in what windows.
+//!
+//! It sees only facts that all ranks share, and does only arithmetic that IEEE 754 defines exactly,
+//! so every rank makes the same choice and the same job gives the same bits on every run.
+
+use crate::schedule::{Algorithm, Collective};
+
+/// What the model knows of the ranks of one group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    /// How many there are.
+    pub ranks: u32,
+    /// The most of them that have to share one core; at least 1.
+    pub ranks_per_core: f64,
+    /// The slowest of their cards in Mbit/s, or `None` if they are all on one host.
+    pub wire_mbps: Option<u32>,
+}
+
+/// Settings that must be the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Used by every collective that has it.
+    pub algorithm: Option<Algorithm>,
+    /// The unit of pipelining. The default leaves a segment, its copy in the kernel and the block
+    /// that it is added to in a core's own cache. Tests shrink it to reach edge cases.
+    pub segment_bytes: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { algorithm: None, segment_bytes: 256 << 10 }
+    }
+}
+
+/// How a call is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// The schedule.
+    pub algorithm: Algorithm,
+    /// The longest window.
+    pub window_bytes: usize,
+    /// How many of the call's windows may be open at once.
+    pub depth: u64,
+}
+
+/// CPU time to send or to receive one message, in microseconds.
+const MESSAGE_US: f64 = 3.0;
+/// CPU time to send or to receive one byte.
+const BYTE_US: f64 = 0.000_2;
+/// A message's time between two hosts, beyond the CPU's.
+const HOP_US: f64 = 15.0;
+
+/// The quickest way to run `collective` over `bytes`, by the model.
+pub fn choose(collective: Collective, bytes: usize, shape: &Shape, tuning: &Tuning) -> Choice {
+    let offered = collective.algorithms();
+    let forced = tuning.algorithm.filter(|algorithm| offered.contains(algorithm));
+    let way = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
+    forced.map(way).unwrap_or_else(|| {
+        let costs = offered.iter().map(|&algorithm| {
+            let choice = way(algorithm);
+            (cost_us(collective, choice, bytes, shape), choice)
+        });
+        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every collective has an algorithm").1
+    })
+}
+
+fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment: usize) -> Choice {
+    let ranks = shape.ranks as usize;
+    let levels = u64::from(shape.ranks.next_power_of_two().ilog2());
+    // A deep schedule needs more windows in flight to keep all of its levels busy.
+    let (segments, depth) = match (collective, algorithm) {
+        (Collective::Broadcast, Algorithm::Ring) => (1, 4),
+        (_, Algorithm::Ring | Algorithm::Circulant) => (ranks.min(8), 2),
+        (_, Algorithm::Tree) => (2, 2 * levels),
+        (_, Algorithm::Doubling | Algorithm::Star) => (1, 2),
+    };
+    let in_transit = if shape.wire_mbps.is_some() { 2 } else { 0 };
+    Choice { algorithm, window_bytes: segments * segment, depth: depth.max(2) + in_transit }
+}
+
+/// What an algorithm does with one window. Messages count once at each end, and bytes are in
+/// windows.
+struct Traffic {
+    /// Hops on the longest chain.
+    hops: f64,
+    /// Messages handled one after another on that chain.
+    chain_messages: f64,
+    /// Bytes that it carries, hop after hop.
+    chain_bytes: f64,
+    /// Bytes that the busiest rank sends, or receives if that is more.
+    peak_bytes: f64,
+    /// Messages that a rank sends, on average.
+    mean_messages: f64,
+    /// Bytes that a rank sends, on average.
+    mean_bytes: f64,
+}
+
+fn traffic(collective: Collective, algorithm: Algorithm, ranks: u32) -> Traffic {
+    let n = f64::from(ranks);
+    let log = f64::from(ranks.next_power_of_two().ilog2());
+    let share = (n - 1.0) / n;
+    let star_levels = (log / 3.0).ceil();
+    let star_children = (n - 1.0).min(7.0 * star_levels);
+    let [hops, chain_messages, chain_bytes, peak_bytes, mean_messages, mean_bytes] =
+        match (collective, algorithm) {
+            (Collective::Broadcast, Algorithm::Ring) => {
+                [n - 1.0, 2.0 * (n - 1.0), n - 1.0, 1.0, share, share]
+            }
+            (Collective::Broadcast, Algorithm::Tree) => {
+                [log, 3.0 * log, log, 1.0, 2.0 * share, share]
+            }
+            (Collective::Broadcast, Algorithm::Doubling) => {
+                [log, 2.0 * log, log, log, share, share]
+            }
+            (Collective::Broadcast, Algorithm::Star) => {
+                let fan = star_children;
+                [star_levels, fan + star_levels, fan, fan, share, share]
+            }
+            (Collective::Broadcast, Algorithm::Circulant) => {
+                [2.0 * log, 4.0 * log, 2.0 * share, 2.0 * share, log + share, share]
+            }
+            (_, Algorithm::Ring) => {
+                let rounds = 2.0 * (n - 1.0);
+                [rounds, 2.0 * rounds, 2.0 * share, 2.0 * share, rounds, 2.0 * share]
+            }
+            (_, Algorithm::Circulant) => {
+                [2.0 * log, 4.0 * log, 2.0 * share, 2.0 * share, 2.0 * log, 2.0 * share]
+            }
+            (_, Algorithm::Tree) => {
+                [2.0 * log, 6.0 * log, 2.0 * log, 2.0, 4.0 * share, 2.0 * share]
+            }
+            (_, Algorithm::Doubling) => [log, 2.0 * log, log, log, log, log],
+            (_, Algorithm::Star) => {
+                let fan = star_children;
+                [
+                    2.0 * star_levels,
+                    2.0 * (fan + star_levels),
+                    2.0 * fan,
+                    fan,
+                    2.0 * share,
+                    2.0 * share,
+                ]
+            }
+        };
+    Traffic { hops, chain_messages, chain_bytes, peak_bytes, mean_messages, mean_bytes }
+}
+
+/// The first window pays for the whole chain, and each later one for the busiest rank. When ranks
+/// share cores, what counts instead may be the work that they all do together.
+fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) -> f64 {
+    let traffic = traffic(collective, choice.algorithm, shape.ranks);
+    let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
+    let window = bytes as f64 / windows;
+    let (hop_us, wire_byte_us) =
+        shape.wire_mbps.map_or((0.0, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
+    let byte_us = wire_byte_us.max(2.0 * BYTE_US);
+    let chain = traffic.hops * hop_us
+        + traffic.chain_messages * MESSAGE_US
+        + traffic.chain_bytes * window * byte_us;
+    let messages = 2.0 * traffic.mean_messages * MESSAGE_US;
+    let beat = (messages + traffic.peak_bytes * window * byte_us).max(chain / choice.depth as f64);
+    let work = messages + 2.0 * traffic.mean_bytes * window * BYTE_US;
+    (chain + (windows - 1.0) * beat).max(windows * work * shape.ranks_per_core)
+}

@@ -1,0 +1,189 @@
+//! A peer's frames, from their header to their step. Nothing in them is trusted.
+
+use ringway_transport::link::{Header, Kind, Position};
+use ringway_transport::{Fault, FaultKind};
+
+use super::{Group, Phase};
+use crate::engine::Shared;
+use crate::engine::arena::Room;
+use crate::engine::channel::Held;
+use crate::plan::Work;
+use crate::{Memory, Signature};
+
+/// Where a frame's payload goes.
+pub(in crate::engine) enum Route {
+    /// Nowhere.
+    Discard,
+    /// Straight from the wire into this step's blocks.
+    Place(u32),
+    /// Into this step's blocks as it arrives, through the reduction kernel.
+    Reduce(u32),
+    /// Into the arena: its step is not ready, or it must be checked whole first.
+    Hold(Room),
+}
+
+impl<M: Memory> Group<M> {
+    /// Takes a header, and says where its payload goes.
+    pub(in crate::engine) fn begin(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        shared: &mut Shared<M>,
+    ) -> Result<Route, Fault> {
+        let budget = self.budget;
+        self.channel(peer).hear(header, budget).map_err(|what| violation(peer, what, shared))?;
+        self.unpark(peer);
+        self.touched.push(peer);
+        match header.kind() {
+            Some(Kind::Granted) if header.position >= self.frontier => {
+                Err(violation(peer, "data that had not been granted", shared))
+            }
+            Some(Kind::Granted | Kind::Eager) => {
+                Ok(match self.ready_step(peer, header, shared)? {
+                    Some((step, Work::Receive, false)) => Route::Place(step),
+                    Some((step, _, false)) => Route::Reduce(step),
+                    _ => Route::Hold(shared.arena.reserve(header.len as usize)),
+                })
+            }
+            Some(Kind::Ask) => {
+                let theirs = Signature::from_words(header.signature);
+                self.compare(peer, header.position.call, theirs, shared)?;
+                Ok(Route::Discard)
+            }
+            Some(Kind::Closed) => {
+                self.channel(peer).closed.get_or_insert(shared.now);
+                shared.look_soon();
+                Ok(Route::Discard)
+            }
+            _ => Ok(Route::Discard),
+        }
+    }
+
+    /// Where bytes on [`Route::Place`] go, unless the call has ended meanwhile.
+    pub(in crate::engine) fn place(
+        &mut self,
+        header: &Header,
+        step: u32,
+        offset: usize,
+    ) -> Option<&mut [u8]> {
+        let Position { call, window } = header.position;
+        Some(self.running_mut(call)?.place(window, step, header.offset as usize + offset))
+    }
+
+    /// Takes bytes on [`Route::Reduce`].
+    pub(in crate::engine) fn absorb(
+        &mut self,
+        header: &Header,
+        step: u32,
+        offset: usize,
+        bytes: &[u8],
+    ) {
+        if let Some(running) = self.running_mut(header.position.call) {
+            running.absorb(header.position.window, step, header.offset as usize + offset, bytes);
+        }
+    }
+
+    /// Takes the end of a frame.
+    pub(in crate::engine) fn end(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        route: Route,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        match route {
+            Route::Discard => Ok(()),
+            Route::Place(step) | Route::Reduce(step) => self.consumed(peer, header, step, shared),
+            Route::Hold(room) => {
+                // Held first, so that failing the group releases the room.
+                self.channel(peer).hold(Held { header: *header, room });
+                match self.ready_step(peer, header, shared)? {
+                    Some(_) => self.take_held(peer, header.position, header.ordinal, shared),
+                    None => Ok(()),
+                }
+            }
+        }
+    }
+
+    /// Gives a ready step the frames that have been waiting for it.
+    pub(super) fn take_held(
+        &mut self,
+        peer: u32,
+        position: Position,
+        ordinal: u32,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let belongs = |header: &Header| (header.position, header.ordinal) == (position, ordinal);
+        while let Some(Held { header, room }) = self.channel(peer).unhold(belongs) {
+            let step = self.absorb_held(peer, &header, &room, shared);
+            shared.arena.release(room);
+            self.consumed(peer, &header, step?, shared)?;
+        }
+        Ok(())
+    }
+
+    fn absorb_held(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        room: &Room,
+        shared: &mut Shared<M>,
+    ) -> Result<u32, Fault> {
+        let (step, ..) = self.ready_step(peer, header, shared)?.expect("the step was ready");
+        let check = self.running(header.position.call).and_then(|running| running.call.check);
+        let bytes = shared.arena.bytes(room);
+        if check.is_some_and(|valid| !valid(bytes)) {
+            return Err(violation(peer, "bytes that are not values of the call's type", shared));
+        }
+        self.absorb(header, step, 0, bytes);
+        Ok(step)
+    }
+
+    fn consumed(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        step: u32,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        self.channel(peer).consumed(header);
+        self.touched.push(peer);
+        self.moved(header.position, step, header.len as usize, shared)
+    }
+
+    /// The step that a data frame is for, if it can take the frame now: its index, its work, and
+    /// whether the bytes must be checked. Once this has said so, the frame fits the step.
+    fn ready_step(
+        &self,
+        peer: u32,
+        header: &Header,
+        shared: &Shared<M>,
+    ) -> Result<Option<(u32, Work, bool)>, Fault> {
+        let position = header.position;
+        self.compare(peer, position.call, Signature::from_words(header.signature), shared)?;
+        if position >= self.frontier {
+            return Ok(None);
+        }
+        let stray = || violation(peer, "data that is no part of the call", shared);
+        let (window, running) = self.window(position).ok_or_else(stray)?;
+        let step = running.plan.receiver(peer, header.ordinal).ok_or_else(stray)?;
+        let progress = window.steps[step as usize];
+        let (len, element) = (u64::from(header.len), running.layout.element_bytes() as u64);
+        let fits = !progress.done
+            && len <= progress.left as u64
+            && header.offset <= running.len(position.window, step) as u64 - len
+            && header.offset.is_multiple_of(element)
+            && len.is_multiple_of(element);
+        if !fits {
+            return Err(stray());
+        }
+        let ready = window.phase == Phase::Running && progress.waits == 0;
+        let work = running.plan.steps[step as usize].work;
+        Ok(ready.then_some((step, work, running.call.check.is_some())))
+    }
+}
+
+fn violation<M>(peer: u32, what: &str, shared: &Shared<M>) -> Fault {
+    let text = format!("{} sent {what}", shared.roster.name(peer));
+    Fault::new(FaultKind::Protocol, text).blaming(peer)
+}

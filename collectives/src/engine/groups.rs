@@ -1,0 +1,182 @@
+//! All of a rank's groups: finding the one that a frame is for, and failing it.
+
+use std::sync::Arc;
+
+use ringway_transport::control::Request;
+use ringway_transport::link::{GroupId, Header, Kind, Sink};
+use ringway_transport::{Fault, codec, digest};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::group::{Group, Route};
+use super::{Notice, Shared};
+use crate::Memory;
+
+/// The most groups that peers may be using before this rank has made them.
+const MAX_UNJOINED: usize = 1024;
+
+pub(super) struct Groups<M> {
+    pub(super) by_key: Slab<Group<M>>,
+    keys: FxHashMap<GroupId, usize>,
+    /// How many groups of each family this rank has made. An earlier one that is not in `keys` has
+    /// been closed.
+    made: FxHashMap<u64, u64>,
+}
+
+/// What a group's name means here.
+pub(super) enum Found {
+    Key(usize),
+    Closed,
+    /// It is new, and there is no room for it.
+    TooMany,
+}
+
+impl<M: Memory> Groups<M> {
+    pub(super) fn new() -> Self {
+        Self { by_key: Slab::new(), keys: FxHashMap::default(), made: FxHashMap::default() }
+    }
+
+    /// The key of the next group of `members`.
+    pub(super) fn make(&mut self, members: &Arc<[u32]>) -> usize {
+        let family = digest(bytemuck::cast_slice(members));
+        let made = self.made.entry(family).or_default();
+        let id = GroupId { family, generation: std::mem::replace(made, *made + 1) };
+        self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id))
+    }
+
+    /// The group that a peer names. One that this rank has yet to make gets a place to wait in.
+    pub(super) fn find(&mut self, id: GroupId) -> Found {
+        if let Some(&key) = self.keys.get(&id) {
+            Found::Key(key)
+        } else if self.made.get(&id.family).is_some_and(|&made| id.generation < made) {
+            Found::Closed
+        } else if self.by_key.iter().filter(|(_, group)| !group.is_joined()).count() >= MAX_UNJOINED
+        {
+            Found::TooMany
+        } else {
+            Found::Key(self.insert(id))
+        }
+    }
+
+    pub(super) fn remove(&mut self, key: usize) -> Group<M> {
+        let group = self.by_key.remove(key);
+        self.keys.remove(&group.id);
+        group
+    }
+
+    /// Lets a group act. If it finds a failure, it fails and the other ranks are told.
+    pub(super) fn with<T>(
+        &mut self,
+        key: usize,
+        shared: &mut Shared<M>,
+        act: impl FnOnce(&mut Group<M>, &mut Shared<M>) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let group = &mut self.by_key[key];
+        let fault = match act(group, shared) {
+            Ok(value) => return Some(value),
+            Err(fault) => fault,
+        };
+        if group.failure.is_none() {
+            let topic = digest(bytemuck::bytes_of(&group.id));
+            let notice = codec::encode(&Notice::Failed { group: group.id, fault: fault.clone() });
+            shared.links.requests.push_back(Request::Spread { topic, notice });
+            group.fail(fault, shared);
+        }
+        None
+    }
+
+    /// As [`with`](Self::with), for every group that has not failed.
+    pub(super) fn with_each(
+        &mut self,
+        shared: &mut Shared<M>,
+        act: impl Fn(&mut Group<M>, &mut Shared<M>) -> Result<(), Fault>,
+    ) {
+        for key in 0..self.by_key.capacity() {
+            if self.by_key.get(key).is_some_and(|group| group.failure.is_none()) {
+                self.with(key, shared, &act);
+            }
+        }
+    }
+
+    fn insert(&mut self, id: GroupId) -> usize {
+        let key = self.by_key.insert(Group::new(id, self.by_key.vacant_key()));
+        self.keys.insert(id, key);
+        key
+    }
+
+    /// A frame's group, unless it has failed or been closed since the frame began.
+    fn live(&mut self, key: usize, header: &Header) -> Option<&mut Group<M>> {
+        self.by_key.get_mut(key).filter(|group| group.id == header.group && group.failure.is_none())
+    }
+}
+
+/// A frame's group and route.
+pub(super) type Cursor = (usize, Route);
+
+/// Takes one peer's frames.
+pub(super) struct Inbox<'a, M> {
+    pub(super) peer: u32,
+    pub(super) groups: &'a mut Groups<M>,
+    pub(super) shared: &'a mut Shared<M>,
+    /// Set when the peer says goodbye.
+    pub(super) goodbye: bool,
+}
+
+impl<M: Memory> Sink for Inbox<'_, M> {
+    type Cursor = Cursor;
+
+    fn begin(&mut self, header: &Header) -> Result<Cursor, String> {
+        let discard = (usize::MAX, Route::Discard);
+        if header.kind().ok_or("a frame of an unknown kind")? == Kind::Goodbye {
+            self.goodbye = true;
+            return Ok(discard);
+        }
+        let key = match self.groups.find(header.group) {
+            Found::Key(key) if self.groups.live(key, header).is_some() => key,
+            Found::Key(_) | Found::Closed => return Ok(discard),
+            Found::TooMany => {
+                return Err(format!("data for over {MAX_UNJOINED} groups that were not made here"));
+            }
+        };
+        let route = self.groups.with(key, self.shared, |group, shared| {
+            let route = group.begin(self.peer, header, shared)?;
+            // A grant on a long frame should not wait for the frame's end.
+            if header.len > 0 && !matches!(route, Route::Hold(_)) {
+                group.advance(shared)?;
+            }
+            Ok(route)
+        });
+        Ok(route.map_or(discard, |route| (key, route)))
+    }
+
+    fn place(
+        &mut self,
+        header: &Header,
+        (key, route): &Cursor,
+        offset: usize,
+    ) -> Option<&mut [u8]> {
+        match route {
+            Route::Place(step) => self.groups.live(*key, header)?.place(header, *step, offset),
+            Route::Hold(room) => Some(&mut self.shared.arena.bytes(room)[offset..]),
+            Route::Discard | Route::Reduce(_) => None,
+        }
+    }
+
+    fn take(&mut self, header: &Header, (key, route): &Cursor, offset: usize, bytes: &[u8]) {
+        if let (Route::Reduce(step), Some(group)) = (route, self.groups.live(*key, header)) {
+            group.absorb(header, *step, offset, bytes);
+        }
+    }
+
+    fn end(&mut self, header: &Header, (key, route): Cursor) -> Result<(), String> {
+        if self.groups.live(key, header).is_some() {
+            self.groups.with(key, self.shared, |group, shared| {
+                group.end(self.peer, header, route, shared)?;
+                group.advance(shared)
+            });
+        } else if let Route::Hold(room) = route {
+            self.shared.arena.release(room);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! The sending side of a rank's links, and what has become of each peer.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use ringway_transport::Fault;
+use ringway_transport::control::Request;
+use ringway_transport::link::{Header, Position, Writer};
+use rustc_hash::FxHashMap;
+
+/// Where a queued frame's payload lies. Frames without one carry the default.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Payload {
+    pub(super) group: usize,
+    pub(super) position: Position,
+    pub(super) step: u32,
+    pub(super) offset: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    pub(super) writer: Writer<Payload>,
+    /// Its rail, while it has one.
+    pub(super) rail: Option<usize>,
+    /// Whether it has been asked for or has arrived. Either way, it is made only once.
+    pub(super) known: bool,
+    /// Whether it is listed in [`Links::dirty`].
+    dirty: bool,
+    /// Why nothing more will come from the peer, and when the calls that need it should fail.
+    pub(super) gone: Option<(Gone, Instant)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Gone {
+    /// It said goodbye.
+    Left,
+    /// The link broke, or could not be made.
+    Cut(Fault),
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    pub(super) by_peer: FxHashMap<u32, Link>,
+    /// Peers for which frames have been queued since the last write.
+    dirty: VecDeque<u32>,
+    /// For the control plane.
+    pub(super) requests: VecDeque<Request>,
+}
+
+impl Links {
+    /// The link to `peer`, which is asked for if this is its first use.
+    pub(super) fn need(&mut self, peer: u32) -> &mut Link {
+        let link = self.by_peer.entry(peer).or_default();
+        if !std::mem::replace(&mut link.known, true) {
+            self.requests.push_back(Request::Link(peer));
+        }
+        link
+    }
+
+    /// Queues a frame. One for a peer that is gone is dropped: its call then never finishes, and is
+    /// failed for needing that peer.
+    pub(super) fn send(&mut self, peer: u32, header: Header, payload: Payload) {
+        let link = self.need(peer);
+        if link.gone.is_none() {
+            link.writer.push(header, payload);
+            self.mark_dirty(peer);
+        }
+    }
+
+    pub(super) fn mark_dirty(&mut self, peer: u32) {
+        if let Some(link) = self.by_peer.get_mut(&peer)
+            && !std::mem::replace(&mut link.dirty, true)
+        {
+            self.dirty.push_back(peer);
+        }
+    }
+
+    pub(super) fn pop_dirty(&mut self) -> Option<u32> {
+        let peer = self.dirty.pop_front()?;
+        self.by_peer.get_mut(&peer)?.dirty = false;
+        Some(peer)
+    }
+}

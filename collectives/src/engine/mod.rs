@@ -1,0 +1,307 @@
+//! The executor: it runs every schedule of every group over every link of one rank.
+//!
+//! The engine is a state machine. It has no thread and reads no clock, and its only I/O is through
+//! the [`Wire`](ringway_transport::link::Wire)s that it is handed. Whoever drives it calls
+//! [`pump`](Engine::pump) when a wire may be ready, [`handle`](Engine::handle) with what the
+//! control plane reports and [`tick`](Engine::tick) when [`next_tick`](Engine::next_tick) has come,
+//! and passes [`request`](Engine::request)s on to the control plane.
+//!
+//! Invariants:
+//!
+//! - Every call ends in exactly one [`Outcome`], which gives its memory back. From then on nothing
+//!   here refers to that memory.
+//! - A call succeeds only once the wires have taken all that it sent.
+//! - A group's first failure is its last. It leaves the links fit for the other groups.
+//! - Nothing is allocated for a call that is like an earlier one.
+
+mod arena;
+mod call;
+mod channel;
+mod group;
+mod groups;
+mod links;
+mod rails;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use arena::Arena;
+use bincode::{Decode, Encode};
+pub use call::{Call, Check, Outcome, Ticket};
+use group::Group;
+use groups::{Found, Groups};
+use links::{Gone, Links, Payload};
+pub use rails::RailKey;
+use rails::{CUT_GRACE, Rail};
+use ringway_transport::control::{Event, Request};
+use ringway_transport::link::{GroupId, HEADER_BYTES, Header, Kind};
+use ringway_transport::{Fault, FaultKind, Roster, codec};
+use slab::Slab;
+
+use crate::choice::{Shape, Tuning};
+use crate::{Memory, Signature};
+
+/// How long calls go on after the news that a rank has died or left. Its last data may still be on
+/// the way, and news of an earlier cause too: a rank that exits on an error is not to blame.
+const GRACE: Duration = Duration::from_millis(200);
+
+/// One rank's links, groups and calls. `M` is how its calls hold their buffers.
+pub struct Engine<M> {
+    groups: Groups<M>,
+    shared: Shared<M>,
+    rails: Slab<Rail>,
+    /// What every wire is read into, unless it can be read into place.
+    spare: Box<[u8]>,
+    /// Scratch for the frames that one write finished.
+    written: Vec<(Payload, u32)>,
+    /// Ranks that have died, why, and when their groups fail.
+    lost: Vec<(u32, Fault, Instant)>,
+    leaving: bool,
+}
+
+/// What the groups have in common.
+struct Shared<M> {
+    me: u32,
+    roster: Arc<Roster>,
+    tuning: Tuning,
+    waker: Waker,
+    links: Links,
+    arena: Arena,
+    outcomes: Slab<Option<Outcome<M>>>,
+    /// How many outcomes have been filed.
+    filed: u64,
+    /// The last time that we were told.
+    now: Instant,
+    next_tick: Option<Instant>,
+    /// Whether any peer is gone, so that a new call should be looked at soon.
+    troubled: bool,
+}
+
+/// What engines tell each other through the control plane.
+#[derive(Debug, Encode, Decode)]
+enum Notice {
+    /// The sender has been waiting for the receiver in this call.
+    Waiting { group: GroupId, call: u64, signature: Signature },
+    /// The group has failed.
+    Failed { group: GroupId, fault: Fault },
+}
+
+/// Identifies a group from [`Engine::open`] until [`Engine::close`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupKey(usize);
+
+impl<M: Memory> Engine<M> {
+    /// The engine of rank `me`. Memory that was not ready wakes `waker`, whose owner then calls
+    /// [`poll_memory`](Self::poll_memory).
+    pub fn new(me: u32, roster: Arc<Roster>, tuning: Tuning, waker: Waker, now: Instant) -> Self {
+        Self {
+            groups: Groups::new(),
+            shared: Shared {
+                me,
+                roster,
+                tuning,
+                waker,
+                links: Links::default(),
+                arena: Arena::default(),
+                outcomes: Slab::new(),
+                filed: 0,
+                now,
+                next_tick: None,
+                troubled: false,
+            },
+            rails: Slab::new(),
+            spare: vec![0; tuning.segment_bytes + HEADER_BYTES].into(),
+            written: Vec::new(),
+            lost: Vec::new(),
+            leaving: false,
+        }
+    }
+
+    /// Makes a group of `members`, in which this rank is number `rank`. Its n-th group of the same
+    /// list is the other members' n-th.
+    pub fn open(&mut self, members: Arc<[u32]>, rank: u32, shape: Shape) -> GroupKey {
+        let key = self.groups.make(&members);
+        self.groups.by_key[key].join(members, rank, shape, &self.shared);
+        if !self.lost.is_empty() {
+            self.shared.look_soon();
+        }
+        GroupKey(key)
+    }
+
+    /// Ends a group, and any calls that it still has. Returns its failure, if it had one.
+    pub fn close(&mut self, GroupKey(key): GroupKey) -> Option<Fault> {
+        let failure = self.groups.by_key[key].failure.clone();
+        let closed = Fault::new(FaultKind::Closed, "the group was closed during the call");
+        self.groups.by_key[key].fail(closed, &mut self.shared);
+        self.groups.remove(key);
+        failure
+    }
+
+    /// Starts a call, and writes what can be written of it at once.
+    pub fn submit(
+        &mut self,
+        GroupKey(key): GroupKey,
+        call: Call,
+        memory: M,
+        now: Instant,
+    ) -> Ticket {
+        self.shared.now = now;
+        self.shared.look_at(match self.shared.troubled {
+            true => now,
+            false => now + Group::<M>::first_look(call.timeout),
+        });
+        let ticket = Ticket(self.shared.outcomes.insert(None));
+        self.groups.with(key, &mut self.shared, |group, shared| {
+            group.submit(call, memory, ticket, shared)
+        });
+        self.flush();
+        ticket
+    }
+
+    /// Counts a call whose arguments were wrong on their face, so that ranks that did make it are
+    /// told. Returns its number, from 1.
+    pub fn refuse(&mut self, GroupKey(key): GroupKey, why: &Fault) -> u64 {
+        let mut number = 0;
+        self.groups.with(key, &mut self.shared, |group, shared| {
+            let outcome;
+            (number, outcome) = group.refuse(why, shared);
+            outcome
+        });
+        self.flush();
+        number
+    }
+
+    /// Whether a call has ended.
+    pub fn has_ended(&self, Ticket(key): Ticket) -> bool {
+        self.shared.outcomes[key].is_some()
+    }
+
+    /// A call's outcome, if it has ended. The ticket is then spent.
+    pub fn outcome(&mut self, ticket: Ticket) -> Option<Outcome<M>> {
+        if self.has_ended(ticket) { self.shared.outcomes.remove(ticket.0) } else { None }
+    }
+
+    /// How many calls have ended so far.
+    pub fn ended(&self) -> u64 {
+        self.shared.filed
+    }
+
+    /// Takes what the control plane reports.
+    pub fn handle(&mut self, event: Event, now: Instant) {
+        self.shared.now = now;
+        let linked = |peer| self.shared.links.by_peer.get(&peer).is_some_and(|l| l.rail.is_some());
+        match event {
+            Event::Linked { peer, wire } => self.attach(peer, wire),
+            // An open link still holds data to read, and ends in a goodbye of its own.
+            Event::Left { peer } | Event::Unreachable { peer, .. } if linked(peer) => {}
+            Event::Left { peer } => self.cut(peer, Gone::Left, GRACE),
+            Event::Unreachable { peer, fault } => self.cut(peer, Gone::Cut(fault), CUT_GRACE),
+            Event::Lost { peer, fault } => {
+                self.lost.push((peer, fault, now + GRACE));
+                self.shared.look_at(now + GRACE);
+            }
+            Event::Notice { from, notice } => {
+                if let Ok(notice) = codec::decode(&notice) {
+                    self.notice(from, notice);
+                }
+            }
+        }
+        self.flush();
+    }
+
+    /// The next thing that the control plane should do.
+    pub fn request(&mut self) -> Option<Request> {
+        self.shared.links.requests.pop_front()
+    }
+
+    /// Goes on with the windows that were waiting for their memory.
+    pub fn poll_memory(&mut self) {
+        self.groups.with_each(&mut self.shared, Group::poll_memory);
+        self.flush();
+    }
+
+    /// When [`tick`](Self::tick) should next be called.
+    pub fn next_tick(&self) -> Option<Instant> {
+        self.shared.next_tick
+    }
+
+    /// Acts on the passing of time.
+    pub fn tick(&mut self, now: Instant) {
+        (self.shared.now, self.shared.next_tick) = (now, None);
+        for index in 0..self.lost.len() {
+            let (peer, fault, due) = self.lost[index].clone();
+            if due > now {
+                self.shared.look_at(due);
+                continue;
+            }
+            for (_, group) in &mut self.groups.by_key {
+                if group.failure.is_none() && group.has_member(peer) {
+                    group.fail(fault.clone(), &mut self.shared);
+                }
+            }
+            self.cut(peer, Gone::Cut(fault), Duration::ZERO);
+        }
+        self.shared.next_tick = self.lost.iter().map(|lost| lost.2).filter(|&due| due > now).min();
+        self.groups.with_each(&mut self.shared, Group::look);
+        self.flush();
+    }
+
+    /// Says goodbye on every link, now and as they arrive. A peer that has read all that came
+    /// before closes its end, so the goodbyes are acknowledged when no rail is left.
+    pub fn leave(&mut self) {
+        self.leaving = true;
+        for peer in self.linked() {
+            self.shared.links.send(peer, Header::new(Kind::Goodbye), Payload::default());
+        }
+        self.flush();
+    }
+
+    /// Closes the links that are left, with no more waiting.
+    pub fn hang_up(&mut self) {
+        for peer in self.linked() {
+            self.cut(peer, Gone::Left, Duration::ZERO);
+        }
+    }
+
+    fn notice(&mut self, from: u32, notice: Notice) {
+        match notice {
+            Notice::Waiting { group, call, signature } => match self.groups.find(group) {
+                Found::Key(key) => {
+                    self.groups.with(key, &mut self.shared, |group, shared| {
+                        group.compare(from, call, signature, shared)
+                    });
+                }
+                // The answer goes over the link, so that it cannot overtake our last data.
+                Found::Closed if !self.leaving => {
+                    let mut header = Header::new(Kind::Closed);
+                    header.group = group;
+                    self.shared.links.send(from, header, Payload::default());
+                }
+                Found::Closed | Found::TooMany => {}
+            },
+            Notice::Failed { group, fault } => {
+                if let Found::Key(key) = self.groups.find(group) {
+                    self.groups.by_key[key].fail(fault.sanitized(), &mut self.shared);
+                }
+            }
+        }
+    }
+}
+
+impl<M> Shared<M> {
+    fn file(&mut self, Ticket(key): Ticket, outcome: Outcome<M>) {
+        self.outcomes[key] = Some(outcome);
+        self.filed += 1;
+    }
+
+    fn look_at(&mut self, when: Instant) {
+        self.next_tick = Some(self.next_tick.map_or(when, |next| next.min(when)));
+    }
+
+    fn look_soon(&mut self) {
+        self.look_at(self.now);
+    }
+}

@@ -1,0 +1,155 @@
+//! Reading and writing the wires, and their coming and going.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use ringway_transport::link::{Header, Kind, ReadError, Reader, Wire, Writer};
+use ringway_transport::{Fault, FaultKind};
+
+use super::group::Route;
+use super::groups::{Cursor, Inbox};
+use super::links::{Gone, Payload};
+use super::{Engine, GRACE};
+use crate::Memory;
+
+/// How long a broken link waits for the control plane to name a deeper cause.
+pub(super) const CUT_GRACE: Duration = Duration::from_millis(700);
+
+pub(super) struct Rail {
+    peer: u32,
+    wire: Box<dyn Wire>,
+    reader: Reader<Cursor>,
+    /// After a failed write the wire is still read to its end, which may hold a goodbye.
+    writable: bool,
+}
+
+/// Identifies a wire to [`Engine::pump`]. A stale one is harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RailKey(usize);
+
+impl<M: Memory> Engine<M> {
+    /// Every wire, its descriptor if it has one, and whether frames wait for room in it.
+    pub fn rails(&self) -> impl ExactSizeIterator<Item = (RailKey, Option<BorrowedFd<'_>>, bool)> {
+        self.rails.iter().map(|(key, rail)| {
+            let waiting = !self.shared.links.by_peer[&rail.peer].writer.is_empty();
+            (RailKey(key), rail.wire.descriptor(), rail.writable && waiting)
+        })
+    }
+
+    /// Reads one wire once, then writes what there is to write. Returns whether any byte moved.
+    pub fn pump(&mut self, RailKey(key): RailKey, now: Instant) -> bool {
+        self.shared.now = now;
+        let Some(rail) = self.rails.get_mut(key) else { return false };
+        let peer = rail.peer;
+        let mut inbox =
+            Inbox { peer, groups: &mut self.groups, shared: &mut self.shared, goodbye: false };
+        let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare, &mut inbox);
+        let moved = !matches!(outcome, Ok(0));
+        match outcome {
+            _ if inbox.goodbye => self.cut(peer, Gone::Left, GRACE),
+            Ok(_) => self.shared.links.mark_dirty(peer),
+            Err(error) => {
+                let fault = self.broken(key, error);
+                self.cut(peer, Gone::Cut(fault), CUT_GRACE);
+            }
+        }
+        self.flush() || moved
+    }
+
+    /// Writes to every link that has new frames, until it is empty or full.
+    pub(super) fn flush(&mut self) -> bool {
+        let mut moved = false;
+        while let Some(peer) = self.shared.links.pop_dirty() {
+            moved |= self.write(peer);
+        }
+        moved
+    }
+
+    pub(super) fn attach(&mut self, peer: u32, wire: Box<dyn Wire>) {
+        let link = self.shared.links.by_peer.entry(peer).or_default();
+        // A link is never made twice: frames may have been lost with the first.
+        if link.rail.is_some() || link.gone.is_some() {
+            return;
+        }
+        let rail = Rail { peer, wire, reader: Reader::default(), writable: true };
+        (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
+        if self.leaving {
+            link.writer.push(Header::new(Kind::Goodbye), Payload::default());
+        }
+        self.shared.links.mark_dirty(peer);
+    }
+
+    /// Closes the link to `peer`. Calls that need it fail after `grace`.
+    pub(super) fn cut(&mut self, peer: u32, why: Gone, grace: Duration) {
+        let link = self.shared.links.by_peer.entry(peer).or_default();
+        if link.gone.is_none()
+            || matches!((&link.gone, &why), (Some((Gone::Cut(_), _)), Gone::Left))
+        {
+            link.gone = Some((why, self.shared.now + grace));
+        }
+        (link.known, link.writer) = (true, Writer::default());
+        if let Some(key) = link.rail.take()
+            && let Some((_, Route::Hold(room))) = self.rails.remove(key).reader.abandon()
+        {
+            self.shared.arena.release(room);
+        }
+        self.shared.troubled = true;
+        self.shared.look_soon();
+    }
+
+    /// The peers to which a wire is open, in order.
+    pub fn linked(&self) -> Vec<u32> {
+        let mut peers: Vec<_> = self.rails.iter().map(|(_, rail)| rail.peer).collect();
+        peers.sort_unstable();
+        peers
+    }
+
+    fn write(&mut self, peer: u32) -> bool {
+        let Self { groups, shared, rails, .. } = self;
+        let Some(link) = shared.links.by_peer.get_mut(&peer) else { return false };
+        let rail = link.rail.map(|key| &mut rails[key]);
+        let Some(rail) = rail.filter(|rail| rail.writable && !link.writer.is_empty()) else {
+            return false;
+        };
+        let source =
+            |payload: &Payload, offset| groups.by_key[payload.group].source(payload, offset);
+        let Ok((taken, had_room)) = link.writer.write(&mut *rail.wire, source) else {
+            rail.writable = false;
+            return true;
+        };
+        // All are taken off the queue before any is acted on, since acting may change the queue.
+        self.written.extend(std::iter::from_fn(|| link.writer.pop_written()).filter_map(
+            |(header, payload)| {
+                matches!(header.kind(), Some(Kind::Granted | Kind::Eager))
+                    .then_some((payload, header.len))
+            },
+        ));
+        if had_room && !link.writer.is_empty() {
+            shared.links.mark_dirty(peer);
+        }
+        for (payload, len) in self.written.drain(..) {
+            if groups.by_key[payload.group].failure.is_none() {
+                groups.with(payload.group, shared, |group, shared| {
+                    group.moved(payload.position, payload.step, len as usize, shared)?;
+                    group.advance(shared)
+                });
+            }
+        }
+        taken > 0
+    }
+
+    fn broken(&self, key: usize, error: ReadError) -> Fault {
+        let Rail { peer, wire, .. } = &self.rails[key];
+        let (me, them) = (self.shared.roster.name(self.shared.me), self.shared.roster.name(*peer));
+        let fault = match error {
+            ReadError::Violation(what) => {
+                Fault::new(FaultKind::Protocol, format!("{them} sent {what}"))
+            }
+            ReadError::Io(error) => Fault::new(
+                FaultKind::Network,
+                format!("the link from {me} to {them} broke: {error}"),
+            ),
+        };
+        fault.blaming(*peer).note(format_args!("it ran over {}", wire.path()))
+    }
+}
