@@ -1,1 +1,54 @@
-//! Collective communication.
+//! Collective communication for CPU-side groups, on clusters with mixed networks.
+//!
+//! Each process of a job is a *rank*. The ranks form a [`Group`], and then all make the same calls
+//! on it in the same order:
+//!
+//! ```
+//! use ringway::{Group, Op};
+//!
+//! let world = Group::from_env()?; // a group of one when there is no launcher
+//! let mut weights = vec![0.5f32; 1000];
+//! world.broadcast(&mut weights, 0)?;
+//!
+//! let mut gradients = vec![world.rank() as f32; 1000];
+//! world.all_reduce(&mut gradients, Op::Avg)?;
+//! world.close()?;
+//! # Ok::<(), ringway::Error>(())
+//! ```
+//!
+//! Start four ranks on one host with `ringway run --ranks 4 -- PROGRAM`, or get them as threads of
+//! one process from [`Group::local`].
+//!
+//! # Promises
+//!
+//! - A call returns the right result or an [`Error`] that names the rank and the cause. It does not
+//!   outlast its deadline.
+//! - After an allreduce all ranks hold the same bits. The same inputs, hosts and settings give the
+//!   same bits on every run.
+//! - A group that has failed stays failed, with the first cause.
+//! - What a returned call sent survives dropping the group and exiting.
+//! - Nothing is read, started or opened until a group is asked for.
+
+mod buffers;
+mod config;
+mod driver;
+mod element;
+mod error;
+mod group;
+mod member;
+mod node;
+mod op;
+mod settings;
+
+pub use buffers::{Buffers, OutOfPlace};
+pub use config::{Algorithm, Config, Transport};
+pub use element::{Element, Plain};
+pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use member::Member;
+pub use op::Op;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,0 +1,228 @@
+//! The builder of a group.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_bootstrap::{Explicit, MemoryStore, Rendezvous, Variables};
+use ringway_collectives::schedule;
+use ringway_transport::{Fault, FaultKind, MAX_WORLD, sys};
+
+use crate::node::Node;
+use crate::{Error, Group, Result, settings};
+
+/// How to join a job, from [`Group::builder`]. Whatever is not set here is read from the
+/// environment when the group is built, and all values are checked then.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use ringway::{Algorithm, Group};
+///
+/// let world = Group::builder()
+///     .rank(0, 1)
+///     .rendezvous("tcp://localhost:29500")
+///     .algorithm(Algorithm::Ring)
+///     .timeout(Duration::from_secs(600))
+///     .dead_after(None)
+///     .build()?;
+/// assert_eq!(world.size(), 1);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    ignore_env: bool,
+    rank_and_size: Option<(usize, usize)>,
+    pub(crate) rendezvous: Option<String>,
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) transports: Option<Vec<Transport>>,
+    pub(crate) init_timeout: Option<Option<Duration>>,
+    pub(crate) timeout: Option<Option<Duration>>,
+    pub(crate) dead_after: Option<Option<Duration>>,
+    pub(crate) token: Option<Secret>,
+    pub(crate) log: Option<String>,
+}
+
+/// The schedule that collectives follow. One that lacks the chosen schedule picks its own.
+///
+/// ```
+/// let world = ringway::Group::builder().algorithm(ringway::Algorithm::Tree).build()?;
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// A cost model chooses for each call, from facts that all ranks share.
+    #[default]
+    Auto,
+    /// A pipelined ring: the least volume, to neighbours only.
+    Ring,
+    /// A pipelined double binary tree.
+    Tree,
+    /// Recursive doubling: the fewest rounds.
+    Doubling,
+    /// Reduce-scatter and all-gather: a ring's volume in 2·⌈log₂ n⌉ rounds.
+    Circulant,
+    /// One wide tree: the fewest messages, for ranks that outnumber their cores.
+    Star,
+}
+
+/// A kind of link.
+///
+/// ```
+/// let world = ringway::Group::builder().transports([ringway::Transport::Tcp]).build()?;
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// TCP, over any interface.
+    Tcp,
+}
+
+/// A token, which is kept out of `Debug` output.
+#[derive(Clone)]
+pub(crate) struct Secret(pub(crate) String);
+
+impl Config {
+    /// This process's rank and the size of the job, instead of the launcher's.
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self { rank_and_size: Some((rank, size)), ..self }
+    }
+
+    /// Where the ranks meet, as `RINGWAY_RENDEZVOUS` gives it: `tcp://HOST:PORT`, on which rank 0
+    /// listens.
+    pub fn rendezvous(self, address: impl Into<String>) -> Self {
+        Self { rendezvous: Some(address.into()), ..self }
+    }
+
+    /// As `RINGWAY_ALGO`. It must be the same on all ranks.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// The kinds of link that may be used, as `RINGWAY_TRANSPORT`. The default is all.
+    pub fn transports(self, kinds: impl IntoIterator<Item = Transport>) -> Self {
+        Self { transports: Some(kinds.into_iter().collect()), ..self }
+    }
+
+    /// How long to wait for all ranks to arrive, as `RINGWAY_INIT_TIMEOUT`. The default is 5
+    /// minutes, and `None` waits for ever.
+    pub fn init_timeout(self, limit: impl Into<Option<Duration>>) -> Self {
+        Self { init_timeout: Some(limit.into()), ..self }
+    }
+
+    /// How long a call may take while its peers are alive, as `RINGWAY_TIMEOUT`. The default is 30
+    /// minutes, and `None` waits for ever.
+    pub fn timeout(self, limit: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: Some(limit.into()), ..self }
+    }
+
+    /// How long a silence means that a rank is dead, as `RINGWAY_DEAD_AFTER`. The default is 30
+    /// seconds; `None` suits debuggers and profilers.
+    pub fn dead_after(self, limit: impl Into<Option<Duration>>) -> Self {
+        Self { dead_after: Some(limit.into()), ..self }
+    }
+
+    /// A secret that every connection must prove that it knows, as `RINGWAY_TOKEN`.
+    pub fn token(self, secret: impl Into<String>) -> Self {
+        Self { token: Some(Secret(secret.into())), ..self }
+    }
+
+    /// Which events reach stderr if the program has no `tracing` subscriber, as `RINGWAY_LOG`. The
+    /// default is `warn`.
+    pub fn log(self, filter: impl Into<String>) -> Self {
+        Self { log: Some(filter.into()), ..self }
+    }
+
+    /// Reads no environment variable, not even the launcher's.
+    pub fn ignore_env(self) -> Self {
+        Self { ignore_env: true, ..self }
+    }
+
+    /// Joins the job, and returns once every rank has.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
+    /// each other.
+    pub fn build(&self) -> Result<Group> {
+        let rendezvous = settings::rendezvous(self).map_err(start_up)?;
+        self.join(&Explicit { rank_and_size: self.rank_and_size, rendezvous }, false)
+    }
+
+    /// Makes a whole job of `size` ranks within this process, over loopback, and returns them in
+    /// order. Give each to a thread of its own. Any rank and rendezvous that were set are ignored.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, or the process runs out of threads or descriptors.
+    ///
+    /// ```
+    /// let ranks = ringway::Group::builder().timeout(None).build_local(3)?;
+    /// assert_eq!(ranks[2].rank(), 2);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn build_local(&self, size: usize) -> Result<Vec<Group>> {
+        if !(1..=MAX_WORLD as usize).contains(&size) {
+            let text = format!("a job has 1 to {MAX_WORLD} ranks, not {size}");
+            return Err(start_up(Fault::new(FaultKind::Config, text)));
+        }
+        sys::reserve_descriptors(size as u64 * Node::descriptors(size as u32)).map_err(start_up)?;
+        let rendezvous = Some(Rendezvous::Store(Arc::new(MemoryStore::default())));
+        std::thread::scope(|scope| {
+            let spawn = |rank| {
+                let explicit =
+                    Explicit { rank_and_size: Some((rank, size)), rendezvous: rendezvous.clone() };
+                std::thread::Builder::new().spawn_scoped(scope, move || self.join(&explicit, true))
+            };
+            let threads = (0..size).map(spawn).collect::<std::io::Result<Vec<_>>>();
+            let threads =
+                threads.map_err(|error| start_up(sys::refused("start a thread", &error)))?;
+            let outcomes = threads.into_iter().map(|thread| thread.join());
+            outcomes
+                .map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        })
+    }
+
+    fn join(&self, explicit: &Explicit, in_process: bool) -> Result<Group> {
+        let variables =
+            if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() };
+        let launch = ringway_bootstrap::detect(&variables, explicit).map_err(start_up)?;
+        let node = Node::start(&launch, self, &variables, in_process);
+        let what = format_args!("starting rank {} of {}", launch.rank, launch.size);
+        node.and_then(Group::world).map_err(|fault| Error::new(what, fault))
+    }
+}
+
+fn start_up(fault: Fault) -> Error {
+    Error::new("starting ringway", fault)
+}
+
+impl Algorithm {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Auto, Self::Ring, Self::Tree, Self::Doubling, Self::Circulant, Self::Star];
+
+    pub(crate) fn forced(self) -> Option<schedule::Algorithm> {
+        match self {
+            Self::Auto => None,
+            Self::Ring => Some(schedule::Algorithm::Ring),
+            Self::Tree => Some(schedule::Algorithm::Tree),
+            Self::Doubling => Some(schedule::Algorithm::Doubling),
+            Self::Circulant => Some(schedule::Algorithm::Circulant),
+            Self::Star => Some(schedule::Algorithm::Star),
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        self.forced().map_or("auto", schedule::Algorithm::name)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}

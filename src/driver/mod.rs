@@ -1,0 +1,152 @@
+//! The threads that drive a rank's engine.
+//!
+//! One thread at a time drives it, for everyone. A blocked caller does if there is one, so that a
+//! call costs no hand-off; further callers wait for their outcome or their turn. When no caller has
+//! come for a while, the progress thread does, so that credits, comparisons and goodbyes go on.
+
+mod loan;
+mod mailbox;
+mod turn;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use loan::Loan;
+pub(crate) use mailbox::Mailbox;
+use parking_lot::Mutex;
+use ringway_collectives::choice::{Shape, Tuning};
+use ringway_collectives::engine::{Call, Engine, GroupKey};
+use ringway_transport::control::Requests;
+use ringway_transport::{Fault, FaultKind, Roster, sys};
+use turn::Turns;
+
+pub(crate) struct Driver {
+    turns: Arc<Turns>,
+    progress: Mutex<Option<JoinHandle<()>>>,
+    open_groups: Mutex<usize>,
+}
+
+/// A group's place in the engine.
+pub(crate) struct Seat {
+    key: GroupKey,
+    /// Changed and read under the engine's lock, so that `key` is never used stale.
+    closed: AtomicBool,
+}
+
+/// A call's number in its group, and its result.
+pub(crate) type Ended = (u64, Result<(), Fault>);
+
+/// What closing a group found.
+#[derive(Default)]
+pub(crate) struct Closed {
+    pub(crate) failure: Option<Fault>,
+    /// Whether this call closed the rank's last group.
+    pub(crate) was_last: bool,
+}
+
+impl Driver {
+    /// With no control plane there are no peers, and so no progress thread.
+    pub(crate) fn start(
+        me: u32,
+        roster: Arc<Roster>,
+        tuning: Tuning,
+        mailbox: Arc<Mailbox>,
+        requests: Option<Requests>,
+    ) -> Result<Self, Fault> {
+        let crowded = roster.member(me).ranks_per_core > 1.0;
+        let engine = Engine::new(me, roster, tuning, Arc::clone(&mailbox).into(), Instant::now());
+        let has_peers = requests.is_some();
+        let turns = Turns::new(engine, mailbox, requests, crowded);
+        let turns = Arc::new(turns.map_err(|error| sys::refused("make an eventfd", &error))?);
+        let progress = has_peers.then(|| {
+            let turns = Arc::clone(&turns);
+            thread::Builder::new().name("ringway-progress".into()).spawn(move || turns.stand_in())
+        });
+        let progress =
+            progress.transpose().map_err(|error| sys::refused("start a thread", &error))?;
+        Ok(Self { turns, progress: Mutex::new(progress), open_groups: Mutex::new(0) })
+    }
+
+    pub(crate) fn open(&self, members: Arc<[u32]>, rank: u32, shape: Shape) -> Result<Seat, Fault> {
+        self.turns.visit(|visit| {
+            *self.open_groups.lock() += 1;
+            Ok(Seat {
+                key: visit.engine().open(members, rank, shape),
+                closed: AtomicBool::new(false),
+            })
+        })
+    }
+
+    /// Closing a group again finds nothing.
+    pub(crate) fn close(&self, seat: &Seat) -> Closed {
+        let mut closed = Closed::default();
+        let mut count = || {
+            let first_time = !seat.closed.swap(true, Relaxed);
+            if first_time {
+                let mut open = self.open_groups.lock();
+                *open -= 1;
+                closed.was_last = *open == 0;
+            }
+            first_time
+        };
+        let failure =
+            self.turns.visit(|visit| Ok(count().then(|| visit.engine().close(seat.key)).flatten()));
+        closed.failure = failure.unwrap_or_else(|broken| count().then_some(broken));
+        closed
+    }
+
+    /// Ends a call whose arguments are wrong with `why`.
+    pub(crate) fn refuse(&self, seat: &Seat, why: Fault) -> Result<Ended, Fault> {
+        self.turns.visit(|visit| Ok((visit.engine().refuse(seat.key()?, &why), Err(why))))
+    }
+
+    /// Says goodbye on every link, and returns the peers that have not answered after `patience`.
+    pub(crate) fn leave(&self, patience: Duration) -> Result<Vec<u32>, Fault> {
+        self.turns.visit(|visit| {
+            visit.engine().leave();
+            visit.wait(|engine| engine.rails().len() == 0, Some(Instant::now() + patience))?;
+            Ok(visit.engine().linked())
+        })
+    }
+
+    /// Ends the progress thread, and closes whatever links are left.
+    pub(crate) fn stop(&self) {
+        self.turns.stop();
+        if let Some(thread) = self.progress.lock().take() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+        let _ = self.turns.visit(|visit| {
+            visit.engine().hang_up();
+            Ok(())
+        });
+    }
+
+    /// Returns only once the engine has let go of `loan`, or can never run again.
+    fn run_loan(&self, seat: &Seat, call: Call, loan: Loan) -> Result<Ended, Fault> {
+        self.turns.visit(|visit| {
+            let (key, now) = (seat.key()?, visit.now());
+            let ticket = visit.engine().submit(key, call, loan, now);
+            visit.wait(|engine| engine.has_ended(ticket), None)?;
+            let outcome = visit.engine().outcome(ticket).expect("the wait had no deadline");
+            Ok((outcome.number, outcome.result))
+        })
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Seat {
+    fn key(&self) -> Result<GroupKey, Fault> {
+        match self.closed.load(Relaxed) {
+            false => Ok(self.key),
+            true => Err(Fault::new(FaultKind::Closed, "the group has been closed")),
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! Taking turns at the engine: spinning, sleeping and handing over.
+//!
+//! Invariants:
+//!
+//! - The engine is touched only within [`Turns::visit`] or the progress thread's equivalent, and
+//!   never again after a panic in either.
+//! - At most one caller drives. It holds the lock except while it sleeps or yields.
+//! - Whoever changes the engine while another thread sleeps on it wakes that thread.
+
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use ringway_collectives::engine::{Engine, RailKey};
+use ringway_transport::control::Requests;
+use ringway_transport::sys::{PollSet, Waker};
+use ringway_transport::{Fault, FaultKind};
+
+use super::{Loan, Mailbox};
+
+/// How long a caller goes on looking after the last byte moved, before it sleeps. Being woken costs
+/// about as much.
+const SPIN: Duration = Duration::from_micros(100);
+/// Up to this many wires are simply read in turn. More are polled first.
+const FEW_RAILS: usize = 2;
+/// How long callers must have stayed away before the progress thread takes over. It looks this
+/// often, so that callers need not wake it.
+const NAP: Duration = Duration::from_millis(4);
+
+pub(super) struct Turns {
+    state: Mutex<State>,
+    /// For callers that wait for their outcome or their turn.
+    changed: Condvar,
+    mailbox: Arc<Mailbox>,
+    requests: Option<Requests>,
+    /// Ends the progress thread's sleep.
+    nudge: Waker,
+    /// Counts callers coming and going.
+    traffic: AtomicU64,
+    stopped: AtomicBool,
+    /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
+    crowded: bool,
+}
+
+struct State {
+    engine: Engine<Loan>,
+    /// Whether a caller is driving.
+    driven: bool,
+    asleep: Option<Sleeper>,
+    /// How many calls had ended when the waiting callers were last told.
+    announced: u64,
+    panicked: bool,
+    poll_set: PollSet<Option<RailKey>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sleeper {
+    Caller,
+    ProgressThread,
+}
+
+/// One thread's stay at the engine.
+pub(super) struct Visit<'a> {
+    turns: &'a Turns,
+    state: MutexGuard<'a, State>,
+    now: Instant,
+}
+
+impl Turns {
+    pub(super) fn new(
+        engine: Engine<Loan>,
+        mailbox: Arc<Mailbox>,
+        requests: Option<Requests>,
+        crowded: bool,
+    ) -> io::Result<Self> {
+        let poll_set = PollSet::default();
+        let state =
+            State { engine, driven: false, asleep: None, announced: 0, panicked: false, poll_set };
+        Ok(Self {
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+            mailbox,
+            requests,
+            nudge: Waker::new()?,
+            traffic: AtomicU64::new(0),
+            stopped: AtomicBool::new(false),
+            crowded,
+        })
+    }
+
+    /// Lets a caller act on an engine that has heard the latest news.
+    pub(super) fn visit<T>(
+        &self,
+        act: impl FnOnce(&mut Visit<'_>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.guarded(self.state.lock(), |visit| {
+            visit.relieve();
+            visit.attend();
+            let outcome = act(visit);
+            visit.share();
+            self.traffic.fetch_add(1, Relaxed);
+            outcome
+        })
+    }
+
+    /// The progress thread.
+    pub(super) fn stand_in(&self) {
+        while !self.stopped.load(Relaxed) {
+            let traffic = self.traffic.load(Relaxed);
+            thread::park_timeout(NAP);
+            let Some(state) = self.state.try_lock().filter(|state| !state.driven) else { continue };
+            let alone = || self.traffic.load(Relaxed) == traffic && !self.stopped.load(Relaxed);
+            let outcome = self.guarded(state, |visit| {
+                // One round in any case: callers whose calls end at once never read the wires.
+                visit.round();
+                while alone() {
+                    if visit.round() {
+                        MutexGuard::bump(&mut visit.state);
+                    } else {
+                        visit.sleep(Sleeper::ProgressThread, None);
+                    }
+                    visit.check()?;
+                }
+                Ok(())
+            });
+            if outcome.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Tells the progress thread to end.
+    pub(super) fn stop(&self) {
+        // Under the lock, so that the thread either sees the flag or is asleep and gets the nudge.
+        let _state = self.state.lock();
+        self.stopped.store(true, Relaxed);
+        self.nudge.wake();
+    }
+
+    fn guarded<'a, T>(
+        &'a self,
+        state: MutexGuard<'a, State>,
+        act: impl FnOnce(&mut Visit<'a>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let mut visit = Visit { turns: self, state, now: Instant::now() };
+        visit.check()?;
+        catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
+            visit.state.panicked = true;
+            self.changed.notify_all();
+            self.mailbox.ring();
+            Err(bug())
+        })
+    }
+}
+
+impl Visit<'_> {
+    pub(super) fn engine(&mut self) -> &mut Engine<Loan> {
+        &mut self.state.engine
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Returns when `done` holds or `deadline` has passed, driving the engine if nobody else is.
+    pub(super) fn wait(
+        &mut self,
+        done: impl Fn(&Engine<Loan>) -> bool,
+        deadline: Option<Instant>,
+    ) -> Result<(), Fault> {
+        let over =
+            |visit: &Self| done(&visit.state.engine) || deadline.is_some_and(|by| visit.now >= by);
+        self.share();
+        while self.state.driven && !over(self) {
+            match deadline {
+                Some(deadline) => drop(self.turns.changed.wait_until(&mut self.state, deadline)),
+                None => self.turns.changed.wait(&mut self.state),
+            }
+            self.check()?;
+            self.now = Instant::now();
+        }
+        if over(self) {
+            return Ok(());
+        }
+        self.relieve();
+        self.state.driven = true;
+        let mut idle_since = None;
+        loop {
+            let moved = self.round();
+            if over(self) {
+                break;
+            }
+            if moved {
+                idle_since = None;
+                MutexGuard::bump(&mut self.state);
+            } else if self.now - *idle_since.get_or_insert(self.now) >= SPIN {
+                self.sleep(Sleeper::Caller, deadline);
+            } else if self.turns.crowded {
+                MutexGuard::unlocked(&mut self.state, thread::yield_now);
+            } else {
+                MutexGuard::bump(&mut self.state);
+            }
+            self.check()?;
+        }
+        self.state.driven = false;
+        self.turns.changed.notify_all();
+        Ok(())
+    }
+
+    /// Sends the progress thread back to its naps.
+    fn relieve(&mut self) {
+        self.turns.traffic.fetch_add(1, Relaxed);
+        if self.state.asleep.take_if(|sleeper| *sleeper == Sleeper::ProgressThread).is_some() {
+            self.turns.nudge.wake();
+        }
+    }
+
+    fn check(&self) -> Result<(), Fault> {
+        if self.state.panicked { Err(bug()) } else { Ok(()) }
+    }
+
+    /// Does what can be done without waiting, and returns whether any byte moved.
+    fn round(&mut self) -> bool {
+        self.now = Instant::now();
+        self.attend();
+        let State { engine, poll_set, .. } = &mut *self.state;
+        let (few, mut moved) = (engine.rails().len() <= FEW_RAILS, false);
+        if few {
+            let mut keys = [None; FEW_RAILS];
+            keys.iter_mut().zip(engine.rails()).for_each(|(slot, (key, ..))| *slot = Some(key));
+            keys.into_iter().flatten().for_each(|key| moved |= engine.pump(key, self.now));
+        } else {
+            watch(engine, poll_set);
+            poll_set.wait(Some(Duration::ZERO));
+            poll_set.ready().flatten().for_each(|key| moved |= engine.pump(key, self.now));
+        }
+        self.share();
+        moved
+    }
+
+    /// Hands the engine its mail and the time.
+    fn attend(&mut self) {
+        let (mailbox, engine) = (&self.turns.mailbox, &mut self.state.engine);
+        if mailbox.answer() {
+            while let Some(event) = mailbox.take() {
+                engine.handle(event, self.now);
+            }
+            engine.poll_memory();
+        }
+        if engine.next_tick().is_some_and(|due| due <= self.now) {
+            engine.tick(self.now);
+        }
+    }
+
+    /// Lets the control plane and the other callers know what has changed.
+    fn share(&mut self) {
+        let State { engine, announced, asleep, .. } = &mut *self.state;
+        while let Some(request) = engine.request() {
+            if let Some(requests) = &self.turns.requests {
+                requests.send(request);
+            }
+        }
+        if std::mem::replace(announced, engine.ended()) != *announced {
+            self.turns.changed.notify_all();
+        }
+        if asleep.take().is_some() {
+            self.turns.mailbox.ring();
+        }
+    }
+
+    /// Sleeps in the kernel until there may be something to do.
+    fn sleep(&mut self, sleeper: Sleeper, deadline: Option<Instant>) {
+        let mut poll_set = std::mem::take(&mut self.state.poll_set);
+        watch(&self.state.engine, &mut poll_set);
+        poll_set.add(None, self.turns.mailbox.bell(), false);
+        if sleeper == Sleeper::ProgressThread {
+            poll_set.add(None, self.turns.nudge.as_fd(), false);
+        }
+        let wake = self.state.engine.next_tick().into_iter().chain(deadline).min();
+        let timeout = wake.map(|wake| wake.saturating_duration_since(self.now));
+        self.state.asleep = Some(sleeper);
+        MutexGuard::unlocked(&mut self.state, || poll_set.wait(timeout));
+        self.state.asleep.take_if(|asleep| *asleep == sleeper);
+        if poll_set.ready().any(|key| key.is_none()) {
+            if sleeper == Sleeper::ProgressThread {
+                self.turns.nudge.clear();
+            }
+            // Once a caller has taken over, the bell is for that caller.
+            if sleeper == Sleeper::Caller || !self.state.driven {
+                self.turns.mailbox.hush();
+            }
+        }
+        self.state.poll_set = poll_set;
+    }
+}
+
+fn watch(engine: &Engine<Loan>, poll_set: &mut PollSet<Option<RailKey>>) {
+    poll_set.clear();
+    for (key, descriptor, has_output) in engine.rails() {
+        descriptor.into_iter().for_each(|fd| poll_set.add(Some(key), fd, has_output));
+    }
+}
+
+fn bug() -> Fault {
+    Fault::new(FaultKind::System, "ringway has stopped after a panic of its own; please report it")
+}

@@ -1,0 +1,94 @@
+//! The error of every call.
+
+use std::fmt;
+
+use ringway_transport::{Fault, FaultKind};
+
+/// A result whose error is ringway's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Its `Display` tells the whole story: the call, the rank and host, the cause
+/// and what to try. The wording may change between releases, so match on [`kind`](Self::kind).
+///
+/// ```
+/// use ringway::{ErrorKind, Group, Op};
+///
+/// let world = Group::from_env()?;
+/// let error = world.all_reduce(&mut [1.0f32], Op::Xor).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Argument);
+/// assert_eq!(error.rank(), Some(world.rank()));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Error(Box<Fault>);
+
+/// The kinds of [`Error`], by who is at fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is missing or malformed.
+    Config,
+    /// A call's arguments are wrong on their face. Nothing was sent and no buffer was touched. If
+    /// every rank's call was refused, the group can still be used.
+    Argument,
+    /// Ranks disagree: on a call, on a setting, on the size of the job, or on who holds a rank.
+    Mismatch,
+    /// A deadline passed.
+    Timeout,
+    /// A rank died or fell silent.
+    RankLost,
+    /// A rank left cleanly while it was still needed.
+    RankLeft,
+    /// There is no working path to a rank or to the rendezvous.
+    Network,
+    /// A peer sent something that the protocol does not allow.
+    Protocol,
+    /// A host refused a resource: a port, a descriptor, a thread, a file.
+    System,
+    /// The group was closed, or belongs to the process that this one was forked from.
+    Closed,
+}
+
+impl Error {
+    /// What sort of failure it is.
+    pub fn kind(&self) -> ErrorKind {
+        match self.0.kind {
+            FaultKind::Config => ErrorKind::Config,
+            FaultKind::Argument => ErrorKind::Argument,
+            FaultKind::Mismatch => ErrorKind::Mismatch,
+            FaultKind::Timeout => ErrorKind::Timeout,
+            FaultKind::RankLost => ErrorKind::RankLost,
+            FaultKind::RankLeft => ErrorKind::RankLeft,
+            FaultKind::Network => ErrorKind::Network,
+            FaultKind::Protocol => ErrorKind::Protocol,
+            FaultKind::System => ErrorKind::System,
+            FaultKind::Closed => ErrorKind::Closed,
+        }
+    }
+
+    /// The rank at fault, if one can be singled out. Like every rank in an error, it is numbered
+    /// within the whole job.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank.map(|rank| rank as usize)
+    }
+
+    /// `fault`, as the cause of the failure of `what`.
+    pub(crate) fn new(what: impl fmt::Display, fault: Fault) -> Self {
+        Self(Box::new(Fault { text: format!("{what} failed: {}", fault.text), ..fault }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// As readable as `Display`, since this is what `unwrap` and a failing `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,50 @@
+//! What a rank knows of the others.
+
+use std::fmt;
+
+use ringway_transport::Roster;
+
+/// One rank of a group, from [`Group::member`](crate::Group::member). It prints as it does in
+/// errors: `rank 6 (node247, pid 9114)`.
+///
+/// ```
+/// let world = ringway::Group::from_env()?;
+/// let me = world.member(world.rank()).unwrap();
+/// assert_eq!(me.pid(), std::process::id());
+/// println!("rank {} of the job runs on {}", me.world_rank(), me.host());
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub(crate) roster: &'a Roster,
+    pub(crate) rank: u32,
+}
+
+impl<'a> Member<'a> {
+    /// Its number within the whole job.
+    pub fn world_rank(&self) -> usize {
+        self.rank as usize
+    }
+
+    /// The name that its kernel gives its host, with any control characters escaped.
+    pub fn host(&self) -> &'a str {
+        &self.roster.host(self.rank).name
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> u32 {
+        self.roster.member(self.rank).pid
+    }
+}
+
+impl fmt::Display for Member<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.roster.name(self.rank))
+    }
+}
+
+impl fmt::Debug for Member<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

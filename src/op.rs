@@ -1,0 +1,56 @@
+//! The ways to combine ranks' values.
+
+use ringway_collectives::kernel::Operation;
+
+/// How a reduction combines the ranks' values, element by element.
+///
+/// | | floats | integers | `bool` |
+/// |---|---|---|---|
+/// | `Sum`, `Prod`, `Avg` | yes | yes, wrapping | refused |
+/// | `Min`, `Max` | yes | yes | yes |
+/// | `And`, `Or`, `Xor` | refused | yes | yes |
+///
+/// ```
+/// use ringway::{Group, Op};
+///
+/// let world = Group::from_env()?;
+/// let mut overflowed = [false];
+/// world.all_reduce(&mut overflowed, Op::Or)?;
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum.
+    Sum,
+    /// The product.
+    Prod,
+    /// The least. One NaN wins, and -0 is less than +0.
+    Min,
+    /// The greatest. One NaN wins.
+    Max,
+    /// The sum divided by the size of the group, toward zero for integers. An `f16` average does not
+    /// overflow on the way.
+    Avg,
+    /// Bitwise and.
+    And,
+    /// Bitwise or.
+    Or,
+    /// Bitwise exclusive or.
+    Xor,
+}
+
+impl Op {
+    pub(crate) fn operation(self) -> Operation {
+        match self {
+            Self::Sum => Operation::Sum,
+            Self::Prod => Operation::Prod,
+            Self::Min => Operation::Min,
+            Self::Max => Operation::Max,
+            Self::Avg => Operation::Avg,
+            Self::And => Operation::And,
+            Self::Or => Operation::Or,
+            Self::Xor => Operation::Xor,
+        }
+    }
+}

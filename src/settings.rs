@@ -1,0 +1,126 @@
+//! A builder's values and the environment's, merged and checked.
+
+use std::time::Duration;
+
+use ringway_bootstrap::{DURATION_FORMS, Rendezvous, Variables, parse_duration};
+use ringway_transport::handshake::Key;
+use ringway_transport::log::Filter;
+use ringway_transport::{Fault, FaultKind, text};
+
+use crate::{Algorithm, Config, Transport};
+
+/// Every variable of ours. Any other `RINGWAY_*` gets a warning.
+pub(crate) const VARIABLES: [&str; 8] = [
+    "RINGWAY_ALGO",
+    "RINGWAY_DEAD_AFTER",
+    "RINGWAY_INIT_TIMEOUT",
+    "RINGWAY_LOG",
+    "RINGWAY_RENDEZVOUS",
+    "RINGWAY_TIMEOUT",
+    "RINGWAY_TOKEN",
+    "RINGWAY_TRANSPORT",
+];
+
+pub(crate) struct Settings {
+    pub(crate) log: Filter,
+    pub(crate) algorithm: Algorithm,
+    pub(crate) init_timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) dead_after: Option<Duration>,
+}
+
+impl Settings {
+    pub(crate) fn read(config: &Config, variables: &Variables) -> Result<Self, Fault> {
+        check_transports(config, variables)?;
+        let names = Algorithm::ALL.map(Algorithm::name).join(", ");
+        let algorithm = or_read(config.algorithm, || {
+            variables.parse("RINGWAY_ALGO", &format!("one of {names}"), |text| {
+                Algorithm::ALL.into_iter().find(|one| one.name().eq_ignore_ascii_case(text))
+            })
+        })?;
+        let limit = |set: Option<Option<Duration>>, name: &str, default_seconds| {
+            if set == Some(Some(Duration::ZERO)) {
+                let text = format!("the builder's value for {name} is zero; give more, or None");
+                return Err(Fault::new(FaultKind::Config, text));
+            }
+            let limit = or_read(set, || variables.parse(name, DURATION_FORMS, parse_duration))?;
+            Ok(limit.unwrap_or(Some(Duration::from_secs(default_seconds))))
+        };
+        let levels = "off, error, warn, info, debug or trace, or directives such as ringway=info";
+        let log = text_setting(&config.log, variables, "RINGWAY_LOG", levels, Filter::parse)?;
+        Ok(Self {
+            log: log.unwrap_or_default(),
+            algorithm: algorithm.unwrap_or_default(),
+            init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
+            timeout: limit(config.timeout, "RINGWAY_TIMEOUT", 30 * 60)?,
+            dead_after: limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?,
+        })
+    }
+
+    /// The settings that must be the same on every rank.
+    pub(crate) fn agreed(&self) -> Vec<(String, String)> {
+        vec![("RINGWAY_ALGO".into(), self.algorithm.name().into())]
+    }
+}
+
+/// The job's secret. It is read apart from the rest, since a rank needs it even to report that
+/// another setting is wrong.
+pub(crate) fn key(config: &Config, variables: &Variables) -> Result<Key, Fault> {
+    let set = config.token.clone().map(|secret| secret.0);
+    Ok(Key::new(or_read(set, || variables.text("RINGWAY_TOKEN"))?.as_deref()))
+}
+
+/// The builder's rendezvous. The environment's is part of finding the launcher.
+pub(crate) fn rendezvous(config: &Config) -> Result<Option<Rendezvous>, Fault> {
+    let none = Variables::from_pairs([]);
+    text_setting(
+        &config.rendezvous,
+        &none,
+        "RINGWAY_RENDEZVOUS",
+        Rendezvous::FORMS,
+        Rendezvous::parse,
+    )
+}
+
+fn check_transports(config: &Config, variables: &Variables) -> Result<(), Fault> {
+    let set = config.transports.as_ref().map(|kinds| kinds.contains(&Transport::Tcp));
+    let tcp = or_read(set, || {
+        variables.parse("RINGWAY_TRANSPORT", "a list from shm, verbs and tcp", |text| {
+            text.split(',').try_fold(false, |tcp, kind| match &*kind.trim().to_ascii_lowercase() {
+                "tcp" => Some(true),
+                "shm" | "verbs" => Some(tcp),
+                _ => None,
+            })
+        })
+    })?;
+    if tcp == Some(false) {
+        let text = "RINGWAY_TRANSPORT leaves out tcp, the only kind of link that this build has";
+        return Err(Fault::new(FaultKind::Config, text));
+    }
+    Ok(())
+}
+
+/// A setting that the builder takes as the same text as the variable.
+fn text_setting<T>(
+    set: &Option<String>,
+    variables: &Variables,
+    name: &str,
+    accepts: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>, Fault> {
+    let Some(value) = set else { return variables.parse(name, accepts, parse) };
+    parse(value.trim()).map(Some).ok_or_else(|| {
+        let value = text::printable(value, 200);
+        let text =
+            format!("the builder's value for {name} is \"{value}\", but it accepts {accepts}");
+        Fault::new(FaultKind::Config, text)
+    })
+}
+
+/// The builder's value, or else the variable's, which is not even looked at otherwise.
+fn or_read<T>(
+    set: Option<T>,
+    read: impl FnOnce() -> Result<Option<T>, Fault>,
+) -> Result<Option<T>, Fault> {
+    set.map_or_else(read, |value| Ok(Some(value)))
+}
