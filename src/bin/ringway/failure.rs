@@ -17,6 +17,11 @@ impl Failure {
         Self::with_code(1, message)
     }
 
+    /// A bad command line. The code is the one that clap gives for those that it catches.
+    pub fn usage(message: impl Display) -> Self {
+        Self::with_code(2, message)
+    }
+
     /// Our own output could not be written. A reader that left, as `head` does, is no news.
     pub fn output(error: io::Error) -> Self {
         match error.kind() {
@@ -35,6 +40,12 @@ impl Failure {
             // closed, the exit code is all that can be said.
             let _ = io::stderr().write_all(format!("ringway: {}\n", self.message).as_bytes());
         }
+    }
+}
+
+impl From<ringway::Error> for Failure {
+    fn from(error: ringway::Error) -> Self {
+        Self::new(error)
     }
 }
 

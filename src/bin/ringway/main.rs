@@ -1,6 +1,8 @@
 //! The `ringway` command.
 
+mod bench;
 mod failure;
+mod json;
 mod run;
 
 use std::process::ExitCode;
@@ -13,11 +15,14 @@ use clap::Parser;
 enum Command {
     /// Start N ranks of a program on this host
     Run(run::Args),
+    /// Time a collective and check its results, as nccl-tests does
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
     };
     outcome.unwrap_or_else(|failure| {
         failure.print();

@@ -1,0 +1,144 @@
+//! Timing and checking one case, out of place and in place.
+
+use std::time::Instant;
+
+use ringway::{Error, Group, Op};
+
+use super::args::Args;
+use super::collective::{Block, Calls, Case, Source};
+use super::memory::{self, Buffers};
+use super::number::{ForType, Number};
+use super::pattern::{Pattern, count_nonzero};
+use super::report::{Row, Sample};
+use crate::failure::Failure;
+
+pub struct Bench<'a, C> {
+    args: &'a Args,
+    world: &'a Group,
+    calls: &'a C,
+    buffers: Buffers,
+    /// Never used twice, so that what an earlier call left behind cannot pass for a result.
+    seed: u64,
+}
+
+impl<'a, C: Calls> Bench<'a, C> {
+    pub fn new(
+        args: &'a Args,
+        world: &'a Group,
+        calls: &'a C,
+        ranks_on_host: usize,
+    ) -> Result<Self, Failure> {
+        let bytes = args.sizes().largest();
+        memory::check_host(bytes, ranks_on_host)?;
+        // No rank takes its memory until all have seen how much is free.
+        world.barrier()?;
+        Ok(Self { args, world, calls, buffers: Buffers::new(bytes)?, seed: 0 })
+    }
+
+    pub fn measure(&mut self, case: &Case) -> Result<Row, Error> {
+        case.datatype.dispatch(Measure(self, case))
+    }
+
+    fn out_of_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Error> {
+        let mut pattern = self.prepare_out_of_place::<T>(case);
+        let seconds = self.time::<T>(case, Place::Out)?;
+        let mut wrong = 0;
+        if self.args.checks > 0 {
+            wrong += self.check_out_of_place(case, &pattern);
+        }
+        for _ in 0..self.args.checks {
+            pattern = self.prepare_out_of_place(case);
+            self.repeat::<T>(case, Place::Out, 1)?;
+            wrong += self.check_out_of_place(case, &pattern);
+        }
+        self.agree(seconds, wrong)
+    }
+
+    fn prepare_out_of_place<T: Number>(&mut self, case: &Case) -> Pattern<T> {
+        let pattern = self.next_pattern(case);
+        let (input, output) = self.buffers.view(case.count);
+        pattern.fill(self.world.rank(), input);
+        pattern.poison(&case.expected(), output);
+        pattern
+    }
+
+    /// An element of the input that has changed is wrong too.
+    fn check_out_of_place<T: Number>(&mut self, case: &Case, pattern: &Pattern<T>) -> u64 {
+        let (input, output) = self.buffers.view(case.count);
+        let own = Block { source: Source::Rank(self.world.rank()), start: 0, count: input.len() };
+        pattern.count_wrong(&case.expected(), output) + pattern.count_wrong(&[own], input)
+    }
+
+    fn in_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Error> {
+        // Each timed call reads the last one's result. Zero is the one value that every operation
+        // maps to itself, where others would drift to infinity or to slow subnormals.
+        self.output(case).fill(T::zeroed());
+        let seconds = self.time::<T>(case, Place::In)?;
+        let mut wrong = 0;
+        if self.args.checks > 0 {
+            wrong += count_nonzero::<T>(self.output(case));
+        }
+        for _ in 0..self.args.checks {
+            let pattern = self.next_pattern::<T>(case);
+            pattern.fill(self.world.rank(), self.output(case));
+            self.repeat::<T>(case, Place::In, 1)?;
+            wrong += pattern.count_wrong(&case.expected(), self.output(case));
+        }
+        self.agree(seconds, wrong)
+    }
+
+    /// This rank's mean seconds per call.
+    fn time<T: Number>(&mut self, case: &Case, place: Place) -> Result<f64, Error> {
+        self.repeat::<T>(case, place, self.args.warmups)?;
+        self.world.barrier()?;
+        let start = Instant::now();
+        self.repeat::<T>(case, place, self.args.iterations)?;
+        let elapsed = start.elapsed();
+        // A rank that began to check now would take a core from those that are still timing.
+        self.world.barrier()?;
+        Ok(elapsed.as_secs_f64() / self.args.iterations as f64)
+    }
+
+    fn repeat<T: Number>(&mut self, case: &Case, place: Place, calls: usize) -> Result<(), Error> {
+        let (input, output) = self.buffers.view::<T>(case.count);
+        let input = matches!(place, Place::Out).then_some(&*input);
+        (0..calls).try_for_each(|_| self.calls.call(case, input, output))
+    }
+
+    /// The slowest rank's time, and the wrong elements of all.
+    fn agree(&self, seconds: f64, wrong: u64) -> Result<Sample, Error> {
+        let (mut slowest, mut total) = ([seconds], [wrong]);
+        self.world.all_reduce(&mut slowest[..], Op::Max)?;
+        self.world.all_reduce(&mut total[..], Op::Sum)?;
+        // The total comes from the code under test, which must not be able to acquit itself.
+        let wrong = (self.args.checks > 0).then_some(total[0].max(wrong));
+        Ok(Sample { seconds: slowest[0], wrong })
+    }
+
+    fn next_pattern<T: Number>(&mut self, case: &Case) -> Pattern<T> {
+        self.seed += 1;
+        Pattern::new(case.inputs_for(), self.world.size(), self.seed)
+    }
+
+    fn output<T: Number>(&mut self, case: &Case) -> &mut [T] {
+        self.buffers.view(case.count).1
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    In,
+    Out,
+}
+
+struct Measure<'m, 'a, C>(&'m mut Bench<'a, C>, &'m Case);
+
+impl<C: Calls> ForType for Measure<'_, '_, C> {
+    type Output = Result<Row, Error>;
+
+    fn run<T: Number>(self) -> Self::Output {
+        let Self(bench, case) = self;
+        let (out_of_place, in_place) = (bench.out_of_place::<T>(case)?, bench.in_place::<T>(case)?);
+        Ok(Row::new(case, bench.world.size(), out_of_place, in_place))
+    }
+}

@@ -1,0 +1,171 @@
+//! `ringway bench`: times a collective over a range of sizes, and checks its results.
+
+mod args;
+mod collective;
+mod measure;
+mod memory;
+mod number;
+mod pattern;
+mod report;
+mod table;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use ringway::Group;
+
+pub use self::args::Args;
+use self::collective::Calls;
+use self::measure::Bench;
+use self::report::Report;
+use crate::failure::{Context, Failure};
+use crate::json;
+use crate::run::Job;
+
+const WRONG_ELEMENTS: u8 = 3;
+
+pub fn main(args: Args) -> Result<ExitCode, Failure> {
+    args.validate()?;
+    match args.ranks {
+        Some(ranks) if !args.launched => launch(&args, ranks),
+        _ => {
+            let world = Group::from_env()?;
+            let outcome = match world.rank() {
+                0 => take_part(&args, &world, &world, &mut io::stdout()),
+                _ => take_part(&args, &world, &world, &mut io::sink()),
+            };
+            let closed = world.close();
+            outcome?;
+            closed?;
+            Ok(ExitCode::SUCCESS)
+        }
+    }
+}
+
+fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {
+    // Each rank checks these too, but here a mistake is reported once and not N times.
+    args.validate_for(ranks)?;
+    memory::check_host(args.sizes().largest(), ranks)?;
+    args.json.as_deref().map(json::check).transpose()?;
+
+    let program = std::env::current_exe().context("cannot find this program's own file")?.into();
+    let ours = ["bench".into(), "--launched".into()];
+    let args = ours.into_iter().chain(std::env::args_os().skip(2)).collect();
+    Job { ranks, program, args, prefix_stdout: false }.launch()
+}
+
+/// One rank's share of the run. `calls` is the group itself, except in tests.
+fn take_part(
+    args: &Args,
+    world: &Group,
+    calls: &impl Calls,
+    out: &mut dyn Write,
+) -> Result<(), Failure> {
+    args.validate_for(world.size())?;
+    let json = args.json.as_deref().filter(|_| world.rank() == 0);
+    json.map(json::check).transpose()?;
+    let mut report = Report::new(args, world);
+    let neighbours = report.ranks_on_host_of(world.rank());
+    let mut bench = Bench::new(args, world, calls, neighbours)?;
+
+    let mut print = |text: String| out.write_all(text.as_bytes()).map_err(Failure::output);
+    print(table::header(args, &report))?;
+    for cycle in 1.. {
+        for case in args.cases() {
+            let row = bench.measure(&case)?;
+            print(table::row(&row))?;
+            report.add(row, json.is_some());
+        }
+        if cycle == args.cycles || (args.cycles == 0 && report.wrong() > 0) {
+            break;
+        }
+    }
+    print(table::footer(&report))?;
+    let saved = json.map(|path| json::write(path, &report)).transpose();
+    // A rank that failed before this point would have the launcher cut rank 0's report short.
+    world.barrier()?;
+    saved?;
+    match report.wrong() {
+        0 => Ok(()),
+        wrong => Err(Failure::with_code(WRONG_ELEMENTS, format!("wrong elements: {wrong}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use ringway::Error;
+
+    use super::collective::Case;
+    use super::number::Number;
+    use super::*;
+    use crate::Command;
+
+    /// A group whose calls go wrong in a chosen way.
+    struct Faulty(Group, Fault);
+
+    enum Fault {
+        None,
+        FlipsABitInPlace,
+        FlipsABitOutOfPlace,
+        WritesNothing,
+    }
+
+    impl Calls for Faulty {
+        fn call<T: Number>(
+            &self,
+            case: &Case,
+            from: Option<&[T]>,
+            to: &mut [T],
+        ) -> Result<(), Error> {
+            if let Fault::WritesNothing = self.1 {
+                return Ok(());
+            }
+            self.0.call(case, from, to)?;
+            if let (Fault::FlipsABitInPlace, None) | (Fault::FlipsABitOutOfPlace, Some(_)) =
+                (&self.1, from)
+            {
+                *bytemuck::cast_slice_mut::<T, u8>(to).last_mut().unwrap() ^= 1;
+            }
+            Ok(())
+        }
+    }
+
+    /// The exit code, and the two `#wrong` columns.
+    fn run(fault: Fault, flags: &str) -> (u8, [String; 2]) {
+        let line = format!("ringway bench -b 64K -e 64K -w 0 {flags}");
+        let Command::Bench(args) = Command::parse_from(line.split_whitespace()) else { panic!() };
+        let world = Group::from_env().unwrap();
+        let mut table = Vec::new();
+        let outcome = take_part(&args, &world, &Faulty(world.clone(), fault), &mut table);
+        let table = String::from_utf8(table).unwrap();
+        assert_eq!(table.contains("FAILED"), outcome.is_err());
+        let row = table.lines().find(|line| !line.starts_with('#')).unwrap();
+        let cells: Vec<_> = row.split_whitespace().collect();
+        (outcome.err().map_or(0, |failure| failure.code), [cells[8].into(), cells[12].into()])
+    }
+
+    #[test]
+    fn a_wrong_element_is_counted_and_fails_the_run() {
+        // With an even number of timed calls in place, the flips cancel and only the check sees one.
+        assert_eq!(run(Fault::None, "-n 2"), (0, ["0".into(), "0".into()]));
+        assert_eq!(run(Fault::FlipsABitInPlace, "-n 2"), (3, ["0".into(), "1".into()]));
+        assert_eq!(run(Fault::FlipsABitInPlace, "-n 2 -c 5"), (3, ["0".into(), "5".into()]));
+    }
+
+    #[test]
+    fn the_result_of_the_timed_calls_is_checked_too() {
+        assert_eq!(run(Fault::FlipsABitInPlace, "-n 1"), (3, ["0".into(), "2".into()]));
+        assert_eq!(run(Fault::FlipsABitOutOfPlace, "-n 2"), (3, ["2".into(), "0".into()]));
+    }
+
+    #[test]
+    fn an_untouched_output_is_wrong_throughout() {
+        assert_eq!(run(Fault::WritesNothing, "").1[0], (2 * 16384).to_string());
+    }
+
+    #[test]
+    fn an_endless_run_stops_at_a_wrong_element() {
+        assert_eq!(run(Fault::FlipsABitOutOfPlace, "-N 0").0, 3);
+    }
+}

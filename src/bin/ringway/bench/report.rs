@@ -1,0 +1,123 @@
+//! The results of a run. These types are the JSON format: see docs/commands.md before changing one.
+
+use ringway::Group;
+use serde::Serialize;
+
+use super::args::{Args, Sizes, name_of};
+use super::collective::Case;
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    pub ringway: &'static str,
+    pub collective: String,
+    sizes: Sizes,
+    iterations: usize,
+    warmups: usize,
+    checks: usize,
+    pub ranks: Vec<Rank>,
+    rows: Vec<Row>,
+    /// `None` if nothing is checked.
+    pub wrong: Option<u64>,
+    pub average_busbw_gb_s: f64,
+    #[serde(skip)]
+    timings: u64,
+}
+
+#[derive(Serialize)]
+pub struct Rank {
+    pub rank: usize,
+    pub pid: u32,
+    pub host: String,
+}
+
+impl Report {
+    pub fn new(args: &Args, world: &Group) -> Self {
+        let describe = |rank| {
+            let member = world.member(rank)?;
+            Some(Rank { rank, pid: member.pid(), host: member.host().to_owned() })
+        };
+        Self {
+            version: 1,
+            ringway: env!("CARGO_PKG_VERSION"),
+            collective: name_of(args.collective),
+            sizes: args.sizes(),
+            iterations: args.iterations,
+            warmups: args.warmups,
+            checks: args.checks,
+            ranks: (0..world.size()).filter_map(describe).collect(),
+            rows: Vec::new(),
+            wrong: None,
+            average_busbw_gb_s: 0.0,
+            timings: 0,
+        }
+    }
+
+    /// Counts a row in the totals. It is stored only if `keep`, since a run may be endless.
+    pub fn add(&mut self, row: Row, keep: bool) {
+        for timing in [&row.out_of_place, &row.in_place] {
+            self.timings += 1;
+            let change = timing.busbw_gb_s - self.average_busbw_gb_s;
+            self.average_busbw_gb_s += change / self.timings as f64;
+            self.wrong = timing.wrong.map(|wrong| wrong.saturating_add(self.wrong()));
+        }
+        if keep {
+            self.rows.push(row);
+        }
+    }
+
+    pub fn wrong(&self) -> u64 {
+        self.wrong.unwrap_or(0)
+    }
+
+    pub fn ranks_on_host_of(&self, rank: usize) -> usize {
+        self.ranks.iter().filter(|other| other.host == self.ranks[rank].host).count()
+    }
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    pub bytes: usize,
+    pub count: usize,
+    #[serde(rename = "type")]
+    pub datatype: String,
+    pub op: Option<String>,
+    pub root: Option<usize>,
+    pub out_of_place: Timing,
+    pub in_place: Timing,
+}
+
+#[derive(Serialize)]
+pub struct Timing {
+    pub time_us: f64,
+    pub algbw_gb_s: f64,
+    pub busbw_gb_s: f64,
+    pub wrong: Option<u64>,
+}
+
+/// What all ranks together measured.
+pub struct Sample {
+    pub seconds: f64,
+    pub wrong: Option<u64>,
+}
+
+impl Row {
+    pub fn new(case: &Case, ranks: usize, out_of_place: Sample, in_place: Sample) -> Self {
+        let bytes = case.count * case.datatype.bytes();
+        let timing = |Sample { seconds, wrong }| {
+            // A coarse clock can miss a call altogether.
+            let algbw_gb_s = if seconds > 0.0 { bytes as f64 / seconds / 1e9 } else { 0.0 };
+            let busbw_gb_s = algbw_gb_s * case.collective.bus_factor(ranks);
+            Timing { time_us: seconds * 1e6, algbw_gb_s, busbw_gb_s, wrong }
+        };
+        Self {
+            bytes,
+            count: case.count,
+            datatype: name_of(case.datatype),
+            op: case.collective.reduces().then(|| name_of(case.op)),
+            root: case.collective.has_root().then_some(case.root),
+            out_of_place: timing(out_of_place),
+            in_place: timing(in_place),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The results as text, laid out as nccl-tests does so that scripts made for it can read them.
+
+use super::args::{Args, Sizes, Step};
+use super::report::{Rank, Report, Row, Timing};
+
+const TITLES: &str = "\
+#                                                              out-of-place                       in-place
+#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
+#        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)
+";
+
+pub fn header(args: &Args, report: &Report) -> String {
+    let Sizes { min, max, step } = args.sizes();
+    let step = match step {
+        Step::Factor(factor) => format!("{factor}(factor)"),
+        Step::Increment(bytes) => format!("{bytes}(bytes)"),
+    };
+    let Args { warmups, iterations, checks, .. } = args;
+    let Report { ringway, collective, ranks, .. } = report;
+    format!(
+        "# ringway {ringway} {collective}\n\
+         # nRanks {} minBytes {min} maxBytes {max} step: {step} \
+         warmup iters: {warmups} iters: {iterations} validation: {checks}\n\
+         #\n# Using devices\n{}#\n{TITLES}",
+        ranks.len(),
+        ranks.iter().map(rank).collect::<String>(),
+    )
+}
+
+fn rank(Rank { rank, pid, host }: &Rank) -> String {
+    // The name comes from a peer, and goes to a terminal.
+    let host = host.escape_debug().to_string();
+    format!("#  Rank {rank:2} Pid {pid:6} on {host:>10} device cpu\n")
+}
+
+pub fn row(row: &Row) -> String {
+    format!(
+        "{:12}  {:12}  {:>8}  {:>6}  {:6}{}{}\n",
+        row.bytes,
+        row.count,
+        row.datatype,
+        row.op.as_deref().unwrap_or("none"),
+        row.root.map_or(-1, |root| root as i64),
+        timing(&row.out_of_place),
+        timing(&row.in_place),
+    )
+}
+
+fn timing(&Timing { time_us, algbw_gb_s, busbw_gb_s, wrong }: &Timing) -> String {
+    let decimals = match time_us {
+        ..100.0 => 2,
+        100.0..10_000.0 => 1,
+        _ => 0,
+    };
+    let wrong = wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string());
+    format!("  {time_us:7.decimals$}  {algbw_gb_s:6.2}  {busbw_gb_s:6.2}  {wrong:>5}")
+}
+
+pub fn footer(report: &Report) -> String {
+    let verdict = match report.wrong {
+        None => "N/A".to_owned(),
+        Some(0) => "0 OK".to_owned(),
+        Some(wrong) => format!("{wrong} FAILED"),
+    };
+    let average = report.average_busbw_gb_s;
+    format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {average:.4}\n#\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_name_cannot_forge_a_line_or_steer_the_terminal() {
+        let line = rank(&Rank { rank: 0, pid: 1, host: "a\n8 2\x1b[2J".into() });
+        assert!(line.ends_with("on a\\n8 2\\u{1b}[2J device cpu\n"), "{line}");
+    }
+}
