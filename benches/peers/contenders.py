@@ -1,0 +1,91 @@
+"""How each contender is started, over TCP on loopback, and how its times are read."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pin import cores
+from process import Command, Failed, run
+from programs import HERE, Programs
+
+PEERS = ("gloo", "mpi")
+ALGORITHMS = ("ring", "tree", "doubling", "circulant", "star")
+NAMES = ("ringway", *PEERS, "sockets", *ALGORITHMS)
+
+# Inherited, these would change who the ranks think they are, or their transport.
+FOREIGN = ("OMPI_COMM_", "PMI", "SLURM_", "RINGWAY_IFNAME", "RINGWAY_ADVERTISE")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to run a contender."""
+
+    name: str
+    ranks: int
+    pinned: bool
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.ranks} ranks{', pinned' if self.pinned else ''}"
+
+
+def entries(name: str, ranks: int) -> list[Entry]:
+    """Ranks are pinned if each can have a core. A peer also runs free, and its best counts."""
+    if name == "sockets" and ranks != 2:
+        return []
+    if ranks > len(cores()):
+        return [Entry(name, ranks, pinned=False)]
+    choices = (True, False) if name in PEERS else (True,)
+    return [Entry(name, ranks, pinned) for pinned in choices]
+
+
+def measure(
+    entry: Entry, sizes: Sequence[int], programs: Programs, timeout_s: float
+) -> dict[int, float]:
+    """Returns microseconds by size."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
+    env |= {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "RINGWAY_TRANSPORT": "tcp",
+        "RINGWAY_ALGO": entry.name if entry.name in ALGORITHMS else "auto",
+    }
+    (programs.scratch / "gloo-store").unlink(missing_ok=True)
+    stdout = run([*command(entry, programs), *map(str, sizes)], timeout_s, env)
+    lines = re.findall(r"^(?:\[0\] )?(\d+) (\d+\.\d+)$", stdout, re.MULTILINE)
+    times = {int(size): float(time) for size, time in lines}
+    if list(times) != list(sizes):
+        raise Failed(f"expected a time for each size, got: {stdout!r}")
+    return times
+
+
+def command(entry: Entry, programs: Programs) -> Command:
+    """The command line, less the sizes. It builds what it names."""
+    pin: Command = [sys.executable, HERE / "pin.py"] if entry.pinned else []
+    return [*launcher(entry, programs), *pin, *program(entry, programs)]
+
+
+def launcher(entry: Entry, programs: Programs) -> Command:
+    if entry.name != "mpi":
+        return [programs.launcher, "run", "--ranks", str(entry.ranks), "--"]
+    # Open MPI spins by default, which is ruinous when ranks share a core.
+    crowded = entry.ranks > len(cores())
+    options = (
+        f"-n {entry.ranks} --allow-run-as-root --oversubscribe --bind-to none"
+        f" --mca mpi_yield_when_idle {int(crowded)}"
+        " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
+    )
+    return [programs.peer("mpirun"), *options.split()]
+
+
+def program(entry: Entry, programs: Programs) -> Command:
+    match entry.name:
+        case "gloo":
+            store = programs.scratch / "gloo-store"
+            return [programs.peer("python"), HERE / "gloo_allreduce.py", store]
+        case "mpi":
+            return [programs.mpi]
+        case "sockets":
+            return [programs.sockets]
+        case _:
+            return [programs.ringway]

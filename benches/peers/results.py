@@ -1,0 +1,104 @@
+"""The times that were measured, and the targets that they are held to."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+
+from contenders import ALGORITHMS, PEERS, Entry
+
+KIB = 1 << 10
+MIB = 1 << 20
+SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
+TARGET_SIZES = {2: (*SIZES, 128 * MIB), 3: SIZES, 4: SIZES, 8: SIZES}
+
+
+@dataclass(frozen=True, order=True)
+class Point:
+    ranks: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """The most that ringway's time may be, as a multiple of the best of `rivals`."""
+
+    rivals: tuple[str, ...]
+    limit: float
+    tie_is_met: bool = True
+
+
+def peer_target(point: Point) -> Target:
+    return Target(PEERS, 1.0, tie_is_met=point.ranks != 2)
+
+
+SOCKETS_TARGET = Target(("sockets",), 1.2)
+AUTO_TARGET = Target(ALGORITHMS, 1.15)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    met: bool | None
+    """None at a point with no target, or if a rival that could change it did not run."""
+
+
+class Results:
+    def __init__(self) -> None:
+        self._times: dict[Point, dict[Entry, list[float]]] = defaultdict(dict)
+        self.failures: dict[Entry, str] = {}
+
+    def add(self, entry: Entry, times: dict[int, float]) -> None:
+        for size, time in times.items():
+            self._times[Point(entry.ranks, size)].setdefault(entry, []).append(time)
+
+    def points(self) -> list[Point]:
+        return sorted(self._times)
+
+    def failed(self, point: Point, name: str) -> bool:
+        return any((e.name, e.ranks) == (name, point.ranks) for e in self.failures)
+
+    def median(self, point: Point, name: str) -> float | None:
+        """Over the rounds, of the contender's best entry."""
+        if self.failed(point, name):
+            return None
+        rounds = [t for entry, t in self._times[point].items() if entry.name == name]
+        return min(map(statistics.median, rounds), default=None)
+
+    def ratio(self, point: Point, target: Target) -> Ratio | None:
+        ours = self.median(point, "ringway")
+        theirs = [t for name in target.rivals if (t := self.median(point, name))]
+        if ours is None or not theirs:
+            return None
+        value = ours / min(theirs)
+        met = value <= target.limit if target.tie_is_met else value < target.limit
+        has_target = point.bytes in TARGET_SIZES.get(point.ranks, ())
+        if not has_target or (met and len(theirs) < len(target.rivals)):
+            return Ratio(value, None)
+        return Ratio(value, met)
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "points": [self._point_json(point) for point in self.points()],
+            "failures": [
+                asdict(e) | {"error": why} for e, why in self.failures.items()
+            ],
+        }
+
+    def _point_json(self, point: Point) -> dict[str, object]:
+        ratios = {
+            "peers": self.ratio(point, peer_target(point)),
+            "sockets": self.ratio(point, SOCKETS_TARGET),
+            "forced": self.ratio(point, AUTO_TARGET),
+        }
+        return asdict(point) | {
+            "contenders": [
+                {
+                    "name": entry.name,
+                    "pinned": entry.pinned,
+                    "median_us": statistics.median(times),
+                    "rounds_us": times,
+                }
+                for entry, times in self._times[point].items()
+            ],
+            "ratios": {name: asdict(ratio) for name, ratio in ratios.items() if ratio},
+        }
