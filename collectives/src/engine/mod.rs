@@ -48,6 +48,10 @@ use crate::{Memory, Signature};
 /// the way, and news of an earlier cause too: a rank that exits on an error is not to blame.
 const GRACE: Duration = Duration::from_millis(200);
 
+/// How long a call runs before it compares itself with the peers that it waits for, and how often
+/// it does so from then on. Ranks that disagree may never send to each other.
+const INQUIRY_AFTER: Duration = Duration::from_secs(1);
+
 /// One rank's links, groups and calls. `M` is how its calls hold their buffers.
 pub struct Engine<M> {
     groups: Groups<M>,
@@ -76,7 +80,7 @@ struct Shared<M> {
     /// The last time that we were told.
     now: Instant,
     next_tick: Option<Instant>,
-    /// Whether any peer is gone, so that a new call should be looked at soon.
+    /// Whether any peer is gone or has closed a group, so that a new call should be looked at soon.
     troubled: bool,
 }
 
@@ -149,10 +153,8 @@ impl<M: Memory> Engine<M> {
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        self.shared.look_at(match self.shared.troubled {
-            true => now,
-            false => now + Group::<M>::first_look(call.timeout),
-        });
+        let soon = if self.shared.troubled { GRACE } else { INQUIRY_AFTER };
+        self.shared.look_at(now + call.timeout.map_or(soon, |timeout| timeout.min(soon)));
         let ticket = Ticket(self.shared.outcomes.insert(None));
         self.groups.with(key, &mut self.shared, |group, shared| {
             group.submit(call, memory, ticket, shared)
@@ -273,6 +275,11 @@ impl<M: Memory> Engine<M> {
                     self.groups.with(key, &mut self.shared, |group, shared| {
                         group.compare(from, call, signature, shared)
                     });
+                    // The flood of a failure can miss ranks while others are coming and going.
+                    if let Some(fault) = self.groups.by_key[key].failure.clone() {
+                        let notice = codec::encode(&Notice::Failed { group, fault });
+                        self.shared.links.requests.push_back(Request::Tell { peer: from, notice });
+                    }
                 }
                 // The answer goes over the link, so that it cannot overtake our last data.
                 Found::Closed if !self.leaving => {

@@ -52,6 +52,7 @@ impl<M: Memory> Group<M> {
             }
             Some(Kind::Closed) => {
                 self.channel(peer).closed.get_or_insert(shared.now);
+                shared.troubled = true;
                 shared.look_soon();
                 Ok(Route::Discard)
             }

@@ -7,13 +7,9 @@ use ringway_transport::{Fault, FaultKind, codec, text};
 
 use super::{Group, Window};
 use crate::engine::links::Gone;
-use crate::engine::{Notice, Shared};
+use crate::engine::{GRACE, INQUIRY_AFTER, Notice, Shared};
 use crate::plan::Work;
 use crate::{Memory, Signature};
-
-/// How long a call runs before it compares itself with the peers that it waits for, and how often
-/// it does so from then on. Ranks that disagree may never send to each other.
-const INQUIRY_AFTER: Duration = Duration::from_secs(1);
 
 impl<M: Memory> Group<M> {
     /// Compares a peer's call with ours of the same number, if we have made it.
@@ -60,14 +56,11 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
-    /// When a call made now should first be looked at.
-    pub(in crate::engine) fn first_look(timeout: Option<Duration>) -> Duration {
-        timeout.map_or(INQUIRY_AFTER, |timeout| timeout.min(INQUIRY_AFTER))
-    }
-
     /// Looks for a reason to fail, makes the inquiries that are due, and asks to be called again.
     pub(in crate::engine) fn look(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
-        self.check_peers(shared)?;
+        if shared.troubled {
+            self.check_peers(shared)?;
+        }
         for running in self.calls.iter().flatten() {
             let Some(timeout) = running.call.timeout else { continue };
             match running.started.checked_add(timeout) {
@@ -96,7 +89,7 @@ impl<M: Memory> Group<M> {
                 };
                 let (fault, due) = match (gone, closed) {
                     (Some((Gone::Left, due)), _) => (left("left cleanly"), *due),
-                    (_, Some(since)) => (left("closed the group"), since + super::super::GRACE),
+                    (_, Some(since)) => (left("closed the group"), since + GRACE),
                     (Some((Gone::Cut(fault), due)), None) => (fault.clone(), *due),
                     (None, None) => continue,
                 };

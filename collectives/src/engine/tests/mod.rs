@@ -1,0 +1,73 @@
+//! The engine and the watch under simulation. A failing case replays from its seed.
+
+mod failures;
+mod results;
+mod simulator;
+
+use proptest::prelude::ProptestConfig;
+use proptest::test_runner::RngSeed;
+use simulator::{Awkward, Simulator};
+
+use super::{Call, GroupKey, Ticket};
+use crate::Content;
+use crate::choice::Tuning;
+use crate::kernel::{Kernel, Operation, Scalar};
+use crate::schedule::{Algorithm, Collective};
+
+fn cases(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(7);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
+/// Tiny segments, so that small buffers have many windows and frames.
+fn tiny(algorithm: Option<Algorithm>) -> Tuning {
+    Tuning { algorithm, segment_bytes: 64 }
+}
+
+fn all_reduce(count: usize, operation: Operation) -> Call {
+    Call {
+        collective: Collective::AllReduce,
+        content: Content { scalar: Some(Scalar::U32), element_bytes: 4, count },
+        check: None,
+        reduction: Some((operation, Kernel::new(Scalar::U32, operation).unwrap())),
+        root: None,
+        in_place: true,
+        timeout: None,
+    }
+}
+
+fn sum(count: usize) -> Call {
+    all_reduce(count, Operation::Sum)
+}
+
+fn broadcast(count: usize, root: u32) -> Call {
+    Call { collective: Collective::Broadcast, reduction: None, root: Some(root), ..sum(count) }
+}
+
+/// What `rank` contributes to its call number `salt`.
+fn values(rank: u32, salt: u32, count: usize) -> Vec<u32> {
+    (0..count as u32).map(|i| (i + 1).wrapping_mul(2_654_435_761) ^ (rank * 7919 + salt)).collect()
+}
+
+/// What every one of `members` should hold after `call`.
+fn expected(call: &Call, members: &[u32], salt: u32) -> Vec<u8> {
+    let of = |rank| values(rank, salt, call.content.count);
+    let add = |a: Vec<u32>, b: Vec<u32>| a.iter().zip(b).map(|(a, b)| a.wrapping_add(b)).collect();
+    let mut result = match call.root {
+        Some(root) => of(members[root as usize]),
+        None => members.iter().copied().map(of).reduce(add).unwrap(),
+    };
+    if call.reduction.is_some_and(|(operation, _)| operation == Operation::Avg) {
+        result.iter_mut().for_each(|value| *value /= members.len() as u32);
+    }
+    bytemuck::cast_slice(&result).to_vec()
+}
+
+/// Starts `call` on one rank, in memory that is awkward in a random way.
+fn start(sim: &mut Simulator, rank: u32, group: GroupKey, call: Call, salt: u32) -> Ticket {
+    let mine = bytemuck::cast_slice(&values(rank, salt, call.content.count)).to_vec();
+    let junk = vec![0xee; mine.len()];
+    let (input, output) = if call.in_place { (Vec::new(), mine) } else { (mine, junk) };
+    let memory = Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(3));
+    sim.submit(rank, group, call, memory)
+}

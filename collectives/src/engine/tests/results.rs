@@ -1,0 +1,88 @@
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+
+proptest! {
+    #![proptest_config(cases(400))]
+
+    /// Ranks start the same calls at different moments, with many in flight.
+    #[test]
+    fn every_call_gives_the_reference_result(
+        seed: u64,
+        size in 1..=9u32,
+        algorithm in prop::option::of(prop::sample::select(&Algorithm::ALL[..])),
+        capacity in prop::sample::select(&[7usize, 150, 5000][..]),
+        calls in prop::collection::vec((0..3u8, prop_oneof![0..10usize, 0..300usize], 0..9u32, any::<bool>()), 1..7),
+    ) {
+        let mut sim = Simulator::new(seed, size, tiny(algorithm), capacity);
+        let (groups, members) = (sim.world(), Vec::from_iter(0..size));
+        let calls: Vec<Call> = calls.into_iter().map(|(kind, count, root, in_place)| {
+            let choices = [sum(count), all_reduce(count, Operation::Avg), broadcast(count, root % size)];
+            Call { in_place, ..choices[kind as usize] }
+        }).collect();
+        let mut tickets = vec![Vec::new(); size as usize];
+        while tickets.iter().any(|made| made.len() < calls.len()) {
+            let rank = sim.rng.below(size as usize);
+            let index = tickets[rank].len();
+            if let Some(&call) = calls.get(index) {
+                tickets[rank].push(start(&mut sim, rank as u32, groups[rank], call, index as u32));
+            }
+            (0..sim.rng.below(4)).for_each(|_| sim.step());
+        }
+        for (rank, tickets) in (0..).zip(tickets) {
+            for ((salt, call), ticket) in (0..).zip(&calls).zip(tickets) {
+                let outcome = sim.wait(rank, ticket);
+                prop_assert_eq!(outcome.result, Ok(()));
+                prop_assert_eq!(outcome.memory.output, expected(call, &members, salt));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_fast_sender_is_held_back_and_blocks_no_other_group() {
+    let mut sim = Simulator::new(1, 2, tiny(None), 5000);
+    let stalled = sim.open(0, &[0, 1]);
+    let sent: Vec<_> =
+        (0..500).map(|salt| start(&mut sim, 0, stalled, broadcast(4, 0), salt)).collect();
+    sim.run_for(Duration::from_secs(5));
+    let ended = sent.iter().filter(|&&ticket| sim.rank(0).engine.has_ended(ticket)).count();
+    assert_eq!(ended, 2, "the budget pays for two messages");
+
+    let other: Vec<_> = (0..2).map(|rank| sim.open(rank, &[1, 0])).collect();
+    let tickets: Vec<_> =
+        (0..2).map(|rank| start(&mut sim, rank, other[rank as usize], sum(999), 0)).collect();
+    assert_eq!(sim.wait(1, tickets[1]).memory.output, expected(&sum(999), &[1, 0], 0));
+
+    // Rank 1 makes the first group only now, long after its frames began to arrive.
+    let late = sim.open(1, &[0, 1]);
+    for salt in 0..500 {
+        let ticket = start(&mut sim, 1, late, broadcast(4, 0), salt);
+        assert_eq!(sim.wait(1, ticket).memory.output, expected(&broadcast(4, 0), &[0, 1], salt));
+    }
+}
+
+#[test]
+fn what_was_sent_survives_leaving() {
+    let mut sim = Simulator::new(2, 2, tiny(None), 5000);
+    let groups = sim.world();
+    let ticket = start(&mut sim, 0, groups[0], broadcast(9, 0), 0);
+    assert_eq!(sim.wait(0, ticket).result, Ok(()));
+    sim.rank(0).engine.close(groups[0]);
+    sim.rank(0).engine.leave();
+    sim.run_for(Duration::from_secs(1));
+    assert_eq!(sim.rank(0).engine.linked(), [], "the goodbye is acknowledged outside any call");
+    sim.rank(0).watch.leave();
+    sim.run_for(Duration::from_secs(60));
+
+    let ticket = start(&mut sim, 1, groups[1], broadcast(9, 0), 0);
+    assert_eq!(sim.wait(1, ticket).memory.output, expected(&broadcast(9, 0), &[0, 1], 0));
+    let ticket = start(&mut sim, 1, groups[1], broadcast(9, 0), 1);
+    let fault = sim.wait(1, ticket).result.unwrap_err();
+    assert!(
+        fault.text.starts_with("rank 0 (sim, pid 100) left cleanly without making call #2"),
+        "{fault}"
+    );
+}
