@@ -135,7 +135,7 @@ mod tests {
     fn run(fault: Fault, flags: &str) -> (u8, [String; 2]) {
         let line = format!("ringway bench -b 64K -e 64K -w 0 {flags}");
         let Command::Bench(args) = Command::parse_from(line.split_whitespace()) else { panic!() };
-        let world = Group::from_env().unwrap();
+        let world = Group::local(1).unwrap().remove(0);
         let mut table = Vec::new();
         let outcome = take_part(&args, &world, &Faulty(world.clone(), fault), &mut table);
         let table = String::from_utf8(table).unwrap();
