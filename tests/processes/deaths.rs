@@ -1,0 +1,129 @@
+//! Ranks that are killed, stopped or forked.
+
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid};
+use ringway::{ErrorKind, Group, Op, Result};
+
+use crate::common::job::{Job, Ranks, parameter, pause};
+use crate::common::{MIB, check_all_reduce};
+
+const READY: &str = "ready";
+
+/// Signals `victim` once all ranks are ready, and asserts that all the others name it.
+fn assert_named_after(signal: Signal, mut ranks: Ranks, size: usize, victim: usize, cause: &str) {
+    (0..size).for_each(|rank| ranks.wait_for(rank, READY));
+    ranks.signal(victim, signal);
+    let (name, pid) = (format!("rank {victim} ("), format!("pid {})", ranks.pid(victim)));
+    for rank in (0..size).filter(|&rank| rank != victim) {
+        let exit = ranks.wait(rank);
+        exit.assert_error(ErrorKind::RankLost, &[&name, &pid, cause]).assert_blames(victim);
+    }
+}
+
+fn reduce_for_ever(world: Group) -> Result<()> {
+    let mut values = vec![0f32; parameter("COUNT")];
+    world.all_reduce(&mut values, Op::Sum)?;
+    println!("{READY}");
+    loop {
+        world.all_reduce(&mut values, Op::Sum)?;
+    }
+}
+
+#[test]
+fn a_rank_killed_in_a_large_call_is_named_by_all() {
+    for (size, victim) in [(2, 1), (4, 0), (4, 2), (8, 0), (8, 5)] {
+        let ranks = Job::new(size).env("COUNT", 4 * MIB).start(reduce_for_ever);
+        assert_named_after(Signal::SIGKILL, ranks, size, victim, "died");
+    }
+}
+
+#[test]
+fn a_rank_killed_among_small_calls_is_named_by_all() {
+    for (size, victim) in [(2, 0), (3, 1), (8, 7)] {
+        let ranks = Job::new(size).env("COUNT", 2).start(reduce_for_ever);
+        assert_named_after(Signal::SIGKILL, ranks, size, victim, "died");
+    }
+}
+
+#[test]
+fn a_rank_killed_between_calls_is_named_by_all() {
+    for (size, victim, calls) in [(2, 0, 1), (4, 3, 1), (8, 0, 1), (8, 6, 0)] {
+        let ranks = Job::new(size).env("VICTIM", victim).env("CALLS", calls).start(|world| {
+            (0..parameter("CALLS")).try_for_each(|_| world.barrier())?;
+            println!("{READY}");
+            if world.rank() == parameter("VICTIM") {
+                pause();
+            }
+            world.barrier()
+        });
+        assert_named_after(Signal::SIGKILL, ranks, size, victim, "died");
+    }
+}
+
+/// With no limit on silence, only the end of its connections can give the rank away.
+#[test]
+fn a_killed_rank_is_named_although_its_child_lives_on() {
+    let ranks = Job::new(4).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
+        check_all_reduce(&world, MIB, 0)?;
+        if world.rank() == 1 && fork().is_none() {
+            pause();
+            std::process::exit(0);
+        }
+        println!("{READY}");
+        loop {
+            world.barrier()?;
+        }
+    });
+    assert_named_after(Signal::SIGKILL, ranks, 4, 1, "died");
+}
+
+#[test]
+fn a_stopped_rank_is_named_by_all() {
+    let job = Job::new(4).env("RINGWAY_DEAD_AFTER", "3s").env("COUNT", MIB);
+    assert_named_after(Signal::SIGSTOP, job.start(reduce_for_ever), 4, 2, "silent for 3s");
+}
+
+#[test]
+fn a_rank_that_exits_without_closing_is_named() {
+    let mut ranks = Job::new(3).start(|world| {
+        world.barrier()?;
+        println!("{READY}");
+        if world.rank() == 1 {
+            pause();
+            std::process::exit(0);
+        }
+        world.barrier()
+    });
+    (0..3).for_each(|rank| ranks.wait_for(rank, READY));
+    ranks.resume(1);
+    for rank in [0, 2] {
+        ranks.wait(rank).assert_error(ErrorKind::RankLost, &["without closing"]).assert_blames(1);
+    }
+}
+
+#[test]
+fn a_forked_child_that_drops_the_group_leaves_the_parent_unharmed() {
+    Job::new(3).run(|world| {
+        check_all_reduce(&world, 100_000, 0)?;
+        let Some(child) = fork() else {
+            let inert = world.barrier().is_err_and(|error| error.kind() == ErrorKind::Closed);
+            drop(world);
+            std::process::exit(if inert { 0 } else { 1 });
+        };
+        assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
+        check_all_reduce(&world, 100_000, 1)?;
+        world.close()
+    });
+}
+
+/// Returns the child's pid in the parent, and `None` in the child.
+#[allow(unsafe_code)]
+fn fork() -> Option<Pid> {
+    // SAFETY: the children use only the allocator, which libc keeps usable across a fork, stdin,
+    // which no other thread locks, and the group, whose safety after a fork is what is under test.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    }
+}

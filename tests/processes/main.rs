@@ -1,0 +1,7 @@
+//! The public API, with ranks as real processes.
+
+mod bad_input;
+#[path = "../common/mod.rs"]
+mod common;
+mod deaths;
+mod working;

@@ -1,0 +1,8 @@
+//! The public API, with ranks as threads.
+
+mod collectives;
+#[path = "../common/mod.rs"]
+mod common;
+mod failures;
+mod handles;
+mod reductions;
