@@ -192,8 +192,7 @@ impl Config {
             if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() };
         let launch = ringway_bootstrap::detect(&variables, explicit).map_err(start_up)?;
         let node = Node::start(&launch, self, &variables, in_process);
-        let what = format_args!("starting rank {} of {}", launch.rank, launch.size);
-        node.and_then(Group::world).map_err(|fault| Error::new(what, fault))
+        node.and_then(Group::world).map_err(start_up)
     }
 }
 

@@ -95,7 +95,8 @@ static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// The default `realloc` and `alloc_zeroed` go through `alloc`, so they are counted too.
+/// The default `realloc` and `alloc_zeroed` go through `alloc`, so they are counted too. The latter
+/// also touches every page, so resident sizes here are on the high side.
 struct Counting;
 
 #[allow(unsafe_code)]

@@ -44,11 +44,13 @@ pub struct Choice {
 }
 
 /// CPU time to send or to receive one message, in microseconds.
-const MESSAGE_US: f64 = 3.0;
+const MESSAGE_US: f64 = 2.0;
 /// CPU time to send or to receive one byte.
-const BYTE_US: f64 = 0.000_2;
+const BYTE_US: f64 = 0.000_1;
 /// A message's time between two hosts, beyond the CPU's.
 const HOP_US: f64 = 15.0;
+/// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
+const UNHIDDEN: f64 = 0.3;
 
 /// The quickest way to run `collective` over `bytes`, by the model.
 pub fn choose(collective: Collective, bytes: usize, shape: &Shape, tuning: &Tuning) -> Choice {
@@ -70,6 +72,8 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
     // A deep schedule needs more windows in flight to keep all of its levels busy.
     let (segments, depth) = match (collective, algorithm) {
         (Collective::Broadcast, Algorithm::Ring) => (1, 4),
+        // Its longest message is half a window. On one host the cache matters more than the hops.
+        (_, Algorithm::Circulant) if shape.wire_mbps.is_none() => (2, 2),
         (_, Algorithm::Ring | Algorithm::Circulant) => (ranks.min(8), 2),
         (_, Algorithm::Tree) => (2, 2 * levels),
         (_, Algorithm::Doubling | Algorithm::Star) => (1, 2),
@@ -129,7 +133,10 @@ fn traffic(collective: Collective, algorithm: Algorithm, ranks: u32) -> Traffic 
             (_, Algorithm::Tree) => {
                 [2.0 * log, 6.0 * log, 2.0 * log, 2.0, 4.0 * share, 2.0 * share]
             }
-            (_, Algorithm::Doubling) => [log, 2.0 * log, log, log, log, log],
+            (_, Algorithm::Doubling) => {
+                let sends = log - (f64::from(ranks.next_power_of_two()) - n) / n;
+                [log, 2.0 * log, log, log, sends, sends]
+            }
             (_, Algorithm::Star) => {
                 let fan = star_children;
                 [
@@ -146,7 +153,7 @@ fn traffic(collective: Collective, algorithm: Algorithm, ranks: u32) -> Traffic 
 }
 
 /// The first window pays for the whole chain, and each later one for the busiest rank. When ranks
-/// share cores, what counts instead may be the work that they all do together.
+/// share cores, the work that they all do together counts as well, and the larger of the two most.
 fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) -> f64 {
     let traffic = traffic(collective, choice.algorithm, shape.ranks);
     let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
@@ -160,5 +167,43 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     let messages = 2.0 * traffic.mean_messages * MESSAGE_US;
     let beat = (messages + traffic.peak_bytes * window * byte_us).max(chain / choice.depth as f64);
     let work = messages + 2.0 * traffic.mean_bytes * window * BYTE_US;
-    (chain + (windows - 1.0) * beat).max(windows * work * shape.ranks_per_core)
+    let (path, work) = (chain + (windows - 1.0) * beat, windows * work * shape.ranks_per_core);
+    if shape.ranks_per_core <= 1.0 {
+        return path;
+    }
+    // Time on a wire is not hidden by sharing a core.
+    let waiting = if shape.wire_mbps.is_some() { path } else { UNHIDDEN * path };
+    (waiting * waiting + work * work).sqrt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(ranks: u32, ranks_per_core: f64, wire_mbps: Option<u32>, bytes: usize) -> Algorithm {
+        let shape = Shape { ranks, ranks_per_core, wire_mbps };
+        choose(Collective::AllReduce, bytes, &shape, &Tuning::default()).algorithm
+    }
+
+    #[test]
+    fn small_calls_take_few_rounds_or_when_crowded_few_messages() {
+        assert_eq!(chosen(2, 1.0, None, 8), Algorithm::Doubling);
+        assert_eq!(chosen(64, 1.0, Some(100_000), 8), Algorithm::Doubling);
+        assert_eq!(chosen(64, 32.0, None, 8), Algorithm::Star);
+    }
+
+    #[test]
+    fn large_calls_take_the_least_volume() {
+        assert_eq!(chosen(4, 2.0, None, 1 << 30), Algorithm::Ring);
+        assert_eq!(chosen(4, 1.0, Some(1000), 1 << 30), Algorithm::Ring);
+        assert_eq!(chosen(1000, 1.0, Some(10_000), 1 << 30), Algorithm::Circulant);
+    }
+
+    #[test]
+    fn a_forced_algorithm_yields_where_a_collective_lacks_it() {
+        let shape = Shape { ranks: 4, ranks_per_core: 1.0, wire_mbps: None };
+        let tuning = Tuning { algorithm: Some(Algorithm::Ring), ..Tuning::default() };
+        assert_eq!(choose(Collective::AllReduce, 8, &shape, &tuning).algorithm, Algorithm::Ring);
+        assert_eq!(choose(Collective::Barrier, 0, &shape, &tuning).algorithm, Algorithm::Doubling);
+    }
 }

@@ -16,41 +16,54 @@ use crate::Content;
 pub(crate) struct Layout {
     element_bytes: usize,
     count: usize,
+    windows: u64,
     window_count: usize,
     blocks: usize,
 }
 
 impl Layout {
+    #[inline]
     pub(crate) fn new(content: Content, blocks: u32, max_window_bytes: usize) -> Self {
         let Content { element_bytes, count, .. } = content;
-        let windows = count.div_ceil((max_window_bytes / element_bytes).max(1)).max(1);
-        Self {
-            element_bytes,
-            count,
-            window_count: count.div_ceil(windows),
-            blocks: blocks as usize,
-        }
+        let (windows, window_count) = if content.bytes() <= max_window_bytes {
+            (1, count)
+        } else {
+            let even = count.div_ceil(count.div_ceil((max_window_bytes / element_bytes).max(1)));
+            (count.div_ceil(even) as u64, even)
+        };
+        Self { element_bytes, count, windows, window_count, blocks: blocks as usize }
     }
+
+    #[inline]
 
     pub(crate) fn element_bytes(&self) -> usize {
         self.element_bytes
     }
 
+    #[inline]
+
     pub(crate) fn windows(&self) -> u64 {
-        self.count.div_ceil(self.window_count.max(1)).max(1) as u64
+        self.windows
     }
 
     /// The bytes of a whole window.
+    #[inline]
     pub(crate) fn window(&self, window: u64) -> Range<usize> {
         self.blocks(window, &(0..self.blocks as u32))
     }
 
     /// The bytes of adjacent blocks of a window.
+    #[inline]
     pub(crate) fn blocks(&self, window: u64, blocks: &Range<u32>) -> Range<usize> {
         let first = window as usize * self.window_count;
         let count = self.window_count.min(self.count - first);
-        let edge = |block: u32| (first + count * block as usize / self.blocks) * self.element_bytes;
-        edge(blocks.start)..edge(blocks.end)
+        // A small call has one block, and is short enough for divisions to show.
+        let edge = |block: u32| match block as usize {
+            0 => first,
+            last if last == self.blocks => first + count,
+            block => first + count * block / self.blocks,
+        };
+        edge(blocks.start) * self.element_bytes..edge(blocks.end) * self.element_bytes
     }
 }
 

@@ -100,16 +100,20 @@ impl Plan {
         plan
     }
 
+    #[inline]
+
     pub(crate) fn parts(&self, step: u32) -> &[Part] {
         &self.parts[self.steps[step as usize].parts.clone()]
     }
 
     /// The steps that wait for `step`.
+    #[inline]
     pub(crate) fn followers(&self, step: u32) -> &[u32] {
         &self.followers[step as usize]
     }
 
     /// The step that takes a peer's message.
+    #[inline]
     pub(crate) fn receiver(&self, peer: u32, ordinal: u32) -> Option<u32> {
         self.receives.get(&(peer, ordinal)).copied()
     }

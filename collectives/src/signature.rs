@@ -60,6 +60,8 @@ impl Signature {
         count: 0,
     };
 
+    #[inline]
+
     pub(crate) fn new(
         collective: Collective,
         content: Content,
@@ -77,9 +79,13 @@ impl Signature {
         }
     }
 
+    #[inline]
+
     pub(crate) fn to_words(self) -> [u64; 3] {
         bytemuck::cast(self)
     }
+
+    #[inline]
 
     pub(crate) fn from_words(words: [u64; 3]) -> Self {
         bytemuck::cast(words)

@@ -102,7 +102,7 @@ impl Turns {
             visit.attend();
             let outcome = act(visit);
             visit.share();
-            self.traffic.fetch_add(1, Relaxed);
+            visit.count();
             outcome
         })
     }
@@ -116,6 +116,7 @@ impl Turns {
             let alone = || self.traffic.load(Relaxed) == traffic && !self.stopped.load(Relaxed);
             let outcome = self.guarded(state, |visit| {
                 // One round in any case: callers whose calls end at once never read the wires.
+                visit.attend();
                 visit.round();
                 while alone() {
                     if visit.round() {
@@ -123,8 +124,9 @@ impl Turns {
                     } else {
                         visit.sleep(Sleeper::ProgressThread, None);
                     }
-                    visit.check()?;
+                    visit.catch_up()?;
                 }
+                visit.share();
                 Ok(())
             });
             if outcome.is_err() {
@@ -204,7 +206,7 @@ impl Visit<'_> {
             } else {
                 MutexGuard::bump(&mut self.state);
             }
-            self.check()?;
+            self.catch_up()?;
         }
         self.state.driven = false;
         self.turns.changed.notify_all();
@@ -213,20 +215,31 @@ impl Visit<'_> {
 
     /// Sends the progress thread back to its naps.
     fn relieve(&mut self) {
-        self.turns.traffic.fetch_add(1, Relaxed);
+        self.count();
         if self.state.asleep.take_if(|sleeper| *sleeper == Sleeper::ProgressThread).is_some() {
             self.turns.nudge.wake();
         }
+    }
+
+    /// Only the holder of the lock writes the count, which spares an atomic addition.
+    fn count(&self) {
+        self.turns.traffic.store(self.turns.traffic.load(Relaxed) + 1, Relaxed);
     }
 
     fn check(&self) -> Result<(), Fault> {
         if self.state.panicked { Err(bug()) } else { Ok(()) }
     }
 
-    /// Does what can be done without waiting, and returns whether any byte moved.
-    fn round(&mut self) -> bool {
+    /// For a thread that has been away from the lock, or at it for a while.
+    fn catch_up(&mut self) -> Result<(), Fault> {
+        self.check()?;
         self.now = Instant::now();
         self.attend();
+        Ok(())
+    }
+
+    /// Reads and writes what it can without waiting, and returns whether any byte moved.
+    fn round(&mut self) -> bool {
         let State { engine, poll_set, .. } = &mut *self.state;
         let (few, mut moved) = (engine.rails().len() <= FEW_RAILS, false);
         if few {

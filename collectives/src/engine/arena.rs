@@ -6,8 +6,8 @@
 use offset_allocator::{Allocation, Allocator};
 
 const UNIT_BYTES: usize = 64;
-const SLAB_BYTES: usize = 8 << 20;
-const MAX_FRAMES_PER_SLAB: u32 = 2048;
+const SLAB_BYTES: usize = 2 << 20;
+const MAX_FRAMES_PER_SLAB: u32 = 1024;
 
 #[derive(Default)]
 pub(super) struct Arena {
@@ -31,7 +31,7 @@ impl Arena {
                 let allocator = Allocator::with_max_allocs(units, MAX_FRAMES_PER_SLAB);
                 self.slabs.push((allocator, vec![0; SLAB_BYTES].into()));
             }
-            // A payload is far smaller than a slab, so a new slab always has room.
+            // A payload is at most a quarter of a slab, so a new slab always has room.
             match self.slabs[slab].0.allocate(units) {
                 Some(allocation) => return Room { slab, allocation, len },
                 None => slab += 1,

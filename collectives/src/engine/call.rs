@@ -81,9 +81,9 @@ impl<M: Memory> Running<M> {
             .sum()
     }
 
-    /// The most that a window can make this rank hold.
+    /// The most that a window can make this rank hold. Its last block is as long as any.
     pub(super) fn exposure(&self, window: u64) -> usize {
-        self.layout.window(window).len().div_ceil(self.plan.blocks as usize)
+        self.layout.blocks(window, &(self.plan.blocks - 1..self.plan.blocks)).len()
             * self.plan.exposed_blocks
     }
 

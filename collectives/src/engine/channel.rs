@@ -44,6 +44,8 @@ impl Budget {
         Self { eager_bytes: share.clamp(MIN_EAGER_BYTES, MAX_EAGER_BYTES).min(segment_bytes) }
     }
 
+    #[inline]
+
     fn total(self) -> usize {
         2 * (self.eager_bytes + FRAME_COST)
     }
@@ -99,6 +101,7 @@ impl Channel {
     }
 
     /// How a message of `len` bytes may go now, if it may. An eager one is paid for.
+    #[inline]
     pub(super) fn admit(&mut self, position: Position, len: usize, budget: Budget) -> Option<Kind> {
         if position < self.granted {
             return Some(Kind::Granted);
@@ -121,6 +124,7 @@ impl Channel {
     }
 
     /// Puts our grant and the credit that we owe on an outgoing frame.
+    #[inline]
     pub(super) fn stamp(&mut self, header: &mut Header, frontier: Position) {
         (header.grant, self.told) = (frontier, frontier);
         header.credit = self.freed as u32;
@@ -128,6 +132,7 @@ impl Channel {
     }
 
     /// Takes the grant and credit of an incoming frame, and charges the frame if it is eager.
+    #[inline]
     pub(super) fn hear(&mut self, header: &Header, budget: Budget) -> Result<(), &'static str> {
         self.granted = self.granted.max(header.grant);
         self.spent =
@@ -144,11 +149,13 @@ impl Channel {
     }
 
     /// Notes that the peer needs to hear when `position` is open.
+    #[inline]
     pub(super) fn want(&mut self, position: Position) {
         self.wanted = self.wanted.max(position.next());
     }
 
     /// Notes that a frame's payload has reached its step.
+    #[inline]
     pub(super) fn consumed(&mut self, header: &Header) {
         if header.kind() == Some(Kind::Eager) {
             self.freed += header.len as usize + FRAME_COST;
@@ -156,6 +163,7 @@ impl Channel {
     }
 
     /// Whether the peer should hear from us even though we have no data for it.
+    #[inline]
     pub(super) fn owes_update(&self, frontier: Position, budget: Budget) -> bool {
         self.told < self.wanted.min(frontier) || self.freed >= budget.total() / 2
     }
@@ -166,6 +174,7 @@ impl Channel {
     }
 
     /// The headers of the frames that wait.
+    #[inline]
     pub(super) fn held(&self) -> impl Iterator<Item = &Header> {
         self.held.iter().map(|held| &held.header)
     }

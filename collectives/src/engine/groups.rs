@@ -14,6 +14,8 @@ use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
 const MAX_UNJOINED: usize = 1024;
+/// A frame up to this long arrives more or less at once.
+const LONG_FRAME_BYTES: u32 = 4 << 10;
 
 pub(super) struct Groups<M> {
     pub(super) by_key: Slab<Group<M>>,
@@ -141,7 +143,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         let route = self.groups.with(key, self.shared, |group, shared| {
             let route = group.begin(self.peer, header, shared)?;
             // A grant on a long frame should not wait for the frame's end.
-            if header.len > 0 && !matches!(route, Route::Hold(_)) {
+            if header.len > LONG_FRAME_BYTES && !matches!(route, Route::Hold(_)) {
                 group.advance(shared)?;
             }
             Ok(route)

@@ -49,6 +49,7 @@ pub(super) struct Links {
 
 impl Links {
     /// The link to `peer`, which is asked for if this is its first use.
+    #[inline]
     pub(super) fn need(&mut self, peer: u32) -> &mut Link {
         let link = self.by_peer.entry(peer).or_default();
         if !std::mem::replace(&mut link.known, true) {
@@ -59,21 +60,29 @@ impl Links {
 
     /// Queues a frame. One for a peer that is gone is dropped: its call then never finishes, and is
     /// failed for needing that peer.
+    #[inline]
     pub(super) fn send(&mut self, peer: u32, header: Header, payload: Payload) {
         let link = self.need(peer);
         if link.gone.is_none() {
             link.writer.push(header, payload);
-            self.mark_dirty(peer);
+            if !std::mem::replace(&mut link.dirty, true) {
+                self.dirty.push_back(peer);
+            }
         }
     }
 
+    #[inline]
+
     pub(super) fn mark_dirty(&mut self, peer: u32) {
         if let Some(link) = self.by_peer.get_mut(&peer)
+            && !link.writer.is_empty()
             && !std::mem::replace(&mut link.dirty, true)
         {
             self.dirty.push_back(peer);
         }
     }
+
+    #[inline]
 
     pub(super) fn pop_dirty(&mut self) -> Option<u32> {
         let peer = self.dirty.pop_front()?;

@@ -35,7 +35,7 @@ use group::Group;
 use groups::{Found, Groups};
 use links::{Gone, Links, Payload};
 pub use rails::RailKey;
-use rails::{CUT_GRACE, Rail};
+use rails::{CACHE_LINE_BYTES, CUT_GRACE, Rail};
 use ringway_transport::control::{Event, Request};
 use ringway_transport::link::{GroupId, HEADER_BYTES, Header, Kind};
 use ringway_transport::{Fault, FaultKind, Roster, codec};
@@ -117,7 +117,7 @@ impl<M: Memory> Engine<M> {
                 troubled: false,
             },
             rails: Slab::new(),
-            spare: vec![0; tuning.segment_bytes + HEADER_BYTES].into(),
+            spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
             written: Vec::new(),
             lost: Vec::new(),
             leaving: false,
@@ -154,7 +154,8 @@ impl<M: Memory> Engine<M> {
     ) -> Ticket {
         self.shared.now = now;
         let soon = if self.shared.troubled { GRACE } else { INQUIRY_AFTER };
-        self.shared.look_at(now + call.timeout.map_or(soon, |timeout| timeout.min(soon)));
+        let soon = call.timeout.map_or(soon, |timeout| timeout.min(soon));
+        self.shared.look_at(now + soon);
         let ticket = Ticket(self.shared.outcomes.insert(None));
         self.groups.with(key, &mut self.shared, |group, shared| {
             group.submit(call, memory, ticket, shared)

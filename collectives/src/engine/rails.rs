@@ -15,6 +15,8 @@ use crate::Memory;
 /// How long a broken link waits for the control plane to name a deeper cause.
 pub(super) const CUT_GRACE: Duration = Duration::from_millis(700);
 
+pub(super) const CACHE_LINE_BYTES: usize = 64;
+
 pub(super) struct Rail {
     peer: u32,
     wire: Box<dyn Wire>,
@@ -43,7 +45,8 @@ impl<M: Memory> Engine<M> {
         let peer = rail.peer;
         let mut inbox =
             Inbox { peer, groups: &mut self.groups, shared: &mut self.shared, goodbye: false };
-        let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare, &mut inbox);
+        let aligned = self.spare.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
+        let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare[aligned..], &mut inbox);
         let moved = !matches!(outcome, Ok(0));
         match outcome {
             _ if inbox.goodbye => self.cut(peer, Gone::Left, GRACE),
@@ -124,7 +127,7 @@ impl<M: Memory> Engine<M> {
                     .then_some((payload, header.len))
             },
         ));
-        if had_room && !link.writer.is_empty() {
+        if had_room {
             shared.links.mark_dirty(peer);
         }
         for (payload, len) in self.written.drain(..) {

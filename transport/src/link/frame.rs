@@ -75,6 +75,8 @@ pub struct Header {
     pub grant: Position,
     /// The call as the sender made it.
     pub signature: [u64; 3],
+    /// Keeps payloads as aligned as the vectors that reduce them.
+    padding: u64,
 }
 
 impl Header {
@@ -89,6 +91,7 @@ impl Header {
     }
 
     /// The kind, unless a peer sent one that does not exist.
+    #[inline]
     pub fn kind(&self) -> Option<Kind> {
         [Kind::Granted, Kind::Eager, Kind::Ask, Kind::Update, Kind::Closed, Kind::Goodbye]
             .into_iter()

@@ -53,12 +53,21 @@ pub struct Reader<C> {
     /// An unfinished granule, while there is a cursor.
     granule: [u8; GRANULE_BYTES],
     carried: usize,
+    /// The lengths of the last two frames, newest first; 0 for one that the sink had a place for.
+    taken: [usize; 2],
 }
 
 impl<C> Default for Reader<C> {
     fn default() -> Self {
         let granule = [0; GRANULE_BYTES];
-        Self { header: Header::default(), cursor: None, delivered: 0, granule, carried: 0 }
+        Self {
+            header: Header::default(),
+            cursor: None,
+            delivered: 0,
+            granule,
+            carried: 0,
+            taken: [0; 2],
+        }
     }
 }
 
@@ -72,7 +81,8 @@ impl<C> Reader<C> {
         sink: &mut impl Sink<Cursor = C>,
     ) -> Result<usize, ReadError> {
         let (direct, wanted): (&mut [u8], _) = match &self.cursor {
-            None => (&mut [], GLIMPSE_BYTES),
+            // After two frames that went through `spare` in any case, the next probably does too.
+            None => (&mut [], GLIMPSE_BYTES + self.taken[0].min(self.taken[1])),
             Some(cursor) => {
                 let left = self.header.len as usize - self.delivered;
                 // Reading the next header along with this payload saves a system call.
@@ -127,13 +137,14 @@ impl<C> Reader<C> {
                 ));
             }
             (self.carried, self.delivered) = (0, 0);
+            self.taken = [0, self.taken[0]];
             self.cursor = Some(sink.begin(&self.header)?);
         }
         Ok(used)
     }
 
     fn feed_payload(&mut self, bytes: &[u8], sink: &mut impl Sink<Cursor = C>) -> usize {
-        let Self { header, cursor: Some(cursor), delivered, granule, carried } = self else {
+        let Self { header, cursor: Some(cursor), delivered, granule, carried, taken } = self else {
             return 0;
         };
         let left = header.len as usize - *delivered;
@@ -143,6 +154,7 @@ impl<C> Reader<C> {
             *delivered += used;
             return used;
         }
+        taken[0] = header.len as usize;
         let whole = if bytes.len() == left { left } else { bytes.len() & !(GRANULE_BYTES - 1) };
         if *carried == 0 && whole > 0 {
             sink.take(header, cursor, *delivered, &bytes[..whole]);

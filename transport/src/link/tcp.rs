@@ -1,9 +1,13 @@
 //! A TCP connection as a wire.
+//!
+//! It makes its system calls directly. In a threaded process the C library's wrappers handle
+//! cancellation around each one, which shows in a small message's time.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nix::libc::MSG_NOSIGNAL;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Wire;
 use crate::socket::{Connection, Detached};
@@ -22,7 +26,14 @@ pub struct TcpWire {
 impl TcpWire {
     /// Takes `connection` off its reactor.
     pub fn new(connection: Connection, path: String) -> io::Result<Self> {
-        Ok(Self { stream: connection.detach()?, path, gathered: Vec::with_capacity(GATHER_BYTES) })
+        let local = connection.local.ip().is_loopback();
+        let stream = connection.detach()?;
+        if local {
+            // Loopback has no congestion to control, and a host's default may pace it all the same.
+            // Every process may ask for Reno.
+            let _ = stream.socket.set_tcp_congestion(b"reno");
+        }
+        Ok(Self { stream, path, gathered: Vec::with_capacity(GATHER_BYTES) })
     }
 }
 
@@ -32,9 +43,9 @@ impl Wire for TcpWire {
         let outcome = if parts.iter().map(|part| part.len()).sum::<usize>() <= GATHER_BYTES {
             self.gathered.clear();
             parts.iter().for_each(|part| self.gathered.extend_from_slice(part));
-            socket.send_with_flags(&self.gathered, MSG_NOSIGNAL)
+            net::send(socket, &self.gathered, SendFlags::NOSIGNAL)
         } else {
-            socket.send_vectored_with_flags(parts, MSG_NOSIGNAL)
+            net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL)
         };
         outcome.or_else(nothing_yet)
     }
@@ -44,11 +55,12 @@ impl Wire for TcpWire {
         direct: &mut [u8],
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])> {
-        let mut socket = &self.stream.socket;
+        let (socket, flags) = (&self.stream.socket, RecvFlags::empty());
         let outcome = if direct.is_empty() {
-            socket.read(spare)
+            net::recv(socket, &mut *spare, flags).map(|(len, _)| len)
         } else {
-            socket.read_vectored(&mut [IoSliceMut::new(direct), IoSliceMut::new(spare)])
+            let parts = &mut [IoSliceMut::new(direct), IoSliceMut::new(spare)];
+            net::recvmsg(socket, parts, &mut Default::default(), flags).map(|message| message.bytes)
         };
         let len = match outcome {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -67,9 +79,9 @@ impl Wire for TcpWire {
     }
 }
 
-fn nothing_yet(error: io::Error) -> io::Result<usize> {
-    match error.kind() {
-        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(0),
-        _ => Err(error),
+fn nothing_yet(error: Errno) -> io::Result<usize> {
+    match error {
+        Errno::AGAIN | Errno::INTR => Ok(0),
+        _ => Err(error.into()),
     }
 }

@@ -75,10 +75,14 @@ pub(super) struct Seat {
     members: Arc<[u32]>,
     rank: u32,
     shape: Shape,
-    plans: FxHashMap<(Collective, Algorithm, u32, bool), Arc<Plan>>,
-    /// The model's last answer. Training repeats a few calls for a week.
-    last_choice: Option<(Collective, usize, Choice)>,
+    plans: FxHashMap<PlanKey, Arc<Plan>>,
+    /// The last call's collective, size, root and placement, and how it was run.
+    last: Option<(Likeness, Choice, Arc<Plan>)>,
 }
+
+/// A collective, its algorithm, its root and whether it is in place.
+type PlanKey = (Collective, Algorithm, u32, bool);
+type Likeness = (Collective, usize, u32, bool);
 
 struct Window {
     position: Position,
@@ -137,7 +141,7 @@ impl<M: Memory> Group<M> {
         self.budget = Budget::new(members.len(), shared.tuning.segment_bytes);
         self.history.reserve(HISTORY);
         let plans = FxHashMap::default();
-        self.seat = Some(Seat { members, rank, shape, plans, last_choice: None });
+        self.seat = Some(Seat { members, rank, shape, plans, last: None });
     }
 
     pub(super) fn is_joined(&self) -> bool {
@@ -261,21 +265,28 @@ impl<M: Memory> Group<M> {
 
 impl Seat {
     fn plan<M>(&mut self, call: &Call, shared: &mut Shared<M>) -> (Choice, Arc<Plan>) {
-        let (collective, bytes) = (call.collective, call.content.bytes());
-        let choice = match self.last_choice {
-            Some((last, last_bytes, choice)) if (last, last_bytes) == (collective, bytes) => choice,
-            _ => choice::choose(collective, bytes, &self.shape, &shared.tuning),
-        };
-        self.last_choice = Some((collective, bytes, choice));
-        let root = call.root.unwrap_or(0);
-        let key = (collective, choice.algorithm, root, call.in_place);
-        if let Some(plan) = self.plans.get(&key) {
-            return (choice, Arc::clone(plan));
+        let (collective, bytes, root) =
+            (call.collective, call.content.bytes(), call.root.unwrap_or(0));
+        let likeness = (collective, bytes, root, call.in_place);
+        if let Some((last, choice, plan)) = &self.last
+            && *last == likeness
+        {
+            return (*choice, Arc::clone(plan));
         }
-        let schedule =
-            schedule::build(collective, choice.algorithm, self.rank, self.shape.ranks, root)
-                .expect("the model chooses among the collective's own algorithms");
-        let plan = Arc::new(Plan::new(&schedule, &self.members, call.in_place));
+        let choice = choice::choose(collective, bytes, &self.shape, &shared.tuning);
+        let plan = self.compile((collective, choice.algorithm, root, call.in_place), shared);
+        self.last = Some((likeness, choice, Arc::clone(&plan)));
+        (choice, plan)
+    }
+
+    fn compile<M>(&mut self, key: PlanKey, shared: &mut Shared<M>) -> Arc<Plan> {
+        if let Some(plan) = self.plans.get(&key) {
+            return Arc::clone(plan);
+        }
+        let (collective, algorithm, root, in_place) = key;
+        let schedule = schedule::build(collective, algorithm, self.rank, self.shape.ranks, root)
+            .expect("the model chooses among the collective's own algorithms");
+        let plan = Arc::new(Plan::new(&schedule, &self.members, in_place));
         for &peer in &plan.peers {
             shared.links.need(peer);
         }
@@ -283,6 +294,6 @@ impl Seat {
             self.plans.clear();
         }
         self.plans.insert(key, Arc::clone(&plan));
-        (choice, plan)
+        plan
     }
 }

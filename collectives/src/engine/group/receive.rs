@@ -6,7 +6,7 @@ use ringway_transport::{Fault, FaultKind};
 use super::{Group, Phase};
 use crate::engine::Shared;
 use crate::engine::arena::Room;
-use crate::engine::channel::Held;
+use crate::engine::channel::{Channel, Held};
 use crate::plan::Work;
 use crate::{Memory, Signature};
 
@@ -31,9 +31,14 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Result<Route, Fault> {
         let budget = self.budget;
-        self.channel(peer).hear(header, budget).map_err(|what| violation(peer, what, shared))?;
-        self.unpark(peer);
-        self.touched.push(peer);
+        let channel = self.channels.entry(peer).or_insert_with(|| Channel::new(budget));
+        channel.hear(header, budget).map_err(|what| violation(peer, what, shared))?;
+        if !channel.parked.is_empty() {
+            self.ready.extend(channel.parked.drain(..));
+        }
+        if channel.owes_update(self.frontier, budget) {
+            self.touched.push(peer);
+        }
         match header.kind() {
             Some(Kind::Granted) if header.position >= self.frontier => {
                 Err(violation(peer, "data that had not been granted", shared))
@@ -147,8 +152,12 @@ impl<M: Memory> Group<M> {
         step: u32,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        self.channel(peer).consumed(header);
-        self.touched.push(peer);
+        let (frontier, budget) = (self.frontier, self.budget);
+        let channel = self.channel(peer);
+        channel.consumed(header);
+        if channel.owes_update(frontier, budget) {
+            self.touched.push(peer);
+        }
         self.moved(header.position, step, header.len as usize, shared)
     }
 
@@ -170,11 +179,12 @@ impl<M: Memory> Group<M> {
         let step = running.plan.receiver(peer, header.ordinal).ok_or_else(stray)?;
         let progress = window.steps[step as usize];
         let (len, element) = (u64::from(header.len), running.layout.element_bytes() as u64);
+        let total = running.len(position.window, step) as u64;
         let fits = !progress.done
             && len <= progress.left as u64
-            && header.offset <= running.len(position.window, step) as u64 - len
-            && header.offset.is_multiple_of(element)
-            && len.is_multiple_of(element);
+            && header.offset <= total - len
+            && (len == total
+                || header.offset.is_multiple_of(element) && len.is_multiple_of(element));
         if !fits {
             return Err(stray());
         }

@@ -9,6 +9,7 @@ use super::{Group, MAX_EXPOSURE_BYTES, MAX_WINDOWS, Phase, Progress, Window};
 use crate::Memory;
 use crate::engine::Shared;
 use crate::engine::call::{Outcome, Running};
+use crate::engine::channel::Channel;
 use crate::engine::links::Payload;
 use crate::plan::Work;
 
@@ -17,13 +18,13 @@ impl<M: Memory> Group<M> {
     pub(in crate::engine) fn advance(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
         loop {
             // Opening comes first, so that the frames queued below carry the newest grant.
-            while self.open_next(shared)? {}
+            while self.frontier.call < self.made && self.open_next(shared)? {}
             let Some((position, step)) = self.ready.pop_front() else { break };
             self.start(position, step, shared)?;
         }
         while let Some(peer) = self.touched.pop() {
             let (frontier, budget) = (self.frontier, self.budget);
-            if self.channel(peer).owes_update(frontier, budget) {
+            if self.channels.get(&peer).is_some_and(|c| c.owes_update(frontier, budget)) {
                 self.send(peer, Header::new(Kind::Update), Payload::default(), shared);
             }
         }
@@ -78,19 +79,9 @@ impl<M: Memory> Group<M> {
         self.poll_window(index, shared)
     }
 
-    /// Offers a peer's parked sends again.
-    pub(super) fn unpark(&mut self, peer: u32) {
-        if let Some(channel) = self.channels.get_mut(&peer) {
-            self.ready.extend(channel.parked.drain(..));
-        }
-    }
-
     fn open_next(&mut self, shared: &mut Shared<M>) -> Result<bool, Fault> {
         let position = self.frontier;
         let next_call = Position { call: position.call + 1, window: 0 };
-        if position.call == self.made {
-            return Ok(false);
-        }
         let first = self.first();
         let Some(running) = &mut self.calls[(position.call - first) as usize] else {
             self.frontier = next_call;
@@ -114,11 +105,14 @@ impl<M: Memory> Group<M> {
             let left = running.len(position.window, index as u32);
             steps.push(Progress { waits: step.waits, left, done: false });
             if matches!(step.work, Work::Receive | Work::Reduce) {
+                let channel =
+                    self.channels.entry(step.peer).or_insert_with(|| Channel::new(self.budget));
                 if bulk {
-                    let channel = self.channels.entry(step.peer);
-                    channel.or_insert_with(|| super::Channel::new(self.budget)).want(position);
+                    channel.want(position);
                 }
-                if self.touched.last() != Some(&step.peer) {
+                if channel.owes_update(self.frontier, self.budget)
+                    && self.touched.last() != Some(&step.peer)
+                {
                     self.touched.push(step.peer);
                 }
             }
@@ -185,7 +179,8 @@ impl<M: Memory> Group<M> {
                 header.signature = running.signature.to_words();
                 let element = running.layout.element_bytes();
                 let frame = MAX_PAYLOAD_BYTES.min(2 * shared.tuning.segment_bytes).max(element);
-                self.send_message(peer, header, step, len, frame - frame % element, shared);
+                let frame = if len <= frame { frame } else { frame - frame % element };
+                self.send_message(peer, header, step, len, frame, shared);
                 Ok(())
             }
             Work::Receive | Work::Reduce => self.take_held(peer, position, ordinal, shared),
@@ -217,10 +212,15 @@ impl<M: Memory> Group<M> {
             }
             return;
         };
-        for offset in (0..len.max(1)).step_by(frame_bytes) {
+        let mut offset = 0;
+        loop {
             let mut header = ask.with_kind(kind);
             (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
             self.send(peer, header, Payload { group: self.key, position, step, offset }, shared);
+            offset += frame_bytes;
+            if offset >= len {
+                return;
+            }
         }
     }
 

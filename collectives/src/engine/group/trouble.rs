@@ -131,10 +131,9 @@ impl<M: Memory> Group<M> {
             _ => text::ranks(peers.iter().copied()),
         };
         let text = format!(
-            "{} waited {} in call #{} for {whom}",
-            shared.roster.name(shared.me),
+            "timed out after {}, with rank {} waiting for {whom}",
             text::duration(timeout),
-            self.first() + 1
+            shared.me,
         );
         let fault = Fault::new(FaultKind::Timeout, text)
             .note("no rank is known to be dead; if one is only slow, raise RINGWAY_TIMEOUT");
