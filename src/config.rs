@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_bootstrap::{Explicit, MemoryStore, Rendezvous, Variables};
+use ringway_bootstrap::{Explicit, MemoryStore, Rendezvous, Store, Variables};
 use ringway_collectives::schedule;
 use ringway_transport::{Fault, FaultKind, MAX_WORLD, sys};
 
@@ -35,6 +35,7 @@ pub struct Config {
     ignore_env: bool,
     rank_and_size: Option<(usize, usize)>,
     pub(crate) rendezvous: Option<String>,
+    store: Option<Rendezvous>,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) transports: Option<Vec<Transport>>,
     pub(crate) init_timeout: Option<Option<Duration>>,
@@ -92,9 +93,14 @@ impl Config {
     }
 
     /// Where the ranks meet, as `RINGWAY_RENDEZVOUS` gives it: `tcp://HOST:PORT`, on which rank 0
-    /// listens.
+    /// listens, or `file://DIR`, a folder that all ranks share.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
-        Self { rendezvous: Some(address.into()), ..self }
+        Self { rendezvous: Some(address.into()), store: None, ..self }
+    }
+
+    /// Has the ranks meet in a store of the program's own, instead of at a rendezvous address.
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self { store: Some(Rendezvous::Store(store)), rendezvous: None, ..self }
     }
 
     /// As `RINGWAY_ALGO`. It must be the same on all ranks.
@@ -148,7 +154,8 @@ impl Config {
     /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
     /// each other.
     pub fn build(&self) -> Result<Group> {
-        let rendezvous = settings::rendezvous(self).map_err(start_up)?;
+        let rendezvous =
+            settings::rendezvous(self).map_err(start_up)?.or_else(|| self.store.clone());
         self.join(&Explicit { rank_and_size: self.rank_and_size, rendezvous }, false)
     }
 

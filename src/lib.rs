@@ -48,6 +48,8 @@ pub use group::Group;
 pub use half::{bf16, f16};
 pub use member::Member;
 pub use op::Op;
+#[doc(inline)]
+pub use ringway_bootstrap::Store;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

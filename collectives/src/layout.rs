@@ -35,13 +35,11 @@ impl Layout {
     }
 
     #[inline]
-
     pub(crate) fn element_bytes(&self) -> usize {
         self.element_bytes
     }
 
     #[inline]
-
     pub(crate) fn windows(&self) -> u64 {
         self.windows
     }

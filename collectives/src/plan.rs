@@ -101,7 +101,6 @@ impl Plan {
     }
 
     #[inline]
-
     pub(crate) fn parts(&self, step: u32) -> &[Part] {
         &self.parts[self.steps[step as usize].parts.clone()]
     }

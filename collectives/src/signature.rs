@@ -23,6 +23,8 @@ pub struct Signature {
     root: u32,
     element_bytes: u64,
     count: u64,
+    /// A digest of the order in which the rank listed the group's members.
+    order: u64,
 }
 
 /// What a buffer holds.
@@ -58,15 +60,16 @@ impl Signature {
         root: 0,
         element_bytes: 0,
         count: 0,
+        order: 0,
     };
 
     #[inline]
-
     pub(crate) fn new(
         collective: Collective,
         content: Content,
         operation: Option<Operation>,
         root: Option<u32>,
+        order: u64,
     ) -> Self {
         Self {
             collective: collective as u8,
@@ -76,19 +79,23 @@ impl Signature {
             root: root.unwrap_or(0),
             element_bytes: content.element_bytes as u64,
             count: content.count as u64,
+            order,
         }
     }
 
     #[inline]
-
-    pub(crate) fn to_words(self) -> [u64; 3] {
+    pub(crate) fn to_words(self) -> [u64; 4] {
         bytemuck::cast(self)
     }
 
     #[inline]
-
-    pub(crate) fn from_words(words: [u64; 3]) -> Self {
+    pub(crate) fn from_words(words: [u64; 4]) -> Self {
         bytemuck::cast(words)
+    }
+
+    /// Whether both are real calls, made on lists of the same members in different orders.
+    pub(crate) fn differs_in_order(&self, other: &Self) -> bool {
+        self.order != other.order && ![self, other].contains(&&Self::REFUSED)
     }
 
     /// The weightiest thing in which two signatures differ.

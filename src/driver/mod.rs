@@ -11,7 +11,7 @@ mod turn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use loan::Loan;
 pub(crate) use mailbox::Mailbox;
@@ -69,8 +69,16 @@ impl Driver {
         Ok(Self { turns, progress: Mutex::new(progress), open_groups: Mutex::new(0) })
     }
 
-    pub(crate) fn open(&self, members: Arc<[u32]>, rank: u32, shape: Shape) -> Result<Seat, Fault> {
+    /// Makes a group, unless `parent` has been closed: the rank may then be leaving.
+    pub(crate) fn open(
+        &self,
+        parent: Option<&Seat>,
+        members: Arc<[u32]>,
+        rank: u32,
+        shape: Shape,
+    ) -> Result<Seat, Fault> {
         self.turns.visit(|visit| {
+            parent.map(Seat::key).transpose()?;
             *self.open_groups.lock() += 1;
             Ok(Seat {
                 key: visit.engine().open(members, rank, shape),
@@ -102,11 +110,11 @@ impl Driver {
         self.turns.visit(|visit| Ok((visit.engine().refuse(seat.key()?, &why), Err(why))))
     }
 
-    /// Says goodbye on every link, and returns the peers that have not answered after `patience`.
-    pub(crate) fn leave(&self, patience: Duration) -> Result<Vec<u32>, Fault> {
+    /// Says goodbye on every link, and returns the peers that have not answered by `deadline`.
+    pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
         self.turns.visit(|visit| {
             visit.engine().leave();
-            visit.wait(|engine| engine.rails().len() == 0, Some(Instant::now() + patience))?;
+            visit.wait(|engine| engine.rails().len() == 0, Some(deadline))?;
             Ok(visit.engine().linked())
         })
     }

@@ -20,6 +20,7 @@ pub mod roster;
 pub mod socket;
 pub mod sys;
 pub mod text;
+pub mod topology;
 
 pub use fault::{Fault, FaultKind};
 pub use log::Log;

@@ -154,6 +154,11 @@ impl Roster {
         &self.hosts[self.member(rank).host as usize]
     }
 
+    /// The ranks of a host, in order.
+    pub fn ranks_on(&self, host: u32) -> impl Iterator<Item = u32> {
+        (0..self.size()).filter(move |&rank| self.member(rank).host == host)
+    }
+
     /// `rank 6 (node247, pid 9114)`
     pub fn name(&self, rank: u32) -> String {
         format!("rank {rank} ({}, pid {})", self.host(rank).name, self.member(rank).pid)

@@ -35,9 +35,9 @@ pub struct Call {
 }
 
 impl Call {
-    pub(super) fn signature(&self) -> Signature {
+    pub(super) fn signature(&self, order: u64) -> Signature {
         let operation = self.reduction.map(|(operation, _)| operation);
-        Signature::new(self.collective, self.content, operation, self.root)
+        Signature::new(self.collective, self.content, operation, self.root, order)
     }
 }
 

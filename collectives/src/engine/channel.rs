@@ -45,7 +45,6 @@ impl Budget {
     }
 
     #[inline]
-
     fn total(self) -> usize {
         2 * (self.eager_bytes + FRAME_COST)
     }

@@ -1,6 +1,6 @@
 //! All of a rank's groups: finding the one that a frame is for, and failing it.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 
 use ringway_transport::control::Request;
 use ringway_transport::link::{GroupId, Header, Kind, Sink};
@@ -14,6 +14,7 @@ use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
 const MAX_UNJOINED: usize = 1024;
+const MAX_FOREIGN_FAILURES: usize = 64;
 /// A frame up to this long arrives more or less at once.
 const LONG_FRAME_BYTES: u32 = 4 << 10;
 
@@ -23,6 +24,9 @@ pub(super) struct Groups<M> {
     /// How many groups of each family this rank has made. An earlier one that is not in `keys` has
     /// been closed.
     made: FxHashMap<u64, u64>,
+    /// The latest failures of groups that are not known here. Most are other ranks' business, but
+    /// this rank may be about to make one.
+    foreign_failures: VecDeque<(GroupId, Fault)>,
 }
 
 /// What a group's name means here.
@@ -35,15 +39,37 @@ pub(super) enum Found {
 
 impl<M: Memory> Groups<M> {
     pub(super) fn new() -> Self {
-        Self { by_key: Slab::new(), keys: FxHashMap::default(), made: FxHashMap::default() }
+        Self {
+            by_key: Slab::new(),
+            keys: FxHashMap::default(),
+            made: FxHashMap::default(),
+            foreign_failures: VecDeque::new(),
+        }
     }
 
     /// The key of the next group of `members`.
-    pub(super) fn make(&mut self, members: &Arc<[u32]>) -> usize {
-        let family = digest(bytemuck::cast_slice(members));
+    pub(super) fn make(&mut self, members: &[u32], shared: &mut Shared<M>) -> usize {
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        let family = digest(bytemuck::cast_slice(&sorted));
         let made = self.made.entry(family).or_default();
         let id = GroupId { family, generation: std::mem::replace(made, *made + 1) };
-        self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id))
+        let key = self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id));
+        if let Some((_, fault)) = self.foreign_failures.iter().find(|(failed, _)| *failed == id) {
+            self.by_key[key].fail(fault.clone(), shared);
+        }
+        key
+    }
+
+    /// Takes another rank's word that a group has failed.
+    pub(super) fn failed(&mut self, id: GroupId, fault: Fault, shared: &mut Shared<M>) {
+        if let Some(&key) = self.keys.get(&id) {
+            return self.by_key[key].fail(fault, shared);
+        }
+        if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
+            self.foreign_failures.pop_front();
+        }
+        self.foreign_failures.push_back((id, fault));
     }
 
     /// The group that a peer names. One that this rank has yet to make gets a place to wait in.

@@ -72,7 +72,6 @@ impl Links {
     }
 
     #[inline]
-
     pub(super) fn mark_dirty(&mut self, peer: u32) {
         if let Some(link) = self.by_peer.get_mut(&peer)
             && !link.writer.is_empty()
@@ -83,7 +82,6 @@ impl Links {
     }
 
     #[inline]
-
     pub(super) fn pop_dirty(&mut self) -> Option<u32> {
         let peer = self.dirty.pop_front()?;
         self.by_peer.get_mut(&peer)?.dirty = false;

@@ -125,9 +125,9 @@ impl<M: Memory> Engine<M> {
     }
 
     /// Makes a group of `members`, in which this rank is number `rank`. Its n-th group of the same
-    /// list is the other members' n-th.
+    /// members is the other members' n-th.
     pub fn open(&mut self, members: Arc<[u32]>, rank: u32, shape: Shape) -> GroupKey {
-        let key = self.groups.make(&members);
+        let key = self.groups.make(&members, &mut self.shared);
         self.groups.by_key[key].join(members, rank, shape, &self.shared);
         if !self.lost.is_empty() {
             self.shared.look_soon();
@@ -291,9 +291,7 @@ impl<M: Memory> Engine<M> {
                 Found::Closed | Found::TooMany => {}
             },
             Notice::Failed { group, fault } => {
-                if let Found::Key(key) = self.groups.find(group) {
-                    self.groups.by_key[key].fail(fault.sanitized(), &mut self.shared);
-                }
+                self.groups.failed(group, fault.sanitized(), &mut self.shared);
             }
         }
     }

@@ -6,14 +6,15 @@
 
 mod neighbour;
 mod pairing;
+mod relay;
 mod service;
 mod watch;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use service::{Command, Service};
+use service::{Command, Linger, Service};
 use tokio::sync::{mpsc, oneshot};
 pub use watch::{Message, Output, Watch};
 
@@ -115,14 +116,14 @@ impl Control {
     /// Starts answering at `port`. Events go to `report`, which must not block.
     pub fn start(
         reactor: &Reactor,
-        identity: Identity,
+        identity: Arc<Identity>,
         port: Port,
         dead_after: Option<Duration>,
         report: impl Fn(Event) + Send + 'static,
     ) -> Result<Self, Fault> {
         let (commands, inbox) = mpsc::unbounded_channel();
         let service = reactor.run(async move {
-            Service::new(Arc::new(identity), port, dead_after, Box::new(report))
+            Service::new(identity, port, dead_after, Box::new(report))
                 .map(|service| Task::spawn(service.run(inbox)))
         });
         let service = service.map_err(|error| sys::refused("listen", &error))?;
@@ -137,6 +138,12 @@ impl Control {
     /// Connects to this rank's neighbours, and waits until that has succeeded or failed.
     pub fn connect(&self, reactor: &Reactor) -> Result<(), Fault> {
         self.ask(reactor, Command::Connect)
+    }
+
+    /// Goes on relaying until no connection runs through this rank and, with `for_neighbours`, until
+    /// they have all finished too; but not past `deadline`. Returns how many connections are left.
+    pub fn linger(&self, reactor: &Reactor, deadline: Instant, for_neighbours: bool) -> usize {
+        self.ask(reactor, |done| Command::Linger(Linger { deadline, for_neighbours, done }))
     }
 
     /// Says goodbye, and waits at most `patience` for the neighbours to have heard it.
@@ -155,7 +162,8 @@ impl Control {
     }
 }
 
-/// The ranks that `rank` keeps control connections to: those a power of two away, either way round.
+/// The ranks a power of two away from `rank`, either way round. Where all ranks reach each other,
+/// these are its control neighbours.
 pub fn neighbours(rank: u32, size: u32) -> Vec<u32> {
     let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&distance| distance <= size / 2);
     let mut ranks: Vec<_> =

@@ -1,21 +1,23 @@
-//! Getting exactly one connection between two ranks for one purpose, from whichever end works.
+//! Getting exactly one connection between two ranks for one purpose, by whatever way works.
 //!
 //! Either rank may dial, and both may. The lower rank keeps the first connection that is proven,
 //! says so with one byte, and closes the others; the higher waits for that byte. A rank whose own
-//! dials are slow or fail asks the other, over the control plane, to dial too.
+//! dials are slow or fail asks the other, over the control plane, to dial too. A pair that the
+//! survey found no path for goes through relays at once, and any other does when both have failed.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::relay;
 use super::service::Happening;
 use super::watch::{Contents, Watch};
-use crate::dial::{Hello, Identity, Patience, Proven, Purpose};
+use crate::dial::{Hello, Identity, Miss, Patience, Proven, Purpose};
 use crate::gate::Arrival;
 use crate::reactor::Task;
 use crate::{Fault, FaultKind, text};
@@ -28,34 +30,64 @@ const CALL_ME_AFTER: Duration = Duration::from_millis(300);
 const CALL_BACK_PATIENCE: Duration = Duration::from_secs(12);
 /// The most proven connections that may be waiting for their proof or to be kept.
 const MAX_UNDECIDED: usize = 4096;
+/// The most connections that may run through one rank.
+const MAX_CIRCUITS: usize = 4096;
+/// How many of a rank's failed tries an error lists.
+const MAX_MISSES: usize = 8;
 const KEEP: u8 = 1;
 
 pub(super) struct Pairing {
-    identity: Arc<Identity>,
-    patience: Patience,
-    happenings: mpsc::Sender<Happening>,
+    context: Context,
     pairs: FxHashMap<(u32, Purpose), Pair>,
+    /// Who wants the hops that this rank has asked for.
+    hops: FxHashMap<(u32, Purpose), HopReply>,
     undecided: JoinSet<()>,
+    /// Hops that other ranks have asked for.
+    relaying: JoinSet<()>,
+    circuits: usize,
+}
+
+/// What the tasks of [`Pairing`] share.
+#[derive(Clone)]
+pub(super) struct Context {
+    pub(super) identity: Arc<Identity>,
+    pub(super) patience: Patience,
+    happenings: mpsc::Sender<Happening>,
 }
 
 enum Pair {
-    Dialling { _task: Task, ours: Option<Vec<String>>, theirs: Option<Vec<String>> },
+    Dialling(Attempt),
     Decided,
 }
 
-/// What the tasks of [`Pairing`] report to it.
+struct Attempt {
+    _task: Task,
+    /// What failed from each end, once everything has.
+    ours: Option<Vec<String>>,
+    theirs: Option<Vec<String>>,
+    /// What failed before this attempt, which is then the detour.
+    earlier: Option<Fault>,
+    /// Whether a closed port is enough to give up on.
+    hasty: bool,
+}
+
+type HopReply = oneshot::Sender<Result<Proven, Fault>>;
+
+/// What those tasks report.
 pub(super) enum Step {
     Proven(Proven),
     Kept(Proven),
     Slow(u32, Purpose),
-    Missed(u32, Purpose, Vec<String>),
+    Missed { peer: u32, purpose: Purpose, misses: Vec<String>, refused: bool },
     Expired(u32, Purpose),
+    WantHop(u32, Purpose, HopReply),
+    HopServed,
 }
 
-/// How a pairing ended.
+/// How a pairing with this rank ended.
 pub(super) enum Paired {
-    Yes(Proven),
-    No(u32, Purpose, Fault),
+    Control(u32, Result<Proven, Fault>),
+    Link(u32, Result<Proven, Fault>),
 }
 
 impl Pairing {
@@ -65,56 +97,40 @@ impl Pairing {
         happenings: mpsc::Sender<Happening>,
     ) -> Self {
         // A rank that accepts but does not answer is paused, and it is for the watch to give it up.
-        let slow = dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_PATIENCE));
-        let patience = Patience { connect: CONNECT_PATIENCE, handshake: slow, proof: slow };
+        let handshake =
+            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_PATIENCE));
+        let patience = Patience { connect: CONNECT_PATIENCE, handshake };
         Self {
-            identity,
-            patience,
-            happenings,
+            context: Context { identity, patience, happenings },
             pairs: FxHashMap::default(),
+            hops: FxHashMap::default(),
             undecided: JoinSet::new(),
+            relaying: JoinSet::new(),
+            circuits: 0,
         }
+    }
+
+    /// How many connections run through this rank.
+    pub(super) fn circuits(&self) -> usize {
+        self.circuits
     }
 
     /// Starts dialling after `delay`, unless this pair is already being made or has been.
     pub(super) fn start(&mut self, peer: u32, purpose: Purpose, delay: Duration) {
-        let (identity, patience) = (Arc::clone(&self.identity), self.patience);
-        let happenings = self.happenings.clone();
-        let dial = async move {
-            let report = async |step| drop(happenings.send(Happening::Pairing(step)).await);
-            if !delay.is_zero() {
-                sleep(delay).await;
-            }
-            let candidates = identity.candidates(peer);
-            let mut race = std::pin::pin!(identity.race(peer, purpose, &candidates, patience));
-            let (proven, misses) = match timeout(CALL_ME_AFTER, &mut race).await {
-                Ok(outcome) => outcome,
-                Err(_) => {
-                    report(Step::Slow(peer, purpose)).await;
-                    race.await
-                }
-            };
-            let wait = match proven {
-                Some(proven) => {
-                    for miss in misses.iter().filter(|_| purpose == Purpose::Link) {
-                        identity.log.info(format_args!("no path to rank {peer} over {miss}"));
-                    }
-                    report(Step::Proven(proven)).await;
-                    patience.handshake
-                }
-                None => {
-                    report(Step::Missed(peer, purpose, misses)).await;
-                    CALL_BACK_PATIENCE
-                }
-            };
-            sleep(wait).await;
-            report(Step::Expired(peer, purpose)).await;
-        };
-        self.pairs.entry((peer, purpose)).or_insert_with(|| Pair::Dialling {
-            _task: Task::spawn(dial),
-            ours: None,
-            theirs: None,
-        });
+        if !self.pairs.contains_key(&(peer, purpose)) {
+            let Identity { me, roster, topology, .. } = &*self.context.identity;
+            let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
+            let relays = topology.map(|topology| topology.relays(*me, peer, roster));
+            self.attempt(peer, purpose, delay, relays.unwrap_or_default(), None);
+        }
+    }
+
+    /// Starts a control connection to a rank that may well have left.
+    pub(super) fn mend(&mut self, peer: u32) {
+        self.start(peer, Purpose::Control, Duration::ZERO);
+        if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, Purpose::Control)) {
+            attempt.hasty = true;
+        }
     }
 
     /// Stops dialling a rank that is gone.
@@ -122,11 +138,12 @@ impl Pairing {
         for (_, pair) in self.pairs.iter_mut().filter(|((rank, _), _)| *rank == peer) {
             *pair = Pair::Decided;
         }
+        self.hops.retain(|(rank, _), _| *rank != peer);
     }
 
     /// Answers a rank that has dialled us.
     pub(super) fn answer(&mut self, arrival: Arrival<Hello>) {
-        let identity = Arc::clone(&self.identity);
+        let identity = Arc::clone(&self.context.identity);
         self.await_step(async move { identity.answer(arrival).await.map(Step::Proven) });
     }
 
@@ -139,21 +156,16 @@ impl Pairing {
         match contents {
             Contents::CallMe(purpose) => {
                 self.start(from, purpose, Duration::ZERO);
-                if let Some(Pair::Dialling { ours: Some(misses), .. }) =
-                    self.pairs.get(&(from, purpose))
-                {
-                    watch.write(from, Contents::CannotCall(purpose, misses.clone()));
-                }
+                let misses = self.dialling(from, purpose)?.ours.clone()?;
+                watch.write(from, Contents::CannotCall(purpose, misses));
                 None
             }
             Contents::CannotCall(purpose, misses) => {
-                let Pair::Dialling { ours, theirs, .. } = self.pairs.get_mut(&(from, purpose))?
-                else {
-                    return None;
-                };
-                *theirs =
-                    Some(misses.iter().take(64).map(|miss| text::printable(miss, 256)).collect());
-                ours.is_some().then(|| self.give_up(from, purpose))?
+                let attempt =
+                    self.dialling(from, purpose).filter(|attempt| attempt.earlier.is_none())?;
+                let misses = misses.iter().take(MAX_MISSES).map(|miss| text::printable(miss, 512));
+                attempt.theirs = Some(misses.collect());
+                attempt.ours.is_some().then(|| self.give_up(from, purpose))?
             }
             Contents::Notice(_) => None,
         }
@@ -164,35 +176,62 @@ impl Pairing {
             Step::Proven(proven) => self.decide(proven),
             Step::Kept(proven) => {
                 self.pairs.insert((proven.peer, proven.purpose), Pair::Decided);
-                return Some(Paired::Yes(proven));
+                return self.deliver(proven.peer, proven.purpose, Ok(proven));
             }
             Step::Slow(peer, purpose) => watch.write(peer, Contents::CallMe(purpose)),
-            Step::Missed(peer, purpose, misses) => {
-                let Pair::Dialling { ours, theirs, .. } = self.pairs.get_mut(&(peer, purpose))?
-                else {
-                    return None;
-                };
+            Step::Missed { peer, purpose, misses, refused } => {
+                let attempt = self.dialling(peer, purpose)?;
+                attempt.ours = Some(misses.clone());
+                if attempt.earlier.is_some() || (attempt.hasty && refused) {
+                    return self.give_up(peer, purpose);
+                }
                 watch.inquire(peer);
                 watch.write(peer, Contents::CallMe(purpose));
-                watch.write(peer, Contents::CannotCall(purpose, misses.clone()));
-                *ours = Some(misses);
-                return theirs.is_some().then(|| self.give_up(peer, purpose))?;
+                watch.write(peer, Contents::CannotCall(purpose, misses));
+                return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
             }
             Step::Expired(peer, purpose) => return self.give_up(peer, purpose),
+            Step::WantHop(peer, purpose, reply) if !watch.is_gone(peer) => {
+                self.hops.insert((peer, purpose), reply);
+                self.start(peer, purpose, Duration::ZERO);
+            }
+            Step::WantHop(..) => {}
+            Step::HopServed => self.circuits -= 1,
         }
         None
     }
 
+    fn dialling(&mut self, peer: u32, purpose: Purpose) -> Option<&mut Attempt> {
+        match self.pairs.get_mut(&(peer, purpose))? {
+            Pair::Dialling(attempt) => Some(attempt),
+            Pair::Decided => None,
+        }
+    }
+
+    fn attempt(
+        &mut self,
+        peer: u32,
+        purpose: Purpose,
+        delay: Duration,
+        relays: Vec<u32>,
+        earlier: Option<Fault>,
+    ) {
+        let task = Task::spawn(self.context.clone().dial(peer, purpose, delay, relays));
+        let attempt = Attempt { _task: task, ours: None, theirs: None, earlier, hasty: false };
+        self.pairs.insert((peer, purpose), Pair::Dialling(attempt));
+    }
+
     fn decide(&mut self, mut proven: Proven) {
-        if self.identity.me > proven.peer {
+        let key = (proven.peer, proven.purpose);
+        if proven.purpose == Purpose::Probe {
+            return;
+        }
+        if self.context.identity.me > proven.peer {
             self.await_step(async move {
                 let kept = proven.connection.read_u8().await.ok()? == KEEP;
                 kept.then_some(Step::Kept(proven))
             });
-        } else if !matches!(
-            self.pairs.insert((proven.peer, proven.purpose), Pair::Decided),
-            Some(Pair::Decided)
-        ) {
+        } else if !matches!(self.pairs.insert(key, Pair::Decided), Some(Pair::Decided)) {
             self.await_step(async move {
                 // If this fails, the connection's user finds it broken.
                 let _ = proven.connection.write_u8(KEEP).await;
@@ -203,34 +242,114 @@ impl Pairing {
 
     fn await_step(&mut self, work: impl Future<Output = Option<Step>> + Send + 'static) {
         while self.undecided.try_join_next().is_some() {}
-        let (happenings, patience) = (self.happenings.clone(), self.patience.handshake);
+        let context = self.context.clone();
         if self.undecided.len() < MAX_UNDECIDED {
             self.undecided.spawn(async move {
-                if let Ok(Some(step)) = timeout(patience, work).await {
-                    let _ = happenings.send(Happening::Pairing(step)).await;
+                if let Ok(Some(step)) = timeout(context.patience.handshake, work).await {
+                    context.report(step).await;
                 }
             });
         }
     }
 
+    fn deliver(
+        &mut self,
+        peer: u32,
+        purpose: Purpose,
+        outcome: Result<Proven, Fault>,
+    ) -> Option<Paired> {
+        match (purpose, self.hops.remove(&(peer, purpose)), outcome) {
+            (Purpose::Control, _, outcome) => return Some(Paired::Control(peer, outcome)),
+            (Purpose::Link, _, outcome) => return Some(Paired::Link(peer, outcome)),
+            (_, Some(reply), outcome) => drop(reply.send(outcome)),
+            (Purpose::Hop(_), None, Ok(hop)) if self.circuits < MAX_CIRCUITS => {
+                while self.relaying.try_join_next().is_some() {}
+                self.circuits += 1;
+                let context = self.context.clone();
+                self.relaying.spawn(async move {
+                    relay::serve(&context, hop).await;
+                    context.report(Step::HopServed).await;
+                });
+            }
+            _ => {}
+        }
+        None
+    }
+
     fn give_up(&mut self, peer: u32, purpose: Purpose) -> Option<Paired> {
-        let Pair::Dialling { ours, theirs, .. } =
-            self.pairs.insert((peer, purpose), Pair::Decided)?
-        else {
+        let Pair::Dialling(attempt) = self.pairs.insert((peer, purpose), Pair::Decided)? else {
             return None;
         };
-        let Identity { me, roster, .. } = &*self.identity;
+        let Identity { me, roster, topology, log, .. } = &*self.context.identity;
         let text = format!("there is no path from {} to {}", roster.name(*me), roster.name(peer));
-        let mut fault = Fault::new(FaultKind::Network, text).blaming(peer);
-        for (rank, misses) in [(*me, ours), (peer, theirs)] {
-            for miss in misses.iter().flatten().take(8) {
+        let is_detour = attempt.earlier.is_some();
+        let mut fault =
+            attempt.earlier.unwrap_or(Fault::new(FaultKind::Network, text).blaming(peer));
+        for (rank, misses) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
+            for miss in misses.iter().flatten() {
                 fault = fault.note(format_args!("rank {rank} tried {miss}"));
             }
         }
-        Some(Paired::No(
-            peer,
-            purpose,
-            fault.note("check that the rank is running, and the firewalls"),
-        ))
+        // A peer that has answered is alive, so another rank may be able to reach it.
+        let may_detour =
+            attempt.theirs.is_some() && !is_detour && !matches!(purpose, Purpose::Hop(_));
+        if let Some(relay) =
+            topology.get().filter(|_| may_detour).and_then(|t| t.detour(*me, peer, roster))
+        {
+            log.warn(format_args!("{fault}\n  going through {} instead", roster.name(relay)));
+            self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
+            return None;
+        }
+        let advice =
+            "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS";
+        self.deliver(peer, purpose, Err(fault.note(advice)))
+    }
+}
+
+impl Context {
+    pub(super) async fn report(&self, step: Step) {
+        let _ = self.happenings.send(Happening::Pairing(step)).await;
+    }
+
+    /// One end's attempt. It is dropped when the pair is decided.
+    async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        let outcome = if relays.is_empty() {
+            self.race(peer, purpose).await
+        } else {
+            relay::dial(&self, peer, purpose, &relays).await.map_err(|miss| (vec![miss], false))
+        };
+        let (step, wait) = match outcome {
+            Ok(proven) => (Step::Proven(proven), self.patience.handshake),
+            Err((misses, refused)) => {
+                (Step::Missed { peer, purpose, misses, refused }, CALL_BACK_PATIENCE)
+            }
+        };
+        self.report(step).await;
+        sleep(wait).await;
+        self.report(Step::Expired(peer, purpose)).await;
+    }
+
+    /// On failure, returns what was tried and whether any port was closed.
+    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, (Vec<String>, bool)> {
+        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.patience));
+        let outcome = match timeout(CALL_ME_AFTER, &mut race).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                self.report(Step::Slow(peer, purpose)).await;
+                race.await
+            }
+        };
+        outcome.map_err(|misses| {
+            let endpoints = self.identity.endpoints();
+            let lines =
+                misses.iter().map(|(way, miss)| format!("{}: {miss}", way.describe(endpoints)));
+            (
+                lines.take(MAX_MISSES).collect(),
+                misses.iter().any(|(_, miss)| *miss == Miss::Refused),
+            )
+        })
     }
 }

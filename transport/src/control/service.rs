@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::pairing::{Paired, Pairing, Step};
-use super::{Event, Message, Output, Request, Watch, neighbour, neighbours};
+use super::{Event, Message, Output, Request, Watch, neighbour};
 use crate::dial::{Hello, Identity, Proven, Purpose};
 use crate::gate::Gate;
 use crate::link::TcpWire;
@@ -30,7 +30,15 @@ type Verdict = oneshot::Sender<Result<(), Fault>>;
 pub(super) enum Command {
     Request(Request),
     Connect(Verdict),
+    Linger(Linger),
     Leave(Duration, oneshot::Sender<()>),
+}
+
+#[derive(Debug)]
+pub(super) struct Linger {
+    pub(super) deadline: std::time::Instant,
+    pub(super) for_neighbours: bool,
+    pub(super) done: oneshot::Sender<usize>,
 }
 
 /// What the service's own tasks report.
@@ -50,6 +58,7 @@ pub(super) struct Service {
     connections: FxHashMap<u32, ControlConnection>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, Verdict)>,
+    lingering: Option<Linger>,
     leaving: Option<(Instant, oneshot::Sender<()>)>,
 }
 
@@ -79,6 +88,7 @@ impl Service {
             happenings,
             connections: FxHashMap::default(),
             connecting: None,
+            lingering: None,
             leaving: None,
         })
     }
@@ -86,7 +96,11 @@ impl Service {
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
             let tick = Instant::from_std(self.watch.next_tick());
-            let wake = self.leaving.as_ref().map_or(tick, |(deadline, _)| tick.min(*deadline));
+            let deadlines = [
+                self.lingering.as_ref().map(|l| l.deadline.into()),
+                self.leaving.as_ref().map(|l| l.0),
+            ];
+            let wake = deadlines.into_iter().flatten().fold(tick, Instant::min);
             tokio::select! {
                 arrival = self.gate.next() => self.pairing.answer(arrival),
                 Some(command) = commands.recv() => self.command(command),
@@ -96,14 +110,27 @@ impl Service {
             while let Some(output) = self.watch.output() {
                 self.output(output);
             }
-            if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
-                let _ = done.send(Ok(()));
-            }
-            let heard = self.connections.values().all(|connection| connection.lost);
-            if let Some((_, done)) = self.leaving.take_if(|(by, _)| heard || *by <= Instant::now())
-            {
-                let _ = done.send(());
-            }
+            self.answer_waiters();
+        }
+    }
+
+    fn answer_waiters(&mut self) {
+        let now = Instant::now();
+        if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
+            self.watch.started();
+            let _ = done.send(Ok(()));
+        }
+        let circuits = self.pairing.circuits();
+        let over = |linger: &mut Linger| {
+            let needed = circuits > 0 || (linger.for_neighbours && !self.watch.is_last());
+            !needed || linger.deadline <= now.into_std()
+        };
+        if let Some(linger) = self.lingering.take_if(over) {
+            let _ = linger.done.send(circuits);
+        }
+        let heard = || self.connections.values().all(|connection| connection.lost);
+        if let Some((_, done)) = self.leaving.take_if(|(by, _)| heard() || *by <= now) {
+            let _ = done.send(());
         }
     }
 
@@ -116,8 +143,10 @@ impl Service {
                 }
             }
             Command::Connect(done) => {
-                let me = self.identity.me;
-                let mut missing = BTreeSet::from_iter(neighbours(me, self.identity.roster.size()));
+                let Identity { me, roster, topology, .. } = &*self.identity;
+                let me = *me;
+                let mut missing =
+                    topology.get().map(|t| t.neighbours(me, roster)).unwrap_or_default();
                 missing.retain(|peer| {
                     !self.connections.contains_key(peer) && !self.watch.is_gone(*peer)
                 });
@@ -126,6 +155,12 @@ impl Service {
                     self.pairing.start(peer, Purpose::Control, delay);
                 }
                 self.connecting = Some((missing, done));
+            }
+            Command::Linger(linger) => {
+                if linger.for_neighbours || self.pairing.circuits() > 0 {
+                    self.watch.linger();
+                }
+                self.lingering = Some(linger);
             }
             Command::Leave(patience, done) => {
                 self.watch.leave();
@@ -161,6 +196,7 @@ impl Service {
                     connection.outbox = None;
                 }
             }
+            Output::Connect(peer) => self.pairing.mend(peer),
             Output::Letter(from, letter) => {
                 let paired = self.pairing.letter(from, letter.0, &mut self.watch);
                 self.paired(paired);
@@ -181,7 +217,7 @@ impl Service {
 
     fn paired(&mut self, paired: Option<Paired>) {
         match paired {
-            Some(Paired::Yes(Proven { peer, purpose: Purpose::Control, connection, path })) => {
+            Some(Paired::Control(_, Ok(Proven { peer, connection, path, relayed, .. }))) => {
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
                 let serve = neighbour::serve(peer, connection, queued, self.happenings.0.clone());
                 let connection = ControlConnection {
@@ -190,24 +226,35 @@ impl Service {
                     _task: Task::spawn(serve),
                 };
                 self.connections.insert(peer, connection);
-                self.watch.connected(peer, path, Instant::now().into_std());
+                self.watch.connected(peer, path, relayed, Instant::now().into_std());
                 self.no_longer_missing(peer);
             }
-            Some(Paired::Yes(Proven { peer, purpose: Purpose::Link, connection, path })) => {
-                self.identity.log.info(format_args!("link to rank {peer} over {path}"));
-                (self.report)(match TcpWire::new(connection, path) {
-                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire) },
-                    Err(error) => {
-                        Event::Unreachable { peer, fault: sys::refused("make a link", &error) }
-                    }
-                });
+            Some(Paired::Control(peer, Err(fault))) => {
+                self.fail_start_up(&fault);
+                self.watch.unreachable(peer);
             }
-            Some(Paired::No(_, Purpose::Control, fault)) => self.fail_start_up(&fault),
-            Some(Paired::No(peer, Purpose::Link, fault)) => {
-                (self.report)(Event::Unreachable { peer, fault });
+            Some(Paired::Link(peer, outcome)) => {
+                (self.report)(match outcome.and_then(|proven| self.wire(proven)) {
+                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire) },
+                    Err(fault) => Event::Unreachable { peer, fault },
+                });
             }
             None => {}
         }
+    }
+
+    fn wire(
+        &self,
+        Proven { peer, connection, path, relayed, .. }: Proven,
+    ) -> Result<TcpWire, Fault> {
+        let losers = if relayed {
+            Vec::new()
+        } else {
+            self.identity.passed_over(peer, connection.local.ip())
+        };
+        let losers: String = losers.iter().map(|reason| format!("; {reason}")).collect();
+        self.identity.log.info(format_args!("link to rank {peer} over {path}{losers}"));
+        TcpWire::new(connection, path).map_err(|error| sys::refused("make a link", &error))
     }
 
     fn no_longer_missing(&mut self, peer: u32) {

@@ -6,6 +6,8 @@
 //!   flooded when a rank that finds the leaver's port closed inquires.
 //! - A message for one rank goes to the neighbour nearest to it round the circle of ranks. Where no
 //!   neighbour is nearer, it is flooded.
+//! - Each rank stays connected to the next one round the circle that is still there, so the rest
+//!   hold together however many leave.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -33,6 +35,9 @@ pub struct Watch {
     topic_order: VecDeque<u64>,
     /// How many floods this rank has started.
     floods: u64,
+    /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
+    unreachable: Option<FxHashSet<u32>>,
+    lingering: bool,
     next_beat: Instant,
     outputs: VecDeque<Output>,
 }
@@ -41,6 +46,9 @@ pub struct Watch {
 struct Neighbour {
     heard: Instant,
     path: String,
+    /// A relayed connection's end may be the relay's, and so says nothing of the neighbour.
+    relayed: bool,
+    lingering: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,9 +64,19 @@ pub struct Message(Said);
 #[derive(Clone, Debug, Encode, Decode)]
 enum Said {
     Heartbeat,
+    /// The sender is done, and stays only to relay for those who are not.
+    Lingering,
     Goodbye,
-    Flood { topic: u64, from: u32, news: News },
-    Routed { from: u32, to: u32, letter: Letter },
+    Flood {
+        topic: u64,
+        from: u32,
+        news: News,
+    },
+    Routed {
+        from: u32,
+        to: u32,
+        letter: Letter,
+    },
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -101,6 +119,8 @@ pub enum Output {
     Send(u32, Message),
     /// Close the connection to a neighbour, once what was sent to it has been written.
     Close(u32),
+    /// Make a control connection to this rank.
+    Connect(u32),
     /// Tell the engine.
     Event(Event),
     /// Act on a letter about connections, from this rank.
@@ -120,6 +140,8 @@ impl Watch {
             topics: FxHashSet::default(),
             topic_order: VecDeque::new(),
             floods: 0,
+            unreachable: None,
+            lingering: false,
             outputs: VecDeque::new(),
         }
     }
@@ -135,8 +157,11 @@ impl Watch {
     }
 
     /// A control connection to `peer` is up.
-    pub fn connected(&mut self, peer: u32, path: String, now: Instant) {
-        self.neighbours.insert(peer, Neighbour { heard: now, path });
+    pub fn connected(&mut self, peer: u32, path: String, relayed: bool, now: Instant) {
+        self.neighbours.insert(peer, Neighbour { heard: now, path, relayed, lingering: false });
+        if self.lingering {
+            self.send(peer, Said::Lingering);
+        }
         if self.fates.get(&self.me) == Some(&Fate::Left) {
             self.send(peer, Said::Goodbye);
         }
@@ -147,7 +172,10 @@ impl Watch {
 
     /// The control connection to `peer` has ended.
     pub fn disconnected(&mut self, peer: u32) {
-        if let Some(Neighbour { path, .. }) = self.neighbours.remove(&peer) {
+        let Some(Neighbour { path, relayed, .. }) = self.neighbours.remove(&peer) else { return };
+        if relayed {
+            self.unreachable(peer);
+        } else {
             let text = format!("{} died, or exited without closing", self.roster.name(peer));
             let fault = Fault::new(FaultKind::RankLost, text)
                 .note(format_args!("its connection to rank {} ended, over {path}", self.me))
@@ -164,6 +192,7 @@ impl Watch {
         neighbour.heard = now;
         let size = self.roster.size();
         match said {
+            Said::Lingering => neighbour.lingering = true,
             Said::Goodbye => self.left(peer),
             Said::Flood { topic, from, news } if from < size => {
                 self.flood(topic, from, news, Some(peer))
@@ -194,6 +223,30 @@ impl Watch {
         }
     }
 
+    /// Start-up has made its connections. From now on the watch asks for those that it lacks.
+    pub fn started(&mut self) {
+        self.unreachable.get_or_insert_default();
+    }
+
+    /// No control connection to `peer` could be made.
+    pub fn unreachable(&mut self, peer: u32) {
+        if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
+            self.mend();
+        }
+    }
+
+    /// Tells the neighbours that this rank is waiting only for them to finish.
+    pub fn linger(&mut self) {
+        self.lingering = true;
+        let said = |&peer| Output::Send(peer, Message(Said::Lingering));
+        self.outputs.extend(self.neighbours.keys().map(said));
+    }
+
+    /// Whether every neighbour has finished.
+    pub fn is_last(&self) -> bool {
+        self.neighbours.values().all(|neighbour| neighbour.lingering)
+    }
+
     /// Says goodbye to every neighbour.
     pub fn leave(&mut self) {
         self.fates.entry(self.me).or_insert(Fate::Left);
@@ -218,6 +271,8 @@ impl Watch {
             neighbour.heard = (neighbour.heard + overslept).min(now);
             self.outputs.push_back(Output::Send(peer, Message(Said::Heartbeat)));
             if let Some(limit) = self.dead_after {
+                // If the silence is a relay's, its own neighbours should be the first to say so.
+                let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
                 match limit.checked_sub(now - neighbour.heard).filter(|left| !left.is_zero()) {
                     Some(left) => self.next_beat = now + left.min(self.next_beat - now),
                     None => silent.push((peer, limit, neighbour.path.clone())),
@@ -232,11 +287,23 @@ impl Watch {
                 .note("if it is paused in a debugger, set RINGWAY_DEAD_AFTER=none");
             self.declare_dead(peer, fault);
         }
+        // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
+        self.mend();
     }
 
     /// Sends a letter to `to`.
     pub(super) fn write(&mut self, to: u32, contents: Contents) {
         self.route(self.me, to, Letter(contents));
+    }
+
+    fn mend(&mut self) {
+        let Some(unreachable) = &self.unreachable else { return };
+        let size = self.roster.size();
+        let mut others = (1..size).map(|distance| (self.me + distance) % size);
+        let next = others.find(|rank| !self.is_gone(*rank) && !unreachable.contains(rank));
+        let active = !self.is_gone(self.me) && !self.lingering;
+        let missing = next.filter(|next| active && !self.neighbours.contains_key(next));
+        self.outputs.extend(missing.map(Output::Connect));
     }
 
     fn declare_dead(&mut self, rank: u32, fault: Fault) {

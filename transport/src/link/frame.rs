@@ -3,7 +3,7 @@
 use bincode::{Decode, Encode};
 use bytemuck::{Pod, Zeroable};
 
-/// The length of a header on the wire.
+/// The length of a header on the wire. It keeps payloads as aligned as the vectors that reduce them.
 pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest payload. It bounds how long one group can keep a wire from another, and how much a
 /// failed call must copy to finish a half-written frame.
@@ -13,9 +13,9 @@ pub const MAX_PAYLOAD_BYTES: usize = 512 << 10;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable, Encode, Decode)]
 pub struct GroupId {
-    /// A digest of the list of members.
+    /// A digest of the set of members.
     pub family: u64,
-    /// How many groups with that list came before.
+    /// How many groups of that set came before.
     pub generation: u64,
 }
 
@@ -74,9 +74,7 @@ pub struct Header {
     /// The sender has opened every window before this one, and can take their messages.
     pub grant: Position,
     /// The call as the sender made it.
-    pub signature: [u64; 3],
-    /// Keeps payloads as aligned as the vectors that reduce them.
-    padding: u64,
+    pub signature: [u64; 4],
 }
 
 impl Header {

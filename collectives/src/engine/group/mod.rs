@@ -41,6 +41,8 @@ pub(super) struct Group<M> {
     key: usize,
     /// `None` until this rank makes the group. Peers that were quicker may already be sending.
     seat: Option<Seat>,
+    /// A digest of the list of members, whose order `id` does not depend on.
+    order: u64,
     budget: Budget,
     pub(super) failure: Option<Fault>,
 
@@ -114,6 +116,7 @@ impl<M: Memory> Group<M> {
             id,
             key,
             seat: None,
+            order: 0,
             budget: Budget::LARGEST,
             failure: None,
             made: 0,
@@ -139,6 +142,7 @@ impl<M: Memory> Group<M> {
         shared: &Shared<M>,
     ) {
         self.budget = Budget::new(members.len(), shared.tuning.segment_bytes);
+        self.order = ringway_transport::digest(bytemuck::cast_slice(&members));
         self.history.reserve(HISTORY);
         let plans = FxHashMap::default();
         self.seat = Some(Seat { members, rank, shape, plans, last: None });
@@ -160,7 +164,7 @@ impl<M: Memory> Group<M> {
         ticket: Ticket,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let signature = call.signature();
+        let signature = call.signature(self.order);
         let number = self.record(signature);
         if let Some(failure) = &self.failure {
             shared.file(ticket, Outcome { number, result: Err(failure.clone()), memory });

@@ -33,6 +33,15 @@ impl<M: Memory> Group<M> {
             let fault = Fault::new(FaultKind::Mismatch, text).blaming(shared.me);
             return Err(fault.note(format_args!("{} called {theirs}", shared.roster.name(peer))));
         }
+        if ours.differs_in_order(&theirs) {
+            let text = format!(
+                "{me} and {} listed the members of the subgroup in different orders",
+                shared.roster.name(peer)
+            );
+            return Err(
+                Fault::new(FaultKind::Mismatch, text).note("all members must pass the same list")
+            );
+        }
         let mut sides = [(shared.me, *ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
         let text =

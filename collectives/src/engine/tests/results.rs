@@ -43,7 +43,7 @@ proptest! {
 
 #[test]
 fn a_fast_sender_is_held_back_and_blocks_no_other_group() {
-    let mut sim = Simulator::new(1, 2, tiny(None), 5000);
+    let mut sim = Simulator::new(1, 3, tiny(None), 5000);
     let stalled = sim.open(0, &[0, 1]);
     let sent: Vec<_> =
         (0..500).map(|salt| start(&mut sim, 0, stalled, broadcast(4, 0), salt)).collect();
@@ -51,10 +51,10 @@ fn a_fast_sender_is_held_back_and_blocks_no_other_group() {
     let ended = sent.iter().filter(|&&ticket| sim.rank(0).engine.has_ended(ticket)).count();
     assert_eq!(ended, 2, "the budget pays for two messages");
 
-    let other: Vec<_> = (0..2).map(|rank| sim.open(rank, &[1, 0])).collect();
+    let other: Vec<_> = (0..3).map(|rank| sim.open(rank, &[1, 0, 2])).collect();
     let tickets: Vec<_> =
-        (0..2).map(|rank| start(&mut sim, rank, other[rank as usize], sum(999), 0)).collect();
-    assert_eq!(sim.wait(1, tickets[1]).memory.output, expected(&sum(999), &[1, 0], 0));
+        (0..3).map(|rank| start(&mut sim, rank, other[rank as usize], sum(999), 0)).collect();
+    assert_eq!(sim.wait(1, tickets[1]).memory.output, expected(&sum(999), &[1, 0, 2], 0));
 
     // Rank 1 makes the first group only now, long after its frames began to arrive.
     let late = sim.open(1, &[0, 1]);

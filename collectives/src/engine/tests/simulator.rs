@@ -180,7 +180,7 @@ impl Simulator {
         let rank = |me| {
             let mut watch = Watch::new(me, Arc::clone(&roster), Some(DEAD_AFTER), now);
             for peer in control::neighbours(me, size) {
-                watch.connected(peer, "a simulated connection".into(), now);
+                watch.connected(peer, "a simulated connection".into(), false, now);
             }
             let engine = Engine::new(me, Arc::clone(&roster), tuning, Waker::noop().clone(), now);
             Some(Rank {
@@ -290,7 +290,7 @@ impl Simulator {
                 Output::Send(peer, message) => self.post(me, peer, Some(message)),
                 Output::Close(peer) => self.post(me, peer, None),
                 Output::Event(event) => self.rank(me).events.push_back(event),
-                Output::Letter(..) => unreachable!("simulated links need no letters"),
+                Output::Letter(..) | Output::Connect(_) => unreachable!("nothing is dialled here"),
             }
         }
         links.into_iter().for_each(|peer| self.link(me, peer));

@@ -1,5 +1,7 @@
 //! A group of ranks, and its collectives.
 
+mod subgroup;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -179,8 +181,10 @@ impl Group {
         self.run::<()>(Collective::Barrier, call, None, &mut [])
     }
 
-    /// Closes the group for every handle on it. It says goodbye, and waits up to 30 seconds for the
-    /// peers to confirm that they have all that was sent to them. It does not wait for them to close.
+    /// Closes the group for every handle on it. Its subgroups go on. Closing a rank's last group
+    /// says goodbye, and waits up to 30 seconds for the
+    /// peers to confirm that they have all that was sent to them. It does not wait for them to close,
+    /// unless this rank relays for them.
     ///
     /// # Errors
     ///
@@ -199,10 +203,18 @@ impl Group {
     }
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
-        let members: Arc<[u32]> = (0..node.roster.size()).collect();
-        let seat = node.driver.open(Arc::clone(&members), node.me, node.shape(&members))?;
-        let rank = node.me;
-        Ok(Self(Arc::new(Inner { node: Arc::new(node), seat, members, rank })))
+        let (members, rank) = ((0..node.roster.size()).collect(), node.me);
+        Self::open(Arc::new(node), None, members, rank)
+    }
+
+    fn open(
+        node: Arc<Node>,
+        parent: Option<&Seat>,
+        members: Arc<[u32]>,
+        rank: u32,
+    ) -> Result<Self, Fault> {
+        let seat = node.driver.open(parent, Arc::clone(&members), rank, node.shape(&members))?;
+        Ok(Self(Arc::new(Inner { node, seat, members, rank })))
     }
 
     /// The call on these buffers, or what is wrong with them.

@@ -1,0 +1,80 @@
+//! Groups within a group. They share its links, and need no thread, port or rendezvous.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ringway_transport::{Fault, FaultKind};
+
+use super::Group;
+use crate::{Error, Op, Result};
+
+impl Group {
+    /// The group of these ranks of this one, numbered in the order given.
+    ///
+    /// Only its members call this, all with the same list. It does not communicate, so it returns at
+    /// once. Groups may overlap, and each fails or is closed on its own: a subgroup outlives its
+    /// parent, and one without a dead rank can be made and used after the parent has failed. Members
+    /// that make several groups of the same ranks must make them in the same order.
+    ///
+    /// # Errors
+    ///
+    /// If the list repeats a rank, has one outside this group, or lacks the caller's.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// if world.rank() % 2 == 0 {
+    ///     let ranks: Vec<usize> = (0..world.size()).step_by(2).collect();
+    ///     let evens = world.subgroup(&ranks)?;
+    ///     assert_eq!(evens.rank(), world.rank() / 2);
+    ///     evens.barrier()?;
+    /// }
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        let inner = &self.0;
+        let opened = inner.check_process().and_then(|()| {
+            let rank = self
+                .place_in(ranks)
+                .map_err(|why| Fault::new(FaultKind::Argument, why).blaming(inner.node.me))?;
+            let members = ranks.iter().map(|&rank| inner.members[rank]).collect();
+            Self::open(Arc::clone(&inner.node), Some(&inner.seat), members, rank)
+        });
+        opened.map_err(|fault| Error::new("subgroup", fault))
+    }
+
+    /// Divides the group. Ranks that give the same `color` form a [`subgroup`](Self::subgroup), in
+    /// order of `key` and then of rank. Every rank must call it; errors show it as the allreduce that
+    /// it is.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let stage = world.split(world.rank() / 4, 0)?; // ranks 0-3, 4-7, ...
+    /// assert_eq!(stage.rank(), world.rank() % 4);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let mut wishes = vec![[0; 2]; self.size()];
+        wishes[self.rank()] = [color, key];
+        self.all_reduce(wishes.as_flattened_mut(), Op::Or)?;
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
+        ranks.sort_by_key(|&rank| wishes[rank][1]);
+        self.subgroup(&ranks)
+    }
+
+    /// This rank's place in a list of members, or what is wrong with the list.
+    fn place_in(&self, ranks: &[usize]) -> Result<u32, String> {
+        let mut seen = HashSet::new();
+        for &rank in ranks {
+            if rank >= self.size() {
+                return Err(format!("rank {rank} is outside a group of {}", self.size()));
+            }
+            if !seen.insert(rank) {
+                return Err(format!("rank {rank} is listed twice"));
+            }
+        }
+        let place = ranks.iter().position(|&rank| rank == self.rank()).map(|place| place as u32);
+        place
+            .ok_or_else(|| format!("rank {} is not in the list; only members call it", self.rank()))
+    }
+}

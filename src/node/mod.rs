@@ -1,0 +1,107 @@
+//! One rank's share of a job: what all of its groups have in common, from start-up to goodbye.
+
+mod listen;
+mod start;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ringway_collectives::choice::{Shape, Tuning};
+use ringway_transport::control::Control;
+use ringway_transport::dial::Identity;
+use ringway_transport::reactor::Reactor;
+use ringway_transport::sys::fork::Epoch;
+use ringway_transport::{Fault, FaultKind, Log, Roster, text};
+
+use crate::driver::{Driver, Mailbox};
+use crate::settings::Settings;
+
+/// How long closing waits for the peers to acknowledge that they have all our data.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+/// The same after a failure, which may well be a peer that no longer answers. It is also how long
+/// the control plane's goodbye may take.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+/// What a card that reports no speed is taken to have.
+const ASSUMED_MBPS: u32 = 10_000;
+
+pub(crate) struct Node {
+    pub(crate) me: u32,
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) log: Log,
+    pub(crate) epoch: Epoch,
+    pub(crate) driver: Driver,
+    /// `None` in a job of one, and after leaving.
+    plane: Mutex<Option<Plane>>,
+}
+
+/// The control plane.
+struct Plane {
+    identity: Arc<Identity>,
+    control: Control,
+    reactor: Reactor,
+}
+
+impl Node {
+    fn new(
+        me: u32,
+        roster: Arc<Roster>,
+        settings: &Settings,
+        log: Log,
+        mailbox: Arc<Mailbox>,
+        plane: Option<Plane>,
+    ) -> Result<Self, Fault> {
+        let tuning = Tuning { algorithm: settings.algorithm.forced(), ..Tuning::default() };
+        let requests = plane.as_ref().map(|plane| plane.control.requests());
+        let driver = Driver::start(me, Arc::clone(&roster), tuning, mailbox, requests)?;
+        let (timeout, epoch) = (settings.timeout, Epoch::now());
+        Ok(Self { me, roster, timeout, log, epoch, driver, plane: Mutex::new(plane) })
+    }
+
+    /// What the cost model needs to know of a group of `members`.
+    pub(crate) fn shape(&self, members: &[u32]) -> Shape {
+        let crowding = members.iter().map(|&rank| self.roster.member(rank).ranks_per_core);
+        let hosts = || members.iter().map(|&rank| self.roster.host(rank));
+        let spread = hosts().any(|host| host.stack != self.roster.host(members[0]).stack);
+        let speeds = hosts().map(|host| host.endpoints.first().map_or(0, |best| best.mbps));
+        Shape {
+            ranks: members.len() as u32,
+            ranks_per_core: crowding.fold(1.0, f32::max).into(),
+            wire_mbps: spread
+                .then(|| speeds.filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS)),
+        }
+    }
+
+    /// Says goodbye, and lets go of every thread and socket. The data links go first, so that
+    /// whoever hears from the control plane that this rank has left already has all that it sent.
+    pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
+        let patience = if after_failure { BRIEF_PATIENCE } else { CLOSING_PATIENCE };
+        let deadline = Instant::now() + patience;
+        let unanswered = self.driver.leave(deadline);
+        if let Some(Plane { identity, control, reactor }) = self.plane.lock().take() {
+            // Links are made late, so a relay may yet be needed by a rank that is still in a call.
+            let relays =
+                identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
+            let cut = control.linger(&reactor, deadline, relays);
+            if cut > 0 && !after_failure {
+                self.log.warn(format_args!(
+                    "leaving after {}, though {cut} connections between other ranks run through this one",
+                    text::duration(patience)
+                ));
+            }
+            control.leave(&reactor, BRIEF_PATIENCE);
+            drop(control);
+        }
+        self.driver.stop();
+        let unanswered = unanswered?;
+        let Some(&first) = unanswered.first() else { return Ok(()) };
+        let who = match unanswered.len() {
+            1 => self.roster.name(first),
+            _ => text::ranks(unanswered),
+        };
+        let text =
+            format!("{who} did not confirm our last data within {}", text::duration(patience));
+        Err(Fault::new(FaultKind::Timeout, text).blaming(first))
+    }
+}
