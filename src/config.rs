@@ -1,6 +1,7 @@
 //! The builder of a group.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,9 @@ pub struct Config {
     rank_and_size: Option<(usize, usize)>,
     pub(crate) rendezvous: Option<String>,
     store: Option<Rendezvous>,
+    pub(crate) interfaces: Option<String>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) advertise: Option<String>,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) transports: Option<Vec<Transport>>,
     pub(crate) init_timeout: Option<Option<Duration>>,
@@ -101,6 +105,41 @@ impl Config {
     /// Has the ranks meet in a store of the program's own, instead of at a rendezvous address.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
         Self { store: Some(Rendezvous::Store(store)), rendezvous: None, ..self }
+    }
+
+    /// The cards that may carry data, as `RINGWAY_IFNAME`: a list of names, globs, addresses or
+    /// CIDRs, by preference, in which `^` excludes. At least one item must give this host a usable
+    /// address. The default is all cards, the fastest first.
+    ///
+    /// ```
+    /// let world = ringway::Group::builder().interfaces("ib*,10.13.0.0/16,^ib1").build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn interfaces(self, list: impl Into<String>) -> Self {
+        Self { interfaces: Some(list.into()), ..self }
+    }
+
+    /// The range that this rank's one listening port is taken from, as `RINGWAY_PORTS`. It needs a
+    /// port for each rank of a host. The default is any port.
+    ///
+    /// ```
+    /// let world = ringway::Group::builder().ports(40000..=40100).build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn ports(self, range: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(range), ..self }
+    }
+
+    /// Addresses that are forwarded to this rank's port, as `RINGWAY_ADVERTISE`: a list of up to
+    /// eight numeric `ADDRESS[:PORT]`s. The default port is the rank's own.
+    ///
+    /// ```
+    /// let config = ringway::Group::builder().ports(40000..=40000);
+    /// let world = config.advertise("192.0.2.7:31000").build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn advertise(self, addresses: impl Into<String>) -> Self {
+        Self { advertise: Some(addresses.into()), ..self }
     }
 
     /// As `RINGWAY_ALGO`. It must be the same on all ranks.

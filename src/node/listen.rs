@@ -1,11 +1,18 @@
 //! Choosing this rank's addresses, and opening its port on them.
 
-use ringway_transport::Fault;
-use ringway_transport::interface::{self, MAX_ENDPOINTS};
+use std::time::{Duration, Instant};
+
+use ringway_transport::interface::{self, Class, Policy, Selection, Unused};
 use ringway_transport::port::Port;
 use ringway_transport::roster::Profile;
+use ringway_transport::{Fault, FaultKind, sys};
 
 use crate::settings::Settings;
+
+/// The kernel takes up to two seconds to check a new IPv6 address, which a container that has just
+/// started may depend on.
+const TENTATIVE_PATIENCE: Duration = Duration::from_secs(3);
+const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
 /// Opens the port, which is never `avoid`, on loopback alone if the job stays there.
 pub(super) fn listen(
@@ -13,12 +20,38 @@ pub(super) fn listen(
     loopback_only: bool,
     avoid: Option<u16>,
 ) -> Result<(Port, Profile), Fault> {
-    let addresses = interface::discover()?;
-    let usable = addresses.iter().filter(|address| address.unused.is_none());
-    let limit = if loopback_only { 0 } else { MAX_ENDPOINTS };
-    let endpoints: Vec<_> = usable.map(|address| address.endpoint.clone()).take(limit).collect();
-    let port = Port::open(&endpoints, None, avoid)?;
-    let all = addresses.iter().map(|address| address.endpoint.ip);
-    let profile = Profile::here(&port, all, Vec::new(), settings.dead_after);
+    let selection = select(&settings.interfaces, loopback_only)?;
+    let host = sys::host_name();
+    selection.check(&host)?;
+    let endpoints = selection.endpoints();
+    let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
+    if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
+        let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
+        return Err(Fault::new(FaultKind::System, text).note("see `ringway interfaces`"));
+    }
+    let advertised =
+        if selection.loopback_only { Vec::new() } else { settings.advertised.at(port.number) };
+    let all = selection.addresses.iter().map(|address| address.endpoint.ip);
+    let profile = Profile::here(&port, all, advertised, settings.dead_after);
     Ok((port, profile))
+}
+
+/// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.
+fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
+    let deadline = Instant::now() + TENTATIVE_PATIENCE;
+    let worth = |selection: &Selection| {
+        selection.endpoints().iter().map(|endpoint| endpoint.class == Class::Plain).max()
+    };
+    loop {
+        let mut addresses = interface::discover()?;
+        let now = policy.select(addresses.clone(), loopback_only);
+        for address in &mut addresses {
+            address.unused.take_if(|why| *why == Unused::Tentative);
+        }
+        let soon = policy.select(addresses, loopback_only);
+        if worth(&soon) <= worth(&now) || Instant::now() >= deadline {
+            return Ok(now);
+        }
+        std::thread::sleep(TENTATIVE_POLL);
+    }
 }

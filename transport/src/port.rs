@@ -7,7 +7,9 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use crate::interface::Endpoint;
+use nix::libc;
+
+use crate::interface::{Class, Endpoint};
 use crate::socket::Bound;
 use crate::{Fault, FaultKind, sys};
 
@@ -26,16 +28,20 @@ pub struct Port {
 
 impl Port {
     /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An address
-    /// that is not ready, as a new IPv6 one is not, is left out.
+    /// that has gone since it was discovered, or whose card has, is left out.
     pub fn open(
         endpoints: &[Endpoint],
         range: Option<RangeInclusive<u16>>,
         avoid: Option<u16>,
     ) -> Result<Self, Fault> {
         let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_DRAWS], Iterator::collect);
+        let mut privileged = false;
         for number in numbers {
             match Self::open_at(endpoints, number, avoid) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) if number != 0 && error.kind() == io::ErrorKind::PermissionDenied => {
+                    privileged = true;
+                }
                 outcome => return outcome.map_err(|error| sys::refused("listen", &error)),
             }
         }
@@ -43,12 +49,22 @@ impl Port {
         Err(match range {
             None => Fault::new(FaultKind::System, format!("no port is free on {host}")),
             Some(range) => {
-                let (first, last) = range.into_inner();
-                Fault::new(
-                    FaultKind::System,
-                    format!("ports {first}-{last} are all in use on {host}"),
-                )
-                .note("RINGWAY_PORTS needs one port for each rank of a host")
+                let text = match (range.start(), range.end()) {
+                    (first, last) if privileged => {
+                        format!("no port in {first}-{last} is both free and permitted on {host}")
+                    }
+                    (first, last) if first == last => format!("port {first} is in use on {host}"),
+                    (first, last) => format!("ports {first}-{last} are all in use on {host}"),
+                };
+                let mut fault = Fault::new(FaultKind::System, text)
+                    .note("RINGWAY_PORTS needs one port for each rank of a host");
+                if let Some(port) = avoid.filter(|port| range.contains(port)) {
+                    fault = fault.note(format_args!("{port} is kept for the rendezvous"));
+                }
+                if privileged {
+                    fault = fault.note("ports below 1024 usually take a privilege");
+                }
+                fault
             }
         })
     }
@@ -63,7 +79,7 @@ impl Port {
             let ip = endpoint.map_or(Ipv4Addr::LOCALHOST.into(), |endpoint| endpoint.ip);
             match Bound::new(SocketAddr::new(ip, port.number), endpoint.and_then(Endpoint::device))
             {
-                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+                Err(error) if port.can_do_without(endpoint, &error) => {}
                 bound => {
                     let bound = bound?;
                     port.number = bound.port()?;
@@ -79,5 +95,18 @@ impl Port {
             return Err(io::Error::other("no interface is up, not even loopback"));
         }
         Ok(port)
+    }
+
+    /// Whether `error` concerns just this address, so that another port number would do no better.
+    fn can_do_without(&self, endpoint: Option<&Endpoint>, error: &io::Error) -> bool {
+        match error.raw_os_error() {
+            Some(libc::EADDRNOTAVAIL | libc::ENODEV) => true,
+            // A link-local address needs its card, and before Linux 5.7 only root may name one.
+            Some(libc::EINVAL) => endpoint.is_some_and(|e| e.class == Class::LinkLocal),
+            // Our own listener is in the way: routed hosts have one address on `lo` and on cards.
+            Some(libc::EADDRINUSE) => endpoint
+                .is_some_and(|endpoint| self.endpoints.iter().any(|ours| ours.ip == endpoint.ip)),
+            _ => false,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod failure;
+mod interfaces;
 mod json;
 mod run;
 
@@ -17,12 +18,15 @@ enum Command {
     Run(run::Args),
     /// Time a collective and check its results, as nccl-tests does
     Bench(bench::Args),
+    /// List the addresses of this host: which a rank would use, and why not the others
+    Interfaces,
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Interfaces => interfaces::main(),
     };
     outcome.unwrap_or_else(|failure| {
         failure.print();

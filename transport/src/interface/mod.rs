@@ -1,14 +1,18 @@
-//! This host's addresses, from its cards. No name is ever resolved.
+//! This host's addresses, from its cards, and the choice among them. No name is ever resolved.
+//!
+//! [`discover`] reports what the kernel has. [`Policy::select`] is a pure function of that list.
 
-use std::cmp::Reverse;
+mod discover;
+mod netlink;
+mod policy;
+mod selector;
+
+use std::fmt;
 use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
-use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::{InterfaceFlags, if_nametoindex};
-use nix::sys::socket::SockaddrStorage;
-
-use crate::{Fault, sys};
+pub use discover::discover;
+pub use policy::{Policy, Selection};
 
 /// The most addresses that a rank publishes.
 pub const MAX_ENDPOINTS: usize = 32;
@@ -44,14 +48,35 @@ pub enum Class {
 }
 
 /// An address of this host, and whether a rank would use it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     /// What would be published.
     pub endpoint: Endpoint,
     /// The alias, such as `ib0:1`, or else the card's name.
     pub label: String,
+    /// Whether it is deprecated or temporary, and so may not last as long as the job.
+    pub fleeting: bool,
     /// Why it is not used, if it is not.
-    pub unused: Option<&'static str>,
+    pub unused: Option<Unused>,
+}
+
+/// Why an address is not published. The first six are the kernel's word, the rest a [`Policy`]'s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "`Display` says what each means")]
+pub enum Unused {
+    Down,
+    Loopback,
+    NoCarrier,
+    Tentative,
+    Conflict,
+    Subordinate,
+    Excluded(&'static str),
+    NotNamed(&'static str),
+    LoopbackOnly,
+    BetterOnCard,
+    ServesGuest,
+    Repeated,
+    TooMany,
 }
 
 impl Endpoint {
@@ -66,73 +91,41 @@ impl Endpoint {
     }
 }
 
-/// Every address of every card, best first.
-pub fn discover() -> Result<Vec<Address>, Fault> {
-    let entries = getifaddrs().map_err(|e| sys::refused("list the interfaces", &e.into()))?;
-    let mut addresses: Vec<_> = entries.filter_map(|entry| describe(&entry)).collect();
-    for index in 0..addresses.len() {
-        let Endpoint { card, ip, class, .. } = &addresses[index].endpoint;
-        let better = |other: &Address| {
-            other.endpoint.card == *card && other.endpoint.class != Class::LinkLocal
-        };
-        // Every card has one of these, and trying each against each would be slow.
-        if ip.is_ipv6() && *class == Class::LinkLocal && addresses.iter().any(better) {
-            addresses[index].unused.get_or_insert("link-local, and the card has a better address");
+impl Class {
+    /// The class of `ip` on `card`.
+    fn of(card: &str, ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) if ip.is_link_local() => Self::LinkLocal,
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => Self::LinkLocal,
+            _ if serves_guests(card) => Self::Internal,
+            _ => Self::Plain,
         }
     }
-    sort(&mut addresses);
-    Ok(addresses)
 }
 
-fn sort(addresses: &mut [Address]) {
-    addresses.sort_by_key(|Address { endpoint, unused, .. }| {
-        let Endpoint { preference, class, mbps, ip, .. } = *endpoint;
-        (unused.is_some(), preference, class, Reverse(mbps), ip.is_ipv6())
-    });
+/// Whether container runtimes and hypervisors give such a name to their own cards.
+fn serves_guests(card: &str) -> bool {
+    "docker br- virbr vnet podman lxc lxdbr cni veth cali cilium flannel kube-"
+        .split(' ')
+        .any(|prefix| card.starts_with(prefix))
 }
 
-fn describe(entry: &InterfaceAddress) -> Option<Address> {
-    let ip = ip_of(entry.address.as_ref()?)?;
-    let prefix = match ip_of(entry.netmask.as_ref()?)? {
-        IpAddr::V4(mask) => mask.to_bits().leading_ones(),
-        IpAddr::V6(mask) => mask.to_bits().leading_ones(),
-    } as u8;
-    let label = entry.interface_name.clone();
-    let card = label.split(':').next()?.to_owned();
-    // In a network namespace, sysfs may still show the cards of the one that mounted it.
-    let read = |name: &str| {
-        let text = std::fs::read_to_string(format!("/sys/class/net/{card}/{name}")).ok()?;
-        text.trim().parse::<u32>().ok()
-    };
-    let ours = read("ifindex") == if_nametoindex(card.as_str()).ok();
-    let fact = |name| read(name).filter(|&value| ours && value != u32::MAX);
-    let link_local = match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    };
-    let internal = ["docker", "br-", "virbr", "podman", "lxcbr", "lxdbr", "cni", "veth"];
-    let class = match internal.iter().any(|prefix| card.starts_with(prefix)) {
-        _ if link_local => Class::LinkLocal,
-        true => Class::Internal,
-        false => Class::Plain,
-    };
-    let unused = if !entry.flags.contains(InterfaceFlags::IFF_UP) {
-        Some("the card is down")
-    } else if ip.is_loopback() {
-        Some("loopback: it serves ranks of this host only")
-    } else if !entry.flags.contains(InterfaceFlags::IFF_LOWER_UP) {
-        Some("the card has no carrier")
-    } else if link_local && ours && read("master/ifindex").is_some() {
-        Some("the card is part of a bond or bridge")
-    } else {
-        None
-    };
-    let (mbps, mtu) = (fact("speed").unwrap_or(0), fact("mtu").unwrap_or(0));
-    let endpoint = Endpoint { card, ip, prefix, mbps, mtu, class, preference: 0 };
-    Some(Address { endpoint, label, unused })
-}
-
-fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
-    let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
+impl fmt::Display for Unused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Down => "the card is down",
+            Self::Loopback => "loopback serves ranks of this host only",
+            Self::NoCarrier => "the card has no carrier",
+            Self::Tentative => "the kernel is still checking that it is unique",
+            Self::Conflict => "another host has this address",
+            Self::Subordinate => "the card is part of a bond or bridge",
+            Self::Excluded(source) => return write!(f, "excluded by {source}"),
+            Self::NotNamed(source) => return write!(f, "not named by {source}"),
+            Self::LoopbackOnly => "the job stays on loopback",
+            Self::BetterOnCard => "link-local, and the card has a better address",
+            Self::ServesGuest => "link-local, on the card of a container or guest",
+            Self::Repeated => "the card has this address twice",
+            Self::TooMany => return write!(f, "a rank uses at most {MAX_ENDPOINTS} addresses"),
+        })
+    }
 }

@@ -1,20 +1,28 @@
 //! A builder's values and the environment's, merged and checked.
 
+mod forwarding;
+
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use forwarding::{Advertised, PORTS_FORMS, parse_ports};
 use ringway_bootstrap::{DURATION_FORMS, Rendezvous, Variables, parse_duration};
 use ringway_transport::handshake::Key;
+use ringway_transport::interface::Policy;
 use ringway_transport::log::Filter;
 use ringway_transport::{Fault, FaultKind, text};
 
 use crate::{Algorithm, Config, Transport};
 
 /// Every variable of ours. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 8] = [
+pub(crate) const VARIABLES: [&str; 11] = [
+    "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
+    "RINGWAY_IFNAME",
     "RINGWAY_INIT_TIMEOUT",
     "RINGWAY_LOG",
+    "RINGWAY_PORTS",
     "RINGWAY_RENDEZVOUS",
     "RINGWAY_TIMEOUT",
     "RINGWAY_TOKEN",
@@ -24,6 +32,9 @@ pub(crate) const VARIABLES: [&str; 8] = [
 pub(crate) struct Settings {
     pub(crate) log: Filter,
     pub(crate) algorithm: Algorithm,
+    pub(crate) interfaces: Policy,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) dead_after: Option<Duration>,
@@ -48,9 +59,21 @@ impl Settings {
         };
         let levels = "off, error, warn, info, debug or trace, or directives such as ringway=info";
         let log = text_setting(&config.log, variables, "RINGWAY_LOG", levels, Filter::parse)?;
+        let ports = config.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()));
+        let forms = Advertised::forms();
+        let advertised = text_setting(
+            &config.advertise,
+            variables,
+            "RINGWAY_ADVERTISE",
+            &forms,
+            Advertised::parse,
+        )?;
         Ok(Self {
             log: log.unwrap_or_default(),
             algorithm: algorithm.unwrap_or_default(),
+            interfaces: Policy::read(config.interfaces.as_deref(), |name| variables.text(name))?,
+            ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
+            advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
             timeout: limit(config.timeout, "RINGWAY_TIMEOUT", 30 * 60)?,
             dead_after: limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?,

@@ -1,0 +1,54 @@
+//! `ringway interfaces`: which of this host's addresses a rank would use, and why not the others.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use ringway_bootstrap::Variables;
+use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
+use ringway_transport::{sys, text};
+
+use crate::failure::Failure;
+
+const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
+
+pub fn main() -> Result<ExitCode, Failure> {
+    let variables = Variables::from_process();
+    let policy = Policy::read(None, |name| variables.text(name)).map_err(Failure::new)?;
+    let selection = policy.select(interface::discover().map_err(Failure::new)?, false);
+    io::stdout().write_all(table(&selection).as_bytes()).map_err(Failure::output)?;
+    match selection.complaint(&sys::host_name()) {
+        Some(complaint) => Err(Failure::new(complaint)),
+        None => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn table(selection: &Selection) -> String {
+    let mut rows = vec![HEADINGS.map(String::from)];
+    rows.extend((1..).zip(&selection.addresses).map(|(order, address)| row(order, address)));
+    let widths: [usize; HEADINGS.len()] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; HEADINGS.len()]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {
+    let Address { endpoint: Endpoint { card, ip, prefix, mbps, mtu, .. }, label, unused, .. } =
+        address;
+    let is_alias = label.split(':').next() == Some(card);
+    let name = if is_alias { label.clone() } else { format!("{card} ({label})") };
+    let speed = match mbps {
+        0 => "-".into(),
+        1..1000 => format!("{mbps} Mbit/s"),
+        _ => format!("{} Gbit/s", f64::from(*mbps) / 1000.0),
+    };
+    let (order, status) = match unused {
+        None => (order.to_string(), "used".into()),
+        Some(why @ Unused::Loopback) => ("-".into(), why.to_string()),
+        Some(why) => ("-".into(), format!("unused: {why}")),
+    };
+    [order, text::printable(&name, 200), format!("{ip}/{prefix}"), speed, mtu.to_string(), status]
+}

@@ -1,0 +1,144 @@
+//! The kernel's tables of cards and addresses, for this thread's network namespace.
+//!
+//! `getifaddrs` reads the same tables, but drops what we need: the MTU, the state of an IPv6 address,
+//! and the card behind a label, which need not resemble the card's name.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+
+use bytemuck::{AnyBitPattern, pod_read_unaligned};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+
+/// The sizes of `nlmsghdr`, `ifinfomsg` and `ifaddrmsg`.
+const HEADER_BYTES: usize = 16;
+const CARD_BYTES: usize = 16;
+const ADDRESS_BYTES: usize = 8;
+/// Twice the largest datagram of an ordinary dump.
+const BUFFER_BYTES: usize = 64 << 10;
+/// How often a table that changes while it is read is read again. After that it is taken as it is.
+const REREADS: usize = 4;
+
+#[derive(Debug, Default)]
+pub(super) struct Card {
+    pub(super) index: u32,
+    pub(super) name: String,
+    /// `IFF_*`
+    pub(super) flags: u32,
+    pub(super) mtu: u32,
+    pub(super) hardware_address: Vec<u8>,
+    /// Whether it is a member of a bond, team or bridge.
+    pub(super) subordinate: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Assignment {
+    pub(super) card: u32,
+    pub(super) ip: IpAddr,
+    pub(super) prefix: u8,
+    /// `IFA_F_*`, of which the header has all that we need.
+    pub(super) flags: u32,
+    pub(super) label: Option<String>,
+}
+
+pub(super) fn cards() -> io::Result<Vec<Card>> {
+    dump(libc::RTM_GETLINK, CARD_BYTES, |body| {
+        let attributes = body.get(CARD_BYTES..)?;
+        let get = |kind| attribute(attributes, kind);
+        let role =
+            get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
+        Some(Card {
+            index: read(body, 4)?,
+            name: string(get(libc::IFLA_IFNAME)?),
+            flags: read(body, 8)?,
+            mtu: get(libc::IFLA_MTU).and_then(|mtu| read(mtu, 0)).unwrap_or(0),
+            hardware_address: get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
+            // A card in a VRF has a master too, but goes on carrying its own traffic.
+            subordinate: get(libc::IFLA_MASTER).is_some()
+                && role.is_none_or(|role| string(role) != "vrf"),
+        })
+    })
+}
+
+pub(super) fn assignments() -> io::Result<Vec<Assignment>> {
+    dump(libc::RTM_GETADDR, ADDRESS_BYTES, |body| {
+        let [family, prefix, flags] = read::<[u8; 3]>(body, 0)?;
+        let attributes = body.get(ADDRESS_BYTES..)?;
+        let get = |kind| attribute(attributes, kind);
+        // On a point-to-point card, `IFA_ADDRESS` is the far end's.
+        let bytes = get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?;
+        let ip = match family.into() {
+            libc::AF_INET => read::<[u8; 4]>(bytes, 0)?.into(),
+            libc::AF_INET6 => read::<[u8; 16]>(bytes, 0)?.into(),
+            _ => return None,
+        };
+        let label = get(libc::IFA_LABEL).map(string);
+        Some(Assignment { card: read(body, 4)?, ip, prefix, flags: flags.into(), label })
+    })
+}
+
+/// Every row of a table that `parse` makes sense of.
+fn dump<T>(table: u16, row_bytes: usize, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+    let (flags, route) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute);
+    let socket = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, route)?;
+    let mut request = vec![0; HEADER_BYTES + row_bytes];
+    request[..4].copy_from_slice(&((HEADER_BYTES + row_bytes) as u32).to_ne_bytes());
+    request[4..6].copy_from_slice(&table.to_ne_bytes());
+    request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
+    let (mut buffer, mut rows) = (vec![0; BUFFER_BYTES], Vec::new());
+    for _ in 0..=REREADS {
+        rows.clear();
+        socket::send(socket.as_raw_fd(), &request, MsgFlags::empty())?;
+        let (mut done, mut changed) = (false, false);
+        while !done {
+            let mut rest = match socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
+                Err(Errno::EINTR) => continue,
+                length => &buffer[..length?],
+            };
+            while let Some((length, [kind, flags])) =
+                read::<u32>(rest, 0).zip(read::<[u16; 2]>(rest, 4))
+            {
+                let body = rest.get(HEADER_BYTES..length as usize).ok_or(Errno::EBADMSG)?;
+                changed |= i32::from(flags) & libc::NLM_F_DUMP_INTR != 0;
+                match (kind.into(), read::<i32>(body, 0)) {
+                    (libc::NLMSG_DONE | libc::NLMSG_ERROR, Some(code @ ..0)) => {
+                        return Err(io::Error::from_raw_os_error(code.saturating_neg()));
+                    }
+                    (libc::NLMSG_DONE | libc::NLMSG_ERROR, _) => done = true,
+                    _ => rows.extend(parse(body)),
+                }
+                rest = after(rest, length as usize);
+            }
+        }
+        if !changed {
+            break;
+        }
+    }
+    Ok(rows)
+}
+
+fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let [length, kind] = read::<[u16; 2]>(attributes, 0)?;
+        let value = attributes.get(4..length.into())?;
+        if kind & libc::NLA_TYPE_MASK as u16 == wanted {
+            return Some(value);
+        }
+        attributes = after(attributes, length.into());
+    }
+}
+
+/// What follows a record of `length` bytes and its padding.
+fn after(bytes: &[u8], length: usize) -> &[u8] {
+    bytes.get(length.next_multiple_of(4)..).unwrap_or_default()
+}
+
+fn read<T: AnyBitPattern>(bytes: &[u8], at: usize) -> Option<T> {
+    bytes.get(at..at + size_of::<T>()).map(pod_read_unaligned)
+}
+
+fn string(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+}

@@ -1,0 +1,211 @@
+//! Which of a host's addresses a rank uses, and in what order.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashSet;
+
+use super::selector::{Dialect, Selector, Verdict};
+use super::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused, serves_guests};
+use crate::{Fault, FaultKind, text};
+
+const FORMS: &str = "a list of card names (eth0, ib0:1), globs (ib*), addresses or CIDRs \
+                     (10.13.0.0/16), by preference; ^ excludes";
+const BUILDER: &str = "the builder's value for RINGWAY_IFNAME";
+/// The most addresses that an error lists.
+const MAX_LISTED: usize = 24;
+
+/// What the user has said about interfaces.
+#[derive(Clone, Debug, Default)]
+pub struct Policy {
+    choice: Option<Choice>,
+    /// NCCL's list. It was written for another library's traffic, so it only settles ties.
+    hint: Option<Selector>,
+}
+
+#[derive(Clone, Debug)]
+struct Choice {
+    source: &'static str,
+    /// `SOURCE="text"`, fit to print.
+    shown: String,
+    /// Whether it is Gloo's variable, which may have been set for some other job.
+    inherited: bool,
+    selector: Selector,
+}
+
+/// A [`Policy`]'s outcome on one host.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    /// Every address: first those to use, best first, then the rest, each with its reason.
+    pub addresses: Vec<Address>,
+    /// Whether the job or the user keeps this rank on loopback.
+    pub loopback_only: bool,
+    /// The setting that left no address to use, if one did.
+    unmet: Option<String>,
+}
+
+impl Policy {
+    /// The builder's list if it has one, or else the environment's, which `variable` reads.
+    pub fn read(
+        set: Option<&str>,
+        variable: impl Fn(&str) -> Result<Option<String>, Fault>,
+    ) -> Result<Self, Fault> {
+        let read = |name, dialect| {
+            variable(name)?.map(|text| Choice::parse(name, &text, dialect)).transpose()
+        };
+        let choice = match set {
+            Some(text) => Some(Choice::parse(BUILDER, text, Dialect::Ringway)?),
+            None => match read("RINGWAY_IFNAME", Dialect::Ringway)? {
+                None => read("GLOO_SOCKET_IFNAME", Dialect::Gloo)?,
+                choice => choice,
+            },
+        };
+        let hint = read("NCCL_SOCKET_IFNAME", Dialect::Nccl).ok().flatten();
+        Ok(Self { choice, hint: hint.map(|hint| hint.selector) })
+    }
+
+    /// Decides on each of a host's `addresses`, for a job that stays on loopback or one that does not.
+    pub fn select(&self, mut addresses: Vec<Address>, loopback_job: bool) -> Selection {
+        let choice = self.choice.as_ref().map(|c| (c, c.selector.resolved(&addresses)));
+        let selector = choice.as_ref().map(|(_, selector)| selector);
+        let only_lo = selector.is_some_and(Selector::names_only_loopback);
+        let cards_with_better: FxHashSet<_> = (addresses.iter())
+            .filter(|a| a.unused.is_none() && a.endpoint.class != Class::LinkLocal)
+            .map(|address| address.endpoint.card.clone())
+            .collect();
+        let mut loopback_wanted = false;
+        for address in &mut addresses {
+            let mut place = 0;
+            if let Some((choice, selector)) = &choice {
+                let verdict = selector.judge(address);
+                match verdict {
+                    Verdict::Wanted(wanted) => place = wanted,
+                    Verdict::NotNamed => address.skip(Unused::NotNamed(choice.source)),
+                    Verdict::Excluded => address.skip(Unused::Excluded(choice.source)),
+                }
+                loopback_wanted |=
+                    address.endpoint.ip.is_loopback() && matches!(verdict, Verdict::Wanted(_));
+            }
+            address.endpoint.preference = self.preference(place, address);
+        }
+
+        // Every card has an IPv6 link-local address, and trying each against each would be slow.
+        let has_plain = used(&addresses).any(|endpoint| endpoint.class == Class::Plain);
+        for address in &mut addresses {
+            let Endpoint { card, ip, class, .. } = &address.endpoint;
+            let spelled_out = || selector.is_some_and(|selector| selector.spells_out(address));
+            if ip.is_ipv4() || *class != Class::LinkLocal || spelled_out() {
+                continue;
+            } else if cards_with_better.contains(card) {
+                address.skip(Unused::BetterOnCard);
+            } else if has_plain && serves_guests(card) {
+                address.skip(Unused::ServesGuest);
+            }
+        }
+
+        let nothing = used(&addresses).next().is_none();
+        let lo_is_left = loopback_wanted && selector.is_some_and(Selector::names_loopback);
+        let loopback_only = loopback_job || only_lo || (nothing && lo_is_left);
+        let unmet = self.choice.as_ref().filter(|choice| {
+            let excused = loopback_job && (choice.inherited || loopback_wanted);
+            nothing && !(only_lo || lo_is_left || excused)
+        });
+        if loopback_only {
+            addresses.iter_mut().for_each(|address| address.skip(Unused::LoopbackOnly));
+        }
+        sort(&mut addresses);
+        limit(&mut addresses);
+        addresses.sort_by_key(|address| address.unused.is_some());
+        Selection { addresses, loopback_only, unmet: unmet.map(|choice| choice.shown.clone()) }
+    }
+
+    /// It depends on the lists and not on what else this host has, so that hosts can compare theirs.
+    fn preference(&self, place: usize, address: &Address) -> u8 {
+        let preference = self.hint.as_ref().map_or(place, |hint| {
+            let within = match hint.judge(address) {
+                Verdict::Wanted(place) => place,
+                Verdict::NotNamed => hint.places(),
+                Verdict::Excluded => hint.places() + 1,
+            };
+            place * (hint.places() + 2) + within
+        });
+        preference.try_into().unwrap_or(u8::MAX)
+    }
+}
+
+impl Choice {
+    fn parse(source: &'static str, text: &str, dialect: Dialect) -> Result<Self, Fault> {
+        let shown = format!("{source}=\"{}\"", text::printable(text, 200));
+        let Some(selector) = Selector::parse(text, dialect) else {
+            let fault = Fault::new(FaultKind::Config, format!("{shown} is not valid"));
+            return Err(fault.note(format_args!("it accepts {FORMS}")));
+        };
+        Ok(Self { source, shown, inherited: dialect != Dialect::Ringway, selector })
+    }
+}
+
+impl Selection {
+    /// What to listen on and publish, best first.
+    pub fn endpoints(&self) -> Vec<Endpoint> {
+        used(&self.addresses).cloned().collect()
+    }
+
+    /// The one-line complaint, if the user's list leaves `host` nothing to use.
+    pub fn complaint(&self, host: &str) -> Option<String> {
+        self.unmet.as_ref().map(|shown| format!("{shown} matches no usable address on {host}"))
+    }
+
+    /// Fails with the [`complaint`](Self::complaint), and what `host` has.
+    pub fn check(&self, host: &str) -> Result<(), Fault> {
+        let Some(complaint) = self.complaint(host) else { return Ok(()) };
+        let mut fault = Fault::new(FaultKind::Config, complaint + ", which has:");
+        for Address { endpoint, label, unused, .. } in self.addresses.iter().take(MAX_LISTED) {
+            let (label, Endpoint { ip, prefix, .. }) = (text::printable(label, 64), endpoint);
+            let why = unused.map(|why| why.to_string()).unwrap_or_default();
+            fault = fault.note(format_args!("{label} {ip}/{prefix}: {why}"));
+        }
+        if self.addresses.len() > MAX_LISTED {
+            fault = fault.note(format_args!("and {} more", self.addresses.len() - MAX_LISTED));
+        }
+        Err(fault.note(
+            "where hosts name their cards differently, list all the names or give a CIDR; \
+             `ringway interfaces` shows the choice",
+        ))
+    }
+}
+
+impl Address {
+    /// The first reason stands.
+    fn skip(&mut self, why: Unused) {
+        self.unused.get_or_insert(why);
+    }
+}
+
+fn used(addresses: &[Address]) -> impl Iterator<Item = &Endpoint> {
+    addresses.iter().filter(|address| address.unused.is_none()).map(|address| &address.endpoint)
+}
+
+fn sort(addresses: &mut [Address]) {
+    addresses.sort_by_key(|Address { endpoint, label, fleeting, unused }| {
+        let Endpoint { preference, class, mbps, ip, .. } = *endpoint;
+        let order = (class, Reverse(mbps), ip.is_ipv6(), *fleeting, *label != endpoint.card);
+        (unused.is_some(), unused.is_none().then_some(preference), ip.is_loopback(), order)
+    });
+}
+
+/// Keeps [`MAX_ENDPOINTS`] of sorted `addresses`. Each card's first of each family goes before any
+/// card's second, so that one with many addresses cannot push out the only card that works.
+fn limit(addresses: &mut [Address]) {
+    let (mut seen, mut families) = (FxHashSet::default(), FxHashSet::default());
+    let mut queue = Vec::new();
+    for (index, address) in addresses.iter_mut().enumerate().filter(|(_, a)| a.unused.is_none()) {
+        let Endpoint { card, ip, class, .. } = address.endpoint.clone();
+        if seen.insert((card.clone(), ip)) {
+            let first = class == Class::Plain && families.insert((card, ip.is_ipv6()));
+            queue.push((!first, index));
+        } else {
+            address.skip(Unused::Repeated);
+        }
+    }
+    queue.sort_unstable();
+    queue.iter().skip(MAX_ENDPOINTS).for_each(|&(_, index)| addresses[index].skip(Unused::TooMany));
+}
