@@ -236,6 +236,11 @@ impl Exit {
     }
 }
 
+/// Whether this process is a rank, on its way through the test to the job.
+pub fn in_a_rank() -> bool {
+    env::var_os(ORIGIN).is_some()
+}
+
 /// In a rank: a number that the test set with [`Job::env`].
 pub fn parameter(name: &str) -> usize {
     env::var(name).unwrap().parse().unwrap()

@@ -6,7 +6,8 @@
 pub mod job;
 pub mod threads;
 
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use ringway::{Algorithm, Group, Op, OutOfPlace, Result};
 
@@ -61,6 +62,19 @@ pub fn check_all_reduce(group: &Group, count: usize, iteration: usize) -> Result
     Ok(())
 }
 
+/// Sums `count` floats in place, and checks every element. They are small whole numbers, so in a
+/// group of up to 256 the sum is exact in any order.
+pub fn check_float_sum(group: &Group, count: usize) -> Result<()> {
+    let times = |factor: usize| -> Vec<f32> {
+        (0..count).map(|index| ((noise(0, index, 0) % 251 + 1) * factor as u64) as f32).collect()
+    };
+    let mut values = times(group.rank() + 1);
+    group.all_reduce(&mut values, Op::Sum)?;
+    let expected = times((1..=group.size()).sum());
+    assert_same(&values, &expected, &format!("all_reduce of {count} floats on {group:?}"));
+    Ok(())
+}
+
 /// Broadcasts `count` words in place and then out of place, and checks every element.
 pub fn check_broadcast(group: &Group, count: usize, root: usize) -> Result<()> {
     let what = format!("broadcast of {count} from {root} on {group:?}");
@@ -88,5 +102,15 @@ pub fn assert_mentions(text: impl std::fmt::Display, parts: &[&str]) {
     let text = text.to_string();
     for part in parts {
         assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+/// Waits for something that gives no other sign, and panics at the [`DEADLINE`].
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + DEADLINE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "the deadline passed while waiting until {what}");
+        thread::sleep(Duration::from_millis(5));
     }
 }

@@ -1,0 +1,12 @@
+//! Jobs on clusters of every shape, and all that can go wrong as they start.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../lab/mod.rs"]
+mod lab;
+
+mod addresses;
+mod checks;
+mod harness;
+mod islands;
+mod names;
