@@ -32,6 +32,10 @@ class Programs:
         return self._cargo("--example", "ringway_allreduce")
 
     @cached_property
+    def ringway_scale(self) -> Path:
+        return self._cargo("--example", "ringway_scale")
+
+    @cached_property
     def sockets(self) -> Path:
         return self._compile(system_cc(), "sockets_allreduce", {})
 
