@@ -42,19 +42,22 @@ pub struct OutOfPlace<I, O>(
 pub(crate) mod sealed {
     use super::OutOfPlace;
 
+    /// Cannot be named outside this crate, so that `Split` cannot be called there either.
+    pub struct Token;
+
     pub trait Split<T> {
         /// The input, unless the call is in place, and the output.
-        fn split(&mut self) -> (Option<&[T]>, &mut [T]);
+        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]);
     }
 
     impl<T, B: AsMut<[T]> + ?Sized> Split<T> for B {
-        fn split(&mut self) -> (Option<&[T]>, &mut [T]) {
+        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]) {
             (None, self.as_mut())
         }
     }
 
     impl<T, I: AsRef<[T]>, O: AsMut<[T]>> Split<T> for OutOfPlace<I, O> {
-        fn split(&mut self) -> (Option<&[T]>, &mut [T]) {
+        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]) {
             (Some(self.0.as_ref()), self.1.as_mut())
         }
     }

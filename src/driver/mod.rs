@@ -9,7 +9,7 @@ mod mailbox;
 mod turn;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -25,7 +25,7 @@ use turn::Turns;
 pub(crate) struct Driver {
     turns: Arc<Turns>,
     progress: Mutex<Option<JoinHandle<()>>>,
-    open_groups: Mutex<usize>,
+    open_groups: AtomicUsize,
 }
 
 /// A group's place in the engine.
@@ -38,11 +38,10 @@ pub(crate) struct Seat {
 /// A call's number in its group, and its result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
-/// What closing a group found.
-#[derive(Default)]
-pub(crate) struct Closed {
-    pub(crate) failure: Option<Fault>,
-    /// Whether this call closed the rank's last group.
+/// What retiring a group found.
+pub(crate) struct Retired {
+    pub(crate) failed: bool,
+    /// Whether it was the rank's last group.
     pub(crate) was_last: bool,
 }
 
@@ -66,7 +65,7 @@ impl Driver {
         });
         let progress =
             progress.transpose().map_err(|error| sys::refused("start a thread", &error))?;
-        Ok(Self { turns, progress: Mutex::new(progress), open_groups: Mutex::new(0) })
+        Ok(Self { turns, progress: Mutex::new(progress), open_groups: AtomicUsize::new(0) })
     }
 
     /// Makes a group, unless `parent` has been closed: the rank may then be leaving.
@@ -79,7 +78,7 @@ impl Driver {
     ) -> Result<Seat, Fault> {
         self.turns.visit(|visit| {
             parent.map(Seat::key).transpose()?;
-            *self.open_groups.lock() += 1;
+            self.open_groups.fetch_add(1, Relaxed);
             Ok(Seat {
                 key: visit.engine().open(members, rank, shape),
                 closed: AtomicBool::new(false),
@@ -87,22 +86,25 @@ impl Driver {
         })
     }
 
-    /// Closing a group again finds nothing.
-    pub(crate) fn close(&self, seat: &Seat) -> Closed {
-        let mut closed = Closed::default();
+    /// Takes no more calls for a group. It is called once, and [`close`](Self::close) follows.
+    pub(crate) fn retire(&self, seat: &Seat) -> Retired {
+        let mut last = None;
         let mut count = || {
-            let first_time = !seat.closed.swap(true, Relaxed);
-            if first_time {
-                let mut open = self.open_groups.lock();
-                *open -= 1;
-                closed.was_last = *open == 0;
-            }
-            first_time
+            *last.get_or_insert_with(|| {
+                seat.closed.store(true, Relaxed);
+                self.open_groups.fetch_sub(1, Relaxed) == 1
+            })
         };
-        let failure =
-            self.turns.visit(|visit| Ok(count().then(|| visit.engine().close(seat.key)).flatten()));
-        closed.failure = failure.unwrap_or_else(|broken| count().then_some(broken));
-        closed
+        let failed = self.turns.visit(|visit| {
+            count();
+            Ok(visit.engine().retire(seat.key, thread::panicking()))
+        });
+        Retired { failed: failed.unwrap_or(true), was_last: count() }
+    }
+
+    /// Removes a retired group, and returns its failure if it had one.
+    pub(crate) fn close(&self, seat: &Seat) -> Result<(), Fault> {
+        self.turns.visit(|visit| visit.engine().close(seat.key).map_or(Ok(()), Err))
     }
 
     /// Ends a call whose arguments are wrong with `why`.

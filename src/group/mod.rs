@@ -3,7 +3,7 @@
 mod subgroup;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ringway_collectives::Content;
 use ringway_collectives::engine::Call;
@@ -11,6 +11,7 @@ use ringway_collectives::kernel::Kernel;
 use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind};
 
+use crate::buffers::sealed::Token;
 use crate::driver::Seat;
 use crate::node::Node;
 use crate::{Buffers, Config, Element, Error, Member, Op, Plain, Result, element};
@@ -20,7 +21,11 @@ use crate::{Buffers, Config, Element, Error, Member, Op, Plain, Result, element}
 /// All of them must make the same calls in the same order, with the same types, lengths, operations
 /// and roots. If they do not, the calls fail with an error that shows the difference.
 ///
-/// A clone is another handle on the same group. Calls block, and need no async runtime. Dropping the
+/// A clone is another handle on the same group. Calls are numbered as they arrive, so threads that
+/// call in no fixed order need a [`subgroup`](Self::subgroup) each: like calls would be paired
+/// crosswise, with no error.
+///
+/// Calls block, and need no async runtime. Dropping the
 /// last handle does what [`close`](Self::close) does, but can only log a failure. In a forked child
 /// the handles are inert: calls fail, and dropping them leaves the parent's group alone.
 ///
@@ -36,6 +41,13 @@ struct Inner {
     seat: Seat,
     members: Arc<[u32]>,
     rank: u32,
+    closed: OnceLock<Closed>,
+}
+
+/// How closing went.
+struct Closed {
+    had_failed: bool,
+    result: Result<(), Fault>,
 }
 
 impl Group {
@@ -66,7 +78,7 @@ impl Group {
     }
 
     /// All `size` ranks of a job within this process, for tests. They use the same code and sockets
-    /// as processes do.
+    /// as processes do, and read the same `RINGWAY_*` variables.
     ///
     /// # Errors
     ///
@@ -139,7 +151,7 @@ impl Group {
         buffers: &mut (impl Buffers<T> + ?Sized),
         op: Op,
     ) -> Result<()> {
-        let (input, output) = buffers.split();
+        let (input, output) = buffers.split(Token);
         let call = self.describe(Collective::AllReduce, input, output).and_then(|call| {
             let scalar = call.content.scalar.expect("every element is a scalar");
             let kernel = Kernel::new(scalar, op.operation()).map_err(|pair| pair.to_string())?;
@@ -149,6 +161,9 @@ impl Group {
     }
 
     /// Gives every rank the values of `root`. Out of place, only the root's input is looked at.
+    ///
+    /// A rank's success means that it has done its part: the root may return before the others have
+    /// called, and then hears of a mismatch from a later call or from [`close`](Self::close).
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -162,7 +177,7 @@ impl Group {
         buffers: &mut (impl Buffers<T> + ?Sized),
         root: usize,
     ) -> Result<()> {
-        let (input, output) = buffers.split();
+        let (input, output) = buffers.split(Token);
         let input = input.filter(|_| root == self.rank());
         let call = self
             .describe(Collective::Broadcast, input, output)
@@ -188,7 +203,8 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// If the group had failed, or a peer did not confirm in time.
+    /// If the group has failed, a member has died, or a peer did not confirm. Every handle gets the
+    /// same answer.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -198,8 +214,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn close(self) -> Result<()> {
-        let (failure, goodbye) = self.0.close();
-        failure.map_or(goodbye, Err).map_err(|fault| Error::new("close", fault))
+        let result = self.0.close().map_or(Ok(()), |closed| closed.result.clone());
+        result.map_err(|fault| Error::new("close", fault))
     }
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
@@ -214,7 +230,7 @@ impl Group {
         rank: u32,
     ) -> Result<Self, Fault> {
         let seat = node.driver.open(parent, Arc::clone(&members), rank, node.shape(&members))?;
-        Ok(Self(Arc::new(Inner { node, seat, members, rank })))
+        Ok(Self(Arc::new(Inner { node, seat, members, rank, closed: OnceLock::new() })))
     }
 
     /// The call on these buffers, or what is wrong with them.
@@ -294,23 +310,26 @@ impl Inner {
         ))
     }
 
-    /// Returns the group's failure if it had one, and how the goodbye went.
-    fn close(&self) -> (Option<Fault>, Result<(), Fault>) {
-        if self.check_process().is_err() {
-            return (None, Ok(()));
-        }
-        let closed = self.node.driver.close(&self.seat);
-        let goodbye =
-            if closed.was_last { self.node.leave(closed.failure.is_some()) } else { Ok(()) };
-        (closed.failure, goodbye)
+    /// Closes the group, or waits for whoever is doing so.
+    fn close(&self) -> Option<&Closed> {
+        self.check_process().ok()?;
+        Some(self.closed.get_or_init(|| {
+            let Node { driver, .. } = &*self.node;
+            let retired = driver.retire(&self.seat);
+            // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
+            let goodbye = if retired.was_last { self.node.leave(retired.failed) } else { Ok(()) };
+            Closed { had_failed: retired.failed, result: driver.close(&self.seat).and(goodbye) }
+        }))
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // A failed group has been reported by a call already, or was not needed for one.
-        if let (None, Err(fault)) = self.close() {
-            self.node.log.warn(Error::new("close", fault));
+        // An earlier failure has been reported by a call already, or was not needed for one.
+        if self.closed.get().is_none()
+            && let Some(Closed { had_failed: false, result: Err(fault) }) = self.close()
+        {
+            self.node.log.warn(Error::new("close", fault.clone()));
         }
         if self.check_process().is_err() {
             // The node's threads and descriptors do not exist here, so it must never be dropped.

@@ -1,7 +1,8 @@
 //! Ranks that are killed, stopped or forked.
 
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
-use nix::sys::wait::{WaitStatus, waitpid};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid};
 use ringway::{ErrorKind, Group, Op, Result};
 
@@ -125,5 +126,81 @@ fn fork() -> Option<Pid> {
     match unsafe { nix::unistd::fork() }.unwrap() {
         ForkResult::Parent { child } => Some(child),
         ForkResult::Child => None,
+    }
+}
+
+#[test]
+fn the_survivors_of_a_death_can_go_on_in_a_subgroup() {
+    let mut ranks = Job::new(5).start(|world| {
+        println!("{READY}");
+        let mut values = vec![0f32; MIB];
+        let error = loop {
+            if let Err(error) = world.all_reduce(&mut values, Op::Sum) {
+                break error;
+            }
+        };
+        let rest: Vec<_> = (0..5).filter(|&rank| Some(rank) != error.rank()).collect();
+        check_all_reduce(&world.subgroup(&rest)?, MIB, 0)
+    });
+    (0..5).for_each(|rank| ranks.wait_for(rank, READY));
+    ranks.signal(0, Signal::SIGKILL);
+    for rank in 1..5 {
+        let exit = ranks.wait(rank);
+        assert!(exit.status.success(), "{}", exit.stderr);
+    }
+}
+
+/// Ranks 0 and 3 of 8 are not control neighbours, and all that lie between them leave.
+#[test]
+fn a_stopped_rank_is_named_after_all_its_neighbours_have_left() {
+    let mut ranks =
+        Job::new(8).env("RINGWAY_DEAD_AFTER", 3).env("RINGWAY_LOG", "debug").start(|world| {
+            let pair =
+                [0, 3].contains(&world.rank()).then(|| world.subgroup(&[0, 3])).transpose()?;
+            world.close()?;
+            pair.map_or(Ok(()), |pair| {
+                loop {
+                    pair.barrier()?;
+                }
+            })
+        });
+    ranks.wait_for(0, "control connection to rank 3");
+    ranks.signal(3, Signal::SIGSTOP);
+    ranks.wait(0).assert_error(ErrorKind::RankLost, &["silent"]).assert_blames(3);
+}
+
+#[test]
+fn close_fails_if_a_peer_never_confirms() {
+    let mut ranks = Job::new(2).env("RINGWAY_DEAD_AFTER", 3).start(|world| {
+        world.barrier()?;
+        println!("{READY}");
+        pause();
+        world.broadcast(&mut [1], 0)?;
+        world.close()
+    });
+    (0..2).for_each(|rank| ranks.wait_for(rank, READY));
+    ranks.signal(1, Signal::SIGSTOP);
+    waitpid(Pid::from_raw(ranks.pid(1) as i32), Some(WaitPidFlag::WUNTRACED)).unwrap();
+    ranks.resume(0);
+    ranks.wait(0).assert_error(ErrorKind::RankLost, &["silent"]).assert_blames(1);
+}
+
+#[test]
+fn a_rank_that_runs_out_of_descriptors_is_the_one_blamed() {
+    let mut ranks = Job::new(2).start(|world| {
+        let mut hoard = Vec::new();
+        if world.rank() == 1 {
+            setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
+            hoard.extend(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+            println!("{READY}");
+        } else {
+            pause();
+        }
+        world.barrier()
+    });
+    ranks.wait_for(1, READY);
+    ranks.resume(0);
+    for rank in 0..2 {
+        ranks.wait(rank).assert_error(ErrorKind::System, &["the limit is 64"]).assert_blames(1);
     }
 }

@@ -1,8 +1,10 @@
 //! The public API, with ranks as threads.
 
+mod closing;
 mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;
 mod handles;
 mod reductions;
+mod subgroups;

@@ -37,7 +37,14 @@ pub struct Arrival<Hello> {
     pub session: Session,
 }
 
-type Proving<Hello> = Pin<Box<dyn Future<Output = Result<Arrival<Hello>, String>> + Send>>;
+/// A connection that was dropped.
+struct Stranger {
+    why: String,
+    /// It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
+    is_rank: bool,
+}
+
+type Proving<Hello> = Pin<Box<dyn Future<Output = Result<Arrival<Hello>, Stranger>> + Send>>;
 
 /// One port's listeners, and the handshakes in progress on them. Dropping it closes them all.
 pub struct Gate<Hello> {
@@ -49,6 +56,7 @@ pub struct Gate<Hello> {
     paused_until: Instant,
     timer: Pin<Box<Sleep>>,
     strangers: u64,
+    warned: bool,
 }
 
 impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
@@ -63,6 +71,7 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
             paused_until: now,
             timer: Box::pin(sleep_until(now)),
             strangers: 0,
+            warned: false,
         })
     }
 
@@ -85,7 +94,7 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
                 self.unproven.remove(index);
                 match outcome {
                     Ok(arrival) => return Poll::Ready(arrival),
-                    Err(why) => self.count_stranger(&why),
+                    Err(stranger) => self.count_stranger(&stranger),
                 }
             }
             if self.unproven.len() < before {
@@ -96,7 +105,8 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
             let expiry = self.unproven.front().map(|(since, _)| *since + patience);
             if expiry.is_some_and(|expiry| expiry <= now) {
                 self.unproven.pop_front();
-                self.count_stranger("that did not finish its handshake in time");
+                let why = "that did not finish its handshake in time".into();
+                self.count_stranger(&Stranger { why, is_rank: false });
                 continue;
             }
             let resume = Some(self.paused_until).filter(|&until| until > now);
@@ -130,11 +140,14 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
         }
     }
 
-    fn count_stranger(&mut self, why: &str) {
+    fn count_stranger(&mut self, Stranger { why, is_rank }: &Stranger) {
         self.strangers += 1;
+        let message = format_args!("dropped a connection {why} ({} so far)", self.strangers);
         // A health check may knock every second for a week.
-        if self.strangers <= 8 || self.strangers.is_power_of_two() {
-            self.log.info(format_args!("dropped a connection {why} ({} so far)", self.strangers));
+        if *is_rank && !std::mem::replace(&mut self.warned, true) {
+            self.log.warn(message);
+        } else if self.strangers <= 8 || self.strangers.is_power_of_two() {
+            self.log.info(message);
         }
     }
 }
@@ -146,12 +159,16 @@ fn gone_already(error: &io::Error) -> bool {
 async fn prove<Hello: Decode<()>>(
     mut connection: Connection,
     key: Key,
-) -> Result<Arrival<Hello>, String> {
+) -> Result<Arrival<Hello>, Stranger> {
     match handshake::accept(&mut connection, &key).await {
         Ok((hello, session)) => Ok(Arrival { connection, hello, session }),
-        Err(handshake::Error::Stranger) => {
-            Err(format!("from {}: it does not speak ringway's protocol", connection.remote))
+        Err(error) => {
+            let is_rank = matches!(error, handshake::Error::Token | handshake::Error::Version(_));
+            let why = match error {
+                handshake::Error::Stranger => "it does not speak ringway's protocol".into(),
+                error => error.to_string(),
+            };
+            Err(Stranger { why: format!("from {}: {why}", connection.remote), is_rank })
         }
-        Err(error) => Err(format!("from {}: {error}", connection.remote)),
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use ringway_transport::control::Request;
 use ringway_transport::link::{GroupId, Header, Kind, Sink};
-use ringway_transport::{Fault, codec, digest};
+use ringway_transport::{Fault, digest};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::Shared;
 use super::group::{Group, Route};
-use super::{Notice, Shared};
+use super::notice::Notice;
 use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
@@ -86,6 +86,10 @@ impl<M: Memory> Groups<M> {
         }
     }
 
+    pub(super) fn key(&self, id: GroupId) -> Option<usize> {
+        self.keys.get(&id).copied()
+    }
+
     pub(super) fn remove(&mut self, key: usize) -> Group<M> {
         let group = self.by_key.remove(key);
         self.keys.remove(&group.id);
@@ -105,9 +109,9 @@ impl<M: Memory> Groups<M> {
             Err(fault) => fault,
         };
         if group.failure.is_none() {
-            let topic = digest(bytemuck::bytes_of(&group.id));
-            let notice = codec::encode(&Notice::Failed { group: group.id, fault: fault.clone() });
-            shared.links.requests.push_back(Request::Spread { topic, notice });
+            shared
+                .links
+                .spread(&group.id, &Notice::Failed { group: group.id, fault: fault.clone() });
             group.fail(fault, shared);
         }
         None

@@ -20,6 +20,7 @@ mod channel;
 mod group;
 mod groups;
 mod links;
+mod notice;
 mod rails;
 #[cfg(test)]
 mod tests;
@@ -29,20 +30,19 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use arena::Arena;
-use bincode::{Decode, Encode};
 pub use call::{Call, Check, Outcome, Ticket};
 use group::Group;
-use groups::{Found, Groups};
+use groups::Groups;
 use links::{Gone, Links, Payload};
 pub use rails::RailKey;
 use rails::{CACHE_LINE_BYTES, CUT_GRACE, Rail};
 use ringway_transport::control::{Event, Request};
-use ringway_transport::link::{GroupId, HEADER_BYTES, Header, Kind};
+use ringway_transport::link::{HEADER_BYTES, Header, Kind};
 use ringway_transport::{Fault, FaultKind, Roster, codec};
 use slab::Slab;
 
+use crate::Memory;
 use crate::choice::{Shape, Tuning};
-use crate::{Memory, Signature};
 
 /// How long calls go on after the news that a rank has died or left. Its last data may still be on
 /// the way, and news of an earlier cause too: a rank that exits on an error is not to blame.
@@ -64,6 +64,8 @@ pub struct Engine<M> {
     /// Ranks that have died, why, and when their groups fail.
     lost: Vec<(u32, Fault, Instant)>,
     leaving: bool,
+    /// The first link to break where it should have acknowledged our goodbye.
+    unconfirmed: Option<Fault>,
 }
 
 /// What the groups have in common.
@@ -82,15 +84,6 @@ struct Shared<M> {
     next_tick: Option<Instant>,
     /// Whether any peer is gone or has closed a group, so that a new call should be looked at soon.
     troubled: bool,
-}
-
-/// What engines tell each other through the control plane.
-#[derive(Debug, Encode, Decode)]
-enum Notice {
-    /// The sender has been waiting for the receiver in this call.
-    Waiting { group: GroupId, call: u64, signature: Signature },
-    /// The group has failed.
-    Failed { group: GroupId, fault: Fault },
 }
 
 /// Identifies a group from [`Engine::open`] until [`Engine::close`].
@@ -121,6 +114,7 @@ impl<M: Memory> Engine<M> {
             written: Vec::new(),
             lost: Vec::new(),
             leaving: false,
+            unconfirmed: None,
         }
     }
 
@@ -135,11 +129,22 @@ impl<M: Memory> Engine<M> {
         GroupKey(key)
     }
 
-    /// Ends a group, and any calls that it still has. Returns its failure, if it had one.
+    /// Tells a group that this rank will make no more calls, and ends any that it still has. The
+    /// group goes on comparing what arrives with what it did, until it is closed. Returns whether it
+    /// has failed.
+    pub fn retire(&mut self, GroupKey(key): GroupKey, panicking: bool) -> bool {
+        let group = &mut self.groups.by_key[key];
+        group.retire(panicking, &mut self.shared);
+        group.failure.is_some()
+    }
+
+    /// Ends a group. Returns its failure, or else why what it sent may not have arrived.
     pub fn close(&mut self, GroupKey(key): GroupKey) -> Option<Fault> {
-        let failure = self.groups.by_key[key].failure.clone();
-        let closed = Fault::new(FaultKind::Closed, "the group was closed during the call");
-        self.groups.by_key[key].fail(closed, &mut self.shared);
+        let group = &mut self.groups.by_key[key];
+        let lost = self.lost.iter().find(|(peer, ..)| group.has_member(*peer));
+        let doubt = lost.map(|(_, fault, _)| fault).or(self.unconfirmed.as_ref());
+        let failure = group.failure.as_ref().or(doubt).cloned();
+        group.fail(Fault::new(FaultKind::Closed, "the group was closed"), &mut self.shared);
         self.groups.remove(key);
         failure
     }
@@ -154,7 +159,7 @@ impl<M: Memory> Engine<M> {
     ) -> Ticket {
         self.shared.now = now;
         let soon = if self.shared.troubled { GRACE } else { INQUIRY_AFTER };
-        let soon = call.timeout.map_or(soon, |timeout| timeout.min(soon));
+        let soon = call.timeout.map_or(soon, |timeout| soon.min(timeout / 2));
         self.shared.look_at(now + soon);
         let ticket = Ticket(self.shared.outcomes.insert(None));
         self.groups.with(key, &mut self.shared, |group, shared| {
@@ -266,33 +271,6 @@ impl<M: Memory> Engine<M> {
     pub fn hang_up(&mut self) {
         for peer in self.linked() {
             self.cut(peer, Gone::Left, Duration::ZERO);
-        }
-    }
-
-    fn notice(&mut self, from: u32, notice: Notice) {
-        match notice {
-            Notice::Waiting { group, call, signature } => match self.groups.find(group) {
-                Found::Key(key) => {
-                    self.groups.with(key, &mut self.shared, |group, shared| {
-                        group.compare(from, call, signature, shared)
-                    });
-                    // The flood of a failure can miss ranks while others are coming and going.
-                    if let Some(fault) = self.groups.by_key[key].failure.clone() {
-                        let notice = codec::encode(&Notice::Failed { group, fault });
-                        self.shared.links.requests.push_back(Request::Tell { peer: from, notice });
-                    }
-                }
-                // The answer goes over the link, so that it cannot overtake our last data.
-                Found::Closed if !self.leaving => {
-                    let mut header = Header::new(Kind::Closed);
-                    header.group = group;
-                    self.shared.links.send(from, header, Payload::default());
-                }
-                Found::Closed | Found::TooMany => {}
-            },
-            Notice::Failed { group, fault } => {
-                self.groups.failed(group, fault.sanitized(), &mut self.shared);
-            }
         }
     }
 }

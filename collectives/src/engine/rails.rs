@@ -1,5 +1,6 @@
 //! Reading and writing the wires, and their coming and going.
 
+use std::io::ErrorKind;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
@@ -52,7 +53,12 @@ impl<M: Memory> Engine<M> {
             _ if inbox.goodbye => self.cut(peer, Gone::Left, GRACE),
             Ok(_) => self.shared.links.mark_dirty(peer),
             Err(error) => {
+                let ended =
+                    matches!(&error, ReadError::Io(e) if e.kind() == ErrorKind::UnexpectedEof);
                 let fault = self.broken(key, error);
+                if self.leaving && !(ended && self.shared.links.by_peer[&peer].writer.is_empty()) {
+                    self.unconfirmed.get_or_insert_with(|| fault.clone());
+                }
                 self.cut(peer, Gone::Cut(fault), CUT_GRACE);
             }
         }

@@ -20,7 +20,7 @@ use super::watch::{Contents, Watch};
 use crate::dial::{Hello, Identity, Miss, Patience, Proven, Purpose};
 use crate::gate::Arrival;
 use crate::reactor::Task;
-use crate::{Fault, FaultKind, text};
+use crate::{Fault, FaultKind, sys, text};
 
 /// How long an address may take to accept a connection: long enough for three lost packets.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
@@ -78,8 +78,15 @@ pub(super) enum Step {
     Proven(Proven),
     Kept(Proven),
     Slow(u32, Purpose),
-    Missed { peer: u32, purpose: Purpose, misses: Vec<String>, refused: bool },
+    Missed {
+        peer: u32,
+        purpose: Purpose,
+        misses: Vec<String>,
+        refused: bool,
+    },
     Expired(u32, Purpose),
+    /// This host has no room for another connection.
+    Exhausted(u32, Purpose, Fault),
     WantHop(u32, Purpose, HopReply),
     HopServed,
 }
@@ -191,6 +198,11 @@ impl Pairing {
                 return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
             }
             Step::Expired(peer, purpose) => return self.give_up(peer, purpose),
+            Step::Exhausted(peer, purpose, fault) => {
+                self.dialling(peer, purpose)?;
+                self.pairs.insert((peer, purpose), Pair::Decided);
+                return self.deliver(peer, purpose, Err(fault));
+            }
             Step::WantHop(peer, purpose, reply) if !watch.is_gone(peer) => {
                 self.hops.insert((peer, purpose), reply);
                 self.start(peer, purpose, Duration::ZERO);
@@ -315,6 +327,13 @@ impl Context {
     async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
         if !delay.is_zero() {
             sleep(delay).await;
+        }
+        if let Err(fault) = sys::reserve_descriptors(4) {
+            let Identity { me, roster, .. } = &*self.identity;
+            let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
+            return self
+                .report(Step::Exhausted(peer, purpose, Fault::new(fault.kind, text).blaming(*me)))
+                .await;
         }
         let outcome = if relays.is_empty() {
             self.race(peer, purpose).await

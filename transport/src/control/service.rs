@@ -226,6 +226,9 @@ impl Service {
                     _task: Task::spawn(serve),
                 };
                 self.connections.insert(peer, connection);
+                self.identity
+                    .log
+                    .debug(format_args!("control connection to rank {peer} over {path}"));
                 self.watch.connected(peer, path, relayed, Instant::now().into_std());
                 self.no_longer_missing(peer);
             }

@@ -7,6 +7,7 @@
 mod receive;
 mod steps;
 mod trouble;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use rustc_hash::FxHashMap;
 use super::Shared;
 use super::call::{Call, Outcome, Running, Ticket};
 use super::channel::{Budget, Channel};
+use super::notice::Absence;
 use crate::choice::{self, Choice, Shape};
 use crate::layout::Layout;
 use crate::plan::Plan;
@@ -56,6 +58,10 @@ pub(super) struct Group<M> {
     refusal: Option<(u64, String)>,
     /// When to compare the oldest call with the peers that it waits for, and which call that is.
     inquiry: Option<(u64, Instant)>,
+    /// The last call whose lateness has been looked into.
+    hurried: Option<u64>,
+    /// Ranks that have said that they have not made a call: which, and why.
+    absent: VecDeque<(u32, u64, Absence)>,
 
     /// The next window to open.
     frontier: Position,
@@ -124,6 +130,8 @@ impl<M: Memory> Group<M> {
             history: VecDeque::new(),
             refusal: None,
             inquiry: None,
+            hurried: None,
+            absent: VecDeque::new(),
             frontier: Position::default(),
             windows: VecDeque::new(),
             ready: VecDeque::new(),

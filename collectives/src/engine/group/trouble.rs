@@ -1,14 +1,11 @@
-//! Why a call cannot finish: the ranks disagree, a peer is gone, or time is up.
+//! Why a call can never finish: the ranks disagree, or a peer is gone.
 
-use std::time::{Duration, Instant};
+use ringway_transport::{Fault, FaultKind, text};
 
-use ringway_transport::control::Request;
-use ringway_transport::{Fault, FaultKind, codec, text};
-
-use super::{Group, Window};
+use super::Group;
 use crate::engine::links::Gone;
-use crate::engine::{GRACE, INQUIRY_AFTER, Notice, Shared};
-use crate::plan::Work;
+use crate::engine::notice::{Absence, Notice};
+use crate::engine::{GRACE, Shared};
 use crate::{Memory, Signature};
 
 impl<M: Memory> Group<M> {
@@ -65,37 +62,13 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
-    /// Looks for a reason to fail, makes the inquiries that are due, and asks to be called again.
-    pub(in crate::engine) fn look(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
-        if shared.troubled {
-            self.check_peers(shared)?;
-        }
-        for running in self.calls.iter().flatten() {
-            let Some(timeout) = running.call.timeout else { continue };
-            match running.started.checked_add(timeout) {
-                Some(deadline) if deadline <= shared.now => {
-                    return Err(self.timed_out(timeout, shared));
-                }
-                Some(deadline) => shared.look_at(deadline),
-                None => {}
-            }
-        }
-        self.inquire(shared);
-        Ok(())
-    }
-
-    fn check_peers(&self, shared: &mut Shared<M>) -> Result<(), Fault> {
+    /// Fails if an open window needs a peer that is gone.
+    pub(super) fn check_peers(&self, shared: &mut Shared<M>) -> Result<(), Fault> {
         for window in &self.windows {
             for peer in self.needed(window, false) {
                 let closed = self.channels.get(&peer).and_then(|channel| channel.closed);
                 let gone = shared.links.by_peer.get(&peer).and_then(|link| link.gone.as_ref());
-                let left = |what: &str| {
-                    let (name, number) = (shared.roster.name(peer), window.position.call + 1);
-                    let text = format!("{name} {what} without making call #{number}");
-                    Fault::new(FaultKind::RankLeft, text)
-                        .blaming(peer)
-                        .note("check that every rank makes the same number of calls")
-                };
+                let left = |how| self.left(peer, how, window.position.call, shared);
                 let (fault, due) = match (gone, closed) {
                     (Some((Gone::Left, due)), _) => (left("left cleanly"), *due),
                     (_, Some(since)) => (left("closed the group"), since + GRACE),
@@ -111,68 +84,33 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
-    fn inquire(&mut self, shared: &mut Shared<M>) {
-        let Some(window) = self.windows.front() else { return };
-        let call = window.position.call;
-        let Some(running) = self.running(call) else { return };
-        let mut due: Instant = match self.inquiry {
-            Some((asked, due)) if asked == call => due,
-            _ => running.started + INQUIRY_AFTER,
+    /// Notes that this rank will make no more calls, and tells the others if it is for a reason that
+    /// they could not guess.
+    pub(in crate::engine) fn retire(&mut self, panicking: bool, shared: &mut Shared<M>) {
+        let refused = self.refusal.as_ref().filter(|(call, _)| call + 1 == self.made);
+        let parting = match refused {
+            Some((call, why)) => Some((*call, format!("its arguments were refused: {why}"))),
+            None => panicking.then(|| (self.made, "it panicked".into())),
         };
-        if due <= shared.now {
-            let signature = running.signature;
-            let notice = codec::encode(&Notice::Waiting { group: self.id, call, signature });
-            for peer in self.needed(window, true) {
-                shared.links.requests.push_back(Request::Tell { peer, notice: notice.clone() });
-            }
-            due = shared.now + INQUIRY_AFTER;
+        if let Some((call, why)) = parting.filter(|_| self.failure.is_none()) {
+            let notice = Notice::Absent { group: self.id, call, why: Absence::Gone(why) };
+            shared.links.spread(&(self.id, "gone"), &notice);
         }
-        self.inquiry = Some((call, due));
-        shared.look_at(due);
+        if !self.calls.is_empty() {
+            self.fail(Fault::new(FaultKind::Closed, "the group was closed during a call"), shared);
+        }
     }
 
-    fn timed_out(&self, timeout: Duration, shared: &Shared<M>) -> Fault {
-        let window = self.windows.front();
-        let peers = window.map(|window| self.needed(window, true)).unwrap_or_default();
-        let whom = match peers[..] {
-            [] => "its own buffers".into(),
-            [peer] => shared.roster.name(peer),
-            _ => text::ranks(peers.iter().copied()),
-        };
-        let text = format!(
-            "timed out after {}, with rank {} waiting for {whom}",
-            text::duration(timeout),
-            shared.me,
-        );
-        let fault = Fault::new(FaultKind::Timeout, text)
-            .note("no rank is known to be dead; if one is only slow, raise RINGWAY_TIMEOUT");
-        if let [peer] = peers[..] { fault.blaming(peer) } else { fault }
-    }
-
-    /// The peers that still have to send or read something for `window` to finish, in order. With
-    /// `now`, only those that it is waiting for at present.
-    fn needed(&self, window: &Window, now: bool) -> Vec<u32> {
-        let Some(running) = self.running(window.position.call) else { return Vec::new() };
-        let steps = running.plan.steps.iter().zip(&window.steps);
-        let mut peers: Vec<u32> = steps
-            .filter(|(_, progress)| !progress.done && (progress.waits == 0 || !now))
-            .filter(|(_, progress)| progress.left > 0 || window.position.window == 0)
-            .filter(|(step, progress)| match step.work {
-                Work::Send => true,
-                Work::Copy => false,
-                Work::Receive | Work::Reduce => {
-                    let held = self.channels.get(&step.peer).into_iter().flat_map(|c| c.held());
-                    let arrived = held
-                        .filter(|h| (h.position, h.ordinal) == (window.position, step.ordinal))
-                        .map(|header| header.len as usize)
-                        .reduce(|sum, len| sum + len);
-                    arrived != Some(progress.left)
-                }
-            })
-            .map(|(step, _)| step.peer)
-            .collect();
-        peers.sort_unstable();
-        peers.dedup();
-        peers
+    /// The fault of a `call` that needs `peer`, which has gone as `how` says. A rank that gave a reason
+    /// for going is named instead, since it is the likelier cause.
+    fn left(&self, peer: u32, how: &str, call: u64, shared: &Shared<M>) -> Fault {
+        let told = self.absent.iter().find_map(|(rank, from, why)| match why {
+            Absence::Gone(why) if *from <= call => Some((*rank, "left", why.as_str())),
+            _ => None,
+        });
+        let advice = "check that every rank makes the same number of calls";
+        let (rank, how, note) = told.unwrap_or((peer, how, advice));
+        let text = format!("{} {how} without making call #{}", shared.roster.name(rank), call + 1);
+        Fault::new(FaultKind::RankLeft, text).blaming(rank).note(text::printable(note, 512))
     }
 }

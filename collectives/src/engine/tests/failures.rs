@@ -154,3 +154,30 @@ fn a_rank_that_closed_its_group_is_named_by_those_that_only_receive() {
         assert_eq!((fault.kind, fault.rank), (FaultKind::RankLeft, Some(3)), "{fault}");
     }
 }
+
+#[test]
+fn a_timeout_blames_the_late_rank_and_not_those_that_wait_for_it() {
+    for algorithm in Algorithm::ALL {
+        let mut sim = Simulator::new(8, 10, tiny(Some(algorithm)), 500);
+        let groups = sim.world();
+        // Only rank 2 has a deadline, so the others must ask on its behalf.
+        let timeout = |rank| (rank == 2).then_some(Duration::from_secs(20));
+        let start = |rank| {
+            start(
+                &mut sim,
+                rank,
+                groups[rank as usize],
+                Call { timeout: timeout(rank), ..sum(50) },
+                0,
+            )
+        };
+        for (rank, ticket) in (0..).zip((0..9).map(start).collect::<Vec<_>>()) {
+            let fault = sim.wait(rank, ticket).result.unwrap_err();
+            assert_eq!(
+                (fault.kind, fault.rank),
+                (FaultKind::Timeout, Some(9)),
+                "{algorithm:?}: {fault}"
+            );
+        }
+    }
+}
