@@ -110,3 +110,31 @@ impl Port {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn endpoint(card: &str, ip: [u8; 4]) -> Endpoint {
+        let (card, ip) = (card.into(), ip.into());
+        Endpoint { card, ip, prefix: 8, mbps: 0, mtu: 0, class: Class::Plain, preference: 0 }
+    }
+
+    #[test]
+    fn a_card_that_has_gone_and_an_address_held_twice_are_left_out() {
+        let kept = endpoint("lo", [127, 0, 0, 2]);
+        let endpoints = [endpoint("unplugged0", [127, 0, 0, 3]), kept.clone(), kept.clone()];
+        assert_eq!(Port::open(&endpoints, None, None).unwrap().endpoints, [kept]);
+    }
+
+    #[test]
+    fn a_full_range_names_the_setting() {
+        let first = Port::open(&[], None, None).unwrap();
+        let range = Some(first.number..=first.number);
+        let fault = Port::open(&[], range.clone(), None).unwrap_err();
+        assert!(fault.text.starts_with(&format!("port {} is in use", first.number)), "{fault}");
+        assert!(fault.text.contains("RINGWAY_PORTS"), "{fault}");
+        let fault = Port::open(&[], range, Some(first.number)).unwrap_err();
+        assert!(fault.text.contains("kept for the rendezvous"), "{fault}");
+    }
+}

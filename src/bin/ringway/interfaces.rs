@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use ringway_bootstrap::Variables;
+use ringway::Group;
+use ringway_bootstrap::{Explicit, Variables};
 use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
 use ringway_transport::{sys, text};
 
@@ -14,7 +15,12 @@ const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS
 pub fn main() -> Result<ExitCode, Failure> {
     let variables = Variables::from_process();
     let policy = Policy::read(None, |name| variables.text(name)).map_err(Failure::new)?;
-    let selection = policy.select(interface::discover().map_err(Failure::new)?, false);
+    // A job of one opens no socket, but checks the other settings and warns of misspelt ones.
+    Group::builder().build_local(1)?;
+    // Outside a job the launcher's variables may be half set, which says nothing about the cards.
+    let launch = ringway_bootstrap::detect(&variables, &Explicit::default()).ok();
+    let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
+    let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
     io::stdout().write_all(table(&selection).as_bytes()).map_err(Failure::output)?;
     match selection.complaint(&sys::host_name()) {
         Some(complaint) => Err(Failure::new(complaint)),

@@ -6,6 +6,8 @@ mod discover;
 mod netlink;
 mod policy;
 mod selector;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::net::IpAddr;
