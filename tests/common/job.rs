@@ -145,6 +145,11 @@ impl Ranks {
         self.processes[&rank].child.id()
     }
 
+    /// The `MASTER_PORT` that a rank is given.
+    pub fn master_port(&self, rank: usize) -> u16 {
+        self.job.ranks[rank].variables["MASTER_PORT"].parse().unwrap()
+    }
+
     pub fn signal(&self, rank: usize, signal: Signal) {
         kill(Pid::from_raw(self.pid(rank) as i32), signal).unwrap();
     }
@@ -172,11 +177,17 @@ impl Ranks {
         Exit { rank, status: process.child.wait().unwrap(), stdout, stderr }
     }
 
+    /// Waits for all ranks that are left, however they end.
+    #[track_caller]
+    pub fn wait_for_all(mut self) -> Vec<Exit> {
+        let ranks: Vec<_> = self.processes.keys().copied().collect();
+        ranks.into_iter().map(|rank| self.wait(rank)).collect()
+    }
+
     /// Waits for all ranks that are left, and asserts that they succeed.
     #[track_caller]
-    pub fn finish(mut self) -> Vec<Exit> {
-        let ranks: Vec<_> = self.processes.keys().copied().collect();
-        let exits: Vec<_> = ranks.into_iter().map(|rank| self.wait(rank)).collect();
+    pub fn finish(self) -> Vec<Exit> {
+        let exits = self.wait_for_all();
         for Exit { rank, status, stdout, .. } in &exits {
             assert!(status.success(), "rank {rank} ended with {status}");
             assert!(stdout.contains(JOINING), "rank {rank} never reached the job");

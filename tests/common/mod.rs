@@ -4,6 +4,7 @@
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
 pub mod job;
+pub mod process;
 pub mod threads;
 
 use std::thread;

@@ -1,6 +1,9 @@
 //! Cards and addresses of every sort, with no setting to say which to use.
 
-use crate::checks::{assert_carried, assert_spared, cluster, nodes, on_lan, works, works_quietly};
+use crate::checks::{
+    assert_carried, assert_spared, cluster, nodes, on_lan, only_the_rendezvous, works,
+    works_quietly,
+};
 use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
 
@@ -63,7 +66,7 @@ fn cards_with_only_an_ipv6_link_local_address_carry_the_data() {
     // The first network lets only the rendezvous through, and the second card is a decoy.
     let Some(lab) = cluster(3, |host, n| {
         let host = on_lan(host, n).dead_end("eth1", "").card("ib0", "fabric", "");
-        host.filter("input", "iifname eth0 tcp flags syn tcp dport != 29500 ct state new drop")
+        host.filter("input", only_the_rendezvous("eth0"))
     }) else {
         return;
     };

@@ -3,8 +3,8 @@
 use ringway::{Group, Result};
 
 use crate::common::check_float_sum;
-use crate::common::job::{Exit, Job};
-use crate::lab::{Host, Lab, Traffic};
+use crate::common::job::{Exit, Job, Ranks};
+use crate::lab::{Host, Lab, MASTER_PORT, Traffic};
 
 /// A prime, so that no group divides it evenly.
 pub const COUNT: usize = 1_000_003;
@@ -20,14 +20,32 @@ pub fn sum_and_close(world: Group) -> Result<()> {
     world.close()
 }
 
+/// The world, and then the groups of even and of odd ranks.
+pub fn world_and_halves(world: Group) -> Result<()> {
+    sum(&world)?;
+    let half: Vec<usize> = (world.rank() % 2..world.size()).step_by(2).collect();
+    sum(&world.subgroup(&half)?)?;
+    world.close()
+}
+
+/// One place for [`works`] and [`fails`] to start from, so that a test can use both.
+fn start(job: Job) -> Ranks {
+    job.start(sum_and_close)
+}
+
 /// Asserts that every rank gets the exact sum.
 pub fn works(job: Job) -> Vec<Exit> {
-    job.run(sum_and_close)
+    start(job).finish()
 }
 
 /// The same, and that no rank has anything to warn of, such as a relay or a long wait.
 pub fn works_quietly(job: Job) {
     assert_quiet(&works(job));
+}
+
+/// Runs a job that should fail, and returns how each of its ranks ended.
+pub fn fails(job: Job) -> Vec<Exit> {
+    start(job).wait_for_all()
 }
 
 #[track_caller]
@@ -62,4 +80,9 @@ pub fn cluster(count: usize, equip: impl Fn(Host, usize) -> Host) -> Option<Lab>
 /// Puts a host on the plainest network, where `node0` is 10.0.0.1.
 pub fn on_lan(host: Host, n: usize) -> Host {
     host.card("eth0", "lan", format!("10.0.0.{n}/24"))
+}
+
+/// A firewall rule that makes `card` useless for all but the rendezvous.
+pub fn only_the_rendezvous(card: &str) -> String {
+    format!("iifname {card} ct state new tcp dport != {MASTER_PORT} drop")
 }

@@ -1,14 +1,14 @@
 //! Networks that reach only some hosts, and the picture that the ranks draw of them.
 
-use ringway::{Group, Result};
+use ringway::ErrorKind;
 
-use crate::checks::{assert_carried, assert_quiet, cluster, nodes, sum, works};
+use crate::checks::{assert_carried, assert_quiet, cluster, fails, nodes, works, world_and_halves};
 use crate::common::assert_mentions;
 use crate::common::job::Exit;
 use crate::lab::{Host, Lab};
 
 /// `eth0` is one subnet, but stops at each island's edge, and the host names lead to it.
-pub fn two_islands_and_a_fabric() -> Option<Lab> {
+fn two_islands_and_a_fabric() -> Option<Lab> {
     cluster(4, |host, n| {
         let island = if n <= 2 { "west" } else { "east" };
         let host = host.card("eth0", island, format!("10.11.0.{n}/16"));
@@ -18,19 +18,21 @@ pub fn two_islands_and_a_fabric() -> Option<Lab> {
     })
 }
 
-/// The world, and then the groups of even and of odd ranks.
-pub fn world_and_halves(world: Group) -> Result<()> {
-    sum(&world)?;
-    let half: Vec<usize> = (world.rank() % 2..world.size()).step_by(2).collect();
-    sum(&world.subgroup(&half)?)?;
-    world.close()
-}
-
 #[test]
 fn a_fabric_joins_islands_whose_ethernet_stops_at_their_edge() {
     let Some(lab) = two_islands_and_a_fabric() else { return };
     assert_quiet(&lab.job("node0-ib", &nodes(4)).run(world_and_halves));
     nodes(4).iter().for_each(|host| assert_carried(&lab, host, "ib0"));
+}
+
+#[test]
+fn forcing_the_partial_network_gives_an_error_that_lists_the_islands() {
+    let Some(lab) = two_islands_and_a_fabric() else { return };
+    for exit in fails(lab.job("node0-ib", &nodes(4)).env("RINGWAY_IFNAME", "eth0")) {
+        let islands = ["2 islands", "island: node0, node1 (", "island: node2, node3 ("];
+        exit.assert_error(ErrorKind::Network, &islands);
+        exit.assert_error(ErrorKind::Network, &["tried eth0, 10.11.0.", "RINGWAY_IFNAME"]);
+    }
 }
 
 #[test]

@@ -1,0 +1,45 @@
+//! What the kernel says a process holds.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+
+/// What each of its descriptors leads to, such as `socket:[4026]`.
+pub fn descriptors(pid: u32) -> Vec<String> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    let targets = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
+    targets.map(|target| target.to_string_lossy().into()).collect()
+}
+
+/// A number from its `status` file: `Threads`, or in KiB `VmHWM` or `RssAnon`.
+pub fn status(pid: u32, name: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Where it listens for TCP connections.
+pub fn listeners(pid: u32) -> Vec<SocketAddr> {
+    const LISTENING: &str = "0A";
+    let own = descriptors(pid);
+    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/{pid}/net/{name}")));
+    let rows = tables.iter().flatten().flat_map(|table| table.lines().skip(1));
+    rows.map(|row| row.split_whitespace().collect::<Vec<_>>())
+        .filter(|row| row[3] == LISTENING && own.contains(&format!("socket:[{}]", row[9])))
+        .map(|row| address(row[1]))
+        .collect()
+}
+
+/// The port numbers of its [`listeners`].
+pub fn ports(pid: u32) -> BTreeSet<u16> {
+    listeners(pid).iter().map(SocketAddr::port).collect()
+}
+
+/// The kernel prints an address as 32-bit words, in the machine's byte order.
+fn address(hex: &str) -> SocketAddr {
+    let (ip, port) = hex.split_once(':').unwrap();
+    let word = |at: usize| u32::from_str_radix(&ip[at..at + 8], 16).unwrap().to_ne_bytes();
+    let bytes: Vec<u8> = (0..ip.len()).step_by(8).flat_map(word).collect();
+    let ip = <[u8; 16]>::try_from(bytes).map_or_else(|_| word(0).into(), IpAddr::from);
+    SocketAddr::new(ip, u16::from_str_radix(port, 16).unwrap())
+}
