@@ -3,18 +3,55 @@
 
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/ringway-tools
 
+as_root() {
+  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
 debian_packages() {
-  local missing=() package as_root=()
+  local missing=() package policy=/usr/sbin/policy-rc.d ours='' status=0
   for package in "$@"; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
   done
   [ ${#missing[@]} -gt 0 ] || return 0
-  [ "$(id -u)" = 0 ] || as_root=(sudo)
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+  as_root apt-get update -qq
+  # Debian starts a daemon when it is installed, unless this file says no. The tests start their own.
+  if [ ! -e "$policy" ]; then
+    ours=yes
+    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
+  fi
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" || status=$?
+  [ -z "$ours" ] || as_root rm "$policy"
+  return "$status"
 }
 
-debian_packages shellcheck python3-venv
+# conda_program NAME PACKAGE PROGRAM: offers PROGRAM of conda-forge's PACKAGE as NAME.
+# Each package has a prefix of its own, since the MPIs conflict. No prefix goes on PATH, where its
+# compilers and its Python would hide the system's.
+conda_program() {
+  local wrapper=$tools/bin/$1 prefix=$tools/$2 program=$tools/$2/bin/$3
+  if [ -x "$wrapper" ] && [ -x "$program" ]; then return 0; fi
+  if ! command -v micromamba >/dev/null; then
+    echo "micromamba is needed to install $2, and is not on PATH" >&2
+    return 1
+  fi
+  rm -rf "$prefix"
+  micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$2" || return
+  mkdir -p "$tools/bin"
+  printf '#!/usr/bin/env bash\nexec %q "$@"\n' "$program" >"$wrapper"
+  chmod +x "$wrapper"
+}
+
+linting=(shellcheck python3-venv)
+namespaces=(iproute2 nftables util-linux binutils)
+slurm=(munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins)
+debian_packages "${linting[@]}" "${namespaces[@]}" "${slurm[@]}"
+
+# The MPIs get the names that Debian gives them, so that the tests find either.
+conda_program torchrun pytorch-cpu torchrun
+conda_program mpirun.openmpi openmpi mpirun
+conda_program mpiexec.mpich mpich mpiexec
+export PATH=$PATH:/usr/sbin:$tools/bin
 
 if [ ! -x "$tools/lint/bin/mypy" ] || [ ! -x "$tools/lint/bin/ruff" ]; then
   python3 -m venv "$tools/lint"
