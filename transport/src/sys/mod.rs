@@ -1,12 +1,14 @@
 //! What we ask of Linux, apart from sockets.
 
 pub mod fork;
+mod inherited;
 mod poll;
 mod waker;
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
+pub use inherited::inherited_socket;
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
