@@ -12,6 +12,7 @@ mod clock;
 mod duration;
 mod launch;
 mod meeting;
+mod pmi;
 mod rendezvous;
 mod store;
 mod variables;

@@ -1,7 +1,9 @@
 //! Where the ranks of a job find each other. Nothing here asks a resolver.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use ringway_transport::text;
@@ -9,6 +11,7 @@ use ringway_transport::text;
 use crate::Store;
 
 const MAX_HOST_BYTES: usize = 254;
+const MAX_PATH_BYTES: usize = 2048;
 
 /// Where the ranks of a job find each other.
 #[derive(Clone)]
@@ -20,17 +23,40 @@ pub enum Rendezvous {
         /// The port that rank 0 listens on.
         port: u16,
     },
+    /// The store of torchrun's agent, of which rank 0 is a client like any other.
+    Agent {
+        /// A name or an address of the agent's host, without brackets.
+        host: String,
+        /// The port that the agent listens on.
+        port: u16,
+    },
+    /// A folder that all ranks share.
+    Folder(PathBuf),
+    /// Wherever rank 0 says, through the launcher's process management interface.
+    Pmi {
+        /// The socket that the launcher left open.
+        descriptor: RawFd,
+    },
+    /// A store that rank 0 serves on addresses that it published, of which any one will do.
+    Published {
+        /// Best first, and all with the same port.
+        addresses: Vec<SocketAddr>,
+    },
     /// A store that all ranks can reach already. It may hold keys from earlier attempts.
     Store(Arc<dyn Store>),
 }
 
 impl Rendezvous {
     /// What [`parse`](Self::parse) accepts, in words for an error message.
-    pub const FORMS: &str = "tcp://HOST:PORT, with an IPv6 address in brackets";
+    pub const FORMS: &str = "tcp://HOST:PORT, with an IPv6 address in brackets, or file://DIR";
 
-    /// Reads `tcp://HOST:PORT` or `tcp://[ADDRESS]:PORT`.
+    /// Reads `tcp://HOST:PORT`, `tcp://[ADDRESS]:PORT` or `file://DIR`.
     pub fn parse(text: &str) -> Option<Self> {
         let (scheme, rest) = text.trim().split_once("://")?;
+        if scheme.eq_ignore_ascii_case("file") {
+            let sound = (1..=MAX_PATH_BYTES).contains(&rest.len()) && !rest.contains('\0');
+            return sound.then(|| Self::Folder(rest.into()));
+        }
         if !scheme.eq_ignore_ascii_case("tcp") {
             return None;
         }
@@ -45,24 +71,38 @@ impl Rendezvous {
     /// Whether this is `localhost` or a literal loopback address. The job then stays on loopback
     /// altogether.
     pub fn is_loopback(&self) -> bool {
-        matches!(self, Self::Tcp { host, .. } if literal(host).is_some_and(|ip| ip.is_loopback()))
+        let (Self::Tcp { host, .. } | Self::Agent { host, .. }) = self else { return false };
+        literal(host).is_some_and(|ip| ip.is_loopback())
     }
 
-    /// The port that rank 0 listens on, if it does.
+    /// The port that the store listens on, if it does and that is known.
     pub fn port(&self) -> Option<u16> {
         match self {
-            Self::Tcp { port, .. } => Some(*port),
-            Self::Store(_) => None,
+            Self::Tcp { port, .. } | Self::Agent { port, .. } => Some(*port),
+            Self::Published { addresses } => addresses.first().map(SocketAddr::port),
+            Self::Folder(_) | Self::Pmi { .. } | Self::Store(_) => None,
         }
     }
 }
 
 impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Tcp { host, port } = self else { return f.write_str("the job's store") };
-        match text::printable(host, MAX_HOST_BYTES) {
-            host if host.contains(':') => write!(f, "tcp://[{host}]:{port}"),
-            host => write!(f, "tcp://{host}:{port}"),
+        let address = |host, port| match text::printable(host, MAX_HOST_BYTES) {
+            host if host.contains(':') => format!("tcp://[{host}]:{port}"),
+            host => format!("tcp://{host}:{port}"),
+        };
+        match self {
+            Self::Tcp { host, port } => f.write_str(&address(host, port)),
+            Self::Agent { host, port } => write!(f, "torchrun's store ({})", address(host, port)),
+            Self::Folder(path) => {
+                write!(f, "file://{}", text::printable(&path.to_string_lossy(), MAX_PATH_BYTES))
+            }
+            Self::Pmi { descriptor } => write!(f, "the launcher's PMI_FD ({descriptor})"),
+            Self::Published { addresses } => {
+                let all: Vec<_> = addresses.iter().map(|one| format!("tcp://{one}")).collect();
+                f.write_str(&all.join(" or "))
+            }
+            Self::Store(_) => f.write_str("the job's store"),
         }
     }
 }

@@ -1,14 +1,25 @@
 //! Which rank of which job this process is.
 //!
-//! Launchers nest, so rank and size come from one source, the first that is present: the builder,
-//! then [`LAUNCHERS`] in order. The rendezvous is the builder's, else `RINGWAY_RENDEZVOUS`, else
-//! `MASTER_ADDR` and `MASTER_PORT`. A source that loses is not read, so it cannot cause an error.
+//! Launchers nest, so rank, size and label come from one source, the first that is present: the
+//! builder, then [`LAUNCHERS`] in order. The rendezvous is the builder's, else `RINGWAY_RENDEZVOUS`,
+//! else `MASTER_ADDR` and `MASTER_PORT`, else that launcher's own. A source that loses cannot cause
+//! an error. Nothing here does any I/O.
 
+mod host_list;
+mod open_mpi;
+mod pmi;
+mod slurm;
 mod torch;
 
-use ringway_transport::{Fault, FaultKind, MAX_WORLD};
+use std::ops::Range;
+
+use ringway_transport::{Fault, FaultKind, MAX_WORLD, digest};
 
 use crate::{Rendezvous, Variables};
+
+/// Below the ports that Linux draws for connections (32768 up), Kubernetes' node ports (30000 up)
+/// and PyTorch's defaults (29400 and 29500).
+const DERIVED_PORTS: Range<u16> = 20_000..29_000;
 
 /// This process's place in its job.
 #[derive(Clone, Debug)]
@@ -21,6 +32,8 @@ pub struct Launch {
     pub rendezvous: Option<Rendezvous>,
     /// The launcher's name for the job, or empty. Ranks with different labels never meet.
     pub job_label: String,
+    /// Whether the launcher says that all ranks are on this host, so that loopback is enough.
+    pub one_host: bool,
 }
 
 /// What the builder set. It wins over the environment.
@@ -42,18 +55,23 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
             .unwrap_or_else(|| Ok(Claim::plain(0, 1)))?,
     };
     let (rank, size) = claim.checked()?;
-    let rendezvous = match &explicit.rendezvous {
+    let given = match &explicit.rendezvous {
         Some(rendezvous) => Some(rendezvous.clone()),
-        None => rendezvous(variables, size)?,
+        None => variables.parse("RINGWAY_RENDEZVOUS", Rendezvous::FORMS, Rendezvous::parse)?,
     };
-    Ok(Launch { rank, size, rendezvous, job_label: claim.job_label })
+    // Ranks of one host may each be in a container, and giving an address is the way to say so.
+    let one_host = claim.one_host && !matches!(given, Some(Rendezvous::Tcp { .. }));
+    let rendezvous = given.map_or_else(|| claim.rendezvous(variables), |given| Ok(Some(given)))?;
+    let rendezvous = rendezvous.map(|rendezvous| torch::through_agent(variables, rendezvous));
+    Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host })
 }
 
 /// Gives `None` if none of its variables is set, and an error if only some are.
 type Launcher = fn(&Variables) -> Result<Option<Claim>, Fault>;
 
 /// Innermost first.
-const LAUNCHERS: &[Launcher] = &[torch::claim];
+const LAUNCHERS: &[Launcher] =
+    &[torch::claim, open_mpi::claim, pmi::claim, slurm::claim, unsupported];
 
 /// What one source says, not yet checked.
 struct Claim {
@@ -62,11 +80,27 @@ struct Claim {
     /// What the source calls the rank and the size.
     names: [&'static str; 2],
     job_label: String,
+    one_host: bool,
+    /// The launcher's own rendezvous. The error counts only if nothing overrides it.
+    own: Result<Option<Rendezvous>, Fault>,
+    /// The port that goes with a `MASTER_ADDR` on its own.
+    port: Option<u16>,
+    /// How to give this launcher's ranks a rendezvous.
+    advice: &'static str,
 }
 
 impl Claim {
     fn plain(rank: usize, size: usize) -> Self {
-        Self { rank, size, names: ["the rank", "the size"], job_label: String::new() }
+        Self {
+            rank,
+            size,
+            names: ["the rank", "the size"],
+            job_label: String::new(),
+            one_host: false,
+            own: Ok(None),
+            port: None,
+            advice: "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there",
+        }
     }
 
     /// The claim in a pair of variables.
@@ -96,26 +130,54 @@ impl Claim {
         }
         Ok((rank as u32, size as u32))
     }
+
+    fn rendezvous(&self, variables: &Variables) -> Result<Option<Rendezvous>, Fault> {
+        let tcp = |host, port| Ok(Some(Rendezvous::Tcp { host, port }));
+        let fault = match (torch::master(variables)?, self.port, self.own.clone()) {
+            ((Some(host), Some(port)), ..) => return tcp(host, port),
+            _ if self.size == 1 => return Ok(None),
+            ((Some(host), None), Some(port), _) => return tcp(host, port),
+            ((Some(_), None), None, _) => half_set("MASTER_ADDR", "MASTER_PORT"),
+            ((None, Some(port)), _, Ok(Some(Rendezvous::Tcp { host, .. }))) => {
+                return tcp(host, port);
+            }
+            // A port alone names no place, so it overrides none.
+            ((None, _), _, Ok(Some(own))) => return Ok(Some(own)),
+            ((None, _), _, Err(fault)) => fault,
+            ((None, Some(_)), _, Ok(None)) => half_set("MASTER_PORT", "MASTER_ADDR"),
+            ((None, None), _, Ok(None)) => {
+                let text = format!("the job has {} ranks, but no rendezvous", self.size);
+                Fault::new(FaultKind::Config, text)
+            }
+        };
+        Err(fault.note(self.advice).note(
+            "or set RINGWAY_RENDEZVOUS to tcp://HOST:PORT, or to file://DIR on a shared disk",
+        ))
+    }
 }
 
-fn rendezvous(variables: &Variables, size: u32) -> Result<Option<Rendezvous>, Fault> {
-    let given = variables.parse("RINGWAY_RENDEZVOUS", Rendezvous::FORMS, Rendezvous::parse)?;
-    if given.is_some() {
-        return Ok(given);
-    }
-    let fault = match torch::master(variables)? {
-        (Some(host), Some(port)) => return Ok(Some(Rendezvous::Tcp { host, port })),
-        _ if size == 1 => return Ok(None),
-        (Some(_), None) => half_set("MASTER_ADDR", "MASTER_PORT"),
-        (None, Some(_)) => half_set("MASTER_PORT", "MASTER_ADDR"),
-        (None, None) => {
-            Fault::new(FaultKind::Config, format!("the job has {size} ranks, but no rendezvous"))
+/// Refuses a launcher that gives a rank but no size, whose ranks would each run as a job of one.
+fn unsupported(variables: &Variables) -> Result<Option<Claim>, Fault> {
+    for name in ["PMI_ID", "PMIX_RANK"] {
+        if variables.text(name)?.is_some() {
+            let text = format!("{name} is set, by a launcher that does not give the job's size");
+            return Err(Fault::new(FaultKind::Config, text)
+                .note(format_args!("start each rank with RANK=${name}, WORLD_SIZE and MASTER_*")));
         }
-    };
-    Err(fault.note(
-        "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there, \
-         or set RINGWAY_RENDEZVOUS=tcp://HOST:PORT",
-    ))
+    }
+    Ok(None)
+}
+
+/// A number that only refines a claim, so that a malformed one counts as unset.
+fn hint(variables: &Variables, name: &str) -> Option<usize> {
+    variables.text(name).ok()??.parse().ok()
+}
+
+/// A port that all ranks of a job arrive at without a word between them.
+fn derive_port(job: &str, step: u64) -> u16 {
+    // Adding the step keeps the steps of one job, which often share hosts, from ever colliding.
+    let count = DERIVED_PORTS.len() as u64;
+    DERIVED_PORTS.start + ((digest(job.as_bytes()) % count + step % count) % count) as u16
 }
 
 fn half_set(set: &str, unset: &str) -> Fault {

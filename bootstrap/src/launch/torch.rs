@@ -2,15 +2,35 @@
 
 use ringway_transport::Fault;
 
-use super::Claim;
-use crate::Variables;
-use crate::rendezvous::{parse_host, parse_port};
+use super::{Claim, hint};
+use crate::rendezvous::{literal, parse_host, parse_port};
+use crate::{Rendezvous, Variables};
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let Some(claim) = Claim::read(variables, ["RANK", "WORLD_SIZE"])? else { return Ok(None) };
+    let run_id = variables.text("TORCHELASTIC_RUN_ID")?;
+    // Scripts set LOCAL_WORLD_SIZE too, and not always to the truth.
+    let one_host = run_id.is_some() && hint(variables, "LOCAL_WORLD_SIZE") == Some(claim.size);
     // torchrun writes the word `none` for a job that was given no id.
-    let run_id = variables.text("TORCHELASTIC_RUN_ID")?.filter(|id| id != "none");
-    Ok(Some(Claim { job_label: run_id.unwrap_or_default(), ..claim }))
+    let job_label = run_id.filter(|id| id != "none").unwrap_or_default();
+    Ok(Some(Claim { job_label, one_host, ..claim }))
+}
+
+/// The store of torchrun's agent, if `rendezvous` is the address that it listens on already.
+pub(super) fn through_agent(variables: &Variables, rendezvous: Rendezvous) -> Rendezvous {
+    let flag = variables.text("TORCHELASTIC_USE_AGENT_STORE").ok().flatten();
+    let listens = flag.is_some_and(|flag| flag.eq_ignore_ascii_case("true") || flag == "1");
+    let same = |a: &str, b: &str| {
+        a.eq_ignore_ascii_case(b) || literal(a).is_some_and(|ip| Some(ip) == literal(b))
+    };
+    match (rendezvous, master(variables)) {
+        (Rendezvous::Tcp { host, port }, Ok((Some(agent), agent_port)))
+            if listens && same(&host, &agent) && agent_port == Some(port) =>
+        {
+            Rendezvous::Agent { host, port }
+        }
+        (other, _) => other,
+    }
 }
 
 pub(super) fn master(variables: &Variables) -> Result<(Option<String>, Option<u16>), Fault> {

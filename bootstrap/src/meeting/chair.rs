@@ -89,6 +89,7 @@ impl<'a> Chair<'a> {
 
     fn gather(&mut self, offer: Offer) -> Result<Vec<Vec<u8>>, Fault> {
         let mut vigil = self.party.vigil();
+        self.board.venue.bear_until(vigil.deadline);
         let mut lookout = Lookout::new();
         self.missing = None;
         self.roll.accept(&self.party.me, offer)?;
@@ -250,6 +251,7 @@ impl<'a> Chair<'a> {
 
 impl Drop for Chair<'_> {
     fn drop(&mut self) {
+        self.board.venue.bear_until(Deadline::after(Duration::ZERO));
         if let Err(error) = self.see_out().and_then(|()| self.clear_away()) {
             self.party.log.debug(faults::store(&self.party, &error));
         }

@@ -9,6 +9,7 @@ use ringway_transport::{Fault, FaultKind, text};
 use super::Party;
 use super::message::Who;
 use super::roll::Roll;
+use crate::Rendezvous;
 use crate::clock::Vigil;
 use crate::store::tcp::{self, Refusal};
 
@@ -88,11 +89,35 @@ pub fn timed_out(party: &Party<'_>, roll: &Roll, impatient: &Who, waited: Durati
 pub fn no_chair(party: &Party<'_>, vigil: &Vigil, detail: impl Display) -> Fault {
     let (waited, place) = (text::duration(vigil.waited()), party.rendezvous);
     let text = format!("start-up timed out after {waited}, waiting for rank 0 at {place}");
-    let check = match place.port() {
-        Some(_) => "check that rank 0 runs on that host, and that no firewall blocks the port",
-        None => "check that rank 0 runs, with the same store, RINGWAY_TOKEN and version of ringway",
+    let check = match place {
+        Rendezvous::Tcp { .. } | Rendezvous::Published { .. } => {
+            "check that rank 0 runs on that host, and that no firewall blocks the port; \
+             MASTER_ADDR and MASTER_PORT can name another address"
+        }
+        Rendezvous::Folder(_) => {
+            "check that rank 0 runs, with the same shared folder, user, RINGWAY_TOKEN and version \
+             of ringway"
+        }
+        _ => "check that rank 0 runs, with the same store, RINGWAY_TOKEN and version of ringway",
     };
     Fault::new(FaultKind::Timeout, text).blaming(0).note(detail).note(check).note(MORE_TIME)
+}
+
+pub fn no_agent(party: &Party<'_>, kind: FaultKind, why: &str) -> Fault {
+    Fault::new(kind, format!("{} cannot use {}: {why}", party.me, party.rendezvous))
+        .note("TORCHELASTIC_USE_AGENT_STORE says that torchrun's agent listens there")
+        .note("if the name leads to the wrong network, give torchrun --local-addr")
+        .note(
+            "if it is an old PyTorch or another program, set RINGWAY_RENDEZVOUS=tcp://HOST:PORT \
+             to rank 0's host and a free port",
+        )
+}
+
+pub fn folder(party: &Party<'_>, error: &io::Error) -> Fault {
+    let Fault { text, .. } = store(party, error);
+    Fault::new(FaultKind::System, text)
+        .blaming(party.me.rank)
+        .note("it must be a folder that all ranks share, and that this user can write to")
 }
 
 pub fn silent_chair(chair: &Who, waited: Duration) -> Fault {

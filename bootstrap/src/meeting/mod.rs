@@ -40,7 +40,7 @@ use self::guest::Guest;
 use self::message::{Offer, Who};
 use crate::clock::{FOREVER, Vigil};
 use crate::store::tcp::{Credentials, Nonce};
-use crate::{Launch, Rendezvous};
+use crate::{Launch, Rendezvous, pmi};
 
 /// The most that one rank may offer in one exchange.
 pub const MAX_OFFER_BYTES: usize = 64 << 10;
@@ -163,6 +163,14 @@ impl<'a> Party<'a> {
                 format!("the settings that ranks must share exceed {MAX_AGREED_BYTES} bytes");
             return Err(Fault::new(FaultKind::Config, text));
         }
+        let timeout = timeout.unwrap_or(FOREVER);
+        let (rendezvous, job_label) = match *rendezvous {
+            Rendezvous::Pmi { descriptor } => {
+                let invitation = pmi::invitation(descriptor, launch, timeout, log)?;
+                (&invitation.rendezvous, &invitation.job_label)
+            }
+            _ => (rendezvous, &launch.job_label),
+        };
         let nonce = random()?;
         Ok(Self {
             me: Who::here(launch.rank),
@@ -170,9 +178,9 @@ impl<'a> Party<'a> {
             size: launch.size,
             agreed,
             rendezvous,
-            credentials: Credentials::new(key, &launch.job_label, nonce),
-            prefix: board::prefix(key, &launch.job_label),
-            timeout: timeout.unwrap_or(FOREVER),
+            credentials: Credentials::new(key, job_label, nonce),
+            prefix: board::prefix(key, job_label),
+            timeout,
             reactor,
             log,
         })

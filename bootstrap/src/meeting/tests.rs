@@ -26,7 +26,13 @@ struct Scene {
 impl Scene {
     fn new(rendezvous: Rendezvous) -> Self {
         Self {
-            launch: Launch { rank: 0, size: 2, rendezvous: Some(rendezvous), job_label: "".into() },
+            launch: Launch {
+                rank: 0,
+                size: 2,
+                rendezvous: Some(rendezvous),
+                job_label: "".into(),
+                one_host: false,
+            },
             reactor: Reactor::start().unwrap(),
             key: Key::new(None),
             log: Log::new(&Filter::default(), 0),

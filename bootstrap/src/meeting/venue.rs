@@ -1,15 +1,19 @@
 //! Getting to the store: all that differs between kinds of rendezvous.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use ringway_transport::{Fault, sys};
+use ringway_transport::socket::Connection;
+use ringway_transport::{Fault, FaultKind, sys};
 
 use super::board::Board;
 use super::message::{Body, Call, Job};
 use super::{Party, faults};
 use crate::clock::{Deadline, Vigil};
 use crate::rendezvous::literal;
+use crate::store::agent::Agent;
+use crate::store::folder::Folder;
 use crate::store::tcp::{self, Client, Dialler, Nonce, Server};
 use crate::{Rendezvous, Store};
 
@@ -23,6 +27,8 @@ const LEAST_DIAL: Duration = Duration::from_millis(500);
 
 pub enum Venue<'a> {
     Shared(&'a dyn Store),
+    Agent(Agent<'a>),
+    Folder(Folder),
     Served(Server),
     Dialled(Client<'a>),
 }
@@ -31,22 +37,39 @@ impl<'a> Venue<'a> {
     /// Rank 0's way in.
     pub fn open(party: &Party<'a>) -> Result<Self, Fault> {
         match party.rendezvous {
-            Rendezvous::Store(store) => Ok(Self::Shared(&**store)),
             Rendezvous::Tcp { host, port } => serve(party, host, *port).map(Self::Served),
+            Rendezvous::Published { addresses } => {
+                serve(party, "::", addresses.first().map_or(0, SocketAddr::port)).map(Self::Served)
+            }
+            _ => Self::reach(party, &mut party.vigil()),
         }
     }
 
     /// Any other rank's way in.
     pub fn reach(party: &Party<'a>, vigil: &mut Vigil) -> Result<Self, Fault> {
-        match party.rendezvous {
-            Rendezvous::Store(store) => Ok(Self::Shared(&**store)),
-            Rendezvous::Tcp { host, port } => dial(party, host, *port, vigil).map(Self::Dialled),
-        }
+        let Party { reactor, credentials, .. } = party;
+        let dialler = match party.rendezvous {
+            Rendezvous::Tcp { host, port } => Dialler::start(reactor, host, *port, credentials),
+            Rendezvous::Published { addresses } => Dialler::race(reactor, addresses, credentials),
+            Rendezvous::Agent { host, port } => {
+                let connection = dial(party, &Dialler::agent(reactor, host, *port), vigil)?;
+                return Ok(Self::Agent(Agent::new(reactor, connection, vigil.deadline)));
+            }
+            Rendezvous::Folder(path) => {
+                let folder = Folder::open(path).map_err(|error| faults::folder(party, &error))?;
+                return Ok(Self::Folder(folder));
+            }
+            Rendezvous::Store(store) => return Ok(Self::Shared(&**store)),
+            Rendezvous::Pmi { .. } => unreachable!("a party has the rendezvous that PMI led to"),
+        };
+        Ok(Self::Dialled(Client::new(reactor, dial(party, &dialler, vigil)?)))
     }
 
     pub fn store(&self) -> &dyn Store {
         match self {
             Self::Shared(store) => *store,
+            Self::Agent(agent) => agent,
+            Self::Folder(folder) => folder,
             Self::Served(server) => server.store(),
             Self::Dialled(client) => client,
         }
@@ -54,7 +77,7 @@ impl<'a> Venue<'a> {
 
     /// Whether the store outlives attempts, so that its call may be stale or another chair's.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Shared(_))
+        matches!(self, Self::Shared(_) | Self::Agent(_) | Self::Folder(_))
     }
 
     /// The guests that have disconnected since the last call, where that can be known.
@@ -67,8 +90,10 @@ impl<'a> Venue<'a> {
 
     /// Puts up with a slow store until `deadline`, where that is ours to decide.
     pub fn bear_until(&mut self, deadline: Deadline) {
-        if let Self::Dialled(client) = self {
-            client.bear_until(deadline);
+        match self {
+            Self::Dialled(client) => client.bear_until(deadline),
+            Self::Agent(agent) => agent.bear_until(deadline),
+            _ => {}
         }
     }
 }
@@ -76,10 +101,10 @@ impl<'a> Venue<'a> {
 /// Makes sure that rank 0 can hold a connection to every guest.
 pub fn reserve_descriptors(party: &Party<'_>) -> Result<(), Fault> {
     match party.rendezvous {
-        Rendezvous::Tcp { .. } => {
+        Rendezvous::Tcp { .. } | Rendezvous::Published { .. } => {
             sys::reserve_descriptors(u64::from(party.size) + SPARE_DESCRIPTORS)
         }
-        Rendezvous::Store(_) => Ok(()),
+        _ => Ok(()),
     }
 }
 
@@ -177,24 +202,26 @@ fn serve(party: &Party<'_>, host: &str, port: u16) -> Result<Server, Fault> {
     }
 }
 
-fn dial<'a>(
-    party: &Party<'a>,
-    host: &str,
-    port: u16,
-    vigil: &mut Vigil,
-) -> Result<Client<'a>, Fault> {
-    let dialler = Dialler::start(party.reactor, host, port, &party.credentials);
+fn dial(party: &Party<'_>, dialler: &Dialler<'_>, vigil: &mut Vigil) -> Result<Connection, Fault> {
+    let is_agent = matches!(party.rendezvous, Rendezvous::Agent { .. });
     loop {
         let wait = vigil.quiet().max(LEAST_DIAL.saturating_sub(vigil.waited()));
-        if let Some(outcome) = dialler.wait(wait) {
-            return outcome.map_err(|refusal| faults::refused(party, &refusal));
+        if let Some(outcome) = dialler.connection(wait) {
+            return outcome.map_err(|refusal| match is_agent {
+                true => faults::no_agent(party, FaultKind::Network, &refusal.why),
+                false => faults::refused(party, &refusal),
+            });
         }
         let errors = dialler.last_errors();
+        if vigil.deadline.has_passed() && is_agent {
+            return Err(faults::no_agent(party, FaultKind::Timeout, &errors));
+        }
         if vigil.deadline.has_passed() {
             return Err(faults::no_chair(party, vigil, format_args!("last tried: {errors}")));
         }
         if vigil.should_warn() {
-            let whom = format!("rank 0 at {} ({errors})", party.rendezvous);
+            let host = if is_agent { "" } else { "rank 0 at " };
+            let whom = format!("{host}{} ({errors})", party.rendezvous);
             faults::warn_waiting(party, vigil, &whom);
         }
     }

@@ -1,5 +1,7 @@
 //! Keys and values that all ranks can reach before they can reach each other.
 
+pub mod agent;
+pub mod folder;
 mod memory;
 pub mod tcp;
 
@@ -17,30 +19,42 @@ pub use memory::MemoryStore;
 ///
 /// # Example
 ///
-/// A store that keeps one job's keys apart from another's:
+/// The least that a store must do. A real one would call the framework's own key-value service,
+/// and each rank would pass it to `Group::builder().store(..)`.
 ///
 /// ```
-/// # use ringway_bootstrap::{MemoryStore, Store};
+/// # use ringway_bootstrap as ringway;
+/// use std::collections::HashMap;
+/// use std::sync::{Arc, Mutex};
 /// use std::{io, time::Duration};
 ///
-/// struct Scoped<S>(&'static str, S);
+/// #[derive(Default)]
+/// struct Table {
+///     values: Mutex<HashMap<String, Vec<u8>>>,
+///     counters: Mutex<HashMap<String, i64>>,
+/// }
 ///
-/// impl<S: Store> Store for Scoped<S> {
+/// impl ringway::Store for Table {
 ///     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-///         self.1.set(&format!("{}/{key}", self.0), value)
+///         self.values.lock().unwrap().insert(key.into(), value.into());
+///         Ok(())
 ///     }
-///     fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
-///         self.1.get(&format!("{}/{key}", self.0), wait)
+///
+///     // It does not wait, so ringway polls it.
+///     fn get(&self, key: &str, _wait: Duration) -> io::Result<Option<Vec<u8>>> {
+///         Ok(self.values.lock().unwrap().get(key).cloned())
 ///     }
+///
 ///     fn add(&self, key: &str, amount: i64) -> io::Result<i64> {
-///         self.1.add(&format!("{}/{key}", self.0), amount)
+///         let mut counters = self.counters.lock().unwrap();
+///         let counter = counters.entry(key.into()).or_default();
+///         *counter += amount;
+///         Ok(*counter)
 ///     }
 /// }
 ///
-/// let store = Scoped("evaluation", MemoryStore::default());
-/// assert_eq!(store.add("arrived", 1)?, 1);
-/// assert_eq!(store.get("missing", Duration::ZERO)?, None);
-/// # Ok::<(), io::Error>(())
+/// let store: Arc<dyn ringway::Store> = Arc::new(Table::default());
+/// # assert_eq!(store.add("arrived", 1).unwrap(), 1);
 /// ```
 pub trait Store: Send + Sync {
     /// Sets `key`, replacing any value that it had. A reader sees all of the value or none of it.

@@ -27,7 +27,7 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(reactor: &'a Reactor, connection: Connection) -> Self {
+    pub fn new(reactor: &'a Reactor, connection: Connection) -> Self {
         let deadline = Deadline::after(Duration::ZERO);
         Self { reactor, connection: Mutex::new(Some(connection)), deadline }
     }

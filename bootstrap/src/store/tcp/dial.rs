@@ -21,10 +21,13 @@ use tokio::time::{sleep, timeout};
 use super::{Answer, Client, Credentials, MAX_LABEL_BYTES};
 use crate::clock::Backoff;
 use crate::rendezvous::literal;
+use crate::store::agent;
 
 const MAX_ADDRESSES: usize = 16;
 /// After one address of a name refuses us, how long the others have to do better.
 const SECOND_OPINION: Duration = Duration::from_secs(1);
+/// A published address's head start over the next, which spares rank 0 most losers of the race.
+const STAGGER: Duration = Duration::from_millis(50);
 const MAX_ERROR_BYTES: usize = 400;
 
 /// Attempts to connect, repeated until one is welcomed or refused.
@@ -32,7 +35,7 @@ pub struct Dialler<'a> {
     reactor: &'a Reactor,
     outcomes: mpsc::Receiver<Result<Connection, Refusal>>,
     shared: Arc<Shared>,
-    _task: Task,
+    _tasks: Vec<Task>,
 }
 
 /// Something answered that will never let this rank in.
@@ -43,8 +46,18 @@ pub struct Refusal {
     pub why: String,
 }
 
+/// What is expected at the other end.
+enum Server {
+    /// Rank 0, at an address that the user gave.
+    Named(Credentials),
+    /// Rank 0, at addresses of its own choice. From here, some may lead to another host.
+    Published(Credentials),
+    /// torchrun's agent.
+    Agent,
+}
+
 struct Shared {
-    credentials: Credentials,
+    server: Server,
     outcomes: mpsc::Sender<Result<Connection, Refusal>>,
     /// The last error for each address, and under `None` the resolver's.
     errors: Mutex<BTreeMap<Option<SocketAddr>, String>>,
@@ -52,8 +65,26 @@ struct Shared {
 
 impl<'a> Dialler<'a> {
     pub fn start(reactor: &'a Reactor, host: &str, port: u16, credentials: &Credentials) -> Self {
-        let resolve = |host: &str, port| Ok((host, port).to_socket_addrs()?.collect());
         Self::with_resolver(reactor, host, port, credentials, resolve)
+    }
+
+    /// Dials torchrun's agent. Its outcome is for [`connection`](Self::connection).
+    pub fn agent(reactor: &'a Reactor, host: &str, port: u16) -> Self {
+        Self::by_name(reactor, host, port, Server::Agent, resolve)
+    }
+
+    /// Dials all of `addresses`, each a little after the one before.
+    pub fn race(reactor: &'a Reactor, addresses: &[SocketAddr], credentials: &Credentials) -> Self {
+        let (shared, outcomes) = Shared::new(Server::Published(credentials.clone()));
+        let start = |(place, &address): (u32, _)| {
+            let pursuit = shared.clone().pursue(address, SECOND_OPINION);
+            reactor.spawn(async move {
+                sleep(STAGGER * place).await;
+                pursuit.await;
+            })
+        };
+        let tasks = (0..).zip(addresses).map(start).collect();
+        Self { reactor, outcomes, shared, _tasks: tasks }
     }
 
     pub(super) fn with_resolver(
@@ -63,9 +94,17 @@ impl<'a> Dialler<'a> {
         credentials: &Credentials,
         resolve: impl Resolve,
     ) -> Self {
-        let (sender, outcomes) = mpsc::channel();
-        let credentials = credentials.clone();
-        let shared = Arc::new(Shared { credentials, outcomes: sender, errors: Mutex::default() });
+        Self::by_name(reactor, host, port, Server::Named(credentials.clone()), resolve)
+    }
+
+    fn by_name(
+        reactor: &'a Reactor,
+        host: &str,
+        port: u16,
+        server: Server,
+        resolve: impl Resolve,
+    ) -> Self {
+        let (shared, outcomes) = Shared::new(server);
         let task = match literal(host) {
             Some(ip) => reactor.spawn(shared.clone().pursue((ip, port).into(), Duration::ZERO)),
             None => {
@@ -73,13 +112,17 @@ impl<'a> Dialler<'a> {
                 reactor.spawn(shared.clone().follow(host.into(), port, resolve))
             }
         };
-        Self { reactor, outcomes, shared, _task: task }
+        Self { reactor, outcomes, shared, _tasks: vec![task] }
     }
 
     /// The outcome, if there is one within `wait`.
     pub fn wait(&self, wait: Duration) -> Option<Result<Client<'a>, Refusal>> {
-        let outcome = self.outcomes.recv_timeout(wait).ok()?;
-        Some(outcome.map(|connection| Client::new(self.reactor, connection)))
+        Some(self.connection(wait)?.map(|connection| Client::new(self.reactor, connection)))
+    }
+
+    /// As [`wait`](Self::wait), but gives the bare connection.
+    pub fn connection(&self, wait: Duration) -> Option<Result<Connection, Refusal>> {
+        self.outcomes.recv_timeout(wait).ok()
     }
 
     /// Why there is no connection yet.
@@ -104,6 +147,11 @@ impl<F> Resolve for F where
 }
 
 impl Shared {
+    fn new(server: Server) -> (Arc<Self>, mpsc::Receiver<Result<Connection, Refusal>>) {
+        let (outcomes, receiver) = mpsc::channel();
+        (Arc::new(Self { server, outcomes, errors: Mutex::default() }), receiver)
+    }
+
     /// Pursues whatever `host` resolves to. That can change: a restarted pod gets a new address.
     async fn follow(self: Arc<Self>, host: String, port: u16, resolve: impl Resolve) {
         let mut pursued: BTreeMap<SocketAddr, Task> = BTreeMap::new();
@@ -151,12 +199,23 @@ impl Shared {
 
     /// The outer error is one that may pass.
     async fn attempt(&self, address: SocketAddr) -> Result<Result<Connection, Refusal>, String> {
-        let Credentials { key, hello } = &self.credentials;
         let mut connection = Connection::open(address, None).await.map_err(|e| e.to_string())?;
+        let (Server::Named(credentials) | Server::Published(credentials)) = &self.server else {
+            let greeted = agent::greet(&mut connection).await;
+            return Ok(greeted
+                .map(|()| connection)
+                .map_err(|why| Refusal { is_ringway: false, why }));
+        };
+        let Credentials { key, hello } = credentials;
         let (is_ringway, why) = match handshake::dial(&mut connection, key, hello).await {
             Ok(Answer::Welcome) => return Ok(Ok(connection)),
             Ok(Answer::Full) => return Err("it has too many connections".into()),
             Err(error @ handshake::Error::Io(_)) => return Err(error.to_string()),
+            Ok(Answer::OtherJob { .. }) | Err(handshake::Error::Stranger)
+                if matches!(self.server, Server::Published(_)) =>
+            {
+                return Err("something other than rank 0 answers there".into());
+            }
             Ok(Answer::OtherJob { label }) => {
                 let (theirs, ours) = (text::printable(&label, MAX_LABEL_BYTES), &hello.label);
                 (true, format!("it belongs to job \"{theirs}\", and this rank to job \"{ours}\""))
@@ -169,6 +228,10 @@ impl Shared {
     fn record(&self, address: Option<SocketAddr>, error: String) {
         self.errors.lock().insert(address, text::printable(&error, MAX_ERROR_BYTES));
     }
+}
+
+fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    Ok((host, port).to_socket_addrs()?.collect())
 }
 
 /// Not on tokio's blocking pool, whose shutdown would wait for a resolver that hangs.

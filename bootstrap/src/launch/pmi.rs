@@ -1,0 +1,29 @@
+//! Launchers that offer the process management interface: MPICH's Hydra, and `srun --mpi=pmi2`.
+
+use ringway_transport::Fault;
+
+use super::{Claim, hint, slurm};
+use crate::{Rendezvous, Variables};
+
+pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
+    let Some(claim) = Claim::read(variables, ["PMI_RANK", "PMI_SIZE"])? else { return Ok(None) };
+    let local_ranks = hint(variables, "MPI_LOCALNRANKS");
+    // Only Hydra sets that, and any step around Hydra describes its proxies.
+    let is_ours =
+        |step: &Claim| local_ranks.is_none() && (step.rank, step.size) == (claim.rank, claim.size);
+    let claim = match slurm::claim(variables).ok().flatten().filter(is_ours) {
+        Some(step) => Claim { names: claim.names, ..step },
+        None => Claim {
+            one_host: local_ranks == Some(claim.size),
+            advice: "give mpiexec `-genv MASTER_ADDR HOST -genv MASTER_PORT PORT`, with rank 0's \
+                     host and a free port there",
+            ..claim
+        },
+    };
+    let number = |text: &str| text.parse().ok().filter(|&number| number >= 0);
+    let own = match variables.parse("PMI_FD", "the number of a file descriptor", number) {
+        Ok(None) => claim.own,
+        descriptor => descriptor.map(|some| some.map(|descriptor| Rendezvous::Pmi { descriptor })),
+    };
+    Ok(Some(Claim { own, ..claim }))
+}

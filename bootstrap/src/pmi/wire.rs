@@ -1,0 +1,120 @@
+//! Version 1 of the process management interface, which both Hydra and Slurm's pmi2 plugin speak.
+//!
+//! A request is a line of `name=value` words, and so is its reply.
+
+use std::io::{self, Read};
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use ringway_transport::{sys, text};
+use socket2::Socket;
+
+use crate::clock::Deadline;
+
+const MAX_LINE_BYTES: usize = 4 << 10;
+/// How long a reply may take beyond the deadline.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A conversation with the launcher. Dropping it says goodbye, without which Hydra takes this
+/// process's exit for a crash.
+pub struct Launcher {
+    socket: Socket,
+    deadline: Deadline,
+    /// Whether the last request was answered, so that another may follow.
+    in_step: bool,
+}
+
+struct Reply(String);
+
+impl Launcher {
+    pub fn greet(descriptor: RawFd, deadline: Deadline) -> io::Result<Self> {
+        let socket = sys::inherited_socket(descriptor)?;
+        socket.set_nonblocking(false)?;
+        let mut launcher = Self { socket, deadline, in_step: false };
+        launcher.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?.accepted()?;
+        Ok(launcher)
+    }
+
+    pub fn job_name(&mut self) -> io::Result<String> {
+        let reply = self.ask("get_my_kvsname", "my_kvsname")?;
+        reply.field("kvsname").map(Into::into).ok_or_else(|| reply.unexpected())
+    }
+
+    pub fn publish(&mut self, name: &str, value: &str) -> io::Result<()> {
+        self.ask(&format!("publish_name service={name} port={value}"), "publish_result")?.accepted()
+    }
+
+    /// What has been published as `name`. It does not wait.
+    pub fn look_up(&mut self, name: &str) -> io::Result<Option<String>> {
+        let reply = self.ask(&format!("lookup_name service={name}"), "lookup_result")?;
+        Ok(reply.accepted().ok().and(reply.field("port")).map(Into::into))
+    }
+
+    fn ask(&mut self, request: &str, expected: &str) -> io::Result<Reply> {
+        self.in_step = false;
+        let limit = Deadline::after(self.deadline.left() + GRACE);
+        let line = format!("cmd={request}\n");
+        self.socket.set_write_timeout(Some(limit.left()))?;
+        // In one piece, which is how Slurm reads it.
+        if self.socket.send_with_flags(line.as_bytes(), nix::libc::MSG_NOSIGNAL)? < line.len() {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        let reply = Reply(self.read_line(limit)?);
+        if reply.field("cmd") != Some(expected) {
+            return Err(reply.unexpected());
+        }
+        self.in_step = true;
+        Ok(reply)
+    }
+
+    fn read_line(&mut self, limit: Deadline) -> io::Result<String> {
+        let (mut line, mut length) = ([0; MAX_LINE_BYTES], 0);
+        while !line[..length].contains(&b'\n') {
+            if length == line.len() {
+                let text = format!("a reply of more than {MAX_LINE_BYTES} bytes");
+                return Err(io::Error::new(io::ErrorKind::InvalidData, text));
+            }
+            if limit.has_passed() {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            // A timeout of zero would mean none.
+            self.socket.set_read_timeout(Some(limit.left().max(Duration::from_millis(1))))?;
+            match self.socket.read(&mut line[length..]) {
+                Ok(0) => return Err(io::Error::other("the launcher has closed it")),
+                Ok(more) => length += more,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(String::from_utf8_lossy(&line[..length]).into_owned())
+    }
+}
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        if self.in_step {
+            self.deadline = Deadline::after(Duration::ZERO);
+            let _ = self.ask("finalize", "finalize_ack");
+        }
+    }
+}
+
+impl Reply {
+    fn field(&self, name: &str) -> Option<&str> {
+        self.0.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Hydra reports in `rc`, and Slurm at times in `info` alone.
+    fn accepted(&self) -> io::Result<()> {
+        match (self.field("rc"), self.field("info")) {
+            (Some("0"), _) | (None, None | Some("ok")) => Ok(()),
+            _ => Err(self.unexpected()),
+        }
+    }
+
+    fn unexpected(&self) -> io::Error {
+        let text = format!("the launcher replied \"{}\"", text::printable(self.0.trim(), 200));
+        io::Error::new(io::ErrorKind::InvalidData, text)
+    }
+}

@@ -1,0 +1,101 @@
+//! What each launcher's environment means, alone and nested in another's.
+
+use ringway_bootstrap::{Explicit, Launch, Variables, detect};
+use ringway_transport::{Fault, FaultKind};
+
+const BATCH: &str = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=4";
+const STEP: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 \
+                    SLURM_STEP_NODELIST=n[08-09]";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=ns \
+                        PMIX_SERVER_TMPDIR=/t PMIX_RANK=2";
+const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=4 PMI_FD=6 MPI_LOCALNRANKS=2";
+const TORCHRUN: &str = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=7 TORCHELASTIC_RUN_ID=none \
+                        TORCHELASTIC_USE_AGENT_STORE=True";
+
+/// Later values replace earlier ones.
+fn launch(parts: &[&str]) -> Result<Launch, Fault> {
+    let pairs = parts.iter().flat_map(|part| part.split(' ')).filter_map(|w| w.split_once('='));
+    detect(&Variables::from_pairs(pairs), &Explicit::default())
+}
+
+fn port(parts: &[&str]) -> u16 {
+    launch(parts).unwrap().rendezvous.unwrap().port().unwrap()
+}
+
+#[track_caller]
+fn assert_means(parts: &[&str], expected: &str) {
+    let Launch { rank, size, rendezvous, job_label, one_host } = launch(parts).unwrap();
+    let place = rendezvous.map(|place| place.to_string()).unwrap_or_default();
+    let hosts = if one_host { "one host" } else { "" };
+    let found = format!("{rank}/{size} {place} [{job_label}] {hosts}");
+    assert_eq!(found.split_whitespace().collect::<Vec<_>>().join(" "), expected);
+}
+
+#[test]
+fn slurm() {
+    let port = port(&[STEP]);
+    assert_means(&[BATCH], "0/1 []");
+    assert_means(&[BATCH, "SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=4"], "0/1 []");
+    for (more, place) in [
+        ("", format!("tcp://n08:{port}")),
+        ("MASTER_ADDR=a", format!("tcp://a:{port}")),
+        ("MASTER_PORT=7", "tcp://n08:7".into()),
+        ("SLURM_STEP_NODELIST=[ MASTER_ADDR=a MASTER_PORT=7", "tcp://a:7".into()),
+        ("MASTER_ADDR=a MASTER_PORT=7 RINGWAY_RENDEZVOUS=file:///d", "file:///d".into()),
+        ("PMI_RANK=1 PMI_SIZE=4 PMI_FD=6", "the launcher's PMI_FD (6)".into()),
+        ("PMI_RANK=1 PMI_SIZE=4", format!("tcp://n08:{port}")),
+        ("PMIX_RANK=1", format!("tcp://n08:{port}")),
+    ] {
+        assert_means(&[STEP, more], &format!("1/4 {place} [slurm 77.2]"));
+    }
+    let one_node = "SLURM_STEP_NODELIST=n08";
+    assert_means(&[STEP, one_node], &format!("1/4 tcp://127.0.0.1:{port} [slurm 77.2] one host"));
+    assert_means(&[STEP, one_node, "RINGWAY_RENDEZVOUS=tcp://b:8"], "1/4 tcp://b:8 [slurm 77.2]");
+}
+
+#[test]
+fn the_steps_of_a_job_get_ports_of_their_own_that_the_kernel_does_not_draw() {
+    let ports = (0..9_000).map(|step| port(&[STEP, &format!("SLURM_STEP_ID={step}")]));
+    let ports: std::collections::BTreeSet<_> = ports.collect();
+    assert!(ports.into_iter().eq(20_000..29_000));
+    assert_ne!(port(&[STEP]), port(&[STEP, "SLURM_JOB_ID=78"]));
+}
+
+#[test]
+fn the_innermost_launcher_gives_rank_size_and_label() {
+    let outer = [STEP, "SLURM_STEP_NODELIST=n08"].join(" ");
+    assert_means(&[&outer, HYDRA], "1/4 the launcher's PMI_FD (6) []");
+    assert_means(&[HYDRA, "MPI_LOCALNRANKS=4"], "1/4 the launcher's PMI_FD (6) [] one host");
+    assert_means(&[&outer, HYDRA, OPEN_MPI, "MASTER_ADDR=a MASTER_PORT=7"], "2/3 tcp://a:7 [ns]");
+    assert_means(&[OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=3"], "2/3 file:///t [ns] one host");
+    assert_means(&[&outer, HYDRA, OPEN_MPI, TORCHRUN], "5/8 torchrun's store (tcp://a:7) []");
+}
+
+#[test]
+fn torchruns_store_is_at_its_own_address_only() {
+    let agent = "5/8 torchrun's store (tcp://a:7) []";
+    assert_means(&[TORCHRUN, "RINGWAY_RENDEZVOUS=tcp://a:7"], agent);
+    assert_means(&[TORCHRUN, "LOCAL_WORLD_SIZE=8"], &format!("{agent} one host"));
+    assert_means(&[TORCHRUN, "RINGWAY_RENDEZVOUS=tcp://a:8"], "5/8 tcp://a:8 []");
+    assert_means(&[TORCHRUN, "TORCHELASTIC_USE_AGENT_STORE=False"], "5/8 tcp://a:7 []");
+}
+
+#[test]
+fn what_is_missing_is_named_and_never_makes_a_job_of_one() {
+    for (parts, cause) in [
+        ([STEP, "SLURM_STEP_NUM_TASKS="], "SLURM_PROCID is set, but SLURM_STEP_NUM_TASKS is not"),
+        ([STEP, "SLURM_STEP_NODELIST=a[1-"], "SLURM_STEP_NODELIST=\"a[1-\" is not valid"),
+        ([STEP, "SLURM_STEP_NODELIST="], "srun --mpi=pmi2"),
+        ([STEP, "PMI_RANK=0"], "PMI_RANK is set, but PMI_SIZE is not"),
+        ([OPEN_MPI, "OMPI_COMM_WORLD_RANK="], "but OMPI_COMM_WORLD_RANK is not"),
+        ([OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=2"], "-x MASTER_ADDR="),
+        ([HYDRA, "PMI_FD="], "-genv MASTER_ADDR"),
+        ([HYDRA, "PMI_FD=-1"], "PMI_FD=\"-1\" is not valid"),
+        ([BATCH, "PMI_ID=1"], "RANK=$PMI_ID"),
+        ([BATCH, "PMIX_RANK=1"], "RANK=$PMIX_RANK"),
+        ([STEP, "RINGWAY_RENDEZVOUS=file://"], "or file://DIR"),
+    ] {
+        let fault = launch(&parts).unwrap_err();
+        assert!(fault.kind == FaultKind::Config && fault.text.contains(cause), "{fault}");
+    }
+}
