@@ -46,7 +46,7 @@ impl Node {
         let reactor =
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
-            let loopback_only = in_process || rendezvous.is_loopback();
+            let loopback_only = in_process || launch.one_host || rendezvous.is_loopback();
             let (port, profile) = listen(&settings, loopback_only, rendezvous.port())?;
             Ok((settings, port, profile, Mailbox::new()?))
         });
