@@ -1,0 +1,122 @@
+//! A real Slurm, whose nodes node1 and node2 are the hosts h1 and h2. Node names do not resolve
+//! until a test makes them.
+
+use std::fs;
+
+use crate::common::assert_mentions;
+use crate::rank::{Reach, assert_missed, assert_one_job};
+use crate::sandbox::{self, run, start};
+
+const CONFIGURATION: &str = "
+ClusterName=test
+SlurmctldHost=h1(10.9.0.1)
+SlurmUser=root
+AuthInfo=socket=/run/home/munge.socket
+StateSaveLocation=/run/home/state
+SlurmdSpoolDir=/run/home/spool-%n
+SlurmctldPidFile=/run/home/slurmctld.pid
+SlurmdPidFile=/run/home/slurmd-%n.pid
+MailProg=/bin/true
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SlurmdParameters=config_overrides
+NodeName=node[1-2] NodeHostname=h[1-2] NodeAddr=10.9.0.[1-2] CPUs=8
+PartitionName=all Nodes=ALL Default=YES
+";
+
+#[test]
+fn srun_needs_no_settings() {
+    with_slurm(&[], || {
+        start_slurm();
+        assert_one_job(&run("srun -N 1 -n 3 $ONE_RANK"), 3, Reach::Loopback);
+        resolve_node_names();
+        let jobs = [3, 4].map(|size| (size, start(&format!("srun -N 2 -n {size} $ONE_RANK"))));
+        for (size, job) in jobs {
+            assert_one_job(&job.succeed(), size, Reach::Network);
+        }
+    });
+}
+
+#[test]
+fn srun_with_pmi_needs_no_names_either() {
+    with_slurm(&[], || {
+        start_slurm();
+        assert_one_job(&run("srun --mpi=pmi2 -N 1 -n 3 $ONE_RANK"), 3, Reach::Loopback);
+        assert_one_job(&run("srun --mpi=pmi2 -N 2 -n 4 $ONE_RANK"), 4, Reach::Network);
+        let jobs = [0, 2].map(|rank| {
+            let settings = format!("RINGWAY_INIT_TIMEOUT=5 TEST_ABSENT=PMI_RANK={rank}");
+            (rank, start(&format!("{settings} srun --mpi=pmi2 -N 2 -n 3 $ONE_RANK")))
+        });
+        for (rank, job) in jobs {
+            assert_missed(&job.succeed(), rank, 2);
+        }
+    });
+}
+
+#[test]
+fn two_jobs_on_one_port_never_mix() {
+    with_slurm(&[], || {
+        start_slurm();
+        // Between them they have just the ranks that one job needs.
+        let without = |rank| {
+            let settings =
+                format!("MASTER_ADDR=h1 MASTER_PORT=7000 TEST_ABSENT=SLURM_PROCID={rank}");
+            start(&format!("{settings} srun -N 2 -n 2 $ONE_RANK"))
+        };
+        let _waiting = without(1);
+        assert_mentions(without(0).succeed(), &["Mismatch: ", "slurm 1.0", "slurm 2.0"]);
+    });
+}
+
+#[test]
+fn a_batch_script_is_no_rank_but_its_steps_are() {
+    with_slurm(&[], || {
+        start_slurm();
+        resolve_node_names();
+        let script = "#!/bin/sh -e\n$ONE_RANK 2>alone\nsrun $ONE_RANK 2>step\n";
+        fs::write("job.sh", script).unwrap();
+        run("sbatch --wait -N 2 -n 4 job.sh");
+        assert_one_job(&run("cat alone"), 1, Reach::Loopback);
+        assert_one_job(&run("cat step"), 4, Reach::Network);
+    });
+}
+
+#[test]
+fn torchrun_under_srun_has_the_last_word() {
+    with_slurm(&["torchrun"], || {
+        start_slurm();
+        let torchrun = "torchrun --nnodes 2 --nproc-per-node 2 --node-rank $SLURM_PROCID \
+                        --master-addr h1 --no-python $ONE_RANK";
+        assert_one_job(&run(&format!("srun -N 2 -n 2 sh -c '{torchrun}'")), 4, Reach::Network);
+    });
+}
+
+fn with_slurm(more: &[&str], test: fn()) {
+    if !nix::unistd::geteuid().is_root() {
+        return sandbox::skip("root, for Slurm to call setgroups in a user namespace");
+    }
+    let tools = ["munged", "mungekey", "slurmctld", "slurmd", "srun", "sbatch"];
+    sandbox::with(&[&tools, more].concat(), test);
+}
+
+fn start_slurm() {
+    // Only this test's mount namespace sees it there.
+    run("mkdir state etc && mount --bind etc /etc/slurm");
+    fs::write("etc/slurm.conf", CONFIGURATION).unwrap();
+    run("mungekey --keyfile munge.key && munged --force --key-file $HOME/munge.key \
+         --socket $HOME/munge.socket --pid-file $HOME/munge.pid --log-file $HOME/munge.log \
+         --seed-file $HOME/munge.seed");
+    start("slurmctld -D").wait_for("Running as primary controller");
+    let nodes = [1, 2].map(|n| start(&format!("./on h{n} slurmd -D -vv -N node{n}")));
+    for node in nodes {
+        node.wait_for("_handle_node_reg_resp");
+    }
+}
+
+fn resolve_node_names() {
+    run("printf '10.9.0.1 node1\\n10.9.0.2 node2\\n' >>hosts");
+}
