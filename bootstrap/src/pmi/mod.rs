@@ -55,6 +55,8 @@ fn converse(
     // Several jobs may share a name server.
     let name = format!("ringway-{:x}", digest(launcher.job_name().map_err(failed)?.as_bytes()));
     let own = if launch.one_host { Vec::new() } else { interface::discover()? };
+    // Like any rendezvous, this one is not bound by the user's choice of cards.
+    let own = interface::Policy::default().select(own, false).addresses;
     let (notice, reservation) = if launch.rank == 0 {
         let (socket, port) = reserve_port(launch.one_host)
             .map_err(|error| sys::refused("choose a port for the rendezvous", &error))?;

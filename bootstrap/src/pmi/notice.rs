@@ -10,6 +10,8 @@ use crate::rendezvous::parse_port;
 
 /// The longest port name in MPICH, which is what the launcher takes a notice for.
 const MAX_NOTICE_BYTES: usize = 255;
+/// A link-local address is tried through every card that has only such an address itself.
+const MAX_TARGETS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Notice {
@@ -49,7 +51,7 @@ impl Notice {
         let is_scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let scopes = own
             .iter()
-            .filter(|address| is_scoped(address.endpoint.ip))
+            .filter(|address| address.unused.is_none() && is_scoped(address.endpoint.ip))
             .filter_map(|address| if_nametoindex(address.endpoint.card.as_str()).ok());
         let mut targets = Vec::new();
         for &ip in self.addresses.iter().filter(is_foreign) {
@@ -62,6 +64,7 @@ impl Notice {
                 _ => targets.push((ip, self.port).into()),
             }
         }
+        targets.truncate(MAX_TARGETS);
         if targets.is_empty() {
             targets.push((Ipv4Addr::LOCALHOST, self.port).into());
         }
