@@ -32,7 +32,8 @@ pub fn skip(lacking: &str) {
     let test = test_name();
     assert!(env::var_os("CI").is_none(), "{test} needs {lacking}; see .ci/tools.sh");
     // The harness captures `eprintln`, but not this.
-    writeln!(io::stderr(), "SKIPPED {test}: it needs {lacking}; see .ci/tools.sh").unwrap();
+    let line = format!("SKIPPED {test}: it needs {lacking}; see .ci/tools.sh\n");
+    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Starts a shell command. In it, `$ONE_RANK` is a program that acts as [`rank::main`].
