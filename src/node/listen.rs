@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ringway_transport::interface::{self, Class, Policy, Selection, Unused};
 use ringway_transport::port::Port;
 use ringway_transport::roster::Profile;
-use ringway_transport::{Fault, FaultKind, sys};
+use ringway_transport::{Fault, FaultKind, Log, sys, text};
 
 use crate::settings::Settings;
 
@@ -19,11 +19,13 @@ pub(super) fn listen(
     settings: &Settings,
     loopback_only: bool,
     avoid: Option<u16>,
+    log: &Log,
 ) -> Result<(Port, Profile), Fault> {
     let selection = select(&settings.interfaces, loopback_only)?;
     let host = sys::host_name();
     selection.check(&host)?;
     let endpoints = selection.endpoints();
+    arp_warning(&selection).into_iter().for_each(|warning| log.warn(warning));
     let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
@@ -54,4 +56,33 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
         }
         std::thread::sleep(TENTATIVE_POLL);
     }
+}
+
+/// By default any card answers ARP for any of the host's addresses. Packets for a chosen card may then
+/// come in by one that was left out, where nothing listens.
+fn arp_warning(selection: &Selection) -> Option<String> {
+    let used = selection.endpoints();
+    let answers_for_all = |card: &str| {
+        let setting =
+            |card| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{card}/arp_ignore"));
+        [card, "all"].into_iter().all(|card| setting(card).is_ok_and(|value| value.trim() == "0"))
+    };
+    let mut left_out = selection.addresses.iter().map(|address| &address.endpoint);
+    let (chosen, other) = left_out.find_map(|other| {
+        let rival = other.ip.is_ipv4()
+            && other.class == Class::Plain
+            && used.iter().all(|one| one.card != other.card);
+        let chosen = used.iter().find(|one| rival && one.subnet() == other.subnet())?;
+        answers_for_all(&other.card).then_some((chosen, other))
+    })?;
+    Some(text::printable(
+        &format!(
+            "{} and {} are both in {}, so packets for the first may arrive on the second, which is not used; \
+             if ranks cannot connect, set `sysctl net.ipv4.conf.all.arp_ignore=1`",
+            chosen.card,
+            other.card,
+            chosen.subnet()
+        ),
+        400,
+    ))
 }

@@ -47,7 +47,7 @@ impl Node {
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
             let loopback_only = in_process || launch.one_host || rendezvous.is_loopback();
-            let (port, profile) = listen(&settings, loopback_only, rendezvous.port())?;
+            let (port, profile) = listen(&settings, loopback_only, rendezvous.port(), &log)?;
             Ok((settings, port, profile, Mailbox::new()?))
         });
         let terms = |timeout, agreed| Terms {

@@ -20,6 +20,9 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(15))
     .with_retries(127);
 
+/// Fits, with its headers, in the 1,280 bytes that every IPv6 link carries.
+const SAFE_SEGMENT_BYTES: u32 = 1200;
+
 /// A listening socket that is bound but not yet attached to a reactor.
 #[derive(Debug)]
 pub struct Bound {
@@ -41,6 +44,12 @@ impl Bound {
         // The kernel lowers this to `net.core.somaxconn`.
         bound.socket.listen(i32::MAX)?;
         Ok(bound)
+    }
+
+    /// Keeps the packets of the connections that it accepts, both ways, small enough for any network.
+    /// That is for connections whose path is never proven.
+    pub fn with_small_packets(self) -> io::Result<Self> {
+        self.socket.set_tcp_mss(SAFE_SEGMENT_BYTES).map(|()| self)
     }
 
     /// The port that it listens on.

@@ -22,6 +22,8 @@ pub(super) struct Link {
     pub(super) writer: Writer<Payload>,
     /// Its rail, while it has one.
     pub(super) rail: Option<usize>,
+    /// The ranks that its rail runs through.
+    pub(super) relays: Vec<u32>,
     /// Whether it has been asked for or has arrived. Either way, it is made only once.
     pub(super) known: bool,
     /// Whether it is listed in [`Links::dirty`].

@@ -202,7 +202,7 @@ impl<M: Memory> Engine<M> {
         self.shared.now = now;
         let linked = |peer| self.shared.links.by_peer.get(&peer).is_some_and(|l| l.rail.is_some());
         match event {
-            Event::Linked { peer, wire } => self.attach(peer, wire),
+            Event::Linked { peer, wire, relays } => self.attach(peer, wire, relays),
             // An open link still holds data to read, and ends in a goodbye of its own.
             Event::Left { peer } | Event::Unreachable { peer, .. } if linked(peer) => {}
             Event::Left { peer } => self.cut(peer, Gone::Left, GRACE),
@@ -250,6 +250,7 @@ impl<M: Memory> Engine<M> {
                     group.fail(fault.clone(), &mut self.shared);
                 }
             }
+            self.cut_behind(peer, &fault);
             self.cut(peer, Gone::Cut(fault), Duration::ZERO);
         }
         self.shared.next_tick = self.lost.iter().map(|lost| lost.2).filter(|&due| due > now).min();

@@ -74,7 +74,7 @@ impl<M: Memory> Engine<M> {
         moved
     }
 
-    pub(super) fn attach(&mut self, peer: u32, wire: Box<dyn Wire>) {
+    pub(super) fn attach(&mut self, peer: u32, wire: Box<dyn Wire>, relays: Vec<u32>) {
         let link = self.shared.links.by_peer.entry(peer).or_default();
         // A link is never made twice: frames may have been lost with the first.
         if link.rail.is_some() || link.gone.is_some() {
@@ -82,6 +82,7 @@ impl<M: Memory> Engine<M> {
         }
         let rail = Rail { peer, wire, reader: Reader::default(), writable: true };
         (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
+        link.relays = relays;
         if self.leaving {
             link.writer.push(Header::new(Kind::Goodbye), Payload::default());
         }
@@ -104,6 +105,21 @@ impl<M: Memory> Engine<M> {
         }
         self.shared.troubled = true;
         self.shared.look_soon();
+    }
+
+    /// Closes the links that ran through a rank that has died, with its death as their cause.
+    pub(super) fn cut_behind(&mut self, relay: u32, death: &Fault) {
+        let links = self.shared.links.by_peer.iter_mut();
+        let mut peers = Vec::new();
+        for (&peer, link) in links.filter(|(_, link)| link.relays.contains(&relay)) {
+            link.relays.clear();
+            link.gone.take_if(|(why, _)| matches!(why, Gone::Cut(_)));
+            peers.push(peer);
+        }
+        for peer in peers {
+            let note = format_args!("it was relaying between ranks {} and {peer}", self.shared.me);
+            self.cut(peer, Gone::Cut(death.clone().note(note)), Duration::ZERO);
+        }
     }
 
     /// The peers to which a wire is open, in order.

@@ -53,6 +53,8 @@ pub enum Event {
         peer: u32,
         /// Its wire.
         wire: Box<dyn Wire>,
+        /// The ranks that it runs through.
+        relays: Vec<u32>,
     },
     /// A link could not be made.
     Unreachable {

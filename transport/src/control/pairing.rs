@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -41,6 +41,8 @@ pub(super) struct Pairing {
     pairs: FxHashMap<(u32, Purpose), Pair>,
     /// Who wants the hops that this rank has asked for.
     hops: FxHashMap<(u32, Purpose), HopReply>,
+    /// Ranks that have died or left.
+    gone: FxHashSet<u32>,
     undecided: JoinSet<()>,
     /// Hops that other ranks have asked for.
     relaying: JoinSet<()>,
@@ -111,6 +113,7 @@ impl Pairing {
             context: Context { identity, patience, happenings },
             pairs: FxHashMap::default(),
             hops: FxHashMap::default(),
+            gone: FxHashSet::default(),
             undecided: JoinSet::new(),
             relaying: JoinSet::new(),
             circuits: 0,
@@ -127,7 +130,15 @@ impl Pairing {
         if !self.pairs.contains_key(&(peer, purpose)) {
             let Identity { me, roster, topology, .. } = &*self.context.identity;
             let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
-            let relays = topology.map(|topology| topology.relays(*me, peer, roster));
+            // With no living chain left, the dead one at least names the rank that is missed.
+            let relays = topology.map(|topology| {
+                let living = topology.relays(*me, peer, roster, |rank| !self.gone.contains(&rank));
+                if living.is_empty() {
+                    topology.relays(*me, peer, roster, |_| true)
+                } else {
+                    living
+                }
+            });
             self.attempt(peer, purpose, delay, relays.unwrap_or_default(), None);
         }
     }
@@ -145,6 +156,7 @@ impl Pairing {
         for (_, pair) in self.pairs.iter_mut().filter(|((rank, _), _)| *rank == peer) {
             *pair = Pair::Decided;
         }
+        self.gone.insert(peer);
         self.hops.retain(|(rank, _), _| *rank != peer);
     }
 
@@ -203,7 +215,7 @@ impl Pairing {
                 self.pairs.insert((peer, purpose), Pair::Decided);
                 return self.deliver(peer, purpose, Err(fault));
             }
-            Step::WantHop(peer, purpose, reply) if !watch.is_gone(peer) => {
+            Step::WantHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
                 self.hops.insert((peer, purpose), reply);
                 self.start(peer, purpose, Duration::ZERO);
             }

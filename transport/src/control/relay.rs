@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! A ---- hop ----> R ---- hop ----> B
-//!   [B]       ->     []        ->        the rest of the route
+//!   route     ->     route     ->
 //!             <-               <-   ok   or why a hop could not be made
 //!   A and B shake hands, and use it as they would any connection
 //! ```
@@ -12,6 +12,7 @@
 
 use std::time::Duration;
 
+use bincode::{Decode, Encode};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -28,6 +29,13 @@ const MAX_MESSAGE_BYTES: usize = 8 << 10;
 /// How long a hop may lie open before it says where it leads.
 const ROUTE_PATIENCE: Duration = Duration::from_secs(60);
 
+/// The relays of a connection and its far end, and how many of them it has passed.
+#[derive(Encode, Decode)]
+struct Route {
+    ranks: Vec<u32>,
+    reached: usize,
+}
+
 /// Reaches `peer` through `relays`, or says what went wrong.
 pub(super) async fn dial(
     context: &Context,
@@ -37,7 +45,8 @@ pub(super) async fn dial(
 ) -> Result<Proven, String> {
     let through = describe(relays);
     let dialled = async {
-        let mut hop = extend(context, &[relays, &[peer]].concat()).await?;
+        let mut hop =
+            extend(context, Route { ranks: [relays, &[peer]].concat(), reached: 0 }).await?;
         let broke = |error: &dyn std::fmt::Display| format!("the relay broke off: {error}");
         let built: Result<(), String> =
             codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
@@ -48,7 +57,7 @@ pub(super) async fn dial(
                 peer,
                 purpose,
                 path: format!("{}, {through}", hop.path),
-                relayed: true,
+                relays: relays.to_vec(),
                 ..hop
             }),
             Ok(false) => Err("the wrong process answered".to_owned()),
@@ -62,14 +71,23 @@ pub(super) async fn dial(
 /// Takes a hop that another rank has made: as its end, or as a relay for as long as it is used.
 pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     let route = timeout(ROUTE_PATIENCE, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
-    let route: Vec<u32> = route.await.ok()?.ok()?;
-    if route.is_empty() {
-        let proven = timeout(context.patience.handshake, answer(context, hop)).await.ok()??;
+    let mut route: Route = route.await.ok()?.ok()?;
+    let size = context.identity.roster.size();
+    if route.ranks.get(route.reached) != Some(&context.identity.me)
+        || route.ranks.iter().any(|&rank| rank >= size)
+    {
+        return None;
+    }
+    route.reached += 1;
+    if route.reached == route.ranks.len() {
+        let relays = route.ranks.into_iter().rev().skip(1).collect();
+        let proven =
+            timeout(context.patience.handshake, answer(context, hop, relays)).await.ok()??;
         context.report(Step::Proven(proven)).await;
         return Some(());
     }
     let onward = match sys::reserve_descriptors(8) {
-        Ok(()) => extend(context, &route).await,
+        Ok(()) => extend(context, route).await,
         Err(fault) => Err(fault.text.replace("\n  ", "; ")),
     };
     match onward {
@@ -84,26 +102,27 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     }
 }
 
-/// Makes a hop to the first rank of `route`, and tells it the rest.
-async fn extend(context: &Context, route: &[u32]) -> Result<Proven, String> {
-    let identity = &context.identity;
-    let sound = |(next, _): &(&u32, _)| **next < identity.roster.size() && **next != identity.me;
-    let (&next, rest) = route.split_first().filter(sound).ok_or("a malformed route")?;
+/// Makes the next hop of `route`, and passes the route on.
+async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
+    let (identity, next) = (&context.identity, route.ranks[route.reached]);
+    if next == identity.me {
+        return Err("a malformed route".into());
+    }
     let number = u64::from_le_bytes(sys::random().map_err(|error| error.to_string())?);
     let (reply, hop) = oneshot::channel();
     context.report(Step::WantHop(next, Purpose::Hop(number), reply)).await;
     let hop = hop.await.map_err(|_| format!("{} has died or left", identity.roster.name(next)))?;
     let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
-    codec::write(&mut hop.connection, &rest).await.map_err(|error| error.to_string())?;
+    codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;
     Ok(hop)
 }
 
-async fn answer(context: &Context, hop: Proven) -> Option<Proven> {
-    let Proven { peer: relay, mut connection, .. } = hop;
+async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
+    let mut connection = hop.connection;
     codec::write(&mut connection, &Ok::<(), String>(())).await.ok()?;
     let (hello, session) = handshake::accept(&mut connection, &context.identity.key).await.ok()?;
     let proven = context.identity.answer(Arrival { connection, hello, session }).await?;
-    Some(Proven { path: format!("{}, {}", hop.path, describe(&[relay])), relayed: true, ..proven })
+    Some(Proven { path: format!("{}, {}", hop.path, describe(&relays)), relays, ..proven })
 }
 
 fn describe(relays: &[u32]) -> String {

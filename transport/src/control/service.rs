@@ -217,7 +217,7 @@ impl Service {
 
     fn paired(&mut self, paired: Option<Paired>) {
         match paired {
-            Some(Paired::Control(_, Ok(Proven { peer, connection, path, relayed, .. }))) => {
+            Some(Paired::Control(_, Ok(Proven { peer, connection, path, relays, .. }))) => {
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
                 let serve = neighbour::serve(peer, connection, queued, self.happenings.0.clone());
                 let connection = ControlConnection {
@@ -229,7 +229,7 @@ impl Service {
                 self.identity
                     .log
                     .debug(format_args!("control connection to rank {peer} over {path}"));
-                self.watch.connected(peer, path, relayed, Instant::now().into_std());
+                self.watch.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
                 self.no_longer_missing(peer);
             }
             Some(Paired::Control(peer, Err(fault))) => {
@@ -237,8 +237,10 @@ impl Service {
                 self.watch.unreachable(peer);
             }
             Some(Paired::Link(peer, outcome)) => {
+                let relays =
+                    outcome.as_ref().map(|proven| proven.relays.clone()).unwrap_or_default();
                 (self.report)(match outcome.and_then(|proven| self.wire(proven)) {
-                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire) },
+                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire), relays },
                     Err(fault) => Event::Unreachable { peer, fault },
                 });
             }
@@ -248,9 +250,9 @@ impl Service {
 
     fn wire(
         &self,
-        Proven { peer, connection, path, relayed, .. }: Proven,
+        Proven { peer, connection, path, relays, .. }: Proven,
     ) -> Result<TcpWire, Fault> {
-        let losers = if relayed {
+        let losers = if !relays.is_empty() {
             Vec::new()
         } else {
             self.identity.passed_over(peer, connection.local.ip())

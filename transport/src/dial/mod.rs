@@ -77,8 +77,8 @@ pub(crate) struct Proven {
     pub(crate) connection: Connection,
     /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`
     pub(crate) path: String,
-    /// Whether it runs through other ranks.
-    pub(crate) relayed: bool,
+    /// The ranks that it runs through.
+    pub(crate) relays: Vec<u32>,
 }
 
 /// How far a dial has got.
@@ -193,7 +193,7 @@ impl Identity {
             match timeout(patience.handshake, proof).await.map_err(|_| progress.miss())? {
                 Ok(true) => {
                     let path = candidate.describe(self.endpoints());
-                    return Ok(Proven { peer, purpose, connection, path, relayed: false });
+                    return Ok(Proven { peer, purpose, connection, path, relays: Vec::new() });
                 }
                 Ok(false) => return Err(Miss::WrongProcess),
                 Err(error) if redials == REDIALS => return Err(Miss::Other(error.to_string())),
@@ -241,7 +241,7 @@ impl Identity {
         let near = self.endpoints().iter().find(|endpoint| endpoint.ip == local.ip());
         let card = near.map_or("lo", |near| &near.card);
         let path = format!("{card}, {local} <- {remote}");
-        Some(Proven { peer: from, purpose, connection, path, relayed: false })
+        Some(Proven { peer: from, purpose, connection, path, relays: Vec::new() })
     }
 }
 

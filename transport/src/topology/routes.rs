@@ -31,16 +31,26 @@ impl Topology {
         ranks
     }
 
-    /// The fewest ranks that join `from` to `to`, in order; none if the two reach each other. Pairs
+    /// The fewest `usable` ranks that join `from` to `to`, in order; none if the two reach each other, or no chain does. Pairs
     /// are spread over the ranks that could serve them.
-    pub(crate) fn relays(&self, from: u32, to: u32, roster: &Roster) -> Vec<u32> {
+    pub(crate) fn relays(
+        &self,
+        from: u32,
+        to: u32,
+        roster: &Roster,
+        usable: impl Fn(u32) -> bool,
+    ) -> Vec<u32> {
         let (start, goal) = (roster.member(from).host, roster.member(to).host);
         if self.is_flat() || self.direct(start, goal, roster) {
             return Vec::new();
         }
         let salt = salt(from, to);
+        let staffed: BTreeSet<u32> = (0..roster.size())
+            .filter(|&rank| usable(rank))
+            .map(|rank| roster.member(rank).host)
+            .collect();
         let mut unseen: Vec<u32> =
-            self.hosts().filter(|&host| host != start && host != goal).collect();
+            staffed.into_iter().filter(|&host| host != start && host != goal).collect();
         let turn = salt % unseen.len().max(1);
         unseen.rotate_left(turn);
         let mut queue = VecDeque::from([vec![start]]);
@@ -51,7 +61,9 @@ impl Topology {
                 if self.direct(host, goal, roster) {
                     return path[1..]
                         .iter()
-                        .filter_map(|&host| pick(roster.ranks_on(host), salt >> 16))
+                        .filter_map(|&host| {
+                            pick(roster.ranks_on(host).filter(|&rank| usable(rank)), salt >> 16)
+                        })
                         .collect();
                 }
                 queue.push_back(path);

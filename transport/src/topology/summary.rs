@@ -57,7 +57,7 @@ impl Topology {
         let (a, b) = pairs.find(|&(a, b)| !self.direct(a, b, roster))?;
         let (from, to) = (roster.ranks_on(a).next()?, roster.ranks_on(b).next()?);
         let relays: Vec<_> =
-            self.relays(from, to, roster).into_iter().map(|r| roster.name(r)).collect();
+            self.relays(from, to, roster, |_| true).into_iter().map(|r| roster.name(r)).collect();
         Some(format!(
             "some hosts have no path between them, so other ranks will relay their data, which is slower\n  \
              for one, {} reaches {} through {}",

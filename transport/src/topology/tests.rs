@@ -84,7 +84,7 @@ impl Cluster {
         for (a, b) in
             picture.hosts().flat_map(|a| (0..a).step_by(1 + a as usize / 20).map(move |b| (a, b)))
         {
-            let relays = picture.relays(a, b, roster);
+            let relays = picture.relays(a, b, roster, |_| true);
             assert_eq!(relays.is_empty(), self.joined(a, b), "hosts {a} and {b}");
             let chain: Vec<u32> = [&[a], &relays[..], &[b]].concat();
             assert!(
@@ -185,4 +185,13 @@ fn a_report_or_picture_that_does_not_fit_the_job_is_refused() {
         FaultKind::Protocol
     );
     assert!(Topology::decode(&codec::encode(&large.survey().unwrap()), &small.roster).is_err());
+}
+
+#[test]
+fn a_relay_that_is_gone_is_passed_over() {
+    let cluster = Cluster::new(vec![vec![0], vec![1], vec![0, 1], vec![0, 1]]);
+    let picture = cluster.survey().unwrap();
+    for survivor in [2, 3, 6, 7] {
+        assert_eq!(picture.relays(0, 1, &cluster.roster, |rank| rank == survivor), [survivor]);
+    }
 }

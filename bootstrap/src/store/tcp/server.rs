@@ -34,7 +34,7 @@ const FAREWELL: Duration = Duration::from_millis(500);
 /// Binds the port of a rendezvous at `host`: on loopback if `host` is, and otherwise on every
 /// address of both families, so that the name need not resolve here.
 pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
-    let bind = |address: SocketAddr| Bound::new(address, None);
+    let bind = |address: SocketAddr| Bound::new(address, None)?.with_small_packets();
     match literal(host) {
         Some(ip) if ip.is_loopback() => bind((ip, port).into()),
         _ => bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {

@@ -315,7 +315,7 @@ impl Simulator {
                 rng: Rng(self.rng.below(usize::MAX) as u64),
             });
             if let Some(rank) = &mut self.ranks[me as usize] {
-                rank.events.push_back(Event::Linked { peer, wire });
+                rank.events.push_back(Event::Linked { peer, wire, relays: Vec::new() });
             }
         }
     }
