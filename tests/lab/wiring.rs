@@ -27,6 +27,7 @@ struct Plug<'a> {
 
 /// Where a host's own files are made. A second mount then hides them and leaves it empty.
 const SCRATCH: &str = "/dev/shm";
+const MAX_CARDS_WITH_ARP: usize = 8;
 
 impl<'a> Wiring<'a> {
     pub fn new(hosts: &'a [Host], uplinks: &'a [Uplink]) -> Self {
@@ -100,8 +101,12 @@ impl<'a> Wiring<'a> {
         script.concat()
     }
 
-    /// All namespaces share one ARP table, of 1,024 entries by default. Permanent ones do not count.
+    /// All namespaces share one ARP table, of 1,024 entries by default, in which permanent ones do
+    /// not count. So a large switch gets those, and a small one real ARP, with all its quirks.
     fn neighbours(&self, plug: &Plug<'_>) -> Vec<String> {
+        if self.on_switch(&plug.card.switch).count() <= MAX_CARDS_WITH_ARP {
+            return Vec::new();
+        }
         let mut entries = Vec::new();
         for other in self.on_switch(&plug.card.switch).filter(|other| other.host != plug.host) {
             let addresses = other.card.addresses.iter().filter_map(|cidr| cidr.split('/').next());

@@ -62,6 +62,17 @@ fn the_only_shared_subnet_may_be_on_an_alias() {
 }
 
 #[test]
+fn two_cards_may_be_in_one_subnet() {
+    // Linux answers ARP for either address on both cards, so a packet may come in by the wrong one.
+    let Some(lab) =
+        cluster(3, |host, n| on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24")))
+    else {
+        return;
+    };
+    works_quietly(lab.job("10.0.0.1", &nodes(3)));
+}
+
+#[test]
 fn cards_with_only_an_ipv6_link_local_address_carry_the_data() {
     // The first network lets only the rendezvous through, and the second card is a decoy.
     let Some(lab) = cluster(3, |host, n| {

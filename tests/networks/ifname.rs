@@ -66,15 +66,20 @@ fn the_chosen_card_wins_against_the_routing_table_in_both_directions() {
 
 #[test]
 fn the_chosen_card_wins_when_two_cards_are_in_one_subnet() {
-    let Some(lab) =
-        cluster(2, |host, n| on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24")))
-    else {
-        return;
-    };
-    works_quietly(lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_IFNAME", "eth1"));
-    for host in nodes(2) {
-        assert_carried(&lab, &host, "eth1");
-        assert_spared(&lab, &host, "eth0");
+    for (chosen, other) in [("eth1", "eth0"), ("eth0", "eth1")] {
+        let Some(lab) = cluster(2, |host, n| {
+            let host = on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24"));
+            // Otherwise ARP offers either card for both addresses, and so decides where packets arrive.
+            host.sysctl("net.ipv4.conf.all.arp_ignore", 1)
+                .sysctl("net.ipv4.conf.all.arp_announce", 2)
+        }) else {
+            return;
+        };
+        works_quietly(lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_IFNAME", chosen));
+        for host in nodes(2) {
+            assert_carried(&lab, &host, chosen);
+            assert_spared(&lab, &host, other);
+        }
     }
 }
 

@@ -24,6 +24,8 @@ fn a_thousand_worlds_leave_nothing_behind() {
 #[test]
 fn a_thousand_subgroups_leave_nothing_behind() {
     Job::new(3).run(|world| {
+        // Links are made late. Otherwise the first rank to reach the last barrier would add one.
+        world.barrier()?;
         let before = process::status(id(), "Threads");
         assert_no_leak(|| check_float_sum(&world.subgroup(&[2, 0, 1])?, 100))?;
         let _held = world.subgroup(&[2, 0, 1])?;
