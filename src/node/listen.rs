@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringway_transport::interface::{self, Class, Policy, Selection, Unused};
+use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Unused};
 use ringway_transport::port::Port;
 use ringway_transport::roster::Profile;
 use ringway_transport::{Fault, FaultKind, Log, sys, text};
@@ -24,8 +24,7 @@ pub(super) fn listen(
     let selection = select(&settings.interfaces, loopback_only)?;
     let host = sys::host_name();
     selection.check(&host)?;
-    let endpoints = selection.endpoints();
-    arp_warning(&selection).into_iter().for_each(|warning| log.warn(warning));
+    let endpoints = untie(&selection, log);
     let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
@@ -33,7 +32,9 @@ pub(super) fn listen(
     }
     let advertised =
         if selection.loopback_only { Vec::new() } else { settings.advertised.at(port.number) };
-    let all = selection.addresses.iter().map(|address| address.endpoint.ip);
+    let all = selection.addresses.iter().map(|address| &address.endpoint);
+    let all =
+        all.filter(|one| one.class == Class::Plain && !one.ip.is_loopback()).map(|one| one.ip);
     let profile = Profile::here(&port, all, advertised, settings.dead_after);
     Ok((port, profile))
 }
@@ -58,31 +59,42 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
     }
 }
 
-/// By default any card answers ARP for any of the host's addresses. Packets for a chosen card may then
-/// come in by one that was left out, where nothing listens.
-fn arp_warning(selection: &Selection) -> Option<String> {
-    let used = selection.endpoints();
-    let answers_for_all = |card: &str| {
-        let setting =
-            |card| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{card}/arp_ignore"));
-        [card, "all"].into_iter().all(|card| setting(card).is_ok_and(|value| value.trim() == "0"))
+/// The selected endpoints, with those marked whose packets may arrive on another card.
+///
+/// By default any card answers ARP for any of the host's addresses. Among two in one subnet, packets
+/// then come in by either, and a socket that is tied to the other is reset. Where the user has chosen
+/// between the two, the tie is what they asked for, and they get a warning instead.
+fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
+    let at_least = |card: &str, name: &str, least: u8| {
+        let read = |card| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{card}/{name}"));
+        [card, "all"].into_iter().any(|card| {
+            read(card).is_ok_and(|text| text.trim().parse().is_ok_and(|value: u8| value >= least))
+        })
     };
-    let mut left_out = selection.addresses.iter().map(|address| &address.endpoint);
-    let (chosen, other) = left_out.find_map(|other| {
-        let rival = other.ip.is_ipv4()
-            && other.class == Class::Plain
-            && used.iter().all(|one| one.card != other.card);
-        let chosen = used.iter().find(|one| rival && one.subnet() == other.subnet())?;
-        answers_for_all(&other.card).then_some((chosen, other))
-    })?;
-    Some(text::printable(
-        &format!(
-            "{} and {} are both in {}, so packets for the first may arrive on the second, which is not used; \
-             if ranks cannot connect, set `sysctl net.ipv4.conf.all.arp_ignore=1`",
-            chosen.card,
-            other.card,
-            chosen.subnet()
-        ),
-        400,
-    ))
+    let strict = |card: &str| {
+        at_least(card, "arp_filter", 1)
+            || (at_least(card, "arp_ignore", 1) && at_least(card, "arp_announce", 2))
+    };
+    let used = selection.endpoints();
+    let mut endpoints = used.clone();
+    for endpoint in endpoints.iter_mut().filter(|one| one.ip.is_ipv4() && one.class == Class::Plain)
+    {
+        let up = |address: &&interface::Address| {
+            !matches!(address.unused, Some(Unused::Down | Unused::NoCarrier))
+        };
+        let mut all = selection.addresses.iter().filter(up).map(|address| &address.endpoint);
+        let rival =
+            |other: &&Endpoint| other.card != endpoint.card && other.subnet() == endpoint.subnet();
+        let Some(other) = all.find(|other| rival(other) && !strict(&other.card)) else { continue };
+        endpoint.loose = used.iter().any(|one| one.card == other.card);
+        if !endpoint.loose {
+            let (card, other, subnet) = (&endpoint.card, &other.card, endpoint.subnet());
+            let warning = format!(
+                "{card} and {other} are both in {subnet}, so packets for {card} may arrive on {other} and be \
+                 refused; set the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2"
+            );
+            log.warn(text::printable(&warning, 400));
+        }
+    }
+    endpoints
 }

@@ -15,4 +15,5 @@ mod middleboxes;
 mod names;
 mod ports;
 mod relays;
+mod routes;
 mod starting;

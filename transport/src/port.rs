@@ -117,7 +117,16 @@ mod tests {
 
     fn endpoint(card: &str, ip: [u8; 4]) -> Endpoint {
         let (card, ip) = (card.into(), ip.into());
-        Endpoint { card, ip, prefix: 8, mbps: 0, mtu: 0, class: Class::Plain, preference: 0 }
+        Endpoint {
+            card,
+            ip,
+            prefix: 8,
+            mbps: 0,
+            mtu: 0,
+            class: Class::Plain,
+            preference: 0,
+            loose: false,
+        }
     }
 
     #[test]

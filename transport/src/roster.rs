@@ -1,6 +1,6 @@
 //! Who is in the job, and where. Rank 0 compiles it, and every rank holds the same.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::interface::{Endpoint, MAX_ENDPOINTS};
 use crate::port::Port;
-use crate::{Fault, FaultKind, codec, digest, sys, text};
+use crate::{Fault, FaultKind, codec, sys, text};
 
 /// The most addresses that a rank may advertise beyond its own.
 pub const MAX_ADVERTISED: usize = 8;
@@ -62,6 +62,9 @@ pub struct Profile {
     member: Member,
     /// Equal for ranks that run on one kernel, whatever their namespaces.
     machine: u64,
+    namespace: u64,
+    /// Its ordinary addresses, used or not.
+    addresses: Vec<IpAddr>,
     cores: Vec<u16>,
     dead_after: Option<Duration>,
 }
@@ -71,25 +74,37 @@ impl Profile {
     pub fn alone() -> Self {
         let host = Host { name: sys::host_name(), ..Host::default() };
         let member = Member { pid: std::process::id(), ..Member::default() };
-        Self { host, member, machine: 0, cores: Vec::new(), dead_after: None }
+        Self {
+            host,
+            member,
+            machine: 0,
+            namespace: 0,
+            addresses: Vec::new(),
+            cores: Vec::new(),
+            dead_after: None,
+        }
     }
 
-    /// This process, listening at `port`. `all` is every address that it has, used or not.
+    /// This process, listening at `port`. `all` is every ordinary address that it has, used or not.
     pub fn here(
         port: &Port,
-        all: impl Iterator<Item = std::net::IpAddr>,
+        all: impl Iterator<Item = IpAddr>,
         advertised: Vec<SocketAddr>,
         dead_after: Option<Duration>,
     ) -> Self {
         let (machine, namespace) = sys::identity();
-        let mut addresses: Vec<_> = all.filter(|ip| ip.is_ipv4()).collect();
-        addresses.sort_unstable();
-        // Guests restored from one snapshot have the same boot id and namespace, but not addresses.
-        let stack = digest(&codec::encode(&(machine, namespace, addresses)));
-        let host = Host { name: sys::host_name(), stack, endpoints: port.endpoints.clone() };
+        let host = Host { name: sys::host_name(), stack: 0, endpoints: port.endpoints.clone() };
         let member =
             Member { pid: std::process::id(), port: port.number, advertised, ..Member::default() };
-        Self { host, member, machine, cores: sys::cores(), dead_after }
+        Self {
+            host,
+            member,
+            machine,
+            namespace,
+            addresses: all.take(MAX_ENDPOINTS).collect(),
+            cores: sys::cores(),
+            dead_after,
+        }
     }
 }
 
@@ -106,7 +121,21 @@ impl Roster {
         let heartbeat = patience.map_or(SLOWEST_HEARTBEAT, |patience| patience / 6);
         let mut roster = Self { hosts: Vec::new(), members: Vec::new(), heartbeat };
         let mut indexes = FxHashMap::default();
-        for Profile { host, member, machine, cores, .. } in profiles {
+        let mut stacks = FxHashMap::<(u64, u64), Vec<(u64, Vec<IpAddr>)>>::default();
+        for (rank, profile) in (0..).zip(profiles) {
+            let Profile { mut host, member, machine, namespace, addresses, cores, .. } = profile;
+            // Guests restored from one snapshot have the same boot id and namespace, but no address in
+            // common. Addresses come and go on a real host too, so one in common is enough.
+            let known = stacks.entry((machine, namespace)).or_default();
+            let same = |(_, theirs): &&(u64, Vec<IpAddr>)| {
+                theirs.is_empty()
+                    || addresses.is_empty()
+                    || theirs.iter().any(|ip| addresses.contains(ip))
+            };
+            host.stack = known.iter().find(same).map_or(rank, |(stack, _)| *stack);
+            if host.stack == rank {
+                known.push((rank, addresses));
+            }
             let host = *indexes.entry(host).or_insert_with_key(|host| {
                 roster.hosts.push(host.clone());
                 roster.hosts.len() as u32 - 1
@@ -162,5 +191,22 @@ impl Roster {
     /// `rank 6 (node247, pid 9114)`
     pub fn name(&self, rank: u32) -> String {
         format!("rank {rank} ({}, pid {})", self.host(rank).name, self.member(rank).pid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_a_stack_if_they_share_a_namespace_and_any_address() {
+        let profile = |namespace, last: &[u8]| Profile {
+            namespace,
+            addresses: last.iter().map(|&last| IpAddr::from([10, 0, 0, last])).collect(),
+            ..Profile::alone()
+        };
+        let ranks = [profile(1, &[1]), profile(1, &[9, 1]), profile(1, &[2]), profile(2, &[1])];
+        let roster = Roster::compile(ranks.into());
+        assert_eq!([0, 1, 2, 3].map(|rank| roster.host(rank).stack), [0, 0, 2, 3]);
     }
 }

@@ -317,15 +317,21 @@ impl Pairing {
         // A peer that has answered is alive, so another rank may be able to reach it.
         let may_detour =
             attempt.theirs.is_some() && !is_detour && !matches!(purpose, Purpose::Hop(_));
-        if let Some(relay) =
-            topology.get().filter(|_| may_detour).and_then(|t| t.detour(*me, peer, roster))
+        if let Some(relay) = topology
+            .get()
+            .filter(|_| may_detour)
+            .and_then(|t| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank)))
         {
             log.warn(format_args!("{fault}\n  going through {} instead", roster.name(relay)));
             self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
             return None;
         }
-        let advice =
-            "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS";
+        let advice = match roster.host(*me).stack == roster.host(peer).stack {
+            true => "check that the rank is running, and that loopback is up: `ip link set lo up`",
+            false => {
+                "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS"
+            }
+        };
         self.deliver(peer, purpose, Err(fault.note(advice)))
     }
 }

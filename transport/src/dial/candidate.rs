@@ -26,7 +26,7 @@ impl Candidate {
     pub(crate) fn describe(&self, endpoints: &[Endpoint]) -> String {
         let target = self.target;
         match self.from.and_then(|from| endpoints.get(from)) {
-            Some(Endpoint { card, ip, .. }) => format!("{card}, {ip} -> {target}"),
+            Some(near) => format!("{}, {} -> {target}", near.way(), near.ip),
             None if target.ip().is_loopback() => format!("lo, {} -> {target}", target.ip()),
             None => target.to_string(),
         }
@@ -58,7 +58,7 @@ impl Identity {
             (
                 !self.is_surveyed(peer, candidate),
                 near.is_none(),
-                ends().map(|end| u32::from(end.preference)).sum::<u32>(),
+                self.dislike(peer, candidate),
                 ends().map(|end| end.class).max().unwrap_or(Class::Plain),
                 Reverse(ends().map(|end| end.mbps).min()),
                 !near.is_some_and(|near| near.subnet().contains(&candidate.target.ip())),
@@ -75,6 +75,13 @@ impl Identity {
     pub(crate) fn is_surveyed(&self, peer: u32, candidate: &Candidate) -> bool {
         let hosts = (self.roster.member(self.me).host, self.roster.member(peer).host);
         self.topology.get().is_some_and(|topology| topology.carries(hosts, candidate))
+    }
+
+    /// How little the user prefers a way to `peer`: 0 is best.
+    pub(crate) fn dislike(&self, peer: u32, candidate: &Candidate) -> u32 {
+        let near = candidate.from.map(|from| &self.endpoints()[from]);
+        let far = candidate.to.map(|to| &self.roster.host(peer).endpoints[to]);
+        near.into_iter().chain(far).map(|end| u32::from(end.preference)).sum()
     }
 
     /// Why the link to `peer` does not use this host's other cards, for the log.
@@ -106,27 +113,32 @@ impl Identity {
         reasons
     }
 
-    /// The endpoints to dial `target` from, one a card: those in its subnet; or else the one that the
-    /// routing table picks; or, if that is not ours to use, any from which there is a route.
+    /// The endpoints to dial `target` from, one a card: those in its subnet, and the one that the routing
+    /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
     fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
-        let matching = |test: &dyn Fn(&Endpoint) -> bool| {
-            let mut found: Vec<usize> = Vec::new();
+        let mut found: Vec<usize> = Vec::new();
+        let mut add = |test: &dyn Fn(&Endpoint) -> bool| {
             for (index, endpoint) in endpoints.iter().enumerate() {
                 let new_card = found.iter().all(|&seen| endpoints[seen].card != endpoint.card);
                 if new_card && endpoint.ip.is_ipv4() == target.is_ipv4() && test(endpoint) {
                     found.push(index);
                 }
             }
-            (!found.is_empty()).then(|| found.into_iter().map(Some).collect())
+            !found.is_empty()
         };
-        matching(&|endpoint| endpoint.subnet().contains(&target.ip()))
-            .or_else(|| {
-                let picked = route(None, target)?;
-                matching(&|endpoint| endpoint.ip == picked)
-            })
-            .or_else(|| matching(&|endpoint| route(Some(endpoint.ip), target).is_some()))
-            .unwrap_or_else(|| vec![None])
+        let (picked, routed) =
+            (route(None, target), |end: &Endpoint| route(Some(end.ip), target).is_some());
+        let near = |endpoint: &Endpoint| endpoint.subnet().contains(&target.ip());
+        add(&near);
+        add(&|endpoint| Some(endpoint.ip) == picked);
+        let local = endpoints
+            .iter()
+            .any(|end| end.ip == target.ip() || (end.class != Class::Internal && near(end)));
+        if !local && !add(&|endpoint| endpoint.class == Class::Plain && routed(endpoint)) {
+            add(&routed);
+        }
+        if found.is_empty() { vec![None] } else { found.into_iter().map(Some).collect() }
     }
 }
 

@@ -239,7 +239,7 @@ impl Identity {
         pad(&mut connection, proof_bytes).await.ok()?;
         let (local, remote) = (connection.local, connection.remote.ip());
         let near = self.endpoints().iter().find(|endpoint| endpoint.ip == local.ip());
-        let card = near.map_or("lo", |near| &near.card);
+        let card = near.map_or("lo", Endpoint::way);
         let path = format!("{card}, {local} <- {remote}");
         Some(Proven { peer: from, purpose, connection, path, relays: Vec::new() })
     }

@@ -49,7 +49,16 @@ fn describe(card: &Card, mbps: u32, assignment: Assignment) -> Address {
     let (name, mtu) = (card.name.clone(), card.mtu);
     Address {
         label: label.unwrap_or_else(|| name.clone()),
-        endpoint: Endpoint { card: name, ip, prefix, mbps, mtu, class, preference: 0 },
+        endpoint: Endpoint {
+            card: name,
+            ip,
+            prefix,
+            mbps,
+            mtu,
+            class,
+            preference: 0,
+            loose: false,
+        },
         fleeting: has(libc::IFA_F_DEPRECATED | libc::IFA_F_TEMPORARY),
         unused,
     }

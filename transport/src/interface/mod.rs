@@ -36,6 +36,8 @@ pub struct Endpoint {
     pub class: Class,
     /// Its place in the user's order of preference; lower is better.
     pub preference: u8,
+    /// Whether its packets may arrive on another card, so that sockets cannot be tied to this one.
+    pub loose: bool,
 }
 
 /// How likely an address is to lead to other hosts; the first is best. This only orders the tries.
@@ -84,7 +86,12 @@ pub enum Unused {
 impl Endpoint {
     /// The card that sockets are tied to. A routable address on `lo` is reached through any card.
     pub fn device(&self) -> Option<&str> {
-        (self.card != "lo").then_some(&self.card)
+        (self.card != "lo" && !self.loose).then_some(&self.card)
+    }
+
+    /// What messages say that its packets go over.
+    pub fn way(&self) -> &str {
+        if self.card == "lo" { "a routed address" } else { &self.card }
     }
 
     /// Its subnet.

@@ -15,8 +15,16 @@ const NCCL: &str = "NCCL_SOCKET_IFNAME";
 fn address(label: &str, cidr: &str, mbps: u32) -> Address {
     let (net, card) = (cidr.parse::<IpNet>().unwrap(), label.split(':').next().unwrap());
     let (ip, prefix, class) = (net.addr(), net.prefix_len(), Class::of(card, net.addr()));
-    let endpoint =
-        Endpoint { card: card.into(), ip, prefix, mbps, mtu: 1500, class, preference: 0 };
+    let endpoint = Endpoint {
+        card: card.into(),
+        ip,
+        prefix,
+        mbps,
+        mtu: 1500,
+        class,
+        preference: 0,
+        loose: false,
+    };
     let unused = ip.is_loopback().then_some(Unused::Loopback);
     Address { endpoint, label: label.into(), fleeting: false, unused }
 }

@@ -74,12 +74,23 @@ impl Topology {
 
     /// A rank to go through for a pair that the picture shows as joined, but is not: one on a third
     /// host, or else the first rank of either's host, which is the one that was probed.
-    pub(crate) fn detour(&self, from: u32, to: u32, roster: &Roster) -> Option<u32> {
+    pub(crate) fn detour(
+        &self,
+        from: u32,
+        to: u32,
+        roster: &Roster,
+        usable: impl Fn(u32) -> bool,
+    ) -> Option<u32> {
         let (a, b) = (roster.member(from).host, roster.member(to).host);
         let between = |&host: &u32| self.direct(a, host, roster) && self.direct(host, b, roster);
-        let first = |host| roster.ranks_on(host).next().filter(|rank| ![from, to].contains(rank));
+        let first = |host| {
+            roster
+                .ranks_on(host)
+                .find(|&rank| usable(rank))
+                .filter(|rank| ![from, to].contains(rank))
+        };
         let third = self.hosts().filter(|host| ![a, b].contains(host)).filter(between);
-        pick(third, salt(from, to)).and_then(first).or_else(|| first(b)).or_else(|| first(a))
+        pick(third.filter_map(first), salt(from, to)).or_else(|| first(b)).or_else(|| first(a))
     }
 
     /// Whether other ranks may need `rank` as a relay: its host reaches two that do not reach each other.

@@ -19,7 +19,7 @@ impl Topology {
             for (place, endpoint) in places.iter().zip(&entry.endpoints) {
                 if let Some(network) = place.network {
                     let (cards, hosts) = networks.entry(network).or_default();
-                    cards.insert(&endpoint.card);
+                    cards.insert(endpoint.way());
                     hosts.insert(host);
                     own.push(network);
                 }
@@ -60,7 +60,7 @@ impl Topology {
             self.relays(from, to, roster, |_| true).into_iter().map(|r| roster.name(r)).collect();
         Some(format!(
             "some hosts have no path between them, so other ranks will relay their data, which is slower\n  \
-             for one, {} reaches {} through {}",
+             for example, {} reaches {} through {}",
             roster.name(from),
             roster.name(to),
             relays.join(" and ")
@@ -105,8 +105,13 @@ impl Chart {
                 ))
                 .or_insert_with(|| format!("{} to {}: tried {way}: {miss}", near.name, far.name));
         }
-        if tries.is_empty() {
-            fault = fault.note("nothing could be tried: a host has no usable address but loopback");
+        let bare =
+            topology.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
+        let bare = names(bare, roster);
+        if !bare.is_empty() {
+            fault = fault.note(format_args!(
+                "no card is usable on {bare}: is it up, with an address and a carrier?"
+            ));
         }
         tries.values().take(MAX_LINES).fold(fault, Fault::note).note(
             "`ringway interfaces` shows a host's cards; check RINGWAY_IFNAME, \

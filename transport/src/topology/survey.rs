@@ -95,7 +95,14 @@ async fn probe(
     }
     let (started, mut first_success) = (Instant::now(), None::<Duration>);
     loop {
-        let allowance = |stage| match (first_success, stage) {
+        let dislike = |index: usize| identity.dislike(peer, &candidates[index]);
+        let best = (0..candidates.len())
+            .filter(|&index| outcomes[index] == Some(Ok(())))
+            .map(dislike)
+            .min();
+        let allowance = |index: usize| match (first_success, progress[index].get()) {
+            // One lost packet should not cost the job a card that the user asked for first.
+            (Some(took), _) if Some(dislike(index)) < best => SILENCE.max(3 * took),
             (Some(took), Stage::Connecting) => took + STRAGGLERS,
             // On an overloaded host, everything is as slow as the winner was.
             (Some(took), _) => took + STRAGGLERS.max(2 * took),
@@ -103,10 +110,8 @@ async fn probe(
             (None, Stage::Proving) => 2 * silence,
             (None, Stage::Greeting) => BUSY,
         };
-        let open = progress.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_none());
-        let Some(longest) = open.map(|(progress, _)| allowance(progress.get())).max() else {
-            break;
-        };
+        let open = (0..candidates.len()).filter(|&index| outcomes[index].is_none());
+        let Some(longest) = open.map(allowance).max() else { break };
         let now = Instant::now();
         if now >= started + longest {
             break;

@@ -30,6 +30,7 @@ impl Cluster {
             mtu: 1500,
             class: Class::Plain,
             preference: 0,
+            loose: false,
         };
         let hosts = switches.iter().enumerate().map(|(host, cards)| Host {
             name: format!("node{host}"),
