@@ -1,10 +1,17 @@
 //! The ways to hand a call its data.
 
+use sealed::{Pieces, Side, Token};
+
 /// What a collective works on. It cannot be implemented elsewhere.
 ///
-/// - **In place:** anything that is `AsMut<[T]>`, such as a slice, an array or a `Vec`. It is both
-///   input and output. After a failed call its contents are unspecified.
-/// - **Out of place:** an [`OutOfPlace`] pair.
+/// | To say | Pass |
+/// |---|---|
+/// | in place | a [`Target`], such as a slice, an array or a `Vec` |
+/// | out of place | [`OutOfPlace`]`(source, target)` |
+/// | the ranks' blocks are uneven | [`Uneven`]`(buffer, counts)`, for the buffer that has them all |
+/// | the buffer is many slices | [`Joined`]`(slices)` |
+///
+/// After a failed call, the contents of whatever it could write are unspecified.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -19,8 +26,31 @@ pub trait Buffers<T>: sealed::Split<T> {}
 
 impl<T, B: sealed::Split<T> + ?Sized> Buffers<T> for B {}
 
+/// Memory that a call reads: anything that is `AsRef<[T]>`, or a [`Joined`] or [`Uneven`] of such.
+///
+/// ```
+/// fn pass_on(group: &ringway::Group, values: &(impl ringway::Source<f32> + ?Sized)) -> ringway::Result<()> {
+///     group.send(values, (group.rank() + 1) % group.size(), 0)
+/// }
+/// ```
+pub trait Source<T>: sealed::Read<T> {}
+
+impl<T, B: sealed::Read<T> + ?Sized> Source<T> for B {}
+
+/// Memory that a call writes: anything that is `AsMut<[T]>`, or a [`Joined`] or [`Uneven`] of such.
+///
+/// ```
+/// fn fill(group: &ringway::Group, values: &mut (impl ringway::Target<f32> + ?Sized)) -> ringway::Result<()> {
+///     group.recv(values, 0, 0)
+/// }
+/// ```
+pub trait Target<T>: sealed::Write<T> {}
+
+impl<T, B: sealed::Write<T> + ?Sized> Target<T> for B {}
+
 /// An input and an output. The input is never written, even if the call fails, and it is not copied
-/// first.
+/// first. Where a rank has no use for one of them, as with the input of a broadcast away from its
+/// root, that one is ignored and may be empty.
 ///
 /// ```
 /// use ringway::{Group, Op, OutOfPlace};
@@ -39,26 +69,157 @@ pub struct OutOfPlace<I, O>(
     pub O,
 );
 
-pub(crate) mod sealed {
-    use super::OutOfPlace;
+/// A buffer that holds a block for each rank, one after the other, and the number of elements in each.
+///
+/// All ranks give the same counts, also those that do not hold the whole buffer. Only in an
+/// all-to-all does each rank give its own, for both its input and its output.
+///
+/// ```
+/// use ringway::{Group, OutOfPlace, Uneven};
+///
+/// let world = Group::from_env()?;
+/// let counts: Vec<usize> = (1..=world.size()).collect();
+/// let mine = vec![7u8; counts[world.rank()]];
+/// let mut all = vec![0; counts.iter().sum()];
+/// world.all_gather(&mut OutOfPlace(&mine, Uneven(&mut all, &counts)))?;
+/// assert!(all.iter().all(|&value| value == 7));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Uneven<B, C>(
+    /// The buffer.
+    pub B,
+    /// The counts, one for each rank.
+    pub C,
+);
 
-    /// Cannot be named outside this crate, so that `Split` cannot be called there either.
+/// Many slices that count as one buffer, in order. They are sent from where they lie, however small,
+/// and ranks need not cut their buffers alike.
+///
+/// ```
+/// use ringway::{Group, Joined, Op};
+///
+/// let world = Group::from_env()?;
+/// let mut gradients = vec![vec![1.0f32; 4096], vec![2.0; 1], vec![3.0; 64]];
+/// world.all_reduce(&mut Joined(gradients.iter_mut().collect()), Op::Avg)?;
+/// assert_eq!(gradients[1], [2.0]);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Joined<S>(
+    /// The slices, or their owners.
+    pub Vec<S>,
+);
+
+pub(crate) mod sealed {
+    /// Cannot be named outside this crate, so that these traits cannot be called there either.
     pub struct Token;
+
+    /// An input or an output, as slices of type `S`.
+    pub struct Side<'a, S> {
+        pub pieces: Pieces<S>,
+        pub counts: Option<&'a [usize]>,
+    }
+
+    pub enum Pieces<S> {
+        One(S),
+        Many(Vec<S>),
+    }
+
+    pub type Input<'a, T> = Side<'a, &'a [T]>;
+    pub type Output<'a, T> = Side<'a, &'a mut [T]>;
+
+    pub trait Read<T> {
+        fn source(&self, _: Token) -> Input<'_, T>;
+    }
+
+    pub trait Write<T> {
+        fn target(&mut self, _: Token) -> Output<'_, T>;
+    }
 
     pub trait Split<T> {
         /// The input, unless the call is in place, and the output.
-        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]);
+        fn split(&mut self, _: Token) -> (Option<Input<'_, T>>, Output<'_, T>);
+    }
+}
+
+impl<S> Side<'_, S> {
+    fn of(pieces: Pieces<S>) -> Self {
+        Self { pieces, counts: None }
     }
 
-    impl<T, B: AsMut<[T]> + ?Sized> Split<T> for B {
-        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]) {
-            (None, self.as_mut())
-        }
+    /// No memory at all.
+    pub(crate) fn none() -> Self {
+        Self::of(Pieces::Many(Vec::new()))
     }
 
-    impl<T, I: AsRef<[T]>, O: AsMut<[T]>> Split<T> for OutOfPlace<I, O> {
-        fn split(&mut self, _: Token) -> (Option<&[T]>, &mut [T]) {
-            (Some(self.0.as_ref()), self.1.as_mut())
+    /// How many elements it has.
+    pub(crate) fn len<T>(&self) -> usize
+    where
+        S: AsRef<[T]>,
+    {
+        match &self.pieces {
+            Pieces::One(slice) => slice.as_ref().len(),
+            Pieces::Many(slices) => slices.iter().map(|slice| slice.as_ref().len()).sum(),
         }
+    }
+}
+
+impl<T, B: AsRef<[T]> + ?Sized> sealed::Read<T> for B {
+    fn source(&self, _: Token) -> sealed::Input<'_, T> {
+        Side::of(Pieces::One(self.as_ref()))
+    }
+}
+
+impl<T, S: AsRef<[T]>> sealed::Read<T> for Joined<S> {
+    fn source(&self, _: Token) -> sealed::Input<'_, T> {
+        Side::of(Pieces::Many(self.0.iter().map(S::as_ref).collect()))
+    }
+}
+
+impl<T, B: Source<T>, C: AsRef<[usize]>> sealed::Read<T> for Uneven<B, C> {
+    fn source(&self, _: Token) -> sealed::Input<'_, T> {
+        Side { counts: Some(self.1.as_ref()), ..self.0.source(Token) }
+    }
+}
+
+impl<T, B: AsMut<[T]> + ?Sized> sealed::Write<T> for B {
+    fn target(&mut self, _: Token) -> sealed::Output<'_, T> {
+        Side::of(Pieces::One(self.as_mut()))
+    }
+}
+
+impl<T, S: AsMut<[T]>> sealed::Write<T> for Joined<S> {
+    fn target(&mut self, _: Token) -> sealed::Output<'_, T> {
+        Side::of(Pieces::Many(self.0.iter_mut().map(S::as_mut).collect()))
+    }
+}
+
+impl<T, B: Target<T>, C: AsRef<[usize]>> sealed::Write<T> for Uneven<B, C> {
+    fn target(&mut self, _: Token) -> sealed::Output<'_, T> {
+        Side { counts: Some(self.1.as_ref()), ..self.0.target(Token) }
+    }
+}
+
+// One implementation for all targets would overlap with that for `OutOfPlace`.
+macro_rules! in_place {
+    ($([$($generics:tt)*] $type:ty;)*) => {$(
+        impl<T, $($generics)*> sealed::Split<T> for $type {
+            fn split(&mut self, _: Token) -> (Option<sealed::Input<'_, T>>, sealed::Output<'_, T>) {
+                (None, sealed::Write::target(self, Token))
+            }
+        }
+    )*};
+}
+
+in_place! {
+    [B: AsMut<[T]> + ?Sized] B;
+    [S: AsMut<[T]>] Joined<S>;
+    [B: Target<T>, C: AsRef<[usize]>] Uneven<B, C>;
+}
+
+impl<T, I: Source<T>, O: Target<T>> sealed::Split<T> for OutOfPlace<I, O> {
+    fn split(&mut self, _: Token) -> (Option<sealed::Input<'_, T>>, sealed::Output<'_, T>) {
+        (Some(self.0.source(Token)), self.1.target(Token))
     }
 }

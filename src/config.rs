@@ -71,6 +71,8 @@ pub enum Algorithm {
     Circulant,
     /// One wide tree: the fewest messages, for ranks that outnumber their cores.
     Star,
+    /// Each block straight to its rank, for gather, scatter and all-to-all.
+    Direct,
 }
 
 /// A kind of link.
@@ -247,8 +249,15 @@ fn start_up(fault: Fault) -> Error {
 }
 
 impl Algorithm {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Auto, Self::Ring, Self::Tree, Self::Doubling, Self::Circulant, Self::Star];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Auto,
+        Self::Ring,
+        Self::Tree,
+        Self::Doubling,
+        Self::Circulant,
+        Self::Star,
+        Self::Direct,
+    ];
 
     pub(crate) fn forced(self) -> Option<schedule::Algorithm> {
         match self {
@@ -258,6 +267,7 @@ impl Algorithm {
             Self::Doubling => Some(schedule::Algorithm::Doubling),
             Self::Circulant => Some(schedule::Algorithm::Circulant),
             Self::Star => Some(schedule::Algorithm::Star),
+            Self::Direct => Some(schedule::Algorithm::Direct),
         }
     }
 

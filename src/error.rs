@@ -47,6 +47,8 @@ pub enum ErrorKind {
     System,
     /// The group was closed, or belongs to the process that this one was forked from.
     Closed,
+    /// A rank called [`abort`](crate::Group::abort), or its [`Custom`](crate::Custom) function panicked.
+    Aborted,
 }
 
 impl Error {
@@ -63,6 +65,7 @@ impl Error {
             FaultKind::Protocol => ErrorKind::Protocol,
             FaultKind::System => ErrorKind::System,
             FaultKind::Closed => ErrorKind::Closed,
+            FaultKind::Aborted => ErrorKind::Aborted,
         }
     }
 

@@ -31,6 +31,7 @@
 
 mod buffers;
 mod config;
+mod counters;
 mod driver;
 mod element;
 mod error;
@@ -38,16 +39,19 @@ mod group;
 mod member;
 mod node;
 mod op;
+mod reduction;
 mod settings;
 
-pub use buffers::{Buffers, OutOfPlace};
+pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
 pub use config::{Algorithm, Config, Transport};
+pub use counters::{Counters, LinkCounters, RailCounters};
 pub use element::{Element, Plain};
 pub use error::{Error, ErrorKind, Result};
-pub use group::Group;
+pub use group::{Group, Pending, Start};
 pub use half::{bf16, f16};
 pub use member::Member;
 pub use op::Op;
+pub use reduction::{Custom, Reduction, ScaledSum};
 #[doc(inline)]
 pub use ringway_bootstrap::Store;
 

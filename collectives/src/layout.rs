@@ -1,37 +1,113 @@
-//! Where a schedule's blocks lie in a buffer.
+//! Where a schedule's blocks lie in a call's memory, window by window.
+//!
+//! A collective on a whole buffer cuts it into windows, and each window evenly into blocks:
 //!
 //! ```text
 //! | window 0          | window 1          | window 2        |
 //! | b0  | b1   | b2   | b0  | b1   | b2   | b0  | b1  | b2  |
 //! ```
 //!
-//! Windows are as even as whole elements allow, and so are a window's blocks. There is always at
-//! least one window, so that ranks with empty buffers still compare their calls.
+//! In one where each rank has a block, a window is a slice of every block:
+//!
+//! ```text
+//! | block 0           | block 1           | block 2 |
+//! | w0    | w1    | w2| w0    | w1    | w2| w0    |w1
+//! ```
+//!
+//! There is always at least one window, so that ranks with empty buffers still compare their calls.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::Content;
 
-#[derive(Clone, Copy, Debug)]
+/// One of the memories that blocks lie in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Input,
+    Output,
+    /// A window's worth of our own, for blocks that only pass through this rank.
+    Scratch,
+}
+
+/// Adjacent blocks on one side, numbered as they would be in a buffer that held them all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) side: Side,
+    pub(crate) blocks: Range<u32>,
+}
+
+/// Where uneven blocks begin, in elements, with the total last. Only an all-to-all's two differ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Edges {
+    /// In the input.
+    pub input: Arc<[usize]>,
+    /// In the output.
+    pub output: Arc<[usize]>,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Layout {
     element_bytes: usize,
-    count: usize,
+    blocks: u32,
     windows: u64,
-    window_count: usize,
-    blocks: usize,
+    /// The elements of a window; or, where each rank has a block, of a window's slice of one.
+    step: usize,
+    cut: Cut,
+    /// The blocks that the input and the output hold.
+    held: [Range<u32>; 2],
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Cut {
+    /// A buffer of this many elements.
+    Whole(usize),
+    /// Blocks of this many.
+    Even(usize),
+    Uneven(Edges),
+}
+
+/// The bytes of a call's memory that one window touches.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent<'a> {
+    pub(crate) layout: &'a Layout,
+    /// The window's number in its call.
+    pub window: u64,
 }
 
 impl Layout {
     #[inline]
-    pub(crate) fn new(content: Content, blocks: u32, max_window_bytes: usize) -> Self {
-        let Content { element_bytes, count, .. } = content;
-        let (windows, window_count) = if content.bytes() <= max_window_bytes {
-            (1, count)
-        } else {
-            let even = count.div_ceil(count.div_ceil((max_window_bytes / element_bytes).max(1)));
-            (count.div_ceil(even) as u64, even)
+    pub(crate) fn new(
+        content: Content,
+        cut: Cut,
+        blocks: u32,
+        held: [Range<u32>; 2],
+        max_window_bytes: usize,
+    ) -> Self {
+        let (longest, sharers) = match &cut {
+            Cut::Whole(count) => (*count, 1),
+            Cut::Even(count) => (*count, blocks as usize),
+            Cut::Uneven(Edges { input, output }) => {
+                let lengths =
+                    input.windows(2).chain(output.windows(2)).map(|pair| pair[1] - pair[0]);
+                (lengths.max().unwrap_or(0), blocks as usize)
+            }
         };
-        Self { element_bytes, count, windows, window_count, blocks: blocks as usize }
+        let element_bytes = content.element_bytes;
+        let (windows, step) = if longest.saturating_mul(element_bytes * sharers) <= max_window_bytes
+        {
+            (1, longest)
+        } else {
+            let most = (max_window_bytes / sharers / element_bytes).max(1);
+            // The ranks of an uneven all-to-all know different lengths, and must not let them matter.
+            let even = if let Cut::Uneven(_) = cut {
+                most
+            } else {
+                longest.div_ceil(longest.div_ceil(most))
+            };
+            (longest.div_ceil(even) as u64, even)
+        };
+        Self { element_bytes, blocks, windows, step, cut, held }
     }
 
     #[inline]
@@ -44,24 +120,118 @@ impl Layout {
         self.windows
     }
 
-    /// The bytes of a whole window.
+    /// No window is longer than this, and it is the scratch that one needs.
     #[inline]
-    pub(crate) fn window(&self, window: u64) -> Range<usize> {
-        self.blocks(window, &(0..self.blocks as u32))
+    pub(crate) fn window_bytes(&self) -> usize {
+        let slices = if let Cut::Whole(_) = self.cut { 1 } else { self.blocks as usize };
+        slices * self.step * self.element_bytes
     }
 
-    /// The bytes of adjacent blocks of a window.
+    /// The length of a whole block, in elements.
+    pub(crate) fn count(&self, side: Side, block: u32) -> usize {
+        self.edge(side, block + 1) - self.edge(side, block)
+    }
+
+    /// How many bytes of `place` belong to `window`.
     #[inline]
-    pub(crate) fn blocks(&self, window: u64, blocks: &Range<u32>) -> Range<usize> {
-        let first = window as usize * self.window_count;
-        let count = self.window_count.min(self.count - first);
-        // A small call has one block, and is short enough for divisions to show.
-        let edge = |block: u32| match block as usize {
-            0 => first,
-            last if last == self.blocks => first + count,
-            block => first + count * block / self.blocks,
+    pub(crate) fn len(&self, window: u64, place: &Place) -> usize {
+        match self.cut {
+            Cut::Even(_) => {
+                self.slice(window, place.side, 0).len() * place.blocks.len() * self.element_bytes
+            }
+            Cut::Uneven(_) if self.windows > 1 => {
+                let slices =
+                    place.blocks.clone().map(|block| self.slice(window, place.side, block).len());
+                slices.sum::<usize>() * self.element_bytes
+            }
+            _ => self.span(window, place, 0).len(),
+        }
+    }
+
+    /// Those bytes from `offset` on, as far as they are adjacent.
+    #[inline]
+    pub(crate) fn span(&self, window: u64, place: &Place, offset: usize) -> Range<usize> {
+        let Place { side, blocks } = place;
+        let (elements, offset) = match self.cut {
+            Cut::Whole(count) => {
+                let first = window as usize * self.step;
+                let count = self.step.min(count - first);
+                // A small call has one block, and is short enough for divisions to show.
+                let edge = |block: u32| match block {
+                    0 => 0,
+                    last if last == self.blocks => count,
+                    block => count * block as usize / self.blocks as usize,
+                };
+                let first = if *side == Side::Scratch { 0 } else { first };
+                (first + edge(blocks.start)..first + edge(blocks.end), offset)
+            }
+            _ if self.windows == 1 => {
+                (self.start(*side, blocks.start)..self.start(*side, blocks.end), offset)
+            }
+            _ => self.find_slice(window, place, offset),
         };
-        edge(blocks.start) * self.element_bytes..edge(blocks.end) * self.element_bytes
+        elements.start * self.element_bytes + offset..elements.end * self.element_bytes
+    }
+
+    /// The slice that holds byte `offset` of `place`, and the offset within it.
+    fn find_slice(&self, window: u64, place: &Place, mut offset: usize) -> (Range<usize>, usize) {
+        for block in place.blocks.clone() {
+            let slice = self.slice(window, place.side, block);
+            match offset.checked_sub(slice.len() * self.element_bytes) {
+                Some(further) => offset = further,
+                None if place.side == Side::Scratch => {
+                    let start = block as usize * self.step;
+                    return (start..start + slice.len(), offset);
+                }
+                None => {
+                    let start = self.start(place.side, block);
+                    return (start + slice.start..start + slice.end, offset);
+                }
+            }
+        }
+        (0..0, 0)
+    }
+
+    /// The elements of a block that belong to `window`.
+    fn slice(&self, window: u64, side: Side, block: u32) -> Range<usize> {
+        let (count, start) = (self.count(side, block), window as usize * self.step);
+        count.min(start)..count.min(start + self.step)
+    }
+
+    /// Where a block begins in the memory of its side, in elements.
+    fn start(&self, side: Side, block: u32) -> usize {
+        let first = self.held.get(side as usize).map_or(0, |held| held.start);
+        self.edge(side, block) - self.edge(side, first)
+    }
+
+    fn edge(&self, side: Side, block: u32) -> usize {
+        match (&self.cut, side) {
+            (Cut::Whole(count) | Cut::Even(count), _) => count * block as usize,
+            (Cut::Uneven(edges), Side::Input) => edges.input[block as usize],
+            (Cut::Uneven(edges), _) => edges.output[block as usize],
+        }
+    }
+}
+
+impl Extent<'_> {
+    /// Its bytes of the input, in order.
+    pub fn input(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ranges(Side::Input)
+    }
+
+    /// Its bytes of the output, in order.
+    pub fn output(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ranges(Side::Output)
+    }
+
+    fn ranges(&self, side: Side) -> impl Iterator<Item = Range<usize>> {
+        let place = Place { side, blocks: self.layout.held[side as usize].clone() };
+        let (mut offset, len) = (0, self.layout.len(self.window, &place));
+        std::iter::from_fn(move || {
+            let range = (offset < len).then(|| self.layout.span(self.window, &place, offset))?;
+            offset += range.len();
+            Some(range)
+        })
     }
 }
 
@@ -70,23 +240,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn blocks_tile_the_buffer() {
-        for (count, blocks, max_window_bytes) in (0..60)
-            .flat_map(|count| [(count, 1, 1), (count, 3, 40), (count, 7, 20), (count, 5, 999)])
-        {
-            let content = Content { scalar: None, element_bytes: 4, count };
-            let layout = Layout::new(content, blocks, max_window_bytes);
-            let mut end = 0;
-            for window in 0..layout.windows() {
-                assert!(layout.window(window).len() <= max_window_bytes.max(4));
-                assert!(count == 0 || !layout.window(window).is_empty());
-                for block in 0..blocks {
-                    let bytes = layout.blocks(window, &(block..block + 1));
-                    assert_eq!((bytes.start, bytes.end % 4), (end, 0));
-                    end = bytes.end;
-                }
+    fn windows_tile_the_buffer() {
+        let edges: Arc<[usize]> = [0, 0, 1, 30, 35].into();
+        let uneven = (Cut::Uneven(Edges { input: edges.clone(), output: edges }), 35);
+        let even =
+            (0..40).flat_map(|count| [(Cut::Whole(count), count), (Cut::Even(count), 4 * count)]);
+        for (cut, total) in even.chain([uneven]) {
+            for max_window_bytes in [1, 20, 70, 999] {
+                let content = Content { scalar: None, element_bytes: 4, count: 0 };
+                let layout = Layout::new(content, cut.clone(), 4, [0..0, 0..4], max_window_bytes);
+                assert!(layout.window_bytes() <= max_window_bytes.max(16));
+                let extents: Vec<_> = (0..layout.windows())
+                    .map(|window| Extent { layout: &layout, window })
+                    .collect();
+                let mut bytes: Vec<_> = extents.iter().flat_map(Extent::output).flatten().collect();
+                bytes.sort_unstable();
+                assert_eq!(bytes, Vec::from_iter(0..4 * total), "{layout:?}");
             }
-            assert_eq!(end, count * 4);
         }
     }
 }

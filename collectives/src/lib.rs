@@ -13,5 +13,6 @@ mod plan;
 pub mod schedule;
 mod signature;
 
-pub use memory::{Memory, Slices};
+pub use layout::{Edges, Extent};
+pub use memory::Memory;
 pub use signature::{Content, Signature};

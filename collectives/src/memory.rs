@@ -5,13 +5,16 @@ use std::task::{Context, Poll};
 
 use ringway_transport::Fault;
 
+use crate::Extent;
+
 /// A call's input and output, as two ranges of bytes that start at 0. In place, there is only the
 /// output.
 ///
 /// The memory need not be in one piece: an accessor may return any non-empty prefix of the range
 /// that ends on an element. Nor need it all be at hand: the engine touches a window's bytes only
 /// after [`poll_fetch`](Self::poll_fetch) for it is ready and before its first
-/// [`poll_store`](Self::poll_store), so a device can stage them through a small pool.
+/// [`poll_store`](Self::poll_store), so a device can stage them through a small pool. A message between
+/// two ranks has no windows, and needs all of its memory at hand.
 pub trait Memory: Send {
     /// Bytes of the input.
     fn input(&self, range: Range<usize>) -> &[u8];
@@ -26,47 +29,12 @@ pub trait Memory: Send {
     fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]);
 
     /// Brings a window within reach.
-    fn poll_fetch(
-        &mut self,
-        _window: Range<usize>,
-        _: &mut Context<'_>,
-    ) -> Poll<Result<(), Fault>> {
+    fn poll_fetch(&mut self, _window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         Poll::Ready(Ok(()))
     }
 
     /// Puts a finished window's output where it belongs.
-    fn poll_store(
-        &mut self,
-        _window: Range<usize>,
-        _: &mut Context<'_>,
-    ) -> Poll<Result<(), Fault>> {
+    fn poll_store(&mut self, _window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         Poll::Ready(Ok(()))
-    }
-}
-
-/// Host memory in one piece.
-#[derive(Debug, Default)]
-pub struct Slices<'a> {
-    /// Empty in place, and on a rank that contributes nothing.
-    pub input: &'a [u8],
-    /// Where the result goes.
-    pub output: &'a mut [u8],
-}
-
-impl Memory for Slices<'_> {
-    fn input(&self, range: Range<usize>) -> &[u8] {
-        &self.input[range]
-    }
-
-    fn output(&self, range: Range<usize>) -> &[u8] {
-        &self.output[range]
-    }
-
-    fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        &mut self.output[range]
-    }
-
-    fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
-        (&self.input[input], &mut self.output[output])
     }
 }

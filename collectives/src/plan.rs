@@ -1,22 +1,26 @@
 //! A schedule, compiled for the engine.
 //!
-//! Schedules are written as if in place, round by round. Compiling works out where each block's
-//! value really lies at each step, so that an out-of-place call copies nothing first, and replaces
-//! the rounds by the waits that the data demands: a step follows the last one that wrote its
-//! blocks, and a step that writes also follows the sends that read the old value.
+//! Schedules are written as if every rank had room for all blocks, and worked in place, round by
+//! round. Compiling works out where each block's value really lies at each step, so that no call
+//! copies its input first, and replaces the rounds by the waits that the data demands: a step follows
+//! the last one that wrote its blocks, and a step that writes also follows those that read the old value.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::schedule::{Action, Run, Schedule};
+use crate::layout::{Place, Side};
+use crate::schedule::{Action, Collective, Order, Run, Schedule};
 
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     pub(crate) blocks: u32,
+    /// The blocks that this rank's input and output hold.
+    pub(crate) held: [Range<u32>; 2],
     pub(crate) steps: Vec<Step>,
     /// How many blocks can arrive before their step may take them, and so need holding.
     pub(crate) exposed_blocks: usize,
+    pub(crate) needs_scratch: bool,
     /// Every rank that it talks to, numbered within the world.
     pub(crate) peers: Vec<u32>,
     parts: Vec<Part>,
@@ -41,37 +45,77 @@ pub(crate) struct Step {
 pub(crate) enum Work {
     Send,
     Receive,
-    /// The built-in kernels are commutative bit for bit, so the order of operands is dropped here.
-    Reduce,
-    /// From input to output, for blocks that no message writes. It has no peer.
+    Reduce(Order),
+    /// Within this rank. It has no peer.
     Copy,
 }
 
 /// Adjacent blocks of a step that are all alike.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
-    pub(crate) blocks: Range<u32>,
-    /// Whether this rank's value still lies in the input, not having been written yet.
-    pub(crate) in_input: bool,
+    /// Where this rank's value lies before the step. For a receive, it is the same as `to`.
+    pub(crate) from: Place,
+    /// Where it lies after. For a send, it is the same as `from`.
+    pub(crate) to: Place,
     /// How many ranks' contributions this rank's value and the peer's hold.
     pub(crate) weights: (u32, u32),
 }
 
-/// What the steps so far have done to one block.
-#[derive(Clone)]
-struct Block {
-    in_input: bool,
-    weight: u32,
-    writer: Option<u32>,
-    readers: Vec<u32>,
+/// Who makes a call, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Role {
+    pub(crate) collective: Collective,
+    pub(crate) rank: u32,
+    pub(crate) root: u32,
+    pub(crate) in_place: bool,
+}
+
+/// One block's room on one side.
+type Cell = (Side, u32);
+
+struct Compiler {
+    plan: Plan,
+    /// By block: where its value lies, where it must end, and its weight.
+    blocks: Vec<(Cell, Cell, u32)>,
+    /// By side and block: the last step to write there, and the steps that have read since.
+    uses: [Vec<(Option<u32>, Vec<u32>)>; 3],
 }
 
 impl Plan {
     /// `members` gives each group rank's number in the world.
-    pub(crate) fn new(schedule: &Schedule, members: &[u32], in_place: bool) -> Self {
-        let fresh = Block { in_input: !in_place, weight: 1, writer: None, readers: Vec::new() };
-        let mut blocks = vec![fresh; schedule.blocks() as usize];
-        let mut plan = Self { blocks: schedule.blocks(), ..Self::default() };
+    pub(crate) fn new(schedule: &Schedule, members: &[u32], role: Role) -> Self {
+        let Role { collective, rank, root, in_place } = role;
+        let count = schedule.blocks();
+        let (given, kept) = collective.holdings(rank, root, count);
+        let held = match in_place {
+            true if given.len() > kept.len() => [0..0, given],
+            true => [0..0, kept.clone()],
+            false => [given, kept.clone()],
+        };
+        let source = if in_place { Side::Output } else { Side::Input };
+        // An all-to-all's block d is for the rank d ahead, and ends as that of the rank d behind.
+        let rotated = collective == Collective::AllToAll;
+        let blocks = (0..count).map(|block| {
+            let (first, last) = if rotated {
+                ((rank + block) % count, (rank + count - block) % count)
+            } else {
+                (block, block)
+            };
+            (
+                (source, first),
+                (if kept.contains(&block) { Side::Output } else { Side::Scratch }, last),
+                1,
+            )
+        });
+        let mut compiler = Compiler {
+            plan: Self { blocks: count, held, ..Self::default() },
+            blocks: blocks.collect(),
+            uses: std::array::from_fn(|_| vec![Default::default(); count as usize]),
+        };
+        if rotated && in_place && schedule.rounds() > 1 {
+            // One round's arrivals would overwrite blocks that a later round has yet to send.
+            compiler.add(Work::Copy, NO_PEER, 0, &[Run { blocks: 1..count, weight: 0 }], true);
+        }
         let mut ordinals = FxHashMap::<(u32, bool), u32>::default();
         for round in 0..schedule.rounds() {
             let steps = schedule.round(round);
@@ -80,24 +124,27 @@ impl Plan {
                 let work = match step.action {
                     Action::Send => Work::Send,
                     Action::Receive => Work::Receive,
-                    Action::Reduce(_) => Work::Reduce,
+                    Action::Reduce(order) => Work::Reduce(order),
                 };
                 let peer = members[step.peer as usize];
                 let next = ordinals.entry((peer, work == Work::Send)).or_default();
-                plan.add(work, peer, std::mem::replace(next, *next + 1), step.runs, &mut blocks);
+                compiler.add(work, peer, std::mem::replace(next, *next + 1), step.runs, false);
             }
         }
-        let untouched: Vec<_> = (0..plan.blocks)
-            .filter(|&block| blocks[block as usize].in_input)
-            .map(|block| Run { blocks: block..block + 1, weight: 0 })
-            .collect();
-        if !untouched.is_empty() {
-            plan.add(Work::Copy, u32::MAX, 0, &untouched, &mut blocks);
+        // In a group of one even a block that stays where it is has a step, which may have to scale it.
+        let astray = |&block: &u32| {
+            let (now, home, _) = compiler.blocks[block as usize];
+            now != home || members.len() == 1
+        };
+        let astray: Vec<_> =
+            kept.filter(astray).map(|b| Run { blocks: b..b + 1, weight: 0 }).collect();
+        if !astray.is_empty() {
+            compiler.add(Work::Copy, NO_PEER, 0, &astray, false);
         }
-        plan.peers = ordinals.into_keys().map(|(peer, _)| peer).collect();
-        plan.peers.sort_unstable();
-        plan.peers.dedup();
-        plan
+        let mut peers: Vec<_> = ordinals.into_keys().map(|(peer, _)| peer).collect();
+        peers.sort_unstable();
+        peers.dedup();
+        Self { peers, ..compiler.plan }
     }
 
     #[inline]
@@ -116,44 +163,74 @@ impl Plan {
     pub(crate) fn receiver(&self, peer: u32, ordinal: u32) -> Option<u32> {
         self.receives.get(&(peer, ordinal)).copied()
     }
+}
 
-    fn add(&mut self, work: Work, peer: u32, ordinal: u32, runs: &[Run], blocks: &mut [Block]) {
-        let (index, first_part) = (self.steps.len() as u32, self.parts.len());
+const NO_PEER: u32 = u32::MAX;
+
+impl Work {
+    pub(crate) fn takes_a_message(self) -> bool {
+        matches!(self, Self::Receive | Self::Reduce(_))
+    }
+}
+
+impl Compiler {
+    /// Adds a step. What it writes goes to the block's home, or with `aside` to scratch.
+    fn add(&mut self, work: Work, peer: u32, ordinal: u32, runs: &[Run], aside: bool) {
+        let (index, first_part) = (self.plan.steps.len() as u32, self.plan.parts.len());
         let (mut leaders, mut block_count) = (Vec::new(), 0);
         for (run, number) in runs.iter().flat_map(|run| run.blocks.clone().map(move |b| (run, b))) {
-            let block = &mut blocks[number as usize];
-            let weights = if work == Work::Reduce { (block.weight, run.weight) } else { (0, 0) };
-            let part = Part { blocks: number..number + 1, in_input: block.in_input, weights };
-            match self.parts[first_part..].last_mut() {
-                Some(last)
-                    if (last.blocks.end, last.in_input, last.weights)
-                        == (number, part.in_input, weights) =>
-                {
-                    last.blocks.end += 1;
-                }
-                _ => self.parts.push(part),
-            }
-            block_count += 1;
-            leaders.extend(block.writer);
+            let (now, home, weight) = &mut self.blocks[number as usize];
+            let (from, to) = match work {
+                Work::Send => (*now, *now),
+                Work::Receive => (*home, *home),
+                _ if aside => (*now, (Side::Scratch, number)),
+                _ => (*now, *home),
+            };
+            let weights = if let Work::Reduce(_) = work { (*weight, run.weight) } else { (0, 0) };
+            (*now, *weight) = (to, *weight + weights.1);
+
+            let (writer, readers) = &mut self.uses[from.0 as usize][from.1 as usize];
+            leaders.extend(*writer);
+            readers.push(index);
             if work != Work::Send {
-                leaders.append(&mut block.readers);
-                (block.in_input, block.writer) = (false, Some(index));
-                block.weight = if work == Work::Reduce { block.weight + run.weight } else { 1 };
-            } else if !block.in_input {
-                block.readers.push(index);
+                let (writer, readers) = &mut self.uses[to.0 as usize][to.1 as usize];
+                leaders.extend(writer.replace(index));
+                leaders.append(readers);
+            }
+            self.plan.needs_scratch |= to.0 == Side::Scratch;
+            block_count += 1;
+
+            let follows = |place: &Place, (side, block): Cell| {
+                (place.side, place.blocks.end) == (side, block)
+            };
+            match self.plan.parts[first_part..].last_mut() {
+                Some(last)
+                    if follows(&last.from, from)
+                        && follows(&last.to, to)
+                        && last.weights == weights =>
+                {
+                    last.from.blocks.end += 1;
+                    last.to.blocks.end += 1;
+                }
+                _ => {
+                    let place = |(side, block): Cell| Place { side, blocks: block..block + 1 };
+                    self.plan.parts.push(Part { from: place(from), to: place(to), weights });
+                }
             }
         }
+        leaders.retain(|&leader| leader != index);
         leaders.sort_unstable();
         leaders.dedup();
+        let plan = &mut self.plan;
         for &leader in &leaders {
-            self.followers[leader as usize].push(index);
+            plan.followers[leader as usize].push(index);
         }
-        if matches!(work, Work::Receive | Work::Reduce) {
-            self.receives.insert((peer, ordinal), index);
-            self.exposed_blocks += if leaders.is_empty() { 0 } else { block_count };
+        if work.takes_a_message() {
+            plan.receives.insert((peer, ordinal), index);
+            plan.exposed_blocks += if leaders.is_empty() { 0 } else { block_count };
         }
-        let (waits, parts) = (leaders.len() as u32, first_part..self.parts.len());
-        self.steps.push(Step { work, peer, ordinal, waits, parts });
-        self.followers.push(Vec::new());
+        let (waits, parts) = (leaders.len() as u32, first_part..plan.parts.len());
+        plan.steps.push(Step { work, peer, ordinal, waits, parts });
+        plan.followers.push(Vec::new());
     }
 }

@@ -1,76 +1,257 @@
-//! Lending a blocked caller's buffers to the engine.
+//! Lending buffers to the engine.
 //!
 //! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It
-//! holds a [`Loan`] instead, and [`Driver::run`], the only maker of one, does not return until the
-//! engine has given the loan back or can never run again.
+//! holds a [`Loan`] instead. A loan leaves its [`Job`] only in this file, and in two ways:
+//!
+//! - [`Driver::run`] does not return until the engine has given it back, or can never run again.
+//! - [`Driver::launch`] takes it from an owner on the heap. Only a [`Flight`] can free or return that
+//!   owner, and does so only after the same point; a flight that is forgotten leaks it.
 
 #![allow(unsafe_code)]
 
+use std::any::Any;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::task::Waker;
 
-use ringway_collectives::engine::Call;
-use ringway_collectives::{Memory, Slices};
-use ringway_transport::Fault;
+use ringway_collectives::Memory;
+use ringway_collectives::engine::{GroupKey, Task, Ticket};
+use ringway_transport::{Fault, FaultKind};
 
+use super::turn::Visit;
+use super::watchers::{Tickets, Watcher};
 use super::{Driver, Ended, Seat};
+use crate::buffers::sealed::Pieces;
 use crate::{Plain, element};
 
-/// A call's buffers, with their lifetime erased.
-pub(super) struct Loan(NonNull<Slices<'static>>);
+/// A task, and the memory that it borrows.
+pub(crate) struct Job<'a> {
+    task: Task,
+    loan: Loan,
+    borrow: PhantomData<&'a mut [u8]>,
+}
 
-// SAFETY: a loan is an exclusive borrow of `Slices`, which is `Send`.
+/// One operation: a job, or two that are started together and end together.
+pub(crate) type Jobs<'a> = (Job<'a>, Option<Job<'a>>);
+
+/// What a deferred second job becomes, given what the first has left in their owner.
+pub(crate) type Sequel<B> = Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Job<'a>, Fault> + Send>;
+
+/// A started operation, and the owner of its memory.
+pub(crate) struct Flight {
+    owner: Owner,
+    group: GroupKey,
+    /// Or why it never reached the engine.
+    tickets: Result<Tickets, Fault>,
+}
+
+/// A `Box` that nothing may touch while loans from it are out.
+struct Owner(NonNull<dyn Any + Send>);
+
+/// A task's buffers, with their lifetime erased.
+#[derive(Default)]
+pub(super) struct Loan {
+    input: Region,
+    output: Region,
+}
+
+enum Region {
+    One(NonNull<[u8]>),
+    /// Each non-empty piece, with its offset in the whole.
+    Many(Vec<(usize, NonNull<[u8]>)>),
+}
+
+// SAFETY: a loan stands for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
 unsafe impl Send for Loan {}
+// SAFETY: it stands for a `Box` of something that is `Send`.
+unsafe impl Send for Owner {}
+// SAFETY: nothing can be reached through a shared reference to it.
+unsafe impl Sync for Owner {}
 
-impl Driver {
-    /// Runs a call to its end. An `Err` means that it was never given a number.
-    pub(crate) fn run<T: Plain>(
-        &self,
-        seat: &Seat,
-        call: Call,
-        input: &[T],
-        output: &mut [T],
-    ) -> Result<Ended, Fault> {
-        let call = Call { check: element::check::<T>(), ..call };
-        // SAFETY: `T` has no padding, so its bytes are initialised. It gets only valid values: the
-        // engine writes whole elements that come from `input`, or from a peer after passing
-        // `call.check` if `T` has invalid ones, or from a kernel, which maps valid values to valid.
-        let output = unsafe {
-            std::slice::from_raw_parts_mut(output.as_mut_ptr().cast::<u8>(), size_of_val(output))
-        };
-        let input = if size_of::<T>() == 0 { &[] } else { bytemuck::cast_slice(input) };
-        let mut slices = Slices { input, output };
-        self.run_loan(seat, call, Loan(NonNull::from(&mut slices).cast()))
+impl<'a> Job<'a> {
+    /// `task` on these buffers. A reduction in it must be one for `T`.
+    pub(crate) fn new<T: Plain>(
+        mut task: Task,
+        input: Pieces<&'a [T]>,
+        output: Pieces<&'a mut [T]>,
+    ) -> Self {
+        // With this, the output gets only valid values: the engine writes whole elements, which come
+        // from the input, from a peer after passing the check, or from a reduction of valid values.
+        match &mut task {
+            Task::Collective(call) => call.check = element::check::<T>(),
+            Task::Receive(message) => message.check = element::check::<T>(),
+            Task::Send(_) | Task::Refused(_) => {}
+        }
+        Self {
+            task,
+            loan: Loan { input: Region::of(input), output: Region::of(output) },
+            borrow: PhantomData,
+        }
+    }
+
+    /// A task with no memory.
+    pub(crate) fn bare(task: Task) -> Self {
+        Self { task, loan: Loan::default(), borrow: PhantomData }
     }
 }
 
-impl Loan {
-    fn slices(&self) -> &Slices<'_> {
-        // SAFETY: the engine uses a loan only while `run`, which holds the `Slices` and touches
-        // neither it nor its buffers, is still waiting for the loan to come back.
-        unsafe { self.0.as_ref() }
+impl Driver {
+    /// Runs an operation to its end. An `Err` means that it never reached the engine.
+    pub(crate) fn run(&self, seat: &Seat, jobs: Jobs<'_>) -> Result<Ended, Fault> {
+        self.turns.visit(|visit| {
+            let tickets = submit(visit, seat, jobs)?;
+            visit.finish(tickets)
+        })
     }
 
-    fn slices_mut(&mut self) -> &mut Slices<'static> {
-        // SAFETY: as above, and this is the only loan. Nothing taken from it outlives `self`.
-        unsafe { self.0.as_mut() }
+    /// Starts the operation that `make` makes of `owner`.
+    pub(crate) fn launch<B: Send + 'static>(
+        &self,
+        seat: &Seat,
+        owner: B,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
+        sequel: Option<Sequel<B>>,
+    ) -> Flight {
+        let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
+        // SAFETY: the box is new, and this is the only reference until its loans have come back.
+        let jobs = make(unsafe { pointer.as_mut() });
+        let tickets = self.turns.visit(|visit| {
+            let (key, tickets) = (seat.key()?, submit(visit, seat, jobs?)?);
+            let owner = Owner(pointer);
+            let resume = sequel.zip(tickets.1).map(|(sequel, second): (_, Ticket)| {
+                Box::new(move |engine: &mut super::Engine<Loan>| {
+                    let owner = owner;
+                    // SAFETY: this runs after the first job has ended and while the second, which has
+                    // no memory yet, has not. So no loan is out, and the flight has not let go.
+                    match sequel(unsafe { owner.0.cast::<B>().as_mut() }) {
+                        Ok(Job { task: Task::Collective(call), loan, .. }) => {
+                            engine.resume(key, second, call, loan)
+                        }
+                        Ok(Job { task: Task::Refused(fault), .. }) | Err(fault) => {
+                            engine.abort(key, fault)
+                        }
+                        Ok(_) => engine.abort(
+                            key,
+                            Fault::new(FaultKind::Argument, "a sequel must be a collective"),
+                        ),
+                    }
+                }) as _
+            });
+            visit.watchers().add(key, tickets, Watcher { resume, ..Watcher::default() });
+            Ok(tickets)
+        });
+        Flight { owner: Owner(pointer), group: seat.key, tickets }
+    }
+
+    /// Whether a started operation has ended. If not, `waker` is woken when it has.
+    pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>) -> bool {
+        let Ok(tickets) = flight.tickets else { return true };
+        self.turns.glance(tickets, waker)
+    }
+
+    /// Waits for a started operation, and returns its owner.
+    pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
+        let ended =
+            flight.tickets.and_then(|tickets| self.turns.visit(|visit| visit.finish(tickets)));
+        // SAFETY: `finish` has returned or the engine will never run in this process again, so no loan
+        // is in use.
+        (unsafe { Box::from_raw(flight.owner.0.as_ptr()) }, ended)
+    }
+
+    /// Lets a started operation go on unwatched. Its owner is freed when it has ended.
+    pub(crate) fn abandon(&self, flight: Flight) {
+        let (Ok(tickets), false) = (flight.tickets.clone(), self.has_landed(&flight, None)) else {
+            return drop(self.land(flight));
+        };
+        let owner = flight.owner;
+        let free = Box::new(move || {
+            let owner = owner;
+            // SAFETY: the watchers call this only once both jobs have ended.
+            drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
+        });
+        let _ = self.turns.visit(|visit| {
+            visit.watchers().abandon(flight.group, tickets, free);
+            Ok(())
+        });
+    }
+}
+
+fn submit(visit: &mut Visit<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
+    let (key, now) = (seat.key()?, visit.now());
+    let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
+    Ok(Tickets(submit(first), second.map(submit)))
+}
+
+impl Default for Region {
+    fn default() -> Self {
+        Self::Many(Vec::new())
+    }
+}
+
+impl Region {
+    /// `T` has no padding, so all of its bytes are initialised.
+    fn of<T: Plain, S: Into<NonNull<[T]>>>(pieces: Pieces<S>) -> Self {
+        let bytes = |slice: S| {
+            let slice = slice.into();
+            NonNull::slice_from_raw_parts(slice.cast::<u8>(), slice.len() * size_of::<T>())
+        };
+        match pieces {
+            Pieces::One(slice) => Self::One(bytes(slice)),
+            Pieces::Many(slices) => {
+                let mut end = 0;
+                let pieces = slices.into_iter().map(bytes).filter(|piece| !piece.is_empty());
+                Self::Many(
+                    pieces
+                        .map(|piece| {
+                            end += piece.len();
+                            (end - piece.len(), piece)
+                        })
+                        .collect(),
+                )
+            }
+        }
+    }
+
+    /// As much of `range` as lies in one piece. It panics rather than point outside the region.
+    #[inline]
+    fn run(&self, range: Range<usize>) -> NonNull<[u8]> {
+        let (start, piece) = match self {
+            Self::One(piece) => (0, *piece),
+            Self::Many(pieces) => {
+                pieces[pieces.partition_point(|(start, _)| *start <= range.start) - 1]
+            }
+        };
+        let offset = range.start - start;
+        assert!(offset < piece.len(), "{range:?} is outside the call's buffer");
+        // SAFETY: the offset is within the piece.
+        let first = unsafe { piece.cast::<u8>().add(offset) };
+        NonNull::slice_from_raw_parts(first, range.len().min(piece.len() - offset))
     }
 }
 
 impl Memory for Loan {
+    #[inline]
     fn input(&self, range: Range<usize>) -> &[u8] {
-        self.slices().input(range)
+        // SAFETY: the borrow that the loan stands for lasts as long as the engine uses the loan.
+        unsafe { self.input.run(range).as_ref() }
     }
 
+    #[inline]
     fn output(&self, range: Range<usize>) -> &[u8] {
-        self.slices().output(range)
+        // SAFETY: as above; and the output is written only through `&mut self`.
+        unsafe { self.output.run(range).as_ref() }
     }
 
+    #[inline]
     fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        self.slices_mut().output_mut(range)
+        // SAFETY: as above; and the output's borrow is exclusive.
+        unsafe { self.output.run(range).as_mut() }
     }
 
+    #[inline]
     fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
-        self.slices_mut().both(input, output)
+        // SAFETY: as above; and being exclusive, the output's borrow does not overlap the input's.
+        unsafe { (self.input.run(input).as_ref(), self.output.run(output).as_mut()) }
     }
 }

@@ -7,20 +7,24 @@
 mod loan;
 mod mailbox;
 mod turn;
+mod watchers;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use loan::Loan;
+pub(crate) use loan::{Flight, Job, Jobs, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::engine::{Call, Engine, GroupKey};
+use ringway_collectives::engine::{Engine, GroupKey};
 use ringway_transport::control::Requests;
 use ringway_transport::{Fault, FaultKind, Roster, sys};
 use turn::Turns;
+
+use crate::{Counters, LinkCounters, RailCounters};
 
 pub(crate) struct Driver {
     turns: Arc<Turns>,
@@ -35,7 +39,7 @@ pub(crate) struct Seat {
     closed: AtomicBool,
 }
 
-/// A call's number in its group, and its result.
+/// A collective's number in its group, or a receive's peer; and its result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
 /// What retiring a group found.
@@ -65,6 +69,7 @@ impl Driver {
         });
         let progress =
             progress.transpose().map_err(|error| sys::refused("start a thread", &error))?;
+        progress.iter().for_each(|progress| turns.introduce(progress.thread().clone()));
         Ok(Self { turns, progress: Mutex::new(progress), open_groups: AtomicUsize::new(0) })
     }
 
@@ -86,8 +91,9 @@ impl Driver {
         })
     }
 
-    /// Takes no more calls for a group. It is called once, and [`close`](Self::close) follows.
-    pub(crate) fn retire(&self, seat: &Seat) -> Retired {
+    /// Takes no more calls for a group, and gives its started ones `patience` to end. It is
+    /// called once, and [`close`](Self::close) follows.
+    pub(crate) fn retire(&self, seat: &Seat, patience: Duration) -> Retired {
         let mut last = None;
         let mut count = || {
             *last.get_or_insert_with(|| {
@@ -97,6 +103,9 @@ impl Driver {
         };
         let failed = self.turns.visit(|visit| {
             count();
+            if !thread::panicking() {
+                visit.settle(seat.key, visit.now() + patience)?;
+            }
             Ok(visit.engine().retire(seat.key, thread::panicking()))
         });
         Retired { failed: failed.unwrap_or(true), was_last: count() }
@@ -107,16 +116,38 @@ impl Driver {
         self.turns.visit(|visit| visit.engine().close(seat.key).map_or(Ok(()), Err))
     }
 
-    /// Ends a call whose arguments are wrong with `why`.
-    pub(crate) fn refuse(&self, seat: &Seat, why: Fault) -> Result<Ended, Fault> {
-        self.turns.visit(|visit| Ok((visit.engine().refuse(seat.key()?, &why), Err(why))))
+    pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
+        let _ = self.turns.visit(|visit| seat.key().map(|key| visit.engine().abort(key, fault)));
+    }
+
+    pub(crate) fn counters(&self) -> Result<Counters, Fault> {
+        self.turns.visit(|visit| {
+            let links = visit.engine().traffic().into_iter().map(|(peer, rail)| LinkCounters {
+                peer: peer as usize,
+                rails: vec![RailCounters {
+                    path: rail.path,
+                    sent: rail.sent,
+                    received: rail.received,
+                }],
+            });
+            Ok(Counters {
+                calls: visit.engine().submitted(),
+                waiting: visit.waited(),
+                links: links.collect(),
+            })
+        })
+    }
+
+    /// Fails in a forked child, where the engine's threads and descriptors do not exist.
+    pub(crate) fn check_process(&self) -> Result<(), Fault> {
+        self.turns.check_process()
     }
 
     /// Says goodbye on every link, and returns the peers that have not answered by `deadline`.
     pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
         self.turns.visit(|visit| {
             visit.engine().leave();
-            visit.wait(|engine| engine.rails().len() == 0, Some(deadline))?;
+            visit.wait(|engine, _| engine.rails().len() == 0, Some(deadline))?;
             Ok(visit.engine().linked())
         })
     }
@@ -126,23 +157,15 @@ impl Driver {
         self.turns.stop();
         if let Some(thread) = self.progress.lock().take() {
             thread.thread().unpark();
-            let _ = thread.join();
+            // It may be the one dropping the last handle, which a user's buffer can hold.
+            if thread.thread().id() != thread::current().id() {
+                let _ = thread.join();
+            }
         }
         let _ = self.turns.visit(|visit| {
             visit.engine().hang_up();
             Ok(())
         });
-    }
-
-    /// Returns only once the engine has let go of `loan`, or can never run again.
-    fn run_loan(&self, seat: &Seat, call: Call, loan: Loan) -> Result<Ended, Fault> {
-        self.turns.visit(|visit| {
-            let (key, now) = (seat.key()?, visit.now());
-            let ticket = visit.engine().submit(key, call, loan, now);
-            visit.wait(|engine| engine.has_ended(ticket), None)?;
-            let outcome = visit.engine().outcome(ticket).expect("the wait had no deadline");
-            Ok((outcome.number, outcome.result))
-        })
     }
 }
 

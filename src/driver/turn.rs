@@ -9,18 +9,20 @@
 
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringway_collectives::engine::{Engine, RailKey};
+use ringway_collectives::engine::{Engine, GroupKey, RailKey};
 use ringway_transport::control::Requests;
+use ringway_transport::sys::fork::Epoch;
 use ringway_transport::sys::{PollSet, Waker};
 use ringway_transport::{Fault, FaultKind};
 
-use super::{Loan, Mailbox};
+use super::watchers::{Tickets, Watchers};
+use super::{Ended, Loan, Mailbox};
 
 /// How long a caller goes on looking after the last byte moved, before it sleeps. Being woken costs
 /// about as much.
@@ -41,7 +43,11 @@ pub(super) struct Turns {
     nudge: Waker,
     /// Counts callers coming and going.
     traffic: AtomicU64,
+    progress_thread: OnceLock<thread::Thread>,
+    /// Tells the progress thread not to wait for callers to stay away.
+    summoned: AtomicBool,
     stopped: AtomicBool,
+    epoch: Epoch,
     /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
     crowded: bool,
 }
@@ -53,6 +59,9 @@ struct State {
     asleep: Option<Sleeper>,
     /// How many calls had ended when the waiting callers were last told.
     announced: u64,
+    watchers: Watchers,
+    /// How long callers have driven with nothing to move.
+    waited: Duration,
     panicked: bool,
     poll_set: PollSet<Option<RailKey>>,
 }
@@ -78,8 +87,16 @@ impl Turns {
         crowded: bool,
     ) -> io::Result<Self> {
         let poll_set = PollSet::default();
-        let state =
-            State { engine, driven: false, asleep: None, announced: 0, panicked: false, poll_set };
+        let state = State {
+            engine,
+            driven: false,
+            asleep: None,
+            announced: 0,
+            watchers: Watchers::default(),
+            waited: Duration::ZERO,
+            panicked: false,
+            poll_set,
+        };
         Ok(Self {
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -87,7 +104,10 @@ impl Turns {
             requests,
             nudge: Waker::new()?,
             traffic: AtomicU64::new(0),
+            progress_thread: OnceLock::new(),
+            summoned: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
+            epoch: Epoch::now(),
             crowded,
         })
     }
@@ -97,22 +117,63 @@ impl Turns {
         &self,
         act: impl FnOnce(&mut Visit<'_>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
+        self.check_process()?;
         self.guarded(self.state.lock(), |visit| {
             visit.relieve();
             visit.attend();
             let outcome = act(visit);
             visit.share();
             visit.count();
+            if !visit.state.watchers.is_empty() && !visit.state.driven {
+                self.summoned.store(true, Relaxed);
+                self.progress_thread.get().into_iter().for_each(thread::Thread::unpark);
+            }
             outcome
         })
+    }
+
+    /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike a visit, this
+    /// leaves the progress thread at its work.
+    pub(super) fn glance(&self, tickets: Tickets, waker: Option<&std::task::Waker>) -> bool {
+        if self.check_process().is_err() {
+            return true;
+        }
+        let mut waker = waker.cloned();
+        let mut state = self.state.lock();
+        let ended = state.panicked || tickets.have_ended(&state.engine);
+        if let Some(watcher) = state.watchers.find(tickets).filter(|_| waker.is_some()) {
+            std::mem::swap(&mut watcher.waker, &mut waker);
+        }
+        ended
+    }
+
+    pub(super) fn check_process(&self) -> Result<(), Fault> {
+        if self.epoch.is_current() {
+            return Ok(());
+        }
+        Err(Fault::new(
+            FaultKind::Closed,
+            "the group belongs to the process that this one was forked from",
+        ))
+    }
+
+    pub(super) fn introduce(&self, progress_thread: thread::Thread) {
+        let _ = self.progress_thread.set(progress_thread);
     }
 
     /// The progress thread.
     pub(super) fn stand_in(&self) {
         while !self.stopped.load(Relaxed) {
-            let traffic = self.traffic.load(Relaxed);
-            thread::park_timeout(NAP);
-            let Some(state) = self.state.try_lock().filter(|state| !state.driven) else { continue };
+            let mut traffic = self.traffic.load(Relaxed);
+            if !self.summoned.load(Relaxed) {
+                thread::park_timeout(NAP);
+            }
+            let summoned = self.summoned.swap(false, Relaxed);
+            let state = if summoned { Some(self.state.lock()) } else { self.state.try_lock() };
+            let Some(state) = state.filter(|state| !state.driven) else { continue };
+            if summoned {
+                traffic = self.traffic.load(Relaxed);
+            }
             let alone = || self.traffic.load(Relaxed) == traffic && !self.stopped.load(Relaxed);
             let outcome = self.guarded(state, |visit| {
                 // One round in any case: callers whose calls end at once never read the wires.
@@ -120,7 +181,7 @@ impl Turns {
                 visit.round();
                 while alone() {
                     if visit.round() {
-                        MutexGuard::bump(&mut visit.state);
+                        visit.pause();
                     } else {
                         visit.sleep(Sleeper::ProgressThread, None);
                     }
@@ -150,12 +211,16 @@ impl Turns {
     ) -> Result<T, Fault> {
         let mut visit = Visit { turns: self, state, now: Instant::now() };
         visit.check()?;
-        catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
             visit.state.panicked = true;
             self.changed.notify_all();
             self.mailbox.ring();
             Err(bug())
-        })
+        });
+        if !visit.state.watchers.chores.is_empty() {
+            visit.pause();
+        }
+        outcome
     }
 }
 
@@ -168,14 +233,42 @@ impl Visit<'_> {
         self.now
     }
 
+    pub(super) fn watchers(&mut self) -> &mut Watchers {
+        &mut self.state.watchers
+    }
+
+    pub(super) fn waited(&self) -> Duration {
+        self.state.waited
+    }
+
+    /// Waits for an operation, and spends its tickets. Of two jobs, the one that failed counts, or
+    /// else the second.
+    pub(super) fn finish(&mut self, tickets: Tickets) -> Result<Ended, Fault> {
+        self.wait(|engine, _| tickets.have_ended(engine), None)?;
+        let mut ended = (0, Ok(()));
+        for outcome in tickets.iter().filter_map(|ticket| self.state.engine.outcome(ticket)) {
+            if ended.1.is_ok() {
+                ended = (outcome.number, outcome.result);
+            }
+        }
+        Ok(ended)
+    }
+
+    /// Waits for the started operations of a group that other ranks may be counting on.
+    pub(super) fn settle(&mut self, group: GroupKey, deadline: Instant) -> Result<(), Fault> {
+        self.wait(|engine, watchers| !watchers.owes(group, engine), Some(deadline))
+    }
+
     /// Returns when `done` holds or `deadline` has passed, driving the engine if nobody else is.
     pub(super) fn wait(
         &mut self,
-        done: impl Fn(&Engine<Loan>) -> bool,
+        done: impl Fn(&Engine<Loan>, &Watchers) -> bool,
         deadline: Option<Instant>,
     ) -> Result<(), Fault> {
-        let over =
-            |visit: &Self| done(&visit.state.engine) || deadline.is_some_and(|by| visit.now >= by);
+        let over = |visit: &Self| {
+            done(&visit.state.engine, &visit.state.watchers)
+                || deadline.is_some_and(|by| visit.now >= by)
+        };
         self.share();
         while self.state.driven && !over(self) {
             match deadline {
@@ -198,7 +291,7 @@ impl Visit<'_> {
             }
             if moved {
                 idle_since = None;
-                MutexGuard::bump(&mut self.state);
+                self.pause();
             } else if self.now - *idle_since.get_or_insert(self.now) >= SPIN {
                 self.sleep(Sleeper::Caller, deadline);
             } else if self.turns.crowded {
@@ -206,11 +299,26 @@ impl Visit<'_> {
             } else {
                 MutexGuard::bump(&mut self.state);
             }
+            let before = self.now;
             self.catch_up()?;
+            if !moved {
+                self.state.waited += self.now - before;
+            }
         }
         self.state.driven = false;
         self.turns.changed.notify_all();
         Ok(())
+    }
+
+    /// Lets other threads at the engine, and meanwhile runs what must not run under its lock.
+    fn pause(&mut self) {
+        if self.state.watchers.chores.is_empty() {
+            return MutexGuard::bump(&mut self.state);
+        }
+        let chores = std::mem::take(&mut self.state.watchers.chores);
+        MutexGuard::unlocked(&mut self.state, || {
+            chores.into_iter().for_each(|chore| drop(catch_unwind(AssertUnwindSafe(chore))));
+        });
     }
 
     /// Sends the progress thread back to its naps.
@@ -238,7 +346,8 @@ impl Visit<'_> {
         Ok(())
     }
 
-    /// Reads and writes what it can without waiting, and returns whether any byte moved.
+    /// Reads and writes what it can without waiting, and returns whether there is
+    /// reason to go on at once.
     fn round(&mut self) -> bool {
         let State { engine, poll_set, .. } = &mut *self.state;
         let (few, mut moved) = (engine.rails().len() <= FEW_RAILS, false);
@@ -252,7 +361,7 @@ impl Visit<'_> {
             poll_set.ready().flatten().for_each(|key| moved |= engine.pump(key, self.now));
         }
         self.share();
-        moved
+        moved || !self.state.watchers.chores.is_empty()
     }
 
     /// Hands the engine its mail and the time.
@@ -271,14 +380,16 @@ impl Visit<'_> {
 
     /// Lets the control plane and the other callers know what has changed.
     fn share(&mut self) {
-        let State { engine, announced, asleep, .. } = &mut *self.state;
+        let State { engine, announced, asleep, watchers, .. } = &mut *self.state;
+        while std::mem::replace(announced, engine.ended()) != *announced || watchers.changed {
+            watchers.changed = false;
+            watchers.review(engine);
+            self.turns.changed.notify_all();
+        }
         while let Some(request) = engine.request() {
             if let Some(requests) = &self.turns.requests {
                 requests.send(request);
             }
-        }
-        if std::mem::replace(announced, engine.ended()) != *announced {
-            self.turns.changed.notify_all();
         }
         if asleep.take().is_some() {
             self.turns.mailbox.ring();

@@ -1,20 +1,25 @@
 //! A group of ranks, and its collectives.
 
+mod collectives;
+mod job;
+mod messages;
+mod pending;
+mod start;
 mod subgroup;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use ringway_collectives::Content;
-use ringway_collectives::engine::Call;
-use ringway_collectives::kernel::Kernel;
+use job::Place;
+pub use pending::Pending;
 use ringway_collectives::schedule::Collective;
-use ringway_transport::{Fault, FaultKind};
+use ringway_transport::{Fault, FaultKind, text};
+pub use start::Start;
 
-use crate::buffers::sealed::Token;
-use crate::driver::Seat;
-use crate::node::Node;
-use crate::{Buffers, Config, Element, Error, Member, Op, Plain, Result, element};
+use crate::driver::{Ended, Jobs, Seat};
+use crate::node::{CLOSING_PATIENCE, Node};
+use crate::{Config, Counters, Error, Member, Result};
 
 /// Ranks that make collective calls together.
 ///
@@ -33,15 +38,34 @@ use crate::{Buffers, Config, Element, Error, Member, Op, Plain, Result, element}
 ///
 /// Every collective fails if a member dies, leaves or disagrees, or its deadline passes. The group
 /// has then failed for good, and later calls return the same cause.
+///
+/// A rank's success means that it has done its part. One that only sends, as the root of a broadcast
+/// does, may return before the others have called, and then hears of a mismatch from a later call or
+/// from [`close`](Self::close).
+///
+/// ```
+/// let world = ringway::Group::from_env()?;
+/// let handle = world.clone();
+/// std::thread::spawn(move || handle.barrier()).join().unwrap()?;
+/// # Ok::<(), ringway::Error>(())
+/// ```
 #[derive(Clone)]
-pub struct Group(Arc<Inner>);
+pub struct Group {
+    inner: Arc<Inner>,
+    place: Place,
+}
 
 struct Inner {
     node: Arc<Node>,
     seat: Seat,
-    members: Arc<[u32]>,
-    rank: u32,
     closed: OnceLock<Closed>,
+}
+
+/// What errors call an operation.
+#[derive(Clone, Copy, Debug)]
+enum Label {
+    Collective(Collective),
+    Other(&'static str),
 }
 
 /// How closing went.
@@ -110,7 +134,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn rank(&self) -> usize {
-        self.0.rank as usize
+        self.place.rank as usize
     }
 
     /// How many ranks there are.
@@ -120,7 +144,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn size(&self) -> usize {
-        self.0.members.len()
+        self.place.members.len()
     }
 
     /// Where `rank` runs, or `None` if the group has no such rank.
@@ -131,72 +155,67 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn member(&self, rank: usize) -> Option<Member<'_>> {
-        Some(Member { roster: &self.0.node.roster, rank: *self.0.members.get(rank)? })
+        Some(Member { roster: &self.inner.node.roster, rank: *self.place.members.get(rank)? })
     }
 
-    /// Combines all ranks' values element by element, and gives every rank the result, bit for bit
-    /// the same.
-    ///
-    /// ```
-    /// use ringway::{Group, Op};
-    ///
-    /// let world = Group::from_env()?;
-    /// let mut gradients = vec![0.25f32; 1 << 20];
-    /// world.all_reduce(&mut gradients, Op::Avg)?;
-    /// assert_eq!(gradients[0], 0.25);
-    /// # Ok::<(), ringway::Error>(())
-    /// ```
-    pub fn all_reduce<T: Element>(
-        &self,
-        buffers: &mut (impl Buffers<T> + ?Sized),
-        op: Op,
-    ) -> Result<()> {
-        let (input, output) = buffers.split(Token);
-        let call = self.describe(Collective::AllReduce, input, output).and_then(|call| {
-            let scalar = call.content.scalar.expect("every element is a scalar");
-            let kernel = Kernel::new(scalar, op.operation()).map_err(|pair| pair.to_string())?;
-            Ok(Call { reduction: Some((op.operation(), kernel)), ..call })
-        });
-        self.run(Collective::AllReduce, call, input, output)
-    }
-
-    /// Gives every rank the values of `root`. Out of place, only the root's input is looked at.
-    ///
-    /// A rank's success means that it has done its part: the root may return before the others have
-    /// called, and then hears of a mismatch from a later call or from [`close`](Self::close).
+    /// The started forms of the operations, which return at once.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
-    /// let mut seed = [if world.rank() == 0 { 42u64 } else { 0 }];
-    /// world.broadcast(&mut seed, 0)?;
-    /// assert_eq!(seed, [42]);
+    /// let pending = world.start().all_reduce(vec![1.0f32; 1000], ringway::Op::Avg);
+    /// // Compute something else here.
+    /// assert_eq!(pending.wait()?[0], 1.0);
     /// # Ok::<(), ringway::Error>(())
     /// ```
-    pub fn broadcast<T: Plain>(
-        &self,
-        buffers: &mut (impl Buffers<T> + ?Sized),
-        root: usize,
-    ) -> Result<()> {
-        let (input, output) = buffers.split(Token);
-        let input = input.filter(|_| root == self.rank());
-        let call = self
-            .describe(Collective::Broadcast, input, output)
-            .and_then(|call| Ok(Call { root: Some(self.root(root)?), ..call }));
-        self.run(Collective::Broadcast, call, input, output)
+    pub fn start(&self) -> Start<'_> {
+        Start(self)
     }
 
-    /// Returns once every rank has called it.
+    /// Another handle on this group, whose calls have this long instead of `RINGWAY_TIMEOUT`. So do
+    /// those of the subgroups made from it. A call that runs out of time fails the group.
     ///
     /// ```
-    /// ringway::Group::from_env()?.barrier()?;
+    /// let world = ringway::Group::from_env()?;
+    /// world.with_timeout(std::time::Duration::from_secs(5)).barrier()?;
+    /// world.with_timeout(None).barrier()?;
     /// # Ok::<(), ringway::Error>(())
     /// ```
-    pub fn barrier(&self) -> Result<()> {
-        let call = self.describe::<()>(Collective::Barrier, None, &[]);
-        self.run::<()>(Collective::Barrier, call, None, &mut [])
+    #[must_use]
+    pub fn with_timeout(&self, limit: impl Into<Option<Duration>>) -> Self {
+        Self {
+            inner: Arc::clone(&self.inner),
+            place: Place { timeout: limit.into(), ..self.place.clone() },
+        }
     }
 
-    /// Closes the group for every handle on it. Its subgroups go on. Closing a rank's last group
+    /// Fails the group on every rank, unless it has failed already. It may be called from any thread,
+    /// and ends every operation in progress with an error that shows `reason`. Other groups go on.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// world.abort("the loss is NaN");
+    /// assert_eq!(world.barrier().unwrap_err().kind(), ringway::ErrorKind::Aborted);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn abort(&self, reason: impl fmt::Display) {
+        let Inner { node, seat, .. } = &*self.inner;
+        let reason = text::printable(&reason.to_string(), 1024);
+        let text = format!("{} aborted the group: {reason}", node.roster.name(node.me));
+        node.driver.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(node.me));
+    }
+
+    /// What this rank has done so far, in all of its groups.
+    ///
+    /// ```
+    /// assert!(ringway::Group::local(1)?[0].counters()?.links.is_empty());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn counters(&self) -> Result<Counters> {
+        self.inner.node.driver.counters().map_err(|fault| Error::new("counters", fault))
+    }
+
+    /// Closes the group for every handle on it. Its subgroups go on. Operations that were started get up
+    /// to 30 seconds to end. Closing a rank's last group
     /// says goodbye, and waits up to 30 seconds for the
     /// peers to confirm that they have all that was sent to them. It does not wait for them to close,
     /// unless this rank relays for them.
@@ -214,81 +233,38 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn close(self) -> Result<()> {
-        let result = self.0.close().map_or(Ok(()), |closed| closed.result.clone());
+        let result = self.inner.close().map_or(Ok(()), |closed| closed.result.clone());
         result.map_err(|fault| Error::new("close", fault))
     }
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
-        let (members, rank) = ((0..node.roster.size()).collect(), node.me);
-        Self::open(Arc::new(node), None, members, rank)
+        let members = (0..node.roster.size()).collect();
+        let place = Place { members, rank: node.me, me: node.me, timeout: node.timeout };
+        Self::open(Arc::new(node), None, place)
     }
 
-    fn open(
-        node: Arc<Node>,
-        parent: Option<&Seat>,
-        members: Arc<[u32]>,
-        rank: u32,
-    ) -> Result<Self, Fault> {
-        let seat = node.driver.open(parent, Arc::clone(&members), rank, node.shape(&members))?;
-        Ok(Self(Arc::new(Inner { node, seat, members, rank, closed: OnceLock::new() })))
+    fn open(node: Arc<Node>, parent: Option<&Seat>, place: Place) -> Result<Self, Fault> {
+        let shape = node.shape(&place.members);
+        let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
+        Ok(Self { inner: Arc::new(Inner { node, seat, closed: OnceLock::new() }), place })
     }
 
-    /// The call on these buffers, or what is wrong with them.
-    fn describe<T: Plain>(
-        &self,
-        collective: Collective,
-        input: Option<&[T]>,
-        output: &[T],
-    ) -> Result<Call, String> {
-        if let Some(input) = input.filter(|input| input.len() != output.len()) {
-            return Err(format!(
-                "the input has {} elements and the output {}",
-                input.len(),
-                output.len()
-            ));
-        }
-        let (size, limit) = (size_of::<T>(), Content::MAX_ELEMENT_BYTES);
-        if size > limit {
-            return Err(format!("an element has {size} bytes, over the limit of {limit}"));
-        }
-        Ok(Call {
-            collective,
-            content: element::content::<T>(output.len()),
-            check: None,
-            reduction: None,
-            root: None,
-            in_place: input.is_none(),
-            timeout: self.0.node.timeout,
-        })
+    /// Runs an operation to its end, and returns its number or its peer.
+    fn run(&self, label: Label, jobs: Result<Jobs<'_>, Fault>) -> Result<u64> {
+        label.explain(jobs.and_then(|jobs| self.inner.node.driver.run(&self.inner.seat, jobs)))
     }
+}
 
-    fn root(&self, root: usize) -> Result<u32, String> {
-        match root < self.size() {
-            true => Ok(root as u32),
-            false => Err(format!("root {root} is outside a group of {}", self.size())),
-        }
-    }
-
-    fn run<T: Plain>(
-        &self,
-        collective: Collective,
-        call: Result<Call, String>,
-        input: Option<&[T]>,
-        output: &mut [T],
-    ) -> Result<()> {
-        let (node, seat) = (&self.0.node, &self.0.seat);
-        let outcome = self.0.check_process().and_then(|()| match call {
-            Ok(call) => node.driver.run(seat, call, input.unwrap_or_default(), output),
-            Err(why) => {
-                node.driver.refuse(seat, Fault::new(FaultKind::Argument, why).blaming(node.me))
-            }
-        });
-        match outcome {
-            Ok((_, Ok(()))) => Ok(()),
-            Ok((number, Err(fault))) => {
+impl Label {
+    #[inline]
+    fn explain(self, ended: Result<Ended, Fault>) -> Result<u64> {
+        match (self, ended) {
+            (_, Ok((number, Ok(())))) => Ok(number),
+            (Self::Collective(collective), Ok((number, Err(fault)))) => {
                 Err(Error::new(format_args!("{} #{number}", collective.name()), fault))
             }
-            Err(fault) => Err(Error::new(collective.name(), fault)),
+            (Self::Collective(collective), Err(fault)) => Err(Error::new(collective.name(), fault)),
+            (Self::Other(name), Ok((_, Err(fault))) | Err(fault)) => Err(Error::new(name, fault)),
         }
     }
 }
@@ -300,22 +276,12 @@ impl fmt::Debug for Group {
 }
 
 impl Inner {
-    fn check_process(&self) -> Result<(), Fault> {
-        if self.node.epoch.is_current() {
-            return Ok(());
-        }
-        Err(Fault::new(
-            FaultKind::Closed,
-            "the group belongs to the process that this one was forked from",
-        ))
-    }
-
     /// Closes the group, or waits for whoever is doing so.
     fn close(&self) -> Option<&Closed> {
-        self.check_process().ok()?;
+        self.node.driver.check_process().ok()?;
         Some(self.closed.get_or_init(|| {
             let Node { driver, .. } = &*self.node;
-            let retired = driver.retire(&self.seat);
+            let retired = driver.retire(&self.seat, CLOSING_PATIENCE);
             // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
             let goodbye = if retired.was_last { self.node.leave(retired.failed) } else { Ok(()) };
             Closed { had_failed: retired.failed, result: driver.close(&self.seat).and(goodbye) }
@@ -331,7 +297,7 @@ impl Drop for Inner {
         {
             self.node.log.warn(Error::new("close", fault.clone()));
         }
-        if self.check_process().is_err() {
+        if self.node.driver.check_process().is_err() {
             // The node's threads and descriptors do not exist here, so it must never be dropped.
             std::mem::forget(Arc::clone(&self.node));
         }

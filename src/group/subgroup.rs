@@ -3,10 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ringway_transport::{Fault, FaultKind};
-
-use super::Group;
-use crate::{Error, Op, Result};
+use super::{Group, Place};
+use crate::{Error, Result};
 
 impl Group {
     /// The group of these ranks of this one, numbered in the order given.
@@ -31,19 +29,16 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
-        let inner = &self.0;
-        let opened = inner.check_process().and_then(|()| {
-            let rank = self
-                .place_in(ranks)
-                .map_err(|why| Fault::new(FaultKind::Argument, why).blaming(inner.node.me))?;
-            let members = ranks.iter().map(|&rank| inner.members[rank]).collect();
-            Self::open(Arc::clone(&inner.node), Some(&inner.seat), members, rank)
+        let opened = self.place_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
+            let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
+            let place = Place { members, rank, ..self.place };
+            Self::open(Arc::clone(&self.inner.node), Some(&self.inner.seat), place)
         });
         opened.map_err(|fault| Error::new("subgroup", fault))
     }
 
     /// Divides the group. Ranks that give the same `color` form a [`subgroup`](Self::subgroup), in
-    /// order of `key` and then of rank. Every rank must call it; errors show it as the allreduce that
+    /// order of `key` and then of rank. Every rank must call it; errors show it as the all-gather that
     /// it is.
     ///
     /// ```
@@ -53,9 +48,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let mut wishes = vec![[0; 2]; self.size()];
-        wishes[self.rank()] = [color, key];
-        self.all_reduce(wishes.as_flattened_mut(), Op::Or)?;
+        let mut wishes = vec![[color, key]; self.size()];
+        self.all_gather(&mut wishes)?;
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);

@@ -11,14 +11,13 @@ use ringway_collectives::choice::{Shape, Tuning};
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
 use ringway_transport::reactor::Reactor;
-use ringway_transport::sys::fork::Epoch;
 use ringway_transport::{Fault, FaultKind, Log, Roster, text};
 
 use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
 /// The same after a failure, which may well be a peer that no longer answers. It is also how long
 /// the control plane's goodbye may take.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
@@ -30,7 +29,6 @@ pub(crate) struct Node {
     pub(crate) roster: Arc<Roster>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) log: Log,
-    pub(crate) epoch: Epoch,
     pub(crate) driver: Driver,
     /// `None` in a job of one, and after leaving.
     plane: Mutex<Option<Plane>>,
@@ -55,8 +53,7 @@ impl Node {
         let tuning = Tuning { algorithm: settings.algorithm.forced(), ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
         let driver = Driver::start(me, Arc::clone(&roster), tuning, mailbox, requests)?;
-        let (timeout, epoch) = (settings.timeout, Epoch::now());
-        Ok(Self { me, roster, timeout, log, epoch, driver, plane: Mutex::new(plane) })
+        Ok(Self { me, roster, timeout: settings.timeout, log, driver, plane: Mutex::new(plane) })
     }
 
     /// What the cost model needs to know of a group of `members`.

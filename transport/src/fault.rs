@@ -29,6 +29,8 @@ pub enum FaultKind {
     System,
     /// The group was closed, or belongs to the process that this one was forked from.
     Closed,
+    /// A rank gave the group up on purpose.
+    Aborted,
 }
 
 /// A failure: its kind, the rank at fault if there is one, and the whole story as text.

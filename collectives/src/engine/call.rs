@@ -1,31 +1,50 @@
-//! One call in progress, and the movement of its bytes.
+//! What the engine is asked to do, and what comes of it.
 
-use std::ops::Range;
+use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringway_transport::Fault;
 
-use crate::kernel::{Kernel, Operation, Weights};
-use crate::layout::Layout;
-use crate::plan::{Part, Plan, Work};
+use crate::kernel::{Kernel, Operation};
 use crate::schedule::Collective;
-use crate::{Content, Memory, Signature};
+use crate::{Content, Edges};
+
+/// The most calls and messages that one group may have in progress on one rank.
+pub const MAX_IN_FLIGHT: usize = 4096;
 
 /// Says whether bytes are valid values of a type, for a type in which not all are.
 pub type Check = fn(&[u8]) -> bool;
 
+/// Something for a group to do.
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// A collective.
+    Collective(Call),
+    /// Sends the input to one rank.
+    Send(Message),
+    /// Receives the output from one rank.
+    Receive(Message),
+    /// A collective whose arguments were wrong on their face. It takes its number all the same: if
+    /// every rank's is refused the group goes on, and if not the mismatch is found like any other.
+    Refused(Fault),
+}
+
 /// A collective call whose arguments have been checked.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Call {
     /// Which collective it is.
     pub collective: Collective,
-    /// What the buffers hold.
+    /// What the buffers hold. Where each rank has a block, its count is that of one block.
     pub content: Content,
+    /// Where the blocks begin, if they are uneven. The count of `content` is then unused.
+    pub edges: Option<Edges>,
+    /// Who knows the lengths.
+    pub sizing: Sizing,
     /// What a peer's bytes must pass before they reach the output.
     pub check: Option<Check>,
     /// How to combine, if the collective does.
-    pub reduction: Option<(Operation, Kernel)>,
+    pub combine: Option<Combine>,
     /// The root, if the collective has one. It is a rank of the group.
     pub root: Option<u32>,
     /// Whether the output is also the input.
@@ -34,121 +53,70 @@ pub struct Call {
     pub timeout: Option<Duration>,
 }
 
-impl Call {
-    pub(super) fn signature(&self, order: u64) -> Signature {
-        let operation = self.reduction.map(|(operation, _)| operation);
-        Signature::new(self.collective, self.content, operation, self.root, order)
-    }
+/// Data whose length its receivers do not know takes two calls, made together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sizing {
+    /// An ordinary call.
+    Known,
+    /// The first of the two, which moves the lengths.
+    Announcing,
+    /// The second. It waits, holding its place in the order, until
+    /// [`Engine::resume`](super::Engine::resume) gives it its lengths and memory.
+    Deferred,
 }
 
-/// Claims a call's outcome.
+/// How a reduction combines two values.
+#[derive(Clone)]
+pub enum Combine {
+    /// With a kernel of ours.
+    Kernel(Operation, Kernel),
+    /// With a kernel that sums floats, after which the result is multiplied by this.
+    Scaled(Kernel, f64),
+    /// With the user's function.
+    Custom(Arc<CustomKernel>),
+}
+
+/// As [`Kernel::reduce`], but told whether the peer's operand is the left one. It returns false if
+/// the user's function panicked.
+pub type CustomKernel = dyn Fn(&mut [u8], Option<&[u8]>, &[u8], bool) -> bool + Send + Sync;
+
+/// One end of a message between two ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// The other end, numbered within the world. A receive from any rank has none.
+    pub peer: Option<u32>,
+    /// Only a receive with the same tag takes it.
+    pub tag: u64,
+    /// What the buffer holds. The two ends must agree.
+    pub content: Content,
+    /// What a peer's bytes must pass before they reach the output.
+    pub check: Option<Check>,
+    /// How long it may take.
+    pub timeout: Option<Duration>,
+}
+
+/// Claims a task's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub(super) usize);
 
-/// How a call ended. The engine no longer touches its memory.
+/// How a task ended. The engine no longer touches its memory.
 #[derive(Debug)]
 pub struct Outcome<M> {
-    /// The call's number in its group, from 1, as messages give it.
+    /// A collective's number in its group, from 1, as messages give it; or the rank at the other end
+    /// of a message.
     pub number: u64,
     /// Whether the output holds the result.
     pub result: Result<(), Fault>,
-    /// The call's buffers.
+    /// The task's buffers.
     pub memory: M,
 }
 
-pub(super) struct Running<M> {
-    pub(super) call: Call,
-    pub(super) signature: Signature,
-    pub(super) ticket: Ticket,
-    pub(super) memory: M,
-    pub(super) plan: Arc<Plan>,
-    pub(super) layout: Layout,
-    pub(super) ranks: u32,
-    /// How many windows may be open at once, how many are, and how many have yet to finish.
-    pub(super) depth: u64,
-    pub(super) open: u64,
-    pub(super) unfinished: u64,
-    pub(super) started: Instant,
-}
-
-impl<M: Memory> Running<M> {
-    /// The length of a step's message.
-    pub(super) fn len(&self, window: u64, step: u32) -> usize {
-        self.plan
-            .parts(step)
-            .iter()
-            .map(|part| self.layout.blocks(window, &part.blocks).len())
-            .sum()
-    }
-
-    /// The most that a window can make this rank hold. Its last block is as long as any.
-    pub(super) fn exposure(&self, window: u64) -> usize {
-        self.layout.blocks(window, &(self.plan.blocks - 1..self.plan.blocks)).len()
-            * self.plan.exposed_blocks
-    }
-
-    /// Some bytes of a message that is being sent, from `offset` on.
-    pub(super) fn source(&self, window: u64, step: u32, offset: usize) -> &[u8] {
-        match self.locate(window, step, offset) {
-            (Part { in_input: true, .. }, range) => self.memory.input(range),
-            (_, range) => self.memory.output(range),
+impl fmt::Debug for Combine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel(operation, _) => operation.fmt(f),
+            Self::Scaled(_, factor) => write!(f, "Scaled({factor})"),
+            Self::Custom(_) => f.write_str("Custom"),
         }
-    }
-
-    /// Where some bytes of a message that is being received go, from `offset` on.
-    pub(super) fn place(&mut self, window: u64, step: u32, offset: usize) -> &mut [u8] {
-        let (_, range) = self.locate(window, step, offset);
-        self.memory.output_mut(range)
-    }
-
-    /// Copies or reduces whole elements of an incoming message into the output.
-    pub(super) fn absorb(&mut self, window: u64, step: u32, mut offset: usize, mut bytes: &[u8]) {
-        let reduces = self.plan.steps[step as usize].work == Work::Reduce;
-        let kernel = self.call.reduction.map(|(_, kernel)| kernel).filter(|_| reduces);
-        while !bytes.is_empty() {
-            let (part, range) = self.locate(window, step, offset);
-            let (input, output) = if part.in_input && reduces {
-                let (input, output) = self.memory.both(range.clone(), range);
-                (Some(input), output)
-            } else {
-                (None, self.memory.output_mut(range))
-            };
-            let len = bytes.len().min(output.len()).min(input.map_or(usize::MAX, <[u8]>::len));
-            let (theirs, rest) = bytes.split_at(len);
-            match kernel {
-                None => output[..len].copy_from_slice(theirs),
-                Some(kernel) => {
-                    let (mine, weight) = part.weights;
-                    let weights = Weights { mine, theirs: weight, ranks: self.ranks };
-                    kernel.reduce(&mut output[..len], input.map(|i| &i[..len]), theirs, weights);
-                }
-            }
-            (offset, bytes) = (offset + len, rest);
-        }
-    }
-
-    /// Runs a step that copies from input to output.
-    pub(super) fn copy(&mut self, window: u64, step: u32) {
-        for part in self.plan.parts(step) {
-            let mut range = self.layout.blocks(window, &part.blocks);
-            while !range.is_empty() {
-                let (input, output) = self.memory.both(range.clone(), range.clone());
-                let len = input.len().min(output.len());
-                output[..len].copy_from_slice(&input[..len]);
-                range.start += len;
-            }
-        }
-    }
-
-    /// The part that holds byte `offset` of a message, and that part's bytes from there on.
-    fn locate(&self, window: u64, step: u32, mut offset: usize) -> (Part, Range<usize>) {
-        for part in self.plan.parts(step) {
-            let range = self.layout.blocks(window, &part.blocks);
-            if offset < range.len() {
-                return (part.clone(), range.start + offset..range.end);
-            }
-            offset -= range.len();
-        }
-        unreachable!("offsets are checked against their message before they are used")
     }
 }

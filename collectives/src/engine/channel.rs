@@ -105,11 +105,16 @@ impl Channel {
         if position < self.granted {
             return Some(Kind::Granted);
         }
-        let spent = self.spent + len + FRAME_COST;
-        (len <= budget.eager_bytes && spent <= budget.total()).then(|| {
-            self.spent = spent;
-            Kind::Eager
-        })
+        self.afford(len, budget).then_some(Kind::Eager)
+    }
+
+    /// Pays for `len` bytes to go unasked, if they may.
+    #[inline]
+    pub(super) fn afford(&mut self, len: usize, budget: Budget) -> bool {
+        let affordable =
+            len <= budget.eager_bytes && self.spent + len + FRAME_COST <= budget.total();
+        self.spent += if affordable { len + FRAME_COST } else { 0 };
+        affordable
     }
 
     /// Whether a message that was not admitted must ask for its grant. It is then taken as asked.
@@ -138,7 +143,7 @@ impl Channel {
             self.spent.checked_sub(header.credit as usize).ok_or("credit that it was not owed")?;
         match header.kind() {
             Some(Kind::Ask) => self.want(header.position),
-            Some(Kind::Eager) => self.owed += header.len as usize + FRAME_COST,
+            Some(Kind::Eager | Kind::Letter) => self.owed += header.len as usize + FRAME_COST,
             _ => {}
         }
         if self.owed > budget.total() || self.held_bytes > MAX_HELD_BYTES {
@@ -156,7 +161,7 @@ impl Channel {
     /// Notes that a frame's payload has reached its step.
     #[inline]
     pub(super) fn consumed(&mut self, header: &Header) {
-        if header.kind() == Some(Kind::Eager) {
+        if matches!(header.kind(), Some(Kind::Eager | Kind::Letter)) {
             self.freed += header.len as usize + FRAME_COST;
         }
     }

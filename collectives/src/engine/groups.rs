@@ -189,6 +189,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
     ) -> Option<&mut [u8]> {
         match route {
             Route::Place(step) => self.groups.live(*key, header)?.place(header, *step, offset),
+            Route::Deliver(transfer) => self.groups.live(*key, header)?.deliver(*transfer, offset),
             Route::Hold(room) => Some(&mut self.shared.arena.bytes(room)[offset..]),
             Route::Discard | Route::Reduce(_) => None,
         }
@@ -196,6 +197,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
 
     fn take(&mut self, header: &Header, (key, route): &Cursor, offset: usize, bytes: &[u8]) {
         if let (Route::Reduce(step), Some(group)) = (route, self.groups.live(*key, header)) {
+            // Only a user's function can fail, and its frames are held instead.
             group.absorb(header, *step, offset, bytes);
         }
     }

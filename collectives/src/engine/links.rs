@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Payload {
     pub(super) group: usize,
-    pub(super) position: Position,
+    /// Its window; or none for a message between two ranks, whose key is then `step`.
+    pub(super) position: Option<Position>,
     pub(super) step: u32,
     pub(super) offset: usize,
 }
@@ -20,6 +21,8 @@ pub(super) struct Payload {
 #[derive(Default)]
 pub(super) struct Link {
     pub(super) writer: Writer<Payload>,
+    /// What it has carried, from when it first had a rail.
+    pub(super) traffic: Option<RailTraffic>,
     /// Its rail, while it has one.
     pub(super) rail: Option<usize>,
     /// The ranks that its rail runs through.
@@ -30,6 +33,17 @@ pub(super) struct Link {
     dirty: bool,
     /// Why nothing more will come from the peer, and when the calls that need it should fail.
     pub(super) gone: Option<(Gone, Instant)>,
+}
+
+/// The bytes that have crossed one rail, headers included.
+#[derive(Clone, Debug)]
+pub struct RailTraffic {
+    /// Its card and addresses.
+    pub path: String,
+    /// To the peer.
+    pub sent: u64,
+    /// From the peer.
+    pub received: u64,
 }
 
 #[derive(Clone, Debug)]

@@ -22,6 +22,7 @@ mod groups;
 mod links;
 mod notice;
 mod rails;
+mod running;
 #[cfg(test)]
 mod tests;
 
@@ -30,14 +31,17 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use arena::Arena;
-pub use call::{Call, Check, Outcome, Ticket};
+pub use call::{
+    Call, Check, Combine, CustomKernel, MAX_IN_FLIGHT, Message, Outcome, Sizing, Task, Ticket,
+};
 use group::Group;
 use groups::Groups;
+pub use links::RailTraffic;
 use links::{Gone, Links, Payload};
 pub use rails::RailKey;
 use rails::{CACHE_LINE_BYTES, CUT_GRACE, Rail};
 use ringway_transport::control::{Event, Request};
-use ringway_transport::link::{HEADER_BYTES, Header, Kind};
+use ringway_transport::link::{HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES};
 use ringway_transport::{Fault, FaultKind, Roster, codec};
 use slab::Slab;
 
@@ -63,6 +67,7 @@ pub struct Engine<M> {
     written: Vec<(Payload, u32)>,
     /// Ranks that have died, why, and when their groups fail.
     lost: Vec<(u32, Fault, Instant)>,
+    submitted: u64,
     leaving: bool,
     /// The first link to break where it should have acknowledged our goodbye.
     unconfirmed: Option<Fault>,
@@ -76,6 +81,8 @@ struct Shared<M> {
     waker: Waker,
     links: Links,
     arena: Arena,
+    /// The scratch of finished calls, for reuse.
+    scratch: Vec<Vec<u8>>,
     outcomes: Slab<Option<Outcome<M>>>,
     /// How many outcomes have been filed.
     filed: u64,
@@ -103,6 +110,7 @@ impl<M: Memory> Engine<M> {
                 waker,
                 links: Links::default(),
                 arena: Arena::default(),
+                scratch: Vec::new(),
                 outcomes: Slab::new(),
                 filed: 0,
                 now,
@@ -113,6 +121,7 @@ impl<M: Memory> Engine<M> {
             spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
             written: Vec::new(),
             lost: Vec::new(),
+            submitted: 0,
             leaving: false,
             unconfirmed: None,
         }
@@ -149,37 +158,45 @@ impl<M: Memory> Engine<M> {
         failure
     }
 
-    /// Starts a call, and writes what can be written of it at once.
+    /// Starts a task, and writes what can be written of it at once.
     pub fn submit(
         &mut self,
         GroupKey(key): GroupKey,
-        call: Call,
+        task: Task,
         memory: M,
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        let soon = if self.shared.troubled { GRACE } else { INQUIRY_AFTER };
-        let soon = call.timeout.map_or(soon, |timeout| soon.min(timeout / 2));
-        self.shared.look_at(now + soon);
         let ticket = Ticket(self.shared.outcomes.insert(None));
+        self.submitted += 1;
         self.groups.with(key, &mut self.shared, |group, shared| {
-            group.submit(call, memory, ticket, shared)
+            group.submit(task, memory, ticket, shared)
         });
         self.flush();
         ticket
     }
 
-    /// Counts a call whose arguments were wrong on their face, so that ranks that did make it are
-    /// told. Returns its number, from 1.
-    pub fn refuse(&mut self, GroupKey(key): GroupKey, why: &Fault) -> u64 {
-        let mut number = 0;
+    /// Gives a [deferred](Sizing::Deferred) call that has not ended its lengths and its memory.
+    pub fn resume(&mut self, GroupKey(key): GroupKey, ticket: Ticket, call: Call, memory: M) {
         self.groups.with(key, &mut self.shared, |group, shared| {
-            let outcome;
-            (number, outcome) = group.refuse(why, shared);
-            outcome
+            group.resume(ticket, call, memory, shared)
         });
         self.flush();
-        number
+    }
+
+    /// Fails a group on every rank.
+    pub fn abort(&mut self, GroupKey(key): GroupKey, fault: Fault) {
+        self.groups.with(key, &mut self.shared, |_, _| Err::<(), _>(fault));
+    }
+
+    /// Whether a task is a receive that no message has met.
+    pub fn is_unmet(&self, GroupKey(key): GroupKey, ticket: Ticket) -> bool {
+        self.groups.by_key[key].is_unmet(ticket)
+    }
+
+    /// How many tasks have been started.
+    pub fn submitted(&self) -> u64 {
+        self.submitted
     }
 
     /// Whether a call has ended.
@@ -284,6 +301,22 @@ impl<M> Shared<M> {
 
     fn look_at(&mut self, when: Instant) {
         self.next_tick = Some(self.next_tick.map_or(when, |next| next.min(when)));
+    }
+
+    /// Makes sure that a task that begins now is looked at in time.
+    fn look_after(&mut self, timeout: Option<Duration>) {
+        let soon = if self.troubled { GRACE } else { INQUIRY_AFTER };
+        self.look_at(self.now + timeout.map_or(soon, |timeout| soon.min(timeout / 2)));
+    }
+
+    /// The longest frame that holds whole elements.
+    fn frame_bytes(&self, element_bytes: usize) -> usize {
+        let frame = MAX_PAYLOAD_BYTES.min(2 * self.tuning.segment_bytes).max(element_bytes);
+        if element_bytes.is_power_of_two() {
+            frame & !(element_bytes - 1)
+        } else {
+            frame - frame % element_bytes
+        }
     }
 
     fn look_soon(&mut self) {

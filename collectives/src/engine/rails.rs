@@ -9,7 +9,7 @@ use ringway_transport::{Fault, FaultKind};
 
 use super::group::Route;
 use super::groups::{Cursor, Inbox};
-use super::links::{Gone, Payload};
+use super::links::{Gone, Payload, RailTraffic};
 use super::{Engine, GRACE};
 use crate::Memory;
 
@@ -49,6 +49,12 @@ impl<M: Memory> Engine<M> {
         let aligned = self.spare.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
         let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare[aligned..], &mut inbox);
         let moved = !matches!(outcome, Ok(0));
+        if let Ok(len @ 1..) = outcome
+            && let Some(traffic) =
+                inbox.shared.links.by_peer.get_mut(&peer).and_then(|l| l.traffic.as_mut())
+        {
+            traffic.received += len as u64;
+        }
         match outcome {
             _ if inbox.goodbye => self.cut(peer, Gone::Left, GRACE),
             Ok(_) => self.shared.links.mark_dirty(peer),
@@ -80,6 +86,7 @@ impl<M: Memory> Engine<M> {
         if link.rail.is_some() || link.gone.is_some() {
             return;
         }
+        link.traffic = Some(RailTraffic { path: wire.path().into(), sent: 0, received: 0 });
         let rail = Rail { peer, wire, reader: Reader::default(), writable: true };
         (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
         link.relays = relays;
@@ -122,6 +129,15 @@ impl<M: Memory> Engine<M> {
         }
     }
 
+    /// What each link has carried, in order of peer.
+    pub fn traffic(&self) -> Vec<(u32, RailTraffic)> {
+        let links = self.shared.links.by_peer.iter();
+        let mut all: Vec<_> =
+            links.filter_map(|(&peer, link)| Some((peer, link.traffic.clone()?))).collect();
+        all.sort_by_key(|(peer, _)| *peer);
+        all
+    }
+
     /// The peers to which a wire is open, in order.
     pub fn linked(&self) -> Vec<u32> {
         let mut peers: Vec<_> = self.rails.iter().map(|(_, rail)| rail.peer).collect();
@@ -142,11 +158,15 @@ impl<M: Memory> Engine<M> {
             rail.writable = false;
             return true;
         };
+        link.traffic.iter_mut().for_each(|traffic| traffic.sent += taken as u64);
         // All are taken off the queue before any is acted on, since acting may change the queue.
         self.written.extend(std::iter::from_fn(|| link.writer.pop_written()).filter_map(
             |(header, payload)| {
-                matches!(header.kind(), Some(Kind::Granted | Kind::Eager))
-                    .then_some((payload, header.len))
+                matches!(
+                    header.kind(),
+                    Some(Kind::Granted | Kind::Eager | Kind::Letter | Kind::Body)
+                )
+                .then_some((payload, header.len))
             },
         ));
         if had_room {
@@ -155,7 +175,12 @@ impl<M: Memory> Engine<M> {
         for (payload, len) in self.written.drain(..) {
             if groups.by_key[payload.group].failure.is_none() {
                 groups.with(payload.group, shared, |group, shared| {
-                    group.moved(payload.position, payload.step, len as usize, shared)?;
+                    match payload.position {
+                        Some(position) => {
+                            group.moved(position, payload.step, len as usize, shared)?
+                        }
+                        None => group.transferred(payload.step as usize, len as usize, shared),
+                    }
                     group.advance(shared)
                 });
             }

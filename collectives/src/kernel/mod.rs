@@ -22,6 +22,7 @@ mod float16;
 mod integer;
 mod loops;
 mod pair;
+mod scale;
 #[cfg(test)]
 mod tests;
 

@@ -1,8 +1,10 @@
 //! The collectives, their algorithms, and the phases that make up each.
 
+use std::ops::Range;
+
 use super::circle::Circle;
 use super::tree::{self, Node};
-use super::{Schedule, circulant, doubling, ring};
+use super::{Action, Schedule, bruck, circulant, direct, doubling, ring};
 
 /// What a group does together. The discriminant is its code on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,11 +16,34 @@ pub enum Collective {
     Broadcast,
     /// No rank leaves before all have entered: an allreduce of zero bytes.
     Barrier,
+    /// The root ends with the combination of all ranks' buffers.
+    Reduce,
+    /// Every rank ends with every rank's block.
+    AllGather,
+    /// Rank r ends with the combination of all ranks' blocks r.
+    ReduceScatter,
+    /// The root ends with every rank's block.
+    Gather,
+    /// Rank r ends with the root's block r.
+    Scatter,
+    /// Every rank has a block for each rank, and ends with each rank's for it. Its schedules number
+    /// a block by how far ahead it is going.
+    AllToAll,
 }
 
 impl Collective {
     /// Every collective, in order of code.
-    pub const ALL: [Self; 3] = [Self::AllReduce, Self::Broadcast, Self::Barrier];
+    pub const ALL: [Self; 9] = [
+        Self::AllReduce,
+        Self::Broadcast,
+        Self::Barrier,
+        Self::Reduce,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::Gather,
+        Self::Scatter,
+        Self::AllToAll,
+    ];
 
     /// Its name in messages and on the command line.
     pub const fn name(self) -> &'static str {
@@ -26,6 +51,12 @@ impl Collective {
             Self::AllReduce => "all_reduce",
             Self::Broadcast => "broadcast",
             Self::Barrier => "barrier",
+            Self::Reduce => "reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAll => "all_to_all",
         }
     }
 
@@ -36,9 +67,35 @@ impl Collective {
 
     /// The algorithms that [`build`] has for it.
     pub const fn algorithms(self) -> &'static [Algorithm] {
+        use Algorithm::{Circulant, Direct, Doubling, Ring, Star, Tree};
         match self {
-            Self::AllReduce | Self::Broadcast => &Algorithm::ALL,
-            Self::Barrier => &[Algorithm::Doubling, Algorithm::Star],
+            Self::AllReduce | Self::Broadcast | Self::Reduce => {
+                &[Ring, Tree, Doubling, Circulant, Star]
+            }
+            Self::Barrier => &[Doubling, Star],
+            Self::AllGather | Self::ReduceScatter => &[Ring, Circulant],
+            Self::Gather | Self::Scatter => &[Direct, Circulant],
+            Self::AllToAll => &[Direct, Doubling],
+        }
+    }
+
+    /// Whether each rank has a block of its own, where the others work on one whole buffer.
+    pub const fn has_blocks(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Broadcast | Self::Barrier | Self::Reduce)
+    }
+
+    /// Which of `blocks` blocks a rank starts with, and which it ends with.
+    pub fn holdings(self, rank: u32, root: u32, blocks: u32) -> (Range<u32>, Range<u32>) {
+        let (all, own) = (0..blocks, rank..rank + 1);
+        let roots = if rank == root { 0..blocks } else { 0..0 };
+        match self {
+            Self::AllReduce | Self::Barrier | Self::AllToAll => (0..blocks, all),
+            Self::Broadcast => (roots, all),
+            Self::Reduce => (all, roots),
+            Self::AllGather => (own, all),
+            Self::ReduceScatter => (all, own),
+            Self::Gather => (own, roots),
+            Self::Scatter => (roots, own),
         }
     }
 }
@@ -57,12 +114,14 @@ pub enum Algorithm {
     Circulant,
     /// One wide tree: the fewest messages, for ranks that outnumber their cores.
     Star,
+    /// Each block straight to its rank: the least volume, on a link to every rank.
+    Direct,
 }
 
 impl Algorithm {
     /// Every algorithm, in order of code.
-    pub const ALL: [Self; 5] =
-        [Self::Ring, Self::Tree, Self::Doubling, Self::Circulant, Self::Star];
+    pub const ALL: [Self; 6] =
+        [Self::Ring, Self::Tree, Self::Doubling, Self::Circulant, Self::Star, Self::Direct];
 
     /// Its name in messages and settings.
     pub const fn name(self) -> &'static str {
@@ -72,6 +131,7 @@ impl Algorithm {
             Self::Doubling => "doubling",
             Self::Circulant => "circulant",
             Self::Star => "star",
+            Self::Direct => "direct",
         }
     }
 
@@ -100,54 +160,69 @@ pub fn build(
     size: u32,
     root: u32,
 ) -> Option<Schedule> {
+    use Algorithm::{Circulant, Direct, Ring, Star, Tree};
+    use Collective::{
+        AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
+    };
+
     let circle = Circle::new(rank, size);
-    collective.algorithms().contains(&algorithm).then(|| match collective {
-        Collective::AllReduce | Collective::Barrier => all_reduce(algorithm, circle),
-        Collective::Broadcast => broadcast(algorithm, circle, root),
-    })
-}
-
-fn all_reduce(algorithm: Algorithm, circle: Circle) -> Schedule {
-    let mut schedule = Schedule::new(match algorithm {
-        Algorithm::Ring | Algorithm::Circulant => circle.size,
-        Algorithm::Tree => 2,
-        Algorithm::Doubling | Algorithm::Star => 1,
-    });
-    match algorithm {
-        Algorithm::Ring => {
-            ring::reduce_scatter(&mut schedule, circle);
-            ring::all_gather(&mut schedule, circle);
-        }
-        Algorithm::Circulant => {
-            circulant::reduce_scatter(&mut schedule, circle);
-            circulant::all_gather(&mut schedule, circle);
-        }
-        Algorithm::Doubling => doubling::all_reduce(&mut schedule, circle.rank, circle.size),
-        Algorithm::Tree => tree::all_reduce(&mut schedule, &Node::double_binary(circle)),
-        Algorithm::Star => tree::all_reduce(&mut schedule, &[Node::knomial(circle, 0, STAR_RADIX)]),
+    if !collective.algorithms().contains(&algorithm) {
+        return None;
     }
-    schedule
-}
-
-fn broadcast(algorithm: Algorithm, circle: Circle, root: u32) -> Schedule {
-    assert!(root < circle.size, "root {root} is outside a group of {}", circle.size);
-    let mut schedule = Schedule::new(match algorithm {
-        Algorithm::Circulant => circle.size,
-        Algorithm::Tree => 2,
+    let rootless = matches!(collective, AllReduce | Barrier | AllGather | ReduceScatter | AllToAll);
+    assert!(rootless || root < size, "root {root} is outside a group of {size}");
+    let mut schedule = Schedule::new(match (collective, algorithm) {
+        _ if collective.has_blocks() => size,
+        (_, Circulant) | (AllReduce, Ring) => size,
+        (_, Tree) => 2,
         // A chain forwards a window whole: it is the windows in flight that pipeline it.
-        Algorithm::Ring | Algorithm::Doubling | Algorithm::Star => 1,
+        _ => 1,
     });
-    match algorithm {
-        Algorithm::Ring => ring::chain(&mut schedule, circle, root),
-        Algorithm::Circulant => {
-            circulant::scatter(&mut schedule, circle, root);
-            circulant::all_gather_after_scatter(&mut schedule, circle, root);
+    let into = &mut schedule;
+    let forest = || match algorithm {
+        Tree => Node::double_binary_under(circle, root).into(),
+        Star => vec![Node::knomial(circle, root, STAR_RADIX)],
+        _ => vec![Node::knomial(circle, root, 2)],
+    };
+    match (collective, algorithm) {
+        (AllReduce, Ring) => {
+            ring::reduce_scatter(into, circle);
+            ring::all_gather(into, circle);
         }
-        Algorithm::Doubling => tree::broadcast(&mut schedule, &[Node::knomial(circle, root, 2)]),
-        Algorithm::Tree => tree::broadcast(&mut schedule, &Node::double_binary_under(circle, root)),
-        Algorithm::Star => {
-            tree::broadcast(&mut schedule, &[Node::knomial(circle, root, STAR_RADIX)]);
+        (AllReduce, Circulant) => {
+            circulant::reduce_scatter(into, circle);
+            circulant::all_gather(into, circle);
         }
+        (AllReduce, Tree) => tree::all_reduce(into, &Node::double_binary(circle)),
+        (AllReduce | Barrier, Star) => {
+            tree::all_reduce(into, &[Node::knomial(circle, 0, STAR_RADIX)])
+        }
+        (AllReduce | Barrier, _) => doubling::all_reduce(into, rank, size),
+
+        (Broadcast, Ring) => ring::chain(into, circle, root),
+        (Broadcast, Circulant) => {
+            circulant::scatter(into, circle, root);
+            circulant::all_gather_after_scatter(into, circle, root);
+        }
+        (Broadcast, _) => tree::broadcast(into, &forest()),
+
+        (Reduce, Ring) => ring::reduce_chain(into, circle, root),
+        (Reduce, Circulant) => {
+            circulant::reduce_scatter(into, circle);
+            circulant::gather(into, circle, root);
+        }
+        (Reduce, _) => tree::reduce(into, &forest()),
+
+        (AllGather, Ring) => ring::all_gather(into, circle),
+        (AllGather, _) => circulant::all_gather(into, circle),
+        (ReduceScatter, Ring) => ring::reduce_scatter(into, circle),
+        (ReduceScatter, _) => circulant::reduce_scatter(into, circle),
+        (Gather, Direct) => direct::fan(into, circle, root, Action::Receive),
+        (Gather, _) => circulant::gather(into, circle, root),
+        (Scatter, Direct) => direct::fan(into, circle, root, Action::Send),
+        (Scatter, _) => circulant::scatter(into, circle, root),
+        (AllToAll, Direct) => direct::all_to_all(into, circle),
+        (AllToAll, _) => bruck::all_to_all(into, circle),
     }
-    schedule
+    Some(schedule)
 }

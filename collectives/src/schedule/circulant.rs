@@ -55,6 +55,21 @@ pub(super) fn scatter(schedule: &mut Schedule, circle: Circle, root: u32) {
     }
 }
 
+/// Copies block r from rank r to `root`: a [`scatter`], backwards.
+pub(super) fn gather(schedule: &mut Schedule, circle: Circle, root: u32) {
+    let share = Share::of(circle, root);
+    let halves: Vec<_> = far_halves(circle.size).filter(|far| far.start < share.blocks).collect();
+    for far in halves.into_iter().rev() {
+        let collected = circle.blocks_ahead(far.start..far.end.min(share.blocks));
+        schedule.push(Action::Receive, circle.ahead(far.start), collected);
+    }
+    schedule.end_round();
+    if let Some(skip) = share.skip {
+        schedule.push(Action::Send, circle.behind(skip), circle.blocks_ahead(0..share.blocks));
+        schedule.end_round();
+    }
+}
+
 /// An all-gather that leaves out what [`scatter`] has already brought to each rank.
 pub(super) fn all_gather_after_scatter(schedule: &mut Schedule, circle: Circle, root: u32) {
     gather_missing(schedule, circle, |rank| Share::of(Circle { rank, ..circle }, root).blocks);

@@ -15,11 +15,13 @@
 //! The engine starts a step as soon as the earlier steps that touch its blocks are done. That gives
 //! the same result as going round by round, and can only remove waits.
 
+mod bruck;
 mod catalog;
 #[cfg(test)]
 mod check;
 mod circle;
 mod circulant;
+mod direct;
 mod doubling;
 mod ring;
 #[cfg(test)]

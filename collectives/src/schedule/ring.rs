@@ -38,3 +38,17 @@ pub(super) fn chain(schedule: &mut Schedule, circle: Circle, root: u32) {
         schedule.end_round();
     }
 }
+
+/// Leaves `root` with block 0 fully reduced, along the ring cut just after `root`.
+pub(super) fn reduce_chain(schedule: &mut Schedule, circle: Circle, root: u32) {
+    let upstream = Circle { rank: circle.behind(1), ..circle }.distance_from(root);
+    if upstream > 0 {
+        let arriving = Run::single(0).weighing(upstream);
+        schedule.push(Action::Reduce(Order::MineFirst), circle.behind(1), [arriving]);
+        schedule.end_round();
+    }
+    if circle.rank != root {
+        schedule.push(Action::Send, circle.ahead(1), [Run::single(0)]);
+        schedule.end_round();
+    }
+}

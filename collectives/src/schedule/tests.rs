@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::check::{Contract, blocks, check, steps};
-use super::circle::Circle;
 use super::*;
 
 const LARGE_SIZES: [u32; 4] = [127, 255, 1000, 4096];
@@ -28,7 +27,13 @@ impl Case {
     /// Every collective and algorithm, with each of `roots` where there is a root.
     fn all(size: u32, roots: &[u32]) -> impl Iterator<Item = Self> {
         Collective::ALL.into_iter().flat_map(move |collective| {
-            let roots = if collective == Collective::Broadcast { roots } else { &[0] };
+            let rooted = [
+                Collective::Broadcast,
+                Collective::Reduce,
+                Collective::Gather,
+                Collective::Scatter,
+            ];
+            let roots = if rooted.contains(&collective) { roots } else { &[0] };
             collective.algorithms().iter().flat_map(move |&algorithm| {
                 roots.iter().map(move |&root| Self { collective, algorithm, size, root })
             })
@@ -40,10 +45,12 @@ impl Case {
         (0..size).map(move |rank| build(collective, algorithm, rank, size, root).unwrap())
     }
 
-    /// It has 67 million steps, where the next largest has four million.
+    /// These have tens of millions of steps, or move as many blocks.
     fn is_heavy(self) -> bool {
-        (self.collective, self.algorithm, self.size)
-            == (Collective::AllReduce, Algorithm::Ring, 4096)
+        let chain = matches!(self.collective, Collective::Broadcast | Collective::Reduce);
+        let quadratic = self.collective == Collective::AllToAll
+            || (self.algorithm == Algorithm::Ring && !chain);
+        self.size == 4096 && quadratic
     }
 
     fn prove(self) {
@@ -68,6 +75,7 @@ impl Case {
         match self.algorithm {
             Algorithm::Ring => 2,
             Algorithm::Tree => 4,
+            Algorithm::Direct => self.size - 1,
             Algorithm::Doubling | Algorithm::Circulant => 2 * ceil_log2(self.size),
             Algorithm::Star => 7 * ceil_log2(self.size).div_ceil(3),
         }
@@ -116,44 +124,6 @@ fn every_schedule_is_right_for_large_groups() {
 fn the_heaviest_schedules_are_right() {
     for size in LARGE_SIZES {
         Case::all(size, &[0]).filter(|case| case.is_heavy()).for_each(Case::prove);
-    }
-}
-
-#[test]
-fn each_phase_is_a_collective_of_its_own() {
-    for size in 1..=33 {
-        let prove = |name, contract: &Contract, phase: &dyn Fn(&mut Schedule, Circle)| {
-            let mut schedules = vec![Schedule::new(size); size as usize];
-            for (rank, schedule) in (0..).zip(&mut schedules) {
-                phase(schedule, Circle::new(rank, size));
-            }
-            assert_eq!(check(&schedules, contract), Ok(()), "{name} of {size}");
-        };
-
-        let contract =
-            Contract::new(|_, _| true, move |rank, block| (rank == block).then_some(0..size));
-        prove("ring reduce-scatter", &contract, &ring::reduce_scatter);
-        prove("circulant reduce-scatter", &contract, &circulant::reduce_scatter);
-
-        let contract =
-            Contract::new(|rank, block| rank == block, |_, block| Some(block..block + 1));
-        prove("ring all-gather", &contract, &ring::all_gather);
-        prove("circulant all-gather", &contract, &circulant::all_gather);
-
-        let root = size / 2;
-        let contract = Contract::new(
-            move |rank, _| rank == root,
-            move |rank, block| (rank == block).then_some(root..root + 1),
-        );
-        prove("scatter", &contract, &|schedule, circle| circulant::scatter(schedule, circle, root));
-
-        let contract = Contract::new(
-            |_, _| true,
-            move |rank, block| (rank == root && block == 0).then_some(0..size),
-        );
-        prove("reduce", &contract, &|schedule, circle| {
-            tree::reduce(schedule, &[tree::Node::knomial(circle, root, 3)]);
-        });
     }
 }
 

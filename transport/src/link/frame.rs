@@ -52,6 +52,14 @@ pub enum Kind {
     Closed,
     /// The sender is leaving, and this is its last frame. Closing the wire acknowledges it.
     Goodbye,
+    /// A whole small message between two ranks, paid for from the sender's credit.
+    Letter,
+    /// The sender has such a message, and waits for it to be accepted.
+    Offer,
+    /// A receive has taken that offer.
+    Accept,
+    /// Part of an accepted message.
+    Body,
 }
 
 /// A frame's header, as it lies on the wire.
@@ -63,7 +71,7 @@ pub struct Header {
     kind: u32,
     /// The group.
     pub group: GroupId,
-    /// The window that the payload belongs to.
+    /// The window that the payload belongs to; or a two-rank message's number and tag.
     pub position: Position,
     /// Which of that window's messages from this sender to this receiver it belongs to.
     pub ordinal: u32,
@@ -91,8 +99,8 @@ impl Header {
     /// The kind, unless a peer sent one that does not exist.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {
-        [Kind::Granted, Kind::Eager, Kind::Ask, Kind::Update, Kind::Closed, Kind::Goodbye]
-            .into_iter()
-            .find(|&kind| kind as u32 == self.kind)
+        use Kind::{Accept, Ask, Body, Closed, Eager, Goodbye, Granted, Letter, Offer, Update};
+        let kinds = [Granted, Eager, Ask, Update, Closed, Goodbye, Letter, Offer, Accept, Body];
+        kinds.get(self.kind.wrapping_sub(1) as usize).copied()
     }
 }

@@ -4,7 +4,9 @@
 //! far as the limits here allow, and finish in any order. A method that returns a fault has found
 //! the group's first failure, and its caller then calls [`Group::fail`].
 
+mod post;
 mod receive;
+mod seat;
 mod steps;
 mod trouble;
 mod waiting;
@@ -13,19 +15,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use post::{Post, State};
 pub(super) use receive::Route;
-use ringway_transport::Fault;
 use ringway_transport::link::{GroupId, Position};
+use ringway_transport::{Fault, FaultKind};
 use rustc_hash::FxHashMap;
+use seat::Seat;
 
 use super::Shared;
-use super::call::{Call, Outcome, Running, Ticket};
+use super::call::{Call, MAX_IN_FLIGHT, Outcome, Sizing, Task, Ticket};
 use super::channel::{Budget, Channel};
 use super::notice::Absence;
-use crate::choice::{self, Choice, Shape};
-use crate::layout::Layout;
-use crate::plan::Plan;
-use crate::schedule::{self, Algorithm, Collective};
+use super::running::Running;
+use crate::choice::Shape;
 use crate::{Memory, Signature};
 
 /// The most windows that a group has open.
@@ -34,8 +36,6 @@ const MAX_WINDOWS: usize = 32;
 const MAX_EXPOSURE_BYTES: usize = 6 << 20;
 /// How many past calls are kept, to compare with a peer's.
 const HISTORY: usize = 256;
-/// How many compiled schedules are kept.
-const MAX_PLANS: usize = 256;
 
 pub(super) struct Group<M> {
     pub(super) id: GroupId,
@@ -44,7 +44,7 @@ pub(super) struct Group<M> {
     /// `None` until this rank makes the group. Peers that were quicker may already be sending.
     seat: Option<Seat>,
     /// A digest of the list of members, whose order `id` does not depend on.
-    order: u64,
+    order: u32,
     budget: Budget,
     pub(super) failure: Option<Fault>,
 
@@ -71,26 +71,13 @@ pub(super) struct Group<M> {
     /// The step tables of finished windows, for reuse.
     spare: Vec<Vec<Progress>>,
 
+    post: Post<M>,
+
     /// By the peer's number in the world.
     channels: FxHashMap<u32, Channel>,
     /// Peers that may be owed an update.
     touched: Vec<u32>,
 }
-
-/// What a member knows of its group.
-pub(super) struct Seat {
-    /// Each rank's number in the world.
-    members: Arc<[u32]>,
-    rank: u32,
-    shape: Shape,
-    plans: FxHashMap<PlanKey, Arc<Plan>>,
-    /// The last call's collective, size, root and placement, and how it was run.
-    last: Option<(Likeness, Choice, Arc<Plan>)>,
-}
-
-/// A collective, its algorithm, its root and whether it is in place.
-type PlanKey = (Collective, Algorithm, u32, bool);
-type Likeness = (Collective, usize, u32, bool);
 
 struct Window {
     position: Position,
@@ -136,6 +123,7 @@ impl<M: Memory> Group<M> {
             windows: VecDeque::new(),
             ready: VecDeque::new(),
             spare: Vec::new(),
+            post: Post::new(),
             channels: FxHashMap::default(),
             touched: Vec::new(),
         }
@@ -150,10 +138,9 @@ impl<M: Memory> Group<M> {
         shared: &Shared<M>,
     ) {
         self.budget = Budget::new(members.len(), shared.tuning.segment_bytes);
-        self.order = ringway_transport::digest(bytemuck::cast_slice(&members));
+        self.order = ringway_transport::digest(bytemuck::cast_slice(&members)) as u32;
         self.history.reserve(HISTORY);
-        let plans = FxHashMap::default();
-        self.seat = Some(Seat { members, rank, shape, plans, last: None });
+        self.seat = Some(Seat::new(members, rank, shape));
     }
 
     pub(super) fn is_joined(&self) -> bool {
@@ -161,57 +148,114 @@ impl<M: Memory> Group<M> {
     }
 
     pub(super) fn has_member(&self, peer: u32) -> bool {
-        self.seat.as_ref().is_some_and(|seat| seat.members.contains(&peer))
+        self.seat.as_ref().is_some_and(|seat| seat.rank_of(peer).is_some())
     }
 
-    /// Starts a call, whose outcome will be filed under `ticket`.
+    /// Starts a task, whose outcome will be filed under `ticket`.
     pub(super) fn submit(
+        &mut self,
+        task: Task,
+        memory: M,
+        ticket: Ticket,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let full = self.calls.len() + self.post.transfers.len() >= MAX_IN_FLIGHT;
+        let too_many = || {
+            let text = format!(
+                "the group already has {MAX_IN_FLIGHT} operations in progress, which is the limit"
+            );
+            Fault::new(FaultKind::Argument, text).blaming(shared.me)
+        };
+        let (number, fault) = match (task, &self.failure) {
+            (Task::Refused(why), _) => (self.refuse(&why), why),
+            (Task::Collective(_), Some(failure)) => {
+                let failure = failure.clone();
+                (self.record(Signature::refused()), failure)
+            }
+            (_, Some(failure)) => (0, failure.clone()),
+            (Task::Collective(_), None) if full => (self.refuse(&too_many()), too_many()),
+            (_, None) if full => (0, too_many()),
+            (Task::Collective(call), None) => {
+                shared.look_after(call.timeout);
+                let running = self.prepare(call, memory, ticket, shared);
+                self.record(running.signature);
+                self.calls.push_back(Some(running));
+                self.compare_held(shared)?;
+                return self.advance(shared);
+            }
+            (Task::Send(message), None) => {
+                shared.look_after(message.timeout);
+                self.start_send(message, memory, ticket, shared)?;
+                return self.advance(shared);
+            }
+            (Task::Receive(message), None) => {
+                shared.look_after(message.timeout);
+                self.start_receive(message, memory, ticket, shared)?;
+                return self.advance(shared);
+            }
+        };
+        shared.file(ticket, Outcome { number, result: Err(fault), memory });
+        if self.failure.is_some() || number == 0 {
+            return Ok(());
+        }
+        self.compare_held(shared)?;
+        self.advance(shared)
+    }
+
+    /// Gives a deferred call its lengths and its memory.
+    pub(super) fn resume(
+        &mut self,
+        ticket: Ticket,
+        call: Call,
+        memory: M,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let resumed = self.prepare(call, memory, ticket, shared);
+        if let Some(running) =
+            self.calls.iter_mut().flatten().find(|running| running.ticket == ticket)
+        {
+            *running = Running { deferred: false, started: running.started, ..resumed };
+        }
+        self.advance(shared)
+    }
+
+    pub(super) fn is_unmet(&self, ticket: Ticket) -> bool {
+        let mut transfers = self.post.transfers.iter();
+        transfers.any(|(_, transfer)| transfer.ticket == ticket && transfer.state == State::Posted)
+    }
+
+    fn prepare(
         &mut self,
         call: Call,
         memory: M,
         ticket: Ticket,
         shared: &mut Shared<M>,
-    ) -> Result<(), Fault> {
-        let signature = call.signature(self.order);
-        let number = self.record(signature);
-        if let Some(failure) = &self.failure {
-            shared.file(ticket, Outcome { number, result: Err(failure.clone()), memory });
-            return Ok(());
-        }
+    ) -> Running<M> {
         let seat = self.seat.as_mut().expect("only a member has the group's key");
-        let (choice, plan) = seat.plan(&call, shared);
-        let layout = Layout::new(call.content, plan.blocks, choice.window_bytes);
-        self.calls.push_back(Some(Running {
-            call,
-            signature,
+        let (depth, plan, layout) = seat.arrange(&call, shared);
+        Running {
+            signature: Signature::of(&call, self.order),
             ticket,
             memory,
+            scratch: Vec::new(),
             plan,
-            layout,
-            ranks: seat.shape.ranks,
-            depth: choice.depth,
-            open: 0,
+            ranks: seat.size(),
+            depth: depth.min(layout.windows()),
             unfinished: layout.windows(),
+            layout,
+            deferred: call.sizing == Sizing::Deferred,
             started: shared.now,
-        }));
-        self.compare_held(shared)?;
-        self.advance(shared)
+            call,
+        }
     }
 
-    /// Gives a call that was refused its number all the same, and returns that. If every rank
-    /// refuses it the group goes on, and if one does not the mismatch is found like any other.
-    pub(super) fn refuse(
-        &mut self,
-        why: &Fault,
-        shared: &mut Shared<M>,
-    ) -> (u64, Result<(), Fault>) {
-        let number = self.record(Signature::REFUSED);
-        self.refusal = Some((number - 1, why.text.lines().next().unwrap_or_default().into()));
-        if self.failure.is_some() {
-            return (number, Ok(()));
+    /// Gives a call that was refused its number, and returns that.
+    fn refuse(&mut self, why: &Fault) -> u64 {
+        self.refusal = Some((self.made, why.text.lines().next().unwrap_or_default().into()));
+        if self.failure.is_none() {
+            self.calls.push_back(None);
         }
-        self.calls.push_back(None);
-        (number, self.compare_held(shared).and_then(|()| self.advance(shared)))
+        self.record(Signature::refused())
     }
 
     /// Ends every call with `fault`, and lets go of all that the group holds. A group fails once.
@@ -229,6 +273,7 @@ impl<M: Memory> Group<M> {
                 shared.file(ticket, Outcome { number, result: Err(fault.clone()), memory });
             }
         }
+        self.post.fail(&fault, shared);
         for (_, mut channel) in self.channels.drain() {
             while let Some(held) = channel.unhold(|_| true) {
                 shared.arena.release(held.room);
@@ -272,40 +317,5 @@ impl<M: Memory> Group<M> {
 
     fn channel(&mut self, peer: u32) -> &mut Channel {
         self.channels.entry(peer).or_insert_with(|| Channel::new(self.budget))
-    }
-}
-
-impl Seat {
-    fn plan<M>(&mut self, call: &Call, shared: &mut Shared<M>) -> (Choice, Arc<Plan>) {
-        let (collective, bytes, root) =
-            (call.collective, call.content.bytes(), call.root.unwrap_or(0));
-        let likeness = (collective, bytes, root, call.in_place);
-        if let Some((last, choice, plan)) = &self.last
-            && *last == likeness
-        {
-            return (*choice, Arc::clone(plan));
-        }
-        let choice = choice::choose(collective, bytes, &self.shape, &shared.tuning);
-        let plan = self.compile((collective, choice.algorithm, root, call.in_place), shared);
-        self.last = Some((likeness, choice, Arc::clone(&plan)));
-        (choice, plan)
-    }
-
-    fn compile<M>(&mut self, key: PlanKey, shared: &mut Shared<M>) -> Arc<Plan> {
-        if let Some(plan) = self.plans.get(&key) {
-            return Arc::clone(plan);
-        }
-        let (collective, algorithm, root, in_place) = key;
-        let schedule = schedule::build(collective, algorithm, self.rank, self.shape.ranks, root)
-            .expect("the model chooses among the collective's own algorithms");
-        let plan = Arc::new(Plan::new(&schedule, &self.members, in_place));
-        for &peer in &plan.peers {
-            shared.links.need(peer);
-        }
-        if self.plans.len() == MAX_PLANS {
-            self.plans.clear();
-        }
-        self.plans.insert(key, Arc::clone(&plan));
-        plan
     }
 }

@@ -4,9 +4,9 @@ use ringway_transport::link::{Header, Kind, Position};
 use ringway_transport::{Fault, FaultKind};
 
 use super::{Group, Phase};
-use crate::engine::Shared;
 use crate::engine::arena::Room;
 use crate::engine::channel::{Channel, Held};
+use crate::engine::{Combine, Shared};
 use crate::plan::Work;
 use crate::{Memory, Signature};
 
@@ -18,6 +18,8 @@ pub(in crate::engine) enum Route {
     Place(u32),
     /// Into this step's blocks as it arrives, through the reduction kernel.
     Reduce(u32),
+    /// Straight from the wire into the buffer of this receive.
+    Deliver(usize),
     /// Into the arena: its step is not ready, or it must be checked whole first.
     Hold(Room),
 }
@@ -50,6 +52,9 @@ impl<M: Memory> Group<M> {
                     _ => Route::Hold(shared.arena.reserve(header.len as usize)),
                 })
             }
+            Some(kind @ (Kind::Letter | Kind::Offer | Kind::Accept | Kind::Body)) => {
+                self.begin_post(peer, header, kind, shared)
+            }
             Some(Kind::Ask) => {
                 let theirs = Signature::from_words(header.signature);
                 self.compare(peer, header.position.call, theirs, shared)?;
@@ -76,17 +81,17 @@ impl<M: Memory> Group<M> {
         Some(self.running_mut(call)?.place(window, step, header.offset as usize + offset))
     }
 
-    /// Takes bytes on [`Route::Reduce`].
+    /// Takes bytes on [`Route::Reduce`]. Returns false if the user's function panicked.
     pub(in crate::engine) fn absorb(
         &mut self,
         header: &Header,
         step: u32,
         offset: usize,
         bytes: &[u8],
-    ) {
-        if let Some(running) = self.running_mut(header.position.call) {
-            running.absorb(header.position.window, step, header.offset as usize + offset, bytes);
-        }
+    ) -> bool {
+        let Position { call, window } = header.position;
+        let offset = header.offset as usize + offset;
+        self.running_mut(call).is_none_or(|running| running.absorb(window, step, offset, bytes))
     }
 
     /// Takes the end of a frame.
@@ -100,6 +105,14 @@ impl<M: Memory> Group<M> {
         match route {
             Route::Discard => Ok(()),
             Route::Place(step) | Route::Reduce(step) => self.consumed(peer, header, step, shared),
+            Route::Deliver(key) => {
+                self.credit(peer, header);
+                self.transferred(key, header.len as usize, shared);
+                Ok(())
+            }
+            Route::Hold(room) if matches!(header.kind(), Some(Kind::Letter | Kind::Body)) => {
+                self.end_held_post(peer, header, room, shared)
+            }
             Route::Hold(room) => {
                 // Held first, so that failing the group releases the room.
                 self.channel(peer).hold(Held { header: *header, room });
@@ -141,7 +154,11 @@ impl<M: Memory> Group<M> {
         if check.is_some_and(|valid| !valid(bytes)) {
             return Err(violation(peer, "bytes that are not values of the call's type", shared));
         }
-        self.absorb(header, step, 0, bytes);
+        if !self.absorb(header, step, 0, bytes) {
+            let text =
+                format!("the reduction's function panicked on {}", shared.roster.name(shared.me));
+            return Err(Fault::new(FaultKind::Aborted, text).blaming(shared.me));
+        }
         Ok(step)
     }
 
@@ -152,17 +169,22 @@ impl<M: Memory> Group<M> {
         step: u32,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
+        self.credit(peer, header);
+        self.moved(header.position, step, header.len as usize, shared)
+    }
+
+    /// Frees the credit that a frame took, now that its payload has reached its place.
+    pub(super) fn credit(&mut self, peer: u32, header: &Header) {
         let (frontier, budget) = (self.frontier, self.budget);
         let channel = self.channel(peer);
         channel.consumed(header);
         if channel.owes_update(frontier, budget) {
             self.touched.push(peer);
         }
-        self.moved(header.position, step, header.len as usize, shared)
     }
 
     /// The step that a data frame is for, if it can take the frame now: its index, its work, and
-    /// whether the bytes must be checked. Once this has said so, the frame fits the step.
+    /// whether it needs the frame whole. Once this has said so, the frame fits the step.
     fn ready_step(
         &self,
         peer: u32,
@@ -190,11 +212,14 @@ impl<M: Memory> Group<M> {
         }
         let ready = window.phase == Phase::Running && progress.waits == 0;
         let work = running.plan.steps[step as usize].work;
-        Ok(ready.then_some((step, work, running.call.check.is_some())))
+        // A user's elements may be longer than the pieces in which a frame arrives.
+        let whole = running.call.check.is_some()
+            || (work != Work::Receive && matches!(running.call.combine, Some(Combine::Custom(_))));
+        Ok(ready.then_some((step, work, whole)))
     }
 }
 
-fn violation<M>(peer: u32, what: &str, shared: &Shared<M>) -> Fault {
+pub(super) fn violation<M>(peer: u32, what: &str, shared: &Shared<M>) -> Fault {
     let text = format!("{} sent {what}", shared.roster.name(peer));
     Fault::new(FaultKind::Protocol, text).blaming(peer)
 }

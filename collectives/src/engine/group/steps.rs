@@ -3,15 +3,17 @@
 use std::task::{Context, Poll};
 
 use ringway_transport::Fault;
-use ringway_transport::link::{Header, Kind, MAX_PAYLOAD_BYTES, Position};
+use ringway_transport::link::{Header, Kind, Position};
 
 use super::{Group, MAX_EXPOSURE_BYTES, MAX_WINDOWS, Phase, Progress, Window};
-use crate::Memory;
 use crate::engine::Shared;
-use crate::engine::call::{Outcome, Running};
+use crate::engine::call::Outcome;
 use crate::engine::channel::Channel;
 use crate::engine::links::Payload;
+use crate::engine::running::Running;
+use crate::layout::{Extent, Side};
 use crate::plan::Work;
+use crate::{Memory, Signature};
 
 impl<M: Memory> Group<M> {
     /// Does all that can be done without waiting for a peer.
@@ -44,9 +46,21 @@ impl<M: Memory> Group<M> {
 
     /// Some bytes of a queued frame's payload, from `offset` on.
     pub(in crate::engine) fn source(&self, payload: &Payload, offset: usize) -> &[u8] {
-        let running = self.running(payload.position.call);
-        let running = running.expect("a call's frames leave the queue before it ends");
-        running.source(payload.position.window, payload.step, payload.offset + offset)
+        let offset = payload.offset + offset;
+        let Some(Position { call, window }) = payload.position else {
+            return self.post_source(payload.step as usize, offset);
+        };
+        let running = self.running(call).expect("a call's frames leave the queue before it ends");
+        running.source(window, payload.step, offset)
+    }
+
+    /// A call's signature in a frame to `peer`, or for [`Side::Output`] in one from it.
+    pub(super) fn signature(&self, running: &Running<M>, peer: u32, side: Side) -> Signature {
+        let pair = self.seat.as_ref().filter(|_| running.signature.is_pairwise());
+        match pair.and_then(|seat| seat.rank_of(peer)) {
+            Some(rank) => running.signature.with_count(running.layout.count(side, rank) as u64),
+            None => running.signature,
+        }
     }
 
     /// Counts `len` bytes of a step as sent or received.
@@ -87,24 +101,35 @@ impl<M: Memory> Group<M> {
             self.frontier = next_call;
             return Ok(true);
         };
-        if running.open == running.depth || self.windows.len() == MAX_WINDOWS {
+        let in_the_way = |window: &Window| {
+            window.position.call == position.call
+                && window.position.window + running.depth <= position.window
+        };
+        if running.deferred
+            || self.windows.len() == MAX_WINDOWS
+            || self.windows.iter().any(in_the_way)
+        {
             return Ok(false);
         }
-        let exposure = running.exposure(position.window);
+        let exposure = running.exposure();
         let exposed: usize = self.windows.iter().map(|window| window.exposure).sum();
         if exposed > 0 && exposed + exposure > MAX_EXPOSURE_BYTES {
             return Ok(false);
         }
-        running.open += 1;
+        if running.plan.needs_scratch && position.window == 0 {
+            running.scratch = shared.scratch.pop().unwrap_or_default();
+            let needed = running.depth as usize * running.layout.window_bytes();
+            running.scratch.resize(needed.max(running.scratch.len()), 0);
+        }
         let windows = running.layout.windows();
         self.frontier = if position.window + 1 == windows { next_call } else { position.next() };
 
-        let bulk = windows > 1 || running.layout.window(0).len() > self.budget.eager_bytes;
+        let bulk = windows > 1 || running.layout.window_bytes() > self.budget.eager_bytes;
         let mut steps = self.spare.pop().unwrap_or_default();
         for (index, step) in running.plan.steps.iter().enumerate() {
             let left = running.len(position.window, index as u32);
             steps.push(Progress { waits: step.waits, left, done: false });
-            if matches!(step.work, Work::Receive | Work::Reduce) {
+            if step.work.takes_a_message() && (left > 0 || position.window == 0) {
                 let channel =
                     self.channels.entry(step.peer).or_insert_with(|| Channel::new(self.budget));
                 if bulk {
@@ -134,10 +159,10 @@ impl<M: Memory> Group<M> {
         let position = window.position;
         let entry = &mut self.calls[(position.call - first) as usize];
         let running = entry.as_mut().expect("an open window has a call");
-        let bytes = running.layout.window(position.window);
+        let extent = Extent { layout: &running.layout, window: position.window };
         let context = &mut Context::from_waker(&shared.waker);
         if window.phase == Phase::Fetching {
-            let Poll::Ready(()) = running.memory.poll_fetch(bytes.clone(), context)? else {
+            let Poll::Ready(()) = running.memory.poll_fetch(extent, context)? else {
                 return Ok(());
             };
             window.phase = Phase::Running;
@@ -148,13 +173,18 @@ impl<M: Memory> Group<M> {
             }
         }
         window.phase = Phase::Storing;
-        let Poll::Ready(()) = running.memory.poll_store(bytes, context)? else { return Ok(()) };
+        let Poll::Ready(()) = running.memory.poll_store(extent, context)? else { return Ok(()) };
         window.steps.clear();
         self.spare.push(std::mem::take(&mut window.steps));
         self.windows.remove(index);
-        running.open -= 1;
         running.unfinished -= 1;
-        if let Some(Running { ticket, memory, .. }) = entry.take_if(|call| call.unfinished == 0) {
+        if let Some(Running { ticket, memory, scratch, .. }) =
+            entry.take_if(|call| call.unfinished == 0)
+        {
+            let kept: usize = shared.scratch.iter().map(Vec::len).sum();
+            if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_EXPOSURE_BYTES) {
+                shared.scratch.push(scratch);
+            }
             shared.file(ticket, Outcome { number: position.call + 1, result: Ok(()), memory });
         }
         Ok(())
@@ -176,17 +206,15 @@ impl<M: Memory> Group<M> {
             Work::Send => {
                 let mut header = Header::new(Kind::Ask);
                 (header.position, header.ordinal) = (position, ordinal);
-                header.signature = running.signature.to_words();
-                let element = running.layout.element_bytes();
-                let frame = MAX_PAYLOAD_BYTES.min(2 * shared.tuning.segment_bytes).max(element);
-                let frame = if len <= frame { frame } else { frame - frame % element };
+                header.signature = self.signature(running, peer, Side::Input).to_words();
+                let frame = shared.frame_bytes(running.layout.element_bytes());
                 self.send_message(peer, header, step, len, frame, shared);
                 Ok(())
             }
-            Work::Receive | Work::Reduce => self.take_held(peer, position, ordinal, shared),
+            Work::Receive | Work::Reduce(_) => self.take_held(peer, position, ordinal, shared),
             Work::Copy => {
                 let running = self.running_mut(position.call).expect("an open window has a call");
-                running.copy(position.window, step);
+                running.copy(position.window, step, len);
                 self.moved(position, step, len, shared)
             }
         }
@@ -216,7 +244,12 @@ impl<M: Memory> Group<M> {
         loop {
             let mut header = ask.with_kind(kind);
             (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
-            self.send(peer, header, Payload { group: self.key, position, step, offset }, shared);
+            self.send(
+                peer,
+                header,
+                Payload { group: self.key, position: Some(position), step, offset },
+                shared,
+            );
             offset += frame_bytes;
             if offset >= len {
                 return;
@@ -224,7 +257,13 @@ impl<M: Memory> Group<M> {
         }
     }
 
-    fn send(&mut self, peer: u32, mut header: Header, payload: Payload, shared: &mut Shared<M>) {
+    pub(super) fn send(
+        &mut self,
+        peer: u32,
+        mut header: Header,
+        payload: Payload,
+        shared: &mut Shared<M>,
+    ) {
         header.group = self.id;
         let frontier = self.frontier;
         self.channel(peer).stamp(&mut header, frontier);

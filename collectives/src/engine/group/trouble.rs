@@ -3,9 +3,11 @@
 use ringway_transport::{Fault, FaultKind, text};
 
 use super::Group;
+use super::post::{State, Transfer};
 use crate::engine::links::Gone;
 use crate::engine::notice::{Absence, Notice};
 use crate::engine::{GRACE, Shared};
+use crate::layout::Side;
 use crate::{Memory, Signature};
 
 impl<M: Memory> Group<M> {
@@ -20,10 +22,18 @@ impl<M: Memory> Group<M> {
         let remembered = call
             .checked_sub(self.made - self.history.len() as u64)
             .and_then(|index| self.history.get(index as usize));
-        let ours = self.running(call).map(|running| &running.signature).or(remembered);
-        let Some(ours) = ours.filter(|&ours| *ours != theirs) else { return Ok(()) };
+        let ours = match (self.running(call), remembered) {
+            (Some(running), _) => self.signature(running, peer, Side::Output),
+            // A finished call has had this peer's block, and compared its length then.
+            (None, Some(ours)) if ours.is_pairwise() => ours.with_count(theirs.count()),
+            (None, Some(ours)) => *ours,
+            (None, None) => theirs,
+        };
+        if ours == theirs {
+            return Ok(());
+        }
         let (me, number) = (shared.roster.name(shared.me), call + 1);
-        if *ours == Signature::REFUSED {
+        if ours == Signature::refused() {
             let why = self.refusal.as_ref().filter(|(refused, _)| *refused == call);
             let why = why.map_or("its arguments were wrong", |(_, why)| why);
             let text = format!("call #{number} was refused on {me}: {why}");
@@ -31,15 +41,9 @@ impl<M: Memory> Group<M> {
             return Err(fault.note(format_args!("{} called {theirs}", shared.roster.name(peer))));
         }
         if ours.differs_in_order(&theirs) {
-            let text = format!(
-                "{me} and {} listed the members of the subgroup in different orders",
-                shared.roster.name(peer)
-            );
-            return Err(
-                Fault::new(FaultKind::Mismatch, text).note("all members must pass the same list")
-            );
+            return Err(different_orders(peer, shared));
         }
-        let mut sides = [(shared.me, *ours), (peer, theirs)];
+        let mut sides = [(shared.me, ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
         let text =
             format!("the ranks differ in the {} of call #{number}", ours.difference(&theirs));
@@ -62,25 +66,63 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
-    /// Fails if an open window needs a peer that is gone.
+    /// Fails if an open window or a message needs a peer that is gone.
     pub(super) fn check_peers(&self, shared: &mut Shared<M>) -> Result<(), Fault> {
         for window in &self.windows {
             for peer in self.needed(window, false) {
-                let closed = self.channels.get(&peer).and_then(|channel| channel.closed);
-                let gone = shared.links.by_peer.get(&peer).and_then(|link| link.gone.as_ref());
-                let left = |how| self.left(peer, how, window.position.call, shared);
-                let (fault, due) = match (gone, closed) {
-                    (Some((Gone::Left, due)), _) => (left("left cleanly"), *due),
-                    (_, Some(since)) => (left("closed the group"), since + GRACE),
-                    (Some((Gone::Cut(fault), due)), None) => (fault.clone(), *due),
-                    (None, None) => continue,
-                };
-                if due <= shared.now {
-                    return Err(fault);
-                }
-                shared.look_at(due);
+                let undone = || format!("making call #{}", window.position.call + 1);
+                self.check_peer(peer, window.position.call, undone, shared)?;
             }
         }
+        for (_, Transfer { message, state, .. }) in &self.post.transfers {
+            let verb = if matches!(state, State::Posted | State::Receiving) {
+                "sending"
+            } else {
+                "receiving"
+            };
+            let undone = || format!("{verb} a message with tag {}", message.tag);
+            let members = self.seat.iter().flat_map(|seat| seat.members.iter().copied());
+            let (me, mut verdict) = (shared.me, Ok(()));
+            // A receive from any rank fails only when all the others are gone.
+            for peer in message
+                .peer
+                .into_iter()
+                .chain(members.filter(|&p| message.peer.is_none() && p != me))
+            {
+                verdict = self.check_peer(peer, u64::MAX, undone, shared);
+                if verdict.is_ok() {
+                    break;
+                }
+            }
+            verdict?;
+        }
+        Ok(())
+    }
+
+    /// Fails if `peer` has gone without doing what is `undone`, by `call` at the latest.
+    fn check_peer(
+        &self,
+        peer: u32,
+        call: u64,
+        undone: impl Fn() -> String,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let closed = self.channels.get(&peer).and_then(|channel| channel.closed);
+        let gone = shared.links.by_peer.get(&peer).and_then(|link| link.gone.as_ref());
+        let (fault, due) = match (gone, closed) {
+            (Some((Gone::Left, due)), _) => {
+                (self.left(peer, "left cleanly", call, &undone(), shared), *due)
+            }
+            (_, Some(since)) => {
+                (self.left(peer, "closed the group", call, &undone(), shared), since + GRACE)
+            }
+            (Some((Gone::Cut(fault), due)), None) => (fault.clone(), *due),
+            (None, None) => return Ok(()),
+        };
+        if due <= shared.now {
+            return Err(fault);
+        }
+        shared.look_at(due);
         Ok(())
     }
 
@@ -96,21 +138,29 @@ impl<M: Memory> Group<M> {
             let notice = Notice::Absent { group: self.id, call, why: Absence::Gone(why) };
             shared.links.spread(&(self.id, "gone"), &notice);
         }
-        if !self.calls.is_empty() {
+        if !self.calls.is_empty() || !self.post.transfers.is_empty() {
             self.fail(Fault::new(FaultKind::Closed, "the group was closed during a call"), shared);
         }
     }
 
     /// The fault of a `call` that needs `peer`, which has gone as `how` says. A rank that gave a reason
     /// for going is named instead, since it is the likelier cause.
-    fn left(&self, peer: u32, how: &str, call: u64, shared: &Shared<M>) -> Fault {
+    fn left(&self, peer: u32, how: &str, call: u64, undone: &str, shared: &Shared<M>) -> Fault {
         let told = self.absent.iter().find_map(|(rank, from, why)| match why {
-            Absence::Gone(why) if *from <= call => Some((*rank, "left", why.as_str())),
+            Absence::Gone(why) if *from <= call && (call < u64::MAX || *rank == peer) => {
+                Some((*rank, "left", why.as_str()))
+            }
             _ => None,
         });
         let advice = "check that every rank makes the same number of calls";
         let (rank, how, note) = told.unwrap_or((peer, how, advice));
-        let text = format!("{} {how} without making call #{}", shared.roster.name(rank), call + 1);
+        let text = format!("{} {how} without {undone}", shared.roster.name(rank));
         Fault::new(FaultKind::RankLeft, text).blaming(rank).note(text::printable(note, 512))
     }
+}
+
+pub(super) fn different_orders<M>(peer: u32, shared: &Shared<M>) -> Fault {
+    let (me, them) = (shared.roster.name(shared.me), shared.roster.name(peer));
+    let text = format!("{me} and {them} listed the members of the subgroup in different orders");
+    Fault::new(FaultKind::Mismatch, text).note("all members must pass the same list")
 }

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use ringway_transport::{Fault, FaultKind, text};
 
+use super::post::{State, Transfer};
 use super::{Group, Window};
-use crate::Memory;
 use crate::engine::notice::{Absence, Notice};
 use crate::engine::{INQUIRY_AFTER, Shared};
+use crate::layout::Side;
 use crate::plan::Work;
+use crate::{Memory, Signature};
 
 /// How many ranks' absences are kept.
 const MAX_ABSENCES: usize = 64;
+const ADVICE: &str = "no rank is known to be dead; if one is only slow, raise RINGWAY_TIMEOUT";
 
 impl<M: Memory> Group<M> {
     /// Looks for a reason to fail, makes the inquiries that are due, and asks to be called again.
@@ -19,6 +22,7 @@ impl<M: Memory> Group<M> {
         if shared.troubled {
             self.check_peers(shared)?;
         }
+        self.look_at_messages(shared)?;
         let mut urgent = false;
         for running in self.calls.iter().flatten() {
             let Some(timeout) = running.call.timeout else { continue };
@@ -49,6 +53,52 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
+    fn look_at_messages(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
+        let mut silent = Vec::new();
+        for (_, Transfer { message, state, started, .. }) in &self.post.transfers {
+            let deadline = message.timeout.and_then(|timeout| started.checked_add(timeout));
+            if let Some(timeout) =
+                message.timeout.filter(|_| deadline.is_some_and(|by| by <= shared.now))
+            {
+                let whom = message.peer.map_or("any rank".into(), |peer| shared.roster.name(peer));
+                let verb = if matches!(state, State::Posted | State::Receiving) {
+                    "send"
+                } else {
+                    "receive"
+                };
+                let (limit, me, tag) = (text::duration(timeout), shared.me, message.tag);
+                let text = format!(
+                    "timed out after {limit}: rank {me} was waiting for {whom} to {verb} a message with tag {tag}"
+                );
+                return Err(Fault {
+                    rank: message.peer,
+                    ..Fault::new(FaultKind::Timeout, text).note(ADVICE)
+                });
+            }
+            deadline
+                .into_iter()
+                .chain([shared.now + INQUIRY_AFTER])
+                .for_each(|when| shared.look_at(when));
+            silent.extend(message.peer.filter(|_| *started + INQUIRY_AFTER <= shared.now));
+        }
+        if !silent.is_empty()
+            && self.post.inquired.is_none_or(|last| last + INQUIRY_AFTER <= shared.now)
+        {
+            self.post.inquired = Some(shared.now);
+            silent.sort_unstable();
+            silent.dedup();
+            // No call has this number, so all that can come of it is word that the group has ended.
+            let notice = Notice::Waiting {
+                group: self.id,
+                call: u64::MAX,
+                signature: Signature::refused(),
+                urgent: false,
+            };
+            silent.into_iter().for_each(|peer| shared.links.tell(peer, &notice));
+        }
+        Ok(())
+    }
+
     /// Some rank's deadline for `call` is near. This rank owns up if it is late, and otherwise asks
     /// those that it waits for in turn.
     pub(in crate::engine) fn hurry(&mut self, call: u64, shared: &mut Shared<M>) {
@@ -72,8 +122,9 @@ impl<M: Memory> Group<M> {
     fn inquire(&self, urgent: bool, shared: &mut Shared<M>) {
         let oldest = self.windows.front().and_then(|window| self.window(window.position));
         let Some((window, running)) = oldest else { return };
-        let (call, signature) = (window.position.call, running.signature);
         for peer in self.needed(window, true) {
+            let (call, signature) =
+                (window.position.call, self.signature(running, peer, Side::Input));
             shared.links.tell(peer, &Notice::Waiting { group: self.id, call, signature, urgent });
         }
     }
@@ -96,8 +147,7 @@ impl<M: Memory> Group<M> {
             format!("{} had not made the call", names(&late))
         };
         let text = format!("timed out after {}: {cause}", text::duration(timeout));
-        let fault = Fault::new(FaultKind::Timeout, text)
-            .note("no rank is known to be dead; if one is only slow, raise RINGWAY_TIMEOUT");
+        let fault = Fault::new(FaultKind::Timeout, text).note(ADVICE);
         Fault { rank: late.first().copied(), ..fault }
     }
 
@@ -112,7 +162,7 @@ impl<M: Memory> Group<M> {
             .filter(|(step, progress)| match step.work {
                 Work::Send => true,
                 Work::Copy => false,
-                Work::Receive | Work::Reduce => {
+                Work::Receive | Work::Reduce(_) => {
                     let held = self.channels.get(&step.peer).into_iter().flat_map(|c| c.held());
                     let arrived = held
                         .filter(|h| (h.position, h.ordinal) == (window.position, step.ordinal))

@@ -24,8 +24,7 @@ use machine::Machine;
 
 /// What a collective is given and what it owes, block by block.
 ///
-/// A block keeps its number as it travels, so a rank's input to it is named by the rank alone. An
-/// all-to-all fits by having a block for each pair of ranks.
+/// A block keeps its number as it travels, so a rank's input to it is named by the rank alone.
 pub struct Contract {
     /// Whether (rank, block) holds that rank's input at the start.
     given: ByRankAndBlock<bool>,
@@ -52,6 +51,30 @@ impl Contract {
             Collective::Broadcast => {
                 Self::new(move |rank, _| rank == root, move |_, _| Some(root..root + 1))
             }
+            Collective::Reduce => {
+                Self::new(|_, _| true, move |rank, _| (rank == root).then_some(0..size))
+            }
+            Collective::AllGather => {
+                Self::new(|rank, block| rank == block, |_, block| Some(block..block + 1))
+            }
+            Collective::ReduceScatter => {
+                Self::new(|_, _| true, move |rank, block| (rank == block).then_some(0..size))
+            }
+            Collective::Gather => Self::new(
+                |rank, block| rank == block,
+                move |rank, block| (rank == root).then_some(block..block + 1),
+            ),
+            Collective::Scatter => Self::new(
+                move |rank, _| rank == root,
+                move |rank, block| (rank == block).then_some(root..root + 1),
+            ),
+            Collective::AllToAll => Self::new(
+                |_, _| true,
+                move |rank, distance| {
+                    let sender = (rank + size - distance) % size;
+                    Some(sender..sender + 1)
+                },
+            ),
         }
     }
 }

@@ -3,6 +3,10 @@
 //! It sees only facts that all ranks share, and does only arithmetic that IEEE 754 defines exactly,
 //! so every rank makes the same choice and the same job gives the same bits on every run.
 
+mod traffic;
+
+use traffic::traffic;
+
 use crate::schedule::{Algorithm, Collective};
 
 /// What the model knows of the ranks of one group.
@@ -53,8 +57,17 @@ const HOP_US: f64 = 15.0;
 const UNHIDDEN: f64 = 0.3;
 
 /// The quickest way to run `collective` over `bytes`, by the model.
-pub fn choose(collective: Collective, bytes: usize, shape: &Shape, tuning: &Tuning) -> Choice {
-    let offered = collective.algorithms();
+///
+/// Where each rank has a block, `bytes` is that of all blocks together. It is `None` for an uneven
+/// all-to-all, whose lengths no rank knows in full, and which therefore always goes directly.
+pub fn choose(
+    collective: Collective,
+    bytes: Option<usize>,
+    shape: &Shape,
+    tuning: &Tuning,
+) -> Choice {
+    let offered = if bytes.is_some() { collective.algorithms() } else { &[Algorithm::Direct] };
+    let bytes = bytes.unwrap_or(0);
     let forced = tuning.algorithm.filter(|algorithm| offered.contains(algorithm));
     let way = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
     forced.map(way).unwrap_or_else(|| {
@@ -71,7 +84,13 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
     let levels = u64::from(shape.ranks.next_power_of_two().ilog2());
     // A deep schedule needs more windows in flight to keep all of its levels busy.
     let (segments, depth) = match (collective, algorithm) {
-        (Collective::Broadcast, Algorithm::Ring) => (1, 4),
+        (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) => (1, 4),
+        // These hold nothing, so every message may be a whole segment or two.
+        (Collective::Gather | Collective::Scatter, Algorithm::Direct) => (2 * ranks, 4),
+        (Collective::AllGather, Algorithm::Ring) => (ranks, 2),
+        // In place, a whole window may have to be held.
+        (_, Algorithm::Direct) => (ranks.min(8).max(ranks / 32), 2),
+        (Collective::AllToAll, _) => (2, 2),
         // Its longest message is half a window. On one host the cache matters more than the hops.
         (_, Algorithm::Circulant) if shape.wire_mbps.is_none() => (2, 2),
         (_, Algorithm::Ring | Algorithm::Circulant) => (ranks.min(8), 2),
@@ -80,76 +99,6 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
     };
     let in_transit = if shape.wire_mbps.is_some() { 2 } else { 0 };
     Choice { algorithm, window_bytes: segments * segment, depth: depth.max(2) + in_transit }
-}
-
-/// What an algorithm does with one window. Messages count once at each end, and bytes are in
-/// windows.
-struct Traffic {
-    /// Hops on the longest chain.
-    hops: f64,
-    /// Messages handled one after another on that chain.
-    chain_messages: f64,
-    /// Bytes that it carries, hop after hop.
-    chain_bytes: f64,
-    /// Bytes that the busiest rank sends, or receives if that is more.
-    peak_bytes: f64,
-    /// Messages that a rank sends, on average.
-    mean_messages: f64,
-    /// Bytes that a rank sends, on average.
-    mean_bytes: f64,
-}
-
-fn traffic(collective: Collective, algorithm: Algorithm, ranks: u32) -> Traffic {
-    let n = f64::from(ranks);
-    let log = f64::from(ranks.next_power_of_two().ilog2());
-    let share = (n - 1.0) / n;
-    let star_levels = (log / 3.0).ceil();
-    let star_children = (n - 1.0).min(7.0 * star_levels);
-    let [hops, chain_messages, chain_bytes, peak_bytes, mean_messages, mean_bytes] =
-        match (collective, algorithm) {
-            (Collective::Broadcast, Algorithm::Ring) => {
-                [n - 1.0, 2.0 * (n - 1.0), n - 1.0, 1.0, share, share]
-            }
-            (Collective::Broadcast, Algorithm::Tree) => {
-                [log, 3.0 * log, log, 1.0, 2.0 * share, share]
-            }
-            (Collective::Broadcast, Algorithm::Doubling) => {
-                [log, 2.0 * log, log, log, share, share]
-            }
-            (Collective::Broadcast, Algorithm::Star) => {
-                let fan = star_children;
-                [star_levels, fan + star_levels, fan, fan, share, share]
-            }
-            (Collective::Broadcast, Algorithm::Circulant) => {
-                [2.0 * log, 4.0 * log, 2.0 * share, 2.0 * share, log + share, share]
-            }
-            (_, Algorithm::Ring) => {
-                let rounds = 2.0 * (n - 1.0);
-                [rounds, 2.0 * rounds, 2.0 * share, 2.0 * share, rounds, 2.0 * share]
-            }
-            (_, Algorithm::Circulant) => {
-                [2.0 * log, 4.0 * log, 2.0 * share, 2.0 * share, 2.0 * log, 2.0 * share]
-            }
-            (_, Algorithm::Tree) => {
-                [2.0 * log, 6.0 * log, 2.0 * log, 2.0, 4.0 * share, 2.0 * share]
-            }
-            (_, Algorithm::Doubling) => {
-                let sends = log - (f64::from(ranks.next_power_of_two()) - n) / n;
-                [log, 2.0 * log, log, log, sends, sends]
-            }
-            (_, Algorithm::Star) => {
-                let fan = star_children;
-                [
-                    2.0 * star_levels,
-                    2.0 * (fan + star_levels),
-                    2.0 * fan,
-                    fan,
-                    2.0 * share,
-                    2.0 * share,
-                ]
-            }
-        };
-    Traffic { hops, chain_messages, chain_bytes, peak_bytes, mean_messages, mean_bytes }
 }
 
 /// The first window pays for the whole chain, and each later one for the busiest rank. When ranks
@@ -182,7 +131,7 @@ mod tests {
 
     fn chosen(ranks: u32, ranks_per_core: f64, wire_mbps: Option<u32>, bytes: usize) -> Algorithm {
         let shape = Shape { ranks, ranks_per_core, wire_mbps };
-        choose(Collective::AllReduce, bytes, &shape, &Tuning::default()).algorithm
+        choose(Collective::AllReduce, Some(bytes), &shape, &Tuning::default()).algorithm
     }
 
     #[test]
@@ -204,7 +153,13 @@ mod tests {
     fn a_forced_algorithm_yields_where_a_collective_lacks_it() {
         let shape = Shape { ranks: 4, ranks_per_core: 1.0, wire_mbps: None };
         let tuning = Tuning { algorithm: Some(Algorithm::Ring), ..Tuning::default() };
-        assert_eq!(choose(Collective::AllReduce, 8, &shape, &tuning).algorithm, Algorithm::Ring);
-        assert_eq!(choose(Collective::Barrier, 0, &shape, &tuning).algorithm, Algorithm::Doubling);
+        assert_eq!(
+            choose(Collective::AllReduce, Some(8), &shape, &tuning).algorithm,
+            Algorithm::Ring
+        );
+        assert_eq!(
+            choose(Collective::Barrier, Some(0), &shape, &tuning).algorithm,
+            Algorithm::Doubling
+        );
     }
 }

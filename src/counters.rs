@@ -1,0 +1,62 @@
+//! What a rank has done so far.
+
+use std::time::Duration;
+
+/// A rank's totals since it joined the job, over all of its groups.
+///
+/// ```
+/// let world = ringway::Group::from_env()?;
+/// world.barrier()?;
+/// let counters = world.counters()?;
+/// assert_eq!(counters.calls, 1);
+/// println!("waited {:?}", counters.waiting);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Counters {
+    /// How many collectives, sends and receives it has made or started.
+    pub calls: u64,
+    /// How long some caller has been blocked while no byte could move.
+    pub waiting: Duration,
+    /// Its links, in order of peer. A link exists from when it is first needed.
+    pub links: Vec<LinkCounters>,
+}
+
+/// What has crossed the link to one rank.
+///
+/// ```
+/// for link in ringway::Group::from_env()?.counters()?.links {
+///     let sent: u64 = link.rails.iter().map(|rail| rail.sent).sum();
+///     println!("{sent} bytes to rank {}", link.peer);
+/// }
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LinkCounters {
+    /// The rank at the other end, numbered within the whole job.
+    pub peer: usize,
+    /// The paths that make up the link.
+    pub rails: Vec<RailCounters>,
+}
+
+/// What has crossed one path: payload and ringway's headers, but not TCP's.
+///
+/// ```
+/// let links = ringway::Group::from_env()?.counters()?.links;
+/// for rail in links.iter().flat_map(|link| &link.rails) {
+///     println!("{}: {} out, {} in", rail.path, rail.sent, rail.received);
+/// }
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RailCounters {
+    /// Its card and addresses, in words.
+    pub path: String,
+    /// Bytes to the peer.
+    pub sent: u64,
+    /// Bytes from the peer.
+    pub received: u64,
+}

@@ -1,0 +1,265 @@
+//! From a call's arguments to a job for the engine, or to the reason why they are refused.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_collectives::engine::{Call, Combine, Message, Sizing, Task};
+use ringway_collectives::schedule::Collective;
+use ringway_collectives::{Content, Edges};
+use ringway_transport::{Fault, FaultKind};
+
+use crate::buffers::sealed::{Input, Output, Side, Token};
+use crate::driver::Job;
+use crate::{Buffers, Plain, Reduction, element};
+
+/// What checking a call needs to know of the handle that it is made on.
+#[derive(Clone)]
+pub(super) struct Place {
+    /// Each rank's number in the world.
+    pub(super) members: Arc<[u32]>,
+    pub(super) rank: u32,
+    /// This rank's number in the world.
+    pub(super) me: u32,
+    pub(super) timeout: Option<Duration>,
+}
+
+/// A collective's arguments, apart from its buffers.
+pub(super) struct Spec {
+    pub(super) collective: Collective,
+    root: Option<usize>,
+    combine: Option<Result<Combine, String>>,
+    sizing: Sizing,
+}
+
+/// The number of elements of an input or output, and its counts if it was given any.
+type Measure<'a> = (usize, Option<&'a [usize]>);
+
+impl Spec {
+    pub(super) fn new(collective: Collective) -> Self {
+        Self { collective, root: None, combine: None, sizing: Sizing::Known }
+    }
+
+    pub(super) fn root(self, root: usize) -> Self {
+        Self { root: Some(root), ..self }
+    }
+
+    pub(super) fn reducing<T>(self, how: &impl Reduction<T>) -> Self {
+        Self { combine: Some(how.combining(Token).0), ..self }
+    }
+
+    pub(super) fn sizing(self, sizing: Sizing) -> Self {
+        Self { sizing, ..self }
+    }
+}
+
+impl Place {
+    pub(super) fn job<'a, T: Plain>(
+        &self,
+        spec: Spec,
+        buffers: &'a mut (impl Buffers<T> + ?Sized),
+    ) -> Job<'a> {
+        let (input, output) = buffers.split(Token);
+        self.job_on(spec, input, output)
+    }
+
+    pub(super) fn job_on<'a, T: Plain>(
+        &self,
+        spec: Spec,
+        input: Option<Input<'a, T>>,
+        output: Side<'_, &'a mut [T]>,
+    ) -> Job<'a> {
+        let measured = input.as_ref().map(|input| (input.len(), input.counts));
+        match self.call::<T>(spec, measured, (output.len(), output.counts)) {
+            Ok(call) => Job::new(
+                Task::Collective(call),
+                input.unwrap_or(Side::none()).pieces,
+                output.pieces,
+            ),
+            Err(why) => Job::bare(Task::Refused(self.refusal(why))),
+        }
+    }
+
+    pub(super) fn send_job<'a, T: Plain>(
+        &self,
+        source: Input<'a, T>,
+        to: usize,
+        tag: u64,
+    ) -> Result<Job<'a>, Fault> {
+        let message = self.message::<T>((source.len(), source.counts), Some(to), tag)?;
+        Ok(Job::new(Task::Send(message), source.pieces, Side::none().pieces))
+    }
+
+    pub(super) fn recv_job<'a, T: Plain>(
+        &self,
+        target: Output<'a, T>,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Result<Job<'a>, Fault> {
+        let message = self.message::<T>((target.len(), target.counts), from, tag)?;
+        Ok(Job::new(Task::Receive(message), Side::none().pieces, target.pieces))
+    }
+
+    pub(super) fn refusal(&self, why: String) -> Fault {
+        Fault::new(FaultKind::Argument, why).blaming(self.me)
+    }
+
+    fn message<T: Plain>(
+        &self,
+        (count, counts): Measure<'_>,
+        peer: Option<usize>,
+        tag: u64,
+    ) -> Result<Message, Fault> {
+        let checked = || {
+            if counts.is_some() {
+                return Err("a message between two ranks has no blocks, and takes no counts".into());
+            }
+            let peer = peer.map(|peer| self.checked_rank("rank", peer)).transpose()?;
+            let peer = peer.map(|peer| self.members[peer as usize]);
+            Ok(Message {
+                peer,
+                tag,
+                content: content::<T>(count)?,
+                check: None,
+                timeout: self.timeout,
+            })
+        };
+        checked().map_err(|why| self.refusal(why))
+    }
+
+    fn call<T: Plain>(
+        &self,
+        spec: Spec,
+        input: Option<Measure<'_>>,
+        output: Measure<'_>,
+    ) -> Result<Call, String> {
+        let Spec { collective, root, combine, sizing } = spec;
+        let root = root.map(|root| self.checked_rank("root", root)).transpose()?;
+        let size = self.members.len() as u32;
+        let blocks = if collective.has_blocks() { size } else { 1 };
+        let (given, kept) = collective.holdings(self.rank, root.unwrap_or(0), blocks);
+        // In place, the one buffer has to serve as the larger of the two.
+        let sides = match input {
+            Some(input) => [("input", given, input), ("output", kept, output)],
+            None if given.len() > kept.len() => {
+                [("buffer", 0..0, output), ("buffer", given, output)]
+            }
+            None => [("buffer", 0..0, output), ("buffer", kept, output)],
+        };
+        let edges = self.edges(collective, [sides[0].2.1, sides[1].2.1])?;
+        let mut count = None;
+        for (index, (name, held, (len, _))) in
+            sides.iter().enumerate().filter(|(_, side)| !side.1.is_empty())
+        {
+            let (start, end) = (held.start as usize, held.end as usize);
+            if let Some(edges) = edges.as_ref().map(|edges| [&edges.input, &edges.output][index]) {
+                let due = edges[end] - edges[start];
+                if *len != due {
+                    return Err(format!(
+                        "the {name} has {len} elements, but the counts give it {due}"
+                    ));
+                }
+                continue;
+            }
+            let each = if held.len() == 1 { *len } else { len / held.len() };
+            if count.is_some_and(|count: usize| count.checked_mul(held.len()) != Some(*len)) {
+                let (input, blocks) = (sides[0].2.0, sides[0].1.len().max(held.len()));
+                let rule = match sides[0].1.len() == held.len() {
+                    true => String::new(),
+                    false => {
+                        format!(", but among {blocks} ranks one must be {blocks} times the other")
+                    }
+                };
+                return Err(format!("the input has {input} elements and the output {len}{rule}"));
+            }
+            if each * held.len() != *len {
+                return Err(format!(
+                    "the {name} has {len} elements, which {size} ranks cannot share evenly; use `Uneven`"
+                ));
+            }
+            count = Some(each);
+        }
+        // Elements of no size are no data, however many of them there are.
+        let edges = edges.filter(|_| size_of::<T>() > 0);
+        let (content, combine) = (content::<T>(count.unwrap_or(0))?, combine.transpose()?);
+        let (in_place, timeout) = (input.is_none(), self.timeout);
+        Ok(Call {
+            collective,
+            content,
+            edges,
+            sizing,
+            check: None,
+            combine,
+            root,
+            in_place,
+            timeout,
+        })
+    }
+
+    /// Where the blocks begin, given the counts of the input and of the output.
+    fn edges(
+        &self,
+        collective: Collective,
+        counts: [Option<&[usize]>; 2],
+    ) -> Result<Option<Edges>, String> {
+        let name = collective.name();
+        let (input, output) = match counts {
+            [None, None] => return Ok(None),
+            _ if !collective.has_blocks() => {
+                return Err(format!("{name} has no blocks, and takes no counts"));
+            }
+            [Some(input), Some(output)] => (input, output),
+            _ if collective == Collective::AllToAll => {
+                return Err(
+                    "an uneven all_to_all needs counts for both its input and its output".into()
+                );
+            }
+            [Some(counts), None] | [None, Some(counts)] => (counts, counts),
+        };
+        let edges = |counts: &[usize]| {
+            if counts.len() != self.members.len() {
+                return Err(format!(
+                    "there are {} counts for a group of {}",
+                    counts.len(),
+                    self.members.len()
+                ));
+            }
+            let mut edges = vec![0usize];
+            for count in counts {
+                let end =
+                    edges[edges.len() - 1].checked_add(*count).filter(|&end| end <= MAX_COUNT);
+                edges.push(end.ok_or_else(|| format!("the counts add up to over {MAX_COUNT}"))?);
+            }
+            Ok(Arc::<[usize]>::from(edges))
+        };
+        let edges = Edges { input: edges(input)?, output: edges(output)? };
+        match collective {
+            Collective::AllToAll if input[self.rank as usize] != output[self.rank as usize] => {
+                let (sent, received) = (input[self.rank as usize], output[self.rank as usize]);
+                Err(format!(
+                    "this rank's counts for itself differ: {sent} to send and {received} to receive"
+                ))
+            }
+            Collective::AllToAll => Ok(Some(edges)),
+            _ if input != output => Err("the input's counts differ from the output's".into()),
+            _ => Ok(Some(edges)),
+        }
+    }
+
+    fn checked_rank(&self, what: &str, rank: usize) -> Result<u32, String> {
+        match rank < self.members.len() {
+            true => Ok(rank as u32),
+            false => Err(format!("{what} {rank} is outside a group of {}", self.members.len())),
+        }
+    }
+}
+
+/// More elements than any memory holds, and few enough that their bytes can be counted.
+const MAX_COUNT: usize = 1 << 46;
+
+fn content<T: Plain>(count: usize) -> Result<Content, String> {
+    let (size, limit) = (size_of::<T>(), Content::MAX_ELEMENT_BYTES);
+    if size > limit {
+        return Err(format!("an element has {size} bytes, over the limit of {limit}"));
+    }
+    Ok(element::content::<T>(count))
+}

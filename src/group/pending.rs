@@ -1,0 +1,124 @@
+//! The handle of a started operation.
+
+use std::any::Any;
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use super::{Group, Label};
+use crate::Result;
+use crate::driver::Flight;
+
+/// An operation in progress, from [`Group::start`]. It ends with `O`: its buffers, as a rule.
+///
+/// It can be waited for, polled, or awaited on any executor. If it is dropped or forgotten the
+/// operation still takes place, so the group stays in step; its buffers are then freed when it ends,
+/// or leaked, and a failure shows at the group's next call.
+///
+/// ```
+/// use ringway::{Group, Op};
+///
+/// let world = Group::from_env()?;
+/// let pending = world.start().all_reduce(vec![1.0f32; 1000], Op::Avg);
+/// let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+/// let gradients = runtime.block_on(async { pending.await })?;
+/// assert_eq!(gradients[0], 1.0);
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[must_use = "the operation goes on without its handle, but its buffers and its result are lost"]
+pub struct Pending<O> {
+    pub(super) group: Group,
+    pub(super) label: Label,
+    /// `None` once it has been finished.
+    pub(super) flight: Option<Flight>,
+    /// From the owner of the memory, and the rank that a receive heard from.
+    pub(super) unpack: fn(Box<dyn Any + Send>, usize) -> O,
+}
+
+impl<O> Pending<O> {
+    /// Blocks until the operation has ended, moving its data meanwhile.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let weights = world.start().broadcast(vec![1u8; 10], 0).wait()?;
+    /// assert_eq!(weights.len(), 10);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn wait(self) -> Result<O> {
+        let (output, result) = self.finish();
+        result.map(|()| output)
+    }
+
+    /// As [`wait`](Self::wait), but gives the buffers back after a failure too. Whatever the operation
+    /// could write is then unspecified.
+    ///
+    /// # Panics
+    ///
+    /// If the handle has already been awaited to its end.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let (weights, result) = world.start().broadcast(vec![1u8; 10], 99_999).finish();
+    /// assert!(result.is_err() && weights == [1; 10]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn finish(mut self) -> (O, Result<()>) {
+        self.land()
+    }
+
+    /// Whether the operation has ended, so that waiting would not block.
+    ///
+    /// ```
+    /// let barrier = ringway::Group::from_env()?.start().barrier();
+    /// while !barrier.is_finished() {
+    ///     std::thread::yield_now(); // or do some work
+    /// }
+    /// barrier.wait()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn is_finished(&self) -> bool {
+        self.has_landed(None)
+    }
+
+    fn has_landed(&self, waker: Option<&Waker>) -> bool {
+        let driver = &self.group.inner.node.driver;
+        self.flight.as_ref().is_none_or(|flight| driver.has_landed(flight, waker))
+    }
+
+    fn land(&mut self) -> (O, Result<()>) {
+        let flight = self.flight.take().expect("a started operation is finished only once");
+        let (owner, ended) = self.group.inner.node.driver.land(flight);
+        let result = self.label.explain(ended);
+        let sender = match (self.label, &result) {
+            (Label::Other(_), Ok(peer)) => self.group.sender(*peer),
+            _ => 0,
+        };
+        ((self.unpack)(owner, sender), result.map(drop))
+    }
+}
+
+impl<O> Future for Pending<O> {
+    type Output = Result<O>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<O>> {
+        if !self.has_landed(Some(context.waker())) {
+            return Poll::Pending;
+        }
+        let (output, result) = self.land();
+        Poll::Ready(result.map(|()| output))
+    }
+}
+
+impl<O> Drop for Pending<O> {
+    fn drop(&mut self) {
+        if let Some(flight) = self.flight.take() {
+            self.group.inner.node.driver.abandon(flight);
+        }
+    }
+}
+
+impl<O> fmt::Debug for Pending<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("operation", &self.label).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,409 @@
+//! The started forms of all operations.
+
+use std::any::Any;
+
+use ringway_collectives::engine::Sizing;
+use ringway_collectives::schedule::Collective;
+use ringway_transport::{Fault, FaultKind};
+
+use super::job::Spec;
+use super::{Group, Label, Pending};
+use crate::buffers::sealed::{Pieces, Side, Token};
+use crate::driver::{Jobs, Sequel};
+use crate::{Buffers, OutOfPlace, Plain, Reduction, Source, Target};
+
+/// The most bytes that a call of unknown length brings to one rank.
+const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
+
+/// Starts operations that go on while the caller computes, from [`Group::start`].
+///
+/// Each method takes the arguments of its blocking namesake, except that it owns the buffers, and
+/// gives them back through a [`Pending`]. Any owner will do that is `AsMut<[T]>`, or for an input
+/// `AsRef<[T]>`. A started collective takes its place in the group's order at once, and may meet
+/// another rank's blocking one. Every error, even a refused argument, comes through the handle.
+///
+/// A group may have 4,096 operations in progress on a rank. Further ones are refused.
+///
+/// ```
+/// use ringway::{Group, Op};
+///
+/// let world = Group::from_env()?;
+/// let mut in_flight = Vec::new();
+/// for layer in (0..4).rev() {
+///     let gradient = vec![layer as f32; 1000]; // the earlier ones travel meanwhile
+///     in_flight.push(world.start().all_reduce(gradient, Op::Avg));
+/// }
+/// for pending in in_flight {
+///     assert_eq!(pending.wait()?.len(), 1000);
+/// }
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Start<'a>(pub(super) &'a Group);
+
+/// The memory of a call of unknown length: the lengths, and then the bytes.
+struct Parcels {
+    lengths: Vec<u64>,
+    parts: Vec<Vec<u8>>,
+}
+
+impl Start<'_> {
+    /// Starts [`Group::all_reduce`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let pending = world.start().all_reduce(vec![2i64; 8], ringway::Op::Max);
+    /// assert_eq!(pending.wait()?, [2; 8]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn all_reduce<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        op: impl Reduction<T>,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::AllReduce).reducing(&op), buffers)
+    }
+
+    /// Starts [`Group::broadcast`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// assert_eq!(world.start().broadcast([world.rank()], 0).wait()?, [0]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn broadcast<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        root: usize,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::Broadcast).root(root), buffers)
+    }
+
+    /// Starts [`Group::reduce`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// assert_eq!(world.start().reduce([5u8], ringway::Op::Min, 0).wait()?, [5]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn reduce<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        op: impl Reduction<T>,
+        root: usize,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::Reduce).reducing(&op).root(root), buffers)
+    }
+
+    /// Starts [`Group::all_gather`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// use ringway::OutOfPlace;
+    ///
+    /// let pending = world.start().all_gather(OutOfPlace([world.rank()], vec![0; world.size()]));
+    /// let OutOfPlace(_, ranks) = pending.wait()?;
+    /// assert_eq!(ranks, Vec::from_iter(0..world.size()));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn all_gather<T: Plain, B: Buffers<T> + Send + 'static>(self, buffers: B) -> Pending<B> {
+        self.collective(Spec::new(Collective::AllGather), buffers)
+    }
+
+    /// Starts [`Group::reduce_scatter`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let pending = world.start().reduce_scatter(vec![1; world.size()], ringway::Op::Sum);
+    /// assert_eq!(pending.wait()?[world.rank()], world.size());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn reduce_scatter<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        op: impl Reduction<T>,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::ReduceScatter).reducing(&op), buffers)
+    }
+
+    /// Starts [`Group::gather`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let buffers = ringway::OutOfPlace([true], vec![false; world.size()]);
+    /// assert_eq!(world.start().gather(buffers, 0).wait()?.1[0], world.rank() == 0);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn gather<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        root: usize,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::Gather).root(root), buffers)
+    }
+
+    /// Starts [`Group::scatter`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let buffers = ringway::OutOfPlace(vec![7u8; world.size()], [0]);
+    /// assert_eq!(world.start().scatter(buffers, 0).wait()?.1, [7]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn scatter<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        buffers: B,
+        root: usize,
+    ) -> Pending<B> {
+        self.collective(Spec::new(Collective::Scatter).root(root), buffers)
+    }
+
+    /// Starts [`Group::all_to_all`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// assert_eq!(world.start().all_to_all(vec![world.rank(); world.size()]).wait()?[0], 0);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn all_to_all<T: Plain, B: Buffers<T> + Send + 'static>(self, buffers: B) -> Pending<B> {
+        self.collective(Spec::new(Collective::AllToAll), buffers)
+    }
+
+    /// Starts [`Group::barrier`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// world.start().barrier().wait()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn barrier(self) -> Pending<()> {
+        self.launch(
+            Label::Collective(Collective::Barrier),
+            [(); 0],
+            |owner| Ok((self.0.place.job(Spec::new(Collective::Barrier), owner), None)),
+            None,
+            |_, _| (),
+        )
+    }
+
+    /// Starts [`Group::broadcast_bytes`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// assert_eq!(world.start().broadcast_bytes(vec![1; 3 + world.rank()], 0).wait()?, [1; 3]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn broadcast_bytes(self, bytes: Vec<u8>, root: usize) -> Pending<Vec<u8>> {
+        let parcels = Parcels { lengths: vec![bytes.len() as u64], parts: vec![bytes] };
+        let spec = move || Spec::new(Collective::Broadcast).root(root);
+        self.unknown("broadcast_bytes", spec, parcels, |owner, _| {
+            unbox::<Parcels>(owner, 0).parts.remove(0)
+        })
+    }
+
+    /// Starts [`Group::all_gather_bytes`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let all = world.start().all_gather_bytes(vec![1; world.rank()]).wait()?;
+    /// assert!(all[0].is_empty());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn all_gather_bytes(self, bytes: Vec<u8>) -> Pending<Vec<Vec<u8>>> {
+        let (rank, size) = (self.0.rank(), self.0.size());
+        let mut parcels = Parcels { lengths: vec![0; size], parts: vec![Vec::new(); size] };
+        (parcels.lengths[rank], parcels.parts[rank]) = (bytes.len() as u64, bytes);
+        let spec = || Spec::new(Collective::AllGather);
+        self.unknown("all_gather_bytes", spec, parcels, |owner, _| unbox::<Parcels>(owner, 0).parts)
+    }
+
+    /// Starts [`Group::send`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let sending = world.start().send(vec![1u8; 1 << 20], world.rank(), 0);
+    /// world.recv(&mut vec![0u8; 1 << 20], world.rank(), 0)?;
+    /// sending.wait()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn send<T: Plain, S: Source<T> + Send + 'static>(
+        self,
+        source: S,
+        to: usize,
+        tag: u64,
+    ) -> Pending<S> {
+        self.launch(
+            Label::Other("send"),
+            source,
+            |source| Ok((self.0.place.send_job((*source).source(Token), to, tag)?, None)),
+            None,
+            unbox,
+        )
+    }
+
+    /// Starts [`Group::recv`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let receiving = world.start().recv([0u8], world.rank(), 0);
+    /// world.send(&[4u8], world.rank(), 0)?;
+    /// assert_eq!(receiving.wait()?, [4]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn recv<T: Plain, B: Target<T> + Send + 'static>(
+        self,
+        target: B,
+        from: usize,
+        tag: u64,
+    ) -> Pending<B> {
+        self.launch(
+            Label::Other("recv"),
+            target,
+            |target| Ok((self.0.place.recv_job(target.target(Token), Some(from), tag)?, None)),
+            None,
+            unbox,
+        )
+    }
+
+    /// Starts [`Group::recv_any`]. It ends with the buffer and the rank that sent it.
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let receiving = world.start().recv_any([0u8], 0);
+    /// world.send(&[4u8], world.rank(), 0)?;
+    /// assert_eq!(receiving.wait()?, ([4], world.rank()));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn recv_any<T: Plain, B: Target<T> + Send + 'static>(
+        self,
+        target: B,
+        tag: u64,
+    ) -> Pending<(B, usize)> {
+        let unpack = |owner, sender| (unbox(owner, sender), sender);
+        self.launch(
+            Label::Other("recv_any"),
+            target,
+            |target| Ok((self.0.place.recv_job(target.target(Token), None, tag)?, None)),
+            None,
+            unpack,
+        )
+    }
+
+    /// Starts [`Group::send_recv`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let (me, buffers) = (world.rank(), ringway::OutOfPlace([6u8], [0]));
+    /// assert_eq!(world.start().send_recv(buffers, me, me, 0).wait()?.1, [6]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn send_recv<T: Plain, I, O>(
+        self,
+        buffers: OutOfPlace<I, O>,
+        to: usize,
+        from: usize,
+        tag: u64,
+    ) -> Pending<OutOfPlace<I, O>>
+    where
+        I: Source<T> + Send + 'static,
+        O: Target<T> + Send + 'static,
+    {
+        self.launch(
+            Label::Other("send_recv"),
+            buffers,
+            |buffers| self.0.exchange_jobs(buffers, to, from, tag),
+            None,
+            unbox,
+        )
+    }
+
+    fn collective<T: Plain, B: Buffers<T> + Send + 'static>(
+        self,
+        spec: Spec,
+        buffers: B,
+    ) -> Pending<B> {
+        let label = Label::Collective(spec.collective);
+        self.launch(
+            label,
+            buffers,
+            |buffers| Ok((self.0.place.job(spec, buffers), None)),
+            None,
+            unbox,
+        )
+    }
+
+    /// Two calls that take their numbers together: one for the lengths, and one for the bytes, which
+    /// gets its memory once the first has ended.
+    fn unknown<O>(
+        self,
+        name: &'static str,
+        spec: impl Fn() -> Spec + Send + 'static,
+        parcels: Parcels,
+        unpack: fn(Box<dyn Any + Send>, usize) -> O,
+    ) -> Pending<O> {
+        let (announcing, deferred) =
+            (spec().sizing(Sizing::Announcing), spec().sizing(Sizing::Deferred));
+        // The sequel runs under the engine's lock, so it must not hold what could close the group.
+        let place = self.0.place.clone();
+        let sequel: Sequel<Parcels> = Box::new(move |parcels| {
+            let counts = parcels.make_room().map_err(|fault| fault.blaming(place.me))?;
+            let spec = spec().sizing(Sizing::Deferred);
+            let counts = spec.collective.has_blocks().then_some(&counts[..]);
+            let pieces = Pieces::Many(parcels.parts.iter_mut().map(Vec::as_mut_slice).collect());
+            Ok(place.job_on(spec, None, Side { pieces, counts }))
+        });
+        let place = &self.0.place;
+        self.launch(
+            Label::Other(name),
+            parcels,
+            |parcels| {
+                Ok((
+                    place.job(announcing, &mut parcels.lengths),
+                    Some(place.job_on::<u8>(deferred, None, Side::none())),
+                ))
+            },
+            Some(sequel),
+            unpack,
+        )
+    }
+
+    fn launch<B: Send + 'static, O>(
+        self,
+        label: Label,
+        owner: B,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
+        sequel: Option<Sequel<B>>,
+        unpack: fn(Box<dyn Any + Send>, usize) -> O,
+    ) -> Pending<O> {
+        let inner = &self.0.inner;
+        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel);
+        Pending { group: self.0.clone(), label, flight: Some(flight), unpack }
+    }
+}
+
+impl Parcels {
+    /// Gives each part the length that was announced for it, and returns those.
+    fn make_room(&mut self) -> Result<Vec<usize>, Fault> {
+        let total = self.lengths.iter().fold(0, |sum: u64, len| sum.saturating_add(*len));
+        if total > MAX_UNKNOWN_BYTES {
+            let text =
+                format!("the call is for {total} bytes, over the limit of {MAX_UNKNOWN_BYTES}");
+            return Err(Fault::new(FaultKind::Argument, text));
+        }
+        for (part, &len) in self
+            .parts
+            .iter_mut()
+            .zip(&self.lengths)
+            .filter(|(part, len)| part.len() as u64 != **len)
+        {
+            let refused =
+                |()| Fault::new(FaultKind::System, format!("cannot allocate {len} bytes"));
+            *part = bytemuck::try_zeroed_vec(len as usize).map_err(refused)?;
+        }
+        Ok(self.parts.iter().map(Vec::len).collect())
+    }
+}
+
+fn unbox<B: 'static>(owner: Box<dyn Any + Send>, _sender: usize) -> B {
+    *owner.downcast().expect("a flight returns the owner that it was given")
+}
