@@ -102,7 +102,7 @@ pub trait Calls {
 impl Calls for Group {
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error> {
         use Collective::*;
-        let (op, root) = (case.op.into(), case.root);
+        let (op, root) = (ringway::Op::from(case.op), case.root);
         match (case.collective, from) {
             (AllReduce, None) => self.all_reduce(to, op),
             (AllReduce, Some(from)) => self.all_reduce(&mut OutOfPlace(from, to), op),
