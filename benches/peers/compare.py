@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times an f32 sum allreduce over loopback TCP under ringway, Gloo, Open MPI and bare
+"""Times collectives of f32 over loopback TCP under ringway, Gloo, Open MPI and bare
 sockets, and prints the medians and their ratios as Markdown. The exit code is 1 if a
 contender failed; a missed target is only marked."""
 
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import tables
-from contenders import ALGORITHMS, PEERS, command, entries, measure
+from contenders import ALGORITHMS, ALL_REDUCE, PEERS, command, entries, measure
 from options import Options, parse
 from pin import cores
 from process import Failed
@@ -30,19 +30,23 @@ def main() -> int:
     if set(PEERS) & set(options.contenders):
         setup |= programs.peer_versions()
 
-    print(f"Allreduce of f32 over loopback TCP, in µs; median of {options.rounds}.")
+    only_all_reduce = options.collectives == [ALL_REDUCE]
+    subject = "Allreduce" if only_all_reduce else "Collectives"
+    print(f"{subject} of f32 over loopback TCP, in µs; median of {options.rounds}.")
     print(", ".join(f"{name}: {value}" for name, value in setup.items()))
-    if results.points():
-        print(f"\n{tables.against_peers(results)}")
+    if points := [p for p in results.points() if p.collective == ALL_REDUCE]:
+        print(f"\n{tables.against_peers(results, points)}")
         if set(ALGORITHMS) & set(options.contenders):
-            print(f"\n{tables.against_forced(results)}")
+            print(f"\n{tables.against_forced(results, points)}")
+    if points := [p for p in results.points() if p.collective != ALL_REDUCE]:
+        print(f"\n{tables.other_collectives(results, points)}")
     for entry, why in results.failures.items():
         print(f"\nFailed: {entry}: {why}")
 
     if options.json:
         document = {
             "version": JSON_VERSION,
-            "collective": "all_reduce",
+            "collective": ",".join(options.collectives),
             "transport": "tcp",
             "setup": setup,
             **results.to_json(),
@@ -54,11 +58,21 @@ def main() -> int:
 def take_turns(options: Options, programs: Programs) -> Results:
     fields = [
         field
-        for ranks in options.ranks
-        if (field := [e for name in options.contenders for e in entries(name, ranks)])
+        for ranks in options.rank_counts()
+        if (
+            field := [
+                e
+                for name in options.contenders
+                for e in entries(name, ranks)
+                if options.cases_for(e)
+            ]
+        )
     ]
     if not fields:
-        raise Failed("nothing to run: bare sockets are for 2 ranks only")
+        raise Failed(
+            "nothing to run: bare sockets are for 2 ranks only, and they and the "
+            "forced algorithms for all_reduce only"
+        )
     # Everything is built before anything is timed.
     for field in fields:
         for entry in field:
@@ -73,9 +87,12 @@ def take_turns(options: Options, programs: Programs) -> Results:
                 if entry in results.failures:
                     continue
                 print(f"round {number + 1}/{options.rounds}: {entry}", file=sys.stderr)
-                sizes = options.sizes_for(entry.ranks)
+                cases = options.cases_for(entry)
                 try:
-                    results.add(entry, measure(entry, sizes, programs, options.timeout))
+                    times = measure(
+                        entry, cases, programs, options.batch_ms, options.timeout
+                    )
+                    results.add(entry, times)
                 except Failed as failure:
                     print(failure, file=sys.stderr)
                     results.failures[entry] = str(failure)

@@ -13,6 +13,21 @@ from programs import HERE, Programs
 PEERS = ("gloo", "mpi")
 ALGORITHMS = ("ring", "tree", "doubling", "circulant", "star")
 NAMES = ("ringway", *PEERS, "sockets", *ALGORITHMS)
+ALL_REDUCE = "all_reduce"
+OTHERS = (
+    "broadcast",
+    "reduce",
+    "all_gather",
+    "reduce_scatter",
+    "gather",
+    "scatter",
+    "all_to_all",
+    "sendrecv",
+)
+COLLECTIVES = (ALL_REDUCE, *OTHERS)
+
+Case = tuple[str, int]
+"""A collective, and the bytes of its whole buffer."""
 
 # Inherited, these would change who the ranks think they are, or their transport.
 FOREIGN = ("OMPI_COMM_", "PMI", "SLURM_", "RINGWAY_IFNAME", "RINGWAY_ADVERTISE")
@@ -41,9 +56,13 @@ def entries(name: str, ranks: int) -> list[Entry]:
 
 
 def measure(
-    entry: Entry, sizes: Sequence[int], programs: Programs, timeout_s: float
-) -> dict[int, float]:
-    """Returns microseconds by size."""
+    entry: Entry,
+    cases: Sequence[Case],
+    programs: Programs,
+    batch_ms: int,
+    timeout_s: float,
+) -> dict[Case, float | None]:
+    """Returns microseconds by case, or None where the contender lacks the call."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
     env |= {
         "GLOO_SOCKET_IFNAME": "lo",
@@ -51,16 +70,21 @@ def measure(
         "RINGWAY_ALGO": entry.name if entry.name in ALGORITHMS else "auto",
     }
     (programs.scratch / "gloo-store").unlink(missing_ok=True)
-    stdout = run([*command(entry, programs), *map(str, sizes)], timeout_s, env)
-    lines = re.findall(r"^(?:\[0\] )?(\d+) (\d+\.\d+)$", stdout, re.MULTILINE)
-    times = {int(size): float(time) for size, time in lines}
-    if list(times) != list(sizes):
-        raise Failed(f"expected a time for each size, got: {stdout!r}")
+    words = [str(word) for case in cases for word in case]
+    stdout = run([*command(entry, programs), str(batch_ms), *words], timeout_s, env)
+    lines = re.findall(
+        r"^(?:\[0\] )?(\w+) (\d+) (?:(\d+\.\d+)|unsupported)$", stdout, re.MULTILINE
+    )
+    times = {
+        (name, int(size)): float(time) if time else None for name, size, time in lines
+    }
+    if list(times) != list(cases):
+        raise Failed(f"expected a time for each collective and size, got: {stdout!r}")
     return times
 
 
 def command(entry: Entry, programs: Programs) -> Command:
-    """The command line, less the sizes. It builds what it names."""
+    """The command line, less the arguments that method.h describes. It builds what it names."""
     pin: Command = [sys.executable, HERE / "pin.py"] if entry.pinned else []
     return [*launcher(entry, programs), *pin, *program(entry, programs)]
 
@@ -82,7 +106,7 @@ def program(entry: Entry, programs: Programs) -> Command:
     match entry.name:
         case "gloo":
             store = programs.scratch / "gloo-store"
-            return [programs.peer("python"), HERE / "gloo_allreduce.py", store]
+            return [programs.peer("python"), HERE / "gloo_collectives.py", store]
         case "mpi":
             return [programs.mpi]
         case "sockets":

@@ -3,40 +3,70 @@
 import argparse
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from contenders import ALGORITHMS, NAMES
+from contenders import (
+    ALGORITHMS,
+    ALL_REDUCE,
+    COLLECTIVES,
+    NAMES,
+    OTHERS,
+    PEERS,
+    Case,
+    Entry,
+)
 from programs import ROOT
-from results import SIZES, TARGET_SIZES
+from results import OTHER_SIZES, SIZES, target_sizes
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Options:
-    ranks: list[int]
+    collectives: list[str]
+    ranks: list[int] | None
     sizes: list[int] | None
     contenders: list[str]
     rounds: int
+    batch_ms: int
     timeout: int
     peers: Path
     json: Path | None
 
-    def sizes_for(self, ranks: int) -> Sequence[int]:
-        return self.sizes or TARGET_SIZES.get(ranks, SIZES)
+    def rank_counts(self) -> list[int]:
+        return self.ranks or sorted(
+            {n for name in self.collectives for n in target_sizes(name)}
+        )
+
+    def cases_for(self, entry: Entry) -> list[Case]:
+        cases: list[Case] = []
+        for name in self.collectives:
+            targets = target_sizes(name)
+            takes_part = name == ALL_REDUCE or entry.name in ("ringway", *PEERS)
+            if takes_part and entry.ranks in (self.ranks or targets):
+                usual = SIZES if name == ALL_REDUCE else OTHER_SIZES
+                sizes = self.sizes or targets.get(entry.ranks, usual)
+                cases += [(name, size) for size in sizes]
+        return cases
 
 
 def parse(description: str | None) -> Options:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add(
+        "--collectives",
+        type=collectives,
+        default=[ALL_REDUCE],
+        metavar="LIST",
+        help=f"from {', '.join(COLLECTIVES)}; 'others' is all but the first; default: {ALL_REDUCE}",
+    )
+    add(
         "--ranks",
         type=listed(positive),
-        default=list(TARGET_SIZES),
-        help="default: 2,3,4,8",
+        help="default: 2,3,4,8 for all_reduce, and 2,4 for the others",
     )
     add(
         "--sizes",
@@ -50,6 +80,12 @@ def parse(description: str | None) -> Options:
         help=f"from {','.join(NAMES)}; 'forced' is all the algorithms; default: all",
     )
     add("--rounds", type=positive, default=3, help="turns that each takes; default: 3")
+    add(
+        "--batch-ms",
+        type=positive,
+        default=100,
+        help="the length of a timed batch; default: 100",
+    )
     add(
         "--timeout",
         type=positive,
@@ -94,12 +130,22 @@ def size(text: str) -> int:
     return value
 
 
+def collectives(text: str) -> list[str]:
+    return chosen(text, COLLECTIVES, "others", OTHERS)
+
+
 def contenders(text: str) -> list[str]:
-    names = listed(str)(text.replace("forced", ",".join(ALGORITHMS)))
+    return chosen(text, NAMES, "forced", ALGORITHMS)
+
+
+def chosen(
+    text: str, known: tuple[str, ...], alias: str, meaning: tuple[str, ...]
+) -> list[str]:
+    names = listed(str)(text.replace(alias, ",".join(meaning)))
     for name in names:
-        if name not in NAMES:
+        if name not in known:
             raise argparse.ArgumentTypeError(
-                f"{name!r} is not one of {', '.join(NAMES)}, forced"
+                f"{name!r} is not one of {', '.join(known)}, {alias}"
             )
     return names
 

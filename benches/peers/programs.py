@@ -29,7 +29,7 @@ class Programs:
 
     @cached_property
     def ringway(self) -> Path:
-        return self._cargo("--example", "ringway_allreduce")
+        return self._cargo("--example", "ringway_collectives")
 
     @cached_property
     def ringway_scale(self) -> Path:
@@ -43,7 +43,7 @@ class Programs:
     def mpi(self) -> Path:
         # conda's mpicc names conda's own compiler, which the package does not bring.
         return self._compile(
-            self.peer("mpicc"), "mpi_allreduce", {"OMPI_CC": system_cc()}
+            self.peer("mpicc"), "mpi_collectives", {"OMPI_CC": system_cc()}
         )
 
     def peer(self, name: str) -> Path:

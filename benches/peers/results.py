@@ -2,18 +2,28 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from contenders import ALGORITHMS, PEERS, Entry
+from contenders import ALGORITHMS, ALL_REDUCE, COLLECTIVES, PEERS, Case, Entry
 
 KIB = 1 << 10
 MIB = 1 << 20
 SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
 TARGET_SIZES = {2: (*SIZES, 128 * MIB), 3: SIZES, 4: SIZES, 8: SIZES}
+OTHER_SIZES = (KIB, MIB, 16 * MIB)
 
 
-@dataclass(frozen=True, order=True)
+def target_sizes(collective: str) -> Mapping[int, Sequence[int]]:
+    """By number of ranks."""
+    return (
+        TARGET_SIZES if collective == ALL_REDUCE else {2: OTHER_SIZES, 4: OTHER_SIZES}
+    )
+
+
+@dataclass(frozen=True)
 class Point:
+    collective: str
     ranks: int
     bytes: int
 
@@ -32,6 +42,8 @@ def peer_target(point: Point) -> Target:
 
 
 SOCKETS_TARGET = Target(("sockets",), 1.2)
+GLOO_TARGET = Target(("gloo",), 1.0, tie_is_met=False)
+MPI_TARGET = Target(("mpi",), 1.0)
 AUTO_TARGET = Target(ALGORITHMS, 1.15)
 
 
@@ -45,14 +57,23 @@ class Ratio:
 class Results:
     def __init__(self) -> None:
         self._times: dict[Point, dict[Entry, list[float]]] = defaultdict(dict)
+        self.unsupported: set[tuple[Point, str]] = set()
         self.failures: dict[Entry, str] = {}
 
-    def add(self, entry: Entry, times: dict[int, float]) -> None:
-        for size, time in times.items():
-            self._times[Point(entry.ranks, size)].setdefault(entry, []).append(time)
+    def add(self, entry: Entry, times: dict[Case, float | None]) -> None:
+        for (collective, size), time in times.items():
+            point = Point(collective, entry.ranks, size)
+            rounds = self._times[point]
+            if time is None:
+                self.unsupported.add((point, entry.name))
+            else:
+                rounds.setdefault(entry, []).append(time)
 
     def points(self) -> list[Point]:
-        return sorted(self._times)
+        return sorted(
+            self._times,
+            key=lambda p: (COLLECTIVES.index(p.collective), p.ranks, p.bytes),
+        )
 
     def failed(self, point: Point, name: str) -> bool:
         return any((e.name, e.ranks) == (name, point.ranks) for e in self.failures)
@@ -71,7 +92,7 @@ class Results:
             return None
         value = ours / min(theirs)
         met = value <= target.limit if target.tie_is_met else value < target.limit
-        has_target = point.bytes in TARGET_SIZES.get(point.ranks, ())
+        has_target = point.bytes in target_sizes(point.collective).get(point.ranks, ())
         if not has_target or (met and len(theirs) < len(target.rivals)):
             return Ratio(value, None)
         return Ratio(value, met)
@@ -85,11 +106,14 @@ class Results:
         }
 
     def _point_json(self, point: Point) -> dict[str, object]:
-        ratios = {
-            "peers": self.ratio(point, peer_target(point)),
-            "sockets": self.ratio(point, SOCKETS_TARGET),
-            "forced": self.ratio(point, AUTO_TARGET),
-        }
+        targets = {"gloo": GLOO_TARGET, "mpi": MPI_TARGET}
+        if point.collective == ALL_REDUCE:
+            targets = {
+                "peers": peer_target(point),
+                "sockets": SOCKETS_TARGET,
+                "forced": AUTO_TARGET,
+            }
+        ratios = {name: self.ratio(point, target) for name, target in targets.items()}
         return asdict(point) | {
             "contenders": [
                 {

@@ -1,6 +1,6 @@
 /* What plain sockets allow for an allreduce of two ranks, timed as method.h says: one busy-polled
  * connection, no framing, no deadlines.
- * Usage: ringway run --ranks 2 -- sockets_allreduce BYTES... */
+ * Usage: ringway run --ranks 2 -- sockets_allreduce BATCH_MS [all_reduce BYTES]... */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -47,6 +47,11 @@ static void allreduce(float *x, size_t count) {
   if (count % 2) swap_and_add(x + count - 1, x + count - 1, 1);
 }
 
+static void run(const struct call *c) {
+  if (c->collective != ALL_REDUCE) fail("this is for all_reduce");
+  allreduce(c->out, c->count);
+}
+
 static double slowest(double seconds) {
   double theirs;
   swap_bytes(&seconds, &theirs, sizeof seconds);
@@ -85,5 +90,5 @@ int main(int argc, char **argv) {
   if ((peer = meet()) < 0) fail("cannot connect the ranks");
   int one = 1;
   setsockopt(peer, IPPROTO_TCP, TCP_NODELAY, &one, sizeof one);
-  time_sizes(rank, 2, argv + 1);
+  time_cases(rank, 2, argv + 1);
 }

@@ -3,8 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from contenders import ALGORITHMS
-from results import AUTO_TARGET, SOCKETS_TARGET, Point, Results, Target, peer_target
+from contenders import ALGORITHMS, ALL_REDUCE
+from results import (
+    AUTO_TARGET,
+    GLOO_TARGET,
+    MPI_TARGET,
+    SOCKETS_TARGET,
+    Point,
+    Results,
+    Target,
+    peer_target,
+)
 
 EMPTY = "-"
 
@@ -15,7 +24,7 @@ class Column:
     cell: Callable[[Point], str]
 
 
-def against_peers(results: Results) -> str:
+def against_peers(results: Results, points: Sequence[Point]) -> str:
     columns = [
         times(results, "ringway", "ringway"),
         times(results, "gloo", "Gloo"),
@@ -30,10 +39,10 @@ def against_peers(results: Results) -> str:
             lambda _: SOCKETS_TARGET,
         ),
     ]
-    return table(results.points(), columns)
+    return table(points, columns)
 
 
-def against_forced(results: Results) -> str:
+def against_forced(results: Results, points: Sequence[Point]) -> str:
     columns = [
         times(results, "ringway", "auto"),
         *(times(results, name, name) for name in ALGORITHMS),
@@ -41,11 +50,24 @@ def against_forced(results: Results) -> str:
             results, f"auto / best (target {AUTO_TARGET.limit})", lambda _: AUTO_TARGET
         ),
     ]
-    return table(results.points(), columns)
+    return table(points, columns)
+
+
+def other_collectives(results: Results, points: Sequence[Point]) -> str:
+    columns = [
+        times(results, "ringway", "ringway"),
+        times(results, "gloo", "Gloo"),
+        times(results, "mpi", "Open MPI"),
+        ratios(results, "/ Gloo (target < 1)", lambda _: GLOO_TARGET),
+        ratios(results, "/ Open MPI (target ≤ 1)", lambda _: MPI_TARGET),
+    ]
+    return table(points, columns)
 
 
 def times(results: Results, name: str, title: str) -> Column:
     def cell(point: Point) -> str:
+        if (point, name) in results.unsupported:
+            return "unsupported"
         time = results.median(point, name)
         if time is None:
             return "failed" if results.failed(point, name) else EMPTY
@@ -71,7 +93,9 @@ def ratios(
 
 def table(points: Sequence[Point], columns: Sequence[Column]) -> str:
     """Columns with nothing in them are left out."""
+    names = (EMPTY if p.collective == ALL_REDUCE else p.collective for p in points)
     cells = [
+        ["collective", *names],
         ["ranks", *(str(point.ranks) for point in points)],
         ["size", *(size_text(point.bytes) for point in points)],
         *([column.title, *map(column.cell, points)] for column in columns),
