@@ -80,6 +80,50 @@ fn broadcast_has_a_root_and_no_operation() {
 }
 
 #[test]
+fn every_collective_is_exact_and_counts_as_nccl_tests_does() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("out.json");
+    let (whole, blocks) = (["400004", "100001"], ["399996", "33333"]);
+    for (name, [size, count], op, root, bus_factor) in [
+        ("reduce", whole, "sum", "1", 1.0),
+        ("all_gather", blocks, "none", "-1", 2.0 / 3.0),
+        ("reduce_scatter", blocks, "sum", "-1", 2.0 / 3.0),
+        ("gather", blocks, "none", "1", 2.0 / 3.0),
+        ("scatter", blocks, "none", "1", 2.0 / 3.0),
+        ("all_to_all", blocks, "none", "-1", 2.0 / 3.0),
+    ] {
+        assert_all_right(&table(&mut bench(&format!("{name} --ranks 1 -b 0 -e 8"))), 5);
+
+        let flags = format!("{name} --ranks 3 -r 1 -b 4 -e 400004 -i 200000 --json");
+        let table = table(bench(&flags).arg(&path));
+        assert_all_right(&table, 3);
+        assert_eq!(rows(&table)[2][..5], [size, count, "float", op, root]);
+        let report: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let [algbw, busbw] = ["algbw_gb_s", "busbw_gb_s"]
+            .map(|key| report["rows"][2]["in_place"][key].as_f64().unwrap());
+        assert!((busbw / algbw - bus_factor).abs() < 1e-9, "{name}");
+    }
+}
+
+#[test]
+fn the_other_reductions_take_every_type_and_operation() {
+    for name in ["reduce", "reduce_scatter"] {
+        let flags = format!("{name} --ranks 4 -r 3 -d all -o all -b 40K -e 40K");
+        assert_all_right(&table(&mut bench(&flags)), 10 * 5);
+    }
+}
+
+#[test]
+fn sendrecv_has_no_form_in_place() {
+    for ranks in 1..=3 {
+        let table = table(&mut bench(&format!("sendrecv --ranks {ranks} -g 1 -t 1 -b 1M -e 1M")));
+        assert_eq!(rows(&table)[0][..5], ["1048576", "262144", "float", "none", "-1"]);
+        assert_eq!(rows(&table)[0][8..], ["0", "N/A", "N/A", "N/A", "N/A"]);
+        assert!(table.contains("# Out of bounds values : 0 OK"), "{table}");
+    }
+}
+
+#[test]
 fn sizes_step_round_down_and_cycle() {
     let table = table(&mut bench("--ranks 2 -b 0 -e 25 -i 10 -N 2 -c 0"));
     assert_eq!(column(&table, 0), ["0", "8", "20", "0", "8", "20"]);
@@ -187,6 +231,8 @@ fn bad_flags_are_explained() {
         ("-i 0", "at least 1"),
         ("-f 2 -i 8", "cannot be used with"),
         ("-n 0", "from 1 up"),
+        ("-g 8", "only 1 is supported"),
+        ("-t 0", "only 1 is supported"),
         ("-d quad", "bfloat16"),
         ("-o mean", "avg"),
         ("broadcast --ranks 2 -r 2", "ranks are 0 to 1"),

@@ -76,6 +76,14 @@ pub struct Args {
     /// Times to go through all the sizes; 0 is for ever
     #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1, value_parser = at_least::<0>)]
     pub cycles: usize,
+
+    /// Devices for each thread; only 1, for command lines made for nccl-tests
+    #[arg(short = 'g', long = "ngpus", value_name = "1", value_parser = only_one)]
+    _devices: Option<usize>,
+
+    /// Threads for each process; only 1, likewise
+    #[arg(short = 't', long = "nthreads", value_name = "1", value_parser = only_one)]
+    _threads: Option<usize>,
 }
 
 impl Args {
@@ -108,14 +116,16 @@ impl Args {
     }
 
     /// The rows of one cycle, in order.
-    pub fn cases(&self) -> impl Iterator<Item = Case> {
+    pub fn cases(&self, ranks: usize) -> impl Iterator<Item = Case> {
         let &Self { collective, root, .. } = self;
         let ops = if collective.reduces() { &self.op.0[..] } else { &self.op.0[..1] };
         let sizes = self.sizes();
         self.datatype.0.iter().flat_map(move |&datatype| {
             ops.iter().flat_map(move |&op| {
-                let counts = sizes.iter().map(move |bytes| bytes / datatype.bytes());
-                counts.map(move |count| Case { collective, datatype, op, root, count })
+                let counts = sizes
+                    .iter()
+                    .map(move |bytes| bytes / datatype.bytes() / collective.blocks(ranks));
+                counts.map(move |count| Case { collective, datatype, op, root, ranks, count })
             })
         })
     }
@@ -173,6 +183,11 @@ fn one_or_all<T: ValueEnum + Send + Sync + 'static>() -> impl TypedValueParser<V
 fn at_least<const MIN: usize>(text: &str) -> Result<usize, String> {
     let number = text.parse().ok().filter(|&number| number >= MIN);
     number.ok_or_else(|| format!("expected a whole number from {MIN} up"))
+}
+
+fn only_one(text: &str) -> Result<usize, &'static str> {
+    let number = text.parse().ok().filter(|&number| number == 1);
+    number.ok_or("only 1 is supported, since each process is one rank; start more with --ranks")
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {

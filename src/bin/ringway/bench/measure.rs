@@ -5,7 +5,7 @@ use std::time::Instant;
 use ringway::{Error, Group, Op};
 
 use super::args::Args;
-use super::collective::{Block, Calls, Case, Source};
+use super::collective::{Block, Calls, Case, Place, Source};
 use super::memory::{self, Buffers};
 use super::number::{ForType, Number};
 use super::pattern::{Pattern, count_nonzero};
@@ -56,17 +56,20 @@ impl<'a, C: Calls> Bench<'a, C> {
 
     fn prepare_out_of_place<T: Number>(&mut self, case: &Case) -> Pattern<T> {
         let pattern = self.next_pattern(case);
-        let (input, output) = self.buffers.view(case.count);
-        pattern.fill(self.world.rank(), input);
-        pattern.poison(&case.expected(), output);
+        let rank = self.world.rank();
+        let (input, output) = self.view(case, Place::Out);
+        pattern.fill(rank, input);
+        pattern.poison(&case.expected(rank, Place::Out), output);
         pattern
     }
 
     /// An element of the input that has changed is wrong too.
     fn check_out_of_place<T: Number>(&mut self, case: &Case, pattern: &Pattern<T>) -> u64 {
-        let (input, output) = self.buffers.view(case.count);
-        let own = Block { source: Source::Rank(self.world.rank()), start: 0, count: input.len() };
-        pattern.count_wrong(&case.expected(), output) + pattern.count_wrong(&[own], input)
+        let rank = self.world.rank();
+        let (input, output) = self.view(case, Place::Out);
+        let own = Block { source: Source::Rank(rank), start: 0, count: input.len() };
+        pattern.count_wrong(&case.expected(rank, Place::Out), output)
+            + pattern.count_wrong(&[own], input)
     }
 
     fn in_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Error> {
@@ -78,11 +81,14 @@ impl<'a, C: Calls> Bench<'a, C> {
         if self.args.checks > 0 {
             wrong += count_nonzero::<T>(self.output(case));
         }
+        let rank = self.world.rank();
+        let expected = case.expected(rank, Place::In);
         for _ in 0..self.args.checks {
             let pattern = self.next_pattern::<T>(case);
-            pattern.fill(self.world.rank(), self.output(case));
+            pattern.poison(&expected, self.output(case));
+            pattern.fill(rank, &mut self.output(case)[case.input(rank)]);
             self.repeat::<T>(case, Place::In, 1)?;
-            wrong += pattern.count_wrong(&case.expected(), self.output(case));
+            wrong += pattern.count_wrong(&expected, self.output(case));
         }
         self.agree(seconds, wrong)
     }
@@ -100,9 +106,10 @@ impl<'a, C: Calls> Bench<'a, C> {
     }
 
     fn repeat<T: Number>(&mut self, case: &Case, place: Place, calls: usize) -> Result<(), Error> {
-        let (input, output) = self.buffers.view::<T>(case.count);
+        let under_test = self.calls;
+        let (input, output) = self.view::<T>(case, place);
         let input = matches!(place, Place::Out).then_some(&*input);
-        (0..calls).try_for_each(|_| self.calls.call(case, input, output))
+        (0..calls).try_for_each(|_| under_test.call(case, input, output))
     }
 
     /// The slowest rank's time, and the wrong elements of all.
@@ -120,15 +127,16 @@ impl<'a, C: Calls> Bench<'a, C> {
         Pattern::new(case.inputs_for(), self.world.size(), self.seed)
     }
 
+    /// The buffer of a call in place.
     fn output<T: Number>(&mut self, case: &Case) -> &mut [T] {
-        self.buffers.view(case.count).1
+        self.view(case, Place::In).1
     }
-}
 
-#[derive(Clone, Copy)]
-enum Place {
-    In,
-    Out,
+    fn view<T: Number>(&mut self, case: &Case, place: Place) -> (&mut [T], &mut [T]) {
+        let rank = self.world.rank();
+        let outputs = case.expected(rank, place).iter().map(|block| block.count).sum();
+        self.buffers.view(case.input(rank).len(), outputs)
+    }
 }
 
 struct Measure<'m, 'a, C>(&'m mut Bench<'a, C>, &'m Case);
@@ -138,7 +146,8 @@ impl<C: Calls> ForType for Measure<'_, '_, C> {
 
     fn run<T: Number>(self) -> Self::Output {
         let Self(bench, case) = self;
-        let (out_of_place, in_place) = (bench.out_of_place::<T>(case)?, bench.in_place::<T>(case)?);
-        Ok(Row::new(case, bench.world.size(), out_of_place, in_place))
+        let out_of_place = bench.out_of_place::<T>(case)?;
+        let in_place = case.collective.has_in_place().then(|| bench.in_place::<T>(case));
+        Ok(Row::new(case, out_of_place, in_place.transpose()?))
     }
 }

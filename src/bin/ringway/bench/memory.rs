@@ -25,10 +25,10 @@ impl Buffers {
     }
 
     /// The input and the output.
-    pub fn view<T: Number>(&mut self, count: usize) -> (&mut [T], &mut [T]) {
-        let [input, output] = [&mut self.input, &mut self.output]
-            .map(|words| &mut bytemuck::cast_slice_mut(words)[..count]);
-        (input, output)
+    pub fn view<T: Number>(&mut self, inputs: usize, outputs: usize) -> (&mut [T], &mut [T]) {
+        let [input, output] =
+            [&mut self.input, &mut self.output].map(|words| bytemuck::cast_slice_mut(words));
+        (&mut input[..inputs], &mut output[..outputs])
     }
 }
 

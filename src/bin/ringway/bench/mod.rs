@@ -71,7 +71,7 @@ fn take_part(
     let mut print = |text: String| out.write_all(text.as_bytes()).map_err(Failure::output);
     print(table::header(args, &report))?;
     for cycle in 1.. {
-        for case in args.cases() {
+        for case in args.cases(world.size()) {
             let row = bench.measure(&case)?;
             print(table::row(&row))?;
             report.add(row, json.is_some());

@@ -55,7 +55,7 @@ impl Report {
 
     /// Counts a row in the totals. It is stored only if `keep`, since a run may be endless.
     pub fn add(&mut self, row: Row, keep: bool) {
-        for timing in [&row.out_of_place, &row.in_place] {
+        for timing in std::iter::once(&row.out_of_place).chain(&row.in_place) {
             self.timings += 1;
             let change = timing.busbw_gb_s - self.average_busbw_gb_s;
             self.average_busbw_gb_s += change / self.timings as f64;
@@ -84,7 +84,8 @@ pub struct Row {
     pub op: Option<String>,
     pub root: Option<usize>,
     pub out_of_place: Timing,
-    pub in_place: Timing,
+    /// `None` if the collective has no such form.
+    pub in_place: Option<Timing>,
 }
 
 #[derive(Serialize)]
@@ -102,12 +103,12 @@ pub struct Sample {
 }
 
 impl Row {
-    pub fn new(case: &Case, ranks: usize, out_of_place: Sample, in_place: Sample) -> Self {
-        let bytes = case.count * case.datatype.bytes();
+    pub fn new(case: &Case, out_of_place: Sample, in_place: Option<Sample>) -> Self {
+        let bytes = case.whole() * case.datatype.bytes();
         let timing = |Sample { seconds, wrong }| {
             // A coarse clock can miss a call altogether.
             let algbw_gb_s = if seconds > 0.0 { bytes as f64 / seconds / 1e9 } else { 0.0 };
-            let busbw_gb_s = algbw_gb_s * case.collective.bus_factor(ranks);
+            let busbw_gb_s = algbw_gb_s * case.collective.bus_factor(case.ranks);
             Timing { time_us: seconds * 1e6, algbw_gb_s, busbw_gb_s, wrong }
         };
         Self {
@@ -117,7 +118,7 @@ impl Row {
             op: case.collective.reduces().then(|| name_of(case.op)),
             root: case.collective.has_root().then_some(case.root),
             out_of_place: timing(out_of_place),
-            in_place: timing(in_place),
+            in_place: in_place.map(timing),
         }
     }
 }

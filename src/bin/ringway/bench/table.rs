@@ -9,6 +9,8 @@ const TITLES: &str = "\
 #        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)
 ";
 
+const NO_TIMING: &str = "      N/A     N/A     N/A    N/A";
+
 pub fn header(args: &Args, report: &Report) -> String {
     let Sizes { min, max, step } = args.sizes();
     let step = match step {
@@ -42,7 +44,7 @@ pub fn row(row: &Row) -> String {
         row.op.as_deref().unwrap_or("none"),
         row.root.map_or(-1, |root| root as i64),
         timing(&row.out_of_place),
-        timing(&row.in_place),
+        row.in_place.as_ref().map_or(NO_TIMING.to_owned(), timing),
     )
 }
 
