@@ -6,7 +6,8 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use common::job::{Job, parameter};
+use common::job::{Job, parameter, pause};
+use common::process::status;
 use common::{ALGORITHMS, MIB};
 use ringway::{Group, Op, OutOfPlace, Result};
 
@@ -42,6 +43,125 @@ fn a_rank_needs_at_most_16_mib_beyond_a_buffer_of_256_mib() {
 #[ignore = "needs 2 GiB; .ci/run runs it"]
 fn a_rank_needs_at_most_16_mib_beyond_a_buffer_of_1_gib() {
     assert_bounded(2, 1024 * MIB);
+}
+
+#[test]
+fn even_collectives_and_messages_do_not_allocate_in_the_steady_state() {
+    Job::new(3).env("RINGWAY_ALGO", "auto").run(|world| {
+        let (next, previous) = ((world.rank() + 1) % 3, (world.rank() + 2) % 3);
+        for (count, calls) in [(2, 2000), (MIB / 8, 200)] {
+            let (mut all, mut mine) = (vec![0f32; 3 * count], vec![0f32; count]);
+            // The barrier keeps a rank that only sends from running ahead, and filling queues.
+            let steady = |name, call: &mut dyn FnMut() -> Result<()>| {
+                assert_steady(name, calls, || call().and_then(|()| world.barrier()))
+            };
+            steady("reduce", &mut || world.reduce(&mut mine, Op::Sum, 1))?;
+            steady("all_gather", &mut || world.all_gather(&mut all))?;
+            steady("reduce_scatter", &mut || world.reduce_scatter(&mut all, Op::Sum))?;
+            steady("gather", &mut || world.gather(&mut OutOfPlace(&mine, &mut all), 1))?;
+            steady("scatter", &mut || world.scatter(&mut OutOfPlace(&all, &mut mine), 1))?;
+            steady("all_to_all", &mut || world.all_to_all(&mut all))?;
+            steady("send_recv", &mut || {
+                world.send_recv(&mut OutOfPlace(&all[..count], &mut mine), next, previous, 0)
+            })?;
+            steady("send and recv", &mut || match world.rank() {
+                0 => world.send(&mine, 1, 0),
+                1 => world.recv(&mut mine, 0, 0),
+                _ => Ok(()),
+            })?;
+        }
+        world.close()
+    });
+}
+
+#[test]
+fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
+    for (bytes, messages) in [(16 << 10, 4000), (4 * MIB, 64)] {
+        let mut ranks = Job::new(2).env("BYTES", bytes).env("MESSAGES", messages).start(|world| {
+            let (bytes, messages) = (parameter("BYTES"), parameter("MESSAGES"));
+            let (mut values, side) = (vec![1u8; bytes], world.subgroup(&[0, 1])?);
+            if world.rank() == 0 {
+                let sends: Vec<_> = (0..messages)
+                    .map(|at| world.start().send(vec![at as u8; bytes], 1, 0))
+                    .collect();
+                // This ends once the receiver has read what went before it on the link.
+                side.send(&vec![0u8; MIB], 1, 0)?;
+                println!("all are started");
+                sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
+            } else {
+                let marker = side.start().recv(vec![0u8; MIB], 0, 0);
+                pause();
+                marker.wait()?;
+                for at in 0..messages {
+                    world.recv(&mut values, 0, 0)?;
+                    assert!(values == vec![at as u8; bytes], "message {at}");
+                }
+                let beyond_kib = status(std::process::id(), "VmHWM") - (2 * bytes + MIB) / 1024;
+                println!("{beyond_kib} KiB beyond the buffers");
+                assert!(beyond_kib <= 24 * 1024);
+            }
+            side.close()?;
+            world.close()
+        });
+        ranks.wait_for(0, "all are started");
+        ranks.resume(1);
+        ranks.finish();
+    }
+}
+
+#[test]
+#[ignore = "needs 9 GiB; .ci/run runs it"]
+fn every_operation_moves_more_than_4_gib() {
+    // A job for each, so that each has the whole deadline.
+    for operation in 0..9 {
+        Job::new(2).env("OPERATION", operation).run(move_more_than_4_gib);
+    }
+}
+
+fn move_more_than_4_gib(world: Group) -> Result<()> {
+    const HALF: usize = (1 << 31) + 4099;
+    /// A prime, so that bytes that are misplaced by a power of two cannot pass.
+    const PERIOD: usize = 65_521;
+    let pattern = |rank, half| -> Vec<u8> {
+        (0..PERIOD).map(|at| common::noise(rank, at, half) as u8).collect()
+    };
+    let sum = |half| -> Vec<u8> {
+        pattern(0, half).iter().zip(pattern(1, half)).map(|(a, b)| a.wrapping_add(b)).collect()
+    };
+    let (me, mut all) = (world.rank(), vec![0u8; 2 * HALF]);
+    for (half, bytes) in all.chunks_mut(HALF).enumerate() {
+        let pattern = pattern(me, half);
+        bytes.chunks_mut(PERIOD).for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
+    }
+    let operation = parameter("OPERATION");
+    match (operation, me) {
+        (0, _) => world.all_reduce(&mut all, Op::Sum),
+        (1, _) => world.broadcast(&mut all, 0),
+        (2, _) => world.reduce(&mut all, Op::Sum, 0),
+        (3, _) => world.all_gather(&mut all),
+        (4, _) => world.reduce_scatter(&mut all, Op::Sum),
+        (5, 0) => world.gather(&mut all, 0),
+        (5, _) => world.gather(&mut all[HALF..], 0),
+        (6, 0) => world.scatter(&mut all, 0),
+        (6, _) => world.scatter(&mut all[HALF..], 0),
+        (7, _) => world.all_to_all(&mut all),
+        (_, 0) => world.send(&all, 1, 0),
+        (_, _) => world.recv(&mut all, 0, 0),
+    }?;
+    for (half, bytes) in all.chunks(HALF).enumerate() {
+        let due = match (operation, me) {
+            (0, _) | (2, 0) => sum(half),
+            (4, _) if half == me => sum(half),
+            (1 | 8, _) => pattern(0, half),
+            (6, _) if half == me => pattern(0, half),
+            (3, _) | (5, 0) => pattern(half, half),
+            (7, _) => pattern(half, me),
+            _ => pattern(me, half),
+        };
+        let right = bytes.chunks(PERIOD).all(|run| run == &due[..run.len()]);
+        assert!(right, "operation {operation}, half {half}");
+    }
+    world.close()
 }
 
 /// Heartbeats allocate, and so does a queue that reaches a new high-water mark, but both are rare.

@@ -1,0 +1,16 @@
+//! Every collective, messages between two ranks, and started operations, with ranks as threads.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod counters;
+mod messages;
+mod properties;
+mod reductions;
+mod refusals;
+mod started;
+
+#[track_caller]
+fn assert_error(error: &ringway::Error, kind: ringway::ErrorKind, parts: &[&str]) {
+    assert_eq!(error.kind(), kind, "{error}");
+    common::assert_mentions(error, parts);
+}
