@@ -203,7 +203,7 @@ fn a_binomial_broadcast_serves_the_farthest_subtree_first() {
 #[test]
 fn broadcasts_from_all_roots_together_need_few_peers() {
     for size in sizes().chain([1000]) {
-        for algorithm in Algorithm::ALL {
+        for &algorithm in Collective::Broadcast.algorithms() {
             let from =
                 |root| build(Collective::Broadcast, algorithm, size / 3, size, root).unwrap();
             let peers: BTreeSet<_> = (0..size).flat_map(|root| peers(&from(root))).collect();
@@ -211,6 +211,7 @@ fn broadcasts_from_all_roots_together_need_few_peers() {
                 Algorithm::Ring => 1,
                 Algorithm::Tree => ceil_log2(size) + 1,
                 Algorithm::Doubling | Algorithm::Circulant => ceil_log2(size),
+                Algorithm::Direct => size,
                 Algorithm::Star => 7 * ceil_log2(size).div_ceil(3),
             };
             assert!(peers.len() as u32 <= 2 * distances, "{algorithm:?} of {size}: {peers:?}");
@@ -222,8 +223,9 @@ fn broadcasts_from_all_roots_together_need_few_peers() {
 fn rank_arithmetic_does_not_overflow() {
     let size = u32::MAX;
     for case in Case::all(size, &[0, size - 1]) {
-        let is_linear = case.collective == Collective::AllReduce
-            && matches!(case.algorithm, Algorithm::Ring | Algorithm::Circulant);
+        let circles = matches!(case.algorithm, Algorithm::Ring | Algorithm::Circulant);
+        let is_linear =
+            case.collective.has_blocks() || (circles && case.collective != Collective::Broadcast);
         for rank in [0, size / 2, size - 1].into_iter().filter(|_| !is_linear) {
             let schedule = build(case.collective, case.algorithm, rank, size, case.root).unwrap();
             assert!(peers(&schedule).iter().all(|&peer| peer < size && peer != rank), "{case:?}");
@@ -244,9 +246,16 @@ fn only_listed_algorithms_are_built() {
 
 #[test]
 fn codes_and_names_are_fixed() {
-    let collectives = [0, 1, 2, 3, 4].map(|code| Collective::from_code(code).map(Collective::name));
-    assert_eq!(collectives, [None, Some("all_reduce"), Some("broadcast"), Some("barrier"), None]);
-    let algorithms = [1, 2, 3, 4, 5].map(|code| Algorithm::from_code(code).unwrap().name());
-    assert_eq!(algorithms, ["ring", "tree", "doubling", "circulant", "star"]);
-    assert_eq!([0, 6].map(Algorithm::from_code), [None, None]);
+    let names = |name: fn(u8) -> Option<&'static str>| {
+        (0..=255).map_while(|code| name(code + 1)).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(
+        names(|code| Collective::from_code(code).map(Collective::name)),
+        "all_reduce broadcast barrier reduce all_gather reduce_scatter gather scatter all_to_all"
+    );
+    assert_eq!(
+        names(|code| Algorithm::from_code(code).map(Algorithm::name)),
+        "ring tree doubling circulant star direct"
+    );
+    assert_eq!((Collective::from_code(0), Algorithm::from_code(0)), (None, None));
 }

@@ -11,7 +11,7 @@ fn algorithms() -> impl Strategy<Value = Option<Algorithm>> {
 }
 
 fn start_all(sim: &mut Simulator, groups: &[GroupKey], call: Call) -> Vec<Ticket> {
-    (0..).zip(groups).map(|(rank, &group)| start(sim, rank, group, call, 0)).collect()
+    (0..).zip(groups).map(|(rank, &group)| start(sim, rank, group, call.clone(), 0)).collect()
 }
 
 proptest! {
@@ -66,7 +66,7 @@ proptest! {
         let mut sim = Simulator::new(seed, size, tiny(algorithm), 500);
         let groups = sim.world();
         let tickets: Vec<_> = (0..size).map(|rank| {
-            let call = calls[pair[usize::from(rank == odd % size)]];
+            let call = calls[pair[usize::from(rank == odd % size)]].clone();
             start(&mut sim, rank, groups[rank as usize], call, 0)
         }).collect();
         let since = sim.now;
@@ -93,14 +93,7 @@ proptest! {
         let groups = sim.world();
         let call = if rooted { broadcast(count, 1) } else { sum(count) };
         let tickets = start_all(&mut sim, &groups, Call { timeout: Some(Duration::from_secs(2)), ..call });
-        for (steps, place, bit) in hits {
-            (0..steps).for_each(|_| sim.step());
-            for pipe in sim.pipes.values() {
-                let bytes = &mut pipe.lock().unwrap().bytes;
-                let len = bytes.len().max(1);
-                bytes.get_mut(place % len).into_iter().for_each(|byte| *byte ^= 1 << bit);
-            }
-        }
+        sim.corrupt(&hits);
         for (rank, ticket) in (0..).zip(tickets) {
             prop_assert_eq!(sim.wait(rank, ticket).memory.output.len(), 4 * count);
         }
@@ -112,8 +105,18 @@ fn a_peers_bytes_are_checked_before_they_reach_the_output() {
     let mut sim = Simulator::new(3, 2, tiny(None), 500);
     let groups = sim.world();
     let call = Call { check: Some(|bytes| bytes.iter().all(|&byte| byte < 2)), ..broadcast(2, 0) };
-    sim.submit(0, groups[0], call, Awkward::new(Vec::new(), vec![1, 1, 1, 1, 1, 2, 1, 1], 8, 0));
-    let ticket = sim.submit(1, groups[1], call, Awkward::new(Vec::new(), vec![0; 8], 8, 0));
+    sim.submit(
+        0,
+        groups[0],
+        Task::Collective(call.clone()),
+        Awkward::new(Vec::new(), vec![1, 1, 1, 1, 1, 2, 1, 1], 8, 0),
+    );
+    let ticket = sim.submit(
+        1,
+        groups[1],
+        Task::Collective(call),
+        Awkward::new(Vec::new(), vec![0; 8], 8, 0),
+    );
     let outcome = sim.wait(1, ticket);
     let fault = outcome.result.unwrap_err();
     assert_eq!((fault.kind, fault.rank), (FaultKind::Protocol, Some(0)));

@@ -1,6 +1,8 @@
 //! The engine and the watch under simulation. A failing case replays from its seed.
 
+mod blocks;
 mod failures;
+mod messages;
 mod results;
 mod simulator;
 
@@ -8,7 +10,7 @@ use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 use simulator::{Awkward, Simulator};
 
-use super::{Call, GroupKey, Ticket};
+use super::{Call, Combine, GroupKey, Message, Sizing, Task, Ticket};
 use crate::Content;
 use crate::choice::Tuning;
 use crate::kernel::{Kernel, Operation, Scalar};
@@ -29,7 +31,9 @@ fn all_reduce(count: usize, operation: Operation) -> Call {
         collective: Collective::AllReduce,
         content: Content { scalar: Some(Scalar::U32), element_bytes: 4, count },
         check: None,
-        reduction: Some((operation, Kernel::new(Scalar::U32, operation).unwrap())),
+        edges: None,
+        sizing: Sizing::Known,
+        combine: Some(Combine::Kernel(operation, Kernel::new(Scalar::U32, operation).unwrap())),
         root: None,
         in_place: true,
         timeout: None,
@@ -41,7 +45,7 @@ fn sum(count: usize) -> Call {
 }
 
 fn broadcast(count: usize, root: u32) -> Call {
-    Call { collective: Collective::Broadcast, reduction: None, root: Some(root), ..sum(count) }
+    Call { collective: Collective::Broadcast, combine: None, root: Some(root), ..sum(count) }
 }
 
 /// What `rank` contributes to its call number `salt`.
@@ -57,17 +61,25 @@ fn expected(call: &Call, members: &[u32], salt: u32) -> Vec<u8> {
         Some(root) => of(members[root as usize]),
         None => members.iter().copied().map(of).reduce(add).unwrap(),
     };
-    if call.reduction.is_some_and(|(operation, _)| operation == Operation::Avg) {
+    if matches!(call.combine, Some(Combine::Kernel(Operation::Avg, _))) {
         result.iter_mut().for_each(|value| *value /= members.len() as u32);
     }
-    bytemuck::cast_slice(&result).to_vec()
+    bytes(&result)
 }
 
 /// Starts `call` on one rank, in memory that is awkward in a random way.
 fn start(sim: &mut Simulator, rank: u32, group: GroupKey, call: Call, salt: u32) -> Ticket {
-    let mine = bytemuck::cast_slice(&values(rank, salt, call.content.count)).to_vec();
+    let mine = bytes(&values(rank, salt, call.content.count));
     let junk = vec![0xee; mine.len()];
     let (input, output) = if call.in_place { (Vec::new(), mine) } else { (mine, junk) };
-    let memory = Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(3));
-    sim.submit(rank, group, call, memory)
+    let memory = awkward(sim, input, output);
+    sim.submit(rank, group, Task::Collective(call), memory)
+}
+
+fn awkward(sim: &mut Simulator, input: Vec<u8>, output: Vec<u8>) -> Awkward {
+    Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(3))
+}
+
+fn bytes(values: &[u32]) -> Vec<u8> {
+    bytemuck::cast_slice(values).to_vec()
 }

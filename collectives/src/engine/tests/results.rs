@@ -20,13 +20,13 @@ proptest! {
         let (groups, members) = (sim.world(), Vec::from_iter(0..size));
         let calls: Vec<Call> = calls.into_iter().map(|(kind, count, root, in_place)| {
             let choices = [sum(count), all_reduce(count, Operation::Avg), broadcast(count, root % size)];
-            Call { in_place, ..choices[kind as usize] }
+            Call { in_place, ..choices[kind as usize].clone() }
         }).collect();
         let mut tickets = vec![Vec::new(); size as usize];
         while tickets.iter().any(|made| made.len() < calls.len()) {
             let rank = sim.rng.below(size as usize);
             let index = tickets[rank].len();
-            if let Some(&call) = calls.get(index) {
+            if let Some(call) = calls.get(index).cloned() {
                 tickets[rank].push(start(&mut sim, rank as u32, groups[rank], call, index as u32));
             }
             (0..sim.rng.below(4)).for_each(|_| sim.step());

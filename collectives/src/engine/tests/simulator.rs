@@ -13,9 +13,9 @@ use ringway_transport::link::Wire;
 use ringway_transport::roster::{Host, Member};
 use ringway_transport::{Fault, Roster};
 
-use crate::Memory;
 use crate::choice::{Shape, Tuning};
-use crate::engine::{Call, Engine, GroupKey, Outcome, Ticket};
+use crate::engine::{Engine, GroupKey, Outcome, Task, Ticket};
+use crate::{Extent, Memory};
 
 pub const DEAD_AFTER: Duration = Duration::from_secs(30);
 
@@ -97,17 +97,25 @@ pub struct Awkward {
     piece_bytes: usize,
     delay: usize,
     polls: usize,
-    fetched: Vec<Range<usize>>,
+    /// By window, its bytes of the input and of the output. A message has all in reach.
+    fetched: Option<BTreeMap<u64, [Vec<Range<usize>>; 2]>>,
 }
 
 impl Awkward {
     pub fn new(input: Vec<u8>, output: Vec<u8>, piece_bytes: usize, delay: usize) -> Self {
-        Self { input, output, piece_bytes, delay, polls: 0, fetched: Vec::new() }
+        Self { input, output, piece_bytes, delay, polls: 0, fetched: None }
     }
 
-    fn reach(&self, range: Range<usize>) -> Range<usize> {
+    fn reach(&self, side: usize, range: Range<usize>) -> Range<usize> {
         let inside = |window: &Range<usize>| window.start <= range.start && range.end <= window.end;
-        assert!(self.fetched.iter().any(inside), "{range:?} is not in {:?}", self.fetched);
+        let in_reach = |windows: &BTreeMap<_, [Vec<_>; 2]>| {
+            windows.values().flat_map(|sides| &sides[side]).any(inside)
+        };
+        assert!(
+            self.fetched.as_ref().is_none_or(in_reach),
+            "{range:?} is not in {:?}",
+            self.fetched
+        );
         range.start..range.end.min((range.start / self.piece_bytes + 1) * self.piece_bytes)
     }
 
@@ -119,29 +127,32 @@ impl Awkward {
 
 impl Memory for Awkward {
     fn input(&self, range: Range<usize>) -> &[u8] {
-        &self.input[self.reach(range)]
+        &self.input[self.reach(0, range)]
     }
 
     fn output(&self, range: Range<usize>) -> &[u8] {
-        &self.output[self.reach(range)]
+        &self.output[self.reach(1, range)]
     }
 
     fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        let range = self.reach(range);
+        let range = self.reach(1, range);
         &mut self.output[range]
     }
 
     fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
-        let (input, output) = (self.reach(input), self.reach(output));
+        let (input, output) = (self.reach(0, input), self.reach(1, output));
         (&self.input[input], &mut self.output[output])
     }
 
-    fn poll_fetch(&mut self, window: Range<usize>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        self.dawdle().map(|()| self.fetched.push(window)).map(Ok)
+    fn poll_fetch(&mut self, extent: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        let sides = [extent.input().collect(), extent.output().collect()];
+        self.dawdle()
+            .map(|()| drop(self.fetched.get_or_insert_default().insert(extent.window, sides)))
+            .map(Ok)
     }
 
-    fn poll_store(&mut self, window: Range<usize>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
-        self.fetched.retain(|fetched| *fetched != window);
+    fn poll_store(&mut self, extent: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
+        self.fetched.get_or_insert_default().remove(&extent.window);
         self.dawdle().map(Ok)
     }
 }
@@ -219,9 +230,9 @@ impl Simulator {
         members.iter().map(|&rank| self.open(rank, &members)).collect()
     }
 
-    pub fn submit(&mut self, rank: u32, group: GroupKey, call: Call, memory: Awkward) -> Ticket {
+    pub fn submit(&mut self, rank: u32, group: GroupKey, task: Task, memory: Awkward) -> Ticket {
         let now = self.now;
-        self.rank(rank).engine.submit(group, call, memory, now)
+        self.rank(rank).engine.submit(group, task, memory, now)
     }
 
     /// Runs until a call ends, which it must within two minutes of simulated time.
@@ -240,6 +251,18 @@ impl Simulator {
         let end = self.now + duration;
         while self.now < end {
             self.step();
+        }
+    }
+
+    /// For each hit, runs so many steps and then flips one bit in every pipe.
+    pub fn corrupt(&mut self, hits: &[(i32, usize, u8)]) {
+        for &(steps, place, bit) in hits {
+            (0..steps).for_each(|_| self.step());
+            for pipe in self.pipes.values() {
+                let bytes = &mut pipe.lock().unwrap().bytes;
+                let len = bytes.len().max(1);
+                bytes.get_mut(place % len).into_iter().for_each(|byte| *byte ^= 1 << bit);
+            }
         }
     }
 

@@ -1,0 +1,113 @@
+//! The collectives in which ranks hold different parts.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::Edges;
+
+const JUNK: u32 = 0xeeee_eeee;
+
+/// One call, in the terms of a plain reference.
+#[derive(Debug)]
+struct Case {
+    collective: Collective,
+    size: u32,
+    root: u32,
+    /// Blocks are this long, or if `uneven` up to this long.
+    count: usize,
+    uneven: bool,
+}
+
+impl Case {
+    fn blocks(&self) -> u32 {
+        if self.collective.has_blocks() { self.size } else { 1 }
+    }
+
+    /// What `rank` starts with in `block`.
+    fn block(&self, rank: u32, block: u32) -> Vec<u32> {
+        let pair = if self.collective == Collective::AllToAll { 7 * rank } else { 0 };
+        let count =
+            if self.uneven { self.count * ((pair + block) % 3) as usize / 2 } else { self.count };
+        values(rank, block, count)
+    }
+
+    /// What `rank` ends with in `block`.
+    fn result(&self, rank: u32, block: u32) -> Vec<u32> {
+        let add =
+            |a: Vec<u32>, b: Vec<u32>| a.iter().zip(b).map(|(a, b)| a.wrapping_add(b)).collect();
+        match self.collective {
+            Collective::AllGather | Collective::Gather => self.block(block, block),
+            Collective::Scatter => self.block(self.root, block),
+            Collective::AllToAll => self.block(block, rank),
+            _ => (0..self.size).map(|rank| self.block(rank, block)).reduce(add).unwrap(),
+        }
+    }
+
+    /// The call on `rank`, its input and output, and what the output should become.
+    fn on(&self, rank: u32, in_place: bool) -> (Call, [Vec<u32>; 3]) {
+        let (given, kept) = self.collective.holdings(rank, self.root, self.blocks());
+        let edges = |of: &dyn Fn(u32) -> Vec<u32>| -> Arc<[usize]> {
+            (0..=self.blocks()).map(|end| (0..end).map(|block| of(block).len()).sum()).collect()
+        };
+        let (before, after) = (|block| self.block(rank, block), |block| self.result(rank, block));
+        let junk = |block| vec![JUNK; after(block).len()];
+        let whole = if in_place && given.len() > kept.len() { given.clone() } else { kept.clone() };
+        let is_given = |block| in_place && given.contains(&block);
+        let buffers = [
+            given.clone().filter(|_| !in_place).flat_map(before).collect(),
+            whole
+                .clone()
+                .flat_map(|block| if is_given(block) { before(block) } else { junk(block) })
+                .collect(),
+            whole
+                .flat_map(|block| if kept.contains(&block) { after(block) } else { before(block) })
+                .collect(),
+        ];
+        let reduces = matches!(self.collective, Collective::Reduce | Collective::ReduceScatter);
+        let call = Call {
+            collective: self.collective,
+            edges: self.uneven.then(|| Edges { input: edges(&before), output: edges(&after) }),
+            combine: sum(0).combine.filter(|_| reduces),
+            root: Some(self.root),
+            in_place,
+            ..sum(if self.uneven { 0 } else { self.count })
+        };
+        (call, buffers)
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(1200))]
+
+    #[test]
+    fn every_collective_gives_the_reference_result(
+        seed: u64,
+        size in 1..=9u32,
+        root in 0..9u32,
+        collective in prop::sample::select(&Collective::ALL[3..]),
+        algorithm in prop::option::of(prop::sample::select(&Algorithm::ALL[..])),
+        count in prop_oneof![0..4usize, 0..120usize],
+        uneven: bool,
+    ) {
+        let case = Case { collective, size, root: root % size, count, uneven: uneven && collective.has_blocks() };
+        let mut sim = Simulator::new(seed, size, tiny(algorithm), 150);
+        let groups = sim.world();
+        let mut started = Vec::new();
+        // Twice, so that the second call has the first one's scratch.
+        for rank in (0..size).chain(0..size) {
+            // Ranks need not agree on being in place.
+            let in_place = sim.rng.below(2) == 0 && !(case.uneven && collective == Collective::AllToAll);
+            let (call, [input, output, expected]) = case.on(rank, in_place);
+            let memory = awkward(&mut sim, bytes(&input), bytes(&output));
+            started.push((rank, sim.submit(rank, groups[rank as usize], Task::Collective(call), memory), expected));
+            (0..sim.rng.below(9)).for_each(|_| sim.step());
+        }
+        for (rank, ticket, expected) in started {
+            let outcome = sim.wait(rank, ticket);
+            prop_assert_eq!(outcome.result, Ok(()));
+            prop_assert_eq!(outcome.memory.output, bytes(&expected), "rank {}", rank);
+        }
+    }
+}
