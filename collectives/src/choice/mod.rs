@@ -120,8 +120,8 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     if shape.ranks_per_core <= 1.0 {
         return path;
     }
-    // Time on a wire is not hidden by sharing a core.
-    let waiting = if shape.wire_mbps.is_some() { path } else { UNHIDDEN * path };
+    // Sharing a core hides neither time on a wire nor the busiest rank's steady load.
+    let waiting = if shape.wire_mbps.is_some() { path } else { path - (1.0 - UNHIDDEN) * chain };
     (waiting * waiting + work * work).sqrt()
 }
 

@@ -54,8 +54,8 @@ pub(super) struct Group<M> {
     calls: VecDeque<Option<Running<M>>>,
     /// The signatures of the latest, oldest first.
     history: VecDeque<Signature>,
-    /// The last call that was refused, and why.
-    refusal: Option<(u64, String)>,
+    /// Those of them that were refused, and why.
+    refusals: VecDeque<(u64, String)>,
     /// When to compare the oldest call with the peers that it waits for, and which call that is.
     inquiry: Option<(u64, Instant)>,
     /// The last call whose lateness has been looked into.
@@ -115,7 +115,7 @@ impl<M: Memory> Group<M> {
             made: 0,
             calls: VecDeque::new(),
             history: VecDeque::new(),
-            refusal: None,
+            refusals: VecDeque::new(),
             inquiry: None,
             hurried: None,
             absent: VecDeque::new(),
@@ -251,7 +251,8 @@ impl<M: Memory> Group<M> {
 
     /// Gives a call that was refused its number, and returns that.
     fn refuse(&mut self, why: &Fault) -> u64 {
-        self.refusal = Some((self.made, why.text.lines().next().unwrap_or_default().into()));
+        self.refusals.retain(|(call, _)| self.made - call < HISTORY as u64);
+        self.refusals.push_back((self.made, why.text.lines().next().unwrap_or_default().into()));
         if self.failure.is_none() {
             self.calls.push_back(None);
         }

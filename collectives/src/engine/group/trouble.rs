@@ -34,7 +34,7 @@ impl<M: Memory> Group<M> {
         }
         let (me, number) = (shared.roster.name(shared.me), call + 1);
         if ours == Signature::refused() {
-            let why = self.refusal.as_ref().filter(|(refused, _)| *refused == call);
+            let why = self.refusals.iter().find(|(refused, _)| *refused == call);
             let why = why.map_or("its arguments were wrong", |(_, why)| why);
             let text = format!("call #{number} was refused on {me}: {why}");
             let fault = Fault::new(FaultKind::Mismatch, text).blaming(shared.me);
@@ -129,7 +129,7 @@ impl<M: Memory> Group<M> {
     /// Notes that this rank will make no more calls, and tells the others if it is for a reason that
     /// they could not guess.
     pub(in crate::engine) fn retire(&mut self, panicking: bool, shared: &mut Shared<M>) {
-        let refused = self.refusal.as_ref().filter(|(call, _)| call + 1 == self.made);
+        let refused = self.refusals.back().filter(|(call, _)| call + 1 == self.made);
         let parting = match refused {
             Some((call, why)) => Some((*call, format!("its arguments were refused: {why}"))),
             None => panicking.then(|| (self.made, "it panicked".into())),
