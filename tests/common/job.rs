@@ -35,6 +35,7 @@ const FAILED: i32 = 3;
 /// The description of a job.
 pub struct Job {
     ranks: Vec<Launch>,
+    quiet: bool,
     _port: OwnedFd,
 }
 
@@ -48,7 +49,7 @@ impl Job {
     /// A job whose ranks inherit only `PATH`, and get `RANK`, `WORLD_SIZE` and `MASTER_*`.
     pub fn new(size: usize) -> Self {
         let (socket, port) = reserve_port();
-        let job = Self { ranks: vec![Launch::default(); size], _port: socket }
+        let job = Self { ranks: vec![Launch::default(); size], quiet: false, _port: socket }
             .env("PATH", env::var("PATH").unwrap_or_default())
             .env("WORLD_SIZE", size)
             .env("MASTER_ADDR", "127.0.0.1")
@@ -79,6 +80,12 @@ impl Job {
     /// arguments, so that signals reach the rank.
     pub fn wrap(mut self, rank: usize, prefix: &[&str]) -> Self {
         self.ranks[rank].prefix = prefix.iter().map(|&word| word.into()).collect();
+        self
+    }
+
+    /// Shows a rank's output only if it fails, for a caller whose own output is not captured.
+    pub fn quiet(mut self) -> Self {
+        self.quiet = true;
         self
     }
 
@@ -173,8 +180,11 @@ impl Ranks {
         while self.read_line(rank) {}
         let mut process = self.processes.remove(&rank).unwrap();
         let [stdout, stderr] = std::mem::take(&mut process.output);
-        println!("--- rank {rank}\n{stdout}{stderr}");
-        Exit { rank, status: process.child.wait().unwrap(), stdout, stderr }
+        let status = process.child.wait().unwrap();
+        if !(self.job.quiet && status.success()) {
+            println!("--- rank {rank}\n{stdout}{stderr}");
+        }
+        Exit { rank, status, stdout, stderr }
     }
 
     /// Waits for all ranks that are left, however they end.
