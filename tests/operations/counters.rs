@@ -15,6 +15,7 @@ fn traffic(group: &Group) -> [u64; 2] {
 
 #[test]
 fn large_collectives_send_within_2_percent_of_the_least_possible() {
+    let mut misses = Vec::new();
     for size in [2, 3, 4, 7] {
         for (name, passes) in [("all_reduce", 2), ("reduce_scatter", 1), ("all_gather", 1)] {
             let (groups, block) = (local(size), 8 * MIB / size / 4);
@@ -31,9 +32,12 @@ fn large_collectives_send_within_2_percent_of_the_least_possible() {
             let ratios: Vec<_> =
                 groups.iter().flat_map(traffic).map(|bytes| bytes as f64 / least).collect();
             println!("{name} on {size}: {:.5}", ratios.iter().copied().fold(0.0, f64::max));
-            assert!(ratios.iter().all(|ratio| (1.0..=1.02).contains(ratio)), "{name}: {ratios:?}");
+            if !ratios.iter().all(|ratio| (1.0..=1.02).contains(ratio)) {
+                misses.push(format!("{name} on {size}: {ratios:.3?}"));
+            }
         }
     }
+    assert!(misses.is_empty(), "{misses:#?}");
 }
 
 #[test]

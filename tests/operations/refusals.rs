@@ -13,7 +13,6 @@ const COLLECTIVES: [(Call, &str); 12] = [
     (|group| group.reduce(&mut [1u8], Op::Sum, 3), "root 3"),
     (|group| group.gather(&mut [1u8; 3], 3), "root 3"),
     (|group| group.start().scatter([1u8; 3], 7).wait().map(drop), "root 7"),
-    (|group| group.broadcast_bytes(&mut vec![1], 3), "root 3"),
     (|group| group.all_gather(&mut [1u8; 4]), "evenly"),
     (|group| group.all_gather(&mut OutOfPlace([1u8; 2], [0; 5])), "3 times"),
     (|group| group.all_gather(&mut Uneven([1u8; 5], [1, 2, 3])), "counts give it 6"),
@@ -22,6 +21,7 @@ const COLLECTIVES: [(Call, &str); 12] = [
     (|group| group.all_reduce(&mut Uneven([1u8; 3], [1; 3]), Op::Sum), "no counts"),
     (|group| group.all_to_all(&mut OutOfPlace(Uneven([1u8; 3], [1; 3]), [0; 3])), "both"),
     (|group| group.reduce_scatter(&mut [1u8; 3], ScaledSum(0.5)), "floats"),
+    (|group| group.broadcast_bytes(&mut vec![1], 3), "root 3"),
 ];
 
 #[test]
