@@ -21,7 +21,8 @@ impl Group {
     /// let mut activations = [0.0f32; 2];
     /// second.recv(&mut activations, 0, 7)?;
     /// assert_eq!(activations, [1.5, 2.5]);
-    /// # sender.join().unwrap()
+    /// # sender.join().unwrap()?;
+    /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn send<T: Plain>(
         &self,
@@ -60,7 +61,8 @@ impl Group {
     /// let [worker, server] = ringway::Group::local(2)?.try_into().unwrap();
     /// let sending = worker.start().send([3u32], 1, 5);
     /// assert_eq!(server.recv_any(&mut [0u32], 5)?, 0);
-    /// # sending.wait().map(drop)
+    /// # sending.wait()?;
+    /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn recv_any<T: Plain>(
         &self,
