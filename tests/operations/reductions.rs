@@ -1,6 +1,6 @@
 //! Scaled sums, and functions of the user's own.
 
-use ringway::{Custom, ErrorKind, OutOfPlace, ScaledSum, f16};
+use ringway::{Custom, ErrorKind, OutOfPlace, ScaledSum, bf16, f16};
 
 use crate::assert_error;
 use crate::common::threads::{config, each, local};
@@ -27,6 +27,34 @@ fn a_scaled_sum_is_scaled_once_and_does_not_overflow_on_the_way() {
             });
         }
     }
+}
+
+#[test]
+fn a_scaled_f16_sum_is_exact_where_the_plain_sum_is() {
+    for (algorithm, name) in ALGORITHMS {
+        for size in [3, 5] {
+            each(&config().algorithm(algorithm).build_local(size).unwrap(), |group| {
+                let mine = |sum: usize| (sum + group.rank()) / size;
+                let mut values = Vec::from_iter((0..2048).map(|at| f16::from_f32(mine(at) as f32)));
+                group.all_reduce(&mut values, ScaledSum(0.5)).unwrap();
+                let due = Vec::from_iter((0..2048).map(|sum| f16::from_f32(sum as f32 / 2.0)));
+                assert_same(&values, &due, name);
+            });
+        }
+    }
+}
+
+#[test]
+fn a_factor_may_be_beyond_the_range_of_the_values() {
+    each(&local(2), |group| {
+        for sign in [1, -1] {
+            let (value, how) = (2f32.powi(100 * sign), ScaledSum(2f64.powi(-160 * sign)));
+            let (mut single, mut brain) = ([value], [bf16::from_f32(value)]);
+            group.all_reduce(&mut single, how).unwrap();
+            group.all_reduce(&mut brain, how).unwrap();
+            assert_eq!([single[0], brain[0].to_f32()], [2f32.powi(1 - 60 * sign); 2]);
+        }
+    });
 }
 
 #[test]

@@ -34,6 +34,8 @@ pub use pair::{Operation, Scalar, Unsupported};
 pub struct Kernel {
     scalar: Scalar,
     operation: Operation,
+    /// Whether an average's last reduction divides. If not, its result is a partial sum too.
+    divides: bool,
     #[cfg(target_arch = "x86_64")]
     avx2: Option<avx2::Avx2>,
 }
@@ -49,6 +51,7 @@ impl Kernel {
         Ok(Self {
             scalar,
             operation,
+            divides: true,
             #[cfg(target_arch = "x86_64")]
             avx2: avx2::Avx2::detect(),
         })
@@ -64,6 +67,7 @@ impl Kernel {
     /// If the lengths differ, or are not a whole number of elements.
     pub fn reduce(&self, out: &mut [u8], mine: Option<&[u8]>, theirs: &[u8], weights: Weights) {
         let operands = Operands::new(out, mine, theirs, self.scalar.size());
+        let weights = if self.divides { weights } else { Weights { ranks: u32::MAX, ..weights } };
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = self.avx2 {
             return self.dispatch(avx2, operands, weights);
