@@ -11,6 +11,8 @@ use sealed::{Pieces, Side, Token};
 /// | the ranks' blocks are uneven | [`Uneven`]`(buffer, counts)`, for the buffer that has them all |
 /// | the buffer is many slices | [`Joined`]`(slices)` |
 ///
+/// A `Joined` or an `Uneven` may be lent to an `OutOfPlace`, and a `Joined` to an `Uneven`, as a slice may.
+///
 /// After a failed call, the contents of whatever it could write are unspecified.
 ///
 /// ```
@@ -22,8 +24,13 @@ use sealed::{Pieces, Side, Token};
 /// world.all_reduce(&mut values[..5], Op::Sum)?;
 /// # Ok::<(), ringway::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "a collective cannot work on `{Self}`",
+    note = "pass something that is `AsMut<[T]>`, or an `OutOfPlace`, `Uneven` or `Joined` of such"
+)]
 pub trait Buffers<T>: sealed::Split<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, B: sealed::Split<T> + ?Sized> Buffers<T> for B {}
 
 /// Memory that a call reads: anything that is `AsRef<[T]>`, or a [`Joined`] or [`Uneven`] of such.
@@ -33,8 +40,13 @@ impl<T, B: sealed::Split<T> + ?Sized> Buffers<T> for B {}
 ///     group.send(values, (group.rank() + 1) % group.size(), 0)
 /// }
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "a call cannot read from `{Self}`",
+    note = "pass something that is `AsRef<[T]>`, or a `Joined` or `Uneven` of such"
+)]
 pub trait Source<T>: sealed::Read<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, B: sealed::Read<T> + ?Sized> Source<T> for B {}
 
 /// Memory that a call writes: anything that is `AsMut<[T]>`, or a [`Joined`] or [`Uneven`] of such.
@@ -44,9 +56,14 @@ impl<T, B: sealed::Read<T> + ?Sized> Source<T> for B {}
 ///     group.recv(values, 0, 0)
 /// }
 /// ```
-pub trait Target<T>: sealed::Write<T> {}
+#[diagnostic::on_unimplemented(
+    message = "a call cannot write to `{Self}`",
+    note = "pass something that is `AsMut<[T]>`, or a `Joined` or `Uneven` of such"
+)]
+pub trait Target<T>: sealed::Write<T> + Buffers<T> {}
 
-impl<T, B: sealed::Write<T> + ?Sized> Target<T> for B {}
+#[diagnostic::do_not_recommend]
+impl<T, B: sealed::Write<T> + sealed::Split<T> + ?Sized> Target<T> for B {}
 
 /// An input and an output. The input is never written, even if the call fails, and it is not copied
 /// first. Where a rank has no use for one of them, as with the input of a broadcast away from its
@@ -72,7 +89,8 @@ pub struct OutOfPlace<I, O>(
 /// A buffer that holds a block for each rank, one after the other, and the number of elements in each.
 ///
 /// All ranks give the same counts, also those that do not hold the whole buffer. Only in an
-/// all-to-all does each rank give its own, for both its input and its output.
+/// all-to-all does each rank give its own, for both its input and its output; in place, the one list
+/// serves as both, so each pair of ranks must send each other equally much.
 ///
 /// ```
 /// use ringway::{Group, OutOfPlace, Uneven};
@@ -201,6 +219,34 @@ impl<T, B: Target<T>, C: AsRef<[usize]>> sealed::Write<T> for Uneven<B, C> {
     }
 }
 
+// The blanket implementations cover references to slices' owners, but not to these.
+macro_rules! borrowed {
+    ($([$($generics:tt)*] $type:ty;)*) => {$(
+        impl<T, $($generics)*> sealed::Read<T> for &$type where $type: Source<T> {
+            fn source(&self, _: Token) -> sealed::Input<'_, T> {
+                (**self).source(Token)
+            }
+        }
+
+        impl<T, $($generics)*> sealed::Read<T> for &mut $type where $type: Source<T> {
+            fn source(&self, _: Token) -> sealed::Input<'_, T> {
+                (**self).source(Token)
+            }
+        }
+
+        impl<T, $($generics)*> sealed::Write<T> for &mut $type where $type: Target<T> {
+            fn target(&mut self, _: Token) -> sealed::Output<'_, T> {
+                (**self).target(Token)
+            }
+        }
+    )*};
+}
+
+borrowed! {
+    [S] Joined<S>;
+    [B, C] Uneven<B, C>;
+}
+
 // One implementation for all targets would overlap with that for `OutOfPlace`.
 macro_rules! in_place {
     ($([$($generics:tt)*] $type:ty;)*) => {$(
@@ -216,6 +262,8 @@ in_place! {
     [B: AsMut<[T]> + ?Sized] B;
     [S: AsMut<[T]>] Joined<S>;
     [B: Target<T>, C: AsRef<[usize]>] Uneven<B, C>;
+    [S: AsMut<[T]>] &mut Joined<S>;
+    [B: Target<T>, C: AsRef<[usize]>] &mut Uneven<B, C>;
 }
 
 impl<T, I: Source<T>, O: Target<T>> sealed::Split<T> for OutOfPlace<I, O> {

@@ -26,11 +26,19 @@ use crate::{Element, Op, Plain, element};
 /// assert_eq!(combined(&Group::from_env()?, 2.0, Op::Max)?, 2.0);
 /// # Ok::<(), ringway::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot combine values of `{T}`",
+    note = "an `Op` or a `ScaledSum` needs an `Element`; any other plain type needs a `Custom` function"
+)]
 pub trait Reduction<T>: sealed::Reduce<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, R: sealed::Reduce<T>> Reduction<T> for R {}
 
 /// The sum, multiplied once by this factor, which must be the same on all ranks. For floats only.
+///
+/// An `f16` sum does not overflow on the way. The price is that among n ranks, a sum below about
+/// n · 2⁻¹⁴ loses low bits before it is multiplied.
 ///
 /// ```
 /// use ringway::{Group, ScaledSum};

@@ -1,5 +1,6 @@
 //! Every collective, messages between two ranks, and started operations, with ranks as threads.
 
+mod buffers;
 #[path = "../common/mod.rs"]
 mod common;
 mod counters;
