@@ -1,9 +1,10 @@
 //! From a call's arguments to a job for the engine, or to the reason why they are refused.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_collectives::engine::{Call, Combine, Message, Sizing, Task};
+use ringway_collectives::engine::{Call, Combine, CustomKernel, Message, Sizing, Task};
 use ringway_collectives::schedule::Collective;
 use ringway_collectives::{Content, Edges};
 use ringway_transport::{Fault, FaultKind};
@@ -49,6 +50,14 @@ impl Spec {
 
     pub(super) fn sizing(self, sizing: Sizing) -> Self {
         Self { sizing, ..self }
+    }
+
+    /// The user's function, if it reduces with one.
+    pub(super) fn function(&self) -> Option<Arc<CustomKernel>> {
+        match &self.combine {
+            Some(Ok(Combine::Custom(function))) => Some(Arc::clone(function)),
+            _ => None,
+        }
     }
 }
 
@@ -154,22 +163,30 @@ impl Place {
             if let Some(edges) = edges.as_ref().map(|edges| [&edges.input, &edges.output][index]) {
                 let due = edges[end] - edges[start];
                 if *len != due {
+                    let part = match held.len() < blocks as usize {
+                        true => ": on this rank it holds only this rank's block",
+                        false => "",
+                    };
                     return Err(format!(
-                        "the {name} has {len} elements, but the counts give it {due}"
+                        "the {name} has {len} elements, but the counts give it {due}{part}"
                     ));
                 }
                 continue;
             }
             let each = if held.len() == 1 { *len } else { len / held.len() };
             if count.is_some_and(|count: usize| count.checked_mul(held.len()) != Some(*len)) {
-                let (input, blocks) = (sides[0].2.0, sides[0].1.len().max(held.len()));
-                let rule = match sides[0].1.len() == held.len() {
-                    true => String::new(),
-                    false => {
-                        format!(", but among {blocks} ranks one must be {blocks} times the other")
-                    }
+                let times = |long, short| {
+                    format!("among {size} ranks the {long} must be {size} times the {short}")
                 };
-                return Err(format!("the input has {input} elements and the output {len}{rule}"));
+                let rule = match sides[0].1.len().cmp(&held.len()) {
+                    Ordering::Equal => "they must be equally long".into(),
+                    Ordering::Less => times("output", "input"),
+                    Ordering::Greater => times("input", "output"),
+                };
+                let input = sides[0].2.0;
+                return Err(format!(
+                    "the input has {input} elements and the output {len}, but {rule}"
+                ));
             }
             if each * held.len() != *len {
                 return Err(format!(

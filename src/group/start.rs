@@ -1,8 +1,9 @@
 //! The started forms of all operations.
 
 use std::any::Any;
+use std::sync::Arc;
 
-use ringway_collectives::engine::Sizing;
+use ringway_collectives::engine::{CustomKernel, Sizing};
 use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind};
 
@@ -22,7 +23,8 @@ const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
 /// `AsRef<[T]>`. A started collective takes its place in the group's order at once, and may meet
 /// another rank's blocking one. Every error, even a refused argument, comes through the handle.
 ///
-/// A group may have 4,096 operations in progress on a rank. Further ones are refused.
+/// An operation's deadline runs from its start, also while it waits behind earlier ones. A group may
+/// have 4,096 operations in progress on a rank, and further ones are refused.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -323,12 +325,14 @@ impl Start<'_> {
         buffers: B,
     ) -> Pending<B> {
         let label = Label::Collective(spec.collective);
+        // The engine drops its copy of a user's function under its lock, where what the function has
+        // captured must not be dropped: it may be the last handle on a group.
         self.launch(
             label,
-            buffers,
-            |buffers| Ok((self.0.place.job(spec, buffers), None)),
+            (buffers, spec.function()),
+            |(buffers, _)| Ok((self.0.place.job(spec, buffers), None)),
             None,
-            unbox,
+            |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0,
         )
     }
 

@@ -106,3 +106,16 @@ fn a_panic_in_a_custom_function_fails_the_group() {
         assert_error(&group.barrier().unwrap_err(), ErrorKind::Aborted, &["panic"]);
     });
 }
+
+#[test]
+fn a_started_function_may_hold_the_last_handle_on_its_group() {
+    let [staying, leaving] = local(2).try_into().unwrap();
+    let held = leaving.clone();
+    let add = Custom::new(move |a: usize, b: usize| (a + b) % (10 * held.size()));
+    drop(leaving.start().all_reduce([1], add));
+    drop(leaving);
+    let mut values = [2];
+    staying.all_reduce(&mut values, Custom::new(|a: usize, b: usize| (a + b) % 20)).unwrap();
+    assert_eq!(values, [3]);
+    assert_error(&staying.barrier().unwrap_err(), ErrorKind::RankLeft, &["rank 1"]);
+}

@@ -9,12 +9,15 @@ use crate::common::threads::{each, local};
 type Call = fn(&Group) -> Result<()>;
 
 /// Wrong in a group of three, and what the error should mention.
-const COLLECTIVES: [(Call, &str); 12] = [
+const COLLECTIVES: [(Call, &str); 15] = [
     (|group| group.reduce(&mut [1u8], Op::Sum, 3), "root 3"),
     (|group| group.gather(&mut [1u8; 3], 3), "root 3"),
     (|group| group.start().scatter([1u8; 3], 7).wait().map(drop), "root 7"),
     (|group| group.all_gather(&mut [1u8; 4]), "evenly"),
-    (|group| group.all_gather(&mut OutOfPlace([1u8; 2], [0; 5])), "3 times"),
+    (|group| group.all_gather(&mut OutOfPlace([1u8; 2], [0; 5])), "output must be 3 times"),
+    (|group| group.reduce_scatter(&mut OutOfPlace([1u8; 3], [0; 9]), Op::Sum), "input must be 3"),
+    (|group| group.all_to_all(&mut OutOfPlace([1u8; 3], [0; 6])), "equally long"),
+    (|group| group.all_gather(&mut OutOfPlace([1u8; 3], Uneven([0; 3], [1; 3]))), "rank's block"),
     (|group| group.all_gather(&mut Uneven([1u8; 5], [1, 2, 3])), "counts give it 6"),
     (|group| group.all_gather(&mut Uneven([1u8; 3], [1, 2])), "2 counts"),
     (|group| group.all_gather(&mut Uneven([1u8; 3], [usize::MAX, 2, 2])), "add up"),
