@@ -98,7 +98,7 @@ fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
                 }
                 let beyond_kib = status(std::process::id(), "VmHWM") - (2 * bytes + MIB) / 1024;
                 println!("{beyond_kib} KiB beyond the buffers");
-                assert!(beyond_kib <= 24 * 1024);
+                assert!(beyond_kib <= 16 * 1024);
             }
             side.close()?;
             world.close()
@@ -112,14 +112,22 @@ fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
 #[test]
 #[ignore = "needs 9 GiB; .ci/run runs it"]
 fn every_operation_moves_more_than_4_gib() {
-    // A job for each, so that each has the whole deadline.
-    for operation in 0..9 {
-        Job::new(2).env("OPERATION", operation).run(move_more_than_4_gib);
+    // Faulting a buffer in takes longer than moving it, so operations share one. Two jobs keep each
+    // well within the deadline.
+    for first in [0, 5] {
+        Job::new(2).env("FIRST", first).run(|world| {
+            let mut all = vec![0u8; 2 * HALF];
+            for operation in (parameter("FIRST")..).take(5) {
+                move_more_than_4_gib(&world, &mut all, operation)?;
+            }
+            world.close()
+        });
     }
 }
 
-fn move_more_than_4_gib(world: Group) -> Result<()> {
-    const HALF: usize = (1 << 31) + 4099;
+const HALF: usize = (1 << 31) + 4099;
+
+fn move_more_than_4_gib(world: &Group, all: &mut Vec<u8>, operation: usize) -> Result<()> {
     /// A prime, so that bytes that are misplaced by a power of two cannot pass.
     const PERIOD: usize = 65_521;
     let pattern = |rank, half| -> Vec<u8> {
@@ -128,31 +136,36 @@ fn move_more_than_4_gib(world: Group) -> Result<()> {
     let sum = |half| -> Vec<u8> {
         pattern(0, half).iter().zip(pattern(1, half)).map(|(a, b)| a.wrapping_add(b)).collect()
     };
-    let (me, mut all) = (world.rank(), vec![0u8; 2 * HALF]);
+    let me = world.rank();
     for (half, bytes) in all.chunks_mut(HALF).enumerate() {
         let pattern = pattern(me, half);
         bytes.chunks_mut(PERIOD).for_each(|run| run.copy_from_slice(&pattern[..run.len()]));
     }
-    let operation = parameter("OPERATION");
     match (operation, me) {
-        (0, _) => world.all_reduce(&mut all, Op::Sum),
-        (1, _) => world.broadcast(&mut all, 0),
-        (2, _) => world.reduce(&mut all, Op::Sum, 0),
-        (3, _) => world.all_gather(&mut all),
-        (4, _) => world.reduce_scatter(&mut all, Op::Sum),
-        (5, 0) => world.gather(&mut all, 0),
+        (0, _) => world.all_reduce(all, Op::Sum),
+        (1, _) => world.broadcast(all, 0),
+        (2, _) => world.reduce(all, Op::Sum, 0),
+        (3, _) => world.all_gather(all),
+        (4, _) => world.reduce_scatter(all, Op::Sum),
+        (5, 0) => world.gather(all, 0),
         (5, _) => world.gather(&mut all[HALF..], 0),
-        (6, 0) => world.scatter(&mut all, 0),
+        (6, 0) => world.scatter(all, 0),
         (6, _) => world.scatter(&mut all[HALF..], 0),
-        (7, _) => world.all_to_all(&mut all),
-        (_, 0) => world.send(&all, 1, 0),
-        (_, _) => world.recv(&mut all, 0, 0),
+        (7, _) => world.all_to_all(all),
+        (8, 0) => world.send(all, 1, 0),
+        (8, _) => world.recv(all, 0, 0),
+        (_, 0) => world.broadcast_bytes(all, 0),
+        (_, _) => {
+            *all = Vec::new();
+            world.broadcast_bytes(all, 0)
+        }
     }?;
+    assert_eq!(all.len(), 2 * HALF);
     for (half, bytes) in all.chunks(HALF).enumerate() {
         let due = match (operation, me) {
             (0, _) | (2, 0) => sum(half),
             (4, _) if half == me => sum(half),
-            (1 | 8, _) => pattern(0, half),
+            (1 | 8 | 9, _) => pattern(0, half),
             (6, _) if half == me => pattern(0, half),
             (3, _) | (5, 0) => pattern(half, half),
             (7, _) => pattern(half, me),
@@ -161,7 +174,7 @@ fn move_more_than_4_gib(world: Group) -> Result<()> {
         let right = bytes.chunks(PERIOD).all(|run| run == &due[..run.len()]);
         assert!(right, "operation {operation}, half {half}");
     }
-    world.close()
+    Ok(())
 }
 
 /// Heartbeats allocate, and so does a queue that reaches a new high-water mark, but both are rare.
