@@ -5,25 +5,32 @@
 
 use std::io;
 
-use bincode::config::{self, Config};
-use bincode::{Decode, Encode};
+use bincode::{Decode, Encode, config};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The most memory that decoding one message may claim, whatever lengths it states inside.
 const MAX_DECODED_BYTES: usize = 64 << 20;
-
-fn config() -> impl Config {
-    config::standard().with_limit::<MAX_DECODED_BYTES>()
-}
+/// A message up to this long, as all are that come before the token is proved, may claim much less.
+pub(crate) const SHORT_BYTES: usize = 2 << 10;
+/// No element of ours takes anything like 128 times as much memory as it takes bytes.
+const MAX_DECODED_SHORT_BYTES: usize = 128 * SHORT_BYTES;
 
 /// The bytes of `message`.
 pub fn encode(message: &impl Encode) -> Vec<u8> {
-    bincode::encode_to_vec(message, config()).expect("plain data encodes into memory")
+    bincode::encode_to_vec(message, config::standard()).expect("plain data encodes into memory")
 }
 
 /// The message that is exactly `bytes`.
 pub fn decode<T: Decode<()>>(bytes: &[u8]) -> io::Result<T> {
-    match bincode::decode_from_slice(bytes, config()) {
+    if bytes.len() <= SHORT_BYTES {
+        decode_within::<T, MAX_DECODED_SHORT_BYTES>(bytes)
+    } else {
+        decode_within::<T, MAX_DECODED_BYTES>(bytes)
+    }
+}
+
+fn decode_within<T: Decode<()>, const MAX_BYTES: usize>(bytes: &[u8]) -> io::Result<T> {
+    match bincode::decode_from_slice(bytes, config::standard().with_limit::<MAX_BYTES>()) {
         Ok((message, used)) if used == bytes.len() => Ok(message),
         Ok(_) => Err(invalid("a malformed message: it has bytes left over".into())),
         Err(error) => Err(invalid(format!("a malformed message: {error}"))),
@@ -76,5 +83,13 @@ mod tests {
     fn a_huge_inner_length_is_refused_before_it_is_allocated() {
         assert!(decode::<Vec<u8>>(&encode(&(1u64 << 50))).is_err());
         assert!(decode::<u8>(&[1, 2]).is_err());
+    }
+
+    #[test]
+    fn five_bytes_cannot_claim_a_megabyte() {
+        let error = decode::<Vec<u8>>(&encode(&(1u64 << 20))).unwrap_err();
+        assert_eq!(error.to_string(), "a malformed message: LimitExceeded");
+        let long = vec![7u8; 1 << 20];
+        assert_eq!(decode::<Vec<u8>>(&encode(&long)).unwrap(), long);
     }
 }
