@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ringway::{Group, Result};
+use ringway_transport::handshake::VERSION;
 
 use crate::checks::{cluster, nodes, on_lan, sum, world_and_halves};
 use crate::common::job::{Job, Ranks, pause};
@@ -103,6 +104,47 @@ fn strangers_who_come_to_a_ranks_port_before_the_job_do_not_stop_it() {
     let _crowds: Vec<_> = process::ports(ranks.pid(1)).into_iter().map(crowd).collect();
     ranks.spawn(0);
     ranks.finish();
+}
+
+#[test]
+fn a_job_starts_and_makes_links_through_hundreds_of_idle_garbled_and_slow_strangers() {
+    const SIZE: usize = 3;
+    // Were each stranger given its full ten seconds, a crowd would outlast these.
+    let job = Job::new(SIZE).env("RINGWAY_INIT_TIMEOUT", "40s").env("RINGWAY_TIMEOUT", "40s");
+    let mut ranks = job.env("RINGWAY_TOKEN", "secret").prepare(|world| {
+        // No link is made yet.
+        println!("{PAUSED}");
+        pause();
+        world_and_halves(world)
+    });
+    ranks.spawn(0);
+    let port = ranks.master_port(0);
+    wait_until("the rendezvous is open", || process::ports(ranks.pid(0)).contains(&port));
+    let _at_start: Vec<_> = process::ports(ranks.pid(0)).into_iter().map(mixed_crowd).collect();
+    (1..SIZE).for_each(|rank| ranks.spawn(rank));
+    wait_until_paused(&mut ranks, SIZE);
+
+    let ports = (0..SIZE).flat_map(|rank| process::ports(ranks.pid(rank)));
+    let later: Vec<_> = ports.map(mixed_crowd).collect();
+    assert_eq!(later.len(), SIZE);
+    (0..SIZE).for_each(|rank| ranks.resume(rank));
+    ranks.finish();
+}
+
+/// Connections that send nothing or garbage, and ones that stop at each stage of a handshake.
+fn mixed_crowd(port: u16) -> Vec<TcpStream> {
+    let greeting = [&b"ringway\0"[..], &VERSION.to_le_bytes(), &[7; 16]].concat();
+    let half_a_hello = [&greeting[..], &2000u32.to_le_bytes(), &[0; 1000]].concat();
+    let endless_hello = [&greeting[..], &[0xff; 64]].concat();
+    let kinds = [&[0xa5; 300][..], &greeting[..5], &greeting, &half_a_hello, &endless_hello];
+    let mut streams = crowd(port);
+    for bytes in kinds.iter().cycle().take(250) {
+        let mut stream = connect(port);
+        // A full port may have dropped it already.
+        let _ = stream.write_all(bytes);
+        streams.push(stream);
+    }
+    streams
 }
 
 /// Knocks as a health check and a scanner would, and sees them dropped. Returns a silent crowd that

@@ -3,18 +3,21 @@
 //! A connection counts for nothing until its handshake has proved it. Unproven ones are bounded in
 //! number here, in time here, and in bytes by the handshake.
 
-use std::collections::VecDeque;
+use std::fmt::Display;
 use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bincode::Decode;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::Log;
-use crate::handshake::{self, Key, Session};
+use crate::handshake::{self, Greeting, Key, Session};
 use crate::socket::{Bound, Connection, Listener};
 
 /// The most connections that may be unproven at once. More wait in the kernel's backlog.
@@ -23,6 +26,9 @@ pub const MAX_UNPROVEN: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The same, while all places are taken. A real rank that loses its place dials again.
 const PATIENCE_WHEN_FULL: Duration = Duration::from_millis(250);
+/// The same, for one that has not greeted. A rank greets as soon as it is connected, with no round
+/// trip, so this holds on any network. It lets a port shed thousands of idle connections a second.
+const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
 /// The pause after the kernel refuses to accept, as it does when descriptors run out.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -37,14 +43,17 @@ pub struct Arrival<Hello> {
     pub session: Session,
 }
 
-/// A connection that was dropped.
-struct Stranger {
-    why: String,
-    /// It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
-    is_rank: bool,
-}
+type Proving<Hello> =
+    Pin<Box<dyn Future<Output = Result<Arrival<Hello>, handshake::Error>> + Send>>;
 
-type Proving<Hello> = Pin<Box<dyn Future<Output = Result<Arrival<Hello>, Stranger>> + Send>>;
+/// A handshake in progress.
+struct Unproven<Hello> {
+    remote: SocketAddr,
+    since: Instant,
+    /// Set by `proving`, once it has read a whole greeting.
+    greeted: Arc<AtomicBool>,
+    proving: Proving<Hello>,
+}
 
 /// One port's listeners, and the handshakes in progress on them. Dropping it closes them all.
 pub struct Gate<Hello> {
@@ -52,7 +61,7 @@ pub struct Gate<Hello> {
     key: Key,
     log: Log,
     /// Oldest first.
-    unproven: VecDeque<(Instant, Proving<Hello>)>,
+    unproven: Vec<Unproven<Hello>>,
     paused_until: Instant,
     timer: Pin<Box<Sleep>>,
     strangers: u64,
@@ -67,7 +76,7 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
             listeners: listeners.into_iter().map(Bound::attach).collect::<io::Result<_>>()?,
             key,
             log,
-            unproven: VecDeque::new(),
+            unproven: Vec::new(),
             paused_until: now,
             timer: Box::pin(sleep_until(now)),
             strangers: 0,
@@ -83,72 +92,109 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
 
     fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Arrival<Hello>> {
         loop {
-            self.admit(context);
+            let now = Instant::now();
+            self.admit(context, now);
             let before = self.unproven.len();
             let mut index = 0;
-            while let Some((_, proving)) = self.unproven.get_mut(index) {
-                let Poll::Ready(outcome) = proving.as_mut().poll(context) else {
+            while let Some(unproven) = self.unproven.get_mut(index) {
+                let Poll::Ready(outcome) = unproven.proving.as_mut().poll(context) else {
                     index += 1;
                     continue;
                 };
-                self.unproven.remove(index);
+                let remote = self.unproven.remove(index).remote;
                 match outcome {
                     Ok(arrival) => return Poll::Ready(arrival),
-                    Err(stranger) => self.count_stranger(&stranger),
+                    Err(error) => self.count_stranger(remote, Some(error)),
                 }
             }
             if self.unproven.len() < before {
                 continue;
             }
-            let now = Instant::now();
-            let patience = if before == MAX_UNPROVEN { PATIENCE_WHEN_FULL } else { PATIENCE };
-            let expiry = self.unproven.front().map(|(since, _)| *since + patience);
-            if expiry.is_some_and(|expiry| expiry <= now) {
-                self.unproven.pop_front();
-                let why = "that did not finish its handshake in time".into();
-                self.count_stranger(&Stranger { why, is_rank: false });
-                continue;
-            }
+            let first = self.first_to_go(now);
             let resume = Some(self.paused_until).filter(|&until| until > now);
-            let Some(wake_at) = expiry.into_iter().chain(resume).min() else {
+            let Some(wake_at) = first.map(|(expiry, _)| expiry).into_iter().chain(resume).min()
+            else {
                 return Poll::Pending;
             };
+            // The timer judges, and not the clock: it fires only once the reactor has looked at the
+            // sockets, so a greeting that lay unread while this thread was held up still counts.
             self.timer.as_mut().reset(wake_at);
-            if self.timer.as_mut().poll(context).is_pending() {
-                return Poll::Pending;
+            ready!(self.timer.as_mut().poll(context));
+            if let Some((_, index)) = first.filter(|&(expiry, _)| expiry == wake_at) {
+                let remote = self.unproven.remove(index).remote;
+                self.count_stranger(remote, None);
             }
         }
     }
 
-    fn admit(&mut self, context: &mut Context<'_>) {
-        let now = Instant::now();
-        for listener in &self.listeners {
-            while self.unproven.len() < MAX_UNPROVEN && now >= self.paused_until {
-                match listener.poll_accept(context) {
-                    Poll::Pending => break,
-                    Poll::Ready(Ok(connection)) => {
-                        self.unproven
-                            .push_back((now, Box::pin(prove(connection, self.key.clone()))));
-                    }
-                    Poll::Ready(Err(error)) if gone_already(&error) => {}
-                    Poll::Ready(Err(error)) => {
-                        self.log.debug(format_args!("cannot accept a connection: {error}"));
-                        self.paused_until = now + PAUSE;
-                    }
+    /// Takes from the listeners in turn, so that a crowd at one address does not shut the others.
+    fn admit(&mut self, context: &mut Context<'_>, now: Instant) {
+        let mut idle = 0;
+        while idle < self.listeners.len() && !self.is_full(now) {
+            self.listeners.rotate_left(1);
+            let Poll::Ready(accepted) = self.listeners[0].poll_accept(context) else {
+                idle += 1;
+                continue;
+            };
+            idle = 0;
+            match accepted {
+                Ok(connection) => self.unproven.push(Unproven::new(connection, &self.key, now)),
+                Err(error) if gone_already(&error) => {}
+                Err(error) => {
+                    self.log.debug(format_args!("cannot accept a connection: {error}"));
+                    self.paused_until = now + PAUSE;
                 }
             }
         }
     }
 
-    fn count_stranger(&mut self, Stranger { why, is_rank }: &Stranger) {
+    /// Whether there is no place, or no descriptor, for another connection.
+    fn is_full(&self, now: Instant) -> bool {
+        self.unproven.len() == MAX_UNPROVEN || now < self.paused_until
+    }
+
+    /// When the next connection loses its place, and its index.
+    fn first_to_go(&self, now: Instant) -> Option<(Instant, usize)> {
+        let patience = |unproven: &Unproven<Hello>| match self.is_full(now) {
+            false => PATIENCE,
+            true if unproven.greeted.load(Ordering::Relaxed) => PATIENCE_WHEN_FULL,
+            true => SILENCE_WHEN_FULL,
+        };
+        self.unproven.iter().map(|unproven| unproven.since + patience(unproven)).zip(0..).min()
+    }
+
+    /// With no `error`, its time ran out.
+    fn count_stranger(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
+        // It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
+        let is_rank = matches!(error, Some(handshake::Error::Token | handshake::Error::Version(_)));
+        let why: &dyn Display = match &error {
+            None => &"it did not finish its handshake in time",
+            Some(handshake::Error::Stranger) => &"it does not speak ringway's protocol",
+            Some(error) => error,
+        };
         self.strangers += 1;
-        let message = format_args!("dropped a connection {why} ({} so far)", self.strangers);
+        let count = self.strangers;
+        let message = format_args!("dropped a connection from {remote}: {why} ({count} so far)");
         // A health check may knock every second for a week.
-        if *is_rank && !std::mem::replace(&mut self.warned, true) {
+        if is_rank && !std::mem::replace(&mut self.warned, true) {
             self.log.warn(message);
-        } else if self.strangers <= 8 || self.strangers.is_power_of_two() {
+        } else if count <= 8 || count.is_power_of_two() {
             self.log.info(message);
         }
+    }
+}
+
+impl<Hello: Decode<()> + Send + 'static> Unproven<Hello> {
+    fn new(mut connection: Connection, key: &Key, since: Instant) -> Self {
+        let (remote, greeted) = (connection.remote, Arc::new(AtomicBool::new(false)));
+        let (key, flag) = (key.clone(), Arc::clone(&greeted));
+        let proving = Box::pin(async move {
+            let greeting = Greeting::read(&mut connection).await?;
+            flag.store(true, Ordering::Relaxed);
+            let (hello, session) = greeting.accept(&mut connection, &key).await?;
+            Ok(Arrival { connection, hello, session })
+        });
+        Self { remote, since, greeted, proving }
     }
 }
 
@@ -156,19 +202,72 @@ fn gone_already(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::NotConnected)
 }
 
-async fn prove<Hello: Decode<()>>(
-    mut connection: Connection,
-    key: Key,
-) -> Result<Arrival<Hello>, Stranger> {
-    match handshake::accept(&mut connection, &key).await {
-        Ok((hello, session)) => Ok(Arrival { connection, hello, session }),
-        Err(error) => {
-            let is_rank = matches!(error, handshake::Error::Token | handshake::Error::Version(_));
-            let why = match error {
-                handshake::Error::Stranger => "it does not speak ringway's protocol".into(),
-                error => error.to_string(),
-            };
-            Err(Stranger { why: format!("from {}: {why}", connection.remote), is_rank })
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpStream};
+
+    use tokio::task::yield_now;
+
+    use super::*;
+    use crate::log::Filter;
+
+    /// A gate with a listener for each list, at which connections wait that have sent those bytes.
+    fn gate(lists: &[&[&[u8]]]) -> (Gate<()>, Vec<TcpStream>) {
+        let (mut listeners, mut streams) = (Vec::new(), Vec::new());
+        for list in lists {
+            let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
+            let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap());
+            for bytes in *list {
+                let mut stream = TcpStream::connect(address).unwrap();
+                stream.write_all(bytes).unwrap();
+                streams.push(stream);
+            }
+            listeners.push(bound);
         }
+        (Gate::new(listeners, Key::new(None), Log::new(&Filter::default(), 0)).unwrap(), streams)
+    }
+
+    /// Admits connections and reads from them until `done`. The clock stays at `now` meanwhile.
+    async fn run(gate: &mut Gate<()>, now: Instant, done: impl Fn(&[Unproven<()>]) -> bool) {
+        let mut context = Context::from_waker(std::task::Waker::noop());
+        while !done(&gate.unproven) {
+            assert!(now.elapsed() < Duration::from_secs(60), "the gate hangs");
+            yield_now().await;
+            gate.admit(&mut context, now);
+            for unproven in &mut gate.unproven {
+                assert!(unproven.proving.as_mut().poll(&mut context).is_pending());
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn when_it_is_full_those_that_have_not_greeted_go_first_and_soon() {
+        let greeting =
+            &[&b"ringway\0"[..], &handshake::VERSION.to_le_bytes(), &[0; 16]].concat()[..];
+        let mut list = [greeting; MAX_UNPROVEN];
+        (list[7], list[9]) = (b"", &greeting[..20]);
+        let ((mut gate, _streams), now) = (gate(&[&list]), Instant::now());
+        let greeted = |one: &&Unproven<()>| one.greeted.load(Ordering::Relaxed);
+        run(&mut gate, now, |all| all.iter().filter(greeted).count() == MAX_UNPROVEN - 2).await;
+        assert_eq!(gate.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 7)));
+        gate.unproven.remove(7);
+        assert_eq!(gate.first_to_go(now), Some((now + PATIENCE, 0)));
+
+        // Out of descriptors, it is as good as full.
+        gate.paused_until = now + PAUSE;
+        assert_eq!(gate.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 8)));
+        gate.unproven.remove(8);
+        assert_eq!(gate.first_to_go(now), Some((now + PATIENCE_WHEN_FULL, 0)));
+    }
+
+    #[tokio::test]
+    async fn a_crowd_at_one_address_does_not_shut_another() {
+        let crowd = [&b""[..]; MAX_UNPROVEN];
+        let (mut gate, streams) = gate(&[&crowd, &crowd, &[b""]]);
+        run(&mut gate, Instant::now(), |all| all.len() >= MAX_UNPROVEN).await;
+        assert_eq!(gate.unproven.len(), MAX_UNPROVEN);
+        let lone = streams.last().unwrap().local_addr().unwrap();
+        assert!(gate.unproven.iter().any(|unproven| unproven.remote == lone));
     }
 }

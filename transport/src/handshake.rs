@@ -27,7 +27,7 @@ use crate::{codec, sys};
 pub const VERSION: u16 = 1;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
-const MAX_MESSAGE_BYTES: usize = 2 << 10;
+const MAX_MESSAGE_BYTES: usize = codec::SHORT_BYTES;
 
 type Nonce = [u8; 16];
 type Signed = (Vec<u8>, [u8; 32]);
@@ -107,7 +107,7 @@ pub async fn dial<Answer: Decode<()>>(
     hello: &impl Encode,
 ) -> Result<Answer, Error> {
     let ours = greet(stream).await?;
-    let (version, theirs) = read_greeting(stream).await?;
+    let Greeting { version, nonce: theirs } = Greeting::read(stream).await?;
     if version != VERSION {
         return Err(Error::Version(version));
     }
@@ -122,18 +122,46 @@ pub async fn accept<Hello: Decode<()>>(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     key: &Key,
 ) -> Result<(Hello, Session), Error> {
-    let (version, theirs) = read_greeting(stream).await?;
-    let ours = greet(stream).await?;
-    if version != VERSION {
-        return Err(Error::Version(version));
-    }
-    let session = Session { key: key.clone(), dialler: theirs, listener: ours };
-    match session.verify(b"hello", &codec::read(stream, MAX_MESSAGE_BYTES).await?) {
-        Err(Error::Token) => {
-            codec::write(stream, &None::<Signed>).await?;
-            Err(Error::Token)
+    Greeting::read(stream).await?.accept(stream, key).await
+}
+
+/// The other end's first line. It shows that it speaks our protocol, and proves nothing.
+pub(crate) struct Greeting {
+    version: u16,
+    nonce: Nonce,
+}
+
+impl Greeting {
+    pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Result<Self, Error> {
+        let mut magic = [0; MAGIC.len()];
+        stream.read_exact(&mut magic).await?;
+        if magic != MAGIC {
+            return Err(Error::Stranger);
         }
-        hello => Ok((hello?, session)),
+        let mut rest = [0; 2 + size_of::<Nonce>()];
+        stream.read_exact(&mut rest).await?;
+        let [low, high, nonce @ ..] = rest;
+        Ok(Self { version: u16::from_le_bytes([low, high]), nonce })
+    }
+
+    /// The rest of [`accept`].
+    pub(crate) async fn accept<Hello: Decode<()>>(
+        self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+        key: &Key,
+    ) -> Result<(Hello, Session), Error> {
+        let ours = greet(stream).await?;
+        if self.version != VERSION {
+            return Err(Error::Version(self.version));
+        }
+        let session = Session { key: key.clone(), dialler: self.nonce, listener: ours };
+        match session.verify(b"hello", &codec::read(stream, MAX_MESSAGE_BYTES).await?) {
+            Err(Error::Token) => {
+                codec::write(stream, &None::<Signed>).await?;
+                Err(Error::Token)
+            }
+            hello => Ok((hello?, session)),
+        }
     }
 }
 
@@ -174,21 +202,9 @@ async fn greet(stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<Nonce> {
     Ok(nonce)
 }
 
-async fn read_greeting(stream: &mut (impl AsyncRead + Unpin)) -> Result<(u16, Nonce), Error> {
-    let mut magic = [0; MAGIC.len()];
-    stream.read_exact(&mut magic).await?;
-    if magic != MAGIC {
-        return Err(Error::Stranger);
-    }
-    let mut rest = [0; 2 + size_of::<Nonce>()];
-    stream.read_exact(&mut rest).await?;
-    let [low, high, nonce @ ..] = rest;
-    Ok((u16::from_le_bytes([low, high]), nonce))
-}
-
 #[cfg(test)]
 mod tests {
-    use tokio::io::duplex;
+    use tokio::io::{duplex, join, sink, split};
 
     use super::*;
 
@@ -214,13 +230,57 @@ mod tests {
         }
     }
 
+    /// What a dialler and a listener that both have `token` send, in a handshake that passes.
+    async fn overhear(token: &str) -> (Vec<u8>, Vec<u8>) {
+        async fn tap(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Vec<u8> {
+            let mut heard = Vec::new();
+            while let Ok(byte) = from.read_u8().await {
+                heard.push(byte);
+                to.write_u8(byte).await.unwrap();
+            }
+            heard
+        }
+        let key = &Key::new(Some(token));
+        let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
+        let (near, far) = (split(near), split(far));
+        let dialled = async move { dial::<u32>(&mut dialler, key, &20u32).await.unwrap() };
+        let accepted = async move {
+            let (hello, session) = accept::<u32>(&mut listener, key).await.unwrap();
+            session.answer(&mut listener, &(hello + 1)).await.unwrap();
+        };
+        let (answer, (), there, back) =
+            tokio::join!(dialled, accepted, tap(near.0, far.1), tap(far.0, near.1));
+        assert_eq!(answer, 21);
+        (there, back)
+    }
+
+    #[tokio::test]
+    async fn no_part_of_the_token_crosses_the_wire() {
+        let token = "correct horse battery staple";
+        let (there, back) = overhear(token).await;
+        let wire = [there, back].concat();
+        for part in token.as_bytes().windows(8) {
+            assert!(!wire.windows(8).any(|heard| heard == part), "{part:?} is in {wire:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_recorded_handshake_passes_at_neither_end() {
+        let (key, (there, back)) = (Key::new(Some("secret")), overhear("secret").await);
+        let accepted = accept::<u32>(&mut join(&there[..], sink()), &key).await.unwrap_err();
+        let dialled = dial::<u32>(&mut join(&back[..], sink()), &key, &20u32).await.unwrap_err();
+        for error in [accepted, dialled] {
+            assert_eq!(error.to_string(), "it has a different RINGWAY_TOKEN");
+        }
+    }
+
     #[tokio::test]
     async fn another_version_is_told_ours() {
         let (mut near, mut far) = duplex(4096);
         near.write_all(&[&MAGIC[..], &[9, 0], &[0; 16]].concat()).await.unwrap();
         let error = accept::<u32>(&mut far, &Key::new(None)).await.unwrap_err();
         assert!(matches!(error, Error::Version(9)), "{error}");
-        assert_eq!(read_greeting(&mut near).await.unwrap().0, VERSION);
+        assert_eq!(Greeting::read(&mut near).await.unwrap().version, VERSION);
     }
 
     #[tokio::test]
