@@ -45,7 +45,8 @@ conda_program() {
 linting=(shellcheck python3-venv)
 namespaces=(iproute2 nftables util-linux binutils)
 slurm=(munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins)
-debian_packages "${linting[@]}" "${namespaces[@]}" "${slurm[@]}"
+fuzzing=(g++)
+debian_packages "${linting[@]}" "${fuzzing[@]}" "${namespaces[@]}" "${slurm[@]}"
 
 # The MPIs get the names that Debian gives them, so that the tests find either.
 conda_program torchrun pytorch-cpu torchrun

@@ -23,3 +23,13 @@ pub use meeting::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting, Terms};
 pub use rendezvous::Rendezvous;
 pub use store::{MemoryStore, Store};
 pub use variables::Variables;
+
+/// What the targets in `fuzz/` need. The parsers return the errors that a user would see.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::meeting::fuzz::message as meeting_message;
+    pub use crate::pmi::{fuzz_notice as pmi_notice, fuzz_reply as pmi_reply};
+    pub use crate::store::agent::fuzz_replies as agent_replies;
+    pub use crate::store::folder::sum_in as folder_link;
+    pub use crate::store::tcp::{fuzz_requests as tcp_requests, fuzz_responses as tcp_responses};
+}

@@ -20,6 +20,8 @@
 mod board;
 mod chair;
 mod faults;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod guest;
 mod mailbox;
 mod message;

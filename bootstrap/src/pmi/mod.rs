@@ -21,6 +21,8 @@ use socket2::{Domain, Socket, Type};
 
 use self::notice::Notice;
 use self::wire::Launcher;
+#[cfg(fuzzing)]
+pub use self::{notice::fuzz_notice, wire::fuzz_reply};
 use crate::clock::{Backoff, Vigil};
 use crate::{Launch, Rendezvous};
 

@@ -79,6 +79,14 @@ impl fmt::Display for Notice {
     }
 }
 
+/// Reads `text` as a notice. One that is accepted must lead somewhere.
+#[cfg(fuzzing)]
+pub fn fuzz_notice(text: &str) {
+    let Some(notice) = Notice::parse(text) else { return };
+    let targets = notice.targets(&[]);
+    assert!((1..=MAX_TARGETS).contains(&targets.len()) && targets[0].port() != 0);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -118,3 +118,11 @@ impl Reply {
         io::Error::new(io::ErrorKind::InvalidData, text)
     }
 }
+
+/// Reads `line` as a reply.
+#[cfg(fuzzing)]
+pub fn fuzz_reply(line: &str) -> Vec<io::Error> {
+    let reply = Reply(line.into());
+    assert!(reply.field("port").is_none_or(|value| !value.contains(char::is_whitespace)));
+    reply.accepted().err().into_iter().chain([reply.unexpected()]).collect()
+}

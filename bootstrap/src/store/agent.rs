@@ -16,6 +16,7 @@ use ringway_transport::socket::Connection;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::Stream;
 use crate::clock::Deadline;
 use crate::{MAX_RESULT_BYTES, Store};
 
@@ -46,13 +47,13 @@ pub struct Agent<'a> {
     deadline: Deadline,
 }
 
-struct Wire {
-    connection: Connection,
+struct Wire<S = Connection> {
+    connection: S,
     unread_removals: usize,
 }
 
 /// Opens the conversation, and makes sure that it is understood. The caller sets the deadline.
-pub async fn greet(connection: &mut Connection) -> Result<(), String> {
+pub async fn greet(connection: &mut impl Stream) -> Result<(), String> {
     let greeting = [&VALIDATE[..], &about_keys(CHECK, ABSENT)].concat();
     let answer = async {
         connection.write_all(&greeting).await?;
@@ -139,7 +140,7 @@ impl Drop for Agent<'_> {
     }
 }
 
-impl Wire {
+impl<S: Stream> Wire<S> {
     /// Sends `request`, and reads up to its reply.
     async fn ask(&mut self, request: &[u8]) -> io::Result<()> {
         self.connection.write_all(request).await?;
@@ -193,4 +194,25 @@ fn about_keys(command: u8, key: &str) -> Vec<u8> {
 fn expect(reply: u8, expected: u8) -> io::Result<()> {
     let misfit = || io::Error::new(io::ErrorKind::InvalidData, "a reply that fits no request");
     (reply == expected).then_some(()).ok_or_else(misfit)
+}
+
+/// Reads replies from `stream` until one fails.
+#[cfg(fuzzing)]
+pub async fn fuzz_replies(mut stream: impl Stream) -> Vec<io::Error> {
+    if let Err(why) = greet(&mut stream).await {
+        return vec![io::Error::other(why)];
+    }
+    let mut wire = Wire { connection: stream, unread_removals: 0 };
+    loop {
+        let outcome = match wire.read("key").await {
+            // An empty value stands in for `ABSENT`, which a fuzzer would not guess.
+            Ok(Some(value)) if !value.is_empty() => Ok(value.len()),
+            Ok(_) => wire.wait("key", GRACE).await.map(usize::from),
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Ok(number) => wire.unread_removals = number % 3,
+            Err(error) => return vec![error],
+        }
+    }
 }

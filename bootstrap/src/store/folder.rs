@@ -180,14 +180,19 @@ fn newest(counter: &Path, mut last: Link) -> io::Result<Link> {
     while let Some(number) = last.number.checked_add(stride).filter(|_| stride > 0) {
         match unless_gone(fs::read_link(counter.join(number.to_string())))? {
             Some(target) => {
-                let sum = target.to_str().and_then(|text| text.split(' ').next()?.parse().ok());
-                last = Link { number, sum: sum.ok_or_else(|| invalid("a malformed counter"))? };
+                last = Link { number, sum: sum_in(target.as_os_str().as_encoded_bytes())? };
             }
             None => growing = false,
         }
         stride = if growing { stride.saturating_mul(2) } else { stride / 2 };
     }
     Ok(last)
+}
+
+/// The sum that a counter's link points at.
+pub fn sum_in(target: &[u8]) -> io::Result<i64> {
+    let sum = str::from_utf8(target).ok().and_then(|text| text.split(' ').next()?.parse().ok());
+    sum.ok_or_else(|| invalid("a malformed counter"))
 }
 
 fn open_folder(path: &Path) -> io::Result<File> {

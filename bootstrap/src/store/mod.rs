@@ -9,6 +9,12 @@ use std::io;
 use std::time::Duration;
 
 pub use memory::MemoryStore;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// A connection to or from a store. The fuzz targets' lie in memory.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
 /// A key-value store that every rank of a job can reach. Ranks use it to find each other, and not
 /// after that.

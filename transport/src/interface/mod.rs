@@ -14,6 +14,8 @@ use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
 pub use discover::discover;
+#[cfg(fuzzing)]
+pub use netlink::fuzz_row;
 pub use policy::{Policy, Selection};
 
 /// The most addresses that a rank publishes.

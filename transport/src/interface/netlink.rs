@@ -44,39 +44,43 @@ pub(super) struct Assignment {
 }
 
 pub(super) fn cards() -> io::Result<Vec<Card>> {
-    dump(libc::RTM_GETLINK, CARD_BYTES, |body| {
-        let attributes = body.get(CARD_BYTES..)?;
-        let get = |kind| attribute(attributes, kind);
-        let role =
-            get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
-        Some(Card {
-            index: read(body, 4)?,
-            name: string(get(libc::IFLA_IFNAME)?),
-            flags: read(body, 8)?,
-            mtu: get(libc::IFLA_MTU).and_then(|mtu| read(mtu, 0)).unwrap_or(0),
-            hardware_address: get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
-            // A card in a VRF has a master too, but goes on carrying its own traffic.
-            subordinate: get(libc::IFLA_MASTER).is_some()
-                && role.is_none_or(|role| string(role) != "vrf"),
-        })
-    })
+    dump(libc::RTM_GETLINK, CARD_BYTES, card)
 }
 
 pub(super) fn assignments() -> io::Result<Vec<Assignment>> {
-    dump(libc::RTM_GETADDR, ADDRESS_BYTES, |body| {
-        let [family, prefix, flags] = read::<[u8; 3]>(body, 0)?;
-        let attributes = body.get(ADDRESS_BYTES..)?;
-        let get = |kind| attribute(attributes, kind);
-        // On a point-to-point card, `IFA_ADDRESS` is the far end's.
-        let bytes = get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?;
-        let ip = match family.into() {
-            libc::AF_INET => read::<[u8; 4]>(bytes, 0)?.into(),
-            libc::AF_INET6 => read::<[u8; 16]>(bytes, 0)?.into(),
-            _ => return None,
-        };
-        let label = get(libc::IFA_LABEL).map(string);
-        Some(Assignment { card: read(body, 4)?, ip, prefix, flags: flags.into(), label })
+    dump(libc::RTM_GETADDR, ADDRESS_BYTES, assignment)
+}
+
+fn card(body: &[u8]) -> Option<Card> {
+    let attributes = body.get(CARD_BYTES..)?;
+    let get = |kind| attribute(attributes, kind);
+    let role =
+        get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
+    Some(Card {
+        index: read(body, 4)?,
+        name: string(get(libc::IFLA_IFNAME)?),
+        flags: read(body, 8)?,
+        mtu: get(libc::IFLA_MTU).and_then(|mtu| read(mtu, 0)).unwrap_or(0),
+        hardware_address: get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
+        // A card in a VRF has a master too, but goes on carrying its own traffic.
+        subordinate: get(libc::IFLA_MASTER).is_some()
+            && role.is_none_or(|role| string(role) != "vrf"),
     })
+}
+
+fn assignment(body: &[u8]) -> Option<Assignment> {
+    let [family, prefix, flags] = read::<[u8; 3]>(body, 0)?;
+    let attributes = body.get(ADDRESS_BYTES..)?;
+    let get = |kind| attribute(attributes, kind);
+    // On a point-to-point card, `IFA_ADDRESS` is the far end's.
+    let bytes = get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?;
+    let ip = match family.into() {
+        libc::AF_INET => read::<[u8; 4]>(bytes, 0)?.into(),
+        libc::AF_INET6 => read::<[u8; 16]>(bytes, 0)?.into(),
+        _ => return None,
+    };
+    let label = get(libc::IFA_LABEL).map(string);
+    Some(Assignment { card: read(body, 4)?, ip, prefix, flags: flags.into(), label })
 }
 
 /// Every row of a table that `parse` makes sense of.
@@ -141,4 +145,10 @@ fn read<T: AnyBitPattern>(bytes: &[u8], at: usize) -> Option<T> {
 
 fn string(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+}
+
+/// Reads `body` as a row of each table, for the targets in `fuzz/`.
+#[cfg(fuzzing)]
+pub fn fuzz_row(body: &[u8]) {
+    drop((card(body), assignment(body)));
 }

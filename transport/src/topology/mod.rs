@@ -16,6 +16,8 @@ use std::collections::BTreeSet;
 
 use bincode::{Decode, Encode};
 pub use chart::Chart;
+#[cfg(fuzzing)]
+pub use survey::fuzz_report;
 pub use survey::survey;
 
 use crate::dial::{Candidate, Miss};

@@ -182,3 +182,18 @@ impl Topology {
         hosts.filter(|&host| seen.insert(host)).collect()
     }
 }
+
+/// A well-formed report for the fuzz target to start from, with a probe for every four bytes.
+#[cfg(fuzzing)]
+pub fn fuzz_report(bytes: &[u8]) -> Vec<u8> {
+    let probe = |&[host, from, to, miss]: &[u8; 4]| {
+        let [from, to] = [from, to].map(|index| usize::from(index % 3).checked_sub(1));
+        let misses = [Miss::NoRoute, Miss::Refused, Miss::Other("\x1b".into())];
+        Probe {
+            host: u32::from(host % 4),
+            candidate: Candidate { from, to, target: ([10, 0, 0, 1], 1).into() },
+            miss: misses.get(usize::from(miss % 6)).cloned(),
+        }
+    };
+    codec::encode(&bytes.as_chunks().0.iter().map(probe).collect::<Vec<_>>())
+}

@@ -14,6 +14,7 @@ use tokio::io::AsyncReadExt;
 
 use super::{Action, MAX_RESPONSE_BYTES, Request, Response};
 use crate::clock::Deadline;
+use crate::store::Stream;
 use crate::{MAX_RESULT_BYTES, Store};
 
 /// How long a response may take beyond the deadline, or beyond the wait that was asked for.
@@ -106,7 +107,7 @@ impl fmt::Display for Closing {
 impl std::error::Error for Closing {}
 
 async fn round_trip(
-    connection: &mut Connection,
+    connection: &mut impl Stream,
     request: &Request,
 ) -> io::Result<(Response, Vec<u8>)> {
     codec::write(connection, request).await?;
@@ -129,4 +130,17 @@ fn unexpected(response: Response) -> io::Error {
         _ => "a response that does not fit the request".into(),
     };
     io::Error::new(io::ErrorKind::InvalidData, text)
+}
+
+/// Reads responses from `stream` until one fails.
+#[cfg(fuzzing)]
+pub async fn fuzz_responses(mut stream: impl Stream) -> Vec<io::Error> {
+    let (request, mut errors) = (Request { key: String::new(), action: Action::Remove }, vec![]);
+    loop {
+        match round_trip(&mut stream, &request).await {
+            Ok((Response::Value(len), value)) => assert_eq!(value.len(), len as usize),
+            Ok((response, _)) => errors.push(unexpected(response)),
+            Err(error) => return errors.into_iter().chain([error]).collect(),
+        }
+    }
 }

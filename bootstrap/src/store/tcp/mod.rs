@@ -16,6 +16,8 @@ pub use dial::{Dialler, Refusal};
 use ringway_transport::handshake::Key;
 use ringway_transport::text;
 pub use server::{Server, listen};
+#[cfg(fuzzing)]
+pub use {client::fuzz_responses, server::fuzz_requests};
 
 const MAX_KEY_BYTES: usize = 128;
 /// Room for the largest offer, with a rank's name and settings.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringway_transport::gate::{Arrival, Gate};
 use ringway_transport::reactor::{Reactor, Task};
-use ringway_transport::socket::{Bound, Connection};
+use ringway_transport::socket::Bound;
 use ringway_transport::{Log, codec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
@@ -23,6 +23,7 @@ use super::{
     Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
 };
 use crate::rendezvous::literal;
+use crate::store::Stream;
 use crate::{MAX_RESULT_BYTES, MemoryStore, Store};
 
 /// Connections beyond one for each rank: duplicates, and the losers of a race between addresses.
@@ -69,14 +70,7 @@ impl Server {
         log: &Log,
     ) -> io::Result<Self> {
         let Credentials { key, hello } = credentials.clone();
-        let shared = Arc::new(Shared {
-            store: MemoryStore::default(),
-            hello,
-            max_connections: size as usize + SPARE_CONNECTIONS,
-            closing: watch::Sender::new(false),
-            departed: Mutex::default(),
-            log: log.clone(),
-        });
+        let shared = Arc::new(Shared::new(hello, size as usize + SPARE_CONNECTIONS, log.clone()));
         let log = log.clone();
         let gate = reactor.run(async move { Gate::new(vec![bound], key, log) })?;
         let (running, closed) = mpsc::channel();
@@ -107,6 +101,17 @@ impl Drop for Server {
 }
 
 impl Shared {
+    fn new(hello: Hello, max_connections: usize, log: Log) -> Self {
+        Self {
+            store: MemoryStore::default(),
+            hello,
+            max_connections,
+            closing: watch::Sender::new(false),
+            departed: Mutex::default(),
+            log,
+        }
+    }
+
     async fn serve(self: Arc<Self>, mut gate: Gate<Hello>) {
         let mut clients = JoinSet::new();
         loop {
@@ -159,7 +164,7 @@ impl Shared {
         }
     }
 
-    async fn converse(&self, connection: &mut Connection, wrote: &mut bool) -> io::Result<()> {
+    async fn converse(&self, connection: &mut impl Stream, wrote: &mut bool) -> io::Result<()> {
         loop {
             let Request { key, action } = codec::read(connection, MAX_REQUEST_BYTES).await?;
             *wrote |= matches!(action, Action::Set(_));
@@ -201,4 +206,17 @@ impl Shared {
         keys >= self.max_connections * KEYS_PER_CONNECTION
             || bytes >= self.max_connections * MAX_REQUEST_BYTES + MAX_RESULT_BYTES
     }
+}
+
+/// Serves the requests of `stream` from a store that is nearly full, until one fails.
+#[cfg(fuzzing)]
+pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
+    static LOG: std::sync::LazyLock<Log> =
+        std::sync::LazyLock::new(|| Log::new(&Default::default(), 0));
+    let hello = Hello { job: [0; 32], label: String::new(), nonce: Nonce::default() };
+    let shared = Shared::new(hello, 1, LOG.clone());
+    (2..KEYS_PER_CONNECTION).for_each(|key| drop(shared.store.set(&key.to_string(), &[0; 8])));
+    let outcome = shared.converse(&mut stream, &mut false).await;
+    assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION);
+    outcome.err().into_iter().collect()
 }

@@ -1,0 +1,33 @@
+//! Well-formed messages for the fuzz target to start from. By chance it would seldom find one.
+
+use ringway_transport::handshake::VERSION;
+use ringway_transport::{Fault, FaultKind, codec};
+
+use super::message::{Body, Call, Entry, Letter, Reply, Who};
+
+/// Something that might lie at `key`, from or for `rank` of `size`. `kind` says which.
+pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
+    let (who, fault) = (Who::here(rank), Fault::new(FaultKind::Config, text));
+    if key.ends_with("/call") {
+        return codec::encode(&(VERSION, Call { job: [0; 16], chair: who }));
+    }
+    if !key.contains("/slot/") {
+        return codec::encode(&match kind % 3 {
+            0 => Reply::Passed,
+            1 => Reply::Failed(fault),
+            _ => Reply::Missing(text.into()),
+        });
+    }
+    let (round, agreed) = (u32::from(kind / 8), vec![("a".into(), text.into())]);
+    let body = match kind % 8 {
+        0 => Body::Join(Entry { who, size, agreed, offer: Ok(Vec::new()) }),
+        1 => Body::Join(Entry { who, size, agreed, offer: Err(fault) }),
+        2 => Body::Offer(Ok(text.into())),
+        3 => Body::Offer(Err(fault)),
+        4 => Body::WhoIsMissing { round },
+        5 => Body::TimeIsUp { round, waited_millis: u64::MAX },
+        6 => Body::Leave,
+        _ => Body::Rival(who),
+    };
+    codec::encode(&Letter { from: [rank as u8; 16], body })
+}

@@ -1,0 +1,104 @@
+//! What a connection carries apart from frames: its handshake, and then control messages.
+
+#![no_main]
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libfuzzer_sys::fuzz_target;
+use ringway_fuzz::{Input, assert_printable, block_on};
+use ringway_transport::control::{Event, Message, Output, Watch};
+use ringway_transport::handshake::{self, Key};
+use ringway_transport::roster::{Host, Member};
+use ringway_transport::{Roster, codec};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, join, split};
+use tokio::time::timeout;
+
+/// A greeting, a length, and the longest message.
+const MAX_READ_BYTES: usize = 26 + 4 + 2048;
+/// A greeting, a length, and a refusal.
+const MAX_WRITTEN_BYTES: usize = 26 + 4 + 1;
+
+fuzz_target!(|bytes: &[u8]| {
+    let (mut input, key) = (Input(bytes), Key::new(Some("secret")));
+    match input.below(3) {
+        0 => block_on(stranger(input.0, &key)),
+        1 => block_on(meddler(&mut input, &key)),
+        _ => neighbour(&mut input),
+    }
+});
+
+/// Bytes that were written without the token pass at neither end, and cost little.
+async fn stranger(bytes: &[u8], key: &Key) {
+    let endless = || bytes.chain(tokio::io::repeat(0)).take(u64::MAX);
+    let mut stream = join(endless(), Vec::new());
+    assert_printable(handshake::accept::<Vec<u8>>(&mut stream, key).await.unwrap_err());
+    assert!(u64::MAX - stream.reader().limit() <= MAX_READ_BYTES as u64);
+    assert!(stream.writer().len() <= MAX_WRITTEN_BYTES);
+
+    let mut stream = join(bytes, Vec::new());
+    assert_printable(handshake::dial::<Vec<u8>>(&mut stream, key, &()).await.unwrap_err());
+}
+
+/// With bits flipped on the way, each end hears just what the other said, or fails.
+async fn meddler(input: &mut Input<'_>, key: &Key) {
+    let [hello, answer, there, back] = [(); 4].map(|()| input.chunk().to_vec());
+    let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
+    let (near, far) = (split(near), split(far));
+    let dial = async {
+        let heard = handshake::dial::<Vec<u8>>(&mut dialler, key, &hello).await;
+        heard.map(|heard| assert_eq!(heard, answer))
+    };
+    let accept = async {
+        let (heard, session) = handshake::accept::<Vec<u8>>(&mut listener, key).await?;
+        assert_eq!(heard, hello);
+        Ok(session.answer(&mut listener, &answer).await?)
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = timeout(Duration::from_secs(1), async { tokio::try_join!(dial, accept) }) => outcome,
+        () = flip(near.0, far.1, &there) => unreachable!(),
+        () = flip(far.0, near.1, &back) => unreachable!(),
+    };
+    let untouched = there.iter().chain(&back).all(|&bits| bits == 0);
+    assert!(!untouched || matches!(outcome, Ok(Ok(_))), "{outcome:?}");
+}
+
+async fn flip(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, mask: &[u8]) {
+    let (mut mask, mut buffer) = (mask.iter(), [0; 1024]);
+    loop {
+        let len = from.read(&mut buffer).await.unwrap();
+        buffer[..len].iter_mut().zip(&mut mask).for_each(|(byte, bits)| *byte ^= bits);
+        to.write_all(&buffer[..len]).await.unwrap();
+    }
+}
+
+/// Whatever neighbours say, the engine hears only of ranks within the world.
+fn neighbour(input: &mut Input<'_>) {
+    const SIZE: u32 = 6;
+    let (members, heartbeat) = (vec![Member::default(); SIZE as usize], Duration::from_secs(1));
+    let roster = Arc::new(Roster { hosts: vec![Host::default()], members, heartbeat });
+    let (mut now, peers) = (Instant::now(), [1, 2, 5]);
+    let mut watch = Watch::new(0, roster, Some(6 * heartbeat), now);
+    peers.into_iter().for_each(|peer| watch.connected(peer, "a pipe".into(), peer == 5, now));
+    watch.started();
+    while let Ok(message) = codec::decode(input.message::<Message>()) {
+        watch.received(input.pick(&peers), message, now);
+        now += heartbeat / 4;
+        watch.tick(now);
+        while let Some(output) = watch.output() {
+            match output {
+                Output::Event(Event::Lost { peer, fault }) => {
+                    assert!(peer < SIZE);
+                    assert_printable(fault);
+                }
+                Output::Event(Event::Left { peer } | Event::Notice { from: peer, .. })
+                | Output::Send(peer, _)
+                | Output::Close(peer)
+                | Output::Connect(peer)
+                | Output::Letter(peer, _) => assert!(peer < SIZE),
+                _ => {}
+            }
+        }
+    }
+}
