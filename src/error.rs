@@ -39,7 +39,7 @@ pub enum ErrorKind {
     RankLost,
     /// A rank left cleanly while it was still needed.
     RankLeft,
-    /// There is no working path to a rank or to the rendezvous.
+    /// There is no working path to a rank or to the rendezvous, or one between living ranks broke.
     Network,
     /// A peer sent something that the protocol does not allow.
     Protocol,
@@ -49,6 +49,9 @@ pub enum ErrorKind {
     Closed,
     /// A rank called [`abort`](crate::Group::abort), or its [`Custom`](crate::Custom) function panicked.
     Aborted,
+    /// This rank cannot go on after a [`shrink`](crate::Group::shrink): the others have given it up, or
+    /// the ranks that it reaches are too few.
+    Excluded,
 }
 
 impl Error {
@@ -66,6 +69,7 @@ impl Error {
             FaultKind::System => ErrorKind::System,
             FaultKind::Closed => ErrorKind::Closed,
             FaultKind::Aborted => ErrorKind::Aborted,
+            FaultKind::Excluded => ErrorKind::Excluded,
         }
     }
 

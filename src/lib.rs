@@ -47,7 +47,7 @@ pub use config::{Algorithm, Config, Transport};
 pub use counters::{Counters, LinkCounters, RailCounters};
 pub use element::{Element, Plain};
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, Pending, Start};
+pub use group::{Busy, Group, Pending, Shrunk, Start, Survivor};
 pub use half::{bf16, f16};
 pub use member::Member;
 pub use op::Op;

@@ -143,7 +143,9 @@ impl Signature {
             "collective"
         } else if (self.scalar, self.element_bytes) != (other.scalar, other.element_bytes) {
             "type"
-        } else if (self.length, self.count) != (other.length, other.count) {
+        } else if self.length != other.length {
+            "form"
+        } else if self.count != other.count {
             "buffer length"
         } else if self.operation != other.operation {
             "operation"

@@ -19,6 +19,7 @@ use ringway_collectives::Memory;
 use ringway_collectives::engine::{GroupKey, Task, Ticket};
 use ringway_transport::{Fault, FaultKind};
 
+use super::trace::{self, Trace};
 use super::turn::Visit;
 use super::watchers::{Tickets, Watcher};
 use super::{Driver, Ended, Seat};
@@ -44,6 +45,8 @@ pub(crate) struct Flight {
     group: GroupKey,
     /// Or why it never reached the engine.
     tickets: Result<Tickets, Fault>,
+    /// Whether it is a collective, which the other ranks miss if it does not take place.
+    numbered: bool,
 }
 
 /// A `Box` that nothing may touch while loans from it are out.
@@ -51,7 +54,7 @@ struct Owner(NonNull<dyn Any + Send>);
 
 /// A task's buffers, with their lifetime erased.
 #[derive(Default)]
-pub(super) struct Loan {
+pub(crate) struct Loan {
     input: Region,
     output: Region,
 }
@@ -90,6 +93,10 @@ impl<'a> Job<'a> {
         }
     }
 
+    fn is_numbered(&self) -> bool {
+        matches!(self.task, Task::Collective(_) | Task::Refused(_))
+    }
+
     /// A task with no memory.
     pub(crate) fn bare(task: Task) -> Self {
         Self { task, loan: Loan::default(), borrow: PhantomData }
@@ -99,10 +106,27 @@ impl<'a> Job<'a> {
 impl Driver {
     /// Runs an operation to its end. An `Err` means that it never reached the engine.
     pub(crate) fn run(&self, seat: &Seat, jobs: Jobs<'_>) -> Result<Ended, Fault> {
+        if let Some(span) = trace::span(&jobs.0.task, self.me) {
+            return self.run_traced(seat, jobs, span);
+        }
         self.turns.visit(|visit| {
             let tickets = submit(visit, seat, jobs)?;
             visit.finish(tickets)
         })
+    }
+
+    #[cold]
+    fn run_traced(&self, seat: &Seat, jobs: Jobs<'_>, span: tracing::Span) -> Result<Ended, Fault> {
+        let (_entered, numbered) = (span.enter(), jobs.0.is_numbered());
+        let (began, ended, clocks) = self.turns.visit(|visit| {
+            let began = visit.begin_trace();
+            let ended = submit(visit, seat, jobs).and_then(|tickets| visit.finish(tickets));
+            Ok((began, ended, visit.end_trace()))
+        })?;
+        let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
+        let error = ended.as_ref().and_then(|(_, result)| result.as_ref()).err();
+        Trace::new(span.clone(), began).end(clocks, number, error.map(Fault::cause));
+        ended
     }
 
     /// Starts the operation that `make` makes of `owner`.
@@ -116,8 +140,20 @@ impl Driver {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only reference until its loans have come back.
         let jobs = make(unsafe { pointer.as_mut() });
+        let jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
+        let first = jobs.as_ref().ok().map(|(first, _)| first);
+        let numbered = first.is_some_and(Job::is_numbered);
+        let mut span = first.and_then(|first| trace::span(&first.task, self.me));
         let tickets = self.turns.visit(|visit| {
-            let (key, tickets) = (seat.key()?, submit(visit, seat, jobs?)?);
+            let (key, jobs) = (seat.key()?, jobs?);
+            let began = span.as_ref().map(|_| visit.begin_trace());
+            let tickets = submit(visit, seat, jobs);
+            if tickets.is_err() && began.is_some() {
+                visit.end_trace();
+            }
+            let tickets = tickets?;
+            let trace =
+                span.take().zip(began).map(|(span, began)| (Trace::new(span, began), numbered));
             let owner = Owner(pointer);
             let resume = sequel.zip(tickets.1).map(|(sequel, second): (_, Ticket)| {
                 Box::new(move |engine: &mut super::Engine<Loan>| {
@@ -138,10 +174,10 @@ impl Driver {
                     }
                 }) as _
             });
-            visit.watchers().add(key, tickets, Watcher { resume, ..Watcher::default() });
+            visit.watchers().add(key, tickets, Watcher { resume, trace, ..Watcher::default() });
             Ok(tickets)
         });
-        Flight { owner: Owner(pointer), group: seat.key, tickets }
+        Flight { owner: Owner(pointer), group: seat.key, tickets, numbered }
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
@@ -160,9 +196,21 @@ impl Driver {
     }
 
     /// Lets a started operation go on unwatched. Its owner is freed when it has ended.
-    pub(crate) fn abandon(&self, flight: Flight) {
+    pub(crate) fn abandon(&self, seat: &Seat, flight: Flight) {
         let (Ok(tickets), false) = (flight.tickets.clone(), self.has_landed(&flight, None)) else {
-            return drop(self.land(flight));
+            let numbered = flight.numbered;
+            // Nobody will hear of this refusal, and the next message would be taken for this one.
+            if let (_, Err(why) | Ok((_, Err(why)))) = self.land(flight)
+                && why.kind == FaultKind::Argument
+                && !numbered
+            {
+                let text = format!(
+                    "rank {} dropped the handle of a message that was refused: {why}",
+                    self.me
+                );
+                self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(self.me));
+            }
+            return;
         };
         let owner = flight.owner;
         let free = Box::new(move || {
@@ -177,10 +225,26 @@ impl Driver {
     }
 }
 
-fn submit(visit: &mut Visit<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
+fn submit(
+    visit: &mut Visit<'_>,
+    seat: &Seat,
+    (mut first, mut second): Jobs<'_>,
+) -> Result<Tickets, Fault> {
     let (key, now) = (seat.key()?, visit.now());
-    let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
-    Ok(Tickets(submit(first), second.map(submit)))
+    // Two jobs take place together or not at all.
+    if let Some(second) = &mut second
+        && let Err(fault) = visit.engine().check_room(key, 2)
+    {
+        if !first.is_numbered() {
+            return Err(fault);
+        }
+        (first.task, second.task) = (Task::Refused(fault.clone()), Task::Refused(fault));
+    }
+    let submit = |visit: &mut Visit<'_>| {
+        let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
+        Tickets(submit(first), second.map(submit))
+    };
+    Ok(visit.timed(submit, |_| true))
 }
 
 impl Default for Region {

@@ -6,6 +6,7 @@
 
 mod loan;
 mod mailbox;
+mod trace;
 mod turn;
 mod watchers;
 
@@ -14,19 +15,20 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use loan::Loan;
-pub(crate) use loan::{Flight, Job, Jobs, Sequel};
+pub(crate) use loan::{Flight, Job, Jobs, Loan, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
-use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::engine::{Engine, GroupKey};
+use ringway_collectives::choice::Shape;
+use ringway_collectives::engine::{Engine, GroupKey, Origin, WorkKey};
 use ringway_transport::control::Requests;
-use ringway_transport::{Fault, FaultKind, Roster, sys};
+use ringway_transport::{Fault, FaultKind, Log, sys};
 use turn::Turns;
+use watchers::Tickets;
 
 use crate::{Counters, LinkCounters, RailCounters};
 
 pub(crate) struct Driver {
+    me: u32,
     turns: Arc<Turns>,
     progress: Mutex<Option<JoinHandle<()>>>,
     open_groups: AtomicUsize,
@@ -39,6 +41,9 @@ pub(crate) struct Seat {
     closed: AtomicBool,
 }
 
+/// The group that another is made from, and how.
+pub(crate) type Parent<'a> = (&'a Seat, fn(GroupKey) -> Origin);
+
 /// A collective's number in its group, or a receive's peer; and its result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
@@ -50,42 +55,57 @@ pub(crate) struct Retired {
 }
 
 impl Driver {
-    /// With no control plane there are no peers, and so no progress thread.
+    /// With no control plane there are no peers, and so no progress thread until it is needed. Ranks
+    /// are `crowded` if they outnumber cores.
     pub(crate) fn start(
+        engine: Engine<Loan>,
         me: u32,
-        roster: Arc<Roster>,
-        tuning: Tuning,
+        crowded: bool,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
+        log: Log,
     ) -> Result<Self, Fault> {
-        let crowded = roster.member(me).ranks_per_core > 1.0;
-        let engine = Engine::new(me, roster, tuning, Arc::clone(&mailbox).into(), Instant::now());
         let has_peers = requests.is_some();
-        let turns = Turns::new(engine, mailbox, requests, crowded);
+        let turns = Turns::new(engine, mailbox, requests, crowded, log);
         let turns = Arc::new(turns.map_err(|error| sys::refused("make an eventfd", &error))?);
-        let progress = has_peers.then(|| {
-            let turns = Arc::clone(&turns);
-            thread::Builder::new().name("ringway-progress".into()).spawn(move || turns.stand_in())
-        });
-        let progress =
-            progress.transpose().map_err(|error| sys::refused("start a thread", &error))?;
-        progress.iter().for_each(|progress| turns.introduce(progress.thread().clone()));
-        Ok(Self { turns, progress: Mutex::new(progress), open_groups: AtomicUsize::new(0) })
+        let driver =
+            Self { me, turns, progress: Mutex::new(None), open_groups: AtomicUsize::new(0) };
+        if has_peers {
+            driver.start_progress_thread()?;
+        }
+        Ok(driver)
+    }
+
+    /// Does nothing if it has been started before.
+    fn start_progress_thread(&self) -> Result<(), Fault> {
+        if self.turns.has_progress_thread() {
+            return Ok(());
+        }
+        let mut progress = self.progress.lock();
+        if progress.is_none() {
+            let turns = Arc::clone(&self.turns);
+            let thread = thread::Builder::new().name("ringway-progress".into());
+            let thread = thread.spawn(move || turns.stand_in());
+            let thread = thread.map_err(|error| sys::refused("start a thread", &error))?;
+            self.turns.introduce(progress.insert(thread).thread().clone());
+        }
+        Ok(())
     }
 
     /// Makes a group, unless `parent` has been closed: the rank may then be leaving.
     pub(crate) fn open(
         &self,
-        parent: Option<&Seat>,
+        parent: Option<Parent<'_>>,
         members: Arc<[u32]>,
         rank: u32,
         shape: Shape,
     ) -> Result<Seat, Fault> {
         self.turns.visit(|visit| {
-            parent.map(Seat::key).transpose()?;
+            let origin =
+                parent.map_or(Ok(Origin::World), |(seat, origin)| seat.key().map(origin))?;
             self.open_groups.fetch_add(1, Relaxed);
             Ok(Seat {
-                key: visit.engine().open(members, rank, shape),
+                key: visit.engine().open(origin, members, rank, shape),
                 closed: AtomicBool::new(false),
             })
         })
@@ -118,6 +138,32 @@ impl Driver {
 
     pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
         let _ = self.turns.visit(|visit| seat.key().map(|key| visit.engine().abort(key, fault)));
+    }
+
+    /// Returns the survivors in order: each one's old rank, and how many calls it has completed.
+    pub(crate) fn shrink(
+        &self,
+        seat: &Seat,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<(u32, u64)>, Fault> {
+        self.turns.visit(|visit| {
+            let now = visit.now();
+            let ticket = visit.engine().shrink(seat.key()?, timeout, Loan::default(), now);
+            visit.finish(Tickets(ticket, None))?.1?;
+            Ok(visit.engine().survivors(seat.key()?))
+        })
+    }
+
+    pub(crate) fn begin_work(&self, label: &str) -> Option<WorkKey> {
+        self.turns.visit(|visit| Ok(visit.engine().begin_work(label))).ok()
+    }
+
+    pub(crate) fn end_work(&self, key: WorkKey) {
+        let _ = self.turns.visit(|visit| {
+            let now = visit.now();
+            visit.engine().end_work(key, now);
+            Ok(())
+        });
     }
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {

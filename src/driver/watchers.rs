@@ -8,6 +8,7 @@ use std::task::Waker;
 use ringway_collectives::engine::{Engine, GroupKey, Ticket};
 
 use super::Loan;
+use super::trace::Trace;
 
 /// The jobs of one operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,8 @@ pub(super) struct Watcher {
     pub(super) waker: Option<Waker>,
     /// Frees the memory of an operation whose handle has been dropped.
     pub(super) free: Option<Chore>,
+    /// With whether the operation is a collective.
+    pub(super) trace: Option<(Trace, bool)>,
 }
 
 #[derive(Default)]
@@ -76,8 +79,12 @@ impl Watchers {
     }
 
     /// Acts on the jobs that have ended. Resuming one may end others, so it is called until nothing
-    /// more has.
-    pub(super) fn review(&mut self, engine: &mut Engine<Loan>) {
+    /// more has. Returns the traces of those operations, each with its number and its error.
+    pub(super) fn review(
+        &mut self,
+        engine: &mut Engine<Loan>,
+    ) -> Vec<(Trace, Option<u64>, Option<String>)> {
+        let mut traces = Vec::new();
         self.flying.retain_mut(|(_, tickets, watcher)| {
             if !tickets.have_ended(engine) {
                 let resume = watcher.resume.take_if(|_| engine.has_ended(tickets.0));
@@ -86,11 +93,18 @@ impl Watchers {
             }
             self.chores
                 .extend(watcher.waker.take().map(|waker| Box::new(|| waker.wake()) as Chore));
+            if let Some((trace, numbered)) = watcher.trace.take() {
+                let outcomes = || tickets.iter().filter_map(|ticket| engine.peek(ticket));
+                let error = outcomes().find_map(|outcome| outcome.result.as_ref().err());
+                let number = outcomes().last().map(|outcome| outcome.number).filter(|_| numbered);
+                traces.push((trace, number, error.map(|fault| fault.cause().into())));
+            }
             if let Some(free) = watcher.free.take() {
                 tickets.iter().for_each(|ticket| drop(engine.outcome(ticket)));
                 self.chores.push(free);
             }
             false
         });
+        traces
     }
 }

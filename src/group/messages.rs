@@ -104,8 +104,16 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<Jobs<'a>, Fault> {
-        let send = self.place.send_job((*source).source(Token), to, tag)?;
-        Ok((send, Some(self.place.recv_job(target.target(Token), Some(from), tag)?)))
+        let send = self.place.send_job((*source).source(Token), to, tag);
+        match (send, self.place.recv_job(target.target(Token), Some(from), tag)) {
+            (Ok(send), Ok(receive)) => Ok((send, Some(receive))),
+            (Err(fault), Err(_)) => Err(fault),
+            // The rank that the sound half names is counting on it.
+            (Err(fault), _) | (_, Err(fault)) => {
+                self.abort(format_args!("its send_recv was refused: {fault}"));
+                Err(fault)
+            }
+        }
     }
 
     /// The number in this group of the rank of the world that a receive heard from.

@@ -1,9 +1,11 @@
 //! A group of ranks, and its collectives.
 
+mod busy;
 mod collectives;
 mod job;
 mod messages;
 mod pending;
+mod shrink;
 mod start;
 mod subgroup;
 
@@ -11,13 +13,15 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use busy::Busy;
 use job::Place;
 pub use pending::Pending;
 use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind, text};
+pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
-use crate::driver::{Ended, Jobs, Seat};
+use crate::driver::{Ended, Jobs, Parent, Seat};
 use crate::node::{CLOSING_PATIENCE, Node};
 use crate::{Config, Counters, Error, Member, Result};
 
@@ -37,7 +41,8 @@ use crate::{Config, Counters, Error, Member, Result};
 /// # Errors
 ///
 /// Every collective fails if a member dies, leaves or disagrees, or its deadline passes. The group
-/// has then failed for good, and later calls return the same cause.
+/// has then failed for good, and later calls return the same cause. The survivors can
+/// [`shrink`](Self::shrink) it to a new one.
 ///
 /// A rank's success means that it has done its part. One that only sends, as the root of a broadcast
 /// does, may return before the others have called, and then hears of a mismatch from a later call or
@@ -243,7 +248,7 @@ impl Group {
         Self::open(Arc::new(node), None, place)
     }
 
-    fn open(node: Arc<Node>, parent: Option<&Seat>, place: Place) -> Result<Self, Fault> {
+    fn open(node: Arc<Node>, parent: Option<Parent<'_>>, place: Place) -> Result<Self, Fault> {
         let shape = node.shape(&place.members);
         let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
         Ok(Self { inner: Arc::new(Inner { node, seat, closed: OnceLock::new() }), place })

@@ -13,7 +13,8 @@ use crate::driver::Flight;
 ///
 /// It can be waited for, polled, or awaited on any executor. If it is dropped or forgotten the
 /// operation still takes place, so the group stays in step; its buffers are then freed when it ends,
-/// or leaked, and a failure shows at the group's next call.
+/// or leaked, and a failure shows at the group's next call. A handle keeps its group open, so after
+/// forgetting one, [`close`](Group::close) the group: dropping it no longer does.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -112,7 +113,7 @@ impl<O> Future for Pending<O> {
 impl<O> Drop for Pending<O> {
     fn drop(&mut self) {
         if let Some(flight) = self.flight.take() {
-            self.group.inner.node.driver.abandon(flight);
+            self.group.inner.node.driver.abandon(&self.group.inner.seat, flight);
         }
     }
 }

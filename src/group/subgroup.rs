@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use ringway_collectives::engine::Origin;
+
 use super::{Group, Place};
 use crate::{Error, Result};
 
@@ -32,7 +34,11 @@ impl Group {
         let opened = self.place_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
             let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
             let place = Place { members, rank, ..self.place };
-            Self::open(Arc::clone(&self.inner.node), Some(&self.inner.seat), place)
+            Self::open(
+                Arc::clone(&self.inner.node),
+                Some((&self.inner.seat, Origin::Within)),
+                place,
+            )
         });
         opened.map_err(|fault| Error::new("subgroup", fault))
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringway_collectives::choice::{Shape, Tuning};
+use ringway_collectives::engine::Engine;
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
 use ringway_transport::reactor::Reactor;
@@ -52,7 +53,17 @@ impl Node {
     ) -> Result<Self, Fault> {
         let tuning = Tuning { algorithm: settings.algorithm.forced(), ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
-        let driver = Driver::start(me, Arc::clone(&roster), tuning, mailbox, requests)?;
+        let waker = Arc::clone(&mailbox).into();
+        let engine = Engine::new(
+            me,
+            Arc::clone(&roster),
+            tuning,
+            settings.dead_after,
+            waker,
+            Instant::now(),
+        );
+        let crowded = roster.member(me).ranks_per_core > 1.0;
+        let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
         Ok(Self { me, roster, timeout: settings.timeout, log, driver, plane: Mutex::new(plane) })
     }
 

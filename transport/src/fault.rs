@@ -31,6 +31,8 @@ pub enum FaultKind {
     Closed,
     /// A rank gave the group up on purpose.
     Aborted,
+    /// The survivors went on without this rank, or those that it reaches are too few to go on.
+    Excluded,
 }
 
 /// A failure: its kind, the rank at fault if there is one, and the whole story as text.
@@ -62,6 +64,11 @@ impl Fault {
     pub fn note(mut self, line: impl fmt::Display) -> Self {
         self.text = format!("{}\n  {line}", self.text);
         self
+    }
+
+    /// The first line of its text.
+    pub fn cause(&self) -> &str {
+        self.text.lines().next().unwrap_or_default()
     }
 
     /// Bounds the text and escapes its control characters, as befits one that a peer wrote.

@@ -1,6 +1,6 @@
 //! Who is in the job, and where. Rank 0 compiles it, and every rank holds the same.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
@@ -186,6 +186,20 @@ impl Roster {
     /// The ranks of a host, in order.
     pub fn ranks_on(&self, host: u32) -> impl Iterator<Item = u32> {
         (0..self.size()).filter(move |&rank| self.member(rank).host == host)
+    }
+
+    /// The best of the addresses at which a rank listens.
+    pub fn address(&self, rank: u32) -> SocketAddr {
+        let best = self.host(rank).endpoints.first().map(|endpoint| endpoint.ip);
+        SocketAddr::new(best.unwrap_or(Ipv4Addr::LOCALHOST.into()), self.member(rank).port)
+    }
+
+    /// One rank by [`name`](Self::name), or several by number. They must ascend.
+    pub fn names(&self, ranks: impl IntoIterator<Item = u32>) -> String {
+        match &Vec::from_iter(ranks)[..] {
+            [rank] => self.name(*rank),
+            ranks => text::ranks(ranks.iter().copied()),
+        }
     }
 
     /// `rank 6 (node247, pid 9114)`

@@ -3,13 +3,15 @@
 use std::collections::VecDeque;
 
 use ringway_transport::link::{GroupId, Header, Kind, Sink};
-use ringway_transport::{Fault, digest};
+use ringway_transport::{Fault, codec, digest};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::Shared;
 use super::group::{Group, Route};
 use super::notice::Notice;
+use super::roll::Standing;
+use super::work::Excuse;
+use super::{GroupKey, Origin, Shared};
 use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
@@ -48,13 +50,24 @@ impl<M: Memory> Groups<M> {
     }
 
     /// The key of the next group of `members`.
-    pub(super) fn make(&mut self, members: &[u32], shared: &mut Shared<M>) -> usize {
+    pub(super) fn make(
+        &mut self,
+        origin: Origin,
+        members: &[u32],
+        shared: &mut Shared<M>,
+    ) -> usize {
+        let lineage = match origin {
+            Origin::World => 0,
+            Origin::Within(GroupKey(parent)) => self.by_key[parent].lineage,
+            Origin::After(GroupKey(failed)) => digest(&codec::encode(&self.by_key[failed].id)),
+        };
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
-        let family = digest(bytemuck::cast_slice(&sorted));
+        let family = digest(&codec::encode(&(lineage, sorted)));
         let made = self.made.entry(family).or_default();
         let id = GroupId { family, generation: std::mem::replace(made, *made + 1) };
         let key = self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id));
+        self.by_key[key].lineage = lineage;
         if let Some((_, fault)) = self.foreign_failures.iter().find(|(failed, _)| *failed == id) {
             self.by_key[key].fail(fault.clone(), shared);
         }
@@ -63,8 +76,9 @@ impl<M: Memory> Groups<M> {
 
     /// Takes another rank's word that a group has failed.
     pub(super) fn failed(&mut self, id: GroupId, fault: Fault, shared: &mut Shared<M>) {
-        if let Some(&key) = self.keys.get(&id) {
-            return self.by_key[key].fail(fault, shared);
+        if let Some(group) = self.get(id) {
+            group.close_inquest(Some(fault.clone()), shared);
+            return group.fail(fault, shared);
         }
         if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
             self.foreign_failures.pop_front();
@@ -86,8 +100,45 @@ impl<M: Memory> Groups<M> {
         }
     }
 
-    pub(super) fn key(&self, id: GroupId) -> Option<usize> {
-        self.keys.get(&id).copied()
+    pub(super) fn get(&mut self, id: GroupId) -> Option<&mut Group<M>> {
+        Some(&mut self.by_key[*self.keys.get(&id)?])
+    }
+
+    /// Why this rank may be late: its own work, or that of a rank that it waits for.
+    pub(super) fn excuse(&self, shared: &Shared<M>) -> Option<Excuse> {
+        let passed_on =
+            || self.by_key.iter().filter_map(|(_, group)| group.excuse(shared.me)).min();
+        shared.work.excuse().or_else(passed_on)
+    }
+
+    /// Where this rank stands in a group, with `call` or else its last.
+    pub(super) fn standing(
+        &mut self,
+        id: GroupId,
+        call: Option<u64>,
+        shared: &Shared<M>,
+    ) -> Standing {
+        let standing = shared.standing(self.excuse(shared));
+        match self.get(id) {
+            Some(group) => group.standing(call, standing),
+            None => standing,
+        }
+    }
+
+    /// Lets every group act on the passing of time.
+    pub(super) fn look(&mut self, shared: &mut Shared<M>) {
+        let excuse = self.excuse(shared);
+        if excuse.is_some() {
+            shared.work.until = Some(shared.now);
+        }
+        self.with_each(shared, |group, shared| group.look(excuse.as_ref(), shared));
+        for (_, group) in &mut self.by_key {
+            group.look_at_inquest(shared);
+            if group.council.is_sitting() {
+                let (council, mut chamber) = group.convene(shared);
+                council.look(&mut chamber);
+            }
+        }
     }
 
     pub(super) fn remove(&mut self, key: usize) -> Group<M> {
@@ -109,9 +160,10 @@ impl<M: Memory> Groups<M> {
             Err(fault) => fault,
         };
         if group.failure.is_none() {
-            shared
-                .links
-                .spread(&group.id, &Notice::Failed { group: group.id, fault: fault.clone() });
+            if !group.open_inquest(shared) {
+                let notice = Notice::Failed { group: group.id, fault: fault.clone() };
+                shared.links.spread(&group.id, &notice);
+            }
             group.fail(fault, shared);
         }
         None
@@ -198,7 +250,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
     fn take(&mut self, header: &Header, (key, route): &Cursor, offset: usize, bytes: &[u8]) {
         if let (Route::Reduce(step), Some(group)) = (route, self.groups.live(*key, header)) {
             // Only a user's function can fail, and its frames are held instead.
-            group.absorb(header, *step, offset, bytes);
+            self.shared.reduce(|_| group.absorb(header, *step, offset, bytes));
         }
     }
 

@@ -8,6 +8,8 @@ use ringway_transport::control::Request;
 use ringway_transport::link::{Header, Position, Writer};
 use rustc_hash::FxHashMap;
 
+use super::breaks::Stall;
+
 /// Where a queued frame's payload lies. Frames without one carry the default.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Payload {
@@ -27,7 +29,16 @@ pub(super) struct Link {
     pub(super) rail: Option<usize>,
     /// The ranks that its rail runs through.
     pub(super) relays: Vec<u32>,
-    /// Whether it has been asked for or has arrived. Either way, it is made only once.
+    /// How many attempts at it have broken or failed, and how the last of them did.
+    pub(super) attempt: u32,
+    pub(super) last_break: Option<Fault>,
+    /// When next to ask the peer whether it too has seen this attempt break, and how many more times.
+    pub(super) ask_at: Option<(Instant, u64)>,
+    /// The bytes that those sent and received.
+    pub(super) earlier: (u64, u64),
+    /// To the peer, and from it.
+    pub(super) stalls: [Option<Stall>; 2],
+    /// Whether this attempt has been asked for or has arrived.
     pub(super) known: bool,
     /// Whether it is listed in [`Links::dirty`].
     dirty: bool,
@@ -50,7 +61,9 @@ pub struct RailTraffic {
 pub(super) enum Gone {
     /// It said goodbye.
     Left,
-    /// The link broke, or could not be made.
+    /// It has been declared dead.
+    Lost(Fault),
+    /// The link broke, or could not be made. It can be made again once its grace is over.
     Cut(Fault),
 }
 
@@ -64,12 +77,35 @@ pub(super) struct Links {
 }
 
 impl Links {
+    /// Whether `rank` is known to have died or left.
+    pub(super) fn has_ended(&self, rank: u32) -> bool {
+        let gone = self.by_peer.get(&rank).and_then(|link| link.gone.as_ref());
+        matches!(gone, Some((Gone::Left | Gone::Lost(_), _)))
+    }
+
+    /// Why `rank`, which may be this one, has been declared dead.
+    pub(super) fn death(&self, rank: u32) -> Option<&Fault> {
+        match &self.by_peer.get(&rank)?.gone {
+            Some((Gone::Lost(fault), _)) => Some(fault),
+            _ => None,
+        }
+    }
+
+    /// How many bytes have been read from all of them.
+    pub(super) fn received(&self) -> u64 {
+        self.by_peer
+            .values()
+            .filter_map(|link| link.traffic.as_ref())
+            .map(|traffic| traffic.received)
+            .sum()
+    }
+
     /// The link to `peer`, which is asked for if this is its first use.
     #[inline]
     pub(super) fn need(&mut self, peer: u32) -> &mut Link {
         let link = self.by_peer.entry(peer).or_default();
         if !std::mem::replace(&mut link.known, true) {
-            self.requests.push_back(Request::Link(peer));
+            self.requests.push_back(Request::Link { peer, attempt: link.attempt });
         }
         link
     }

@@ -15,22 +15,32 @@
 //! - Nothing is allocated for a call that is like an earlier one.
 
 mod arena;
+mod breaks;
 mod call;
 mod channel;
 mod group;
 mod groups;
 mod links;
 mod notice;
+mod poll;
 mod rails;
+mod rank_set;
+mod roll;
 mod running;
+mod shrink;
+pub mod status;
 #[cfg(test)]
 mod tests;
+mod timing;
+mod work;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use arena::Arena;
+use breaks::CUT_GRACE;
 pub use call::{
     Call, Check, Combine, CustomKernel, MAX_IN_FLIGHT, Message, Outcome, Sizing, Task, Ticket,
 };
@@ -39,22 +49,29 @@ use groups::Groups;
 pub use links::RailTraffic;
 use links::{Gone, Links, Payload};
 pub use rails::RailKey;
-use rails::{CACHE_LINE_BYTES, CUT_GRACE, Rail};
+use rails::{CACHE_LINE_BYTES, Rail};
 use ringway_transport::control::{Event, Request};
-use ringway_transport::link::{HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES};
+use ringway_transport::link::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES};
 use ringway_transport::{Fault, FaultKind, Roster, codec};
+use roll::Standing;
 use slab::Slab;
+use timing::Timing;
+pub use work::WorkKey;
+use work::{Declared, Excuse};
 
 use crate::Memory;
 use crate::choice::{Shape, Tuning};
 
-/// How long calls go on after the news that a rank has died or left. Its last data may still be on
-/// the way, and news of an earlier cause too: a rank that exits on an error is not to blame.
+/// How long calls go on after the news that a rank has left. News of an earlier cause may still be on
+/// the way: a rank that leaves on an error is not to blame.
 const GRACE: Duration = Duration::from_millis(200);
 
 /// How long a call runs before it compares itself with the peers that it waits for, and how often
 /// it does so from then on. Ranks that disagree may never send to each other.
 const INQUIRY_AFTER: Duration = Duration::from_secs(1);
+
+/// The most warnings that wait to be logged.
+const MAX_WARNINGS: usize = 64;
 
 /// One rank's links, groups and calls. `M` is how its calls hold their buffers.
 pub struct Engine<M> {
@@ -65,8 +82,11 @@ pub struct Engine<M> {
     spare: Box<[u8]>,
     /// Scratch for the frames that one write finished.
     written: Vec<(Payload, u32)>,
-    /// Ranks that have died, why, and when their groups fail.
-    lost: Vec<(u32, Fault, Instant)>,
+    /// Ranks that have died, in the order in which that was learnt.
+    lost: Vec<u32>,
+    /// What the latest closed groups were shrunk to.
+    decisions: VecDeque<(GroupId, shrink::Decision)>,
+    survey: Option<status::Survey>,
     submitted: u64,
     leaving: bool,
     /// The first link to break where it should have acknowledged our goodbye.
@@ -78,6 +98,7 @@ struct Shared<M> {
     me: u32,
     roster: Arc<Roster>,
     tuning: Tuning,
+    dead_after: Option<Duration>,
     waker: Waker,
     links: Links,
     arena: Arena,
@@ -91,22 +112,49 @@ struct Shared<M> {
     next_tick: Option<Instant>,
     /// Whether any peer is gone or has closed a group, so that a new call should be looked at soon.
     troubled: bool,
+    work: Declared,
+    warnings: Vec<String>,
+    /// How many topics of its own this rank has spread.
+    topics: u64,
+    /// The clock by which reductions are timed, while they are; and their time so far.
+    stopwatch: Option<fn() -> Instant>,
+    reducing: Duration,
 }
 
 /// Identifies a group from [`Engine::open`] until [`Engine::close`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupKey(usize);
 
+/// Where a group comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    /// It is made from nothing.
+    World,
+    /// It is a subgroup of this one.
+    Within(GroupKey),
+    /// It is what this one was shrunk to. Its members may have made different subgroups before the
+    /// failure, so they count its own afresh.
+    After(GroupKey),
+}
+
 impl<M: Memory> Engine<M> {
     /// The engine of rank `me`. Memory that was not ready wakes `waker`, whose owner then calls
-    /// [`poll_memory`](Self::poll_memory).
-    pub fn new(me: u32, roster: Arc<Roster>, tuning: Tuning, waker: Waker, now: Instant) -> Self {
+    /// [`poll_memory`](Self::poll_memory). A link that lets nothing through for `dead_after` is broken.
+    pub fn new(
+        me: u32,
+        roster: Arc<Roster>,
+        tuning: Tuning,
+        dead_after: Option<Duration>,
+        waker: Waker,
+        now: Instant,
+    ) -> Self {
         Self {
             groups: Groups::new(),
             shared: Shared {
                 me,
                 roster,
                 tuning,
+                dead_after,
                 waker,
                 links: Links::default(),
                 arena: Arena::default(),
@@ -116,11 +164,18 @@ impl<M: Memory> Engine<M> {
                 now,
                 next_tick: None,
                 troubled: false,
+                work: Declared::default(),
+                warnings: Vec::new(),
+                topics: 0,
+                stopwatch: None,
+                reducing: Duration::ZERO,
             },
             rails: Slab::new(),
             spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
             written: Vec::new(),
             lost: Vec::new(),
+            decisions: VecDeque::new(),
+            survey: None,
             submitted: 0,
             leaving: false,
             unconfirmed: None,
@@ -129,11 +184,19 @@ impl<M: Memory> Engine<M> {
 
     /// Makes a group of `members`, in which this rank is number `rank`. Its n-th group of the same
     /// members is the other members' n-th.
-    pub fn open(&mut self, members: Arc<[u32]>, rank: u32, shape: Shape) -> GroupKey {
-        let key = self.groups.make(&members, &mut self.shared);
-        self.groups.by_key[key].join(members, rank, shape, &self.shared);
-        if !self.lost.is_empty() {
-            self.shared.look_soon();
+    pub fn open(
+        &mut self,
+        origin: Origin,
+        members: Arc<[u32]>,
+        rank: u32,
+        shape: Shape,
+    ) -> GroupKey {
+        let key = self.groups.make(origin, &members, &mut self.shared);
+        let group = &mut self.groups.by_key[key];
+        group.join(members, rank, shape, &self.shared);
+        let lost = self.lost.iter().find(|&&peer| group.has_member(peer));
+        if let Some(death) = lost.and_then(|&peer| self.shared.links.death(peer)).cloned() {
+            group.fail(death, &mut self.shared);
         }
         GroupKey(key)
     }
@@ -150,10 +213,9 @@ impl<M: Memory> Engine<M> {
     /// Ends a group. Returns its failure, or else why what it sent may not have arrived.
     pub fn close(&mut self, GroupKey(key): GroupKey) -> Option<Fault> {
         let group = &mut self.groups.by_key[key];
-        let lost = self.lost.iter().find(|(peer, ..)| group.has_member(*peer));
-        let doubt = lost.map(|(_, fault, _)| fault).or(self.unconfirmed.as_ref());
-        let failure = group.failure.as_ref().or(doubt).cloned();
+        let failure = group.failure.as_ref().or(self.unconfirmed.as_ref()).cloned();
         group.fail(Fault::new(FaultKind::Closed, "the group was closed"), &mut self.shared);
+        self.keep_decision(key);
         self.groups.remove(key);
         failure
     }
@@ -187,6 +249,7 @@ impl<M: Memory> Engine<M> {
     /// Fails a group on every rank.
     pub fn abort(&mut self, GroupKey(key): GroupKey, fault: Fault) {
         self.groups.with(key, &mut self.shared, |_, _| Err::<(), _>(fault));
+        self.groups.by_key[key].close_inquest(None, &mut self.shared);
     }
 
     /// Whether a task is a receive that no message has met.
@@ -204,6 +267,16 @@ impl<M: Memory> Engine<M> {
         self.shared.outcomes[key].is_some()
     }
 
+    /// Fails if a group has no room for so many more tasks.
+    pub fn check_room(&self, GroupKey(key): GroupKey, tasks: usize) -> Result<(), Fault> {
+        self.groups.by_key[key].check_room(tasks, self.shared.me)
+    }
+
+    /// A call's outcome, if it has ended.
+    pub fn peek(&self, Ticket(key): Ticket) -> Option<&Outcome<M>> {
+        self.shared.outcomes[key].as_ref()
+    }
+
     /// A call's outcome, if it has ended. The ticket is then spent.
     pub fn outcome(&mut self, ticket: Ticket) -> Option<Outcome<M>> {
         if self.has_ended(ticket) { self.shared.outcomes.remove(ticket.0) } else { None }
@@ -217,17 +290,20 @@ impl<M: Memory> Engine<M> {
     /// Takes what the control plane reports.
     pub fn handle(&mut self, event: Event, now: Instant) {
         self.shared.now = now;
-        let linked = |peer| self.shared.links.by_peer.get(&peer).is_some_and(|l| l.rail.is_some());
+        let link = |peer| self.shared.links.by_peer.get(&peer);
+        let linked = |peer| link(peer).is_some_and(|link| link.rail.is_some());
         match event {
-            Event::Linked { peer, wire, relays } => self.attach(peer, wire, relays),
+            Event::Linked { peer, attempt, wire, relays } => {
+                self.attach(peer, attempt, wire, relays)
+            }
             // An open link still holds data to read, and ends in a goodbye of its own.
             Event::Left { peer } | Event::Unreachable { peer, .. } if linked(peer) => {}
             Event::Left { peer } => self.cut(peer, Gone::Left, GRACE),
-            Event::Unreachable { peer, fault } => self.cut(peer, Gone::Cut(fault), CUT_GRACE),
-            Event::Lost { peer, fault } => {
-                self.lost.push((peer, fault, now + GRACE));
-                self.shared.look_at(now + GRACE);
-            }
+            Event::Unreachable { peer, attempt, .. }
+                if link(peer).is_some_and(|l| l.attempt > attempt) => {}
+            Event::Unreachable { peer, fault, .. } => self.cut(peer, Gone::Cut(fault), CUT_GRACE),
+            Event::Lost { peer, fault } => self.lose(peer, fault),
+            Event::Status(asker) => self.survey(asker),
             Event::Notice { from, notice } => {
                 if let Ok(notice) = codec::decode(&notice) {
                     self.notice(from, notice);
@@ -256,23 +332,27 @@ impl<M: Memory> Engine<M> {
     /// Acts on the passing of time.
     pub fn tick(&mut self, now: Instant) {
         (self.shared.now, self.shared.next_tick) = (now, None);
-        for index in 0..self.lost.len() {
-            let (peer, fault, due) = self.lost[index].clone();
-            if due > now {
-                self.shared.look_at(due);
-                continue;
-            }
-            for (_, group) in &mut self.groups.by_key {
-                if group.failure.is_none() && group.has_member(peer) {
-                    group.fail(fault.clone(), &mut self.shared);
-                }
-            }
-            self.cut_behind(peer, &fault);
-            self.cut(peer, Gone::Cut(fault), Duration::ZERO);
+        self.groups.look(&mut self.shared);
+        if self.shared.troubled {
+            self.renew_links();
         }
-        self.shared.next_tick = self.lost.iter().map(|lost| lost.2).filter(|&due| due > now).min();
-        self.groups.with_each(&mut self.shared, Group::look);
+        self.look_at_survey();
         self.flush();
+    }
+
+    /// What should be logged as warnings. They arise in [`tick`](Self::tick).
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.shared.warnings)
+    }
+
+    /// Has reductions timed by this clock, or not at all.
+    pub fn time_reductions(&mut self, clock: Option<fn() -> Instant>) {
+        self.shared.stopwatch = clock;
+    }
+
+    /// How long the reductions that were timed have taken.
+    pub fn reducing(&self) -> Duration {
+        self.shared.reducing
     }
 
     /// Says goodbye on every link, now and as they arrive. A peer that has read all that came
@@ -291,6 +371,17 @@ impl<M: Memory> Engine<M> {
             self.cut(peer, Gone::Left, Duration::ZERO);
         }
     }
+
+    /// Every rank hears of a death, so the groups that it fails need not spread that.
+    fn lose(&mut self, peer: u32, death: Fault) {
+        for (_, group) in self.groups.by_key.iter_mut().filter(|(_, group)| group.has_member(peer))
+        {
+            group.fail(death.clone(), &mut self.shared);
+        }
+        self.lost.push(peer);
+        self.cut_behind(peer, &death);
+        self.cut(peer, Gone::Lost(death), Duration::ZERO);
+    }
 }
 
 impl<M> Shared<M> {
@@ -303,10 +394,44 @@ impl<M> Shared<M> {
         self.next_tick = Some(self.next_tick.map_or(when, |next| next.min(when)));
     }
 
+    /// Whether `when` has come. If not, the engine looks again then.
+    fn is_due(&mut self, when: Instant) -> bool {
+        if when > self.now {
+            self.look_at(when);
+        }
+        when <= self.now
+    }
+
+    fn warn(&mut self, warning: String) {
+        self.warnings.extend((self.warnings.len() < MAX_WARNINGS).then_some(warning));
+    }
+
+    fn fresh_topic(&mut self) -> u64 {
+        self.topics += 1;
+        notice::topic(&("engine", self.me, self.topics))
+    }
+
+    /// This rank's standing, apart from any group.
+    fn standing(&self, excuse: Option<Excuse>) -> Standing {
+        let until = excuse.as_ref().map(|_| self.now).or(self.work.until);
+        Standing { excuse, rested: until.map(|until| self.now - until), ..Standing::default() }
+    }
+
+    /// Runs a reduction, and times it if that is wanted.
+    #[inline]
+    fn reduce<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let start = self.stopwatch.map(|clock| (clock, clock()));
+        let outcome = work(self);
+        if let Some((clock, start)) = start {
+            self.reducing += clock() - start;
+        }
+        outcome
+    }
+
     /// Makes sure that a task that begins now is looked at in time.
     fn look_after(&mut self, timeout: Option<Duration>) {
         let soon = if self.troubled { GRACE } else { INQUIRY_AFTER };
-        self.look_at(self.now + timeout.map_or(soon, |timeout| soon.min(timeout / 2)));
+        self.look_at(self.now + Timing::first_look(timeout, soon));
     }
 
     /// The longest frame that holds whole elements.

@@ -6,27 +6,69 @@ use ringway_transport::link::{GroupId, Header, Kind};
 use ringway_transport::{Fault, codec, digest};
 
 use super::Engine;
+use super::breaks::Tally;
+use super::group::Group;
 use super::groups::Found;
 use super::links::{Links, Payload};
+use super::rank_set::RankSet;
+use super::roll::{Roll, Standing};
+use super::shrink::Motion;
+use super::status::Activity;
 use crate::{Memory, Signature};
 
 #[derive(Debug, Encode, Decode)]
 pub(super) enum Notice {
-    /// The sender has been waiting for the receiver in this call. If some rank's deadline is near it
-    /// is `urgent`, and is passed along the chain of waiting ranks to those that are late.
-    Waiting { group: GroupId, call: u64, signature: Signature, urgent: bool },
-    /// The sender has not made this call.
-    Absent { group: GroupId, call: u64, why: Absence },
+    /// The sender has been waiting for the receiver: in this call, or for a message.
+    Waiting {
+        group: GroupId,
+        call: Option<(u64, Signature)>,
+        tally: Option<Tally>,
+    },
+    /// This attempt at the link between the two has been given up.
+    Broken {
+        attempt: u32,
+        fault: Fault,
+        echo: bool,
+    },
+    /// The sender has closed the group without making this call, for this reason.
+    Parted {
+        group: GroupId,
+        call: u64,
+        why: String,
+    },
     /// The group has failed.
-    Failed { group: GroupId, fault: Fault },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub(super) enum Absence {
-    /// It may yet.
-    Late,
-    /// It has closed the group, for this reason.
-    Gone(String),
+    Failed {
+        group: GroupId,
+        fault: Fault,
+    },
+    /// These ranks are to say where they stand in the group, or what they made of one call.
+    Ask {
+        topic: u64,
+        whom: RankSet,
+        group: GroupId,
+        call: Option<u64>,
+    },
+    Standing {
+        topic: u64,
+        group: GroupId,
+        standing: Standing,
+    },
+    Roll {
+        group: GroupId,
+        roll: Roll,
+    },
+    /// All ranks are to say what they are doing.
+    Survey {
+        topic: u64,
+    },
+    Activity {
+        topic: u64,
+        activity: Activity,
+    },
+    Shrink {
+        group: GroupId,
+        motion: Motion,
+    },
 }
 
 impl Links {
@@ -34,46 +76,89 @@ impl Links {
         self.requests.push_back(Request::Tell { peer, notice: codec::encode(notice) });
     }
 
-    /// Tells all ranks, unless they have heard another notice with the same `topic`.
-    pub(super) fn spread(&mut self, topic: &impl Encode, notice: &Notice) {
-        let topic = digest(&codec::encode(topic));
+    /// Tells all ranks, unless they have heard another notice on the same `subject`.
+    pub(super) fn spread(&mut self, subject: &impl Encode, notice: &Notice) {
+        self.spread_on(topic(subject), notice);
+    }
+
+    pub(super) fn spread_on(&mut self, topic: u64, notice: &Notice) {
         self.requests.push_back(Request::Spread { topic, notice: codec::encode(notice) });
     }
+
+    /// Answers the rank that spread `topic`.
+    pub(super) fn reply(&mut self, topic: u64, notice: &Notice) {
+        self.requests.push_back(Request::Reply { topic, notice: codec::encode(notice) });
+    }
+}
+
+pub(super) fn topic(subject: &impl Encode) -> u64 {
+    digest(&codec::encode(subject))
 }
 
 impl<M: Memory> Engine<M> {
     pub(super) fn notice(&mut self, from: u32, notice: Notice) {
+        let Self { groups, shared, .. } = self;
         match notice {
-            Notice::Waiting { group, call, signature, urgent } => match self.groups.find(group) {
-                Found::Key(key) => {
-                    self.groups.with(key, &mut self.shared, |group, shared| {
-                        group.compare(from, call, signature, shared)?;
-                        if urgent {
-                            group.hurry(call, shared);
-                        }
-                        Ok(())
-                    });
-                    // The flood of a failure can miss ranks while others are coming and going.
-                    if let Some(fault) = self.groups.by_key[key].failure.clone() {
-                        self.shared.links.tell(from, &Notice::Failed { group, fault });
-                    }
-                }
-                // The answer goes over the link, so that it cannot overtake our last data.
-                Found::Closed if !self.leaving => {
-                    let mut header = Header::new(Kind::Closed);
-                    header.group = group;
-                    self.shared.links.send(from, header, Payload::default());
-                }
-                Found::Closed | Found::TooMany => {}
-            },
-            Notice::Absent { group, call, why } => {
-                if let Some(key) = self.groups.key(group) {
-                    self.groups.by_key[key].note_absence(from, call, why);
+            Notice::Waiting { group, call, tally } => {
+                self.awaited(from, group, call);
+                tally.into_iter().for_each(|tally| self.check_tally(from, tally));
+            }
+            Notice::Broken { attempt, fault, echo } => {
+                self.hear_broken(from, attempt, fault.sanitized(), echo)
+            }
+            Notice::Parted { group, call, why } => {
+                groups
+                    .get(group)
+                    .into_iter()
+                    .for_each(|group| group.note_parting(from, call, &why));
+            }
+            Notice::Failed { group, fault } => groups.failed(group, fault.sanitized(), shared),
+            Notice::Ask { topic, whom, group, call } if whom.contains(shared.me) => {
+                let standing = groups.standing(group, call, shared);
+                shared.links.reply(topic, &Notice::Standing { topic, group, standing });
+                groups.get(group).into_iter().for_each(|group| group.hear_ask(call, shared.now));
+            }
+            Notice::Ask { .. } => {}
+            Notice::Standing { topic, group, standing } => {
+                if let Some(poll) = groups.get(group).and_then(|group| group.poll(topic)) {
+                    poll.answer(from, topic, standing, shared);
                 }
             }
-            Notice::Failed { group, fault } => {
-                self.groups.failed(group, fault.sanitized(), &mut self.shared);
+            Notice::Roll { group, roll } => {
+                if let Some(group) = groups.get(group) {
+                    group.hear_roll(roll.sanitized(shared.roster.size()), shared);
+                }
             }
+            Notice::Survey { topic } => {
+                let activity = self.activity();
+                self.shared.links.reply(topic, &Notice::Activity { topic, activity });
+            }
+            Notice::Activity { topic, activity } => self.hear_activity(from, topic, activity),
+            Notice::Shrink { group, motion } => self.hear_motion(from, group, motion),
+        }
+    }
+
+    fn awaited(&mut self, from: u32, group: GroupId, call: Option<(u64, Signature)>) {
+        match self.groups.find(group) {
+            Found::Key(key) => {
+                if let Some((call, signature)) = call {
+                    let compare = |group: &mut Group<M>, shared: &mut _| {
+                        group.compare(from, call, signature, shared)
+                    };
+                    self.groups.with(key, &mut self.shared, compare);
+                }
+                // The flood of a failure can miss ranks while others are coming and going.
+                if let Some(fault) = self.groups.by_key[key].verdict().cloned() {
+                    self.shared.links.tell(from, &Notice::Failed { group, fault });
+                }
+            }
+            // The answer goes over the link, so that it cannot overtake our last data.
+            Found::Closed if !self.leaving => {
+                let mut header = Header::new(Kind::Closed);
+                header.group = group;
+                self.shared.links.send(from, header, Payload::default());
+            }
+            Found::Closed | Found::TooMany => {}
         }
     }
 }

@@ -13,9 +13,6 @@ use super::links::{Gone, Payload, RailTraffic};
 use super::{Engine, GRACE};
 use crate::Memory;
 
-/// How long a broken link waits for the control plane to name a deeper cause.
-pub(super) const CUT_GRACE: Duration = Duration::from_millis(700);
-
 pub(super) const CACHE_LINE_BYTES: usize = 64;
 
 pub(super) struct Rail {
@@ -65,7 +62,10 @@ impl<M: Memory> Engine<M> {
                 if self.leaving && !(ended && self.shared.links.by_peer[&peer].writer.is_empty()) {
                     self.unconfirmed.get_or_insert_with(|| fault.clone());
                 }
-                self.cut(peer, Gone::Cut(fault), CUT_GRACE);
+                match fault.kind {
+                    FaultKind::Protocol => self.cut(peer, Gone::Cut(fault), Duration::ZERO),
+                    _ => self.wire_ended(peer, fault),
+                }
             }
         }
         self.flush() || moved
@@ -80,13 +80,31 @@ impl<M: Memory> Engine<M> {
         moved
     }
 
-    pub(super) fn attach(&mut self, peer: u32, wire: Box<dyn Wire>, relays: Vec<u32>) {
+    pub(super) fn attach(
+        &mut self,
+        peer: u32,
+        attempt: u32,
+        wire: Box<dyn Wire>,
+        relays: Vec<u32>,
+    ) {
         let link = self.shared.links.by_peer.entry(peer).or_default();
-        // A link is never made twice: frames may have been lost with the first.
-        if link.rail.is_some() || link.gone.is_some() {
+        // The other end has given up an attempt that this end has not.
+        if attempt > link.attempt && link.rail.is_none() && link.gone.is_none() {
+            link.attempt = attempt;
+        } else if attempt > link.attempt {
+            if let Some(key) = link.rail {
+                let fault = self.broken(key, ReadError::Io(ErrorKind::ConnectionAborted.into()));
+                self.cut(peer, Gone::Cut(fault), Duration::ZERO);
+            }
+            self.renew(peer, attempt);
+        }
+        let link = self.shared.links.by_peer.entry(peer).or_default();
+        if attempt != link.attempt || link.rail.is_some() || link.gone.is_some() {
             return;
         }
-        link.traffic = Some(RailTraffic { path: wire.path().into(), sent: 0, received: 0 });
+        let (sent, received) = link.traffic.as_ref().map_or((0, 0), |t| (t.sent, t.received));
+        link.earlier = (sent, received);
+        link.traffic = Some(RailTraffic { path: wire.path().into(), sent, received });
         let rail = Rail { peer, wire, reader: Reader::default(), writable: true };
         (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
         link.relays = relays;
@@ -99,9 +117,10 @@ impl<M: Memory> Engine<M> {
     /// Closes the link to `peer`. Calls that need it fail after `grace`.
     pub(super) fn cut(&mut self, peer: u32, why: Gone, grace: Duration) {
         let link = self.shared.links.by_peer.entry(peer).or_default();
-        if link.gone.is_none()
-            || matches!((&link.gone, &why), (Some((Gone::Cut(_), _)), Gone::Left))
-        {
+        if matches!(
+            (&link.gone, &why),
+            (None, _) | (_, Gone::Lost(_)) | (Some((Gone::Cut(_), _)), Gone::Left)
+        ) {
             link.gone = Some((why, self.shared.now + grace));
         }
         (link.known, link.writer) = (true, Writer::default());
@@ -112,21 +131,6 @@ impl<M: Memory> Engine<M> {
         }
         self.shared.troubled = true;
         self.shared.look_soon();
-    }
-
-    /// Closes the links that ran through a rank that has died, with its death as their cause.
-    pub(super) fn cut_behind(&mut self, relay: u32, death: &Fault) {
-        let links = self.shared.links.by_peer.iter_mut();
-        let mut peers = Vec::new();
-        for (&peer, link) in links.filter(|(_, link)| link.relays.contains(&relay)) {
-            link.relays.clear();
-            link.gone.take_if(|(why, _)| matches!(why, Gone::Cut(_)));
-            peers.push(peer);
-        }
-        for peer in peers {
-            let note = format_args!("it was relaying between ranks {} and {peer}", self.shared.me);
-            self.cut(peer, Gone::Cut(death.clone().note(note)), Duration::ZERO);
-        }
     }
 
     /// What each link has carried, in order of peer.
@@ -191,15 +195,19 @@ impl<M: Memory> Engine<M> {
     fn broken(&self, key: usize, error: ReadError) -> Fault {
         let Rail { peer, wire, .. } = &self.rails[key];
         let (me, them) = (self.shared.roster.name(self.shared.me), self.shared.roster.name(*peer));
-        let fault = match error {
+        let path = format!("it ran over {}", wire.path());
+        match error {
             ReadError::Violation(what) => {
                 Fault::new(FaultKind::Protocol, format!("{them} sent {what}"))
+                    .blaming(*peer)
+                    .note(path)
             }
             ReadError::Io(error) => Fault::new(
                 FaultKind::Network,
-                format!("the link from {me} to {them} broke: {error}"),
-            ),
-        };
-        fault.blaming(*peer).note(format_args!("it ran over {}", wire.path()))
+                format!("the link between {me} and {them} broke: {error}"),
+            )
+            .note(path)
+            .note("neither rank is known to be dead, so look at the network between them"),
+        }
     }
 }

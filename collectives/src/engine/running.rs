@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::call::{Call, Combine, Ticket};
+use super::timing::Timing;
 use crate::kernel::Weights;
 use crate::layout::{Layout, Side};
 use crate::plan::{Part, Plan, Work};
@@ -27,7 +27,7 @@ pub(super) struct Running<M> {
     pub(super) unfinished: u64,
     /// Whether it is still waiting to be told its lengths.
     pub(super) deferred: bool,
-    pub(super) started: Instant,
+    pub(super) timing: Timing,
 }
 
 /// Bytes on one side.

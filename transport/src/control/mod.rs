@@ -27,8 +27,13 @@ use crate::{Fault, sys};
 /// What the engine asks of the control plane.
 #[derive(Debug)]
 pub enum Request {
-    /// Make the link to this rank.
-    Link(u32),
+    /// Make a link.
+    Link {
+        /// The rank at the other end.
+        peer: u32,
+        /// How many links to it have broken, or could not be made.
+        attempt: u32,
+    },
     /// Pass a notice to one rank's engine. It may be lost while ranks are failing.
     Tell {
         /// The rank.
@@ -43,6 +48,13 @@ pub enum Request {
         /// The notice.
         notice: Vec<u8>,
     },
+    /// Pass a notice to the engine that spread a topic.
+    Reply {
+        /// The topic.
+        topic: u64,
+        /// The notice.
+        notice: Vec<u8>,
+    },
 }
 
 /// What the control plane tells the engine. Every rank in it is within the world.
@@ -51,6 +63,8 @@ pub enum Event {
     Linked {
         /// The rank at the other end.
         peer: u32,
+        /// Which attempt it is.
+        attempt: u32,
         /// Its wire.
         wire: Box<dyn Wire>,
         /// The ranks that it runs through.
@@ -60,6 +74,8 @@ pub enum Event {
     Unreachable {
         /// The rank at the other end.
         peer: u32,
+        /// Which attempt it was.
+        attempt: u32,
         /// What was tried.
         fault: Fault,
     },
@@ -82,6 +98,8 @@ pub enum Event {
         /// The notice, unchecked.
         notice: Vec<u8>,
     },
+    /// Somebody wants to know where each rank is. The function takes the encoded report.
+    Status(Box<dyn FnOnce(Vec<u8>) + Send>),
 }
 
 impl fmt::Debug for Event {
@@ -92,6 +110,7 @@ impl fmt::Debug for Event {
             Self::Left { peer } => write!(f, "Left({peer})"),
             Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
             Self::Notice { from, .. } => write!(f, "Notice({from})"),
+            Self::Status(_) => f.write_str("Status"),
         }
     }
 }

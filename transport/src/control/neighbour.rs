@@ -9,7 +9,7 @@ use crate::codec;
 use crate::socket::Connection;
 
 /// The longest control message.
-const MAX_MESSAGE_BYTES: usize = 64 << 10;
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
 /// How many messages may wait for one neighbour. One that reads none of them is stopped or cut
 /// off, and further ones are dropped: news has other ways round.
 pub(super) const MAX_QUEUED: usize = 4096;
@@ -18,7 +18,7 @@ pub(super) const MAX_QUEUED: usize = 4096;
 /// closed, what it held is written and our end is shut, but reading goes on: closing a socket with
 /// unread bytes would reset it, and lose our last words.
 pub(super) async fn serve(
-    peer: u32,
+    (peer, attempt): (u32, u32),
     connection: Connection,
     mut outbox: mpsc::Receiver<Message>,
     happenings: mpsc::Sender<Happening>,
@@ -28,7 +28,7 @@ pub(super) async fn serve(
     let mut writer = BufWriter::with_capacity(1024, writer);
     let read = async {
         while let Ok(message) = codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
-            let _ = happenings.send(Happening::Heard(peer, message)).await;
+            let _ = happenings.send(Happening::Heard(peer, attempt, message)).await;
         }
     };
     let write = async {
@@ -45,5 +45,5 @@ pub(super) async fn serve(
         // A failed write says nothing yet: a goodbye may still be unread.
         () = async { drop(write.await); std::future::pending().await } => {}
     }
-    let _ = happenings.send(Happening::Closed(peer)).await;
+    let _ = happenings.send(Happening::Closed(peer, attempt)).await;
 }

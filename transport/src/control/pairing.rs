@@ -93,10 +93,10 @@ pub(super) enum Step {
     HopServed,
 }
 
-/// How a pairing with this rank ended.
+/// How a pairing ended: with which rank, and which attempt it was.
 pub(super) enum Paired {
-    Control(u32, Result<Proven, Fault>),
-    Link(u32, Result<Proven, Fault>),
+    Control(u32, u32, Result<Proven, Fault>),
+    Link(u32, u32, Result<Proven, Fault>),
 }
 
 impl Pairing {
@@ -143,10 +143,10 @@ impl Pairing {
         }
     }
 
-    /// Starts a control connection to a rank that may well have left.
-    pub(super) fn mend(&mut self, peer: u32) {
-        self.start(peer, Purpose::Control, Duration::ZERO);
-        if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, Purpose::Control)) {
+    /// Starts a connection to a rank that may well have left.
+    pub(super) fn mend(&mut self, peer: u32, purpose: Purpose) {
+        self.start(peer, purpose, Duration::ZERO);
+        if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, purpose)) {
             attempt.hasty = true;
         }
     }
@@ -283,8 +283,12 @@ impl Pairing {
         outcome: Result<Proven, Fault>,
     ) -> Option<Paired> {
         match (purpose, self.hops.remove(&(peer, purpose)), outcome) {
-            (Purpose::Control, _, outcome) => return Some(Paired::Control(peer, outcome)),
-            (Purpose::Link, _, outcome) => return Some(Paired::Link(peer, outcome)),
+            (Purpose::Control(attempt), _, outcome) => {
+                return Some(Paired::Control(peer, attempt, outcome));
+            }
+            (Purpose::Link(attempt), _, outcome) => {
+                return Some(Paired::Link(peer, attempt, outcome));
+            }
             (_, Some(reply), outcome) => drop(reply.send(outcome)),
             (Purpose::Hop(_), None, Ok(hop)) if self.circuits < MAX_CIRCUITS => {
                 while self.relaying.try_join_next().is_some() {}

@@ -44,8 +44,9 @@ pub(super) struct Linger {
 /// What the service's own tasks report.
 pub(super) enum Happening {
     Pairing(Step),
-    Heard(u32, Message),
-    Closed(u32),
+    /// A neighbour, which of its connections it was, and what came of it.
+    Heard(u32, u32, Message),
+    Closed(u32, u32),
 }
 
 pub(super) struct Service {
@@ -56,6 +57,8 @@ pub(super) struct Service {
     report: Box<dyn Fn(Event) + Send>,
     happenings: (mpsc::Sender<Happening>, mpsc::Receiver<Happening>),
     connections: FxHashMap<u32, ControlConnection>,
+    /// For each rank, the number of the control connection that is up or is to be made next.
+    attempts: FxHashMap<u32, u32>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, Verdict)>,
     lingering: Option<Linger>,
@@ -87,6 +90,7 @@ impl Service {
             report,
             happenings,
             connections: FxHashMap::default(),
+            attempts: FxHashMap::default(),
             connecting: None,
             lingering: None,
             leaving: None,
@@ -137,9 +141,9 @@ impl Service {
     fn command(&mut self, command: Command) {
         match command {
             Command::Request(request) => {
-                if let Some(peer) = self.watch.request(request).filter(|&p| !self.watch.is_gone(p))
-                {
-                    self.pairing.start(peer, Purpose::Link, Duration::ZERO);
+                let link = self.watch.request(request);
+                if let Some((peer, attempt)) = link.filter(|(peer, _)| !self.watch.is_gone(*peer)) {
+                    self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
                 }
             }
             Command::Connect(done) => {
@@ -152,7 +156,7 @@ impl Service {
                 });
                 for &peer in &missing {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
-                    self.pairing.start(peer, Purpose::Control, delay);
+                    self.pairing.start(peer, Purpose::Control(self.attempt(peer)), delay);
                 }
                 self.connecting = Some((missing, done));
             }
@@ -175,14 +179,21 @@ impl Service {
                 let paired = self.pairing.step(step, &mut self.watch);
                 self.paired(paired);
             }
-            Happening::Heard(peer, message) => {
+            Happening::Heard(peer, attempt, message) if attempt == self.attempt(peer) => {
                 self.watch.received(peer, message, Instant::now().into_std());
             }
-            Happening::Closed(peer) => {
+            Happening::Closed(peer, attempt) if attempt == self.attempt(peer) => {
                 self.connections.remove(&peer);
-                self.watch.disconnected(peer);
+                self.attempts.insert(peer, attempt.saturating_add(1));
+                self.watch.disconnected(peer, Instant::now().into_std());
             }
+            // The other end saw that connection end before we did, and has replaced it.
+            Happening::Heard(..) | Happening::Closed(..) => {}
         }
+    }
+
+    fn attempt(&self, peer: u32) -> u32 {
+        self.attempts.get(&peer).copied().unwrap_or(0)
     }
 
     fn output(&mut self, output: Output) {
@@ -196,7 +207,7 @@ impl Service {
                     connection.outbox = None;
                 }
             }
-            Output::Connect(peer) => self.pairing.mend(peer),
+            Output::Connect(peer) => self.pairing.mend(peer, Purpose::Control(self.attempt(peer))),
             Output::Letter(from, letter) => {
                 let paired = self.pairing.letter(from, letter.0, &mut self.watch);
                 self.paired(paired);
@@ -217,9 +228,16 @@ impl Service {
 
     fn paired(&mut self, paired: Option<Paired>) {
         match paired {
-            Some(Paired::Control(_, Ok(Proven { peer, connection, path, relays, .. }))) => {
+            Some(Paired::Control(peer, attempt, _)) if attempt < self.attempt(peer) => {}
+            Some(Paired::Control(peer, attempt, Ok(Proven { connection, path, relays, .. }))) => {
+                self.attempts.insert(peer, attempt);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
-                let serve = neighbour::serve(peer, connection, queued, self.happenings.0.clone());
+                let serve = neighbour::serve(
+                    (peer, attempt),
+                    connection,
+                    queued,
+                    self.happenings.0.clone(),
+                );
                 let connection = ControlConnection {
                     outbox: Some(outbox),
                     lost: false,
@@ -232,16 +250,18 @@ impl Service {
                 self.watch.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
                 self.no_longer_missing(peer);
             }
-            Some(Paired::Control(peer, Err(fault))) => {
-                self.fail_start_up(&fault);
+            Some(Paired::Control(peer, _, Err(fault))) => {
+                if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
+                    self.fail_start_up(&fault);
+                }
                 self.watch.unreachable(peer);
             }
-            Some(Paired::Link(peer, outcome)) => {
+            Some(Paired::Link(peer, attempt, outcome)) => {
                 let relays =
                     outcome.as_ref().map(|proven| proven.relays.clone()).unwrap_or_default();
                 (self.report)(match outcome.and_then(|proven| self.wire(proven)) {
-                    Ok(wire) => Event::Linked { peer, wire: Box::new(wire), relays },
-                    Err(fault) => Event::Unreachable { peer, fault },
+                    Ok(wire) => Event::Linked { peer, attempt, wire: Box::new(wire), relays },
+                    Err(fault) => Event::Unreachable { peer, attempt, fault },
                 });
             }
             None => {}

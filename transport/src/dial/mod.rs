@@ -50,10 +50,10 @@ pub struct Identity {
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub(crate) enum Purpose {
-    /// Heartbeats and news.
-    Control,
-    /// Frames.
-    Link,
+    /// Heartbeats and news. The number is of the pair's earlier control connections.
+    Control(u32),
+    /// Frames. The number is of the pair's earlier attempts at a link.
+    Link(u32),
     /// Only to see that the path works.
     Probe,
     /// One leg of a relayed connection, with a random number to tell it from the others.

@@ -4,29 +4,37 @@
 //! far as the limits here allow, and finish in any order. A method that returns a fault has found
 //! the group's first failure, and its caller then calls [`Group::fail`].
 
+mod inquest;
 mod post;
 mod receive;
 mod seat;
 mod steps;
 mod trouble;
+mod vigil;
 mod waiting;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use inquest::Inquest;
 use post::{Post, State};
 pub(super) use receive::Route;
 use ringway_transport::link::{GroupId, Position};
 use ringway_transport::{Fault, FaultKind};
 use rustc_hash::FxHashMap;
 use seat::Seat;
+use vigil::Vigil;
 
 use super::Shared;
 use super::call::{Call, MAX_IN_FLIGHT, Outcome, Sizing, Task, Ticket};
 use super::channel::{Budget, Channel};
-use super::notice::Absence;
+use super::poll::Poll;
+use super::roll::Standing;
 use super::running::Running;
+use super::shrink::{Chamber, Council};
+use super::timing::Timing;
 use crate::choice::Shape;
 use crate::{Memory, Signature};
 
@@ -46,7 +54,18 @@ pub(super) struct Group<M> {
     /// A digest of the list of members, whose order `id` does not depend on.
     order: u32,
     budget: Budget,
+    /// Sets it, and the groups made from it, apart from like ones made before a shrink.
+    pub(super) lineage: u64,
+    /// Whether this rank will make no more calls.
+    retired: bool,
+
     pub(super) failure: Option<Fault>,
+    /// How many calls it had completed by then.
+    completed_at_failure: u64,
+    /// The call in which a peer has just been found to differ.
+    disputed: Cell<Option<u64>>,
+    inquest: Option<Inquest<M>>,
+    pub(super) council: Council<M>,
 
     /// How many calls have been made.
     made: u64,
@@ -56,12 +75,11 @@ pub(super) struct Group<M> {
     history: VecDeque<Signature>,
     /// Those of them that were refused, and why.
     refusals: VecDeque<(u64, String)>,
-    /// When to compare the oldest call with the peers that it waits for, and which call that is.
-    inquiry: Option<(u64, Instant)>,
-    /// The last call whose lateness has been looked into.
-    hurried: Option<u64>,
-    /// Ranks that have said that they have not made a call: which, and why.
-    absent: VecDeque<(u32, u64, Absence)>,
+    /// When the peers that it waits for were last told so.
+    inquired: Option<Instant>,
+    vigil: Vigil,
+    /// The first rank to give a reason for closing the group: without which call, and why.
+    parting: Option<(u32, u64, String)>,
 
     /// The next window to open.
     frontier: Position,
@@ -111,14 +129,20 @@ impl<M: Memory> Group<M> {
             seat: None,
             order: 0,
             budget: Budget::LARGEST,
+            lineage: 0,
+            retired: false,
             failure: None,
+            completed_at_failure: 0,
+            disputed: Cell::new(None),
+            inquest: None,
+            council: Council::default(),
             made: 0,
             calls: VecDeque::new(),
             history: VecDeque::new(),
             refusals: VecDeque::new(),
-            inquiry: None,
-            hurried: None,
-            absent: VecDeque::new(),
+            inquired: None,
+            vigil: Vigil::default(),
+            parting: None,
             frontier: Position::default(),
             windows: VecDeque::new(),
             ready: VecDeque::new(),
@@ -148,7 +172,68 @@ impl<M: Memory> Group<M> {
     }
 
     pub(super) fn has_member(&self, peer: u32) -> bool {
-        self.seat.as_ref().is_some_and(|seat| seat.rank_of(peer).is_some())
+        self.rank_of(peer).is_some()
+    }
+
+    /// The number in this group of a rank of the world.
+    pub(super) fn rank_of(&self, peer: u32) -> Option<u32> {
+        self.seat.as_ref()?.rank_of(peer)
+    }
+
+    /// Whether anything has passed between this rank and `peer`, or is expected to.
+    pub(super) fn has_used(&self, peer: u32) -> bool {
+        self.channels.contains_key(&peer)
+    }
+
+    /// How many calls have ended without the group's failing, from the first on.
+    pub(super) fn completed(&self) -> u64 {
+        match self.failure {
+            Some(_) => self.completed_at_failure,
+            None => {
+                self.first() + self.calls.iter().take_while(|call| call.is_none()).count() as u64
+            }
+        }
+    }
+
+    /// Adds this rank's place in the group to `standing`, with `call` or else its last.
+    pub(super) fn standing(&self, call: Option<u64>, standing: Standing) -> Standing {
+        let call = call.or(self.made.checked_sub(1)).and_then(|call| self.remembered(call));
+        Standing { made: self.is_joined().then_some(self.made), call, ..standing }
+    }
+
+    /// Another rank is asking the members where they stand, or what they made of a call.
+    pub(super) fn hear_ask(&mut self, call: Option<u64>, now: Instant) {
+        match (call, &mut self.inquest) {
+            (None, _) => self.vigil.asked = Some(now),
+            (Some(_), Some(inquest)) if inquest.poll.is_none() => inquest.ask_at = None,
+            (Some(_), _) => {}
+        }
+    }
+
+    /// This rank's own such question.
+    pub(super) fn poll(&mut self, topic: u64) -> Option<&mut Poll<Standing>> {
+        let inquest = self.inquest.as_mut().and_then(|inquest| inquest.poll.as_mut());
+        self.vigil.poll.iter_mut().chain(inquest).find(|poll| poll.has_topic(topic))
+    }
+
+    /// All that shrinking the group involves.
+    pub(super) fn convene<'a>(
+        &mut self,
+        shared: &'a mut Shared<M>,
+    ) -> (&mut Council<M>, Chamber<'a, M>) {
+        let members = self.seat.as_ref().map(|seat| &seat.member_set).cloned().unwrap_or_default();
+        (&mut self.council, Chamber { id: self.id, members, shared })
+    }
+
+    #[inline]
+    pub(super) fn check_room(&self, tasks: usize, me: u32) -> Result<(), Fault> {
+        if self.calls.len() + self.post.transfers.len() + tasks <= MAX_IN_FLIGHT {
+            return Ok(());
+        }
+        let text = format!(
+            "the group already has {MAX_IN_FLIGHT} operations in progress, which is the limit"
+        );
+        Err(Fault::new(FaultKind::Argument, text).blaming(me))
     }
 
     /// Starts a task, whose outcome will be filed under `ticket`.
@@ -159,23 +244,23 @@ impl<M: Memory> Group<M> {
         ticket: Ticket,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let full = self.calls.len() + self.post.transfers.len() >= MAX_IN_FLIGHT;
-        let too_many = || {
-            let text = format!(
-                "the group already has {MAX_IN_FLIGHT} operations in progress, which is the limit"
-            );
-            Fault::new(FaultKind::Argument, text).blaming(shared.me)
-        };
-        let (number, fault) = match (task, &self.failure) {
-            (Task::Refused(why), _) => (self.refuse(&why), why),
-            (Task::Collective(_), Some(failure)) => {
-                let failure = failure.clone();
-                (self.record(Signature::refused()), failure)
+        let room = self.check_room(1, shared.me);
+        let (number, fault) = match (task, &self.failure, room) {
+            (Task::Refused(why), ..) => (self.refuse(&why), why),
+            (Task::Collective(call), Some(_), _) => {
+                let number = self.record(Signature::of(&call, self.order));
+                self.hasten_inquest(call.timeout, shared);
+                self.turn_down(ticket, number, memory, shared);
+                return Ok(());
             }
-            (_, Some(failure)) => (0, failure.clone()),
-            (Task::Collective(_), None) if full => (self.refuse(&too_many()), too_many()),
-            (_, None) if full => (0, too_many()),
-            (Task::Collective(call), None) => {
+            (Task::Send(message) | Task::Receive(message), Some(_), _) => {
+                self.hasten_inquest(message.timeout, shared);
+                self.turn_down(ticket, 0, memory, shared);
+                return Ok(());
+            }
+            (Task::Collective(_), None, Err(full)) => (self.refuse(&full), full),
+            (_, None, Err(full)) => (0, full),
+            (Task::Collective(call), None, _) => {
                 shared.look_after(call.timeout);
                 let running = self.prepare(call, memory, ticket, shared);
                 self.record(running.signature);
@@ -183,12 +268,12 @@ impl<M: Memory> Group<M> {
                 self.compare_held(shared)?;
                 return self.advance(shared);
             }
-            (Task::Send(message), None) => {
+            (Task::Send(message), None, _) => {
                 shared.look_after(message.timeout);
                 self.start_send(message, memory, ticket, shared)?;
                 return self.advance(shared);
             }
-            (Task::Receive(message), None) => {
+            (Task::Receive(message), None, _) => {
                 shared.look_after(message.timeout);
                 self.start_receive(message, memory, ticket, shared)?;
                 return self.advance(shared);
@@ -210,11 +295,14 @@ impl<M: Memory> Group<M> {
         memory: M,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
+        if self.failure.is_some() {
+            return Ok(());
+        }
         let resumed = self.prepare(call, memory, ticket, shared);
         if let Some(running) =
             self.calls.iter_mut().flatten().find(|running| running.ticket == ticket)
         {
-            *running = Running { deferred: false, started: running.started, ..resumed };
+            *running = Running { deferred: false, timing: running.timing, ..resumed };
         }
         self.advance(shared)
     }
@@ -244,7 +332,7 @@ impl<M: Memory> Group<M> {
             unfinished: layout.windows(),
             layout,
             deferred: call.sizing == Sizing::Deferred,
-            started: shared.now,
+            timing: Timing::new(shared.now, call.timeout),
             call,
         }
     }
@@ -252,7 +340,7 @@ impl<M: Memory> Group<M> {
     /// Gives a call that was refused its number, and returns that.
     fn refuse(&mut self, why: &Fault) -> u64 {
         self.refusals.retain(|(call, _)| self.made - call < HISTORY as u64);
-        self.refusals.push_back((self.made, why.text.lines().next().unwrap_or_default().into()));
+        self.refusals.push_back((self.made, why.cause().into()));
         if self.failure.is_none() {
             self.calls.push_back(None);
         }
@@ -267,14 +355,15 @@ impl<M: Memory> Group<M> {
         for link in shared.links.by_peer.values_mut() {
             link.writer.cancel(|header| header.group == self.id, |at, by| self.source(at, by));
         }
-        let first = self.first();
-        for (index, running) in self.calls.drain(..).enumerate() {
+        (self.completed_at_failure, self.failure) = (self.completed(), Some(fault));
+        for (number, running) in (self.first() + 1..).zip(std::mem::take(&mut self.calls)) {
             if let Some(Running { ticket, memory, .. }) = running {
-                let number = first + index as u64 + 1;
-                shared.file(ticket, Outcome { number, result: Err(fault.clone()), memory });
+                self.turn_down(ticket, number, memory, shared);
             }
         }
-        self.post.fail(&fault, shared);
+        for (ticket, memory) in self.post.clear(shared) {
+            self.turn_down(ticket, 0, memory, shared);
+        }
         for (_, mut channel) in self.channels.drain() {
             while let Some(held) = channel.unhold(|_| true) {
                 shared.arena.release(held.room);
@@ -283,7 +372,7 @@ impl<M: Memory> Group<M> {
         self.windows.clear();
         self.ready.clear();
         self.touched.clear();
-        self.failure = Some(fault);
+        self.vigil = Vigil::default();
     }
 
     /// Returns the new call's number, from 1.
@@ -294,6 +383,18 @@ impl<M: Memory> Group<M> {
         self.history.push_back(signature);
         self.made += 1;
         self.made
+    }
+
+    /// The signature of a call, numbered from 0, if it has been made and not too long ago.
+    fn remembered(&self, call: u64) -> Option<Signature> {
+        let index = call.checked_sub(self.made - self.history.len() as u64)?;
+        self.history.get(index as usize).copied()
+    }
+
+    /// The last `count` of the first `calls` calls, with their numbers from 1.
+    fn recent(&self, calls: u64, count: usize) -> impl Iterator<Item = (u64, Signature)> {
+        (calls.saturating_sub(count as u64)..calls)
+            .filter_map(|call| Some((call + 1, self.remembered(call)?)))
     }
 
     /// The number, from 0, of the first entry of `calls`.

@@ -25,6 +25,7 @@ use crate::engine::Shared;
 use crate::engine::arena::Room;
 use crate::engine::call::{MAX_IN_FLIGHT, Message, Outcome, Ticket};
 use crate::engine::links::Payload;
+use crate::engine::timing::Timing;
 use crate::{Memory, Signature};
 
 /// How many frames of one message are queued at a time, so that others get their turn.
@@ -38,14 +39,12 @@ pub(super) struct Post<M> {
     arrived: VecDeque<Arrival>,
     /// How many messages this rank has sent.
     sent: u64,
-    /// When the peers that messages wait for were last asked whether they still have the group.
-    pub(super) inquired: Option<Instant>,
 }
 
 pub(super) struct Transfer<M> {
     pub(super) message: Message,
     pub(super) state: State,
-    pub(super) started: Instant,
+    pub(super) timing: Timing,
     pub(super) ticket: Ticket,
     memory: M,
     /// Its sender's count of it.
@@ -73,25 +72,25 @@ struct Arrival {
 
 impl<M> Post<M> {
     pub(super) fn new() -> Self {
-        Self {
-            transfers: Slab::new(),
-            posted: VecDeque::new(),
-            arrived: VecDeque::new(),
-            sent: 0,
-            inquired: None,
-        }
+        Self { transfers: Slab::new(), posted: VecDeque::new(), arrived: VecDeque::new(), sent: 0 }
     }
 
-    /// Ends every transfer with `fault`.
-    pub(super) fn fail(&mut self, fault: &Fault, shared: &mut Shared<M>) {
-        for Transfer { ticket, memory, .. } in self.transfers.drain() {
-            shared.file(ticket, Outcome { number: 0, result: Err(fault.clone()), memory });
-        }
+    /// Lets go of everything, and returns the transfers' tickets and memory.
+    pub(super) fn clear(&mut self, shared: &mut Shared<M>) -> Vec<(Ticket, M)> {
         self.arrived
             .drain(..)
             .filter_map(|arrival| arrival.room)
             .for_each(|room| shared.arena.release(room));
         self.posted.clear();
+        self.transfers.drain().map(|transfer| (transfer.ticket, transfer.memory)).collect()
+    }
+
+    /// Ends the receives that no message has met with `fault`. No other rank knows of them.
+    pub(super) fn withdraw(&mut self, fault: &Fault, shared: &mut Shared<M>) {
+        for key in self.posted.drain(..) {
+            let Transfer { ticket, memory, .. } = self.transfers.remove(key);
+            shared.file(ticket, Outcome { number: 0, result: Err(fault.clone()), memory });
+        }
     }
 
     /// The oldest receive that would take a message, as an index into `posted`.
@@ -111,7 +110,7 @@ impl<M> Post<M> {
         self.transfers.insert(Transfer {
             message,
             state,
-            started: now,
+            timing: Timing::new(now, message.timeout),
             ticket,
             memory,
             number,

@@ -148,13 +148,15 @@ impl<M: Memory> Group<M> {
         room: &Room,
         shared: &mut Shared<M>,
     ) -> Result<u32, Fault> {
-        let (step, ..) = self.ready_step(peer, header, shared)?.expect("the step was ready");
+        let (step, work, _) = self.ready_step(peer, header, shared)?.expect("the step was ready");
         let check = self.running(header.position.call).and_then(|running| running.call.check);
         let bytes = shared.arena.bytes(room);
         if check.is_some_and(|valid| !valid(bytes)) {
             return Err(violation(peer, "bytes that are not values of the call's type", shared));
         }
-        if !self.absorb(header, step, 0, bytes) {
+        let mut absorb =
+            |shared: &mut Shared<M>| self.absorb(header, step, 0, shared.arena.bytes(room));
+        if !(if work == Work::Receive { absorb(shared) } else { shared.reduce(absorb) }) {
             let text =
                 format!("the reduction's function panicked on {}", shared.roster.name(shared.me));
             return Err(Fault::new(FaultKind::Aborted, text).blaming(shared.me));

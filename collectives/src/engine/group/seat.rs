@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::choice::{self, Choice, Shape};
+use crate::engine::rank_set::RankSet;
 use crate::engine::{Call, Shared};
 use crate::layout::{Cut, Layout};
 use crate::plan::{Plan, Role};
@@ -16,9 +17,10 @@ const MAX_PLANS: usize = 256;
 pub(super) struct Seat {
     /// Each rank's number in the world.
     pub(super) members: Arc<[u32]>,
+    pub(super) member_set: RankSet,
     /// The group's ranks, in order of their numbers in the world.
     by_world_rank: Vec<u32>,
-    rank: u32,
+    pub(super) rank: u32,
     shape: Shape,
     plans: FxHashMap<(Role, Algorithm), Arc<Plan>>,
     /// The last call's role and size, and how it was run.
@@ -29,7 +31,16 @@ impl Seat {
     pub(super) fn new(members: Arc<[u32]>, rank: u32, shape: Shape) -> Self {
         let mut by_world_rank = Vec::from_iter(0..shape.ranks);
         by_world_rank.sort_by_key(|&rank| members[rank as usize]);
-        Self { members, by_world_rank, rank, shape, plans: FxHashMap::default(), last: None }
+        let member_set = members.iter().copied().collect();
+        Self {
+            members,
+            member_set,
+            by_world_rank,
+            rank,
+            shape,
+            plans: FxHashMap::default(),
+            last: None,
+        }
     }
 
     pub(super) fn size(&self) -> u32 {

@@ -5,7 +5,8 @@ use ringway_transport::{Fault, FaultKind, text};
 use super::Group;
 use super::post::{State, Transfer};
 use crate::engine::links::Gone;
-use crate::engine::notice::{Absence, Notice};
+use crate::engine::notice::Notice;
+use crate::engine::rank_set::RankSet;
 use crate::engine::{GRACE, Shared};
 use crate::layout::Side;
 use crate::{Memory, Signature};
@@ -19,14 +20,11 @@ impl<M: Memory> Group<M> {
         theirs: Signature,
         shared: &Shared<M>,
     ) -> Result<(), Fault> {
-        let remembered = call
-            .checked_sub(self.made - self.history.len() as u64)
-            .and_then(|index| self.history.get(index as usize));
-        let ours = match (self.running(call), remembered) {
+        let ours = match (self.running(call), self.remembered(call)) {
             (Some(running), _) => self.signature(running, peer, Side::Output),
             // A finished call has had this peer's block, and compared its length then.
             (None, Some(ours)) if ours.is_pairwise() => ours.with_count(theirs.count()),
-            (None, Some(ours)) => *ours,
+            (None, Some(ours)) => ours,
             (None, None) => theirs,
         };
         if ours == theirs {
@@ -43,15 +41,19 @@ impl<M: Memory> Group<M> {
         if ours.differs_in_order(&theirs) {
             return Err(different_orders(peer, shared));
         }
+        if !ours.is_pairwise() && !theirs.is_pairwise() {
+            self.disputed.set(Some(call));
+        }
+        if ours.is_pairwise() && ours.with_count(theirs.count()) == theirs {
+            let text = format!("the ranks differ in the counts of call #{number}");
+            return Err(Fault::new(FaultKind::Mismatch, text)
+                .note(format_args!("{} sends {theirs}", shared.roster.name(peer)))
+                .note(format_args!("{me} expects {ours}")));
+        }
         let mut sides = [(shared.me, ours), (peer, theirs)];
         sides.sort_by_key(|&(rank, _)| rank);
-        let text =
-            format!("the ranks differ in the {} of call #{number}", ours.difference(&theirs));
-        let fault =
-            sides.iter().fold(Fault::new(FaultKind::Mismatch, text), |fault, (rank, call)| {
-                fault.note(format_args!("{} called {call}", shared.roster.name(*rank)))
-            });
-        Err(fault.note("all ranks of a group must make the same calls in the same order"))
+        let sides = sides.map(|(rank, call)| (RankSet::from_iter([rank]), call));
+        Err(self.mismatch(call, &sides, Vec::new(), shared))
     }
 
     /// Compares the call just made with the frames that came ahead of it. Those of a rank that
@@ -116,46 +118,51 @@ impl<M: Memory> Group<M> {
             (_, Some(since)) => {
                 (self.left(peer, "closed the group", call, &undone(), shared), since + GRACE)
             }
-            (Some((Gone::Cut(fault), due)), None) => (fault.clone(), *due),
+            (Some((Gone::Cut(fault) | Gone::Lost(fault), due)), None) => (fault.clone(), *due),
             (None, None) => return Ok(()),
         };
-        if due <= shared.now {
-            return Err(fault);
-        }
-        shared.look_at(due);
-        Ok(())
+        if shared.is_due(due) { Err(fault) } else { Ok(()) }
+    }
+
+    /// Takes a rank's reason for closing the group without making `call`.
+    pub(in crate::engine) fn note_parting(&mut self, rank: u32, call: u64, why: &str) {
+        self.parting.get_or_insert((rank, call, text::printable(why, 512)));
     }
 
     /// Notes that this rank will make no more calls, and tells the others if it is for a reason that
     /// they could not guess.
     pub(in crate::engine) fn retire(&mut self, panicking: bool, shared: &mut Shared<M>) {
+        self.retired = true;
+        self.close_inquest(None, shared);
+        let closed = || Fault::new(FaultKind::Closed, "the group was closed during a call");
+        self.council.end(Err(closed()), shared);
+        self.post.withdraw(&closed(), shared);
         let refused = self.refusals.back().filter(|(call, _)| call + 1 == self.made);
         let parting = match refused {
             Some((call, why)) => Some((*call, format!("its arguments were refused: {why}"))),
             None => panicking.then(|| (self.made, "it panicked".into())),
         };
         if let Some((call, why)) = parting.filter(|_| self.failure.is_none()) {
-            let notice = Notice::Absent { group: self.id, call, why: Absence::Gone(why) };
+            let notice = Notice::Parted { group: self.id, call, why };
             shared.links.spread(&(self.id, "gone"), &notice);
         }
         if !self.calls.is_empty() || !self.post.transfers.is_empty() {
-            self.fail(Fault::new(FaultKind::Closed, "the group was closed during a call"), shared);
+            self.fail(closed(), shared);
         }
     }
 
     /// The fault of a `call` that needs `peer`, which has gone as `how` says. A rank that gave a reason
     /// for going is named instead, since it is the likelier cause.
     fn left(&self, peer: u32, how: &str, call: u64, undone: &str, shared: &Shared<M>) -> Fault {
-        let told = self.absent.iter().find_map(|(rank, from, why)| match why {
-            Absence::Gone(why) if *from <= call && (call < u64::MAX || *rank == peer) => {
-                Some((*rank, "left", why.as_str()))
-            }
-            _ => None,
-        });
+        let told = self
+            .parting
+            .as_ref()
+            .filter(|(rank, from, _)| *from <= call && (call < u64::MAX || *rank == peer));
+        let told = told.map(|(rank, _, why)| (*rank, "left", why.as_str()));
         let advice = "check that every rank makes the same number of calls";
         let (rank, how, note) = told.unwrap_or((peer, how, advice));
         let text = format!("{} {how} without {undone}", shared.roster.name(rank));
-        Fault::new(FaultKind::RankLeft, text).blaming(rank).note(text::printable(note, 512))
+        Fault::new(FaultKind::RankLeft, text).blaming(rank).note(note)
     }
 }
 

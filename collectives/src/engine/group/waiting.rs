@@ -1,154 +1,138 @@
-//! A call that takes long: whom it waits for, who is really late, and its deadline.
+//! What a group's operations are waiting for, and what this rank tells the peers concerned.
 
-use std::time::Duration;
+use std::fmt;
 
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_transport::text;
 
 use super::post::{State, Transfer};
 use super::{Group, Window};
-use crate::engine::notice::{Absence, Notice};
+use crate::engine::links::Link;
+use crate::engine::notice::Notice;
+use crate::engine::status::{GroupReport, Waiting};
+use crate::engine::timing::Timing;
 use crate::engine::{INQUIRY_AFTER, Shared};
 use crate::layout::Side;
 use crate::plan::Work;
+use crate::schedule::Collective;
 use crate::{Memory, Signature};
 
-/// How many ranks' absences are kept.
-const MAX_ABSENCES: usize = 64;
-const ADVICE: &str = "no rank is known to be dead; if one is only slow, raise RINGWAY_TIMEOUT";
+/// How many of its last calls, and of the peers that it waits for, a rank reports.
+const REPORTED: usize = 4;
+
+/// An operation in progress.
+#[derive(Clone, Copy)]
+pub(super) enum Wait {
+    /// A call, numbered from 0.
+    Call(u64, Collective),
+    /// A message that the other end has not taken up, or that is `moving`.
+    Message { peer: Option<u32>, tag: u64, receiving: bool, moving: bool },
+}
+
+impl Wait {
+    fn of<M>(Transfer { message, state, .. }: &Transfer<M>) -> Self {
+        let receiving = matches!(state, State::Posted | State::Receiving);
+        let moving = !matches!(state, State::Posted | State::Offered);
+        Self::Message { peer: message.peer, tag: message.tag, receiving, moving }
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Call(call, collective) => write!(f, "{} #{}", collective.name(), call + 1),
+            Self::Message { tag, receiving: true, .. } => write!(f, "recv with tag {tag}"),
+            Self::Message { tag, .. } => write!(f, "send with tag {tag}"),
+        }
+    }
+}
 
 impl<M: Memory> Group<M> {
-    /// Looks for a reason to fail, makes the inquiries that are due, and asks to be called again.
-    pub(in crate::engine) fn look(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
-        if shared.troubled {
-            self.check_peers(shared)?;
-        }
-        self.look_at_messages(shared)?;
-        let mut urgent = false;
-        for running in self.calls.iter().flatten() {
-            let Some(timeout) = running.call.timeout else { continue };
-            let Some(deadline) = running.started.checked_add(timeout) else { continue };
-            if deadline <= shared.now {
-                return Err(self.timed_out(timeout, shared));
-            }
-            // Finding out who is late takes a flood, so it is left until the answer is needed.
-            let last_moment = deadline - INQUIRY_AFTER.min(timeout / 2);
-            urgent |= last_moment <= shared.now;
-            shared.look_at(if last_moment <= shared.now { deadline } else { last_moment });
-        }
-        let call = self.first();
-        let Some(running) = self.running(call) else { return Ok(()) };
-        let mut due = match self.inquiry {
-            Some((asked, due)) if asked == call => due,
-            _ => running.started + INQUIRY_AFTER,
-        };
-        if due <= shared.now {
-            self.inquire(false, shared);
-            due = shared.now + INQUIRY_AFTER;
-        }
-        self.inquiry = Some((call, due));
-        shared.look_at(due);
-        if urgent {
-            self.hurry(call, shared);
-        }
-        Ok(())
+    /// The calls in order, and then the messages.
+    pub(super) fn waits(&self) -> impl Iterator<Item = (Wait, Timing)> {
+        let calls = (self.first()..).zip(&self.calls).filter_map(|(call, running)| {
+            running
+                .as_ref()
+                .map(|running| (Wait::Call(call, running.call.collective), running.timing))
+        });
+        calls.chain(
+            self.post.transfers.iter().map(|(_, transfer)| (Wait::of(transfer), transfer.timing)),
+        )
     }
 
-    fn look_at_messages(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
-        let mut silent = Vec::new();
-        for (_, Transfer { message, state, started, .. }) in &self.post.transfers {
-            let deadline = message.timeout.and_then(|timeout| started.checked_add(timeout));
-            if let Some(timeout) =
-                message.timeout.filter(|_| deadline.is_some_and(|by| by <= shared.now))
-            {
-                let whom = message.peer.map_or("any rank".into(), |peer| shared.roster.name(peer));
-                let verb = if matches!(state, State::Posted | State::Receiving) {
-                    "send"
-                } else {
-                    "receive"
-                };
-                let (limit, me, tag) = (text::duration(timeout), shared.me, message.tag);
-                let text = format!(
-                    "timed out after {limit}: rank {me} was waiting for {whom} to {verb} a message with tag {tag}"
-                );
-                return Err(Fault {
-                    rank: message.peer,
-                    ..Fault::new(FaultKind::Timeout, text).note(ADVICE)
-                });
+    pub(super) fn each_wait(&mut self, mut act: impl FnMut(Wait, &mut Timing)) {
+        for (call, running) in (self.first()..).zip(&mut self.calls) {
+            if let Some(running) = running {
+                act(Wait::Call(call, running.call.collective), &mut running.timing);
             }
-            deadline
-                .into_iter()
-                .chain([shared.now + INQUIRY_AFTER])
-                .for_each(|when| shared.look_at(when));
-            silent.extend(message.peer.filter(|_| *started + INQUIRY_AFTER <= shared.now));
         }
-        if !silent.is_empty()
-            && self.post.inquired.is_none_or(|last| last + INQUIRY_AFTER <= shared.now)
-        {
-            self.post.inquired = Some(shared.now);
-            silent.sort_unstable();
-            silent.dedup();
-            // No call has this number, so all that can come of it is word that the group has ended.
-            let notice = Notice::Waiting {
-                group: self.id,
-                call: u64::MAX,
-                signature: Signature::refused(),
-                urgent: false,
-            };
-            silent.into_iter().for_each(|peer| shared.links.tell(peer, &notice));
+        for (_, transfer) in &mut self.post.transfers {
+            act(Wait::of(transfer), &mut transfer.timing);
         }
-        Ok(())
     }
 
-    /// Some rank's deadline for `call` is near. This rank owns up if it is late, and otherwise asks
-    /// those that it waits for in turn.
-    pub(in crate::engine) fn hurry(&mut self, call: u64, shared: &mut Shared<M>) {
-        if self.hurried.replace(call) == Some(call) || self.failure.is_some() {
+    /// Once a second, tells the peers that have been waited for as long. They compare calls and
+    /// tallies, and answer if they have closed the group or it has failed.
+    pub(super) fn inquire(&mut self, shared: &mut Shared<M>) {
+        let Some(oldest) = self.waits().map(|(_, timing)| timing.started).min() else { return };
+        if !shared.is_due(oldest.max(self.inquired.unwrap_or(oldest)) + INQUIRY_AFTER) {
             return;
         }
-        if call < self.made {
-            return self.inquire(true, shared);
-        }
-        let notice = Notice::Absent { group: self.id, call, why: Absence::Late };
-        shared.links.spread(&(self.id, call, shared.me), &notice);
-    }
-
-    pub(in crate::engine) fn note_absence(&mut self, rank: u32, call: u64, why: Absence) {
-        if self.absent.len() == MAX_ABSENCES {
-            self.absent.pop_front();
-        }
-        self.absent.push_back((rank, call, why));
-    }
-
-    fn inquire(&self, urgent: bool, shared: &mut Shared<M>) {
+        self.inquired = Some(shared.now);
+        shared.look_at(shared.now + INQUIRY_AFTER);
+        let is_old = |timing: &Timing| timing.started + INQUIRY_AFTER <= shared.now;
+        let mut awaited: Vec<(u32, Option<(u64, Signature)>)> = Vec::new();
         let oldest = self.windows.front().and_then(|window| self.window(window.position));
-        let Some((window, running)) = oldest else { return };
-        for peer in self.needed(window, true) {
-            let (call, signature) =
-                (window.position.call, self.signature(running, peer, Side::Input));
-            shared.links.tell(peer, &Notice::Waiting { group: self.id, call, signature, urgent });
+        if let Some((window, running)) = oldest.filter(|(_, running)| is_old(&running.timing)) {
+            let call = |peer| (window.position.call, self.signature(running, peer, Side::Input));
+            awaited
+                .extend(self.needed(window, true).into_iter().map(|peer| (peer, Some(call(peer)))));
+        }
+        let messages = self.post.transfers.iter().filter(|(_, transfer)| is_old(&transfer.timing));
+        let peers = messages.filter_map(|(_, transfer)| transfer.message.peer);
+        awaited.extend(peers.map(|peer| (peer, None)));
+        awaited.sort_by_key(|(peer, _)| *peer);
+        awaited.dedup_by_key(|(peer, _)| *peer);
+        for (peer, call) in awaited {
+            let tally = shared.links.by_peer.get(&peer).and_then(Link::tally);
+            shared.links.tell(peer, &Notice::Waiting { group: self.id, call, tally });
         }
     }
 
-    /// A rank is blamed only on its own word: the ones that this rank waits for may be waiting too.
-    fn timed_out(&self, timeout: Duration, shared: &Shared<M>) -> Fault {
-        let is_late =
-            |(_, call, why): &&(u32, u64, Absence)| (*call, why) == (self.first(), &Absence::Late);
-        let mut late: Vec<u32> =
-            self.absent.iter().filter(is_late).map(|(rank, ..)| *rank).collect();
-        late.sort_unstable();
-        let names = |ranks: &[u32]| match ranks {
-            [rank] => shared.roster.name(*rank),
-            _ => text::ranks(ranks.iter().copied()),
+    /// The peers that `wait` needs next, in order.
+    pub(super) fn awaited(&self, wait: Wait) -> Vec<u32> {
+        match wait {
+            Wait::Call(..) => {
+                self.windows.front().map(|window| self.needed(window, true)).unwrap_or_default()
+            }
+            Wait::Message { peer, .. } => Vec::from_iter(peer),
+        }
+    }
+
+    /// `None` if this rank has not made the group.
+    pub(in crate::engine) fn report(&self, shared: &Shared<M>) -> Option<GroupReport> {
+        let seat = self.seat.as_ref()?;
+        let waiting = |operation: String, timing: Timing, mut peers: Vec<u32>| {
+            peers.truncate(REPORTED);
+            Waiting { operation, elapsed: shared.now - timing.started, peers }
         };
-        let cause = if late.is_empty() {
-            let awaited = self.windows.front().map(|window| self.needed(window, true));
-            format!("rank {} was waiting for {}", shared.me, names(&awaited.unwrap_or_default()))
-        } else {
-            format!("{} had not made the call", names(&late))
-        };
-        let text = format!("timed out after {}: {cause}", text::duration(timeout));
-        let fault = Fault::new(FaultKind::Timeout, text).note(ADVICE);
-        Fault { rank: late.first().copied(), ..fault }
+        let shrinking =
+            self.council.waiting().map(|(timing, peers)| waiting("shrink".into(), timing, peers));
+        let oldest = self.waits().next();
+        Some(GroupReport {
+            id: self.id,
+            size: seat.size(),
+            members: text::ranks(seat.member_set.iter()),
+            made: self.made,
+            completed: self.completed(),
+            calls: self
+                .recent(self.made, REPORTED)
+                .map(|(number, call)| (number, call.to_string()))
+                .collect(),
+            waiting: shrinking
+                .or(oldest
+                    .map(|(wait, timing)| waiting(wait.to_string(), timing, self.awaited(wait)))),
+            failure: self.failure.as_ref().map(|fault| text::printable(fault.cause(), 256)),
+        })
     }
 
     /// The peers that still have to send or read something for `window` to finish, in order. With

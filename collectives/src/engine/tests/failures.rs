@@ -28,7 +28,7 @@ proptest! {
         let (groups, members) = (sim.world(), Vec::from_iter(0..size));
         let first = start_all(&mut sim, &groups, sum(200));
         (0..steps).for_each(|_| sim.step());
-        if silently { sim.rank(victim).stopped = true } else { sim.kill(victim) }
+        if silently { sim.stop(victim) } else { sim.kill(victim) }
         let since = sim.now;
         let survivors: Vec<u32> = (0..size).filter(|&rank| rank != victim).collect();
         let second: Vec<_> =

@@ -1,9 +1,12 @@
 //! The engine and the watch under simulation. A failing case replays from its seed.
 
 mod blocks;
+mod chaos;
 mod failures;
+mod lateness;
 mod messages;
 mod results;
+mod shrinking;
 mod simulator;
 
 use proptest::prelude::ProptestConfig;

@@ -1,0 +1,152 @@
+//! Warnings, declared work and deadlines.
+
+use std::time::Duration;
+
+use ringway_transport::FaultKind;
+
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn within(seconds: u32) -> Call {
+    Call { timeout: Some(seconds * SECOND), ..sum(1) }
+}
+
+fn start_some(
+    sim: &mut Simulator,
+    groups: &[GroupKey],
+    ranks: &[u32],
+    call: &Call,
+) -> Vec<(u32, Ticket)> {
+    ranks
+        .iter()
+        .map(|&rank| (rank, start(sim, rank, groups[rank as usize], call.clone(), 0)))
+        .collect()
+}
+
+#[test]
+fn every_waiting_rank_warns_of_the_late_ones_at_growing_intervals() {
+    let mut sim = Simulator::new(1, 9, tiny(None), 500);
+    let groups = sim.world();
+    for (rank, ticket) in start_some(&mut sim, &groups, &Vec::from_iter(0..9), &broadcast(3, 0)) {
+        sim.wait(rank, ticket);
+    }
+    let (since, early) = (sim.now, [0, 1, 2, 3, 5, 6, 7]);
+    sim.rank(4).engine.begin_work("building \x1b[2J datasets");
+    let mut tickets = start_some(&mut sim, &groups, &early, &sum(1));
+    sim.run_for(100 * SECOND);
+    tickets.extend(start_some(&mut sim, &groups, &[4, 8], &sum(1)));
+    tickets
+        .into_iter()
+        .for_each(|(rank, ticket)| assert_eq!(sim.wait(rank, ticket).result, Ok(())));
+    for rank in early {
+        let warnings = &sim.rank(rank).warnings;
+        assert_eq!(
+            Vec::from_iter(warnings.iter().map(|(when, _)| (*when - since).as_secs())),
+            [10, 20, 40, 80]
+        );
+        assert_eq!(
+            warnings[1].1,
+            "all_reduce #2 has waited 20s for ranks 4 and 8\n  \
+             rank 4 (sim, pid 104): busy with \"building \\u{1b}[2J datasets\"; last call #1, broadcast of 3 u32 with root 0\n  \
+             rank 8 (sim, pid 108): last call #1, broadcast of 3 u32 with root 0\n  \
+             `ringway status 127.0.0.1:0` shows where every rank is"
+        );
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_warned_of_before_it_is_given_up() {
+    let mut sim = Simulator::new(2, 5, tiny(None), 500);
+    let groups = sim.world();
+    sim.stop(2);
+    start_some(&mut sim, &groups, &[0, 1, 3, 4], &sum(1));
+    sim.run_for(13 * SECOND);
+    for rank in [0, 1, 3, 4] {
+        let [(_, warning)] = &sim.rank(rank).warnings[..] else {
+            panic!("rank {rank} did not warn once")
+        };
+        assert!(warning.contains("rank 2 (sim, pid 102): no answer"), "{warning}");
+    }
+}
+
+#[test]
+fn a_deadline_runs_from_the_end_of_declared_work() {
+    let mut sim = Simulator::new(3, 4, tiny(None), 500);
+    let groups = sim.world();
+    let work = sim.rank(3).engine.begin_work("work");
+    let tickets = start_some(&mut sim, &groups, &[0, 1, 2], &within(4));
+    sim.run_for(61 * SECOND);
+    let ended = sim.now;
+    sim.rank(3).engine.end_work(work, ended);
+    for (rank, ticket) in tickets {
+        let fault = sim.wait(rank, ticket).result.unwrap_err();
+        assert_eq!((fault.kind, fault.rank), (FaultKind::Timeout, Some(3)), "{fault}");
+        assert_eq!((sim.now - ended).as_secs(), 4);
+    }
+}
+
+#[test]
+fn work_excuses_a_message_and_the_rank_that_waits_for_it() {
+    let mut sim = Simulator::new(4, 3, tiny(None), 500);
+    let (pair, others) =
+        ([1, 2].map(|rank| sim.open(rank, &[1, 2])), [0, 1].map(|rank| sim.open(rank, &[0, 1])));
+    sim.rank(2).engine.begin_work("work");
+    let message = Message {
+        peer: Some(2),
+        tag: 7,
+        content: sum(1).content,
+        check: None,
+        timeout: Some(20 * SECOND),
+    };
+    let memory = awkward(&mut sim, Vec::new(), vec![0; 4]);
+    let tickets = [
+        start(&mut sim, 0, others[0], within(20), 0),
+        sim.submit(1, pair[0], Task::Receive(message), memory),
+    ];
+    sim.run_for(300 * SECOND);
+    (0..).zip(tickets).for_each(|(rank, ticket)| assert!(sim.outcome(rank, ticket).is_none()));
+    let last = |sim: &mut Simulator, rank| sim.rank(rank).warnings.pop().unwrap().1;
+    assert!(
+        last(&mut sim, 0)
+            .contains("rank 1 (sim, pid 101): waiting in another group for a rank that is busy")
+    );
+    assert!(last(&mut sim, 1).starts_with("recv with tag 7 has waited 2m"));
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_do_not_excuse_each_other_for_ever() {
+    let mut sim = Simulator::new(5, 3, tiny(None), 500);
+    let (first, second) = (sim.world(), sim.world());
+    let work = sim.rank(2).engine.begin_work("work");
+    let tickets =
+        [start(&mut sim, 0, first[0], within(10), 0), start(&mut sim, 1, second[1], within(10), 0)];
+    sim.run_for(50 * SECOND);
+    let now = sim.now;
+    sim.rank(2).engine.end_work(work, now);
+    for (rank, ticket) in (0..).zip(tickets) {
+        assert_eq!(sim.wait(rank, ticket).result.unwrap_err().kind, FaultKind::Timeout);
+    }
+}
+
+#[test]
+fn a_mismatch_lists_every_rank_under_its_call() {
+    let mut sim = Simulator::new(6, 9, tiny(None), 500);
+    let groups = sim.world();
+    let all = Vec::from_iter(0..9);
+    start_some(&mut sim, &groups, &all, &sum(2))
+        .into_iter()
+        .for_each(|(rank, ticket)| drop(sim.wait(rank, ticket)));
+    let mut tickets = start_some(&mut sim, &groups, &[0, 1, 2, 3, 6], &sum(8));
+    tickets.extend(start_some(&mut sim, &groups, &[4, 7], &sum(9)));
+    tickets.extend(start_some(&mut sim, &groups, &[5], &all_reduce(8, Operation::Max)));
+    for (rank, ticket) in tickets {
+        let text = sim.wait(rank, ticket).result.unwrap_err().text;
+        let table = "the ranks differ in the buffer length of call #2\n  \
+             ranks 0-3 and 6       called all_reduce of 8 u32 with sum\n  \
+             ranks 4 and 7         called all_reduce of 9 u32 with sum\n  \
+             rank 5 (sim, pid 105) called all_reduce of 8 u32 with max\n  \
+             rank 8 (sim, pid 108) had not made the call\n  before it, rank ";
+        assert!(text.starts_with(table) && text.contains("made #1 all_reduce of 2 u32"), "{text}");
+    }
+}

@@ -1,0 +1,84 @@
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use ringway_transport::link::Wire;
+
+use super::Rng;
+
+/// One direction of a wire.
+#[derive(Default)]
+pub struct Pipe {
+    pub bytes: VecDeque<u8>,
+    pub closed: bool,
+    /// Nothing gets through, not even its end.
+    pub blocked: bool,
+}
+
+/// Takes and gives random amounts.
+pub struct SimWire {
+    pub incoming: Arc<Mutex<Pipe>>,
+    pub outgoing: Arc<Mutex<Pipe>>,
+    pub capacity: usize,
+    pub rng: Rng,
+    /// The rank at the other end.
+    pub peer: Waker,
+}
+
+impl Wire for SimWire {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut pipe = self.outgoing.lock().unwrap();
+        if pipe.closed {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let before = pipe.bytes.len();
+        let room = (self.capacity - before).min(1 + self.rng.below(2 * self.capacity));
+        pipe.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(room));
+        if room > 0 {
+            self.peer.wake_by_ref();
+        }
+        Ok(pipe.bytes.len() - before)
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])> {
+        let mut pipe = self.incoming.lock().unwrap();
+        if pipe.blocked {
+            return Ok((0, &[]));
+        }
+        if pipe.bytes.is_empty() && pipe.closed {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let most = 1 + self.rng.below(2 * self.capacity);
+        let len = pipe.bytes.len().min(direct.len() + spare.len()).min(most);
+        for (to, from) in direct.iter_mut().chain(&mut *spare).zip(pipe.bytes.drain(..len)) {
+            *to = from;
+        }
+        if len > 0 {
+            self.peer.wake_by_ref();
+        }
+        let placed = len.min(direct.len());
+        Ok((placed, &spare[..len - placed]))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn path(&self) -> &str {
+        "a simulated wire"
+    }
+}
+
+impl Drop for SimWire {
+    fn drop(&mut self) {
+        self.incoming.lock().unwrap().closed = true;
+        self.outgoing.lock().unwrap().closed = true;
+        self.peer.wake_by_ref();
+    }
+}

@@ -1,0 +1,105 @@
+//! Going on after a failure.
+
+use std::sync::Arc;
+
+use ringway_collectives::engine::Origin;
+
+use super::{Group, Place};
+use crate::{Error, Result};
+
+/// What the survivors of a group have agreed on, in [`Group::shrink`]. It is the same on all of them.
+///
+/// ```
+/// let ringway::Shrunk { group, survivors, .. } = ringway::Group::from_env()?.shrink()?;
+/// assert_eq!(survivors.len(), group.size());
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Shrunk {
+    /// The new group. Its ranks keep their order, and are numbered from 0.
+    pub group: Group,
+    /// One for each rank of the new group.
+    pub survivors: Vec<Survivor>,
+    /// The ranks of the old group that are not in the new one.
+    pub lost: Vec<usize>,
+}
+
+/// A member of a [`Shrunk`] group, and how far it had got in the old one.
+///
+/// ```
+/// let world = ringway::Group::from_env()?;
+/// world.barrier()?;
+/// let shrunk = world.shrink()?;
+/// let me = shrunk.survivors[shrunk.group.rank()];
+/// assert_eq!((me.old_rank, me.completed), (world.rank(), 1));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Survivor {
+    /// Its rank in the old group.
+    pub old_rank: usize,
+    /// The number of its last completed collective, as in `all_reduce #412`, or 0. The group's failure
+    /// touched neither that call nor any before it. A call of unknown length takes two numbers, and a
+    /// message between two ranks none.
+    pub completed: u64,
+}
+
+impl Group {
+    /// Agrees with the other survivors of a failure on one new group. Every rank that is to go on
+    /// calls it, once. If this group has not failed, it is failed first.
+    ///
+    /// It waits for the members that are alive, but leaves out any that has not called it when the
+    /// [deadline](Self::with_timeout) is near. It needs no rendezvous and no particular rank, and
+    /// survives further deaths. A rank that dies at the last moment may be in the new group, whose first
+    /// call then fails: shrink that group in turn.
+    ///
+    /// One call can succeed on some ranks and fail on others, so the survivors may be at different
+    /// steps. [`Survivor::completed`] says where each is.
+    ///
+    /// # Errors
+    ///
+    /// [`Excluded`](crate::ErrorKind::Excluded) if the others have given this rank up, or if the ranks
+    /// that it reaches are too few. It takes more than half of this group, or exactly half with its
+    /// lowest rank in the job's numbering, so that at most one side of a partition goes on.
+    ///
+    /// ```
+    /// use ringway::{ErrorKind, Group, Op};
+    ///
+    /// let mut group = Group::from_env()?;
+    /// let ranks = loop {
+    ///     let mut count = [1];
+    ///     match group.all_reduce(&mut count, Op::Sum) {
+    ///         Ok(()) => break count[0],
+    ///         Err(error) if error.kind() == ErrorKind::RankLost => group = group.shrink()?.group,
+    ///         Err(error) => return Err(error),
+    ///     }
+    /// };
+    /// assert_eq!(ranks, group.size());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn shrink(&self) -> Result<Shrunk> {
+        let (node, seat, old) = (&self.inner.node, &self.inner.seat, &self.place);
+        let shrunk = node.driver.shrink(seat, old.timeout).and_then(|agreed| {
+            let survivor = |&(old_rank, completed): &(u32, u64)| Survivor {
+                old_rank: old_rank as usize,
+                completed,
+            };
+            let survivors: Vec<Survivor> = agreed.iter().map(survivor).collect();
+            let place_of =
+                |rank| survivors.binary_search_by_key(&rank, |survivor| survivor.old_rank);
+            let rank =
+                place_of(self.rank()).expect("a shrink ends well only for a survivor") as u32;
+            let lost = (0..self.size()).filter(|&rank| place_of(rank).is_err()).collect();
+            let members = survivors.iter().map(|survivor| old.members[survivor.old_rank]).collect();
+            let group = Self::open(
+                Arc::clone(node),
+                Some((seat, Origin::After)),
+                Place { members, rank, ..*old },
+            )?;
+            Ok(Shrunk { group, survivors, lost })
+        });
+        shrunk.map_err(|fault| Error::new("shrink", fault))
+    }
+}

@@ -1,0 +1,179 @@
+//! Telling a dead rank from a broken path to it.
+//!
+//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for
+//! half the limit, the doubt is flooded, and a rank that hears itself doubted floods that it lives.
+//! Only one that shows no life by any way is declared dead, and that news is flooded too. A rank
+//! that hears none of several neighbours gives itself up instead.
+
+use std::time::{Duration, Instant};
+
+use super::{Fate, Message, News, Output, Said, Watch};
+use crate::control::Event;
+use crate::{Fault, FaultKind, codec, digest, text};
+
+/// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
+/// last data arrive, and news of an earlier cause: a rank that exits on an error is not to blame.
+const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+
+#[derive(Debug)]
+pub(super) struct Doubt {
+    since: Instant,
+    path: String,
+}
+
+impl Watch {
+    /// When [`tick`](Self::tick) should next be called.
+    pub fn next_tick(&self) -> Instant {
+        self.next_tick
+    }
+
+    /// Sends heartbeats, and judges silences.
+    pub fn tick(&mut self, now: Instant) {
+        let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
+        // While this process was not running, it could not have heard anyone.
+        let heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.heard);
+        for since in heard.chain(self.doubts.values_mut().map(|doubt| &mut doubt.since)) {
+            *since = (*since + overslept).min(now);
+        }
+        if self.next_beat <= now {
+            self.next_beat = now + self.roster.heartbeat;
+            let said = self.heartbeat();
+            let beats =
+                self.neighbours.keys().map(|&peer| Output::Send(peer, Message(said.clone())));
+            self.outputs.extend(beats);
+            // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
+            self.mend();
+        }
+        self.next_tick = self.next_beat;
+        self.judge_endings(now);
+        self.judge_silences(now);
+    }
+
+    pub(super) fn heartbeat(&self) -> Said {
+        Said::Heartbeat { proofs: self.proofs_of(self.me) }
+    }
+
+    /// The connection to `peer` has ended with no goodbye. It may only have been reset.
+    pub(super) fn doubt_ended(&mut self, peer: u32, path: String, now: Instant) {
+        if self.is_gone(self.me) || self.doubts.contains_key(&peer) {
+            return;
+        }
+        self.doubts.insert(peer, Doubt { since: now, path });
+        self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
+        self.spread_doubt(peer);
+        self.outputs.push_back(Output::Connect(peer));
+    }
+
+    /// Some rank doubts this one, having seen so many of its proofs of life.
+    pub(super) fn prove_life(&mut self, seen: u64) {
+        let proofs = self.proofs_of(self.me).max(seen).saturating_add(1);
+        self.proofs.insert(self.me, proofs);
+        self.announce(self.me, News::Alive { proofs });
+    }
+
+    pub(super) fn count_proofs(&mut self, rank: u32, proofs: u64) {
+        if proofs > self.proofs_of(rank) {
+            self.proofs.insert(rank, proofs);
+        }
+    }
+
+    /// `rank` has shown life, over its own connection or another way.
+    pub(super) fn lives(&mut self, rank: u32, now: Instant) {
+        self.doubts.remove(&rank);
+        if let Some(neighbour) = self.neighbours.get_mut(&rank) {
+            (neighbour.heard, neighbour.doubted) = (now, false);
+        }
+    }
+
+    /// Takes the verdict that `rank` is dead.
+    pub(super) fn lost(&mut self, rank: u32, fault: Fault) {
+        if !self.is_gone(rank) {
+            self.fates.insert(rank, Fate::Lost);
+            self.drop_neighbour(rank);
+            self.outputs.push_back(Output::Event(Event::Lost { peer: rank, fault }));
+            self.mend();
+        }
+    }
+
+    fn judge_endings(&mut self, now: Instant) {
+        let mut ended = Vec::new();
+        for (&peer, Doubt { since, path }) in &self.doubts {
+            match *since + ANSWER_WITHIN {
+                due if due <= now => ended.push((peer, path.clone())),
+                due => self.next_tick = self.next_tick.min(due),
+            }
+        }
+        for (peer, path) in ended {
+            self.doubts.remove(&peer);
+            let text = format!("{} died, or exited without closing", self.roster.name(peer));
+            let fault = Fault::new(FaultKind::RankLost, text)
+                .note(format_args!("its connection to rank {} ended, over {path}", self.me))
+                .note(
+                    "see that rank's own output; if it has none, look for the OOM killer in dmesg",
+                );
+            self.declare_dead(peer, fault.blaming(peer));
+        }
+    }
+
+    fn judge_silences(&mut self, now: Instant) {
+        let (mut doubtful, mut silent) = (Vec::new(), Vec::new());
+        for (&peer, neighbour) in &mut self.neighbours {
+            let silence = now - neighbour.heard;
+            neighbour.stale |= silence >= 2 * self.roster.heartbeat;
+            let Some(limit) = self.dead_after else { continue };
+            // If the silence is a relay's, its own neighbours should be the first to say so.
+            let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
+            if silence >= limit / 2 && !std::mem::replace(&mut neighbour.doubted, true) {
+                doubtful.push(peer);
+            }
+            let next = if neighbour.doubted { limit } else { limit / 2 };
+            match next.checked_sub(silence).filter(|left| !left.is_zero()) {
+                Some(left) => self.next_tick = now + left.min(self.next_tick - now),
+                None => silent.push((peer, limit, neighbour.path.clone())),
+            }
+        }
+        let isolated = self.neighbours.len() > 1 && self.neighbours.values().all(|n| n.stale);
+        doubtful.into_iter().for_each(|peer| self.spread_doubt(peer));
+        for (peer, limit, path) in silent {
+            let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
+            let limit = text::duration(limit);
+            if isolated {
+                // The others would believe its verdicts on them if the network came back.
+                let text = format!("{me} has heard from no other rank for {limit}");
+                let fault = Fault::new(FaultKind::RankLost, text)
+                    .note(format_args!("the first to fall silent was {them}, over {path}"))
+                    .note("its host has probably been cut off, unless all of its neighbours are stopped");
+                self.declare_dead(self.me, fault.blaming(self.me));
+            } else {
+                let fault =
+                    Fault::new(FaultKind::RankLost, format!("{them} has been silent for {limit}"))
+                        .note(format_args!("last heard by rank {} over {path}", self.me))
+                        .note("if it is paused in a debugger, set RINGWAY_DEAD_AFTER=none");
+                self.declare_dead(peer, fault.blaming(peer));
+            }
+            self.drop_neighbour(peer);
+        }
+    }
+
+    /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
+    fn spread_doubt(&mut self, rank: u32) {
+        let seen = self.proofs_of(rank);
+        self.start_flood(
+            digest(&codec::encode(&("doubt", rank, seen))),
+            News::Doubt { rank, seen },
+        );
+    }
+
+    fn declare_dead(&mut self, rank: u32, fault: Fault) {
+        // The word of a rank that has itself been given up counts for nothing.
+        if !self.is_gone(rank) && !self.is_gone(self.me) {
+            let topic = digest(&codec::encode(&("lost", rank)));
+            self.start_flood(topic, News::Lost { rank, fault: fault.clone() });
+            self.lost(rank, fault);
+        }
+    }
+
+    fn proofs_of(&self, rank: u32) -> u64 {
+        self.proofs.get(&rank).copied().unwrap_or(0)
+    }
+}
