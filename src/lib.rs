@@ -62,3 +62,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/operations.md")]
 struct Operations;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/failures.md")]
+struct Failures;

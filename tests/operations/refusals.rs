@@ -57,13 +57,45 @@ fn a_refused_message_sends_nothing() {
         (|group| group.send(&[1u8], 2, 0), "rank 2"),
         (|group| group.recv(&mut [1u8], 2, 0), "rank 2"),
         (|group| group.send(&Uneven([1u8], [1, 0]), 1, 0), "no counts"),
-        (|group| group.send_recv(&mut OutOfPlace([1u8], [0]), 1, 2, 0), "rank 2"),
+        (|group| group.send_recv(&mut OutOfPlace([1u8], [0]), 2, 2, 0), "rank 2"),
     ];
     for (call, cause) in refused {
         assert_error(&call(&groups[0]).unwrap_err(), ErrorKind::Argument, &[cause]);
     }
     let sending = groups[0].start().send([9u8], 1, 0);
     assert_eq!(groups[1].start().recv([0u8], 0, 0).wait().unwrap(), sending.wait().unwrap());
+}
+
+#[test]
+fn a_peer_does_not_wait_for_its_half_of_a_refused_send_recv() {
+    let groups = local(2);
+    let refusal = groups[0].send_recv(&mut OutOfPlace([1u8], [0]), 1, 2, 0).unwrap_err();
+    assert_error(&refusal, ErrorKind::Argument, &["rank 2"]);
+    let error = groups[1].recv(&mut [0u8], 0, 0).unwrap_err();
+    assert_error(&error, ErrorKind::Aborted, &["rank 0 (", "send_recv was refused"]);
+}
+
+#[test]
+fn an_operation_of_two_parts_is_refused_whole_at_the_limit() {
+    let groups = local(2);
+    let _receives: Vec<_> = (0..4095).map(|_| groups[0].start().recv([0u8], 1, 9)).collect();
+    let refusal = groups[0].send_recv(&mut OutOfPlace([1u8], [0]), 1, 1, 0).unwrap_err();
+    assert_error(&refusal, ErrorKind::Argument, &["4096 operations"]);
+    let sending = groups[0].start().send([2u8], 1, 0);
+    assert_eq!(groups[1].start().recv([0u8], 0, 0).wait().unwrap(), sending.wait().unwrap());
+    let refusal = groups[0].all_gather_bytes(&[1]).unwrap_err();
+    assert_error(&refusal, ErrorKind::Argument, &["4096 operations"]);
+}
+
+#[test]
+fn a_refusal_that_nobody_reads_fails_the_group_before_a_later_message_overtakes() {
+    let groups = local(2);
+    (0..6000u32).for_each(|at| drop(groups[0].start().send(vec![at; 1000], 1, 0)));
+    assert_error(
+        &groups[1].barrier().unwrap_err(),
+        ErrorKind::Aborted,
+        &["refused", "4096 operations"],
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use ringway::{ErrorKind, Group, Op, Pending};
+use ringway::{Custom, ErrorKind, Group, Op, Pending};
 
 use crate::assert_error;
 use crate::common::threads::{each, local};
@@ -184,4 +184,43 @@ fn abort_wakes_blocked_callers_and_futures_on_all_ranks() {
         assert_error(&error, ErrorKind::Aborted, &["the loss is NaN", "rank 0"]);
     });
     each(&worlds, |world| check_all_reduce(world, 10, 0).unwrap());
+}
+
+#[test]
+fn a_group_of_one_keeps_a_deadline_while_it_is_only_awaited() {
+    let alone = local(1).remove(0).with_timeout(Duration::from_millis(50));
+    assert_error(&block_on(alone.start().recv([0u8], 0, 0)).unwrap_err(), ErrorKind::Timeout, &[]);
+}
+
+#[test]
+fn a_receive_that_nothing_met_does_not_spoil_closing() {
+    each(local(2), |group| {
+        let standing = group.start().recv_any([0u8], 3);
+        group.barrier().unwrap();
+        group.close().unwrap();
+        assert_error(&standing.wait().unwrap_err(), ErrorKind::Closed, &[]);
+    });
+}
+
+/// The function is freed by whichever thread drives, and closing the subgroup then needs a driver.
+#[test]
+fn a_freed_operation_may_hold_the_last_handle_of_a_group_that_has_others_in_progress() {
+    let worlds = local(2);
+    let [first, second] = [0, 1].map(|rank| worlds[rank].subgroup(&[0, 1]).unwrap());
+    let held = first.clone();
+    let add = move |a: u32, b: u32| a + b + held.rank() as u32;
+    drop(first.start().all_reduce(vec![1u32], Custom::new(add)));
+    drop(sum(&first, 4 * MIB, 0));
+    drop(first);
+    thread::scope(|scope| {
+        scope.spawn(|| worlds[0].barrier().unwrap());
+        wait_until("rank 0 drives", || !worlds[0].counters().unwrap().waiting.is_zero());
+        second.all_reduce(&mut [1u32], Custom::new(|a: u32, b: u32| a + b)).unwrap();
+        assert_same(
+            &sum(&second, 4 * MIB, 0).wait().unwrap(),
+            &sum_of_words(2, 4 * MIB, 0),
+            "the sum",
+        );
+        worlds[1].barrier().unwrap();
+    });
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::engine::{Engine, GroupKey, Task, Ticket};
+use ringway_collectives::engine::{Engine, GroupKey, Origin, Task, Ticket};
 use ringway_collectives::schedule::Algorithm;
 use ringway_fuzz::pipe::{Pipe, PipeWire};
 use ringway_fuzz::{Input, assert_printable};
@@ -70,15 +70,18 @@ impl Job {
         let now = Instant::now();
         let rank = |me: usize| {
             let waker = Waker::noop().clone();
-            let mut engine = Engine::new(me as u32, Arc::clone(&roster), tuning, waker, now);
+            let mut engine = Engine::new(me as u32, Arc::clone(&roster), tuning, None, waker, now);
             for peer in (0..size).filter(|&peer| peer != me) {
                 let (incoming, outgoing) = (pipes[me][peer].clone(), pipes[peer][me].clone());
                 let wire = Box::new(PipeWire { incoming, outgoing, step_bytes });
-                engine.handle(Event::Linked { peer: peer as u32, wire, relays: Vec::new() }, now);
+                engine.handle(
+                    Event::Linked { peer: peer as u32, attempt: 0, wire, relays: Vec::new() },
+                    now,
+                );
             }
             let shape = Shape { ranks: size as u32, ranks_per_core: 1.0, wire_mbps: None };
             Rank {
-                group: engine.open((0..size as u32).collect(), me as u32, shape),
+                group: engine.open(Origin::World, (0..size as u32).collect(), me as u32, shape),
                 engine,
                 incoming: pipes[me].clone(),
                 notices: VecDeque::new(),
@@ -134,7 +137,7 @@ impl Job {
         while let Some(request) = self.ranks[me].engine.request() {
             let (only, notice) = match request {
                 Request::Tell { peer, notice } => (Some(peer as usize), notice),
-                Request::Spread { notice, .. } => (None, notice),
+                Request::Spread { notice, .. } | Request::Reply { notice, .. } => (None, notice),
                 _ => continue,
             };
             for (peer, rank) in self.ranks.iter_mut().enumerate() {
