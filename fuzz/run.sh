@@ -31,7 +31,7 @@ case ${1:-} in
     cargo fmt --check
     cargo build
     cargo clippy -- -D warnings
-    for source in src/bin/*.rs; do
+    for source in src/bin/*; do
       name=$(basename "$source" .rs)
       echo "== $name"
       fuzz "$name" -seed=1 -max_total_time=4 -verbosity=0

@@ -150,5 +150,5 @@ fn string(bytes: &[u8]) -> String {
 /// Reads `body` as a row of each table, for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub fn fuzz_row(body: &[u8]) {
-    drop((card(body), assignment(body)));
+    std::hint::black_box((card(body), assignment(body)));
 }
