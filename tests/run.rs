@@ -245,6 +245,33 @@ fn a_killed_rank_is_named_with_its_signal() {
 }
 
 #[test]
+fn with_keep_going_a_death_is_told_at_once_and_the_rest_decide() {
+    let ranks = "[ $RANK = 0 ] || kill -KILL $$; read go; echo done; exit $CODE";
+    for (last, code, verdict) in [(0, 0, ""), (7, 137, "code 7\nringway: no rank succeeded\n")] {
+        let mut command =
+            shell(&format!("exec $0 run --ranks 2 --keep-going sh -c '{ranks}' 2>&1"));
+        let mut job = Job::start(command.env("CODE", last.to_string()));
+        let news = job.line();
+        assert!(news.starts_with("ringway: rank 1 (") && news.ends_with("by SIGKILL"), "{news}");
+        job.release();
+        let output = job.wait();
+        let rest = String::from_utf8(output.stdout).unwrap();
+        assert!(rest.starts_with("[0] done\n") && rest.ends_with(verdict), "{rest}");
+        assert_eq!(output.status.code(), Some(code), "{rest}");
+    }
+}
+
+#[test]
+fn with_keep_going_a_signal_still_fails_the_job() {
+    let ranks = "trap exit TERM; echo ready; sleep 600 & wait";
+    let mut job =
+        Job::start(&mut shell(&format!("exec $0 run --ranks 2 --keep-going sh -c '{ranks}'")));
+    job.await_ready(2);
+    kill(job.pid(), Signal::SIGTERM).unwrap();
+    assert_failed(&job.wait(), 143, &["stopped by SIGTERM"]);
+}
+
+#[test]
 fn signals_end_every_process() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT] {
         let lifeline = Lifeline::new();

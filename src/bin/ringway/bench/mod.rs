@@ -51,7 +51,7 @@ fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {
     let program = std::env::current_exe().context("cannot find this program's own file")?.into();
     let ours = ["bench".into(), "--launched".into()];
     let args = ours.into_iter().chain(std::env::args_os().skip(2)).collect();
-    Job { ranks, program, args, prefix_stdout: false }.launch()
+    Job { ranks, program, args, prefix_stdout: false, keep_going: false }.launch()
 }
 
 /// One rank's share of the run. `calls` is the group itself, except in tests.

@@ -67,6 +67,11 @@ impl Merger {
         &self.merged
     }
 
+    /// Returns what ends a progress bar's line, so that another can be written.
+    pub fn make_way(&mut self) -> &'static [u8] {
+        if self.open.take().is_some() { b"\n" } else { b"" }
+    }
+
     fn hold(&mut self, rank: usize, mut text: &[u8]) {
         loop {
             let held = &mut self.streams[rank].held;

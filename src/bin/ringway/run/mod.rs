@@ -37,14 +37,18 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
     ranks: usize,
 
+    /// Let the other ranks go on when one fails, and succeed if any rank does
+    #[arg(long)]
+    keep_going: bool,
+
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-pub fn main(Args { ranks, mut command }: Args) -> Result<ExitCode, Failure> {
+pub fn main(Args { ranks, keep_going, mut command }: Args) -> Result<ExitCode, Failure> {
     let program = command.remove(0);
-    Job { ranks, program, args: command, prefix_stdout: true }.launch()
+    Job { ranks, program, args: command, prefix_stdout: true, keep_going }.launch()
 }
 
 pub fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -60,6 +64,8 @@ pub struct Job {
     pub args: Vec<OsString>,
     /// Whether lines of stdout name their rank. Those of stderr always do.
     pub prefix_stdout: bool,
+    /// Whether the other ranks outlive one that fails.
+    pub keep_going: bool,
 }
 
 impl Job {

@@ -3,9 +3,9 @@
 //! One thread writes both, so lines stay whole under `2>&1`. While it waits for a slow reader the
 //! pipes fill and the ranks wait too: nothing piles up in memory.
 
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
 use nix::errno::Errno;
@@ -25,9 +25,9 @@ pub enum Event {
 }
 
 pub struct Output {
-    /// Closed to wake the thread.
+    /// Takes a byte for each piece of news, and is closed at the end. Either wakes the thread.
     running: PipeWriter,
-    verdict: Sender<Failure>,
+    news: Sender<Failure>,
 }
 
 impl Output {
@@ -38,29 +38,34 @@ impl Output {
         notify: impl Fn(Event) + Send + 'static,
     ) -> io::Result<Self> {
         let (finished, running) = io::pipe()?;
-        let (verdict, last_words) = mpsc::channel::<Failure>();
+        let (news, to_print) = mpsc::channel::<Failure>();
         thread::Builder::new().spawn(move || {
             let (stdout, stderr) = (io::stdout(), io::stderr());
             let mut sinks = [
                 Sink { fd: Some(stdout.as_fd()), merger: Merger::new(ranks.len(), prefix_stdout) },
                 Sink { fd: Some(stderr.as_fd()), merger: Merger::new(ranks.len(), true) },
             ];
-            if let Err(error) = copy(sources(ranks), &mut sinks, &finished, &notify) {
+            if let Err(error) = copy(sources(ranks), &mut sinks, &finished, &to_print, &notify) {
                 notify(Event::Failed(error));
             }
-            if let Ok(failure) = last_words.recv() {
-                failure.print();
-            }
+            to_print.iter().for_each(|failure| failure.print());
             notify(Event::Drained);
         })?;
-        Ok(Self { running, verdict })
+        Ok(Self { running, news })
+    }
+
+    /// Has the thread print how a rank ended, after what is in the pipes. This does not block,
+    /// since a pipe holds more bytes than a job has ranks.
+    pub fn tell(&self, failure: Failure) {
+        let _ = self.news.send(failure);
+        let _ = (&self.running).write(&[0]);
     }
 
     /// Has the thread copy what is in the pipes, and then print `failure`. It does not wait for
     /// the pipes to close, since a process outside the job may have been handed one.
     pub fn finish(self, failure: Option<Failure>) {
         if let Some(failure) = failure {
-            let _ = self.verdict.send(failure);
+            let _ = self.news.send(failure);
         }
         drop(self.running);
     }
@@ -100,7 +105,8 @@ impl Sink<'_> {
 fn copy(
     mut sources: Vec<Source>,
     sinks: &mut [Sink; 2],
-    finished: &PipeReader,
+    mut finished: &PipeReader,
+    news: &Receiver<Failure>,
     notify: &impl Fn(Event),
 ) -> io::Result<()> {
     let mut buffer = vec![0; READ_BYTES];
@@ -111,7 +117,7 @@ fn copy(
             pipes.map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLIN)).collect();
         wait(&mut fds)?;
         let ready: Vec<bool> = fds.iter().map(|fd| fd.any().unwrap_or(true)).collect();
-        let job_is_over = ready[0];
+        let job_is_over = ready[0] && finished.read(&mut [0])? == 0;
 
         let mut open = Vec::with_capacity(sources.len());
         for (mut source, &readable) in sources.into_iter().zip(&ready[1..]) {
@@ -127,6 +133,11 @@ fn copy(
             open.push(source);
         }
         sources = open;
+        if ready[0] && !job_is_over {
+            let Sink { fd, merger } = &mut sinks[1];
+            let _ = fd.map(|fd| write_all(fd, merger.make_way()));
+            news.try_recv().iter().for_each(Failure::print);
+        }
     }
     Ok(())
 }

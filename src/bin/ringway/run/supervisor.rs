@@ -1,4 +1,4 @@
-//! Watching the ranks, and ending all of them once one has failed.
+//! Watching the ranks, and ending all of them once one has failed, unless they are to keep going.
 //!
 //! The main thread never writes, so a reader that stalls cannot keep it from ending the job.
 
@@ -15,7 +15,7 @@ use nix::unistd::{Pid, getppid, setsid};
 use super::output::{self, Output};
 use super::ranks::{self, Rendezvous};
 use super::sys::{self, Reaped};
-use super::verdict::Verdict;
+use super::verdict::{self, Verdict};
 use super::{Job, descendants};
 use crate::failure::{Context, Failure};
 
@@ -55,6 +55,7 @@ fn supervise(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> 
         phase: Phase::Running,
         verdict: Verdict::default(),
         interrupted: false,
+        losses: job.keep_going.then_some(Losses::Total(None)),
     };
     let mut started = Vec::new();
     for rank in 0..job.ranks {
@@ -73,7 +74,7 @@ fn supervise(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> 
     let output = Output::forward(started, job.prefix_stdout, notify)
         .context("cannot forward the ranks' output")?;
 
-    supervisor.wait_until_all_are_gone();
+    supervisor.wait_until_all_are_gone(&output);
     Ok(supervisor.finish(output))
 }
 
@@ -107,6 +108,13 @@ enum Phase {
     Killing(Instant),
 }
 
+/// How a job that keeps going has fared so far.
+enum Losses {
+    /// No rank has succeeded. This is the exit code of the first to fail.
+    Total(Option<u8>),
+    Survived,
+}
+
 struct Supervisor {
     launcher: Pid,
     events: Receiver<Event>,
@@ -115,17 +123,19 @@ struct Supervisor {
     phase: Phase,
     verdict: Verdict,
     interrupted: bool,
+    /// `None` if one failure ends the job.
+    losses: Option<Losses>,
 }
 
 impl Supervisor {
-    fn wait_until_all_are_gone(&mut self) {
+    fn wait_until_all_are_gone(&mut self, output: &Output) {
         loop {
             let deadline = match self.phase {
                 Phase::Running => None,
                 Phase::Settling(end) | Phase::Terminating(end) | Phase::Killing(end) => Some(end),
             };
             match self.next_event(deadline) {
-                Some(Event::Child(first)) => _ = self.collect(Some(first)),
+                Some(Event::Child(first)) => _ = self.collect(Some(first), output),
                 Some(Event::Signal(signal)) => self.interrupt(signal),
                 Some(Event::Output(output::Event::Failed(error))) => {
                     self.abort(Failure::output(error));
@@ -137,7 +147,7 @@ impl Supervisor {
                     Phase::Killing(_) => return self.verdict.note("some processes would not die"),
                 },
             }
-            if !self.collect(None) {
+            if !self.collect(None, output) {
                 return;
             }
             if let Phase::Killing(_) = self.phase {
@@ -179,7 +189,7 @@ impl Supervisor {
     }
 
     /// Collects `child`, or all children that have ended. Returns whether any is left running.
-    fn collect(&mut self, child: Option<Pid>) -> bool {
+    fn collect(&mut self, child: Option<Pid>, output: &Output) -> bool {
         loop {
             let (pid, status) = match sys::reap(child) {
                 Reaped::Child(pid, status) => (pid, status),
@@ -188,11 +198,25 @@ impl Supervisor {
             };
             let Some(rank) = self.running.remove(&pid) else { continue };
             // A death that we caused is not the rank's failure.
-            if !status.success() && matches!(self.phase, Phase::Running | Phase::Settling(_)) {
-                self.verdict.rank_failed(rank, pid, status);
+            let failed =
+                !status.success() && matches!(self.phase, Phase::Running | Phase::Settling(_));
+            match &mut self.losses {
+                None if failed => self.verdict.rank_failed(rank, pid, status),
+                Some(losses) if failed => {
+                    let failure = verdict::of_process(&format!("rank {rank}"), pid, status);
+                    if let Losses::Total(first) = losses {
+                        let code = *first.get_or_insert(failure.code);
+                        if self.running.is_empty() {
+                            self.verdict.failed(Failure::with_code(code, "no rank succeeded"));
+                        }
+                    }
+                    output.tell(failure);
+                }
+                Some(losses) if status.success() => *losses = Losses::Survived,
+                _ => {}
             }
             // What the ranks leave behind when they succeed is ended in the same way.
-            if (!status.success() || self.running.is_empty())
+            if ((failed && self.losses.is_none()) || self.running.is_empty())
                 && matches!(self.phase, Phase::Running)
             {
                 self.phase = Phase::Settling(Instant::now() + SETTLE);
