@@ -63,6 +63,8 @@ pub struct Group {
 struct Inner {
     node: Arc<Node>,
     seat: Seat,
+    /// The timeout that it was made with, whatever a handle has been given since.
+    timeout: Option<Duration>,
     closed: OnceLock<Closed>,
 }
 
@@ -251,7 +253,10 @@ impl Group {
     fn open(node: Arc<Node>, parent: Option<Parent<'_>>, place: Place) -> Result<Self, Fault> {
         let shape = node.shape(&place.members);
         let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
-        Ok(Self { inner: Arc::new(Inner { node, seat, closed: OnceLock::new() }), place })
+        Ok(Self {
+            inner: Arc::new(Inner { node, seat, timeout: place.timeout, closed: OnceLock::new() }),
+            place,
+        })
     }
 
     /// Runs an operation to its end, and returns its number or its peer.

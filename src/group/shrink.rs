@@ -42,7 +42,7 @@ pub struct Survivor {
     pub old_rank: usize,
     /// The number of its last completed collective, as in `all_reduce #412`, or 0. The group's failure
     /// touched neither that call nor any before it. A call of unknown length takes two numbers, and a
-    /// message between two ranks none.
+    /// message between two ranks none. A refused call takes a number, but is never the last completed.
     pub completed: u64,
 }
 
@@ -51,8 +51,9 @@ impl Group {
     /// calls it, once. If this group has not failed, it is failed first.
     ///
     /// It waits for the members that are alive, but leaves out any that has not called it when the
-    /// [deadline](Self::with_timeout) is near. It needs no rendezvous and no particular rank, and
-    /// survives further deaths. A rank that dies at the last moment may be in the new group, whose first
+    /// [deadline](Self::with_timeout) is near; the new group has the timeout that this one was made
+    /// with. It needs no rendezvous and no particular rank, and survives
+    /// further deaths. A rank that dies at the last moment may be in the new group, whose first
     /// call then fails: shrink that group in turn.
     ///
     /// One call can succeed on some ranks and fail on others, so the survivors may be at different
@@ -96,7 +97,7 @@ impl Group {
             let group = Self::open(
                 Arc::clone(node),
                 Some((seat, Origin::After)),
-                Place { members, rank, ..*old },
+                Place { members, rank, timeout: self.inner.timeout, ..*old },
             )?;
             Ok(Shrunk { group, survivors, lost })
         });

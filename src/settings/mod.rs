@@ -68,6 +68,11 @@ impl Settings {
             &forms,
             Advertised::parse,
         )?;
+        let dead_after = limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?;
+        if dead_after.is_some_and(|limit| limit < Duration::from_millis(100)) {
+            let text = "RINGWAY_DEAD_AFTER must be at least 100ms, or none: healthy ranks can be silent for that long";
+            return Err(Fault::new(FaultKind::Config, text));
+        }
         Ok(Self {
             log: log.unwrap_or_default(),
             algorithm: algorithm.unwrap_or_default(),
@@ -76,7 +81,7 @@ impl Settings {
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
             timeout: limit(config.timeout, "RINGWAY_TIMEOUT", 30 * 60)?,
-            dead_after: limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?,
+            dead_after,
         })
     }
 

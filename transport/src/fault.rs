@@ -71,6 +71,11 @@ impl Fault {
         self.text.lines().next().unwrap_or_default()
     }
 
+    /// Blames no rank, if the one that it names is outside a job of `size`.
+    pub fn within(self, size: u32) -> Self {
+        Self { rank: self.rank.filter(|&rank| rank < size), ..self }
+    }
+
     /// Bounds the text and escapes its control characters, as befits one that a peer wrote.
     pub fn sanitized(self) -> Self {
         Self { text: text::printable_lines(&self.text, Self::MAX_TEXT_BYTES), ..self }

@@ -13,7 +13,7 @@ use ringway_transport::{Fault, FaultKind, text};
 
 use super::links::{Gone, Link};
 use super::notice::Notice;
-use super::{Engine, INQUIRY_AFTER};
+use super::{Engine, GRACE, INQUIRY_AFTER};
 use crate::Memory;
 
 /// How long a broken link waits for the control plane to name a deeper cause.
@@ -23,6 +23,8 @@ pub(super) const CUT_GRACE: Duration = Duration::from_secs(1);
 const UNCONFIRMED_GRACE: Duration = Duration::from_secs(365 * 86_400);
 /// That number where silence never means death.
 const DEFAULT_ASKS: u64 = 30;
+/// How long the link of a rank that has left stays open while nothing arrives.
+const LAST_BYTES: Duration = Duration::from_secs(5);
 
 /// The bytes that one end of a link has written and read.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
@@ -96,6 +98,9 @@ impl<M: Memory> Engine<M> {
 
     /// Closes a link whose wire has ended, and asks the peer whether it sees that too.
     pub(super) fn wire_ended(&mut self, peer: u32, fault: Fault) {
+        if self.shared.links.need(peer).forsaken.is_some() {
+            return self.cut(peer, Gone::Left, GRACE);
+        }
         let asks =
             self.shared.dead_after.map_or(DEFAULT_ASKS, |limit| limit.as_secs().saturating_add(2));
         self.cut(peer, Gone::Cut(fault), UNCONFIRMED_GRACE);
@@ -118,6 +123,41 @@ impl<M: Memory> Engine<M> {
         link.ask_at = None;
         link.gone.iter_mut().for_each(|(_, due)| *due = soon.min(*due));
         self.cut(peer, Gone::Cut(fault), CUT_GRACE);
+    }
+
+    /// A rank has left, but its link may still hold data and a goodbye of its own.
+    pub(super) fn await_goodbye(&mut self, peer: u32) {
+        let (now, link) = (self.shared.now, self.shared.links.need(peer));
+        link.forsaken = link.tally().map(|tally| (tally.received, now));
+        self.shared.troubled = true;
+        self.shared.look_at(now + LAST_BYTES);
+    }
+
+    /// Closes such links once nothing more arrives: the rank gave up on them.
+    pub(super) fn close_forsaken_links(&mut self) {
+        let (now, mut forsaken) = (self.shared.now, Vec::new());
+        for (&peer, link) in &mut self.shared.links.by_peer {
+            if let Some((tally, (received, since))) = link.tally().zip(link.forsaken.as_mut()) {
+                if std::mem::replace(received, tally.received) != tally.received {
+                    *since = now;
+                }
+                forsaken.push((peer, *since));
+            }
+        }
+        for (peer, since) in forsaken {
+            if self.shared.is_due(since + LAST_BYTES) {
+                self.cut(peer, Gone::Left, Duration::ZERO);
+            }
+        }
+    }
+
+    /// Renews the broken links to `survivors` at once, so that their new group starts clean.
+    pub(super) fn renew_links_to(&mut self, survivors: &[u32]) {
+        for &peer in survivors {
+            if let Some(link) = self.shared.links.by_peer.get(&peer) {
+                self.renew(peer, link.attempt.saturating_add(1));
+            }
+        }
     }
 
     /// Renews the broken links for which no deeper cause has come in time.

@@ -118,10 +118,12 @@ impl<M: Memory> Groups<M> {
         call: Option<u64>,
         shared: &Shared<M>,
     ) -> Standing {
-        let standing = shared.standing(self.excuse(shared));
+        let excuse = self.excuse(shared);
         match self.get(id) {
-            Some(group) => group.standing(call, standing),
-            None => standing,
+            Some(group) => {
+                group.standing(call, shared.standing(excuse.as_ref(), group.is_in_call()))
+            }
+            None => shared.standing(excuse.as_ref(), false),
         }
     }
 

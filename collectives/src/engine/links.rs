@@ -34,7 +34,9 @@ pub(super) struct Link {
     pub(super) last_break: Option<Fault>,
     /// When next to ask the peer whether it too has seen this attempt break, and how many more times.
     pub(super) ask_at: Option<(Instant, u64)>,
-    /// The bytes that those sent and received.
+    /// If the peer has left while it is open: how much has arrived, and since when.
+    pub(super) forsaken: Option<(u64, Instant)>,
+    /// The bytes that the earlier attempts sent and received.
     pub(super) earlier: (u64, u64),
     /// To the peer, and from it.
     pub(super) stalls: [Option<Stall>; 2],
@@ -79,8 +81,9 @@ pub(super) struct Links {
 impl Links {
     /// Whether `rank` is known to have died or left.
     pub(super) fn has_ended(&self, rank: u32) -> bool {
-        let gone = self.by_peer.get(&rank).and_then(|link| link.gone.as_ref());
-        matches!(gone, Some((Gone::Left | Gone::Lost(_), _)))
+        self.by_peer.get(&rank).is_some_and(|link| {
+            link.forsaken.is_some() || matches!(link.gone, Some((Gone::Left | Gone::Lost(_), _)))
+        })
     }
 
     /// Why `rank`, which may be this one, has been declared dead.

@@ -191,6 +191,9 @@ impl<M: Memory> Engine<M> {
         rank: u32,
         shape: Shape,
     ) -> GroupKey {
+        if matches!(origin, Origin::After(_)) {
+            self.renew_links_to(&members);
+        }
         let key = self.groups.make(origin, &members, &mut self.shared);
         let group = &mut self.groups.by_key[key];
         group.join(members, rank, shape, &self.shared);
@@ -297,7 +300,8 @@ impl<M: Memory> Engine<M> {
                 self.attach(peer, attempt, wire, relays)
             }
             // An open link still holds data to read, and ends in a goodbye of its own.
-            Event::Left { peer } | Event::Unreachable { peer, .. } if linked(peer) => {}
+            Event::Left { peer } if linked(peer) => self.await_goodbye(peer),
+            Event::Unreachable { peer, .. } if linked(peer) => {}
             Event::Left { peer } => self.cut(peer, Gone::Left, GRACE),
             Event::Unreachable { peer, attempt, .. }
                 if link(peer).is_some_and(|l| l.attempt > attempt) => {}
@@ -334,6 +338,7 @@ impl<M: Memory> Engine<M> {
         (self.shared.now, self.shared.next_tick) = (now, None);
         self.groups.look(&mut self.shared);
         if self.shared.troubled {
+            self.close_forsaken_links();
             self.renew_links();
         }
         self.look_at_survey();
@@ -411,9 +416,12 @@ impl<M> Shared<M> {
         notice::topic(&("engine", self.me, self.topics))
     }
 
-    /// This rank's standing, apart from any group.
-    fn standing(&self, excuse: Option<Excuse>) -> Standing {
-        let until = excuse.as_ref().map(|_| self.now).or(self.work.until);
+    /// This rank's standing, apart from any group. In a group where it is `waiting` in a call too, it has no
+    /// excuse but the work that made it late.
+    fn standing(&self, excuse: Option<&Excuse>, waiting: bool) -> Standing {
+        let excuse = excuse.filter(|excuse| !waiting || excuse.hops == 0).cloned();
+        let past = if waiting { self.work.ended } else { self.work.until };
+        let until = excuse.as_ref().map(|_| self.now).or(past);
         Standing { excuse, rested: until.map(|until| self.now - until), ..Standing::default() }
     }
 

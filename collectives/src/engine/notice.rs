@@ -98,13 +98,14 @@ pub(super) fn topic(subject: &impl Encode) -> u64 {
 impl<M: Memory> Engine<M> {
     pub(super) fn notice(&mut self, from: u32, notice: Notice) {
         let Self { groups, shared, .. } = self;
+        let size = shared.roster.size();
         match notice {
             Notice::Waiting { group, call, tally } => {
                 self.awaited(from, group, call);
                 tally.into_iter().for_each(|tally| self.check_tally(from, tally));
             }
             Notice::Broken { attempt, fault, echo } => {
-                self.hear_broken(from, attempt, fault.sanitized(), echo)
+                self.hear_broken(from, attempt, fault.sanitized().within(size), echo)
             }
             Notice::Parted { group, call, why } => {
                 groups
@@ -112,7 +113,9 @@ impl<M: Memory> Engine<M> {
                     .into_iter()
                     .for_each(|group| group.note_parting(from, call, &why));
             }
-            Notice::Failed { group, fault } => groups.failed(group, fault.sanitized(), shared),
+            Notice::Failed { group, fault } => {
+                groups.failed(group, fault.sanitized().within(size), shared)
+            }
             Notice::Ask { topic, whom, group, call } if whom.contains(shared.me) => {
                 let standing = groups.standing(group, call, shared);
                 shared.links.reply(topic, &Notice::Standing { topic, group, standing });
@@ -126,7 +129,7 @@ impl<M: Memory> Engine<M> {
             }
             Notice::Roll { group, roll } => {
                 if let Some(group) = groups.get(group) {
-                    group.hear_roll(roll.sanitized(shared.roster.size()), shared);
+                    group.hear_roll(roll.sanitized(size), shared);
                 }
             }
             Notice::Survey { topic } => {

@@ -12,7 +12,7 @@ const LAST_STRETCH: Duration = Duration::from_secs(9);
 pub(super) struct Timing {
     pub(super) started: Instant,
     /// What its deadline is counted from: its start, or when a late rank last had an excuse.
-    since: Instant,
+    pub(super) since: Instant,
     pub(super) timeout: Option<Duration>,
     next_warning: Duration,
 }

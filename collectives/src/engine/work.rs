@@ -23,7 +23,8 @@ pub struct WorkKey(usize);
 #[derive(Default)]
 pub(super) struct Declared {
     labels: Slab<String>,
-    /// When it last had an excuse.
+    /// When its own work last ended, and when it last had any excuse.
+    pub(super) ended: Option<Instant>,
     pub(super) until: Option<Instant>,
 }
 
@@ -70,6 +71,6 @@ impl<M: Memory> Engine<M> {
     /// Ends it. The deadlines of those who wait for this rank run from now.
     pub fn end_work(&mut self, WorkKey(key): WorkKey, now: Instant) {
         self.shared.work.labels.remove(key);
-        self.shared.work.until = Some(now);
+        (self.shared.work.ended, self.shared.work.until) = (Some(now), Some(now));
     }
 }

@@ -235,6 +235,9 @@ impl Visit<'_> {
     /// Lets the control plane and the other callers know what has changed.
     pub(super) fn share(&mut self) {
         let state = &mut *self.state;
+        if state.panicked {
+            return;
+        }
         while std::mem::replace(&mut state.announced, state.engine.ended()) != state.announced
             || state.watchers.changed
         {

@@ -48,6 +48,8 @@ pub enum Request {
         /// The notice.
         notice: Vec<u8>,
     },
+    /// Find out whether this rank has left. Only its neighbours are told when it does.
+    Inquire(u32),
     /// Pass a notice to the engine that spread a topic.
     Reply {
         /// The topic.

@@ -185,14 +185,19 @@ impl<M: Memory> Group<M> {
         self.channels.contains_key(&peer)
     }
 
-    /// How many calls have ended without the group's failing, from the first on.
+    pub(super) fn is_in_call(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    /// The number of the last call that succeeded, with none unfinished before it.
     pub(super) fn completed(&self) -> u64 {
-        match self.failure {
-            Some(_) => self.completed_at_failure,
-            None => {
-                self.first() + self.calls.iter().take_while(|call| call.is_none()).count() as u64
-            }
+        if self.failure.is_some() {
+            return self.completed_at_failure;
         }
+        let ended =
+            self.first() + self.calls.iter().take_while(|call| call.is_none()).count() as u64;
+        let refusals = self.refusals.iter().rev();
+        refusals.fold(ended, |last, (refused, _)| last - u64::from(refused + 1 == last))
     }
 
     /// Adds this rank's place in the group to `standing`, with `call` or else its last.

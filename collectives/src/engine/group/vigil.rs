@@ -92,7 +92,12 @@ impl<M: Memory> Group<M> {
     pub(in crate::engine) fn hear_roll(&mut self, roll: Roll, shared: &mut Shared<M>) {
         let (me, now) = (shared.me, shared.now);
         self.each_wait(|wait, timing| {
-            let rested = late(&roll, wait, me).filter_map(|(_, standing)| standing.rested).min();
+            // The deadline runs from the end of a rank's work, also when that rank has come since.
+            let come = roll.rows.iter().filter(|(ranks, standing)| {
+                standing.excuse.is_none() && !matches!(wait, Wait::Message { peer: Some(peer), .. } if !ranks.contains(peer))
+            });
+            let rows = late(&roll, wait, me).map(|(_, row)| row).chain(come.map(|(_, row)| row));
+            let rested = rows.filter_map(|standing| standing.rested).min();
             rested
                 .and_then(|rested| now.checked_sub(rested))
                 .into_iter()
@@ -124,7 +129,7 @@ impl<M: Memory> Group<M> {
         let Some(seat) = self.seat.as_ref().filter(|_| self.vigil.poll.is_none()) else { return };
         let when = self.vigil.asked.map_or(when, |asked| when.max(asked + 2 * patience));
         if shared.is_due(when + poll::stagger(seat.rank, seat.size(), patience)) {
-            let own = self.standing(None, shared.standing(excuse.cloned()));
+            let own = self.standing(None, shared.standing(excuse, self.is_in_call()));
             let ask = |topic, whom| Notice::Ask { topic, whom, group: self.id, call: None };
             self.vigil.poll = Some(Poll::open(seat.member_set.clone(), own, patience, shared, ask));
             shared.look_soon();

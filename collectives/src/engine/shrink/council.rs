@@ -71,11 +71,7 @@ impl<M> Council<M> {
         let timing = Timing::new(shared.now, timeout);
         self.call =
             Some(ShrinkCall { ticket, memory, completed, timing, vacant: None, leader: None });
-        if let Some((round, _)) =
-            self.summons.as_ref().filter(|(round, _)| round.ballot == self.promised)
-        {
-            chamber.reply(*round, Motion::Answer { round: *round, presence: self.presence(false) });
-        }
+        self.tell_leader(chamber);
         self.look(chamber);
     }
 
@@ -116,8 +112,10 @@ impl<M> Council<M> {
                 if self.follows(round, chamber) =>
             {
                 if whom.contains(chamber.shared.me) {
-                    chamber
-                        .reply(round, Motion::Answer { round, presence: self.presence(excused) });
+                    chamber.reply(
+                        round,
+                        Motion::Answer { round, presence: self.presence(excused, now) },
+                    );
                 }
                 self.call
                     .iter_mut()
@@ -155,7 +153,8 @@ impl<M> Council<M> {
     /// Does what is due, and asks to be called again.
     pub(in crate::engine) fn look(&mut self, chamber: &mut Chamber<'_, M>) {
         if let Some(result) = self.ending(chamber) {
-            return self.end(result, chamber.shared);
+            self.end(result, chamber.shared);
+            return self.tell_leader(chamber);
         }
         self.warn(chamber.shared);
         self.stand(chamber);
@@ -220,7 +219,7 @@ impl<M> Council<M> {
 
     /// Takes the lead, if nobody has it and the ranks below this one have had their chance.
     fn stand(&mut self, chamber: &mut Chamber<'_, M>) {
-        let presence = self.presence(false);
+        let presence = self.presence(false, chamber.shared.now);
         let Some(call) = self.call.as_mut().filter(|call| call.leader.is_none()) else { return };
         let (shared, (term, incumbent)) = (&mut *chamber.shared, self.promised);
         let in_office = incumbent != shared.me && !shared.links.has_ended(incumbent);
@@ -250,6 +249,15 @@ impl<M> Council<M> {
         false
     }
 
+    /// Tells the leader, if one is gathering promises, that this rank has come or gone.
+    fn tell_leader(&self, chamber: &mut Chamber<'_, M>) {
+        let summons = self.summons.as_ref().filter(|_| self.decided.is_none());
+        if let Some(&(round, _)) = summons.filter(|(round, _)| round.ballot == self.promised) {
+            let presence = self.presence(false, chamber.shared.now);
+            chamber.reply(round, Motion::Answer { round, presence });
+        }
+    }
+
     fn yield_to(&mut self, ballot: Ballot, now: Instant) {
         (self.promised, self.heard) = (ballot, Some(now));
         self.call.iter_mut().for_each(|call| (call.vacant, call.leader) = (None, None));
@@ -271,11 +279,14 @@ impl<M> Council<M> {
         self.call.as_mut().filter(|_| ballot == self.promised)?.leader.as_mut()
     }
 
-    fn presence(&self, excused: bool) -> Presence {
+    fn presence(&self, excused: bool, now: Instant) -> Presence {
         match &self.call {
-            Some(call) => {
-                Presence::Promise { completed: call.completed, accepted: self.accepted.clone() }
-            }
+            Some(call) => Presence::Promise {
+                completed: call.completed,
+                accepted: self.accepted.clone(),
+                waited: now - call.timing.since,
+                timeout: call.timing.timeout,
+            },
             None => Presence::Away { excused },
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use ringway_transport::control::Request;
 use rustc_hash::FxHashMap;
 
 use super::{Ballot, Chamber, Decision, Motion, Presence, Round};
@@ -12,7 +13,9 @@ use crate::engine::timing::Timing;
 const REPEAT: Duration = Duration::from_millis(500);
 /// The fewest rounds that a rank must miss to be left out.
 const MIN_MISSED: u32 = 4;
-/// How long before its deadline a leader stops waiting, at most.
+/// About how many silent ranks are asked after in one round, in case they have left.
+const MAX_INQUIRIES: usize = 64;
+/// How long before the first of the callers' deadlines a leader stops waiting, at most.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Leader {
@@ -26,8 +29,8 @@ pub(super) struct Leader {
     answered: FxHashMap<u32, u32>,
     /// Whether one of those answers, since the last round, had an excuse.
     excused: bool,
-    /// The ranks that have promised, and how many calls each has completed.
-    promises: FxHashMap<u32, u64>,
+    /// The ranks that have promised, how many calls each has completed, and the clock of its call.
+    promises: FxHashMap<u32, (u64, Timing)>,
     /// The latest decision that any of them has accepted. It may have been acted on, so it stands.
     prior: Option<(Ballot, Decision)>,
     /// The ranks that are no longer waited for.
@@ -85,8 +88,10 @@ impl Leader {
         }
         self.left_out.remove(from);
         match presence {
-            Presence::Promise { completed, accepted } => {
-                self.promises.insert(from, completed);
+            Presence::Promise { completed, accepted, waited, timeout } => {
+                let now = chamber.shared.now;
+                let timing = Timing::new(now.checked_sub(waited).unwrap_or(now), timeout);
+                self.promises.insert(from, (completed, timing));
                 self.awaited.remove(from);
                 if accepted.as_ref().map(|(ballot, _)| ballot)
                     > self.prior.as_ref().map(|(ballot, _)| ballot)
@@ -140,17 +145,16 @@ impl Leader {
             }
         } else {
             for rank in Vec::from_iter(self.awaited.iter()) {
-                let last =
-                    self.answered.get(&rank).map_or(self.began, |&last| last.max(self.began));
-                if chamber.shared.links.has_ended(rank) || self.round.number - last > limit {
+                if chamber.shared.links.has_ended(rank) || self.missed(rank) > limit {
                     self.awaited.remove(rank);
                     self.left_out.insert(rank);
                 }
             }
             if self.excused {
-                timing.excuse(chamber.shared.now);
+                let theirs = self.promises.values_mut().map(|(_, timing)| timing);
+                theirs.chain([&mut *timing]).for_each(|timing| timing.excuse(chamber.shared.now));
             }
-            let ruling = self.conclude(timing, chamber);
+            let ruling = self.conclude(chamber);
             if ruling.is_some() {
                 return ruling;
             }
@@ -163,16 +167,17 @@ impl Leader {
     }
 
     /// Moves on to the next phase, if nobody is worth waiting for any longer.
-    fn conclude<M>(&mut self, timing: &Timing, chamber: &mut Chamber<'_, M>) -> Option<Ruling> {
-        let closing = timing.deadline().zip(timing.timeout).is_some_and(|(deadline, timeout)| {
-            chamber.shared.is_due(deadline - CLOSING_TIME.min(timeout / 4))
+    fn conclude<M>(&mut self, chamber: &mut Chamber<'_, M>) -> Option<Ruling> {
+        let closing_times = self.promises.values().filter_map(|(_, timing)| {
+            Some(timing.deadline()? - CLOSING_TIME.min(timing.timeout? / 4))
         });
+        let closing = closing_times.min().is_some_and(|when| chamber.shared.is_due(when));
         if !self.awaited.is_empty() && !closing {
             return None;
         }
         let is_there =
             |rank: u32| !chamber.shared.links.has_ended(rank) && !self.left_out.contains(rank);
-        let survivors = self.promises.iter().map(|(&rank, &completed)| (rank, completed));
+        let survivors = self.promises.iter().map(|(&rank, &(completed, _))| (rank, completed));
         let fresh = Decision::new(survivors.filter(|&(rank, _)| is_there(rank)).collect());
         if !chamber.is_quorum(&fresh.ranks) {
             if !self.awaited.is_empty() {
@@ -196,8 +201,17 @@ impl Leader {
         Some(Ruling::Proposed(self.round.ballot, decision))
     }
 
+    /// For how many rounds `rank` has not answered, the present one included.
+    fn missed(&self, rank: u32) -> u32 {
+        let last = self.answered.get(&rank).map_or(self.began, |&last| last.max(self.began));
+        self.round.number.saturating_sub(last)
+    }
+
     fn repeat<M>(&mut self, chamber: &mut Chamber<'_, M>) {
         self.round.number += 1;
+        let missing =
+            self.awaited.iter().filter(|&rank| self.missed(rank) % 8 == 2).take(MAX_INQUIRIES);
+        chamber.shared.links.requests.extend(missing.map(Request::Inquire));
         self.next_round = chamber.shared.now + REPEAT;
         let (round, excused) = (self.round, std::mem::take(&mut self.excused));
         let motion = match &self.phase {

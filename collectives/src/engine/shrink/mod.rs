@@ -87,7 +87,12 @@ pub(super) enum Motion {
 #[derive(Clone, Debug, Encode, Decode)]
 pub(super) enum Presence {
     /// It has called `shrink`, and will accept nothing from an earlier term.
-    Promise { completed: u64, accepted: Option<(Ballot, Decision)> },
+    Promise {
+        completed: u64,
+        accepted: Option<(Ballot, Decision)>,
+        waited: Duration,
+        timeout: Option<Duration>,
+    },
     /// It has not.
     Away { excused: bool },
     /// It has closed the group.

@@ -150,3 +150,17 @@ fn a_mismatch_lists_every_rank_under_its_call() {
         assert!(text.starts_with(table) && text.contains("made #1 all_reduce of 2 u32"), "{text}");
     }
 }
+
+#[test]
+fn a_deadline_runs_from_the_end_of_the_work_of_a_rank_that_has_come() {
+    let mut sim = Simulator::new(7, 3, tiny(None), 500);
+    let groups = sim.world();
+    let work = sim.rank(1).engine.begin_work("work");
+    let ticket = start(&mut sim, 0, groups[0], within(60), 0);
+    sim.run_for(125 * SECOND);
+    let ended = sim.now;
+    sim.rank(1).engine.end_work(work, ended);
+    start(&mut sim, 1, groups[1], sum(1), 0);
+    assert_eq!(sim.wait(0, ticket).result.unwrap_err().rank, Some(2));
+    assert_eq!((sim.now - ended).as_secs(), 60);
+}

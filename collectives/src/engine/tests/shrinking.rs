@@ -80,6 +80,9 @@ fn a_path_that_swallows_bytes_is_reported_as_that() {
             );
         }
         assert!(sim.now - since < DEAD_AFTER * 5 / 3);
+        sim.heal();
+        let survivors = shrink(&mut sim, &ranks, None);
+        assert_go_on(&mut sim, &survivors, &Vec::from_iter(0..size));
     }
 }
 
@@ -140,4 +143,48 @@ fn subgroups_are_counted_afresh_after_a_shrink() {
         (rank, sim.open_from(Origin::Within(survivors[rank as usize].1), rank, &[0, 1]))
     });
     assert_go_on(&mut sim, &pair, &[0, 1]);
+}
+
+#[test]
+fn a_rank_that_left_is_not_waited_for_by_a_leader_that_was_not_its_neighbour() {
+    let (mut sim, mut ranks) = job(8, 8);
+    sim.rank(3).watch.leave();
+    sim.run_for(Duration::from_millis(50));
+    sim.kill(3);
+    ranks.remove(3);
+    let since = sim.now;
+    let survivors = shrink(&mut sim, &ranks, None);
+    assert!(sim.now - since < Duration::from_secs(2));
+    assert_go_on(&mut sim, &survivors, &[0, 1, 2, 4, 5, 6, 7]);
+}
+
+#[test]
+fn a_rank_that_left_behind_a_dead_link_is_named() {
+    let (mut sim, ranks) = job(9, 4);
+    sim.sever(0, 1);
+    sim.rank(0).watch.leave();
+    sim.run_for(Duration::from_millis(50));
+    sim.kill(0);
+    let fault = call(&mut sim, &ranks[1..2]).remove(0).unwrap_err();
+    assert_eq!((fault.kind, fault.rank), (FaultKind::RankLeft, Some(0)), "{fault}");
+}
+
+#[test]
+fn the_earliest_deadline_ends_the_wait_for_a_hung_rank() {
+    let (mut sim, ranks) = job(10, 4);
+    let tickets = [(0, None), (1, Some(Duration::from_secs(20))), (2, None)]
+        .map(|(rank, timeout)| (rank, sim.shrink(rank, ranks[rank as usize].1, timeout)));
+    tickets
+        .into_iter()
+        .for_each(|(rank, ticket)| assert_eq!(sim.wait(rank, ticket).result, Ok(())));
+}
+
+#[test]
+fn a_doubt_that_went_unheard_does_not_silence_a_later_one() {
+    let mut sim = Simulator::new(11, 4, tiny(None), 500);
+    (1..4).for_each(|peer| sim.reset(0, peer));
+    sim.run_for(DEAD_AFTER);
+    sim.sever(0, 1);
+    sim.run_for(3 * DEAD_AFTER);
+    assert!((0..4).all(|rank| (0..4).all(|peer| !sim.rank(rank).watch.is_gone(peer))));
 }

@@ -3,11 +3,12 @@
 //! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for
 //! half the limit, the doubt is flooded, and a rank that hears itself doubted floods that it lives.
 //! Only one that shows no life by any way is declared dead, and that news is flooded too. A rank
-//! that hears none of several neighbours gives itself up instead.
+//! that finds itself cut off gives itself up instead.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::{Fate, Message, News, Output, Said, Watch};
+use super::{Fate, Message, Neighbour, News, Output, Said, Watch};
 use crate::control::Event;
 use crate::{Fault, FaultKind, codec, digest, text};
 
@@ -37,6 +38,7 @@ impl Watch {
         }
         if self.next_beat <= now {
             self.next_beat = now + self.roster.heartbeat;
+            self.detours = 0;
             let said = self.heartbeat();
             let beats =
                 self.neighbours.keys().map(|&peer| Output::Send(peer, Message(said.clone())));
@@ -88,6 +90,7 @@ impl Watch {
     /// Takes the verdict that `rank` is dead.
     pub(super) fn lost(&mut self, rank: u32, fault: Fault) {
         if !self.is_gone(rank) {
+            let fault = fault.within(self.roster.size());
             self.fates.insert(rank, Fate::Lost);
             self.drop_neighbour(rank);
             self.outputs.push_back(Output::Event(Event::Lost { peer: rank, fault }));
@@ -132,17 +135,17 @@ impl Watch {
                 None => silent.push((peer, limit, neighbour.path.clone())),
             }
         }
-        let isolated = self.neighbours.len() > 1 && self.neighbours.values().all(|n| n.stale);
+        let isolated = !silent.is_empty() && self.is_isolated();
         doubtful.into_iter().for_each(|peer| self.spread_doubt(peer));
         for (peer, limit, path) in silent {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let limit = text::duration(limit);
             if isolated {
                 // The others would believe its verdicts on them if the network came back.
-                let text = format!("{me} has heard from no other rank for {limit}");
+                let text = format!("{me} has been cut off from the other ranks for {limit}");
                 let fault = Fault::new(FaultKind::RankLost, text)
                     .note(format_args!("the first to fall silent was {them}, over {path}"))
-                    .note("its host has probably been cut off, unless all of its neighbours are stopped");
+                    .note("look at the network of its host, unless all the ranks that it watches are stopped");
                 self.declare_dead(self.me, fault.blaming(self.me));
             } else {
                 let fault =
@@ -153,6 +156,21 @@ impl Watch {
             }
             self.drop_neighbour(peer);
         }
+    }
+
+    /// Whether several neighbours are silent and no other is left; or those on several other hosts
+    /// are, and this host could not go on alone.
+    fn is_isolated(&self) -> bool {
+        let stack = |rank| self.roster.host(rank).stack;
+        let is_remote = |rank| stack(rank) != stack(self.me);
+        let remote = || self.neighbours.iter().filter(|(peer, _)| is_remote(**peer));
+        let hosts: BTreeSet<u64> = remote().map(|(&peer, _)| stack(peer)).collect();
+        let elsewhere = (0..self.roster.size()).filter(|&rank| is_remote(rank)).count() as u32;
+        let is_silent = |(_, neighbour): (_, &Neighbour)| {
+            neighbour.doubted || (neighbour.relayed && neighbour.stale)
+        };
+        (self.neighbours.len() > 1 && self.neighbours.iter().all(is_silent))
+            || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
     }
 
     /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.

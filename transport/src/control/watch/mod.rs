@@ -35,6 +35,8 @@ pub struct Watch {
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
     proofs: FxHashMap<u32, u64>,
     topics: Topics,
+    /// How many letters for a stale neighbour have been flooded since the last heartbeat.
+    detours: u32,
     /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
     unreachable: Option<FxHashSet<u32>>,
     lingering: bool,
@@ -121,6 +123,7 @@ impl Watch {
             doubts: BTreeMap::new(),
             proofs: FxHashMap::default(),
             topics: Topics::default(),
+            detours: 0,
             unreachable: None,
             lingering: false,
             outputs: VecDeque::new(),
@@ -148,6 +151,11 @@ impl Watch {
         if self.is_gone(peer) || self.is_gone(self.me) {
             return self.drop_neighbour(peer);
         }
+        // A doubt that never reached this rank must not stand in for a later one.
+        self.proofs
+            .entry(self.me)
+            .and_modify(|proofs| *proofs = proofs.saturating_add(1))
+            .or_insert(1);
         self.send(peer, self.heartbeat());
         if self.lingering {
             self.send(peer, Said::Lingering);
@@ -192,12 +200,13 @@ impl Watch {
             Request::Link { peer, attempt } => return Some((peer, attempt)),
             Request::Tell { peer, notice } => self.write(peer, Contents::Notice(notice)),
             Request::Spread { topic, notice } => self.start_flood(topic, News::Notice(notice)),
+            Request::Inquire(rank) => self.inquire(rank),
             Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
         }
         None
     }
 
-    /// Asks all ranks whether `rank`, whose port does not answer, has said goodbye.
+    /// Asks all ranks whether `rank`, which does not answer, has said goodbye.
     pub fn inquire(&mut self, rank: u32) {
         if !self.is_gone(rank) {
             self.announce(self.me, News::Inquiry { rank });

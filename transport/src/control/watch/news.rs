@@ -20,6 +20,9 @@ use crate::{Fault, MAX_WORLD, codec, digest};
 /// How many topics are remembered, so as not to pass them on twice: enough for every rank of the
 /// largest job to be doubted and then lost at once.
 const MAX_TOPICS: usize = 2 * MAX_WORLD as usize;
+/// How many letters for stale neighbours are flooded in one heartbeat. Every rank may be writing to
+/// one that has stopped.
+const MAX_DETOURS: u32 = 16;
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub(super) enum News {
@@ -171,7 +174,12 @@ impl Watch {
         let nearest = usable.map(|(&peer, _)| peer).min_by_key(|&peer| distance(peer));
         match nearest.filter(|&peer| distance(peer) < distance(self.me)) {
             Some(peer) => self.send(peer, Said::Routed { from, to, letter }),
-            None => self.announce(from, News::Letter { to, letter }),
+            None => {
+                self.detours += u32::from(self.neighbours.contains_key(&to));
+                if self.detours <= MAX_DETOURS || !self.neighbours.contains_key(&to) {
+                    self.announce(from, News::Letter { to, letter });
+                }
+            }
         }
     }
 

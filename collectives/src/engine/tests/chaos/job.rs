@@ -311,9 +311,7 @@ impl<'a> Job<'a> {
             // With two paths gone, or only two ranks, a rank may be out of all reach.
             FaultKind::RankLost if plain_paths && self.plot.size > 4 => false,
             // A rank whose every neighbour is silent cannot tell that from being cut off.
-            FaultKind::RankLost
-                if fault.text.contains("heard from no other") && self.harmed.len() > 1 =>
-            {
+            FaultKind::RankLost if fault.text.contains("been cut off") && self.harmed.len() > 1 => {
                 true
             }
             FaultKind::RankLost => {
