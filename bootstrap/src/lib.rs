@@ -21,6 +21,7 @@ pub use duration::{DURATION_FORMS, parse_duration};
 pub use launch::{Explicit, Launch, detect};
 pub use meeting::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting, Terms};
 pub use rendezvous::Rendezvous;
+pub use store::tcp::keep_port;
 pub use store::{MemoryStore, Store};
 pub use variables::Variables;
 

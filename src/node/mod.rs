@@ -11,7 +11,7 @@ use ringway_collectives::choice::{Shape, Tuning};
 use ringway_collectives::engine::Engine;
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
-use ringway_transport::reactor::Reactor;
+use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::{Fault, FaultKind, Log, Roster, text};
 
 use crate::driver::{Driver, Mailbox};
@@ -39,6 +39,8 @@ pub(crate) struct Node {
 struct Plane {
     identity: Arc<Identity>,
     control: Control,
+    /// On rank 0, what answers `ringway status` at the rendezvous address.
+    _keeper: Option<Task>,
     reactor: Reactor,
 }
 
@@ -87,7 +89,7 @@ impl Node {
         let patience = if after_failure { BRIEF_PATIENCE } else { CLOSING_PATIENCE };
         let deadline = Instant::now() + patience;
         let unanswered = self.driver.leave(deadline);
-        if let Some(Plane { identity, control, reactor }) = self.plane.lock().take() {
+        if let Some(Plane { identity, control, reactor, _keeper }) = self.plane.lock().take() {
             // Links are made late, so a relay may yet be needed by a rank that is still in a call.
             let relays =
                 identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));

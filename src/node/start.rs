@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ringway_bootstrap::{Launch, Meeting, Terms, Variables};
+use ringway_bootstrap::{Launch, Meeting, Terms, Variables, keep_port};
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
 use ringway_transport::log::Filter;
@@ -79,6 +79,12 @@ impl Node {
         survey(&mut meeting, &reactor, &identity)?;
         meeting.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
         meeting.finish();
+        let post = {
+            let mailbox = Arc::clone(&mailbox);
+            move |event| mailbox.post(event)
+        };
+        let _keeper =
+            (launch.rank == 0).then(|| keep_port(rendezvous, &reactor, &key, &log, post)).flatten();
         let roster = Arc::clone(&identity.roster);
         Self::new(
             launch.rank,
@@ -86,7 +92,7 @@ impl Node {
             &settings,
             log,
             mailbox,
-            Some(Plane { identity, control, reactor }),
+            Some(Plane { identity, control, _keeper, reactor }),
         )
     }
 

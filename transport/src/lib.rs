@@ -18,6 +18,7 @@ pub mod port;
 pub mod reactor;
 pub mod roster;
 pub mod socket;
+pub mod status;
 pub mod sys;
 pub mod text;
 pub mod topology;

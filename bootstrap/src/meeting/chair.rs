@@ -95,12 +95,15 @@ impl<'a> Chair<'a> {
         self.roll.accept(&self.party.me, offer)?;
         loop {
             if let Some(offers) = self.roll.take_offers() {
+                self.board.venue.show_missing(None);
                 return self.defend_call().map(|()| offers);
             }
             let event = self.mailbox.next(&self.board, vigil.quiet().min(TICK));
             match event.map_err(|error| faults::store(&self.party, &error))? {
                 Some(event) => self.handle(event)?,
                 None => {
+                    let missing = self.missing();
+                    self.board.venue.show_missing(Some(missing));
                     self.defend_call()?;
                     if self.round == 0 {
                         lookout.poll(&self.party, self.call.job)?;

@@ -88,6 +88,13 @@ impl<'a> Venue<'a> {
         }
     }
 
+    /// Sets whom `ringway status` is told that rank 0 is waiting for, where it can ask.
+    pub fn show_missing(&self, ranks: Option<String>) {
+        if let Self::Served(server) = self {
+            server.show_missing(ranks);
+        }
+    }
+
     /// Puts up with a slow store until `deadline`, where that is ours to decide.
     pub fn bear_until(&mut self, deadline: Deadline) {
         match self {

@@ -90,6 +90,8 @@ pub struct GroupReport {
 pub struct Waiting {
     /// `all_reduce #412`, `recv with tag 7`, `shrink`
     pub operation: String,
+    /// Its number, if it is a collective call.
+    pub call: Option<u64>,
     /// How long ago it began.
     pub elapsed: Duration,
     /// The first few ranks that it needs next. They may well be waiting too.

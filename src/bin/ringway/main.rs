@@ -5,12 +5,13 @@ mod failure;
 mod interfaces;
 mod json;
 mod run;
+mod status;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Starts and measures jobs that use collective communication.
+/// Starts, measures and inspects jobs that use collective communication.
 #[derive(Parser)]
 #[command(name = "ringway", version)]
 enum Command {
@@ -20,6 +21,8 @@ enum Command {
     Bench(bench::Args),
     /// List the addresses of this host: which a rank would use, and why not the others
     Interfaces,
+    /// Show where every rank of a running job is, and which one holds it up
+    Status(status::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Interfaces => interfaces::main(),
+        Command::Status(args) => status::main(args),
     };
     outcome.unwrap_or_else(|failure| {
         failure.print();

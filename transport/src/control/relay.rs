@@ -121,7 +121,8 @@ async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Prov
     let mut connection = hop.connection;
     codec::write(&mut connection, &Ok::<(), String>(())).await.ok()?;
     let (hello, session) = handshake::accept(&mut connection, &context.identity.key).await.ok()?;
-    let proven = context.identity.answer(Arrival { connection, hello, session }).await?;
+    let arrival = Arrival { connection, hello, session }.into_rank().ok()?;
+    let proven = context.identity.answer(arrival).await?;
     Some(Proven { path: format!("{}, {}", hop.path, describe(&relays)), relays, ..proven })
 }
 

@@ -16,6 +16,7 @@ use crate::gate::Gate;
 use crate::link::TcpWire;
 use crate::port::Port;
 use crate::reactor::Task;
+use crate::status::{Desk, Visitor};
 use crate::{Fault, sys};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
@@ -51,7 +52,8 @@ pub(super) enum Happening {
 
 pub(super) struct Service {
     identity: Arc<Identity>,
-    gate: Gate<Hello>,
+    gate: Gate<Visitor<Hello>>,
+    desk: Desk,
     watch: Watch,
     pairing: Pairing,
     report: Box<dyn Fn(Event) + Send>,
@@ -84,6 +86,7 @@ impl Service {
         let roster = Arc::clone(&identity.roster);
         Ok(Self {
             gate: Gate::new(port.listeners, identity.key.clone(), identity.log.clone())?,
+            desk: Desk::default(),
             watch: Watch::new(identity.me, roster, dead_after, Instant::now().into_std()),
             pairing: Pairing::new(Arc::clone(&identity), dead_after, happenings.0.clone()),
             identity,
@@ -106,7 +109,10 @@ impl Service {
             ];
             let wake = deadlines.into_iter().flatten().fold(tick, Instant::min);
             tokio::select! {
-                arrival = self.gate.next() => self.pairing.answer(arrival),
+                arrival = self.gate.next() => match arrival.into_rank() {
+                    Ok(arrival) => self.pairing.answer(arrival),
+                    Err(asker) => self.desk.report(asker, &self.report),
+                },
                 Some(command) = commands.recv() => self.command(command),
                 Some(happening) = self.happenings.1.recv() => self.happening(happening),
                 () = sleep_until(wake) => self.watch.tick(Instant::now().into_std()),

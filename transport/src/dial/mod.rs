@@ -21,6 +21,7 @@ use crate::gate::Arrival;
 use crate::handshake::{self, Key};
 use crate::interface::Endpoint;
 use crate::socket::{Connection, Source};
+use crate::status::Visitor;
 use crate::topology::Topology;
 use crate::{Log, Roster};
 
@@ -214,7 +215,7 @@ impl Identity {
     ) -> Result<bool, handshake::Error> {
         progress.reach(Stage::Greeting);
         let hello = Hello { job: self.job, from: self.me, to: peer, purpose, proof_bytes };
-        match handshake::dial(connection, &self.key, &hello).await {
+        match handshake::dial(connection, &self.key, &Visitor::Rank(hello)).await {
             Ok(true) => progress.reach(Stage::Proving),
             Err(handshake::Error::Io(error)) if error.kind() != io::ErrorKind::InvalidData => {
                 return Err(error.into());

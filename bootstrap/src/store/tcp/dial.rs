@@ -14,6 +14,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::socket::Connection;
+use ringway_transport::status::Visitor;
 use ringway_transport::{handshake, text};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -207,7 +208,8 @@ impl Shared {
                 .map_err(|why| Refusal { is_ringway: false, why }));
         };
         let Credentials { key, hello } = credentials;
-        let (is_ringway, why) = match handshake::dial(&mut connection, key, hello).await {
+        let visitor = Visitor::Rank(hello);
+        let (is_ringway, why) = match handshake::dial(&mut connection, key, &visitor).await {
             Ok(Answer::Welcome) => return Ok(Ok(connection)),
             Ok(Answer::Full) => return Err("it has too many connections".into()),
             Err(error @ handshake::Error::Io(_)) => return Err(error.to_string()),

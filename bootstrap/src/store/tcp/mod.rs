@@ -6,6 +6,7 @@
 
 mod client;
 mod dial;
+mod keeper;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod tests;
 use bincode::{Decode, Encode};
 pub use client::{Client, closed_in_order};
 pub use dial::{Dialler, Refusal};
+pub use keeper::keep_port;
 use ringway_transport::handshake::Key;
 use ringway_transport::text;
 pub use server::{Server, listen};

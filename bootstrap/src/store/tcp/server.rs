@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use ringway_transport::gate::{Arrival, Gate};
 use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::socket::Bound;
+use ringway_transport::status::{Desk, Starting, Visitor};
 use ringway_transport::{Log, codec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
@@ -58,6 +59,8 @@ struct Shared {
     max_connections: usize,
     closing: watch::Sender<bool>,
     departed: Mutex<Vec<Nonce>>,
+    /// For `ringway status`.
+    missing: Mutex<Option<String>>,
     log: Log,
 }
 
@@ -74,7 +77,7 @@ impl Server {
         let log = log.clone();
         let gate = reactor.run(async move { Gate::new(vec![bound], key, log) })?;
         let (running, closed) = mpsc::channel();
-        let serving = shared.clone().serve(gate);
+        let serving = shared.clone().serve(gate, size);
         let task = reactor.spawn(async move {
             serving.await;
             drop(running);
@@ -84,6 +87,11 @@ impl Server {
 
     pub fn store(&self) -> &MemoryStore {
         &self.shared.store
+    }
+
+    /// Sets whom `ringway status` is told that rank 0 is waiting for.
+    pub fn show_missing(&self, ranks: Option<String>) {
+        *self.shared.missing.lock() = ranks;
     }
 
     /// The clients that had set a key and have disconnected since the last call. All that they
@@ -108,18 +116,22 @@ impl Shared {
             max_connections,
             closing: watch::Sender::new(false),
             departed: Mutex::default(),
+            missing: Mutex::default(),
             log,
         }
     }
 
-    async fn serve(self: Arc<Self>, mut gate: Gate<Hello>) {
-        let mut clients = JoinSet::new();
+    async fn serve(self: Arc<Self>, mut gate: Gate<Visitor<Hello>>, size: u32) {
+        let (mut clients, mut desk) = (JoinSet::new(), Desk::default());
         loop {
-            tokio::select! {
+            let arrival = tokio::select! {
                 biased;
                 () = self.until_closing() => break,
-                Some(_) = clients.join_next() => {}
-                mut arrival = gate.next() => match self.refusal(&arrival, clients.len()) {
+                Some(_) = clients.join_next() => continue,
+                arrival = gate.next() => arrival,
+            };
+            match arrival.into_rank() {
+                Ok(mut arrival) => match self.refusal(&arrival, clients.len()) {
                     None => drop(clients.spawn(self.clone().attend(arrival))),
                     // An answer fits in a new socket's buffer, so this does not wait.
                     Some(answer) => {
@@ -127,6 +139,9 @@ impl Shared {
                         let _ = timeout(FAREWELL, answering).await;
                     }
                 },
+                Err(asker) => {
+                    desk.starting(asker, Starting { size, missing: self.missing.lock().clone() })
+                }
             }
         }
         drop(gate);

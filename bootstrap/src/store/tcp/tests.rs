@@ -93,6 +93,7 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
         let (address, Credentials { key, hello }) = (scene.address, scene.credentials.clone());
         scene.reactor.run(async move {
             let mut peer = Connection::open(address, None).await.unwrap();
+            let hello = ringway_transport::status::Visitor::Rank(hello);
             let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
             let len = (bytes.len() as u32).to_le_bytes();
             let _ = peer.write_all(&[if framed { &len[..] } else { &[] }, &bytes].concat()).await;

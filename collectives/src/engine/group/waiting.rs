@@ -111,13 +111,18 @@ impl<M: Memory> Group<M> {
     /// `None` if this rank has not made the group.
     pub(in crate::engine) fn report(&self, shared: &Shared<M>) -> Option<GroupReport> {
         let seat = self.seat.as_ref()?;
-        let waiting = |operation: String, timing: Timing, mut peers: Vec<u32>| {
+        let waiting = |operation: String, call, timing: Timing, mut peers: Vec<u32>| {
             peers.truncate(REPORTED);
-            Waiting { operation, elapsed: shared.now - timing.started, peers }
+            Waiting { operation, call, elapsed: shared.now - timing.started, peers }
         };
-        let shrinking =
-            self.council.waiting().map(|(timing, peers)| waiting("shrink".into(), timing, peers));
-        let oldest = self.waits().next();
+        let shrinking = self
+            .council
+            .waiting()
+            .map(|(timing, peers)| waiting("shrink".into(), None, timing, peers));
+        let oldest = self.waits().next().map(|(wait, timing)| {
+            let call = if let Wait::Call(call, _) = wait { Some(call + 1) } else { None };
+            waiting(wait.to_string(), call, timing, self.awaited(wait))
+        });
         Some(GroupReport {
             id: self.id,
             size: seat.size(),
@@ -128,9 +133,7 @@ impl<M: Memory> Group<M> {
                 .recent(self.made, REPORTED)
                 .map(|(number, call)| (number, call.to_string()))
                 .collect(),
-            waiting: shrinking
-                .or(oldest
-                    .map(|(wait, timing)| waiting(wait.to_string(), timing, self.awaited(wait)))),
+            waiting: shrinking.or(oldest),
             failure: self.failure.as_ref().map(|fault| text::printable(fault.cause(), 256)),
         })
     }

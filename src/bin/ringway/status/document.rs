@@ -1,0 +1,71 @@
+//! The status for programs: what `--json` writes.
+
+use ringway_collectives::engine::status::{GroupReport, RankReport, RankState};
+use serde_json::{Value, json};
+
+use super::diagnosis::Diagnosis;
+use super::summary::state_name;
+
+/// Raised when a field is removed or changes its meaning.
+const VERSION: u32 = 1;
+
+pub fn starting(size: u32, missing: Option<&str>) -> Value {
+    json!({
+        "version": VERSION,
+        "ringway": env!("CARGO_PKG_VERSION"),
+        "state": "starting",
+        "size": size,
+        "missing": missing,
+    })
+}
+
+pub fn running(Diagnosis { report, culprits, .. }: &Diagnosis) -> Value {
+    json!({
+        "version": VERSION,
+        "ringway": env!("CARGO_PKG_VERSION"),
+        "state": "running",
+        "size": report.ranks.len(),
+        "asked": report.asked,
+        "held_up_by": culprits,
+        "ranks": Value::from_iter(report.ranks.iter().enumerate().map(rank)),
+    })
+}
+
+fn rank((rank, RankReport { host, pid, address, state }): (usize, &RankReport)) -> Value {
+    let (cause, work, groups) = match state {
+        RankState::Alive(activity) => (None, activity.work.as_ref(), &activity.groups[..]),
+        RankState::Lost(cause) => (Some(cause), None, &[][..]),
+        RankState::Silent | RankState::Left => (None, None, &[][..]),
+    };
+    json!({
+        "rank": rank,
+        "host": host,
+        "pid": pid,
+        "address": address,
+        "state": state_name(state),
+        "cause": cause,
+        "work": work,
+        "groups": Value::from_iter(groups.iter().map(group)),
+    })
+}
+
+fn group(group: &GroupReport) -> Value {
+    let calls = group.calls.iter().map(|(number, call)| json!({"number": number, "call": call}));
+    let waiting = group.waiting.as_ref().map(|waiting| {
+        json!({
+            "operation": waiting.operation,
+            "seconds": waiting.elapsed.as_secs_f64(),
+            "peers": waiting.peers,
+        })
+    });
+    json!({
+        "id": format!("{:016x}-{}", group.id.family, group.id.generation),
+        "size": group.size,
+        "members": group.members,
+        "made": group.made,
+        "completed": group.completed,
+        "calls": Value::from_iter(calls),
+        "waiting": waiting,
+        "failure": group.failure,
+    })
+}
