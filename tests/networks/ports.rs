@@ -37,7 +37,10 @@ fn a_rank_listens_on_one_port_whatever_its_cards_and_groups() {
     wait_until_paused(&mut ranks, 4);
     for rank in 0..4 {
         let listeners = process::listeners(ranks.pid(rank));
-        assert_eq!(process::ports(ranks.pid(rank)).len(), 1, "rank {rank}: {listeners:?}");
+        let mut ports = process::ports(ranks.pid(rank));
+        // Rank 0 also keeps the rendezvous port, for `ringway status`.
+        assert_eq!(ports.remove(&ranks.master_port(0)), rank == 0, "rank {rank}: {listeners:?}");
+        assert_eq!(ports.len(), 1, "rank {rank}: {listeners:?}");
     }
     (0..4).for_each(|rank| ranks.resume(rank));
     ranks.finish();
@@ -126,7 +129,7 @@ fn a_job_starts_and_makes_links_through_hundreds_of_idle_garbled_and_slow_strang
 
     let ports = (0..SIZE).flat_map(|rank| process::ports(ranks.pid(rank)));
     let later: Vec<_> = ports.map(mixed_crowd).collect();
-    assert_eq!(later.len(), SIZE);
+    assert_eq!(later.len(), SIZE + 1);
     (0..SIZE).for_each(|rank| ranks.resume(rank));
     ranks.finish();
 }
