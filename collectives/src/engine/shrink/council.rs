@@ -156,6 +156,9 @@ impl<M> Council<M> {
             self.end(result, chamber.shared);
             return self.tell_leader(chamber);
         }
+        if !chamber.is_quorum(&chamber.remaining()) {
+            return;
+        }
         self.warn(chamber.shared);
         self.stand(chamber);
         let Some(ShrinkCall { leader: Some(leader), timing, .. }) = &mut self.call else { return };
@@ -190,8 +193,6 @@ impl<M> Council<M> {
                 .note("it had not called `shrink` in time, or could not be reached");
             return Some(if ranks.contains(shared.me) { Ok(()) } else { Err(fault) });
         }
-        let left: RankSet =
-            chamber.members.iter().filter(|&rank| !shared.links.has_ended(rank)).collect();
         if timing.deadline().is_some_and(|deadline| shared.is_due(deadline)) {
             let limit = text::duration(timing.timeout.unwrap_or_default());
             let text = format!(
@@ -203,7 +204,12 @@ impl<M> Council<M> {
                 ..Fault::new(FaultKind::Timeout, text)
             }));
         }
-        (!chamber.is_quorum(&left)).then(|| Err(too_few(&left, chamber)))
+        // Ranks may have left because they have the decision. Their goodbyes come over the links, and
+        // can overtake it.
+        let remaining = chamber.remaining();
+        let hopeless = !chamber.is_quorum(&remaining)
+            && self.heard.is_none_or(|heard| chamber.shared.is_due(heard + LEADER_SILENCE));
+        hopeless.then(|| Err(too_few(&remaining, chamber)))
     }
 
     fn warn(&mut self, shared: &mut Shared<M>) {

@@ -127,6 +127,11 @@ impl<M> Chamber<'_, M> {
         2 * count + usize::from(has_lowest) > self.members.len()
     }
 
+    /// The members that are not known to have died or left.
+    fn remaining(&self) -> RankSet {
+        self.members.iter().filter(|&rank| !self.shared.links.has_ended(rank)).collect()
+    }
+
     fn flood(&mut self, round: Round, motion: Motion) {
         self.shared
             .links

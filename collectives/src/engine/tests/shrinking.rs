@@ -188,3 +188,23 @@ fn a_doubt_that_went_unheard_does_not_silence_a_later_one() {
     sim.run_for(3 * DEAD_AFTER);
     assert!((0..4).all(|rank| (0..4).all(|peer| !sim.rank(rank).watch.is_gone(peer))));
 }
+
+#[test]
+fn ranks_that_leave_as_soon_as_they_have_shrunk_exclude_nobody() {
+    for seed in 0..200 {
+        let (mut sim, ranks) = job(seed, 2 + seed as u32 % 3);
+        let mut waiting: Vec<_> =
+            ranks.iter().map(|&(rank, group)| (rank, sim.shrink(rank, group, None))).collect();
+        let limit = sim.now + DEAD_AFTER;
+        while !waiting.is_empty() {
+            assert!(sim.now < limit, "seed {seed} hangs");
+            let Some(rank) = sim.advance(limit) else { continue };
+            let Some(at) = waiting.iter().position(|&(waiter, _)| waiter == rank) else { continue };
+            if let Some(outcome) = sim.outcome(rank, waiting[at].1) {
+                outcome.result.unwrap_or_else(|fault| panic!("seed {seed}, rank {rank}: {fault}"));
+                sim.rank(rank).engine.leave();
+                waiting.remove(at);
+            }
+        }
+    }
+}
