@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::Location;
 use std::process::{self, Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use nix::sys::signal::{Signal, kill};
@@ -146,6 +146,11 @@ impl Ranks {
         forward(child.stderr.take().unwrap(), STDERR, sender);
         let process = Process { child, lines, output: Default::default() };
         assert!(self.processes.insert(rank, process).is_none(), "rank {rank} runs already");
+    }
+
+    /// Puts the deadline off, for a job that is meant to run long.
+    pub fn allow(&mut self, more: Duration) {
+        self.deadline += more;
     }
 
     pub fn pid(&self, rank: usize) -> u32 {

@@ -5,6 +5,7 @@
 
 pub mod job;
 pub mod process;
+pub mod survival;
 pub mod threads;
 
 use std::thread;
