@@ -204,3 +204,36 @@ fn a_rank_that_runs_out_of_descriptors_is_the_one_blamed() {
         ranks.wait(rank).assert_error(ErrorKind::System, &["the limit is 64"]).assert_blames(1);
     }
 }
+
+/// Every rank waits for a message from a living rank, and no call has made a link.
+#[test]
+fn a_killed_rank_is_named_by_ranks_that_have_no_link_to_it() {
+    for victim in [0, 5] {
+        let ranks = Job::new(12).env("VICTIM", victim).start(|world| {
+            println!("{READY}");
+            if world.rank() == parameter("VICTIM") {
+                pause();
+            }
+            world.recv(&mut [0u8], if world.rank() == 1 { 2 } else { 1 }, 0)
+        });
+        assert_named_after(Signal::SIGKILL, ranks, 12, victim, "died");
+    }
+}
+
+#[test]
+fn a_rank_that_leaves_while_it_is_needed_is_said_to_have_left_cleanly() {
+    for (leaver, closes) in [(0, 0), (0, 1), (5, 0), (5, 1)] {
+        let ranks = Job::new(8).env("LEAVER", leaver).env("CLOSES", closes).start(|world| {
+            world.barrier()?;
+            match (world.rank() == parameter("LEAVER"), parameter("CLOSES")) {
+                (true, 0) => Ok(()),
+                (true, _) => world.close(),
+                (false, _) => check_all_reduce(&world, 1000, 0),
+            }
+        });
+        let pid = format!("pid {})", ranks.pid(leaver));
+        for exit in ranks.wait_for_all().iter().filter(|exit| exit.rank != leaver) {
+            exit.assert_error(ErrorKind::RankLeft, &[&pid, "cleanly"]).assert_blames(leaver);
+        }
+    }
+}

@@ -4,4 +4,8 @@ mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod deaths;
+mod lateness;
+mod mismatches;
+mod shrinking;
+mod spans;
 mod working;
