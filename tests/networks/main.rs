@@ -13,6 +13,7 @@ mod islands;
 mod leaks;
 mod middleboxes;
 mod names;
+mod outages;
 mod ports;
 mod relays;
 mod routes;
