@@ -272,7 +272,7 @@ fn every_form_is_right_with_mebibytes() {
 }
 
 fn check_type<T: Element + PartialEq + Debug>(group: &Group, values: Values<T>) {
-    for (round, count) in [1, 33, 9001].into_iter().enumerate() {
+    for (round, count) in [1, 33, 9001 / group.size()].into_iter().enumerate() {
         for (index, kind) in KINDS.into_iter().enumerate() {
             let seed = round * 8 + index;
             Case::new(seed, kind, group.size(), count, (round + index) % 2)
@@ -282,8 +282,12 @@ fn check_type<T: Element + PartialEq + Debug>(group: &Group, values: Values<T>) 
 }
 
 #[test]
-fn every_collective_is_right_for_every_element_type() {
-    each(&local(3), |group| {
+fn every_collective_is_right_for_every_element_type_on_1_to_9_ranks() {
+    (1..=9).for_each(check_types);
+}
+
+fn check_types(size: usize) {
+    each(&local(size), |group| {
         macro_rules! check {
             ($($type:ty),*) => {$(
                 check_type(group, Values { make: |bits| bits as $type, op: Op::Sum, fold: <$type>::wrapping_add });
@@ -299,7 +303,7 @@ fn every_collective_is_right_for_every_element_type() {
         );
         check_type(
             group,
-            Values { make: |bits| bf16::from((bits % 61) as u8), op, fold: |a, b| a + b },
+            Values { make: |bits| bf16::from((bits % 28) as u8), op, fold: |a, b| a + b },
         );
         check_type(group, Values { make: |bits| bits % 5 == 0, op: Op::Or, fold: |a, b| a | b });
     });

@@ -53,6 +53,8 @@ const MESSAGE_US: f64 = 2.0;
 const BYTE_US: f64 = 0.000_1;
 /// A message's time between two hosts, beyond the CPU's.
 const HOP_US: f64 = 15.0;
+/// The same on one host: the time until the receiver looks.
+const LOCAL_HOP_US: f64 = 1.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
 const UNHIDDEN: f64 = 0.3;
 
@@ -84,6 +86,8 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
     let levels = u64::from(shape.ranks.next_power_of_two().ilog2());
     // A deep schedule needs more windows in flight to keep all of its levels busy.
     let (segments, depth) = match (collective, algorithm) {
+        // With no rank to pass a window on, its length delays nobody.
+        (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) if ranks == 2 => (2, 4),
         (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) => (1, 4),
         // These hold nothing, so every message may be a whole segment or two.
         (Collective::Gather | Collective::Scatter, Algorithm::Direct) => (2 * ranks, 4),
@@ -108,7 +112,7 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
     let window = bytes as f64 / windows;
     let (hop_us, wire_byte_us) =
-        shape.wire_mbps.map_or((0.0, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
+        shape.wire_mbps.map_or((LOCAL_HOP_US, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
     let byte_us = wire_byte_us.max(2.0 * BYTE_US);
     let chain = traffic.hops * hop_us
         + traffic.chain_messages * MESSAGE_US

@@ -8,7 +8,7 @@
 //!
 //! Every frame carries the sender's grant and returned credit, so ranks that talk both ways need no
 //! frames for flow control. A receiver grants unasked the windows that are large or one of many;
-//! for any other a sender without credit asks. The oldest window is open on every rank that has
+//! for any other a sender without credit asks, unless its credit is sure to come back. The oldest window is open on every rank that has
 //! made the call and needs no credit, so no group can stall itself, and none shares with another.
 
 use std::collections::VecDeque;
@@ -59,6 +59,9 @@ pub(super) struct Held {
 pub(super) struct Channel {
     /// Credit that we have spent and not had back.
     spent: usize,
+    /// The latest window that it was spent on. A message between two ranks counts as later than all,
+    /// since nothing says that it will ever be received.
+    spent_on: Position,
     /// The peer has opened every window before this.
     granted: Position,
     /// We have asked for every window before this.
@@ -86,6 +89,7 @@ impl Channel {
         let start = Position::default();
         Self {
             spent: 0,
+            spent_on: start,
             granted: start,
             asked: start,
             parked: VecDeque::with_capacity(8),
@@ -105,22 +109,33 @@ impl Channel {
         if position < self.granted {
             return Some(Kind::Granted);
         }
-        self.afford(len, budget).then_some(Kind::Eager)
+        self.pay(position, len, budget).then_some(Kind::Eager)
     }
 
-    /// Pays for `len` bytes to go unasked, if they may.
+    /// Pays for a message of `len` bytes between two ranks to go unasked, if it may.
     #[inline]
     pub(super) fn afford(&mut self, len: usize, budget: Budget) -> bool {
+        self.pay(Position { call: u64::MAX, window: 0 }, len, budget)
+    }
+
+    #[inline]
+    fn pay(&mut self, position: Position, len: usize, budget: Budget) -> bool {
         let affordable =
             len <= budget.eager_bytes && self.spent + len + FRAME_COST <= budget.total();
-        self.spent += if affordable { len + FRAME_COST } else { 0 };
+        if affordable {
+            self.spent_on = if self.spent == 0 { position } else { self.spent_on.max(position) };
+            self.spent += len + FRAME_COST;
+        }
         affordable
     }
 
     /// Whether a message that was not admitted must ask for its grant. It is then taken as asked.
     pub(super) fn must_ask(&mut self, position: Position, len: usize, budget: Budget) -> bool {
         let comes_unasked = position.window > 0 || len > budget.eager_bytes;
-        let ask = !comes_unasked && position >= self.asked;
+        // Earlier windows end without this one, and then return over half of the budget at once. Asking
+        // would bring it back in ever smaller pieces.
+        let credit_is_coming = self.spent_on < position;
+        let ask = !comes_unasked && !credit_is_coming && position >= self.asked;
         if ask {
             self.asked = position.next();
         }

@@ -206,6 +206,8 @@ pub(super) struct Inbox<'a, M> {
     pub(super) shared: &'a mut Shared<M>,
     /// Set when the peer says goodbye.
     pub(super) goodbye: bool,
+    /// Whether its latest frame is part of a stream.
+    pub(super) streaming: bool,
 }
 
 impl<M: Memory> Sink for Inbox<'_, M> {
@@ -213,7 +215,10 @@ impl<M: Memory> Sink for Inbox<'_, M> {
 
     fn begin(&mut self, header: &Header) -> Result<Cursor, String> {
         let discard = (usize::MAX, Route::Discard);
-        if header.kind().ok_or("a frame of an unknown kind")? == Kind::Goodbye {
+        let kind = header.kind().ok_or("a frame of an unknown kind")?;
+        self.streaming = header.streaming != 0;
+        self.shared.links.heard += u64::from(kind != Kind::Update);
+        if kind == Kind::Goodbye {
             self.goodbye = true;
             return Ok(discard);
         }

@@ -10,6 +10,11 @@ use rustc_hash::FxHashMap;
 
 use super::breaks::Stall;
 
+/// So many small frames for one peer, with nothing heard from any rank in between, make a stream. A
+/// rank that streams is not waiting for answers, so its frames are worth gathering into fewer packets.
+const STREAM_FRAMES: u32 = 4;
+const SMALL_FRAME_BYTES: u32 = 16 << 10;
+
 /// Where a queued frame's payload lies. Frames without one carry the default.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Payload {
@@ -42,6 +47,10 @@ pub(super) struct Link {
     pub(super) stalls: [Option<Stall>; 2],
     /// Whether this attempt has been asked for or has arrived.
     pub(super) known: bool,
+    /// How many small frames it has been given since [`Links::heard`] reached this value.
+    pub(super) run: (u32, u64),
+    /// Whether a frame of its stream has been written, and all that were queued since belong to it too.
+    pub(super) batching: bool,
     /// Whether it is listed in [`Links::dirty`].
     dirty: bool,
     /// Why nothing more will come from the peer, and when the calls that need it should fail.
@@ -74,8 +83,18 @@ pub(super) struct Links {
     pub(super) by_peer: FxHashMap<u32, Link>,
     /// Peers for which frames have been queued since the last write.
     dirty: VecDeque<u32>,
+    /// How many frames have arrived from all peers, apart from mere updates.
+    pub(super) heard: u64,
     /// For the control plane.
     pub(super) requests: VecDeque<Request>,
+}
+
+impl Link {
+    /// A relay would not pass the peer's prompt acknowledgements on.
+    #[inline]
+    pub(super) fn is_streaming(&self) -> bool {
+        self.run.0 >= STREAM_FRAMES && self.rail.is_some() && self.relays.is_empty()
+    }
 }
 
 impl Links {
@@ -116,9 +135,14 @@ impl Links {
     /// Queues a frame. One for a peer that is gone is dropped: its call then never finishes, and is
     /// failed for needing that peer.
     #[inline]
-    pub(super) fn send(&mut self, peer: u32, header: Header, payload: Payload) {
+    pub(super) fn send(&mut self, peer: u32, mut header: Header, payload: Payload) {
+        let heard = self.heard;
         let link = self.need(peer);
         if link.gone.is_none() {
+            let goes_on = link.run.1 == heard && header.len <= SMALL_FRAME_BYTES;
+            link.run = (if goes_on { link.run.0.saturating_add(1) } else { 1 }, heard);
+            header.streaming = link.is_streaming().into();
+            link.batching &= header.streaming != 0;
             link.writer.push(header, payload);
             if !std::mem::replace(&mut link.dirty, true) {
                 self.dirty.push_back(peer);

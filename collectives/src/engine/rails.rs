@@ -21,6 +21,9 @@ pub(super) struct Rail {
     reader: Reader<Cursor>,
     /// After a failed write the wire is still read to its end, which may hold a goodbye.
     writable: bool,
+    /// Whether the peer is streaming, and whether the wire is gathering our own stream.
+    streamed_to: bool,
+    batching: bool,
 }
 
 /// Identifies a wire to [`Engine::pump`]. A stale one is harmless.
@@ -41,11 +44,20 @@ impl<M: Memory> Engine<M> {
         self.shared.now = now;
         let Some(rail) = self.rails.get_mut(key) else { return false };
         let peer = rail.peer;
-        let mut inbox =
-            Inbox { peer, groups: &mut self.groups, shared: &mut self.shared, goodbye: false };
+        let mut inbox = Inbox {
+            peer,
+            groups: &mut self.groups,
+            shared: &mut self.shared,
+            goodbye: false,
+            streaming: rail.streamed_to,
+        };
         let aligned = self.spare.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
         let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare[aligned..], &mut inbox);
         let moved = !matches!(outcome, Ok(0));
+        rail.streamed_to = inbox.streaming;
+        if moved && rail.streamed_to {
+            rail.wire.acknowledge();
+        }
         if let Ok(len @ 1..) = outcome
             && let Some(traffic) =
                 inbox.shared.links.by_peer.get_mut(&peer).and_then(|l| l.traffic.as_mut())
@@ -103,9 +115,16 @@ impl<M: Memory> Engine<M> {
             return;
         }
         let (sent, received) = link.traffic.as_ref().map_or((0, 0), |t| (t.sent, t.received));
-        link.earlier = (sent, received);
+        (link.earlier, link.run) = ((sent, received), (0, 0));
         link.traffic = Some(RailTraffic { path: wire.path().into(), sent, received });
-        let rail = Rail { peer, wire, reader: Reader::default(), writable: true };
+        let rail = Rail {
+            peer,
+            wire,
+            reader: Reader::default(),
+            writable: true,
+            streamed_to: false,
+            batching: false,
+        };
         (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
         link.relays = relays;
         if self.leaving {
@@ -156,6 +175,10 @@ impl<M: Memory> Engine<M> {
         let Some(rail) = rail.filter(|rail| rail.writable && !link.writer.is_empty()) else {
             return false;
         };
+        if rail.batching && !link.batching {
+            rail.batching = false;
+            rail.wire.batch(false);
+        }
         let source =
             |payload: &Payload, offset| groups.by_key[payload.group].source(payload, offset);
         let Ok((taken, had_room)) = link.writer.write(&mut *rail.wire, source) else {
@@ -173,6 +196,11 @@ impl<M: Memory> Engine<M> {
                 .then_some((payload, header.len))
             },
         ));
+        // Only behind a frame that asks to be acknowledged may others wait.
+        if link.is_streaming() && !rail.batching && link.writer.is_empty() {
+            (link.batching, rail.batching) = (true, true);
+            rail.wire.batch(true);
+        }
         if had_room {
             shared.links.mark_dirty(peer);
         }

@@ -68,7 +68,9 @@ pub enum Kind {
 pub struct Header {
     /// The length of the payload that follows.
     pub len: u32,
-    kind: u32,
+    kind: u16,
+    /// Not 0 if the frames after this one may be held back until it has been acknowledged.
+    pub streaming: u16,
     /// The group.
     pub group: GroupId,
     /// The window that the payload belongs to; or a two-rank message's number and tag.
@@ -88,12 +90,12 @@ pub struct Header {
 impl Header {
     /// A header with every other field zero.
     pub fn new(kind: Kind) -> Self {
-        Self { kind: kind as u32, ..Self::default() }
+        Self { kind: kind as u16, ..Self::default() }
     }
 
     /// The same header, but of another kind.
     pub fn with_kind(self, kind: Kind) -> Self {
-        Self { kind: kind as u32, ..self }
+        Self { kind: kind as u16, ..self }
     }
 
     /// The kind, unless a peer sent one that does not exist.

@@ -34,6 +34,13 @@ pub trait Wire: Send {
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])>;
 
+    /// Lets small writes wait for each other until the peer has [acknowledged](Self::acknowledge) the
+    /// last, or stops that and sends what waits. A wire on which a write is cheap need not.
+    fn batch(&mut self, _on: bool) {}
+
+    /// Tells the peer at once that all it wrote has been read.
+    fn acknowledge(&mut self) {}
+
     /// What to sleep on until it can be read or written. A simulated wire has none.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 

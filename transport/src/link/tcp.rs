@@ -21,6 +21,7 @@ pub struct TcpWire {
     stream: Detached,
     path: String,
     gathered: Vec<u8>,
+    batching: bool,
 }
 
 impl TcpWire {
@@ -33,7 +34,7 @@ impl TcpWire {
             // Every process may ask for Reno.
             let _ = stream.socket.set_tcp_congestion(b"reno");
         }
-        Ok(Self { stream, path, gathered: Vec::with_capacity(GATHER_BYTES) })
+        Ok(Self { stream, path, gathered: Vec::with_capacity(GATHER_BYTES), batching: false })
     }
 }
 
@@ -68,6 +69,18 @@ impl Wire for TcpWire {
         };
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
+    }
+
+    /// This is Nagle's algorithm, which is safe here because the peer does not delay its
+    /// acknowledgements. The kernel sends what waits, so the writer may go away.
+    fn batch(&mut self, on: bool) {
+        if on != self.batching && self.stream.socket.set_tcp_nodelay(!on).is_ok() {
+            self.batching = on;
+        }
+    }
+
+    fn acknowledge(&mut self) {
+        let _ = self.stream.socket.set_tcp_quickack(true);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

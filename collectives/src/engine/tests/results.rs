@@ -86,3 +86,28 @@ fn what_was_sent_survives_leaving() {
         "{fault}"
     );
 }
+
+proptest! {
+    #![proptest_config(cases(60))]
+
+    /// A stream's frames are held back for acknowledgements and for credit, and must all arrive.
+    #[test]
+    fn streams_of_small_calls_one_way_reach_their_end(seed: u64, size in 2..=5u32, capacity in 100..3000usize) {
+        let tuning = Tuning { algorithm: None, segment_bytes: 16 << 10 };
+        let mut sim = Simulator::new(seed, size, tuning, capacity);
+        let (groups, members) = (sim.world(), Vec::from_iter(0..size));
+        for burst in 0..6 {
+            let call = broadcast(sim.rng.below(40), burst / 3);
+            let mut tickets = Vec::new();
+            for salt in 0..sim.rng.below(30) as u32 {
+                tickets.extend((0..size).map(|rank| (rank, salt, start(&mut sim, rank, groups[rank as usize], call.clone(), salt))));
+                (0..sim.rng.below(8)).for_each(|_| sim.step());
+            }
+            let since = sim.now;
+            for (rank, salt, ticket) in tickets {
+                prop_assert_eq!(sim.wait(rank, ticket).memory.output, expected(&call, &members, salt));
+            }
+            prop_assert!(sim.now - since < Duration::from_secs(1));
+        }
+    }
+}

@@ -15,6 +15,11 @@ pub struct Pipe {
     pub closed: bool,
     /// Nothing gets through, not even its end.
     pub blocked: bool,
+    /// Nagle's algorithm at its worst: nothing is acknowledged unless the reader says so.
+    batching: bool,
+    unacknowledged: bool,
+    /// How many of the last bytes wait for that.
+    withheld: usize,
 }
 
 /// Takes and gives random amounts.
@@ -36,10 +41,13 @@ impl Wire for SimWire {
         let before = pipe.bytes.len();
         let room = (self.capacity - before).min(1 + self.rng.below(2 * self.capacity));
         pipe.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(room));
+        let written = pipe.bytes.len() - before;
+        pipe.withheld += if pipe.batching && pipe.unacknowledged { written } else { 0 };
+        pipe.unacknowledged |= written > 0;
         if room > 0 {
             self.peer.wake_by_ref();
         }
-        Ok(pipe.bytes.len() - before)
+        Ok(written)
     }
 
     fn read<'a>(
@@ -55,7 +63,8 @@ impl Wire for SimWire {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let most = 1 + self.rng.below(2 * self.capacity);
-        let len = pipe.bytes.len().min(direct.len() + spare.len()).min(most);
+        let sent = pipe.bytes.len().saturating_sub(if pipe.closed { 0 } else { pipe.withheld });
+        let len = sent.min(direct.len() + spare.len()).min(most);
         for (to, from) in direct.iter_mut().chain(&mut *spare).zip(pipe.bytes.drain(..len)) {
             *to = from;
         }
@@ -64,6 +73,17 @@ impl Wire for SimWire {
         }
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
+    }
+
+    fn batch(&mut self, on: bool) {
+        let mut pipe = self.outgoing.lock().unwrap();
+        (pipe.batching, pipe.withheld) = (on, 0);
+        self.peer.wake_by_ref();
+    }
+
+    fn acknowledge(&mut self) {
+        let mut pipe = self.incoming.lock().unwrap();
+        pipe.unacknowledged = std::mem::take(&mut pipe.withheld) > 0;
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
