@@ -151,10 +151,13 @@ impl<M: Memory> Engine<M> {
         }
     }
 
-    /// Renews the broken links to `survivors` at once, so that their new group starts clean.
+    /// Renews the broken links to `survivors` at once, so that their new group starts clean. A break
+    /// that the peer has not confirmed may yet prove to be a death.
     pub(super) fn renew_links_to(&mut self, survivors: &[u32]) {
         for &peer in survivors {
-            if let Some(link) = self.shared.links.by_peer.get(&peer) {
+            if let Some(link) =
+                self.shared.links.by_peer.get(&peer).filter(|link| link.ask_at.is_none())
+            {
                 self.renew(peer, link.attempt.saturating_add(1));
             }
         }

@@ -14,6 +14,10 @@ use plot::{Harm, Plot};
 
 use super::simulator::Rng;
 
+fn plot(seed: u64) -> Plot {
+    Plot::random(&mut Rng(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+}
+
 fn seeds() -> Range<u64> {
     let Ok(text) = std::env::var("SIM_SEEDS") else { return 0..600 };
     let (first, end) = text.split_once("..").expect("SIM_SEEDS is FIRST..END");
@@ -24,7 +28,7 @@ fn seeds() -> Range<u64> {
 fn random_jobs_give_the_right_result_or_a_named_error() {
     let (mut total, mut largest, mut failing) = (Tally::default(), 0, Vec::new());
     for seed in seeds() {
-        let plot = Plot::random(&mut Rng(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        let plot = plot(seed);
         largest = largest.max(plot.size);
         match catch_unwind(|| Job::run(seed, &plot)) {
             Ok(tally) => total.add(tally),
@@ -36,6 +40,13 @@ fn random_jobs_give_the_right_result_or_a_named_error() {
     }
     assert!(failing.is_empty(), "{}", failing.join("\n"));
     println!("seeds {:?}, up to {largest} ranks: {total:?}", seeds());
+}
+
+#[test]
+fn a_rank_that_wakes_to_closed_links_does_not_blame_the_network() {
+    for seed in [353, 2661, 13_741, 51_127, 77_379] {
+        Job::run(seed, &plot(seed));
+    }
 }
 
 #[test]

@@ -56,8 +56,8 @@ impl Plot {
     pub fn random(rng: &mut Rng) -> Self {
         let size = 2 + match rng.below(10_000) {
             0 => 998,
-            1..5 => rng.below(998),
-            5..200 => rng.below(63),
+            1 => rng.below(998),
+            2..200 => rng.below(63),
             _ => rng.below(9),
         } as u32;
         let mut plot = Self::calm(size);
