@@ -147,6 +147,7 @@ mod tests {
 
     #[test]
     fn large_calls_take_the_least_volume() {
+        assert_eq!(chosen(2, 1.0, None, 1 << 20), Algorithm::Ring);
         assert_eq!(chosen(4, 2.0, None, 1 << 30), Algorithm::Ring);
         let on_a_wire = chosen(4, 1.0, Some(1000), 1 << 30);
         assert!(matches!(on_a_wire, Algorithm::Ring | Algorithm::Circulant), "{on_a_wire:?}");

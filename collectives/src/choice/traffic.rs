@@ -42,7 +42,9 @@ pub(super) fn traffic(collective: Collective, algorithm: Algorithm, ranks: u32) 
             }
             (AllReduce | Barrier, _) => {
                 let sends = log - (f64::from(ranks.next_power_of_two()) - n) / n;
-                [log, 2.0 * log, log, log, sends, sends]
+                // It reduces all that it receives, where the others only copy half.
+                let bytes = 1.1 * log;
+                [log, 2.0 * log, bytes, bytes, sends, 1.1 * sends]
             }
 
             (Broadcast | Reduce, Ring) => [others, 2.0 * others, others, 1.0, share, share],

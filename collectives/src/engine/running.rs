@@ -9,7 +9,7 @@ use crate::kernel::Weights;
 use crate::layout::{Layout, Side};
 use crate::plan::{Part, Plan, Work};
 use crate::schedule::Order;
-use crate::{Memory, Signature};
+use crate::{Memory, Signature, memory};
 
 pub(super) struct Running<M> {
     pub(super) call: Call,
@@ -95,7 +95,7 @@ impl<M: Memory> Running<M> {
                         return false;
                     }
                 }
-                _ => out.copy_from_slice(theirs),
+                _ => memory::copy(out, theirs),
             }
             (offset, bytes) = (offset + len, rest);
         }
@@ -109,7 +109,7 @@ impl<M: Memory> Running<M> {
             let (_, from, to) = self.locate(window, step, offset);
             let (source, out) = operands(&mut self.memory, &mut self.scratch, from, to);
             if let Some(source) = source {
-                out.copy_from_slice(source);
+                memory::copy(out, source);
             }
             if let (1, Some(Combine::Scaled(kernel, factor))) = (self.ranks, &self.call.combine) {
                 kernel.scale(out, *factor, 1);

@@ -322,7 +322,7 @@ impl<M: Memory> Group<M> {
                 let (source, target) =
                     (from.memory.input(done..len), to.memory.output_mut(done..len));
                 let run = source.len().min(target.len());
-                target[..run].copy_from_slice(&source[..run]);
+                crate::memory::copy(&mut target[..run], &source[..run]);
                 done += run;
             }
             [sender, key].into_iter().for_each(|key| self.transferred(key, len, shared));
