@@ -2,6 +2,9 @@
 
 use sealed::{Pieces, Side, Token};
 
+#[cfg(feature = "cuda")]
+use crate::cuda::{Cuda, DeviceTarget};
+
 /// What a collective works on. It cannot be implemented elsewhere.
 ///
 /// | To say | Pass |
@@ -10,6 +13,7 @@ use sealed::{Pieces, Side, Token};
 /// | out of place | [`OutOfPlace`]`(source, target)` |
 /// | the ranks' blocks are uneven | [`Uneven`]`(buffer, counts)`, for the buffer that has them all |
 /// | the buffer is many slices | [`Joined`]`(slices)` |
+/// | the buffer is on a GPU | `cuda::Cuda(slice)`, wherever a slice may stand |
 ///
 /// A `Joined` or an `Uneven` may be lent to an `OutOfPlace`, and a `Joined` to an `Uneven`, as a slice may.
 ///
@@ -130,6 +134,9 @@ pub struct Joined<S>(
 );
 
 pub(crate) mod sealed {
+    use ringway_collectives::Stage;
+    use ringway_transport::Fault;
+
     /// Cannot be named outside this crate, so that these traits cannot be called there either.
     pub struct Token;
 
@@ -142,7 +149,20 @@ pub(crate) mod sealed {
     pub enum Pieces<S> {
         One(S),
         Many(Vec<S>),
+        /// Memory that the host cannot touch.
+        Remote(Box<dyn Remote>),
     }
+
+    pub trait Remote {
+        /// How many elements it has.
+        fn len(&self) -> usize;
+
+        /// Checks it, and starts to stage it as an input or as an output.
+        fn open(&self, output: bool) -> Result<(Box<dyn Stage>, Fence), Fault>;
+    }
+
+    /// Once this has been dropped, the memory is no longer touched, whatever becomes of its stage.
+    pub type Fence = Box<dyn Send + Sync>;
 
     pub type Input<'a, T> = Side<'a, &'a [T]>;
     pub type Output<'a, T> = Side<'a, &'a mut [T]>;
@@ -162,7 +182,7 @@ pub(crate) mod sealed {
 }
 
 impl<S> Side<'_, S> {
-    fn of(pieces: Pieces<S>) -> Self {
+    pub(crate) fn of(pieces: Pieces<S>) -> Self {
         Self { pieces, counts: None }
     }
 
@@ -179,6 +199,7 @@ impl<S> Side<'_, S> {
         match &self.pieces {
             Pieces::One(slice) => slice.as_ref().len(),
             Pieces::Many(slices) => slices.iter().map(|slice| slice.as_ref().len()).sum(),
+            Pieces::Remote(remote) => remote.len(),
         }
     }
 }
@@ -247,6 +268,11 @@ borrowed! {
     [B, C] Uneven<B, C>;
 }
 
+#[cfg(feature = "cuda")]
+borrowed! {
+    [S] Cuda<S>;
+}
+
 // One implementation for all targets would overlap with that for `OutOfPlace`.
 macro_rules! in_place {
     ($([$($generics:tt)*] $type:ty;)*) => {$(
@@ -264,6 +290,14 @@ in_place! {
     [B: Target<T>, C: AsRef<[usize]>] Uneven<B, C>;
     [S: AsMut<[T]>] &mut Joined<S>;
     [B: Target<T>, C: AsRef<[usize]>] &mut Uneven<B, C>;
+}
+
+#[cfg(feature = "cuda")]
+in_place! {
+    [S: DeviceTarget<T>] Cuda<S>;
+    [S: DeviceTarget<T>] &mut Cuda<S>;
+    [S: DeviceTarget<T>] Joined<Cuda<S>>;
+    [S: DeviceTarget<T>] &mut Joined<Cuda<S>>;
 }
 
 impl<T, I: Source<T>, O: Target<T>> sealed::Split<T> for OutOfPlace<I, O> {

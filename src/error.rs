@@ -52,6 +52,8 @@ pub enum ErrorKind {
     /// This rank cannot go on after a [`shrink`](crate::Group::shrink): the others have given it up, or
     /// the ranks that it reaches are too few.
     Excluded,
+    /// A GPU or its driver is missing, or has failed.
+    Device,
 }
 
 impl Error {
@@ -70,6 +72,7 @@ impl Error {
             FaultKind::Closed => ErrorKind::Closed,
             FaultKind::Aborted => ErrorKind::Aborted,
             FaultKind::Excluded => ErrorKind::Excluded,
+            FaultKind::Device => ErrorKind::Device,
         }
     }
 

@@ -32,6 +32,8 @@
 mod buffers;
 mod config;
 mod counters;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod driver;
 mod element;
 mod error;
@@ -66,3 +68,7 @@ struct Operations;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/failures.md")]
 struct Failures;
+
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../docs/cuda.md")]
+struct Gpus;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use crate::Content;
 
 /// One of the memories that blocks lie in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Side {
     Input,
     Output,
@@ -65,14 +65,6 @@ pub(crate) enum Cut {
     /// Blocks of this many.
     Even(usize),
     Uneven(Edges),
-}
-
-/// The bytes of a call's memory that one window touches.
-#[derive(Clone, Copy, Debug)]
-pub struct Extent<'a> {
-    pub(crate) layout: &'a Layout,
-    /// The window's number in its call.
-    pub window: u64,
 }
 
 impl Layout {
@@ -173,6 +165,16 @@ impl Layout {
         elements.start * self.element_bytes + offset..elements.end * self.element_bytes
     }
 
+    /// All the bytes of `place` that belong to `window`, in order.
+    pub(crate) fn spans(&self, window: u64, place: &Place) -> impl Iterator<Item = Range<usize>> {
+        let Place { side, blocks } = place.clone();
+        let adjacent = self.windows == 1 || matches!(self.cut, Cut::Whole(_));
+        let step = if adjacent { blocks.len().max(1) } else { 1 };
+        let span = move |first| Place { side, blocks: first..first + step as u32 };
+        let spans = blocks.step_by(step).map(move |first| self.span(window, &span(first), 0));
+        spans.filter(|span| !span.is_empty())
+    }
+
     /// The slice that holds byte `offset` of `place`, and the offset within it.
     fn find_slice(&self, window: u64, place: &Place, mut offset: usize) -> (Range<usize>, usize) {
         for block in place.blocks.clone() {
@@ -213,28 +215,6 @@ impl Layout {
     }
 }
 
-impl Extent<'_> {
-    /// Its bytes of the input, in order.
-    pub fn input(&self) -> impl Iterator<Item = Range<usize>> {
-        self.ranges(Side::Input)
-    }
-
-    /// Its bytes of the output, in order.
-    pub fn output(&self) -> impl Iterator<Item = Range<usize>> {
-        self.ranges(Side::Output)
-    }
-
-    fn ranges(&self, side: Side) -> impl Iterator<Item = Range<usize>> {
-        let place = Place { side, blocks: self.layout.held[side as usize].clone() };
-        let (mut offset, len) = (0, self.layout.len(self.window, &place));
-        std::iter::from_fn(move || {
-            let range = (offset < len).then(|| self.layout.span(self.window, &place, offset))?;
-            offset += range.len();
-            Some(range)
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -250,10 +230,9 @@ mod tests {
                 let content = Content { scalar: None, element_bytes: 4, count: 0 };
                 let layout = Layout::new(content, cut.clone(), 4, [0..0, 0..4], max_window_bytes);
                 assert!(layout.window_bytes() <= max_window_bytes.max(16));
-                let extents: Vec<_> = (0..layout.windows())
-                    .map(|window| Extent { layout: &layout, window })
-                    .collect();
-                let mut bytes: Vec<_> = extents.iter().flat_map(Extent::output).flatten().collect();
+                let all = Place { side: Side::Output, blocks: 0..4 };
+                let spans = (0..layout.windows()).flat_map(|window| layout.spans(window, &all));
+                let mut bytes: Vec<_> = spans.flatten().collect();
                 bytes.sort_unstable();
                 assert_eq!(bytes, Vec::from_iter(0..4 * total), "{layout:?}");
             }

@@ -6,6 +6,7 @@
 
 pub mod choice;
 pub mod engine;
+mod extent;
 pub mod kernel;
 mod layout;
 mod memory;
@@ -13,6 +14,7 @@ mod plan;
 pub mod schedule;
 mod signature;
 
-pub use layout::{Edges, Extent};
-pub use memory::Memory;
+pub use extent::{Extent, Touch};
+pub use layout::Edges;
+pub use memory::{Memory, Stage};
 pub use signature::{Content, Signature};

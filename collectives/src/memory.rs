@@ -13,8 +13,9 @@ use crate::Extent;
 /// The memory need not be in one piece: an accessor may return any non-empty prefix of the range
 /// that ends on an element. Nor need it all be at hand: the engine touches a window's bytes only
 /// after [`poll_fetch`](Self::poll_fetch) for it is ready and before its first
-/// [`poll_store`](Self::poll_store), so a device can stage them through a small pool. A message between
-/// two ranks has no windows, and needs all of its memory at hand.
+/// [`poll_store`](Self::poll_store), so a device can stage them through a small pool. Windows are
+/// fetched in order and stored in any, and each method is called until it is ready. A task that
+/// fails calls neither again.
 pub trait Memory: Send {
     /// Bytes of the input.
     fn input(&self, range: Range<usize>) -> &[u8];
@@ -28,6 +29,11 @@ pub trait Memory: Send {
     /// Bytes of the input and of the output at once. The two prefixes may differ in length.
     fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]);
 
+    /// Whether it needs its windows fetched. If not, a message between two ranks is one window.
+    fn is_staged(&self) -> bool {
+        false
+    }
+
     /// Brings a window within reach.
     fn poll_fetch(&mut self, _window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         Poll::Ready(Ok(()))
@@ -37,6 +43,22 @@ pub trait Memory: Send {
     fn poll_store(&mut self, _window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         Poll::Ready(Ok(()))
     }
+}
+
+/// An input or an output that is not at hand. Its methods are those of [`Memory`], but may be
+/// called again once they have been ready.
+pub trait Stage: Send {
+    /// Bytes of a window that is in reach.
+    fn bytes(&self, range: Range<usize>) -> &[u8];
+
+    /// The same, to be written.
+    fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8];
+
+    /// Brings a window within reach.
+    fn poll_fetch(&mut self, window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>>;
+
+    /// Takes a finished window. When this is ready for the last to finish, the output is complete.
+    fn poll_store(&mut self, window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>>;
 }
 
 /// Copies `source` to `target`, which is as long.

@@ -7,8 +7,9 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::extent::Use;
 use crate::layout::{Place, Side};
 use crate::schedule::{Action, Collective, Order, Run, Schedule};
 
@@ -21,6 +22,8 @@ pub(crate) struct Plan {
     /// How many blocks can arrive before their step may take them, and so need holding.
     pub(crate) exposed_blocks: usize,
     pub(crate) needs_scratch: bool,
+    /// The blocks of the input and the output that it reads or writes.
+    pub(crate) uses: Vec<Use>,
     /// Every rank that it talks to, numbered within the world.
     pub(crate) peers: Vec<u32>,
     parts: Vec<Part>,
@@ -79,6 +82,8 @@ struct Compiler {
     blocks: Vec<(Cell, Cell, u32)>,
     /// By side and block: the last step to write there, and the steps that have read since.
     uses: [Vec<(Option<u32>, Vec<u32>)>; 3],
+    /// The cells that are read before they are written.
+    given: FxHashSet<Cell>,
 }
 
 impl Plan {
@@ -111,6 +116,7 @@ impl Plan {
             plan: Self { blocks: count, held, ..Self::default() },
             blocks: blocks.collect(),
             uses: std::array::from_fn(|_| vec![Default::default(); count as usize]),
+            given: FxHashSet::default(),
         };
         if rotated && in_place && schedule.rounds() > 1 {
             // One round's arrivals would overwrite blocks that a later round has yet to send.
@@ -144,7 +150,7 @@ impl Plan {
         let mut peers: Vec<_> = ordinals.into_keys().map(|(peer, _)| peer).collect();
         peers.sort_unstable();
         peers.dedup();
-        Self { peers, ..compiler.plan }
+        Self { peers, uses: compiler.summarise_uses(), ..compiler.plan }
     }
 
     #[inline]
@@ -174,6 +180,30 @@ impl Work {
 }
 
 impl Compiler {
+    fn summarise_uses(&self) -> Vec<Use> {
+        let mut uses = Vec::<Use>::new();
+        for side in [Side::Input, Side::Output] {
+            for (block, (writer, _)) in (0..).zip(&self.uses[side as usize]) {
+                let (read, written) = (self.given.contains(&(side, block)), writer.is_some());
+                match uses.last_mut() {
+                    Some(Use { place, read: r, written: w })
+                        if (place.side, place.blocks.end, *r, *w)
+                            == (side, block, read, written) =>
+                    {
+                        place.blocks.end += 1
+                    }
+                    _ if !read && !written => {}
+                    _ => uses.push(Use {
+                        place: Place { side, blocks: block..block + 1 },
+                        read,
+                        written,
+                    }),
+                }
+            }
+        }
+        uses
+    }
+
     /// Adds a step. What it writes goes to the block's home, or with `aside` to scratch.
     fn add(&mut self, work: Work, peer: u32, ordinal: u32, runs: &[Run], aside: bool) {
         let (index, first_part) = (self.plan.steps.len() as u32, self.plan.parts.len());
@@ -191,6 +221,9 @@ impl Compiler {
 
             let (writer, readers) = &mut self.uses[from.0 as usize][from.1 as usize];
             leaders.extend(*writer);
+            if writer.is_none() && work != Work::Receive {
+                self.given.insert(from);
+            }
             readers.push(index);
             if work != Work::Send {
                 let (writer, readers) = &mut self.uses[to.0 as usize][to.1 as usize];

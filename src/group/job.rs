@@ -9,7 +9,7 @@ use ringway_collectives::schedule::Collective;
 use ringway_collectives::{Content, Edges};
 use ringway_transport::{Fault, FaultKind};
 
-use crate::buffers::sealed::{Input, Output, Side, Token};
+use crate::buffers::sealed::{Input, Output, Pieces, Side, Token};
 use crate::driver::Job;
 use crate::{Buffers, Plain, Reduction, element};
 
@@ -78,14 +78,11 @@ impl Place {
         output: Side<'_, &'a mut [T]>,
     ) -> Job<'a> {
         let measured = input.as_ref().map(|input| (input.len(), input.counts));
-        match self.call::<T>(spec, measured, (output.len(), output.counts)) {
-            Ok(call) => Job::new(
-                Task::Collective(call),
-                input.unwrap_or(Side::none()).pieces,
-                output.pieces,
-            ),
-            Err(why) => Job::bare(Task::Refused(self.refusal(why))),
-        }
+        let call = self.call::<T>(spec, measured, (output.len(), output.counts));
+        let input = input.unwrap_or(Side::none()).pieces;
+        call.map_err(|why| self.refusal(why))
+            .and_then(|call| self.lend(Task::Collective(call), input, output.pieces))
+            .unwrap_or_else(|fault| Job::bare(Task::Refused(fault)))
     }
 
     pub(super) fn send_job<'a, T: Plain>(
@@ -95,7 +92,7 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((source.len(), source.counts), Some(to), tag)?;
-        Ok(Job::new(Task::Send(message), source.pieces, Side::none().pieces))
+        self.lend(Task::Send(message), source.pieces, Side::none().pieces)
     }
 
     pub(super) fn recv_job<'a, T: Plain>(
@@ -105,11 +102,20 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((target.len(), target.counts), from, tag)?;
-        Ok(Job::new(Task::Receive(message), Side::none().pieces, target.pieces))
+        self.lend(Task::Receive(message), Side::none().pieces, target.pieces)
     }
 
     pub(super) fn refusal(&self, why: String) -> Fault {
         Fault::new(FaultKind::Argument, why).blaming(self.me)
+    }
+
+    fn lend<'a, T: Plain>(
+        &self,
+        task: Task,
+        input: Pieces<&'a [T]>,
+        output: Pieces<&'a mut [T]>,
+    ) -> Result<Job<'a>, Fault> {
+        Job::new(task, input, output).map_err(|fault| fault.blaming(self.me))
     }
 
     fn message<T: Plain>(

@@ -33,6 +33,8 @@ pub enum FaultKind {
     Aborted,
     /// The survivors went on without this rank, or those that it reaches are too few to go on.
     Excluded,
+    /// A GPU or its driver is missing, or has failed.
+    Device,
 }
 
 /// A failure: its kind, the rank at fault if there is one, and the whole story as text.

@@ -36,7 +36,7 @@ mod work;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use arena::Arena;
@@ -322,7 +322,7 @@ impl<M: Memory> Engine<M> {
         self.shared.links.requests.pop_front()
     }
 
-    /// Goes on with the windows that were waiting for their memory.
+    /// Goes on with the tasks that were waiting for their memory.
     pub fn poll_memory(&mut self) {
         self.groups.with_each(&mut self.shared, Group::poll_memory);
         self.flush();
@@ -393,6 +393,18 @@ impl<M> Shared<M> {
     fn file(&mut self, Ticket(key): Ticket, outcome: Outcome<M>) {
         self.outcomes[key] = Some(outcome);
         self.filed += 1;
+    }
+
+    /// Whether a task's memory has done what `act` asks of it. If not, it wakes the engine later.
+    fn poll(
+        &self,
+        act: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), Fault>>,
+    ) -> Result<bool, Fault> {
+        let own = |fault: Fault| {
+            let text = format!("on {}, {fault}", self.roster.name(self.me));
+            Fault::new(fault.kind, text).blaming(self.me)
+        };
+        Ok(act(&mut Context::from_waker(&self.waker)).map_err(own)?.is_ready())
     }
 
     fn look_at(&mut self, when: Instant) {

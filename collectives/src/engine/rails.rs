@@ -211,7 +211,7 @@ impl<M: Memory> Engine<M> {
                         Some(position) => {
                             group.moved(position, payload.step, len as usize, shared)?
                         }
-                        None => group.transferred(payload.step as usize, len as usize, shared),
+                        None => group.transferred(payload.step as usize, len as usize, shared)?,
                     }
                     group.advance(shared)
                 });

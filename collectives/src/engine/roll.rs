@@ -21,6 +21,8 @@ pub(super) struct Standing {
     pub(super) made: Option<u64>,
     /// The call that it was asked about, or else its last.
     pub(super) call: Option<Signature>,
+    /// The call, from 0, in which it waits for its own device.
+    pub(super) held_up: Option<u64>,
     pub(super) excuse: Option<Excuse>,
     /// How long ago it last had an excuse.
     pub(super) rested: Option<Duration>,
@@ -38,6 +40,11 @@ impl Standing {
         self.made.is_some_and(|made| made > call)
     }
 
+    /// Whether it has yet to do its part in a call, for a reason of its own.
+    pub(super) fn is_late_for(&self, call: u64) -> bool {
+        !self.has_made(call) || self.held_up.is_some_and(|stuck| stuck <= call)
+    }
+
     /// `rank 6 (node247, pid 9114): busy with "building datasets"; last call #411, barrier`
     pub(super) fn describe(&self, ranks: &RankSet, roster: &Roster) -> String {
         let excuse = self.excuse.as_ref().map_or(String::new(), |why| why.describe() + "; ");
@@ -46,7 +53,8 @@ impl Standing {
             (Some(number), Some(call)) => format!("last call #{number}, {call}"),
             (Some(_), None) => "no call so far".into(),
         };
-        format!("{}: {excuse}{place}", roster.names(ranks.iter()))
+        let device = if self.held_up.is_some() { "waiting for its GPU; " } else { "" };
+        format!("{}: {excuse}{device}{place}", roster.names(ranks.iter()))
     }
 }
 
@@ -57,10 +65,16 @@ impl Roll {
         let by_label = labels.len() <= MAX_ROWS / 2;
         let mut rows = BTreeMap::new();
         for (rank, standing) in &answers {
-            let Standing { made, call, excuse, rested } = standing;
+            let Standing { made, call, held_up, excuse, rested } = standing;
             let label = excuse.as_ref().filter(|_| by_label);
-            let key =
-                (made, excuse.is_none(), rested.is_none(), call.map(Signature::to_words), label);
+            let key = (
+                held_up.or(*made),
+                held_up.is_none(),
+                excuse.is_none(),
+                rested.is_none(),
+                call.map(Signature::to_words),
+                label,
+            );
             let (ranks, row) =
                 rows.entry(key).or_insert_with(|| (RankSet::default(), standing.clone()));
             ranks.insert(*rank);

@@ -56,7 +56,7 @@ pub enum Kind {
     Letter,
     /// The sender has such a message, and waits for it to be accepted.
     Offer,
-    /// A receive has taken that offer.
+    /// A receive has taken that offer, and has room for as many bytes as `position.window` says.
     Accept,
     /// Part of an accepted message.
     Body,

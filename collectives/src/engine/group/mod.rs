@@ -9,6 +9,7 @@ mod post;
 mod receive;
 mod seat;
 mod steps;
+mod transfer;
 mod trouble;
 mod vigil;
 mod waiting;
@@ -19,12 +20,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use inquest::Inquest;
-use post::{Post, State};
+use post::Post;
 pub(super) use receive::Route;
 use ringway_transport::link::{GroupId, Position};
 use ringway_transport::{Fault, FaultKind};
 use rustc_hash::FxHashMap;
 use seat::Seat;
+use transfer::State;
 use vigil::Vigil;
 
 use super::Shared;
@@ -83,6 +85,8 @@ pub(super) struct Group<M> {
 
     /// The next window to open.
     frontier: Position,
+    /// Whether that window waits for its memory.
+    fetching: bool,
     windows: VecDeque<Window>,
     /// Steps that wait for no other, and have not started.
     ready: VecDeque<(Position, u32)>,
@@ -99,17 +103,9 @@ pub(super) struct Group<M> {
 
 struct Window {
     position: Position,
-    phase: Phase,
     steps: Vec<Progress>,
     unfinished: usize,
     exposure: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Fetching,
-    Running,
-    Storing,
 }
 
 #[derive(Clone, Copy)]
@@ -144,6 +140,7 @@ impl<M: Memory> Group<M> {
             vigil: Vigil::default(),
             parting: None,
             frontier: Position::default(),
+            fetching: false,
             windows: VecDeque::new(),
             ready: VecDeque::new(),
             spare: Vec::new(),
@@ -203,7 +200,13 @@ impl<M: Memory> Group<M> {
     /// Adds this rank's place in the group to `standing`, with `call` or else its last.
     pub(super) fn standing(&self, call: Option<u64>, standing: Standing) -> Standing {
         let call = call.or(self.made.checked_sub(1)).and_then(|call| self.remembered(call));
-        Standing { made: self.is_joined().then_some(self.made), call, ..standing }
+        let made = self.is_joined().then_some(self.made);
+        Standing { made, call, held_up: self.held_up(), ..standing }
+    }
+
+    /// The call, from 0, that waits for nothing but this rank's own memory.
+    fn held_up(&self) -> Option<u64> {
+        (self.fetching && self.windows.is_empty()).then_some(self.frontier.call)
     }
 
     /// Another rank is asking the members where they stand, or what they made of a call.
@@ -374,6 +377,7 @@ impl<M: Memory> Group<M> {
                 shared.arena.release(held.room);
             }
         }
+        self.fetching = false;
         self.windows.clear();
         self.ready.clear();
         self.touched.clear();

@@ -3,9 +3,11 @@
 //! ```text
 //! small, with credit    Letter: tag, signature, payload  ->   held until a receive takes it
 //! any other             Offer: tag, signature            ->   listed until a receive takes it
-//!                                                        <-   Accept
+//!                                                        <-   Accept: so many bytes
 //!                       Body, Body, ...                  ->   straight into the receive's buffer
 //! ```
+//!
+//! A receive into staged memory accepts a few windows at a time, and further ones as they fill.
 //!
 //! Letters and offers are matched in the order in which they arrive, with receives in the order in
 //! which they were made. What waits for a receive is bounded: letters by the credit, and offers by
@@ -13,19 +15,18 @@
 //! the rank that gets the frame, and by the sender's count of its messages, which tells a stale key.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use ringway_transport::link::{Header, Kind, Position};
 use ringway_transport::{Fault, FaultKind};
 use slab::Slab;
 
 use super::receive::violation;
+use super::transfer::{State, Transfer};
 use super::{Group, Route};
 use crate::engine::Shared;
 use crate::engine::arena::Room;
 use crate::engine::call::{MAX_IN_FLIGHT, Message, Outcome, Ticket};
 use crate::engine::links::Payload;
-use crate::engine::timing::Timing;
 use crate::{Memory, Signature};
 
 /// How many frames of one message are queued at a time, so that others get their turn.
@@ -39,28 +40,6 @@ pub(super) struct Post<M> {
     arrived: VecDeque<Arrival>,
     /// How many messages this rank has sent.
     sent: u64,
-}
-
-pub(super) struct Transfer<M> {
-    pub(super) message: Message,
-    pub(super) state: State,
-    pub(super) timing: Timing,
-    pub(super) ticket: Ticket,
-    memory: M,
-    /// Its sender's count of it.
-    number: u64,
-    /// How many bytes have been written or have arrived, and how many have been queued.
-    moved: usize,
-    queued: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
-    Offered,
-    /// Its payload is going to the transfer with this key.
-    Sending(u32),
-    Posted,
-    Receiving,
 }
 
 struct Arrival {
@@ -82,7 +61,11 @@ impl<M> Post<M> {
             .filter_map(|arrival| arrival.room)
             .for_each(|room| shared.arena.release(room));
         self.posted.clear();
-        self.transfers.drain().map(|transfer| (transfer.ticket, transfer.memory)).collect()
+        let end = |Transfer { ticket, memory, letter, .. }| {
+            letter.into_iter().for_each(|(_, room)| shared.arena.release(room));
+            (ticket, memory)
+        };
+        self.transfers.drain().map(end).collect()
     }
 
     /// Ends the receives that no message has met with `fault`. No other rank knows of them.
@@ -96,27 +79,6 @@ impl<M> Post<M> {
     /// The oldest receive that would take a message, as an index into `posted`.
     fn taker(&self, peer: u32, header: &Header) -> Option<usize> {
         self.posted.iter().position(|&key| takes(&self.transfers[key].message, peer, header))
-    }
-
-    fn add(
-        &mut self,
-        message: Message,
-        state: State,
-        memory: M,
-        ticket: Ticket,
-        now: Instant,
-    ) -> usize {
-        let number = self.sent;
-        self.transfers.insert(Transfer {
-            message,
-            state,
-            timing: Timing::new(now, message.timeout),
-            ticket,
-            memory,
-            number,
-            moved: 0,
-            queued: 0,
-        })
     }
 }
 
@@ -134,7 +96,12 @@ impl<M: Memory> Group<M> {
     ) -> Result<(), Fault> {
         let peer = message.peer.expect("a send has a peer");
         self.post.sent += 1;
-        let key = self.post.add(message, State::Offered, memory, ticket, shared.now);
+        let transfer = Transfer::new(message, State::Offered, memory, ticket, shared.now);
+        let key = self.post.transfers.insert(transfer);
+        let transfer = &mut self.post.transfers[key];
+        transfer.number = self.post.sent;
+        transfer.stage(shared)?;
+        let (len, reach, budget) = (message.content.bytes(), transfer.reach, self.budget);
         let mut header = Header::new(Kind::Offer);
         header.position = Position { call: self.post.sent, window: message.tag };
         (header.ordinal, header.signature) =
@@ -142,9 +109,9 @@ impl<M: Memory> Group<M> {
         if peer == shared.me {
             return self.arrive(Arrival { peer, header, room: None }, shared);
         }
-        let (len, budget) = (message.content.bytes(), self.budget);
         let mut payload = Payload::default();
-        if self.channel(peer).afford(len, budget) {
+        // A letter that waited for its memory could be overtaken. An offer keeps its place.
+        if reach == len && self.channel(peer).afford(len, budget) {
             let transfer = &mut self.post.transfers[key];
             (transfer.state, transfer.queued) = (State::Sending(0), len);
             (header, payload) = (header.with_kind(Kind::Letter), self.payload(key, 0));
@@ -161,7 +128,8 @@ impl<M: Memory> Group<M> {
         ticket: Ticket,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let key = self.post.add(message, State::Posted, memory, ticket, shared.now);
+        let transfer = Transfer::new(message, State::Posted, memory, ticket, shared.now);
+        let key = self.post.transfers.insert(transfer);
         let index = self
             .post
             .arrived
@@ -194,7 +162,9 @@ impl<M: Memory> Group<M> {
             (Kind::Letter, _) => {
                 let index = self.post.taker(peer, header);
                 let unchecked = |&index: &usize| {
-                    self.post.transfers[self.post.posted[index]].message.check.is_none()
+                    let Transfer { message, memory, .. } =
+                        &self.post.transfers[self.post.posted[index]];
+                    message.check.is_none() && !memory.is_staged()
                 };
                 match index.filter(unchecked).and_then(|index| self.post.posted.remove(index)) {
                     Some(key) => self.pair(key, peer, header, shared).map(|()| Route::Deliver(key)),
@@ -215,15 +185,22 @@ impl<M: Memory> Group<M> {
                 self.arrive(Arrival { peer, header: *header, room: None }, shared)
                     .map(|()| Route::Discard)
             }
-            (Kind::Accept, Some(transfer)) if transfer.state == State::Offered => {
+            (Kind::Accept, Some(transfer)) if !transfer.state.receives() => {
+                let (content, accepted) = (transfer.message.content, header.position.window);
+                let is_letter = transfer.state != State::Offered && transfer.accepted.is_none();
+                if is_letter || accepted > content.bytes() as u64 {
+                    return Err(stray(shared));
+                }
+                let accepted = accepted as usize - accepted as usize % content.element_bytes;
                 transfer.state = State::Sending(header.offset as u32);
-                self.queue_body(key, shared);
-                Ok(Route::Discard)
+                transfer.accepted = transfer.accepted.max(Some(accepted));
+                self.carry_on(key, shared).map(|()| Route::Discard)
             }
-            (Kind::Body, Some(Transfer { state: State::Receiving, message, moved, .. })) => {
-                let Message { content, check, .. } = message;
-                let fits = header.offset == *moved as u64
-                    && len <= content.bytes() - *moved
+            (Kind::Body, Some(transfer @ Transfer { state: State::Receiving(Some(_)), .. })) => {
+                let Message { content, check, .. } = transfer.message;
+                let fits = !transfer.ended
+                    && header.offset == transfer.moved as u64
+                    && len <= transfer.reach - transfer.moved
                     && len.is_multiple_of(content.element_bytes);
                 match (fits, check) {
                     (false, _) => Err(stray(shared)),
@@ -237,8 +214,8 @@ impl<M: Memory> Group<M> {
 
     /// Where bytes on [`Route::Deliver`] go.
     pub(in crate::engine) fn deliver(&mut self, key: usize, offset: usize) -> Option<&mut [u8]> {
-        let Transfer { memory, message, moved, .. } = self.post.transfers.get_mut(key)?;
-        Some(memory.output_mut(*moved + offset..message.content.bytes()))
+        let Transfer { memory, reach, moved, .. } = self.post.transfers.get_mut(key)?;
+        Some(memory.output_mut(*moved + offset..*reach))
     }
 
     /// Takes a letter or a body that had to be held.
@@ -259,8 +236,8 @@ impl<M: Memory> Group<M> {
 
     /// Some bytes of a queued frame's payload.
     pub(super) fn post_source(&self, key: usize, offset: usize) -> &[u8] {
-        let Transfer { memory, message, .. } = &self.post.transfers[key];
-        memory.input(offset..message.content.bytes())
+        let Transfer { memory, reach, .. } = &self.post.transfers[key];
+        memory.input(offset..*reach)
     }
 
     /// Counts `len` bytes of a transfer as written or as received.
@@ -269,18 +246,83 @@ impl<M: Memory> Group<M> {
         key: usize,
         len: usize,
         shared: &mut Shared<M>,
-    ) {
-        let Some(transfer) = self.post.transfers.get_mut(key) else { return };
+    ) -> Result<(), Fault> {
+        let Some(transfer) = self.post.transfers.get_mut(key) else { return Ok(()) };
         transfer.moved += len;
-        if transfer.moved == transfer.message.content.bytes() {
-            let Transfer { ticket, memory, message, .. } = self.post.transfers.remove(key);
-            shared.file(
-                ticket,
-                Outcome { number: message.peer.unwrap_or(0).into(), result: Ok(()), memory },
-            );
-        } else if transfer.state != State::Receiving {
-            self.queue_body(key, shared);
+        transfer.ended = transfer.moved == transfer.message.content.bytes();
+        self.carry_on(key, shared)
+    }
+
+    /// Looks again at the transfers whose memory is staged.
+    pub(super) fn poll_transfers(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
+        for key in 0..self.post.transfers.capacity() {
+            let waits = |one: &Transfer<M>| one.memory.is_staged() && one.state != State::Posted;
+            if self.post.transfers.get(key).is_some_and(waits) {
+                self.carry_on(key, shared)?;
+            }
         }
+        Ok(())
+    }
+
+    /// Takes a transfer as far as its memory and its other end allow.
+    fn carry_on(&mut self, key: usize, shared: &mut Shared<M>) -> Result<(), Fault> {
+        let transfer = &mut self.post.transfers[key];
+        if transfer.stage(shared)? {
+            let Transfer { ticket, memory, message, .. } = self.post.transfers.remove(key);
+            let number = message.peer.unwrap_or(0).into();
+            shared.file(ticket, Outcome { number, result: Ok(()), memory });
+            return Ok(());
+        }
+        let Some(peer) = transfer.message.peer.filter(|_| !transfer.ended) else { return Ok(()) };
+        let whole = transfer.reach == transfer.message.content.bytes();
+        match transfer.state {
+            State::Sending(to) if peer == shared.me => self.hand_over(key, to as usize, shared)?,
+            State::Receiving(Some(from)) if peer == shared.me => {
+                self.hand_over(from as usize, key, shared)?
+            }
+            State::Sending(receiver) => self.queue_body(key, peer, receiver, shared),
+            State::Receiving(Some(sender)) if transfer.accepted < Some(transfer.reach) => {
+                transfer.accepted = Some(transfer.reach);
+                let mut accept = Header::new(Kind::Accept);
+                accept.position = Position { call: transfer.number, window: transfer.reach as u64 };
+                (accept.ordinal, accept.offset) = (sender, key as u64);
+                self.send(peer, accept, Payload::default(), shared);
+            }
+            _ => {
+                if let Some((header, room)) = transfer.letter.take_if(|_| whole) {
+                    self.unpack(key, peer, &header, room, shared)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a message that this rank sends to itself.
+    fn hand_over(
+        &mut self,
+        sender: usize,
+        receiver: usize,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let (from, to) =
+            self.post.transfers.get2_mut(sender, receiver).expect("both ends end together");
+        while from.moved < from.reach.min(to.reach) {
+            let range = from.moved..from.reach.min(to.reach);
+            let (source, target) = (from.memory.input(range.clone()), to.memory.output_mut(range));
+            let run = source.len().min(target.len());
+            crate::memory::copy(&mut target[..run], &source[..run]);
+            (from.moved, to.moved) = (from.moved + run, from.moved + run);
+            if from.moved < from.message.content.bytes() {
+                from.stage(shared)?;
+                to.stage(shared)?;
+            }
+        }
+        if from.moved < from.message.content.bytes() {
+            return Ok(());
+        }
+        (from.ended, to.ended) = (true, true);
+        self.carry_on(sender, shared)?;
+        self.carry_on(receiver, shared)
     }
 
     fn arrive(&mut self, arrival: Arrival, shared: &mut Shared<M>) -> Result<(), Fault> {
@@ -308,26 +350,11 @@ impl<M: Memory> Group<M> {
             room.into_iter().for_each(|room| shared.arena.release(room));
             return Err(fault);
         }
-        if let Some(room) = room {
-            return self.unpack(key, peer, &header, room, shared);
+        self.post.transfers[key].letter = room.map(|room| (header, room));
+        if peer == shared.me {
+            self.post.transfers[header.ordinal as usize].state = State::Sending(key as u32);
         }
-        let sender = header.ordinal as usize;
-        if peer != shared.me {
-            let mut accept = header.with_kind(Kind::Accept);
-            (accept.offset, accept.len) = (key as u64, 0);
-            self.send(peer, accept, Payload::default(), shared);
-        } else if let Some((from, to)) = self.post.transfers.get2_mut(sender, key) {
-            let (mut done, len) = (0, to.message.content.bytes());
-            while done < len {
-                let (source, target) =
-                    (from.memory.input(done..len), to.memory.output_mut(done..len));
-                let run = source.len().min(target.len());
-                crate::memory::copy(&mut target[..run], &source[..run]);
-                done += run;
-            }
-            [sender, key].into_iter().for_each(|key| self.transferred(key, len, shared));
-        }
-        Ok(())
+        self.carry_on(key, shared)
     }
 
     /// Ties a receive to a message, if the two agree.
@@ -358,7 +385,8 @@ impl<M: Memory> Group<M> {
         if header.kind() == Some(Kind::Letter) && header.len as usize != content.bytes() {
             return Err(violation(peer, "a message of another length than it stated", shared));
         }
-        (transfer.message.peer, transfer.state) = (Some(peer), State::Receiving);
+        let sender = (header.kind() == Some(Kind::Offer)).then_some(header.ordinal);
+        (transfer.message.peer, transfer.state) = (Some(peer), State::Receiving(sender));
         transfer.number = header.position.call;
         Ok(())
     }
@@ -386,32 +414,27 @@ impl<M: Memory> Group<M> {
             return Err(violation(peer, "bytes that are not values of the message's type", shared));
         }
         self.credit(peer, header);
-        self.transferred(key, header.len as usize, shared);
-        Ok(())
+        self.transferred(key, header.len as usize, shared)
     }
 
-    fn queue_body(&mut self, key: usize, shared: &mut Shared<M>) {
+    fn queue_body(&mut self, key: usize, peer: u32, receiver: u32, shared: &mut Shared<M>) {
         loop {
             let transfer = &mut self.post.transfers[key];
-            let (State::Sending(receiver), Some(peer)) = (transfer.state, transfer.message.peer)
-            else {
-                return;
-            };
+            let Some(accepted) = transfer.accepted else { return };
             let (content, offset) = (transfer.message.content, transfer.queued);
             let frame = shared.frame_bytes(content.element_bytes);
-            let len = frame.min(content.bytes() - offset);
+            let len = frame.min(accepted.min(transfer.reach).saturating_sub(offset));
+            // An empty message has one empty body, and is over as soon as that is written.
+            let empty = content.bytes() == 0;
+            if (len == 0 && !empty) || offset - transfer.moved >= FRAMES_QUEUED * frame {
+                return;
+            }
             let mut header = Header::new(Kind::Body);
             (header.position.call, header.ordinal) = (transfer.number, receiver);
             (header.offset, header.len) = (offset as u64, len as u32);
-            // An empty message has one empty body, and is over as soon as that is written.
-            if (len == 0 && offset > 0) || offset - transfer.moved >= FRAMES_QUEUED * frame {
-                return;
-            }
             transfer.queued += len;
+            transfer.accepted.take_if(|_| empty);
             self.send(peer, header, self.payload(key, offset), shared);
-            if len == 0 {
-                return;
-            }
         }
     }
 

@@ -3,7 +3,7 @@
 use ringway_transport::link::{Header, Kind, Position};
 use ringway_transport::{Fault, FaultKind};
 
-use super::{Group, Phase};
+use super::Group;
 use crate::engine::arena::Room;
 use crate::engine::channel::{Channel, Held};
 use crate::engine::{Combine, Shared};
@@ -107,8 +107,7 @@ impl<M: Memory> Group<M> {
             Route::Place(step) | Route::Reduce(step) => self.consumed(peer, header, step, shared),
             Route::Deliver(key) => {
                 self.credit(peer, header);
-                self.transferred(key, header.len as usize, shared);
-                Ok(())
+                self.transferred(key, header.len as usize, shared)
             }
             Route::Hold(room) if matches!(header.kind(), Some(Kind::Letter | Kind::Body)) => {
                 self.end_held_post(peer, header, room, shared)
@@ -212,7 +211,7 @@ impl<M: Memory> Group<M> {
         if !fits {
             return Err(stray());
         }
-        let ready = window.phase == Phase::Running && progress.waits == 0;
+        let ready = progress.waits == 0;
         let work = running.plan.steps[step as usize].work;
         // A user's elements may be longer than the pieces in which a frame arrives.
         let whole = running.call.check.is_some()

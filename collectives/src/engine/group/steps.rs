@@ -1,19 +1,17 @@
 //! Opening windows, running their steps, and sending.
 
-use std::task::{Context, Poll};
-
 use ringway_transport::Fault;
 use ringway_transport::link::{Header, Kind, Position};
 
-use super::{Group, MAX_EXPOSURE_BYTES, MAX_WINDOWS, Phase, Progress, Window};
+use super::{Group, MAX_EXPOSURE_BYTES, MAX_WINDOWS, Progress, Window};
 use crate::engine::Shared;
 use crate::engine::call::Outcome;
 use crate::engine::channel::Channel;
 use crate::engine::links::Payload;
 use crate::engine::running::Running;
-use crate::layout::{Extent, Side};
+use crate::layout::Side;
 use crate::plan::Work;
-use crate::{Memory, Signature};
+use crate::{Extent, Memory, Signature};
 
 impl<M: Memory> Group<M> {
     /// Does all that can be done without waiting for a peer.
@@ -36,11 +34,12 @@ impl<M: Memory> Group<M> {
         Ok(())
     }
 
-    /// Looks again at the windows that wait for their memory.
+    /// Looks again at the windows and messages that wait for their memory.
     pub(in crate::engine) fn poll_memory(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
         for index in (0..self.windows.len()).rev() {
             self.poll_window(index, shared)?;
         }
+        self.poll_transfers(shared)?;
         self.advance(shared)
     }
 
@@ -116,6 +115,15 @@ impl<M: Memory> Group<M> {
         if exposed > 0 && exposed + exposure > MAX_EXPOSURE_BYTES {
             return Ok(false);
         }
+        // Opening a window grants it, so its memory comes first.
+        if running.memory.is_staged() {
+            let Running { memory, layout, plan, .. } = running;
+            let extent = Extent { layout, uses: &plan.uses, window: position.window };
+            self.fetching = !shared.poll(|context| memory.poll_fetch(extent, context))?;
+            if self.fetching {
+                return Ok(false);
+            }
+        }
         if running.plan.needs_scratch && position.window == 0 {
             running.scratch = shared.scratch.pop().unwrap_or_default();
             let needed = running.depth as usize * running.layout.window_bytes();
@@ -129,6 +137,9 @@ impl<M: Memory> Group<M> {
         for (index, step) in running.plan.steps.iter().enumerate() {
             let left = running.len(position.window, index as u32);
             steps.push(Progress { waits: step.waits, left, done: false });
+            if step.waits == 0 {
+                self.ready.push_back((position, index as u32));
+            }
             if step.work.takes_a_message() && (left > 0 || position.window == 0) {
                 let channel =
                     self.channels.entry(step.peer).or_insert_with(|| Channel::new(self.budget));
@@ -143,37 +154,28 @@ impl<M: Memory> Group<M> {
             }
         }
         let unfinished = steps.len();
-        let phase = Phase::Fetching;
-        self.windows.push_back(Window { position, phase, steps, unfinished, exposure });
+        self.windows.push_back(Window { position, steps, unfinished, exposure });
         self.poll_window(self.windows.len() - 1, shared)?;
         Ok(true)
     }
 
-    /// Moves a window on through its phases, and after the last removes it.
+    /// Removes a window once its steps are done and its output has been stored.
     fn poll_window(&mut self, index: usize, shared: &mut Shared<M>) -> Result<(), Fault> {
         let first = self.first();
         let window = &mut self.windows[index];
-        if window.phase == Phase::Running && window.unfinished > 0 {
+        if window.unfinished > 0 {
             return Ok(());
         }
         let position = window.position;
         let entry = &mut self.calls[(position.call - first) as usize];
         let running = entry.as_mut().expect("an open window has a call");
-        let extent = Extent { layout: &running.layout, window: position.window };
-        let context = &mut Context::from_waker(&shared.waker);
-        if window.phase == Phase::Fetching {
-            let Poll::Ready(()) = running.memory.poll_fetch(extent, context)? else {
-                return Ok(());
-            };
-            window.phase = Phase::Running;
-            let free = (0..).zip(&window.steps).filter(|(_, progress)| progress.waits == 0);
-            self.ready.extend(free.map(|(step, _)| (position, step)));
-            if window.unfinished > 0 {
+        if running.memory.is_staged() {
+            let Running { memory, layout, plan, .. } = running;
+            let extent = Extent { layout, uses: &plan.uses, window: position.window };
+            if !shared.poll(|context| memory.poll_store(extent, context))? {
                 return Ok(());
             }
         }
-        window.phase = Phase::Storing;
-        let Poll::Ready(()) = running.memory.poll_store(extent, context)? else { return Ok(()) };
         window.steps.clear();
         self.spare.push(std::mem::take(&mut window.steps));
         self.windows.remove(index);

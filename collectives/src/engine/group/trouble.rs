@@ -3,7 +3,7 @@
 use ringway_transport::{Fault, FaultKind, text};
 
 use super::Group;
-use super::post::{State, Transfer};
+use super::transfer::Transfer;
 use crate::engine::links::Gone;
 use crate::engine::notice::Notice;
 use crate::engine::rank_set::RankSet;
@@ -76,12 +76,10 @@ impl<M: Memory> Group<M> {
                 self.check_peer(peer, window.position.call, undone, shared)?;
             }
         }
-        for (_, Transfer { message, state, .. }) in &self.post.transfers {
-            let verb = if matches!(state, State::Posted | State::Receiving) {
-                "sending"
-            } else {
-                "receiving"
-            };
+        // One that has had all its bytes may still be waiting for its memory, but needs no peer.
+        let open = self.post.transfers.iter().filter(|(_, one)| !one.ended && one.letter.is_none());
+        for (_, Transfer { message, state, .. }) in open {
+            let verb = if state.receives() { "sending" } else { "receiving" };
             let undone = || format!("{verb} a message with tag {}", message.tag);
             let members = self.seat.iter().flat_map(|seat| seat.members.iter().copied());
             let (me, mut verdict) = (shared.me, Ok(()));

@@ -166,7 +166,12 @@ impl<M: Memory> Group<M> {
             .map(|(_, roll)| roll);
         let notes = roll.map(|roll| explain(roll, wait, shared).1).unwrap_or_default();
         let (me, roster) = (shared.me, &shared.roster);
+        let held_up = match wait {
+            Wait::Call(..) => self.held_up().is_some(),
+            Wait::Message { .. } => self.post.transfers.iter().any(|(_, one)| one.is_held_up()),
+        };
         let (cause, rank) = match wait {
+            _ if held_up => (format!("{} was waiting for its GPU", roster.name(me)), Some(me)),
             Wait::Message { peer, tag, receiving, .. } => {
                 let whom = peer.map_or("any rank".into(), |peer| roster.name(peer));
                 let verb = if receiving { "send" } else { "receive" };
@@ -176,16 +181,18 @@ impl<M: Memory> Group<M> {
                 )
             }
             Wait::Call(..) => {
-                let rows = roll.into_iter().flat_map(|roll| late(roll, wait, me));
+                let rows = || roll.into_iter().flat_map(|roll| late(roll, wait, me));
+                let absent = rows().all(|(_, standing)| standing.held_up.is_none());
+                let verb = if absent { "made" } else { "done its part in" };
                 let late: RankSet =
-                    rows.flat_map(|(ranks, _)| Vec::from_iter(ranks.iter())).collect();
+                    rows().flat_map(|(ranks, _)| Vec::from_iter(ranks.iter())).collect();
                 match late.iter().next() {
                     None => (
                         format!("rank {me} was waiting for {}", roster.names(self.awaited(wait))),
                         None,
                     ),
                     first => {
-                        (format!("{} had not made the call", roster.names(late.iter())), first)
+                        (format!("{} had not {verb} the call", roster.names(late.iter())), first)
                     }
                 }
             }
@@ -205,7 +212,7 @@ impl<M: Memory> Group<M> {
 fn late(roll: &Roll, wait: Wait, me: u32) -> impl Iterator<Item = (RankSet, &Standing)> {
     roll.rows.iter().filter_map(move |(ranks, standing)| {
         let ranks = match wait {
-            Wait::Call(call, _) => (!standing.has_made(call)).then(|| ranks.clone()),
+            Wait::Call(call, _) => standing.is_late_for(call).then(|| ranks.clone()),
             Wait::Message { moving: true, .. } => None,
             Wait::Message { peer: Some(peer), .. } => {
                 ranks.contains(peer).then(|| RankSet::from_iter([peer]))

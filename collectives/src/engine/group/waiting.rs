@@ -4,7 +4,7 @@ use std::fmt;
 
 use ringway_transport::text;
 
-use super::post::{State, Transfer};
+use super::transfer::{State, Transfer};
 use super::{Group, Window};
 use crate::engine::links::Link;
 use crate::engine::notice::Notice;
@@ -30,7 +30,7 @@ pub(super) enum Wait {
 
 impl Wait {
     fn of<M>(Transfer { message, state, .. }: &Transfer<M>) -> Self {
-        let receiving = matches!(state, State::Posted | State::Receiving);
+        let receiving = state.receives();
         let moving = !matches!(state, State::Posted | State::Offered);
         Self::Message { peer: message.peer, tag: message.tag, receiving, moving }
     }

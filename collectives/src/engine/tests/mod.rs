@@ -80,7 +80,7 @@ fn start(sim: &mut Simulator, rank: u32, group: GroupKey, call: Call, salt: u32)
 }
 
 fn awkward(sim: &mut Simulator, input: Vec<u8>, output: Vec<u8>) -> Awkward {
-    Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(3))
+    Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(4))
 }
 
 fn bytes(values: &[u32]) -> Vec<u8> {

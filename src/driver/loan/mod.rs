@@ -6,16 +6,20 @@
 //! - [`Driver::run`] does not return until the engine has given it back, or can never run again.
 //! - [`Driver::launch`] takes it from an owner on the heap. Only a [`Flight`] can free or return that
 //!   owner, and does so only after the same point; a flight that is forgotten leaks it.
+//!
+//! Either way the job's fences are dropped before that, and away from the engine's lock, since they
+//! may have to wait for a GPU.
 
 #![allow(unsafe_code)]
 
+mod memory;
+
 use std::any::Any;
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use ringway_collectives::Memory;
+pub(crate) use memory::Loan;
 use ringway_collectives::engine::{GroupKey, Task, Ticket};
 use ringway_transport::{Fault, FaultKind};
 
@@ -23,13 +27,14 @@ use super::trace::{self, Trace};
 use super::turn::Visit;
 use super::watchers::{Tickets, Watcher};
 use super::{Driver, Ended, Seat};
-use crate::buffers::sealed::Pieces;
+use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
 
 /// A task, and the memory that it borrows.
 pub(crate) struct Job<'a> {
     task: Task,
     loan: Loan,
+    fences: Vec<Fence>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -42,6 +47,7 @@ pub(crate) type Sequel<B> = Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Job<'a>,
 /// A started operation, and the owner of its memory.
 pub(crate) struct Flight {
     owner: Owner,
+    fences: Vec<Fence>,
     group: GroupKey,
     /// Or why it never reached the engine.
     tickets: Result<Tickets, Fault>,
@@ -52,21 +58,6 @@ pub(crate) struct Flight {
 /// A `Box` that nothing may touch while loans from it are out.
 struct Owner(NonNull<dyn Any + Send>);
 
-/// A task's buffers, with their lifetime erased.
-#[derive(Default)]
-pub(crate) struct Loan {
-    input: Region,
-    output: Region,
-}
-
-enum Region {
-    One(NonNull<[u8]>),
-    /// Each non-empty piece, with its offset in the whole.
-    Many(Vec<(usize, NonNull<[u8]>)>),
-}
-
-// SAFETY: a loan stands for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
-unsafe impl Send for Loan {}
 // SAFETY: it stands for a `Box` of something that is `Send`.
 unsafe impl Send for Owner {}
 // SAFETY: nothing can be reached through a shared reference to it.
@@ -78,7 +69,7 @@ impl<'a> Job<'a> {
         mut task: Task,
         input: Pieces<&'a [T]>,
         output: Pieces<&'a mut [T]>,
-    ) -> Self {
+    ) -> Result<Self, Fault> {
         // With this, the output gets only valid values: the engine writes whole elements, which come
         // from the input, from a peer after passing the check, or from a reduction of valid values.
         match &mut task {
@@ -86,11 +77,8 @@ impl<'a> Job<'a> {
             Task::Receive(message) => message.check = element::check::<T>(),
             Task::Send(_) | Task::Refused(_) => {}
         }
-        Self {
-            task,
-            loan: Loan { input: Region::of(input), output: Region::of(output) },
-            borrow: PhantomData,
-        }
+        let mut fences = Vec::new();
+        Ok(Self { task, loan: Loan::new(input, output, &mut fences)?, fences, borrow: PhantomData })
     }
 
     fn is_numbered(&self) -> bool {
@@ -99,13 +87,14 @@ impl<'a> Job<'a> {
 
     /// A task with no memory.
     pub(crate) fn bare(task: Task) -> Self {
-        Self { task, loan: Loan::default(), borrow: PhantomData }
+        Self { task, loan: Loan::default(), fences: Vec::new(), borrow: PhantomData }
     }
 }
 
 impl Driver {
     /// Runs an operation to its end. An `Err` means that it never reached the engine.
-    pub(crate) fn run(&self, seat: &Seat, jobs: Jobs<'_>) -> Result<Ended, Fault> {
+    pub(crate) fn run(&self, seat: &Seat, mut jobs: Jobs<'_>) -> Result<Ended, Fault> {
+        let _fences = take_fences(&mut jobs);
         if let Some(span) = trace::span(&jobs.0.task, self.me) {
             return self.run_traced(seat, jobs, span);
         }
@@ -140,7 +129,8 @@ impl Driver {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only reference until its loans have come back.
         let jobs = make(unsafe { pointer.as_mut() });
-        let jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
+        let mut jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
+        let fences = jobs.as_mut().map(take_fences).unwrap_or_default();
         let first = jobs.as_ref().ok().map(|(first, _)| first);
         let numbered = first.is_some_and(Job::is_numbered);
         let mut span = first.and_then(|first| trace::span(&first.task, self.me));
@@ -177,7 +167,7 @@ impl Driver {
             visit.watchers().add(key, tickets, Watcher { resume, trace, ..Watcher::default() });
             Ok(tickets)
         });
-        Flight { owner: Owner(pointer), group: seat.key, tickets, numbered }
+        Flight { owner: Owner(pointer), fences, group: seat.key, tickets, numbered }
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
@@ -190,6 +180,7 @@ impl Driver {
     pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
         let ended =
             flight.tickets.and_then(|tickets| self.turns.visit(|visit| visit.finish(tickets)));
+        drop(flight.fences);
         // SAFETY: `finish` has returned or the engine will never run in this process again, so no loan
         // is in use.
         (unsafe { Box::from_raw(flight.owner.0.as_ptr()) }, ended)
@@ -201,7 +192,7 @@ impl Driver {
             let numbered = flight.numbered;
             // Nobody will hear of this refusal, and the next message would be taken for this one.
             if let (_, Err(why) | Ok((_, Err(why)))) = self.land(flight)
-                && why.kind == FaultKind::Argument
+                && matches!(why.kind, FaultKind::Argument | FaultKind::Device)
                 && !numbered
             {
                 let text = format!(
@@ -212,9 +203,10 @@ impl Driver {
             }
             return;
         };
-        let owner = flight.owner;
+        let (owner, fences) = (flight.owner, flight.fences);
         let free = Box::new(move || {
             let owner = owner;
+            drop(fences);
             // SAFETY: the watchers call this only once both jobs have ended.
             drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
         });
@@ -223,6 +215,14 @@ impl Driver {
             Ok(())
         });
     }
+}
+
+#[inline]
+fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
+    if let Some(second) = second {
+        first.fences.append(&mut second.fences);
+    }
+    std::mem::take(&mut first.fences)
 }
 
 fn submit(
@@ -245,77 +245,4 @@ fn submit(
         Tickets(submit(first), second.map(submit))
     };
     Ok(visit.timed(submit, |_| true))
-}
-
-impl Default for Region {
-    fn default() -> Self {
-        Self::Many(Vec::new())
-    }
-}
-
-impl Region {
-    /// `T` has no padding, so all of its bytes are initialised.
-    fn of<T: Plain, S: Into<NonNull<[T]>>>(pieces: Pieces<S>) -> Self {
-        let bytes = |slice: S| {
-            let slice = slice.into();
-            NonNull::slice_from_raw_parts(slice.cast::<u8>(), slice.len() * size_of::<T>())
-        };
-        match pieces {
-            Pieces::One(slice) => Self::One(bytes(slice)),
-            Pieces::Many(slices) => {
-                let mut end = 0;
-                let pieces = slices.into_iter().map(bytes).filter(|piece| !piece.is_empty());
-                Self::Many(
-                    pieces
-                        .map(|piece| {
-                            end += piece.len();
-                            (end - piece.len(), piece)
-                        })
-                        .collect(),
-                )
-            }
-        }
-    }
-
-    /// As much of `range` as lies in one piece. It panics rather than point outside the region.
-    #[inline]
-    fn run(&self, range: Range<usize>) -> NonNull<[u8]> {
-        let (start, piece) = match self {
-            Self::One(piece) => (0, *piece),
-            Self::Many(pieces) => {
-                pieces[pieces.partition_point(|(start, _)| *start <= range.start) - 1]
-            }
-        };
-        let offset = range.start - start;
-        assert!(offset < piece.len(), "{range:?} is outside the call's buffer");
-        // SAFETY: the offset is within the piece.
-        let first = unsafe { piece.cast::<u8>().add(offset) };
-        NonNull::slice_from_raw_parts(first, range.len().min(piece.len() - offset))
-    }
-}
-
-impl Memory for Loan {
-    #[inline]
-    fn input(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: the borrow that the loan stands for lasts as long as the engine uses the loan.
-        unsafe { self.input.run(range).as_ref() }
-    }
-
-    #[inline]
-    fn output(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: as above; and the output is written only through `&mut self`.
-        unsafe { self.output.run(range).as_ref() }
-    }
-
-    #[inline]
-    fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        // SAFETY: as above; and the output's borrow is exclusive.
-        unsafe { self.output.run(range).as_mut() }
-    }
-
-    #[inline]
-    fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
-        // SAFETY: as above; and being exclusive, the output's borrow does not overlap the input's.
-        unsafe { (self.input.run(input).as_ref(), self.output.run(output).as_mut()) }
-    }
 }

@@ -1,0 +1,55 @@
+//! What one window of a task does to its buffers, for memory that has to be staged.
+
+use std::ops::Range;
+
+use crate::layout::{Layout, Place, Side};
+
+/// One window of a task.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent<'a> {
+    pub(crate) layout: &'a Layout,
+    pub(crate) uses: &'a [Use],
+    /// The window's number in its task.
+    pub window: u64,
+}
+
+/// Adjacent bytes of a buffer that a window treats alike. No other window touches them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Touch {
+    /// Whole elements, and at least one.
+    pub bytes: Range<usize>,
+    /// Whether what they held before the task is needed.
+    pub read: bool,
+    /// Whether the task replaces all of them.
+    pub written: bool,
+}
+
+/// Blocks that every window treats alike.
+#[derive(Clone, Debug)]
+pub(crate) struct Use {
+    pub(crate) place: Place,
+    pub(crate) read: bool,
+    pub(crate) written: bool,
+}
+
+impl Extent<'_> {
+    /// How many windows the task has.
+    pub fn windows(&self) -> u64 {
+        self.layout.windows()
+    }
+
+    /// Another of them.
+    pub fn at(&self, window: u64) -> Self {
+        Self { window, ..*self }
+    }
+
+    /// What it does to the input, or to the output. The engine leaves all other bytes alone.
+    pub fn touches(&self, output: bool) -> impl Iterator<Item = Touch> {
+        let side = if output { Side::Output } else { Side::Input };
+        self.uses.iter().filter(move |one| one.place.side == side).flat_map(|one| {
+            let Use { read, written, .. } = *one;
+            let spans = self.layout.spans(self.window, &one.place);
+            spans.map(move |bytes| Touch { bytes, read, written })
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! The driver's contexts, streams and events, as types that clean up after themselves.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstream};
+use parking_lot::Mutex;
+use ringway_transport::{Fault, FaultKind, text};
+
+/// The primary context of each device that has been used. They are never released.
+static PRIMARIES: Mutex<Vec<(i32, Context)>> = Mutex::new(Vec::new());
+
+/// Loads and starts the driver, if that has not been done. Nothing else may call it before.
+pub(crate) fn start() -> Result<(), Fault> {
+    static LOADED: AtomicBool = AtomicBool::new(false);
+    // Without this check, cudarc would panic.
+    // SAFETY: it runs the driver's initialisers, which is what the caller has asked for.
+    if !LOADED.load(Relaxed) && !unsafe { sys::is_culib_present() } {
+        let host = ringway_transport::sys::host_name();
+        let text = format!("there is no CUDA driver on {host}: libcuda.so.1 cannot be loaded");
+        return Err(Fault::new(FaultKind::Device, text));
+    }
+    LOADED.store(true, Relaxed);
+    // SAFETY: it takes no pointer, and may be called any number of times.
+    check("start the CUDA driver", unsafe { sys::cuInit(0) })
+}
+
+/// `action` follows the word "cannot".
+pub(crate) fn check(action: &str, result: CUresult) -> Result<(), Fault> {
+    if result == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut words = null();
+    // SAFETY: the driver leaves the pointer null, or points it at a constant string.
+    let words = unsafe {
+        let _ = sys::cuGetErrorString(result, &mut words);
+        if words.is_null() { c"unknown error" } else { CStr::from_ptr(words) }
+    };
+    let words = text::printable(&words.to_string_lossy(), 200);
+    Err(Fault::new(
+        FaultKind::Device,
+        format!("cannot {action}: {words} (CUDA error {})", result as u32),
+    ))
+}
+
+/// The handle of a context. Whoever holds one has been promised that it is alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Context(usize);
+
+/// While this lives, its context is current on this thread.
+pub(crate) struct Current(PhantomData<*const ()>);
+
+impl Context {
+    pub(crate) fn of(handle: CUcontext) -> Option<Self> {
+        (!handle.is_null()).then_some(Self(handle as usize))
+    }
+
+    /// This thread's, if it is on `device`.
+    pub(crate) fn current_on(device: i32) -> Option<Self> {
+        let (mut handle, mut its) = (null_mut(), -1);
+        // SAFETY: each writes one value. With no context they fail, and write nothing.
+        let _ = unsafe { (sys::cuCtxGetCurrent(&mut handle), sys::cuCtxGetDevice(&mut its)) };
+        Self::of(handle).filter(|_| its == device)
+    }
+
+    /// The primary context of a device. With `create` off, only if the program has made it already.
+    pub(crate) fn primary(device: i32, create: bool) -> Result<Option<Self>, Fault> {
+        let mut primaries = PRIMARIES.lock();
+        if let Some((_, context)) = primaries.iter().find(|(known, _)| *known == device) {
+            return Ok(Some(*context));
+        }
+        let (mut flags, mut active, mut handle) = (0, 0, null_mut());
+        // SAFETY: each writes only the values that it is given.
+        unsafe {
+            let state = sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
+            check("look at a GPU's context", state)?;
+            if active != 0 || create {
+                check("open a GPU", sys::cuDevicePrimaryCtxRetain(&mut handle, device))?;
+            }
+        }
+        primaries.extend(Self::of(handle).map(|context| (device, context)));
+        Ok(Self::of(handle))
+    }
+
+    /// Whether it outlives every call. Any other may be destroyed as soon as its call has ended.
+    pub(crate) fn is_lasting(self) -> bool {
+        PRIMARIES.lock().iter().any(|(_, primary)| *primary == self)
+    }
+
+    pub(crate) fn enter(self) -> Result<Current, Fault> {
+        // SAFETY: the context is alive.
+        let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.0 as CUcontext) };
+        check("enter the buffer's context", pushed).map(|()| Current(PhantomData))
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: it pops what this thread has pushed, and writes one value.
+        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+/// An event that is waited for by sleeping.
+pub(crate) struct Event(usize);
+
+impl Event {
+    pub(crate) fn new(_: &Current) -> Result<Self, Fault> {
+        use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
+        let (mut handle, flags) =
+            (null_mut(), CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it writes one value.
+        check("make a CUDA event", unsafe { sys::cuEventCreate(&mut handle, flags) })?;
+        Ok(Self(handle as usize))
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is alive.
+    pub(crate) unsafe fn record(&self, stream: CUstream) -> CUresult {
+        // SAFETY: both handles are alive.
+        unsafe { sys::cuEventRecord(self.0 as CUevent, stream) }
+    }
+
+    pub(crate) fn has_happened(&self) -> bool {
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventQuery(self.0 as CUevent) == CUresult::CUDA_SUCCESS }
+    }
+
+    pub(crate) fn wait(&self) -> CUresult {
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventSynchronize(self.0 as CUevent) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        let _ = unsafe { sys::cuEventDestroy_v2(self.0 as CUevent) };
+    }
+}
+
+/// A stream of our own, which does not wait for the default stream.
+pub(crate) struct Stream(pub(crate) CUstream);
+
+impl Stream {
+    pub(crate) fn new(_: &Current) -> Result<Self, Fault> {
+        let (mut handle, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: it writes one value.
+        check("make a CUDA stream", unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
+        Ok(Self(handle))
+    }
+
+    /// Returns when nothing on it can run any more. It may spin, so it is for after a failure.
+    pub(crate) fn drain(&self) {
+        // SAFETY: the stream is alive.
+        let _ = unsafe { sys::cuStreamSynchronize(self.0) };
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and is not used again.
+        let _ = unsafe { sys::cuStreamDestroy_v2(self.0) };
+    }
+}

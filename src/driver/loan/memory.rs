@@ -1,0 +1,177 @@
+//! A task's buffers as the engine sees them. Only the parent module can make one that is not empty.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::task::{Context, Poll};
+
+use ringway_collectives::{Extent, Memory, Stage};
+use ringway_transport::Fault;
+
+use crate::Plain;
+use crate::buffers::sealed::{Fence, Pieces};
+
+/// A task's buffers, with their lifetime erased.
+#[derive(Default)]
+pub(crate) struct Loan {
+    input: Region,
+    output: Region,
+}
+
+enum Region {
+    One(NonNull<[u8]>),
+    /// Each non-empty piece, with its offset in the whole.
+    Many(Vec<(usize, NonNull<[u8]>)>),
+    Staged(Box<dyn Stage>),
+}
+
+// SAFETY: a loan stands for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
+unsafe impl Send for Loan {}
+
+impl Loan {
+    /// Adds to `fences` what must be dropped before the borrows end.
+    pub(super) fn new<T: Plain>(
+        input: Pieces<&[T]>,
+        output: Pieces<&mut [T]>,
+        fences: &mut Vec<Fence>,
+    ) -> Result<Self, Fault> {
+        Ok(Self {
+            input: Region::of(input, false, fences)?,
+            output: Region::of(output, true, fences)?,
+        })
+    }
+
+    /// Ready when both sides are.
+    fn poll_stages(
+        &mut self,
+        mut poll: impl FnMut(&mut dyn Stage) -> Poll<Result<(), Fault>>,
+    ) -> Poll<Result<(), Fault>> {
+        let mut ready = true;
+        for region in [&mut self.input, &mut self.output] {
+            if let Region::Staged(stage) = region {
+                ready &= poll(&mut **stage)?.is_ready();
+            }
+        }
+        if ready { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+}
+
+impl Default for Region {
+    fn default() -> Self {
+        Self::Many(Vec::new())
+    }
+}
+
+impl Region {
+    /// `T` has no padding, so all of its bytes are initialised.
+    fn of<T: Plain, S: Into<NonNull<[T]>>>(
+        pieces: Pieces<S>,
+        output: bool,
+        fences: &mut Vec<Fence>,
+    ) -> Result<Self, Fault> {
+        let bytes = |slice: S| {
+            let slice = slice.into();
+            NonNull::slice_from_raw_parts(slice.cast::<u8>(), slice.len() * size_of::<T>())
+        };
+        Ok(match pieces {
+            Pieces::Remote(remote) if remote.len() == 0 || size_of::<T>() == 0 => Self::default(),
+            Pieces::Remote(remote) => {
+                let (stage, fence) = remote.open(output)?;
+                fences.push(fence);
+                Self::Staged(stage)
+            }
+            Pieces::One(slice) => Self::One(bytes(slice)),
+            Pieces::Many(slices) => {
+                let mut end = 0;
+                let pieces = slices.into_iter().map(bytes).filter(|piece| !piece.is_empty());
+                Self::Many(
+                    pieces
+                        .map(|piece| {
+                            end += piece.len();
+                            (end - piece.len(), piece)
+                        })
+                        .collect(),
+                )
+            }
+        })
+    }
+
+    #[inline]
+    fn bytes(&self, range: Range<usize>) -> &[u8] {
+        match self {
+            Self::Staged(stage) => stage.bytes(range),
+            // SAFETY: the borrow that the region stands for lasts as long as the engine uses it, and it
+            // is written only through `&mut self`.
+            _ => unsafe { self.run(range).as_ref() },
+        }
+    }
+
+    /// It must be an output.
+    #[inline]
+    fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        match self {
+            Self::Staged(stage) => stage.bytes_mut(range),
+            // SAFETY: as above; and an output's borrow is exclusive, so it does not overlap the input.
+            _ => unsafe { self.run(range).as_mut() },
+        }
+    }
+
+    /// As much of `range` as lies in one piece. It panics rather than point outside the region.
+    #[inline]
+    fn run(&self, range: Range<usize>) -> NonNull<[u8]> {
+        let (start, piece) = match self {
+            Self::One(piece) => (0, *piece),
+            Self::Staged(_) => unreachable!("a stage lends its own bytes"),
+            Self::Many(pieces) => {
+                pieces[pieces.partition_point(|(start, _)| *start <= range.start) - 1]
+            }
+        };
+        let offset = range.start - start;
+        assert!(offset < piece.len(), "{range:?} is outside the call's buffer");
+        // SAFETY: the offset is within the piece.
+        let first = unsafe { piece.cast::<u8>().add(offset) };
+        NonNull::slice_from_raw_parts(first, range.len().min(piece.len() - offset))
+    }
+}
+
+impl Memory for Loan {
+    #[inline]
+    fn input(&self, range: Range<usize>) -> &[u8] {
+        self.input.bytes(range)
+    }
+
+    #[inline]
+    fn output(&self, range: Range<usize>) -> &[u8] {
+        self.output.bytes(range)
+    }
+
+    #[inline]
+    fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        self.output.bytes_mut(range)
+    }
+
+    #[inline]
+    fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
+        (self.input.bytes(input), self.output.bytes_mut(output))
+    }
+
+    #[inline]
+    fn is_staged(&self) -> bool {
+        matches!(self.input, Region::Staged(_)) || matches!(self.output, Region::Staged(_))
+    }
+
+    fn poll_fetch(
+        &mut self,
+        window: Extent<'_>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Fault>> {
+        self.poll_stages(|stage| stage.poll_fetch(window, context))
+    }
+
+    fn poll_store(
+        &mut self,
+        window: Extent<'_>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Fault>> {
+        self.poll_stages(|stage| stage.poll_store(window, context))
+    }
+}
