@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Shows that the simulation can fail: it plants one bug at a time in a copy of the source, and the
-# random jobs must catch each.
+# Shows that the tests can fail: it plants one bug at a time in a copy of the source, and they must
+# catch each.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 copy=$PWD/target/planted
 mkdir -p "$copy"
 git ls-files -z | xargs -0 cp --parents --update --target-directory "$copy"
 
-# plant NAME FILE RIGHT WRONG SYMPTOM
+# plant NAME FILE RIGHT WRONG SYMPTOM, for the tests that `suite` names
 plant() {
   local name=$1 file=$2 right=$3 wrong=$4 symptom=$5 source log=$copy/log
   source=$(<"$file")
@@ -17,19 +17,24 @@ plant() {
   fi
   printf '%s\n' "${source/"$right"/"$wrong"}" >"$copy/$file"
   (cd "$copy" && CARGO_TARGET_DIR=target CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false \
-    RUST_BACKTRACE=0 cargo test --locked -p ringway-collectives --lib random_jobs) >"$log" 2>&1 || true
+    RUST_BACKTRACE=0 cargo test --locked "${suite[@]}") >"$log" 2>&1 || true
   cp "$file" "$copy/$file"
-  if ! grep -q '^SIM_SEEDS=' "$log" || ! grep -Eq "$symptom" "$log"; then
+  if ! grep -q '^test result: FAILED' "$log" || ! grep -Eq "$symptom" "$log"; then
     tail -n 30 "$log" >&2
-    echo "the simulation missed \"$name\"" >&2
+    echo "the tests missed \"$name\"" >&2
     return 1
   fi
-  echo "caught \"$name\": $(grep -m1 -o '^SIM_SEEDS=[0-9.]*' "$log"), $(grep -E -m1 "$symptom" "$log")"
+  echo "caught \"$name\": $(grep -E -m1 "$symptom" "$log") $(grep -m1 -o '^SIM_SEEDS=[0-9.]*' "$log")"
 }
 
+suite=(-p ringway-collectives --lib random_jobs)
 plant "either half of a partition may go on" collectives/src/engine/shrink/mod.rs \
   'usize::from(has_lowest)' '1' 'went on|two groups came of one'
 plant "a proof of life is ignored" transport/src/control/watch/news.rs \
   'self.lives(from, now);' '' 'a wrong RankLost'
 plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
   'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'
+
+suite=(--no-default-features --features cuda --test cuda a_call_waits_for_the_work_on_its_stream)
+plant "staging does not wait for the caller's stream" cuda/src/gate.rs \
+  'if event.has_happened() {' 'if true {' 'element [0-9]+ is'

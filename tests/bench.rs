@@ -241,3 +241,59 @@ fn bad_flags_are_explained() {
         assert_failed(&bench(flags).output().unwrap(), 2, words);
     }
 }
+
+#[cfg(feature = "cuda")]
+mod on_gpus {
+    use super::*;
+
+    /// On the test double, which has two GPUs.
+    fn bench(flags: &str) -> Command {
+        let mut command = super::bench(&format!("--device cuda {flags}"));
+        command.env("LD_LIBRARY_PATH", ringway_cuda_double::folder());
+        command.env_remove("CUDA_VISIBLE_DEVICES");
+        command
+    }
+
+    #[test]
+    fn every_collective_and_type_is_exact() {
+        let names = "broadcast reduce all_gather reduce_scatter gather scatter all_to_all";
+        for name in names.split(' ') {
+            assert_all_right(&table(&mut bench(&format!("{name} --ranks 3 -b 0 -e 1M -i 1M"))), 2);
+        }
+        assert_all_right(&table(&mut bench("--ranks 2 -d all -o avg -b 100K -e 100K")), 10);
+        assert_eq!(column(&table(&mut bench("sendrecv --ranks 3 -b 1M -e 1M")), 8), ["0"]);
+    }
+
+    #[test]
+    fn ranks_take_the_gpus_in_turn_and_sharing_is_pointed_out() {
+        let apart = table(&mut bench("--ranks 2 -e 8"));
+        assert!(apart.contains("device  1 [0000:11:00.0] Test Double 1 GPU-d1d1"), "{apart}");
+        assert!(!apart.contains("share"), "{apart}");
+
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out.json");
+        let shared = table(bench("--ranks 3 -e 8 --json").arg(&path));
+        assert_eq!(shared.matches("share").count(), 1, "{shared}");
+        assert!(shared.contains("# Note: ranks 0, 2 share one GPU"), "{shared}");
+        let report: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+        assert_eq!(report["device"], "cuda");
+        assert_eq!([0, 1, 2].map(|rank| &report["ranks"][rank]["gpu"]["ordinal"]), [0, 1, 0]);
+        assert_eq!(report["ranks"][1]["gpu"]["name"], "Test Double 1");
+    }
+
+    #[test]
+    fn having_no_gpu_is_a_clear_error() {
+        let output = bench("--ranks 2").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+        assert_failed(&output, 1, "--device cuda: rank 0 (");
+        assert_failed(&output, 1, "no CUDA-capable device");
+        // Whether this machine has a driver or not.
+        let output =
+            super::bench("--device cuda").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+        assert_failed(&output, 1, "has no GPU: ");
+    }
+
+    #[test]
+    fn buffers_that_the_gpu_cannot_hold_are_refused() {
+        assert_failed(&bench("-b 17G").output().unwrap(), 1, "on GPU 0");
+    }
+}

@@ -155,3 +155,16 @@ fn a_loopback_job_minds_only_our_own_variable() {
     let outcome = on_host("export RINGWAY_IFNAME=eth9; pair localhost").unwrap();
     outcome.assert(1, &["RINGWAY_IFNAME=\"eth9\" matches no usable address", "eth0:1 10.2.0.7/24"]);
 }
+
+#[test]
+#[cfg(feature = "cuda")]
+fn gpus_are_listed_or_their_absence_is_explained() {
+    let double = format!("LD_LIBRARY_PATH='{}'", ringway_cuda_double::folder().display());
+    let list = |variables: &str| on_host(&format!("{variables} \"$0\" interfaces"));
+    let Some(outcome) = list(&format!("{double} CUDA_VISIBLE_DEVICES=1")) else { return };
+    outcome.assert(0, &["GPU NAME MEMORY", "0 Test Double 1 16384 MiB 0000:11:00.0 GPU-d1d1"]);
+    list(&format!("{double} CUDA_VISIBLE_DEVICES="))
+        .unwrap()
+        .assert(0, &["no GPU: ", "no CUDA-capable device"]);
+    list("CUDA_VISIBLE_DEVICES=").unwrap().assert(0, &["no GPU: "]);
+}

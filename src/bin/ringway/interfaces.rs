@@ -1,4 +1,5 @@
-//! `ringway interfaces`: which of this host's addresses a rank would use, and why not the others.
+//! `ringway interfaces`: which of this host's addresses a rank would use, and why not the others;
+//! and its GPUs.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -9,8 +10,10 @@ use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, U
 use ringway_transport::{sys, text};
 
 use crate::failure::Failure;
+use crate::gpus::{self, Gpu};
 
 const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
+const GPU_HEADINGS: [&str; 5] = ["GPU", "NAME", "MEMORY", "PCI", "UUID"];
 
 pub fn main() -> Result<ExitCode, Failure> {
     let variables = Variables::from_process();
@@ -22,6 +25,8 @@ pub fn main() -> Result<ExitCode, Failure> {
     let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
     let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
     io::stdout().write_all(table(&selection).as_bytes()).map_err(Failure::output)?;
+    // On its own, since starting the driver can take seconds.
+    write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
     match selection.complaint(&sys::host_name()) {
         Some(complaint) => Err(Failure::new(complaint)),
         None => Ok(ExitCode::SUCCESS),
@@ -31,10 +36,28 @@ pub fn main() -> Result<ExitCode, Failure> {
 fn table(selection: &Selection) -> String {
     let mut rows = vec![HEADINGS.map(String::from)];
     rows.extend((1..).zip(&selection.addresses).map(|(order, address)| row(order, address)));
-    let widths: [usize; HEADINGS.len()] = std::array::from_fn(|column| {
+    align(&rows)
+}
+
+fn gpu_table() -> String {
+    let row = |Gpu { ordinal, name, uuid, pci, memory_bytes }| {
+        [ordinal.to_string(), name, format!("{} MiB", memory_bytes >> 20), pci, uuid]
+    };
+    match gpus::list() {
+        Ok(gpus) => {
+            let rows =
+                [GPU_HEADINGS.map(String::from)].into_iter().chain(gpus.into_iter().map(row));
+            align(&rows.collect::<Vec<_>>())
+        }
+        Err(why) => format!("no GPU: {why}\n"),
+    }
+}
+
+fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
-    let line = |row: &[String; HEADINGS.len()]| {
+    let line = |row: &[String; COLUMNS]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
         format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
     };

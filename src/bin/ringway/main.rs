@@ -2,6 +2,7 @@
 
 mod bench;
 mod failure;
+mod gpus;
 mod interfaces;
 mod json;
 mod run;
@@ -19,7 +20,7 @@ enum Command {
     Run(run::Args),
     /// Time a collective and check its results, as nccl-tests does
     Bench(bench::Args),
-    /// List the addresses of this host: which a rank would use, and why not the others
+    /// List the addresses of this host, with those that a rank would use, and its GPUs
     Interfaces,
     /// Show where every rank of a running job is, and which one holds it up
     Status(status::Args),

@@ -7,6 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 
 use super::collective::{Case, Collective, Reduction};
+use super::device::Device;
 use super::number::DataType;
 use crate::failure::Failure;
 use crate::run::parse_ranks;
@@ -28,6 +29,10 @@ pub struct Args {
     /// Marks the copies that --ranks starts, which get the same command line
     #[arg(long, hide = true)]
     pub launched: bool,
+
+    /// Where the buffers are; with cuda, the ranks of a host take its GPUs in turn
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
 
     /// Also write the results to FILE
     #[arg(long, value_name = "FILE")]
@@ -95,6 +100,8 @@ impl Args {
             Err(Failure::usage("-i must be at least 1 byte"))
         } else if self.cycles == 0 && self.json.is_some() {
             Err(Failure::usage("--json is written at the end, and a run with -N 0 has none"))
+        } else if matches!(self.device, Device::Cuda) && !cfg!(feature = "cuda") {
+            Err(Failure::usage("--device cuda: this ringway was built without the `cuda` feature"))
         } else {
             Ok(())
         }

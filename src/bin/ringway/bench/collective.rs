@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use clap::ValueEnum;
-use ringway::{Error, Group, Op, OutOfPlace};
+use ringway::{Buffers, Error, Group, Op, OutOfPlace, Target};
 
 use super::number::{DataType, Number};
+use crate::failure::Failure;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -99,6 +100,44 @@ pub struct Case {
 }
 
 impl Case {
+    /// With no `from`, the call is in place.
+    pub fn call<T: Number>(
+        &self,
+        group: &Group,
+        from: Option<impl ringway::Source<T>>,
+        mut to: impl Target<T>,
+    ) -> Result<(), Error> {
+        match (self.collective, from) {
+            (Collective::Sendrecv, Some(from)) => {
+                let (rank, ranks) = (group.rank(), group.size());
+                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                group.send_recv(&mut OutOfPlace(from, to), next, previous, 0)
+            }
+            (_, Some(from)) => self.call_collective(group, &mut OutOfPlace(from, to)),
+            (_, None) => self.call_collective(group, &mut to),
+        }
+    }
+
+    fn call_collective<T: Number>(
+        &self,
+        group: &Group,
+        buffers: &mut impl Buffers<T>,
+    ) -> Result<(), Error> {
+        use Collective::*;
+        let (op, root) = (Op::from(self.op), self.root);
+        match self.collective {
+            AllReduce => group.all_reduce(buffers, op),
+            Broadcast => group.broadcast(buffers, root),
+            Reduce => group.reduce(buffers, op, root),
+            AllGather => group.all_gather(buffers),
+            ReduceScatter => group.reduce_scatter(buffers, op),
+            Gather => group.gather(buffers, root),
+            Scatter => group.scatter(buffers, root),
+            AllToAll => group.all_to_all(buffers),
+            Sendrecv => unreachable!("sendrecv has no form in place"),
+        }
+    }
+
     /// The reduction that the inputs must suit. A maximum leaves them the widest range.
     pub fn inputs_for(&self) -> Reduction {
         if self.collective.reduces() { self.op } else { Reduction::Max }
@@ -169,39 +208,24 @@ pub enum Source {
     AllReduced,
 }
 
-/// The calls under test. It is a trait so that tests can plant faults.
+/// The calls under test: on the host's memory, on a GPU's, or with a fault that a test has planted.
 pub trait Calls {
     /// With no `from`, the call is in place.
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error>;
+
+    /// Takes the input and the output to where the calls work on them, if that is elsewhere.
+    fn load<T: Number>(&self, _: [&[T]; 2]) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Brings them back.
+    fn store<T: Number>(&self, _: [&mut [T]; 2]) -> Result<(), Failure> {
+        Ok(())
+    }
 }
 
 impl Calls for Group {
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error> {
-        use Collective::*;
-        let (op, root) = (Op::from(case.op), case.root);
-        match (case.collective, from) {
-            (AllReduce, None) => self.all_reduce(to, op),
-            (AllReduce, Some(from)) => self.all_reduce(&mut OutOfPlace(from, to), op),
-            (Broadcast, None) => self.broadcast(to, root),
-            (Broadcast, Some(from)) => self.broadcast(&mut OutOfPlace(from, to), root),
-            (Reduce, None) => self.reduce(to, op, root),
-            (Reduce, Some(from)) => self.reduce(&mut OutOfPlace(from, to), op, root),
-            (AllGather, None) => self.all_gather(to),
-            (AllGather, Some(from)) => self.all_gather(&mut OutOfPlace(from, to)),
-            (ReduceScatter, None) => self.reduce_scatter(to, op),
-            (ReduceScatter, Some(from)) => self.reduce_scatter(&mut OutOfPlace(from, to), op),
-            (Gather, None) => self.gather(to, root),
-            (Gather, Some(from)) => self.gather(&mut OutOfPlace(from, to), root),
-            (Scatter, None) => self.scatter(to, root),
-            (Scatter, Some(from)) => self.scatter(&mut OutOfPlace(from, to), root),
-            (AllToAll, None) => self.all_to_all(to),
-            (AllToAll, Some(from)) => self.all_to_all(&mut OutOfPlace(from, to)),
-            (Sendrecv, None) => unreachable!("sendrecv has no form in place"),
-            (Sendrecv, Some(from)) => {
-                let (rank, ranks) = (self.rank(), self.size());
-                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-                self.send_recv(&mut OutOfPlace(from, to), next, previous, 0)
-            }
-        }
+        case.call(self, from, to)
     }
 }

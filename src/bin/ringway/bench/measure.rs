@@ -35,11 +35,11 @@ impl<'a, C: Calls> Bench<'a, C> {
         Ok(Self { args, world, calls, buffers: Buffers::new(bytes)?, seed: 0 })
     }
 
-    pub fn measure(&mut self, case: &Case) -> Result<Row, Error> {
+    pub fn measure(&mut self, case: &Case) -> Result<Row, Failure> {
         case.datatype.dispatch(Measure(self, case))
     }
 
-    fn out_of_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Error> {
+    fn out_of_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Failure> {
         let mut pattern = self.prepare_out_of_place::<T>(case);
         let seconds = self.time::<T>(case, Place::Out)?;
         let mut wrong = 0;
@@ -48,7 +48,7 @@ impl<'a, C: Calls> Bench<'a, C> {
         }
         for _ in 0..self.args.checks {
             pattern = self.prepare_out_of_place(case);
-            self.repeat::<T>(case, Place::Out, 1)?;
+            self.call_once::<T>(case, Place::Out)?;
             wrong += self.check_out_of_place(case, &pattern);
         }
         self.agree(seconds, wrong)
@@ -72,7 +72,7 @@ impl<'a, C: Calls> Bench<'a, C> {
             + pattern.count_wrong(&[own], input)
     }
 
-    fn in_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Error> {
+    fn in_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Failure> {
         // Each timed call reads the last one's result. Zero is the one value that every operation
         // maps to itself, where others would drift to infinity or to slow subnormals.
         self.output(case).fill(T::zeroed());
@@ -87,14 +87,15 @@ impl<'a, C: Calls> Bench<'a, C> {
             let pattern = self.next_pattern::<T>(case);
             pattern.poison(&expected, self.output(case));
             pattern.fill(rank, &mut self.output(case)[case.input(rank)]);
-            self.repeat::<T>(case, Place::In, 1)?;
+            self.call_once::<T>(case, Place::In)?;
             wrong += pattern.count_wrong(&expected, self.output(case));
         }
         self.agree(seconds, wrong)
     }
 
     /// This rank's mean seconds per call.
-    fn time<T: Number>(&mut self, case: &Case, place: Place) -> Result<f64, Error> {
+    fn time<T: Number>(&mut self, case: &Case, place: Place) -> Result<f64, Failure> {
+        self.load::<T>(case, place)?;
         self.repeat::<T>(case, place, self.args.warmups)?;
         self.world.barrier()?;
         let start = Instant::now();
@@ -102,7 +103,25 @@ impl<'a, C: Calls> Bench<'a, C> {
         let elapsed = start.elapsed();
         // A rank that began to check now would take a core from those that are still timing.
         self.world.barrier()?;
+        self.store::<T>(case, place)?;
         Ok(elapsed.as_secs_f64() / self.args.iterations as f64)
+    }
+
+    fn call_once<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
+        self.load::<T>(case, place)?;
+        self.repeat::<T>(case, place, 1)?;
+        self.store::<T>(case, place)
+    }
+
+    fn load<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
+        let under_test = self.calls;
+        let (input, output) = self.view::<T>(case, place);
+        under_test.load([input, output])
+    }
+
+    fn store<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
+        let under_test = self.calls;
+        under_test.store(self.view::<T>(case, place).into())
     }
 
     fn repeat<T: Number>(&mut self, case: &Case, place: Place, calls: usize) -> Result<(), Error> {
@@ -113,7 +132,7 @@ impl<'a, C: Calls> Bench<'a, C> {
     }
 
     /// The slowest rank's time, and the wrong elements of all.
-    fn agree(&self, seconds: f64, wrong: u64) -> Result<Sample, Error> {
+    fn agree(&self, seconds: f64, wrong: u64) -> Result<Sample, Failure> {
         let (mut slowest, mut total) = ([seconds], [wrong]);
         self.world.all_reduce(&mut slowest[..], Op::Max)?;
         self.world.all_reduce(&mut total[..], Op::Sum)?;
@@ -142,7 +161,7 @@ impl<'a, C: Calls> Bench<'a, C> {
 struct Measure<'m, 'a, C>(&'m mut Bench<'a, C>, &'m Case);
 
 impl<C: Calls> ForType for Measure<'_, '_, C> {
-    type Output = Result<Row, Error>;
+    type Output = Result<Row, Failure>;
 
     fn run<T: Number>(self) -> Self::Output {
         let Self(bench, case) = self;

@@ -2,6 +2,9 @@
 
 mod args;
 mod collective;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
 mod measure;
 mod memory;
 mod number;
@@ -16,9 +19,11 @@ use ringway::Group;
 
 pub use self::args::Args;
 use self::collective::Calls;
+use self::device::Device;
 use self::measure::Bench;
 use self::report::Report;
 use crate::failure::{Context, Failure};
+use crate::gpus::Gpu;
 use crate::json;
 use crate::run::Job;
 
@@ -31,8 +36,8 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
         _ => {
             let world = Group::from_env()?;
             let outcome = match world.rank() {
-                0 => take_part(&args, &world, &world, &mut io::stdout()),
-                _ => take_part(&args, &world, &world, &mut io::sink()),
+                0 => on_device(&args, &world, &mut io::stdout()),
+                _ => on_device(&args, &world, &mut io::sink()),
             };
             let closed = world.close();
             outcome?;
@@ -54,17 +59,31 @@ fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {
     Job { ranks, program, args, prefix_stdout: false, keep_going: false }.launch()
 }
 
-/// One rank's share of the run. `calls` is the group itself, except in tests.
+fn on_device(args: &Args, world: &Group, out: &mut dyn Write) -> Result<(), Failure> {
+    let gpus = match args.device {
+        Device::Cpu => Vec::new(),
+        Device::Cuda => device::choose_gpus(world)?,
+    };
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = gpus.get(world.rank()) {
+        let calls = cuda::OnGpu::new(world, gpu.ordinal, args.sizes().largest())?;
+        return take_part(args, world, gpus, &calls, out);
+    }
+    take_part(args, world, gpus, world, out)
+}
+
+/// One rank's share of the run. `gpus` has every rank's, or none.
 fn take_part(
     args: &Args,
     world: &Group,
+    gpus: Vec<Gpu>,
     calls: &impl Calls,
     out: &mut dyn Write,
 ) -> Result<(), Failure> {
     args.validate_for(world.size())?;
     let json = args.json.as_deref().filter(|_| world.rank() == 0);
     json.map(json::check).transpose()?;
-    let mut report = Report::new(args, world);
+    let mut report = Report::new(args, world, gpus);
     let neighbours = report.ranks_on_host_of(world.rank());
     let mut bench = Bench::new(args, world, calls, neighbours)?;
 
@@ -137,7 +156,8 @@ mod tests {
         let Command::Bench(args) = Command::parse_from(line.split_whitespace()) else { panic!() };
         let world = Group::local(1).unwrap().remove(0);
         let mut table = Vec::new();
-        let outcome = take_part(&args, &world, &Faulty(world.clone(), fault), &mut table);
+        let outcome =
+            take_part(&args, &world, Vec::new(), &Faulty(world.clone(), fault), &mut table);
         let table = String::from_utf8(table).unwrap();
         assert_eq!(table.contains("FAILED"), outcome.is_err());
         let row = table.lines().find(|line| !line.starts_with('#')).unwrap();

@@ -1,16 +1,20 @@
 //! The results of a run. These types are the JSON format: see docs/commands.md before changing one.
 
+use std::collections::BTreeMap;
+
 use ringway::Group;
 use serde::Serialize;
 
 use super::args::{Args, Sizes, name_of};
 use super::collective::Case;
+use crate::gpus::Gpu;
 
 #[derive(Serialize)]
 pub struct Report {
     version: u32,
     pub ringway: &'static str,
     pub collective: String,
+    device: String,
     sizes: Sizes,
     iterations: usize,
     warmups: usize,
@@ -29,18 +33,22 @@ pub struct Rank {
     pub rank: usize,
     pub pid: u32,
     pub host: String,
+    /// `None` if the buffers are in the host's memory.
+    pub gpu: Option<Gpu>,
 }
 
 impl Report {
-    pub fn new(args: &Args, world: &Group) -> Self {
+    pub fn new(args: &Args, world: &Group, gpus: Vec<Gpu>) -> Self {
+        let mut gpus = gpus.into_iter();
         let describe = |rank| {
             let member = world.member(rank)?;
-            Some(Rank { rank, pid: member.pid(), host: member.host().to_owned() })
+            Some(Rank { rank, pid: member.pid(), host: member.host().to_owned(), gpu: gpus.next() })
         };
         Self {
             version: 1,
             ringway: env!("CARGO_PKG_VERSION"),
             collective: name_of(args.collective),
+            device: name_of(args.device),
             sizes: args.sizes(),
             iterations: args.iterations,
             warmups: args.warmups,
@@ -68,6 +76,19 @@ impl Report {
 
     pub fn wrong(&self) -> u64 {
         self.wrong.unwrap_or(0)
+    }
+
+    /// The sets of ranks that have one GPU between them.
+    pub fn sharing_a_gpu(&self) -> Vec<Vec<usize>> {
+        let mut users = BTreeMap::<_, Vec<_>>::new();
+        for Rank { rank, host, gpu, .. } in &self.ranks {
+            if let Some(gpu) = gpu {
+                users.entry((host, &gpu.uuid)).or_default().push(*rank);
+            }
+        }
+        let mut sets: Vec<_> = users.into_values().filter(|ranks| ranks.len() > 1).collect();
+        sets.sort();
+        sets
     }
 
     pub fn ranks_on_host_of(&self, rank: usize) -> usize {

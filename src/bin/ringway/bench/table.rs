@@ -2,6 +2,7 @@
 
 use super::args::{Args, Sizes, Step};
 use super::report::{Rank, Report, Row, Timing};
+use crate::gpus::Gpu;
 
 const TITLES: &str = "\
 #                                                              out-of-place                       in-place
@@ -23,16 +24,25 @@ pub fn header(args: &Args, report: &Report) -> String {
         "# ringway {ringway} {collective}\n\
          # nRanks {} minBytes {min} maxBytes {max} step: {step} \
          warmup iters: {warmups} iters: {iterations} validation: {checks}\n\
-         #\n# Using devices\n{}#\n{TITLES}",
+         #\n# Using devices\n{}{}#\n{TITLES}",
         ranks.len(),
         ranks.iter().map(rank).collect::<String>(),
+        report.sharing_a_gpu().iter().map(|ranks| sharing(ranks)).collect::<String>(),
     )
 }
 
-fn rank(Rank { rank, pid, host }: &Rank) -> String {
-    // The name comes from a peer, and goes to a terminal.
+fn rank(Rank { rank, pid, host, gpu }: &Rank) -> String {
+    // The names come from a peer, and go to a terminal.
     let host = host.escape_debug().to_string();
-    format!("#  Rank {rank:2} Pid {pid:6} on {host:>10} device cpu\n")
+    let device = gpu.as_ref().map_or("cpu".into(), |Gpu { ordinal, name, uuid, pci, .. }| {
+        format!("{ordinal:2} [{pci}] {name} {uuid}").escape_debug().to_string()
+    });
+    format!("#  Rank {rank:2} Pid {pid:6} on {host:>10} device {device}\n")
+}
+
+fn sharing(ranks: &[usize]) -> String {
+    let ranks: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    format!("# Note: ranks {} share one GPU, and so its bandwidth to the host\n", ranks.join(", "))
 }
 
 pub fn row(row: &Row) -> String {
@@ -74,7 +84,7 @@ mod tests {
 
     #[test]
     fn a_host_name_cannot_forge_a_line_or_steer_the_terminal() {
-        let line = rank(&Rank { rank: 0, pid: 1, host: "a\n8 2\x1b[2J".into() });
+        let line = rank(&Rank { rank: 0, pid: 1, host: "a\n8 2\x1b[2J".into(), gpu: None });
         assert!(line.ends_with("on a\\n8 2\\u{1b}[2J device cpu\n"), "{line}");
     }
 }

@@ -1,0 +1,76 @@
+//! The calls under test, on buffers in a GPU's memory. Patterns are still made and checked on the
+//! host, and cross over outside the timed calls.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ringway::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError};
+use ringway::cuda::{Cuda, Raw};
+use ringway::{Error, Group};
+
+use super::collective::{Calls, Case};
+use super::number::Number;
+use crate::failure::Failure;
+
+pub struct OnGpu<'a> {
+    world: &'a Group,
+    stream: Arc<CudaStream>,
+    /// The input and the output, each as long as the largest size.
+    buffers: RefCell<[CudaSlice<u8>; 2]>,
+    addresses: [u64; 2],
+}
+
+impl<'a> OnGpu<'a> {
+    pub fn new(world: &'a Group, ordinal: usize, bytes: usize) -> Result<Self, Failure> {
+        let stream = CudaContext::new(ordinal).and_then(|context| context.new_stream());
+        let stream =
+            stream.map_err(|why| Failure::new(format!("cannot use GPU {ordinal}: {why}")))?;
+        let allocate = || {
+            stream.alloc_zeros(bytes.max(1)).map_err(|why| {
+                Failure::new(format!(
+                    "cannot allocate two buffers of {bytes} bytes on GPU {ordinal}: {why}; lower -e"
+                ))
+            })
+        };
+        let buffers = [allocate()?, allocate()?];
+        let addresses = buffers.each_ref().map(|buffer| buffer.device_ptr(&stream).0);
+        Ok(Self { world, stream, buffers: buffers.into(), addresses })
+    }
+
+    /// cudarc has no safe way to see bytes as another type.
+    #[allow(unsafe_code)]
+    fn twin<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
+        assert!(size_of_val(of) <= self.buffers.borrow()[index].len());
+        let stream = self.stream.cu_stream() as usize;
+        // SAFETY: the range lies in a buffer that `self` keeps alive, as it does the stream. It goes
+        // to one blocking call, during which nothing else uses the buffer.
+        unsafe { Cuda::from_raw_parts(self.addresses[index], of.len(), stream) }
+    }
+
+    fn finish(&self, copies: Result<(), DriverError>) -> Result<(), Failure> {
+        let outcome = copies.and_then(|()| self.stream.synchronize());
+        outcome.map_err(|why| Failure::new(format!("cannot copy to or from the GPU: {why}")))
+    }
+}
+
+impl Calls for OnGpu<'_> {
+    fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error> {
+        case.call(self.world, from.map(|from| self.twin(0, from)), self.twin(1, to))
+    }
+
+    fn load<T: Number>(&self, buffers: [&[T]; 2]) -> Result<(), Failure> {
+        let mut twins = self.buffers.borrow_mut();
+        self.finish(buffers.into_iter().zip(&mut *twins).try_for_each(|(buffer, twin)| {
+            self.stream.memcpy_htod(cast_slice::<T, u8>(buffer), twin)
+        }))
+    }
+
+    fn store<T: Number>(&self, buffers: [&mut [T]; 2]) -> Result<(), Failure> {
+        let twins = self.buffers.borrow();
+        self.finish(buffers.into_iter().zip(&*twins).try_for_each(|(buffer, twin)| {
+            let bytes = cast_slice_mut::<T, u8>(buffer);
+            self.stream.memcpy_dtoh(&twin.slice(..bytes.len()), bytes)
+        }))
+    }
+}

@@ -1,0 +1,19 @@
+//! Calls on CUDA memory, with ranks as processes. They run on the test double of the driver, or with
+//! `TEST_CUDA=real` on this machine's first GPU.
+
+#![cfg(feature = "cuda")]
+#![allow(unsafe_code, reason = "the driver's interface is C")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod driver;
+mod gpu;
+
+mod collectives;
+mod contexts;
+mod double;
+mod failures;
+mod messages;
+mod order;
+mod refusals;
+mod resources;
