@@ -46,7 +46,11 @@ linting=(shellcheck python3-venv)
 namespaces=(iproute2 nftables util-linux binutils)
 slurm=(munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins)
 fuzzing=(g++)
-debian_packages "${linting[@]}" "${fuzzing[@]}" "${namespaces[@]}" "${slurm[@]}"
+guest=(qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers)
+rdma_sys=(libibverbs-dev librdmacm-dev libclang-14-dev pkg-config)
+debian_packages "${linting[@]}" "${fuzzing[@]}" "${namespaces[@]}" "${slurm[@]}" "${guest[@]}" "${rdma_sys[@]}"
+# rdma-sys does not build with a newer one.
+export LIBCLANG_PATH=/usr/lib/llvm-14/lib
 
 # The MPIs get the names that Debian gives them, so that the tests find either.
 conda_program torchrun pytorch-cpu torchrun

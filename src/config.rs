@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ringway_bootstrap::{Explicit, MemoryStore, Rendezvous, Store, Variables};
 use ringway_collectives::schedule;
+use ringway_transport::link::Medium;
 use ringway_transport::{Fault, FaultKind, MAX_WORLD, sys};
 
 use crate::node::Node;
@@ -38,6 +39,7 @@ pub struct Config {
     pub(crate) rendezvous: Option<String>,
     store: Option<Rendezvous>,
     pub(crate) interfaces: Option<String>,
+    pub(crate) adapters: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertise: Option<String>,
     pub(crate) algorithm: Option<Algorithm>,
@@ -86,6 +88,8 @@ pub enum Algorithm {
 pub enum Transport {
     /// TCP, over any interface.
     Tcp,
+    /// InfiniBand or RoCE.
+    Verbs,
 }
 
 /// A token, which is kept out of `Debug` output.
@@ -119,6 +123,17 @@ impl Config {
     /// ```
     pub fn interfaces(self, list: impl Into<String>) -> Self {
         Self { interfaces: Some(list.into()), ..self }
+    }
+
+    /// The RDMA ports that may carry data, as `RINGWAY_HCA`: a list of `DEVICE[:PORT[:GID_INDEX]]`, by
+    /// preference, in which a device may be a glob and `^` excludes. The default is all active ports.
+    ///
+    /// ```
+    /// let world = ringway::Group::builder().adapters("mlx5_*,^mlx5_2:1").build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn adapters(self, list: impl Into<String>) -> Self {
+        Self { adapters: Some(list.into()), ..self }
     }
 
     /// The range that this rank's one listening port is taken from, as `RINGWAY_PORTS`. It needs a
@@ -273,6 +288,27 @@ impl Algorithm {
 
     pub(crate) fn name(self) -> &'static str {
         self.forced().map_or("auto", schedule::Algorithm::name)
+    }
+}
+
+impl Transport {
+    pub(crate) const ALL: [Self; 2] = [Self::Verbs, Self::Tcp];
+
+    pub(crate) fn of(medium: Medium) -> Self {
+        match medium {
+            Medium::Verbs => Self::Verbs,
+            Medium::Tcp => Self::Tcp,
+        }
+    }
+}
+
+/// Its name in `RINGWAY_TRANSPORT`.
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+        })
     }
 }
 

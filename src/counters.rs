@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Transport;
+
 /// A rank's totals since it joined the job, over all of its groups.
 ///
 /// ```
@@ -55,6 +57,8 @@ pub struct LinkCounters {
 pub struct RailCounters {
     /// Its card and addresses, in words.
     pub path: String,
+    /// What kind of path it is.
+    pub transport: Transport,
     /// Bytes to the peer.
     pub sent: u64,
     /// Bytes from the peer.

@@ -42,6 +42,7 @@ mod member;
 mod node;
 mod op;
 mod reduction;
+mod registered;
 mod settings;
 
 pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
@@ -54,6 +55,7 @@ pub use half::{bf16, f16};
 pub use member::Member;
 pub use op::Op;
 pub use reduction::{Custom, Reduction, ScaledSum};
+pub use registered::Registered;
 #[doc(inline)]
 pub use ringway_bootstrap::Store;
 
@@ -72,3 +74,7 @@ struct Failures;
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../docs/cuda.md")]
 struct Gpus;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/verbs.md")]
+struct Verbs;

@@ -168,3 +168,12 @@ fn gpus_are_listed_or_their_absence_is_explained() {
         .assert(0, &["no GPU: ", "no CUDA-capable device"]);
     list("CUDA_VISIBLE_DEVICES=").unwrap().assert(0, &["no GPU: "]);
 }
+
+#[test]
+fn the_binary_starts_without_libibverbs() {
+    let mut loader = std::process::Command::new(env!("CARGO_BIN_EXE_ringway"));
+    let needed = loader.env("LD_TRACE_LOADED_OBJECTS", "1").output().unwrap().stdout;
+    let needed = String::from_utf8(needed).unwrap();
+    assert!(needed.contains("libc.so"), "{needed}");
+    assert_eq!(needed.contains("libibverbs"), cfg!(feature = "rdma-sys"), "{needed}");
+}

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ringway_transport::link::Wire;
@@ -46,10 +45,6 @@ impl Wire for PipeWire {
         io::Read::read_exact(&mut *bytes, &mut direct[..placed])?;
         io::Read::read_exact(&mut *bytes, &mut spare[..len - placed])?;
         Ok((placed, &spare[..len - placed]))
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
     }
 
     fn path(&self) -> &str {

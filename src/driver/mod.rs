@@ -25,7 +25,7 @@ use ringway_transport::{Fault, FaultKind, Log, sys};
 use turn::Turns;
 use watchers::Tickets;
 
-use crate::{Counters, LinkCounters, RailCounters};
+use crate::{Counters, LinkCounters, RailCounters, Transport};
 
 pub(crate) struct Driver {
     me: u32,
@@ -172,6 +172,7 @@ impl Driver {
                 peer: peer as usize,
                 rails: vec![RailCounters {
                     path: rail.path,
+                    transport: Transport::of(rail.medium),
                     sent: rail.sent,
                     received: rail.received,
                 }],

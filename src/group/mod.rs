@@ -23,7 +23,7 @@ pub use start::Start;
 
 use crate::driver::{Ended, Jobs, Parent, Seat};
 use crate::node::{CLOSING_PATIENCE, Node};
-use crate::{Config, Counters, Error, Member, Result};
+use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 
 /// Ranks that make collective calls together.
 ///
@@ -219,6 +219,25 @@ impl Group {
     /// ```
     pub fn counters(&self) -> Result<Counters> {
         self.inner.node.driver.counters().map_err(|fault| Error::new("counters", fault))
+    }
+
+    /// Pins a buffer, so that verbs links send from it without a copy. That takes about as long as
+    /// filling it, and counts against `ulimit -l`, so it is for large buffers that are used again and again.
+    /// The other ranks need not do the same.
+    ///
+    /// It cannot fail: where there is no verbs link, or with a warning where the limit is too low, the
+    /// buffer works as any other does.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let mut gradients = world.register(vec![0.0f32; 1 << 20]);
+    /// for _step in 0..10 {
+    ///     world.all_reduce(&mut gradients, ringway::Op::Avg)?;
+    /// }
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn register<T: Plain, B: AsMut<[T]> + 'static>(&self, buffer: B) -> Registered<T, B> {
+        Registered::new(&self.inner.node, buffer)
     }
 
     /// Closes the group for every handle on it. Its subgroups go on. Operations that were started get up

@@ -1,12 +1,15 @@
 //! Choosing this rank's addresses, and opening its port on them.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Unused};
 use ringway_transport::port::Port;
 use ringway_transport::roster::Profile;
+use ringway_transport::verbs::Adapters;
 use ringway_transport::{Fault, FaultKind, Log, sys, text};
 
+use super::media;
 use crate::settings::Settings;
 
 /// The kernel takes up to two seconds to check a new IPv6 address, which a container that has just
@@ -20,7 +23,7 @@ pub(super) fn listen(
     loopback_only: bool,
     avoid: Option<u16>,
     log: &Log,
-) -> Result<(Port, Profile), Fault> {
+) -> Result<(Port, Profile, Option<Arc<Adapters>>), Fault> {
     let selection = select(&settings.interfaces, loopback_only)?;
     let host = sys::host_name();
     selection.check(&host)?;
@@ -35,8 +38,9 @@ pub(super) fn listen(
     let all = selection.addresses.iter().map(|address| &address.endpoint);
     let all =
         all.filter(|one| one.class == Class::Plain && !one.ip.is_loopback()).map(|one| one.ip);
-    let profile = Profile::here(&port, all, advertised, settings.dead_after);
-    Ok((port, profile))
+    let (media, adapters) = media::offer(settings, selection.loopback_only, log)?;
+    let profile = Profile::here(&port, all, advertised, media, settings.dead_after);
+    Ok((port, profile, adapters))
 }
 
 /// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.

@@ -1,6 +1,7 @@
 //! One rank's share of a job: what all of its groups have in common, from start-up to goodbye.
 
 mod listen;
+mod media;
 mod start;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use ringway_collectives::engine::Engine;
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
 use ringway_transport::reactor::{Reactor, Task};
+use ringway_transport::verbs::Adapters;
 use ringway_transport::{Fault, FaultKind, Log, Roster, text};
 
 use crate::driver::{Driver, Mailbox};
@@ -69,12 +71,23 @@ impl Node {
         Ok(Self { me, roster, timeout: settings.timeout, log, driver, plane: Mutex::new(plane) })
     }
 
+    /// Its RDMA devices, while it has any in use.
+    pub(crate) fn adapters(&self) -> Option<Arc<Adapters>> {
+        self.driver.check_process().ok()?;
+        self.plane.lock().as_ref()?.identity.adapters.clone()
+    }
+
     /// What the cost model needs to know of a group of `members`.
     pub(crate) fn shape(&self, members: &[u32]) -> Shape {
         let crowding = members.iter().map(|&rank| self.roster.member(rank).ranks_per_core);
         let hosts = || members.iter().map(|&rank| self.roster.host(rank));
         let spread = hosts().any(|host| host.stack != self.roster.host(members[0]).stack);
-        let speeds = hosts().map(|host| host.endpoints.first().map_or(0, |best| best.mbps));
+        let verbs = |rank| self.roster.member(rank).media.verbs.ok();
+        let all_verbs = members.iter().all(|&rank| verbs(rank).is_some());
+        let speeds = members.iter().map(|&rank| {
+            let card = || self.roster.host(rank).endpoints.first().map(|best| best.mbps);
+            verbs(rank).filter(|_| all_verbs).or_else(card).unwrap_or(0)
+        });
         Shape {
             ranks: members.len() as u32,
             ranks_per_core: crowding.fold(1.0, f32::max).into(),

@@ -47,8 +47,9 @@ impl Node {
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
             let loopback_only = in_process || launch.one_host || rendezvous.is_loopback();
-            let (port, profile) = listen(&settings, loopback_only, rendezvous.port(), &log)?;
-            Ok((settings, port, profile, Mailbox::new()?))
+            let (port, profile, adapters) =
+                listen(&settings, loopback_only, rendezvous.port(), &log)?;
+            Ok((settings, port, profile, adapters, Mailbox::new()?))
         });
         let terms = |timeout, agreed| Terms {
             launch,
@@ -58,7 +59,7 @@ impl Node {
             reactor: &reactor,
             log: &log,
         };
-        let (settings, port, profile, mailbox) = prepared.inspect_err(|fault| {
+        let (settings, port, profile, adapters, mailbox) = prepared.inspect_err(|fault| {
             let terms = terms(Some(TELLING_PATIENCE), Vec::new());
             drop(Meeting::join(terms, Err(fault.clone()), compile));
         })?;
@@ -68,7 +69,7 @@ impl Node {
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
             let (me, job, key, log) = (launch.rank, meeting.job(), key.clone(), log.clone());
             let (roster, topology) = (Arc::new(roster), OnceLock::new());
-            let identity = Arc::new(Identity { me, job, key, roster, log, topology });
+            let identity = Arc::new(Identity { me, job, key, roster, log, topology, adapters });
             let mailbox = Arc::clone(&mailbox);
             let report = move |event| mailbox.post(event);
             let control =

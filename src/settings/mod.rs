@@ -10,15 +10,16 @@ use ringway_bootstrap::{DURATION_FORMS, Rendezvous, Variables, parse_duration};
 use ringway_transport::handshake::Key;
 use ringway_transport::interface::Policy;
 use ringway_transport::log::Filter;
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_transport::{Fault, FaultKind, text, verbs};
 
 use crate::{Algorithm, Config, Transport};
 
 /// Every variable of ours. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 11] = [
+pub(crate) const VARIABLES: [&str; 12] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
+    "RINGWAY_HCA",
     "RINGWAY_IFNAME",
     "RINGWAY_INIT_TIMEOUT",
     "RINGWAY_LOG",
@@ -32,7 +33,9 @@ pub(crate) const VARIABLES: [&str; 11] = [
 pub(crate) struct Settings {
     pub(crate) log: Filter,
     pub(crate) algorithm: Algorithm,
+    pub(crate) transports: Vec<Transport>,
     pub(crate) interfaces: Policy,
+    pub(crate) adapters: verbs::Filter,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
@@ -42,7 +45,6 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn read(config: &Config, variables: &Variables) -> Result<Self, Fault> {
-        check_transports(config, variables)?;
         let names = Algorithm::ALL.map(Algorithm::name).join(", ");
         let algorithm = or_read(config.algorithm, || {
             variables.parse("RINGWAY_ALGO", &format!("one of {names}"), |text| {
@@ -77,6 +79,8 @@ impl Settings {
             log: log.unwrap_or_default(),
             algorithm: algorithm.unwrap_or_default(),
             interfaces: Policy::read(config.interfaces.as_deref(), |name| variables.text(name))?,
+            transports: transports(config, variables)?,
+            adapters: verbs::Filter::read(config.adapters.as_deref(), |name| variables.text(name))?,
             ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
@@ -110,22 +114,24 @@ pub(crate) fn rendezvous(config: &Config) -> Result<Option<Rendezvous>, Fault> {
     )
 }
 
-fn check_transports(config: &Config, variables: &Variables) -> Result<(), Fault> {
-    let set = config.transports.as_ref().map(|kinds| kinds.contains(&Transport::Tcp));
-    let tcp = or_read(set, || {
+fn transports(config: &Config, variables: &Variables) -> Result<Vec<Transport>, Fault> {
+    let kinds = or_read(config.transports.clone(), || {
         variables.parse("RINGWAY_TRANSPORT", "a list from shm, verbs and tcp", |text| {
-            text.split(',').try_fold(false, |tcp, kind| match &*kind.trim().to_ascii_lowercase() {
-                "tcp" => Some(true),
-                "shm" | "verbs" => Some(tcp),
-                _ => None,
-            })
+            let words =
+                text.split(',').map(str::trim).filter(|word| !word.eq_ignore_ascii_case("shm"));
+            let named = |word: &str| {
+                Transport::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(word))
+            };
+            words.map(named).collect()
         })
     })?;
-    if tcp == Some(false) {
-        let text = "RINGWAY_TRANSPORT leaves out tcp, the only kind of link that this build has";
-        return Err(Fault::new(FaultKind::Config, text));
+    if kinds.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Fault::new(
+            FaultKind::Config,
+            "RINGWAY_TRANSPORT allows no kind of link that this build has",
+        ));
     }
-    Ok(())
+    Ok(kinds.unwrap_or(Transport::ALL.into()))
 }
 
 /// A setting that the builder takes as the same text as the variable.

@@ -3,6 +3,7 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub mod every;
 pub mod job;
 pub mod process;
 pub mod survival;

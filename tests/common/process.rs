@@ -1,8 +1,13 @@
-//! What the kernel says a process holds.
+//! What the kernel says a process holds, and forking one.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use nix::unistd::{ForkResult, Pid};
 
 /// What each of its descriptors leads to, such as `socket:[4026]`.
 pub fn descriptors(pid: u32) -> Vec<String> {
@@ -42,4 +47,21 @@ fn address(hex: &str) -> SocketAddr {
     let bytes: Vec<u8> = (0..ip.len()).step_by(8).flat_map(word).collect();
     let ip = <[u8; 16]>::try_from(bytes).map_or_else(|_| word(0).into(), IpAddr::from);
     SocketAddr::new(ip, u16::from_str_radix(port, 16).unwrap())
+}
+
+/// Returns the child's pid in the parent, and `None` in the child.
+#[allow(unsafe_code)]
+pub fn fork() -> Option<Pid> {
+    // SAFETY: the children use only the allocator, which libc keeps usable across a fork, stdin,
+    // which no other thread locks, and the group, whose safety after a fork is what is under test.
+    match unsafe { nix::unistd::fork() }.unwrap() {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    }
+}
+
+/// This process's, of all threads, in user and kernel mode.
+pub fn processor_time() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
+    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
 }

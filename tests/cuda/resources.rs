@@ -3,12 +3,11 @@
 use std::thread;
 use std::time::Duration;
 
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 use ringway::cuda::Cuda;
 use ringway::{Op, Result};
 use ringway_cuda_double::{Counter, Failure, count, inject};
 
+use crate::common::process::processor_time;
 use crate::common::{MIB, words};
 use crate::driver::{double_job, is_real, job};
 use crate::gpu::Gpu;
@@ -87,10 +86,4 @@ fn a_rank_sleeps_while_a_peer_or_its_own_stream_is_late() {
         gpu.assert_sum(&world, &values, 1);
         Ok(())
     });
-}
-
-/// Of all threads, in user and kernel mode.
-fn processor_time() -> Duration {
-    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
-    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
 }

@@ -3,10 +3,10 @@
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid};
 use ringway::{ErrorKind, Group, Op, Result};
 
 use crate::common::job::{Job, Ranks, parameter, pause};
+use crate::common::process::fork;
 use crate::common::{MIB, check_all_reduce};
 
 const READY: &str = "ready";
@@ -116,17 +116,6 @@ fn a_forked_child_that_drops_the_group_leaves_the_parent_unharmed() {
         check_all_reduce(&world, 100_000, 1)?;
         world.close()
     });
-}
-
-/// Returns the child's pid in the parent, and `None` in the child.
-#[allow(unsafe_code)]
-fn fork() -> Option<Pid> {
-    // SAFETY: the children use only the allocator, which libc keeps usable across a fork, stdin,
-    // which no other thread locks, and the group, whose safety after a fork is what is under test.
-    match unsafe { nix::unistd::fork() }.unwrap() {
-        ForkResult::Parent { child } => Some(child),
-        ForkResult::Child => None,
-    }
 }
 
 #[test]

@@ -22,6 +22,8 @@ pub mod status;
 pub mod sys;
 pub mod text;
 pub mod topology;
+pub mod upgrade;
+pub mod verbs;
 
 pub use fault::{Fault, FaultKind};
 pub use log::Log;

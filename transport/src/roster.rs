@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::interface::{Endpoint, MAX_ENDPOINTS};
 use crate::port::Port;
+use crate::upgrade::Media;
 use crate::{Fault, FaultKind, codec, sys, text};
 
 /// The most addresses that a rank may advertise beyond its own.
@@ -53,6 +54,8 @@ pub struct Member {
     pub advertised: Vec<SocketAddr>,
     /// How many ranks each of its cores has to serve, on average.
     pub ranks_per_core: f32,
+    /// The kinds of link that it offers.
+    pub media: Media,
 }
 
 /// What a rank says of itself at the rendezvous.
@@ -90,12 +93,18 @@ impl Profile {
         port: &Port,
         all: impl Iterator<Item = IpAddr>,
         advertised: Vec<SocketAddr>,
+        media: Media,
         dead_after: Option<Duration>,
     ) -> Self {
         let (machine, namespace) = sys::identity();
         let host = Host { name: sys::host_name(), stack: 0, endpoints: port.endpoints.clone() };
-        let member =
-            Member { pid: std::process::id(), port: port.number, advertised, ..Member::default() };
+        let member = Member {
+            pid: std::process::id(),
+            port: port.number,
+            advertised,
+            media,
+            ..Member::default()
+        };
         Self {
             host,
             member,

@@ -23,6 +23,9 @@ pub(super) const CUT_GRACE: Duration = Duration::from_secs(1);
 const UNCONFIRMED_GRACE: Duration = Duration::from_secs(365 * 86_400);
 /// That number where silence never means death.
 const DEFAULT_ASKS: u64 = 30;
+/// How long a link may let nothing through while its port is down. A card gives up about then, but
+/// Soft-RoCE does not.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(7);
 /// How long the link of a rank that has left stays open while nothing arrives.
 const LAST_BYTES: Duration = Duration::from_secs(5);
 
@@ -75,8 +78,14 @@ impl<M: Memory> Engine<M> {
             *stall = (sent > arrived).then_some(Stall { arrived, checked: now, length });
         }
         let longest = link.stalls.iter().flatten().map(|stall| stall.length).max();
-        let Some(limit) =
-            shared.dead_after.filter(|&limit| longest >= Some(limit.max(3 * INQUIRY_AFTER)))
+        let rail = link.rail.filter(|_| longest >= Some(3 * INQUIRY_AFTER));
+        let outage = rail.and_then(|key| self.rails[key].outage(&shared.roster, shared.me));
+        let limits = [shared.dead_after, outage.as_ref().map(|_| OUTAGE_PATIENCE)];
+        let Some(limit) = limits
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|&limit| rail.is_some() && longest >= Some(limit))
         else {
             return;
         };
@@ -86,9 +95,12 @@ impl<M: Memory> Engine<M> {
             text::duration(limit)
         );
         let path = link.traffic.as_ref().map_or("", |traffic| &traffic.path);
-        let fault = Fault::new(FaultKind::Network, text)
-            .note(format_args!("it ran over {path}"))
-            .note("both ranks are alive, so look at the network between them");
+        let fault =
+            Fault::new(FaultKind::Network, text).note(format_args!("it ran over {path}")).note(
+                outage
+                    .as_deref()
+                    .unwrap_or("both ranks are alive, so look at the network between them"),
+            );
         shared.links.tell(
             peer,
             &Notice::Broken { attempt: ours.attempt, fault: fault.clone(), echo: true },

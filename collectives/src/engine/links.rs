@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ringway_transport::Fault;
 use ringway_transport::control::Request;
-use ringway_transport::link::{Header, Position, Writer};
+use ringway_transport::link::{Header, Medium, Position, Writer};
 use rustc_hash::FxHashMap;
 
 use super::breaks::Stall;
@@ -62,6 +62,8 @@ pub(super) struct Link {
 pub struct RailTraffic {
     /// Its card and addresses.
     pub path: String,
+    /// What it is made of.
+    pub medium: Medium,
     /// To the peer.
     pub sent: u64,
     /// From the peer.
@@ -85,6 +87,8 @@ pub(super) struct Links {
     dirty: VecDeque<u32>,
     /// How many frames have arrived from all peers, apart from mere updates.
     pub(super) heard: u64,
+    /// Peers whose wires may still be reading the memory of a call that has failed.
+    pub(super) recalls: Vec<u32>,
     /// For the control plane.
     pub(super) requests: VecDeque<Request>,
 }

@@ -9,8 +9,8 @@
 //! Invariants:
 //!
 //! - Every call ends in exactly one [`Outcome`], which gives its memory back. From then on nothing
-//!   here refers to that memory.
-//! - A call succeeds only once the wires have taken all that it sent.
+//!   here refers to that memory, and no card reads it.
+//! - A call succeeds only once the wires have finished with all that it sent.
 //! - A group's first failure is its last. It leaves the links fit for the other groups.
 //! - Nothing is allocated for a call that is like an earlier one.
 
@@ -282,6 +282,7 @@ impl<M: Memory> Engine<M> {
 
     /// A call's outcome, if it has ended. The ticket is then spent.
     pub fn outcome(&mut self, ticket: Ticket) -> Option<Outcome<M>> {
+        self.recall();
         if self.has_ended(ticket) { self.shared.outcomes.remove(ticket.0) } else { None }
     }
 

@@ -1,11 +1,10 @@
 //! Reading and writing the wires, and their coming and going.
 
 use std::io::ErrorKind;
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ringway_transport::link::{Header, Kind, ReadError, Reader, Wire, Writer};
-use ringway_transport::{Fault, FaultKind};
+use ringway_transport::link::{Header, Kind, Medium, ReadError, Reader, Wire, Writer};
+use ringway_transport::{Fault, FaultKind, Roster};
 
 use super::group::Route;
 use super::groups::{Cursor, Inbox};
@@ -18,6 +17,7 @@ pub(super) const CACHE_LINE_BYTES: usize = 64;
 pub(super) struct Rail {
     peer: u32,
     wire: Box<dyn Wire>,
+    medium: Medium,
     reader: Reader<Cursor>,
     /// After a failed write the wire is still read to its end, which may hold a goodbye.
     writable: bool,
@@ -26,17 +26,37 @@ pub(super) struct Rail {
     batching: bool,
 }
 
+impl Rail {
+    /// What is known to be wrong at this end, which is that of `me`.
+    pub(super) fn outage(&self, roster: &Roster, me: u32) -> Option<String> {
+        self.wire.outage().map(|what| format!("on {}, {what}", roster.host(me).name))
+    }
+}
+
 /// Identifies a wire to [`Engine::pump`]. A stale one is harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RailKey(usize);
 
 impl<M: Memory> Engine<M> {
-    /// Every wire, its descriptor if it has one, and whether frames wait for room in it.
-    pub fn rails(&self) -> impl ExactSizeIterator<Item = (RailKey, Option<BorrowedFd<'_>>, bool)> {
-        self.rails.iter().map(|(key, rail)| {
-            let waiting = !self.shared.links.by_peer[&rail.peer].writer.is_empty();
-            (RailKey(key), rail.wire.descriptor(), rail.writable && waiting)
-        })
+    /// Every wire's key, and what it is made of.
+    pub fn rails(&self) -> impl ExactSizeIterator<Item = (RailKey, Medium)> {
+        self.rails.iter().map(|(key, rail)| (RailKey(key), rail.medium))
+    }
+
+    /// For sleeping on a wire: it, and whether frames wait for it.
+    pub fn wire(&mut self, RailKey(key): RailKey) -> Option<(&mut dyn Wire, bool)> {
+        let rail = self.rails.get_mut(key)?;
+        let waiting = !self.shared.links.by_peer[&rail.peer].writer.is_empty();
+        Some((&mut *rail.wire, rail.writable && waiting))
+    }
+
+    /// Waits until no card is reading the memory of a call that has failed.
+    pub(super) fn recall(&mut self) {
+        while let Some(peer) = self.shared.links.recalls.pop() {
+            if let Some(key) = self.shared.links.by_peer[&peer].rail {
+                self.rails[key].wire.recall();
+            }
+        }
     }
 
     /// Reads one wire once, then writes what there is to write. Returns whether any byte moved.
@@ -116,10 +136,12 @@ impl<M: Memory> Engine<M> {
         }
         let (sent, received) = link.traffic.as_ref().map_or((0, 0), |t| (t.sent, t.received));
         (link.earlier, link.run) = ((sent, received), (0, 0));
-        link.traffic = Some(RailTraffic { path: wire.path().into(), sent, received });
+        let medium = wire.medium();
+        link.traffic = Some(RailTraffic { path: wire.path().into(), medium, sent, received });
         let rail = Rail {
             peer,
             wire,
+            medium,
             reader: Reader::default(),
             writable: true,
             streamed_to: false,
@@ -204,6 +226,7 @@ impl<M: Memory> Engine<M> {
         if had_room {
             shared.links.mark_dirty(peer);
         }
+        let moved = taken > 0 || !self.written.is_empty();
         for (payload, len) in self.written.drain(..) {
             if groups.by_key[payload.group].failure.is_none() {
                 groups.with(payload.group, shared, |group, shared| {
@@ -217,7 +240,7 @@ impl<M: Memory> Engine<M> {
                 });
             }
         }
-        taken > 0
+        moved
     }
 
     fn broken(&self, key: usize, error: ReadError) -> Fault {
@@ -235,7 +258,11 @@ impl<M: Memory> Engine<M> {
                 format!("the link between {me} and {them} broke: {error}"),
             )
             .note(path)
-            .note("neither rank is known to be dead, so look at the network between them"),
+            .note(
+                self.rails[key].outage(&self.shared.roster, self.shared.me).as_deref().unwrap_or(
+                    "neither rank is known to be dead, so look at the network between them",
+                ),
+            ),
         }
     }
 }

@@ -120,7 +120,7 @@ fn every_schedule_is_right_for_large_groups() {
 }
 
 #[test]
-#[ignore = "needs 3 GiB and a release build; .ci/run runs it"]
+#[ignore = "needs 3 GiB, a release build and minutes: see docs/architecture.md"]
 fn the_heaviest_schedules_are_right() {
     for size in LARGE_SIZES {
         Case::all(size, &[0]).filter(|case| case.is_heavy()).for_each(Case::prove);

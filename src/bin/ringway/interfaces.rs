@@ -1,5 +1,5 @@
 //! `ringway interfaces`: which of this host's addresses a rank would use, and why not the others;
-//! and its GPUs.
+//! and its RDMA ports and GPUs.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -7,12 +7,14 @@ use std::process::ExitCode;
 use ringway::Group;
 use ringway_bootstrap::{Explicit, Variables};
 use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
+use ringway_transport::verbs::{self, Gid, Layer, Port};
 use ringway_transport::{sys, text};
 
 use crate::failure::Failure;
 use crate::gpus::{self, Gpu};
 
 const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
+const PORT_HEADINGS: [&str; 6] = ["RDMA PORT", "STATE", "LINK", "SPEED", "MTU", "STATUS"];
 const GPU_HEADINGS: [&str; 5] = ["GPU", "NAME", "MEMORY", "PCI", "UUID"];
 
 pub fn main() -> Result<ExitCode, Failure> {
@@ -25,6 +27,10 @@ pub fn main() -> Result<ExitCode, Failure> {
     let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
     let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
     io::stdout().write_all(table(&selection).as_bytes()).map_err(Failure::output)?;
+    let filter = verbs::Filter::read(None, |name| variables.text(name)).map_err(Failure::new)?;
+    let ports = verbs::survey(&filter, &policy)
+        .map_or_else(|(_, why)| format!("no RDMA: {why}\n"), |ports| port_table(&ports));
+    write!(io::stdout(), "\n{ports}").map_err(Failure::output)?;
     // On its own, since starting the driver can take seconds.
     write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
     match selection.complaint(&sys::host_name()) {
@@ -37,6 +43,43 @@ fn table(selection: &Selection) -> String {
     let mut rows = vec![HEADINGS.map(String::from)];
     rows.extend((1..).zip(&selection.addresses).map(|(order, address)| row(order, address)));
     align(&rows)
+}
+
+/// A line for each port, with its GIDs below it, and then the limit on locked memory.
+fn port_table(ports: &[Port]) -> String {
+    let row = |port: &Port| {
+        let link = match port.layer {
+            Layer::InfiniBand { lid, .. } => format!("{}, LID {lid}", port.layer),
+            Layer::Ethernet => port.layer.to_string(),
+        };
+        let status = port.unused.as_ref().map_or("used".into(), |why| format!("unused: {why}"));
+        [port.name(), port.state.clone(), link, speed(port.mbps), port.mtu.to_string(), status]
+    };
+    let gid = |port: &Port, gid: &Gid| {
+        let version =
+            gid.card.as_ref().map(|card| format!(", RoCE v{} on {card}", 1 + u8::from(gid.v2)));
+        let status =
+            if gid.allowed || port.unused.is_some() { "" } else { "; the settings leave it out" };
+        format!("  GID {}: {}{}{status}\n", gid.index, gid.ip(), version.unwrap_or_default())
+    };
+    let rows: Vec<_> =
+        [PORT_HEADINGS.map(String::from)].into_iter().chain(ports.iter().map(row)).collect();
+    let gids =
+        ports.iter().map(|port| port.gids.iter().map(|one| gid(port, one)).collect::<String>());
+    let (table, below) = (align(&rows), [String::new()].into_iter().chain(gids));
+    let table: String =
+        table.lines().zip(below).map(|(line, gids)| format!("{line}\n{gids}")).collect();
+    let limit =
+        verbs::lock_limit().map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+    format!("{table}locked memory (ulimit -l): {limit}\n")
+}
+
+fn speed(mbps: u32) -> String {
+    match mbps {
+        0 => "-".into(),
+        1..1000 => format!("{mbps} Mbit/s"),
+        _ => format!("{} Gbit/s", f64::from(mbps) / 1000.0),
+    }
 }
 
 fn gpu_table() -> String {
@@ -69,15 +112,17 @@ fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {
         address;
     let is_alias = label.split(':').next() == Some(card);
     let name = if is_alias { label.clone() } else { format!("{card} ({label})") };
-    let speed = match mbps {
-        0 => "-".into(),
-        1..1000 => format!("{mbps} Mbit/s"),
-        _ => format!("{} Gbit/s", f64::from(*mbps) / 1000.0),
-    };
     let (order, status) = match unused {
         None => (order.to_string(), "used".into()),
         Some(why @ Unused::Loopback) => ("-".into(), why.to_string()),
         Some(why) => ("-".into(), format!("unused: {why}")),
     };
-    [order, text::printable(&name, 200), format!("{ip}/{prefix}"), speed, mtu.to_string(), status]
+    [
+        order,
+        text::printable(&name, 200),
+        format!("{ip}/{prefix}"),
+        speed(*mbps),
+        mtu.to_string(),
+        status,
+    ]
 }

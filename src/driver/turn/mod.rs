@@ -8,6 +8,7 @@
 //! - Whoever changes the engine while another thread sleeps on it wakes that thread.
 
 mod visit;
+mod wires;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -16,11 +17,13 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringway_collectives::engine::{Engine, RailKey};
+use ringway_collectives::engine::Engine;
 use ringway_transport::control::Requests;
+use ringway_transport::sys::Waker;
 use ringway_transport::sys::fork::Epoch;
-use ringway_transport::sys::{PollSet, Waker};
 use ringway_transport::{Fault, FaultKind, Log};
+
+use wires::Wires;
 
 use super::watchers::{Tickets, Watchers};
 use super::{Loan, Mailbox};
@@ -67,7 +70,7 @@ struct State {
     traced: usize,
     working: Duration,
     panicked: bool,
-    poll_set: PollSet<Option<RailKey>>,
+    wires: Wires,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +94,6 @@ impl Turns {
         crowded: bool,
         log: Log,
     ) -> io::Result<Self> {
-        let poll_set = PollSet::default();
         let state = State {
             engine,
             driven: false,
@@ -103,7 +105,7 @@ impl Turns {
             traced: 0,
             working: Duration::ZERO,
             panicked: false,
-            poll_set,
+            wires: Wires::default(),
         };
         Ok(Self {
             state: Mutex::new(state),

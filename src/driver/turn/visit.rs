@@ -7,9 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use ringway_collectives::engine::{Engine, GroupKey, RailKey};
+use ringway_collectives::engine::{Engine, GroupKey};
 use ringway_transport::Fault;
-use ringway_transport::sys::PollSet;
 
 use super::{Sleeper, State, Visit, bug};
 use crate::driver::trace::Clocks;
@@ -19,8 +18,6 @@ use crate::driver::{Ended, Loan};
 /// How long a caller goes on looking after the last byte moved, before it sleeps. Being woken costs
 /// about as much.
 const SPIN: Duration = Duration::from_micros(100);
-/// Up to this many wires are simply read in turn. More are polled first.
-const FEW_RAILS: usize = 2;
 
 impl Visit<'_> {
     pub(in crate::driver) fn engine(&mut self) -> &mut Engine<Loan> {
@@ -200,18 +197,8 @@ impl Visit<'_> {
     }
 
     fn pump(&mut self) -> bool {
-        let State { engine, poll_set, .. } = &mut *self.state;
-        let (few, mut moved) = (engine.rails().len() <= FEW_RAILS, false);
-        if few {
-            let mut keys = [None; FEW_RAILS];
-            keys.iter_mut().zip(engine.rails()).for_each(|(slot, (key, ..))| *slot = Some(key));
-            keys.into_iter().flatten().for_each(|key| moved |= engine.pump(key, self.now));
-        } else {
-            watch(engine, poll_set);
-            poll_set.wait(Some(Duration::ZERO));
-            poll_set.ready().flatten().for_each(|key| moved |= engine.pump(key, self.now));
-        }
-        moved
+        let State { engine, wires, .. } = &mut *self.state;
+        wires.pump(engine, self.now)
     }
 
     /// Hands the engine its mail and the time.
@@ -264,18 +251,21 @@ impl Visit<'_> {
 
     /// Sleeps in the kernel until there may be something to do.
     pub(super) fn sleep(&mut self, sleeper: Sleeper, deadline: Option<Instant>) {
-        let mut poll_set = std::mem::take(&mut self.state.poll_set);
-        watch(&self.state.engine, &mut poll_set);
-        poll_set.add(None, self.turns.mailbox.bell(), false);
+        let mut wires = std::mem::take(&mut self.state.wires);
+        if wires.arm(&mut self.state.engine) {
+            self.state.wires = wires;
+            return;
+        }
+        wires.add_bell(self.turns.mailbox.bell());
         if sleeper == Sleeper::ProgressThread {
-            poll_set.add(None, self.turns.nudge.as_fd(), false);
+            wires.add_bell(self.turns.nudge.as_fd());
         }
         let wake = self.state.engine.next_tick().into_iter().chain(deadline).min();
         let timeout = wake.map(|wake| wake.saturating_duration_since(self.now));
         self.state.asleep = Some(sleeper);
-        MutexGuard::unlocked(&mut self.state, || poll_set.wait(timeout));
+        MutexGuard::unlocked(&mut self.state, || wires.wait(timeout));
         self.state.asleep.take_if(|asleep| *asleep == sleeper);
-        if poll_set.ready().any(|key| key.is_none()) {
+        if !self.state.panicked && wires.wake(&mut self.state.engine) {
             if sleeper == Sleeper::ProgressThread {
                 self.turns.nudge.clear();
             }
@@ -284,7 +274,7 @@ impl Visit<'_> {
                 self.turns.mailbox.hush();
             }
         }
-        self.state.poll_set = poll_set;
+        self.state.wires = wires;
     }
 }
 
@@ -299,12 +289,5 @@ impl State {
             self.engine.time_reductions(None);
         }
         self.clocks()
-    }
-}
-
-fn watch(engine: &Engine<Loan>, poll_set: &mut PollSet<Option<RailKey>>) {
-    poll_set.clear();
-    for (key, descriptor, has_output) in engine.rails() {
-        descriptor.into_iter().for_each(|fd| poll_set.add(Some(key), fd, has_output));
     }
 }

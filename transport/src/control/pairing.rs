@@ -120,6 +120,11 @@ impl Pairing {
         }
     }
 
+    /// How long a rank that is alive may take to answer.
+    pub(super) fn patience(&self) -> Duration {
+        self.context.patience.handshake
+    }
+
     /// How many connections run through this rank.
     pub(super) fn circuits(&self) -> usize {
         self.circuits

@@ -7,20 +7,21 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::pairing::{Paired, Pairing, Step};
 use super::{Event, Message, Output, Request, Watch, neighbour};
+use crate::Fault;
 use crate::dial::{Hello, Identity, Proven, Purpose};
 use crate::gate::Gate;
-use crate::link::TcpWire;
 use crate::port::Port;
 use crate::reactor::Task;
 use crate::status::{Desk, Visitor};
-use crate::{Fault, sys};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
+/// How long trying the kinds of link may take, beyond what a handshake may.
+const UPGRADE_PATIENCE: Duration = Duration::from_secs(30);
 /// How many reports may wait for the service before its tasks have to.
 const MAX_HAPPENINGS: usize = 256;
 
@@ -48,6 +49,8 @@ pub(super) enum Happening {
     /// A neighbour, which of its connections it was, and what came of it.
     Heard(u32, u32, Message),
     Closed(u32, u32),
+    /// A peer, which attempt at a link it was, and how that ended.
+    Upgraded(u32, u32, Event),
 }
 
 pub(super) struct Service {
@@ -61,6 +64,8 @@ pub(super) struct Service {
     connections: FxHashMap<u32, ControlConnection>,
     /// For each rank, the number of the control connection that is up or is to be made next.
     attempts: FxHashMap<u32, u32>,
+    /// The links that are being made, by peer and attempt.
+    upgrades: FxHashMap<(u32, u32), Task>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, Verdict)>,
     lingering: Option<Linger>,
@@ -94,6 +99,7 @@ impl Service {
             happenings,
             connections: FxHashMap::default(),
             attempts: FxHashMap::default(),
+            upgrades: FxHashMap::default(),
             connecting: None,
             lingering: None,
             leaving: None,
@@ -193,6 +199,10 @@ impl Service {
                 self.attempts.insert(peer, attempt.saturating_add(1));
                 self.watch.disconnected(peer, Instant::now().into_std());
             }
+            Happening::Upgraded(peer, attempt, event) => {
+                self.upgrades.remove(&(peer, attempt));
+                (self.report)(event);
+            }
             // The other end saw that connection end before we did, and has replaced it.
             Happening::Heard(..) | Happening::Closed(..) => {}
         }
@@ -224,6 +234,7 @@ impl Service {
                     self.no_longer_missing(peer);
                 }
                 if let Event::Lost { peer, fault } = &event {
+                    self.upgrades.retain(|(rank, _), _| rank != peer);
                     self.connections.entry(*peer).and_modify(|connection| connection.lost = true);
                     self.fail_start_up(fault);
                 }
@@ -262,30 +273,32 @@ impl Service {
                 }
                 self.watch.unreachable(peer);
             }
-            Some(Paired::Link(peer, attempt, outcome)) => {
-                let relays =
-                    outcome.as_ref().map(|proven| proven.relays.clone()).unwrap_or_default();
-                (self.report)(match outcome.and_then(|proven| self.wire(proven)) {
-                    Ok(wire) => Event::Linked { peer, attempt, wire: Box::new(wire), relays },
-                    Err(fault) => Event::Unreachable { peer, attempt, fault },
-                });
+            Some(Paired::Link(peer, attempt, Ok(proven))) => self.link(peer, attempt, proven),
+            Some(Paired::Link(peer, attempt, Err(fault))) => {
+                (self.report)(Event::Unreachable { peer, attempt, fault });
             }
             None => {}
         }
     }
 
-    fn wire(
-        &self,
-        Proven { peer, connection, path, relays, .. }: Proven,
-    ) -> Result<TcpWire, Fault> {
-        let losers = if !relays.is_empty() {
-            Vec::new()
-        } else {
-            self.identity.passed_over(peer, connection.local.ip())
+    /// Makes a wire of a connection, and reports it.
+    fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
+        let relays = proven.relays.clone();
+        let event = move |outcome| match outcome {
+            Ok(wire) => Event::Linked { peer, attempt, wire, relays },
+            Err(fault) => Event::Unreachable { peer, attempt, fault },
         };
-        let losers: String = losers.iter().map(|reason| format!("; {reason}")).collect();
-        self.identity.log.info(format_args!("link to rank {peer} over {path}{losers}"));
-        TcpWire::new(connection, path).map_err(|error| sys::refused("make a link", &error))
+        if !self.identity.may_upgrade(peer) {
+            return (self.report)(event(self.identity.plain(proven, None)));
+        }
+        let (identity, happenings) = (Arc::clone(&self.identity), self.happenings.0.clone());
+        let patience = self.pairing.patience().saturating_add(UPGRADE_PATIENCE);
+        let task = Task::spawn(async move {
+            let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
+            let outcome = timeout(patience, identity.upgrade(proven)).await.unwrap_or(Err(late));
+            let _ = happenings.send(Happening::Upgraded(peer, attempt, event(outcome))).await;
+        });
+        self.upgrades.insert((peer, attempt), task);
     }
 
     fn no_longer_missing(&mut self, peer: u32) {

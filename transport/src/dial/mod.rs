@@ -23,6 +23,7 @@ use crate::interface::Endpoint;
 use crate::socket::{Connection, Source};
 use crate::status::Visitor;
 use crate::topology::Topology;
+use crate::verbs::Adapters;
 use crate::{Log, Roster};
 
 /// How often a connection that is closed during the handshake is made again. A port that is
@@ -46,6 +47,8 @@ pub struct Identity {
     pub log: Log,
     /// Which hosts reach which, once the survey has found out.
     pub topology: OnceLock<Topology>,
+    /// Its RDMA devices, if it offers verbs.
+    pub adapters: Option<Arc<Adapters>>,
 }
 
 /// What a connection is for.

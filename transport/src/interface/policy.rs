@@ -1,6 +1,7 @@
 //! Which of a host's addresses a rank uses, and in what order.
 
 use std::cmp::Reverse;
+use std::net::IpAddr;
 
 use rustc_hash::FxHashSet;
 
@@ -116,6 +117,15 @@ impl Policy {
         limit(&mut addresses);
         addresses.sort_by_key(|address| address.unused.is_some());
         Selection { addresses, loopback_only, unmet: unmet.map(|choice| choice.shown.clone()) }
+    }
+
+    /// The cards and addresses that RoCE is held to, if the user has named any for ringway itself. Gloo's
+    /// list often names a card that is only meant for TCP.
+    pub(crate) fn admitted(&self, addresses: &[Address]) -> Option<Vec<(String, IpAddr)>> {
+        let selector = &self.choice.as_ref().filter(|choice| !choice.inherited)?.selector;
+        let wanted =
+            addresses.iter().filter(|one| matches!(selector.judge(one), Verdict::Wanted(_)));
+        Some(wanted.map(|one| (one.endpoint.card.clone(), one.endpoint.ip)).collect())
     }
 
     /// It depends on the lists and not on what else this host has, so that hosts can compare theirs.

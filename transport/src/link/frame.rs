@@ -98,6 +98,12 @@ impl Header {
         Self { kind: kind as u16, ..self }
     }
 
+    /// The length of its frame on the wire.
+    #[inline]
+    pub fn frame_bytes(&self) -> usize {
+        HEADER_BYTES + self.len as usize
+    }
+
     /// The kind, unless a peer sent one that does not exist.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {

@@ -6,6 +6,7 @@
 
 mod frame;
 mod reader;
+mod ring;
 mod tcp;
 mod writer;
 
@@ -14,8 +15,20 @@ use std::os::fd::BorrowedFd;
 
 pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position};
 pub use reader::{ReadError, Reader, Sink};
+pub(crate) use ring::{Gather, Lifeline, place};
 pub use tcp::TcpWire;
 pub use writer::Writer;
+
+use crate::sys::Interest;
+
+/// What a wire is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    /// An RDMA connection.
+    Verbs,
+    /// Sockets. Only these take a system call to look at.
+    Tcp,
+}
 
 /// An ordered, reliable, non-blocking stream of bytes to one rank.
 ///
@@ -34,6 +47,18 @@ pub trait Wire: Send {
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])>;
 
+    /// The bytes that the last read returned are no longer needed.
+    fn recycle(&mut self) {}
+
+    /// A card may send bytes from where they lie, after they have been taken. This is the distance from the
+    /// first that it has yet to read to the last that was taken, as of the last write, which may be empty.
+    fn borrowed(&self) -> usize {
+        0
+    }
+
+    /// Blocks until the wire will read no more of what it has borrowed, breaking it if that takes long.
+    fn recall(&mut self) {}
+
     /// Lets small writes wait for each other until the peer has [acknowledged](Self::acknowledge) the
     /// last, or stops that and sends what waits. A wire on which a write is cheap need not.
     fn batch(&mut self, _on: bool) {}
@@ -41,8 +66,27 @@ pub trait Wire: Send {
     /// Tells the peer at once that all it wrote has been read.
     fn acknowledge(&mut self) {}
 
-    /// What to sleep on until it can be read or written. A simulated wire has none.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+    /// Gives `add` what to sleep on until it can be read, or written if it `has_output`, each with a cue
+    /// for [`woken`](Self::woken). A simulated wire has nothing.
+    fn watch(&self, _has_output: bool, _add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {}
+
+    /// Must be called before that sleep. Returns true if there is something to do instead.
+    fn arm(&mut self, _has_output: bool) -> bool {
+        false
+    }
+
+    /// The descriptor with this cue is ready.
+    fn woken(&mut self, _cue: u8) {}
+
+    /// What is wrong with this end's own hardware, if anything is known to be.
+    fn outage(&self) -> Option<String> {
+        None
+    }
+
+    /// What it is made of.
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
 
     /// Its card and addresses, for messages: `ib0, 10.13.0.1 -> 10.13.0.247:40002`.
     fn path(&self) -> &str;

@@ -97,7 +97,11 @@ impl<C> Reader<C> {
         let (placed, rest) = wire.read(direct, &mut spare[..wanted]).map_err(ReadError::Io)?;
         self.delivered += placed;
         self.feed(rest, sink).map_err(ReadError::Violation)?;
-        Ok(placed + rest.len())
+        let len = placed + rest.len();
+        if len > 0 {
+            wire.recycle();
+        }
+        Ok(len)
     }
 
     /// The cursor of a frame that will never be finished.

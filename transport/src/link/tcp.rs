@@ -11,6 +11,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Wire;
 use crate::socket::{Connection, Detached};
+use crate::sys::Interest;
 
 /// A write up to this long is gathered into one piece first: `send` is quicker than `sendmsg`.
 const GATHER_BYTES: usize = 2 << 10;
@@ -83,8 +84,8 @@ impl Wire for TcpWire {
         let _ = self.stream.socket.set_tcp_quickack(true);
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.stream.as_fd())
+    fn watch(&self, has_output: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
+        add(0, self.stream.as_fd(), Interest { read: true, write: has_output });
     }
 
     fn path(&self) -> &str {

@@ -9,11 +9,19 @@ use super::*;
 struct Trickle {
     bytes: VecDeque<u8>,
     steps: std::iter::Cycle<std::vec::IntoIter<usize>>,
+    /// How many of the last bytes it claims to be reading still, and how many it gets through at each write.
+    borrowed: usize,
+    pace: usize,
 }
 
 impl Trickle {
     fn new(steps: Vec<usize>) -> Self {
-        Self { bytes: VecDeque::new(), steps: steps.into_iter().cycle() }
+        Self {
+            bytes: VecDeque::new(),
+            steps: steps.into_iter().cycle(),
+            borrowed: 0,
+            pace: usize::MAX,
+        }
     }
 }
 
@@ -22,7 +30,12 @@ impl Wire for Trickle {
         let before = self.bytes.len();
         let step = self.steps.next().unwrap();
         self.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(step));
+        self.borrowed = (self.borrowed + self.bytes.len() - before).saturating_sub(self.pace);
         Ok(self.bytes.len() - before)
+    }
+
+    fn borrowed(&self) -> usize {
+        self.borrowed
     }
 
     fn read<'a>(
@@ -36,10 +49,6 @@ impl Wire for Trickle {
         }
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
     }
 
     fn path(&self) -> &str {
@@ -96,8 +105,10 @@ proptest! {
         payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..400), 1..8),
         steps in prop::collection::vec(1..500usize, 1..9),
         cancel_after in 0..12usize,
+        pace in prop_oneof![Just(usize::MAX), 1..200usize],
     ) {
-        let (mut wire, mut writer) = (Trickle::new(steps), Writer::default());
+        let (mut wire, mut writer) = (Trickle { pace, ..Trickle::new(steps) }, Writer::default());
+        let mut finished = 0;
         for (index, payload) in payloads.iter().enumerate() {
             let mut header = Header::new(Kind::Granted);
             (header.len, header.ordinal) = (payload.len() as u32, index as u32);
@@ -112,7 +123,10 @@ proptest! {
                 break;
             }
             writer.write(&mut wire, bytes).unwrap();
-            while writer.pop_written().is_some() {}
+            while let Some((header, _)) = writer.pop_written() {
+                finished += header.frame_bytes();
+                prop_assert!(finished + wire.borrowed <= wire.bytes.len(), "a borrowed frame was let go");
+            }
         }
         let frames = read_all(&mut wire).unwrap();
         for (ordinal, payload) in &frames {

@@ -19,13 +19,20 @@ pub struct Writer<P> {
     queue: VecDeque<(Header, P)>,
     /// How much of the queue the wire has taken.
     written: usize,
+    /// How many of the last bytes that it took it may still be reading.
+    borrowed: usize,
     /// The rest of a frame that was cancelled half-way. It goes before the queue.
     leftover: VecDeque<u8>,
 }
 
 impl<P> Default for Writer<P> {
     fn default() -> Self {
-        Self { queue: VecDeque::with_capacity(16), written: 0, leftover: VecDeque::new() }
+        Self {
+            queue: VecDeque::with_capacity(16),
+            written: 0,
+            borrowed: 0,
+            leftover: VecDeque::new(),
+        }
     }
 }
 
@@ -50,11 +57,16 @@ impl<P> Writer<P> {
         if !self.leftover.is_empty() {
             let taken = wire.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
             self.leftover.drain(..taken);
+            self.borrowed = wire.borrowed();
             return Ok((taken, self.leftover.is_empty()));
         }
         let mut parts = [IoSlice::new(&[]); MAX_PARTS];
         let (mut count, mut offered, mut skip) = (0, 0, self.written);
         for (header, payload) in &self.queue {
+            if let Some(beyond) = skip.checked_sub(header.frame_bytes()) {
+                skip = beyond;
+                continue;
+            }
             for piece in pieces(header, skip, |at| bytes(payload, at)).take(MAX_PARTS - count) {
                 parts[count] = IoSlice::new(piece);
                 count += 1;
@@ -66,34 +78,39 @@ impl<P> Writer<P> {
             }
         }
         let taken = wire.write(&parts[..count])?;
-        self.written += taken;
-        Ok((taken, taken == offered))
+        (self.written, self.borrowed) = (self.written + taken, wire.borrowed());
+        Ok((taken, taken == offered && taken > 0))
     }
 
-    /// The oldest frame, if the wire has taken all of it.
+    /// The oldest frame, if the wire has finished with all of it.
     pub fn pop_written(&mut self) -> Option<(Header, P)> {
         let (header, _) = self.queue.front()?;
-        self.written = self.written.checked_sub(HEADER_BYTES + header.len as usize)?;
+        self.written =
+            self.written.checked_sub(header.frame_bytes()).filter(|&rest| rest >= self.borrowed)?;
         self.queue.pop_front()
     }
 
-    /// Forgets the frames that `doomed` picks, so that their payloads may go away. One that is half
-    /// written is finished from a copy, which keeps the stream whole for the others.
+    /// Forgets the frames that `doomed` picks. One that is half written is finished from a copy, which
+    /// keeps the stream whole for the others. Their payloads may then go away; but if this returns
+    /// true, only after the wire's [`recall`](Wire::recall).
     pub fn cancel<'a>(
         &mut self,
         doomed: impl Fn(&Header) -> bool,
         bytes: impl Fn(&P, usize) -> &'a [u8],
-    ) {
-        if let Some((header, payload)) = self.queue.front()
-            && self.written > 0
-            && doomed(header)
-        {
-            for piece in pieces(header, self.written, |at| bytes(payload, at)) {
-                self.leftover.extend(piece);
+    ) -> bool {
+        let (before, mut ahead) = (self.written, self.written);
+        self.queue.retain(|(header, payload)| {
+            let taken = ahead.min(header.frame_bytes());
+            ahead -= taken;
+            if doomed(header) && taken > 0 {
+                for piece in pieces(header, taken, |at| bytes(payload, at)) {
+                    self.leftover.extend(piece);
+                }
+                self.written -= taken;
             }
-            self.written = 0;
-        }
-        self.queue.retain(|(header, _)| !doomed(header));
+            !doomed(header)
+        });
+        self.borrowed > 0 && self.written < before
     }
 }
 
@@ -103,7 +120,7 @@ fn pieces<'a>(
     mut skip: usize,
     payload: impl Fn(usize) -> &'a [u8],
 ) -> impl Iterator<Item = &'a [u8]> {
-    let total = HEADER_BYTES + header.len as usize;
+    let total = header.frame_bytes();
     std::iter::from_fn(move || {
         let run = match skip.checked_sub(HEADER_BYTES) {
             None => &bytemuck::bytes_of(header)[skip..],

@@ -2,6 +2,7 @@
 
 pub mod fork;
 mod inherited;
+mod mapping;
 mod poll;
 mod waker;
 
@@ -9,11 +10,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 pub use inherited::inherited_socket;
+pub(crate) use mapping::{Mapping, page_bytes};
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-pub use poll::PollSet;
+pub use poll::{Interest, PollSet};
 pub use waker::Waker;
 
 use crate::{Fault, FaultKind, text};

@@ -18,6 +18,20 @@ pub struct PollSet<K> {
     keys: Vec<K>,
 }
 
+/// What a descriptor is waited for. An error or a hang-up ends any wait.
+#[derive(Clone, Copy, Debug)]
+pub struct Interest {
+    /// Something to read.
+    pub read: bool,
+    /// Room to write.
+    pub write: bool,
+}
+
+impl Interest {
+    /// Only something to read.
+    pub const READ: Self = Self { read: true, write: false };
+}
+
 impl<K> Default for PollSet<K> {
     fn default() -> Self {
         Self { descriptors: Vec::new(), keys: Vec::new() }
@@ -31,9 +45,9 @@ impl<K: Copy> PollSet<K> {
         self.keys.clear();
     }
 
-    /// Waits for `descriptor` to be readable, or also to be writable.
-    pub fn add(&mut self, key: K, descriptor: BorrowedFd<'_>, writable: bool) {
-        let events = libc::POLLIN | if writable { libc::POLLOUT } else { 0 };
+    /// Adds a descriptor to wait for.
+    pub fn add(&mut self, key: K, descriptor: BorrowedFd<'_>, Interest { read, write }: Interest) {
+        let events = if read { libc::POLLIN } else { 0 } | if write { libc::POLLOUT } else { 0 };
         self.descriptors.push(libc::pollfd { fd: descriptor.as_raw_fd(), events, revents: 0 });
         self.keys.push(key);
     }

@@ -360,8 +360,10 @@ impl<M: Memory> Group<M> {
         if self.failure.is_some() {
             return;
         }
-        for link in shared.links.by_peer.values_mut() {
-            link.writer.cancel(|header| header.group == self.id, |at, by| self.source(at, by));
+        for (&peer, link) in &mut shared.links.by_peer {
+            if link.writer.cancel(|header| header.group == self.id, |at, by| self.source(at, by)) {
+                shared.links.recalls.push(peer);
+            }
         }
         (self.completed_at_failure, self.failure) = (self.completed(), Some(fault));
         for (number, running) in (self.first() + 1..).zip(std::mem::take(&mut self.calls)) {

@@ -78,6 +78,10 @@ pub struct Args {
     #[arg(short, long = "check", value_name = "N", default_value_t = 1, value_parser = at_least::<0>)]
     pub checks: usize,
 
+    /// 1 registers the buffers, so that verbs links send them without a copy
+    #[arg(short = 'R', long = "local_register", value_name = "0|1", default_value_t = 0, value_parser = clap::value_parser!(u8).range(0..=1))]
+    pub register: u8,
+
     /// Times to go through all the sizes; 0 is for ever
     #[arg(short = 'N', long = "run_cycles", value_name = "N", default_value_t = 1, value_parser = at_least::<0>)]
     pub cycles: usize,

@@ -2,32 +2,38 @@
 
 use std::fs;
 
+use ringway::Group;
+
 use super::number::Number;
 use crate::failure::Failure;
 
 /// Allocated once, in words so as to be aligned for every type.
 pub struct Buffers {
-    input: Vec<u64>,
-    output: Vec<u64>,
+    input: Box<dyn AsMut<[u64]>>,
+    output: Box<dyn AsMut<[u64]>>,
 }
 
 impl Buffers {
-    pub fn new(bytes: usize) -> Result<Self, Failure> {
+    /// They are registered with `group`, if one is given.
+    pub fn new(bytes: usize, group: Option<&Group>) -> Result<Self, Failure> {
         let allocate = || {
             let (mut buffer, words) = (Vec::new(), bytes.div_ceil(size_of::<u64>()));
             buffer.try_reserve_exact(words).map_err(|_| {
                 Failure::new(format!("cannot allocate two buffers of {bytes} bytes; lower -e"))
             })?;
             buffer.resize(words, 0);
-            Ok::<_, Failure>(buffer)
+            Ok::<Box<dyn AsMut<[u64]>>, Failure>(match group {
+                Some(group) => Box::new(group.register(buffer)),
+                None => Box::new(buffer),
+            })
         };
         Ok(Self { input: allocate()?, output: allocate()? })
     }
 
     /// The input and the output.
     pub fn view<T: Number>(&mut self, inputs: usize, outputs: usize) -> (&mut [T], &mut [T]) {
-        let [input, output] =
-            [&mut self.input, &mut self.output].map(|words| bytemuck::cast_slice_mut(words));
+        let [input, output] = [&mut self.input, &mut self.output]
+            .map(|words| bytemuck::cast_slice_mut((**words).as_mut()));
         (&mut input[..inputs], &mut output[..outputs])
     }
 }

@@ -21,7 +21,7 @@ pub use self::args::Args;
 use self::collective::Calls;
 use self::device::Device;
 use self::measure::Bench;
-use self::report::Report;
+use self::report::{Links, Report};
 use crate::failure::{Context, Failure};
 use crate::gpus::Gpu;
 use crate::json;
@@ -92,6 +92,10 @@ fn take_part(
     for cycle in 1.. {
         for case in args.cases(world.size()) {
             let row = bench.measure(&case)?;
+            // Links are made when they are first needed.
+            if report.links.is_none() {
+                print(table::titles(report.links.insert(Links::count(world)?)))?;
+            }
             print(table::row(&row))?;
             report.add(row, json.is_some());
         }
@@ -99,6 +103,7 @@ fn take_part(
             break;
         }
     }
+    report.links = Some(Links::count(world)?);
     print(table::footer(&report))?;
     let saved = json.map(|path| json::write(path, &report)).transpose();
     // A rank that failed before this point would have the launcher cut rank 0's report short.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ringway::Group;
+use ringway::{Group, LinkCounters, Op, Transport};
 use serde::Serialize;
 
 use super::args::{Args, Sizes, name_of};
@@ -20,6 +20,8 @@ pub struct Report {
     warmups: usize,
     checks: usize,
     pub ranks: Vec<Rank>,
+    /// `None` until the first row.
+    pub links: Option<Links>,
     rows: Vec<Row>,
     /// `None` if nothing is checked.
     pub wrong: Option<u64>,
@@ -35,6 +37,27 @@ pub struct Rank {
     pub host: String,
     /// `None` if the buffers are in the host's memory.
     pub gpu: Option<Gpu>,
+}
+
+/// How many links of each kind the job has made.
+#[derive(Serialize)]
+pub struct Links(pub BTreeMap<String, u64>);
+
+impl Links {
+    pub fn count(world: &Group) -> ringway::Result<Self> {
+        const KINDS: [Transport; 2] = [Transport::Verbs, Transport::Tcp];
+        let mut counts = [0u64; KINDS.len()];
+        // Once before counting too, since that may take links of its own.
+        world.all_reduce(&mut counts, Op::Sum)?;
+        let links = world.counters()?.links;
+        for (count, kind) in counts.iter_mut().zip(KINDS) {
+            let is = |link: &&LinkCounters| link.rails.iter().any(|rail| rail.transport == kind);
+            *count = links.iter().filter(|link| link.peer > world.rank()).filter(is).count() as u64;
+        }
+        world.all_reduce(&mut counts, Op::Sum)?;
+        let used = KINDS.iter().zip(counts).filter(|(_, count)| *count > 0);
+        Ok(Self(used.map(|(kind, count)| (kind.to_string(), count)).collect()))
+    }
 }
 
 impl Report {
@@ -54,6 +77,7 @@ impl Report {
             warmups: args.warmups,
             checks: args.checks,
             ranks: (0..world.size()).filter_map(describe).collect(),
+            links: None,
             rows: Vec::new(),
             wrong: None,
             average_busbw_gb_s: 0.0,

@@ -1,7 +1,7 @@
 //! The results as text, laid out as nccl-tests does so that scripts made for it can read them.
 
 use super::args::{Args, Sizes, Step};
-use super::report::{Rank, Report, Row, Timing};
+use super::report::{Links, Rank, Report, Row, Timing};
 use crate::gpus::Gpu;
 
 const TITLES: &str = "\
@@ -24,11 +24,18 @@ pub fn header(args: &Args, report: &Report) -> String {
         "# ringway {ringway} {collective}\n\
          # nRanks {} minBytes {min} maxBytes {max} step: {step} \
          warmup iters: {warmups} iters: {iterations} validation: {checks}\n\
-         #\n# Using devices\n{}{}#\n{TITLES}",
+         #\n# Using devices\n{}{}",
         ranks.len(),
         ranks.iter().map(rank).collect::<String>(),
         report.sharing_a_gpu().iter().map(|ranks| sharing(ranks)).collect::<String>(),
     )
+}
+
+/// The end of the header.
+pub fn titles(Links(links): &Links) -> String {
+    let counts: Vec<_> = links.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+    let counts = if counts.is_empty() { "none".into() } else { counts.join(", ") };
+    format!("# Links: {counts}\n#\n{TITLES}")
 }
 
 fn rank(Rank { rank, pid, host, gpu }: &Rank) -> String {

@@ -1,6 +1,5 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -84,10 +83,6 @@ impl Wire for SimWire {
     fn acknowledge(&mut self) {
         let mut pipe = self.incoming.lock().unwrap();
         pipe.unacknowledged = std::mem::take(&mut pipe.withheld) > 0;
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
     }
 
     fn path(&self) -> &str {

@@ -1,0 +1,82 @@
+//! Finding the wires that are ready, at once or by sleeping.
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use ringway_collectives::engine::{Engine, RailKey};
+use ringway_transport::link::Medium;
+use ringway_transport::sys::{Interest, PollSet};
+
+use crate::driver::Loan;
+
+/// Up to this many sockets are simply read in turn. More are polled first.
+const FEW_SOCKETS: usize = 2;
+
+/// Scratch, which is kept so that nothing is allocated.
+#[derive(Default)]
+pub(super) struct Wires {
+    rails: Vec<(RailKey, Medium)>,
+    /// A wire and its cue, or `None` for a bell.
+    poll_set: PollSet<Option<(RailKey, u8)>>,
+}
+
+impl Wires {
+    /// Reads and writes what it can without waiting, and returns whether anything moved.
+    pub(super) fn pump(&mut self, engine: &mut Engine<Loan>, now: Instant) -> bool {
+        self.list(engine);
+        let sockets = self.rails.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
+        let mut moved = false;
+        for &(key, medium) in &self.rails {
+            if medium == Medium::Tcp && sockets > FEW_SOCKETS {
+                watch(&mut self.poll_set, engine, key);
+            } else {
+                moved |= engine.pump(key, now);
+            }
+        }
+        if sockets > FEW_SOCKETS {
+            self.poll_set.wait(Some(Duration::ZERO));
+            self.poll_set.ready().flatten().for_each(|(key, _)| moved |= engine.pump(key, now));
+        }
+        moved
+    }
+
+    /// Gets ready to [`wait`](Self::wait). Returns true if some wire has something to do instead.
+    pub(super) fn arm(&mut self, engine: &mut Engine<Loan>) -> bool {
+        self.list(engine);
+        self.rails.iter().any(|&(key, _)| {
+            watch(&mut self.poll_set, engine, key);
+            engine.wire(key).is_some_and(|(wire, has_output)| wire.arm(has_output))
+        })
+    }
+
+    /// Has the wait also end when `bell` is readable.
+    pub(super) fn add_bell(&mut self, bell: BorrowedFd<'_>) {
+        self.poll_set.add(None, bell, Interest::READ);
+    }
+
+    pub(super) fn wait(&mut self, timeout: Option<Duration>) {
+        self.poll_set.wait(timeout);
+    }
+
+    /// Tells the wires what ended the wait, and returns whether a bell rang.
+    pub(super) fn wake(&self, engine: &mut Engine<Loan>) -> bool {
+        for (key, cue) in self.poll_set.ready().flatten() {
+            engine.wire(key).into_iter().for_each(|(wire, _)| wire.woken(cue));
+        }
+        self.poll_set.ready().any(|key| key.is_none())
+    }
+
+    fn list(&mut self, engine: &Engine<Loan>) {
+        self.poll_set.clear();
+        self.rails.clear();
+        self.rails.extend(engine.rails());
+    }
+}
+
+fn watch(poll_set: &mut PollSet<Option<(RailKey, u8)>>, engine: &mut Engine<Loan>, key: RailKey) {
+    if let Some((wire, has_output)) = engine.wire(key) {
+        wire.watch(has_output, &mut |cue, fd, interest| {
+            poll_set.add(Some((key, cue)), fd, interest)
+        });
+    }
+}

@@ -1,0 +1,45 @@
+//! The kinds of link that this rank offers.
+
+use std::sync::Arc;
+
+use ringway_transport::upgrade::Media;
+use ringway_transport::verbs::{Adapters, Lack};
+use ringway_transport::{Fault, FaultKind, Log, sys};
+
+use crate::Transport;
+use crate::settings::Settings;
+
+/// It is an error if the user allows only kinds that this host lacks.
+pub(super) fn offer(
+    settings: &Settings,
+    loopback_only: bool,
+    log: &Log,
+) -> Result<(Media, Option<Arc<Adapters>>), Fault> {
+    let allows = |kind| settings.transports.contains(&kind);
+    let tcp = allows(Transport::Tcp);
+    let passed_over = |lack: Lack| Err((lack, lack.to_string()));
+    let opened = if !allows(Transport::Verbs) {
+        passed_over(Lack::Allowed)
+    } else if loopback_only && tcp {
+        passed_over(Lack::LoopbackJob)
+    } else {
+        Adapters::open(&settings.adapters, &settings.interfaces)
+    };
+    let (lack, why) = match opened {
+        Ok(adapters) => {
+            return Ok((Media { verbs: Ok(adapters.mbps()), tcp }, Some(Arc::new(adapters))));
+        }
+        Err(refusal) => refusal,
+    };
+    let host = sys::host_name();
+    match lack {
+        _ if !tcp => {
+            let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
+            return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
+        }
+        Lack::LockedMemory => log.warn(format_args!("using TCP instead of verbs: on {host} {why}")),
+        Lack::Library | Lack::Driver | Lack::Port => log.info(format_args!("no verbs: {why}")),
+        _ => {}
+    }
+    Ok((Media { verbs: Err(lack), tcp }, None))
+}

@@ -1,0 +1,13 @@
+//! Verbs links, with ranks as processes. They need an RDMA port, and so run only with `--ignored`.
+//!
+//! `tests/verbs/run.sh` runs all of them in a guest with Soft-RoCE. Those in [`soft_roce`] rearrange that
+//! guest's devices; the others run on any host with an active port.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod host;
+
+mod collectives;
+mod failures;
+mod registered;
+mod soft_roce;

@@ -1,0 +1,102 @@
+//! What the wires that are rings in memory have in common.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+
+use crate::socket::Detached;
+
+/// The parts of a write, as they are taken from the front.
+pub(crate) struct Gather<'a> {
+    first: &'a [u8],
+    rest: &'a [IoSlice<'a>],
+    taken: usize,
+}
+
+impl<'a> Gather<'a> {
+    pub(crate) fn new(parts: &'a [IoSlice<'a>]) -> Self {
+        let mut gather = Self { first: &[], rest: parts, taken: 0 };
+        gather.skip(0);
+        gather
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.first.is_empty()
+    }
+
+    pub(crate) fn taken(&self) -> usize {
+        self.taken
+    }
+
+    /// What is left.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        std::iter::once(self.first).chain(self.rest.iter().map(|part| &**part))
+    }
+
+    /// Takes `len` bytes of the first piece.
+    pub(crate) fn skip(&mut self, len: usize) {
+        (self.first, self.taken) = (&self.first[len..], self.taken + len);
+        while let ([], [next, rest @ ..]) = (self.first, self.rest) {
+            (self.first, self.rest) = (next, rest);
+        }
+    }
+
+    /// Takes as much as is left and `to` holds, and returns its length.
+    pub(crate) fn copy_to(&mut self, to: &mut [u8]) -> usize {
+        let mut filled = 0;
+        while filled < to.len() && !self.is_empty() {
+            let len = self.first.len().min(to.len() - filled);
+            to[filled..filled + len].copy_from_slice(&self.first[..len]);
+            filled += len;
+            self.skip(len);
+        }
+        filled
+    }
+}
+
+/// Splits a ring's bytes as [`Wire::read`](super::Wire::read) returns them.
+pub(crate) fn place<'a>(bytes: &'a [u8], direct: &mut [u8]) -> (usize, &'a [u8]) {
+    let (placed, lent) = bytes.split_at(bytes.len().min(direct.len()));
+    direct[..placed.len()].copy_from_slice(placed);
+    (placed.len(), lent)
+}
+
+/// A connection beside a ring, which ends when the peer lets go of the ring or dies.
+#[derive(Debug)]
+pub(crate) struct Lifeline {
+    stream: Detached,
+    /// Why it ended: `None` within for no error.
+    end: Option<Option<Errno>>,
+}
+
+impl Lifeline {
+    pub(crate) fn new(stream: Detached) -> Self {
+        Self { stream, end: None }
+    }
+
+    /// Discards what has come, and notes if that is the end.
+    pub(crate) fn drain(&mut self) {
+        let end = match net::recv(&self.stream, &mut [0; 64], RecvFlags::empty()) {
+            Ok((0, _)) => None,
+            Ok(_) | Err(Errno::AGAIN | Errno::INTR) => return,
+            Err(error) => Some(error),
+        };
+        self.end.get_or_insert(end);
+    }
+
+    /// Fails as a read would, if [`drain`](Self::drain) has found the end.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        match self.end {
+            None => Ok(()),
+            Some(error) => Err(error.map_or(io::ErrorKind::UnexpectedEof.into(), Into::into)),
+        }
+    }
+}
+
+impl AsFd for Lifeline {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

@@ -1,0 +1,126 @@
+//! What the user has said about RDMA ports.
+
+use std::net::IpAddr;
+
+use wildmatch::WildMatch;
+
+use super::port::{Layer, Port};
+use crate::{Fault, FaultKind, text};
+
+const FORMS: &str =
+    "a list of DEVICE[:PORT[:GID_INDEX]], by preference, such as mlx5_0:1,mlx5_*; ^ excludes";
+
+/// Narrows and orders a host's ports and their GIDs.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// The setting that the list came from.
+    source: &'static str,
+    wanted: Vec<Item>,
+    excluded: Vec<Item>,
+    gid_index: Option<u8>,
+}
+
+#[derive(Clone, Debug)]
+struct Item {
+    device: WildMatch,
+    port: Option<u8>,
+    gid_index: Option<u8>,
+}
+
+impl Filter {
+    /// The builder's list if it has one, or else the environment's, which `variable` reads. Ours
+    /// replaces both of NCCL's.
+    pub fn read(
+        set: Option<&str>,
+        variable: impl Fn(&str) -> Result<Option<String>, Fault>,
+    ) -> Result<Self, Fault> {
+        let invalid = |name: &str, value: &str, accepts: &str| {
+            let text = format!("{name}=\"{}\" is not valid", text::printable(value, 200));
+            Fault::new(FaultKind::Config, text).note(format_args!("it accepts {accepts}"))
+        };
+        let ours = match set {
+            Some(list) => Some(("the builder's value for RINGWAY_HCA", list.into())),
+            None => variable("RINGWAY_HCA")?.map(|list| ("RINGWAY_HCA", list)),
+        };
+        if let Some((source, list)) = ours {
+            return Self::parse(source, &list, false).ok_or_else(|| invalid(source, &list, FORMS));
+        }
+        // NCCL passes over what it cannot read, and a job that it accepts should start.
+        let nccl = |name| variable(name).ok().flatten();
+        let filter = nccl("NCCL_IB_HCA").and_then(|list| Self::parse("NCCL_IB_HCA", &list, true));
+        let gid_index = nccl("NCCL_IB_GID_INDEX").and_then(|index| index.parse().ok());
+        Ok(Self { gid_index, ..filter.unwrap_or_default() })
+    }
+
+    /// In NCCL's lists a name is a prefix unless the list starts with `=`.
+    fn parse(source: &'static str, list: &str, nccl: bool) -> Option<Self> {
+        let list = list.trim();
+        let negated = list.starts_with('^') && (nccl || list.matches('^').count() == 1);
+        let list = if negated { &list[1..] } else { list };
+        let (list, exact) = list.strip_prefix('=').map_or((list, !nccl), |rest| (rest, true));
+        let mut filter = Self { source, ..Self::default() };
+        for word in list.split(|c: char| c == ',' || c.is_whitespace()) {
+            let word = word.trim_matches(['"', '\'']);
+            if word.is_empty() {
+                continue;
+            }
+            let (word, excludes) =
+                word.strip_prefix('^').map_or((word, negated), |rest| (rest, true));
+            let mut fields = word.split(':');
+            let device =
+                fields.next().filter(|name| !name.is_empty() && !name.contains(['^', '=']))?;
+            let mut number = || fields.next().map(str::parse::<u8>).transpose().ok();
+            // What follows the port means something else to NCCL.
+            let (port, gid_index) = (number()?, if nccl { None } else { number()? });
+            if port == Some(0) || (!nccl && fields.next().is_some()) {
+                return None;
+            }
+            let device = WildMatch::new(&format!("{device}{}", if exact { "" } else { "*" }));
+            let items = if excludes { &mut filter.excluded } else { &mut filter.wanted };
+            items.push(Item { device, port, gid_index });
+        }
+        (filter.wanted.len() + filter.excluded.len() > 0).then_some(filter)
+    }
+
+    /// Marks what is not to be used. `admitted` has the cards and addresses that `RINGWAY_IFNAME` allows,
+    /// if it is set.
+    pub(super) fn apply(&self, port: &mut Port, admitted: Option<&[(String, IpAddr)]>) {
+        let names = |item: &&Item| {
+            item.device.matches(&port.device)
+                && item.port.is_none_or(|number| number == port.number)
+        };
+        let excluded: Vec<_> =
+            self.excluded.iter().filter(names).map(|item| item.gid_index).collect();
+        let wanted: Vec<_> = self.wanted.iter().filter(names).map(|item| item.gid_index).collect();
+        let place = self.wanted.iter().position(|item| names(&item));
+        port.preference = place.unwrap_or(0).try_into().unwrap_or(u8::MAX);
+        if excluded.contains(&None) {
+            port.skip(format_args!("excluded by {}", self.source));
+        } else if wanted.is_empty() && !self.wanted.is_empty() {
+            port.skip(format_args!("not named by {}", self.source));
+        }
+        if port.gids.is_empty() {
+            port.skip("it has no GID");
+        }
+        let mut narrow = |source: &str, roce_only: bool, allows: &dyn Fn(&super::Gid) -> bool| {
+            if port.layer == Layer::Ethernet || !roce_only {
+                port.gids.iter_mut().for_each(|gid| gid.allowed &= allows(gid));
+            }
+            if !port.gids.iter().any(|gid| gid.allowed) {
+                port.skip(format_args!("{source} allows none of its GIDs"));
+            }
+        };
+        narrow(self.source, false, &|gid| {
+            let named =
+                wanted.is_empty() || wanted.contains(&None) || wanted.contains(&Some(gid.index));
+            named && !excluded.contains(&Some(gid.index))
+        });
+        narrow("NCCL_IB_GID_INDEX", true, &|gid| {
+            self.gid_index.is_none_or(|only| only == gid.index)
+        });
+        narrow("RINGWAY_IFNAME", true, &|gid| {
+            let is = |(card, ip): &(String, _)| gid.card.as_ref() == Some(card) && gid.ip() == *ip;
+            admitted.is_none_or(|admitted| admitted.iter().any(is))
+        });
+    }
+}

@@ -1,0 +1,83 @@
+//! An RDMA port, as a rank describes it to its peer and to its user.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use bincode::{Decode, Encode};
+
+/// One port of one device.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Port {
+    /// The device's name, such as `mlx5_0`.
+    pub device: String,
+    /// Its number on the device, from 1.
+    pub number: u8,
+    /// `active`, `down`, or `starting` while it waits for a subnet manager.
+    pub state: String,
+    /// How it is addressed.
+    pub layer: Layer,
+    /// Its speed in Mbit/s, or 0.
+    pub mbps: u32,
+    /// Its largest packet's payload.
+    pub mtu: u32,
+    /// Its addresses.
+    pub gids: Vec<Gid>,
+    /// Its place in the user's order of preference; lower is better.
+    pub preference: u8,
+    /// Why it is not used, if it is not.
+    pub unused: Option<String>,
+}
+
+/// A port's link layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Layer {
+    /// InfiniBand.
+    InfiniBand {
+        /// Its address in its subnet.
+        lid: u16,
+        /// Whether packets must carry GIDs too, as those of virtual functions do.
+        needs_gid: bool,
+    },
+    /// RoCE.
+    Ethernet,
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Gid {
+    /// Its place in the table.
+    pub index: u8,
+    /// On RoCE v2 an IP address, with IPv4 mapped.
+    pub address: Ipv6Addr,
+    /// Whether it is RoCE v2, which routers carry.
+    pub v2: bool,
+    /// The network card that it belongs to, on RoCE.
+    pub card: Option<String>,
+    /// Whether the settings allow it.
+    pub allowed: bool,
+}
+
+impl Port {
+    /// `mlx5_0:1`
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.number)
+    }
+
+    /// The first reason stands.
+    pub(super) fn skip(&mut self, why: impl fmt::Display) {
+        self.unused.get_or_insert_with(|| why.to_string());
+    }
+}
+
+impl Gid {
+    /// Its address as `ip` shows it.
+    pub fn ip(&self) -> IpAddr {
+        self.address.to_canonical()
+    }
+}
+
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Ethernet { "RoCE" } else { "InfiniBand" })
+    }
+}

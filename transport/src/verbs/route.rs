@@ -1,0 +1,157 @@
+//! Which ports and addresses a pair of ranks tries, and in what order. It is a pure function of their
+//! two tables, so both ends get the same list.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::port::{Gid, Layer, Port};
+
+/// The most routes that a pair tries.
+pub(super) const MAX_ROUTES: usize = 4;
+
+/// One way to join two ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub(super) near: End,
+    pub(super) far: End,
+    /// The smaller of the two ports'.
+    pub(super) mtu: u32,
+    /// Whether packets are addressed by GID.
+    pub(super) global: bool,
+    /// `InfiniBand`, `RoCE v2` or `RoCE v1`.
+    kind: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct End {
+    pub(super) device: String,
+    pub(super) port: u8,
+    /// 0 on RoCE.
+    pub(super) lid: u16,
+    pub(super) gid_index: u8,
+    pub(super) gid: Ipv6Addr,
+}
+
+/// How far packets between two GIDs can go; the first is best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reach {
+    Subnet,
+    Routed,
+    LinkLocal,
+    Unrouted,
+}
+
+/// The routes from the lower rank's ports to the higher's, best first. Among those that are equally good,
+/// `turn` picks the first, which spreads a host's links over its cards.
+pub(super) fn routes(lower: &[Port], higher: &[Port], turn: usize) -> Vec<Route> {
+    let mut all = Vec::new();
+    for (near, far) in
+        pairs(lower, higher).filter(|(a, b)| a.unused.is_none() && b.unused.is_none())
+    {
+        let mut ways: Vec<_> = pairs(&near.gids, &far.gids)
+            .filter(|(a, b)| a.allowed && b.allowed)
+            .filter_map(|(a, b)| Some((reach((near.layer, a), (far.layer, b))?, a, b)))
+            .collect();
+        ways.sort_by_key(|&(reach, a, b)| (reach, Reverse(nearness(a, b)), a.ip().is_ipv6()));
+        // Another address of the same two ports is tried only after the other ports.
+        for (choice, (reach, a, b)) in ways.into_iter().take(2).enumerate() {
+            let merit = (
+                choice,
+                u32::from(near.preference) + u32::from(far.preference),
+                reach,
+                Reverse(near.mbps.min(far.mbps)),
+                Reverse(nearness(a, b)),
+                // Where each card of a host has a switch of its own, those of one name share it.
+                (&near.device, near.number) != (&far.device, far.number),
+            );
+            all.push((merit, Route::new((near, a), (far, b))));
+        }
+    }
+    all.sort_by_key(|(merit, _)| *merit);
+    for equals in all.chunk_by_mut(|a, b| a.0 == b.0) {
+        equals.rotate_left(turn % equals.len());
+    }
+    // The last try goes to another kind of network if there is one: a host's eight cards may all be on a
+    // fabric that the peer is not.
+    let kind = |(merit, _): &((_, _, Reach, _, _, _), Route)| (merit.2, merit.3);
+    let other = all.iter().position(|route| route.0.0 == 0 && kind(route) != kind(&all[0]));
+    if let Some(other) = other.filter(|&other| other >= MAX_ROUTES) {
+        all.swap(MAX_ROUTES - 1, other);
+    }
+    all.into_iter().take(MAX_ROUTES).map(|(_, route)| route).collect()
+}
+
+fn pairs<'a, T>(near: &'a [T], far: &'a [T]) -> impl Iterator<Item = (&'a T, &'a T)> {
+    near.iter().flat_map(move |a| far.iter().map(move |b| (a, b)))
+}
+
+fn reach((near, a): (Layer, &Gid), (far, b): (Layer, &Gid)) -> Option<Reach> {
+    let link_local = |gid: &Gid| match gid.ip() {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    match (near, far) {
+        (Layer::InfiniBand { .. }, Layer::InfiniBand { .. }) => {
+            (a.address.octets()[..8] == b.address.octets()[..8]).then_some(Reach::Subnet)
+        }
+        (Layer::Ethernet, Layer::Ethernet) => {
+            let kind = |gid: &Gid| (gid.v2, gid.ip().is_ipv4(), link_local(gid));
+            (kind(a) == kind(b)).then_some(match kind(a) {
+                (true, _, false) => Reach::Routed,
+                (true, _, true) => Reach::LinkLocal,
+                (false, ..) => Reach::Unrouted,
+            })
+        }
+        _ => None,
+    }
+}
+
+/// How likely two addresses are to share a subnet, whose length a GID does not tell: how many leading
+/// bytes they have in common, up to a /24 or a /64, on one scale.
+fn nearness(a: &Gid, b: &Gid) -> usize {
+    let (near, far) = (a.address.octets(), b.address.octets());
+    let common = near.iter().zip(far).take_while(|(a, b)| *a == b).count();
+    if a.ip().is_ipv4() { common.saturating_sub(12).min(3) } else { common.min(8) * 3 / 8 }
+}
+
+impl Route {
+    fn new(near: (&Port, &Gid), far: (&Port, &Gid)) -> Self {
+        let by_lid = |port: &Port| matches!(port.layer, Layer::InfiniBand { needs_gid: false, .. });
+        let kind = match near.0.layer {
+            Layer::InfiniBand { .. } => "InfiniBand",
+            Layer::Ethernet if near.1.v2 => "RoCE v2",
+            Layer::Ethernet => "RoCE v1",
+        };
+        let end = |(port, gid): (&Port, &Gid)| End {
+            device: port.device.clone(),
+            port: port.number,
+            lid: if let Layer::InfiniBand { lid, .. } = port.layer { lid } else { 0 },
+            gid_index: gid.index,
+            gid: gid.address,
+        };
+        let (mtu, global) = (near.0.mtu.min(far.0.mtu), !(by_lid(near.0) && by_lid(far.0)));
+        Self { near: end(near), far: end(far), mtu, global, kind }
+    }
+
+    /// The same, as the other end sees it.
+    pub(super) fn reversed(self) -> Self {
+        Self { near: self.far, far: self.near, ..self }
+    }
+}
+
+/// `mlx5_0:1 10.13.0.1 -> mlx5_2:1 10.13.0.247, RoCE v2, MTU 4096`
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} -> {}, {}, MTU {}", self.near, self.far, self.kind, self.mtu)
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.lid {
+            0 => write!(f, "{}:{} {}", self.device, self.port, self.gid.to_canonical()),
+            lid => write!(f, "{}:{} LID {lid}", self.device, self.port),
+        }
+    }
+}

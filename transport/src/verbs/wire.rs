@@ -1,0 +1,104 @@
+//! A stream as a wire.
+//!
+//! The TCP connection that it was set up over stays open, and carries nothing. A card tells a rank that
+//! only receives nothing of its peer's end, but the kernel closes that connection.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use super::route::{End, Route};
+use super::stream::Stream;
+use crate::link::{Lifeline, Medium, Wire, place};
+use crate::sys::{Interest, PollSet};
+
+/// How long the card has to finish with a failed call's buffer, before it is stopped and the link lost.
+const RECALL_PATIENCE: Duration = Duration::from_secs(2);
+const COMPLETIONS: u8 = 0;
+const LIFELINE: u8 = 1;
+
+pub(crate) struct VerbsWire {
+    stream: Stream,
+    lifeline: Lifeline,
+    route: Route,
+    path: String,
+}
+
+impl VerbsWire {
+    pub(super) fn new(stream: Stream, lifeline: Lifeline, route: Route) -> Self {
+        Self { stream, lifeline, path: route.to_string(), route }
+    }
+}
+
+impl Wire for VerbsWire {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.stream.write(parts)
+    }
+
+    fn read<'a>(&'a mut self, direct: &mut [u8], _: &'a mut [u8]) -> io::Result<(usize, &'a [u8])> {
+        if self.stream.has_input() {
+            return Ok(place(self.stream.read(), direct));
+        }
+        // Writes fail when the peer has gone, and then that is the cause.
+        if self.stream.check().is_err() {
+            self.lifeline.drain();
+        }
+        self.lifeline.check().and(self.stream.check()).map(|()| (0, &[][..]))
+    }
+
+    fn recycle(&mut self) {
+        self.stream.recycle();
+    }
+
+    fn borrowed(&self) -> usize {
+        self.stream.borrowed()
+    }
+
+    fn recall(&mut self) {
+        let (deadline, mut poll_set) = (Instant::now() + RECALL_PATIENCE, PollSet::default());
+        self.watch(false, &mut |cue, descriptor, interest| poll_set.add(cue, descriptor, interest));
+        loop {
+            let armed = self.stream.seat.arm();
+            if self.stream.poll_settled().is_err() || self.stream.borrowed() == 0 {
+                return;
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() || armed.is_err() || self.lifeline.check().is_err() {
+                return self
+                    .stream
+                    .fail("the adapter could not finish sending a failed call's data".into());
+            }
+            poll_set.wait(Some(left));
+            poll_set.ready().for_each(|cue| self.woken(cue));
+        }
+    }
+
+    fn watch(&self, _: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
+        add(COMPLETIONS, self.stream.seat.as_fd(), Interest::READ);
+        add(LIFELINE, self.lifeline.as_fd(), Interest::READ);
+    }
+
+    fn arm(&mut self, has_output: bool) -> bool {
+        self.stream.arm(has_output)
+    }
+
+    fn woken(&mut self, cue: u8) {
+        match cue {
+            COMPLETIONS => self.stream.seat.woken(),
+            _ => self.lifeline.drain(),
+        }
+    }
+
+    fn outage(&self) -> Option<String> {
+        let End { device, port, .. } = &self.route.near;
+        (!self.stream.is_active(*port)).then(|| format!("port {device}:{port} is down"))
+    }
+
+    fn medium(&self) -> Medium {
+        Medium::Verbs
+    }
+
+    fn path(&self) -> &str {
+        &self.path
+    }
+}
