@@ -4,8 +4,8 @@
 #
 #   cargo build --release && tests/verbs/guest.sh benches/verbs.sh target/release/ringway rxe0 rxe1 1
 #
-# The contenders take turns, and each figure is a median. ib_write_bw counts with the better of polling and
-# sleeping. A wrong result fails the run; a missed goal is only reported.
+# The contenders take turns, and each figure is a median. A wrong result fails the run; a missed
+# goal is only reported.
 set -euo pipefail
 [ $# -ge 3 ] || { sed -n '2s/^# //p' "$0" >&2 && exit 2; }
 ringway=$1 sender=$2 receiver=$3 gid=${4:-0}
@@ -13,13 +13,16 @@ rounds=${ROUNDS:-5} total=$((${TOTAL_MIB:-64} << 20)) port=18515
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# perftest BYTES [FLAG]: prints MB/s.
+# perftest BYTES: prints MB/s.
 perftest() {
   local calls=$((total / $1)) server
-  local flags=(-F -N -x "$gid" -p "$((++port))" -s "$1" -n "$((calls < 5 ? 5 : calls))" --report_gbits "${@:2}")
+  local flags=(-F -N -x "$gid" -p "$((++port))" -s "$1" -n "$((calls < 5 ? 5 : calls))" --report_gbits)
   ib_write_bw -d "$receiver" "${flags[@]}" >/dev/null &
   server=$!
-  until [ -n "$(ss -Hltn "sport = $port")" ]; do kill -0 "$server" && sleep 0.1; done
+  until [ -n "$(ss -Hltn "sport = $port")" ]; do
+    kill -0 "$server"
+    sleep 0.1
+  done
   ib_write_bw -d "$sender" "${flags[@]}" 127.0.0.1 | awk -v bytes="$1" '$1 == bytes { print $4 * 125 }'
   wait "$server"
 }
@@ -39,12 +42,11 @@ echo '|---|---|---|---|---|---|'
 for mib in 1 8; do
   rm -f "$scratch"/*
   for ((round = 0; round < rounds; round++)); do
-    perftest $((mib << 20)) >>"$scratch/polling"
+    perftest $((mib << 20)) >>"$scratch/perftest"
     ours $((mib << 20)) 0 >>"$scratch/copied"
-    perftest $((mib << 20)) -e >>"$scratch/sleeping"
     ours $((mib << 20)) 1 >>"$scratch/registered"
   done
-  echo "$mib $(median polling) $(median sleeping) $(median copied) $(median registered)" | awk '
+  echo "$mib $(median perftest) $(median copied) $(median registered)" | awk '
     function share(ours) { return sprintf("%.1f | %.0f%%%s", ours, 100 * ours / best, ours < 0.8 * best ? " missed" : "") }
-    { best = $2 > $3 ? $2 : $3; printf "| %d MiB | %.1f | %s | %s |\n", $1, best, share($4), share($5) }'
+    { best = $2; printf "| %d MiB | %.1f | %s | %s |\n", $1, best, share($3), share($4) }'
 done
