@@ -40,6 +40,8 @@ pub struct Config {
     store: Option<Rendezvous>,
     pub(crate) interfaces: Option<String>,
     pub(crate) adapters: Option<String>,
+    pub(crate) streams: Option<usize>,
+    pub(crate) island: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertise: Option<String>,
     pub(crate) algorithm: Option<Algorithm>,
@@ -75,6 +77,10 @@ pub enum Algorithm {
     Star,
     /// Each block straight to its rank, for gather, scatter and all-to-all.
     Direct,
+    /// Within hosts, within islands and across them in turn: the least volume on every uplink.
+    Nested,
+    /// Through one rank of each host and island: the fewest hops across the network.
+    Leaders,
 }
 
 /// A kind of link.
@@ -90,6 +96,8 @@ pub enum Transport {
     Tcp,
     /// InfiniBand or RoCE.
     Verbs,
+    /// Shared memory, between ranks of one host.
+    Shm,
 }
 
 /// A token, which is kept out of `Debug` output.
@@ -134,6 +142,28 @@ impl Config {
     /// ```
     pub fn adapters(self, list: impl Into<String>) -> Self {
         Self { adapters: Some(list.into()), ..self }
+    }
+
+    /// How many TCP connections a link has on each pair of cards, as `RINGWAY_STREAMS`. More than the default
+    /// of 1 helps on a network that caps each flow. A pair takes the larger of its two ranks' numbers.
+    ///
+    /// ```
+    /// let world = ringway::Group::builder().streams(4).build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn streams(self, count: usize) -> Self {
+        Self { streams: Some(count), ..self }
+    }
+
+    /// A label that the hosts behind one uplink share, as `RINGWAY_ISLAND`. Collectives then cross that uplink
+    /// as little as they can. The default is the host's switch in Slurm's topology.
+    ///
+    /// ```
+    /// let world = ringway::Group::builder().island("rack-7").build()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn island(self, label: impl Into<String>) -> Self {
+        Self { island: Some(label.into()), ..self }
     }
 
     /// The range that this rank's one listening port is taken from, as `RINGWAY_PORTS`. It needs a
@@ -264,7 +294,7 @@ fn start_up(fault: Fault) -> Error {
 }
 
 impl Algorithm {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::Auto,
         Self::Ring,
         Self::Tree,
@@ -272,6 +302,8 @@ impl Algorithm {
         Self::Circulant,
         Self::Star,
         Self::Direct,
+        Self::Nested,
+        Self::Leaders,
     ];
 
     pub(crate) fn forced(self) -> Option<schedule::Algorithm> {
@@ -283,6 +315,8 @@ impl Algorithm {
             Self::Circulant => Some(schedule::Algorithm::Circulant),
             Self::Star => Some(schedule::Algorithm::Star),
             Self::Direct => Some(schedule::Algorithm::Direct),
+            Self::Nested => Some(schedule::Algorithm::Nested),
+            Self::Leaders => Some(schedule::Algorithm::Leaders),
         }
     }
 
@@ -292,10 +326,11 @@ impl Algorithm {
 }
 
 impl Transport {
-    pub(crate) const ALL: [Self; 2] = [Self::Verbs, Self::Tcp];
+    pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Verbs, Self::Tcp];
 
     pub(crate) fn of(medium: Medium) -> Self {
         match medium {
+            Medium::Shm => Self::Shm,
             Medium::Verbs => Self::Verbs,
             Medium::Tcp => Self::Tcp,
         }
@@ -308,6 +343,7 @@ impl fmt::Display for Transport {
         f.pad(match self {
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",
+            Self::Shm => "shm",
         })
     }
 }

@@ -72,7 +72,9 @@ impl<T> Cuda<Raw<T>> {
     ///
     /// From when an operation is given this until it has ended, even if its handle is dropped:
     ///
-    /// - The memory stays allocated, and the stream and their context stay alive.
+    /// - The memory stays allocated, and the stream and their context stay alive. If the operation fails
+    ///   while it waits for the stream, a context that is not a primary one is never destroyed: a thread
+    ///   of ours may still be waiting in it.
     /// - Only the work that was queued on `stream` beforehand writes the memory, or if the operation
     ///   writes it, reads it. That work leaves valid values of `T`.
     ///

@@ -12,6 +12,9 @@ use ringway_transport::verbs::Registration;
 use crate::Plain;
 use crate::node::Node;
 
+/// A buffer is not pinned at the cost of so many links.
+const SPARED_LINKS: usize = 16;
+
 /// A buffer from [`Group::register`](crate::Group::register). It stands wherever a slice may, whole or in part,
 /// in any group of its job. Dropping it ends the registration, and then drops the buffer.
 ///
@@ -47,19 +50,18 @@ impl<T: Plain, B: AsMut<[T]> + 'static> Registered<T, B> {
         let mut owner = Owner(NonNull::from(Box::leak(Box::new(buffer))));
         // SAFETY: the box is new, and is not touched again until this borrow is over.
         let values = NonNull::from(unsafe { owner.0.as_mut() }.as_mut());
+        let links = (node.roster.size() as usize - 1).min(SPARED_LINKS);
         let registration = node.adapters().and_then(|adapters| {
             // SAFETY: `T` has no padding, so the bytes are initialised. The registration is dropped before
             // the owner. If both are forgotten the memory is never freed, since `B` borrows nothing.
             let registered = unsafe {
                 let len = size_of_val(values.as_ref());
-                adapters.register(std::slice::from_raw_parts(values.cast().as_ptr(), len))
+                adapters.register(std::slice::from_raw_parts(values.cast().as_ptr(), len), links)
             };
             registered.unwrap_or_else(|why| {
-                if adapters.is_new("a buffer") {
-                    node.log.warn(format_args!(
-                        "a buffer cannot be registered, and will be copied: {why}"
-                    ));
-                }
+                let warning =
+                    format_args!("a buffer cannot be registered, and will be copied: {why}");
+                node.log.warn_once(("a buffer", "resources"), warning);
                 None
             })
         });

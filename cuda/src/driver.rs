@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstream, CUstreamCaptureMode};
 use parking_lot::Mutex;
 use ringway_transport::{Fault, FaultKind, text};
 
@@ -49,8 +49,9 @@ pub(crate) fn check(action: &str, result: CUresult) -> Result<(), Fault> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Context(usize);
 
-/// While this lives, its context is current on this thread.
-pub(crate) struct Current(PhantomData<*const ()>);
+/// While this lives, its context is current on this thread. Its capture mode is relaxed too: otherwise
+/// waiting for an event would spoil a graph that the program is capturing on any other stream.
+pub(crate) struct Current(CUstreamCaptureMode, PhantomData<*const ()>);
 
 impl Context {
     pub(crate) fn of(handle: CUcontext) -> Option<Self> {
@@ -92,14 +93,23 @@ impl Context {
     pub(crate) fn enter(self) -> Result<Current, Fault> {
         // SAFETY: the context is alive.
         let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.0 as CUcontext) };
-        check("enter the buffer's context", pushed).map(|()| Current(PhantomData))
+        check("enter the buffer's context", pushed)?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it reads and writes one value.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Ok(Current(mode, PhantomData))
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: it pops what this thread has pushed, and writes one value.
-        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        // SAFETY: they restore what this thread has changed, and each writes one value.
+        let _ = unsafe {
+            (
+                sys::cuThreadExchangeStreamCaptureMode(&mut self.0),
+                sys::cuCtxPopCurrent_v2(&mut null_mut()),
+            )
+        };
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) use loan::{Flight, Job, Jobs, Loan, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
 use ringway_collectives::choice::Shape;
-use ringway_collectives::engine::{Engine, GroupKey, Origin, WorkKey};
+use ringway_collectives::engine::{Engine, GroupKey, Origin, RailTraffic, WorkKey};
 use ringway_transport::control::Requests;
 use ringway_transport::{Fault, FaultKind, Log, sys};
 use turn::Turns;
@@ -168,14 +168,15 @@ impl Driver {
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {
         self.turns.visit(|visit| {
-            let links = visit.engine().traffic().into_iter().map(|(peer, rail)| LinkCounters {
+            let rail = |RailTraffic { path, medium, sent, received }| RailCounters {
+                path,
+                transport: Transport::of(medium),
+                sent,
+                received,
+            };
+            let links = visit.engine().traffic().into_iter().map(|(peer, rails)| LinkCounters {
                 peer: peer as usize,
-                rails: vec![RailCounters {
-                    path: rail.path,
-                    transport: Transport::of(rail.medium),
-                    sent: rail.sent,
-                    received: rail.received,
-                }],
+                rails: rails.into_iter().map(rail).collect(),
             });
             Ok(Counters {
                 calls: visit.engine().submitted(),

@@ -39,7 +39,8 @@ pub(super) fn listen(
     let all =
         all.filter(|one| one.class == Class::Plain && !one.ip.is_loopback()).map(|one| one.ip);
     let (media, adapters) = media::offer(settings, selection.loopback_only, log)?;
-    let profile = Profile::here(&port, all, advertised, media, settings.dead_after);
+    let profile = Profile::here(&port, all, advertised, media, settings.dead_after)
+        .in_island(settings.island.as_deref());
     Ok((port, profile, adapters))
 }
 

@@ -16,30 +16,35 @@ pub(super) fn offer(
     log: &Log,
 ) -> Result<(Media, Option<Arc<Adapters>>), Fault> {
     let allows = |kind| settings.transports.contains(&kind);
-    let tcp = allows(Transport::Tcp);
+    let (shm, tcp) = (allows(Transport::Shm), allows(Transport::Tcp));
+    let media = |verbs| Media { shm, verbs, tcp, streams: settings.streams };
     let passed_over = |lack: Lack| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
         passed_over(Lack::Allowed)
-    } else if loopback_only && tcp {
+    } else if loopback_only && (tcp || shm) {
         passed_over(Lack::LoopbackJob)
     } else {
         Adapters::open(&settings.adapters, &settings.interfaces)
     };
     let (lack, why) = match opened {
         Ok(adapters) => {
-            return Ok((Media { verbs: Ok(adapters.mbps()), tcp }, Some(Arc::new(adapters))));
+            return Ok((media(Ok(adapters.mbps())), Some(Arc::new(adapters))));
         }
         Err(refusal) => refusal,
     };
     let host = sys::host_name();
     match lack {
+        Lack::Allowed | Lack::LoopbackJob => {}
         _ if !tcp => {
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
         }
         Lack::LockedMemory => log.warn(format_args!("using TCP instead of verbs: on {host} {why}")),
+        _ if settings.adapters.is_explicit() => {
+            log.warn(format_args!("RINGWAY_HCA is set, but on {host} {why}"))
+        }
         Lack::Library | Lack::Driver | Lack::Port => log.info(format_args!("no verbs: {why}")),
-        _ => {}
+        Lack::Device => {}
     }
-    Ok((Media { verbs: Err(lack), tcp }, None))
+    Ok((media(Err(lack)), None))
 }

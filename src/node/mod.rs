@@ -2,6 +2,7 @@
 
 mod listen;
 mod media;
+mod shape;
 mod start;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use ringway_collectives::engine::Engine;
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
 use ringway_transport::reactor::{Reactor, Task};
+use ringway_transport::topology::Islands;
 use ringway_transport::verbs::Adapters;
 use ringway_transport::{Fault, FaultKind, Log, Roster, text};
 
@@ -24,12 +26,11 @@ pub(crate) const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
 /// The same after a failure, which may well be a peer that no longer answers. It is also how long
 /// the control plane's goodbye may take.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
-/// What a card that reports no speed is taken to have.
-const ASSUMED_MBPS: u32 = 10_000;
 
 pub(crate) struct Node {
     pub(crate) me: u32,
     pub(crate) roster: Arc<Roster>,
+    islands: Islands,
     pub(crate) timeout: Option<Duration>,
     pub(crate) log: Log,
     pub(crate) driver: Driver,
@@ -68,7 +69,17 @@ impl Node {
         );
         let crowded = roster.member(me).ranks_per_core > 1.0;
         let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
-        Ok(Self { me, roster, timeout: settings.timeout, log, driver, plane: Mutex::new(plane) })
+        let topology = plane.as_ref().and_then(|plane| plane.identity.topology.get());
+        let islands = topology.map(|topology| topology.islands(&roster)).unwrap_or_default();
+        Ok(Self {
+            me,
+            roster,
+            islands,
+            timeout: settings.timeout,
+            log,
+            driver,
+            plane: Mutex::new(plane),
+        })
     }
 
     /// Its RDMA devices, while it has any in use.
@@ -79,21 +90,7 @@ impl Node {
 
     /// What the cost model needs to know of a group of `members`.
     pub(crate) fn shape(&self, members: &[u32]) -> Shape {
-        let crowding = members.iter().map(|&rank| self.roster.member(rank).ranks_per_core);
-        let hosts = || members.iter().map(|&rank| self.roster.host(rank));
-        let spread = hosts().any(|host| host.stack != self.roster.host(members[0]).stack);
-        let verbs = |rank| self.roster.member(rank).media.verbs.ok();
-        let all_verbs = members.iter().all(|&rank| verbs(rank).is_some());
-        let speeds = members.iter().map(|&rank| {
-            let card = || self.roster.host(rank).endpoints.first().map(|best| best.mbps);
-            verbs(rank).filter(|_| all_verbs).or_else(card).unwrap_or(0)
-        });
-        Shape {
-            ranks: members.len() as u32,
-            ranks_per_core: crowding.fold(1.0, f32::max).into(),
-            wire_mbps: spread
-                .then(|| speeds.filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS)),
-        }
+        shape::shape(members, &self.roster, &self.islands)
     }
 
     /// Says goodbye, and lets go of every thread and socket. The data links go first, so that

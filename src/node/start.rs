@@ -69,7 +69,16 @@ impl Node {
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
             let (me, job, key, log) = (launch.rank, meeting.job(), key.clone(), log.clone());
             let (roster, topology) = (Arc::new(roster), OnceLock::new());
-            let identity = Arc::new(Identity { me, job, key, roster, log, topology, adapters });
+            let identity = Arc::new(Identity {
+                me,
+                job,
+                key,
+                roster,
+                log,
+                topology,
+                adapters,
+                junction: Default::default(),
+            });
             let mailbox = Arc::clone(&mailbox);
             let report = move |event| mailbox.post(event);
             let control =

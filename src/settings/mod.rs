@@ -10,21 +10,24 @@ use ringway_bootstrap::{DURATION_FORMS, Rendezvous, Variables, parse_duration};
 use ringway_transport::handshake::Key;
 use ringway_transport::interface::Policy;
 use ringway_transport::log::Filter;
+use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::{Fault, FaultKind, text, verbs};
 
 use crate::{Algorithm, Config, Transport};
 
 /// Every variable of ours. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 12] = [
+pub(crate) const VARIABLES: [&str; 14] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
     "RINGWAY_HCA",
     "RINGWAY_IFNAME",
     "RINGWAY_INIT_TIMEOUT",
+    "RINGWAY_ISLAND",
     "RINGWAY_LOG",
     "RINGWAY_PORTS",
     "RINGWAY_RENDEZVOUS",
+    "RINGWAY_STREAMS",
     "RINGWAY_TIMEOUT",
     "RINGWAY_TOKEN",
     "RINGWAY_TRANSPORT",
@@ -36,6 +39,8 @@ pub(crate) struct Settings {
     pub(crate) transports: Vec<Transport>,
     pub(crate) interfaces: Policy,
     pub(crate) adapters: verbs::Filter,
+    pub(crate) streams: u8,
+    pub(crate) island: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
@@ -70,6 +75,13 @@ impl Settings {
             &forms,
             Advertised::parse,
         )?;
+        let streams = text_setting(
+            &config.streams.map(|count| count.to_string()),
+            variables,
+            "RINGWAY_STREAMS",
+            &format!("a number from 1 to {MAX_RAILS}"),
+            |text| text.parse().ok().filter(|&count| (1..=MAX_RAILS).contains(&usize::from(count))),
+        )?;
         let dead_after = limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?;
         if dead_after.is_some_and(|limit| limit < Duration::from_millis(100)) {
             let text = "RINGWAY_DEAD_AFTER must be at least 100ms, or none: healthy ranks can be silent for that long";
@@ -81,6 +93,8 @@ impl Settings {
             interfaces: Policy::read(config.interfaces.as_deref(), |name| variables.text(name))?,
             transports: transports(config, variables)?,
             adapters: verbs::Filter::read(config.adapters.as_deref(), |name| variables.text(name))?,
+            streams: streams.unwrap_or(1),
+            island: island(config, variables)?,
             ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
@@ -114,11 +128,23 @@ pub(crate) fn rendezvous(config: &Config) -> Result<Option<Rendezvous>, Fault> {
     )
 }
 
+/// The label of this host's island: the user's, or else the switches that Slurm says it is under.
+fn island(config: &Config, variables: &Variables) -> Result<Option<String>, Fault> {
+    let label = or_read(config.island.clone(), || variables.text("RINGWAY_ISLAND"))?;
+    let slurm = |name| variables.text(name).ok().flatten();
+    Ok(label.map(|label| label.trim().into()).or_else(|| {
+        // A node's own name may have dots too.
+        let address = slurm("SLURM_TOPOLOGY_ADDR")?;
+        let pattern = slurm("SLURM_TOPOLOGY_ADDR_PATTERN").unwrap_or_else(|| address.clone());
+        let switches: Vec<_> = address.split('.').take(pattern.matches('.').count()).collect();
+        Some(switches.join("."))
+    }))
+}
+
 fn transports(config: &Config, variables: &Variables) -> Result<Vec<Transport>, Fault> {
     let kinds = or_read(config.transports.clone(), || {
         variables.parse("RINGWAY_TRANSPORT", "a list from shm, verbs and tcp", |text| {
-            let words =
-                text.split(',').map(str::trim).filter(|word| !word.eq_ignore_ascii_case("shm"));
+            let words = text.split(',').map(str::trim);
             let named = |word: &str| {
                 Transport::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(word))
             };
@@ -126,10 +152,7 @@ fn transports(config: &Config, variables: &Variables) -> Result<Vec<Transport>, 
         })
     })?;
     if kinds.as_ref().is_some_and(Vec::is_empty) {
-        return Err(Fault::new(
-            FaultKind::Config,
-            "RINGWAY_TRANSPORT allows no kind of link that this build has",
-        ));
+        return Err(Fault::new(FaultKind::Config, "RINGWAY_TRANSPORT allows no kind of link"));
     }
     Ok(kinds.unwrap_or(Transport::ALL.into()))
 }
@@ -157,4 +180,23 @@ fn or_read<T>(
     read: impl FnOnce() -> Result<Option<T>, Fault>,
 ) -> Result<Option<T>, Fault> {
     set.map_or_else(read, |value| Ok(Some(value)))
+}
+
+#[test]
+fn an_island_is_the_users_or_else_the_switches_above_the_node() {
+    let (address, pattern) = ("SLURM_TOPOLOGY_ADDR", "SLURM_TOPOLOGY_ADDR_PATTERN");
+    let cases: [(&[_], _); 5] = [
+        (&[(address, "spine.leaf1.node7")], Some("spine.leaf1")),
+        (
+            &[(address, "spine.leaf1.node7.example"), (pattern, "switch.switch.node")],
+            Some("spine.leaf1"),
+        ),
+        (&[(address, "node7.example"), (pattern, "node")], Some("")),
+        (&[(address, "leaf1.node7"), ("RINGWAY_ISLAND", " 'rack 2' ")], Some("rack 2")),
+        (&[], None),
+    ];
+    for (pairs, expected) in cases {
+        let label = island(&Config::default(), &Variables::from_pairs(pairs.iter().copied()));
+        assert_eq!(label.unwrap().as_deref(), expected);
+    }
 }

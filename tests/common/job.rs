@@ -19,7 +19,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sock
 use nix::unistd::Pid;
 use ringway::{ErrorKind, Group};
 
-use super::{DEADLINE, assert_mentions};
+use super::{DEADLINE, assert_mentions, only_tcp};
 
 /// What every rank does. An error, from this or from joining, is kept for [`Exit::assert_error`].
 pub type Body = fn(Group) -> ringway::Result<()>;
@@ -51,6 +51,7 @@ impl Job {
         let (socket, port) = reserve_port();
         let job = Self { ranks: vec![Launch::default(); size], quiet: false, _port: socket }
             .env("PATH", env::var("PATH").unwrap_or_default())
+            .env("RINGWAY_TRANSPORT", if only_tcp() { "tcp" } else { "" })
             .env("WORLD_SIZE", size)
             .env("MASTER_ADDR", "127.0.0.1")
             .env("MASTER_PORT", port);

@@ -20,14 +20,21 @@ pub const DEADLINE: Duration = Duration::from_secs(120);
 pub const MIB: usize = 1 << 20;
 
 /// Every algorithm, with its name in `RINGWAY_ALGO`.
-pub const ALGORITHMS: [(Algorithm, &str); 6] = [
+pub const ALGORITHMS: [(Algorithm, &str); 8] = [
     (Algorithm::Auto, "auto"),
     (Algorithm::Ring, "ring"),
     (Algorithm::Tree, "tree"),
     (Algorithm::Doubling, "doubling"),
     (Algorithm::Circulant, "circulant"),
     (Algorithm::Star, "star"),
+    (Algorithm::Nested, "nested"),
+    (Algorithm::Leaders, "leaders"),
 ];
+
+/// Whether this run keeps ranks of one host from sharing memory. `.ci/run` makes one that does.
+pub fn only_tcp() -> bool {
+    std::env::var("TEST_TRANSPORT").is_ok_and(|kind| kind == "tcp")
+}
 
 /// Bits that vary with every argument, so that a misplaced or stale block cannot pass.
 pub fn noise(rank: usize, index: usize, iteration: usize) -> u64 {

@@ -4,13 +4,14 @@ use std::io::Write;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{panic, process, thread};
 
-use ringway::{Config, Group};
+use ringway::{Config, Group, Transport};
 
-use super::DEADLINE;
+use super::{DEADLINE, only_tcp};
 
 /// Settings that ignore the environment, and under which a stuck call fails before the deadline.
 pub fn config() -> Config {
-    Group::builder().ignore_env().init_timeout(DEADLINE / 4).timeout(DEADLINE / 4)
+    let config = Group::builder().ignore_env().init_timeout(DEADLINE / 4).timeout(DEADLINE / 4);
+    if only_tcp() { config.transports([Transport::Tcp]) } else { config }
 }
 
 /// All the ranks of a job with the usual [`config`].

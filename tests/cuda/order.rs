@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ringway::cuda::Cuda;
-use ringway::cuda::cudarc::driver::{CudaContext, result};
+use ringway::cuda::cudarc::driver::{CudaContext, result, sys};
 use ringway::{ErrorKind, Op, OutOfPlace};
 use ringway_cuda_double::{Counter, count};
 
@@ -84,6 +84,24 @@ fn any_stream_sees_the_result_once_the_call_has_returned() {
             other.0.synchronize().unwrap();
             assert_same(&gpu.download(&copy), &sum_of_words(2, MIB, 0)[MIB - 9..], "the end");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_may_be_captured_on_another_stream_meanwhile() {
+    job(2).run(|world| {
+        let (gpu, other) = (Gpu::new(), Gpu::new());
+        let values = gpu.upload(&words(world.rank(), MIB, 0));
+        let (address, stream) = (gpu.address(&values), other.0.cu_stream());
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the slice and the streams outlive these calls.
+        unsafe {
+            sys::cuStreamBeginCapture_v2(stream, mode).result().unwrap();
+            world.all_reduce(&mut gpu.raw(address, MIB), Op::Sum)?;
+            sys::cuStreamEndCapture(stream, &mut std::ptr::null_mut()).result().unwrap();
+        }
+        gpu.assert_sum(&world, &values, 0);
         Ok(())
     });
 }

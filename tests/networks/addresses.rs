@@ -1,8 +1,8 @@
 //! Cards and addresses of every sort, with no setting to say which to use.
 
 use crate::checks::{
-    assert_carried, assert_spared, cluster, nodes, on_lan, only_the_rendezvous, works,
-    works_quietly,
+    assert_carried, assert_rails, assert_spared, cluster, nodes, on_lan, only_the_rendezvous,
+    works, works_quietly,
 };
 use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
@@ -89,7 +89,7 @@ fn cards_with_only_an_ipv6_link_local_address_carry_the_data() {
 }
 
 #[test]
-fn the_faster_of_two_networks_carries_the_data() {
+fn a_link_begins_on_the_faster_of_two_networks() {
     // Each in turn, so that neither name, address nor order can be what decides.
     for (speeds, fast, slow) in [([1000, 25_000], "eth1", "eth0"), ([25_000, 1000], "eth0", "eth1")]
     {
@@ -99,10 +99,6 @@ fn the_faster_of_two_networks_carries_the_data() {
         }) else {
             return;
         };
-        works_quietly(lab.job("10.0.0.1", &nodes(3)));
-        for host in nodes(3) {
-            assert_carried(&lab, &host, fast);
-            assert_spared(&lab, &host, slow);
-        }
+        assert_rails(&works(lab.job("10.0.0.1", &nodes(3)).env("RINGWAY_LOG", "info")), fast, slow);
     }
 }

@@ -86,3 +86,15 @@ pub fn on_lan(host: Host, n: usize) -> Host {
 pub fn only_the_rendezvous(card: &str) -> String {
     format!("iifname {card} ct state new tcp dport != {MASTER_PORT} drop")
 }
+
+/// Asserts, from a log at the level `info`, that every link has these rails, and began on the first.
+#[track_caller]
+pub fn assert_rails(exits: &[Exit], first: &str, second: &str) {
+    for exit in exits {
+        let links: Vec<_> =
+            exit.stderr.lines().filter(|line| line.contains("link to rank")).collect();
+        let parts = [format!(" over {first}, "), format!(" and {second}, ")];
+        let right = links.iter().all(|link| parts.iter().all(|part| link.contains(part)));
+        assert!(right && !links.is_empty() && !exit.stderr.contains("WARN"), "{}", exit.stderr);
+    }
+}

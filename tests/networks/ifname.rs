@@ -2,7 +2,10 @@
 
 use ringway::ErrorKind;
 
-use crate::checks::{assert_carried, assert_spared, cluster, fails, nodes, on_lan, works_quietly};
+use crate::checks::{
+    assert_carried, assert_rails, assert_spared, cluster, fails, nodes, on_lan, works,
+    works_quietly,
+};
 use crate::lab::Host;
 
 fn on_two_networks(host: Host, n: usize) -> Host {
@@ -88,11 +91,8 @@ fn the_order_of_the_choice_counts_for_more_than_speed() {
     for (first, second) in [("eth0", "eth1"), ("eth1", "eth0")] {
         let Some(lab) = cluster(3, |host, n| on_two_networks(host, n).speed(100)) else { return };
         let choice = format!("{first},{second}");
-        works_quietly(lab.job("10.0.0.1", &nodes(3)).env("RINGWAY_IFNAME", choice));
-        for host in nodes(3) {
-            assert_carried(&lab, &host, first);
-            assert_spared(&lab, &host, second);
-        }
+        let job = lab.job("10.0.0.1", &nodes(3)).env("RINGWAY_IFNAME", choice);
+        assert_rails(&works(job.env("RINGWAY_LOG", "info")), first, second);
     }
 }
 

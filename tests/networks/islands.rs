@@ -65,7 +65,7 @@ fn the_log_names_each_path_and_why_the_others_lost() {
     };
     for exit in works(lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_LOG", "info")) {
         let link = format!("link to rank {} over ib0", 1 - exit.rank);
-        let losers = ["eth0 is slower", "ib1 does not reach it: no reply"];
+        let losers = [" and eth0, ", "ib1 does not reach it: no reply"];
         assert_mentions(&exit.stderr, &[&link, "10.13.0.1", "10.13.0.2", losers[0], losers[1]]);
         assert!(exit.stderr.lines().count() <= 8, "{}", exit.stderr);
     }

@@ -156,7 +156,8 @@ fn one_narrow_port_costs_only_its_own_host_the_fabric() {
     let Some(lab) = cluster(3, |host, n| on_a_narrow_fabric(on_lan(host, n), n)) else { return };
     assert_quiet(&lab.job("10.0.0.1", &nodes(3)).run(world_and_halves));
     assert_spared(&lab, "node1", "ib0");
-    assert_carried(&lab, "node0", "ib0");
+    // The other two share their data between both networks.
+    assert!(lab.traffic("node0", "ib0").sent > crate::checks::BYTES / 8);
 }
 
 #[test]

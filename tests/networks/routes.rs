@@ -1,6 +1,8 @@
 //! Routing tables and ARP that subnet masks alone would get wrong.
 
-use crate::checks::{assert_carried, assert_spared, cluster, nodes, on_lan, works, works_quietly};
+use crate::checks::{
+    assert_carried, assert_rails, assert_spared, cluster, nodes, on_lan, works, works_quietly,
+};
 use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
 
@@ -39,9 +41,11 @@ fn a_fabric_that_is_routed_by_source_is_found() {
     let hosts =
         [host("a", 1, "near"), host("b", 2, "far"), router("10.1.0.254/24", "10.2.0.254/24")];
     let Some(lab) = Lab::new(hosts) else { return };
-    works_quietly(lab.job("192.168.0.1", &["a", "b"]).env("RINGWAY_IFNAME", "ib0,eth0"));
+    works_quietly(lab.job("192.168.0.1", &["a", "b"]).env("RINGWAY_IFNAME", "ib0"));
     assert_carried(&lab, "a", "ib0");
     assert_spared(&lab, "a", "eth0");
+    let job = lab.job("192.168.0.1", &["a", "b"]).env("RINGWAY_IFNAME", "ib0,eth0");
+    assert_rails(&works(job.env("RINGWAY_LOG", "info")), "ib0", "eth0");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
 use ringway::{ErrorKind, Group, Op, Result};
 
 use crate::common::job::{Job, Ranks, parameter, pause};

@@ -6,6 +6,7 @@ mod common;
 mod deaths;
 mod lateness;
 mod mismatches;
+mod shared_memory;
 mod shrinking;
 mod spans;
 mod working;

@@ -9,7 +9,7 @@ use ringway::{ErrorKind, Op};
 use crate::common::every::check_every_collective;
 use crate::common::process::fork;
 use crate::common::{MIB, assert_same, check_all_reduce, sum_of_words, words};
-use crate::host::job;
+use crate::host::{in_guest, job};
 
 #[test]
 #[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
@@ -86,6 +86,8 @@ fn a_fork_harms_neither_links_nor_buffers() {
         check_all_reduce(&world, 200_000, 0)?;
         let Some(child) = fork() else {
             let inert = world.barrier().is_err() && !world.register(vec![0u8; MIB]).is_pinned();
+            // Before Linux 5.12, which the guest is not, the child would not have the buffer.
+            let inert = inert && (!in_guest() || buffer.iter().all(|&value| value == 0));
             drop((buffer, world));
             std::process::exit(if inert { 0 } else { 1 });
         };

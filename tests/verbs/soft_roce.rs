@@ -152,10 +152,19 @@ fn the_settings_narrow_the_choice() {
 
 #[test]
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
+fn a_ring_uses_all_the_cards_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
+    let job = mixed(4).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
+    let exits = job.rank_env(3, "RINGWAY_HCA", "rxe").run(show_links);
+    assert_mentions(&exits[1].stdout, &["verbs to 0: rxe0:1", "verbs to 2: rxe1:1", "tcp to 3"]);
+    assert_mentions(warnings(&exits[3]).concat(), &["RINGWAY_HCA is set", "rxe0:1: not named by"]);
+}
+
+#[test]
+#[ignore = "needs the guest: see tests/verbs/run.sh"]
 fn d3_a_low_lock_limit_means_tcp_or_an_error() {
     for (kib, forced) in [(64, false), (0, false), (64, true)] {
         let ranks = limited(if forced { job(3) } else { mixed(3) }, 1, kib).start(show_links);
-        let figures = [&*format!("`ulimit -l` allows {kib} KiB"), "about 704 KiB are needed"];
+        let figures = [&*format!("`ulimit -l` allows {kib} KiB"), "about 512 KiB are needed"];
         if forced {
             ranks
                 .wait_for_all()
@@ -180,7 +189,9 @@ fn sixteen_peers_fit_in_the_usual_limit_and_what_does_not_fit_still_works() {
                 world.recv(&mut vec![0u8; 100_000], 0, 0)?;
                 return world.barrier();
             }
-            let buffer = world.register(vec![1u8; 9 * MIB]);
+            // It would fit, but at the cost of links.
+            let kib_of_buffer = if world.size() > 5 { 2048 } else { 256 };
+            let buffer = world.register(vec![1u8; kib_of_buffer << 10]);
             assert!(!buffer.is_pinned());
             (1..world.size()).try_for_each(|peer| world.send(&buffer[..100_000], peer, 0))?;
             let verbs = (1..world.size()).filter(|&peer| link(&world, peer).0 == Transport::Verbs);

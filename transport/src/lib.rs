@@ -7,6 +7,7 @@ compile_error!("ringway supports 64-bit little-endian Linux only");
 
 pub mod codec;
 pub mod control;
+pub mod copy;
 pub mod dial;
 pub mod fault;
 pub mod gate;
@@ -15,8 +16,10 @@ pub mod interface;
 pub mod link;
 pub mod log;
 pub mod port;
+pub mod rails;
 pub mod reactor;
 pub mod roster;
+mod shm;
 pub mod socket;
 pub mod status;
 pub mod sys;

@@ -1,7 +1,9 @@
 //! Logging through `tracing`, which reaches stderr even when the program has no subscriber.
 
 use std::fmt;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
 use tracing::{Dispatch, dispatcher};
@@ -14,7 +16,11 @@ use tracing_subscriber::layer::SubscriberExt;
 pub struct Log {
     fallback: Dispatch,
     rank: u32,
+    /// What has been warned of once: a thing, and its trouble.
+    warned: Arc<Mutex<Vec<Topic>>>,
 }
+
+type Topic = (&'static str, &'static str);
 
 /// Which events reach stderr when the program has no subscriber.
 #[derive(Clone, Debug)]
@@ -56,7 +62,7 @@ impl Log {
             .with_writer(std::io::stderr)
             .log_internal_errors(false);
         let subscriber = tracing_subscriber::registry().with(stderr).with(filter.0.clone());
-        Self { fallback: Dispatch::new(subscriber), rank }
+        Self { fallback: Dispatch::new(subscriber), rank, warned: Arc::default() }
     }
 
     level! {
@@ -70,6 +76,16 @@ impl Log {
     level! {
         /// Detail for a bug report.
         debug
+    }
+
+    /// Warns, unless this rank has before on the same `topic`.
+    pub fn warn_once(&self, topic: Topic, message: impl fmt::Display) {
+        let mut warned = self.warned.lock();
+        if !warned.contains(&topic) {
+            warned.push(topic);
+            drop(warned);
+            self.warn(message);
+        }
     }
 
     fn scope(&self, emit: impl FnOnce()) {

@@ -39,6 +39,8 @@ pub struct Host {
     pub stack: u64,
     /// Its addresses, best first.
     pub endpoints: Vec<Endpoint>,
+    /// A digest of its island's label, or 0.
+    pub island: u64,
 }
 
 /// One rank.
@@ -97,7 +99,8 @@ impl Profile {
         dead_after: Option<Duration>,
     ) -> Self {
         let (machine, namespace) = sys::identity();
-        let host = Host { name: sys::host_name(), stack: 0, endpoints: port.endpoints.clone() };
+        let host =
+            Host { name: sys::host_name(), endpoints: port.endpoints.clone(), ..Host::default() };
         let member = Member {
             pid: std::process::id(),
             port: port.number,
@@ -114,6 +117,12 @@ impl Profile {
             cores: sys::cores(),
             dead_after,
         }
+    }
+
+    /// The same, on a host whose island has this label.
+    pub fn in_island(mut self, label: Option<&str>) -> Self {
+        self.host.island = label.map_or(0, |label| crate::digest(label.as_bytes()));
+        self
     }
 }
 

@@ -190,6 +190,12 @@ pub struct Detached {
     pub socket: Socket,
 }
 
+impl Detached {
+    pub(crate) fn new(socket: Socket) -> Self {
+        Self { _mark: CloseInChild::mark(&socket), socket }
+    }
+}
+
 impl AsFd for Detached {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()

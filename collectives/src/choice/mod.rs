@@ -3,14 +3,17 @@
 //! It sees only facts that all ranks share, and does only arithmetic that IEEE 754 defines exactly,
 //! so every rank makes the same choice and the same job gives the same bits on every run.
 
+mod nested;
 mod traffic;
+
+use std::sync::Arc;
 
 use traffic::traffic;
 
-use crate::schedule::{Algorithm, Collective};
+use crate::schedule::{Algorithm, Collective, Hierarchy};
 
 /// What the model knows of the ranks of one group.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
     /// How many there are.
     pub ranks: u32,
@@ -18,6 +21,23 @@ pub struct Shape {
     pub ranks_per_core: f64,
     /// The slowest of their cards in Mbit/s, or `None` if they are all on one host.
     pub wire_mbps: Option<u32>,
+    /// Whether those of one host share memory.
+    pub shared_memory: bool,
+    /// Where they are.
+    pub hierarchy: Arc<Hierarchy>,
+}
+
+impl Shape {
+    /// So many ranks on one host, with a core each, over sockets.
+    pub fn flat(ranks: u32) -> Self {
+        let hierarchy = Arc::new(Hierarchy::flat(ranks));
+        Self { ranks, ranks_per_core: 1.0, wire_mbps: None, shared_memory: false, hierarchy }
+    }
+
+    /// Whether it matters which ranks talk to which.
+    fn is_nested(&self) -> bool {
+        self.hierarchy.hosts() > 1 && (self.hierarchy.sharers() > 1 || self.hierarchy.is_bridged())
+    }
 }
 
 /// Settings that must be the same on every rank.
@@ -55,6 +75,12 @@ const BYTE_US: f64 = 0.000_1;
 const HOP_US: f64 = 15.0;
 /// The same on one host: the time until the receiver looks.
 const LOCAL_HOP_US: f64 = 1.0;
+/// The same three in shared memory, where ranks have their own cores.
+const SHARED_MESSAGE_US: f64 = 0.2;
+const SHARED_BYTE_US: f64 = 0.000_04;
+const SHARED_HOP_US: f64 = 0.2;
+/// How many hops one through a relay is worth.
+const RELAYED_HOPS: f64 = 3.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
 const UNHIDDEN: f64 = 0.3;
 
@@ -73,7 +99,10 @@ pub fn choose(
     let forced = tuning.algorithm.filter(|algorithm| offered.contains(algorithm));
     let way = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
     forced.map(way).unwrap_or_else(|| {
-        let costs = offered.iter().map(|&algorithm| {
+        let nested = shape.is_nested();
+        let useful =
+            offered.iter().filter(|algorithm| nested || !algorithm.follows_the_hierarchy());
+        let costs = useful.map(|&algorithm| {
             let choice = way(algorithm);
             (cost_us(collective, choice, bytes, shape), choice)
         });
@@ -86,6 +115,17 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
     let levels = u64::from(shape.ranks.next_power_of_two().ilog2());
     // A deep schedule needs more windows in flight to keep all of its levels busy.
     let (segments, depth) = match (collective, algorithm) {
+        (_, Algorithm::Leaders)
+        | (Collective::Broadcast | Collective::Reduce, Algorithm::Nested) => (1, 4),
+        // Every level has to be busy at once, so there are as many windows as a rank may hold.
+        (_, Algorithm::Nested) => {
+            let segments = (ranks / 4).clamp(2, 8);
+            return Choice {
+                algorithm,
+                window_bytes: segments * segment,
+                depth: (24 / segments as u64).min(8),
+            };
+        }
         // With no rank to pass a window on, its length delays nobody.
         (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) if ranks == 2 => (2, 4),
         (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) => (1, 4),
@@ -108,18 +148,35 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
 /// The first window pays for the whole chain, and each later one for the busiest rank. When ranks
 /// share cores, the work that they all do together counts as well, and the larger of the two most.
 fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) -> f64 {
-    let traffic = traffic(collective, choice.algorithm, shape.ranks);
     let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
     let window = bytes as f64 / windows;
-    let (hop_us, wire_byte_us) =
-        shape.wire_mbps.map_or((LOCAL_HOP_US, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
-    let byte_us = wire_byte_us.max(2.0 * BYTE_US);
+    let in_memory = shape.shared_memory && shape.wire_mbps.is_none();
+    let (message_us, copy_us) =
+        if in_memory { (SHARED_MESSAGE_US, SHARED_BYTE_US) } else { (MESSAGE_US, BYTE_US) };
+    let local_hop_us =
+        if in_memory && shape.ranks_per_core <= 1.0 { SHARED_HOP_US } else { LOCAL_HOP_US };
+    let (mut hop_us, wire_byte_us) =
+        shape.wire_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
+    let mut byte_us = wire_byte_us.max(2.0 * copy_us);
+    let traffic = if choice.algorithm.follows_the_hierarchy() {
+        let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
+        nested::traffic(collective, choice.algorithm, &shape.hierarchy, local)
+    } else {
+        // Any message may then cross an uplink, which is taken to be as fast as one card, or a relay.
+        byte_us = byte_us.max(wire_byte_us * f64::from(shape.hierarchy.sharers()));
+        hop_us *= if shape.hierarchy.is_bridged() { RELAYED_HOPS } else { 1.0 };
+        traffic(collective, choice.algorithm, shape.ranks)
+    };
     let chain = traffic.hops * hop_us
-        + traffic.chain_messages * MESSAGE_US
+        + traffic.chain_messages * message_us
         + traffic.chain_bytes * window * byte_us;
-    let messages = 2.0 * traffic.mean_messages * MESSAGE_US;
-    let beat = (messages + traffic.peak_bytes * window * byte_us).max(chain / choice.depth as f64);
-    let work = messages + 2.0 * traffic.mean_bytes * window * BYTE_US;
+    let messages = 2.0 * traffic.mean_messages * message_us;
+    // A rank is done with a window of a one-way chain as soon as it has passed it on.
+    let one_way = choice.algorithm == Algorithm::Nested
+        && matches!(collective, Collective::Broadcast | Collective::Reduce);
+    let round_trip = if one_way { 0.0 } else { chain / choice.depth as f64 };
+    let beat = (messages + traffic.peak_bytes * window * byte_us).max(round_trip);
+    let work = messages + 2.0 * traffic.mean_bytes * window * copy_us;
     let (path, work) = (chain + (windows - 1.0) * beat, windows * work * shape.ranks_per_core);
     if shape.ranks_per_core <= 1.0 {
         return path;
@@ -133,8 +190,45 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
 mod tests {
     use super::*;
 
+    fn hosts(ranks: u32, each: u32) -> Arc<Hierarchy> {
+        Arc::new(Hierarchy::new(
+            &Vec::from_iter((0..ranks).map(|rank| (0, rank / each))),
+            |_, _| true,
+        ))
+    }
+
+    #[test]
+    fn ranks_that_share_a_card_follow_the_hierarchy() {
+        for (ranks, each) in [(6, 2), (64, 8), (1024, 8)] {
+            let shape = Shape {
+                wire_mbps: Some(10_000),
+                hierarchy: hosts(ranks, each),
+                ..Shape::flat(ranks)
+            };
+            let chosen = |collective, bytes| {
+                choose(collective, Some(bytes), &shape, &Tuning::default()).algorithm
+            };
+            for collective in Collective::ALL
+                .into_iter()
+                .filter(|one| one.algorithms().contains(&Algorithm::Nested))
+            {
+                assert_eq!(
+                    chosen(collective, 1 << 30),
+                    Algorithm::Nested,
+                    "{collective:?} on {ranks}"
+                );
+            }
+            assert_eq!(chosen(Collective::AllReduce, 8), Algorithm::Leaders, "{ranks}");
+        }
+    }
+
     fn chosen(ranks: u32, ranks_per_core: f64, wire_mbps: Option<u32>, bytes: usize) -> Algorithm {
-        let shape = Shape { ranks, ranks_per_core, wire_mbps };
+        let shape = Shape {
+            ranks_per_core,
+            wire_mbps,
+            hierarchy: hosts(ranks, if wire_mbps.is_some() { 1 } else { ranks }),
+            ..Shape::flat(ranks)
+        };
         choose(Collective::AllReduce, Some(bytes), &shape, &Tuning::default()).algorithm
     }
 
@@ -156,7 +250,7 @@ mod tests {
 
     #[test]
     fn a_forced_algorithm_yields_where_a_collective_lacks_it() {
-        let shape = Shape { ranks: 4, ranks_per_core: 1.0, wire_mbps: None };
+        let shape = Shape::flat(4);
         let tuning = Tuning { algorithm: Some(Algorithm::Ring), ..Tuning::default() };
         assert_eq!(
             choose(Collective::AllReduce, Some(8), &shape, &tuning).algorithm,

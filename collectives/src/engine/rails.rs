@@ -3,12 +3,12 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use ringway_transport::link::{Header, Kind, Medium, ReadError, Reader, Wire, Writer};
+use ringway_transport::link::{Header, Kind, Medium, ReadError, Reader, Strand, Wire, Writer};
 use ringway_transport::{Fault, FaultKind, Roster};
 
 use super::group::Route;
 use super::groups::{Cursor, Inbox};
-use super::links::{Gone, Payload, RailTraffic};
+use super::links::{Gone, Link, Payload, RailTraffic};
 use super::{Engine, GRACE};
 use crate::Memory;
 
@@ -174,11 +174,22 @@ impl<M: Memory> Engine<M> {
         self.shared.look_soon();
     }
 
-    /// What each link has carried, in order of peer.
-    pub fn traffic(&self) -> Vec<(u32, RailTraffic)> {
+    /// What each link's rails have carried, in order of peer.
+    pub fn traffic(&self) -> Vec<(u32, Vec<RailTraffic>)> {
+        let rails = |link: &Link| {
+            let whole = link.traffic.clone()?;
+            let strands = link.rail.map_or(&[][..], |key| self.rails[key].wire.strands());
+            let rail =
+                |Strand { path, sent, received }| RailTraffic { path, sent, received, ..whole };
+            let mut rails: Vec<_> = strands.iter().cloned().map(rail).collect();
+            let Some(first) = rails.first_mut() else { return Some(vec![whole]) };
+            (first.sent, first.received) =
+                (first.sent + link.earlier.0, first.received + link.earlier.1);
+            Some(rails)
+        };
         let links = self.shared.links.by_peer.iter();
         let mut all: Vec<_> =
-            links.filter_map(|(&peer, link)| Some((peer, link.traffic.clone()?))).collect();
+            links.filter_map(|(&peer, link)| Some((peer, rails(link)?))).collect();
         all.sort_by_key(|(peer, _)| *peer);
         all
     }

@@ -3,13 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use ringway_transport::copy::copy;
+
 use super::call::{Call, Combine, Ticket};
 use super::timing::Timing;
 use crate::kernel::Weights;
 use crate::layout::{Layout, Side};
 use crate::plan::{Part, Plan, Work};
 use crate::schedule::Order;
-use crate::{Memory, Signature, memory};
+use crate::{Memory, Signature};
 
 pub(super) struct Running<M> {
     pub(super) call: Call,
@@ -95,7 +97,7 @@ impl<M: Memory> Running<M> {
                         return false;
                     }
                 }
-                _ => memory::copy(out, theirs),
+                _ => copy(out, theirs),
             }
             (offset, bytes) = (offset + len, rest);
         }
@@ -109,7 +111,7 @@ impl<M: Memory> Running<M> {
             let (_, from, to) = self.locate(window, step, offset);
             let (source, out) = operands(&mut self.memory, &mut self.scratch, from, to);
             if let Some(source) = source {
-                memory::copy(out, source);
+                copy(out, source);
             }
             if let (1, Some(Combine::Scaled(kernel, factor))) = (self.ranks, &self.call.combine) {
                 kernel.scale(out, *factor, 1);

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::circle::Circle;
+use super::nested::{self, Exchange, Hierarchy};
 use super::tree::{self, Node};
 use super::{Action, Schedule, bruck, circulant, direct, doubling, ring};
 
@@ -67,13 +68,13 @@ impl Collective {
 
     /// The algorithms that [`build`] has for it.
     pub const fn algorithms(self) -> &'static [Algorithm] {
-        use Algorithm::{Circulant, Direct, Doubling, Ring, Star, Tree};
+        use Algorithm::{Circulant, Direct, Doubling, Leaders, Nested, Ring, Star, Tree};
         match self {
             Self::AllReduce | Self::Broadcast | Self::Reduce => {
-                &[Ring, Tree, Doubling, Circulant, Star]
+                &[Ring, Tree, Doubling, Circulant, Star, Nested, Leaders]
             }
-            Self::Barrier => &[Doubling, Star],
-            Self::AllGather | Self::ReduceScatter => &[Ring, Circulant],
+            Self::Barrier => &[Doubling, Star, Leaders],
+            Self::AllGather | Self::ReduceScatter => &[Ring, Circulant, Nested],
             Self::Gather | Self::Scatter => &[Direct, Circulant],
             Self::AllToAll => &[Direct, Doubling],
         }
@@ -116,12 +117,24 @@ pub enum Algorithm {
     Star,
     /// Each block straight to its rank: the least volume, on a link to every rank.
     Direct,
+    /// Within hosts, within islands and across them in turn: the least volume on every uplink.
+    Nested,
+    /// Through one rank of each host and island: the fewest hops across the network.
+    Leaders,
 }
 
 impl Algorithm {
     /// Every algorithm, in order of code.
-    pub const ALL: [Self; 6] =
-        [Self::Ring, Self::Tree, Self::Doubling, Self::Circulant, Self::Star, Self::Direct];
+    pub const ALL: [Self; 8] = [
+        Self::Ring,
+        Self::Tree,
+        Self::Doubling,
+        Self::Circulant,
+        Self::Star,
+        Self::Direct,
+        Self::Nested,
+        Self::Leaders,
+    ];
 
     /// Its name in messages and settings.
     pub const fn name(self) -> &'static str {
@@ -132,7 +145,14 @@ impl Algorithm {
             Self::Circulant => "circulant",
             Self::Star => "star",
             Self::Direct => "direct",
+            Self::Nested => "nested",
+            Self::Leaders => "leaders",
         }
+    }
+
+    /// Whether its schedules depend on where the ranks are.
+    pub const fn follows_the_hierarchy(self) -> bool {
+        matches!(self, Self::Nested | Self::Leaders)
     }
 
     /// The inverse of `as u8`.
@@ -145,32 +165,44 @@ impl Algorithm {
 /// sockets stay few.
 const STAR_RADIX: u32 = 8;
 
-/// The part of `rank` among `size` ranks, or `None` if `collective` has no such algorithm.
+/// The part of `rank` among the ranks of `hierarchy`, or `None` if `collective` has no such algorithm.
 ///
-/// It is pure and costs O(`size`) at most. A group of one has no steps. A collective without a
+/// It is pure and costs little more than a pass over the ranks. A group of one has no steps. A collective without a
 /// root ignores `root`.
 ///
 /// # Panics
 ///
-/// If `rank`, or a root that is used, is not below `size`.
+/// If `rank`, or a root that is used, is not among them.
 pub fn build(
     collective: Collective,
     algorithm: Algorithm,
     rank: u32,
-    size: u32,
+    hierarchy: &Hierarchy,
     root: u32,
 ) -> Option<Schedule> {
+    use Collective::{Broadcast, Gather, Reduce, Scatter};
+
+    let size = hierarchy.size();
+    let rooted = matches!(collective, Broadcast | Reduce | Gather | Scatter);
+    assert!(!rooted || root < size, "root {root} is outside a group of {size}");
+    collective.algorithms().contains(&algorithm).then(|| match algorithm.follows_the_hierarchy() {
+        true => build_nested(collective, algorithm, rank, hierarchy, root),
+        false => build_flat(collective, algorithm, Circle::new(rank, size), root),
+    })
+}
+
+pub(super) fn build_flat(
+    collective: Collective,
+    algorithm: Algorithm,
+    circle: Circle,
+    root: u32,
+) -> Schedule {
     use Algorithm::{Circulant, Direct, Ring, Star, Tree};
     use Collective::{
         AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
     };
 
-    let circle = Circle::new(rank, size);
-    if !collective.algorithms().contains(&algorithm) {
-        return None;
-    }
-    let rootless = matches!(collective, AllReduce | Barrier | AllGather | ReduceScatter | AllToAll);
-    assert!(rootless || root < size, "root {root} is outside a group of {size}");
+    let Circle { rank, size } = circle;
     let mut schedule = Schedule::new(match (collective, algorithm) {
         _ if collective.has_blocks() => size,
         (_, Circulant) | (AllReduce, Ring) => size,
@@ -224,5 +256,37 @@ pub fn build(
         (AllToAll, Direct) => direct::all_to_all(into, circle),
         (AllToAll, _) => bruck::all_to_all(into, circle),
     }
-    Some(schedule)
+    schedule
+}
+
+fn build_nested(
+    collective: Collective,
+    algorithm: Algorithm,
+    rank: u32,
+    hierarchy: &Hierarchy,
+    root: u32,
+) -> Schedule {
+    let mut schedule = Schedule::new(1);
+    let tree = if algorithm == Algorithm::Nested { nested::chain } else { nested::leaders };
+    let forest = || [Node::among(&tree(hierarchy, root), rank)];
+    match collective {
+        Collective::Broadcast => tree::broadcast(&mut schedule, &forest()),
+        Collective::Reduce => tree::reduce(&mut schedule, &forest()),
+        _ if algorithm == Algorithm::Leaders => {
+            nested::all_reduce_by_leaders(&mut schedule, hierarchy, rank)
+        }
+        _ => {
+            let cut =
+                if collective.has_blocks() { Exchange::of_ranks } else { Exchange::of_buffer };
+            let exchange = cut(hierarchy, rank);
+            schedule = Schedule::new(exchange.blocks());
+            if collective != Collective::AllGather {
+                exchange.reduce_scatter(&mut schedule);
+            }
+            if collective != Collective::ReduceScatter {
+                exchange.all_gather(&mut schedule);
+            }
+        }
+    }
+    schedule
 }

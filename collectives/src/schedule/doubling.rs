@@ -19,10 +19,17 @@ use super::{Action, Order, Run, Schedule};
 
 /// Leaves every rank with block 0 fully reduced.
 pub(super) fn all_reduce(schedule: &mut Schedule, rank: u32, size: u32) {
-    reduce_among(schedule, rank, 0..size);
+    reduce_among(schedule, rank, 0..size, &|rank| rank, &|ranks| ranks.len() as u32);
 }
 
-fn reduce_among(schedule: &mut Schedule, rank: u32, ranks: Range<u32>) {
+/// The same among stand-ins for ranks, given the real rank of each and how many a range of them stands for.
+pub(super) fn reduce_among(
+    schedule: &mut Schedule,
+    rank: u32,
+    ranks: Range<u32>,
+    real: &dyn Fn(u32) -> u32,
+    weigh: &dyn Fn(Range<u32>) -> u32,
+) {
     let upper_size = (ranks.end - ranks.start) / 2;
     if upper_size == 0 {
         return;
@@ -33,21 +40,25 @@ fn reduce_among(schedule: &mut Schedule, rank: u32, ranks: Range<u32>) {
     let block = || Run::single(0);
 
     if rank < middle {
-        reduce_among(schedule, rank, ranks.start..middle);
+        reduce_among(schedule, rank, ranks.start..middle, real, weigh);
         let partner = rank + lower_size;
         if partner <= last {
-            schedule.push(Action::Send, partner, [block()]);
+            schedule.push(Action::Send, real(partner), [block()]);
         }
-        let arriving = block().weighing(upper_size);
-        schedule.push(Action::Reduce(Order::MineFirst), partner.min(last), [arriving]);
+        let arriving = block().weighing(weigh(middle..ranks.end));
+        schedule.push(Action::Reduce(Order::MineFirst), real(partner.min(last)), [arriving]);
     } else {
-        reduce_among(schedule, rank, middle..ranks.end);
+        reduce_among(schedule, rank, middle..ranks.end, real, weigh);
         let partner = rank - lower_size;
-        schedule.push(Action::Send, partner, [block()]);
+        schedule.push(Action::Send, real(partner), [block()]);
         if rank == last && lower_size > upper_size {
-            schedule.push(Action::Send, middle - 1, [block()]);
+            schedule.push(Action::Send, real(middle - 1), [block()]);
         }
-        schedule.push(Action::Reduce(Order::TheirsFirst), partner, [block().weighing(lower_size)]);
+        schedule.push(
+            Action::Reduce(Order::TheirsFirst),
+            real(partner),
+            [block().weighing(weigh(ranks.start..middle))],
+        );
     }
     schedule.end_round();
 }

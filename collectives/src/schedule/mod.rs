@@ -23,6 +23,7 @@ mod circle;
 mod circulant;
 mod direct;
 mod doubling;
+mod nested;
 mod ring;
 #[cfg(test)]
 mod tests;
@@ -31,6 +32,8 @@ mod tree;
 use std::ops::Range;
 
 pub use catalog::{Algorithm, Collective, build};
+pub use nested::Hierarchy;
+pub(crate) use nested::MOST_IN_A_RING;
 
 /// What a step does with its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

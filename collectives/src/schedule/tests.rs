@@ -34,7 +34,9 @@ impl Case {
                 Collective::Scatter,
             ];
             let roots = if rooted.contains(&collective) { roots } else { &[0] };
-            collective.algorithms().iter().flat_map(move |&algorithm| {
+            // The others have tests of their own.
+            let flat = collective.algorithms().iter().filter(|one| !one.follows_the_hierarchy());
+            flat.flat_map(move |&algorithm| {
                 roots.iter().map(move |&root| Self { collective, algorithm, size, root })
             })
         })
@@ -42,7 +44,8 @@ impl Case {
 
     fn schedules(self) -> impl Iterator<Item = Schedule> {
         let Self { collective, algorithm, size, root } = self;
-        (0..size).map(move |rank| build(collective, algorithm, rank, size, root).unwrap())
+        let hierarchy = Hierarchy::flat(size);
+        (0..size).map(move |rank| build(collective, algorithm, rank, &hierarchy, root).unwrap())
     }
 
     /// These have tens of millions of steps, or move as many blocks.
@@ -75,7 +78,7 @@ impl Case {
         match self.algorithm {
             Algorithm::Ring => 2,
             Algorithm::Tree => 4,
-            Algorithm::Direct => self.size - 1,
+            Algorithm::Direct | Algorithm::Nested | Algorithm::Leaders => self.size - 1,
             Algorithm::Doubling | Algorithm::Circulant => 2 * ceil_log2(self.size),
             Algorithm::Star => 7 * ceil_log2(self.size).div_ceil(3),
         }
@@ -196,23 +199,28 @@ fn the_two_trees_run_side_by_side() {
 
 #[test]
 fn a_binomial_broadcast_serves_the_farthest_subtree_first() {
-    let root = build(Collective::Broadcast, Algorithm::Doubling, 3, 11, 3).unwrap();
+    let root =
+        build(Collective::Broadcast, Algorithm::Doubling, 3, &Hierarchy::flat(11), 3).unwrap();
     assert_eq!(sends(&root).map(|step| step.peer).collect::<Vec<_>>(), [0, 7, 5, 4]);
 }
 
 #[test]
 fn broadcasts_from_all_roots_together_need_few_peers() {
     for size in sizes().chain([1000]) {
-        for &algorithm in Collective::Broadcast.algorithms() {
-            let from =
-                |root| build(Collective::Broadcast, algorithm, size / 3, size, root).unwrap();
+        for &algorithm in
+            Collective::Broadcast.algorithms().iter().filter(|one| !one.follows_the_hierarchy())
+        {
+            let from = |root| {
+                build(Collective::Broadcast, algorithm, size / 3, &Hierarchy::flat(size), root)
+                    .unwrap()
+            };
             let peers: BTreeSet<_> = (0..size).flat_map(|root| peers(&from(root))).collect();
             let distances = match algorithm {
                 Algorithm::Ring => 1,
                 Algorithm::Tree => ceil_log2(size) + 1,
                 Algorithm::Doubling | Algorithm::Circulant => ceil_log2(size),
                 Algorithm::Direct => size,
-                Algorithm::Star => 7 * ceil_log2(size).div_ceil(3),
+                _ => 7 * ceil_log2(size).div_ceil(3),
             };
             assert!(peers.len() as u32 <= 2 * distances, "{algorithm:?} of {size}: {peers:?}");
         }
@@ -227,7 +235,12 @@ fn rank_arithmetic_does_not_overflow() {
         let is_linear =
             case.collective.has_blocks() || (circles && case.collective != Collective::Broadcast);
         for rank in [0, size / 2, size - 1].into_iter().filter(|_| !is_linear) {
-            let schedule = build(case.collective, case.algorithm, rank, size, case.root).unwrap();
+            let schedule = catalog::build_flat(
+                case.collective,
+                case.algorithm,
+                circle::Circle::new(rank, size),
+                case.root,
+            );
             assert!(peers(&schedule).iter().all(|&peer| peer < size && peer != rank), "{case:?}");
         }
     }
@@ -238,10 +251,13 @@ fn only_listed_algorithms_are_built() {
     for collective in Collective::ALL {
         for algorithm in Algorithm::ALL {
             let listed = collective.algorithms().contains(&algorithm);
-            assert_eq!(build(collective, algorithm, 0, 4, 0).is_some(), listed);
+            assert_eq!(build(collective, algorithm, 0, &Hierarchy::flat(4), 0).is_some(), listed);
         }
     }
-    assert_eq!(Collective::Barrier.algorithms(), [Algorithm::Doubling, Algorithm::Star]);
+    assert_eq!(
+        Collective::Barrier.algorithms(),
+        [Algorithm::Doubling, Algorithm::Star, Algorithm::Leaders]
+    );
 }
 
 #[test]
@@ -255,7 +271,7 @@ fn codes_and_names_are_fixed() {
     );
     assert_eq!(
         names(|code| Algorithm::from_code(code).map(Algorithm::name)),
-        "ring tree doubling circulant star direct"
+        "ring tree doubling circulant star direct nested leaders"
     );
     assert_eq!((Collective::from_code(0), Algorithm::from_code(0)), (None, None));
 }

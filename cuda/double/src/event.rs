@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::capture;
 use crate::context::{self, Context};
 use crate::handles::{Handle, Table};
 use crate::probes::Counter;
@@ -54,6 +55,7 @@ extern "C" fn cuEventRecord(handle: Handle, stream: Handle) -> Status {
 extern "C" fn cuEventQuery(handle: Handle) -> Status {
     Counter::Queries.add(1);
     call(|| {
+        capture::check()?;
         let (event, mark) = find(handle)?;
         let passed = mark.is_passed();
         event.context.check().and(require(passed, Error::NotReady))
@@ -63,6 +65,7 @@ extern "C" fn cuEventQuery(handle: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(handle: Handle) -> Status {
     call(|| {
+        capture::check()?;
         let (event, mark) = find(handle)?;
         if event.sleeps {
             mark.wait();

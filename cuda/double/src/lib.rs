@@ -20,6 +20,7 @@
 #![allow(unsafe_code, reason = "it exports a C interface")]
 #![allow(non_snake_case, reason = "the names are the driver's")]
 
+mod capture;
 mod context;
 mod control;
 mod copy;

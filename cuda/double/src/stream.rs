@@ -9,6 +9,7 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
+use crate::capture;
 use crate::context::{self, Context};
 use crate::handles::{Handle, Table};
 use crate::probes::Counter;
@@ -187,7 +188,9 @@ extern "C" fn cuStreamBeginCapture_v2(handle: Handle, _mode: u32) -> Status {
     call(|| {
         let stream = find(handle)?;
         require(stream.kind != Kind::Legacy, Error::Capturing)?;
-        require(!stream.capturing.swap(true, Ordering::Relaxed), Error::IllegalState)
+        require(!stream.capturing.swap(true, Ordering::Relaxed), Error::IllegalState)?;
+        capture::begin();
+        Ok(())
     })
 }
 
@@ -195,6 +198,7 @@ extern "C" fn cuStreamBeginCapture_v2(handle: Handle, _mode: u32) -> Status {
 extern "C" fn cuStreamEndCapture(handle: Handle, graph: Out<Handle>) -> Status {
     call(|| {
         require(find(handle)?.capturing.swap(false, Ordering::Relaxed), Error::IllegalState)?;
+        capture::end();
         put(graph, 0)
     })
 }

@@ -252,8 +252,12 @@ impl Pairing {
 
     fn decide(&mut self, mut proven: Proven) {
         let key = (proven.peer, proven.purpose);
-        if proven.purpose == Purpose::Probe {
-            return;
+        match proven.purpose {
+            Purpose::Probe => return,
+            Purpose::Rail(ticket, _) => {
+                return self.context.identity.junction.deliver(ticket, proven);
+            }
+            _ => {}
         }
         if self.context.identity.me > proven.peer {
             self.await_step(async move {

@@ -288,8 +288,8 @@ impl Service {
             Ok(wire) => Event::Linked { peer, attempt, wire, relays },
             Err(fault) => Event::Unreachable { peer, attempt, fault },
         };
-        if !self.identity.may_upgrade(peer) {
-            return (self.report)(event(self.identity.plain(proven, None)));
+        if !self.identity.may_upgrade(&proven) {
+            return (self.report)(event(self.identity.plain(proven)));
         }
         let (identity, happenings) = (Arc::clone(&self.identity), self.happenings.0.clone());
         let patience = self.pairing.patience().saturating_add(UPGRADE_PATIENCE);

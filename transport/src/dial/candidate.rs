@@ -85,12 +85,13 @@ impl Identity {
     }
 
     /// Why the link to `peer` does not use this host's other cards, for the log.
-    pub(crate) fn passed_over(&self, peer: u32, used: IpAddr) -> Vec<String> {
-        let Some(used) = self.endpoints().iter().find(|endpoint| endpoint.ip == used) else {
+    pub(crate) fn passed_over(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
+        let used = self.endpoints().iter().filter(|endpoint| used.contains(&endpoint.ip));
+        let mut cards: Vec<_> = used.map(|endpoint| &endpoint.card).collect();
+        if cards.is_empty() {
             return Vec::new();
-        };
+        }
         let (candidates, host) = (self.candidates(peer), self.roster.member(self.me).host);
-        let mut cards = vec![&used.card];
         let mut reasons = Vec::new();
         for (index, endpoint) in self.endpoints().iter().enumerate() {
             if cards.contains(&&endpoint.card) {
@@ -104,9 +105,7 @@ impl Identity {
                     .map_or("does not reach it".into(), |miss| {
                         format!("does not reach it: {miss}")
                     }),
-                _ if endpoint.preference > used.preference => "is less preferred".into(),
-                _ if endpoint.mbps < used.mbps => "is slower".into(),
-                _ => "is no better".to_owned(),
+                _ => "is not known to be a path of its own".to_owned(),
             };
             reasons.push(format!("{} {reason}", endpoint.card));
         }

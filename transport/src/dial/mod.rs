@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::gate::Arrival;
 use crate::handshake::{self, Key};
 use crate::interface::Endpoint;
+use crate::rails::Junction;
 use crate::socket::{Connection, Source};
 use crate::status::Visitor;
 use crate::topology::Topology;
@@ -49,6 +50,8 @@ pub struct Identity {
     pub topology: OnceLock<Topology>,
     /// Its RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
+    /// Where further rails arrive.
+    pub junction: Junction,
 }
 
 /// What a connection is for.
@@ -62,6 +65,8 @@ pub(crate) enum Purpose {
     Probe,
     /// One leg of a relayed connection, with a random number to tell it from the others.
     Hop(u64),
+    /// A further rail of a link: the ticket that the other end gave, and its number.
+    Rail(u64, u8),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -83,6 +88,8 @@ pub(crate) struct Proven {
     pub(crate) path: String,
     /// The ranks that it runs through.
     pub(crate) relays: Vec<u32>,
+    /// Whether this end dialled it.
+    pub(crate) dialled: bool,
 }
 
 /// How far a dial has got.
@@ -197,7 +204,14 @@ impl Identity {
             match timeout(patience.handshake, proof).await.map_err(|_| progress.miss())? {
                 Ok(true) => {
                     let path = candidate.describe(self.endpoints());
-                    return Ok(Proven { peer, purpose, connection, path, relays: Vec::new() });
+                    return Ok(Proven {
+                        peer,
+                        purpose,
+                        connection,
+                        path,
+                        relays: Vec::new(),
+                        dialled: true,
+                    });
                 }
                 Ok(false) => return Err(Miss::WrongProcess),
                 Err(error) if redials == REDIALS => return Err(Miss::Other(error.to_string())),
@@ -245,7 +259,7 @@ impl Identity {
         let near = self.endpoints().iter().find(|endpoint| endpoint.ip == local.ip());
         let card = near.map_or("lo", Endpoint::way);
         let path = format!("{card}, {local} <- {remote}");
-        Some(Proven { peer: from, purpose, connection, path, relays: Vec::new() })
+        Some(Proven { peer: from, purpose, connection, path, relays: Vec::new(), dialled: false })
     }
 }
 

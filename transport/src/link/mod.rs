@@ -1,8 +1,7 @@
 //! Frames over a stream of bytes.
 //!
-//! A [`Wire`] is one rail between two ranks. A [`Writer`] and a [`Reader`] put frames on it and
-//! take them off, with no socket, clock or buffer of their own. A frame says where it belongs
-//! and its grants only ever grow, so the frames of one link may travel on different rails.
+//! A [`Wire`] is the one stream between two ranks, on however many rails. A [`Writer`] and a [`Reader`] put
+//! frames on it and take them off, with no socket, clock or buffer of their own.
 
 mod frame;
 mod reader;
@@ -24,10 +23,23 @@ use crate::sys::Interest;
 /// What a wire is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
+    /// Memory that two ranks of one host share.
+    Shm,
     /// An RDMA connection.
     Verbs,
     /// Sockets. Only these take a system call to look at.
     Tcp,
+}
+
+/// One of the several rails of a wire, and the bytes of frames that it has carried.
+#[derive(Clone, Debug)]
+pub struct Strand {
+    /// As [`Wire::path`].
+    pub path: String,
+    /// To the peer.
+    pub sent: u64,
+    /// From the peer.
+    pub received: u64,
 }
 
 /// An ordered, reliable, non-blocking stream of bytes to one rank.
@@ -81,6 +93,11 @@ pub trait Wire: Send {
     /// What is wrong with this end's own hardware, if anything is known to be.
     fn outage(&self) -> Option<String> {
         None
+    }
+
+    /// Its rails, if it has several.
+    fn strands(&self) -> &[Strand] {
+        &[]
     }
 
     /// What it is made of.

@@ -1,11 +1,12 @@
-//! What the wires that are rings in memory have in common.
+//! What the wires that cut their own records have in common.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags};
+use rustix::net::{self, RecvFlags, SendFlags};
 
+use crate::copy::copy;
 use crate::socket::Detached;
 
 /// The parts of a write, as they are taken from the front.
@@ -35,12 +36,13 @@ impl<'a> Gather<'a> {
         std::iter::once(self.first).chain(self.rest.iter().map(|part| &**part))
     }
 
-    /// Takes `len` bytes of the first piece.
-    pub(crate) fn skip(&mut self, len: usize) {
-        (self.first, self.taken) = (&self.first[len..], self.taken + len);
-        while let ([], [next, rest @ ..]) = (self.first, self.rest) {
-            (self.first, self.rest) = (next, rest);
+    /// Takes `len` bytes, of which there must be as many.
+    pub(crate) fn skip(&mut self, mut len: usize) {
+        self.taken += len;
+        while let (true, [next, rest @ ..]) = (len >= self.first.len(), self.rest) {
+            (len, self.first, self.rest) = (len - self.first.len(), next, rest);
         }
+        self.first = &self.first[len..];
     }
 
     /// Takes as much as is left and `to` holds, and returns its length.
@@ -48,7 +50,7 @@ impl<'a> Gather<'a> {
         let mut filled = 0;
         while filled < to.len() && !self.is_empty() {
             let len = self.first.len().min(to.len() - filled);
-            to[filled..filled + len].copy_from_slice(&self.first[..len]);
+            copy(&mut to[filled..filled + len], &self.first[..len]);
             filled += len;
             self.skip(len);
         }
@@ -59,7 +61,7 @@ impl<'a> Gather<'a> {
 /// Splits a ring's bytes as [`Wire::read`](super::Wire::read) returns them.
 pub(crate) fn place<'a>(bytes: &'a [u8], direct: &mut [u8]) -> (usize, &'a [u8]) {
     let (placed, lent) = bytes.split_at(bytes.len().min(direct.len()));
-    direct[..placed.len()].copy_from_slice(placed);
+    copy(&mut direct[..placed.len()], placed);
     (placed.len(), lent)
 }
 
@@ -74,6 +76,11 @@ pub(crate) struct Lifeline {
 impl Lifeline {
     pub(crate) fn new(stream: Detached) -> Self {
         Self { stream, end: None }
+    }
+
+    /// Wakes the peer. If that cannot be sent, the peer has gone or has a byte to wake for already.
+    pub(crate) fn ring(&self) {
+        let _ = net::send(&self.stream, &[0], SendFlags::NOSIGNAL);
     }
 
     /// Discards what has come, and notes if that is the end.

@@ -93,6 +93,12 @@ impl Wire for TcpWire {
     }
 }
 
+impl AsFd for TcpWire {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
 fn nothing_yet(error: Errno) -> io::Result<usize> {
     match error {
         Errno::AGAIN | Errno::INTR => Ok(0),

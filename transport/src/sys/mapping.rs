@@ -2,13 +2,18 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::io;
 use std::num::NonZero;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use nix::unistd::{SysconfVar, sysconf};
+
+const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// Readable, writable and initialised. A forked child does not get it.
 #[derive(Debug)]
@@ -20,14 +25,38 @@ unsafe impl Send for Mapping {}
 impl Mapping {
     /// Zeroes.
     pub(crate) fn private(len: usize) -> io::Result<Self> {
-        let size = NonZero::new(len).ok_or(io::ErrorKind::InvalidInput)?;
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks an address that nothing uses.
-        let start = unsafe { mman::mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?;
+        Self::new(len, |size| unsafe {
+            mman::mmap_anonymous(None, size, ACCESS, MapFlags::MAP_PRIVATE)
+        })
+    }
+
+    /// The start of a file, which is sealed so that it cannot become shorter.
+    pub(crate) fn shared(file: &impl AsFd, len: usize) -> io::Result<Self> {
+        // SAFETY: as above.
+        Self::new(len, |size| unsafe {
+            mman::mmap(None, size, ACCESS, MapFlags::MAP_SHARED, file, 0)
+        })
+    }
+
+    fn new(
+        len: usize,
+        map: impl FnOnce(NonZero<usize>) -> nix::Result<NonNull<c_void>>,
+    ) -> io::Result<Self> {
+        let start = map(NonZero::new(len).ok_or(io::ErrorKind::InvalidInput)?)?;
         let mapping = Self(NonNull::slice_from_raw_parts(start.cast(), len));
         // SAFETY: it changes nothing in this process, and a child never uses its parent's links.
         unsafe { mman::madvise(start, len, MmapAdvise::MADV_DONTFORK) }?;
         Ok(mapping)
+    }
+
+    /// The word at `offset`, which is a multiple of its size.
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: it is mapped and aligned, and any bits are a value. Whoever borrows bytes sees to it that
+        // nothing stores into them meanwhile.
+        unsafe { self.part(offset..offset + 8).cast().as_ref() }
     }
 
     pub(crate) fn addresses(&self) -> Range<usize> {
@@ -51,6 +80,7 @@ impl Mapping {
         unsafe { self.part(range).as_mut() }
     }
 
+    #[inline]
     fn part(&self, range: Range<usize>) -> NonNull<[u8]> {
         assert!(range.start <= range.end && range.end <= self.0.len());
         // SAFETY: the start is within the mapping, or at its end.

@@ -4,6 +4,7 @@ pub mod fork;
 mod inherited;
 mod mapping;
 mod poll;
+mod tcp_info;
 mod waker;
 
 use std::io;
@@ -16,6 +17,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 pub use poll::{Interest, PollSet};
+pub(crate) use tcp_info::Delivery;
 pub use waker::Waker;
 
 use crate::{Fault, FaultKind, text};

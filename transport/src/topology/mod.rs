@@ -6,6 +6,7 @@
 //! same networks.
 
 mod chart;
+mod islands;
 mod routes;
 mod summary;
 mod survey;
@@ -16,6 +17,7 @@ use std::collections::BTreeSet;
 
 use bincode::{Decode, Encode};
 pub use chart::Chart;
+pub use islands::Islands;
 #[cfg(fuzzing)]
 pub use survey::fuzz_report;
 pub use survey::survey;

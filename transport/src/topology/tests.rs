@@ -33,6 +33,7 @@ impl Cluster {
             loose: false,
         };
         let hosts = switches.iter().enumerate().map(|(host, cards)| Host {
+            island: 0,
             name: format!("node{host}"),
             stack: host as u64,
             endpoints: (0..cards.len()).map(|card| endpoint(host, card)).collect(),

@@ -147,7 +147,7 @@ pub(super) struct GlobalRoute {
     _flow_label: u32,
     pub(super) sgid_index: u8,
     pub(super) hop_limit: u8,
-    _traffic_class: u8,
+    pub(super) traffic_class: u8,
 }
 
 #[repr(C)]
@@ -155,7 +155,8 @@ pub(super) struct GlobalRoute {
 pub(super) struct AhAttr {
     pub(super) grh: GlobalRoute,
     pub(super) dlid: u16,
-    _levels: [u8; 3],
+    pub(super) sl: u8,
+    _path: [u8; 2],
     pub(super) is_global: u8,
     pub(super) port_num: u8,
 }

@@ -16,7 +16,7 @@ use parking_lot::{Mutex, RwLock};
 use super::device::{Device, Region};
 use super::library::library;
 use super::port::Port;
-use super::queue::{QUEUE_BYTES, Queue, Seat};
+use super::queue::{ENTRY_BYTES, Queue, Seat};
 use super::stream::{Address, Stream};
 use super::{Filter, survey};
 use crate::interface::Policy;
@@ -29,10 +29,10 @@ const MAX_LINKS: usize = 256;
 const SURVEY_LASTS: Duration = Duration::from_secs(5);
 /// About what a card pins for a queue pair.
 const PAIR_BYTES: usize = 64 << 10;
-/// With these, 16 links and their queue fit in the usual limit of 8 MiB.
-const FRUGAL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10 };
+/// With these, 16 links over eight cards fit in the usual limit of 8 MiB.
+const FRUGAL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
 /// This ring holds 10 µs of 400 Gbit/s, some round trips. It is used where the limit allows 64 links.
-const ROOMY: Sizes = Sizes { ring: 512 << 10, staging: 256 << 10 };
+const ROOMY: Sizes = Sizes { ring: 512 << 10, staging: 256 << 10, queue: 4096 };
 
 /// Why a rank offers no verbs, in a form that all ranks can hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
@@ -50,15 +50,13 @@ pub enum Lack {
 
 /// The devices that a rank may use. They are opened as they are needed.
 pub struct Adapters {
-    filter: Filter,
+    pub(super) filter: Filter,
     interfaces: Policy,
     sizes: Sizes,
     ports: Mutex<(Instant, Vec<Port>)>,
     cards: Mutex<BTreeMap<String, Arc<Card>>>,
     /// It has a clone for each link.
     links: Arc<()>,
-    /// The kinds of trouble that have been warned of.
-    warned: Mutex<Vec<&'static str>>,
 }
 
 /// The buffers of one link.
@@ -66,6 +64,8 @@ pub struct Adapters {
 pub(super) struct Sizes {
     pub(super) ring: usize,
     pub(super) staging: usize,
+    /// The entries of a completion queue, which several links share.
+    pub(super) queue: usize,
 }
 
 /// An open device, and what its links share.
@@ -87,7 +87,7 @@ impl Adapters {
     /// Finds the ports, and checks that a link can be made on one. An error says why not, in short and in full.
     pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Lack, String)> {
         let ports = survey(filter, interfaces)?;
-        let roomy = lock_limit().is_none_or(|limit| limit >= ROOMY.locked(64));
+        let roomy = lock_limit().is_none_or(|limit| limit >= ROOMY.locked(64, 1));
         let adapters = Self {
             filter: filter.clone(),
             interfaces: interfaces.clone(),
@@ -95,7 +95,6 @@ impl Adapters {
             ports: Mutex::new((Instant::now(), ports.clone())),
             cards: Mutex::default(),
             links: Arc::default(),
-            warned: Mutex::default(),
         };
         let mut reasons = Vec::new();
         for port in &ports {
@@ -114,21 +113,18 @@ impl Adapters {
         self.ports().iter().map(|port| port.mbps).max().unwrap_or(0)
     }
 
-    /// Whether `trouble` is mentioned for the first time.
-    pub fn is_new(&self, trouble: &'static str) -> bool {
-        let mut warned = self.warned.lock();
-        let new = !warned.contains(&trouble);
-        warned.extend(new.then_some(trouble));
-        new
-    }
-
     /// Pins a buffer for every device that links may use. Only the pages that lie wholly within it are
     /// taken, so that its neighbours are not kept from a forked child. `None` if there are none.
+    /// It leaves room for so many `links`.
     ///
     /// # Safety
     ///
     /// The buffer stays allocated until the registration is dropped. A card would go on sending the old pages.
-    pub unsafe fn register(&self, buffer: &[u8]) -> Result<Option<Registration>, String> {
+    pub unsafe fn register(
+        &self,
+        buffer: &[u8],
+        links: usize,
+    ) -> Result<Option<Registration>, String> {
         let (Range { start, end }, page) = (addresses(buffer), page_bytes());
         let pages = start.next_multiple_of(page)..end - end % page;
         if pages.is_empty() {
@@ -138,14 +134,14 @@ impl Adapters {
             Registration { cards: Vec::new(), end: pages.end, epoch: Epoch::now() };
         let mut devices: Vec<_> = self.ports().into_iter().map(|port| port.device).collect();
         devices.dedup();
+        // Links are made late, and matter more.
+        let need = self.need(links.max(Arc::strong_count(&self.links) - 1))
+            + (pages.len() * devices.len()) as u64;
+        if lock_limit().is_some_and(|limit| need > limit) && !may_exceed_lock_limit() {
+            return Err(refusal("", &io::Error::from_raw_os_error(libc::ENOMEM), need).1);
+        }
         for name in &devices {
-            let explain = |error| {
-                let links = self.sizes.locked(Arc::strong_count(&self.links) - 1);
-                let cards = self.cards.lock();
-                let buffers = cards.values().map(|card| card.registered_bytes()).sum::<usize>();
-                let more = pages.len() * (devices.len() - registration.cards.len());
-                refusal(name, &error, links + (buffers + more) as u64).1
-            };
+            let explain = |error| refusal(name, &error, need).1;
             let card = self.card(name).map_err(explain)?;
             // SAFETY: the card only reads it.
             let region = unsafe { card.device.register(pages.clone(), false) }.map_err(explain)?;
@@ -179,7 +175,14 @@ impl Adapters {
             return Err((Lack::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
         }
         let made = self.card(device).and_then(|card| Stream::new(card, port, self.sizes, count));
-        made.map_err(|error| refusal(device, &error, self.sizes.locked(links)))
+        made.map_err(|error| refusal(device, &error, self.need(links)))
+    }
+
+    /// About how much locked memory so many links take, with the buffers that are registered.
+    fn need(&self, links: usize) -> u64 {
+        let cards = self.cards.lock();
+        let buffers: usize = cards.values().map(|card| card.registered_bytes()).sum();
+        self.sizes.locked(links, cards.len()) + buffers as u64
     }
 
     fn card(&self, name: &str) -> io::Result<Arc<Card>> {
@@ -194,21 +197,22 @@ impl Adapters {
 }
 
 impl Sizes {
-    /// About how much memory so many links lock.
-    fn locked(self, links: usize) -> u64 {
-        (QUEUE_BYTES + links * (self.ring + self.staging + PAIR_BYTES)) as u64
+    /// About how much memory so many links lock, over so many cards.
+    fn locked(self, links: usize, cards: usize) -> u64 {
+        let queues = links.min(cards + links / Queue::seats(self.queue));
+        (queues * self.queue * ENTRY_BYTES + links * (self.ring + self.staging + PAIR_BYTES)) as u64
     }
 }
 
 impl Card {
     /// A seat at one of its queues, which is made if all are full.
-    pub(super) fn seat(&self) -> io::Result<Seat> {
+    pub(super) fn seat(&self, entries: usize) -> io::Result<Seat> {
         let mut queues = self.queues.lock();
         queues.retain(|queue| queue.strong_count() > 0);
         if let Some(seat) = queues.iter().find_map(|queue| queue.upgrade()?.seat()) {
             return Ok(seat);
         }
-        let queue = Queue::new(&self.device)?;
+        let queue = Queue::new(&self.device, entries)?;
         queues.push(Arc::downgrade(&queue));
         queue.seat().ok_or_else(|| io::Error::other("a new completion queue has no room"))
     }
@@ -246,6 +250,15 @@ pub fn lock_limit() -> Option<u64> {
         .ok()
         .map(|(soft, _)| soft)
         .filter(|&soft| soft != RLIM_INFINITY)
+}
+
+/// Whether this process has `CAP_IPC_LOCK`.
+fn may_exceed_lock_limit() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> 14 & 1 == 1)
 }
 
 fn addresses(bytes: &[u8]) -> Range<usize> {
@@ -290,5 +303,5 @@ impl fmt::Debug for Adapters {
 
 #[test]
 fn sixteen_links_fit_in_the_usual_limit() {
-    assert!(FRUGAL.locked(16) <= 8 << 20);
+    assert!(FRUGAL.locked(16, 8) <= 8 << 20);
 }

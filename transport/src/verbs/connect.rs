@@ -42,7 +42,8 @@ pub(crate) async fn connect(
     let shared = Arc::clone(adapters);
     let ours = bounded(blocking(move || shared.ports()).await?);
     let theirs = bounded(talk.swap(&ours).await?);
-    let turn = (talk.me + talk.peer) as usize;
+    // The pairs of a ring, and those of any one distance, take all cards in turn.
+    let turn = (talk.me.min(talk.peer) + talk.me.abs_diff(talk.peer).ilog2()) as usize;
     let routes = match talk.me < talk.peer {
         true => routes(&ours, &theirs, turn),
         false => routes(&theirs, &ours, turn).into_iter().map(Route::reversed).collect(),
@@ -80,8 +81,9 @@ async fn attempt(
     let made = blocking(move || shared.stream(&near.device, near.port)).await?;
     let (mut stream, peer) = talk.offer(made.map_err(|(_, why)| why)).await?;
 
-    let route = route.clone();
-    let (connected, mut stream) = blocking(move || (stream.connect(&route, peer), stream)).await?;
+    let (route, priority) = (route.clone(), adapters.filter.priority);
+    let (connected, mut stream) =
+        blocking(move || (stream.connect(&route, priority, peer), stream)).await?;
     talk.agree(connected.map_err(|error| format!("cannot address the peer: {error}"))).await?;
 
     let sent = send_proof(&mut stream, talk.me).await;

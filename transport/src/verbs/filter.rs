@@ -17,7 +17,17 @@ pub struct Filter {
     source: &'static str,
     wanted: Vec<Item>,
     excluded: Vec<Item>,
+    /// To NCCL a list is a set.
+    ordered: bool,
     gid_index: Option<u8>,
+    pub(super) priority: Priority,
+}
+
+/// How the fabric is to treat our packets. A RoCE network is often lossless for one class only.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Priority {
+    pub(super) traffic_class: u8,
+    pub(super) service_level: u8,
 }
 
 #[derive(Clone, Debug)]
@@ -29,7 +39,7 @@ struct Item {
 
 impl Filter {
     /// The builder's list if it has one, or else the environment's, which `variable` reads. Ours
-    /// replaces both of NCCL's.
+    /// replaces NCCL's list and GID index.
     pub fn read(
         set: Option<&str>,
         variable: impl Fn(&str) -> Result<Option<String>, Fault>,
@@ -42,14 +52,25 @@ impl Filter {
             Some(list) => Some(("the builder's value for RINGWAY_HCA", list.into())),
             None => variable("RINGWAY_HCA")?.map(|list| ("RINGWAY_HCA", list)),
         };
-        if let Some((source, list)) = ours {
-            return Self::parse(source, &list, false).ok_or_else(|| invalid(source, &list, FORMS));
-        }
         // NCCL passes over what it cannot read, and a job that it accepts should start.
         let nccl = |name| variable(name).ok().flatten();
+        let number = |name| nccl(name).and_then(|text| text.parse::<u8>().ok());
+        let priority = Priority {
+            traffic_class: number("NCCL_IB_TC").unwrap_or(0),
+            service_level: number("NCCL_IB_SL").filter(|&level| level < 16).unwrap_or(0),
+        };
+        if let Some((source, list)) = ours {
+            let filter =
+                Self::parse(source, &list, false).ok_or_else(|| invalid(source, &list, FORMS))?;
+            return Ok(Self { priority, ..filter });
+        }
         let filter = nccl("NCCL_IB_HCA").and_then(|list| Self::parse("NCCL_IB_HCA", &list, true));
-        let gid_index = nccl("NCCL_IB_GID_INDEX").and_then(|index| index.parse().ok());
-        Ok(Self { gid_index, ..filter.unwrap_or_default() })
+        Ok(Self { gid_index: number("NCCL_IB_GID_INDEX"), priority, ..filter.unwrap_or_default() })
+    }
+
+    /// Whether the user has named ports for ringway itself.
+    pub fn is_explicit(&self) -> bool {
+        self.ordered && !self.wanted.is_empty()
     }
 
     /// In NCCL's lists a name is a prefix unless the list starts with `=`.
@@ -58,7 +79,7 @@ impl Filter {
         let negated = list.starts_with('^') && (nccl || list.matches('^').count() == 1);
         let list = if negated { &list[1..] } else { list };
         let (list, exact) = list.strip_prefix('=').map_or((list, !nccl), |rest| (rest, true));
-        let mut filter = Self { source, ..Self::default() };
+        let mut filter = Self { source, ordered: !nccl, ..Self::default() };
         for word in list.split(|c: char| c == ',' || c.is_whitespace()) {
             let word = word.trim_matches(['"', '\'']);
             if word.is_empty() {
@@ -93,7 +114,7 @@ impl Filter {
             self.excluded.iter().filter(names).map(|item| item.gid_index).collect();
         let wanted: Vec<_> = self.wanted.iter().filter(names).map(|item| item.gid_index).collect();
         let place = self.wanted.iter().position(|item| names(&item));
-        port.preference = place.unwrap_or(0).try_into().unwrap_or(u8::MAX);
+        port.preference = place.filter(|_| self.ordered).unwrap_or(0).try_into().unwrap_or(u8::MAX);
         if excluded.contains(&None) {
             port.skip(format_args!("excluded by {}", self.source));
         } else if wanted.is_empty() && !self.wanted.is_empty() {

@@ -67,10 +67,21 @@ table! {
 pub(super) fn library() -> Result<&'static Library, &'static str> {
     static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
     let ready = |library: &Library| {
-        // Before Linux 5.12, a fork would otherwise part this process from the pages that a card uses.
-        // It fails only if the program has registered memory already, and so made its own choice.
-        // SAFETY: it takes no arguments, and may be called at any time.
-        unsafe { (library.ibv_fork_init)() };
+        // It has every registered page in the process kept from children, so it is called only where a fork
+        // would otherwise part the parent from the pages that a card uses. It fails only if the program has
+        // registered memory already, and so made its own choice.
+        if !kernel_copies_pinned_pages() {
+            // SAFETY: it takes no arguments, and may be called at any time.
+            unsafe { (library.ibv_fork_init)() };
+        }
     };
     LIBRARY.get_or_init(|| load().inspect(ready)).as_ref().map_err(String::as_str)
+}
+
+/// Whether a fork gives the child a copy of the pages that are pinned, as it does from Linux 5.12 on.
+fn kernel_copies_pinned_pages() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let version: Vec<u32> =
+        release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+    version[..] >= [5, 12][..]
 }

@@ -30,8 +30,8 @@ layouts! {
     Gid == ibv_gid {}
     QpCap == ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
     QpInitAttr == ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type }
-    GlobalRoute == ibv_global_route { dgid, sgid_index, hop_limit }
-    AhAttr == ibv_ah_attr { grh, dlid, is_global, port_num }
+    GlobalRoute == ibv_global_route { dgid, sgid_index, hop_limit, traffic_class }
+    AhAttr == ibv_ah_attr { grh, dlid, sl, is_global, port_num }
     QpAttr == ibv_qp_attr {
         qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr, min_rnr_timer,
         port_num, timeout, retry_cnt, rnr_retry

@@ -11,6 +11,7 @@ use bytemuck::Zeroable;
 
 use super::abi;
 use super::device::{Completions, done, made};
+use super::filter::Priority;
 use super::ledger::{RECEIVE_DEPTH, SEND_DEPTH};
 use super::route::Route;
 
@@ -97,7 +98,7 @@ impl Pair {
 
     /// Makes it ready to receive and to send. On RoCE this blocks while the kernel looks for the peer's
     /// Ethernet address.
-    pub(super) fn connect(&self, route: &Route, peer: Name) -> io::Result<()> {
+    pub(super) fn connect(&self, route: &Route, priority: Priority, peer: Name) -> io::Result<()> {
         let path = abi::QP_AV | abi::QP_PATH_MTU | abi::QP_DEST_QPN | abi::QP_RQ_PSN;
         self.enter(
             abi::QPS_RTR,
@@ -109,11 +110,13 @@ impl Pair {
                     (peer.number, peer.first_packet, RNR_TIMER);
                 let address = &mut to.ah_attr;
                 (address.port_num, address.dlid) = (route.near.port, route.far.lid);
+                address.sl = priority.service_level;
                 if route.global {
                     let header = &mut address.grh;
                     (header.dgid.0, header.sgid_index) =
                         (route.far.gid.octets(), route.near.gid_index);
                     (header.hop_limit, address.is_global) = (u8::MAX, 1);
+                    header.traffic_class = priority.traffic_class;
                 }
             },
         )?;

@@ -12,15 +12,12 @@ use super::abi;
 use super::device::{Completions, Device};
 use super::ledger::{News, RECEIVE_DEPTH, SEND_DEPTH};
 
-/// Cards round up to a power of two, after adding one.
-const ENTRIES: usize = 4095;
-/// What a card pins for it.
-pub(super) const QUEUE_BYTES: usize = (ENTRIES + 1) * 64;
-/// It cannot overflow with so many streams, even if all fail and flush every request.
-const SEATS: usize = ENTRIES / (SEND_DEPTH + RECEIVE_DEPTH) as usize;
+/// What a card pins for an entry.
+pub(super) const ENTRY_BYTES: usize = 64;
 
 pub(super) struct Queue {
     pub(super) completions: Arc<Completions>,
+    seats: usize,
     state: Mutex<State>,
 }
 
@@ -48,17 +45,23 @@ pub(super) struct Seat {
 }
 
 impl Queue {
-    pub(super) fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
-        let completions = Arc::new(Completions::new(device, ENTRIES)?);
+    /// With no more streams than this it cannot overflow, even if all fail and flush every request.
+    pub(super) fn seats(entries: usize) -> usize {
+        (entries - 1) / (SEND_DEPTH + RECEIVE_DEPTH) as usize
+    }
+
+    /// `entries` is a power of two. Cards round up to one, after adding an entry of their own.
+    pub(super) fn new(device: &Arc<Device>, entries: usize) -> io::Result<Arc<Self>> {
+        let completions = Arc::new(Completions::new(device, entries - 1)?);
         let batch = [abi::Wc::zeroed(); 32];
         let state = State { seats: FxHashMap::default(), next_id: 0, armed: false, batch };
-        Ok(Arc::new(Self { completions, state: Mutex::new(state) }))
+        Ok(Arc::new(Self { completions, seats: Self::seats(entries), state: Mutex::new(state) }))
     }
 
     /// A seat, unless all are taken.
     pub(super) fn seat(self: Arc<Self>) -> Option<Seat> {
         let mut state = self.state.lock();
-        let id = (state.seats.len() < SEATS).then_some(state.next_id)?;
+        let id = (state.seats.len() < self.seats).then_some(state.next_id)?;
         state.next_id += 1;
         state.seats.insert(id, Report::default());
         drop(state);

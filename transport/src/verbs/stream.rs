@@ -13,6 +13,7 @@ use bincode::{Decode, Encode};
 use super::abi;
 use super::adapters::{Card, Sizes};
 use super::device::Region;
+use super::filter::Priority;
 use super::ledger::{Ledger, RECEIVE_DEPTH, RING_BYTES, Source};
 use super::pair::{MAX_INLINE_BYTES, Name, Pair, Write};
 use super::queue::{Report, Seat};
@@ -64,7 +65,7 @@ impl Stream {
         // SAFETY: the mapping outlives the region, and is only read where the ledger says that the
         // peer has finished.
         let region = unsafe { card.device.register(memory.addresses(), true) }?;
-        let seat = card.seat()?;
+        let seat = card.seat(sizes.queue)?;
         let pair = Pair::new(&seat.queue.completions, port)?;
         (0..RECEIVE_DEPTH).try_for_each(|_| pair.expect(seat.id))?;
         let (ring, ring_bytes) = (memory.addresses().start as u64, sizes.ring as u32);
@@ -87,13 +88,18 @@ impl Stream {
     }
 
     /// It may block for seconds.
-    pub(super) fn connect(&mut self, route: &Route, peer: Address) -> io::Result<()> {
+    pub(super) fn connect(
+        &mut self,
+        route: &Route,
+        priority: Priority,
+        peer: Address,
+    ) -> io::Result<()> {
         if !RING_BYTES.contains(&(peer.ring_bytes as usize)) {
             return Err(io::Error::other(format!("the peer's ring has {} bytes", peer.ring_bytes)));
         }
         self.ledger = Ledger::new(self.sizes.ring, peer.ring_bytes as usize, self.sizes.staging);
         self.peer = Some(peer);
-        self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, peer.pair))
+        self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, priority, peer.pair))
     }
 
     /// Takes a prefix of `parts`, and returns its length.

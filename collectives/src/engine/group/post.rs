@@ -310,7 +310,7 @@ impl<M: Memory> Group<M> {
             let range = from.moved..from.reach.min(to.reach);
             let (source, target) = (from.memory.input(range.clone()), to.memory.output_mut(range));
             let run = source.len().min(target.len());
-            crate::memory::copy(&mut target[..run], &source[..run]);
+            ringway_transport::copy::copy(&mut target[..run], &source[..run]);
             (from.moved, to.moved) = (from.moved + run, from.moved + run);
             if from.moved < from.message.content.bytes() {
                 from.stage(shared)?;

@@ -93,9 +93,14 @@ impl Seat {
         if let Some(plan) = self.plans.get(&(role, algorithm)) {
             return Arc::clone(plan);
         }
-        let schedule =
-            schedule::build(role.collective, algorithm, self.rank, self.size(), role.root)
-                .expect("the model chooses among the collective's own algorithms");
+        let schedule = schedule::build(
+            role.collective,
+            algorithm,
+            self.rank,
+            &self.shape.hierarchy,
+            role.root,
+        )
+        .expect("the model chooses among the collective's own algorithms");
         let plan = Arc::new(Plan::new(&schedule, &self.members, role));
         if self.plans.len() == MAX_PLANS {
             self.plans.clear();

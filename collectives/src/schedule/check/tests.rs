@@ -204,7 +204,10 @@ fn a_contract_may_have_a_block_for_each_pair() {
 
 #[test]
 fn a_violation_names_its_rank_round_and_block() {
-    let ring = |rank| build(Collective::AllReduce, Algorithm::Ring, rank, 5, 0).unwrap();
+    let ring = |rank| {
+        build(Collective::AllReduce, Algorithm::Ring, rank, &crate::schedule::Hierarchy::flat(5), 0)
+            .unwrap()
+    };
     let mut schedules: Vec<_> = (0..5).map(ring).collect();
     let third_reduction = schedules[3].runs.iter_mut().find(|run| run.weight == 3).unwrap();
     third_reduction.weight = 2;

@@ -8,6 +8,7 @@
 mod binary;
 mod knomial;
 
+use super::nested::subtrees;
 use super::{Action, Order, Run, Schedule};
 
 /// One rank's place in one tree.
@@ -24,6 +25,26 @@ struct Edge {
     level: u32,
     /// How many ranks the subtree under this edge has.
     weight: u32,
+}
+
+impl Node {
+    /// The place of `rank` in a forest that is given as each rank's parent, or itself for a top.
+    pub(super) fn among(parents: &[u32], rank: u32) -> Self {
+        let totals = subtrees(parents, |_| 1);
+        let edge = |peer, lower: u32| Edge {
+            peer,
+            level: totals[lower as usize].1,
+            weight: totals[lower as usize].0,
+        };
+        let children =
+            (0..).zip(parents).filter(|&(child, &parent)| parent == rank && child != rank);
+        Self {
+            parent: Some(parents[rank as usize])
+                .filter(|&parent| parent != rank)
+                .map(|parent| edge(parent, rank)),
+            children: children.map(|(child, _)| edge(child, child)).collect(),
+        }
+    }
 }
 
 /// Leaves every rank with every block fully reduced.

@@ -79,7 +79,7 @@ impl Job {
                     now,
                 );
             }
-            let shape = Shape { ranks: size as u32, ranks_per_core: 1.0, wire_mbps: None };
+            let shape = Shape::flat(size as u32);
             Rank {
                 group: engine.open(Origin::World, (0..size as u32).collect(), me as u32, shape),
                 engine,

@@ -45,7 +45,7 @@ pub struct Links(pub BTreeMap<String, u64>);
 
 impl Links {
     pub fn count(world: &Group) -> ringway::Result<Self> {
-        const KINDS: [Transport; 2] = [Transport::Verbs, Transport::Tcp];
+        const KINDS: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
         let mut counts = [0u64; KINDS.len()];
         // Once before counting too, since that may take links of its own.
         world.all_reduce(&mut counts, Op::Sum)?;

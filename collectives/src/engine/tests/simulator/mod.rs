@@ -19,6 +19,7 @@ use ringway_transport::roster::{Host, Member};
 
 use crate::choice::{Shape, Tuning};
 use crate::engine::{Engine, GroupKey, Origin, Outcome, Task, Ticket};
+use crate::schedule::Hierarchy;
 
 pub const DEAD_AFTER: Duration = Duration::from_secs(30);
 
@@ -144,7 +145,12 @@ impl Simulator {
     }
 
     pub fn open_from(&mut self, origin: Origin, rank: u32, members: &[u32]) -> GroupKey {
-        let shape = Shape { ranks: members.len() as u32, ranks_per_core: 1.0, wire_mbps: None };
+        // Uneven hosts and islands, dealt out of order, of which the last is behind the second.
+        let place = |&rank: &u32| (rank % 4 % 3 + rank / 8 % 2, rank % 4 + 4 * (rank / 8));
+        let places: Vec<_> = members.iter().map(place).collect();
+        let hierarchy =
+            Hierarchy::new(&places, |a, b| members.len() % 2 == 0 || a.abs_diff(b) == 1);
+        let shape = Shape { hierarchy: Arc::new(hierarchy), ..Shape::flat(members.len() as u32) };
         let index = members.iter().position(|&member| member == rank).unwrap();
         self.rank(rank).engine.open(origin, members.into(), index as u32, shape)
     }

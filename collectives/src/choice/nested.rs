@@ -1,0 +1,57 @@
+//! What the algorithms that follow the hierarchy do with one window, in round figures.
+
+use super::traffic::Traffic;
+use crate::schedule::{Algorithm, Collective, Hierarchy, MOST_IN_A_RING};
+
+/// Hops and bytes are those of the network. `local` is what one of each within a host costs, beside those.
+pub(super) fn traffic(
+    collective: Collective,
+    algorithm: Algorithm,
+    hierarchy: &Hierarchy,
+    (local_hop, local_byte): (f64, f64),
+) -> Traffic {
+    let [ranks, hosts, islands] = hierarchy.widths();
+    let (n, all_hosts) = (f64::from(hierarchy.size()), f64::from(hierarchy.hosts()));
+    let log = |units: u32| f64::from(units.next_power_of_two().ilog2());
+    let share = |units: f64| (units - 1.0) / units;
+    let rooted = matches!(collective, Collective::Broadcast | Collective::Reduce);
+    let twice =
+        if matches!(collective, Collective::AllReduce | Collective::Barrier) { 2.0 } else { 1.0 };
+    // Hops across the network and within hosts; the bytes of each on the longest chain; the busiest uplink's.
+    let [far, near, far_bytes, near_bytes, peak_bytes] = match algorithm {
+        Algorithm::Leaders => {
+            // The top level's leaders double, which takes one way and not two.
+            let top = if islands > 1 { log(islands) } else { log(hosts) };
+            let saved = if hierarchy.is_bridged() { 0.0 } else { (twice - 1.0) * top };
+            let (far, near) = (twice * (log(hosts) + log(islands)) - saved, twice * log(ranks));
+            [far, near, far, near, log(hosts) + log(islands)]
+        }
+        _ if rooted => [all_hosts - 1.0, n - all_hosts, all_hosts - 1.0, n - all_hosts, 1.0],
+        _ => {
+            let rounds = |units: u32| {
+                if units <= MOST_IN_A_RING { f64::from(units - 1) } else { log(units) }
+            };
+            let far_bytes = share(hosts.into()) + share(islands.into());
+            [
+                rounds(hosts) + rounds(islands),
+                rounds(ranks),
+                far_bytes,
+                share(ranks.into()),
+                share(all_hosts),
+            ]
+            .map(|figure| twice * figure)
+        }
+    };
+    Traffic {
+        hops: far + near * local_hop,
+        chain_messages: 2.0 * (far + near),
+        chain_bytes: far_bytes + near_bytes * local_byte,
+        peak_bytes,
+        mean_messages: if rooted || algorithm == Algorithm::Leaders {
+            twice * share(n)
+        } else {
+            far + near
+        },
+        mean_bytes: twice * share(n),
+    }
+}

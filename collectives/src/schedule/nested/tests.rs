@@ -1,0 +1,114 @@
+//! Random hierarchies against the checker, and against what their uplinks should carry.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::schedule::check::{Contract, blocks, check, steps};
+use crate::schedule::{Action, Algorithm, Collective, Hierarchy, Schedule, build};
+
+type Place = (u32, u32);
+
+fn schedules(
+    collective: Collective,
+    algorithm: Algorithm,
+    hierarchy: &Hierarchy,
+    root: u32,
+) -> Vec<Schedule> {
+    (0..hierarchy.size())
+        .map(|rank| build(collective, algorithm, rank, hierarchy, root).unwrap())
+        .collect()
+}
+
+/// The blocks that leave the ranks `inside`, and that enter them.
+fn crossing(schedules: &[Schedule], inside: impl Fn(usize) -> bool) -> [u32; 2] {
+    let mut counts = [0; 2];
+    for (_, schedule) in schedules.iter().enumerate().filter(|(rank, _)| inside(*rank)) {
+        for (_, step) in steps(schedule).filter(|(_, step)| !inside(step.peer as usize)) {
+            counts[usize::from(step.action != Action::Send)] += blocks(step).count() as u32;
+        }
+    }
+    counts
+}
+
+fn places() -> impl Strategy<Value = Vec<Place>> {
+    (1..12u32, 1..12u32)
+        .prop_flat_map(|(islands, hosts)| prop::collection::vec((0..islands, 0..hosts), 1..40))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_schedule_is_right_on_any_hierarchy(places in places(), gaps: Option<u64>, root: u32) {
+        let joined = |a: u32, b: u32| gaps.is_none_or(|gaps| gaps >> ((a * b + a + b) % 64) & 1 == 1);
+        let (hierarchy, size) = (Hierarchy::new(&places, joined), places.len() as u32);
+        for collective in Collective::ALL {
+            for &algorithm in collective.algorithms().iter().filter(|one| one.follows_the_hierarchy()) {
+                let all = schedules(collective, algorithm, &hierarchy, root % size);
+                let outcome = check(&all, &Contract::of(collective, size, root % size));
+                prop_assert_eq!(outcome, Ok(()), "{:?} by {:?}", collective, algorithm);
+            }
+        }
+    }
+
+    /// With one island, the uplinks are the hosts'.
+    #[test]
+    fn an_uplink_carries_the_least_that_it_can(places in places(), root: u32) {
+        let (hierarchy, size) = (Hierarchy::new(&places, |_, _| true), places.len() as u32);
+        let unit = |rank: usize| if hierarchy.widths()[2] > 1 { places[rank].0 } else { places[rank].1 };
+        let units = std::collections::BTreeSet::from_iter((0..places.len()).map(unit));
+        let of = |collective| schedules(collective, Algorithm::Nested, &hierarchy, root % size);
+        let (k, all_reduce) = (units.len() as u32, of(Collective::AllReduce));
+        let (all_gather, reduce_scatter) = (of(Collective::AllGather), of(Collective::ReduceScatter));
+        let (broadcast, reduce) = (of(Collective::Broadcast), of(Collective::Reduce));
+        for one in units {
+            let inside = |rank| unit(rank) == one;
+            let others = (0..places.len()).filter(|&rank| !inside(rank)).count() as u32;
+            prop_assert_eq!(crossing(&all_reduce, inside).map(|count| count * k), [2 * (k - 1) * all_reduce[0].blocks(); 2]);
+            prop_assert_eq!((crossing(&all_gather, inside)[1], crossing(&reduce_scatter, inside)[0]), (others, others));
+            prop_assert!([&broadcast, &reduce].iter().flat_map(|all| crossing(all, inside)).all(|count| count <= 1));
+        }
+    }
+}
+
+#[test]
+fn even_hosts_in_islands_carry_the_least_too_and_a_rank_has_few_peers() {
+    for (islands, hosts, ranks) in [(2, 3, 2), (3, 10, 4), (16, 8, 8)] {
+        let (all_hosts, size) = (islands * hosts, islands * hosts * ranks);
+        let places = Vec::from_iter((0..size).map(|rank| (rank % islands, rank % all_hosts)));
+        let all = schedules(
+            Collective::AllReduce,
+            Algorithm::Nested,
+            &Hierarchy::new(&places, |_, _| true),
+            0,
+        );
+        assert_eq!(check(&all, &Contract::of(Collective::AllReduce, size, 0)), Ok(()));
+        assert_eq!(crossing(&all, |rank| places[rank].1 == 1), [2 * (all_hosts - 1) * ranks; 2]);
+        let peers =
+            std::collections::BTreeSet::from_iter(steps(&all[5]).map(|(_, step)| step.peer));
+        assert!(peers.len() <= 12, "{peers:?}");
+    }
+}
+
+#[test]
+fn islands_that_a_gateway_joins_need_no_relay() {
+    let places = [(0, 0), (2, 1), (1, 2), (0, 3), (2, 4)];
+    let hierarchy = Hierarchy::new(&places, |a, b| a == 1 || b == 1);
+    for collective in Collective::ALL {
+        for &algorithm in collective.algorithms().iter().filter(|one| one.follows_the_hierarchy()) {
+            for root in 0..5 {
+                for (schedule, (island, _)) in
+                    schedules(collective, algorithm, &hierarchy, root).iter().zip(places)
+                {
+                    let near = |peer: u32| places[peer as usize].0.abs_diff(island) < 2;
+                    assert!(
+                        steps(schedule).all(|(_, step)| near(step.peer)),
+                        "{collective:?} by {algorithm:?}"
+                    );
+                }
+            }
+        }
+    }
+}

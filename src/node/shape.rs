@@ -1,0 +1,40 @@
+//! What the cost model and the schedules need to know of where a group's ranks are.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ringway_collectives::choice::Shape;
+use ringway_collectives::schedule::Hierarchy;
+use ringway_transport::Roster;
+use ringway_transport::topology::Islands;
+
+/// What a card that reports no speed is taken to have.
+const ASSUMED_MBPS: u32 = 10_000;
+
+/// It depends only on what all ranks hold alike.
+pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shape {
+    let entries = || members.iter().map(|&rank| roster.member(rank));
+    let mut places = BTreeMap::new();
+    let mut place = |&rank: &u32| {
+        let host = places.len() as u32;
+        *places
+            .entry(roster.host(rank).stack)
+            .or_insert((islands.of(roster.member(rank).host), host))
+    };
+    let hierarchy = Hierarchy::new(&Vec::from_iter(members.iter().map(&mut place)), |a, b| {
+        islands.joined(a, b)
+    });
+    let all_verbs = entries().all(|member| member.media.verbs.is_ok());
+    let speeds = members.iter().filter_map(|&rank| {
+        let card = || roster.host(rank).endpoints.first().map(|best| best.mbps);
+        roster.member(rank).media.verbs.ok().filter(|_| all_verbs).or_else(card)
+    });
+    Shape {
+        ranks: members.len() as u32,
+        ranks_per_core: entries().map(|member| member.ranks_per_core).fold(1.0, f32::max).into(),
+        wire_mbps: (hierarchy.hosts() > 1)
+            .then(|| speeds.filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS)),
+        shared_memory: entries().all(|member| member.media.shm),
+        hierarchy: Arc::new(hierarchy),
+    }
+}

@@ -1,0 +1,93 @@
+//! One link over several cards, or several connections on one.
+
+use ringway::{ErrorKind, Group, Op, Result};
+
+use crate::checks::{BYTES, assert_spared, cluster, nodes, on_lan, only_the_rendezvous, sum};
+use crate::common::every::check_every_collective;
+use crate::common::{MIB, assert_mentions};
+use crate::lab::Host;
+
+fn on_two_networks(host: Host, n: usize) -> Host {
+    on_lan(host, n).card("eth1", "second", format!("10.1.0.{n}/24"))
+}
+
+/// Prints the cards of its rails to the next rank, in order of name.
+fn show_rails(world: Group) -> Result<()> {
+    for block in [0, 1, 5000, 300_001] {
+        check_every_collective(&world, block, |values| values)?;
+    }
+    (0..4).try_for_each(|_| sum(&world))?;
+    let links = world.counters()?.links;
+    let link = links.iter().find(|link| link.peer == (world.rank() + 1) % world.size()).unwrap();
+    let mut cards: Vec<_> =
+        link.rails.iter().map(|rail| rail.path.split(',').next().unwrap()).collect();
+    cards.sort_unstable();
+    println!("rails: {}.", cards.join(" "));
+    world.barrier()?;
+    world.close()
+}
+
+#[test]
+fn bytes_are_shared_by_what_rails_deliver_and_not_by_what_they_claim() {
+    let equip = |host: Host, n| {
+        let host = on_lan(host, n).speed(100_000).rate(50);
+        host.card("eth1", "second", format!("10.1.0.{n}/24")).speed(25_000).rate(200)
+    };
+    let Some(lab) = cluster(2, equip) else { return };
+    assert_mentions(
+        &lab.job("10.0.0.1", &nodes(2)).run(show_rails)[0].stdout,
+        &["rails: eth0 eth1."],
+    );
+    let [slow, fast] = ["eth0", "eth1"].map(|card| lab.traffic("node0", card).sent);
+    assert!(
+        slow > BYTES / 4 && fast > 3 * slow / 2,
+        "{slow} bytes on the slow rail, and {fast} on the fast"
+    );
+}
+
+#[test]
+fn only_proven_and_distinct_paths_that_the_settings_allow_are_rails() {
+    let Some(lab) = cluster(3, |host, n| {
+        // A second address is not a second path, and neither is a network that lets nothing through.
+        let host = host.card("eth0", "lan", format!("10.0.0.{n}/24 10.9.0.{n}/24 fd00::{n}/64"));
+        let host = host.card("eth1", "second", format!("10.1.0.{n}/24"));
+        host.card("eth2", "third", format!("10.2.0.{n}/24"))
+            .filter("input", only_the_rendezvous("eth2"))
+    }) else {
+        return;
+    };
+    let cases = [
+        ("eth0", "3", "rails: eth0 eth0 eth0."),
+        ("", "", "rails: eth0 eth1."),
+        ("eth1,eth0", "2", "rails: eth0 eth0 eth1 eth1."),
+    ];
+    for (index, (cards, streams, expected)) in cases.into_iter().enumerate() {
+        let job = lab
+            .job("10.0.0.1", &nodes(3))
+            .env("RINGWAY_IFNAME", cards)
+            .env("RINGWAY_STREAMS", streams);
+        job.run(show_rails).iter().for_each(|exit| assert_mentions(&exit.stdout, &[expected]));
+        if index == 0 {
+            assert_spared(&lab, "node1", "eth1");
+        }
+    }
+}
+
+#[test]
+fn a_rail_that_is_reset_breaks_its_link_and_is_named() {
+    let Some(lab) = cluster(2, on_two_networks) else { return };
+    let mut ranks = lab.job("10.0.0.1", &nodes(2)).start(|world| {
+        sum(&world)?;
+        println!("ready");
+        loop {
+            world.all_reduce(&mut vec![0u8; 4 * MIB], Op::Sum)?;
+        }
+    });
+    (0..2).for_each(|rank| ranks.wait_for(rank, "ready"));
+    let rules = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }; \
+                 add rule inet cut input iifname eth1 meta l4proto tcp reject with tcp reset";
+    lab.shell("node1", &format!("nft '{rules}'"));
+    for exit in ranks.wait_for_all() {
+        exit.assert_error(ErrorKind::Network, &["the link between", "eth1, 10.1.0."]);
+    }
+}

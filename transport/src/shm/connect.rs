@@ -1,0 +1,136 @@
+//! Handing the memory from the lower rank to the higher.
+//!
+//! The higher rank listens under a random abstract name, and tells the lower that and a secret over their proven
+//! connection. Anyone may connect there, but is given nothing, and is heard only with the secret. Each step is
+//! over before the peer is told of it, so none has to wait.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::sys::resource::{Resource, getrlimit};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::wire::ShmWire;
+use crate::link::Lifeline;
+use crate::socket::Detached;
+use crate::sys::{self, Mapping};
+use crate::upgrade::{Setback, Talk};
+
+/// What a rank's rings to all the others of its host add up to, unless that leaves each less than the least.
+const BUDGET_BYTES: usize = 2 << 20;
+const LEAST_RING_BYTES: usize = 64 << 10;
+const MOST_RING_BYTES: usize = 1 << 20;
+const BACKLOG: i32 = 64;
+
+type Secret = [u8; 16];
+
+/// `ranks` is how many the host has.
+pub(crate) async fn connect(talk: &mut Talk<'_>, ranks: usize) -> Result<ShmWire, Setback> {
+    let share =
+        (BUDGET_BYTES / ranks.saturating_sub(1).max(1)).clamp(LEAST_RING_BYTES, MOST_RING_BYTES);
+    let (ring, first) = (1 << share.ilog2(), talk.me < talk.peer);
+    let why = |error: io::Error| error.to_string();
+    let (socket, mapping) = if first {
+        let made = create(ring).map(|made| (made, <(Secret, Secret)>::default()));
+        let ((file, mapping), (name, secret)) = talk.offer(made.map_err(why)).await?;
+        let given = give(&file, name, secret).map(|socket| (socket, ()));
+        let (socket, ()) = talk.offer(given.map_err(why)).await?;
+        talk.offer(Ok(((), ()))).await?;
+        (socket, mapping)
+    } else {
+        let ((listener, secret), _) = talk.offer(listen().map_err(why)).await?;
+        talk.offer(Ok(((), ()))).await?;
+        let taken = take(&listener, secret, ring).map(|taken| (taken, ()));
+        talk.offer(taken.map_err(why)).await?.0
+    };
+    Ok(ShmWire::new(mapping, ring, first, Lifeline::new(socket)))
+}
+
+fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
+    // The limit on files holds for this one too, and exceeding it is a signal.
+    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < ShmWire::bytes(ring) as u64 {
+        return Err(io::Error::other(format!(
+            "`ulimit -f` does not allow {} bytes",
+            ShmWire::bytes(ring)
+        )));
+    }
+    let file = fs::memfd_create("ringway", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    // A page that could not be had later, or was taken away, would be a SIGBUS.
+    fs::fallocate(&file, FallocateFlags::empty(), 0, ShmWire::bytes(ring) as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    let mapping = Mapping::shared(&file, ShmWire::bytes(ring))?;
+    Ok((file, mapping))
+}
+
+fn listen() -> io::Result<((Socket, Secret), (Secret, Secret))> {
+    let (listener, name, secret) = (open()?, sys::random()?, sys::random()?);
+    listener.bind(&address(name)?)?;
+    listener.listen(BACKLOG)?;
+    Ok(((listener, secret), (name, secret)))
+}
+
+fn give(file: &OwnedFd, name: Secret, secret: Secret) -> io::Result<Detached> {
+    let socket = Detached::new(open()?);
+    socket.socket.connect(&address(name)?)?;
+    let (files, mut room) =
+        ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut attached = SendAncillaryBuffer::new(&mut room);
+    attached.push(SendAncillaryMessage::ScmRights(&files));
+    net::sendmsg(&socket, &[IoSlice::new(&secret)], &mut attached, SendFlags::NOSIGNAL)?;
+    Ok(socket)
+}
+
+fn take(listener: &Socket, secret: Secret, ring: usize) -> io::Result<(Detached, Mapping)> {
+    for _ in 0..=BACKLOG {
+        let socket = Detached::new(listener.accept()?.0);
+        socket.socket.set_nonblocking(true)?;
+        let (mut said, mut room) =
+            (Secret::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut attached = RecvAncillaryBuffer::new(&mut room);
+        let _ = net::recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(&mut said)],
+            &mut attached,
+            RecvFlags::CMSG_CLOEXEC,
+        );
+        let file = attached.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        let Some(file) = file.filter(|_| said == secret) else { continue };
+        let len = ShmWire::bytes(ring);
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
+            || fs::fstat(&file)?.st_size != len as i64
+        {
+            return Err(io::Error::other("the peer's memory is not sealed at the right size"));
+        }
+        return Ok((socket, Mapping::shared(&file, len)?));
+    }
+    Err(io::Error::other("only strangers connected"))
+}
+
+fn open() -> io::Result<Socket> {
+    Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
+}
+
+fn address(name: Secret) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0ringway-{:032x}", u128::from_le_bytes(name)))
+}
+
+#[test]
+fn a_stranger_who_connects_first_is_passed_over_and_given_nothing() {
+    let ((listener, secret), (name, _)) = listen().unwrap();
+    let [(theirs, _), (ours, mapping)] = [(); 2].map(|()| create(LEAST_RING_BYTES).unwrap());
+    let stranger = give(&theirs, name, Secret::default()).unwrap();
+    let _peer = give(&ours, name, secret).unwrap();
+    let (_, taken) = take(&listener, secret, LEAST_RING_BYTES).unwrap();
+    mapping.word(0).store(7, std::sync::atomic::Ordering::SeqCst);
+    assert_eq!(taken.word(0).load(std::sync::atomic::Ordering::SeqCst), 7);
+    assert_eq!(net::recv(&stranger, &mut [0], RecvFlags::empty()).unwrap().0, 0);
+}
