@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times collectives of f32 over loopback TCP under ringway, Gloo, Open MPI and bare
-sockets, and prints the medians and their ratios as Markdown. The exit code is 1 if a
-contender failed; a missed target is only marked."""
+"""Times collectives of f32 on this host under ringway, Gloo, Open MPI and bare sockets,
+and prints the medians and their ratios as Markdown. The exit code is 1 if a contender
+failed; a missed target is only marked."""
 
 import json
 import platform
@@ -11,7 +11,16 @@ import tempfile
 from pathlib import Path
 
 import tables
-from contenders import ALGORITHMS, ALL_REDUCE, PEERS, command, entries, measure
+from contenders import (
+    ALGORITHMS,
+    ALL_REDUCE,
+    PEERS,
+    SHM,
+    TRANSPORTS,
+    command,
+    entries,
+    measure,
+)
 from options import Options, parse
 from pin import cores
 from process import Failed
@@ -32,10 +41,13 @@ def main() -> int:
 
     only_all_reduce = options.collectives == [ALL_REDUCE]
     subject = "Allreduce" if only_all_reduce else "Collectives"
-    print(f"{subject} of f32 over loopback TCP, in µs; median of {options.rounds}.")
+    medium = TRANSPORTS[options.transport]
+    print(f"{subject} of f32 over {medium}, in µs; median of {options.rounds}.")
     print(", ".join(f"{name}: {value}" for name, value in setup.items()))
     if points := [p for p in results.points() if p.collective == ALL_REDUCE]:
-        print(f"\n{tables.against_peers(results, points)}")
+        shared = options.transport == SHM
+        table = tables.against_shared_memory if shared else tables.against_peers
+        print(f"\n{table(results, points)}")
         if set(ALGORITHMS) & set(options.contenders):
             print(f"\n{tables.against_forced(results, points)}")
     if points := [p for p in results.points() if p.collective != ALL_REDUCE]:
@@ -47,7 +59,7 @@ def main() -> int:
         document = {
             "version": JSON_VERSION,
             "collective": ",".join(options.collectives),
-            "transport": "tcp",
+            "transport": options.transport,
             "setup": setup,
             **results.to_json(),
         }
@@ -63,7 +75,7 @@ def take_turns(options: Options, programs: Programs) -> Results:
             field := [
                 e
                 for name in options.contenders
-                for e in entries(name, ranks)
+                for e in entries(name, ranks, options.transport)
                 if options.cases_for(e)
             ]
         )
@@ -78,7 +90,7 @@ def take_turns(options: Options, programs: Programs) -> Results:
         for entry in field:
             command(entry, programs)
 
-    results = Results()
+    results = Results(options.transport)
     for number in range(options.rounds):
         for field in fields:
             # The order rotates, so that no contender always has the same place in a round.

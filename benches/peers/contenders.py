@@ -1,4 +1,4 @@
-"""How each contender is started, over TCP on loopback, and how its times are read."""
+"""How each contender is started, on this host, and how its times are read."""
 
 import os
 import re
@@ -13,6 +13,10 @@ from programs import HERE, Programs
 PEERS = ("gloo", "mpi")
 ALGORITHMS = ("ring", "tree", "doubling", "circulant", "star")
 NAMES = ("ringway", *PEERS, "sockets", *ALGORITHMS)
+TCP, SHM = "tcp", "shm"
+TRANSPORTS = {TCP: "loopback TCP", SHM: "shared memory"}
+TCP_ONLY = ("gloo", "sockets")
+MPI_BTL = {TCP: "tcp,self --mca btl_tcp_if_include lo", SHM: "sm,self"}
 ALL_REDUCE = "all_reduce"
 OTHERS = (
     "broadcast",
@@ -39,20 +43,21 @@ class Entry:
 
     name: str
     ranks: int
+    transport: str
     pinned: bool
 
     def __str__(self) -> str:
         return f"{self.name}, {self.ranks} ranks{', pinned' if self.pinned else ''}"
 
 
-def entries(name: str, ranks: int) -> list[Entry]:
+def entries(name: str, ranks: int, transport: str) -> list[Entry]:
     """Ranks are pinned if each can have a core. A peer also runs free, and its best counts."""
     if name == "sockets" and ranks != 2:
         return []
     if ranks > len(cores()):
-        return [Entry(name, ranks, pinned=False)]
+        return [Entry(name, ranks, transport, pinned=False)]
     choices = (True, False) if name in PEERS else (True,)
-    return [Entry(name, ranks, pinned) for pinned in choices]
+    return [Entry(name, ranks, transport, pinned) for pinned in choices]
 
 
 def measure(
@@ -66,7 +71,7 @@ def measure(
     env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN)}
     env |= {
         "GLOO_SOCKET_IFNAME": "lo",
-        "RINGWAY_TRANSPORT": "tcp",
+        "RINGWAY_TRANSPORT": entry.transport,
         "RINGWAY_ALGO": entry.name if entry.name in ALGORITHMS else "auto",
     }
     (programs.scratch / "gloo-store").unlink(missing_ok=True)
@@ -97,7 +102,7 @@ def launcher(entry: Entry, programs: Programs) -> Command:
     options = (
         f"-n {entry.ranks} --allow-run-as-root --oversubscribe --bind-to none"
         f" --mca mpi_yield_when_idle {int(crowded)}"
-        " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo"
+        f" --mca pml ob1 --mca btl {MPI_BTL[entry.transport]}"
     )
     return [programs.peer("mpirun"), *options.split()]
 

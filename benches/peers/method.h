@@ -7,7 +7,8 @@
  *
  * 1. One call, of whose result every element is checked.
  * 2. The input is zeroed, so that summing it over and over never reaches infinity.
- * 3. Two warm-up batches, the first of one call. Each sets the length of the next to about BATCH_MS.
+ * 3. Two warm-up batches, the first of one call. Each sets the length of the next to about BATCH_MS,
+ *    and at least one call. benches/shapes counts on 8 calls in all when BATCH_MS is 0.
  * 4. BATCHES batches, each after a barrier. A batch's time is the slowest rank's mean per call.
  *
  * Rank 0 prints "COLLECTIVE BYTES MICROSECONDS", the median of the batches. For a call that the

@@ -15,6 +15,10 @@ from contenders import (
     NAMES,
     OTHERS,
     PEERS,
+    SHM,
+    TCP,
+    TCP_ONLY,
+    TRANSPORTS,
     Case,
     Entry,
 )
@@ -26,6 +30,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Options:
+    transport: str
     collectives: list[str]
     ranks: list[int] | None
     sizes: list[int] | None
@@ -38,13 +43,13 @@ class Options:
 
     def rank_counts(self) -> list[int]:
         return self.ranks or sorted(
-            {n for name in self.collectives for n in target_sizes(name)}
+            {n for name in self.collectives for n in target_sizes(name, self.transport)}
         )
 
     def cases_for(self, entry: Entry) -> list[Case]:
         cases: list[Case] = []
         for name in self.collectives:
-            targets = target_sizes(name)
+            targets = target_sizes(name, self.transport)
             takes_part = name == ALL_REDUCE or entry.name in ("ringway", *PEERS)
             if takes_part and entry.ranks in (self.ranks or targets):
                 usual = SIZES if name == ALL_REDUCE else OTHER_SIZES
@@ -57,6 +62,12 @@ def parse(description: str | None) -> Options:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add(
+        "--transport",
+        choices=TRANSPORTS,
+        default=TCP,
+        help=f"what joins the ranks; default: {TCP}",
+    )
+    add(
         "--collectives",
         type=collectives,
         default=[ALL_REDUCE],
@@ -66,7 +77,7 @@ def parse(description: str | None) -> Options:
     add(
         "--ranks",
         type=listed(positive),
-        help="default: 2,3,4,8 for all_reduce, and 2,4 for the others",
+        help="default: 2,3,4,8 for all_reduce (no 3 over shm), and 2,4 for the others",
     )
     add(
         "--sizes",
@@ -76,8 +87,7 @@ def parse(description: str | None) -> Options:
     add(
         "--contenders",
         type=contenders,
-        default=list(NAMES),
-        help=f"from {','.join(NAMES)}; 'forced' is all the algorithms; default: all",
+        help=f"from {','.join(NAMES)}; 'forced' is all the algorithms; default: all, or ringway,mpi over shm",
     )
     add("--rounds", type=positive, default=3, help="turns that each takes; default: 3")
     add(
@@ -105,7 +115,12 @@ def parse(description: str | None) -> Options:
         metavar="FILE",
         help="also write every round's times here",
     )
-    return Options(**vars(parser.parse_args()))
+    args = parser.parse_args()
+    shared = args.transport == SHM
+    args.contenders = args.contenders or (["ringway", "mpi"] if shared else list(NAMES))
+    if shared and set(TCP_ONLY) & set(args.contenders):
+        parser.error(f"{' and '.join(TCP_ONLY)} run only over {TCP}")
+    return Options(**vars(args))
 
 
 def listed(item: Callable[[str], T]) -> Callable[[str], list[T]]:

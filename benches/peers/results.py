@@ -5,20 +5,21 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from contenders import ALGORITHMS, ALL_REDUCE, COLLECTIVES, PEERS, Case, Entry
+from contenders import ALGORITHMS, ALL_REDUCE, COLLECTIVES, PEERS, SHM, Case, Entry
 
 KIB = 1 << 10
 MIB = 1 << 20
 SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
 TARGET_SIZES = {2: (*SIZES, 128 * MIB), 3: SIZES, 4: SIZES, 8: SIZES}
+SHM_TARGET_SIZES = {ranks: TARGET_SIZES[ranks] for ranks in (2, 4, 8)}
 OTHER_SIZES = (KIB, MIB, 16 * MIB)
 
 
-def target_sizes(collective: str) -> Mapping[int, Sequence[int]]:
+def target_sizes(collective: str, transport: str) -> Mapping[int, Sequence[int]]:
     """By number of ranks."""
-    return (
-        TARGET_SIZES if collective == ALL_REDUCE else {2: OTHER_SIZES, 4: OTHER_SIZES}
-    )
+    if collective != ALL_REDUCE:
+        return {2: OTHER_SIZES, 4: OTHER_SIZES}
+    return SHM_TARGET_SIZES if transport == SHM else TARGET_SIZES
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,16 @@ def peer_target(point: Point) -> Target:
     return Target(PEERS, 1.0, tie_is_met=point.ranks != 2)
 
 
+def shm_target(point: Point) -> Target:
+    if point.ranks != 2:
+        return MPI_TARGET
+    if point.bytes < 64 * KIB:
+        return Target(("mpi",), 1.5)
+    if point.bytes < 16 * MIB:
+        return Target(("mpi",), 1.0, tie_is_met=False)
+    return Target(("mpi",), 0.5)
+
+
 SOCKETS_TARGET = Target(("sockets",), 1.2)
 GLOO_TARGET = Target(("gloo",), 1.0, tie_is_met=False)
 MPI_TARGET = Target(("mpi",), 1.0)
@@ -55,7 +66,8 @@ class Ratio:
 
 
 class Results:
-    def __init__(self) -> None:
+    def __init__(self, transport: str) -> None:
+        self.transport = transport
         self._times: dict[Point, dict[Entry, list[float]]] = defaultdict(dict)
         self.unsupported: set[tuple[Point, str]] = set()
         self.failures: dict[Entry, str] = {}
@@ -92,10 +104,15 @@ class Results:
             return None
         value = ours / min(theirs)
         met = value <= target.limit if target.tie_is_met else value < target.limit
-        has_target = point.bytes in target_sizes(point.collective).get(point.ranks, ())
-        if not has_target or (met and len(theirs) < len(target.rivals)):
+        if not self.has_target(point) or (met and len(theirs) < len(target.rivals)):
             return Ratio(value, None)
         return Ratio(value, met)
+
+    def has_target(self, point: Point) -> bool:
+        if self.transport == SHM and point.collective != ALL_REDUCE:
+            return False
+        sizes = target_sizes(point.collective, self.transport)
+        return point.bytes in sizes.get(point.ranks, ())
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -109,7 +126,7 @@ class Results:
         targets = {"gloo": GLOO_TARGET, "mpi": MPI_TARGET}
         if point.collective == ALL_REDUCE:
             targets = {
-                "peers": peer_target(point),
+                "peers": (shm_target if self.transport == SHM else peer_target)(point),
                 "sockets": SOCKETS_TARGET,
                 "forced": AUTO_TARGET,
             }

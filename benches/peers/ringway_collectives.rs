@@ -1,6 +1,9 @@
 //! Collectives under ringway, timed as `method.h` says.
 //!
 //! Usage: `ringway run --ranks N -- ringway_collectives BATCH_MS [COLLECTIVE BYTES]...`
+//!
+//! At the end, every rank prints `link RANK PEER KIND...` for each of its links, with a kind for each
+//! rail. If `RINGWAY_TRANSPORT` names a single kind, a rail of another is an error.
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -35,7 +38,28 @@ fn time_cases() -> Result<(), Box<dyn Error>> {
             println!("{name} {bytes} {:.3}", seconds * 1e6);
         }
     }
+    report_links(&world)?;
     Ok(world.close()?)
+}
+
+fn report_links(world: &Group) -> Result<(), Box<dyn Error>> {
+    let allowed = std::env::var("RINGWAY_TRANSPORT").unwrap_or_default();
+    let only = ["shm", "verbs", "tcp"].into_iter().find(|&kind| kind == allowed.trim());
+    let (rank, links) = (world.rank(), world.counters()?.links);
+    // No rank closes its links before all have looked at theirs.
+    world.barrier()?;
+    if world.size() > 1 && links.iter().all(|link| link.rails.is_empty()) {
+        return Err(format!("rank {rank} reports no rail").into());
+    }
+    for link in links {
+        let kinds: Vec<_> = link.rails.iter().map(|rail| rail.transport.to_string()).collect();
+        let (peer, listed) = (link.peer, kinds.join(" "));
+        println!("link {rank} {peer} {listed}");
+        if let Some(only) = only.filter(|only| kinds.iter().any(|kind| kind != only)) {
+            return Err(format!("rank {rank} reaches rank {peer} by {listed}, not {only}").into());
+        }
+    }
+    Ok(())
 }
 
 fn time_collective(

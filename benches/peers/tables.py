@@ -13,6 +13,7 @@ from results import (
     Results,
     Target,
     peer_target,
+    shm_target,
 )
 
 EMPTY = "-"
@@ -38,6 +39,22 @@ def against_peers(results: Results, points: Sequence[Point]) -> str:
             f"/ sockets (target {SOCKETS_TARGET.limit})",
             lambda _: SOCKETS_TARGET,
         ),
+    ]
+    return table(points, columns)
+
+
+def against_shared_memory(results: Results, points: Sequence[Point]) -> str:
+    def limit(point: Point) -> str:
+        if not results.has_target(point):
+            return EMPTY
+        target = shm_target(point)
+        return f"{'≤' if target.tie_is_met else '<'} {target.limit:g}"
+
+    columns = [
+        times(results, "ringway", "ringway"),
+        times(results, "mpi", "Open MPI"),
+        ratios(results, "/ Open MPI", shm_target),
+        Column("target", limit),
     ]
     return table(points, columns)
 
@@ -71,7 +88,7 @@ def times(results: Results, name: str, title: str) -> Column:
         time = results.median(point, name)
         if time is None:
             return "failed" if results.failed(point, name) else EMPTY
-        return f"{time:.1f}" if time < 100 else f"{time:,.0f}"
+        return f"{time:,.{2 if time < 1 else 1 if time < 100 else 0}f}"
 
     return Column(title, cell)
 

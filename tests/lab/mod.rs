@@ -107,11 +107,12 @@ impl Lab {
 
     /// The kernel's byte counters for a card, or for `lo`.
     pub fn traffic(&self, host: &str, card: &str) -> Traffic {
-        let table = fs::read_to_string(format!("/proc/{}/net/dev", self.host(host).pid())).unwrap();
-        let row = table.lines().find_map(|row| row.trim().strip_prefix(card)?.strip_prefix(':'));
-        let row = row.unwrap_or_else(|| panic!("{host} has no card {card}"));
-        let columns: Vec<usize> = row.split_whitespace().map(|n| n.parse().unwrap()).collect();
-        Traffic { received: columns[0], sent: columns[8] }
+        Traffic::of(self.host(host), card).unwrap_or_else(|| panic!("{host} has no card {card}"))
+    }
+
+    /// The same for an uplink, by its place in the list, as the first of its switches sees it.
+    pub fn uplink_traffic(&self, number: usize) -> Traffic {
+        Traffic::of(self.switches.as_ref().unwrap(), &format!("uplink{number}a")).unwrap()
     }
 
     /// How many packets the `counter` statements in a host's nft rules have seen, together.
@@ -143,6 +144,16 @@ impl Lab {
         let named: BTreeMap<_, _> = hosts.iter().map(|h| h.name.clone()).zip(spaces).collect();
         assert_eq!(named.len(), hosts.len(), "two hosts have the same name");
         Ok(Self { hosts: named, switches: Some(switches) })
+    }
+}
+
+impl Traffic {
+    fn of(space: &Namespace, device: &str) -> Option<Self> {
+        let table = fs::read_to_string(format!("/proc/{}/net/dev", space.pid())).unwrap();
+        let row =
+            table.lines().find_map(|row| row.trim().strip_prefix(device)?.strip_prefix(':'))?;
+        let columns: Vec<usize> = row.split_whitespace().map(|n| n.parse().unwrap()).collect();
+        Some(Self { received: columns[0], sent: columns[8] })
     }
 }
 
