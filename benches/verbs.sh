@@ -9,7 +9,9 @@
 set -euo pipefail
 [ $# -ge 3 ] || { sed -n '2s/^# //p' "$0" >&2 && exit 2; }
 ringway=$1 sender=$2 receiver=$3 gid=${4:-0}
-rounds=${ROUNDS:-5} total=$((${TOTAL_MIB:-64} << 20)) port=18515
+rounds=${ROUNDS:-3} total=$((${TOTAL_MIB:-24} << 20)) port=18515
+# As on most RDMA clusters. Without the right to, it stays as it is.
+ulimit -l "${LOCKED_KIB:-unlimited}" 2>/dev/null || true
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_bootstrap::{Explicit, MemoryStore, Rendezvous, Store, Variables};
+use ringway_bootstrap::{Explicit, Launch, MemoryStore, Rendezvous, Store, Variables};
 use ringway_collectives::schedule;
 use ringway_transport::link::Medium;
 use ringway_transport::{Fault, FaultKind, MAX_WORLD, sys};
@@ -240,9 +240,7 @@ impl Config {
     /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
     /// each other.
     pub fn build(&self) -> Result<Group> {
-        let rendezvous =
-            settings::rendezvous(self).map_err(start_up)?.or_else(|| self.store.clone());
-        self.join(&Explicit { rank_and_size: self.rank_and_size, rendezvous }, false)
+        self.join(self.launch(), false)
     }
 
     /// Makes a whole job of `size` ranks within this process, over loopback, and returns them in
@@ -268,7 +266,8 @@ impl Config {
             let spawn = |rank| {
                 let explicit =
                     Explicit { rank_and_size: Some((rank, size)), rendezvous: rendezvous.clone() };
-                std::thread::Builder::new().spawn_scoped(scope, move || self.join(&explicit, true))
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, move || self.join(self.detect(&explicit), true))
             };
             let threads = (0..size).map(spawn).collect::<std::io::Result<Vec<_>>>();
             let threads =
@@ -280,10 +279,20 @@ impl Config {
         })
     }
 
-    fn join(&self, explicit: &Explicit, in_process: bool) -> Result<Group> {
+    /// This process's place in its job, and the variables that it may read.
+    pub(crate) fn launch(&self) -> Result<(Launch, Variables), Fault> {
+        let rendezvous = settings::rendezvous(self)?.or_else(|| self.store.clone());
+        self.detect(&Explicit { rank_and_size: self.rank_and_size, rendezvous })
+    }
+
+    fn detect(&self, explicit: &Explicit) -> Result<(Launch, Variables), Fault> {
         let variables =
             if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() };
-        let launch = ringway_bootstrap::detect(&variables, explicit).map_err(start_up)?;
+        Ok((ringway_bootstrap::detect(&variables, explicit)?, variables))
+    }
+
+    fn join(&self, launch: Result<(Launch, Variables), Fault>, in_process: bool) -> Result<Group> {
+        let (launch, variables) = launch.map_err(start_up)?;
         let node = Node::start(&launch, self, &variables, in_process);
         node.and_then(Group::world).map_err(start_up)
     }

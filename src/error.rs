@@ -82,6 +82,11 @@ impl Error {
         self.0.rank.map(|rank| rank as usize)
     }
 
+    #[cfg(feature = "doctor")]
+    pub(crate) fn into_fault(self) -> Fault {
+        *self.0
+    }
+
     /// `fault`, as the cause of the failure of `what`.
     pub(crate) fn new(what: impl fmt::Display, fault: Fault) -> Self {
         Self(Box::new(Fault { text: format!("{what} failed: {}", fault.text), ..fault }))

@@ -34,6 +34,8 @@ mod config;
 mod counters;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "doctor")]
+pub mod doctor;
 mod driver;
 mod element;
 mod error;

@@ -18,7 +18,7 @@ const TENTATIVE_PATIENCE: Duration = Duration::from_secs(3);
 const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
 /// Opens the port, which is never `avoid`, on loopback alone if the job stays there.
-pub(super) fn listen(
+pub(crate) fn listen(
     settings: &Settings,
     loopback_only: bool,
     avoid: Option<u16>,

@@ -35,7 +35,7 @@ pub(super) fn offer(
     let host = sys::host_name();
     match lack {
         Lack::Allowed | Lack::LoopbackJob => {}
-        _ if !tcp => {
+        _ if !tcp && !shm => {
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
         }

@@ -8,6 +8,7 @@ mod start;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use listen::listen;
 use parking_lot::Mutex;
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_collectives::engine::Engine;
@@ -71,6 +72,9 @@ impl Node {
         let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
         let topology = plane.as_ref().and_then(|plane| plane.identity.topology.get());
         let islands = topology.map(|topology| topology.islands(&roster)).unwrap_or_default();
+        if me == 0 && islands.count() > 1 {
+            log.info(format_args!("collectives follow {} islands", islands.count()));
+        }
         Ok(Self {
             me,
             roster,

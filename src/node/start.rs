@@ -15,8 +15,7 @@ use ringway_transport::roster::Profile;
 use ringway_transport::topology::{self, Chart, Topology};
 use ringway_transport::{Fault, FaultKind, Log, Roster, codec, sys};
 
-use super::listen::listen;
-use super::{Node, Plane};
+use super::{Node, Plane, listen};
 use crate::Config;
 use crate::driver::Mailbox;
 use crate::settings::{self, Settings};

@@ -1,11 +1,11 @@
 //! One link over several cards, or several connections on one.
 
-use ringway::{ErrorKind, Group, Op, Result};
+use ringway::{ErrorKind, Group, Result};
 
 use crate::checks::{BYTES, assert_spared, cluster, nodes, on_lan, only_the_rendezvous, sum};
 use crate::common::every::check_every_collective;
 use crate::common::{MIB, assert_mentions};
-use crate::lab::Host;
+use crate::lab::{Host, Lab};
 
 fn on_two_networks(host: Host, n: usize) -> Host {
     on_lan(host, n).card("eth1", "second", format!("10.1.0.{n}/24"))
@@ -76,13 +76,14 @@ fn only_proven_and_distinct_paths_that_the_settings_allow_are_rails() {
 #[test]
 fn a_rail_that_is_reset_breaks_its_link_and_is_named() {
     let Some(lab) = cluster(2, on_two_networks) else { return };
-    let mut ranks = lab.job("10.0.0.1", &nodes(2)).start(|world| {
-        sum(&world)?;
-        println!("ready");
-        loop {
-            world.all_reduce(&mut vec![0u8; 4 * MIB], Op::Sum)?;
-        }
-    });
+    let mut ranks =
+        lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
+            sum(&world)?;
+            println!("ready");
+            loop {
+                world.broadcast(&mut vec![0u8; 4 * MIB], 0)?;
+            }
+        });
     (0..2).for_each(|rank| ranks.wait_for(rank, "ready"));
     let rules = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }; \
                  add rule inet cut input iifname eth1 meta l4proto tcp reject with tcp reset";
@@ -90,4 +91,27 @@ fn a_rail_that_is_reset_breaks_its_link_and_is_named() {
     for exit in ranks.wait_for_all() {
         exit.assert_error(ErrorKind::Network, &["the link between", "eth1, 10.1.0."]);
     }
+}
+
+#[test]
+fn cards_in_routed_subnets_are_rails_too() {
+    let host = |n: usize| {
+        let card = |host: Host, card: usize| {
+            let net = 2 * n + card;
+            host.card(&format!("eth{card}"), &format!("net{net}"), format!("10.{net}.0.1/24"))
+                .route(format!("10.{}.0.0/24 via 10.{net}.0.254", net ^ 2))
+        };
+        [0, 1].into_iter().fold(Host::new(format!("node{n}")), card)
+    };
+    let port = |router: Host, net| {
+        router.card(&format!("eth{net}"), &format!("net{net}"), format!("10.{net}.0.254/24"))
+    };
+    let Some(lab) = Lab::new([host(0), host(1), (0..4).fold(Host::new("router").router(), port)])
+    else {
+        return;
+    };
+    assert_mentions(
+        &lab.job("10.0.0.1", &nodes(2)).run(show_rails)[0].stdout,
+        &["rails: eth0 eth1."],
+    );
 }

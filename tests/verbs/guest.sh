@@ -61,7 +61,8 @@ cat "$job/output" &
 # Held open, so that the reader ends even if QEMU never starts.
 exec 7>"$job/output"
 sharing=security_model=none,multidevs=remap
-timeout -k 5 "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu max -m 2048 \
+# The emulator would claim that its string instructions are fast, and run them a byte at a time.
+timeout -k 5 "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu max,-erms,-fsrm -m 2048 \
   -nodefaults -nic none -display none -no-reboot -kernel "$cache/kernel/vmlinuz" -initrd "$job/initrd" \
   -append 'console=ttyS0 quiet panic=-1 mitigations=off' -serial "file:$job/console" \
   -device virtio-serial-pci -chardev "file,id=output,path=$job/output" -device virtserialport,chardev=output \

@@ -50,6 +50,17 @@ fn warnings(exit: &Exit) -> Vec<&str> {
     exit.stderr.lines().filter(|line| line.contains("WARN")).collect()
 }
 
+#[test]
+#[ignore = "needs the guest: see tests/verbs/run.sh"]
+fn ends_with_rings_of_different_sizes_work_together() {
+    assert!(in_guest());
+    job(2).wrap(0, &["prlimit", "--memlock=unlimited"]).run(|world| {
+        check_every_collective(&world, 300_001, |values| world.register(values))?;
+        check_all_reduce(&world, MIB, 0)?;
+        world.close()
+    });
+}
+
 fn show_links(world: Group) -> Result<()> {
     check_every_collective(&world, 70_000, |values| values)?;
     for peer in (0..world.size()).filter(|&peer| peer != world.rank()) {
@@ -272,4 +283,30 @@ fn the_commands_show_ports_and_links() {
     let table =
         run("bench --ranks 2 -b 256K -e 256K -n 2 -w 0 -R 1", &[("RINGWAY_TRANSPORT", "verbs")]);
     assert_mentions(table, &["# Links: 1 verbs\n", "values : 0 OK"]);
+}
+
+#[test]
+#[ignore = "needs the guest: see tests/verbs/run.sh"]
+fn the_doctor_times_verbs_and_finds_ports_that_do_not_reach_each_other() {
+    // A device in a namespace cannot send, so these hosts all use the guest's.
+    let _hosts = Change::new(
+        "ip link add lan type veth peer name far; ip netns add two; ip link set far netns two
+         ip addr add 10.55.0.1/24 dev lan; ip link set lan up
+         ip -n two addr add 10.55.0.2/24 dev far; ip -n two link set far up; ip -n two link set lo up",
+        "ip link delete lan; ip netns delete two",
+    );
+    let doctor = |second: &str| {
+        shell(&format!(
+            "export WORLD_SIZE=2 MASTER_ADDR=10.55.0.1 MASTER_PORT=29500 ringway={}
+             RANK=1 {second} nsenter --net=/run/netns/two $ringway doctor &
+             RANK=0 RINGWAY_HCA=rxe0:1:1 $ringway doctor || echo exit $?; wait",
+            env!("CARGO_BIN_EXE_ringway")
+        ))
+    };
+    let report = doctor("RINGWAY_HCA=rxe1");
+    let row = report.lines().find(|line| line.starts_with("verbs")).expect(&report);
+    assert_mentions(row, &["2/2", " us", "bit/s", "4096"]);
+    assert!(!report.contains("exit"), "{report}");
+    let parts = ["verbs joins no two of", "no kind of address in common", "exit 3"];
+    assert_mentions(doctor("RINGWAY_HCA=rxe1:1:0"), &parts);
 }

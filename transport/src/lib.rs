@@ -9,6 +9,7 @@ pub mod codec;
 pub mod control;
 pub mod copy;
 pub mod dial;
+pub mod exam;
 pub mod fault;
 pub mod gate;
 pub mod handshake;

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustix::net::sockopt;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -99,6 +100,8 @@ pub struct Source<'a> {
     pub device: Option<&'a str>,
     /// The address, with port 0.
     pub address: SocketAddr,
+    /// The most that a packet may carry, if that is to be less than the card allows.
+    pub segment_bytes: Option<u32>,
 }
 
 impl Connection {
@@ -114,6 +117,7 @@ impl Connection {
                 &true,
             )?;
             socket.bind(&source.address.into())?;
+            source.segment_bytes.map(|bytes| socket.set_tcp_mss(bytes)).transpose()?;
         }
         // Lets a listener take this port later, while it lingers in TIME_WAIT.
         socket.set_reuse_address(true)?;
@@ -123,7 +127,7 @@ impl Connection {
         let connection = Self::new(CloseInChild::mark(&stream), stream)?;
         if connection.local == connection.remote {
             // With nobody listening, TCP connects a socket to itself if it draws the target's port.
-            SockRef::from(&connection.stream).set_linger(Some(Duration::ZERO))?;
+            connection.reset_on_close();
             return Err(io::Error::from_raw_os_error(nix::libc::ECONNREFUSED));
         }
         Ok(connection)
@@ -146,6 +150,21 @@ impl Connection {
                 Err(error)
             }
         }
+    }
+
+    /// The largest packet that the kernel believes its path to carry.
+    pub(crate) fn path_mtu(&self) -> Option<u32> {
+        if self.remote.is_ipv4() {
+            sockopt::ip_mtu(&self.stream)
+        } else {
+            sockopt::ipv6_mtu(&self.stream)
+        }
+        .ok()
+    }
+
+    /// Has closing it discard what is unsent.
+    pub(crate) fn reset_on_close(&self) {
+        let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
     }
 
     /// Takes the socket off the reactor. It stays non-blocking.

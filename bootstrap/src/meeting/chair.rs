@@ -11,7 +11,7 @@ use ringway_transport::{Fault, FaultKind, codec, text};
 
 use super::board::{Board, Place};
 use super::mailbox::{Event, Mailbox};
-use super::message::{Body, Call, Job, Letter, Offer, Reply};
+use super::message::{Body, Call, Job, Letter, Offer, Reply, Who};
 use super::roll::Roll;
 use super::venue::{self, Lookout, Venue};
 use super::{MAX_RESULT_BYTES, Party, faults, random};
@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_CLOSING: Duration = Duration::from_secs(120);
 
 pub struct Chair<'a> {
-    party: Party<'a>,
+    pub party: Party<'a>,
     board: Board<'a>,
     call: Call,
     mailbox: Mailbox,
@@ -122,7 +122,7 @@ impl<'a> Chair<'a> {
             return Ok(());
         }
         if vigil.waited().saturating_sub(grace) >= self.party.timeout {
-            return Err(faults::timed_out(&self.party, &self.roll, &self.party.me, vigil.waited()));
+            return self.time_is_up(&self.party.me.clone(), vigil.waited());
         }
         if vigil.should_warn() {
             let missing = self.missing();
@@ -136,14 +136,21 @@ impl<'a> Chair<'a> {
             Event::Letter(letter) => letter,
             Event::Malformed(error) => return Err(faults::store(&self.party, &error)),
             Event::Departed(nonce) => {
-                return self.roll.sign_out(nonce).map_or(Ok(()), |who| Err(faults::died(&who)));
+                return self
+                    .roll
+                    .sign_out(nonce)
+                    .map_or(Ok(()), |who| self.lose(&who, faults::died));
             }
         };
         match (body, self.roll.who(from)) {
             (Body::Rival(who), _) => Err(faults::duplicate(&self.party.me, &who)),
             (Body::Join(entry), _) if self.roll.sign_in(from, &entry) => {
                 self.missing = None;
-                self.roll.seat(entry)
+                if self.party.lenient && self.round > 0 {
+                    self.send_away(from)
+                } else {
+                    self.roll.seat(entry)
+                }
             }
             (Body::Offer(offer), Some(who)) => {
                 self.missing = None;
@@ -155,14 +162,37 @@ impl<'a> Chair<'a> {
             }
             (Body::TimeIsUp { round, waited_millis }, Some(who)) if round == self.round => {
                 let waited = Duration::from_millis(waited_millis);
-                Err(faults::timed_out(&self.party, &self.roll, &who, waited))
+                self.time_is_up(&who, waited)
             }
             (Body::Leave, Some(who)) => {
                 self.roll.sign_out(from);
-                Err(faults::left(&who))
+                self.lose(&who, faults::left)
             }
             _ => Ok(()),
         }
+    }
+
+    fn time_is_up(&mut self, whose: &Who, waited: Duration) -> Result<(), Fault> {
+        if !self.party.lenient {
+            return Err(faults::timed_out(&self.party, &self.roll, whose, waited));
+        }
+        let late: Vec<_> = self.roll.missing().map(|(rank, _)| rank).collect();
+        late.into_iter().for_each(|rank| self.roll.excuse(rank));
+        self.roll.excused_guests().into_iter().try_for_each(|guest| self.send_away(guest))
+    }
+
+    fn lose(&mut self, who: &Who, fault: fn(&Who) -> Fault) -> Result<(), Fault> {
+        self.party.lenient.then(|| self.roll.excuse(who.rank)).ok_or_else(|| fault(who))
+    }
+
+    fn send_away(&mut self, guest: Nonce) -> Result<(), Fault> {
+        let fault = Fault::new(
+            FaultKind::Timeout,
+            "the other ranks have gone on without this one, which was late",
+        );
+        let told = self.reply(guest, &Reply::Failed(fault));
+        self.roll.sign_out(guest);
+        told.map_err(|error| faults::store(&self.party, &error))
     }
 
     fn missing(&mut self) -> String {

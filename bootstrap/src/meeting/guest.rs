@@ -23,7 +23,7 @@ const BEARER_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_MISSING_BYTES: usize = 300;
 
 pub struct Guest<'a> {
-    party: Party<'a>,
+    pub party: Party<'a>,
     board: Board<'a>,
     call: Call,
     round: u32,

@@ -89,7 +89,38 @@ impl<'a> Meeting<'a> {
         offer: Result<Vec<u8>, Fault>,
         combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
     ) -> Result<(Self, Vec<u8>), Fault> {
-        let party = Party::new(terms)?;
+        Self::attend(Party::new(terms)?, offer, combine)
+    }
+
+    /// The same, for a meeting that goes on without the ranks that are late or have gone. From then on
+    /// `combine` gets empty offers for them, and one that turns up after all is told so.
+    pub fn join_whoever_comes(
+        terms: Terms<'a>,
+        offer: Vec<u8>,
+        combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
+    ) -> Result<(Self, Vec<u8>), Fault> {
+        let agreed = vec![("whether they run the doctor".into(), "yes".into())];
+        Self::attend(
+            Party { lenient: true, ..Party::new(Terms { agreed, ..terms })? },
+            Ok(offer),
+            combine,
+        )
+    }
+
+    /// Sets how long the further exchanges wait.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        match &mut self.role {
+            Ok(Role::Chair(chair)) => chair.party.timeout = timeout,
+            Ok(Role::Guest(guest)) => guest.party.timeout = timeout,
+            Err(_) => {}
+        }
+    }
+
+    fn attend(
+        party: Party<'a>,
+        offer: Result<Vec<u8>, Fault>,
+        combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
+    ) -> Result<(Self, Vec<u8>), Fault> {
         let offer = bounded(offer);
         // What is wrong on this host says more than whatever else went wrong meanwhile.
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&party.me, fault.clone()));
@@ -148,6 +179,8 @@ struct Party<'a> {
     /// What all of the job's keys begin with.
     prefix: String,
     timeout: Duration,
+    /// Whether the meeting goes on without those that are missing.
+    lenient: bool,
     reactor: &'a Reactor,
     log: &'a Log,
 }
@@ -183,6 +216,7 @@ impl<'a> Party<'a> {
             credentials: Credentials::new(key, job_label, nonce),
             prefix: board::prefix(key, job_label),
             timeout,
+            lenient: false,
             reactor,
             log,
         })

@@ -24,6 +24,8 @@ pub struct Roll {
     claimed: HashSet<u32>,
     largest_size: u32,
     left: HashSet<Who>,
+    /// The ranks that the meeting goes on without.
+    excused: HashSet<u32>,
     present: usize,
 }
 
@@ -47,6 +49,7 @@ impl Roll {
             claimed: HashSet::from([0]),
             largest_size: size,
             left: HashSet::new(),
+            excused: HashSet::new(),
             present: 0,
         }
     }
@@ -116,8 +119,25 @@ impl Roll {
     pub fn take_offers(&mut self) -> Option<Vec<Vec<u8>>> {
         self.is_complete().then(|| {
             self.offers_due = self.offers.len();
-            self.offers.iter_mut().filter_map(Option::take).collect()
+            let offers = self.offers.iter_mut().filter_map(Option::take).collect();
+            self.excused.clone().into_iter().for_each(|rank| self.excuse(rank));
+            offers
         })
+    }
+
+    /// Takes an empty offer for `rank` in every round in which it has made none.
+    pub fn excuse(&mut self, rank: u32) {
+        self.excused.insert(rank);
+        self.claimed.insert(rank);
+        if let Some(vacant @ None) = self.offers.get_mut(rank as usize) {
+            (*vacant, self.offers_due) = (Some(Vec::new()), self.offers_due - 1);
+        }
+    }
+
+    /// The guests that hold such ranks, and are still present.
+    pub fn excused_guests(&self) -> Vec<Nonce> {
+        let is_excused = |nonce: &Nonce| self.excused.contains(&self.guests[nonce].who.rank);
+        self.present().into_iter().filter(is_excused).collect()
     }
 
     /// The ranks that have not offered in this round, ascending, with their holders.

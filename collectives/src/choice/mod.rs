@@ -79,6 +79,8 @@ const LOCAL_HOP_US: f64 = 1.0;
 const SHARED_MESSAGE_US: f64 = 0.2;
 const SHARED_BYTE_US: f64 = 0.000_04;
 const SHARED_HOP_US: f64 = 0.2;
+/// What a card loses when flows from several peers meet at it, as they never do in a ring.
+const SEVERAL_FLOWS: f64 = 1.03;
 /// How many hops one through a relay is worth.
 const RELAYED_HOPS: f64 = 3.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
@@ -162,8 +164,15 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
         nested::traffic(collective, choice.algorithm, &shape.hierarchy, local)
     } else {
-        // Any message may then cross an uplink, which is taken to be as fast as one card, or a relay.
-        byte_us = byte_us.max(wire_byte_us * f64::from(shape.hierarchy.sharers()));
+        // Any message may then cross an uplink, which is taken to be as fast as one card, or a relay. An
+        // island's is a bottleneck however fast the cards are, or nobody would have named it.
+        let shared_us = if shape.hierarchy.widths()[2] > 1 { byte_us } else { wire_byte_us };
+        byte_us = byte_us.max(shared_us * f64::from(shape.hierarchy.sharers()));
+        byte_us *= if wire_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
+            SEVERAL_FLOWS
+        } else {
+            1.0
+        };
         hop_us *= if shape.hierarchy.is_bridged() { RELAYED_HOPS } else { 1.0 };
         traffic(collective, choice.algorithm, shape.ranks)
     };
@@ -171,8 +180,8 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         + traffic.chain_messages * message_us
         + traffic.chain_bytes * window * byte_us;
     let messages = 2.0 * traffic.mean_messages * message_us;
-    // A rank is done with a window of a one-way chain as soon as it has passed it on.
-    let one_way = choice.algorithm == Algorithm::Nested
+    // A rank is done with a window of a one-way tree as soon as it has passed it on.
+    let one_way = choice.algorithm.follows_the_hierarchy()
         && matches!(collective, Collective::Broadcast | Collective::Reduce);
     let round_trip = if one_way { 0.0 } else { chain / choice.depth as f64 };
     let beat = (messages + traffic.peak_bytes * window * byte_us).max(round_trip);
@@ -220,6 +229,19 @@ mod tests {
             }
             assert_eq!(chosen(Collective::AllReduce, 8), Algorithm::Leaders, "{ranks}");
         }
+    }
+
+    #[test]
+    fn islands_count_however_fast_the_cards_are_and_a_large_broadcast_is_no_long_chain() {
+        let chosen = |ranks: u32, each, collective, bytes| {
+            let places = Vec::from_iter((0..ranks).map(|rank| (rank / each, rank)));
+            let hierarchy = Arc::new(Hierarchy::new(&places, |_, _| true));
+            let shape = Shape { wire_mbps: Some(200_000), hierarchy, ..Shape::flat(ranks) };
+            choose(collective, Some(bytes), &shape, &Tuning::default()).algorithm
+        };
+        assert_eq!(chosen(4, 2, Collective::AllReduce, 16 << 20), Algorithm::Nested);
+        assert_eq!(chosen(8, 4, Collective::AllReduce, 16 << 20), Algorithm::Nested);
+        assert_eq!(chosen(1024, 32, Collective::Broadcast, 64 << 20), Algorithm::Leaders);
     }
 
     fn chosen(ranks: u32, ranks_per_core: f64, wire_mbps: Option<u32>, bytes: usize) -> Algorithm {

@@ -19,6 +19,12 @@ pub(super) fn traffic(
         if matches!(collective, Collective::AllReduce | Collective::Barrier) { 2.0 } else { 1.0 };
     // Hops across the network and within hosts; the bytes of each on the longest chain; the busiest uplink's.
     let [far, near, far_bytes, near_bytes, peak_bytes] = match algorithm {
+        Algorithm::Leaders if rooted && hierarchy.is_wide() => {
+            let depth = |units: u32| f64::from(units.ilog2());
+            let far = depth(islands) + (depth(islands) + 1.0) * depth(hosts);
+            let near = (far + 1.0) * depth(ranks);
+            [far, near, 2.0 * far, 2.0 * near, 2.0]
+        }
         Algorithm::Leaders => {
             // The top level's leaders double, which takes one way and not two.
             let top = if islands > 1 { log(islands) } else { log(hosts) };

@@ -1,4 +1,4 @@
-//! Writing a `--json` report, which replaces a file whole or not at all.
+//! Writing a `--json` or `--html` report, which replaces a file whole or not at all.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -20,12 +20,13 @@ pub fn check(path: &Path) -> Result<(), Failure> {
 }
 
 pub fn write(path: &Path, document: &impl Serialize) -> Result<(), Failure> {
-    let save = || {
-        let text = serde_json::to_string_pretty(document)? + "\n";
-        match destination(path)? {
-            Destination::File(file) => replace(&file, &text),
-            Destination::Stream => fs::write(path, text),
-        }
+    write_text(path, &(serde_json::to_string_pretty(document).map_err(Failure::new)? + "\n"))
+}
+
+pub fn write_text(path: &Path, text: &str) -> Result<(), Failure> {
+    let save = || match destination(path)? {
+        Destination::File(file) => replace(&file, text),
+        Destination::Stream => fs::write(path, text),
     };
     save().context(format_args!("cannot write {path:?}"))
 }

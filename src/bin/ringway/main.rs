@@ -1,6 +1,7 @@
 //! The `ringway` command.
 
 mod bench;
+mod doctor;
 mod failure;
 mod gpus;
 mod interfaces;
@@ -20,7 +21,9 @@ enum Command {
     Run(run::Args),
     /// Time a collective and check its results, as nccl-tests does
     Bench(bench::Args),
-    /// List the addresses of this host, with those that a rank would use, and its GPUs
+    /// Find out which hosts reach which, how well, and what to set
+    Doctor(doctor::Args),
+    /// List the addresses of this host, with those that a rank would use, and its RDMA ports and GPUs
     Interfaces,
     /// Show where every rank of a running job is, and which one holds it up
     Status(status::Args),
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Interfaces => interfaces::main(),
         Command::Status(args) => status::main(args),
     };

@@ -114,7 +114,7 @@ impl Identity {
 
     /// The endpoints to dial `target` from, one a card: those in its subnet, and the one that the routing
     /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
-    fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
+    pub(crate) fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
         let mut found: Vec<usize> = Vec::new();
         let mut add = |test: &dyn Fn(&Endpoint) -> bool| {

@@ -126,7 +126,8 @@ impl Progress {
 
 /// Why a candidate is no path.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) enum Miss {
+#[allow(missing_docs, reason = "`Display` says what each means")]
+pub enum Miss {
     NoRoute,
     OwnAddress,
     Refused,
@@ -139,9 +140,9 @@ pub(crate) enum Miss {
 
 impl Miss {
     /// With its text bounded and made safe to print.
-    pub(crate) fn sanitized(self) -> Self {
+    pub fn sanitized(self) -> Self {
         match self {
-            Self::Other(why) => Self::Other(crate::text::printable(&why, 100)),
+            Self::Other(why) => Self::Other(crate::text::printable(&why, 200)),
             miss => miss,
         }
     }
@@ -183,6 +184,19 @@ impl Identity {
         patience: Patience,
         progress: &Progress,
     ) -> Result<Proven, Miss> {
+        self.dial_in_segments(peer, purpose, candidate, patience, progress, None).await
+    }
+
+    /// The same, with no packet either way carrying more than `segment_bytes`.
+    pub(crate) async fn dial_in_segments(
+        &self,
+        peer: u32,
+        purpose: Purpose,
+        candidate: &Candidate,
+        patience: Patience,
+        progress: &Progress,
+        segment_bytes: Option<u32>,
+    ) -> Result<Proven, Miss> {
         let target = candidate.target;
         let near = candidate.from.map(|from| &self.endpoints()[from]);
         let same_stack = self.roster.host(peer).stack == self.roster.host(self.me).stack;
@@ -192,8 +206,11 @@ impl Identity {
         if near.is_some_and(|near| near.ip == target.ip()) {
             return Err(Miss::OwnAddress);
         }
-        let source =
-            near.map(|near| Source { device: near.device(), address: SocketAddr::new(near.ip, 0) });
+        let source = near.map(|near| Source {
+            device: near.device(),
+            address: SocketAddr::new(near.ip, 0),
+            segment_bytes,
+        });
         // Two packets of the largest size that either card is likely to send.
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);
         let mut redials = 0;

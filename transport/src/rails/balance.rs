@@ -14,8 +14,9 @@ const MEMORY_SECONDS: f64 = 0.25;
 const CLAIM_SECONDS: f64 = 0.002;
 /// A rail that is this many times slower than the fastest is not worth the wait for it, and rests.
 const RESTING_RATIO: f64 = 16.0;
-/// For how long, before it is tried again.
-const REST: Duration = Duration::from_secs(10);
+/// For how long, before it is tried again. A try holds up the stream, so each rest is four times the last.
+const FIRST_REST: Duration = Duration::from_secs(10);
+const LONGEST_REST: Duration = Duration::from_secs(3600);
 /// What a rail may have on its way before it has delivered anything. That grows by half of what it delivers.
 const FIRST_TRUST_BYTES: f64 = (32 << 10) as f64;
 /// A smaller share is not worth its system calls.
@@ -32,6 +33,7 @@ pub(super) struct Gauge {
     seconds: f64,
     trust: f64,
     resting_since: Option<Instant>,
+    rest: Duration,
 }
 
 impl Gauge {
@@ -45,6 +47,7 @@ impl Gauge {
             seconds: CLAIM_SECONDS,
             trust: FIRST_TRUST_BYTES,
             resting_since: None,
+            rest: FIRST_REST,
         }
     }
 
@@ -95,7 +98,8 @@ pub(super) fn share(gauges: &mut [Gauge], bytes: usize, now: Instant) -> [usize;
     for gauge in gauges.iter_mut() {
         let slow = gauge.speed() * RESTING_RATIO < top;
         match gauge.resting_since.filter(|_| slow) {
-            Some(since) if now - since >= REST => {
+            Some(since) if now - since >= gauge.rest => {
+                gauge.rest = (4 * gauge.rest).min(LONGEST_REST);
                 (gauge.bytes, gauge.seconds) =
                     (2.0 * top / RESTING_RATIO * CLAIM_SECONDS, CLAIM_SECONDS);
                 (gauge.trust, gauge.resting_since) = (FIRST_TRUST_BYTES, None);

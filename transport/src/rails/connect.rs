@@ -40,6 +40,9 @@ pub(crate) async fn connect(
     mut first: Proven,
 ) -> std::io::Result<(Box<dyn Wire>, Vec<IpAddr>)> {
     let (peer, dialled) = (first.peer, first.dialled);
+    // If the limit cannot be raised, some rails are missed.
+    let _ =
+        sys::reserve_descriptors(MAX_RAILS as u64 * (1 + identity.junction.0.lock().len() as u64));
     let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
     let (ours, (sender, mut arrivals)) =
         (u64::from_le_bytes(sys::random()?), mpsc::channel(MAX_RAILS));
@@ -58,6 +61,13 @@ pub(crate) async fn connect(
     };
     let mut further: Vec<_> =
         join_all((0..).zip(&ways).map(dial)).await.into_iter().flatten().collect();
+    if further.len() < ways.len() {
+        let (got, wanted, name) = (further.len() + 1, ways.len() + 1, identity.roster.name(peer));
+        identity.log.warn_once(
+            ("rails", "a path"),
+            format_args!("only {got} of the {wanted} rails to {name} could be opened"),
+        );
+    }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
     let mut early = Vec::<Proven>::new();
     for purpose in talk.swap(&purposes).await?.into_iter().take(MAX_RAILS - 1).filter(|_| !dialled)
@@ -90,8 +100,11 @@ impl Identity {
     /// Whether a direct link to `peer` could have several rails. Both ends get the same answer.
     pub(crate) fn may_stripe(&self, peer: u32) -> bool {
         let hosts = [self.me, peer].map(|rank| self.roster.member(rank).host);
-        let several =
-            || self.topology.get().is_some_and(|topology| topology.shared_networks(hosts) > 1);
+        let several = || {
+            self.topology
+                .get()
+                .is_some_and(|topology| topology.shared_cards(hosts, &self.roster) > 1)
+        };
         self.roster.host(self.me).stack != self.roster.host(peer).stack
             && (self.streams(peer) > 1 || several())
     }

@@ -40,6 +40,10 @@ pub(super) struct Striped<R> {
     next_out: usize,
     /// The short writes since the rails were measured, and their bytes.
     unmeasured: (usize, usize),
+    /// The rail that was written last. Only there may small writes wait for each other.
+    last_out: usize,
+    /// Why a write failed. The rail that is being read may be another, and show nothing.
+    failure: Option<io::ErrorKind>,
 
     /// The record that is being read. Once it is over, only its `next` counts.
     incoming: Record,
@@ -79,6 +83,8 @@ impl<R: Rail> Striped<R> {
             header_written: 0,
             next_out: 0,
             unmeasured: (0, 0),
+            last_out: 0,
+            failure: None,
             incoming: Record::default(),
             header: [0; HEADER_BYTES],
             header_read: 0,
@@ -123,7 +129,11 @@ impl<R: Rail> Striped<R> {
             (parts[count], count, offered) =
                 (IoSlice::new(piece), count + 1, offered + piece.len());
         }
-        let written = self.rails[*rail].write(&parts[..count])?;
+        if self.last_out != *rail {
+            self.rails[std::mem::replace(&mut self.last_out, *rail)].batch(false);
+        }
+        let written = self.rails[*rail].write(&parts[..count]);
+        let written = written.inspect_err(|error| self.failure = Some(error.kind()))?;
         self.gauges[*rail].wrote(written);
         let taken = written.saturating_sub(header.len());
         self.header_written += written - taken;
@@ -186,7 +196,7 @@ impl<R: Rail> Wire for Striped<R> {
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])> {
         if !self.find_record()? {
-            return Ok((0, &[]));
+            return self.failure.map_or(Ok((0, &[])), |kind| Err(kind.into()));
         }
         let Record { rail, left, .. } = &mut self.incoming;
         let direct_len = direct.len().min(*left);
@@ -195,7 +205,22 @@ impl<R: Rail> Wire for Striped<R> {
             self.rails[*rail].read(&mut direct[..direct_len], &mut spare[..spare_len])?;
         *left -= placed + lent.len();
         self.strands[*rail].received += (placed + lent.len()) as u64;
-        Ok((placed, lent))
+        match self.failure {
+            Some(kind) if placed + lent.len() == 0 => Err(kind.into()),
+            _ => Ok((placed, lent)),
+        }
+    }
+
+    fn batch(&mut self, on: bool) {
+        self.rails[self.last_out].batch(on);
+    }
+
+    fn acknowledge(&mut self) {
+        self.rails[self.incoming.rail].acknowledge();
+    }
+
+    fn arm(&mut self, _: bool) -> bool {
+        self.failure.is_some()
     }
 
     fn watch(&self, has_output: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {

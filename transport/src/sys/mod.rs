@@ -63,6 +63,11 @@ pub fn refused(action: &str, error: &io::Error) -> Fault {
     }
 }
 
+/// The most descriptors that this process could be allowed.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(_, hard)| hard)
+}
+
 /// Checks that `more` descriptors can be opened. The soft limit is raised only if it is in the way,
 /// since programs that call `select` rely on it.
 pub fn reserve_descriptors(more: u64) -> Result<(), Fault> {

@@ -26,6 +26,11 @@ impl Islands {
         self.islands.get(host as usize).copied().unwrap_or(0)
     }
 
+    /// How many there are.
+    pub fn count(&self) -> u32 {
+        self.islands.iter().max().map_or(1, |last| last + 1)
+    }
+
     /// Whether two islands reach each other with no relay.
     pub fn joined(&self, a: u32, b: u32) -> bool {
         !self.apart.contains(&(a.min(b), a.max(b)))
@@ -63,9 +68,16 @@ impl Topology {
         }
     }
 
-    /// How many networks both hosts are on.
-    pub(crate) fn shared_networks(&self, [a, b]: [u32; 2]) -> usize {
-        self.networks(a).intersection(&self.networks(b)).count()
+    /// How many cards the poorer of two hosts has on networks that both are on.
+    pub(crate) fn shared_cards(&self, [a, b]: [u32; 2], roster: &Roster) -> usize {
+        let cards = |host: u32, other: BTreeSet<u32>| {
+            let ends =
+                self.places[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
+            let shared = ends
+                .filter(|(place, _)| place.network.is_some_and(|network| other.contains(&network)));
+            BTreeSet::from_iter(shared.map(|(_, end)| &end.card)).len()
+        };
+        cards(a, self.networks(b)).min(cards(b, self.networks(a)))
     }
 
     fn networks(&self, host: u32) -> BTreeSet<u32> {

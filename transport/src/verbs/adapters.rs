@@ -31,8 +31,11 @@ const SURVEY_LASTS: Duration = Duration::from_secs(5);
 const PAIR_BYTES: usize = 64 << 10;
 /// With these, 16 links over eight cards fit in the usual limit of 8 MiB.
 const FRUGAL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
-/// This ring holds 10 µs of 400 Gbit/s, some round trips. It is used where the limit allows 64 links.
-const ROOMY: Sizes = Sizes { ring: 512 << 10, staging: 256 << 10, queue: 4096 };
+/// This ring holds 20 µs of 400 Gbit/s, several round trips, and takes writes of a whole segment. A rank's first
+/// links get it, if the limit is high.
+const ROOMY: Sizes = Sizes { ring: 1 << 20, staging: 512 << 10, queue: 4096 };
+const ROOMY_LINKS: usize = 16;
+const ROOMY_LIMIT_BYTES: u64 = 64 << 20;
 
 /// Why a rank offers no verbs, in a form that all ranks can hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
@@ -87,7 +90,7 @@ impl Adapters {
     /// Finds the ports, and checks that a link can be made on one. An error says why not, in short and in full.
     pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Lack, String)> {
         let ports = survey(filter, interfaces)?;
-        let roomy = lock_limit().is_none_or(|limit| limit >= ROOMY.locked(64, 1));
+        let roomy = lock_limit().is_none_or(|limit| limit >= ROOMY_LIMIT_BYTES);
         let adapters = Self {
             filter: filter.clone(),
             interfaces: interfaces.clone(),
@@ -174,7 +177,12 @@ impl Adapters {
         if links > MAX_LINKS {
             return Err((Lack::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
         }
-        let made = self.card(device).and_then(|card| Stream::new(card, port, self.sizes, count));
+        let sizes = if links <= ROOMY_LINKS {
+            self.sizes
+        } else {
+            Sizes { queue: self.sizes.queue, ..FRUGAL }
+        };
+        let made = self.card(device).and_then(|card| Stream::new(card, port, sizes, count));
         made.map_err(|error| refusal(device, &error, self.need(links)))
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::adapters::Adapters;
+use super::ledger::SIGNAL_BYTES;
 use super::port::Port;
 use super::route::{Route, routes};
 use super::stream::Stream;
@@ -20,7 +21,7 @@ use crate::upgrade::{Setback, Talk};
 /// How long the proof may take to be acknowledged: time for one packet to be lost.
 const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
 /// Many packets of the largest MTU, and enough that the card reports their completion.
-const PROOF_BYTES: usize = 64 << 10;
+const PROOF_BYTES: usize = SIGNAL_BYTES as usize;
 /// The most ports that a rank offers a peer, and GIDs of each.
 const MAX_PORTS: usize = 32;
 const MAX_GIDS: usize = 32;
@@ -29,6 +30,10 @@ const MAX_GIDS: usize = 32;
 pub(crate) struct Joined(Stream, Route);
 
 impl Joined {
+    pub(crate) fn mtu(&self) -> u32 {
+        self.1.mtu
+    }
+
     pub(crate) fn into_wire(self, connection: Connection) -> io::Result<VerbsWire> {
         Ok(VerbsWire::new(self.0, Lifeline::new(connection.detach()?), self.1))
     }

@@ -18,6 +18,8 @@ pub(super) const RING_BYTES: Range<usize> = 4 << 10..1 << BYTE_BITS;
 const BYTE_BITS: u32 = 22;
 /// At least one write in so many asks for a completion.
 const SIGNAL_EVERY: u32 = SEND_DEPTH / 4;
+/// And one in so many staged bytes.
+pub(super) const SIGNAL_BYTES: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub(super) struct Ledger {
@@ -129,15 +131,15 @@ impl Ledger {
     /// The longest write that can be posted now. Several fit in a ring, so that they overlap.
     pub(super) fn room(&self, source: Source) -> usize {
         let free = |size: usize, head: u64, tail: u64| {
-            (size - (head - tail) as usize).min(size - (head % size as u64) as usize).min(size / 4)
+            (size - (head - tail) as usize).min(size - (head % size as u64) as usize)
         };
+        let in_ring = free(self.their_ring, self.sent, self.refunded).min(self.their_ring / 4);
         match source {
             _ if self.tickets < 2 || !self.can_post() => 0,
-            Source::Staging => {
-                let staging = free(self.staging, self.posted.staged, self.completed.staged);
-                staging.min(free(self.their_ring, self.sent, self.refunded))
-            }
-            _ => free(self.their_ring, self.sent, self.refunded),
+            Source::Staging => in_ring
+                .min(free(self.staging, self.posted.staged, self.completed.staged))
+                .min(self.staging / 2),
+            _ => in_ring,
         }
     }
 
@@ -168,7 +170,7 @@ impl Ledger {
         let last = self.signalled.back().unwrap_or(&self.completed);
         let signalled = source == Source::Caller
             || self.posted.writes.wrapping_sub(last.writes) >= SIGNAL_EVERY
-            || self.posted.staged - last.staged >= self.staging as u64 / 4;
+            || self.posted.staged - last.staged >= (self.staging as u64 / 4).min(SIGNAL_BYTES);
         self.signalled.extend(signalled.then_some(self.posted));
         Entry { ring_offset, immediate, signalled }
     }

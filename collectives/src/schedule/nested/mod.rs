@@ -87,6 +87,11 @@ impl Hierarchy {
             .unwrap_or(1)
     }
 
+    /// Whether it has too many hosts in an island, or too many islands, for a ring.
+    pub fn is_wide(&self) -> bool {
+        self.widths()[1..].iter().any(|&width| width > MOST_IN_A_RING)
+    }
+
     /// Whether some islands reach each other only through others.
     pub fn is_bridged(&self) -> bool {
         self.bridges.is_some()
@@ -118,7 +123,7 @@ fn runs<K: PartialEq>(keys: impl Iterator<Item = K>) -> Vec<Range<u32>> {
     keys.chunk_by(K::eq).map(run).collect()
 }
 
-/// A shallow tree of joined pairs, unless all pairs are. What it cannot reach hangs from the centre, by relay.
+/// A tree of joined pairs, unless all pairs are. What it cannot reach hangs from the centre, by relay.
 fn span(count: usize, joined: impl Fn(usize, usize) -> bool) -> Option<Vec<u32>> {
     let degree = |&a: &usize| (0..count).filter(|&b| a != b && joined(a, b)).count();
     if count < 3 || (0..count).all(|a| degree(&a) == count - 1) {
@@ -128,8 +133,11 @@ fn span(count: usize, joined: impl Fn(usize, usize) -> bool) -> Option<Vec<u32>>
     let (mut parents, mut reached) = (vec![centre as u32; count], vec![centre]);
     let (mut unseen, mut next) = (Vec::from_iter((0..count).filter(|&island| island != centre)), 0);
     while let Some(&parent) = reached.get(next) {
+        let first = reached.len();
         for child in unseen.extract_if(.., |&mut island| joined(parent, island)) {
-            parents[child] = parent as u32;
+            // Islands that reach each other form a chain, so that one of them crosses the bridge for all.
+            let sibling = reached[first..].iter().rev().find(|&&sibling| joined(sibling, child));
+            parents[child] = *sibling.unwrap_or(&parent) as u32;
             reached.push(child);
         }
         next += 1;

@@ -112,3 +112,12 @@ fn islands_that_a_gateway_joins_need_no_relay() {
         }
     }
 }
+
+#[test]
+fn racks_behind_a_gateway_cross_it_once_for_each_side() {
+    // Rank 0 is the gateway, and the others are racks on its odd and its even side.
+    let hierarchy =
+        Hierarchy::new(&[0, 1, 2, 3, 4, 5, 6].map(|n| (n, n)), |a, b| a * b == 0 || a % 2 == b % 2);
+    let all = schedules(Collective::AllReduce, Algorithm::Nested, &hierarchy, 0);
+    assert_eq!(crossing(&all, |rank| rank == 0), [2 * all[0].blocks(); 2]);
+}

@@ -9,9 +9,13 @@ pub(in crate::schedule) fn chain(hierarchy: &Hierarchy, root: u32) -> Vec<u32> {
     join(hierarchy, root, LEVELS, |index| index - 1, true)
 }
 
-/// A binomial tree at each level, over the first ranks of its units.
+/// A binomial tree at each level, over the first ranks of its units. Where that would have one uplink
+/// send the buffer many times, binary trees that hang from each other's leaves have none send it more than twice.
 pub(in crate::schedule) fn leaders(hierarchy: &Hierarchy, root: u32) -> Vec<u32> {
-    join(hierarchy, root, LEVELS, binomial, false)
+    match hierarchy.is_wide() {
+        true => join(hierarchy, root, LEVELS, |index| (index - 1) / 2, true),
+        false => join(hierarchy, root, LEVELS, binomial, false),
+    }
 }
 
 /// Reduces up such trees, has the top level's leaders double, and broadcasts back down.

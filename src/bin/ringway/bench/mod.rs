@@ -22,7 +22,7 @@ use self::collective::Calls;
 use self::device::Device;
 use self::measure::Bench;
 use self::report::{Links, Report};
-use crate::failure::{Context, Failure};
+use crate::failure::Failure;
 use crate::gpus::Gpu;
 use crate::json;
 use crate::run::Job;
@@ -53,10 +53,7 @@ fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {
     memory::check_host(args.sizes().largest(), ranks)?;
     args.json.as_deref().map(json::check).transpose()?;
 
-    let program = std::env::current_exe().context("cannot find this program's own file")?.into();
-    let ours = ["bench".into(), "--launched".into()];
-    let args = ours.into_iter().chain(std::env::args_os().skip(2)).collect();
-    Job { ranks, program, args, prefix_stdout: false, keep_going: false }.launch()
+    Job::of_this_command(ranks)?.launch()
 }
 
 fn on_device(args: &Args, world: &Group, out: &mut dyn Write) -> Result<(), Failure> {

@@ -69,6 +69,15 @@ pub struct Job {
 }
 
 impl Job {
+    /// Ranks that each run this very command line, with `--launched` added.
+    pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
+        let program =
+            std::env::current_exe().context("cannot find this program's own file")?.into();
+        let mut args: Vec<_> = std::env::args_os().skip(1).collect();
+        args.insert(1, "--launched".into());
+        Ok(Self { ranks, program, args, prefix_stdout: false, keep_going: false })
+    }
+
     /// Runs the job to its end. It forks, so the process must not have started a thread yet.
     pub fn launch(&self) -> Result<ExitCode, Failure> {
         let signals = sys::take_over_signals().context("cannot handle signals")?;

@@ -1,0 +1,262 @@
+//! From the evidence to what to check, and then to the report.
+
+mod hosts;
+mod reach;
+mod speed;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ringway_transport::{Fault, FaultKind, text};
+use speed::Speeds;
+pub(crate) use speed::median;
+
+use crate::cluster::components;
+use crate::{
+    Cluster, Evidence, Finding, FindingKind, Host, Network, Outcome, Pair, Path, Report, Verdict,
+    names,
+};
+
+/// What the doctor would recommend, if an allreduce then works.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The fastest of the networks that join all hosts.
+    network: Option<usize>,
+    /// The sets of hosts behind one slow uplink of it, if there are several.
+    islands: Vec<Vec<usize>>,
+}
+
+/// How the job ended.
+#[derive(Clone, Debug)]
+pub enum Check {
+    /// The allreduce gave the right result.
+    Passed,
+    /// It did not.
+    Failed(Fault),
+    /// These ranks were missing, so there was none.
+    Missing(BTreeSet<u32>),
+    /// This rank could not meet the others, or lost rank 0.
+    CutOff(Fault),
+}
+
+impl Plan {
+    /// The plan that `evidence` supports.
+    pub fn new(cluster: &Cluster, evidence: &Evidence) -> Self {
+        let speed = |&network: &usize| {
+            median(evidence.of(network).filter_map(|(_, sample)| sample.mbps())).unwrap_or(0.0)
+        };
+        let whole = (0..cluster.networks()).filter(|&network| {
+            !cluster.is_verbs(network) && reach::is_whole(cluster, evidence, network)
+        });
+        let network = whole.max_by(|a, b| speed(a).total_cmp(&speed(b)));
+        let islands = network
+            .map(|network| Speeds::new(cluster, evidence, network).islands)
+            .unwrap_or_default();
+        Self { network, islands }
+    }
+
+    /// The pairs to time again, one at a time, before anything is called slow.
+    pub fn doubts(cluster: &Cluster, evidence: &Evidence, network: usize) -> Vec<Pair> {
+        Speeds::new(cluster, evidence, network).doubts()
+    }
+
+    /// The address that `rank` should use, and its island's label.
+    pub fn settings(&self, cluster: &Cluster, rank: u32) -> (Option<IpAddr>, Option<String>) {
+        let Some(host) = cluster.hosts.iter().position(|ranks| ranks.contains(&rank)) else {
+            return (None, None);
+        };
+        let address =
+            self.network.and_then(|network| cluster.endpoint(network, host)).map(|end| end.ip);
+        (address, self.islands.iter().position(|island| island.contains(&host)).map(label))
+    }
+
+    fn exports(&self, cluster: &Cluster) -> Vec<String> {
+        let mut cards = BTreeMap::<&str, Vec<usize>>::new();
+        for host in 0..cluster.hosts.len() {
+            if let Some(end) = self.network.and_then(|network| cluster.endpoint(network, host)) {
+                cards.entry(&end.card).or_default().push(host);
+            }
+        }
+        let on = |hosts: &[usize]| match hosts.len() == cluster.hosts.len() {
+            true => String::new(),
+            false => format!("  # on {}", cluster.names(hosts.iter().copied())),
+        };
+        let cards = cards.iter().map(|(card, hosts)| {
+            let (gloo, nccl) = (names::quoted(card), names::quoted(&format!("={card}")));
+            format!("export GLOO_SOCKET_IFNAME={gloo} NCCL_SOCKET_IFNAME={nccl}{}", on(hosts))
+        });
+        let islands = self.islands.iter().enumerate();
+        cards
+            .chain(islands.map(|(index, hosts)| {
+                format!("export RINGWAY_ISLAND={}{}", label(index), on(hosts))
+            }))
+            .collect()
+    }
+}
+
+fn label(island: usize) -> String {
+    format!("island{}", island + 1)
+}
+
+/// The report that rank `me` makes.
+pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) -> Report {
+    let plan = Plan::new(cluster, evidence);
+    let (missing, ending) = ending(cluster, check);
+    let (mut findings, mut networks) = (Vec::from_iter(ending), Vec::new());
+    for network in 0..cluster.networks() {
+        let speeds = Speeds::new(cluster, evidence, network);
+        findings.extend(reach::findings(cluster, evidence, network, &missing));
+        findings.extend(speeds.findings());
+        networks.push(describe(cluster, evidence, network, speeds.islands));
+    }
+    findings.extend(hosts::findings(cluster, evidence));
+    if evidence.cut_short {
+        let text = "the deadline came before every path was measured; give a longer --timeout";
+        findings.push(Finding::new(FindingKind::Unfinished, None, Vec::new(), text.into()));
+    }
+    findings.sort_by_key(|finding| finding.kind);
+    let verdict =
+        match findings.first().filter(|finding| finding.is_fault).map(|finding| finding.kind) {
+            None => Verdict::Sound,
+            Some(FindingKind::Missing) => Verdict::Incomplete,
+            Some(FindingKind::CannotJoin) => Verdict::Split,
+            Some(_) => Verdict::Flawed,
+        };
+    let host = |(index, ranks): (usize, &Vec<u32>)| Host {
+        name: cluster.name(index).into(),
+        ranks: ranks.iter().map(|&rank| rank as usize).collect(),
+        addresses: cluster
+            .endpoints(index)
+            .iter()
+            .map(|end| format!("{} {}/{}", end.card, end.ip, end.prefix))
+            .collect(),
+    };
+    let checked = matches!(check, Check::Passed);
+    let first_here = cluster.hosts.iter().flatten().filter(|rank| !missing.contains(rank)).min();
+    Report {
+        version: 1,
+        ringway: env!("CARGO_PKG_VERSION"),
+        verdict,
+        summary: summary(cluster, &plan, &networks, verdict, &missing),
+        ranks: cluster.facts.len(),
+        missing_ranks: missing.iter().map(|&rank| rank as usize).collect(),
+        sampled: cluster.sampled,
+        hosts: cluster.hosts.iter().enumerate().map(host).collect(),
+        networks,
+        ignored_cards: cluster.ignored.iter().cloned().collect(),
+        findings,
+        checked,
+        exports: if checked { plan.exports(cluster) } else { Vec::new() },
+        is_spokesman: first_here.is_none_or(|&first| first == me) || missing.contains(&me),
+    }
+}
+
+/// The ranks that are missing, and the finding about that or about the allreduce.
+fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) {
+    let never =
+        (0..).zip(&cluster.facts).filter(|(_, facts)| facts.is_none()).map(|(rank, _)| rank);
+    let never: BTreeSet<u32> = never.collect();
+    let (kind, missing, text) = match check {
+        Check::Passed => return (never, None),
+        Check::Missing(missing) => {
+            let gone: Vec<_> =
+                missing.difference(&never).map(|&rank| cluster.roster.name(rank)).collect();
+            let parts = [
+                (!never.is_empty())
+                    .then(|| format!("{} never arrived", text::ranks(never.iter().copied()))),
+                (!gone.is_empty())
+                    .then(|| format!("{} died or fell silent midway", names::list(gone))),
+            ];
+            (
+                FindingKind::Missing,
+                missing.clone(),
+                Vec::from_iter(parts.into_iter().flatten()).join("; "),
+            )
+        }
+        Check::Failed(fault)
+            if !matches!(fault.kind, FaultKind::RankLost | FaultKind::RankLeft) =>
+        {
+            (FindingKind::CannotJoin, never, fault.clone().sanitized().text)
+        }
+        Check::Failed(fault) | Check::CutOff(fault) => {
+            let blamed = fault.rank.filter(|&rank| rank < cluster.roster.size());
+            (
+                FindingKind::Missing,
+                never.into_iter().chain(blamed).collect(),
+                fault.clone().sanitized().text,
+            )
+        }
+    };
+    let hosts = (0..cluster.hosts.len())
+        .filter(|&host| cluster.hosts[host].iter().any(|rank| missing.contains(rank)));
+    let finding = Finding::new(kind, None, hosts.collect(), text);
+    (missing, Some(finding))
+}
+
+fn describe(
+    cluster: &Cluster,
+    evidence: &Evidence,
+    network: usize,
+    slow_islands: Vec<Vec<usize>>,
+) -> Network {
+    let (name, subnets) = cluster.title(network);
+    let path = |((from, to), sample): (Pair, &crate::Sample)| Path {
+        from,
+        to,
+        outcome: reach::outcome(sample),
+        round_trip_us: sample.timing.map(|timing| timing.round_trip_us),
+        mbps: sample.mbps(),
+        mtu: sample.reach.mtu,
+    };
+    let members = cluster.members(network);
+    Network {
+        name,
+        subnets,
+        is_default: members
+            .iter()
+            .any(|&host| hosts::default_network(cluster, host) == Some(network)),
+        islands: if slow_islands.is_empty() {
+            components(&members, evidence.working(network))
+        } else {
+            slow_islands
+        },
+        paths: evidence.of(network).map(path).collect(),
+    }
+}
+
+fn summary(
+    cluster: &Cluster,
+    plan: &Plan,
+    networks: &[Network],
+    verdict: Verdict,
+    missing: &BTreeSet<u32>,
+) -> String {
+    let (hosts, ranks) = (cluster.hosts.len(), cluster.facts.len());
+    let works = |network: &Network| network.paths.iter().all(|path| path.outcome == Outcome::Works);
+    let defaults =
+        BTreeSet::from_iter((0..hosts).map(|host| hosts::default_network(cluster, host)));
+    let defaults_work = defaults.len() == 1
+        && defaults.first().copied().flatten().is_some_and(|index| works(&networks[index]));
+    match (verdict, plan.network.map(|network| &networks[network].name)) {
+        (Verdict::Incomplete, _) if missing.len() + 1 == ranks && hosts == 1 => {
+            format!("This rank met none of the other {}. What follows is its own view.", ranks - 1)
+        }
+        (Verdict::Incomplete, _) => {
+            format!("{} of {ranks} ranks went missing or never arrived.", missing.len().max(1))
+        }
+        (Verdict::Split, _) => format!("ringway cannot join all {ranks} ranks."),
+        _ if hosts == 1 => {
+            format!("There is one host, {}, and so no network to test.", cluster.name(0))
+        }
+        (_, None) => format!(
+            "No network joins all {hosts} hosts. ringway joins them all the same; Gloo and NCCL would not."
+        ),
+        (_, Some(name)) if !defaults_work => {
+            format!("The default addresses do not join all {hosts} hosts; {name} does.")
+        }
+        (Verdict::Sound, Some(name)) => format!(
+            "All {hosts} hosts reach each other, fastest over {name}, and no fault was found."
+        ),
+        (_, Some(name)) => format!("{name} joins all {hosts} hosts, but there are faults."),
+    }
+}

@@ -1,0 +1,117 @@
+//! Who does not reach whom, and how that fails.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use ringway_transport::dial::Miss;
+
+use crate::cluster::components;
+use crate::{Cluster, Evidence, Finding, FindingKind, Outcome, Pair, Sample, names};
+
+pub(super) fn outcome(sample: &Sample) -> Outcome {
+    match sample.reach.miss {
+        None => Outcome::Works,
+        Some(Miss::NoRoute) => Outcome::NoRoute,
+        Some(Miss::Refused) => Outcome::Refused,
+        Some(Miss::NoReply) => Outcome::NoReply,
+        Some(Miss::WrongProcess | Miss::NoHandshake | Miss::OwnAddress) => Outcome::WrongProcess,
+        Some(Miss::LargePacketsStall) => Outcome::LargePacketsStall,
+        Some(Miss::Other(_)) => Outcome::Failed,
+    }
+}
+
+/// Whether all hosts are on it, and every pair that was to be tried works.
+pub(super) fn is_whole(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
+    cluster.members(network).len() == cluster.hosts.len()
+        && evidence.working(network).count() == cluster.pairs(network).len()
+}
+
+/// A host whose rank went `missing` fails for that reason, and is left out.
+pub(super) fn findings(
+    cluster: &Cluster,
+    evidence: &Evidence,
+    network: usize,
+    missing: &BTreeSet<u32>,
+) -> Vec<Finding> {
+    let (name, mut members) = (cluster.title(network).0, cluster.members(network));
+    let mut findings = Vec::new();
+    let absent: Vec<_> =
+        (0..cluster.hosts.len()).filter(|host| members.binary_search(host).is_err()).collect();
+    if !absent.is_empty() {
+        let text = format!(
+            "{name} joins only {}, and not {}",
+            cluster.names(members.clone()),
+            cluster.names(absent.clone())
+        );
+        findings.push(Finding::new(FindingKind::Partial, Some(network), absent, text));
+    }
+    let is_here = |host: &usize| !missing.contains(&cluster.hosts[*host][0]);
+    members.retain(is_here);
+    let mut failures = BTreeMap::<(bool, Outcome), Vec<(Pair, &Sample)>>::new();
+    for ((from, to), sample) in
+        evidence.of(network).filter(|((a, b), sample)| !sample.works() && is_here(a) && is_here(b))
+    {
+        let one_way = evidence.get(network, (to, from)).is_some_and(Sample::works);
+        failures.entry((one_way, outcome(sample))).or_default().push(((from, to), sample));
+    }
+    let parts = components(&members, evidence.working(network));
+    for ((one_way, _), paths) in failures {
+        let (senders, receivers): (BTreeSet<_>, BTreeSet<_>) =
+            paths.iter().map(|(pair, _)| *pair).unzip();
+        let splits = parts.len() > 1 && !one_way;
+        let (what, hosts) = if splits && parts.len() == members.len() {
+            (format!("joins no two of {}", cluster.names(members.clone())), members.clone())
+        } else if splits {
+            let involved = |host: &usize| senders.contains(host) || receivers.contains(host);
+            let mut apart: Vec<_> = parts[1..].concat().into_iter().filter(involved).collect();
+            apart.sort_unstable();
+            (
+                format!(
+                    "splits into {}",
+                    names::list(parts.iter().map(|part| cluster.names(part.clone())))
+                ),
+                apart,
+            )
+        } else if one_way {
+            let (from, to) = (cluster.names(senders.clone()), cluster.names(receivers.clone()));
+            let fewer = if senders.len() < receivers.len() { senders } else { receivers };
+            (
+                format!("works one way only, and fails from {from} to {to}"),
+                fewer.into_iter().collect(),
+            )
+        } else {
+            let among = Vec::from_iter(&senders | &receivers);
+            (
+                format!("fails on {} paths among {}", paths.len(), cluster.names(among.clone())),
+                among,
+            )
+        };
+        let kind = if one_way { FindingKind::OneWay } else { FindingKind::Unreachable };
+        findings.push(Finding::new(
+            kind,
+            Some(network),
+            hosts,
+            format!("{name} {what}: {}", cause(cluster, network, &paths)),
+        ));
+    }
+    findings
+}
+
+/// Why the first of `paths` fails, and its addresses.
+fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String {
+    let ((from, to), sample) = paths[0];
+    let why =
+        match (&sample.reach.miss, paths.iter().filter_map(|(_, sample)| sample.reach.mtu).min()) {
+            (Some(Miss::LargePacketsStall), Some(mtu)) => {
+                format!("packets of {mtu} bytes pass but large ones stall")
+            }
+            (miss, _) => miss.as_ref().map(Miss::to_string).unwrap_or_default(),
+        };
+    match cluster.endpoint(network, from).zip(cluster.endpoint(network, to)) {
+        Some((near, far)) => {
+            let port = cluster.roster.member(cluster.hosts[to][0]).port;
+            format!("{why}, e.g. {} -> {}", near.ip, SocketAddr::new(far.ip, port))
+        }
+        None => format!("from {} to {}, {why}", cluster.name(from), cluster.name(to)),
+    }
+}

@@ -1,0 +1,121 @@
+//! Slow hosts and slow uplinks.
+//!
+//! A path is only as fast as its slower end, so a host is judged by its best path, each way. Among the hosts
+//! that are not slow, fast paths then join those of one island.
+
+use std::collections::BTreeMap;
+
+use crate::cluster::components;
+use crate::{Cluster, Evidence, Finding, FindingKind, Pair, names};
+
+/// Less than this part of the usual speed is slow.
+const SLOW: f32 = 0.4;
+/// The most pairs of a network that are timed again.
+const MAX_DOUBTS: usize = 16;
+
+pub(super) struct Speeds<'a> {
+    cluster: &'a Cluster,
+    network: usize,
+    timed: Vec<(Pair, f32)>,
+    /// The median of the hosts' best.
+    usual: f32,
+    /// Each slow host's best path in the direction in which it is slow.
+    slow: BTreeMap<usize, (Pair, f32)>,
+    /// The sets of hosts behind slow uplinks; none if there is no such uplink.
+    pub(super) islands: Vec<Vec<usize>>,
+}
+
+impl<'a> Speeds<'a> {
+    pub(super) fn new(cluster: &'a Cluster, evidence: &Evidence, network: usize) -> Self {
+        let mut timed: Vec<_> = evidence
+            .of(network)
+            .filter_map(|(pair, sample)| Some((pair, sample.mbps()?)))
+            .collect();
+        timed.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let mut best = BTreeMap::new();
+        for &(pair, mbps) in &timed {
+            best.entry((pair.0, true)).or_insert((pair, mbps));
+            best.entry((pair.1, false)).or_insert((pair, mbps));
+        }
+        let usual = median(best.values().map(|(_, mbps)| *mbps)).unwrap_or(0.0);
+        let slow = best
+            .into_iter()
+            .filter(|(_, (_, mbps))| *mbps < SLOW * usual)
+            .map(|((host, _), path)| (host, path))
+            .collect();
+        let mut speeds = Self { cluster, network, timed, usual, slow, islands: Vec::new() };
+        // A gap in the evidence is no uplink.
+        let members = cluster.members(network);
+        if !evidence.cut_short
+            && components(&members, speeds.timed.iter().map(|(pair, _)| *pair)).len() == 1
+        {
+            speeds.find_islands(&members);
+        }
+        speeds
+    }
+
+    fn find_islands(&mut self, members: &[usize]) {
+        let sound: Vec<_> =
+            members.iter().copied().filter(|host| !self.slow.contains_key(host)).collect();
+        let fast =
+            self.timed.iter().filter(|(_, mbps)| *mbps >= SLOW * self.usual).map(|(pair, _)| *pair);
+        let mut islands = components(&sound, fast);
+        if islands.len() > 1 {
+            // A slow host goes with its fastest peer.
+            for &host in self.slow.keys() {
+                let mut paths =
+                    self.timed.iter().filter(|((from, to), _)| host == *from || host == *to);
+                let island = paths.find_map(|((from, to), _)| {
+                    islands.iter().position(|island| island.contains(from) || island.contains(to))
+                });
+                islands[island.unwrap_or(0)].push(host);
+            }
+            islands.iter_mut().for_each(|island| island.sort_unstable());
+            islands.sort();
+            self.islands = islands;
+        }
+    }
+
+    /// The fastest path out of each island.
+    fn uplinks(&self) -> impl Iterator<Item = (Pair, f32)> {
+        self.islands.iter().filter_map(|island| {
+            let inside = |host| island.binary_search(host).is_ok();
+            self.timed.iter().find(|((from, to), _)| inside(from) && !inside(to)).copied()
+        })
+    }
+
+    pub(super) fn doubts(&self) -> Vec<Pair> {
+        self.uplinks()
+            .chain(self.slow.values().copied())
+            .map(|(pair, _)| pair)
+            .take(MAX_DOUBTS)
+            .collect()
+    }
+
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        let (Self { cluster, network, .. }, usual) = (self, names::speed(self.usual));
+        let fastest = |paths: &mut dyn Iterator<Item = (Pair, f32)>| {
+            paths.map(|(_, mbps)| mbps).reduce(f32::max).map(names::speed)
+        };
+        let (name, slow) = (cluster.title(*network).0, Vec::from_iter(self.slow.keys().copied()));
+        let hosts = fastest(&mut self.slow.values().copied()).map(|speed| {
+            let text = format!(
+                "{name} is slow on {}: at best {speed}, where other hosts reach {usual}",
+                cluster.names(slow.clone())
+            );
+            Finding::new(FindingKind::SlowHost, Some(*network), slow, text)
+        });
+        let uplink = fastest(&mut self.uplinks()).map(|speed| {
+            let islands = names::list(self.islands.iter().map(|island| cluster.names(island.clone())));
+            let text = format!("{name} has a slow uplink between {islands}: at best {speed} across, and {usual} within");
+            Finding::new(FindingKind::SlowUplink, Some(*network), self.islands.concat(), text)
+        });
+        hosts.into_iter().chain(uplink).collect()
+    }
+}
+
+pub(crate) fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied()
+}

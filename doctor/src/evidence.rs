@@ -1,0 +1,93 @@
+//! What the ranks find out.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use bincode::{Decode, Encode};
+use ringway_transport::exam::{Reach, Timing};
+use ringway_transport::text::printable;
+
+use crate::Pair;
+
+/// What a rank says of itself, beyond its profile.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Facts {
+    /// What its host's name resolves to there. It is empty if the lookup failed or was late.
+    pub resolved: Vec<IpAddr>,
+    /// The variables that should be the same everywhere.
+    pub settings: BTreeMap<String, String>,
+    /// A digest of each GPU that it can see, in order.
+    pub gpus: Vec<u64>,
+    /// The hard limit on descriptors.
+    pub descriptors: u64,
+    /// The limit on locked memory, if there is one.
+    pub locked_bytes: Option<u64>,
+}
+
+/// All that is known of one path.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Sample {
+    /// Whether it works.
+    pub reach: Reach,
+    /// How well, once that has been timed.
+    pub timing: Option<Timing>,
+}
+
+/// All that is known of the paths.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    /// By network.
+    pub samples: BTreeMap<usize, BTreeMap<Pair, Sample>>,
+    /// Whether the deadline cut the measuring short.
+    pub cut_short: bool,
+}
+
+impl Facts {
+    /// With its text bounded and made safe to print.
+    pub(crate) fn sanitized(self) -> Self {
+        let settings = self
+            .settings
+            .iter()
+            .take(32)
+            .map(|(name, value)| (printable(name, 64), printable(value, 200)));
+        Self { settings: settings.collect(), ..self }
+    }
+}
+
+impl Sample {
+    pub(crate) fn works(&self) -> bool {
+        self.reach.miss.is_none()
+    }
+
+    pub(crate) fn mbps(&self) -> Option<f32> {
+        self.timing.map(|timing| timing.mbps)
+    }
+}
+
+impl Evidence {
+    /// Notes a sample. Of two timings the better counts, since a disturbance can only make one worse.
+    pub fn add(&mut self, network: usize, pair: Pair, mut sample: Sample) {
+        sample.reach.miss = sample.reach.miss.map(|miss| miss.sanitized());
+        let known =
+            self.samples.entry(network).or_default().entry(pair).or_insert_with(|| sample.clone());
+        known.timing = known.timing.into_iter().chain(sample.timing).reduce(|a, b| Timing {
+            round_trip_us: a.round_trip_us.min(b.round_trip_us),
+            mbps: a.mbps.max(b.mbps),
+        });
+    }
+
+    /// The samples of one network.
+    pub fn of(&self, network: usize) -> impl Iterator<Item = (Pair, &Sample)> + Clone {
+        self.samples.get(&network).into_iter().flatten().map(|(pair, sample)| (*pair, sample))
+    }
+
+    /// One of them.
+    pub fn get(&self, network: usize, pair: Pair) -> Option<&Sample> {
+        self.samples.get(&network)?.get(&pair)
+    }
+
+    /// The pairs for which a network works.
+    pub fn working(&self, network: usize) -> impl Iterator<Item = Pair> {
+        self.of(network).filter(|(_, sample)| sample.works()).map(|(pair, _)| pair)
+    }
+}

@@ -1,0 +1,65 @@
+//! What this rank says of its host.
+
+use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use ringway_bootstrap::Variables;
+use ringway_doctor::Facts;
+use ringway_transport::{sys, verbs};
+
+/// How long the resolver has.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
+/// The variables that are seldom meant to differ between hosts. None is a secret.
+const COMPARED: [&str; 13] = [
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_HCA",
+    "NCCL_IB_TC",
+    "NCCL_SOCKET_IFNAME",
+    "RINGWAY_ALGO",
+    "RINGWAY_DEAD_AFTER",
+    "RINGWAY_HCA",
+    "RINGWAY_IFNAME",
+    "RINGWAY_STREAMS",
+    "RINGWAY_TIMEOUT",
+    "RINGWAY_TRANSPORT",
+];
+
+/// A job that stays on loopback has no use for the host's name.
+pub(super) fn gather(variables: &Variables, loopback_only: bool) -> Facts {
+    let set = |name: &str| Some((name.to_owned(), variables.text(name).ok()??));
+    Facts {
+        resolved: if loopback_only { Vec::new() } else { resolve_own_name() },
+        settings: COMPARED.into_iter().filter_map(set).collect(),
+        gpus: gpus(),
+        descriptors: sys::descriptor_limit(),
+        locked_bytes: verbs::lock_limit(),
+    }
+}
+
+/// The one place where a rank looks up its own name, to see what Gloo would get. A lookup cannot be called
+/// off, so one that is late is left to end on its thread.
+fn resolve_own_name() -> Vec<IpAddr> {
+    let (sender, answer) = mpsc::channel();
+    let lookup = move || drop(sender.send((sys::host_name(), 0).to_socket_addrs()));
+    let _ = thread::Builder::new().name("ringway-lookup".into()).spawn(lookup);
+    let addresses = answer.recv_timeout(LOOKUP_PATIENCE).ok().and_then(Result::ok);
+    addresses.into_iter().flatten().map(|address| address.ip()).take(4).collect()
+}
+
+#[cfg(feature = "cuda")]
+fn gpus() -> Vec<u64> {
+    ringway_cuda::gpus()
+        .into_iter()
+        .flatten()
+        .map(|gpu| ringway_transport::digest(gpu.uuid.as_bytes()))
+        .collect()
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpus() -> Vec<u64> {
+    Vec::new()
+}

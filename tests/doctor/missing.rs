@@ -1,0 +1,37 @@
+//! Ranks that never come, die, or cannot find the others.
+
+use crate::common::wait_until;
+use crate::visit::{Visit, cluster};
+
+#[test]
+fn ranks_that_never_arrive_are_named_and_a_lone_one_gives_its_own_view() {
+    let Some(lab) = cluster(4, |host, _| host) else { return };
+    let visit = Visit::new(&lab, [1, 2, 3, 4, 4])
+        .at("10.0.0.1")
+        .each(|_, command| command.args(["--timeout", "24"]));
+    let mut visit = visit.each(|rank, command| {
+        if rank == 3 { command.env("RINGWAY_RENDEZVOUS", "tcp://10.0.0.99:1") } else { command }
+    });
+    visit.commands.pop();
+    let mut visit = visit.start();
+    let outcome = visit.outcome(0);
+    outcome.assert(5, &["missing"]).says(&["2 of 5 ranks", "ranks 3-4 never arrived", "6/6"]);
+    assert!(!outcome.text.contains("export"));
+    let lone = visit.outcome(3);
+    lone.says(&["This rank met none of the other 4", "node04 has eth0 10.0.0.4/24", "10.0.0.99"]);
+    assert_eq!(lone.code, 5);
+}
+
+#[test]
+fn a_rank_that_dies_midway_is_named_even_if_it_is_rank_0() {
+    for (victim, spokesman, words) in [(2, 0, "rank 2 (node03"), (0, 1, "rank 0 (node01")] {
+        let Some(lab) = cluster(4, |host, _| host) else { return };
+        let mut visit = Visit::new(&lab, 1..=4).at("10.0.0.1").start();
+        wait_until("the timing has begun", || lab.traffic("node03", "eth0").sent > 1 << 20);
+        visit.children[victim].kill().unwrap();
+        visit
+            .outcome(spokesman)
+            .assert(5, &[&format!("missing {}", victim + 1)])
+            .says(&[words, "12/12"]);
+    }
+}
