@@ -205,13 +205,19 @@ impl Cluster {
         ignored.extend(
             networks.extract_if(.., is_private).filter_map(|ends| Some(first(&ends)?.1.card)),
         );
+        // A subnet of one address, such as a service's, says nothing of its card.
+        let is_lone = |end: &Endpoint| end.prefix == end.subnet().max_prefix_len();
         for by_name in [true, false] {
             let mut merged = Vec::<BTreeMap<usize, usize>>::new();
             for ends in networks {
                 let alike = |other: &&mut BTreeMap<usize, usize>| {
                     first(&ends).zip(first(other)).is_some_and(|((a_index, a), (b_index, b))| {
                         a.ip.is_ipv4() == b.ip.is_ipv4()
-                            && if by_name { a.card == b.card } else { a_index + b_index == 0 }
+                            && if by_name {
+                                a.card == b.card && !is_lone(&a) && !is_lone(&b)
+                            } else {
+                                a_index + b_index == 0
+                            }
                     }) && ends.keys().all(|host| !other.contains_key(host))
                 };
                 match merged.iter_mut().find(alike) {

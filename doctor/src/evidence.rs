@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
+use ringway_transport::dial::Miss;
 use ringway_transport::exam::{Reach, Timing};
 use ringway_transport::text::printable;
 
@@ -84,6 +85,28 @@ impl Evidence {
     /// One of them.
     pub fn get(&self, network: usize, pair: Pair) -> Option<&Sample> {
         self.samples.get(&network)?.get(&pair)
+    }
+
+    /// The pairs that could be dialled, and have no timing.
+    pub fn untimed(&self, network: usize) -> impl Iterator<Item = Pair> {
+        self.of(network)
+            .filter(|(_, sample)| sample.works() && sample.timing.is_none())
+            .map(|(pair, _)| pair)
+    }
+
+    /// Takes those for failed, now that each has had its chances.
+    pub fn fail_untimed(&mut self) {
+        for sample in self
+            .samples
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+            .filter(|sample| sample.timing.is_none())
+        {
+            sample
+                .reach
+                .miss
+                .get_or_insert_with(|| Miss::Other("it connects, but stalls under load".into()));
+        }
     }
 
     /// The pairs for which a network works.

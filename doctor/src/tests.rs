@@ -101,3 +101,15 @@ fn a_large_cluster_with_several_faults_fits_on_a_screen() {
         }
     }
 }
+
+#[test]
+fn an_uplink_that_is_slow_one_way_and_a_slow_majority_are_found() {
+    let kinds = |mbps: fn(Pair) -> f32| {
+        let report = examined(&cluster(5, false), |pair| Some(mbps(pair)));
+        report.findings.into_iter().map(|finding| (finding.kind, finding.hosts)).collect::<Vec<_>>()
+    };
+    let one_way = kinds(|(from, to)| if from < 2 && to >= 2 { 10.0 } else { 200.0 });
+    assert_eq!(one_way, [(FindingKind::SlowUplink, vec![0, 1, 2, 3, 4])]);
+    let most = kinds(|(from, to)| if from.max(to) >= 2 { 10.0 } else { 200.0 });
+    assert_eq!(most, [(FindingKind::SlowHost, vec![2, 3, 4])]);
+}

@@ -193,6 +193,19 @@ impl Exam<'_> {
             (ROUNDS_BUDGET / rounds.len().max(1) as u32).clamp(WINDOWS.0, WINDOWS.1),
             rounds,
         )?;
+        // A missing rank takes its timings with it, which is no path's fault.
+        if self.missing.is_empty() {
+            let of = |network| {
+                cluster
+                    .rounds(self.evidence.untimed(network))
+                    .into_iter()
+                    .map(move |round| (network, round))
+            };
+            self.time(WINDOWS.0, (0..cluster.networks()).flat_map(of).collect())?;
+        }
+        if self.missing.is_empty() && !self.evidence.cut_short {
+            self.evidence.fail_untimed();
+        }
         let of = |network| {
             Plan::doubts(cluster, &self.evidence, network)
                 .into_iter()

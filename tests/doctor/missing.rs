@@ -8,7 +8,7 @@ fn ranks_that_never_arrive_are_named_and_a_lone_one_gives_its_own_view() {
     let Some(lab) = cluster(4, |host, _| host) else { return };
     let visit = Visit::new(&lab, [1, 2, 3, 4, 4])
         .at("10.0.0.1")
-        .each(|_, command| command.args(["--timeout", "24"]));
+        .each(|_, command| command.args(["--timeout", "21"]));
     let mut visit = visit.each(|rank, command| {
         if rank == 3 { command.env("RINGWAY_RENDEZVOUS", "tcp://10.0.0.99:1") } else { command }
     });
@@ -34,4 +34,13 @@ fn a_rank_that_dies_midway_is_named_even_if_it_is_rank_0() {
             .assert(5, &[&format!("missing {}", victim + 1)])
             .says(&[words, "12/12"]);
     }
+}
+
+#[test]
+fn the_others_report_when_the_first_host_takes_two_ranks_with_it() {
+    let Some(lab) = cluster(3, |host, _| host) else { return };
+    let mut visit = Visit::new(&lab, [1, 1, 2, 3]).at("10.0.0.1").start();
+    wait_until("the timing has begun", || lab.traffic("node03", "eth0").sent > 1 << 20);
+    visit.children[..2].iter_mut().rev().for_each(|child| child.kill().unwrap());
+    visit.outcome(2).assert(5, &["missing 1"]).says(&["rank 0 (node01"]);
 }

@@ -71,11 +71,16 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
         .iter()
         .find_map(|line| line.as_str().filter(|line| line.contains("<b>")));
     let script = format!(
-        "{}\nprintf '%s %s' \"$GLOO_SOCKET_IFNAME\" \"$NCCL_SOCKET_IFNAME\"",
+        "hostname() {{ printf %s \"$NAME\"; }}\n{}\nprintf '%s %s' \"$GLOO_SOCKET_IFNAME\" \"$NCCL_SOCKET_IFNAME\"",
         line.unwrap()
     );
     assert_eq!(
-        Command::new("sh").args(["-c", &script]).output().unwrap().stdout,
+        Command::new("sh")
+            .env("NAME", outcome.report["hosts"][1]["name"].as_str().unwrap())
+            .args(["-c", &script])
+            .output()
+            .unwrap()
+            .stdout,
         format!("{CARD} ={CARD}").as_bytes()
     );
 

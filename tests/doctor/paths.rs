@@ -160,3 +160,38 @@ fn ranks_on_this_host_need_no_launcher_and_bad_flags_are_refused() {
         crate::common::assert_mentions(String::from_utf8_lossy(&output.stderr), &[words]);
     }
 }
+
+#[test]
+fn a_card_is_recommended_only_for_its_first_address_and_a_services_address_is_no_network() {
+    let Some(lab) = cluster(3, |host, n| {
+        let host = host.card("ib0", "fabric", format!("10.13.0.{n}/24 fd00::{n}/64")).rate(1000);
+        let host = host.filter("input", "iifname ib0 meta nfproto ipv4 drop");
+        if n < 3 { host.ip(format!("address add 192.0.2.{n}/32 dev eth0")) } else { host }
+    }) else {
+        return;
+    };
+    Visit::new(&lab, 1..=3)
+        .run()
+        .assert(3, &["unreachable 1 2 3"])
+        .says(&["GLOO_SOCKET_IFNAME=eth0"]);
+}
+
+#[test]
+fn a_path_that_stalls_under_load_has_failed() {
+    let stall = "iifname ib0 meta length > 1000 quota over 1 mbytes drop";
+    let Some(lab) = cluster(2, |host, n| {
+        if n == 2 { with_fabric(host, n).filter("input", stall) } else { with_fabric(host, n) }
+    }) else {
+        return;
+    };
+    let outcome = Visit::new(&lab, 1..=2).run();
+    outcome.says(&["stalls under load", "GLOO_SOCKET_IFNAME=eth0"]);
+    assert_eq!(outcome.code, 3);
+}
+
+#[test]
+fn nothing_is_claimed_of_a_card_that_the_user_has_left_out() {
+    let Some(lab) = cluster(2, with_fabric) else { return };
+    let visit = Visit::new(&lab, 1..=2).each(|_, command| command.env("GLOO_SOCKET_IFNAME", "ib0"));
+    visit.run().assert(0, &[]).says(&["All 2 hosts reach each other, fastest over ib0"]);
+}

@@ -22,8 +22,8 @@ fn a_slow_uplink_gives_the_labels_of_its_racks() {
     };
     Visit::new(&lab, 1..=6).run().assert(3, &["slow_uplink 1 3 5 2 4 6"]).says(&[
         "eth0 has a slow uplink between node[01,03,05] and node[02,04,06]",
-        "export RINGWAY_ISLAND=island1  # on node[01,03,05]\n",
-        "export RINGWAY_ISLAND=island2  # on node[02,04,06]\n",
+        "case $(hostname) in (node01|node03|node05) export RINGWAY_ISLAND=island1;; esac\n",
+        "case $(hostname) in (node02|node04|node06) export RINGWAY_ISLAND=island2;; esac\n",
     ]);
 }
 

@@ -20,6 +20,15 @@ pub(super) fn default_network(cluster: &Cluster, host: usize) -> Option<usize> {
         .find(|&network| cluster.endpoint(network, host).is_some_and(|end| end.ip == address))
 }
 
+/// Whether the user's choice of cards may have left that network out.
+pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
+    let mut settings = cluster.facts[cluster.hosts[host][0] as usize]
+        .iter()
+        .flat_map(|facts| facts.settings.keys());
+    settings.any(|name| ["GLOO_SOCKET_IFNAME", "RINGWAY_IFNAME"].contains(&&**name))
+        && default_network(cluster, host).is_none()
+}
+
 pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |kind,
@@ -40,9 +49,12 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
         .collect();
     let resolved = group(cluster, |host, _, facts| {
         match (facts.resolved.first(), default_network(cluster, host)) {
-            _ if cluster.hosts.len() == 1 => None,
+            _ if cluster.hosts.len() == 1 || facts.settings.contains_key("GLOO_SOCKET_IFNAME") => {
+                None
+            }
             (None, _) => Some("nothing".into()),
             (Some(address), _) if address.is_loopback() => Some("loopback".into()),
+            (_, None) if default_is_untried(cluster, host) => None,
             (_, None) => Some("an address that is on none of these networks".into()),
             (_, Some(network)) => (!whole[network])
                 .then(|| format!("{}, which does not join all hosts", cluster.title(network).0)),

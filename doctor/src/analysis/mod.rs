@@ -48,7 +48,18 @@ impl Plan {
         let whole = (0..cluster.networks()).filter(|&network| {
             !cluster.is_verbs(network) && reach::is_whole(cluster, evidence, network)
         });
-        let network = whole.max_by(|a, b| speed(a).total_cmp(&speed(b)));
+        // That is the address which a card's name stands for.
+        let is_first = |&network: &usize| {
+            (0..cluster.hosts.len()).all(|host| {
+                let end = cluster.endpoint(network, host);
+                cluster
+                    .endpoints(host)
+                    .iter()
+                    .find(|first| end.is_some_and(|end| end.card == first.card))
+                    == end
+            })
+        };
+        let network = whole.filter(is_first).max_by(|a, b| speed(a).total_cmp(&speed(b)));
         let islands = network
             .map(|network| Speeds::new(cluster, evidence, network).islands)
             .unwrap_or_default();
@@ -77,19 +88,25 @@ impl Plan {
                 cards.entry(&end.card).or_default().push(host);
             }
         }
-        let on = |hosts: &[usize]| match hosts.len() == cluster.hosts.len() {
-            true => String::new(),
-            false => format!("  # on {}", cluster.names(hosts.iter().copied())),
+        let on = |hosts: &[usize], settings: String| {
+            let names: Vec<_> =
+                hosts.iter().map(|&host| names::quoted(cluster.name(host))).collect();
+            match hosts.len() == cluster.hosts.len() {
+                true => format!("export {settings}"),
+                false => {
+                    format!("case $(hostname) in ({}) export {settings};; esac", names.join("|"))
+                }
+            }
         };
         let cards = cards.iter().map(|(card, hosts)| {
             let (gloo, nccl) = (names::quoted(card), names::quoted(&format!("={card}")));
-            format!("export GLOO_SOCKET_IFNAME={gloo} NCCL_SOCKET_IFNAME={nccl}{}", on(hosts))
+            on(hosts, format!("GLOO_SOCKET_IFNAME={gloo} NCCL_SOCKET_IFNAME={nccl}"))
         });
         let islands = self.islands.iter().enumerate();
         cards
-            .chain(islands.map(|(index, hosts)| {
-                format!("export RINGWAY_ISLAND={}{}", label(index), on(hosts))
-            }))
+            .chain(
+                islands.map(|(index, hosts)| on(hosts, format!("RINGWAY_ISLAND={}", label(index)))),
+            )
             .collect()
     }
 }
@@ -132,7 +149,6 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
             .collect(),
     };
     let checked = matches!(check, Check::Passed);
-    let first_here = cluster.hosts.iter().flatten().filter(|rank| !missing.contains(rank)).min();
     Report {
         version: 1,
         ringway: env!("CARGO_PKG_VERSION"),
@@ -147,7 +163,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         findings,
         checked,
         exports: if checked { plan.exports(cluster) } else { Vec::new() },
-        is_spokesman: first_here.is_none_or(|&first| first == me) || missing.contains(&me),
+        is_spokesman: me == 0 || missing.contains(&0) || matches!(check, Check::CutOff(_)),
     }
 }
 
@@ -248,10 +264,24 @@ fn summary(
         _ if hosts == 1 => {
             format!("There is one host, {}, and so no network to test.", cluster.name(0))
         }
+        (_, None)
+            if networks.iter().any(|network| {
+                !network.subnets.is_empty()
+                    && network.islands.concat().len() == hosts
+                    && works(network)
+            }) =>
+        {
+            format!(
+                "Only a card's second address joins all {hosts} hosts, which ringway can use and Gloo cannot."
+            )
+        }
         (_, None) => format!(
             "No network joins all {hosts} hosts. ringway joins them all the same; Gloo and NCCL would not."
         ),
-        (_, Some(name)) if !defaults_work => {
+        (_, Some(name))
+            if !defaults_work
+                && !(0..hosts).any(|host| hosts::default_is_untried(cluster, host)) =>
+        {
             format!("The default addresses do not join all {hosts} hosts; {name} does.")
         }
         (Verdict::Sound, Some(name)) => format!(

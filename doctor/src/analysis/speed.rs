@@ -17,7 +17,7 @@ pub(super) struct Speeds<'a> {
     cluster: &'a Cluster,
     network: usize,
     timed: Vec<(Pair, f32)>,
-    /// The median of the hosts' best.
+    /// The upper quartile of the hosts' best.
     usual: f32,
     /// Each slow host's best path in the direction in which it is slow.
     slow: BTreeMap<usize, (Pair, f32)>,
@@ -37,7 +37,9 @@ impl<'a> Speeds<'a> {
             best.entry((pair.0, true)).or_insert((pair, mbps));
             best.entry((pair.1, false)).or_insert((pair, mbps));
         }
-        let usual = median(best.values().map(|(_, mbps)| *mbps)).unwrap_or(0.0);
+        let mut bests: Vec<_> = best.values().map(|(_, mbps)| *mbps).collect();
+        bests.sort_by(f32::total_cmp);
+        let usual = bests.get(bests.len() * 3 / 4).copied().unwrap_or(0.0);
         let slow = best
             .into_iter()
             .filter(|(_, (_, mbps))| *mbps < SLOW * usual)
@@ -57,8 +59,9 @@ impl<'a> Speeds<'a> {
     fn find_islands(&mut self, members: &[usize]) {
         let sound: Vec<_> =
             members.iter().copied().filter(|host| !self.slow.contains_key(host)).collect();
-        let fast =
-            self.timed.iter().filter(|(_, mbps)| *mbps >= SLOW * self.usual).map(|(pair, _)| *pair);
+        let speeds = BTreeMap::from_iter(self.timed.iter().copied());
+        let is_fast = |pair: Pair| speeds.get(&pair).is_none_or(|mbps| *mbps >= SLOW * self.usual);
+        let fast = speeds.keys().copied().filter(|&(a, b)| is_fast((a, b)) && is_fast((b, a)));
         let mut islands = components(&sound, fast);
         if islands.len() > 1 {
             // A slow host goes with its fastest peer.
@@ -76,11 +79,18 @@ impl<'a> Speeds<'a> {
         }
     }
 
-    /// The fastest path out of each island.
+    /// For each island, its fastest path out or its fastest path in, whichever is slower.
     fn uplinks(&self) -> impl Iterator<Item = (Pair, f32)> {
         self.islands.iter().filter_map(|island| {
             let inside = |host| island.binary_search(host).is_ok();
-            self.timed.iter().find(|((from, to), _)| inside(from) && !inside(to)).copied()
+            let fastest = |out: bool| {
+                self.timed.iter().find(|((from, to), _)| (inside(from), inside(to)) == (out, !out))
+            };
+            [true, false]
+                .into_iter()
+                .filter_map(fastest)
+                .min_by(|a, b| a.1.total_cmp(&b.1))
+                .copied()
         })
     }
 

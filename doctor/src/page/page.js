@@ -13,7 +13,8 @@ const UNTRIED = "rgba(128, 136, 150, 0.18)";
 
 function add(parent, tag, text = "", className = "") {
   const element = parent.appendChild(document.createElement(tag));
-  Object.assign(element, { textContent: text, className });
+  element.textContent = text;
+  if (className) element.className = className;
   return element;
 }
 

@@ -134,7 +134,7 @@ fn sound_roster(size: u32, input: &mut Input<'_>) -> Roster {
         loose: false,
     };
     let host = |stack: u32| Host {
- island: 0,
+        island: 0,
         name: format!("node{stack}"),
         stack: stack.into(),
         endpoints: (0..input.below(3)).map(endpoint).collect(),

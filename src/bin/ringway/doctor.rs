@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use ringway::Group;
@@ -56,6 +56,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
             shown.set_length(all as u64);
             shown.set_position(done as u64);
         });
+    let start = Instant::now();
     let report = doctor.run();
     if bar.position() > 0 {
         bar.finish_and_clear();
@@ -73,6 +74,10 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     };
     let saved = [save(args.json, &|| report.to_json()), save(args.html, &|| report.to_html())];
     saved.into_iter().chain([printed]).collect::<Result<(), _>>()?;
+    // The others may only now be starting, and a launcher would end them.
+    if is_lone {
+        std::thread::sleep(args.timeout.saturating_sub(start.elapsed()));
+    }
     Ok(ExitCode::from(report.verdict.exit_code()))
 }
 

@@ -1,7 +1,7 @@
 //! The queue under loom, which tries every order of two threads that the memory model allows.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 
 use loom::cell::UnsafeCell;
@@ -16,7 +16,7 @@ const RING: usize = 16 * LINE_BYTES;
 /// Each line's first word, and its bytes. Loom reports any race on the latter.
 #[derive(Clone)]
 struct Model {
-    lines: Arc<Vec<(AtomicU64, UnsafeCell<u8>)>>,
+    lines: Rc<Vec<(AtomicU64, UnsafeCell<u8>)>>,
     /// What is left of the orderings and fences that the queue asks for.
     weaken: fn(Ordering) -> Ordering,
 }
@@ -71,13 +71,13 @@ fn explore(weaken: fn(Ordering) -> Ordering) {
     model.preemption_bound = Some(3);
     model.check(move || {
         let lines = (0..(CONTROL_BYTES + RING) / LINE_BYTES).map(|_| Default::default());
-        let mut memory = Model { lines: Arc::new(lines.collect()), weaken };
+        let mut memory = Model { lines: Rc::new(lines.collect()), weaken };
         let (mut writer, mut reader) = (Writer::new(RING), Reader::new(RING));
         for number in 0..EARLY {
             assert!(writer.push(&mut memory, len(number), |to| to.fill(number)) > 0);
         }
-        let bells = Arc::new([Notify::new(), Notify::new()]);
-        let (mut theirs, their_bells) = (memory.clone(), Arc::clone(&bells));
+        let bells = Rc::new([Notify::new(), Notify::new()]);
+        let (mut theirs, their_bells) = (memory.clone(), Rc::clone(&bells));
         let thread = loom::thread::spawn(move || {
             for number in EARLY..ALL {
                 while writer.push(&mut theirs, len(number), |to| to.fill(number)) == 0 {

@@ -149,7 +149,7 @@ impl Simulator {
         let place = |&rank: &u32| (rank % 4 % 3 + rank / 8 % 2, rank % 4 + 4 * (rank / 8));
         let places: Vec<_> = members.iter().map(place).collect();
         let hierarchy =
-            Hierarchy::new(&places, |a, b| members.len() % 2 == 0 || a.abs_diff(b) == 1);
+            Hierarchy::new(&places, |a, b| members.len().is_multiple_of(2) || a.abs_diff(b) == 1);
         let shape = Shape { hierarchy: Arc::new(hierarchy), ..Shape::flat(members.len() as u32) };
         let index = members.iter().position(|&member| member == rank).unwrap();
         self.rank(rank).engine.open(origin, members.into(), index as u32, shape)
