@@ -275,9 +275,9 @@ fn summary(
                 "Only a card's second address joins all {hosts} hosts, which ringway can use and Gloo cannot."
             )
         }
-        (_, None) => format!(
-            "No network joins all {hosts} hosts. ringway joins them all the same; Gloo and NCCL would not."
-        ),
+        (_, None) => {
+            format!("No network joins all {hosts} hosts both ways, though ringway finds a way.")
+        }
         (_, Some(name))
             if !defaults_work
                 && !(0..hosts).any(|host| hosts::default_is_untried(cluster, host)) =>
