@@ -87,8 +87,9 @@ fn d1_one_collective_crosses_verbs_and_tcp() {
             let kind = if exit.rank + peer == 1 { "verbs" } else { "tcp" };
             assert_mentions(&exit.stdout, &[&format!("{kind} to {peer}:")]);
         }
-        assert_eq!(warnings(exit).len(), usize::from(exit.rank < 2), "rank {}", exit.rank);
+        assert_eq!(warnings(exit).len(), usize::from(exit.rank != 2), "rank {}", exit.rank);
     }
+    assert_mentions(warnings(&exits[3])[0], &["RINGWAY_HCA is set", "cannot be loaded"]);
     assert_mentions(
         warnings(&exits[0])[0],
         &["using TCP to rank 2 (", "rxe0:1 10.77.0.1 -> rxe2:1 10.88.0.1"],

@@ -1,12 +1,14 @@
 //! Asking this host for its RDMA ports.
 
+use std::io::ErrorKind;
 use std::net::Ipv6Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::adapters::Lack;
 use super::device::{self, Device};
 use super::library::library;
 use super::port::{Gid, Layer, Port};
+use super::route::End;
 use super::{Filter, abi};
 use crate::interface::{self, Policy};
 use crate::text;
@@ -93,4 +95,25 @@ fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {
         preference: 0,
         unused: unused.map(String::from),
     })
+}
+
+/// The carrier of the card under a RoCE port. When the card goes down, transfers can fail before the
+/// port's state has changed, but not before this has.
+pub(super) struct Carrier(PathBuf);
+
+impl Carrier {
+    pub(super) fn under(End { device, port, gid_index, .. }: &End) -> Option<Self> {
+        let card = format!("{CLASS}/{device}/ports/{port}/gid_attrs/ndevs/{gid_index}");
+        let card = std::fs::read_to_string(card).ok()?;
+        Some(Self(format!("/sys/class/net/{}/carrier", card.trim()).into()))
+            .filter(|it| !it.is_lost())
+    }
+
+    /// The file of a card that is down or gone cannot be read.
+    pub(super) fn is_lost(&self) -> bool {
+        match std::fs::read(&self.0) {
+            Ok(state) => state.starts_with(b"0"),
+            Err(error) => matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound),
+        }
+    }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::route::{End, Route};
 use super::stream::Stream;
+use super::survey::Carrier;
 use crate::link::{Lifeline, Medium, Wire, place};
 use crate::sys::{Interest, PollSet};
 
@@ -22,11 +23,13 @@ pub(crate) struct VerbsWire {
     lifeline: Lifeline,
     route: Route,
     path: String,
+    carrier: Option<Carrier>,
 }
 
 impl VerbsWire {
     pub(super) fn new(stream: Stream, lifeline: Lifeline, route: Route) -> Self {
-        Self { stream, lifeline, path: route.to_string(), route }
+        let carrier = Carrier::under(&route.near);
+        Self { stream, lifeline, path: route.to_string(), route, carrier }
     }
 }
 
@@ -91,7 +94,9 @@ impl Wire for VerbsWire {
 
     fn outage(&self) -> Option<String> {
         let End { device, port, .. } = &self.route.near;
-        (!self.stream.is_active(*port)).then(|| format!("port {device}:{port} is down"))
+        let down =
+            self.carrier.as_ref().is_some_and(Carrier::is_lost) || !self.stream.is_active(*port);
+        down.then(|| format!("port {device}:{port} is down"))
     }
 
     fn medium(&self) -> Medium {
