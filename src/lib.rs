@@ -30,6 +30,9 @@
 //! - Nothing is read, started or opened until a group is asked for.
 
 mod buffers;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod command;
 mod config;
 mod counters;
 #[cfg(feature = "cuda")]

@@ -71,8 +71,13 @@ impl Rendezvous {
     /// Whether this is `localhost` or a literal loopback address. The job then stays on loopback
     /// altogether.
     pub fn is_loopback(&self) -> bool {
-        let (Self::Tcp { host, .. } | Self::Agent { host, .. }) = self else { return false };
-        literal(host).is_some_and(|ip| ip.is_loopback())
+        match self {
+            Self::Tcp { host, .. } | Self::Agent { host, .. } => {
+                literal(host).is_some_and(|ip| ip.is_loopback())
+            }
+            Self::Store(store) => store.is_loopback(),
+            Self::Folder(_) | Self::Pmi { .. } | Self::Published { .. } => false,
+        }
     }
 
     /// The port that the store listens on, if it does and that is known.

@@ -15,9 +15,10 @@ static PRIMARIES: Mutex<Vec<(i32, Context)>> = Mutex::new(Vec::new());
 /// Loads and starts the driver, if that has not been done. Nothing else may call it before.
 pub(crate) fn start() -> Result<(), Fault> {
     static LOADED: AtomicBool = AtomicBool::new(false);
-    // Without this check, cudarc would panic.
+    // Without this check, cudarc would panic. Its own is missing where a framework has it link to the driver.
     // SAFETY: it runs the driver's initialisers, which is what the caller has asked for.
-    if !LOADED.load(Relaxed) && !unsafe { sys::is_culib_present() } {
+    let load = |name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok();
+    if !LOADED.load(Relaxed) && !load("libcuda.so") && !load("libcuda.so.1") {
         let host = ringway_transport::sys::host_name();
         let text = format!("there is no CUDA driver on {host}: libcuda.so.1 cannot be loaded");
         return Err(Fault::new(FaultKind::Device, text));

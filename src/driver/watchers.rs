@@ -26,6 +26,8 @@ pub(super) struct Watcher {
     pub(super) free: Option<Chore>,
     /// With whether the operation is a collective.
     pub(super) trace: Option<(Trace, bool)>,
+    /// Whether its caller means to drive it.
+    pub(super) attended: bool,
 }
 
 #[derive(Default)]
@@ -53,8 +55,8 @@ impl Watchers {
         self.changed = true;
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.flying.is_empty()
+    pub(super) fn any_unattended(&self) -> bool {
+        self.flying.iter().any(|(.., watcher)| !watcher.attended)
     }
 
     pub(super) fn find(&mut self, tickets: Tickets) -> Option<&mut Watcher> {

@@ -175,7 +175,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn start(&self) -> Start<'_> {
-        Start(self)
+        Start { group: self, attended: false }
     }
 
     /// Another handle on this group, whose calls have this long instead of `RINGWAY_TIMEOUT`. So do

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use super::{Group, Label};
 use crate::Result;
@@ -65,6 +66,22 @@ impl<O> Pending<O> {
     /// ```
     pub fn finish(mut self) -> (O, Result<()>) {
         self.land()
+    }
+
+    /// Blocks until the operation has ended or `limit` has passed, moving its data meanwhile, and returns
+    /// whether it has ended. If not, it goes on as before: this is no deadline.
+    ///
+    /// ```
+    /// let barrier = ringway::Group::from_env()?.start().barrier();
+    /// while !barrier.wait_for(std::time::Duration::from_millis(100)) {
+    ///     // Look for a signal, or show that the program is alive.
+    /// }
+    /// barrier.wait()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn wait_for(&self, limit: Duration) -> bool {
+        let driver = &self.group.inner.node.driver;
+        self.flight.as_ref().is_none_or(|flight| driver.escort(flight, limit))
     }
 
     /// Whether the operation has ended, so that waiting would not block.

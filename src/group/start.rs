@@ -41,7 +41,10 @@ const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Start<'a>(pub(super) &'a Group);
+pub struct Start<'a> {
+    pub(super) group: &'a Group,
+    pub(super) attended: bool,
+}
 
 /// The memory of a call of unknown length: the lengths, and then the bytes.
 struct Parcels {
@@ -50,6 +53,21 @@ struct Parcels {
 }
 
 impl Start<'_> {
+    /// For an operation that the caller will wait for at once. The background thread is then not woken,
+    /// which makes a small one about as quick as its blocking form. If nobody waits, it still goes on
+    /// within some milliseconds.
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let pending = world.start().attended().all_reduce([1u8], ringway::Op::Max);
+    /// assert!(pending.wait_for(std::time::Duration::from_secs(60)));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    #[must_use]
+    pub fn attended(self) -> Self {
+        Self { attended: true, ..self }
+    }
+
     /// Starts [`Group::all_reduce`].
     ///
     /// ```
@@ -182,7 +200,7 @@ impl Start<'_> {
         self.launch(
             Label::Collective(Collective::Barrier),
             [(); 0],
-            |owner| Ok((self.0.place.job(Spec::new(Collective::Barrier), owner), None)),
+            |owner| Ok((self.group.place.job(Spec::new(Collective::Barrier), owner), None)),
             None,
             |_, _| (),
         )
@@ -212,7 +230,7 @@ impl Start<'_> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn all_gather_bytes(self, bytes: Vec<u8>) -> Pending<Vec<Vec<u8>>> {
-        let (rank, size) = (self.0.rank(), self.0.size());
+        let (rank, size) = (self.group.rank(), self.group.size());
         let mut parcels = Parcels { lengths: vec![0; size], parts: vec![Vec::new(); size] };
         (parcels.lengths[rank], parcels.parts[rank]) = (bytes.len() as u64, bytes);
         let spec = || Spec::new(Collective::AllGather);
@@ -237,7 +255,7 @@ impl Start<'_> {
         self.launch(
             Label::Other("send"),
             source,
-            |source| Ok((self.0.place.send_job((*source).source(Token), to, tag)?, None)),
+            |source| Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None)),
             None,
             unbox,
         )
@@ -261,7 +279,7 @@ impl Start<'_> {
         self.launch(
             Label::Other("recv"),
             target,
-            |target| Ok((self.0.place.recv_job(target.target(Token), Some(from), tag)?, None)),
+            |target| Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None)),
             None,
             unbox,
         )
@@ -285,7 +303,7 @@ impl Start<'_> {
         self.launch(
             Label::Other("recv_any"),
             target,
-            |target| Ok((self.0.place.recv_job(target.target(Token), None, tag)?, None)),
+            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
             None,
             unpack,
         )
@@ -313,7 +331,7 @@ impl Start<'_> {
         self.launch(
             Label::Other("send_recv"),
             buffers,
-            |buffers| self.0.exchange_jobs(buffers, to, from, tag),
+            |buffers| self.group.exchange_jobs(buffers, to, from, tag),
             None,
             unbox,
         )
@@ -330,7 +348,7 @@ impl Start<'_> {
         self.launch(
             label,
             (buffers, spec.function()),
-            |(buffers, _)| Ok((self.0.place.job(spec, buffers), None)),
+            |(buffers, _)| Ok((self.group.place.job(spec, buffers), None)),
             None,
             |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0,
         )
@@ -348,7 +366,7 @@ impl Start<'_> {
         let (announcing, deferred) =
             (spec().sizing(Sizing::Announcing), spec().sizing(Sizing::Deferred));
         // The sequel runs under the engine's lock, so it must not hold what could close the group.
-        let place = self.0.place.clone();
+        let place = self.group.place.clone();
         let sequel: Sequel<Parcels> = Box::new(move |parcels| {
             let counts = parcels.make_room().map_err(|fault| fault.blaming(place.me))?;
             let spec = spec().sizing(Sizing::Deferred);
@@ -356,7 +374,7 @@ impl Start<'_> {
             let pieces = Pieces::Many(parcels.parts.iter_mut().map(Vec::as_mut_slice).collect());
             Ok(place.job_on(spec, None, Side { pieces, counts }))
         });
-        let place = &self.0.place;
+        let place = &self.group.place;
         self.launch(
             Label::Other(name),
             parcels,
@@ -379,9 +397,9 @@ impl Start<'_> {
         sequel: Option<Sequel<B>>,
         unpack: fn(Box<dyn Any + Send>, usize) -> O,
     ) -> Pending<O> {
-        let inner = &self.0.inner;
-        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel);
-        Pending { group: self.0.clone(), label, flight: Some(flight), unpack }
+        let inner = &self.group.inner;
+        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel, self.attended);
+        Pending { group: self.group.clone(), label, flight: Some(flight), unpack }
     }
 }
 

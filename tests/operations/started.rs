@@ -224,3 +224,24 @@ fn a_freed_operation_may_hold_the_last_handle_of_a_group_that_has_others_in_prog
         worlds[1].barrier().unwrap();
     });
 }
+
+#[test]
+fn a_wait_with_a_limit_leaves_the_operation_going() {
+    let [early, late] = local(2).try_into().unwrap();
+    let pending = sum(&early, 1000, 0);
+    assert!(!pending.wait_for(Duration::ZERO) && !pending.wait_for(Duration::from_millis(20)));
+    let other = sum(&late, 1000, 0);
+    assert!(pending.wait_for(Duration::MAX) && pending.wait_for(Duration::ZERO));
+    for pending in [pending, other] {
+        assert_same(&pending.wait().unwrap(), &sum_of_words(2, 1000, 0), "after a limit");
+    }
+}
+
+#[test]
+fn an_attended_operation_goes_on_though_nobody_comes() {
+    let [absent, present] = local(2).try_into().unwrap();
+    let left = absent.start().attended().all_reduce(words(0, 4 * MIB, 0), Op::Sum);
+    let sums = sum(&present, 4 * MIB, 0).wait().unwrap();
+    assert_same(&sums, &sum_of_words(2, 4 * MIB, 0), "with an absent peer");
+    assert_same(&left.wait().unwrap(), &sums, "on the absent peer");
+}

@@ -79,4 +79,9 @@ pub trait Store: Send + Sync {
         let _ = key;
         Ok(())
     }
+
+    /// Whether every rank is known to reach the store over loopback. The job then stays on loopback too.
+    fn is_loopback(&self) -> bool {
+        false
+    }
 }

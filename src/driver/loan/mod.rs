@@ -18,6 +18,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::task::Waker;
+use std::time::Duration;
 
 pub(crate) use memory::Loan;
 use ringway_collectives::engine::{GroupKey, Task, Ticket};
@@ -43,6 +44,9 @@ pub(crate) type Jobs<'a> = (Job<'a>, Option<Job<'a>>);
 
 /// What a deferred second job becomes, given what the first has left in their owner.
 pub(crate) type Sequel<B> = Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Job<'a>, Fault> + Send>;
+
+/// A [`Sequel`] that has been given its owner. It may be called only while no loan from that is out.
+type Bound = Box<dyn FnOnce() -> Result<Job<'static>, Fault> + Send>;
 
 /// A started operation, and the owner of its memory.
 pub(crate) struct Flight {
@@ -118,17 +122,40 @@ impl Driver {
         ended
     }
 
-    /// Starts the operation that `make` makes of `owner`.
+    /// Starts the operation that `make` makes of `owner`. One that is `attended` does not summon the
+    /// progress thread.
     pub(crate) fn launch<B: Send + 'static>(
         &self,
         seat: &Seat,
         owner: B,
         make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
         sequel: Option<Sequel<B>>,
+        attended: bool,
     ) -> Flight {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only reference until its loans have come back.
         let jobs = make(unsafe { pointer.as_mut() });
+        let sequel = sequel.map(|sequel| {
+            let owner = Owner(pointer);
+            Box::new(move || {
+                let owner = owner;
+                // SAFETY: this runs after the first job has ended and while the second, which has no
+                // memory yet, has not. So no loan is out, and the flight has not let go.
+                sequel(unsafe { owner.0.cast::<B>().as_mut() })
+            }) as Bound
+        });
+        self.lift(seat, Owner(pointer), jobs, sequel, attended)
+    }
+
+    /// The rest of [`launch`](Self::launch), which need not be compiled for every type of owner.
+    fn lift(
+        &self,
+        seat: &Seat,
+        owner: Owner,
+        jobs: Result<Jobs<'_>, Fault>,
+        sequel: Option<Bound>,
+        attended: bool,
+    ) -> Flight {
         let mut jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
         let fences = jobs.as_mut().map(take_fences).unwrap_or_default();
         let first = jobs.as_ref().ok().map(|(first, _)| first);
@@ -144,36 +171,44 @@ impl Driver {
             let tickets = tickets?;
             let trace =
                 span.take().zip(began).map(|(span, began)| (Trace::new(span, began), numbered));
-            let owner = Owner(pointer);
             let resume = sequel.zip(tickets.1).map(|(sequel, second): (_, Ticket)| {
-                Box::new(move |engine: &mut super::Engine<Loan>| {
-                    let owner = owner;
-                    // SAFETY: this runs after the first job has ended and while the second, which has
-                    // no memory yet, has not. So no loan is out, and the flight has not let go.
-                    match sequel(unsafe { owner.0.cast::<B>().as_mut() }) {
-                        Ok(Job { task: Task::Collective(call), loan, .. }) => {
-                            engine.resume(key, second, call, loan)
-                        }
-                        Ok(Job { task: Task::Refused(fault), .. }) | Err(fault) => {
-                            engine.abort(key, fault)
-                        }
-                        Ok(_) => engine.abort(
-                            key,
-                            Fault::new(FaultKind::Argument, "a sequel must be a collective"),
-                        ),
+                Box::new(move |engine: &mut super::Engine<Loan>| match sequel() {
+                    Ok(Job { task: Task::Collective(call), loan, .. }) => {
+                        engine.resume(key, second, call, loan)
                     }
+                    Ok(Job { task: Task::Refused(fault), .. }) | Err(fault) => {
+                        engine.abort(key, fault)
+                    }
+                    Ok(_) => engine.abort(
+                        key,
+                        Fault::new(FaultKind::Argument, "a sequel must be a collective"),
+                    ),
                 }) as _
             });
-            visit.watchers().add(key, tickets, Watcher { resume, trace, ..Watcher::default() });
+            visit.watchers().add(
+                key,
+                tickets,
+                Watcher { resume, trace, attended, ..Watcher::default() },
+            );
             Ok(tickets)
         });
-        Flight { owner: Owner(pointer), fences, group: seat.key, tickets, numbered }
+        Flight { owner, fences, group: seat.key, tickets, numbered }
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
     pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
         self.turns.glance(tickets, waker)
+    }
+
+    /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
+    pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
+        let Ok(tickets) = flight.tickets else { return true };
+        let ended = self.turns.visit(|visit| {
+            visit.wait(|engine, _| tickets.have_ended(engine), visit.now().checked_add(limit))?;
+            Ok(tickets.have_ended(visit.engine()))
+        });
+        ended.unwrap_or(true)
     }
 
     /// Waits for a started operation, and returns its owner.

@@ -135,7 +135,7 @@ impl Turns {
             let outcome = act(visit);
             visit.share();
             visit.count();
-            if !visit.state.watchers.is_empty() && !visit.state.driven {
+            if !visit.state.driven && visit.state.watchers.any_unattended() {
                 self.summoned.store(true, Relaxed);
                 self.progress_thread.get().into_iter().for_each(thread::Thread::unpark);
             }

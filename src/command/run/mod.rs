@@ -21,12 +21,12 @@ mod sys;
 mod verdict;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
 
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{Pid, getpid};
 
-use crate::failure::{Context, Failure};
+use crate::command::failure::{Context, ExitCode, Failure};
+use crate::command::{INVOCATION, Invocation};
 
 /// Beyond this many ranks on one host, a slip of the finger is likelier than a plan.
 const MAX_RANKS: usize = 1024;
@@ -71,10 +71,15 @@ pub struct Job {
 impl Job {
     /// Ranks that each run this very command line, with `--launched` added.
     pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
-        let program =
-            std::env::current_exe().context("cannot find this program's own file")?.into();
-        let mut args: Vec<_> = std::env::args_os().skip(1).collect();
-        args.insert(1, "--launched".into());
+        let Invocation { interpreter, args } = INVOCATION.get().expect("`main` has set it");
+        let (program, lead) = match interpreter.split_first() {
+            Some((program, lead)) => (program.clone(), lead),
+            None => (
+                std::env::current_exe().context("cannot find this program's own file")?.into(),
+                &[][..],
+            ),
+        };
+        let args = [lead, &args[..1], &["--launched".into()], &args[1..]].concat();
         Ok(Self { ranks, program, args, prefix_stdout: false, keep_going: false })
     }
 
@@ -96,7 +101,7 @@ fn wait_for(supervisor: Pid, signals: &SigSet) -> Result<ExitCode, Failure> {
             kill(supervisor, signal).context("cannot signal the supervisor")?;
         } else if let sys::Reaped::Child(_, status) = sys::reap(Some(supervisor)) {
             return match status.code() {
-                Some(code) => Ok(ExitCode::from(code as u8)),
+                Some(code) => Ok(code as u8),
                 None => Err(verdict::of_process("the supervisor", supervisor, status)),
             };
         }

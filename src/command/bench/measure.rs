@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ringway::{Error, Group, Op};
+use crate::{Error, Group, Op};
 
 use super::args::Args;
 use super::collective::{Block, Calls, Case, Place, Source};
@@ -10,7 +10,7 @@ use super::memory::{self, Buffers};
 use super::number::{ForType, Number};
 use super::pattern::{Pattern, count_nonzero};
 use super::report::{Row, Sample};
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 pub struct Bench<'a, C> {
     args: &'a Args,

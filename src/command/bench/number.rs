@@ -1,6 +1,6 @@
 //! The types of element that can be measured.
 
-use ringway::{Element, bf16, f16};
+use crate::{Element, bf16, f16};
 
 /// A type seen as a range of integers, in which arithmetic is exact in any order.
 pub trait Number: Element + bytemuck::Pod {

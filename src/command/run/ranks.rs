@@ -11,7 +11,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sock
 use nix::unistd::Pid;
 
 use super::{Job, sys};
-use crate::failure::{Context, Failure};
+use crate::command::failure::{Context, Failure};
 
 /// Descriptors that the supervisor needs beside the two pipes of each rank.
 const SPARE_DESCRIPTORS: u64 = 16;

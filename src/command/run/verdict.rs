@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-use crate::failure::{Failure, signal_code};
+use crate::command::failure::{Failure, signal_code};
 
 const MAX_NOTES: usize = 8;
 

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use ringway::Group;
+use crate::Group;
 
 use super::number::Number;
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 /// Allocated once, in words so as to be aligned for every type.
 pub struct Buffers {

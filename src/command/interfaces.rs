@@ -2,16 +2,15 @@
 //! and its RDMA ports and GPUs.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
-use ringway::Group;
+use crate::Group;
 use ringway_bootstrap::{Explicit, Variables};
 use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
 use ringway_transport::verbs::{self, Gid, Layer, Port};
 use ringway_transport::{sys, text};
 
-use crate::failure::Failure;
-use crate::gpus::{self, Gpu};
+use crate::command::failure::{ExitCode, Failure};
+use crate::command::gpus::{self, Gpu};
 
 const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
 const PORT_HEADINGS: [&str; 6] = ["RDMA PORT", "STATE", "LINK", "SPEED", "MTU", "STATUS"];
@@ -35,7 +34,7 @@ pub fn main() -> Result<ExitCode, Failure> {
     write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
     match selection.complaint(&sys::host_name()) {
         Some(complaint) => Err(Failure::new(complaint)),
-        None => Ok(ExitCode::SUCCESS),
+        None => Ok(0),
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use crate::{Buffers, Error, Group, Op, OutOfPlace, Target};
 use clap::ValueEnum;
-use ringway::{Buffers, Error, Group, Op, OutOfPlace, Target};
 
 use super::number::{DataType, Number};
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -104,7 +104,7 @@ impl Case {
     pub fn call<T: Number>(
         &self,
         group: &Group,
-        from: Option<impl ringway::Source<T>>,
+        from: Option<impl crate::Source<T>>,
         mut to: impl Target<T>,
     ) -> Result<(), Error> {
         match (self.collective, from) {

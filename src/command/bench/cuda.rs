@@ -4,14 +4,14 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use crate::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError};
+use crate::cuda::{Cuda, Raw};
+use crate::{Error, Group};
 use bytemuck::{cast_slice, cast_slice_mut};
-use ringway::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError};
-use ringway::cuda::{Cuda, Raw};
-use ringway::{Error, Group};
 
 use super::collective::{Calls, Case};
 use super::number::Number;
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 pub struct OnGpu<'a> {
     world: &'a Group,

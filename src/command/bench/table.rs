@@ -2,7 +2,7 @@
 
 use super::args::{Args, Sizes, Step};
 use super::report::{Links, Rank, Report, Row, Timing};
-use crate::gpus::Gpu;
+use crate::command::gpus::Gpu;
 
 const TITLES: &str = "\
 #                                                              out-of-place                       in-place

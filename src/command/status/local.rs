@@ -12,7 +12,7 @@ use procfs::process::{FDTarget, Process, all_processes};
 use procfs::{ProcError, ProcResult};
 use ringway_bootstrap::Variables;
 
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 pub const TOKEN: &str = "RINGWAY_TOKEN";
 

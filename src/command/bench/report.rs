@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ringway::{Group, LinkCounters, Op, Transport};
+use crate::{Group, LinkCounters, Op, Transport};
 use serde::Serialize;
 
 use super::args::{Args, Sizes, name_of};
 use super::collective::Case;
-use crate::gpus::Gpu;
+use crate::command::gpus::Gpu;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -44,7 +44,7 @@ pub struct Rank {
 pub struct Links(pub BTreeMap<String, u64>);
 
 impl Links {
-    pub fn count(world: &Group) -> ringway::Result<Self> {
+    pub fn count(world: &Group) -> crate::Result<Self> {
         const KINDS: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
         let mut counts = [0u64; KINDS.len()];
         // Once before counting too, since that may take links of its own.

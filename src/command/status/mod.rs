@@ -10,7 +10,6 @@ mod tests;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use ringway_collectives::engine::status::{RankState, Report};
 use ringway_transport::status::{Starting, Status};
@@ -18,8 +17,8 @@ use ringway_transport::{MAX_WORLD, codec, text};
 
 use self::ask::Target;
 use self::diagnosis::Diagnosis;
-use crate::failure::{Context, Failure};
-use crate::json;
+use crate::command::failure::{Context, ExitCode, Failure};
+use crate::command::json;
 
 const MAX_TEXT_BYTES: usize = 300;
 
@@ -51,7 +50,7 @@ pub fn main(Args { target, json }: Args) -> Result<ExitCode, Failure> {
         }
     };
     io::stdout().write_all(summary.as_bytes()).map_err(Failure::output)?;
-    saved.transpose().map(|_| ExitCode::SUCCESS)
+    saved.transpose().map(|_| 0)
 }
 
 /// The report, with all its text safe to print and every awaited rank within the job.

@@ -2,15 +2,14 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use crate::Group;
+use crate::doctor::Doctor;
 use indicatif::{ProgressBar, ProgressStyle};
-use ringway::Group;
-use ringway::doctor::Doctor;
 
-use crate::failure::Failure;
-use crate::{json, run};
+use crate::command::failure::{ExitCode, Failure};
+use crate::command::{json, run};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,7 +62,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     }
     // A launcher ends all ranks when one fails, so only one that has shown the report may.
     let Some(report) = Some(report?).filter(|report| report.is_spokesman) else {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(0);
     };
     let printed = io::stdout().write_all(report.to_string().as_bytes()).map_err(Failure::output);
     // A lone rank's view is not to replace the job's report in a folder that they share.
@@ -78,7 +77,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     if is_lone {
         std::thread::sleep(args.timeout.saturating_sub(start.elapsed()));
     }
-    Ok(ExitCode::from(report.verdict.exit_code()))
+    Ok(report.verdict.exit_code())
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, String> {

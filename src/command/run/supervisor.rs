@@ -17,7 +17,7 @@ use super::ranks::{self, Rendezvous};
 use super::sys::{self, Reaped};
 use super::verdict::{self, Verdict};
 use super::{Job, descendants};
-use crate::failure::{Context, Failure};
+use crate::command::failure::{Context, Failure};
 
 /// How long the other ranks get to notice a failure and say what they saw.
 const SETTLE: Duration = Duration::from_secs(1);

@@ -13,19 +13,18 @@ mod report;
 mod table;
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
-use ringway::Group;
+use crate::Group;
 
 pub use self::args::Args;
 use self::collective::Calls;
 use self::device::Device;
 use self::measure::Bench;
 use self::report::{Links, Report};
-use crate::failure::Failure;
-use crate::gpus::Gpu;
-use crate::json;
-use crate::run::Job;
+use crate::command::failure::{ExitCode, Failure};
+use crate::command::gpus::Gpu;
+use crate::command::json;
+use crate::command::run::Job;
 
 const WRONG_ELEMENTS: u8 = 3;
 
@@ -42,7 +41,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
             let closed = world.close();
             outcome?;
             closed?;
-            Ok(ExitCode::SUCCESS)
+            Ok(0)
         }
     }
 }
@@ -114,13 +113,13 @@ fn take_part(
 
 #[cfg(test)]
 mod tests {
+    use crate::Error;
     use clap::Parser;
-    use ringway::Error;
 
     use super::collective::Case;
     use super::number::Number;
     use super::*;
-    use crate::Command;
+    use crate::command::Command;
 
     /// A group whose calls go wrong in a chosen way.
     struct Faulty(Group, Fault);

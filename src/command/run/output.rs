@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::lines::Merger;
 use super::ranks::Rank;
-use crate::failure::Failure;
+use crate::command::failure::Failure;
 
 const READ_BYTES: usize = 64 << 10;
 

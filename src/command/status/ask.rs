@@ -11,7 +11,7 @@ use ringway_transport::status::{self, ANSWER_PATIENCE, Error, Status};
 use ringway_transport::text;
 
 use super::{MAX_TEXT_BYTES, local};
-use crate::failure::{Context, Failure};
+use crate::command::failure::{Context, Failure};
 
 /// How many addresses of a name, or ports of a process, are tried.
 const MAX_ADDRESSES: usize = 16;

@@ -1,4 +1,4 @@
-//! The `ringway` command.
+//! The `ringway` command. It is here so that the Python wheel can carry it too, and is not public API.
 
 mod bench;
 mod doctor;
@@ -9,9 +9,21 @@ mod json;
 mod run;
 mod status;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::sync::OnceLock;
 
 use clap::Parser;
+
+/// How this process was started, for the commands that start ranks of themselves.
+static INVOCATION: OnceLock<Invocation> = OnceLock::new();
+
+/// A command line.
+pub struct Invocation {
+    /// The interpreter and its arguments, or nothing if the command is this program's own file.
+    pub interpreter: Vec<OsString>,
+    /// What follows `ringway`.
+    pub args: Vec<OsString>,
+}
 
 /// Starts, measures and inspects jobs that use collective communication.
 #[derive(Parser)]
@@ -29,8 +41,11 @@ enum Command {
     Status(status::Args),
 }
 
-fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+/// Runs the command, and returns its exit code. It may fork or exit, so it must be all that the process
+/// does, and no thread may have been started.
+pub fn main(invocation: Invocation) -> u8 {
+    let args = INVOCATION.get_or_init(|| invocation).args.iter().cloned();
+    let outcome = match Command::parse_from(std::iter::once("ringway".into()).chain(args)) {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
@@ -39,6 +54,6 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|failure| {
         failure.print();
-        ExitCode::from(failure.code)
+        failure.code
     })
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
-use crate::failure::{Context, Failure};
+use crate::command::failure::{Context, Failure};
 
 /// Fails now if [`write`] would fail after a long run. It leaves nothing behind.
 pub fn check(path: &Path) -> Result<(), Failure> {

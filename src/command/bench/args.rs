@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::collective::{Case, Collective, Reduction};
 use super::device::Device;
 use super::number::DataType;
-use crate::failure::Failure;
-use crate::run::parse_ranks;
+use crate::command::failure::Failure;
+use crate::command::run::parse_ranks;
 
 const DEFAULT_MIN_BYTES: usize = 8;
 const DEFAULT_MAX_BYTES: usize = 64 << 20;

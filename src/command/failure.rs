@@ -5,9 +5,11 @@ use std::io::{self, Write};
 
 use nix::sys::signal::Signal;
 
+pub type ExitCode = u8;
+
 #[derive(Debug)]
 pub struct Failure {
-    pub code: u8,
+    pub code: ExitCode,
     /// Empty when there is nothing that the user does not know already.
     pub message: String,
 }
@@ -43,8 +45,8 @@ impl Failure {
     }
 }
 
-impl From<ringway::Error> for Failure {
-    fn from(error: ringway::Error) -> Self {
+impl From<crate::Error> for Failure {
+    fn from(error: crate::Error) -> Self {
         Self::new(error)
     }
 }

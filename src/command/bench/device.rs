@@ -1,9 +1,9 @@
 //! Where the buffers are, and which GPU each rank takes.
 
-use ringway::Group;
+use crate::Group;
 
-use crate::failure::Failure;
-use crate::gpus::{self, Gpu};
+use crate::command::failure::Failure;
+use crate::command::gpus::{self, Gpu};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Device {
