@@ -4,8 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 copy=$PWD/target/planted
+quick=$PWD/.ci/quick.toml
 mkdir -p "$copy"
-git ls-files -z | xargs -0 cp --parents --update --target-directory "$copy"
+git ls-files -z | xargs -0 cp --no-dereference --parents --update --target-directory "$copy"
 
 # plant NAME FILE RIGHT WRONG SYMPTOM, for the tests that `suite` names
 plant() {
@@ -16,8 +17,7 @@ plant() {
     return 1
   fi
   printf '%s\n' "${source/"$right"/"$wrong"}" >"$copy/$file"
-  (cd "$copy" && CARGO_TARGET_DIR=target CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false \
-    RUST_BACKTRACE=0 cargo test --locked "${suite[@]}") >"$log" 2>&1 || true
+  (cd "$copy" && RUST_BACKTRACE=0 cargo test --locked --config "$quick" "${suite[@]}") >"$log" 2>&1 || true
   cp "$file" "$copy/$file"
   if ! grep -q '^test result: FAILED' "$log" || ! grep -Eq "$symptom" "$log"; then
     tail -n 30 "$log" >&2

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs what .ci/run needs beyond Rust, and puts it on PATH. Debian only; sourced by .ci/run.
+# Installs what .ci/run needs beyond Rust, and puts it on PATH. Debian only; sourced by .ci/run and .ci/slow.
 
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/ringway-tools
 
@@ -65,3 +65,14 @@ if [ ! -x "$tools/lint/bin/mypy" ] || [ ! -x "$tools/lint/bin/ruff" ]; then
 fi
 ruff() { "$tools/lint/bin/ruff" "$@"; }
 mypy() { "$tools/lint/bin/mypy" "$@"; }
+
+torch_python=$tools/pytorch-cpu/bin/python
+
+# python_with_wheel FOLDER PROFILE: makes an environment with PyTorch, the tools of its tests and our wheel.
+python_with_wheel() {
+  rm -rf "$1"
+  "$torch_python" -m venv --system-site-packages "$1"
+  "$1/bin/pip" install --quiet maturin pytest expecttest
+  "$1/bin/maturin" build --quiet --locked --profile "$2" --manifest-path integrations/torch/Cargo.toml --out "$1/dist"
+  "$1/bin/pip" install --quiet "$1"/dist/*.whl
+}

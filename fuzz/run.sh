@@ -24,13 +24,15 @@ fuzz() {
 
 case ${1:-} in
   '')
-    echo "usage: $0 check | TARGET [FILE | LIBFUZZER_OPTION]..." >&2
+    echo "usage: $0 lint | check | TARGET [FILE | LIBFUZZER_OPTION]..." >&2
     exit 2
     ;;
-  check)
+  lint)
     cargo fmt --check
-    cargo build
     cargo clippy -- -D warnings
+    ;;
+  check)
+    cargo build
     for source in src/bin/*; do
       name=$(basename "$source" .rs)
       echo "== $name"

@@ -10,8 +10,8 @@ mod chart;
 mod checks;
 mod cluster;
 mod contender;
+mod guest;
 mod launch;
-mod processes;
 mod programs;
 mod race;
 mod tables;
@@ -47,6 +47,9 @@ struct Options {
     /// Also draw the times here, as SVG
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
+    /// Instead, run this as every rank of each cluster, and print what it prints
+    #[arg(long, num_args = 1.., allow_hyphen_values = true, value_terminator = "--bench", value_name = "PROGRAM")]
+    run: Vec<String>,
     /// `cargo bench` passes this flag, and `cargo test` does not.
     #[arg(long, hide = true)]
     bench: bool,
@@ -63,6 +66,12 @@ fn main() -> ExitCode {
 
 /// Returns what failed along the way.
 fn run(options: &Options) -> Result<Vec<String>, String> {
+    if !options.run.is_empty() {
+        for shape in chosen(&options.clusters) {
+            print!("{}", guest::run(&shape.cluster(), &options.run)?);
+        }
+        return Ok(Vec::new());
+    }
     let libraries = chosen(&options.contenders);
     let programs = Programs::build(&libraries, &options.peers)?;
     let race = |shape: Shape| Race::run(shape.cluster(), &libraries, &programs, options.rounds);

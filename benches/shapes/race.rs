@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
+use crate::checks;
 use crate::cluster::Cluster;
 use crate::contender::{Contender, Library};
 use crate::lab::Lab;
+use crate::lab::processes;
 use crate::launch::{CALLS, Launch};
 use crate::programs::Programs;
-use crate::{checks, processes};
 
 const TURN_LIMIT: Duration = Duration::from_secs(90);
 /// For a peer on a split cluster, which may wait for ever for a host that it cannot reach.

@@ -20,6 +20,7 @@
 
 mod host;
 mod namespace;
+pub mod processes;
 mod wiring;
 
 use std::collections::BTreeMap;

@@ -8,7 +8,7 @@ use crate::common::job::Exit;
 use crate::lab::{Host, Lab};
 
 /// `eth0` is one subnet, but stops at each island's edge, and the host names lead to it.
-fn two_islands_and_a_fabric() -> Option<Lab> {
+pub fn two_islands_and_a_fabric() -> Option<Lab> {
     cluster(4, |host, n| {
         let island = if n <= 2 { "west" } else { "east" };
         let host = host.card("eth0", island, format!("10.11.0.{n}/16"));

@@ -16,6 +16,7 @@ mod middleboxes;
 mod names;
 mod outages;
 mod ports;
+mod pytorch;
 mod rails;
 mod relays;
 mod routes;

@@ -1,0 +1,97 @@
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, TypeAlias, final
+
+# An address and a number of elements.
+_Piece: TypeAlias = tuple[int, int]
+# Makes an exception of a kind, the rank at fault and a text.
+_Explain: TypeAlias = Callable[[str, int | None, str], Exception]
+
+class _Store(Protocol):
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, /) -> bytes | None: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+
+@final
+class Call:
+    ALL_REDUCE: ClassVar[Call]
+    BROADCAST: ClassVar[Call]
+    REDUCE: ClassVar[Call]
+    ALL_GATHER: ClassVar[Call]
+    REDUCE_SCATTER: ClassVar[Call]
+    GATHER: ClassVar[Call]
+    SCATTER: ClassVar[Call]
+    ALL_TO_ALL: ClassVar[Call]
+    SEND: ClassVar[Call]
+    RECV: ClassVar[Call]
+    RECV_ANY: ClassVar[Call]
+
+@final
+class Element:
+    F16: ClassVar[Element]
+    BF16: ClassVar[Element]
+    F32: ClassVar[Element]
+    F64: ClassVar[Element]
+    I8: ClassVar[Element]
+    I16: ClassVar[Element]
+    I32: ClassVar[Element]
+    I64: ClassVar[Element]
+    U8: ClassVar[Element]
+    U16: ClassVar[Element]
+    U32: ClassVar[Element]
+    U64: ClassVar[Element]
+
+@final
+class Reduce:
+    SUM: ClassVar[Reduce]
+    PROD: ClassVar[Reduce]
+    MIN: ClassVar[Reduce]
+    MAX: ClassVar[Reduce]
+    AVG: ClassVar[Reduce]
+    AND: ClassVar[Reduce]
+    OR: ClassVar[Reduce]
+    XOR: ClassVar[Reduce]
+
+@final
+class Operation:
+    """It goes on if it is dropped. Its waits release the interpreter and run signal handlers."""
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended, well or not."""
+
+    def is_finished(self) -> bool: ...
+    def result(self) -> Any:
+        """Waits, and raises its error or returns the sender, the gathered bytes or ``None``."""
+
+@final
+class Group:
+    def subgroup(self, ranks: list[int], explain: _Explain) -> Group: ...
+    def with_timeout(self, seconds: float | None) -> Group: ...
+    def start(
+        self,
+        call: Call,
+        element: Element,
+        stream: int | None,
+        source: list[_Piece] | None,
+        target: list[_Piece],
+        keep: object,
+        attended: bool,
+        reduction: Reduce | float | None = None,
+        peer: int = 0,
+        tag: int = 0,
+        counts: tuple[list[int], list[int]] | None = None,
+    ) -> Operation:
+        """Starts a call on raw memory, which ``keep`` must own: it is held until the call has ended.
+
+        With no ``source`` the call is in place, and with a ``stream`` the memory is on a GPU. A float reduces to the
+        sum times that. ``attended`` says that the caller will wait at once.
+        """
+
+    def barrier(self, attended: bool) -> Operation: ...
+    def all_gather_bytes(self, data: bytes | bytearray, attended: bool) -> Operation: ...
+    def abort(self, reason: str) -> None: ...
+    def close(self) -> None: ...
+    def links(self) -> list[tuple[int, str, int]]:
+        """The peer, the transport and the bytes sent, for each rail."""
+
+def join(store: _Store, loopback: bool, rank: int, size: int, seconds: float | None, explain: _Explain) -> Group: ...
+def run_command(interpreter: list[str], args: list[str]) -> int: ...

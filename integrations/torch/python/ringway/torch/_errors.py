@@ -1,0 +1,43 @@
+"""ringway's errors as Python exceptions."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+_MOST_RANKS_SHOWN = 32
+
+
+class Error(dist.DistBackendError):
+    """A call failed. The text tells the whole story, and its wording may change.
+
+    ``kind`` is the name of a ``ringway::ErrorKind``, such as ``"RankLost"``, ``"Mismatch"`` or ``"Timeout"``.
+    ``rank`` is the global rank at fault, if one can be singled out.
+    """
+
+    __module__ = "ringway.torch"
+
+    def __init__(self, text: str, kind: str = "Argument", rank: int | None = None) -> None:
+        super().__init__(text)
+        self.kind = kind
+        self.rank = rank
+
+
+class Explainer:
+    """Makes the errors of a group, in a job that has these global ranks."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self._ranks = ranks
+        self.has_spoken = False
+
+    def __call__(self, kind: str, rank: int | None, text: str) -> Error:
+        self.has_spoken |= kind != "Argument"
+        if any(ours != theirs for ours, theirs in enumerate(self._ranks)):
+            text += f"\n  {self._legend(rank)}"
+        return Error(text, kind, None if rank is None else self._ranks[rank])
+
+    def _legend(self, rank: int | None) -> str:
+        shown = ", ".join(str(one) for one in self._ranks[:_MOST_RANKS_SHOWN])
+        if len(self._ranks) > _MOST_RANKS_SHOWN:
+            shown += ", ..."
+        legend = f"ranks 0, 1, ... above are PyTorch's ranks {shown}"
+        return legend if rank is None else f"{legend}: the one at fault is PyTorch's rank {self._ranks[rank]}"

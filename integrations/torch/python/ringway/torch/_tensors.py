@@ -1,0 +1,154 @@
+"""Lending tensors to a call.
+
+A contiguous tensor is used where it lies. Any other is replaced by a copy, and so is one that overlaps what the call
+writes; an output is then copied back when the call has ended.
+"""
+
+import bisect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ringway._native import Element
+from ringway.torch._errors import Error
+
+Piece = tuple[int, int]
+
+# Each type's element, and how many of those make one value.
+_NUMBERS = {
+    torch.float16: (Element.F16, 1),
+    torch.bfloat16: (Element.BF16, 1),
+    torch.float32: (Element.F32, 1),
+    torch.float64: (Element.F64, 1),
+    torch.complex32: (Element.F16, 2),
+    torch.complex64: (Element.F32, 2),
+    torch.complex128: (Element.F64, 2),
+    torch.int8: (Element.I8, 1),
+    torch.int16: (Element.I16, 1),
+    torch.int32: (Element.I32, 1),
+    torch.int64: (Element.I64, 1),
+    torch.uint8: (Element.U8, 1),
+    torch.uint16: (Element.U16, 1),
+    torch.uint32: (Element.U32, 1),
+    torch.uint64: (Element.U64, 1),
+    torch.bool: (Element.U8, 1),
+}
+
+
+def is_number(dtype: torch.dtype) -> bool:
+    return dtype in _NUMBERS
+
+
+def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece]] | None:
+    """What a ``Loan`` would come to, more quickly, for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
+    if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
+        dtype, address = tensor.dtype, tensor.data_ptr()
+        if address and (number := _NUMBERS.get(dtype)):
+            return dtype, number[0], [(address, tensor.numel() * number[1])]
+    return None
+
+
+class Loan:
+    """The tensors of one operation, which all have the type and the device of the first."""
+
+    __slots__ = ("_copies", "_device", "_dtype", "element", "keep", "stream", "width")
+
+    def __init__(self, first: Tensor) -> None:
+        self._dtype = dtype = first.dtype
+        self._device = device = first.device
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self.element, self.width = _NUMBERS.get(dtype) or (Element.U8, dtype.itemsize)
+        self.keep: list[Tensor] = []
+        self.stream: int | None = None
+        if not first.is_cpu:
+            if not first.is_cuda:
+                raise Error(f"ringway takes tensors on the CPU or on a CUDA device, not on {device}")
+            self.stream = torch.cuda.current_stream(device).cuda_stream
+
+    def write(self, tensors: Sequence[Tensor]) -> list[Piece]:
+        """Lends the tensors that the call writes, and may read too."""
+        pieces = [self._lend(tensor, written=True) for tensor in tensors]
+        if len(pieces) > 1:
+            end, size = 0, self._dtype.itemsize // self.width
+            for index in sorted(range(len(pieces)), key=pieces.__getitem__):
+                address, count = pieces[index]
+                if count and address < end:
+                    pieces[index] = self._copy(tensors[index], written=True)
+                elif count:
+                    end = address + count * size
+        return pieces
+
+    def read(self, tensors: Sequence[Tensor], written: Sequence[Piece] = ()) -> list[Piece]:
+        """Lends the tensors that the call only reads, given what ``write`` has returned."""
+        taken, size = sorted(piece for piece in written if piece[1]), self._dtype.itemsize // self.width
+        pieces = []
+        for tensor in tensors:
+            address, count = piece = self._lend(tensor, written=False)
+            before = bisect.bisect_left(taken, (address + count * size,))
+            if count and before and taken[before - 1][0] + taken[before - 1][1] * size > address:
+                piece = self._copy(tensor, written=False)
+            pieces.append(piece)
+        return pieces
+
+    def is_block(self, part: Tensor, whole: Sequence[Tensor], index: int, blocks: int) -> bool:
+        """Whether ``part`` is that block itself, of one tensor with even blocks or of a list with a tensor for each."""
+        holder, offset = (whole[index], 0) if len(whole) == blocks else (whole[0], index * part.nbytes)
+        return (
+            _is_plain(part)
+            and _is_plain(holder)
+            and (part.dtype, part.device) == (holder.dtype, holder.device)
+            and part.data_ptr() == holder.data_ptr() + offset
+            and part.numel() * (blocks // len(whole)) == holder.numel()
+        )
+
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
+    def copy_back(self) -> None:
+        for tensor, copy in self._copies:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(copy)
+        if self.stream is not None:
+            # As with any result, it is then there for every stream.
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _lend(self, tensor: Tensor, written: bool) -> Piece:
+        if tensor.dtype is not self._dtype or tensor.device != self._device:
+            raise Error(
+                "the tensors of a call must have one type and device, but there are both "
+                f"{self._dtype} on {self._device} and {tensor.dtype} on {tensor.device}"
+            )
+        if type(tensor) is not Tensor:
+            tensor = _unwrap(tensor)
+        if tensor.layout is not torch.strided:
+            raise Error(f"a tensor has the layout {tensor.layout}; only all_reduce takes a sparse one, in COO form")
+        if not _is_plain(tensor):
+            if written and any(step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape)):
+                raise Error("a tensor that the call writes has elements that share memory, as after expand(); clone it")
+            return self._copy(tensor, written)
+        address, count, offset = tensor.data_ptr(), tensor.numel(), tensor.storage_offset()
+        if count and (not address or offset and (offset + count) * tensor.itemsize > tensor.untyped_storage().size()):
+            raise Error("a tensor has no memory: its storage has been freed, or it never had any")
+        self.keep.append(tensor)
+        return address, count * self.width
+
+    def _copy(self, tensor: Tensor, written: bool) -> Piece:
+        copy = torch.empty(tensor.shape, dtype=self._dtype, device=self._device).copy_(tensor.detach())
+        self.keep.append(copy)
+        if written:
+            self._copies.append((tensor, copy))
+        return copy.data_ptr(), copy.numel() * self.width
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    """A subclass that stands for other tensors has no memory of its own."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor
+    if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+        return _unwrap(tensor.trigger_wait())
+    raise Error(f"a {type(tensor).__name__} has no memory of its own; pass its local tensor")

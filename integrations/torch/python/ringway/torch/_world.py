@@ -1,0 +1,87 @@
+"""The links that the groups of this process share.
+
+PyTorch calls a back end only on the members of a new group, so the first group over some ranks joins a ringway job of
+those, and every later group within them is a subgroup of it. All members choose the same job because jobs last as long
+as PyTorch's default group does.
+"""
+
+import contextlib
+import os
+import sys
+import weakref
+
+import torch.distributed as dist
+
+from ringway import _native
+from ringway.torch._channel import Channel
+from ringway.torch._errors import Error, Explainer
+from ringway.torch._store import Store, all_on_loopback
+
+_current: "World | None" = None
+
+
+class _Job:
+    def __init__(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> None:
+        self.ranks = ranks
+        self.places = {theirs: ours for ours, theirs in enumerate(ranks)}
+        loopback = all_on_loopback(store, rank, len(ranks), seconds)
+        self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, Explainer(ranks))
+
+
+class World:
+    """All that has been made under one default group."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._jobs: list[_Job] = []
+        self._channels: list[Channel] = []
+        self._default: weakref.ref[dist.ProcessGroup] | None = None
+
+    @staticmethod
+    def of(default: dist.ProcessGroup | None) -> "World":
+        """``None`` stands for a default group that is being made, and must then be given to ``belong_to``."""
+        global _current
+        if default is not None and _current is not None and _current._belongs_to(default):
+            return _current
+        if _current is not None:
+            _current.close()
+        _current = World()
+        if default is not None:
+            _current.belong_to(default)
+        return _current
+
+    def belong_to(self, default: dist.ProcessGroup) -> None:
+        self._default = weakref.ref(default)
+        # This also runs when the interpreter exits.
+        weakref.finalize(default, self.close)
+
+    def open(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> Channel:
+        """The channel of these global ranks, in which this is number ``rank``."""
+        job = next((job for job in self._jobs if all(one in job.places for one in ranks)), None)
+        if job is None:
+            job = _Job(store, rank, ranks, seconds)
+            self._jobs.append(job)
+        explainer = Explainer(job.ranks)
+        group = job.group.subgroup([job.places[one] for one in ranks], explainer)
+        channel = Channel(group.with_timeout(seconds), explainer)
+        self._channels = [*(one for one in self._channels if not one.closed), channel]
+        return channel
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        channels, jobs, self._channels, self._jobs = self._channels, self._jobs, [], []
+        # Set by an exception that ends the program. The other ranks then hear why, and nothing is waited for.
+        fatal = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        for channel in channels:
+            if fatal is not None and not channel.closed:
+                channel.abort(f"{type(fatal).__name__}: {fatal}")
+        for channel in channels:
+            channel.close()
+        for job in jobs:
+            # It has made no call, so it can only tell of a rank that went without closing.
+            with contextlib.suppress(Error):
+                job.group.close()
+
+    def _belongs_to(self, default: dist.ProcessGroup) -> bool:
+        return self._pid == os.getpid() and self._default is not None and self._default() is default

@@ -1,0 +1,173 @@
+//! From a call that is described at run time to one of ringway's typed operations.
+
+use pyo3::prelude::*;
+use ringway::{Joined, Op, OutOfPlace, ScaledSum, Source, Start, Target, Uneven, bf16, f16};
+
+use crate::memory::Checked;
+use crate::operation::{Flight, flight, heard};
+
+#[pyclass(frozen, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
+#[derive(Clone, Copy)]
+pub(crate) enum Call {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    Gather,
+    Scatter,
+    AllToAll,
+    Send,
+    Recv,
+    RecvAny,
+}
+
+/// There is no `bool`, since a tensor of those that has not been filled holds other bytes than 0 and 1.
+#[pyclass(frozen, from_py_object, rename_all = "UPPERCASE")]
+#[derive(Clone, Copy)]
+pub(crate) enum Element {
+    F16,
+    Bf16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+}
+
+#[pyclass(frozen, from_py_object, rename_all = "UPPERCASE")]
+#[derive(Clone, Copy)]
+pub(crate) enum Reduce {
+    Sum,
+    Prod,
+    Min,
+    Max,
+    Avg,
+    And,
+    Or,
+    Xor,
+}
+
+#[derive(Clone, Copy, FromPyObject)]
+pub(crate) enum Reduction {
+    Plain(Reduce),
+    Scaled(f64),
+}
+
+/// All of a call but its memory. Each call reads the fields that it has a use for.
+pub(crate) struct Request {
+    pub(crate) call: Call,
+    pub(crate) reduction: Reduction,
+    /// The root, or the other end of a message.
+    pub(crate) peer: usize,
+    pub(crate) tag: u64,
+    /// The blocks of the source and of the target, where they are uneven.
+    pub(crate) counts: Option<(Vec<usize>, Vec<usize>)>,
+    /// The CUDA stream, if the memory is on a device.
+    pub(crate) stream: Option<usize>,
+}
+
+macro_rules! elements {
+    ($($name:ident: $type:ty),*) => {
+        impl Element {
+            pub(crate) fn size(self) -> usize {
+                match self {
+                    $(Self::$name => size_of::<$type>(),)*
+                }
+            }
+        }
+
+        impl Request {
+            pub(crate) fn start(self, start: Start<'_>, element: Element, memory: Checked) -> Box<dyn Flight> {
+                match (element, self.stream) {
+                    $(
+                        (Element::$name, None) => self.on::<$type, _>(start, memory.on_host::<$type>()),
+                        (Element::$name, Some(stream)) => self.on::<$type, _>(start, memory.on_device::<$type>(stream)),
+                    )*
+                }
+            }
+        }
+    };
+}
+
+elements!(
+    F16: f16, Bf16: bf16, F32: f32, F64: f64, I8: i8, I16: i16, I32: i32, I64: i64,
+    U8: u8, U16: u16, U32: u32, U64: u64
+);
+
+impl Request {
+    /// With no source, the call is in place.
+    fn on<T, S>(
+        self,
+        start: Start<'_>,
+        (source, target): (Option<Vec<S>>, Vec<S>),
+    ) -> Box<dyn Flight>
+    where
+        T: ringway::Element,
+        Joined<S>: Source<T> + Target<T> + Send + 'static,
+    {
+        let Self { call, reduction, peer, tag, counts, .. } = self;
+        let in_place = source.is_none();
+        let (source, target) = (Joined(source.unwrap_or_default()), Joined(target));
+        macro_rules! reducing {
+            ($method:ident, $buffers:expr $(, $root:expr)?) => {
+                flight(match reduction {
+                    Reduction::Plain(op) => start.$method::<T, _>($buffers, Op::from(op) $(, $root)?),
+                    Reduction::Scaled(by) => start.$method::<T, _>($buffers, ScaledSum(by) $(, $root)?),
+                })
+            };
+        }
+        match (call, counts) {
+            (Call::AllReduce, _) => reducing!(all_reduce, target),
+            (Call::Reduce, _) => reducing!(reduce, target, peer),
+            (Call::Broadcast, _) => flight(start.broadcast::<T, _>(target, peer)),
+            (Call::AllGather, None) if in_place => flight(start.all_gather::<T, _>(target)),
+            (Call::AllGather, None) => flight(start.all_gather::<T, _>(OutOfPlace(source, target))),
+            (Call::AllGather, Some((_, counts))) if in_place => {
+                flight(start.all_gather::<T, _>(Uneven(target, counts)))
+            }
+            (Call::AllGather, Some((_, counts))) => {
+                flight(start.all_gather::<T, _>(OutOfPlace(source, Uneven(target, counts))))
+            }
+            (Call::ReduceScatter, _) if in_place => reducing!(reduce_scatter, target),
+            (Call::ReduceScatter, None) => reducing!(reduce_scatter, OutOfPlace(source, target)),
+            (Call::ReduceScatter, Some((counts, _))) => {
+                reducing!(reduce_scatter, OutOfPlace(Uneven(source, counts), target))
+            }
+            (Call::Gather, _) => flight(start.gather::<T, _>(OutOfPlace(source, target), peer)),
+            (Call::Scatter, _) => flight(start.scatter::<T, _>(OutOfPlace(source, target), peer)),
+            (Call::AllToAll, counts) => {
+                let (sent, received) = counts.unwrap_or_default();
+                flight(
+                    start.all_to_all::<T, _>(OutOfPlace(
+                        Uneven(source, sent),
+                        Uneven(target, received),
+                    )),
+                )
+            }
+            (Call::Send, _) => flight(start.send::<T, _>(source, peer, tag)),
+            (Call::Recv, _) => flight(start.recv::<T, _>(target, peer, tag)),
+            (Call::RecvAny, _) => heard(start.recv_any::<T, _>(target, tag)),
+        }
+    }
+}
+
+impl From<Reduce> for Op {
+    fn from(op: Reduce) -> Self {
+        match op {
+            Reduce::Sum => Self::Sum,
+            Reduce::Prod => Self::Prod,
+            Reduce::Min => Self::Min,
+            Reduce::Max => Self::Max,
+            Reduce::Avg => Self::Avg,
+            Reduce::And => Self::And,
+            Reduce::Or => Self::Or,
+            Reduce::Xor => Self::Xor,
+        }
+    }
+}

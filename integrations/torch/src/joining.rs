@@ -1,0 +1,91 @@
+//! Joining a job through a store that is a Python object.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::group::Group;
+use crate::operation::exception;
+use crate::{SIGNAL_INTERVAL, duration};
+
+struct Store {
+    object: Py<PyAny>,
+    loopback: bool,
+    /// Once set, every request fails, which ends the start-up.
+    given_up: AtomicBool,
+}
+
+/// Start-up runs on a thread of its own, so that this one can run signal handlers.
+#[pyfunction]
+pub(crate) fn join(
+    py: Python<'_>,
+    store: Py<PyAny>,
+    loopback: bool,
+    rank: usize,
+    size: usize,
+    seconds: Option<f64>,
+    explain: Py<PyAny>,
+) -> PyResult<Group> {
+    let store = Arc::new(Store { object: store, loopback, given_up: AtomicBool::new(false) });
+    let config = ringway::Group::builder().rank(rank, size).store(store.clone());
+    let config = config.init_timeout(duration(seconds));
+    let (report, outcome) = channel();
+    std::thread::Builder::new()
+        .name("ringway-join".into())
+        .spawn(move || report.send(config.build()))?;
+    let outcome = Mutex::new(outcome);
+    loop {
+        match py.detach(|| outcome.lock().recv_timeout(SIGNAL_INTERVAL)) {
+            Ok(Ok(group)) => return Ok(Group { group, explain }),
+            Ok(Err(error)) => return Err(exception(explain.bind(py), &error)),
+            Err(RecvTimeoutError::Timeout) => {
+                py.check_signals().inspect_err(|_| store.given_up.store(true, Relaxed))?;
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(PyRuntimeError::new_err(
+                    "ringway panicked as it started; please report it",
+                ));
+            }
+        }
+    }
+}
+
+impl Store {
+    fn call<T>(&self, method: &str, args: impl for<'py> PyCallArgs<'py>) -> io::Result<T>
+    where
+        T: for<'py> FromPyObjectOwned<'py>,
+    {
+        let attempt = |py: Python<'_>| {
+            let answer = self.object.bind(py).call_method1(method, args);
+            let answer = answer.and_then(|answer| answer.extract().map_err(Into::into));
+            answer.map_err(|error| io::Error::other(error.to_string()))
+        };
+        let answer = if self.given_up.load(Relaxed) { None } else { Python::try_attach(attempt) };
+        answer.unwrap_or_else(|| Err(io::Error::other("the program was interrupted")))
+    }
+}
+
+impl ringway::Store for Store {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.call::<Option<bool>>("set", (key, value)).map(drop)
+    }
+
+    fn get(&self, key: &str, _wait: Duration) -> io::Result<Option<Vec<u8>>> {
+        self.call("get", (key,))
+    }
+
+    fn add(&self, key: &str, amount: i64) -> io::Result<i64> {
+        self.call("add", (key, amount))
+    }
+
+    fn is_loopback(&self) -> bool {
+        self.loopback
+    }
+}

@@ -1,0 +1,93 @@
+"""Runs a function on the ranks of a job. They are forked, so that PyTorch is imported only once."""
+
+import multiprocessing
+import os
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+PATIENCE = 120
+FORK = multiprocessing.get_context("fork")
+
+
+def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE):
+    """Returns what `body(rank)` gives on each rank. The ranks in `dying` must end with no result.
+
+    With no back end, `body` also gets a function that makes the default group.
+    """
+    port, listening = FORK.Value("i", 0), FORK.Event()
+
+    def start(rank, backend):
+        store_options = {"timeout": timedelta(seconds=PATIENCE), "wait_for_workers": False}
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, size, True, **store_options)
+            port.value = store.port
+            listening.set()
+        else:
+            assert listening.wait(PATIENCE)
+            store = dist.TCPStore("127.0.0.1", port.value, size, False, **store_options)
+        stores.append(store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
+
+    def main(rank, pipe):
+        os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+        torch.set_num_threads(1)
+        try:
+            if backend is None:
+                result = body(rank, lambda backend: start(rank, backend))
+            else:
+                start(rank, backend)
+                result = body(rank)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            pipe.send((result, None))
+        except BaseException:  # noqa: BLE001
+            pipe.send((None, traceback.format_exc()))
+        # Rank 0 holds the store.
+        time.sleep(PATIENCE)
+
+    stores, processes, pipes, results = [], [], {}, [None] * size
+    try:
+        for rank in range(size):
+            ours, theirs = FORK.Pipe(duplex=False)
+            processes.append(FORK.Process(target=main, args=(rank, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        deadline = time.monotonic() + PATIENCE
+        while pipes:
+            ready = wait(list(pipes), deadline - time.monotonic())
+            assert ready, f"ranks {sorted(pipes.values())} have not ended"
+            for pipe in ready:
+                rank = pipes.pop(pipe)
+                try:
+                    results[rank], failure = pipe.recv()
+                except EOFError:
+                    processes[rank].join()
+                    assert rank in dying, f"rank {rank} ended with {processes[rank].exitcode}"
+                    continue
+                assert failure is None, f"on rank {rank}:\n{failure}"
+                assert rank not in dying, f"rank {rank} lived"
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return results
+
+
+def same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=False)
+
+
+def values(rank, *shape, dtype=torch.float32):
+    """Small whole numbers, so that every order of summing gives the same bits."""
+    numbers = torch.randint(0, 2 if dtype == torch.bool else 4, shape, generator=torch.Generator().manual_seed(rank))
+    return numbers * (1 + 2j) if dtype == torch.complex64 else numbers.to(dtype)
+
+
+def bytes_sent(group=None):
+    return sum(sent for _, _, sent in (group or dist.group.WORLD)._channel.group.links())

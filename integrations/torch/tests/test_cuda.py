@@ -1,0 +1,88 @@
+"""Tensors on a GPU.
+
+With `TEST_CUDA=real` these are PyTorch's own. With `double` they are stand-ins whose memory is on the double of the driver,
+which `run.sh` provides: that checks all from the process group down, but not what PyTorch says of a tensor.
+"""
+
+import ctypes
+import os
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run, same, values
+
+REAL = os.environ.get("TEST_CUDA") == "real"
+COUNT = 1_000_000
+
+
+class Double:
+    """Its copies take place later, on a stream of their own, so a call that used another stream would see junk."""
+
+    def __init__(self):
+        self.driver = ctypes.CDLL("libcuda.so")
+        context, self.stream, self.sources = ctypes.c_void_p(), ctypes.c_void_p(), []
+        self.call("cuInit", 0)
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self.call("cuCtxSetCurrent", context)
+        self.call("cuStreamCreate", ctypes.byref(self.stream), 1)
+        torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=self.stream.value)
+
+    def call(self, name, *args):
+        assert getattr(self.driver, name)(*args) == 0, name
+
+    def upload(self, tensor):
+        address, host, size = ctypes.c_uint64(), ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+        self.sources.append(tensor)
+        self.call("cuMemAlloc_v2", ctypes.byref(address), size)
+        self.call("cuMemHostRegister_v2", host, size, 0)
+        self.call("cuMemcpyHtoDAsync_v2", address, host, size, self.stream)
+        return StandIn(torch.empty_like(tensor), address.value)
+
+    def download(self, stand_in):
+        tensor = torch.empty(stand_in.shape)
+        host, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+        self.call("cuMemcpyDtoHAsync_v2", host, ctypes.c_uint64(stand_in.data_ptr()), size, self.stream)
+        self.call("cuStreamSynchronize", self.stream)
+        return tensor
+
+
+class StandIn:
+    is_cpu, is_cuda, device = False, True, torch.device("cuda:0")
+
+    def __init__(self, like, address):
+        self.like, self.data_ptr = like, lambda: address
+
+    def __getattr__(self, name):
+        return getattr(self.like, name)
+
+
+@pytest.fixture(autouse=True)
+def driver():
+    if "TEST_CUDA" not in os.environ:
+        assert "CI" not in os.environ, "CI is set, but TEST_CUDA is not"
+        pytest.skip("it needs a GPU or the double: see tests/run.sh")
+
+
+def test_calls_on_a_device_meet_calls_on_the_host():
+    def body(rank):
+        if rank == 2:
+            upload = download = lambda tensor: tensor
+        elif REAL:
+            upload, download = torch.Tensor.cuda, torch.Tensor.cpu
+        else:
+            upload, download = (double := Double()).upload, double.download
+        world, all = dist.group.WORLD, [values(one, 3, COUNT) for one in range(3)]
+        world.allreduce([tensor := upload(all[rank].clone())]).wait()
+        same(download(tensor), sum(all))
+        world.all_gather_single(whole := upload(torch.zeros(3, COUNT)), upload(all[rank][0].clone())).wait()
+        same(download(whole), torch.stack([one[0] for one in all]))
+        world.reduce_scatter_single(own := upload(torch.zeros(COUNT)), upload(all[rank].clone())).wait()
+        same(download(own), sum(all)[rank])
+        sending = world.send([own], (rank + 1) % 3, 0)
+        world.recv([received := upload(torch.zeros(COUNT))], (rank - 1) % 3, 0).wait()
+        same(download(received), sum(all)[rank - 1])
+        sending.wait()
+
+    run(3, body, env={"CUDA_DOUBLE_MB_S": "200"})

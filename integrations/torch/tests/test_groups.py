@@ -1,0 +1,155 @@
+"""Making groups, beside other back ends too, and ending them."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import PATIENCE, bytes_sent, run
+from ringway.torch import Error
+
+COMMAND = Path(sys.executable).with_name("ringway")
+
+
+def total(rank, group=None):
+    dist.all_reduce(tensor := torch.tensor(rank), group=group)
+    return tensor.item()
+
+
+def threads():
+    names = [task.joinpath("comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    return sum(name.startswith("ringway") and "join" not in name for name in names)
+
+
+def listeners():
+    """The addresses of this process's listening sockets, in the kernel's notation."""
+    ours = {os.readlink(fd)[8:-1] for fd in Path("/proc/self/fd").iterdir() if fd.is_socket()}
+    rows = [row.split() for table in ("tcp", "tcp6") for row in Path("/proc/net", table).read_text().splitlines()[1:]]
+    return {row[1] for row in rows if row[3] == "0A" and row[9] in ours}
+
+
+def launch(ranks, program):
+    command = [COMMAND, "run", "--keep-going", "--ranks", str(ranks), "--", sys.executable, "-c", program]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+
+
+@pytest.mark.parametrize("default", ["ringway", "gloo"])
+def test_groups_share_one_set_of_links(default):
+    def body(rank):
+        everyone = dist.new_group(backend="ringway")
+        assert total(rank, everyone) == 6
+        before = listeners(), bytes_sent(everyone)
+        halves = [dist.new_group(ranks, backend="ringway") for ranks in ([0, 2], [1, 3])]
+        assert total(rank, halves[rank % 2]) == [2, 4][rank % 2]
+        assert listeners() == before[0] and bytes_sent(everyone) > before[1]
+        dist.destroy_process_group(everyone)
+        assert total(rank, dist.new_group(backend="ringway")) == total(rank) == 6
+        assert listeners() == before[0]
+
+    run(4, body, default)
+
+
+def test_groups_beside_gloo_need_only_their_members_and_name_global_ranks():
+    def body(rank):
+        halves = [dist.new_group(ranks, backend="ringway") for ranks in ([0, 2], [1, 3])]
+        assert total(rank, halves[rank % 2]) == [2, 4][rank % 2]
+        dist.barrier()
+        if rank == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank != 1:
+            return total(rank, halves[0])
+        with pytest.raises(Error, match="the one at fault is PyTorch's rank 3") as failure:
+            total(rank, halves[1])
+        return failure.value.kind, failure.value.rank
+
+    assert run(4, body, "gloo", dying=[3]) == [2, ("RankLost", 3), 2, None]
+
+
+def test_gloo_works_beside_a_ringway_default():
+    assert run(2, lambda rank: total(rank, dist.new_group(backend="gloo")) + total(rank)) == [2, 2]
+
+
+def test_a_job_that_meets_on_loopback_stays_there():
+    def body(rank):
+        return {address.split(":")[0] for address in listeners()}
+
+    loopback = {"0100007F", "00000000000000000000000001000000"}
+    found = run(2, body)[1]
+    assert found and found <= loopback
+
+
+@pytest.mark.parametrize("default", ["ringway", "gloo"])
+def test_destroying_the_default_group_frees_the_links_and_it_can_be_made_again(default, tmp_path):
+    def body(rank, _start):
+        for attempt in range(2):
+            dist.init_process_group(default, f"file://{tmp_path}/{attempt}", rank=rank, world_size=2)
+            assert total(rank, dist.new_group(backend="ringway")) == 1
+            assert threads() > 0
+            dist.destroy_process_group()
+            assert not listeners()
+
+    run(2, body, None, env={"RINGWAY_IFNAME": "lo"})
+
+
+@pytest.mark.parametrize("devices", ["cpu:ringway,cuda:nccl", "cpu:gloo,cuda:ringway"])
+def test_a_device_map_that_would_drop_a_back_end_is_refused(devices):
+    def body(rank, start):
+        with pytest.raises(ValueError, match=r'(?s)would drop (nccl|gloo).*new_group\(backend="ringway"\)'):
+            start(devices)
+
+    run(1, body, None)
+
+
+def test_a_device_map_of_ringway_alone_works():
+    assert run(2, total, "cpu:ringway") == [1, 1]
+
+
+def test_a_bad_setting_is_an_exception_on_every_rank():
+    def body(rank, start):
+        if rank == 1:
+            os.environ["RINGWAY_ALGO"] = "quickest"
+        with pytest.raises(Error, match="RINGWAY_ALGO") as failure:
+            start("ringway")
+        return failure.value.kind
+
+    assert run(2, body, None) == ["Config"] * 2
+
+
+def test_a_forked_child_leaves_the_group_alone():
+    def body(rank):
+        loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        return [total(int(batch) + rank) for batch in loader]
+
+    assert run(2, body) == [[1, 3, 5, 7]] * 2
+
+
+def test_a_program_needs_no_import_and_its_exception_reaches_the_others():
+    ended = launch(
+        2,
+        """
+import sys, torch, torch.distributed as dist
+assert "ringway._native" not in sys.modules
+dist.init_process_group("ringway")
+dist.all_reduce(one := torch.ones(1), async_op=True).get_future().wait()
+print("sum", int(one))
+if dist.get_rank() == 1:
+    dist.recv(one, 0)
+    raise ValueError("the loss is NaN")
+dist.send(one, 1)
+dist.barrier()
+""",
+    )
+    assert ended.stdout.count("sum 2") == 2, ended.stderr
+    assert "ringway.torch.Error: barrier #2 failed: rank 1 (" in ended.stderr
+    assert "aborted the group: ValueError: the loss is NaN" in ended.stderr
+
+
+@pytest.mark.parametrize("command", [[COMMAND], [sys.executable, "-m", "ringway"]])
+def test_the_wheel_brings_the_command(command):
+    bench = [*command, "bench", "--ranks", "2", "-b", "8", "-e", "8", "-n", "1"]
+    assert "float" in subprocess.run(bench, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
+    assert subprocess.run([*command, "nonsense"], capture_output=True, timeout=PATIENCE, check=False).returncode == 2

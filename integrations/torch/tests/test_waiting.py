@@ -1,0 +1,179 @@
+"""Calls that overlap with the program, and waits that end badly."""
+
+import gc
+import os
+import signal
+import threading
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import FORK, PATIENCE, run, same, values
+from ringway.torch import Error
+
+# Far more than sockets and shared memory can hold.
+LARGE = 8_000_000
+
+
+def test_a_started_call_goes_on_while_the_program_does_something_else():
+    finished = FORK.Event()
+
+    def body(rank):
+        work = dist.all_reduce(tensor := values(rank, LARGE), async_op=True)
+        if rank == 0:
+            assert finished.wait(PATIENCE)
+        work.wait()
+        finished.set()
+        same(tensor, values(0, LARGE) + values(1, LARGE))
+
+    run(2, body)
+
+
+def test_other_threads_run_during_a_wait():
+    def body(rank):
+        side, started = dist.new_group(), threading.Event()
+
+        def unblock():
+            assert started.wait(PATIENCE)
+            for _ in range(100):
+                dist.barrier(side)
+
+        thread = threading.Thread(target=unblock)
+        thread.start()
+        started.set()
+        if rank == 1:
+            thread.join()
+        dist.barrier()
+        thread.join()
+
+    run(2, body)
+
+
+def test_futures_give_the_list_of_outputs_and_callbacks_may_call_again():
+    def again(future):
+        [tensor] = future.value()
+        return dist.all_reduce(tensor, async_op=True).get_future().wait()[0]
+
+    def body(rank):
+        never = dist.irecv(torch.empty(1), 1 - rank).get_future()
+        proceed = dist.irecv(torch.empty(1), 0, tag=1) if rank else None
+        if rank:
+            proceed.wait()
+        chain = dist.all_reduce(torch.ones(3), async_op=True).get_future().then(again)
+        if not rank:
+            dist.send(torch.ones(1), 1, tag=1)
+        same(chain.wait(), torch.full((3,), 4.0))
+        assert not never.done()
+
+    run(2, body)
+
+
+def test_a_dropped_handle_keeps_its_tensor_until_the_call_has_ended():
+    dropped = FORK.Event()
+
+    def body(rank):
+        tensor = values(rank, LARGE)
+        if rank == 0:
+            dist.all_reduce(tensor, async_op=True)
+            storage = weakref.ref(tensor.untyped_storage())
+            del tensor
+            gc.collect()
+            assert storage() is not None
+            dropped.set()
+            dist.recv(torch.empty(1), 1)
+            while storage() is not None:
+                dist.barrier(dist.new_group([0], use_local_synchronization=True))
+        else:
+            assert dropped.wait(PATIENCE)
+            dist.all_reduce(tensor)
+            same(tensor, values(0, LARGE) + values(1, LARGE))
+            dist.send(torch.empty(1), 0)
+
+    run(2, body)
+
+
+def test_a_wait_that_runs_out_leaves_the_call_going():
+    waited = FORK.Event()
+
+    def body(rank):
+        assert rank == 0 or waited.wait(PATIENCE)
+        work = dist.all_reduce(tensor := torch.ones(2), async_op=True)
+        if rank == 0:
+            with pytest.raises(Error, match="it goes on"):
+                work.wait(timedelta(milliseconds=10))
+            assert not work.is_completed()
+            waited.set()
+        assert work.wait() and work.is_completed() and work.is_success()
+        same(tensor, torch.full((2,), 2.0))
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("way", ["group", "call"])
+def test_a_deadline_names_the_rank_that_is_late(way):
+    over = FORK.Event()
+
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=0.3 if way == "group" else PATIENCE))
+        if rank == 1:
+            return over.wait(PATIENCE)
+        with pytest.raises(Error, match="rank 1") as failure:
+            dist.barrier(group) if way == "group" else group.monitored_barrier(timedelta(seconds=0.3))
+        over.set()
+        return failure.value.kind
+
+    assert run(2, body) == ["Timeout", True]
+
+
+def test_ctrl_c_interrupts_a_wait_and_the_others_hear_of_it():
+    interrupted = FORK.Event()
+
+    def body(rank):
+        if rank == 0:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                work.wait()
+            interrupted.set()
+        assert interrupted.wait(PATIENCE)
+        with pytest.raises(Error, match="rank 0 .* interrupted by KeyboardInterrupt"):
+            dist.recv(torch.ones(1), 1 - rank)
+
+    run(2, body)
+
+
+def test_ctrl_c_interrupts_the_start():
+    def body(rank, start):
+        if rank == 0:
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+                options = {"store": dist.HashStore(), "rank": 0, "world_size": 2}
+                dist.init_process_group("ringway", **options)
+
+    run(1, body, None, env={"RINGWAY_IFNAME": "lo"})
+
+
+def test_a_mismatch_arrives_whole_through_waits_and_futures():
+    def body(rank):
+        work = dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]), async_op=True)
+        with pytest.raises(RuntimeError) as through_future:
+            work.get_future().wait()
+        with pytest.raises(dist.DistBackendError) as failure:
+            work.wait()
+        assert work.exception().kind == "Mismatch" and not work.is_success()
+        assert str(failure.value) in str(through_future.value)
+        return str(failure.value)
+
+    for text in run(2, body):
+        assert "f32" in text and "i32" in text and text.count("\n") >= 2
+
+
+def test_factors_that_differ_are_a_mismatch():
+    def body(rank):
+        with pytest.raises(Error) as failure:
+            dist.all_reduce(torch.ones(4), dist._make_nccl_premul_sum(torch.tensor([rank + 1.0])))
+        return failure.value.kind
+
+    assert run(2, body) == ["Mismatch"] * 2

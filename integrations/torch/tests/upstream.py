@@ -1,0 +1,72 @@
+"""Runs PyTorch's own `distributed_test` on ringway, and counts the outcomes.
+
+The cases are PyTorch's, unchanged. Their ranks are forked instead of spawned, so that PyTorch is imported only once.
+"""
+
+import argparse
+import collections
+import fnmatch
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import unittest
+
+# The cases that fail, and why. One that passes is reported too, so that this list stays true.
+EXCEPTIONS = {}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=3, help="the cases of subgroups need 8 (default: 3)")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
+    parser.add_argument("--cases-of", default="ringway", metavar="NAME", help="run those meant for gloo or mpi instead")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="globs of the cases' names")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(BACKEND=options.cases_of, WORLD_SIZE=str(options.ranks), TEMP_DIR=folder, OMP_NUM_THREADS="1")
+        os.environ.update(RINGWAY_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+        cases = load()
+        names = unittest.defaultTestLoader.getTestCaseNames(cases)
+        names = [name for name in names if any(fnmatch.fnmatch(name, one) for one in options.patterns)]
+        runner = unittest.TextTestRunner(verbosity=2)
+        return report(runner.run(unittest.TestSuite(map(cases, names[:: options.every]))), names[:: options.every])
+
+
+def load():
+    from torch.testing._internal.common_distributed import DistTestCases
+
+    for feature in ("ddp", "subgroup", "plugin"):
+        DistTestCases.backend_feature[feature].add("ringway")
+    from torch.testing._internal.distributed import distributed_test
+
+    # By now the cases have been chosen.
+    distributed_test.BACKEND = "ringway"
+
+    class Cases(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+        def setUp(self):
+            super().setUp()
+            self._start_processes(multiprocessing.get_context("fork").Process)
+
+    return Cases
+
+
+def report(result, names):
+    failed = {case._testMethodName for case, _ in result.failures + result.errors}
+    skipped = {case._testMethodName: why for case, why in result.skipped}
+    passed = set(names) - failed - skipped.keys()
+    reasons = collections.Counter(re.sub(r"\d+|\{.*\}", "N", why) for why in skipped.values())
+    for why, count in reasons.most_common():
+        print(f"{count:4} skipped by PyTorch: {why}")
+    for name in sorted(failed):
+        print(f"{name}: {EXCEPTIONS.get(name, 'FAILED')}")
+    for name in sorted(passed & EXCEPTIONS.keys()):
+        print(f"{name}: PASSED, but is listed as an exception")
+    surprises = len(failed - EXCEPTIONS.keys()) + len(passed & EXCEPTIONS.keys())
+    print(f"{len(passed)} passed, {surprises} failed, {len(names) - len(passed | failed - EXCEPTIONS.keys())} skipped")
+    return 1 if surprises or not passed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
