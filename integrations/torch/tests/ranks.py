@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import time
 import traceback
 from datetime import timedelta
@@ -35,6 +36,8 @@ def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE):
 
     def main(rank, pipe):
         os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+        # A shell has its background jobs ignore this.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(1)
         try:
             if backend is None:

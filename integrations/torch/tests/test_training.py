@@ -24,11 +24,12 @@ def model(seed=0, sparse=False):
     return nn.Sequential(nn.Embedding(50, 16, sparse=sparse), nn.Linear(16, 33), nn.Tanh(), nn.Linear(33, 5))
 
 
-def train(network, rank, steps=8):
-    """Returns the weights."""
-    optimiser, data = torch.optim.SGD(network.parameters(), lr=0.5), torch.Generator().manual_seed(rank)
+def train(network, *ranks, steps=8):
+    """Returns the weights, after training on the data of these ranks."""
+    optimiser = torch.optim.SGD(network.parameters(), lr=0.5)
+    data = [torch.Generator().manual_seed(rank) for rank in ranks]
     for _ in range(steps):
-        tokens = torch.randint(50, (12,), generator=data)
+        tokens = torch.cat([torch.randint(50, (12,), generator=source) for source in data])
         optimiser.zero_grad()
         nn.functional.cross_entropy(network(tokens), tokens % 5).backward()
         optimiser.step()
@@ -67,12 +68,12 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_training_reaches_the_weights_of_gloo(way):
+def test_training_reaches_the_weights_of_one_process_and_of_gloo(way):
     wrap, tolerance = WAYS[way]
     ours, gloos = (run(4, lambda rank: train(wrap(rank), rank), backend) for backend in ("ringway", "gloo"))
     assert all(one == ours[0] for one in ours)
-    assert ours[0] == pytest.approx(gloos[0], abs=tolerance)
-    assert ours[0] != pytest.approx(run(1, lambda rank: train(model(), rank))[0], abs=0.05)
+    assert ours[0] == pytest.approx(run(1, lambda _: train(model(), *range(4)))[0], abs=tolerance), "one process"
+    assert ours[0] == pytest.approx(gloos[0], abs=tolerance), "Gloo"
 
 
 def test_a_divisor_of_fsdp2s_own():

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from ringway._plugin import NAME
 from ringway.torch._calls import Calls
@@ -24,8 +25,13 @@ class ProcessGroupRingway(Calls, dist.ProcessGroup):
         self._channel, self._store, self._world = channel, store, world
         self._rank, self._size, self._ranks = rank, len(ranks), ranks
         self._name = self._description = ""
+        try:
+            self._backend: _Backend | None = _Backend(channel, rank, ranks)
+        except TypeError:  # Before PyTorch 2.14, Python cannot make one.
+            self._backend = None
+        self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
         for device in ("cpu", "cuda"):
-            self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, None)
+            self._register_backend(torch.device(device), dist.ProcessGroup.BackendType.CUSTOM, self._backend)
 
     def getBackendName(self) -> str:
         return NAME
@@ -61,3 +67,14 @@ class ProcessGroupRingway(Calls, dist.ProcessGroup):
         self._channel.close()
         if self._world is not None:
             self._world.close()
+
+
+class _Backend(Calls, c10d.Backend):
+    """The same calls, for the parts of PyTorch's C++ that go past a group to the back end of a device."""
+
+    def __init__(self, channel: Channel, rank: int, ranks: list[int]) -> None:
+        c10d.Backend.__init__(self, rank, len(ranks))
+        self._channel, self._rank, self._size, self._ranks = channel, rank, len(ranks), ranks
+
+    def getBackendName(self) -> str:
+        return NAME
