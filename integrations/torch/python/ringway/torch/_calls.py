@@ -53,12 +53,10 @@ class Calls:
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         """The commonest call by far is often so small that Python takes longer than the network. So it has a short cut."""
-        if type(opts) is not _AllreduceOptions or more or named:
-            other: Work = self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
-            return other
-        plain = as_it_lies(tensors[0]) if len(tensors) == 1 and opts.timeout <= _ZERO else None
+        simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1 and not (more or named)
+        plain = as_it_lies(tensors[0]) if simple and opts.timeout <= _ZERO else None
         if plain is None:
-            other = self._allreduce(tensors, opts)
+            other: Work = self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
             return other
         (dtype, element, target), channel, blocking = plain, self._channel, not opts.asyncOp
         reduction = translate(opts.reduceOp, dtype)

@@ -12,7 +12,7 @@ from ringway.torch._channel import Channel
 from ringway.torch._world import World
 
 
-class ProcessGroupRingway(Calls, dist.ProcessGroup):
+class ProcessGroupRingway(Calls, dist.ProcessGroup):  # type: ignore[misc]
     # PyTorch asks these of a device's back end, which is the group itself.
     supports_coalescing = False
     supports_splitting = False
