@@ -16,12 +16,13 @@ use std::time::Duration;
 pub use busy::Busy;
 use job::Place;
 pub use pending::Pending;
+use ringway_collectives::engine::Task;
 use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind, text};
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
-use crate::driver::{Ended, Jobs, Parent, Seat};
+use crate::driver::{Ended, Job, Jobs, Parent, Seat};
 use crate::node::{CLOSING_PATIENCE, Node};
 use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 
@@ -209,6 +210,21 @@ impl Group {
         let reason = text::printable(&reason.to_string(), 1024);
         let text = format!("{} aborted the group: {reason}", node.roster.name(node.me));
         node.driver.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(node.me));
+    }
+
+    /// Stands for a collective that a layer above ringway has refused on this rank. If every rank's was
+    /// refused, the group goes on; otherwise it fails, and the others hear `reason`. Leaving the call out
+    /// instead would pair this rank's next one with the others' present one.
+    ///
+    /// ```
+    /// let [first, second] = ringway::Group::local(2)?.try_into().unwrap();
+    /// first.refuse("the tensor is sparse");
+    /// assert!(second.barrier().unwrap_err().to_string().contains("the tensor is sparse"));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn refuse(&self, reason: impl fmt::Display) {
+        let fault = self.place.refusal(text::printable(&reason.to_string(), 1024));
+        let _ = self.run(Label::Other("refuse"), Ok((Job::bare(Task::Refused(fault)), None)));
     }
 
     /// What this rank has done so far, in all of its groups.

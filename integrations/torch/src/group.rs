@@ -50,6 +50,9 @@ impl Group {
         let memory = match Checked::new(source, target, element.size()) {
             Ok(memory) => memory,
             Err(why) => {
+                if !matches!(call, Call::Send | Call::Recv | Call::RecvAny) {
+                    self.group.refuse(why);
+                }
                 return Err(PyErr::from_value(self.explain.bind(py).call1((
                     "Argument",
                     py.None(),
@@ -72,6 +75,10 @@ impl Group {
     fn all_gather_bytes(&self, py: Python<'_>, data: Vec<u8>, attended: bool) -> Operation {
         let flight = operation::gathered(self.starter(attended).all_gather_bytes(data));
         Operation::new(flight, None, self.explain.clone_ref(py))
+    }
+
+    fn refuse(&self, reason: &str) {
+        self.group.refuse(reason);
     }
 
     fn abort(&self, reason: &str) {

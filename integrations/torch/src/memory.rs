@@ -1,6 +1,6 @@
 //! Tensors' memory, from addresses.
 //!
-//! The Python side vouches for what cannot be checked here: that each piece lies in a tensor which the
+//! The Python side vouches for what cannot be checked here: that each piece lies in a storage which the
 //! operation's `keep` holds, and that nothing else writes it, or reads it if it is a target, until the
 //! operation has ended. That is PyTorch's own rule for every back end.
 

@@ -239,17 +239,20 @@ def test_messages():
 
 
 def test_refusals_name_their_cause_and_leave_the_group_whole():
-    def freed(offset):
+    def freed(offset, left=0):
         tensor = torch.ones(8)[offset:]
-        tensor.untyped_storage().resize_(0)
+        tensor.untyped_storage().resize_(left)
         return tensor
 
     def body(rank):
-        one = torch.ones(4)
+        one, world = torch.ones(4), dist.group.WORLD
+        dist.all_reduce(one.clone())
         for cause, call in {
             "not on meta": lambda: dist.all_reduce(one.to("meta")),
             "has no memory": lambda: dist.all_reduce(freed(0)),
             "storage has been freed": lambda: dist.all_reduce(freed(4)),
+            "or shrunk": lambda: dist.all_reduce(freed(0, left=4)),
+            "freed or": lambda: world.allreduce_coalesced([one, one.long(), freed(0)]),
             "share memory": lambda: dist.all_reduce(one.expand(2, 4)),
             "cannot combine values of torch.float8": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "AVG cannot combine values of torch.bool": lambda: dist.all_reduce(one.bool(), ReduceOp.AVG),
@@ -259,12 +262,34 @@ def test_refusals_name_their_cause_and_leave_the_group_whole():
             "must be 2 times": lambda: dist.all_gather_into_tensor(torch.ones(9), one),
             "one type and device": lambda: dist.reduce_scatter_tensor(one.double(), torch.ones(8)),
             "cannot share evenly": lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3)),
-            "outside a group of 2": lambda: dist.group.WORLD.send([one], -1, 0),
+            "outside a group of 2": lambda: world.send([one], -1, 0),
         }.items():
             with pytest.raises(Error, match=cause) as refusal:
                 call()
             assert refusal.value.kind == "Argument"
         dist.all_reduce(one)
         same(one, torch.full((4,), 2.0))
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("cause", ["share memory", "misaligned"])
+def test_a_refusal_on_one_rank_does_not_pair_its_next_call_with_the_others_last(cause):
+    def body(rank):
+        if rank == 1:
+            crooked = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+            with pytest.raises(Error, match=cause):
+                dist.all_reduce(crooked if cause == "misaligned" else torch.ones(1).expand(4))
+        with pytest.raises(Error, match=cause):
+            dist.all_reduce(torch.ones(4))
+
+    run(2, body)
+
+
+def test_results_of_functional_calls_are_not_taken_for_one_tensor():
+    def body(rank):
+        whole, own = (functional.all_reduce(torch.full((n,), n * 1.0), "sum", dist.group.WORLD) for n in (4, 2))
+        dist.group.WORLD.all_gather_single(whole, own).wait()
+        same(whole + 0, torch.full((4,), 4.0))
 
     run(2, body)

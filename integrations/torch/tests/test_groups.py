@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,6 @@ COMMAND = Path(sys.executable).with_name("ringway")
 def total(rank, group=None):
     dist.all_reduce(tensor := torch.tensor(rank), group=group)
     return tensor.item()
-
-
-def threads():
-    names = [task.joinpath("comm").read_text() for task in Path("/proc/self/task").iterdir()]
-    return sum(name.startswith("ringway") and "join" not in name for name in names)
 
 
 def listeners():
@@ -88,7 +84,7 @@ def test_destroying_the_default_group_frees_the_links_and_it_can_be_made_again(d
         for attempt in range(2):
             dist.init_process_group(default, f"file://{tmp_path}/{attempt}", rank=rank, world_size=2)
             assert total(rank, dist.new_group(backend="ringway")) == 1
-            assert threads() > 0
+            assert listeners()
             dist.destroy_process_group()
             assert not listeners()
 
@@ -125,6 +121,37 @@ def test_a_forked_child_leaves_the_group_alone():
         return [total(int(batch) + rank) for batch in loader]
 
     assert run(2, body) == [[1, 3, 5, 7]] * 2
+
+
+def test_a_program_ends_cleanly_after_a_fork_and_with_futures_left():
+    ended = launch(
+        2,
+        """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group("ringway")
+never = dist.irecv(torch.empty(1), 1 - dist.get_rank()).get_future()
+if os.fork() == 0:
+    sys.exit()
+_, status = os.wait()
+dist.all_reduce(one := torch.ones(1), async_op=True).get_future().wait()
+print("sum", int(one), "child", status)
+""",
+    )
+    assert ended.stdout.count("sum 2 child 0") == 2, ended.stderr
+    assert ended.returncode == 0 and "SIG" not in ended.stderr and "Traceback" not in ended.stderr, ended.stderr
+
+
+def test_a_further_default_group_leaves_the_first_alone(tmp_path):
+    def body(rank):
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        make = dist.distributed_c10d._new_process_group_helper
+        apart, _ = make(2, rank, [], "ringway", store, group_name="apart", timeout=timedelta(seconds=PATIENCE))
+        apart.allreduce([tensor := torch.ones(1)]).wait()
+        apart.shutdown()
+        dist.distributed_c10d._world.pg_map.pop(apart)
+        return tensor.item(), total(rank)
+
+    assert run(2, body, env={"RINGWAY_IFNAME": "lo"}) == [(2, 1)] * 2
 
 
 def test_a_program_needs_no_import_and_its_exception_reaches_the_others():

@@ -70,6 +70,44 @@ def test_futures_give_the_list_of_outputs_and_callbacks_may_call_again():
     run(2, body)
 
 
+def test_a_callback_may_post_a_receive_before_its_send():
+    attached = FORK.Barrier(3)
+
+    def body(rank):
+        def exchange(_):
+            receiving = dist.irecv(received, 1 - rank).get_future()
+            dist.send(torch.tensor(rank), 1 - rank)
+            receiving.wait()
+
+        received = torch.tensor(-1)
+        if rank == 2:
+            attached.wait(PATIENCE)
+            return dist.barrier()
+        chain = dist.barrier(async_op=True).get_future().then(exchange)
+        attached.wait(PATIENCE)
+        chain.wait()
+        return received.item()
+
+    assert run(3, body) == [1, 0, None]
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "reduce"])
+def test_a_call_keeps_its_memory_when_its_tensor_is_given_other(call):
+    replaced = FORK.Event()
+
+    def body(rank):
+        dist.all_reduce(tensor := torch.ones(4))
+        assert rank == 0 or replaced.wait(PATIENCE)
+        work = getattr(dist, call)(tensor, *[0] * (call == "reduce"), async_op=True)
+        storage = weakref.ref(tensor.untyped_storage())
+        tensor.data = torch.zeros(1)
+        assert storage() is not None
+        replaced.set()
+        work.wait()
+
+    run(2, body)
+
+
 def test_a_dropped_handle_keeps_its_tensor_until_the_call_has_ended():
     dropped = FORK.Event()
 
@@ -122,6 +160,7 @@ def test_a_deadline_names_the_rank_that_is_late(way):
         with pytest.raises(Error, match="rank 1") as failure:
             dist.barrier(group) if way == "group" else group.monitored_barrier(timedelta(seconds=0.3))
         over.set()
+        assert "`timeout` of init_process_group" in str(failure.value) and "RINGWAY_" not in str(failure.value)
         return failure.value.kind
 
     assert run(2, body) == ["Timeout", True]

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,34 +15,14 @@ from ringway._native import Call, Group, Operation, Reduce
 from ringway.torch import _sparse
 from ringway.torch._channel import Channel
 from ringway.torch._errors import Error
-from ringway.torch._reductions import translate
+from ringway.torch._methods import Launch, collective, takes
+from ringway.torch._reductions import recall, translate
 from ringway.torch._tensors import Loan, Piece, as_it_lies
 from ringway.torch._work import Work
 
-_Started = tuple[Operation, Loan]
-_Method = TypeVar("_Method", bound=Callable[..., Work])
+_Prepared = tuple[Callable[[], Operation], Loan]
 _ZERO = timedelta(0)
 _AllreduceOptions = dist.AllreduceOptions
-
-
-def _takes(options: type) -> Callable[[_Method], Any]:
-    """Keeps PyTorch's other forms of a method, such as ``allreduce(tensor)``: it turns those into calls of this one."""
-
-    def decorate(method: _Method) -> Callable[..., Work]:
-        arity = method.__code__.co_argcount - 1
-
-        # PyTorch does not come back to a Python function that has the method's name, so this has another.
-        def call(self: "Calls", *args: Any, **named: Any) -> Work:
-            if len(args) == arity and type(args[-1]) is options and not named:
-                return method(self, *args)
-            if len(args) == arity - 1 and named.keys() <= {"opts"} and all(type(arg) is list for arg in args):
-                return method(self, *args, named.get("opts") or options())
-            work: Work = getattr(dist.ProcessGroup, method.__name__.lstrip("_"))(self, *args, **named)
-            return work
-
-        return functools.wraps(method)(call)
-
-    return decorate
 
 
 class Calls:
@@ -52,64 +32,71 @@ class Calls:
     _ranks: list[int]
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
-        """The commonest call by far is often so small that Python takes longer than the network. So it has a short cut."""
-        simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1 and not (more or named)
-        plain = as_it_lies(tensors[0]) if simple and opts.timeout <= _ZERO else None
-        if plain is None:
-            other: Work = self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
-            return other
-        (dtype, element, target), channel, blocking = plain, self._channel, not opts.asyncOp
-        reduction = translate(opts.reduceOp, dtype)
-        operation = channel.group.start(Call.ALL_REDUCE, element, None, None, target, tensors[0], blocking, reduction)
+        """The commonest call is often so small that Python takes longer than the network. So it has a short cut."""
+        simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
+        plain = as_it_lies(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
+        if plain is None or (reduction := recall(opts.reduceOp, plain[0])) is None:
+            return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
+        (_, element, target, storage), channel, blocking = plain, self._channel, not opts.asyncOp
+        operation = channel.group.start(Call.ALL_REDUCE, element, None, None, target, storage, blocking, reduction)
         work = Work(channel, [operation], tensors)
         if blocking:
             work.wait()
         return work
 
-    @_takes(dist.AllreduceOptions)
-    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    @takes(dist.AllreduceOptions)
+    @collective
+    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Launch:
         tensor = _only(tensors)
         reduction = translate(opts.reduceOp, tensor.dtype)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, reduction, opts)
         loan = Loan(tensor)
-        return self._work(
-            [self._start(Call.ALL_REDUCE, loan, None, loan.write(tensors), opts, reduction)], tensors, opts
+        return self._launch(
+            [self._prepare(Call.ALL_REDUCE, loan, None, loan.write(tensors), opts, reduction)], tensors, opts
         )
 
-    @_takes(dist.AllreduceCoalescedOptions)
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
+    @takes(dist.AllreduceCoalescedOptions)
+    @collective
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Launch:
         runs = [list(run) for _, run in itertools.groupby(tensors, lambda tensor: (tensor.dtype, tensor.device))]
         loans = [(Loan(run[0]), run, translate(opts.reduceOp, run[0].dtype)) for run in runs]
         calls = [(loan, loan.write(run), reduction) for loan, run, reduction in loans]
-        started = [self._start(Call.ALL_REDUCE, loan, None, target, opts, how) for loan, target, how in calls]
-        return self._work(started, tensors, opts)
+        prepared = [self._prepare(Call.ALL_REDUCE, loan, None, target, opts, how) for loan, target, how in calls]
+        return self._launch(prepared, tensors, opts)
 
-    @_takes(dist.ReduceOptions)
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+    @takes(dist.ReduceOptions)
+    @collective
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Launch:
         loan, reduction = Loan(_only(tensors)), translate(opts.reduceOp, tensors[0].dtype)
-        started = self._start(Call.REDUCE, loan, None, loan.write(tensors), opts, reduction, self._root(opts))
-        return self._work([started], tensors, opts)
+        prepared = self._prepare(Call.REDUCE, loan, None, loan.write(tensors), opts, reduction, self._root(opts))
+        return self._launch([prepared], tensors, opts)
 
-    @_takes(dist.BroadcastOptions)
-    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+    @takes(dist.BroadcastOptions)
+    @collective
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Launch:
         loan, root = Loan(_only(tensors)), self._root(opts)
         pieces = loan.read(tensors) if root == self._rank else loan.write(tensors)
-        return self._work([self._start(Call.BROADCAST, loan, None, pieces, opts, None, root)], tensors, opts)
+        return self._launch([self._prepare(Call.BROADCAST, loan, None, pieces, opts, None, root)], tensors, opts)
 
-    @_takes(c10d.AllgatherOptions)
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+    @takes(c10d.AllgatherOptions)
+    @collective
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Launch:
         blocks = self._blocks(_only(outputs), "output")
-        return self._work([self._all_gather(blocks, _only(inputs), opts)], blocks, opts)
+        return self._launch([self._all_gather(blocks, _only(inputs), opts)], blocks, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    @collective
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Launch:
         opts = opts or c10d.AllgatherOptions()
-        return self._work([self._all_gather([all], own, opts) for all, own in _pairs(outputs, inputs)], outputs, opts)
+        return self._launch([self._all_gather([all], own, opts) for all, own in _pairs(outputs, inputs)], outputs, opts)
 
-    def allgather_coalesced(self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None) -> Work:
+    @collective
+    def allgather_coalesced(
+        self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None
+    ) -> Launch:
         opts = opts or c10d.AllgatherOptions()
         sizes = [tensor.numel() for tensor in input_list]
         for outputs in self._blocks(output_lists, "output"):
@@ -117,48 +104,55 @@ class Calls:
                 raise Error("each list of outputs must have tensors of the sizes of the inputs")
         outputs = list(itertools.chain.from_iterable(output_lists))
         if not outputs:
-            return self._work([], [], opts)
+            return self._launch([], [], opts)
         loan = Loan(input_list[0])
         target = loan.write(outputs)
-        return self._work(
-            [self._start(Call.ALL_GATHER, loan, loan.read(input_list, target), target, opts)], outputs, opts
+        return self._launch(
+            [self._prepare(Call.ALL_GATHER, loan, loan.read(input_list, target), target, opts)], outputs, opts
         )
 
-    @_takes(dist.ReduceScatterOptions)
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        return self._work(
+    @takes(dist.ReduceScatterOptions)
+    @collective
+    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Launch:
+        return self._launch(
             [self._reduce_scatter(_only(outputs), self._blocks(_only(inputs), "input"), opts)], outputs, opts
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    @collective
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Launch:
         opts = opts or dist.ReduceScatterOptions()
-        return self._work(
+        return self._launch(
             [self._reduce_scatter(own, [all], opts) for own, all in _pairs(outputs, inputs)], outputs, opts
         )
 
-    @_takes(dist.GatherOptions)
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+    @takes(dist.GatherOptions)
+    @collective
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Launch:
         blocks = self._even_blocks(_only(outputs), _only(inputs), "output") if self._root(opts) == self._rank else []
         return self._rooted(Call.GATHER, blocks, [_only(inputs)], opts)
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    @collective
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Launch:
         opts = opts or dist.GatherOptions()
         return self._rooted(Call.GATHER, [output] if self._root(opts) == self._rank else [], [input], opts)
 
-    @_takes(dist.ScatterOptions)
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+    @takes(dist.ScatterOptions)
+    @collective
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Launch:
         blocks = self._even_blocks(_only(inputs), _only(outputs), "input") if self._root(opts) == self._rank else []
         return self._rooted(Call.SCATTER, [_only(outputs)], blocks, opts)
 
-    @_takes(dist.AllToAllOptions)
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work:
+    @takes(dist.AllToAllOptions)
+    @collective
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Launch:
         sent = [tensor.numel() for tensor in self._blocks(inputs, "input")]
         received = [tensor.numel() for tensor in self._blocks(outputs, "output")]
         return self._all_to_all(outputs, inputs, sent, received, opts)
 
+    @collective
     def all_to_all_single(
         self,
         output: Tensor,
@@ -166,14 +160,14 @@ class Calls:
         output_split_sizes: list[int],
         input_split_sizes: list[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> Launch:
         sent, received = (
             self._split(input, input_split_sizes, "input"),
             self._split(output, output_split_sizes, "output"),
         )
         return self._all_to_all([output], [input], sent, received, opts or dist.AllToAllOptions())
 
-    @_takes(dist.BarrierOptions)
+    @takes(dist.BarrierOptions)
     def barrier(self, opts: Any) -> Work:
         work = Work(self._channel, [self._handle(opts).barrier(not opts.asyncOp)], [])
         return _waited(work, opts)
@@ -206,44 +200,46 @@ class Calls:
     gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
 
-    def _allreduce_sparse(self, tensor: Tensor, reduction: Reduce | float, opts: Any) -> Work:
-        parts, ranks = (
-            self._handle(opts).all_gather_bytes(_sparse.pack(tensor, reduction), not opts.asyncOp),
-            self._ranks,
-        )
-        work = Work(self._channel, [parts], [tensor], lambda: _sparse.add_up(tensor, reduction, parts.result(), ranks))
-        return _waited(work, opts)
+    def _allreduce_sparse(self, tensor: Tensor, reduction: Reduce | float, opts: Any) -> Launch:
+        own, ranks = _sparse.pack(tensor, reduction), self._ranks
 
-    def _all_gather(self, blocks: list[Tensor], own: Tensor, opts: Any) -> _Started:
+        def launch() -> Work:
+            parts = self._handle(opts).all_gather_bytes(own, not opts.asyncOp)
+            add_up = functools.partial(_sparse.add_up, tensor, reduction, ranks)
+            return _waited(Work(self._channel, [parts], [tensor], lambda: add_up(parts.result())), opts)
+
+        return launch
+
+    def _all_gather(self, blocks: list[Tensor], own: Tensor, opts: Any) -> _Prepared:
         loan = Loan(own)
         target = loan.write(blocks)
         in_place = not loan.has_copies() and loan.is_block(own, blocks, self._rank, self._size)
         source = None if in_place else loan.read([own], target)
-        return self._start(Call.ALL_GATHER, loan, source, target, opts, counts=_uneven(target))
+        return self._prepare(Call.ALL_GATHER, loan, source, target, opts, counts=_uneven(target))
 
-    def _reduce_scatter(self, own: Tensor, blocks: list[Tensor], opts: Any) -> _Started:
+    def _reduce_scatter(self, own: Tensor, blocks: list[Tensor], opts: Any) -> _Prepared:
         loan, reduction = Loan(own), translate(opts.reduceOp, own.dtype)
         target = loan.write([own])
         if len(blocks) == 1 and loan.is_block(own, blocks, self._rank, self._size):
-            return self._start(Call.REDUCE_SCATTER, loan, None, loan.write(blocks), opts, reduction)
+            return self._prepare(Call.REDUCE_SCATTER, loan, None, loan.write(blocks), opts, reduction)
         source = loan.read(blocks, target)
-        return self._start(Call.REDUCE_SCATTER, loan, source, target, opts, reduction, counts=_uneven(source))
+        return self._prepare(Call.REDUCE_SCATTER, loan, source, target, opts, reduction, counts=_uneven(source))
 
-    def _rooted(self, call: Call, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Work:
+    def _rooted(self, call: Call, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Launch:
         loan = Loan([*inputs, *outputs][0])
         target = loan.write(outputs)
-        started = self._start(call, loan, loan.read(inputs, target), target, opts, None, opts.rootRank)
-        return self._work([started], outputs, opts)
+        prepared = self._prepare(call, loan, loan.read(inputs, target), target, opts, None, opts.rootRank)
+        return self._launch([prepared], outputs, opts)
 
     def _all_to_all(
         self, outputs: list[Tensor], inputs: list[Tensor], sent: list[int], received: list[int], opts: Any
-    ) -> Work:
+    ) -> Launch:
         """It is always uneven, since a rank whose own blocks are even cannot know that the others' are."""
         loan = Loan(inputs[0])
         target = loan.write(outputs)
         counts = [count * loan.width for count in sent], [count * loan.width for count in received]
-        started = self._start(Call.ALL_TO_ALL, loan, loan.read(inputs, target), target, opts, counts=counts)
-        return self._work([started], outputs, opts)
+        prepared = self._prepare(Call.ALL_TO_ALL, loan, loan.read(inputs, target), target, opts, counts=counts)
+        return self._launch([prepared], outputs, opts)
 
     def _message(
         self,
@@ -260,7 +256,7 @@ class Calls:
         )
         return Work(self._channel, [operation], tensors, loan.copy_back if loan.has_copies() else None, (peer,))
 
-    def _start(
+    def _prepare(
         self,
         call: Call,
         loan: Loan,
@@ -270,20 +266,23 @@ class Calls:
         reduction: Reduce | float | None = None,
         root: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
-    ) -> _Started:
+    ) -> _Prepared:
+        memory = loan.element, loan.stream, source, target, loan.keep
         start = self._handle(opts).start
-        return start(
-            call, loan.element, loan.stream, source, target, loan.keep, not opts.asyncOp, reduction, root, 0, counts
-        ), loan
+        return lambda: start(call, *memory, not opts.asyncOp, reduction, root, 0, counts), loan
 
-    def _work(self, started: list[_Started], outputs: list[Tensor], opts: Any) -> Work:
-        loans = [loan for _, loan in started if loan.has_copies()]
+    def _launch(self, prepared: list[_Prepared], outputs: list[Tensor], opts: Any) -> Launch:
+        loans = [loan for _, loan in prepared if loan.has_copies()]
 
         def copy_back() -> None:
             for loan in loans:
                 loan.copy_back()
 
-        return _waited(Work(self._channel, [one for one, _ in started], outputs, copy_back if loans else None), opts)
+        def launch() -> Work:
+            operations = [start() for start, _ in prepared]
+            return _waited(Work(self._channel, operations, outputs, copy_back if loans else None), opts)
+
+        return launch
 
     def _handle(self, opts: Any) -> Group:
         timeout, group = opts.timeout, self._channel.group

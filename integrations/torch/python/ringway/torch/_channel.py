@@ -2,12 +2,16 @@
 
 import queue
 import threading
+import time
 import warnings
+import weakref
 from collections.abc import Callable
 
 from ringway import _native
 from ringway.torch._errors import Error, Explainer
 
+# How long closing waits for the callbacks of futures.
+_CALLBACK_SECONDS = 30.0
 _this_thread = threading.local()
 
 
@@ -18,29 +22,26 @@ class Channel:
         self._explainer = explainer
         self._lock = threading.Lock()
         self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._completer: threading.Thread | None = None
+        self._serving = False
+        # One that is still inside PyTorch when the interpreter exits would abort the process.
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    @property
+    def has_failed(self) -> bool:
+        """As far as the program has been told."""
+        return self._explainer.has_spoken
 
     def complete(self, chore: Callable[[], None], *, in_order: bool) -> None:
         """Has another thread run ``chore``, which waits for an operation and then runs its future's callbacks.
 
         Collectives share a thread. A message may wait for any time, so each gets its own.
         """
-        # A callback that waits for a further future, as PowerSGD's do, would wait for its own thread.
-        if getattr(_this_thread, "completes", False):
-            chore()
-            return
-        if not in_order:
-            threading.Thread(target=chore, name="ringway-message", daemon=True).start()
-            return
         with self._lock:
-            queued = not self.closed
-            if queued:
-                self._chores.put(chore)
-                if self._completer is None:
-                    self._completer = threading.Thread(target=self._serve, name="ringway-futures", daemon=True)
-                    self._completer.start()
-        if not queued:
-            chore()
+            # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
+            if not self.closed and not (in_order and getattr(_this_thread, "completes", False)):
+                self._hand_over(chore, in_order)
+                return
+        chore()
 
     def abort(self, reason: str) -> None:
         self._explainer.has_spoken = True
@@ -52,7 +53,7 @@ class Channel:
             if self.closed:
                 return
             self.closed = True
-        known = self._explainer.has_spoken
+        known = self.has_failed
         try:
             self.group.close()
         except Error as error:
@@ -60,8 +61,19 @@ class Channel:
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
         finally:
             self._chores.put(None)
-        if self._completer is not None and self._completer is not threading.current_thread():
-            self._completer.join()
+        deadline = time.monotonic() + _CALLBACK_SECONDS
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(deadline - time.monotonic())
+
+    def _hand_over(self, chore: Callable[[], None], in_order: bool) -> None:
+        if in_order:
+            self._chores.put(chore)
+            if self._serving:
+                return
+        thread = threading.Thread(target=self._serve if in_order else chore, name="ringway-futures", daemon=True)
+        thread.start()
+        self._threads.add(thread)
+        self._serving |= in_order
 
     def _serve(self) -> None:
         _this_thread.completes = True

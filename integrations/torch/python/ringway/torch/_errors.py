@@ -1,10 +1,18 @@
 """ringway's errors as Python exceptions."""
 
+import re
 from collections.abc import Sequence
 
 import torch.distributed as dist
 
 _MOST_RANKS_SHOWN = 32
+# Advice for Rust programs, and what takes its place.
+_ADVICE = {
+    r"(have it call `busy`, or )?raise RINGWAY_(INIT_)?TIMEOUT( or the call's own limit)?": (
+        "raise the `timeout` of init_process_group or new_group"
+    ),
+    r"use `Uneven`": "use the call that takes a list of tensors",
+}
 
 
 class Error(dist.DistBackendError):
@@ -31,6 +39,8 @@ class Explainer:
 
     def __call__(self, kind: str, rank: int | None, text: str) -> Error:
         self.has_spoken |= kind != "Argument"
+        for pattern, advice in _ADVICE.items():
+            text = re.sub(pattern, advice, text)
         if any(ours != theirs for ours, theirs in enumerate(self._ranks)):
             text += f"\n  {self._legend(rank)}"
         return Error(text, kind, None if rank is None else self._ranks[rank])

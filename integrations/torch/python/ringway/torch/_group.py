@@ -64,9 +64,7 @@ class ProcessGroupRingway(Calls, dist.ProcessGroup):  # type: ignore[misc]
         self.shutdown()
 
     def shutdown(self) -> None:
-        self._channel.close()
-        if self._world is not None:
-            self._world.close()
+        (self._world or self._channel).close()
 
 
 class _Backend(Calls, c10d.Backend):

@@ -28,11 +28,14 @@ del _OF_BOOLS[_KIND.AVG.value]
 _KNOWN: dict[tuple[int, torch.dtype], Reduce] = {}
 
 
+def recall(op: Any, dtype: torch.dtype) -> Reduce | None:
+    """What ``translate`` has given before, if it has."""
+    return _KNOWN.get((op.op.value, dtype))
+
+
 def translate(op: Any, dtype: torch.dtype) -> Reduce | float:
     """A float is the factor of a scaled sum."""
     kind = op.op.value
-    if (reduction := _KNOWN.get((kind, dtype))) is not None:
-        return reduction
     if is_number(dtype):
         if kind == _PREMUL_SUM and (dtype.is_floating_point or dtype.is_complex):
             return float(op.__getstate__()[1])

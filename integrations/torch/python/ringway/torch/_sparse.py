@@ -22,7 +22,7 @@ def pack(tensor: Tensor, reduction: Reduce | float) -> bytearray:
     return data
 
 
-def add_up(tensor: Tensor, reduction: Reduce | float, parts: list[bytearray], ranks: list[int]) -> None:
+def add_up(tensor: Tensor, reduction: Reduce | float, ranks: list[int], parts: list[bytearray]) -> None:
     """Sets ``tensor`` to the result."""
     header, sparse_dims = _header(tensor, reduction), tensor.sparse_dim()
     row = tensor.shape[sparse_dims:]

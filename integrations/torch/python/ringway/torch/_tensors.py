@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ringway._native import Element
 from ringway.torch._errors import Error
@@ -40,12 +40,12 @@ def is_number(dtype: torch.dtype) -> bool:
     return dtype in _NUMBERS
 
 
-def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece]] | None:
+def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
     """What a ``Loan`` would come to, more quickly, for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
     if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
-        dtype, address = tensor.dtype, tensor.data_ptr()
-        if address and (number := _NUMBERS.get(dtype)):
-            return dtype, number[0], [(address, tensor.numel() * number[1])]
+        dtype, address, storage = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage()
+        if address and tensor.nbytes <= storage.nbytes() and (number := _NUMBERS.get(dtype)):
+            return dtype, number[0], [(address, tensor.numel() * number[1])], storage
     return None
 
 
@@ -59,7 +59,8 @@ class Loan:
         self._device = device = first.device
         self._copies: list[tuple[Tensor, Tensor]] = []
         self.element, self.width = _NUMBERS.get(dtype) or (Element.U8, dtype.itemsize)
-        self.keep: list[Tensor] = []
+        # A tensor may be given other memory while the call goes on.
+        self.keep: list[UntypedStorage] = []
         self.stream: int | None = None
         if not first.is_cpu:
             if not first.is_cuda:
@@ -98,6 +99,7 @@ class Loan:
             _is_plain(part)
             and _is_plain(holder)
             and (part.dtype, part.device) == (holder.dtype, holder.device)
+            and holder.data_ptr() != 0
             and part.data_ptr() == holder.data_ptr() + offset
             and part.numel() * (blocks // len(whole)) == holder.numel()
         )
@@ -127,15 +129,15 @@ class Loan:
             if written and any(step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape)):
                 raise Error("a tensor that the call writes has elements that share memory, as after expand(); clone it")
             return self._copy(tensor, written)
-        address, count, offset = tensor.data_ptr(), tensor.numel(), tensor.storage_offset()
-        if count and (not address or offset and (offset + count) * tensor.itemsize > tensor.untyped_storage().size()):
-            raise Error("a tensor has no memory: its storage has been freed, or it never had any")
-        self.keep.append(tensor)
+        address, count, storage = tensor.data_ptr(), tensor.numel(), tensor.untyped_storage()
+        if count and (not address or (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes()):
+            raise Error("a tensor has no memory: its storage has been freed or shrunk, or it never had any")
+        self.keep.append(storage)
         return address, count * self.width
 
     def _copy(self, tensor: Tensor, written: bool) -> Piece:
         copy = torch.empty(tensor.shape, dtype=self._dtype, device=self._device).copy_(tensor.detach())
-        self.keep.append(copy)
+        self.keep.append(copy.untyped_storage())
         if written:
             self._copies.append((tensor, copy))
         return copy.data_ptr(), copy.numel() * self.width

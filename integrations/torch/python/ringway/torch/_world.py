@@ -5,9 +5,9 @@ those, and every later group within them is a subgroup of it. All members choose
 as PyTorch's default group does.
 """
 
-import contextlib
 import os
 import sys
+import warnings
 import weakref
 
 import torch.distributed as dist
@@ -26,6 +26,18 @@ class _Job:
         self.places = {theirs: ours for ours, theirs in enumerate(ranks)}
         loopback = all_on_loopback(store, rank, len(ranks), seconds)
         self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, Explainer(ranks))
+        self.channels: list[Channel] = []
+
+    def close(self) -> None:
+        """The last group to close says goodbye, and briefly if it has failed."""
+        try:
+            self.group.close()
+        except Error as error:
+            # It has made no call. Unless it had to say goodbye itself, it can only tell of a rank that went.
+            if error.kind == "Timeout":
+                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+        for channel in sorted(self.channels, key=lambda channel: channel.has_failed):
+            channel.close()
 
 
 class World:
@@ -34,7 +46,6 @@ class World:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._jobs: list[_Job] = []
-        self._channels: list[Channel] = []
         self._default: weakref.ref[dist.ProcessGroup] | None = None
 
     @staticmethod
@@ -64,24 +75,20 @@ class World:
         explainer = Explainer(job.ranks)
         group = job.group.subgroup([job.places[one] for one in ranks], explainer)
         channel = Channel(group.with_timeout(seconds), explainer)
-        self._channels = [*(one for one in self._channels if not one.closed), channel]
+        job.channels = [*(one for one in job.channels if not one.closed), channel]
         return channel
 
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        channels, jobs, self._channels, self._jobs = self._channels, self._jobs, [], []
-        # Set by an exception that ends the program. The other ranks then hear why, and nothing is waited for.
+        jobs, self._jobs = self._jobs, []
+        # Set by an exception that ends the program. The other ranks then hear why, and little is waited for.
         fatal = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        for channel in channels:
+        for channel in (channel for job in jobs for channel in job.channels):
             if fatal is not None and not channel.closed:
                 channel.abort(f"{type(fatal).__name__}: {fatal}")
-        for channel in channels:
-            channel.close()
         for job in jobs:
-            # It has made no call, so it can only tell of a rank that went without closing.
-            with contextlib.suppress(Error):
-                job.group.close()
+            job.close()
 
     def _belongs_to(self, default: dist.ProcessGroup) -> bool:
         return self._pid == os.getpid() and self._default is not None and self._default() is default
