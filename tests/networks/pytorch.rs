@@ -41,6 +41,6 @@ fn groups_of_the_even_and_the_odd_ranks_fail_on_gloo_and_work_on_ringway() {
     nodes(4).iter().for_each(|host| assert_carried(&lab, host, "ib0"));
 
     let (outcome, printed) = run(&lab, "gloo", "1");
-    assert_mentions(outcome.unwrap_err(), &["Gloo connectFullMesh failed"]);
+    assert_mentions(outcome.unwrap_err(), &["Gloo connectFullMesh failed", "10.11.0."]);
     assert!(printed.contains("has met the others") && !printed.contains('['), "{printed}");
 }

@@ -13,7 +13,9 @@ use crate::{SIGNAL_INTERVAL, duration};
 
 /// Operations whose handles were dropped early, with their tensors. There are no more of them than the
 /// groups allow in progress.
-static ORPHANS: Mutex<Vec<(Box<dyn Flight>, Py<PyAny>)>> = Mutex::new(Vec::new());
+static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
+
+type Orphan = (Box<dyn Flight>, Py<PyAny>);
 
 /// A [`Pending`] of any type.
 pub(crate) trait Flight: Send + Sync {
@@ -159,7 +161,7 @@ pub(crate) fn sweep(_attached: Python<'_>) {
 }
 
 /// The flight goes first, since it may have a copy on a GPU to wait for.
-fn bury((flight, keep): (Box<dyn Flight>, Py<PyAny>)) {
+fn bury((flight, keep): Orphan) {
     drop(flight);
     drop(keep);
 }
