@@ -20,4 +20,4 @@ else
   "$TEST_PYTHON" -m pytest -q integrations/torch/tests/test_cuda.py
 fi
 "$TEST_PYTHON" -m pytest -q integrations/torch/tests --ignore integrations/torch/tests/test_cuda.py
-"$TEST_PYTHON" integrations/torch/tests/upstream.py --every 4
+"$TEST_PYTHON" integrations/torch/tests/upstream.py

@@ -12,15 +12,26 @@ import re
 import sys
 import tempfile
 import unittest
+from unittest import mock
 
 # The cases that fail, and why. One that passes is reported too, so that this list stays true.
-EXCEPTIONS = {}
+EXCEPTIONS = dict.fromkeys(
+    [
+        "test_barrier_timeout_full_group",
+        "test_barrier_timeout_group",
+        "test_monitored_barrier_failure_order",
+        "test_monitored_barrier_gloo",
+        "test_monitored_barrier_gloo_rank_0_timeout",
+        "test_monitored_barrier_gloo_subgroup",
+        "test_monitored_barrier_wait_all_ranks",
+    ],
+    "it expects the words of Gloo's error",
+)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=3, help="the cases of subgroups need 8 (default: 3)")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
+    parser.add_argument("--ranks", type=int, default=4, help="the cases of subgroups need 8 (default: 4)")
     parser.add_argument("--cases-of", default="ringway", metavar="NAME", help="run those meant for gloo or mpi instead")
     parser.add_argument("patterns", nargs="*", default=["*"], help="globs of the cases' names")
     options = parser.parse_args()
@@ -31,7 +42,7 @@ def main():
         names = unittest.defaultTestLoader.getTestCaseNames(cases)
         names = [name for name in names if any(fnmatch.fnmatch(name, one) for one in options.patterns)]
         runner = unittest.TextTestRunner(verbosity=2)
-        return report(runner.run(unittest.TestSuite(map(cases, names[:: options.every]))), names[:: options.every])
+        return report(runner.run(unittest.TestSuite(map(cases, names))), names)
 
 
 def load():
@@ -49,6 +60,11 @@ def load():
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
+        def _test_accumulate_gradients_no_sync(self, *args, **named):
+            """It makes its model only for the back ends that it knows by name. The group is ringway's all the same."""
+            with mock.patch.object(distributed_test, "BACKEND", "gloo"):
+                super()._test_accumulate_gradients_no_sync(*args, **named)
+
     return Cases
 
 
@@ -64,7 +80,8 @@ def report(result, names):
     for name in sorted(passed & EXCEPTIONS.keys()):
         print(f"{name}: PASSED, but is listed as an exception")
     surprises = len(failed - EXCEPTIONS.keys()) + len(passed & EXCEPTIONS.keys())
-    print(f"{len(passed)} passed, {surprises} failed, {len(names) - len(passed | failed - EXCEPTIONS.keys())} skipped")
+    excepted = len(failed & EXCEPTIONS.keys())
+    print(f"{len(passed)} passed, {surprises} failed, {excepted} failed as listed, {len(skipped)} skipped")
     return 1 if surprises or not passed else 0
 
 
