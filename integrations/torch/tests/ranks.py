@@ -9,6 +9,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch
+import torch._dynamo  # Each rank would import it.
 import torch.distributed as dist
 
 PATIENCE = 120

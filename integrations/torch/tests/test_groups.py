@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -180,3 +181,26 @@ def test_the_wheel_brings_the_command(command):
     bench = [*command, "bench", "--ranks", "2", "-b", "8", "-e", "8", "-n", "1"]
     assert "float" in subprocess.run(bench, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
     assert subprocess.run([*command, "nonsense"], capture_output=True, timeout=PATIENCE, check=False).returncode == 2
+
+
+@pytest.mark.parametrize("told", [False, True])
+def test_closing_warns_of_a_death_only_if_no_call_has(told):
+    def body(rank):
+        idle, used = dist.new_group(), dist.new_group()
+        dist.barrier()
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+            os.kill(os.getpid(), signal.SIGKILL)
+        # It is never waited for, and only shows when the death is known.
+        [watch] = dist.irecv(torch.empty(1), 1, idle)._operations
+        dist.send(torch.empty(1), 1)
+        watch.wait()
+        if told:
+            with pytest.raises(Error, match="rank 1"):
+                dist.barrier(used)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", RuntimeWarning)
+            dist.destroy_process_group()
+        return sum("rank 1" in str(one.message) for one in caught)
+
+    assert run(2, body, dying=[1]) == [0 if told else 1, None]

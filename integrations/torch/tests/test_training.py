@@ -126,3 +126,21 @@ def test_a_checkpoint_of_three_ranks_loads_on_two(background, tmp_path):
 
     saved = run(3, save)[0]
     assert run(2, load) == [saved, saved]
+
+
+def test_compiled_code_may_make_calls():
+    def share(tensor):
+        tensor = tensor + 1
+        dist.broadcast(tensor, 1)
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.barrier()
+        return tensor * 10
+
+    def body(rank):
+        model = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), backend="eager")
+        # DDP broadcasts its buckets in the second step.
+        for _ in range(3):
+            model(torch.tensor([float(rank)])).sum().backward()
+        return model.module.weight.grad.item(), torch.compile(share, backend="eager")(torch.tensor(rank)).item()
+
+    assert run(2, body) == [(1.5, 40)] * 2

@@ -77,9 +77,9 @@ def test_a_callback_may_post_a_receive_before_its_send():
         def exchange(_):
             receiving = dist.irecv(received, 1 - rank).get_future()
             dist.send(torch.tensor(rank), 1 - rank)
-            receiving.wait()
+            receiving.then(lambda _: dist.barrier(pair, async_op=True).get_future().wait()).wait()
 
-        received = torch.tensor(-1)
+        received, pair = torch.tensor(-1), dist.new_group([0, 1])
         if rank == 2:
             attached.wait(PATIENCE)
             return dist.barrier()

@@ -14,6 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from ringway._native import Call, Group, Operation, Reduce
 from ringway.torch import _sparse
 from ringway.torch._channel import Channel
+from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 from ringway.torch._methods import Launch, collective, takes
 from ringway.torch._reductions import recall, translate
@@ -25,6 +26,7 @@ _ZERO = timedelta(0)
 _AllreduceOptions = dist.AllreduceOptions
 
 
+@untraced
 class Calls:
     _channel: Channel
     _rank: int

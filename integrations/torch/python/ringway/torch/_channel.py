@@ -44,7 +44,7 @@ class Channel:
         chore()
 
     def abort(self, reason: str) -> None:
-        self._explainer.has_spoken = True
+        self._explainer.note_failure()
         self.group.abort(reason)
 
     def close(self) -> None:
@@ -53,11 +53,12 @@ class Channel:
             if self.closed:
                 return
             self.closed = True
-        known = self.has_failed
+        known, job_has_failed = self.has_failed, self._explainer.job.has_spoken
         try:
             self.group.close()
         except Error as error:
-            if not known:
+            # A rank that has gone fails every group that it was in.
+            if not known and not (job_has_failed and error.kind in ("RankLost", "Aborted")):
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
         finally:
             self._chores.put(None)
@@ -70,13 +71,19 @@ class Channel:
             self._chores.put(chore)
             if self._serving:
                 return
-        thread = threading.Thread(target=self._serve if in_order else chore, name="ringway-futures", daemon=True)
+        thread = threading.Thread(
+            target=_run, args=[self._serve if in_order else chore], name="ringway-futures", daemon=True
+        )
         thread.start()
         self._threads.add(thread)
         self._serving |= in_order
 
     def _serve(self) -> None:
-        _this_thread.completes = True
         while (chore := self._chores.get()) is not None:
             chore()
             del chore  # It holds tensors.
+
+
+def _run(chore: Callable[[], None]) -> None:
+    _this_thread.completes = True
+    chore()

@@ -33,12 +33,22 @@ class Error(dist.DistBackendError):
 class Explainer:
     """Makes the errors of a group, in a job that has these global ranks."""
 
-    def __init__(self, ranks: Sequence[int]) -> None:
+    def __init__(self, ranks: Sequence[int], job: "Explainer | None" = None) -> None:
         self._ranks = ranks
+        self._job = job
         self.has_spoken = False
 
+    @property
+    def job(self) -> "Explainer":
+        """That of the whole job, which has spoken if any of its groups' has."""
+        return self._job or self
+
+    def note_failure(self) -> None:
+        self.has_spoken = self.job.has_spoken = True
+
     def __call__(self, kind: str, rank: int | None, text: str) -> Error:
-        self.has_spoken |= kind != "Argument"
+        if kind != "Argument":
+            self.note_failure()
         for pattern, advice in _ADVICE.items():
             text = re.sub(pattern, advice, text)
         if any(ours != theirs for ours, theirs in enumerate(self._ranks)):

@@ -33,7 +33,7 @@ def add_up(tensor: Tensor, reduction: Reduce | float, ranks: list[int], parts: l
         if rest or not part.startswith(header):
             theirs, ours = (bytes(data[:200]).split(b"\n")[0].decode(errors="replace") for data in (part, header))
             text = f"all_reduce failed: rank {rank} passed {theirs!r}, but this rank passed {ours!r}"
-            raise Error(text, "Mismatch", rank)
+            raise Error(text, "Mismatch")
         body = torch.frombuffer(part, dtype=torch.uint8)[len(header) :]
         values.append(body[: count * value_bytes].clone().view(tensor.dtype).view(count, *row))
         indices.append(body[count * value_bytes :].clone().view(torch.int64).view(sparse_dims, count))

@@ -12,9 +12,11 @@ from torch.futures import Future
 
 from ringway._native import Operation
 from ringway.torch._channel import Channel
+from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 
 
+@untraced
 class Work(dist.Work):
     """Operations in progress, and what is left to do when they have ended."""
 

@@ -25,7 +25,8 @@ class _Job:
         self.ranks = ranks
         self.places = {theirs: ours for ours, theirs in enumerate(ranks)}
         loopback = all_on_loopback(store, rank, len(ranks), seconds)
-        self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, Explainer(ranks))
+        self.explainer = Explainer(ranks)
+        self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, self.explainer)
         self.channels: list[Channel] = []
 
     def close(self) -> None:
@@ -72,7 +73,7 @@ class World:
         if job is None:
             job = _Job(store, rank, ranks, seconds)
             self._jobs.append(job)
-        explainer = Explainer(job.ranks)
+        explainer = Explainer(job.ranks, job.explainer)
         group = job.group.subgroup([job.places[one] for one in ranks], explainer)
         channel = Channel(group.with_timeout(seconds), explainer)
         job.channels = [*(one for one in job.channels if not one.closed), channel]
