@@ -72,7 +72,9 @@ impl<M: Memory> Engine<M> {
             streaming: rail.streamed_to,
         };
         let aligned = self.spare.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
-        let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare[aligned..], &mut inbox);
+        // Its length must not depend on its address, or a simulated job could not be replayed.
+        let end = self.spare.len() - CACHE_LINE_BYTES + aligned;
+        let outcome = rail.reader.read(&mut *rail.wire, &mut self.spare[aligned..end], &mut inbox);
         let moved = !matches!(outcome, Ok(0));
         rail.streamed_to = inbox.streaming;
         if moved && rail.streamed_to {
@@ -220,17 +222,16 @@ impl<M: Memory> Engine<M> {
         };
         link.traffic.iter_mut().for_each(|traffic| traffic.sent += taken as u64);
         // All are taken off the queue before any is acted on, since acting may change the queue.
-        self.written.extend(std::iter::from_fn(|| link.writer.pop_written()).filter_map(
-            |(header, payload)| {
-                matches!(
-                    header.kind(),
-                    Some(Kind::Granted | Kind::Eager | Kind::Letter | Kind::Body)
-                )
-                .then_some((payload, header.len))
-            },
-        ));
-        // Only behind a frame that asks to be acknowledged may others wait.
-        if link.is_streaming() && !rail.batching && link.writer.is_empty() {
+        let mut asked = false;
+        while let Some((header, payload)) = link.writer.pop_written() {
+            asked = header.streaming != 0;
+            if let Some(Kind::Granted | Kind::Eager | Kind::Letter | Kind::Body) = header.kind() {
+                self.written.push((payload, header.len));
+            }
+        }
+        // Only behind a frame that asks to be acknowledged may others wait. The last one that was
+        // queued may have been cancelled.
+        if asked && link.is_streaming() && !rail.batching && link.writer.is_empty() {
             (link.batching, rail.batching) = (true, true);
             rail.wire.batch(true);
         }

@@ -75,6 +75,8 @@ pub struct Job<'a> {
     /// Ranks that may rightly be named, and whether the network has been harmed.
     harmed: BTreeSet<u32>,
     network_harmed: bool,
+    /// Those that have been killed or stopped for good.
+    halted: BTreeSet<u32>,
     shrinking: bool,
     /// The ranks that have not ended, been killed or been stopped for good.
     active: BTreeSet<u32>,
@@ -100,6 +102,7 @@ impl<'a> Job<'a> {
             results: BTreeMap::new(),
             harmed: BTreeSet::new(),
             network_harmed: false,
+            halted: BTreeSet::new(),
             shrinking: false,
             active: (0..plot.size).collect(),
             tally: Tally::default(),
@@ -142,6 +145,7 @@ impl<'a> Job<'a> {
                 }
                 self.active.remove(&rank);
                 self.harmed.insert(rank);
+                self.halted.insert(rank);
             }
             Harm::Pause(rank, length) => {
                 self.sim.stop(rank);
@@ -149,7 +153,7 @@ impl<'a> Job<'a> {
                 // A short pause must go unnoticed, unless a broken path made it look like a death.
                 self.harmed.extend((length > DEAD_AFTER / 3).then_some(rank));
             }
-            Harm::Resume(rank) if self.active.contains(&rank) => self.sim.resume(rank),
+            Harm::Resume(rank) if !self.halted.contains(&rank) => self.sim.resume(rank),
             Harm::Resume(_) => {}
             Harm::Partition(island, length) => {
                 self.sim.partition(island);

@@ -50,6 +50,13 @@ fn a_rank_that_wakes_to_closed_links_does_not_blame_the_network() {
 }
 
 #[test]
+fn frames_do_not_wait_behind_a_stream_that_a_failure_has_cancelled() {
+    for seed in [30_882, 45_025, 48_859, 84_252] {
+        Job::run(seed, &plot(seed));
+    }
+}
+
+#[test]
 fn a_thousand_ranks_survive_a_kill_and_a_stop() {
     let mut plot = Plot::calm(1000);
     plot.harms = vec![(plot.latency * 4, Harm::Kill(0)), (plot.latency * 8, Harm::Stop(617))];
