@@ -242,13 +242,13 @@ fn a_second_world_takes_the_rendezvous_over_whichever_rank_comes_first() {
         });
         let mut ranks = ready(job, 2);
         ranks.resume(first);
-        ranks.wait_for(0, "gave up port");
+        ranks.wait_for_log(0, "gave up port");
         ranks.resume(1 - first);
         (0..2).for_each(|rank| ranks.wait_for(rank, "met again"));
         assert_mentions(answer(&mut status(rendezvous(&ranks))).0, &["last call #7"]);
         (0..2).for_each(|rank| ranks.resume(rank));
         ranks.wait_for(0, "closed");
-        assert!(process::ports(ranks.pid(0)).is_empty());
+        assert_eq!(process::ports(ranks.pid(0)), [].into());
     }
 }
 

@@ -172,11 +172,20 @@ impl Ranks {
         writeln!(self.processes[&rank].child.stdin.as_ref().unwrap()).unwrap();
     }
 
-    /// Waits until a rank has printed a line with `text`, on either stream.
+    /// Waits until a rank has printed a line that starts with `text`. The log does not count, and
+    /// nor does the middle of a line, where an error may happen to use the same word.
     #[track_caller]
     pub fn wait_for(&mut self, rank: usize, text: &str) {
-        while !self.processes[&rank].output.iter().any(|stream| stream.contains(text)) {
+        while !self.processes[&rank].output[STDOUT].lines().any(|line| line.starts_with(text)) {
             assert!(self.read_line(rank), "rank {rank} ended without printing {text:?}");
+        }
+    }
+
+    /// Waits until a rank has logged `text`.
+    #[track_caller]
+    pub fn wait_for_log(&mut self, rank: usize, text: &str) {
+        while !self.processes[&rank].output[STDERR].contains(text) {
+            assert!(self.read_line(rank), "rank {rank} ended without logging {text:?}");
         }
     }
 

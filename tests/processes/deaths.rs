@@ -154,7 +154,7 @@ fn a_stopped_rank_is_named_after_all_its_neighbours_have_left() {
                 }
             })
         });
-    ranks.wait_for(0, "control connection to rank 3");
+    ranks.wait_for_log(0, "control connection to rank 3");
     ranks.signal(3, Signal::SIGSTOP);
     ranks.wait(0).assert_error(ErrorKind::RankLost, &["silent"]).assert_blames(3);
 }

@@ -24,7 +24,7 @@ fn a_warning_names_the_late_ranks_with_their_last_call_and_their_work() {
         drop(busy);
         world.barrier()
     });
-    ranks.all_say([0, 1, 4], "ringway status");
+    [0, 1, 4].into_iter().for_each(|rank| ranks.wait_for_log(rank, "ringway status"));
     let last = "last call #2, broadcast of 1000 f32 with root 0";
     let busy = format!("pid {}): busy with \"building datasets\"; {last}", ranks.pid(2));
     let idle = format!("pid {}): {last}", ranks.pid(3));

@@ -27,7 +27,7 @@ fn the_others_go_on_without_rank_0() {
 fn a_shrink_names_whom_it_waits_for_and_survives_the_death_of_its_leader() {
     let mut ranks = kill_when_ready(Job::new(6).start(survive), 6, &[5]);
     ranks.release(&[0, 1, 2, 3]);
-    ranks.all_say(0..4, "s for rank 4 (");
+    (0..4).for_each(|rank| ranks.wait_for_log(rank, "s for rank 4 ("));
     ranks.signal(0, Signal::SIGKILL);
     ranks.release(&[4]);
     ranks.went_on(&[1, 2, 3, 4]);
