@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
+# usage: .ci/planted-bugs.sh simulation | cuda
 # Shows that the tests can fail: it plants one bug at a time in a copy of the source, and they must
 # catch each.
 set -euo pipefail
+[[ $* =~ ^(simulation|cuda)$ ]] || { sed -n '2,4s/^# //p' "$0" >&2; exit 2; }
 cd "$(dirname "$0")/.."
 copy=$PWD/target/planted
 quick=$PWD/.ci/quick.toml
@@ -27,14 +29,20 @@ plant() {
   echo "caught \"$name\": $(grep -E -m1 "$symptom" "$log") $(grep -m1 -o '^SIM_SEEDS=[0-9.]*' "$log")"
 }
 
-suite=(-p ringway-collectives --lib random_jobs)
-plant "either half of a partition may go on" collectives/src/engine/shrink/mod.rs \
-  'usize::from(has_lowest)' '1' 'went on|two groups came of one'
-plant "a proof of life is ignored" transport/src/control/watch/news.rs \
-  'self.lives(from, now);' '' 'a wrong RankLost'
-plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
-  'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'
+plant_for_simulation() {
+  suite=(-p ringway-collectives --lib random_jobs)
+  plant "either half of a partition may go on" collectives/src/engine/shrink/mod.rs \
+    'usize::from(has_lowest)' '1' 'went on|two groups came of one'
+  plant "a proof of life is ignored" transport/src/control/watch/news.rs \
+    'self.lives(from, now);' '' 'a wrong RankLost'
+  plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
+    'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'
+}
 
-suite=(--no-default-features --features cuda --test cuda a_call_waits_for_the_work_on_its_stream)
-plant "staging does not wait for the caller's stream" cuda/src/gate.rs \
-  'if event.has_happened() {' 'if true {' 'element [0-9]+ is'
+plant_for_cuda() {
+  suite=(--no-default-features --features cuda --test cuda a_call_waits_for_the_work_on_its_stream)
+  plant "staging does not wait for the caller's stream" cuda/src/gate.rs \
+    'if event.has_happened() {' 'if true {' 'element [0-9]+ is'
+}
+
+"plant_for_$1"

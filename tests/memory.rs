@@ -40,7 +40,7 @@ fn a_rank_needs_at_most_16_mib_beyond_a_buffer_of_256_mib() {
 }
 
 #[test]
-#[ignore = "needs 2 GiB; .ci/run runs it"]
+#[ignore = "needs 2 GiB; .ci/slow runs it"]
 fn a_rank_needs_at_most_16_mib_beyond_a_buffer_of_1_gib() {
     assert_bounded(2, 1024 * MIB);
 }
@@ -110,7 +110,7 @@ fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
 }
 
 #[test]
-#[ignore = "needs 9 GiB; .ci/run runs it"]
+#[ignore = "needs 9 GiB; .ci/slow runs it"]
 fn every_operation_moves_more_than_4_gib() {
     // Faulting a buffer in takes longer than moving it, so operations share one. Two jobs keep each
     // well within the deadline.
