@@ -13,7 +13,7 @@ use ringway_collectives::kernel::{Kernel, Operation, Scalar, Weights};
 const SIZES: [(&str, usize); 2] = [("64KiB", 64 << 10), ("128MiB", 128 << 20)];
 
 /// One pair for each distinct kind of loop.
-const PAIRS: [(Scalar, Operation); 14] = [
+const PAIRS: [(Scalar, Operation); 11] = [
     (Scalar::F32, Operation::Sum),
     (Scalar::F32, Operation::Max),
     (Scalar::F32, Operation::Avg),
@@ -23,10 +23,7 @@ const PAIRS: [(Scalar, Operation); 14] = [
     (Scalar::F16, Operation::Avg),
     (Scalar::Bf16, Operation::Sum),
     (Scalar::Bf16, Operation::Avg),
-    (Scalar::I8, Operation::Avg),
     (Scalar::I32, Operation::Sum),
-    (Scalar::I32, Operation::Avg),
-    (Scalar::I64, Operation::Avg),
     (Scalar::Bool, Operation::Or),
 ];
 

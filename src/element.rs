@@ -77,7 +77,7 @@ elements! {
 pub(crate) fn content<T: Plain>(count: usize) -> Content {
     match size_of::<T>() {
         0 => Content::NOTHING,
-        element_bytes => Content { scalar: scalar::<T>(), element_bytes, count },
+        element_bytes => Content { scalar: scalar::<T>(), format: None, element_bytes, count },
     }
 }
 

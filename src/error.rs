@@ -1,8 +1,11 @@
 //! The error of every call.
 
 use std::fmt;
+use std::sync::Arc;
 
-use ringway_transport::{Fault, FaultKind};
+use ringway_transport::{Fault, FaultKind, Roster};
+
+use crate::Member;
 
 /// A result whose error is ringway's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,7 +23,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// # Ok::<(), ringway::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Error(Box<Fault>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    fault: Fault,
+    /// `None` before the ranks have met.
+    roster: Option<Arc<Roster>>,
+}
 
 /// The kinds of [`Error`], by who is at fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,7 +69,7 @@ pub enum ErrorKind {
 impl Error {
     /// What sort of failure it is.
     pub fn kind(&self) -> ErrorKind {
-        match self.0.kind {
+        match self.0.fault.kind {
             FaultKind::Config => ErrorKind::Config,
             FaultKind::Argument => ErrorKind::Argument,
             FaultKind::Mismatch => ErrorKind::Mismatch,
@@ -77,25 +87,49 @@ impl Error {
     }
 
     /// The rank at fault, if one can be singled out. Like every rank in an error, it is numbered
-    /// within the whole job.
+    /// within the whole job, which is not how a subgroup or a shrunk group numbers it: for those, use
+    /// [`culprit`](Self::culprit).
     pub fn rank(&self) -> Option<usize> {
-        self.0.rank.map(|rank| rank as usize)
+        self.0.fault.rank.map(|rank| rank as usize)
+    }
+
+    /// The process at fault, if one can be singled out and the job had started.
+    /// [`Group::rank_of`](crate::Group::rank_of) gives its number in any group.
+    ///
+    /// ```
+    /// let ranks = ringway::Group::local(3)?;
+    /// let [ours, theirs] = [1, 2].map(|rank| ranks[rank].subgroup(&[2, 1]).unwrap());
+    /// theirs.abort("the loss is NaN");
+    /// let error = ours.barrier().unwrap_err();
+    /// let culprit = error.culprit().unwrap();
+    /// assert_eq!((culprit.world_rank(), ours.rank_of(culprit)), (2, Some(0)));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn culprit(&self) -> Option<Member<'_>> {
+        Member::of(self.0.roster.as_ref()?, self.rank()?)
     }
 
     #[cfg(feature = "doctor")]
     pub(crate) fn into_fault(self) -> Fault {
-        *self.0
+        self.0.fault
     }
 
     /// `fault`, as the cause of the failure of `what`.
     pub(crate) fn new(what: impl fmt::Display, fault: Fault) -> Self {
-        Self(Box::new(Fault { text: format!("{what} failed: {}", fault.text), ..fault }))
+        let fault = Fault { text: format!("{what} failed: {}", fault.text), ..fault };
+        Self(Box::new(Details { fault, roster: None }))
+    }
+
+    /// The same error, of a job with these members.
+    pub(crate) fn among(mut self, roster: &Arc<Roster>) -> Self {
+        self.0.roster = Some(Arc::clone(roster));
+        self
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.0.fault.fmt(f)
     }
 }
 

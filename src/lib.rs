@@ -63,6 +63,8 @@ pub use reduction::{Custom, Reduction, ScaledSum};
 pub use registered::Registered;
 #[doc(inline)]
 pub use ringway_bootstrap::Store;
+#[doc(inline)]
+pub use ringway_collectives::ByteFormat;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -4,8 +4,9 @@ use std::fmt;
 
 use ringway_transport::Roster;
 
-/// One rank of a group, from [`Group::member`](crate::Group::member). It prints as it does in
-/// errors: `rank 6 (node247, pid 9114)`.
+/// One rank of a group, from [`Group::member`](crate::Group::member) or
+/// [`Error::culprit`](crate::Error::culprit). It is equal to the same rank of the job, in whichever group
+/// that was found. It prints as it does in errors: `rank 6 (node247, pid 9114)`.
 ///
 /// ```
 /// let world = ringway::Group::from_env()?;
@@ -21,6 +22,11 @@ pub struct Member<'a> {
 }
 
 impl<'a> Member<'a> {
+    /// `None` if the job has no such rank.
+    pub(crate) fn of(roster: &'a Roster, rank: usize) -> Option<Self> {
+        (rank < roster.size() as usize).then_some(Self { roster, rank: rank as u32 })
+    }
+
     /// Its number within the whole job.
     pub fn world_rank(&self) -> usize {
         self.rank as usize
@@ -36,6 +42,14 @@ impl<'a> Member<'a> {
         self.roster.member(self.rank).pid
     }
 }
+
+impl PartialEq for Member<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.rank, self.pid(), self.host()) == (other.rank, other.pid(), other.host())
+    }
+}
+
+impl Eq for Member<'_> {}
 
 impl fmt::Display for Member<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -6,7 +6,8 @@ use ringway_collectives::kernel::Operation;
 ///
 /// | | floats | integers | `bool` |
 /// |---|---|---|---|
-/// | `Sum`, `Prod`, `Avg` | yes | yes, wrapping | refused |
+/// | `Sum`, `Prod` | yes | yes, wrapping | refused |
+/// | `Avg` | yes | yes, exactly | refused |
 /// | `Min`, `Max` | yes | yes | yes |
 /// | `And`, `Or`, `Xor` | refused | yes | yes |
 ///
@@ -29,8 +30,9 @@ pub enum Op {
     Min,
     /// The greatest. One NaN wins.
     Max,
-    /// The sum divided by the size of the group, toward zero for integers. An `f16` average does not
-    /// overflow on the way.
+    /// The sum divided by the size of the group. For integers it is the true mean, rounded toward zero:
+    /// they travel at twice their width, or at 32 bits if that is more. An `f16` average does not
+    /// overflow on the way either.
     Avg,
     /// Bitwise and.
     And,

@@ -107,6 +107,11 @@ impl Layout {
         self.element_bytes
     }
 
+    /// The same windows and blocks, of elements of another size.
+    pub(crate) fn with_element_bytes(&self, element_bytes: usize) -> Self {
+        Self { element_bytes, ..self.clone() }
+    }
+
     #[inline]
     pub(crate) fn windows(&self) -> u64 {
         self.windows
@@ -227,7 +232,7 @@ mod tests {
             (0..40).flat_map(|count| [(Cut::Whole(count), count), (Cut::Even(count), 4 * count)]);
         for (cut, total) in even.chain([uneven]) {
             for max_window_bytes in [1, 20, 70, 999] {
-                let content = Content { scalar: None, element_bytes: 4, count: 0 };
+                let content = Content { element_bytes: 4, ..Content::NOTHING };
                 let layout = Layout::new(content, cut.clone(), 4, [0..0, 0..4], max_window_bytes);
                 assert!(layout.window_bytes() <= max_window_bytes.max(16));
                 let all = Place { side: Side::Output, blocks: 0..4 };

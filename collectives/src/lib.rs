@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+mod byte_format;
 pub mod choice;
 pub mod engine;
 mod extent;
@@ -14,6 +15,7 @@ mod plan;
 pub mod schedule;
 mod signature;
 
+pub use byte_format::ByteFormat;
 pub use extent::{Extent, Touch};
 pub use layout::Edges;
 pub use memory::{Memory, Stage};

@@ -16,7 +16,14 @@ use crate::Extent;
 /// [`poll_store`](Self::poll_store), so a device can stage them through a small pool. Windows are
 /// fetched in order and stored in any, and each method is called until it is ready. A task that
 /// fails calls neither again.
-pub trait Memory: Send {
+///
+/// # Safety
+///
+/// An RDMA adapter may read registered bytes after the borrow that returned them has ended. So until
+/// the engine has given this value back in an outcome, or has been halted or dropped, the bytes stay
+/// where they are even if the value moves, and change only through its methods.
+#[allow(unsafe_code)]
+pub unsafe trait Memory: Send {
     /// Bytes of the input.
     fn input(&self, range: Range<usize>) -> &[u8];
 
@@ -33,6 +40,9 @@ pub trait Memory: Send {
     fn is_staged(&self) -> bool {
         false
     }
+
+    /// Forgets the windows of a task that has stored them all, so that they can be fetched again.
+    fn rewind(&mut self) {}
 
     /// Brings a window within reach.
     fn poll_fetch(&mut self, _window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>> {
@@ -53,6 +63,9 @@ pub trait Stage: Send {
 
     /// The same, to be written.
     fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8];
+
+    /// Forgets the windows, which have all been stored.
+    fn rewind(&mut self);
 
     /// Brings a window within reach.
     fn poll_fetch(&mut self, window: Extent<'_>, _: &mut Context<'_>) -> Poll<Result<(), Fault>>;

@@ -71,6 +71,9 @@ pub(crate) struct Role {
     pub(crate) rank: u32,
     pub(crate) root: u32,
     pub(crate) in_place: bool,
+    /// Whether its elements are wider on the wire. All blocks are then copied to scratch first, and the
+    /// results copied out of it last.
+    pub(crate) widened: bool,
 }
 
 /// One block's room on one side.
@@ -89,7 +92,7 @@ struct Compiler {
 impl Plan {
     /// `members` gives each group rank's number in the world.
     pub(crate) fn new(schedule: &Schedule, members: &[u32], role: Role) -> Self {
-        let Role { collective, rank, root, in_place } = role;
+        let Role { collective, rank, root, in_place, widened } = role;
         let count = schedule.blocks();
         let (given, kept) = collective.holdings(rank, root, count);
         let held = match in_place {
@@ -106,11 +109,8 @@ impl Plan {
             } else {
                 (block, block)
             };
-            (
-                (source, first),
-                (if kept.contains(&block) { Side::Output } else { Side::Scratch }, last),
-                1,
-            )
+            let home = if kept.contains(&block) && !widened { Side::Output } else { Side::Scratch };
+            ((source, first), (home, last), 1)
         });
         let mut compiler = Compiler {
             plan: Self { blocks: count, held, ..Self::default() },
@@ -121,6 +121,9 @@ impl Plan {
         if rotated && in_place && schedule.rounds() > 1 {
             // One round's arrivals would overwrite blocks that a later round has yet to send.
             compiler.add(Work::Copy, NO_PEER, 0, &[Run { blocks: 1..count, weight: 0 }], true);
+        }
+        if widened {
+            compiler.add(Work::Copy, NO_PEER, 0, &[Run { blocks: 0..count, weight: 0 }], true);
         }
         let mut ordinals = FxHashMap::<(u32, bool), u32>::default();
         for round in 0..schedule.rounds() {
@@ -137,6 +140,7 @@ impl Plan {
                 compiler.add(work, peer, std::mem::replace(next, *next + 1), step.runs, false);
             }
         }
+        kept.clone().for_each(|block| compiler.blocks[block as usize].1.0 = Side::Output);
         // In a group of one even a block that stays where it is has a step, which may have to scale it.
         let astray = |&block: &u32| {
             let (now, home, _) = compiler.blocks[block as usize];

@@ -6,6 +6,7 @@ use bincode::{Decode, Encode};
 use bytemuck::{Pod, Zeroable};
 use ringway_transport::digest;
 
+use crate::ByteFormat;
 use crate::engine::{Call, Combine, Sizing};
 use crate::kernel::{Operation, Scalar};
 use crate::schedule::Collective;
@@ -16,7 +17,7 @@ use crate::schedule::Collective;
 pub struct Signature {
     /// 0 for a call that was refused.
     collective: u8,
-    /// 0 for a type that is only moved.
+    /// The code of a [`Scalar`] or a [`ByteFormat`]; or 0 for a type that is only moved.
     scalar: u8,
     /// 0 where nothing is reduced.
     operation: u8,
@@ -50,6 +51,8 @@ const LENGTH_UNKNOWN: u8 = 3;
 pub struct Content {
     /// The element type, if it is one that we know by name.
     pub scalar: Option<Scalar>,
+    /// What the elements stand for, if they are bytes that stand for something else.
+    pub format: Option<ByteFormat>,
     /// The size of an element; at least 1.
     pub element_bytes: usize,
     /// How many elements there are.
@@ -58,7 +61,7 @@ pub struct Content {
 
 impl Content {
     /// No data at all.
-    pub const NOTHING: Self = Self { scalar: None, element_bytes: 1, count: 0 };
+    pub const NOTHING: Self = Self { scalar: None, format: None, element_bytes: 1, count: 0 };
     /// The largest element.
     pub const MAX_ELEMENT_BYTES: usize = 64 << 10;
 
@@ -101,7 +104,10 @@ impl Signature {
     pub(crate) fn message(content: Content, order: u32) -> Self {
         Self {
             collective: MESSAGE,
-            scalar: content.scalar.map_or(0, |scalar| scalar as u8),
+            scalar: match (content.format, content.scalar) {
+                (Some(format), _) => format as u8,
+                (None, scalar) => scalar.map_or(0, |scalar| scalar as u8),
+            },
             element_bytes: content.element_bytes as u32,
             order,
             count: content.count as u64,
@@ -112,6 +118,10 @@ impl Signature {
     /// Whether its count differs from one pair of ranks to the next.
     pub(crate) fn is_pairwise(&self) -> bool {
         self.length == LENGTH_PAIRWISE
+    }
+
+    pub(crate) fn collective(&self) -> Option<Collective> {
+        Collective::from_code(self.collective)
     }
 
     pub(crate) fn count(&self) -> u64 {
@@ -162,16 +172,17 @@ impl Signature {
 /// `all_reduce of 1000 f32 with sum`; or for a message, `1000 f32`.
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let collective = Collective::from_code(self.collective);
+        let collective = self.collective();
         match collective {
             Some(Collective::Barrier) => return f.write_str("barrier"),
             Some(collective) => write!(f, "{} of ", collective.name())?,
             None if self.collective == MESSAGE => {}
             None => return f.write_str("a call that was refused"),
         }
-        match Scalar::from_code(self.scalar) {
+        let scalar = Scalar::from_code(self.scalar).map(Scalar::name);
+        match scalar.or(ByteFormat::name_of(self.scalar)) {
             _ if self.length == LENGTH_UNKNOWN => f.write_str("bytes of unknown length")?,
-            Some(scalar) => write!(f, "{} {}", self.count, scalar.name())?,
+            Some(name) => write!(f, "{} {name}", self.count)?,
             None => write!(f, "{} elements of {} bytes", self.count, self.element_bytes)?,
         }
         f.write_str(match self.length {

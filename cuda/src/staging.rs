@@ -168,6 +168,10 @@ impl Stage for Staging {
         &mut piece.host[range]
     }
 
+    fn rewind(&mut self) {
+        (self.asked, self.reached, self.finished) = (0, 0, 0);
+    }
+
     fn poll_fetch(
         &mut self,
         extent: Extent<'_>,

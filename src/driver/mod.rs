@@ -15,11 +15,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-pub(crate) use loan::{Flight, Job, Jobs, Loan, Sequel};
+pub(crate) use loan::{Flight, Job, Jobs, Loan, Options, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
 use ringway_collectives::choice::Shape;
-use ringway_collectives::engine::{Engine, GroupKey, Origin, RailTraffic, WorkKey};
+use ringway_collectives::engine::{Engine, GroupKey, Health, Origin, RailTraffic, WorkKey};
 use ringway_transport::control::Requests;
 use ringway_transport::{Fault, FaultKind, Log, sys};
 use turn::Turns;
@@ -27,11 +27,15 @@ use watchers::Tickets;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
+/// How long a call that has failed waits for the news of that to leave the process.
+const PUBLISHING_PATIENCE: Duration = Duration::from_millis(100);
+
 pub(crate) struct Driver {
     me: u32,
     turns: Arc<Turns>,
     progress: Mutex<Option<JoinHandle<()>>>,
     open_groups: AtomicUsize,
+    requests: Option<Requests>,
 }
 
 /// A group's place in the engine.
@@ -49,7 +53,7 @@ pub(crate) type Ended = (u64, Result<(), Fault>);
 
 /// What retiring a group found.
 pub(crate) struct Retired {
-    pub(crate) failed: bool,
+    pub(crate) health: Health,
     /// Whether it was the rank's last group.
     pub(crate) was_last: bool,
 }
@@ -66,10 +70,15 @@ impl Driver {
         log: Log,
     ) -> Result<Self, Fault> {
         let has_peers = requests.is_some();
-        let turns = Turns::new(engine, mailbox, requests, crowded, log);
+        let turns = Turns::new(engine, mailbox, requests.clone(), crowded, log);
         let turns = Arc::new(turns.map_err(|error| sys::refused("make an eventfd", &error))?);
-        let driver =
-            Self { me, turns, progress: Mutex::new(None), open_groups: AtomicUsize::new(0) };
+        let driver = Self {
+            me,
+            turns,
+            progress: Mutex::new(None),
+            open_groups: AtomicUsize::new(0),
+            requests,
+        };
         if has_peers {
             driver.start_progress_thread()?;
         }
@@ -121,14 +130,14 @@ impl Driver {
                 self.open_groups.fetch_sub(1, Relaxed) == 1
             })
         };
-        let failed = self.turns.visit(|visit| {
+        let health = self.turns.visit(|visit| {
             count();
             if !thread::panicking() {
                 visit.settle(seat.key, visit.now() + patience)?;
             }
             Ok(visit.engine().retire(seat.key, thread::panicking()))
         });
-        Retired { failed: failed.unwrap_or(true), was_last: count() }
+        Retired { health: health.unwrap_or(Health::Failed), was_last: count() }
     }
 
     /// Removes a retired group, and returns its failure if it had one.
@@ -136,8 +145,27 @@ impl Driver {
         self.turns.visit(|visit| visit.engine().close(seat.key).map_or(Ok(()), Err))
     }
 
+    /// Fails a group on every rank. If `fault` quotes the failure that this rank has met, it passes that on.
     pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
-        let _ = self.turns.visit(|visit| seat.key().map(|key| visit.engine().abort(key, fault)));
+        let _ = self.turns.visit(|visit| {
+            let (key, engine) = (seat.key()?, visit.engine());
+            let fault = match engine.cause().filter(|cause| fault.text.contains(cause.cause())) {
+                Some(cause) => cause
+                    .clone()
+                    .note(format_args!("after that failure, rank {} aborted this group", self.me)),
+                None => fault,
+            };
+            engine.abort(key, fault);
+            Ok(())
+        });
+    }
+
+    /// A program may exit the moment that it has an error, and the other ranks must still hear its cause.
+    #[inline]
+    fn publish_failure(&self, result: &Result<(), Fault>) {
+        if let (Err(_), Some(requests)) = (result, &self.requests) {
+            requests.flush(PUBLISHING_PATIENCE);
+        }
     }
 
     /// Returns the survivors in order: each one's old rank, and how many calls it has completed.
@@ -146,12 +174,18 @@ impl Driver {
         seat: &Seat,
         timeout: Option<Duration>,
     ) -> Result<Vec<(u32, u64)>, Fault> {
-        self.turns.visit(|visit| {
+        let (result, survivors) = self.turns.visit(|visit| {
             let now = visit.now();
             let ticket = visit.engine().shrink(seat.key()?, timeout, Loan::default(), now);
-            visit.finish(Tickets(ticket, None))?.1?;
-            Ok(visit.engine().survivors(seat.key()?))
-        })
+            let (_, result) = visit.finish(Tickets(ticket, None))?;
+            let key = seat.key().or_else(|closed| result.clone().and(Err(closed)))?;
+            if result.as_ref().is_err_and(|fault| fault.kind != FaultKind::Argument) {
+                visit.engine().give_up(key);
+            }
+            Ok((result, visit.engine().survivors(key)))
+        })?;
+        self.publish_failure(&result);
+        result.map(|()| survivors)
     }
 
     pub(crate) fn begin_work(&self, label: &str) -> Option<WorkKey> {

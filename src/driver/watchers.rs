@@ -1,8 +1,10 @@
 //! The started operations of a rank, and what is to be done when each ends.
 //!
-//! Wakers and the destructors of users' buffers are other people's code, so they are only collected
-//! here, and run once the engine's lock has been let go.
+//! Wakers and the destructors of users' buffers may block or call back into ringway, so they are only
+//! collected here, and run once the engine's lock has been let go. The engine reports which operations
+//! have ended, so the work here does not grow with the number in progress.
 
+use std::cell::Cell;
 use std::task::Waker;
 
 use ringway_collectives::engine::{Engine, GroupKey, Ticket};
@@ -32,8 +34,12 @@ pub(super) struct Watcher {
 
 #[derive(Default)]
 pub(super) struct Watchers {
-    /// Operations that had not ended at the last review.
-    flying: Vec<(GroupKey, Tickets, Watcher)>,
+    /// The operations that had not ended at the last review, by the index of their first ticket.
+    flying: Vec<Option<(GroupKey, Tickets, Watcher)>>,
+    /// How many of them are not attended.
+    unattended: usize,
+    /// Where [`owes`](Self::owes) last found an operation, and so begins its next search.
+    last_owed: Cell<usize>,
     /// Whether any has been added since.
     pub(super) changed: bool,
     pub(super) chores: Vec<Chore>,
@@ -50,63 +56,104 @@ impl Tickets {
 }
 
 impl Watchers {
-    pub(super) fn add(&mut self, group: GroupKey, tickets: Tickets, watcher: Watcher) {
-        self.flying.push((group, tickets, watcher));
-        self.changed = true;
+    pub(super) fn add(
+        &mut self,
+        group: GroupKey,
+        tickets: Tickets,
+        watcher: Watcher,
+        engine: &mut Engine<Loan>,
+    ) {
+        let index = tickets.0.index();
+        self.flying.resize_with(self.flying.len().max(index + 1), || None);
+        self.unattended += usize::from(!watcher.attended);
+        self.flying[index] = Some((group, tickets, watcher));
+        self.watch(tickets, engine);
     }
 
     pub(super) fn any_unattended(&self) -> bool {
-        self.flying.iter().any(|(.., watcher)| !watcher.attended)
+        self.unattended > 0
     }
 
     pub(super) fn find(&mut self, tickets: Tickets) -> Option<&mut Watcher> {
-        self.flying
-            .iter_mut()
-            .find(|(_, theirs, _)| *theirs == tickets)
-            .map(|(.., watcher)| watcher)
+        self.flying.get_mut(tickets.0.index())?.as_mut().map(|(.., watcher)| watcher)
     }
 
     /// Has `free` run, and the tickets spent, when the operation has ended.
-    pub(super) fn abandon(&mut self, group: GroupKey, tickets: Tickets, free: Chore) {
-        match self.find(tickets) {
-            Some(watcher) => watcher.free = Some(free),
-            None => self.add(group, tickets, Watcher { free: Some(free), ..Watcher::default() }),
-        }
+    pub(super) fn abandon(
+        &mut self,
+        group: GroupKey,
+        tickets: Tickets,
+        free: Chore,
+        engine: &mut Engine<Loan>,
+    ) {
+        let Some(watcher) = self.find(tickets) else {
+            let watcher = Watcher { free: Some(free), ..Watcher::default() };
+            return self.add(group, tickets, watcher, engine);
+        };
+        watcher.free = Some(free);
+        // A receive that had ended has yet to end once it has been withdrawn.
+        self.watch(tickets, engine);
     }
 
     /// Whether a group has a started operation that other ranks may be counting on.
     pub(super) fn owes(&self, group: GroupKey, engine: &Engine<Loan>) -> bool {
         let owed = |ticket| !engine.has_ended(ticket) && !engine.is_unmet(group, ticket);
-        self.flying.iter().any(|(key, tickets, _)| *key == group && tickets.iter().any(owed))
+        let is_owed = |&index: &usize| match &self.flying[index] {
+            Some((key, tickets, _)) => *key == group && tickets.iter().any(owed),
+            None => false,
+        };
+        let start = self.last_owed.get();
+        let found = (start..self.flying.len()).chain(0..start).find(is_owed);
+        found.inspect(|&index| self.last_owed.set(index)).is_some()
     }
 
-    /// Acts on the jobs that have ended. Resuming one may end others, so it is called until nothing
-    /// more has. Returns the traces of those operations, each with its number and its error.
+    /// Acts on the jobs that have ended. Returns the traces of the operations that are over, each with
+    /// its number and its error.
     pub(super) fn review(
         &mut self,
         engine: &mut Engine<Loan>,
     ) -> Vec<(Trace, Option<u64>, Option<String>)> {
         let mut traces = Vec::new();
-        self.flying.retain_mut(|(_, tickets, watcher)| {
-            if !tickets.have_ended(engine) {
-                let resume = watcher.resume.take_if(|_| engine.has_ended(tickets.0));
+        while let Some(first) = engine.next_report() {
+            let entry = &mut self.flying[first.index()];
+            let Some((_, tickets, watcher)) =
+                entry.take_if(|(_, tickets, _)| tickets.have_ended(engine))
+            else {
+                let resumable = entry.as_mut().filter(|_| engine.has_ended(first));
+                let resume = resumable.and_then(|(.., watcher)| watcher.resume.take());
                 resume.into_iter().for_each(|resume| resume(engine));
-                return true;
-            }
-            self.chores
-                .extend(watcher.waker.take().map(|waker| Box::new(|| waker.wake()) as Chore));
-            if let Some((trace, numbered)) = watcher.trace.take() {
+                continue;
+            };
+            self.unattended -= usize::from(!watcher.attended);
+            self.chores.extend(watcher.waker.map(wake));
+            if let Some((trace, numbered)) = watcher.trace {
                 let outcomes = || tickets.iter().filter_map(|ticket| engine.peek(ticket));
                 let error = outcomes().find_map(|outcome| outcome.result.as_ref().err());
                 let number = outcomes().last().map(|outcome| outcome.number).filter(|_| numbered);
                 traces.push((trace, number, error.map(|fault| fault.cause().into())));
             }
-            if let Some(free) = watcher.free.take() {
-                tickets.iter().for_each(|ticket| drop(engine.outcome(ticket)));
+            if let Some(free) = watcher.free {
+                tickets.iter().for_each(|ticket| drop(engine.discard(ticket)));
                 self.chores.push(free);
             }
-            false
-        });
+        }
         traces
     }
+
+    /// Ends all watching, for an engine that has been halted: futures are woken, and abandoned memory freed.
+    pub(super) fn halt(&mut self) {
+        for (.., watcher) in self.flying.iter_mut().flatten() {
+            self.chores
+                .extend(watcher.waker.take().map(wake).into_iter().chain(watcher.free.take()));
+        }
+    }
+
+    fn watch(&mut self, tickets: Tickets, engine: &mut Engine<Loan>) {
+        tickets.iter().for_each(|ticket| engine.watch(ticket, tickets.0));
+        self.changed = true;
+    }
+}
+
+fn wake(waker: Waker) -> Chore {
+    Box::new(|| waker.wake())
 }

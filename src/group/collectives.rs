@@ -155,7 +155,7 @@ impl Group {
         self.collective(Spec::new(Collective::AllToAll), buffers)
     }
 
-    /// Returns once every rank has called it.
+    /// Returns once every rank has called it, and has completed the group's earlier collectives.
     ///
     /// ```
     /// ringway::Group::from_env()?.barrier()?;

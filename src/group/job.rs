@@ -136,6 +136,7 @@ impl Place {
                 content: content::<T>(count)?,
                 check: None,
                 timeout: self.timeout,
+                lazy_deadline: false,
             })
         };
         checked().map_err(|why| self.refusal(why))
@@ -215,6 +216,7 @@ impl Place {
             root,
             in_place,
             timeout,
+            lazy_deadline: false,
         })
     }
 

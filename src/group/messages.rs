@@ -2,6 +2,7 @@
 
 use ringway_transport::Fault;
 
+use super::refusals::Envelope;
 use super::{Group, Label};
 use crate::buffers::sealed::Token;
 use crate::driver::Jobs;
@@ -30,6 +31,7 @@ impl Group {
         to: usize,
         tag: u64,
     ) -> Result<()> {
+        self.keep_order(Envelope::Send { to, tag });
         let job = self.place.send_job(source.source(Token), to, tag);
         self.run(Label::Other("send"), job.map(|job| (job, None))).map(drop)
     }
@@ -51,6 +53,7 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<()> {
+        self.keep_order(Envelope::Receive { from: Some(from), tag });
         let job = self.place.recv_job(target.target(Token), Some(from), tag);
         self.run(Label::Other("recv"), job.map(|job| (job, None))).map(drop)
     }
@@ -69,6 +72,7 @@ impl Group {
         target: &mut (impl Target<T> + ?Sized),
         tag: u64,
     ) -> Result<usize> {
+        self.keep_order(Envelope::Receive { from: None, tag });
         let job = self.place.recv_job(target.target(Token), None, tag);
         self.run(Label::Other("recv_any"), job.map(|job| (job, None))).map(|peer| self.sender(peer))
     }
@@ -104,6 +108,8 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<Jobs<'a>, Fault> {
+        self.keep_order(Envelope::Send { to, tag });
+        self.keep_order(Envelope::Receive { from: Some(from), tag });
         let send = self.place.send_job((*source).source(Token), to, tag);
         match (send, self.place.recv_job(target.target(Token), Some(from), tag)) {
             (Ok(send), Ok(receive)) => Ok((send, Some(receive))),

@@ -5,6 +5,7 @@ mod collectives;
 mod job;
 mod messages;
 mod pending;
+mod refusals;
 mod shrink;
 mod start;
 mod subgroup;
@@ -16,13 +17,14 @@ use std::time::Duration;
 pub use busy::Busy;
 use job::Place;
 pub use pending::Pending;
-use ringway_collectives::engine::Task;
+use refusals::Refusals;
+use ringway_collectives::engine::{Health, Task};
 use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind, text};
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
-use crate::driver::{Ended, Job, Jobs, Parent, Seat};
+use crate::driver::{Ended, Job, Jobs, Options, Parent, Seat};
 use crate::node::{CLOSING_PATIENCE, Node};
 use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 
@@ -41,8 +43,8 @@ use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 ///
 /// # Errors
 ///
-/// Every collective fails if a member dies, leaves or disagrees, or its deadline passes. The group
-/// has then failed for good, and later calls return the same cause. The survivors can
+/// A collective fails if a member dies or leaves before it has done its part, if the members disagree,
+/// or if its deadline passes. The group has then failed for good, and later calls return the same cause. The survivors can
 /// [`shrink`](Self::shrink) it to a new one.
 ///
 /// A rank's success means that it has done its part. One that only sends, as the root of a broadcast
@@ -66,6 +68,7 @@ struct Inner {
     seat: Seat,
     /// The timeout that it was made with, whatever a handle has been given since.
     timeout: Option<Duration>,
+    refusals: Refusals,
     closed: OnceLock<Closed>,
 }
 
@@ -166,6 +169,33 @@ impl Group {
         Some(Member { roster: &self.inner.node.roster, rank: *self.place.members.get(rank)? })
     }
 
+    /// Where the rank with this number within the whole job runs, whether or not it is in this group.
+    /// That is the numbering of [`Error::rank`] and of the errors' text.
+    ///
+    /// ```
+    /// let alone = ringway::Group::local(3)?[2].subgroup(&[2])?;
+    /// assert_eq!(alone.world_member(2), alone.member(0));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn world_member(&self, world_rank: usize) -> Option<Member<'_>> {
+        Member::of(&self.inner.node.roster, world_rank)
+    }
+
+    /// The number of `member` in this group, or `None` if it is not in it. This is the inverse of
+    /// [`member`](Self::member).
+    ///
+    /// ```
+    /// let world = &ringway::Group::local(3)?[2];
+    /// let pair = world.subgroup(&[2, 0])?;
+    /// let numbers = [0, 1, 2].map(|rank| pair.rank_of(world.member(rank).unwrap()));
+    /// assert_eq!(numbers, [Some(1), None, Some(0)]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn rank_of(&self, member: Member<'_>) -> Option<usize> {
+        let rank = self.place.members.iter().position(|&rank| rank == member.rank);
+        rank.filter(|&rank| self.member(rank) == Some(member))
+    }
+
     /// The started forms of the operations, which return at once.
     ///
     /// ```
@@ -176,7 +206,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn start(&self) -> Start<'_> {
-        Start { group: self, attended: false }
+        Start { group: self, options: Options::default() }
     }
 
     /// Another handle on this group, whose calls have this long instead of `RINGWAY_TIMEOUT`. So do
@@ -198,6 +228,9 @@ impl Group {
 
     /// Fails the group on every rank, unless it has failed already. It may be called from any thread,
     /// and ends every operation in progress with an error that shows `reason`. Other groups go on.
+    ///
+    /// If `reason` quotes the [`Error`] that this rank has just had in another group, the group fails with
+    /// that error's kind and culprit, so that all ranks name the first cause.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -234,7 +267,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn counters(&self) -> Result<Counters> {
-        self.inner.node.driver.counters().map_err(|fault| Error::new("counters", fault))
+        self.inner.node.driver.counters().map_err(|fault| self.error("counters", fault))
     }
 
     /// Pins a buffer, so that verbs links send from it without a copy. That takes about as long as
@@ -276,7 +309,7 @@ impl Group {
     /// ```
     pub fn close(self) -> Result<()> {
         let result = self.inner.close().map_or(Ok(()), |closed| closed.result.clone());
-        result.map_err(|fault| Error::new("close", fault))
+        result.map_err(|fault| self.error("close", fault))
     }
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
@@ -289,28 +322,42 @@ impl Group {
         let shape = node.shape(&place.members);
         let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
         Ok(Self {
-            inner: Arc::new(Inner { node, seat, timeout: place.timeout, closed: OnceLock::new() }),
+            inner: Arc::new(Inner {
+                node,
+                seat,
+                timeout: place.timeout,
+                refusals: Refusals::default(),
+                closed: OnceLock::new(),
+            }),
             place,
         })
     }
 
     /// Runs an operation to its end, and returns its number or its peer.
     fn run(&self, label: Label, jobs: Result<Jobs<'_>, Fault>) -> Result<u64> {
-        label.explain(jobs.and_then(|jobs| self.inner.node.driver.run(&self.inner.seat, jobs)))
+        self.explain(
+            label,
+            jobs.and_then(|jobs| self.inner.node.driver.run(&self.inner.seat, jobs)),
+        )
     }
-}
 
-impl Label {
     #[inline]
-    fn explain(self, ended: Result<Ended, Fault>) -> Result<u64> {
-        match (self, ended) {
+    fn explain(&self, label: Label, ended: Result<Ended, Fault>) -> Result<u64> {
+        match (label, ended) {
             (_, Ok((number, Ok(())))) => Ok(number),
-            (Self::Collective(collective), Ok((number, Err(fault)))) => {
-                Err(Error::new(format_args!("{} #{number}", collective.name()), fault))
+            (Label::Collective(collective), Ok((number, Err(fault)))) => {
+                Err(self.error(format_args!("{} #{number}", collective.name()), fault))
             }
-            (Self::Collective(collective), Err(fault)) => Err(Error::new(collective.name(), fault)),
-            (Self::Other(name), Ok((_, Err(fault))) | Err(fault)) => Err(Error::new(name, fault)),
+            (Label::Collective(collective), Err(fault)) => {
+                Err(self.error(collective.name(), fault))
+            }
+            (Label::Other(name), Ok((_, Err(fault))) | Err(fault)) => Err(self.error(name, fault)),
         }
+    }
+
+    /// `fault`, as the cause of the failure of `what`.
+    fn error(&self, what: impl fmt::Display, fault: Fault) -> Error {
+        Error::new(what, fault).among(&self.inner.node.roster)
     }
 }
 
@@ -328,8 +375,12 @@ impl Inner {
             let Node { driver, .. } = &*self.node;
             let retired = driver.retire(&self.seat, CLOSING_PATIENCE);
             // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
-            let goodbye = if retired.was_last { self.node.leave(retired.failed) } else { Ok(()) };
-            Closed { had_failed: retired.failed, result: driver.close(&self.seat).and(goodbye) }
+            let failed = retired.health == Health::Failed;
+            let goodbye = if retired.was_last { self.node.leave(failed) } else { Ok(()) };
+            Closed {
+                had_failed: retired.health != Health::Sound,
+                result: driver.close(&self.seat).and(goodbye),
+            }
         }))
     }
 }

@@ -6,15 +6,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use super::refusals::Envelope;
 use super::{Group, Label};
 use crate::Result;
 use crate::driver::Flight;
 
 /// An operation in progress, from [`Group::start`]. It ends with `O`: its buffers, as a rule.
 ///
-/// It can be waited for, polled, or awaited on any executor. If it is dropped or forgotten the
-/// operation still takes place, so the group stays in step; its buffers are then freed when it ends,
-/// or leaked, and a failure shows at the group's next call. A handle keeps its group open, so after
+/// It can be waited for, polled, or awaited on any executor. A handle keeps its group open, so after
 /// forgetting one, [`close`](Group::close) the group: dropping it no longer does.
 ///
 /// ```
@@ -27,12 +26,23 @@ use crate::driver::Flight;
 /// assert_eq!(gradients[0], 1.0);
 /// # Ok::<(), ringway::Error>(())
 /// ```
-#[must_use = "the operation goes on without its handle, but its buffers and its result are lost"]
+///
+/// # Cancel safety
+///
+/// Dropping the handle of a receive withdraws the receive, so a timeout or a `select!` around it loses
+/// no message. If it had taken one, that message is first in line again.
+///
+/// A collective or a send still takes place if its handle is dropped, so the group stays in step. Its
+/// buffers are freed when it ends, and a failure shows at the group's next call. Of a `send_recv`, the
+/// send goes on and the receive is withdrawn.
+#[must_use = "without its handle a receive is withdrawn, and any operation's buffers and result are lost"]
 pub struct Pending<O> {
     pub(super) group: Group,
     pub(super) label: Label,
     /// `None` once it has been finished.
     pub(super) flight: Option<Flight>,
+    /// What it would have been matched by, if it is a message that was refused.
+    pub(super) refused: Option<Envelope>,
     /// From the owner of the memory, and the rank that a receive heard from.
     pub(super) unpack: fn(Box<dyn Any + Send>, usize) -> O,
 }
@@ -98,15 +108,65 @@ impl<O> Pending<O> {
         self.has_landed(None)
     }
 
+    /// As [`is_finished`](Self::is_finished), but has the task of `context` woken when the operation has
+    /// ended. Only the latest context is woken.
+    ///
+    /// ```
+    /// let barrier = ringway::Group::from_env()?.start().barrier();
+    /// let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    /// runtime.block_on(std::future::poll_fn(|context| barrier.poll_finished(context)));
+    /// assert!(barrier.is_finished());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn poll_finished(&self, context: &mut Context<'_>) -> Poll<()> {
+        if self.has_landed(Some(context.waker())) { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Starts a message's [lazy deadline](crate::Start::lazy_deadline), unless it is running. `wait`,
+    /// `finish` and awaiting do so too, and the other methods do not.
+    ///
+    /// ```
+    /// let world = ringway::Group::local(1)?[0].with_timeout(std::time::Duration::from_millis(10));
+    /// let receiving = world.start().lazy_deadline().recv([0u8], 0, 0);
+    /// receiving.start_deadline();
+    /// assert!(receiving.wait_for(std::time::Duration::from_secs(60)));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn start_deadline(&self) {
+        let inner = &self.group.inner;
+        self.flight.iter().for_each(|flight| inner.node.driver.start_deadline(&inner.seat, flight));
+    }
+
+    /// Lets the operation go on with no handle, even if it is a receive. That then takes its message, and
+    /// its buffer is freed afterwards.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// world.start().recv([0u8], world.rank(), 0).detach();
+    /// world.send(&[1u8], world.rank(), 0)?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn detach(mut self) {
+        self.abandon(false);
+    }
+
+    fn abandon(&mut self, withdrawn: bool) {
+        if let Some(flight) = self.flight.take() {
+            self.group.inner.node.driver.abandon(&self.group.inner.seat, flight, withdrawn);
+        }
+    }
+
     fn has_landed(&self, waker: Option<&Waker>) -> bool {
         let driver = &self.group.inner.node.driver;
         self.flight.as_ref().is_none_or(|flight| driver.has_landed(flight, waker))
     }
 
     fn land(&mut self) -> (O, Result<()>) {
+        self.start_deadline();
+        self.refused.into_iter().for_each(|envelope| self.group.inner.refusals.read(envelope));
         let flight = self.flight.take().expect("a started operation is finished only once");
         let (owner, ended) = self.group.inner.node.driver.land(flight);
-        let result = self.label.explain(ended);
+        let result = self.group.explain(self.label, ended);
         let sender = match (self.label, &result) {
             (Label::Other(_), Ok(peer)) => self.group.sender(*peer),
             _ => 0,
@@ -119,9 +179,8 @@ impl<O> Future for Pending<O> {
     type Output = Result<O>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<O>> {
-        if !self.has_landed(Some(context.waker())) {
-            return Poll::Pending;
-        }
+        self.start_deadline();
+        std::task::ready!(self.poll_finished(context));
         let (output, result) = self.land();
         Poll::Ready(result.map(|()| output))
     }
@@ -129,9 +188,7 @@ impl<O> Future for Pending<O> {
 
 impl<O> Drop for Pending<O> {
     fn drop(&mut self) {
-        if let Some(flight) = self.flight.take() {
-            self.group.inner.node.driver.abandon(&self.group.inner.seat, flight);
-        }
+        self.abandon(true);
     }
 }
 

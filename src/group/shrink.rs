@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ringway_collectives::engine::Origin;
 
 use super::{Group, Place};
-use crate::{Error, Result};
+use crate::Result;
 
 /// What the survivors of a group have agreed on, in [`Group::shrink`]. It is the same on all of them.
 ///
@@ -21,7 +21,7 @@ pub struct Shrunk {
     pub group: Group,
     /// One for each rank of the new group.
     pub survivors: Vec<Survivor>,
-    /// The ranks of the old group that are not in the new one.
+    /// The ranks of the old group that are not in the new one, numbered as in the old group.
     pub lost: Vec<usize>,
 }
 
@@ -49,6 +49,10 @@ pub struct Survivor {
 impl Group {
     /// Agrees with the other survivors of a failure on one new group. Every rank that is to go on
     /// calls it, once. If this group has not failed, it is failed first.
+    ///
+    /// It wakes the members that are waiting elsewhere: from when any rank calls it, a group that was made
+    /// from this one fails if it has an operation in progress, or is given one by a rank that has not
+    /// finished shrinking.
     ///
     /// It waits for the members that are alive, but leaves out any that has not called it when the
     /// [deadline](Self::with_timeout) is near; the new group has the timeout that this one was made
@@ -101,6 +105,6 @@ impl Group {
             )?;
             Ok(Shrunk { group, survivors, lost })
         });
-        shrunk.map_err(|fault| Error::new("shrink", fault))
+        shrunk.map_err(|fault| self.error("shrink", fault))
     }
 }

@@ -8,10 +8,11 @@ use ringway_collectives::schedule::Collective;
 use ringway_transport::{Fault, FaultKind};
 
 use super::job::Spec;
+use super::refusals::Envelope;
 use super::{Group, Label, Pending};
 use crate::buffers::sealed::{Pieces, Side, Token};
-use crate::driver::{Jobs, Sequel};
-use crate::{Buffers, OutOfPlace, Plain, Reduction, Source, Target};
+use crate::driver::{Flight, Job, Jobs, Options, Sequel};
+use crate::{Buffers, ByteFormat, OutOfPlace, Plain, Reduction, Source, Target};
 
 /// The most bytes that a call of unknown length brings to one rank.
 const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
@@ -23,8 +24,9 @@ const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
 /// `AsRef<[T]>`. A started collective takes its place in the group's order at once, and may meet
 /// another rank's blocking one. Every error, even a refused argument, comes through the handle.
 ///
-/// An operation's deadline runs from its start, also while it waits behind earlier ones. A group may
-/// have 4,096 operations in progress on a rank, and further ones are refused.
+/// An operation's deadline runs from its start, also while it waits behind earlier ones, unless it is
+/// [lazy](Self::lazy_deadline). A group may have 1,048,576 operations in progress on a rank, and fails
+/// if it is given more.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -43,7 +45,7 @@ const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
 #[derive(Clone, Copy, Debug)]
 pub struct Start<'a> {
     pub(super) group: &'a Group,
-    pub(super) attended: bool,
+    pub(super) options: Options,
 }
 
 /// The memory of a call of unknown length: the lengths, and then the bytes.
@@ -65,7 +67,37 @@ impl Start<'_> {
     /// ```
     #[must_use]
     pub fn attended(self) -> Self {
-        Self { attended: true, ..self }
+        Self { options: Options { attended: true, ..self.options }, ..self }
+    }
+
+    /// Keeps the time that an operation spends waiting for this program off its deadline. A message's
+    /// deadline and warnings run from when it is first [waited for](Pending::start_deadline), so a
+    /// receive may stay posted for days. A collective's deadline starts afresh whenever another
+    /// collective of its group ends, so a queue of them may be of any length.
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let stop_request = world.start().lazy_deadline().recv_any([0u8], 7);
+    /// assert!(!stop_request.is_finished());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    #[must_use]
+    pub fn lazy_deadline(self) -> Self {
+        Self { options: Options { lazy_deadline: true, ..self.options }, ..self }
+    }
+
+    /// Says what a buffer of `u8` stands for, so that ranks that mean different types by their bytes
+    /// get an error. It has no effect on other buffers.
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let start = world.start().format(ringway::ByteFormat::F8E5M2);
+    /// assert_eq!(start.broadcast([0x3cu8; 4], 0).wait()?, [0x3c; 4]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    #[must_use]
+    pub fn format(self, format: ByteFormat) -> Self {
+        Self { options: Options { format: Some(format), ..self.options }, ..self }
     }
 
     /// Starts [`Group::all_reduce`].
@@ -252,16 +284,16 @@ impl Start<'_> {
         to: usize,
         tag: u64,
     ) -> Pending<S> {
-        self.launch(
-            Label::Other("send"),
+        self.message(
+            "send",
+            Envelope::Send { to, tag },
             source,
-            |source| Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None)),
-            None,
+            |source| self.group.place.send_job((*source).source(Token), to, tag),
             unbox,
         )
     }
 
-    /// Starts [`Group::recv`].
+    /// Starts [`Group::recv`]. Dropping the handle [withdraws](Pending#cancel-safety) the receive.
     ///
     /// ```
     /// # let world = ringway::Group::from_env()?;
@@ -276,11 +308,11 @@ impl Start<'_> {
         from: usize,
         tag: u64,
     ) -> Pending<B> {
-        self.launch(
-            Label::Other("recv"),
+        self.message(
+            "recv",
+            Envelope::Receive { from: Some(from), tag },
             target,
-            |target| Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None)),
-            None,
+            |target| self.group.place.recv_job(target.target(Token), Some(from), tag),
             unbox,
         )
     }
@@ -300,11 +332,11 @@ impl Start<'_> {
         tag: u64,
     ) -> Pending<(B, usize)> {
         let unpack = |owner, sender| (unbox(owner, sender), sender);
-        self.launch(
-            Label::Other("recv_any"),
+        self.message(
+            "recv_any",
+            Envelope::Receive { from: None, tag },
             target,
-            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
-            None,
+            |target| self.group.place.recv_job(target.target(Token), None, tag),
             unpack,
         )
     }
@@ -335,6 +367,24 @@ impl Start<'_> {
             None,
             unbox,
         )
+    }
+
+    fn message<B: Send + 'static, O>(
+        self,
+        name: &'static str,
+        envelope: Envelope,
+        owner: B,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Job<'a>, Fault>,
+        unpack: fn(Box<dyn Any + Send>, usize) -> O,
+    ) -> Pending<O> {
+        self.group.keep_order(envelope);
+        let mut pending =
+            self.launch(Label::Other(name), owner, |owner| Ok((make(owner)?, None)), None, unpack);
+        if let Some(why) = pending.flight.as_ref().and_then(Flight::refusal) {
+            self.group.inner.refusals.add(envelope, why);
+            pending.refused = Some(envelope);
+        }
+        pending
     }
 
     fn collective<T: Plain, B: Buffers<T> + Send + 'static>(
@@ -398,8 +448,8 @@ impl Start<'_> {
         unpack: fn(Box<dyn Any + Send>, usize) -> O,
     ) -> Pending<O> {
         let inner = &self.group.inner;
-        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel, self.attended);
-        Pending { group: self.group.clone(), label, flight: Some(flight), unpack }
+        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel, self.options);
+        Pending { group: self.group.clone(), label, flight: Some(flight), refused: None, unpack }
     }
 }
 

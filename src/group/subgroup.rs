@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ringway_collectives::engine::Origin;
+use ringway_collectives::engine::{GroupKey, Origin};
 
 use super::{Group, Place};
-use crate::{Error, Result};
+use crate::Result;
 
 impl Group {
     /// The group of these ranks of this one, numbered in the order given.
@@ -14,7 +14,8 @@ impl Group {
     /// Only its members call this, all with the same list. It does not communicate, so it returns at
     /// once. Groups may overlap, and each fails or is closed on its own: a subgroup outlives its
     /// parent, and one without a dead rank can be made and used after the parent has failed. Members
-    /// that make several groups of the same ranks must make them in the same order.
+    /// that make several subgroups of the same ranks from one group must make them in the same order.
+    /// Threads that make theirs from different groups need keep no order.
     ///
     /// # Errors
     ///
@@ -31,16 +32,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
-        let opened = self.place_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
-            let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
-            let place = Place { members, rank, ..self.place };
-            Self::open(
-                Arc::clone(&self.inner.node),
-                Some((&self.inner.seat, Origin::Within)),
-                place,
-            )
-        });
-        opened.map_err(|fault| Error::new("subgroup", fault))
+        self.child(Origin::Subgroup, ranks)
     }
 
     /// Divides the group. Ranks that give the same `color` form a [`subgroup`](Self::subgroup), in
@@ -59,7 +51,16 @@ impl Group {
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
-        self.subgroup(&ranks)
+        self.child(Origin::Split, &ranks)
+    }
+
+    fn child(&self, origin: fn(GroupKey) -> Origin, ranks: &[usize]) -> Result<Self> {
+        let opened = self.place_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
+            let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
+            let place = Place { members, rank, ..self.place };
+            Self::open(Arc::clone(&self.inner.node), Some((&self.inner.seat, origin)), place)
+        });
+        opened.map_err(|fault| self.error("subgroup", fault))
     }
 
     /// This rank's place in a list of members, or what is wrong with the list.

@@ -76,26 +76,27 @@ fn a_peer_does_not_wait_for_its_half_of_a_refused_send_recv() {
 }
 
 #[test]
-fn an_operation_of_two_parts_is_refused_whole_at_the_limit() {
-    let groups = local(2);
-    let _receives: Vec<_> = (0..4095).map(|_| groups[0].start().recv([0u8], 1, 9)).collect();
-    let refusal = groups[0].send_recv(&mut OutOfPlace([1u8], [0]), 1, 1, 0).unwrap_err();
-    assert_error(&refusal, ErrorKind::Argument, &["4096 operations"]);
-    let sending = groups[0].start().send([2u8], 1, 0);
-    assert_eq!(groups[1].start().recv([0u8], 0, 0).wait().unwrap(), sending.wait().unwrap());
-    let refusal = groups[0].all_gather_bytes(&[1]).unwrap_err();
-    assert_error(&refusal, ErrorKind::Argument, &["4096 operations"]);
+fn a_message_never_takes_the_place_of_one_whose_refusal_has_not_been_read() {
+    for dropped in [false, true] {
+        let groups = local(2);
+        let refused = groups[0].start().send(Uneven([1u8], [1, 0]), 1, 0);
+        let _unread = Some(refused).filter(|_| !dropped);
+        let _next = groups[0].start().send([2u8], 1, 0);
+        let error = groups[1].recv(&mut [0u8], 0, 0).unwrap_err();
+        assert_error(&error, ErrorKind::Aborted, &["refused", "no counts"]);
+    }
 }
 
 #[test]
-fn a_refusal_that_nobody_reads_fails_the_group_before_a_later_message_overtakes() {
+fn a_refused_message_holds_up_no_other_tag_and_can_be_corrected_once_it_has_been_read() {
     let groups = local(2);
-    (0..6000u32).for_each(|at| drop(groups[0].start().send(vec![at; 1000], 1, 0)));
-    assert_error(
-        &groups[1].barrier().unwrap_err(),
-        ErrorKind::Aborted,
-        &["refused", "4096 operations"],
-    );
+    let refused = groups[0].start().send(Uneven([1u8], [1, 0]), 1, 0);
+    groups[0].send(&[2u8], 1, 1).unwrap();
+    assert_error(&refused.wait().unwrap_err(), ErrorKind::Argument, &["no counts"]);
+    groups[0].send(&[1u8], 1, 0).unwrap();
+    for tag in 0..2 {
+        assert_eq!(groups[1].start().recv([0u8], 0, tag).wait().unwrap(), [1 + tag as u8]);
+    }
 }
 
 #[test]

@@ -114,19 +114,6 @@ fn dropping_the_handle_and_the_group_at_once_still_delivers() {
 }
 
 #[test]
-fn a_group_takes_4096_operations_and_refuses_the_next() {
-    let groups = local(2);
-    let flights: Vec<_> = (0..4096).map(|_| groups[0].start().recv([0u32], 1, 0)).collect();
-    let error = groups[0].start().recv([0u32], 1, 0).wait().unwrap_err();
-    assert_error(&error, ErrorKind::Argument, &["4096"]);
-    for (at, pending) in (0u32..).zip(flights) {
-        groups[1].send(&[at], 0, 0).unwrap();
-        assert_eq!(pending.wait().unwrap(), [at]);
-    }
-    each(&groups, |group| check_all_reduce(group, 10, 0).unwrap());
-}
-
-#[test]
 fn several_groups_work_from_several_threads() {
     each(&local(3), |world| {
         let groups = [[0, 1, 2], [2, 1, 0], [0, 1, 2]].map(|ranks| world.subgroup(&ranks).unwrap());

@@ -45,9 +45,12 @@ macro_rules! integers {
         fn $name() {
             for groups in [1, 2, 3, 5].map(local) {
                 let value = |bits| bits as $type;
-                let sum = fold(<$type>::wrapping_add);
-                check(&groups, Op::Sum, value, &sum);
-                check(&groups, Op::Avg, value, |column| sum(column) / column.len() as $type);
+                check(&groups, Op::Sum, value, fold(<$type>::wrapping_add));
+                let total = |column: &[$type]| column.iter().map(|&one| one as i128).sum::<i128>();
+                let mean = |column: &[$type]| (total(column) / column.len() as i128) as $type;
+                check(&groups, Op::Avg, value, mean);
+                check(&groups, Op::Avg, |_| <$type>::MAX, |_| <$type>::MAX);
+                check(&groups, Op::Avg, |_| <$type>::MIN, |_| <$type>::MIN);
                 check(&groups, Op::Prod, value, fold(<$type>::wrapping_mul));
                 check(&groups, Op::Min, value, fold(<$type>::min));
                 check(&groups, Op::Max, value, fold(<$type>::max));
@@ -125,7 +128,8 @@ fn averages_are_right_under_every_algorithm() {
         for size in [2, 3, 4, 6, 9] {
             println!("{name} on {size} ranks");
             let groups = config().algorithm(algorithm).build_local(size).unwrap();
-            let mean = |column: &[i32]| fold(i32::wrapping_add)(column) / size as i32;
+            let total = |column: &[i32]| column.iter().copied().map(i64::from).sum::<i64>();
+            let mean = |column: &[i32]| (total(column) / size as i64) as i32;
             check(&groups, Op::Avg, |bits| bits as i32, mean);
             each(&groups, |group| {
                 near(group, f16::from_f64, f16::EPSILON.into());

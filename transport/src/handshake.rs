@@ -24,7 +24,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::{codec, sys};
 
 /// The version of everything that crosses a wire or lies in a store. Ranks must have the same.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
 const MAX_MESSAGE_BYTES: usize = codec::SHORT_BYTES;

@@ -13,7 +13,7 @@ use ringway_transport::{Fault, FaultKind, text};
 
 use super::links::{Gone, Link};
 use super::notice::Notice;
-use super::{Engine, GRACE, INQUIRY_AFTER};
+use super::{Engine, GRACE, INQUIRY_AFTER, RailKey};
 use crate::Memory;
 
 /// How long a broken link waits for the control plane to name a deeper cause.
@@ -28,6 +28,8 @@ const DEFAULT_ASKS: u64 = 30;
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(7);
 /// How long the link of a rank that has left stays open while nothing arrives.
 const LAST_BYTES: Duration = Duration::from_secs(5);
+/// The same for a rank that has died, since calls that need it must fail soon.
+const LAST_BYTES_OF_THE_DEAD: Duration = Duration::from_secs(1);
 
 /// The bytes that one end of a link has written and read.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
@@ -139,25 +141,39 @@ impl<M: Memory> Engine<M> {
 
     /// A rank has left, but its link may still hold data and a goodbye of its own.
     pub(super) fn await_goodbye(&mut self, peer: u32) {
-        let (now, link) = (self.shared.now, self.shared.links.need(peer));
-        link.forsaken = link.tally().map(|tally| (tally.received, now));
+        self.shared.links.need(peer).forsaken = Some(self.shared.now);
         self.shared.troubled = true;
-        self.shared.look_at(now + LAST_BYTES);
+        self.shared.look_soon();
     }
 
-    /// Closes such links once nothing more arrives: the rank gave up on them.
+    /// A rank has died. Nothing more is sent to it, but what it sent is read for as long as that arrives.
+    pub(super) fn drain(&mut self, peer: u32, death: Fault) {
+        let now = self.shared.now;
+        let rail = |engine: &Self| engine.shared.links.by_peer.get(&peer)?.rail;
+        // The last bytes may have come while this rank was not looking.
+        rail(self).map(|key| self.pump(RailKey(key), now));
+        let Some(key) = rail(self) else {
+            return self.cut(peer, Gone::Lost(death), Duration::ZERO);
+        };
+        self.rails[key].writable = false;
+        self.shared.links.need(peer).gone = Some((Gone::Lost(death), now));
+        self.await_goodbye(peer);
+    }
+
+    /// Closes such links once nothing more arrives.
     pub(super) fn close_forsaken_links(&mut self) {
-        let (now, mut forsaken) = (self.shared.now, Vec::new());
-        for (&peer, link) in &mut self.shared.links.by_peer {
-            if let Some((tally, (received, since))) = link.tally().zip(link.forsaken.as_mut()) {
-                if std::mem::replace(received, tally.received) != tally.received {
-                    *since = now;
+        let open = self.shared.links.by_peer.iter().filter(|(_, link)| link.rail.is_some());
+        let due = |(&peer, link): (&u32, &Link)| {
+            let since = link.forsaken?;
+            Some(match (&link.gone, link.heard) {
+                (None, heard) => (peer, heard.map_or(since, |heard| heard.max(since)) + LAST_BYTES),
+                (Some(_), heard) => {
+                    (peer, heard.map_or(since, |heard| heard + LAST_BYTES_OF_THE_DEAD))
                 }
-                forsaken.push((peer, *since));
-            }
-        }
-        for (peer, since) in forsaken {
-            if self.shared.is_due(since + LAST_BYTES) {
+            })
+        };
+        for (peer, due) in Vec::from_iter(open.filter_map(due)) {
+            if self.shared.is_due(due) {
                 self.cut(peer, Gone::Left, Duration::ZERO);
             }
         }

@@ -10,8 +10,9 @@ use crate::kernel::{Kernel, Operation};
 use crate::schedule::Collective;
 use crate::{Content, Edges};
 
-/// The most calls and messages that one group may have in progress on one rank.
-pub const MAX_IN_FLIGHT: usize = 4096;
+/// The most calls and messages that one group may have in progress on one rank. One more fails the
+/// group: were it only refused, the next message would be matched in its place.
+pub const MAX_IN_FLIGHT: usize = 1 << 20;
 
 /// Says whether bytes are valid values of a type, for a type in which not all are.
 pub type Check = fn(&[u8]) -> bool;
@@ -51,6 +52,8 @@ pub struct Call {
     pub in_place: bool,
     /// How long it may take.
     pub timeout: Option<Duration>,
+    /// Whether that time begins afresh whenever another call of the group ends.
+    pub lazy_deadline: bool,
 }
 
 /// Data whose length its receivers do not know takes two calls, made together.
@@ -93,11 +96,20 @@ pub struct Message {
     pub check: Option<Check>,
     /// How long it may take.
     pub timeout: Option<Duration>,
+    /// Whether that time begins only with [`Engine::start_deadline`](super::Engine::start_deadline).
+    pub lazy_deadline: bool,
 }
 
 /// Claims a task's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub(super) usize);
+
+impl Ticket {
+    /// A small number that no other unspent ticket has.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
 
 /// How a task ended. The engine no longer touches its memory.
 #[derive(Debug)]

@@ -79,6 +79,8 @@ pub(super) struct Channel {
     wanted: Position,
     held: VecDeque<Held>,
     held_bytes: usize,
+    /// How many of its offers no receive has taken.
+    pub(super) offers: usize,
 
     /// When the peer said that it has closed the group.
     pub(super) closed: Option<Instant>,
@@ -99,6 +101,7 @@ impl Channel {
             wanted: start,
             held: VecDeque::with_capacity(budget.total() / FRAME_COST),
             held_bytes: 0,
+            offers: 0,
             closed: None,
         }
     }

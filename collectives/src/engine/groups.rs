@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use ringway_transport::link::{GroupId, Header, Kind, Sink};
-use ringway_transport::{Fault, codec, digest};
+use ringway_transport::{Fault, codec};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::group::{Group, Route};
-use super::notice::Notice;
+use super::names::Names;
 use super::roll::Standing;
 use super::work::Excuse;
 use super::{GroupKey, Origin, Shared};
@@ -23,12 +23,11 @@ const LONG_FRAME_BYTES: u32 = 4 << 10;
 pub(super) struct Groups<M> {
     pub(super) by_key: Slab<Group<M>>,
     keys: FxHashMap<GroupId, usize>,
-    /// How many groups of each family this rank has made. An earlier one that is not in `keys` has
-    /// been closed.
-    made: FxHashMap<u64, u64>,
+    /// A group that was made here and is not in `keys` has been closed.
+    names: Names,
     /// The latest failures of groups that are not known here. Most are other ranks' business, but
     /// this rank may be about to make one.
-    foreign_failures: VecDeque<(GroupId, Fault)>,
+    foreign_failures: VecDeque<(GroupId, Fault, Option<u64>)>,
 }
 
 /// What a group's name means here.
@@ -44,7 +43,7 @@ impl<M: Memory> Groups<M> {
         Self {
             by_key: Slab::new(),
             keys: FxHashMap::default(),
-            made: FxHashMap::default(),
+            names: Names::default(),
             foreign_failures: VecDeque::new(),
         }
     }
@@ -56,41 +55,75 @@ impl<M: Memory> Groups<M> {
         members: &[u32],
         shared: &mut Shared<M>,
     ) -> usize {
-        let lineage = match origin {
-            Origin::World => 0,
-            Origin::Within(GroupKey(parent)) => self.by_key[parent].lineage,
-            Origin::After(GroupKey(failed)) => digest(&codec::encode(&self.by_key[failed].id)),
+        let (parent, way) = match origin {
+            Origin::World => (None, 0),
+            Origin::Subgroup(parent) => (Some(parent), 1),
+            Origin::Split(parent) => (Some(parent), 2),
+            Origin::After(parent) => (Some(parent), 3),
         };
-        let mut sorted = members.to_vec();
-        sorted.sort_unstable();
-        let family = digest(&codec::encode(&(lineage, sorted)));
-        let made = self.made.entry(family).or_default();
-        let id = GroupId { family, generation: std::mem::replace(made, *made + 1) };
+        let parent = parent.map(|GroupKey(parent)| &self.by_key[parent]);
+        // A group's successor takes its place, and is no subgroup of it.
+        let nearest =
+            parent.filter(|_| !matches!(origin, Origin::After(_))).map(|parent| parent.id);
+        let further = parent.iter().flat_map(|parent| parent.ancestors.iter().copied());
+        let ancestors = further.filter(|id| self.keys.contains_key(id)).chain(nearest).collect();
+        let id = self.names.make(parent.map(|parent| parent.id), way, members);
         let key = self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id));
-        self.by_key[key].lineage = lineage;
-        if let Some((_, fault)) = self.foreign_failures.iter().find(|(failed, _)| *failed == id) {
-            self.by_key[key].fail(fault.clone(), shared);
+        self.by_key[key].ancestors = ancestors;
+        let failures = self.foreign_failures.iter().filter(|(failed, ..)| *failed == id);
+        for (_, fault, spared) in Vec::from_iter(failures.cloned()) {
+            self.failed(id, fault, spared, shared);
         }
         key
     }
 
-    /// Takes another rank's word that a group has failed.
-    pub(super) fn failed(&mut self, id: GroupId, fault: Fault, shared: &mut Shared<M>) {
-        if let Some(group) = self.get(id) {
-            group.close_inquest(Some(fault.clone()), shared);
-            return group.fail(fault, shared);
+    /// Takes another rank's word that a group has failed, leaving `spared` calls alone if that is given.
+    pub(super) fn failed(
+        &mut self,
+        id: GroupId,
+        fault: Fault,
+        spared: Option<u64>,
+        shared: &mut Shared<M>,
+    ) {
+        match (self.get(id), spared) {
+            (Some(group), Some(spared)) => group.note_failure_elsewhere(fault, spared, shared),
+            (Some(group), None) => {
+                group.close_inquest(Some(fault.clone()), shared);
+                group.fail(group.first_cause().cloned().unwrap_or(fault), shared);
+            }
+            (None, _) => {
+                if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
+                    self.foreign_failures.pop_front();
+                }
+                self.foreign_failures.push_back((id, fault, spared));
+            }
         }
-        if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
-            self.foreign_failures.pop_front();
+    }
+
+    /// Fails a group if one that it was made from is being shrunk. Its members are wanted there.
+    pub(super) fn yield_to_shrink(&mut self, key: usize, shared: &mut Shared<M>) {
+        let ancestors = self.by_key[key].ancestors.iter().filter_map(|id| self.keys.get(id));
+        let shrinking =
+            ancestors.map(|&key| &self.by_key[key]).find(|group| group.council.is_under_way());
+        if let Some(cause) = shrinking.and_then(Group::first_cause).cloned() {
+            let fault = cause.note(
+                "this group was made from one that is being shrunk; call `shrink` on that one",
+            );
+            self.with(key, shared, |_, _| Err::<(), _>(fault));
         }
-        self.foreign_failures.push_back((id, fault));
+    }
+
+    /// Whether this rank is in the `shrink` of a group that this one was made from.
+    pub(super) fn is_shrinking_above(&self, key: usize) -> bool {
+        let mut ancestors = self.by_key[key].ancestors.iter().filter_map(|id| self.keys.get(id));
+        ancestors.any(|&key| self.by_key[key].council.is_sitting())
     }
 
     /// The group that a peer names. One that this rank has yet to make gets a place to wait in.
     pub(super) fn find(&mut self, id: GroupId) -> Found {
         if let Some(&key) = self.keys.get(&id) {
             Found::Key(key)
-        } else if self.made.get(&id.family).is_some_and(|&made| id.generation < made) {
+        } else if self.names.was_made(id) {
             Found::Closed
         } else if self.by_key.iter().filter(|(_, group)| !group.is_joined()).count() >= MAX_UNJOINED
         {
@@ -98,6 +131,10 @@ impl<M: Memory> Groups<M> {
         } else {
             Found::Key(self.insert(id))
         }
+    }
+
+    pub(super) fn key(&self, id: GroupId) -> Option<usize> {
+        self.keys.get(&id).copied()
     }
 
     pub(super) fn get(&mut self, id: GroupId) -> Option<&mut Group<M>> {
@@ -121,7 +158,7 @@ impl<M: Memory> Groups<M> {
         let excuse = self.excuse(shared);
         match self.get(id) {
             Some(group) => {
-                group.standing(call, shared.standing(excuse.as_ref(), group.is_in_call()))
+                group.standing(call, shared.standing(excuse.as_ref(), group.is_in_call()), shared)
             }
             None => shared.standing(excuse.as_ref(), false),
         }
@@ -146,6 +183,7 @@ impl<M: Memory> Groups<M> {
     pub(super) fn remove(&mut self, key: usize) -> Group<M> {
         let group = self.by_key.remove(key);
         self.keys.remove(&group.id);
+        self.names.close(group.id);
         group
     }
 
@@ -162,9 +200,10 @@ impl<M: Memory> Groups<M> {
             Err(fault) => fault,
         };
         if group.failure.is_none() {
+            // Whatever goes wrong after a member's death is most likely a consequence.
+            let fault = group.first_cause().cloned().unwrap_or(fault);
             if !group.open_inquest(shared) {
-                let notice = Notice::Failed { group: group.id, fault: fault.clone() };
-                shared.links.spread(&group.id, &notice);
+                group.announce_own_failure(&fault, shared);
             }
             group.fail(fault, shared);
         }
@@ -210,6 +249,24 @@ pub(super) struct Inbox<'a, M> {
     pub(super) streaming: bool,
 }
 
+impl<M: Memory> Inbox<'_, M> {
+    /// Takes the peer's word that it has closed a group or is leaving, and the failure that came before.
+    fn farewell(&mut self, header: &Header, route: Route) {
+        let Self { peer, groups, shared, .. } = self;
+        let mut cause = None;
+        if let Route::Hold(room) = route {
+            cause = codec::decode::<Fault>(shared.arena.bytes(&room)).ok();
+            shared.arena.release(room);
+        }
+        shared.links.need(*peer).cause =
+            cause.map(|fault| fault.sanitized().within(shared.roster.size()));
+        self.goodbye |= header.kind() == Some(Kind::Goodbye);
+        if let Some(group) = groups.get(header.group).filter(|_| !self.goodbye) {
+            group.closed_by(*peer, shared);
+        }
+    }
+}
+
 impl<M: Memory> Sink for Inbox<'_, M> {
     type Cursor = Cursor;
 
@@ -218,9 +275,9 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         let kind = header.kind().ok_or("a frame of an unknown kind")?;
         self.streaming = header.streaming != 0;
         self.shared.links.heard += u64::from(kind != Kind::Update);
-        if kind == Kind::Goodbye {
-            self.goodbye = true;
-            return Ok(discard);
+        if let Kind::Goodbye | Kind::Closed = kind {
+            let cause = (header.len > 0).then(|| self.shared.arena.reserve(header.len as usize));
+            return Ok(cause.map_or(discard, |room| (usize::MAX, Route::Hold(room))));
         }
         let key = match self.groups.find(header.group) {
             Found::Key(key) if self.groups.live(key, header).is_some() => key,
@@ -262,7 +319,9 @@ impl<M: Memory> Sink for Inbox<'_, M> {
     }
 
     fn end(&mut self, header: &Header, (key, route): Cursor) -> Result<(), String> {
-        if self.groups.live(key, header).is_some() {
+        if let Some(Kind::Goodbye | Kind::Closed) = header.kind() {
+            self.farewell(header, route);
+        } else if self.groups.live(key, header).is_some() {
             self.groups.with(key, self.shared, |group, shared| {
                 group.end(self.peer, header, route, shared)?;
                 group.advance(shared)

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ringway_transport::Fault;
 use ringway_transport::control::Request;
 use ringway_transport::link::{Header, Medium, Position, Writer};
+use ringway_transport::{Fault, codec};
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::breaks::Stall;
 
@@ -14,6 +15,9 @@ use super::breaks::Stall;
 /// rank that streams is not waiting for answers, so its frames are worth gathering into fewer packets.
 const STREAM_FRAMES: u32 = 4;
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
+
+/// Stands for a group in the payload of a frame that carries one of its link's `farewells`.
+pub(super) const FAREWELL: usize = usize::MAX;
 
 /// Where a queued frame's payload lies. Frames without one carry the default.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,8 +43,14 @@ pub(super) struct Link {
     pub(super) last_break: Option<Fault>,
     /// When next to ask the peer whether it too has seen this attempt break, and how many more times.
     pub(super) ask_at: Option<(Instant, u64)>,
-    /// If the peer has left while it is open: how much has arrived, and since when.
-    pub(super) forsaken: Option<(u64, Instant)>,
+    /// When the peer left or died, if the link was still open.
+    pub(super) forsaken: Option<Instant>,
+    /// When a byte last arrived.
+    pub(super) heard: Option<Instant>,
+    /// The failure after which the peer last said that it had closed a group, or left.
+    pub(super) cause: Option<Fault>,
+    /// This rank's own such failure, encoded, for each queued frame that carries it.
+    pub(super) farewells: Slab<Vec<u8>>,
     /// The bytes that the earlier attempts sent and received.
     pub(super) earlier: (u64, u64),
     /// To the peer, and from it.
@@ -117,13 +127,20 @@ impl Links {
         }
     }
 
-    /// How many bytes have been read from all of them.
-    pub(super) fn received(&self) -> u64 {
-        self.by_peer
-            .values()
-            .filter_map(|link| link.traffic.as_ref())
-            .map(|traffic| traffic.received)
-            .sum()
+    /// When a byte last arrived on any of them.
+    pub(super) fn last_heard(&self) -> Option<Instant> {
+        self.by_peer.values().filter_map(|link| link.heard).max()
+    }
+
+    /// Queues the frame that says that this rank has closed a group or is leaving, and after which failure.
+    pub(super) fn send_farewell(&mut self, peer: u32, mut header: Header, cause: Option<&Fault>) {
+        let (link, mut payload) = (self.need(peer), Payload::default());
+        if let Some(cause) = cause.filter(|_| link.gone.is_none()) {
+            let bytes = codec::encode(&cause.clone().sanitized());
+            header.len = bytes.len() as u32;
+            (payload.group, payload.step) = (FAREWELL, link.farewells.insert(bytes) as u32);
+        }
+        self.send(peer, header, payload);
     }
 
     /// The link to `peer`, which is asked for if this is its first use.

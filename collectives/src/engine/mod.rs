@@ -17,11 +17,14 @@
 mod arena;
 mod breaks;
 mod call;
+mod cause;
 mod channel;
 mod group;
 mod groups;
 mod links;
+mod names;
 mod notice;
+mod outcomes;
 mod poll;
 mod rails;
 mod rank_set;
@@ -44,10 +47,12 @@ use breaks::CUT_GRACE;
 pub use call::{
     Call, Check, Combine, CustomKernel, MAX_IN_FLIGHT, Message, Outcome, Sizing, Task, Ticket,
 };
+use cause::Cause;
 use group::Group;
 use groups::Groups;
 pub use links::RailTraffic;
 use links::{Gone, Links, Payload};
+use outcomes::Outcomes;
 pub use rails::RailKey;
 use rails::{CACHE_LINE_BYTES, Rail};
 use ringway_transport::control::{Event, Request};
@@ -104,13 +109,12 @@ struct Shared<M> {
     arena: Arena,
     /// The scratch of finished calls, for reuse.
     scratch: Vec<Vec<u8>>,
-    outcomes: Slab<Option<Outcome<M>>>,
-    /// How many outcomes have been filed.
-    filed: u64,
+    outcomes: Outcomes<M>,
+    cause: Cause,
     /// The last time that we were told.
     now: Instant,
     next_tick: Option<Instant>,
-    /// Whether any peer is gone or has closed a group, so that a new call should be looked at soon.
+    /// Whether any peer is gone or has closed a group, or a shrink has begun, so that a new call should be looked at soon.
     troubled: bool,
     work: Declared,
     warnings: Vec<String>,
@@ -131,10 +135,22 @@ pub enum Origin {
     /// It is made from nothing.
     World,
     /// It is a subgroup of this one.
-    Within(GroupKey),
-    /// It is what this one was shrunk to. Its members may have made different subgroups before the
-    /// failure, so they count its own afresh.
+    Subgroup(GroupKey),
+    /// It is a part of a split of this one.
+    Split(GroupKey),
+    /// It is what this one was shrunk to.
     After(GroupKey),
+}
+
+/// How a group has fared on this rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// Nothing is known to be wrong.
+    Sound,
+    /// It has lost a member, but none of this rank's operations needed that one.
+    MemberGone,
+    /// It has failed.
+    Failed,
 }
 
 impl<M: Memory> Engine<M> {
@@ -159,8 +175,8 @@ impl<M: Memory> Engine<M> {
                 links: Links::default(),
                 arena: Arena::default(),
                 scratch: Vec::new(),
-                outcomes: Slab::new(),
-                filed: 0,
+                outcomes: Outcomes::new(),
+                cause: Cause::default(),
                 now,
                 next_tick: None,
                 troubled: false,
@@ -183,7 +199,7 @@ impl<M: Memory> Engine<M> {
     }
 
     /// Makes a group of `members`, in which this rank is number `rank`. Its n-th group of the same
-    /// members is the other members' n-th.
+    /// origin and members is the other members' n-th.
     pub fn open(
         &mut self,
         origin: Origin,
@@ -194,29 +210,32 @@ impl<M: Memory> Engine<M> {
         if matches!(origin, Origin::After(_)) {
             self.renew_links_to(&members);
         }
+        self.shared.set_cause(None);
         let key = self.groups.make(origin, &members, &mut self.shared);
         let group = &mut self.groups.by_key[key];
         group.join(members, rank, shape, &self.shared);
-        let lost = self.lost.iter().find(|&&peer| group.has_member(peer));
-        if let Some(death) = lost.and_then(|&peer| self.shared.links.death(peer)).cloned() {
-            group.fail(death, &mut self.shared);
+        for &peer in &self.lost {
+            Self::tell_of_death(group, peer, &mut self.shared);
         }
         GroupKey(key)
     }
 
     /// Tells a group that this rank will make no more calls, and ends any that it still has. The
-    /// group goes on comparing what arrives with what it did, until it is closed. Returns whether it
-    /// has failed.
-    pub fn retire(&mut self, GroupKey(key): GroupKey, panicking: bool) -> bool {
+    /// group goes on comparing what arrives with what it did, until it is closed.
+    pub fn retire(&mut self, GroupKey(key): GroupKey, panicking: bool) -> Health {
         let group = &mut self.groups.by_key[key];
         group.retire(panicking, &mut self.shared);
-        group.failure.is_some()
+        match (&group.failure, group.first_cause()) {
+            (Some(_), _) => Health::Failed,
+            (None, Some(_)) => Health::MemberGone,
+            (None, None) => Health::Sound,
+        }
     }
 
     /// Ends a group. Returns its failure, or else why what it sent may not have arrived.
     pub fn close(&mut self, GroupKey(key): GroupKey) -> Option<Fault> {
         let group = &mut self.groups.by_key[key];
-        let failure = group.failure.as_ref().or(self.unconfirmed.as_ref()).cloned();
+        let failure = group.first_cause().or(self.unconfirmed.as_ref()).cloned();
         group.fail(Fault::new(FaultKind::Closed, "the group was closed"), &mut self.shared);
         self.keep_decision(key);
         self.groups.remove(key);
@@ -232,8 +251,11 @@ impl<M: Memory> Engine<M> {
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        let ticket = Ticket(self.shared.outcomes.insert(None));
+        let ticket = self.shared.outcomes.issue();
         self.submitted += 1;
+        if self.shared.troubled {
+            self.groups.yield_to_shrink(key, &mut self.shared);
+        }
         self.groups.with(key, &mut self.shared, |group, shared| {
             group.submit(task, memory, ticket, shared)
         });
@@ -249,6 +271,24 @@ impl<M: Memory> Engine<M> {
         self.flush();
     }
 
+    /// Withdraws a receive, even one that has ended. A message that it has taken goes to the next receive,
+    /// and the task ends once that no longer needs its memory. Any other task is left as it is.
+    pub fn withdraw(&mut self, GroupKey(key): GroupKey, ticket: Ticket) {
+        self.groups.with(key, &mut self.shared, |group, shared| group.withdraw(ticket, shared));
+        self.flush();
+    }
+
+    /// Starts the clock of a message whose deadline is [lazy](Message::lazy_deadline).
+    pub fn start_deadline(&mut self, GroupKey(key): GroupKey, ticket: Ticket, now: Instant) {
+        self.shared.now = now;
+        self.groups.by_key[key].start_deadline(ticket, &mut self.shared);
+    }
+
+    /// The failure that this rank's program was told of, unless it has gone on since.
+    pub fn cause(&self) -> Option<&Fault> {
+        self.shared.cause.get()
+    }
+
     /// Fails a group on every rank.
     pub fn abort(&mut self, GroupKey(key): GroupKey, fault: Fault) {
         self.groups.with(key, &mut self.shared, |_, _| Err::<(), _>(fault));
@@ -257,7 +297,7 @@ impl<M: Memory> Engine<M> {
 
     /// Whether a task is a receive that no message has met.
     pub fn is_unmet(&self, GroupKey(key): GroupKey, ticket: Ticket) -> bool {
-        self.groups.by_key[key].is_unmet(ticket)
+        self.groups.by_key[key].is_unmet(ticket, &self.shared)
     }
 
     /// How many tasks have been started.
@@ -266,29 +306,39 @@ impl<M: Memory> Engine<M> {
     }
 
     /// Whether a call has ended.
-    pub fn has_ended(&self, Ticket(key): Ticket) -> bool {
-        self.shared.outcomes[key].is_some()
-    }
-
-    /// Fails if a group has no room for so many more tasks.
-    pub fn check_room(&self, GroupKey(key): GroupKey, tasks: usize) -> Result<(), Fault> {
-        self.groups.by_key[key].check_room(tasks, self.shared.me)
+    pub fn has_ended(&self, ticket: Ticket) -> bool {
+        self.peek(ticket).is_some()
     }
 
     /// A call's outcome, if it has ended.
-    pub fn peek(&self, Ticket(key): Ticket) -> Option<&Outcome<M>> {
-        self.shared.outcomes[key].as_ref()
+    pub fn peek(&self, ticket: Ticket) -> Option<&Outcome<M>> {
+        self.shared.outcomes.get(ticket)
     }
 
-    /// A call's outcome, if it has ended. The ticket is then spent.
+    /// A call's outcome, if it has ended, for the program. The ticket is then spent.
     pub fn outcome(&mut self, ticket: Ticket) -> Option<Outcome<M>> {
+        self.discard(ticket).inspect(|outcome| self.shared.note_result(&outcome.result))
+    }
+
+    /// The same, for a call whose result nobody will read.
+    pub fn discard(&mut self, ticket: Ticket) -> Option<Outcome<M>> {
         self.recall();
-        if self.has_ended(ticket) { self.shared.outcomes.remove(ticket.0) } else { None }
+        self.shared.outcomes.claim(ticket)
+    }
+
+    /// Has [`next_report`](Self::next_report) return `report_as` once, when a call has ended.
+    pub fn watch(&mut self, ticket: Ticket, report_as: Ticket) {
+        self.shared.outcomes.watch(ticket, report_as);
+    }
+
+    /// The next watched call to have ended.
+    pub fn next_report(&mut self) -> Option<Ticket> {
+        self.shared.outcomes.next_report()
     }
 
     /// How many calls have ended so far.
     pub fn ended(&self) -> u64 {
-        self.shared.filed
+        self.shared.outcomes.filed()
     }
 
     /// Takes what the control plane reports.
@@ -301,9 +351,13 @@ impl<M: Memory> Engine<M> {
                 self.attach(peer, attempt, wire, relays)
             }
             // An open link still holds data to read, and ends in a goodbye of its own.
-            Event::Left { peer } if linked(peer) => self.await_goodbye(peer),
+            Event::Left { peer, .. } if linked(peer) => self.await_goodbye(peer),
             Event::Unreachable { peer, .. } if linked(peer) => {}
-            Event::Left { peer } => self.cut(peer, Gone::Left, GRACE),
+            Event::Left { peer, cause } => {
+                self.cut(peer, Gone::Left, GRACE);
+                let link = self.shared.links.need(peer);
+                link.cause = link.cause.take().or(cause);
+            }
             Event::Unreachable { peer, attempt, .. }
                 if link(peer).is_some_and(|l| l.attempt > attempt) => {}
             Event::Unreachable { peer, fault, .. } => self.cut(peer, Gone::Cut(fault), CUT_GRACE),
@@ -337,9 +391,11 @@ impl<M: Memory> Engine<M> {
     /// Acts on the passing of time.
     pub fn tick(&mut self, now: Instant) {
         (self.shared.now, self.shared.next_tick) = (now, None);
-        self.groups.look(&mut self.shared);
         if self.shared.troubled {
             self.close_forsaken_links();
+        }
+        self.groups.look(&mut self.shared);
+        if self.shared.troubled {
             self.renew_links();
         }
         self.look_at_survey();
@@ -366,7 +422,7 @@ impl<M: Memory> Engine<M> {
     pub fn leave(&mut self) {
         self.leaving = true;
         for peer in self.linked() {
-            self.shared.links.send(peer, Header::new(Kind::Goodbye), Payload::default());
+            self.say_goodbye(peer);
         }
         self.flush();
     }
@@ -378,24 +434,32 @@ impl<M: Memory> Engine<M> {
         }
     }
 
-    /// Every rank hears of a death, so the groups that it fails need not spread that.
+    fn say_goodbye(&mut self, peer: u32) {
+        self.shared.links.send_farewell(peer, Header::new(Kind::Goodbye), self.shared.cause.get());
+    }
+
     fn lose(&mut self, peer: u32, death: Fault) {
-        for (_, group) in self.groups.by_key.iter_mut().filter(|(_, group)| group.has_member(peer))
-        {
-            group.fail(death.clone(), &mut self.shared);
-        }
         self.lost.push(peer);
         self.cut_behind(peer, &death);
-        self.cut(peer, Gone::Lost(death), Duration::ZERO);
+        self.drain(peer, death);
+        for (_, group) in &mut self.groups.by_key {
+            Self::tell_of_death(group, peer, &mut self.shared);
+        }
+    }
+
+    fn tell_of_death(group: &mut Group<M>, peer: u32, shared: &mut Shared<M>) {
+        match shared.links.death(peer).filter(|_| group.has_member(peer)).cloned() {
+            // Every rank has heard that this one is given up, so the failure need not be spread.
+            Some(death) if peer == shared.me => {
+                group.fail(group.first_cause().cloned().unwrap_or(death), shared)
+            }
+            Some(death) => group.note_death(&death, shared),
+            None => {}
+        }
     }
 }
 
 impl<M> Shared<M> {
-    fn file(&mut self, Ticket(key): Ticket, outcome: Outcome<M>) {
-        self.outcomes[key] = Some(outcome);
-        self.filed += 1;
-    }
-
     /// Whether a task's memory has done what `act` asks of it. If not, it wakes the engine later.
     fn poll(
         &self,

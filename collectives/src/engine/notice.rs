@@ -9,7 +9,7 @@ use super::Engine;
 use super::breaks::Tally;
 use super::group::Group;
 use super::groups::Found;
-use super::links::{Links, Payload};
+use super::links::Links;
 use super::rank_set::RankSet;
 use super::roll::{Roll, Standing};
 use super::shrink::Motion;
@@ -36,10 +36,11 @@ pub(super) enum Notice {
         call: u64,
         why: String,
     },
-    /// The group has failed.
+    /// The group has failed. If that is for want of a member, so many of its calls may still complete.
     Failed {
         group: GroupId,
         fault: Fault,
+        spared: Option<u64>,
     },
     /// These ranks are to say where they stand in the group, or what they made of one call.
     Ask {
@@ -113,8 +114,8 @@ impl<M: Memory> Engine<M> {
                     .into_iter()
                     .for_each(|group| group.note_parting(from, call, &why));
             }
-            Notice::Failed { group, fault } => {
-                groups.failed(group, fault.sanitized().within(size), shared)
+            Notice::Failed { group, fault, spared } => {
+                groups.failed(group, fault.sanitized().within(size), spared, shared)
             }
             Notice::Ask { topic, whom, group, call } if whom.contains(shared.me) => {
                 let standing = groups.standing(group, call, shared);
@@ -146,20 +147,25 @@ impl<M: Memory> Engine<M> {
             Found::Key(key) => {
                 if let Some((call, signature)) = call {
                     let compare = |group: &mut Group<M>, shared: &mut _| {
-                        group.compare(from, call, signature, shared)
+                        group.compare(from, call, signature, shared)?;
+                        signature
+                            .collective()
+                            .into_iter()
+                            .for_each(|made| group.note_awaited(call, made, shared));
+                        Ok(())
                     };
                     self.groups.with(key, &mut self.shared, compare);
                 }
                 // The flood of a failure can miss ranks while others are coming and going.
-                if let Some(fault) = self.groups.by_key[key].verdict().cloned() {
-                    self.shared.links.tell(from, &Notice::Failed { group, fault });
+                if let Some(notice) = self.groups.by_key[key].failure_notice() {
+                    self.shared.links.tell(from, &notice);
                 }
             }
             // The answer goes over the link, so that it cannot overtake our last data.
             Found::Closed if !self.leaving => {
                 let mut header = Header::new(Kind::Closed);
                 header.group = group;
-                self.shared.links.send(from, header, Payload::default());
+                self.shared.links.send_farewell(from, header, self.shared.cause.get());
             }
             Found::Closed | Found::TooMany => {}
         }

@@ -3,12 +3,12 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use ringway_transport::link::{Header, Kind, Medium, ReadError, Reader, Strand, Wire, Writer};
+use ringway_transport::link::{Kind, Medium, ReadError, Reader, Strand, Wire, Writer};
 use ringway_transport::{Fault, FaultKind, Roster};
 
 use super::group::Route;
 use super::groups::{Cursor, Inbox};
-use super::links::{Gone, Link, Payload, RailTraffic};
+use super::links::{FAREWELL, Gone, Link, Payload, RailTraffic};
 use super::{Engine, GRACE};
 use crate::Memory;
 
@@ -20,7 +20,7 @@ pub(super) struct Rail {
     medium: Medium,
     reader: Reader<Cursor>,
     /// After a failed write the wire is still read to its end, which may hold a goodbye.
-    writable: bool,
+    pub(super) writable: bool,
     /// Whether the peer is streaming, and whether the wire is gathering our own stream.
     streamed_to: bool,
     batching: bool,
@@ -35,7 +35,7 @@ impl Rail {
 
 /// Identifies a wire to [`Engine::pump`]. A stale one is harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RailKey(usize);
+pub struct RailKey(pub(super) usize);
 
 impl<M: Memory> Engine<M> {
     /// Every wire's key, and what it is made of.
@@ -57,6 +57,12 @@ impl<M: Memory> Engine<M> {
                 self.rails[key].wire.recall();
             }
         }
+    }
+
+    /// Drops every wire, so that no adapter touches a task's memory and the peers see the links end. It
+    /// relies on no other state, and so may follow a panic. The engine must not be used afterwards.
+    pub fn halt(&mut self) {
+        self.rails.clear();
     }
 
     /// Reads one wire once, then writes what there is to write. Returns whether any byte moved.
@@ -81,10 +87,10 @@ impl<M: Memory> Engine<M> {
             rail.wire.acknowledge();
         }
         if let Ok(len @ 1..) = outcome
-            && let Some(traffic) =
-                inbox.shared.links.by_peer.get_mut(&peer).and_then(|l| l.traffic.as_mut())
+            && let Some(link) = inbox.shared.links.by_peer.get_mut(&peer)
         {
-            traffic.received += len as u64;
+            link.heard = Some(now);
+            link.traffic.iter_mut().for_each(|traffic| traffic.received += len as u64);
         }
         match outcome {
             _ if inbox.goodbye => self.cut(peer, Gone::Left, GRACE),
@@ -152,7 +158,7 @@ impl<M: Memory> Engine<M> {
         (link.rail, link.known) = (Some(self.rails.insert(rail)), true);
         link.relays = relays;
         if self.leaving {
-            link.writer.push(Header::new(Kind::Goodbye), Payload::default());
+            self.say_goodbye(peer);
         }
         self.shared.links.mark_dirty(peer);
     }
@@ -167,6 +173,7 @@ impl<M: Memory> Engine<M> {
             link.gone = Some((why, self.shared.now + grace));
         }
         (link.known, link.writer) = (true, Writer::default());
+        link.farewells.clear();
         if let Some(key) = link.rail.take()
             && let Some((_, Route::Hold(room))) = self.rails.remove(key).reader.abandon()
         {
@@ -214,9 +221,16 @@ impl<M: Memory> Engine<M> {
             rail.batching = false;
             rail.wire.batch(false);
         }
-        let source =
-            |payload: &Payload, offset| groups.by_key[payload.group].source(payload, offset);
-        let Ok((taken, had_room)) = link.writer.write(&mut *rail.wire, source) else {
+        let source = |payload: &Payload, offset| match payload.group {
+            FAREWELL => &link.farewells[payload.step as usize][offset..],
+            group => groups.by_key[group].source(payload, offset),
+        };
+        // SAFETY: only a task's memory can be registered, and `Memory` keeps its bytes in place. A step that
+        // overwrites them waits until their frame has been popped. If the task fails instead, its frames
+        // are cancelled, and its outcome is handed out only after `recall`. `cut` and `halt` drop the wire.
+        #[allow(unsafe_code)]
+        let written = unsafe { link.writer.write(&mut *rail.wire, source) };
+        let Ok((taken, had_room)) = written else {
             rail.writable = false;
             return true;
         };
@@ -227,6 +241,8 @@ impl<M: Memory> Engine<M> {
             asked = header.streaming != 0;
             if let Some(Kind::Granted | Kind::Eager | Kind::Letter | Kind::Body) = header.kind() {
                 self.written.push((payload, header.len));
+            } else if payload.group == FAREWELL {
+                link.farewells.remove(payload.step as usize);
             }
         }
         // Only behind a frame that asks to be acknowledged may others wait. The last one that was

@@ -23,6 +23,8 @@ pub(super) struct Standing {
     pub(super) call: Option<Signature>,
     /// The call, from 0, in which it waits for its own device.
     pub(super) held_up: Option<u64>,
+    /// Whether it knows of a member's death, and has been waiting for a while with no byte arriving.
+    pub(super) stalled: bool,
     pub(super) excuse: Option<Excuse>,
     /// How long ago it last had an excuse.
     pub(super) rested: Option<Duration>,
@@ -33,6 +35,8 @@ pub(super) struct Roll {
     /// Ranks that stand alike, from those that are furthest behind.
     pub(super) rows: Vec<(RankSet, Standing)>,
     pub(super) unanswered: RankSet,
+    /// Whether every rank that answered is stalled.
+    pub(super) all_stalled: bool,
 }
 
 impl Standing {
@@ -65,7 +69,7 @@ impl Roll {
         let by_label = labels.len() <= MAX_ROWS / 2;
         let mut rows = BTreeMap::new();
         for (rank, standing) in &answers {
-            let Standing { made, call, held_up, excuse, rested } = standing;
+            let Standing { made, call, held_up, excuse, rested, .. } = standing;
             let label = excuse.as_ref().filter(|_| by_label);
             let key = (
                 held_up.or(*made),
@@ -80,7 +84,8 @@ impl Roll {
             ranks.insert(*rank);
             row.rested = row.rested.min(*rested);
         }
-        Self { rows: rows.into_values().take(MAX_ROWS).collect(), unanswered: missing }
+        let all_stalled = answers.iter().all(|(_, standing)| standing.stalled);
+        Self { rows: rows.into_values().take(MAX_ROWS).collect(), unanswered: missing, all_stalled }
     }
 
     /// Within the limits, as befits one that a peer wrote.

@@ -7,11 +7,11 @@ use ringway_transport::copy::copy;
 
 use super::call::{Call, Combine, Ticket};
 use super::timing::Timing;
-use crate::kernel::Weights;
+use crate::kernel::{IntegerMean, Weights, in_default_float_mode};
 use crate::layout::{Layout, Side};
 use crate::plan::{Part, Plan, Work};
 use crate::schedule::Order;
-use crate::{Memory, Signature};
+use crate::{Extent, Memory, Signature};
 
 pub(super) struct Running<M> {
     pub(super) call: Call,
@@ -21,7 +21,9 @@ pub(super) struct Running<M> {
     /// Room for `depth` windows, from when the first opens, if the plan needs any.
     pub(super) scratch: Vec<u8>,
     pub(super) plan: Arc<Plan>,
+    /// For an average of integers, it counts in wide elements, also on the sides of the user's buffers.
     pub(super) layout: Layout,
+    pub(super) mean: Option<IntegerMean>,
     pub(super) ranks: u32,
     /// A window opens only once the one this many before it has finished.
     pub(super) depth: u64,
@@ -93,7 +95,8 @@ impl<M: Memory> Running<M> {
                     }
                 }
                 (Work::Reduce(order), Some(Combine::Custom(custom))) => {
-                    if !custom(out, mine, theirs, order == Order::TheirsFirst) {
+                    let theirs_first = order == Order::TheirsFirst;
+                    if !in_default_float_mode(|| custom(out, mine, theirs, theirs_first)) {
                         return false;
                     }
                 }
@@ -109,6 +112,10 @@ impl<M: Memory> Running<M> {
         let mut offset = 0;
         while offset < len {
             let (_, from, to) = self.locate(window, step, offset);
+            if let Some(mean) = self.mean {
+                offset += self.convert(mean, from, to);
+                continue;
+            }
             let (source, out) = operands(&mut self.memory, &mut self.scratch, from, to);
             if let Some(source) = source {
                 copy(out, source);
@@ -117,6 +124,24 @@ impl<M: Memory> Running<M> {
                 kernel.scale(out, *factor, 1);
             }
             offset += out.len();
+        }
+    }
+
+    /// Lets staged memory act on a window.
+    pub(super) fn stage<T>(&mut self, window: u64, act: impl FnOnce(&mut M, Extent<'_>) -> T) -> T {
+        let layout = &self.layout.with_element_bytes(self.call.content.element_bytes);
+        act(&mut self.memory, Extent { layout, uses: &self.plan.uses, window })
+    }
+
+    /// Widens elements into scratch, or divides their totals out of it. Returns the wide bytes done.
+    fn convert(&mut self, mean: IntegerMean, (side, from): Span, (_, to): Span) -> usize {
+        let ratio = mean.wide_bytes() / self.call.content.element_bytes;
+        let narrow = |wide: Range<usize>| wide.start / ratio..wide.end / ratio;
+        let Self { memory, scratch, ranks, .. } = self;
+        match side {
+            Side::Input => mean.widen(&mut scratch[to], memory.input(narrow(from))),
+            Side::Output => mean.widen(&mut scratch[to], memory.output(narrow(from))),
+            Side::Scratch => mean.divide(memory.output_mut(narrow(to)), &scratch[from], *ranks),
         }
     }
 

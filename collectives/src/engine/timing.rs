@@ -7,6 +7,7 @@ const FIRST_WARNING: Duration = Duration::from_secs(10);
 const LONGEST_QUIET: Duration = Duration::from_secs(30 * 60);
 /// For how long before a deadline the group is asked who is late, and whether with an excuse.
 const LAST_STRETCH: Duration = Duration::from_secs(9);
+const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Timing {
@@ -21,6 +22,11 @@ impl Timing {
     #[inline]
     pub(super) fn new(now: Instant, timeout: Option<Duration>) -> Self {
         Self { started: now, since: now, timeout, next_warning: FIRST_WARNING }
+    }
+
+    /// A clock that has not started: no deadline or warning is ever due.
+    pub(super) fn stopped(now: Instant) -> Self {
+        Self { next_warning: NEVER, ..Self::new(now, None) }
     }
 
     /// When it should first be looked at, if that is before `usual`.

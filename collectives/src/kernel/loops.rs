@@ -96,4 +96,4 @@ impl<'a> Operands<'a> {
 /// A `T` at any address.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct Unaligned<T>(T);
+pub(super) struct Unaligned<T>(pub(super) T);

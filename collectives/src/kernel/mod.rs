@@ -7,26 +7,28 @@
 //! - A NaN result is always the positive quiet NaN with no payload. One NaN wins in min and max,
 //!   and -0 is less than +0.
 //! - f16 and bf16 are computed in f32, and rounded to nearest even once per reduction.
-//! - Integers wrap.
-//! - An average is a sum until a block's last reduction, which also divides by the size of the
-//!   group: toward zero for integers. The partial sums of an f16 average are stored scaled down,
-//!   so that they cannot overflow, and mean nothing without their [`Weights`].
-//!
-//! Like all Rust code, the kernels assume the default floating-point environment. A thread that
-//! has turned on flush-to-zero gets other bits for subnormal values.
+//! - Integer sums and products wrap. An average of integers is a sum of wider ones: see [`IntegerMean`].
+//! - An average of floats is a sum until a block's last reduction, which also divides by the size of
+//!   the group. The partial sums of an f16 average are stored scaled down, so that they cannot
+//!   overflow, and mean nothing without their [`Weights`].
+//! - The kernels run in the default floating-point mode, whatever the thread's own is.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod float;
 mod float16;
+mod float_mode;
 mod integer;
 mod loops;
+mod mean;
 mod pair;
 mod scale;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use float_mode::in_default_float_mode;
 use loops::{Loops, Operands, Portable};
+pub use mean::IntegerMean;
 pub use pair::{Operation, Scalar, Unsupported};
 
 /// One operation on one type, with the fastest instructions that this CPU has.
@@ -41,13 +43,16 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Chooses the kernel for a pair. It is cheap enough for every call, and does not allocate.
+    /// Chooses the kernel for a pair. It is cheap enough for every call, and does not allocate. For an
+    /// average of integers, it is the kernel that adds their [widened](IntegerMean::widen) forms.
     ///
     /// # Errors
     ///
     /// If the pair makes no sense: a bitwise operation on floats, or arithmetic on `bool`.
     pub fn new(scalar: Scalar, operation: Operation) -> Result<Self, Unsupported> {
         pair::check(scalar, operation)?;
+        let (scalar, operation) = IntegerMean::of(scalar, operation)
+            .map_or((scalar, operation), |mean| (mean.sum_type(), Operation::Sum));
         Ok(Self {
             scalar,
             operation,
@@ -68,11 +73,13 @@ impl Kernel {
     pub fn reduce(&self, out: &mut [u8], mine: Option<&[u8]>, theirs: &[u8], weights: Weights) {
         let operands = Operands::new(out, mine, theirs, self.scalar.size());
         let weights = if self.divides { weights } else { Weights { ranks: u32::MAX, ..weights } };
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = self.avx2 {
-            return self.dispatch(avx2, operands, weights);
-        }
-        self.dispatch(Portable, operands, weights);
+        in_default_float_mode(|| {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(avx2) = self.avx2 {
+                return self.dispatch(avx2, operands, weights);
+            }
+            self.dispatch(Portable, operands, weights);
+        });
     }
 
     fn dispatch(&self, loops: impl Loops, operands: Operands<'_>, weights: Weights) {
@@ -82,14 +89,14 @@ impl Kernel {
             Scalar::F64 => float::reduce_f64(loops, operands, operation, weights),
             Scalar::F16 => float16::reduce_f16(loops, operands, operation, weights),
             Scalar::Bf16 => float16::reduce_bf16(loops, operands, operation, weights),
-            Scalar::I8 => integer::reduce::<i8>(loops, operands, operation, weights),
-            Scalar::I16 => integer::reduce::<i16>(loops, operands, operation, weights),
-            Scalar::I32 => integer::reduce::<i32>(loops, operands, operation, weights),
-            Scalar::I64 => integer::reduce::<i64>(loops, operands, operation, weights),
-            Scalar::U8 | Scalar::Bool => integer::reduce::<u8>(loops, operands, operation, weights),
-            Scalar::U16 => integer::reduce::<u16>(loops, operands, operation, weights),
-            Scalar::U32 => integer::reduce::<u32>(loops, operands, operation, weights),
-            Scalar::U64 => integer::reduce::<u64>(loops, operands, operation, weights),
+            Scalar::I8 => integer::reduce::<i8>(loops, operands, operation),
+            Scalar::I16 => integer::reduce::<i16>(loops, operands, operation),
+            Scalar::I32 => integer::reduce::<i32>(loops, operands, operation),
+            Scalar::I64 => integer::reduce::<i64>(loops, operands, operation),
+            Scalar::U8 | Scalar::Bool => integer::reduce::<u8>(loops, operands, operation),
+            Scalar::U16 => integer::reduce::<u16>(loops, operands, operation),
+            Scalar::U32 => integer::reduce::<u32>(loops, operands, operation),
+            Scalar::U64 => integer::reduce::<u64>(loops, operands, operation),
         }
     }
 }

@@ -115,7 +115,7 @@ pub enum Operation {
     Min,
     /// The greatest. One NaN wins, and +0 is greater than -0.
     Max,
-    /// The sum divided by the size of the group. For integers, the wrapped sum divided toward zero.
+    /// The sum divided by the size of the group. For integers, the true mean rounded toward zero.
     Avg,
     /// Bitwise and.
     And,

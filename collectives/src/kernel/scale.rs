@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::float::canonical_f32;
-use super::{Kernel, Operation, Scalar};
+use super::{Kernel, Operation, Scalar, in_default_float_mode};
 
 impl Kernel {
     /// The kernel that sums for [`scale`](Self::scale), or `None` if `scalar` is not a float. For f16
@@ -19,6 +19,10 @@ impl Kernel {
 
     /// Turns this kernel's finished result over `ranks` ranks into `factor` times the sum.
     pub fn scale(&self, values: &mut [u8], factor: f64, ranks: u32) {
+        in_default_float_mode(|| self.multiply(values, factor, ranks));
+    }
+
+    fn multiply(&self, values: &mut [u8], factor: f64, ranks: u32) {
         let factor = match self.scalar {
             Scalar::F16 => factor * f64::from(ranks.next_power_of_two()),
             _ => factor,

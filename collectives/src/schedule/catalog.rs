@@ -85,6 +85,11 @@ impl Collective {
         !matches!(self, Self::AllReduce | Self::Broadcast | Self::Barrier | Self::Reduce)
     }
 
+    /// Whether it has a root. If not, no rank can complete it before all have made it.
+    pub const fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
     /// Which of `blocks` blocks a rank starts with, and which it ends with.
     pub fn holdings(self, rank: u32, root: u32, blocks: u32) -> (Range<u32>, Range<u32>) {
         let (all, own) = (0..blocks, rank..rank + 1);

@@ -92,7 +92,7 @@ fn neighbour(input: &mut Input<'_>) {
                     assert!(peer < SIZE);
                     assert_printable(fault);
                 }
-                Output::Event(Event::Left { peer } | Event::Notice { from: peer, .. })
+                Output::Event(Event::Left { peer, .. } | Event::Notice { from: peer, .. })
                 | Output::Send(peer, _)
                 | Output::Close(peer)
                 | Output::Connect(peer)

@@ -133,7 +133,9 @@ impl Region {
     }
 }
 
-impl Memory for Loan {
+// SAFETY: a loan points to memory outside itself, which is borrowed until the engine has given the loan
+// back or has been halted.
+unsafe impl Memory for Loan {
     #[inline]
     fn input(&self, range: Range<usize>) -> &[u8] {
         self.input.bytes(range)
@@ -157,6 +159,12 @@ impl Memory for Loan {
     #[inline]
     fn is_staged(&self) -> bool {
         matches!(self.input, Region::Staged(_)) || matches!(self.output, Region::Staged(_))
+    }
+
+    fn rewind(&mut self) {
+        if let Region::Staged(stage) = &mut self.output {
+            stage.rewind();
+        }
     }
 
     fn poll_fetch(

@@ -3,7 +3,7 @@
 //! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It
 //! holds a [`Loan`] instead. A loan leaves its [`Job`] only in this file, and in two ways:
 //!
-//! - [`Driver::run`] does not return until the engine has given it back, or can never run again.
+//! - [`Driver::run`] does not return until the engine has given it back, or has been halted.
 //! - [`Driver::launch`] takes it from an owner on the heap. Only a [`Flight`] can free or return that
 //!   owner, and does so only after the same point; a flight that is forgotten leaks it.
 //!
@@ -17,16 +17,19 @@ mod memory;
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
 pub(crate) use memory::Loan;
+use ringway_collectives::ByteFormat;
 use ringway_collectives::engine::{GroupKey, Task, Ticket};
+use ringway_collectives::kernel::Scalar;
 use ringway_transport::{Fault, FaultKind};
 
 use super::trace::{self, Trace};
 use super::turn::Visit;
-use super::watchers::{Tickets, Watcher};
+use super::watchers::{Chore, Tickets, Watcher};
 use super::{Driver, Ended, Seat};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
@@ -57,6 +60,17 @@ pub(crate) struct Flight {
     tickets: Result<Tickets, Fault>,
     /// Whether it is a collective, which the other ranks miss if it does not take place.
     numbered: bool,
+    /// Whether it is a message whose deadline has yet to be started.
+    lazy: AtomicBool,
+}
+
+/// How an operation is started.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    /// Whether its caller means to drive it, so that the progress thread need not be summoned.
+    pub(crate) attended: bool,
+    pub(crate) lazy_deadline: bool,
+    pub(crate) format: Option<ByteFormat>,
 }
 
 /// A `Box` that nothing may touch while loans from it are out.
@@ -85,6 +99,18 @@ impl<'a> Job<'a> {
         Ok(Self { task, loan: Loan::new(input, output, &mut fences)?, fences, borrow: PhantomData })
     }
 
+    fn apply(&mut self, options: Options) {
+        let (content, lazy_deadline) = match &mut self.task {
+            Task::Collective(call) => (&mut call.content, &mut call.lazy_deadline),
+            Task::Send(message) | Task::Receive(message) => {
+                (&mut message.content, &mut message.lazy_deadline)
+            }
+            Task::Refused(_) => return,
+        };
+        content.format = options.format.filter(|_| content.scalar == Some(Scalar::U8));
+        *lazy_deadline = options.lazy_deadline;
+    }
+
     fn is_numbered(&self) -> bool {
         matches!(self.task, Task::Collective(_) | Task::Refused(_))
     }
@@ -99,13 +125,14 @@ impl Driver {
     /// Runs an operation to its end. An `Err` means that it never reached the engine.
     pub(crate) fn run(&self, seat: &Seat, mut jobs: Jobs<'_>) -> Result<Ended, Fault> {
         let _fences = take_fences(&mut jobs);
-        if let Some(span) = trace::span(&jobs.0.task, self.me) {
-            return self.run_traced(seat, jobs, span);
-        }
-        self.turns.visit(|visit| {
-            let tickets = submit(visit, seat, jobs)?;
-            visit.finish(tickets)
-        })
+        let ended = match trace::span(&jobs.0.task, self.me) {
+            Some(span) => self.run_traced(seat, jobs, span),
+            None => self.turns.visit(|visit| {
+                let tickets = submit(visit, seat, jobs)?;
+                visit.finish(tickets)
+            }),
+        };
+        ended.inspect(|(_, result)| self.publish_failure(result))
     }
 
     #[cold]
@@ -122,15 +149,14 @@ impl Driver {
         ended
     }
 
-    /// Starts the operation that `make` makes of `owner`. One that is `attended` does not summon the
-    /// progress thread.
+    /// Starts the operation that `make` makes of `owner`.
     pub(crate) fn launch<B: Send + 'static>(
         &self,
         seat: &Seat,
         owner: B,
         make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
         sequel: Option<Sequel<B>>,
-        attended: bool,
+        options: Options,
     ) -> Flight {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only reference until its loans have come back.
@@ -144,7 +170,7 @@ impl Driver {
                 sequel(unsafe { owner.0.cast::<B>().as_mut() })
             }) as Bound
         });
-        self.lift(seat, Owner(pointer), jobs, sequel, attended)
+        self.lift(seat, Owner(pointer), jobs, sequel, options)
     }
 
     /// The rest of [`launch`](Self::launch), which need not be compiled for every type of owner.
@@ -154,9 +180,12 @@ impl Driver {
         owner: Owner,
         jobs: Result<Jobs<'_>, Fault>,
         sequel: Option<Bound>,
-        attended: bool,
+        options: Options,
     ) -> Flight {
         let mut jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
+        if let Ok((first, second)) = &mut jobs {
+            std::iter::once(first).chain(second).for_each(|job| job.apply(options));
+        }
         let fences = jobs.as_mut().map(take_fences).unwrap_or_default();
         let first = jobs.as_ref().ok().map(|(first, _)| first);
         let numbered = first.is_some_and(Job::is_numbered);
@@ -185,14 +214,25 @@ impl Driver {
                     ),
                 }) as _
             });
-            visit.watchers().add(
-                key,
-                tickets,
-                Watcher { resume, trace, attended, ..Watcher::default() },
-            );
+            let watcher =
+                Watcher { resume, trace, attended: options.attended, ..Watcher::default() };
+            let (watchers, engine) = visit.watchers();
+            watchers.add(key, tickets, watcher, engine);
             Ok(tickets)
         });
-        Flight { owner, fences, group: seat.key, tickets, numbered }
+        let lazy = AtomicBool::new(options.lazy_deadline && !numbered);
+        Flight { owner, fences, group: seat.key, tickets, numbered, lazy }
+    }
+
+    /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
+    pub(crate) fn start_deadline(&self, seat: &Seat, flight: &Flight) {
+        if let (Ok(tickets), true) = (&flight.tickets, flight.lazy.swap(false, Relaxed)) {
+            let _ = self.turns.visit(|visit| {
+                let (key, now) = (seat.key()?, visit.now());
+                tickets.iter().for_each(|ticket| visit.engine().start_deadline(key, ticket, now));
+                Ok(())
+            });
+        }
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
@@ -216,39 +256,57 @@ impl Driver {
         let ended =
             flight.tickets.and_then(|tickets| self.turns.visit(|visit| visit.finish(tickets)));
         drop(flight.fences);
-        // SAFETY: `finish` has returned or the engine will never run in this process again, so no loan
-        // is in use.
+        ended.iter().for_each(|(_, result)| self.publish_failure(result));
+        // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So no
+        // loan is in use.
         (unsafe { Box::from_raw(flight.owner.0.as_ptr()) }, ended)
     }
 
-    /// Lets a started operation go on unwatched. Its owner is freed when it has ended.
-    pub(crate) fn abandon(&self, seat: &Seat, flight: Flight) {
-        let (Ok(tickets), false) = (flight.tickets.clone(), self.has_landed(&flight, None)) else {
-            let numbered = flight.numbered;
-            // Nobody will hear of this refusal, and the next message would be taken for this one.
-            if let (_, Err(why) | Ok((_, Err(why)))) = self.land(flight)
-                && matches!(why.kind, FaultKind::Argument | FaultKind::Device)
-                && !numbered
-            {
-                let text = format!(
-                    "rank {} dropped the handle of a message that was refused: {why}",
-                    self.me
-                );
-                self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(self.me));
+    /// Lets a started operation go on unwatched, but for a receive that is to be `withdrawn`. Its owner is
+    /// freed when it has ended.
+    pub(crate) fn abandon(&self, seat: &Seat, flight: Flight, withdrawn: bool) {
+        let tickets = match flight.tickets.clone() {
+            Ok(tickets) => tickets,
+            Err(why) => {
+                // Nobody will hear of this refusal, and the next message would be taken for this one.
+                if flight.refusal().is_some() {
+                    let text = format!(
+                        "rank {} dropped the handle of a message that was refused: {why}",
+                        self.me
+                    );
+                    self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(self.me));
+                }
+                return drop(self.land(flight));
             }
-            return;
         };
         let (owner, fences) = (flight.owner, flight.fences);
         let free = Box::new(move || {
             let owner = owner;
             drop(fences);
-            // SAFETY: the watchers call this only once both jobs have ended.
+            // SAFETY: this is called only once both jobs have ended, or the engine can no longer run.
             drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
         });
+        let mut free = Some(free as Chore);
         let _ = self.turns.visit(|visit| {
-            visit.watchers().abandon(flight.group, tickets, free);
+            let (watchers, engine) = visit.watchers();
+            if let Some(key) = seat.key().ok().filter(|_| withdrawn) {
+                tickets.iter().for_each(|ticket| engine.withdraw(key, ticket));
+            }
+            free.take()
+                .into_iter()
+                .for_each(|free| watchers.abandon(flight.group, tickets, free, engine));
             Ok(())
         });
+        // The engine has been halted, or belongs to another process.
+        free.into_iter().for_each(|free| free());
+    }
+}
+
+impl Flight {
+    /// Why it never reached the engine, if it is a message that was refused for its arguments.
+    pub(crate) fn refusal(&self) -> Option<&Fault> {
+        let refused = |why: &&Fault| matches!(why.kind, FaultKind::Argument | FaultKind::Device);
+        self.tickets.as_ref().err().filter(refused).filter(|_| !self.numbered)
     }
 }
 
@@ -260,21 +318,8 @@ fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
     std::mem::take(&mut first.fences)
 }
 
-fn submit(
-    visit: &mut Visit<'_>,
-    seat: &Seat,
-    (mut first, mut second): Jobs<'_>,
-) -> Result<Tickets, Fault> {
+fn submit(visit: &mut Visit<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
     let (key, now) = (seat.key()?, visit.now());
-    // Two jobs take place together or not at all.
-    if let Some(second) = &mut second
-        && let Err(fault) = visit.engine().check_room(key, 2)
-    {
-        if !first.is_numbered() {
-            return Err(fault);
-        }
-        (first.task, second.task) = (Task::Refused(fault.clone()), Task::Refused(fault));
-    }
     let submit = |visit: &mut Visit<'_>| {
         let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
         Tickets(submit(first), second.map(submit))

@@ -242,6 +242,8 @@ impl Turns {
         visit.check()?;
         let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
             visit.state.panicked = true;
+            visit.state.engine.halt();
+            visit.state.watchers.halt();
             self.changed.notify_all();
             self.mailbox.ring();
             Err(bug())

@@ -28,8 +28,9 @@ impl Visit<'_> {
         self.now
     }
 
-    pub(in crate::driver) fn watchers(&mut self) -> &mut Watchers {
-        &mut self.state.watchers
+    pub(in crate::driver) fn watchers(&mut self) -> (&mut Watchers, &mut Engine<Loan>) {
+        let State { watchers, engine, .. } = &mut *self.state;
+        (watchers, engine)
     }
 
     pub(in crate::driver) fn waited(&self) -> Duration {

@@ -12,6 +12,7 @@ mod watch;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use service::{Command, Linger, Service};
@@ -50,6 +51,10 @@ pub enum Request {
     },
     /// Find out whether this rank has left. Only its neighbours are told when it does.
     Inquire(u32),
+    /// If this rank now leaves or dies, it is because of this failure; or no longer because of any.
+    Cause(Option<Fault>),
+    /// Have all ranks give this one up, for this reason.
+    Quit(Fault),
     /// Pass a notice to the engine that spread a topic.
     Reply {
         /// The topic.
@@ -85,6 +90,8 @@ pub enum Event {
     Left {
         /// The rank.
         peer: u32,
+        /// The failure that it left after.
+        cause: Option<Fault>,
     },
     /// A rank has been declared dead. It may be this one.
     Lost {
@@ -109,7 +116,7 @@ impl fmt::Debug for Event {
         match self {
             Self::Linked { peer, .. } => write!(f, "Linked({peer})"),
             Self::Unreachable { peer, .. } => write!(f, "Unreachable({peer})"),
-            Self::Left { peer } => write!(f, "Left({peer})"),
+            Self::Left { peer, .. } => write!(f, "Left({peer})"),
             Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
             Self::Notice { from, .. } => write!(f, "Notice({from})"),
             Self::Status(_) => f.write_str("Status"),
@@ -126,12 +133,31 @@ pub struct Control {
 
 /// Sends requests to a control plane, from any thread and without blocking.
 #[derive(Clone, Debug)]
-pub struct Requests(mpsc::UnboundedSender<Command>);
+pub struct Requests {
+    commands: mpsc::UnboundedSender<Command>,
+    /// Whether a cause has been queued since the last flush.
+    unflushed: Arc<AtomicBool>,
+}
 
 impl Requests {
     /// Queues `request`. After the control plane has stopped, it is dropped.
     pub fn send(&self, request: Request) {
-        let _ = self.0.send(Command::Request(request));
+        let is_cause = matches!(request, Request::Cause(Some(_)));
+        let _ = self.commands.send(Command::Request(request));
+        if is_cause {
+            self.unflushed.store(true, SeqCst);
+        }
+    }
+
+    /// Waits up to `patience` for a new [cause](Request::Cause) to be written, with all that was asked before
+    /// it. The kernel then delivers it even if the process exits.
+    pub fn flush(&self, patience: Duration) {
+        if self.unflushed.load(SeqCst) {
+            let (done, flushed) = std::sync::mpsc::channel();
+            let _ = self.commands.send(Command::Flush(done));
+            let _ = flushed.recv_timeout(patience);
+            self.unflushed.store(false, SeqCst);
+        }
     }
 }
 
@@ -150,7 +176,7 @@ impl Control {
                 .map(|service| Task::spawn(service.run(inbox)))
         });
         let service = service.map_err(|error| sys::refused("listen", &error))?;
-        Ok(Self { requests: Requests(commands), _service: service })
+        Ok(Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service })
     }
 
     /// The way to send it requests.
@@ -180,7 +206,7 @@ impl Control {
         command: impl FnOnce(oneshot::Sender<T>) -> Command,
     ) -> T {
         let (done, answer) = oneshot::channel();
-        let _ = self.requests.0.send(command(done));
+        let _ = self.requests.commands.send(command(done));
         reactor.run(answer).expect("the service runs until its handle is dropped")
     }
 }

@@ -31,6 +31,7 @@ type Verdict = oneshot::Sender<Result<(), Fault>>;
 #[derive(Debug)]
 pub(super) enum Command {
     Request(Request),
+    Flush(std::sync::mpsc::Sender<()>),
     Connect(Verdict),
     Linger(Linger),
     Leave(Duration, oneshot::Sender<()>),
@@ -158,6 +159,8 @@ impl Service {
                     self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
                 }
             }
+            // The runtime has one queue, so this task runs after those that were woken to write.
+            Command::Flush(done) => drop(tokio::spawn(async move { done.send(()) })),
             Command::Connect(done) => {
                 let Identity { me, roster, topology, .. } = &*self.identity;
                 let me = *me;
@@ -229,7 +232,7 @@ impl Service {
                 self.paired(paired);
             }
             Output::Event(event) => {
-                if let Event::Left { peer } | Event::Lost { peer, .. } = event {
+                if let Event::Left { peer, .. } | Event::Lost { peer, .. } = event {
                     self.pairing.forget(peer);
                     self.no_longer_missing(peer);
                 }

@@ -47,8 +47,20 @@ pub struct Strand {
 /// It is shaped for a socket, a relayed socket, and a ring in shared or registered memory alike: a
 /// socket copies into the buffers that it is given, while a ring can lend its own bytes.
 pub trait Wire: Send {
-    /// Takes a prefix of `parts`, and returns its length: 0 when the wire is full.
+    /// Takes a prefix of `parts`, and returns its length: 0 when the wire is full. It keeps no pointer.
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// As [`write`](Self::write), but an adapter may go on reading registered bytes where they lie.
+    ///
+    /// # Safety
+    ///
+    /// Bytes that are taken and lie in a [`Registration`](crate::verbs::Registration) must stay there
+    /// unchanged until [`borrowed`](Self::borrowed) no longer covers them, [`recall`](Self::recall) has
+    /// returned, or the wire has been dropped.
+    #[allow(unsafe_code)]
+    unsafe fn write_zero_copy(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.write(parts)
+    }
 
     /// Returns what has arrived, in two pieces: the number of bytes put at the start of `direct`,
     /// then the bytes that follow those, which lie in `spare` or in the wire's own memory. Both are

@@ -122,7 +122,9 @@ proptest! {
             if writer.is_empty() {
                 break;
             }
-            writer.write(&mut wire, bytes).unwrap();
+            // SAFETY: nothing is registered.
+            #[allow(unsafe_code)]
+            unsafe { writer.write(&mut wire, bytes) }.unwrap();
             while let Some((header, _)) = writer.pop_written() {
                 finished += header.frame_bytes();
                 prop_assert!(finished + wire.borrowed <= wire.bytes.len(), "a borrowed frame was let go");

@@ -49,7 +49,13 @@ impl<P> Writer<P> {
 
     /// Writes once, and returns how many bytes went and whether that was all that it offered. Call
     /// [`pop_written`](Self::pop_written) until it returns nothing before any other method.
-    pub fn write<'a>(
+    ///
+    /// # Safety
+    ///
+    /// A payload in registered memory must stay unchanged until its frame has been popped, or
+    /// [cancelled](Self::cancel) as that method says, or until `wire` has been dropped.
+    #[allow(unsafe_code)]
+    pub unsafe fn write<'a>(
         &mut self,
         wire: &mut dyn Wire,
         bytes: impl Fn(&P, usize) -> &'a [u8],
@@ -77,7 +83,9 @@ impl<P> Writer<P> {
                 break;
             }
         }
-        let taken = wire.write(&parts[..count])?;
+        // SAFETY: the headers are not registered. The caller keeps each payload until it is popped, which
+        // waits for `borrowed`, or cancelled, which asks for a recall.
+        let taken = unsafe { wire.write_zero_copy(&parts[..count]) }?;
         (self.written, self.borrowed) = (self.written + taken, wire.borrowed());
         Ok((taken, taken == offered && taken > 0))
     }

@@ -102,14 +102,29 @@ impl Stream {
         self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, priority, peer.pair))
     }
 
-    /// Takes a prefix of `parts`, and returns its length.
+    /// Copies a prefix of `parts`, and returns its length.
     pub(super) fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // SAFETY: all is copied.
+        unsafe { self.write_from(parts, false) }
+    }
+
+    /// The same; but with `zero_copy`, long registered parts are sent from where they lie.
+    ///
+    /// # Safety
+    ///
+    /// Those must stay unchanged until [`borrowed`](Self::borrowed) no longer covers them, or the stream
+    /// has failed or been dropped.
+    pub(super) unsafe fn write_from(
+        &mut self,
+        parts: &[IoSlice<'_>],
+        zero_copy: bool,
+    ) -> io::Result<usize> {
         // A small message is not kept waiting for news that it does not need.
         if self.ledger.room(Source::Staging) < LEAST_BORROWED_BYTES || self.ledger.borrowed() > 0 {
             self.listen();
         }
         let mut rest = Gather::new(parts);
-        while self.failure.is_none() && !rest.is_empty() && self.write_once(&mut rest) {}
+        while self.failure.is_none() && !rest.is_empty() && self.write_once(&mut rest, zero_copy) {}
         self.stirred = false;
         self.check().map(|()| rest.taken())
     }
@@ -172,10 +187,11 @@ impl Stream {
     }
 
     /// Posts one write if there is room, and returns whether there was.
-    fn write_once(&mut self, rest: &mut Gather<'_>) -> bool {
+    fn write_once(&mut self, rest: &mut Gather<'_>, zero_copy: bool) -> bool {
         let (mut copied, mut borrowed) = (0, None);
         for piece in rest.pieces() {
-            let found = (piece.len() >= LEAST_BORROWED_BYTES).then(|| self.card.registered(piece));
+            let found = (zero_copy && piece.len() >= LEAST_BORROWED_BYTES)
+                .then(|| self.card.registered(piece));
             match found.flatten().filter(|(run, _)| run.len() >= LEAST_BORROWED_BYTES) {
                 Some((run, key)) => {
                     (copied, borrowed) = (copied + run.start, Some((&piece[run], key)));
@@ -209,7 +225,7 @@ impl Stream {
                 (staged.as_ptr(), Some(self.region.local_key))
             }
         };
-        // SAFETY: inline bytes are in `small`.
+        // SAFETY: inline bytes are in `small`, and the caller of `write_from` vouches for its own.
         unsafe { self.post(source, from, len, key) };
         true
     }

@@ -38,6 +38,12 @@ impl Wire for VerbsWire {
         self.stream.write(parts)
     }
 
+    #[allow(unsafe_code)]
+    unsafe fn write_zero_copy(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        // SAFETY: the caller has promised the same.
+        unsafe { self.stream.write_from(parts, true) }
+    }
+
     fn read<'a>(&'a mut self, direct: &mut [u8], _: &'a mut [u8]) -> io::Result<(usize, &'a [u8])> {
         if self.stream.has_input() {
             return Ok(place(self.stream.read(), direct));

@@ -70,7 +70,7 @@ impl<M: Memory> Group<M> {
             Some(inquest) => inquest.withheld.push((ticket, number, memory)),
             None => {
                 let fault = self.failure.clone().expect("the group has failed");
-                shared.file(ticket, Outcome { number, result: Err(fault), memory });
+                shared.outcomes.file(ticket, Outcome { number, result: Err(fault), memory });
             }
         }
     }
@@ -94,7 +94,7 @@ impl<M: Memory> Group<M> {
         let finding = theirs.or_else(|| self.tabulate(call, poll?, shared));
         self.failure = finding.or(self.failure.take());
         if let Some(fault) = self.failure.clone() {
-            shared.links.spread(&self.id, &Notice::Failed { group: self.id, fault });
+            self.announce_own_failure(&fault, shared);
         }
         for (ticket, number, memory) in withheld {
             self.turn_down(ticket, number, memory, shared);
@@ -103,7 +103,7 @@ impl<M: Memory> Group<M> {
 
     pub(in crate::engine) fn look_at_inquest(&mut self, shared: &mut Shared<M>) {
         let Some(call) = self.inquest.as_ref().map(|inquest| inquest.call) else { return };
-        let own = self.standing(Some(call), Standing::default());
+        let own = self.standing(Some(call), Standing::default(), shared);
         let Some((inquest, seat)) = self.inquest.as_mut().zip(self.seat.as_ref()) else { return };
         if inquest.ask_at.take_if(|when| shared.is_due(*when)).is_some() {
             let ask = |topic, whom| Notice::Ask { topic, whom, group: self.id, call: Some(call) };

@@ -4,21 +4,25 @@
 //! far as the limits here allow, and finish in any order. A method that returns a fault has found
 //! the group's first failure, and its caller then calls [`Group::fail`].
 
+mod comparison;
+mod departure;
 mod inquest;
+mod matching;
 mod post;
 mod receive;
 mod seat;
 mod steps;
 mod transfer;
-mod trouble;
 mod vigil;
 mod waiting;
+mod withdrawal;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use departure::Departures;
 use inquest::Inquest;
 use post::Post;
 pub(super) use receive::Route;
@@ -30,7 +34,7 @@ use transfer::State;
 use vigil::Vigil;
 
 use super::Shared;
-use super::call::{Call, MAX_IN_FLIGHT, Outcome, Sizing, Task, Ticket};
+use super::call::{Call, Combine, MAX_IN_FLIGHT, Outcome, Sizing, Task, Ticket};
 use super::channel::{Budget, Channel};
 use super::poll::Poll;
 use super::roll::Standing;
@@ -38,13 +42,14 @@ use super::running::Running;
 use super::shrink::{Chamber, Council};
 use super::timing::Timing;
 use crate::choice::Shape;
+use crate::kernel::IntegerMean;
 use crate::{Memory, Signature};
 
 /// The most windows that a group has open.
 const MAX_WINDOWS: usize = 32;
 /// The most that its open windows can make this rank hold, unless one alone exceeds it.
 const MAX_EXPOSURE_BYTES: usize = 6 << 20;
-/// How many past calls are kept, to compare with a peer's.
+/// How many calls before the oldest unfinished one are kept, to compare with a peer's.
 const HISTORY: usize = 256;
 
 pub(super) struct Group<M> {
@@ -56,8 +61,8 @@ pub(super) struct Group<M> {
     /// A digest of the list of members, whose order `id` does not depend on.
     order: u32,
     budget: Budget,
-    /// Sets it, and the groups made from it, apart from like ones made before a shrink.
-    pub(super) lineage: u64,
+    /// The groups that it was made from, at any remove, and that were open here then.
+    pub(super) ancestors: Vec<GroupId>,
     /// Whether this rank will make no more calls.
     retired: bool,
 
@@ -73,6 +78,8 @@ pub(super) struct Group<M> {
     made: u64,
     /// The latest of them, from the oldest unfinished one on. `None` is a finished one.
     calls: VecDeque<Option<Running<M>>>,
+    /// When one of them last ended.
+    last_ended: Option<Instant>,
     /// The signatures of the latest, oldest first.
     history: VecDeque<Signature>,
     /// Those of them that were refused, and why.
@@ -80,8 +87,7 @@ pub(super) struct Group<M> {
     /// When the peers that it waits for were last told so.
     inquired: Option<Instant>,
     vigil: Vigil,
-    /// The first rank to give a reason for closing the group: without which call, and why.
-    parting: Option<(u32, u64, String)>,
+    departures: Departures,
 
     /// The next window to open.
     frontier: Position,
@@ -125,7 +131,7 @@ impl<M: Memory> Group<M> {
             seat: None,
             order: 0,
             budget: Budget::LARGEST,
-            lineage: 0,
+            ancestors: Vec::new(),
             retired: false,
             failure: None,
             completed_at_failure: 0,
@@ -134,11 +140,12 @@ impl<M: Memory> Group<M> {
             council: Council::default(),
             made: 0,
             calls: VecDeque::new(),
+            last_ended: None,
             history: VecDeque::new(),
             refusals: VecDeque::new(),
             inquired: None,
             vigil: Vigil::default(),
-            parting: None,
+            departures: Departures::default(),
             frontier: Position::default(),
             fetching: false,
             windows: VecDeque::new(),
@@ -160,7 +167,7 @@ impl<M: Memory> Group<M> {
     ) {
         self.budget = Budget::new(members.len(), shared.tuning.segment_bytes);
         self.order = ringway_transport::digest(bytemuck::cast_slice(&members)) as u32;
-        self.history.reserve(HISTORY);
+        self.history.reserve(2 * HISTORY);
         self.seat = Some(Seat::new(members, rank, shape));
     }
 
@@ -186,22 +193,36 @@ impl<M: Memory> Group<M> {
         !self.calls.is_empty()
     }
 
+    /// Whether any call or message is in progress.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.is_in_call() || !self.post.transfers.is_empty()
+    }
+
     /// The number of the last call that succeeded, with none unfinished before it.
     pub(super) fn completed(&self) -> u64 {
         if self.failure.is_some() {
             return self.completed_at_failure;
         }
-        let ended =
-            self.first() + self.calls.iter().take_while(|call| call.is_none()).count() as u64;
         let refusals = self.refusals.iter().rev();
-        refusals.fold(ended, |last, (refused, _)| last - u64::from(refused + 1 == last))
+        refusals.fold(self.ended(), |last, (refused, _)| last - u64::from(refused + 1 == last))
+    }
+
+    /// How many calls have ended, with none unfinished before them.
+    fn ended(&self) -> u64 {
+        self.first() + self.calls.iter().take_while(|call| call.is_none()).count() as u64
     }
 
     /// Adds this rank's place in the group to `standing`, with `call` or else its last.
-    pub(super) fn standing(&self, call: Option<u64>, standing: Standing) -> Standing {
+    pub(super) fn standing(
+        &self,
+        call: Option<u64>,
+        standing: Standing,
+        shared: &Shared<M>,
+    ) -> Standing {
         let call = call.or(self.made.checked_sub(1)).and_then(|call| self.remembered(call));
         let made = self.is_joined().then_some(self.made);
-        Standing { made, call, held_up: self.held_up(), ..standing }
+        let stalled = self.stalled_from(shared).is_some_and(|from| from <= shared.now);
+        Standing { made, call, held_up: self.held_up(), stalled, ..standing }
     }
 
     /// The call, from 0, that waits for nothing but this rank's own memory.
@@ -233,17 +254,6 @@ impl<M: Memory> Group<M> {
         (&mut self.council, Chamber { id: self.id, members, shared })
     }
 
-    #[inline]
-    pub(super) fn check_room(&self, tasks: usize, me: u32) -> Result<(), Fault> {
-        if self.calls.len() + self.post.transfers.len() + tasks <= MAX_IN_FLIGHT {
-            return Ok(());
-        }
-        let text = format!(
-            "the group already has {MAX_IN_FLIGHT} operations in progress, which is the limit"
-        );
-        Err(Fault::new(FaultKind::Argument, text).blaming(me))
-    }
-
     /// Starts a task, whose outcome will be filed under `ticket`.
     pub(super) fn submit(
         &mut self,
@@ -252,47 +262,78 @@ impl<M: Memory> Group<M> {
         ticket: Ticket,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let room = self.check_room(1, shared.me);
-        let (number, fault) = match (task, &self.failure, room) {
-            (Task::Refused(why), ..) => (self.refuse(&why), why),
-            (Task::Collective(call), Some(_), _) => {
+        let receiving = matches!(task, Task::Receive(_));
+        match (task, &self.failure) {
+            (Task::Refused(why), _) => {
+                let number = self.refuse(&why);
+                shared.outcomes.file(ticket, Outcome { number, result: Err(why), memory });
+                if self.failure.is_some() {
+                    return Ok(());
+                }
+                self.compare_held(shared)?;
+            }
+            (Task::Collective(call), Some(_)) => {
                 let number = self.record(Signature::of(&call, self.order));
                 self.hasten_inquest(call.timeout, shared);
                 self.turn_down(ticket, number, memory, shared);
                 return Ok(());
             }
-            (Task::Send(message) | Task::Receive(message), Some(_), _) => {
+            (Task::Send(message) | Task::Receive(message), Some(_)) => {
                 self.hasten_inquest(message.timeout, shared);
                 self.turn_down(ticket, 0, memory, shared);
                 return Ok(());
             }
-            (Task::Collective(_), None, Err(full)) => (self.refuse(&full), full),
-            (_, None, Err(full)) => (0, full),
-            (Task::Collective(call), None, _) => {
+            (Task::Collective(call), None) => {
                 shared.look_after(call.timeout);
-                let running = self.prepare(call, memory, ticket, shared);
+                let (collective, running) =
+                    (call.collective, self.prepare(call, memory, ticket, shared));
                 self.record(running.signature);
                 self.calls.push_back(Some(running));
+                self.check_limit(shared)?;
                 self.compare_held(shared)?;
-                return self.advance(shared);
+                if shared.troubled {
+                    self.admit_call(collective, shared)?;
+                }
             }
-            (Task::Send(message), None, _) => {
+            (Task::Send(message) | Task::Receive(message), None) => {
                 shared.look_after(message.timeout);
-                self.start_send(message, memory, ticket, shared)?;
-                return self.advance(shared);
+                let key = self.post.insert(message, State::New, memory, ticket, shared);
+                self.check_limit(shared)?;
+                if shared.troubled {
+                    self.admit_message(key, receiving, shared)?;
+                }
+                if receiving {
+                    self.start_receive(key, shared)
+                } else {
+                    self.start_send(key, shared)
+                }?;
             }
-            (Task::Receive(message), None, _) => {
-                shared.look_after(message.timeout);
-                self.start_receive(message, memory, ticket, shared)?;
-                return self.advance(shared);
-            }
-        };
-        shared.file(ticket, Outcome { number, result: Err(fault), memory });
-        if self.failure.is_some() || number == 0 {
+        }
+        self.advance(shared)
+    }
+
+    #[inline]
+    fn check_limit(&self, shared: &Shared<M>) -> Result<(), Fault> {
+        if self.calls.len() + self.post.transfers.len() <= MAX_IN_FLIGHT {
             return Ok(());
         }
-        self.compare_held(shared)?;
-        self.advance(shared)
+        let me = shared.roster.name(shared.me);
+        let text = format!(
+            "{me} has over {MAX_IN_FLIGHT} operations in progress in the group, which is the limit"
+        );
+        let fault = Fault::new(FaultKind::System, text).blaming(shared.me);
+        Err(fault.note("wait for some before starting more"))
+    }
+
+    /// Starts the clock of a message whose deadline is lazy, unless it is running.
+    pub(super) fn start_deadline(&mut self, ticket: Ticket, shared: &mut Shared<M>) {
+        let transfer =
+            shared.outcomes.transfer(ticket).and_then(|key| self.post.transfers.get_mut(key));
+        if let Some(transfer) = transfer.filter(|transfer| transfer.message.lazy_deadline) {
+            transfer.message.lazy_deadline = false;
+            transfer.timing = Timing::new(shared.now, transfer.message.timeout);
+            shared.look_after(transfer.message.timeout);
+        }
     }
 
     /// Gives a deferred call its lengths and its memory.
@@ -306,18 +347,20 @@ impl<M: Memory> Group<M> {
         if self.failure.is_some() {
             return Ok(());
         }
-        let resumed = self.prepare(call, memory, ticket, shared);
+        let mut resumed = self.prepare(call, memory, ticket, shared);
         if let Some(running) =
             self.calls.iter_mut().flatten().find(|running| running.ticket == ticket)
         {
+            resumed.call.lazy_deadline = running.call.lazy_deadline;
             *running = Running { deferred: false, timing: running.timing, ..resumed };
         }
         self.advance(shared)
     }
 
-    pub(super) fn is_unmet(&self, ticket: Ticket) -> bool {
-        let mut transfers = self.post.transfers.iter();
-        transfers.any(|(_, transfer)| transfer.ticket == ticket && transfer.state == State::Posted)
+    pub(super) fn is_unmet(&self, ticket: Ticket, shared: &Shared<M>) -> bool {
+        let transfer =
+            shared.outcomes.transfer(ticket).and_then(|key| self.post.transfers.get(key));
+        transfer.is_some_and(|transfer| transfer.state.is_posted())
     }
 
     fn prepare(
@@ -328,7 +371,13 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Running<M> {
         let seat = self.seat.as_mut().expect("only a member has the group's key");
-        let (depth, plan, layout) = seat.arrange(&call, shared);
+        let mean = match (&call.combine, call.content.scalar) {
+            (Some(Combine::Kernel(operation, _)), Some(scalar)) => {
+                IntegerMean::of(scalar, *operation)
+            }
+            _ => None,
+        };
+        let (depth, plan, layout) = seat.arrange(&call, mean, shared);
         Running {
             signature: Signature::of(&call, self.order),
             ticket,
@@ -339,6 +388,7 @@ impl<M: Memory> Group<M> {
             depth: depth.min(layout.windows()),
             unfinished: layout.windows(),
             layout,
+            mean,
             deferred: call.sizing == Sizing::Deferred,
             timing: Timing::new(shared.now, call.timeout),
             call,
@@ -347,7 +397,8 @@ impl<M: Memory> Group<M> {
 
     /// Gives a call that was refused its number, and returns that.
     fn refuse(&mut self, why: &Fault) -> u64 {
-        self.refusals.retain(|(call, _)| self.made - call < HISTORY as u64);
+        let forgotten = self.made - self.history.len() as u64;
+        self.refusals.drain(..self.refusals.partition_point(|(call, _)| *call < forgotten));
         self.refusals.push_back((self.made, why.cause().into()));
         if self.failure.is_none() {
             self.calls.push_back(None);
@@ -388,7 +439,7 @@ impl<M: Memory> Group<M> {
 
     /// Returns the new call's number, from 1.
     fn record(&mut self, signature: Signature) -> u64 {
-        if self.history.len() == HISTORY {
+        while self.history.len() >= HISTORY + self.calls.len() {
             self.history.pop_front();
         }
         self.history.push_back(signature);

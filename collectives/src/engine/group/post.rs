@@ -9,24 +9,24 @@
 //!
 //! A receive into staged memory accepts a few windows at a time, and further ones as they fill.
 //!
-//! Letters and offers are matched in the order in which they arrive, with receives in the order in
-//! which they were made. What waits for a receive is bounded: letters by the credit, and offers by
-//! the number of tasks that their sender may have in progress. A frame names a transfer by its key on
-//! the rank that gets the frame, and by the sender's count of its messages, which tells a stale key.
-
-use std::collections::VecDeque;
+//! What waits for a receive is bounded: letters by the credit, and offers by the number of tasks that
+//! their sender may have in progress. A frame names a transfer by its key on the rank that gets the
+//! frame, and by the sender's count of its messages, which tells a stale key.
 
 use ringway_transport::link::{Header, Kind, Position};
 use ringway_transport::{Fault, FaultKind};
 use slab::Slab;
 
+use super::matching::{Arrival, Data, Matcher};
 use super::receive::violation;
 use super::transfer::{State, Transfer};
+use super::withdrawal::Saved;
 use super::{Group, Route};
 use crate::engine::Shared;
 use crate::engine::arena::Room;
 use crate::engine::call::{MAX_IN_FLIGHT, Message, Outcome, Ticket};
 use crate::engine::links::Payload;
+use crate::engine::outcomes::Receipt;
 use crate::{Memory, Signature};
 
 /// How many frames of one message are queued at a time, so that others get their turn.
@@ -34,80 +34,86 @@ const FRAMES_QUEUED: usize = 2;
 
 pub(super) struct Post<M> {
     pub(super) transfers: Slab<Transfer<M>>,
-    /// Receives that no message has met, oldest first.
-    posted: VecDeque<usize>,
-    /// Messages that no receive has met, oldest first.
-    arrived: VecDeque<Arrival>,
+    pub(super) matcher: Matcher,
+    pub(super) saved: Slab<Saved>,
+    /// The transfers that wait for their memory. Some may have ended since.
+    pub(super) staging: Vec<usize>,
     /// How many messages this rank has sent.
     sent: u64,
 }
 
-struct Arrival {
-    peer: u32,
-    header: Header,
-    /// A letter's payload.
-    room: Option<Room>,
-}
-
-impl<M> Post<M> {
+impl<M: Memory> Post<M> {
     pub(super) fn new() -> Self {
-        Self { transfers: Slab::new(), posted: VecDeque::new(), arrived: VecDeque::new(), sent: 0 }
+        let (transfers, saved) = (Slab::new(), Slab::new());
+        Self { transfers, matcher: Matcher::default(), saved, staging: Vec::new(), sent: 0 }
+    }
+
+    /// Returns the new transfer's key.
+    pub(super) fn insert(
+        &mut self,
+        message: Message,
+        state: State,
+        memory: M,
+        ticket: Ticket,
+        shared: &mut Shared<M>,
+    ) -> usize {
+        let key = self.transfers.insert(Transfer::new(message, state, memory, ticket, shared.now));
+        shared.outcomes.set_transfer(ticket, key);
+        key
+    }
+
+    /// Removes a transfer, and files its outcome.
+    pub(super) fn end(&mut self, key: usize, result: Result<(), Fault>, shared: &mut Shared<M>) {
+        let Transfer { ticket, memory, message, state, sequence, .. } = self.transfers.remove(key);
+        match state {
+            State::Posted(posting) => self.matcher.unpost(posting),
+            _ if state.receives() && result.is_ok() => {
+                shared.outcomes.set_receipt(ticket, Receipt { message, sequence });
+            }
+            _ => {}
+        }
+        let number = message.peer.unwrap_or(0).into();
+        shared.outcomes.file(ticket, Outcome { number, result, memory });
     }
 
     /// Lets go of everything, and returns the transfers' tickets and memory.
     pub(super) fn clear(&mut self, shared: &mut Shared<M>) -> Vec<(Ticket, M)> {
-        self.arrived
-            .drain(..)
-            .filter_map(|arrival| arrival.room)
-            .for_each(|room| shared.arena.release(room));
-        self.posted.clear();
-        let end = |Transfer { ticket, memory, letter, .. }| {
+        let Self { transfers, matcher, .. } = std::mem::replace(self, Self::new());
+        for arrival in matcher.into_arrivals() {
+            if let Data::Held(room) = arrival.data {
+                shared.arena.release(room);
+            }
+        }
+        let end = |(_, Transfer { ticket, memory, letter, .. })| {
             letter.into_iter().for_each(|(_, room)| shared.arena.release(room));
             (ticket, memory)
         };
-        self.transfers.drain().map(end).collect()
+        transfers.into_iter().map(end).collect()
     }
 
     /// Ends the receives that no message has met with `fault`. No other rank knows of them.
-    pub(super) fn withdraw(&mut self, fault: &Fault, shared: &mut Shared<M>) {
-        for key in self.posted.drain(..) {
-            let Transfer { ticket, memory, .. } = self.transfers.remove(key);
-            shared.file(ticket, Outcome { number: 0, result: Err(fault.clone()), memory });
+    pub(super) fn end_posted(&mut self, fault: &Fault, shared: &mut Shared<M>) {
+        let posted = self.transfers.iter().filter(|(_, transfer)| transfer.state.is_posted());
+        for key in Vec::from_iter(posted.map(|(key, _)| key)) {
+            self.end(key, Err(fault.clone()), shared);
         }
     }
-
-    /// The oldest receive that would take a message, as an index into `posted`.
-    fn taker(&self, peer: u32, header: &Header) -> Option<usize> {
-        self.posted.iter().position(|&key| takes(&self.transfers[key].message, peer, header))
-    }
-}
-
-fn takes(receive: &Message, peer: u32, header: &Header) -> bool {
-    receive.tag == header.position.window && receive.peer.is_none_or(|wanted| wanted == peer)
 }
 
 impl<M: Memory> Group<M> {
-    pub(super) fn start_send(
-        &mut self,
-        message: Message,
-        memory: M,
-        ticket: Ticket,
-        shared: &mut Shared<M>,
-    ) -> Result<(), Fault> {
-        let peer = message.peer.expect("a send has a peer");
+    pub(super) fn start_send(&mut self, key: usize, shared: &mut Shared<M>) -> Result<(), Fault> {
         self.post.sent += 1;
-        let transfer = Transfer::new(message, State::Offered, memory, ticket, shared.now);
-        let key = self.post.transfers.insert(transfer);
         let transfer = &mut self.post.transfers[key];
-        transfer.number = self.post.sent;
-        transfer.stage(shared)?;
+        let (message, peer) = (transfer.message, transfer.message.peer.expect("a send has a peer"));
+        (transfer.state, transfer.number) = (State::Offered, self.post.sent);
+        transfer.stage(&mut self.post.staging, shared)?;
         let (len, reach, budget) = (message.content.bytes(), transfer.reach, self.budget);
         let mut header = Header::new(Kind::Offer);
         header.position = Position { call: self.post.sent, window: message.tag };
         (header.ordinal, header.signature) =
             (key as u32, Signature::message(message.content, self.order).to_words());
         if peer == shared.me {
-            return self.arrive(Arrival { peer, header, room: None }, shared);
+            return self.arrive_afresh(peer, &header, Data::AtSender, shared);
         }
         let mut payload = Payload::default();
         // A letter that waited for its memory could be overtaken. An offer keeps its place.
@@ -123,22 +129,15 @@ impl<M: Memory> Group<M> {
 
     pub(super) fn start_receive(
         &mut self,
-        message: Message,
-        memory: M,
-        ticket: Ticket,
+        key: usize,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let transfer = Transfer::new(message, State::Posted, memory, ticket, shared.now);
-        let key = self.post.transfers.insert(transfer);
-        let index = self
-            .post
-            .arrived
-            .iter()
-            .position(|arrival| takes(&message, arrival.peer, &arrival.header));
-        if let Some(arrival) = index.and_then(|index| self.post.arrived.remove(index)) {
+        let message = self.post.transfers[key].message;
+        let pattern = (message.peer, message.tag);
+        if let Some(arrival) = self.post.matcher.take(pattern) {
             return self.meet(key, arrival, shared);
         }
-        self.post.posted.push_back(key);
+        self.post.transfers[key].state = State::Posted(self.post.matcher.post(pattern, key));
         // The link is how we would hear that the peer has gone.
         message.peer.filter(|&peer| peer != shared.me).map(|peer| shared.links.need(peer));
         Ok(())
@@ -160,30 +159,30 @@ impl<M: Memory> Group<M> {
         });
         match (kind, named) {
             (Kind::Letter, _) => {
-                let index = self.post.taker(peer, header);
-                let unchecked = |&index: &usize| {
-                    let Transfer { message, memory, .. } =
-                        &self.post.transfers[self.post.posted[index]];
+                let unchecked = |&(_, key): &(_, usize)| {
+                    let Transfer { message, memory, .. } = &self.post.transfers[key];
                     message.check.is_none() && !memory.is_staged()
                 };
-                match index.filter(unchecked).and_then(|index| self.post.posted.remove(index)) {
-                    Some(key) => self.pair(key, peer, header, shared).map(|()| Route::Deliver(key)),
-                    None => Ok(Route::Hold(shared.arena.reserve(len))),
-                }
+                let Some((posting, key)) =
+                    self.post.matcher.receive_for(peer, header).filter(unchecked)
+                else {
+                    return Ok(Route::Hold(shared.arena.reserve(len)));
+                };
+                self.post.matcher.unpost(posting);
+                let sequence = self.post.matcher.next_sequence();
+                self.pair(key, peer, header, sequence, shared).map(|()| Route::Deliver(key))
             }
             (Kind::Offer, _) => {
-                let offers = |arrival: &&Arrival| arrival.peer == peer && arrival.room.is_none();
-                if self.post.arrived.len() >= MAX_IN_FLIGHT
-                    && self.post.arrived.iter().filter(offers).count() >= MAX_IN_FLIGHT
-                {
+                let offers = &mut self.channel(peer).offers;
+                *offers += 1;
+                if *offers > MAX_IN_FLIGHT {
                     return Err(violation(
                         peer,
                         "more messages than it may have in progress",
                         shared,
                     ));
                 }
-                self.arrive(Arrival { peer, header: *header, room: None }, shared)
-                    .map(|()| Route::Discard)
+                self.arrive_afresh(peer, header, Data::AtSender, shared).map(|()| Route::Discard)
             }
             (Kind::Accept, Some(transfer)) if !transfer.state.receives() => {
                 let (content, accepted) = (transfer.message.content, header.position.window);
@@ -227,9 +226,7 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
         match header.kind() {
-            Some(Kind::Letter) => {
-                self.arrive(Arrival { peer, header: *header, room: Some(room) }, shared)
-            }
+            Some(Kind::Letter) => self.arrive_afresh(peer, header, Data::Held(room), shared),
             _ => self.unpack(header.ordinal as usize, peer, header, room, shared),
         }
     }
@@ -253,11 +250,10 @@ impl<M: Memory> Group<M> {
         self.carry_on(key, shared)
     }
 
-    /// Looks again at the transfers whose memory is staged.
+    /// Looks again at the transfers that wait for their memory.
     pub(super) fn poll_transfers(&mut self, shared: &mut Shared<M>) -> Result<(), Fault> {
-        for key in 0..self.post.transfers.capacity() {
-            let waits = |one: &Transfer<M>| one.memory.is_staged() && one.state != State::Posted;
-            if self.post.transfers.get(key).is_some_and(waits) {
+        for key in std::mem::take(&mut self.post.staging) {
+            if self.post.transfers.get_mut(key).is_some_and(|one| std::mem::take(&mut one.listed)) {
                 self.carry_on(key, shared)?;
             }
         }
@@ -265,13 +261,18 @@ impl<M: Memory> Group<M> {
     }
 
     /// Takes a transfer as far as its memory and its other end allow.
-    fn carry_on(&mut self, key: usize, shared: &mut Shared<M>) -> Result<(), Fault> {
+    pub(super) fn carry_on(&mut self, key: usize, shared: &mut Shared<M>) -> Result<(), Fault> {
         let transfer = &mut self.post.transfers[key];
-        if transfer.stage(shared)? {
-            let Transfer { ticket, memory, message, .. } = self.post.transfers.remove(key);
-            let number = message.peer.unwrap_or(0).into();
-            shared.file(ticket, Outcome { number, result: Ok(()), memory });
-            return Ok(());
+        if let State::Saving | State::Restoring = transfer.state {
+            return self.copy_saved(key, shared);
+        }
+        match (transfer.stage(&mut self.post.staging, shared)?, transfer.saved) {
+            (true, Some(_)) => return self.start_saving(key, shared),
+            (true, None) => {
+                self.post.end(key, Ok(()), shared);
+                return Ok(());
+            }
+            (false, _) => {}
         }
         let Some(peer) = transfer.message.peer.filter(|_| !transfer.ended) else { return Ok(()) };
         let whole = transfer.reach == transfer.message.content.bytes();
@@ -313,8 +314,8 @@ impl<M: Memory> Group<M> {
             ringway_transport::copy::copy(&mut target[..run], &source[..run]);
             (from.moved, to.moved) = (from.moved + run, from.moved + run);
             if from.moved < from.message.content.bytes() {
-                from.stage(shared)?;
-                to.stage(shared)?;
+                from.stage(&mut self.post.staging, shared)?;
+                to.stage(&mut self.post.staging, shared)?;
             }
         }
         if from.moved < from.message.content.bytes() {
@@ -325,36 +326,50 @@ impl<M: Memory> Group<M> {
         self.carry_on(receiver, shared)
     }
 
-    fn arrive(&mut self, arrival: Arrival, shared: &mut Shared<M>) -> Result<(), Fault> {
-        match self
-            .post
-            .taker(arrival.peer, &arrival.header)
-            .and_then(|index| self.post.posted.remove(index))
-        {
-            Some(key) => self.meet(key, arrival, shared),
-            None => {
-                self.post.arrived.push_back(arrival);
-                Ok(())
-            }
-        }
+    fn arrive_afresh(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        data: Data,
+        shared: &mut Shared<M>,
+    ) -> Result<(), Fault> {
+        let sequence = self.post.matcher.next_sequence();
+        self.arrive(Arrival { peer, header: *header, sequence, data }, shared)
+    }
+
+    /// Gives a message to the receive that is waiting for it, or keeps it for a later one.
+    pub(super) fn arrive(&mut self, arrival: Arrival, shared: &mut Shared<M>) -> Result<(), Fault> {
+        let Some((posting, key)) = self.post.matcher.receive_for(arrival.peer, &arrival.header)
+        else {
+            self.post.matcher.keep(arrival);
+            return Ok(());
+        };
+        self.post.matcher.unpost(posting);
+        self.meet(key, arrival, shared)
     }
 
     /// Gives a receive its message.
     fn meet(
         &mut self,
         key: usize,
-        Arrival { peer, header, room }: Arrival,
+        Arrival { peer, header, sequence, data }: Arrival,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        if let Err(fault) = self.pair(key, peer, &header, shared) {
-            room.into_iter().for_each(|room| shared.arena.release(room));
-            return Err(fault);
+        let paired = self.pair(key, peer, &header, sequence, shared);
+        let transfer = &mut self.post.transfers[key];
+        match data {
+            // Failing the group releases the room too.
+            Data::Held(room) => transfer.letter = Some((header, room)),
+            Data::Saved(saved) => {
+                (transfer.state, transfer.saved) = (State::Restoring, Some(saved));
+                self.post.saved[saved].taker = Some(key);
+            }
+            Data::AtSender if peer == shared.me => {
+                self.post.transfers[header.ordinal as usize].state = State::Sending(key as u32);
+            }
+            Data::AtSender => self.channel(peer).offers -= 1,
         }
-        self.post.transfers[key].letter = room.map(|room| (header, room));
-        if peer == shared.me {
-            self.post.transfers[header.ordinal as usize].state = State::Sending(key as u32);
-        }
-        self.carry_on(key, shared)
+        paired.and_then(|()| self.carry_on(key, shared))
     }
 
     /// Ties a receive to a message, if the two agree.
@@ -363,6 +378,7 @@ impl<M: Memory> Group<M> {
         key: usize,
         peer: u32,
         header: &Header,
+        sequence: u64,
         shared: &Shared<M>,
     ) -> Result<(), Fault> {
         let transfer = &mut self.post.transfers[key];
@@ -370,7 +386,7 @@ impl<M: Memory> Group<M> {
         let (ours, theirs) =
             (Signature::message(content, self.order), Signature::from_words(header.signature));
         if ours.differs_in_order(&theirs) {
-            return Err(super::trouble::different_orders(peer, shared));
+            return Err(super::comparison::different_orders(peer, shared));
         }
         if ours != theirs {
             let (me, them) = (shared.roster.name(shared.me), shared.roster.name(peer));
@@ -387,7 +403,7 @@ impl<M: Memory> Group<M> {
         }
         let sender = (header.kind() == Some(Kind::Offer)).then_some(header.ordinal);
         (transfer.message.peer, transfer.state) = (Some(peer), State::Receiving(sender));
-        transfer.number = header.position.call;
+        (transfer.number, transfer.sequence) = (header.position.call, sequence);
         Ok(())
     }
 

@@ -60,14 +60,15 @@ impl<M: Memory> Group<M> {
                 self.compare(peer, header.position.call, theirs, shared)?;
                 Ok(Route::Discard)
             }
-            Some(Kind::Closed) => {
-                self.channel(peer).closed.get_or_insert(shared.now);
-                shared.troubled = true;
-                shared.look_soon();
-                Ok(Route::Discard)
-            }
             _ => Ok(Route::Discard),
         }
+    }
+
+    /// Takes a peer's word that it has closed the group.
+    pub(in crate::engine) fn closed_by(&mut self, peer: u32, shared: &mut Shared<M>) {
+        self.channel(peer).closed.get_or_insert(shared.now);
+        shared.troubled = true;
+        shared.look_soon();
     }
 
     /// Where bytes on [`Route::Place`] go, unless the call has ended meanwhile.

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::choice::{self, Choice, Shape};
 use crate::engine::rank_set::RankSet;
 use crate::engine::{Call, Shared};
+use crate::kernel::{IntegerMean, in_default_float_mode};
 use crate::layout::{Cut, Layout};
 use crate::plan::{Plan, Role};
 use crate::schedule::{self, Algorithm, Collective};
@@ -58,9 +59,11 @@ impl Seat {
     pub(super) fn arrange<M>(
         &mut self,
         call: &Call,
+        mean: Option<IntegerMean>,
         shared: &mut Shared<M>,
     ) -> (u64, Arc<Plan>, Layout) {
-        let Call { collective, content, in_place, .. } = *call;
+        let Call { collective, mut content, in_place, .. } = *call;
+        content.element_bytes = mean.map_or(content.element_bytes, IntegerMean::wide_bytes);
         let (cut, count) = match &call.edges {
             Some(edges) if collective == Collective::AllToAll => (Cut::Uneven(edges.clone()), None),
             Some(edges) => (Cut::Uneven(edges.clone()), edges.output.last().copied()),
@@ -70,13 +73,17 @@ impl Seat {
             None => (Cut::Whole(content.count), Some(content.count)),
         };
         let bytes = count.map(|count| count.saturating_mul(content.element_bytes));
-        let role = Role { collective, rank: self.rank, root: call.root.unwrap_or(0), in_place };
+        let (root, widened) = (call.root.unwrap_or(0), mean.is_some());
+        let role = Role { collective, rank: self.rank, root, in_place, widened };
         let (choice, plan) = match &self.last {
             Some((last, size, choice, plan)) if (*last, *size) == (role, bytes) => {
                 (*choice, Arc::clone(plan))
             }
             _ => {
-                let choice = choice::choose(collective, bytes, &self.shape, &shared.tuning);
+                // Ranks must choose alike, also where two costs differ only by rounding.
+                let choice = in_default_float_mode(|| {
+                    choice::choose(collective, bytes, &self.shape, &shared.tuning)
+                });
                 let plan = self.compile(role, choice.algorithm);
                 for &peer in &plan.peers {
                     shared.links.need(peer);

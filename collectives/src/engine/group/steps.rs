@@ -11,7 +11,8 @@ use crate::engine::links::Payload;
 use crate::engine::running::Running;
 use crate::layout::Side;
 use crate::plan::Work;
-use crate::{Extent, Memory, Signature};
+use crate::schedule::Collective;
+use crate::{Memory, Signature};
 
 impl<M: Memory> Group<M> {
     /// Does all that can be done without waiting for a peer.
@@ -101,8 +102,10 @@ impl<M: Memory> Group<M> {
             return Ok(true);
         };
         let in_the_way = |window: &Window| {
-            window.position.call == position.call
-                && window.position.window + running.depth <= position.window
+            // A barrier completes the calls before it, so it begins only once they have ended here.
+            running.call.collective == Collective::Barrier
+                || (window.position.call == position.call
+                    && window.position.window + running.depth <= position.window)
         };
         if running.deferred
             || self.windows.len() == MAX_WINDOWS
@@ -117,9 +120,9 @@ impl<M: Memory> Group<M> {
         }
         // Opening a window grants it, so its memory comes first.
         if running.memory.is_staged() {
-            let Running { memory, layout, plan, .. } = running;
-            let extent = Extent { layout, uses: &plan.uses, window: position.window };
-            self.fetching = !shared.poll(|context| memory.poll_fetch(extent, context))?;
+            self.fetching = !running.stage(position.window, |memory, extent| {
+                shared.poll(|context| memory.poll_fetch(extent, context))
+            })?;
             if self.fetching {
                 return Ok(false);
             }
@@ -170,9 +173,10 @@ impl<M: Memory> Group<M> {
         let entry = &mut self.calls[(position.call - first) as usize];
         let running = entry.as_mut().expect("an open window has a call");
         if running.memory.is_staged() {
-            let Running { memory, layout, plan, .. } = running;
-            let extent = Extent { layout, uses: &plan.uses, window: position.window };
-            if !shared.poll(|context| memory.poll_store(extent, context))? {
+            let stored = running.stage(position.window, |memory, extent| {
+                shared.poll(|context| memory.poll_store(extent, context))
+            })?;
+            if !stored {
                 return Ok(());
             }
         }
@@ -187,7 +191,10 @@ impl<M: Memory> Group<M> {
             if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_EXPOSURE_BYTES) {
                 shared.scratch.push(scratch);
             }
-            shared.file(ticket, Outcome { number: position.call + 1, result: Ok(()), memory });
+            self.last_ended = Some(shared.now);
+            shared
+                .outcomes
+                .file(ticket, Outcome { number: position.call + 1, result: Ok(()), memory });
         }
         Ok(())
     }

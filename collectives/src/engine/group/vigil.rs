@@ -24,6 +24,8 @@ const RECENT: Duration = Duration::from_secs(2);
 /// After this long without a byte, ranks that do not answer are worth a warning. Until then a slow
 /// network explains them.
 const STILL: Duration = Duration::from_secs(5);
+/// The least time between two warnings of one group.
+const QUIET: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Vigil {
@@ -32,8 +34,8 @@ pub(super) struct Vigil {
     roll: Option<(Instant, Roll)>,
     /// When another rank last began one.
     pub(super) asked: Option<Instant>,
-    /// How many bytes this rank had read, and since when.
-    still: Option<(u64, Instant)>,
+    /// No warning is given before this.
+    quiet_until: Option<Instant>,
 }
 
 impl<M: Memory> Group<M> {
@@ -57,7 +59,11 @@ impl<M: Memory> Group<M> {
         // When the next roll is wanted, and how long it may take.
         let mut wanted: Option<(Instant, Duration)> = None;
         let mut want = |wish| wanted = Some(wanted.map_or(wish, |other| wish.min(other)));
-        let mut overdue = false;
+        if let Some(from) = self.stalled_from(shared) {
+            let next = last_roll.filter(|&last| last >= from).map_or(from, |last| last + RECENT);
+            want((next, poll::PATIENCE));
+        }
+        let mut warning: Option<Instant> = None;
         for (wait, timing) in self.waits() {
             if timing.deadline().is_some_and(|deadline| shared.is_due(deadline)) {
                 return Err(self.timed_out(wait, timing, shared));
@@ -67,18 +73,15 @@ impl<M: Memory> Group<M> {
                 want((next, poll::PATIENCE.min(length / 3)));
             }
             // No rank in particular is late for a receive from any.
-            if !matches!(wait, Wait::Message { peer: None, .. }) && shared.is_due(timing.warning())
-            {
-                match last_roll.is_some_and(|last| last + RECENT >= timing.warning()) {
-                    true => overdue = true,
-                    false => want((timing.warning(), poll::PATIENCE)),
-                }
+            if !matches!(wait, Wait::Message { peer: None, .. }) {
+                warning = Some(warning.map_or(timing.warning(), |due| due.min(timing.warning())));
             }
         }
-        let read = shared.links.received();
-        if self.vigil.still.is_none_or(|(before, _)| before != read) {
-            self.vigil.still = Some((read, shared.now));
-        }
+        // One warning serves for all the operations that fall due at about its time.
+        let warning = warning.map(|due| self.vigil.quiet_until.map_or(due, |until| due.max(until)));
+        let warning = warning.filter(|&due| shared.is_due(due));
+        let overdue = warning.zip(last_roll).is_some_and(|(due, last)| last + RECENT >= due);
+        warning.into_iter().filter(|_| !overdue).for_each(|due| want((due, poll::PATIENCE)));
         if overdue {
             self.warn(shared);
         }
@@ -103,6 +106,9 @@ impl<M: Memory> Group<M> {
                 .into_iter()
                 .for_each(|until| timing.excuse(until));
         });
+        if roll.all_stalled {
+            self.note_deadlock(shared);
+        }
         (self.vigil.roll, self.vigil.asked) = (Some((now, roll)), None);
         shared.look_soon();
     }
@@ -129,7 +135,7 @@ impl<M: Memory> Group<M> {
         let Some(seat) = self.seat.as_ref().filter(|_| self.vigil.poll.is_none()) else { return };
         let when = self.vigil.asked.map_or(when, |asked| when.max(asked + 2 * patience));
         if shared.is_due(when + poll::stagger(seat.rank, seat.size(), patience)) {
-            let own = self.standing(None, shared.standing(excuse, self.is_in_call()));
+            let own = self.standing(None, shared.standing(excuse, self.is_in_call()), shared);
             let ask = |topic, whom| Notice::Ask { topic, whom, group: self.id, call: None };
             self.vigil.poll = Some(Poll::open(seat.member_set.clone(), own, patience, shared, ask));
             shared.look_soon();
@@ -139,7 +145,7 @@ impl<M: Memory> Group<M> {
     /// Warns of the first wait that is due for it and has somebody to name.
     fn warn(&mut self, shared: &mut Shared<M>) {
         let (me, now) = (shared.me, shared.now);
-        let still = self.vigil.still.is_some_and(|(_, since)| since + STILL <= now);
+        let still = shared.links.last_heard().is_none_or(|last| last + STILL <= now);
         let warning = self.vigil.roll.as_ref().and_then(|(_, roll)| {
             self.waits().filter(|(_, timing)| timing.warning() <= now).find_map(|(wait, timing)| {
                 let (mut whom, notes) = explain(roll, wait, shared);
@@ -155,6 +161,8 @@ impl<M: Memory> Group<M> {
             shared.warn(format!("{}\n  {status}", lines.join("\n  ")));
         }
         self.each_wait(|_, timing| timing.warned(now));
+        self.vigil.quiet_until = Some(now + QUIET);
+        shared.look_at(now + QUIET);
     }
 
     fn timed_out(&self, wait: Wait, timing: Timing, shared: &Shared<M>) -> Fault {

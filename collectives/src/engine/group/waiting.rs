@@ -1,6 +1,7 @@
 //! What a group's operations are waiting for, and what this rank tells the peers concerned.
 
 use std::fmt;
+use std::time::Duration;
 
 use ringway_transport::text;
 
@@ -8,9 +9,10 @@ use super::transfer::{State, Transfer};
 use super::{Group, Window};
 use crate::engine::links::Link;
 use crate::engine::notice::Notice;
+use crate::engine::running::Running;
 use crate::engine::status::{GroupReport, Waiting};
 use crate::engine::timing::Timing;
-use crate::engine::{INQUIRY_AFTER, Shared};
+use crate::engine::{Call, INQUIRY_AFTER, Shared};
 use crate::layout::Side;
 use crate::plan::Work;
 use crate::schedule::Collective;
@@ -31,7 +33,7 @@ pub(super) enum Wait {
 impl Wait {
     fn of<M>(Transfer { message, state, .. }: &Transfer<M>) -> Self {
         let receiving = state.receives();
-        let moving = !matches!(state, State::Posted | State::Offered);
+        let moving = !matches!(state, State::Posted(_) | State::Offered);
         Self::Message { peer: message.peer, tag: message.tag, receiving, moving }
     }
 }
@@ -50,9 +52,14 @@ impl<M: Memory> Group<M> {
     /// The calls in order, and then the messages.
     pub(super) fn waits(&self) -> impl Iterator<Item = (Wait, Timing)> {
         let calls = (self.first()..).zip(&self.calls).filter_map(|(call, running)| {
-            running
-                .as_ref()
-                .map(|running| (Wait::Call(call, running.call.collective), running.timing))
+            let Running { call: Call { collective, lazy_deadline, .. }, timing, .. } =
+                running.as_ref()?;
+            let mut timing = *timing;
+            self.last_ended
+                .into_iter()
+                .filter(|_| *lazy_deadline)
+                .for_each(|ended| timing.excuse(ended));
+            Some((Wait::Call(call, *collective), timing))
         });
         calls.chain(
             self.post.transfers.iter().map(|(_, transfer)| (Wait::of(transfer), transfer.timing)),
@@ -74,12 +81,22 @@ impl<M: Memory> Group<M> {
     /// tallies, and answer if they have closed the group or it has failed.
     pub(super) fn inquire(&mut self, shared: &mut Shared<M>) {
         let Some(oldest) = self.waits().map(|(_, timing)| timing.started).min() else { return };
-        if !shared.is_due(oldest.max(self.inquired.unwrap_or(oldest)) + INQUIRY_AFTER) {
-            return;
+        if shared.is_due(oldest.max(self.inquired.unwrap_or(oldest)) + INQUIRY_AFTER) {
+            self.tell_awaited(INQUIRY_AFTER, shared);
         }
+    }
+
+    /// Tells the peers that are being waited for, however briefly.
+    pub(super) fn inquire_now(&mut self, shared: &mut Shared<M>) {
+        if self.is_in_call() {
+            self.tell_awaited(Duration::ZERO, shared);
+        }
+    }
+
+    fn tell_awaited(&mut self, least: Duration, shared: &mut Shared<M>) {
         self.inquired = Some(shared.now);
         shared.look_at(shared.now + INQUIRY_AFTER);
-        let is_old = |timing: &Timing| timing.started + INQUIRY_AFTER <= shared.now;
+        let is_old = |timing: &Timing| timing.started + least <= shared.now;
         let mut awaited: Vec<(u32, Option<(u64, Signature)>)> = Vec::new();
         let oldest = self.windows.front().and_then(|window| self.window(window.position));
         if let Some((window, running)) = oldest.filter(|(_, running)| is_old(&running.timing)) {
@@ -134,7 +151,7 @@ impl<M: Memory> Group<M> {
                 .map(|(number, call)| (number, call.to_string()))
                 .collect(),
             waiting: shrinking.or(oldest),
-            failure: self.failure.as_ref().map(|fault| text::printable(fault.cause(), 256)),
+            failure: self.first_cause().map(|fault| text::printable(fault.cause(), 256)),
         })
     }
 

@@ -26,6 +26,9 @@ pub(in crate::engine) struct Council<M> {
     call: Option<ShrinkCall<M>>,
     /// Whether a call has returned the decision. The new group can be made only once.
     spent: bool,
+    /// Whether a leader has asked for this rank, and whether a call of this rank's has ended.
+    summoned: bool,
+    attended: bool,
 }
 
 /// This rank's call of `shrink`, while it lasts.
@@ -49,6 +52,8 @@ impl<M> Default for Council<M> {
             summons: None,
             call: None,
             spent: false,
+            summoned: false,
+            attended: false,
         }
     }
 }
@@ -66,7 +71,7 @@ impl<M> Council<M> {
         if self.spent || self.call.is_some() {
             let text = "this rank has already called it on this group, which has one successor";
             let result = Err(Fault::new(FaultKind::Argument, text).blaming(shared.me));
-            return shared.file(ticket, Outcome { number: 0, result, memory });
+            return shared.outcomes.file(ticket, Outcome { number: 0, result, memory });
         }
         let timing = Timing::new(shared.now, timeout);
         self.call =
@@ -77,6 +82,16 @@ impl<M> Council<M> {
 
     pub(in crate::engine) fn is_sitting(&self) -> bool {
         self.call.is_some()
+    }
+
+    /// Whether the group is being shrunk, and this rank's own part in that is not over.
+    pub(in crate::engine) fn is_under_way(&self) -> bool {
+        self.is_sitting() || (self.summoned && !self.attended)
+    }
+
+    /// Notes that a leader is gathering the members, and returns whether that is news.
+    pub(super) fn summon(&mut self) -> bool {
+        !std::mem::replace(&mut self.summoned, true) && !self.attended
     }
 
     /// The clock of this rank's call, and whom the leader is waiting for.
@@ -93,8 +108,8 @@ impl<M> Council<M> {
     /// Ends this rank's call, if it has one.
     pub(in crate::engine) fn end(&mut self, result: Result<(), Fault>, shared: &mut Shared<M>) {
         if let Some(ShrinkCall { ticket, memory, .. }) = self.call.take() {
-            self.spent = result.is_ok();
-            shared.file(ticket, Outcome { number: 0, result, memory });
+            (self.spent, self.attended) = (result.is_ok(), true);
+            shared.outcomes.file(ticket, Outcome { number: 0, result, memory });
         }
     }
 

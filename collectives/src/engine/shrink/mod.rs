@@ -162,14 +162,20 @@ impl<M: Memory> Engine<M> {
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        let text = format!("{} is shrinking the group", self.shared.roster.name(self.shared.me));
-        self.abort(key, Fault::new(FaultKind::Aborted, text).blaming(self.shared.me));
-        let ticket = Ticket(self.shared.outcomes.insert(None));
+        self.shared.set_cause(None);
+        self.abort(key, self.shrinking(self.shared.me));
+        let ticket = self.shared.outcomes.issue();
         let group = &mut self.groups.by_key[key.0];
         let completed = group.completed();
         let (council, mut chamber) = group.convene(&mut self.shared);
         council.attend(ticket, memory, completed, timeout, &mut chamber);
+        self.wake_subgroups();
         ticket
+    }
+
+    /// Notes that a shrink has failed. If the rank now leaves, it is because of the group's failure.
+    pub fn give_up(&mut self, GroupKey(key): GroupKey) {
+        self.shared.set_cause(self.groups.by_key[key].failure.clone());
     }
 
     /// The members of a group's successor in their old order: each one's number in the old group, and
@@ -197,8 +203,23 @@ impl<M: Memory> Engine<M> {
 
     pub(super) fn hear_motion(&mut self, from: u32, id: GroupId, motion: Motion) {
         let excused = self.groups.excuse(&self.shared).is_some();
-        if let Some(group) = self.groups.get(id).filter(|group| group.has_member(from)) {
-            let (council, mut chamber) = group.convene(&mut self.shared);
+        if let Some(key) =
+            self.groups.key(id).filter(|&key| self.groups.by_key[key].has_member(from))
+        {
+            if let Motion::Prepare { round, .. } = motion {
+                let council = &mut self.groups.by_key[key].council;
+                let absent = !council.is_sitting() && council.decided.is_none();
+                if council.summon() {
+                    self.groups.failed(id, self.shrinking(from), None, &mut self.shared);
+                    self.wake_subgroups();
+                }
+                // Otherwise the two shrinks would wait for each other.
+                if absent && self.groups.is_shrinking_above(key) {
+                    let motion = Motion::Answer { round, presence: Presence::Closed };
+                    return reply(id, round, motion, &mut self.shared);
+                }
+            }
+            let (council, mut chamber) = self.groups.by_key[key].convene(&mut self.shared);
             return council.hear(from, motion, excused, &mut chamber);
         }
         let Motion::Prepare { round, whom, .. } = motion else { return };
@@ -210,6 +231,21 @@ impl<M: Memory> Engine<M> {
                 (None, _) => Motion::Answer { round, presence: Presence::Away { excused } },
             };
             reply(id, round, motion, &mut self.shared);
+        }
+    }
+
+    /// The failure of a group that had none when `rank` began to shrink it.
+    fn shrinking(&self, rank: u32) -> Fault {
+        let text = format!("{} is shrinking the group", self.shared.roster.name(rank));
+        Fault::new(FaultKind::Aborted, text).blaming(rank)
+    }
+
+    /// Fails the groups that are in use, and were made from one that is being shrunk. Idle ones go on.
+    fn wake_subgroups(&mut self) {
+        self.shared.troubled = true;
+        let in_use = self.groups.by_key.iter().filter(|(_, group)| group.is_in_use());
+        for key in Vec::from_iter(in_use.map(|(key, _)| key)) {
+            self.groups.yield_to_shrink(key, &mut self.shared);
         }
     }
 }

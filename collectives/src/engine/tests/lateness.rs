@@ -98,6 +98,7 @@ fn work_excuses_a_message_and_the_rank_that_waits_for_it() {
         content: sum(1).content,
         check: None,
         timeout: Some(20 * SECOND),
+        lazy_deadline: false,
     };
     let memory = awkward(&mut sim, Vec::new(), vec![0; 4]);
     let tickets = [

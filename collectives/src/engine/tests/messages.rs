@@ -29,8 +29,14 @@ fn post(
         let Some(&(from, to, tag, count, checked)) = letters.get(next[end]) else { continue };
         let data = bytes(&values(from, next[end] as u32, count));
         let check = checked.then_some((|_| true) as super::super::Check);
-        let message =
-            |peer| Message { peer: Some(peer), tag, content: sum(count).content, check, timeout };
+        let message = |peer| Message {
+            peer: Some(peer),
+            tag,
+            content: sum(count).content,
+            check,
+            timeout,
+            lazy_deadline: false,
+        };
         let (rank, task, memory, due) = match end {
             0 => (from, Task::Send(message(to)), awkward(sim, data, Vec::new()), Vec::new()),
             _ => (

@@ -32,7 +32,7 @@ fn tiny(algorithm: Option<Algorithm>) -> Tuning {
 fn all_reduce(count: usize, operation: Operation) -> Call {
     Call {
         collective: Collective::AllReduce,
-        content: Content { scalar: Some(Scalar::U32), element_bytes: 4, count },
+        content: Content { scalar: Some(Scalar::U32), format: None, element_bytes: 4, count },
         check: None,
         edges: None,
         sizing: Sizing::Known,
@@ -40,6 +40,7 @@ fn all_reduce(count: usize, operation: Operation) -> Call {
         root: None,
         in_place: true,
         timeout: None,
+        lazy_deadline: false,
     }
 }
 
@@ -65,7 +66,11 @@ fn expected(call: &Call, members: &[u32], salt: u32) -> Vec<u8> {
         None => members.iter().copied().map(of).reduce(add).unwrap(),
     };
     if matches!(call.combine, Some(Combine::Kernel(Operation::Avg, _))) {
-        result.iter_mut().for_each(|value| *value /= members.len() as u32);
+        let mut totals = vec![0; result.len()];
+        for &rank in members {
+            totals.iter_mut().zip(of(rank)).for_each(|(total, value)| *total += u64::from(value));
+        }
+        result = totals.iter().map(|total| (total / members.len() as u64) as u32).collect();
     }
     bytes(&result)
 }

@@ -137,10 +137,10 @@ fn a_rank_that_never_calls_is_left_out_before_the_deadline_and_is_told_so() {
 #[test]
 fn subgroups_are_counted_afresh_after_a_shrink() {
     let (mut sim, ranks) = job(7, 3);
-    sim.open_from(Origin::Within(ranks[0].1), 0, &[0, 1]);
+    sim.open_from(Origin::Subgroup(ranks[0].1), 0, &[0, 1]);
     let survivors = shrink(&mut sim, &ranks, None);
     let pair = [0, 1].map(|rank| {
-        (rank, sim.open_from(Origin::Within(survivors[rank as usize].1), rank, &[0, 1]))
+        (rank, sim.open_from(Origin::Subgroup(survivors[rank as usize].1), rank, &[0, 1]))
     });
     assert_go_on(&mut sim, &pair, &[0, 1]);
 }

@@ -19,19 +19,6 @@ fn the_average_of_f16_60000_on_four_ranks_is_60000() {
 }
 
 #[test]
-fn the_average_of_integers_is_divided_toward_zero() {
-    for order in [CHAIN, TREE] {
-        let average = |values: [i32; 4]| {
-            let bytes = all_reduce(Scalar::I32, Operation::Avg, &values.map(|v| v as u64), order);
-            bytemuck::pod_read_unaligned::<i32>(&bytes)
-        };
-        assert_eq!(average([1, 2, 3, 4]), 2);
-        assert_eq!(average([-1, -2, -3, -4]), -2);
-        assert_eq!(average([i32::MAX, 1, 0, 0]), i32::MIN / 4);
-    }
-}
-
-#[test]
 fn a_nan_on_any_one_rank_wins_min_and_max() {
     for scalar in [Scalar::F32, Scalar::F64, Scalar::F16, Scalar::Bf16] {
         let nan = encode(scalar, f64::NAN);

@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use super::reference::{self, encode, mask};
 use super::{every_pair, last_of, to_bytes, versions};
 use crate::kernel::float16::{f16_to_f32, f32_to_f16};
-use crate::kernel::{Kernel, Operation, Scalar, Weights};
+use crate::kernel::{IntegerMean, Kernel, Operation, Scalar, Weights};
 
 const MOST_RANKS: u32 = 1 << 20;
 const LINE_BYTES: usize = 64;
@@ -55,20 +55,31 @@ fn every_short_length_and_every_misalignment() {
 }
 
 #[test]
-fn integer_averages_are_exact_on_both_sides_of_a_multiple() {
-    let around_powers = (9..=20).flat_map(|log| [(1 << log) - 1, 1 << log, (1 << log) + 1]);
-    for ranks in (2..=300).chain(around_powers) {
-        for scalar in Scalar::ALL.into_iter().filter(|s| s.name().starts_with(['i', 'u'])) {
-            // A multiplier that is slightly off shows first at the greatest magnitudes.
-            let (max, step) = (mask(scalar), u64::from(ranks));
-            let elements: Vec<_> = [step, max / 2, max / 2 + 1, max]
-                .into_iter()
-                .flat_map(|limit| {
-                    [limit, limit / step * step, (limit / step * step).wrapping_sub(1)]
-                })
-                .flat_map(|sum| [(sum & max, 0), (sum.wrapping_neg() & max, 0)])
-                .collect();
-            check(Kernel::new(scalar, Operation::Avg).unwrap(), &elements, last_of(ranks), [0; 3]);
+fn integer_averages_are_exact_at_the_extremes_and_on_both_sides_of_a_multiple() {
+    let integers = Scalar::ALL.into_iter().filter(|scalar| scalar.name().starts_with(['i', 'u']));
+    for scalar in integers {
+        let mean = IntegerMean::of(scalar, Operation::Avg).unwrap();
+        let kernel = Kernel::new(scalar, Operation::Avg).unwrap();
+        let modulus = i128::from(mask(scalar)) + 1;
+        let least = if scalar.name().starts_with('i') { -modulus / 2 } else { 0 };
+        let values = [least, least + 1, 0, 1, least + modulus - 2, least + modulus - 1];
+        let pairs = || values.iter().flat_map(|&a| values.map(|b| (a, b)));
+        let bytes = |of: &dyn Fn((i128, i128)) -> i128| {
+            to_bytes(scalar, &Vec::from_iter(pairs().map(|pair| of(pair) as u64)))
+        };
+        let wide = |values: Vec<u8>| {
+            let mut wide = vec![0; values.len() / scalar.size() * mean.wide_bytes()];
+            assert_eq!(mean.widen(&mut wide, &values), wide.len());
+            wide
+        };
+        // One rank holds the first of a pair, and all others the second.
+        let (mut totals, others) = (wide(bytes(&|(a, _)| a)), wide(bytes(&|(_, b)| b)));
+        for ranks in 2..=ringway_transport::MAX_WORLD {
+            kernel.reduce(&mut totals, None, &others, last_of(ranks));
+            let expected = bytes(&|(a, b)| (a + b * i128::from(ranks - 1)) / i128::from(ranks));
+            let mut means = vec![0; expected.len()];
+            mean.divide(&mut means, &totals, ranks);
+            assert_eq!(means, expected, "{scalar} over {ranks} ranks");
         }
     }
 }

@@ -11,7 +11,7 @@ pub(super) fn reduce(scalar: Scalar, operation: Operation, a: u64, b: u64, w: We
             encode(scalar, float(scalar, operation, decode(scalar, a), decode(scalar, b), w))
         }
         Scalar::Bool => u64::from(boolean(operation, a == 1, b == 1)),
-        _ => integer(scalar, operation, a, b, w),
+        _ => integer(scalar, operation, a, b),
     }
 }
 
@@ -61,14 +61,14 @@ fn float(scalar: Scalar, operation: Operation, a: f64, b: f64, w: Weights) -> f6
     }
 }
 
-fn integer(scalar: Scalar, operation: Operation, a: u64, b: u64, w: Weights) -> u64 {
+fn integer(scalar: Scalar, operation: Operation, a: u64, b: u64) -> u64 {
     let modulus = i128::from(mask(scalar)) + 1;
     let least = if scalar.name().starts_with('i') { -modulus / 2 } else { 0 };
     let wrap = |value: i128| (value - least).rem_euclid(modulus) + least;
     let (a, b) = (wrap(a.into()), wrap(b.into()));
     let value = match operation {
-        Operation::Avg if w.mine + w.theirs == w.ranks => wrap(a + b) / i128::from(w.ranks),
-        Operation::Sum | Operation::Avg => a + b,
+        Operation::Avg => panic!("an average of integers has no kernel of its own"),
+        Operation::Sum => a + b,
         Operation::Prod => a.wrapping_mul(b),
         Operation::Min => a.min(b),
         Operation::Max => a.max(b),

@@ -17,7 +17,8 @@ pub struct Buffers {
     output: Vec<u8>,
 }
 
-impl Memory for Buffers {
+// SAFETY: the bytes are on the heap, and nothing else touches them.
+unsafe impl Memory for Buffers {
     fn input(&self, range: Range<usize>) -> &[u8] {
         &self.input[range]
     }
@@ -81,6 +82,7 @@ pub fn collective(input: &mut Input<'_>, size: u32) -> Vec<Work> {
             root: matches!(collective, Broadcast | Reduce | Gather | Scatter).then_some(root),
             in_place,
             timeout: Some(TIMEOUT),
+            lazy_deadline: false,
         };
         (rank, Task::Collective(call), buffers)
     };
@@ -93,7 +95,7 @@ pub fn message(input: &mut Input<'_>, size: u32) -> Vec<Work> {
     let (count, check) = (input.below(100), check(input));
     // A tag for each sender, so that a receive from any rank meets a message of its length.
     let (tag, source) = (from.into(), input.flag().then_some(from));
-    let end = |peer| Message { peer, tag, content: content(count), check, timeout: Some(TIMEOUT) };
+    let end = |peer| Message { peer, tag, content: content(count), check, timeout: Some(TIMEOUT), lazy_deadline: false };
     vec![
         (from, Task::Send(end(Some(to))), buffers(count, 0)),
         (to, Task::Receive(end(source)), buffers(0, count)),
@@ -115,7 +117,7 @@ fn check(input: &mut Input<'_>) -> Option<Check> {
 }
 
 fn content(count: usize) -> Content {
-    Content { scalar: Some(Scalar::U32), element_bytes: 4, count }
+    Content { scalar: Some(Scalar::U32), format: None, element_bytes: 4, count }
 }
 
 fn buffers(input_count: usize, output_count: usize) -> Buffers {

@@ -108,6 +108,14 @@ impl Watch {
         }
         for (peer, path) in ended {
             self.doubts.remove(&peer);
+            if let Some(cause) = self.causes.get(&peer).cloned() {
+                let note = format_args!(
+                    "after that failure, {} exited or was killed",
+                    self.roster.name(peer)
+                );
+                self.declare_dead(peer, cause.note(note));
+                continue;
+            }
             let text = format!("{} died, or exited without closing", self.roster.name(peer));
             let fault = Fault::new(FaultKind::RankLost, text)
                 .note(format_args!("its connection to rank {} ended, over {path}", self.me))
@@ -182,7 +190,7 @@ impl Watch {
         );
     }
 
-    fn declare_dead(&mut self, rank: u32, fault: Fault) {
+    pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
         // The word of a rank that has itself been given up counts for nothing.
         if !self.is_gone(rank) && !self.is_gone(self.me) {
             let topic = digest(&codec::encode(&("lost", rank)));

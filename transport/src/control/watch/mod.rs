@@ -20,7 +20,7 @@ use news::{News, Topics};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Event, Request};
-use crate::Roster;
+use crate::{Fault, Roster};
 
 /// One rank's part in the protocol. It has no socket and reads no clock.
 #[derive(Debug)]
@@ -30,6 +30,8 @@ pub struct Watch {
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
     fates: FxHashMap<u32, Fate>,
+    /// The failure that this rank, or a neighbour, has said that it would be leaving because of.
+    causes: FxHashMap<u32, Fault>,
     /// Neighbours whose connections have ended, and who have yet to show that they live.
     doubts: BTreeMap<u32, Doubt>,
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
@@ -76,6 +78,8 @@ enum Said {
     },
     /// The sender is done, and stays only to relay for those who are not.
     Lingering,
+    /// If the sender now leaves or dies, it is because of this failure.
+    Cause(Option<Fault>),
     Goodbye,
     Flood {
         topic: u64,
@@ -120,6 +124,7 @@ impl Watch {
             dead_after,
             neighbours: BTreeMap::new(),
             fates: FxHashMap::default(),
+            causes: FxHashMap::default(),
             doubts: BTreeMap::new(),
             proofs: FxHashMap::default(),
             topics: Topics::default(),
@@ -145,6 +150,12 @@ impl Watch {
         let (doubted, stale, lingering) = (false, false, false);
         let neighbour = Neighbour { heard: now, doubted, stale, path, relayed, lingering };
         self.neighbours.insert(peer, neighbour);
+        if !self.is_gone(peer) {
+            self.causes.remove(&peer);
+        }
+        if let Some(cause) = self.causes.get(&self.me) {
+            self.send(peer, Said::Cause(Some(cause.clone())));
+        }
         if self.fates.get(&self.me) == Some(&Fate::Left) {
             self.send(peer, Said::Goodbye);
         }
@@ -182,6 +193,7 @@ impl Watch {
         let counts = |rank: u32| rank < size && self.fates.get(&rank) != Some(&Fate::Lost);
         match said {
             Said::Heartbeat { proofs } => self.count_proofs(peer, proofs),
+            Said::Cause(cause) => self.note_cause(peer, cause),
             Said::Goodbye => self.left(peer),
             Said::Flood { topic, from, news } if counts(from) => {
                 self.hear_flood(topic, from, news, peer, now)
@@ -201,6 +213,13 @@ impl Watch {
             Request::Tell { peer, notice } => self.write(peer, Contents::Notice(notice)),
             Request::Spread { topic, notice } => self.start_flood(topic, News::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
+            Request::Cause(cause) => {
+                self.note_cause(self.me, cause);
+                let said = Said::Cause(self.causes.get(&self.me).cloned());
+                let tell = |&peer| Output::Send(peer, Message(said.clone()));
+                self.outputs.extend(self.neighbours.keys().map(tell));
+            }
+            Request::Quit(fault) => self.declare_dead(self.me, fault),
             Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
         }
         None
@@ -257,10 +276,18 @@ impl Watch {
         self.outputs.extend(missing.map(Output::Connect));
     }
 
+    fn note_cause(&mut self, rank: u32, cause: Option<Fault>) {
+        match cause {
+            Some(fault) => self.causes.insert(rank, fault.sanitized().within(self.roster.size())),
+            None => self.causes.remove(&rank),
+        };
+    }
+
     fn left(&mut self, rank: u32) {
         if rank != self.me && !self.is_gone(rank) {
             self.fates.insert(rank, Fate::Left);
-            self.outputs.push_back(Output::Event(Event::Left { peer: rank }));
+            let cause = self.causes.get(&rank).cloned();
+            self.outputs.push_back(Output::Event(Event::Left { peer: rank, cause }));
         }
         self.drop_neighbour(rank);
     }

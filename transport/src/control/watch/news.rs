@@ -41,6 +41,7 @@ pub(super) enum News {
     },
     Left {
         rank: u32,
+        cause: Option<Fault>,
     },
     /// Has this rank left?
     Inquiry {
@@ -129,12 +130,18 @@ impl Watch {
                 self.lives(from, now);
             }
             News::Lost { rank, fault } if rank < size => self.lost(rank, fault.sanitized()),
-            News::Left { rank } if rank < size => self.left(rank),
+            News::Left { rank, cause } if rank < size => {
+                if !self.is_gone(rank) && rank != self.me {
+                    self.note_cause(rank, cause);
+                }
+                self.left(rank);
+            }
             News::Inquiry { rank } | News::Doubt { rank, .. }
                 if self.fates.get(&rank) == Some(&Fate::Left) =>
             {
                 // One answer for each inquiry, whoever gives it first.
-                self.start_flood(!topic, News::Left { rank });
+                let cause = self.causes.get(&rank).cloned();
+                self.start_flood(!topic, News::Left { rank, cause });
             }
             News::Notice(notice) if from != self.me => {
                 self.outputs.push_back(Output::Event(Event::Notice { from, notice }));

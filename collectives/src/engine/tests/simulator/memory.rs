@@ -44,7 +44,9 @@ impl Awkward {
     }
 }
 
-impl Memory for Awkward {
+// SAFETY: the bytes are on the heap, and the tests touch them only before and after a task.
+#[allow(unsafe_code)]
+unsafe impl Memory for Awkward {
     fn input(&self, range: Range<usize>) -> &[u8] {
         &self.input[self.reach(0, range, false)]
     }

@@ -1,0 +1,71 @@
+//! Started messages that were refused, and whose errors the program has not read yet.
+//!
+//! Such a message was never sent or posted. If the next one with its peer and tag went ahead, the other
+//! rank would take that one in its place, before the program could know. So that next one fails the group.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use ringway_transport::{Fault, FaultKind};
+
+use super::Group;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Envelope {
+    Send { to: usize, tag: u64 },
+    Receive { from: Option<usize>, tag: u64 },
+}
+
+#[derive(Default)]
+pub(super) struct Refusals {
+    unread: Mutex<Vec<(Envelope, Fault)>>,
+    /// Spares the lock while there has been none.
+    any: AtomicBool,
+}
+
+impl Refusals {
+    pub(super) fn add(&self, envelope: Envelope, why: &Fault) {
+        self.unread.lock().push((envelope, why.clone()));
+        self.any.store(true, Relaxed);
+    }
+
+    pub(super) fn read(&self, envelope: Envelope) {
+        let mut unread = self.unread.lock();
+        unread
+            .iter()
+            .position(|(refused, _)| *refused == envelope)
+            .map(|index| unread.remove(index));
+    }
+}
+
+impl Group {
+    /// Fails the group if a message that is about to start would take the place of a refused one.
+    #[inline]
+    pub(super) fn keep_order(&self, next: Envelope) {
+        let refusals = &self.inner.refusals;
+        if !refusals.any.load(Relaxed) {
+            return;
+        }
+        let displaced = refusals.unread.lock().iter().find(|(one, _)| one.overlaps(next)).cloned();
+        if let Some((_, why)) = displaced {
+            let me = self.inner.node.roster.name(self.place.me);
+            let text = format!(
+                "{me} went on after a message with the same peer and tag was refused: {why}"
+            );
+            let fault = Fault::new(FaultKind::Aborted, text).blaming(self.place.me);
+            self.inner.node.driver.abort(&self.inner.seat, fault);
+        }
+    }
+}
+
+impl Envelope {
+    fn overlaps(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Receive { from, tag }, Self::Receive { from: other, tag: other_tag }) => {
+                tag == other_tag && (from == other || from.is_none() || other.is_none())
+            }
+            _ => self == other,
+        }
+    }
+}
