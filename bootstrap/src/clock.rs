@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use ringway_transport::clock;
+
 /// Thirty years: longer than any job, and short enough to add to an `Instant` many times over.
 pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
 
@@ -10,11 +12,11 @@ pub struct Deadline(Instant);
 
 impl Deadline {
     pub fn after(wait: Duration) -> Self {
-        Self(Instant::now() + wait.min(FOREVER))
+        Self(clock::now() + wait.min(FOREVER))
     }
 
     pub fn left(self) -> Duration {
-        self.0.saturating_duration_since(Instant::now())
+        clock::until(self.0)
     }
 
     pub fn has_passed(self) -> bool {
@@ -56,7 +58,7 @@ impl Vigil {
 
     pub fn new(timeout: Duration) -> Self {
         Self {
-            began: Instant::now(),
+            began: clock::now(),
             deadline: Deadline::after(timeout),
             warning: Deadline::after(Self::FIRST_WARNING),
             interval: Self::FIRST_WARNING,
@@ -64,7 +66,7 @@ impl Vigil {
     }
 
     pub fn waited(&self) -> Duration {
-        self.began.elapsed()
+        clock::since(self.began)
     }
 
     /// How long the caller may sleep before a warning or the deadline is due.

@@ -13,7 +13,7 @@ use ringway_transport::dial::Identity;
 use ringway_transport::exam::Examiner;
 use ringway_transport::reactor::Reactor;
 use ringway_transport::roster::Profile;
-use ringway_transport::{Fault, FaultKind, Log, Roster, codec};
+use ringway_transport::{Fault, FaultKind, Log, Roster, clock, codec};
 
 use super::{Doctor, facts};
 use crate::node::listen;
@@ -57,7 +57,7 @@ struct Exam<'a> {
 }
 
 pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
-    let (start, config, timeout) = (Instant::now(), &doctor.config, doctor.timeout);
+    let (start, config, timeout) = (clock::now(), &doctor.config, doctor.timeout);
     let (launch, variables) = config.launch()?;
     let (settings, key, me) =
         (Settings::read(config, &variables)?, settings::key(config, &variables)?, launch.rank);
@@ -98,7 +98,7 @@ pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
         Ok(codec::encode(&(
             compile(offers),
             doctor.all_pairs,
-            timeout.saturating_sub(start.elapsed()),
+            timeout.saturating_sub(clock::since(start)),
             timeout,
         )))
     };
@@ -116,7 +116,7 @@ pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
     if facts.len() != launch.size as usize {
         return Err(malformed("facts of the wrong number of ranks"));
     }
-    let (now, left) = (Instant::now(), left.min(*super::TIMEOUTS.end()));
+    let (now, left) = (clock::now(), left.min(*super::TIMEOUTS.end()));
     let missing =
         (0..).zip(&facts).filter(|(_, facts)| facts.is_none()).map(|(rank, _)| rank).collect();
     let cluster = Cluster::new(Arc::clone(&roster), facts, all_pairs);
@@ -175,7 +175,7 @@ impl Exam<'_> {
                 .unzip();
             let patience = self.left().min(REACH_PATIENCE);
             let outcomes =
-                paths.into_iter().zip(self.examiner.reach(trials, Instant::now() + patience));
+                paths.into_iter().zip(self.examiner.reach(trials, clock::now() + patience));
             let samples = outcomes.filter_map(|((network, pair), reach)| {
                 Some((network, pair, Sample { reach: reach?, timing: None }))
             });
@@ -228,7 +228,7 @@ impl Exam<'_> {
                     .cluster
                     .trial(network, pair, &self.evidence)
                     .filter(|trial| !self.missing.contains(&trial.peer))?;
-                let timing = self.examiner.time(trial, window, Instant::now() + patience);
+                let timing = self.examiner.time(trial, window, clock::now() + patience);
                 Some((
                     network,
                     pair,
@@ -253,7 +253,7 @@ impl Exam<'_> {
                     Err(_) => missing.push(rank),
                 }
             }
-            Ok(codec::encode(&(all, missing, Instant::now() >= deadline)))
+            Ok(codec::encode(&(all, missing, clock::now() >= deadline)))
         };
         self.meeting.set_timeout(patience);
         let result = self.meeting.exchange(Ok(codec::encode(&samples)), combine)?;
@@ -270,7 +270,7 @@ impl Exam<'_> {
     }
 
     fn left(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
+        clock::until(self.deadline)
     }
 
     fn advance(&mut self, steps: usize) {

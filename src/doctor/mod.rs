@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use ringway_doctor::{Check, Plan};
 #[doc(inline)]
 pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
-use ringway_transport::{Fault, FaultKind};
+use ringway_transport::{Fault, FaultKind, clock};
 
 use crate::{Config, Error, Op, Result, Transport};
 
@@ -98,7 +98,7 @@ impl Doctor {
 
 /// Starts a real group, and checks every element of a sum.
 fn all_reduce(config: Config, deadline: Instant) -> Result<()> {
-    let left = || deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(2));
+    let left = || clock::until(deadline).max(Duration::from_secs(2));
     // Its warnings would only repeat the report.
     let world = config.log("off").init_timeout(left() / 2).build()?;
     let (rank, size) = (world.rank() as u32, world.size() as u32);

@@ -1,13 +1,13 @@
 //! Choosing this rank's addresses, and opening its port on them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Unused};
 use ringway_transport::port::Port;
 use ringway_transport::roster::Profile;
 use ringway_transport::verbs::Adapters;
-use ringway_transport::{Fault, FaultKind, Log, sys, text};
+use ringway_transport::{Fault, FaultKind, Log, clock, sys, text};
 
 use super::media;
 use crate::settings::Settings;
@@ -46,7 +46,7 @@ pub(crate) fn listen(
 
 /// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.
 fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
-    let deadline = Instant::now() + TENTATIVE_PATIENCE;
+    let deadline = clock::now() + TENTATIVE_PATIENCE;
     let worth = |selection: &Selection| {
         selection.endpoints().iter().map(|endpoint| endpoint.class == Class::Plain).max()
     };
@@ -57,7 +57,7 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
             address.unused.take_if(|why| *why == Unused::Tentative);
         }
         let soon = policy.select(addresses, loopback_only);
-        if worth(&soon) <= worth(&now) || Instant::now() >= deadline {
+        if worth(&soon) <= worth(&now) || clock::now() >= deadline {
             return Ok(now);
         }
         std::thread::sleep(TENTATIVE_POLL);

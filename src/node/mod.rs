@@ -6,7 +6,7 @@ mod shape;
 mod start;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use listen::listen;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use ringway_transport::dial::Identity;
 use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::topology::Islands;
 use ringway_transport::verbs::Adapters;
-use ringway_transport::{Fault, FaultKind, Log, Roster, text};
+use ringway_transport::{Fault, FaultKind, Log, Roster, clock, text};
 
 use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
@@ -60,14 +60,8 @@ impl Node {
         let tuning = Tuning { algorithm: settings.algorithm.forced(), ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
         let waker = Arc::clone(&mailbox).into();
-        let engine = Engine::new(
-            me,
-            Arc::clone(&roster),
-            tuning,
-            settings.dead_after,
-            waker,
-            Instant::now(),
-        );
+        let engine =
+            Engine::new(me, Arc::clone(&roster), tuning, settings.dead_after, waker, clock::now());
         let crowded = roster.member(me).ranks_per_core > 1.0;
         let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
         let topology = plane.as_ref().and_then(|plane| plane.identity.topology.get());
@@ -101,7 +95,7 @@ impl Node {
     /// whoever hears from the control plane that this rank has left already has all that it sent.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
         let patience = if after_failure { BRIEF_PATIENCE } else { CLOSING_PATIENCE };
-        let deadline = Instant::now() + patience;
+        let deadline = clock::now() + patience;
         let unanswered = self.driver.leave(deadline);
         if let Some(Plane { identity, control, reactor, _keeper }) = self.plane.lock().take() {
             // Links are made late, so a relay may yet be needed by a rank that is still in a call.

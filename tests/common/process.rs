@@ -26,12 +26,23 @@ pub fn status(pid: u32, name: &str) -> usize {
 /// Where it listens for TCP connections.
 pub fn listeners(pid: u32) -> Vec<SocketAddr> {
     const LISTENING: &str = "0A";
+    sockets(pid, LISTENING).into_iter().map(|(local, _)| local).collect()
+}
+
+/// The ports at the other ends of its TCP connections.
+pub fn remote_ports(pid: u32) -> BTreeSet<u16> {
+    const ESTABLISHED: &str = "01";
+    sockets(pid, ESTABLISHED).iter().map(|(_, remote)| remote.port()).collect()
+}
+
+/// The local and the remote address of each of its TCP sockets that is in `state`.
+fn sockets(pid: u32, state: &str) -> Vec<(SocketAddr, SocketAddr)> {
     let own = descriptors(pid);
     let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/{pid}/net/{name}")));
     let rows = tables.iter().flatten().flat_map(|table| table.lines().skip(1));
     rows.map(|row| row.split_whitespace().collect::<Vec<_>>())
-        .filter(|row| row[3] == LISTENING && own.contains(&format!("socket:[{}]", row[9])))
-        .map(|row| address(row[1]))
+        .filter(|row| row[3] == state && own.contains(&format!("socket:[{}]", row[9])))
+        .map(|row| (address(row[1]), address(row[2])))
         .collect()
 }
 

@@ -11,14 +11,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bincode::Decode;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Sleep, sleep};
 
-use crate::Log;
 use crate::handshake::{self, Greeting, Key, Session};
 use crate::socket::{Bound, Connection, Listener};
+use crate::{Log, clock};
 
 /// The most connections that may be unproven at once. More wait in the kernel's backlog.
 pub const MAX_UNPROVEN: usize = 64;
@@ -71,14 +71,14 @@ pub struct Gate<Hello> {
 impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
     /// Takes over `listeners`. It must be called on a reactor.
     pub fn new(listeners: Vec<Bound>, key: Key, log: Log) -> io::Result<Self> {
-        let now = Instant::now();
+        let now = clock::now();
         Ok(Self {
             listeners: listeners.into_iter().map(Bound::attach).collect::<io::Result<_>>()?,
             key,
             log,
             unproven: Vec::new(),
             paused_until: now,
-            timer: Box::pin(sleep_until(now)),
+            timer: Box::pin(sleep(Duration::ZERO)),
             strangers: 0,
             warned: false,
         })
@@ -92,7 +92,7 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
 
     fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Arrival<Hello>> {
         loop {
-            let now = Instant::now();
+            let now = clock::now();
             self.admit(context, now);
             let before = self.unproven.len();
             let mut index = 0;
@@ -118,8 +118,12 @@ impl<Hello: Decode<()> + Send + 'static> Gate<Hello> {
             };
             // The timer judges, and not the clock: it fires only once the reactor has looked at the
             // sockets, so a greeting that lay unread while this thread was held up still counts.
-            self.timer.as_mut().reset(wake_at);
+            self.timer.as_mut().reset(clock::to_monotonic(wake_at).into());
             ready!(self.timer.as_mut().poll(context));
+            if clock::now() < wake_at {
+                // The process was stopped meanwhile.
+                continue;
+            }
             if let Some((_, index)) = first.filter(|&(expiry, _)| expiry == wake_at) {
                 let remote = self.unproven.remove(index).remote;
                 self.count_stranger(remote, None);
@@ -232,7 +236,7 @@ mod tests {
     async fn run(gate: &mut Gate<()>, now: Instant, done: impl Fn(&[Unproven<()>]) -> bool) {
         let mut context = Context::from_waker(std::task::Waker::noop());
         while !done(&gate.unproven) {
-            assert!(now.elapsed() < Duration::from_secs(60), "the gate hangs");
+            assert!(clock::since(now) < Duration::from_secs(60), "the gate hangs");
             yield_now().await;
             gate.admit(&mut context, now);
             for unproven in &mut gate.unproven {
@@ -247,7 +251,7 @@ mod tests {
             &[&b"ringway\0"[..], &handshake::VERSION.to_le_bytes(), &[0; 16]].concat()[..];
         let mut list = [greeting; MAX_UNPROVEN];
         (list[7], list[9]) = (b"", &greeting[..20]);
-        let ((mut gate, _streams), now) = (gate(&[&list]), Instant::now());
+        let ((mut gate, _streams), now) = (gate(&[&list]), clock::now());
         let greeted = |one: &&Unproven<()>| one.greeted.load(Ordering::Relaxed);
         run(&mut gate, now, |all| all.iter().filter(greeted).count() == MAX_UNPROVEN - 2).await;
         assert_eq!(gate.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 7)));
@@ -265,7 +269,7 @@ mod tests {
     async fn a_crowd_at_one_address_does_not_shut_another() {
         let crowd = [&b""[..]; MAX_UNPROVEN];
         let (mut gate, streams) = gate(&[&crowd, &crowd, &[b""]]);
-        run(&mut gate, Instant::now(), |all| all.len() >= MAX_UNPROVEN).await;
+        run(&mut gate, clock::now(), |all| all.len() >= MAX_UNPROVEN).await;
         assert_eq!(gate.unproven.len(), MAX_UNPROVEN);
         let lone = streams.last().unwrap().local_addr().unwrap();
         assert!(gate.unproven.iter().any(|unproven| unproven.remote == lone));

@@ -5,6 +5,7 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("ringway supports 64-bit little-endian Linux only");
 
+pub mod clock;
 pub mod codec;
 pub mod control;
 pub mod copy;
@@ -25,6 +26,7 @@ pub mod socket;
 pub mod status;
 pub mod sys;
 pub mod text;
+pub mod timer;
 pub mod topology;
 pub mod upgrade;
 pub mod verbs;

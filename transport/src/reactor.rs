@@ -7,10 +7,13 @@ use std::thread::{self, JoinHandle};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
+use crate::clock::Ticker;
 use crate::{Fault, sys};
 
 /// A tokio runtime on a thread of our own, so that nothing depends on whether the caller has one.
 /// Dropping it drops every task and joins the thread.
+///
+/// The thread also ticks for the [`clock`](crate::clock), so no task may block it.
 #[derive(Debug)]
 pub struct Reactor {
     handle: Handle,
@@ -31,6 +34,7 @@ impl Reactor {
         let thread = thread::Builder::new().name("ringway-control".into()).spawn(move || {
             match Builder::new_current_thread().enable_io().enable_time().build() {
                 Ok(runtime) => {
+                    runtime.spawn(Ticker::start().run());
                     let _ = started.send(Ok(runtime.handle().clone()));
                     let _ = runtime.block_on(stopped);
                 }

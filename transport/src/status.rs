@@ -15,12 +15,12 @@ use bincode::{Decode, Encode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 
 use crate::control::Event;
 use crate::gate::Arrival;
 use crate::handshake::{self, Key, Session};
 use crate::socket::Connection;
+use crate::timer::timeout;
 
 /// How long an asker waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);

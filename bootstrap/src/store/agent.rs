@@ -13,8 +13,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringway_transport::reactor::Reactor;
 use ringway_transport::socket::Connection;
+use ringway_transport::timer::timeout;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
 
 use super::Stream;
 use crate::clock::Deadline;

@@ -12,7 +12,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
 
 use super::relay;
 use super::service::Happening;
@@ -20,6 +19,7 @@ use super::watch::{Contents, Watch};
 use crate::dial::{Hello, Identity, Miss, Patience, Proven, Purpose};
 use crate::gate::Arrival;
 use crate::reactor::Task;
+use crate::timer::{sleep, timeout};
 use crate::{Fault, FaultKind, sys, text};
 
 /// How long an address may take to accept a connection: long enough for three lost packets.

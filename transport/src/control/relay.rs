@@ -15,11 +15,11 @@ use std::time::Duration;
 use bincode::{Decode, Encode};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use super::pairing::{Context, Step};
 use crate::dial::{Progress, Proven, Purpose};
 use crate::gate::Arrival;
+use crate::timer::timeout;
 use crate::{codec, handshake, sys, text};
 
 /// What a relay holds of one direction of one connection.

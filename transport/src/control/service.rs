@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 
 use super::pairing::{Paired, Pairing, Step};
 use super::{Event, Message, Output, Request, Watch, neighbour};
-use crate::Fault;
 use crate::dial::{Hello, Identity, Proven, Purpose};
 use crate::gate::Gate;
 use crate::port::Port;
 use crate::reactor::Task;
 use crate::status::{Desk, Visitor};
+use crate::timer::timeout;
+use crate::{Fault, clock};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
@@ -69,7 +70,7 @@ pub(super) struct Service {
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, Verdict)>,
     lingering: Option<Linger>,
-    leaving: Option<(Instant, oneshot::Sender<()>)>,
+    leaving: Option<(std::time::Instant, oneshot::Sender<()>)>,
 }
 
 struct ControlConnection {
@@ -109,11 +110,12 @@ impl Service {
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
             let tick = Instant::from_std(self.watch.next_tick());
-            let deadlines = [
-                self.lingering.as_ref().map(|l| l.deadline.into()),
-                self.leaving.as_ref().map(|l| l.0),
-            ];
-            let wake = deadlines.into_iter().flatten().fold(tick, Instant::min);
+            let deadlines =
+                [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
+            // The watch goes by the monotonic clock, and itself leaves out the time that it overslept.
+            let deadlines =
+                deadlines.into_iter().flatten().map(|by| clock::to_monotonic(by).into());
+            let wake = deadlines.fold(tick, Instant::min);
             tokio::select! {
                 arrival = self.gate.next() => match arrival.into_rank() {
                     Ok(arrival) => self.pairing.answer(arrival),
@@ -131,7 +133,7 @@ impl Service {
     }
 
     fn answer_waiters(&mut self) {
-        let now = Instant::now();
+        let now = clock::now();
         if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
             self.watch.started();
             let _ = done.send(Ok(()));
@@ -139,7 +141,7 @@ impl Service {
         let circuits = self.pairing.circuits();
         let over = |linger: &mut Linger| {
             let needed = circuits > 0 || (linger.for_neighbours && !self.watch.is_last());
-            !needed || linger.deadline <= now.into_std()
+            !needed || linger.deadline <= now
         };
         if let Some(linger) = self.lingering.take_if(over) {
             let _ = linger.done.send(circuits);
@@ -180,7 +182,7 @@ impl Service {
             }
             Command::Leave(patience, done) => {
                 self.watch.leave();
-                self.leaving = Some((Instant::now() + patience, done));
+                self.leaving = Some((clock::now() + patience, done));
             }
         }
     }

@@ -15,7 +15,6 @@ use bincode::{Decode, Encode};
 pub(crate) use candidate::Candidate;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{sleep, timeout};
 
 use crate::gate::Arrival;
 use crate::handshake::{self, Key};
@@ -23,6 +22,7 @@ use crate::interface::Endpoint;
 use crate::rails::Junction;
 use crate::socket::{Connection, Source};
 use crate::status::Visitor;
+use crate::timer::{sleep, timeout};
 use crate::topology::Topology;
 use crate::verbs::Adapters;
 use crate::{Log, Roster};

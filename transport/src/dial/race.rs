@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{Instant, sleep_until};
 
 use super::{Candidate, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
+use crate::clock;
+use crate::timer::sleep_until;
 
 /// A candidate's head start over the next, while nothing speaks for it.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -30,7 +31,7 @@ impl Identity {
             running.push(async move {
                 (index, self.dial(peer, purpose, candidate, patience, progress).await)
             });
-            let (started, last) = (Instant::now(), index + 1 == candidates.len());
+            let (started, last) = (clock::now(), index + 1 == candidates.len());
             let promising =
                 || self.is_surveyed(peer, candidate) || progress.get() != Stage::Connecting;
             loop {

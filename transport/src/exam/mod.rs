@@ -11,7 +11,6 @@ use bincode::{Decode, Encode};
 use futures_util::{StreamExt, future, stream};
 pub use timing::Timing;
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{sleep, timeout};
 
 use crate::dial::{Candidate, Hello, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
 use crate::gate::Gate;
@@ -19,8 +18,9 @@ use crate::link::{TcpWire, Wire};
 use crate::port::Port;
 use crate::reactor::{Reactor, Task};
 use crate::status::Visitor;
+use crate::timer::{sleep, timeout, timeout_at};
 use crate::upgrade::Talk;
-use crate::{Fault, codec, sys, verbs};
+use crate::{Fault, clock, codec, sys, verbs};
 
 /// Time for a first packet to be lost; and for a rank that is busy with a hundred others to answer.
 const PATIENCE: Patience =
@@ -132,7 +132,7 @@ impl<'a> Examiner<'a> {
 }
 
 async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
-    tokio::time::timeout_at(deadline.into(), work).await.ok()
+    timeout_at(deadline, work).await.ok()
 }
 
 async fn reach(identity: &Identity, trial: Trial) -> Reach {
@@ -219,7 +219,7 @@ async fn serve(identity: Arc<Identity>, mut gate: Gate<Visitor<Hello>>) {
     loop {
         let Ok(arrival) = gate.next().await.into_rank() else { continue };
         while served.try_join_next().is_some() {}
-        let (identity, deadline) = (Arc::clone(&identity), Instant::now() + LONGEST);
+        let (identity, deadline) = (Arc::clone(&identity), clock::now() + LONGEST);
         let answer = async move {
             let mut proven = identity.answer(arrival).await?;
             let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;

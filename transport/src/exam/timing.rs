@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use bincode::{Decode, Encode};
 
+use crate::clock;
 use crate::link::Wire;
 use crate::sys::PollSet;
 
@@ -28,7 +29,7 @@ pub struct Timing {
 /// The sender's part.
 pub(super) fn lead(wire: &mut dyn Wire, deadline: Instant) -> io::Result<Timing> {
     let (mut end, mut quickest) =
-        (End::new(wire, deadline.min(Instant::now() + PATIENCE)), Duration::MAX);
+        (End::new(wire, deadline.min(clock::now() + PATIENCE)), Duration::MAX);
     for _ in 0..ROUND_TRIPS {
         let start = Instant::now();
         end.send(&[0])?;
@@ -51,7 +52,7 @@ pub(super) fn lead(wire: &mut dyn Wire, deadline: Instant) -> io::Result<Timing>
 /// The receiver's part. It ends when the sender hangs up, which is an error like any other.
 pub(super) fn follow(wire: &mut dyn Wire, window: Duration) -> io::Result<()> {
     let (mut end, mut chunk) =
-        (End::new(wire, Instant::now() + window + PATIENCE), vec![0; CHUNK_BYTES]);
+        (End::new(wire, clock::now() + window + PATIENCE), vec![0; CHUNK_BYTES]);
     for _ in 0..ROUND_TRIPS {
         end.receive(&mut [0])?;
         end.send(&[0])?;
@@ -117,7 +118,7 @@ impl<'a> End<'a> {
     /// Fails at the deadline, and before that sleeps if `idle`.
     fn rest(&mut self, idle: bool, has_output: bool) -> io::Result<()> {
         let left =
-            self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+            self.deadline.checked_duration_since(clock::now()).ok_or(io::ErrorKind::TimedOut)?;
         if idle && !self.wire.arm(has_output) {
             self.poll_set.clear();
             self.wire.watch(has_output, &mut |cue, descriptor, interest| {

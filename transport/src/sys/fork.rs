@@ -9,9 +9,11 @@
 
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 use nix::libc;
 
@@ -35,6 +37,39 @@ impl Epoch {
     /// False in a child that was forked since [`now`](Self::now).
     pub fn is_current(self) -> bool {
         FORKS.load(SeqCst) == self.0
+    }
+}
+
+/// A static value of which each process has its own. A forked child starts again from the default,
+/// so it inherits no lock that is held, and no record of threads that it does not have.
+#[derive(Debug)]
+pub(crate) struct PerProcess<T> {
+    current: AtomicPtr<(Epoch, T)>,
+    /// Makes this `Sync` only if `T` is.
+    shared: PhantomData<T>,
+}
+
+impl<T: Default> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self { current: AtomicPtr::new(ptr::null_mut()), shared: PhantomData }
+    }
+
+    /// This process's value, which is made at its first use and never dropped.
+    pub(crate) fn get(&'static self) -> &'static T {
+        loop {
+            let seen = self.current.load(SeqCst);
+            // SAFETY: the pointer is null or that of a box which is never freed or lent mutably.
+            if let Some((epoch, value)) = unsafe { seen.as_ref() }
+                && epoch.is_current()
+            {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new((Epoch::now(), T::default())));
+            if self.current.compare_exchange(seen, fresh, SeqCst, SeqCst).is_err() {
+                // SAFETY: the box was made just above, and no other thread has seen it.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
     }
 }
 

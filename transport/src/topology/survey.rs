@@ -7,12 +7,12 @@ use std::time::Duration;
 use bincode::{Decode, Encode};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, stream};
-use tokio::time::{Instant, sleep_until};
 
 use super::Topology;
 use crate::dial::{Candidate, Identity, Miss, Patience, Progress, Purpose, Stage};
 use crate::reactor::Reactor;
-use crate::{Fault, Roster, codec, control, sys};
+use crate::timer::sleep_until;
+use crate::{Fault, Roster, clock, codec, control, sys};
 
 /// Up to this many hosts, every pair is probed. Beyond, a host probes at most this many a round.
 pub(super) const ALL_PAIRS: usize = 32;
@@ -93,7 +93,7 @@ async fn probe(
             identity.dial(peer, Purpose::Probe, &candidates[index], patience, &progress[index]);
         running.push(async move { (index, dial.await.map(drop)) });
     }
-    let (started, mut first_success) = (Instant::now(), None::<Duration>);
+    let (started, mut first_success) = (clock::now(), None::<Duration>);
     loop {
         let dislike = |index: usize| identity.dislike(peer, &candidates[index]);
         let best = (0..candidates.len())
@@ -112,7 +112,7 @@ async fn probe(
         };
         let open = (0..candidates.len()).filter(|&index| outcomes[index].is_none());
         let Some(longest) = open.map(allowance).max() else { break };
-        let now = Instant::now();
+        let now = clock::now();
         if now >= started + longest {
             break;
         }
@@ -120,7 +120,7 @@ async fn probe(
             biased;
             Some((index, outcome)) = running.next() => {
                 if outcome.is_ok() {
-                    first_success.get_or_insert(started.elapsed());
+                    first_success.get_or_insert(clock::since(started));
                 }
                 outcomes[index] = Some(outcome);
             }

@@ -5,7 +5,7 @@
 
 use std::io::{self, IoSlice};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::adapters::Adapters;
 use super::ledger::SIGNAL_BYTES;
@@ -15,8 +15,8 @@ use super::stream::Stream;
 use super::wire::VerbsWire;
 use crate::link::Lifeline;
 use crate::socket::Connection;
-use crate::text;
 use crate::upgrade::{Setback, Talk};
+use crate::{clock, text};
 
 /// How long the proof may take to be acknowledged: time for one packet to be lost.
 const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
@@ -126,9 +126,9 @@ fn proof(rank: u32) -> Vec<u8> {
 
 /// Polls by the clock: the completion channel is the engine's to sleep on.
 async fn until(mut done: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
-    let deadline = Instant::now() + PROOF_PATIENCE;
+    let deadline = clock::now() + PROOF_PATIENCE;
     loop {
-        let late = Instant::now() >= deadline;
+        let late = clock::now() >= deadline;
         if done()? {
             return Ok(());
         } else if late {

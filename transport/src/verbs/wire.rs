@@ -5,11 +5,12 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::route::{End, Route};
 use super::stream::Stream;
 use super::survey::Carrier;
+use crate::clock;
 use crate::link::{Lifeline, Medium, Wire, place};
 use crate::sys::{Interest, PollSet};
 
@@ -58,14 +59,14 @@ impl Wire for VerbsWire {
     }
 
     fn recall(&mut self) {
-        let (deadline, mut poll_set) = (Instant::now() + RECALL_PATIENCE, PollSet::default());
+        let (deadline, mut poll_set) = (clock::now() + RECALL_PATIENCE, PollSet::default());
         self.watch(false, &mut |cue, descriptor, interest| poll_set.add(cue, descriptor, interest));
         loop {
             let armed = self.stream.seat.arm();
             if self.stream.poll_settled().is_err() || self.stream.borrowed() == 0 {
                 return;
             }
-            let left = deadline.saturating_duration_since(Instant::now());
+            let left = clock::until(deadline);
             if left.is_zero() || armed.is_err() || self.lifeline.check().is_err() {
                 return self
                     .stream

@@ -9,6 +9,7 @@ use std::{fmt, io};
 use parking_lot::Mutex;
 use ringway_transport::reactor::Reactor;
 use ringway_transport::socket::Connection;
+use ringway_transport::timer::timeout;
 use ringway_transport::{codec, text};
 use tokio::io::AsyncReadExt;
 
@@ -44,7 +45,7 @@ impl<'a> Client<'a> {
         let request = Request { key: key.into(), action };
         let limit = self.deadline.left().max(wait) + GRACE;
         let (connection, response, value) = self.reactor.run(async move {
-            let trip = tokio::time::timeout(limit, round_trip(&mut connection, &request));
+            let trip = timeout(limit, round_trip(&mut connection, &request));
             let (response, value) = trip.await.map_err(|_| io::ErrorKind::TimedOut)??;
             io::Result::Ok((connection, response, value))
         })?;

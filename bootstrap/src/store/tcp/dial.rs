@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::socket::Connection;
 use ringway_transport::status::Visitor;
+use ringway_transport::timer::{sleep, timeout};
 use ringway_transport::{handshake, text};
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
 
 use super::{Answer, Client, Credentials, MAX_LABEL_BYTES};
 use crate::clock::Backoff;

@@ -14,11 +14,11 @@ use ringway_transport::gate::{Arrival, Gate};
 use ringway_transport::reactor::{Reactor, Task};
 use ringway_transport::socket::Bound;
 use ringway_transport::status::{Desk, Starting, Visitor};
+use ringway_transport::timer::timeout;
 use ringway_transport::{Log, codec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
 
 use super::{
     Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
