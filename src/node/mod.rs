@@ -112,6 +112,7 @@ impl Node {
             drop(control);
         }
         self.driver.stop();
+        self.log.flush();
         let unanswered = unanswered?;
         let Some(&first) = unanswered.first() else { return Ok(()) };
         let who = match unanswered.len() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use ringway_bootstrap::{Launch, Meeting, Terms, Variables, keep_port};
 use ringway_transport::control::Control;
 use ringway_transport::dial::Identity;
+use ringway_transport::handshake::Key;
 use ringway_transport::log::Filter;
 use ringway_transport::reactor::Reactor;
 use ringway_transport::roster::Profile;
@@ -36,6 +37,18 @@ impl Node {
         let filter = settings.as_ref().map_or_else(|_| Filter::default(), |s| s.log.clone());
         let log = Log::new(&filter, launch.rank);
         variables.unknown(&settings::VARIABLES).iter().for_each(|warning| log.warn(warning));
+        let node = Self::join(launch, settings, key, log.clone(), in_process);
+        log.flush();
+        node
+    }
+
+    fn join(
+        launch: &Launch,
+        settings: Result<Settings, Fault>,
+        key: Key,
+        log: Log,
+        in_process: bool,
+    ) -> Result<Self, Fault> {
         let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
             let roster = Roster::compile(vec![Profile::alone()]);
             return Self::new(0, Arc::new(roster), &settings?, log, Mailbox::new()?, None);

@@ -23,6 +23,13 @@ pub fn status(pid: u32, name: &str) -> usize {
     value.unwrap().split_whitespace().next().unwrap().parse().unwrap()
 }
 
+/// Whether this process has a thread of that name that sleeps in the kernel.
+pub fn is_asleep(thread: &str) -> bool {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let mut states = tasks.filter_map(|task| fs::read_to_string(task.path().join("stat")).ok());
+    states.any(|state| state.contains(&format!("({thread}) S ")))
+}
+
 /// Where it listens for TCP connections.
 pub fn listeners(pid: u32) -> Vec<SocketAddr> {
     const LISTENING: &str = "0A";

@@ -5,6 +5,7 @@ mod bad_input;
 mod common;
 mod deaths;
 mod lateness;
+mod logging;
 mod mismatches;
 mod shared_memory;
 mod shrinking;

@@ -1,5 +1,6 @@
 //! What we ask of Linux, apart from sockets.
 
+mod exit;
 pub mod fork;
 mod inherited;
 mod mapping;
@@ -10,6 +11,7 @@ mod waker;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
+pub(crate) use exit::at_exit;
 pub use inherited::inherited_socket;
 pub(crate) use mapping::{Mapping, page_bytes};
 use nix::errno::Errno;
