@@ -10,4 +10,5 @@ mod mismatches;
 mod shared_memory;
 mod shrinking;
 mod spans;
+mod suspension;
 mod working;
