@@ -21,7 +21,7 @@ use ringway_collectives::engine::Engine;
 use ringway_transport::control::Requests;
 use ringway_transport::sys::Waker;
 use ringway_transport::sys::fork::Epoch;
-use ringway_transport::{Fault, FaultKind, Log};
+use ringway_transport::{Fault, FaultKind, Log, clock};
 
 use wires::Wires;
 
@@ -238,7 +238,7 @@ impl Turns {
         state: MutexGuard<'a, State>,
         act: impl FnOnce(&mut Visit<'a>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut visit = Visit { turns: self, state, now: Instant::now() };
+        let mut visit = Visit { turns: self, state, now: clock::now() };
         visit.check()?;
         let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
             visit.state.panicked = true;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use ringway_collectives::engine::{Engine, GroupKey};
-use ringway_transport::Fault;
+use ringway_transport::{Fault, clock};
 
 use super::{Sleeper, State, Visit, bug};
 use crate::driver::trace::Clocks;
@@ -78,12 +78,12 @@ impl Visit<'_> {
                 // Chores are other people's code, which may need a driver itself.
                 self.pause();
             } else if let Some(deadline) = deadline {
-                self.turns.changed.wait_until(&mut self.state, deadline);
+                self.turns.changed.wait_for(&mut self.state, clock::until(deadline));
             } else {
                 self.turns.changed.wait(&mut self.state);
             }
             self.check()?;
-            self.now = Instant::now();
+            self.now = clock::now();
         }
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Visit<'_> {
     /// For a thread that has been away from the lock, or at it for a while.
     pub(super) fn catch_up(&mut self) -> Result<(), Fault> {
         self.check()?;
-        self.now = Instant::now();
+        self.now = clock::now();
         self.attend();
         Ok(())
     }
