@@ -1,10 +1,10 @@
 //! From a call that is described at run time to one of ringway's typed operations.
 
 use pyo3::prelude::*;
-use ringway::{Joined, Op, OutOfPlace, ScaledSum, Source, Start, Target, Uneven, bf16, f16};
+use ringway::{Joined, Op, OutOfPlace, ScaledSum, Source, Start, Target, Uneven};
 
-use crate::memory::Checked;
-use crate::operation::{Flight, flight, heard};
+use crate::flight::{Flight, flight, heard, on_device};
+use crate::memory::{Buffers, Checked, Sides};
 
 #[pyclass(frozen, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
 #[derive(Clone, Copy)]
@@ -20,24 +20,6 @@ pub(crate) enum Call {
     Send,
     Recv,
     RecvAny,
-}
-
-/// There is no `bool`, since a tensor of those that has not been filled holds other bytes than 0 and 1.
-#[pyclass(frozen, from_py_object, rename_all = "UPPERCASE")]
-#[derive(Clone, Copy)]
-pub(crate) enum Element {
-    F16,
-    Bf16,
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    U16,
-    U32,
-    U64,
 }
 
 #[pyclass(frozen, from_py_object, rename_all = "UPPERCASE")]
@@ -68,50 +50,25 @@ pub(crate) struct Request {
     pub(crate) tag: u64,
     /// The blocks of the source and of the target, where they are uneven.
     pub(crate) counts: Option<(Vec<usize>, Vec<usize>)>,
-    /// The CUDA stream, if the memory is on a device.
-    pub(crate) stream: Option<usize>,
 }
-
-macro_rules! elements {
-    ($($name:ident: $type:ty),*) => {
-        impl Element {
-            pub(crate) fn size(self) -> usize {
-                match self {
-                    $(Self::$name => size_of::<$type>(),)*
-                }
-            }
-        }
-
-        impl Request {
-            pub(crate) fn start(self, start: Start<'_>, element: Element, memory: Checked) -> Box<dyn Flight> {
-                match (element, self.stream) {
-                    $(
-                        (Element::$name, None) => self.on::<$type, _>(start, memory.on_host::<$type>()),
-                        (Element::$name, Some(stream)) => self.on::<$type, _>(start, memory.on_device::<$type>(stream)),
-                    )*
-                }
-            }
-        }
-    };
-}
-
-elements!(
-    F16: f16, Bf16: bf16, F32: f32, F64: f64, I8: i8, I16: i16, I32: i32, I64: i64,
-    U8: u8, U16: u16, U32: u32, U64: u64
-);
 
 impl Request {
-    /// With no source, the call is in place.
-    fn on<T, S>(
-        self,
-        start: Start<'_>,
-        (source, target): (Option<Vec<S>>, Vec<S>),
-    ) -> Box<dyn Flight>
+    pub(crate) fn start<T>(self, start: Start<'_>, memory: Checked<T>) -> Box<dyn Flight>
+    where
+        T: ringway::Element + bytemuck::Pod,
+    {
+        match memory.into_buffers() {
+            Buffers::Host(sides) => self.on::<T, _>(start, sides),
+            Buffers::Device(sides, storages) => on_device(self.on::<T, _>(start, sides), storages),
+        }
+    }
+
+    fn on<T, S>(self, start: Start<'_>, (source, target): Sides<S>) -> Box<dyn Flight>
     where
         T: ringway::Element,
         Joined<S>: Source<T> + Target<T> + Send + 'static,
     {
-        let Self { call, reduction, peer, tag, counts, .. } = self;
+        let Self { call, reduction, peer, tag, counts } = self;
         let in_place = source.is_none();
         let (source, target) = (Joined(source.unwrap_or_default()), Joined(target));
         macro_rules! reducing {

@@ -2,10 +2,11 @@
 
 use pyo3::prelude::*;
 
-use crate::call::{Call, Element, Reduce, Reduction, Request};
-use crate::duration;
-use crate::memory::{Checked, Piece};
-use crate::operation::{self, Operation, exception};
+use crate::call::{Call, Reduce, Reduction, Request};
+use crate::element::{Element, with_type};
+use crate::memory::{Checked, Piece, Unchecked};
+use crate::operation::{Operation, exception};
+use crate::{duration, flight};
 
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Group {
@@ -29,9 +30,15 @@ impl Group {
         }
     }
 
-    #[pyo3(signature = (call, element, stream, source, target, keep, attended, reduction=None, peer=0, tag=0, counts=None))]
+    /// # Safety
+    ///
+    /// As for [`Checked::new`]. The Python side takes its pieces from `storages`, and holds back a collective
+    /// whose memory another is using. PyTorch never destroys a stream or a primary context, and its rule for
+    /// every back end is that the program leaves the tensors of a call alone until it has ended.
+    #[allow(unsafe_code)]
+    #[pyo3(signature = (call, element, stream, source, target, storages, attended, reduction=None, peer=0, tag=0, counts=None))]
     #[expect(clippy::too_many_arguments, reason = "Python passes these quickest one by one")]
-    fn start(
+    unsafe fn start(
         &self,
         py: Python<'_>,
         call: Call,
@@ -39,42 +46,41 @@ impl Group {
         stream: Option<usize>,
         source: Option<Vec<Piece>>,
         target: Vec<Piece>,
-        keep: Py<PyAny>,
+        storages: Py<PyAny>,
         attended: bool,
         reduction: Option<Reduction>,
         peer: usize,
         tag: i64,
         counts: Option<(Vec<usize>, Vec<usize>)>,
     ) -> PyResult<Operation> {
-        operation::sweep(py);
-        let memory = match Checked::new(source, target, element.size()) {
-            Ok(memory) => memory,
+        let reduction = reduction.unwrap_or(Reduction::Plain(Reduce::Sum));
+        let request = Request { call, reduction, peer, tag: tag.cast_unsigned(), counts };
+        let memory = Unchecked { source, target, stream, storages };
+        let start = self.starter(attended);
+        let start = element.format().map_or(start, |format| start.format(format));
+        let started = with_type!(element, T => {
+            // SAFETY: the caller has promised the same, and `Request::start` keeps a device's storages.
+            unsafe { Checked::<T>::new(memory) }.map(|memory| request.start(start, memory))
+        });
+        match started {
+            Ok(flight) => Ok(Operation::new(flight, self.explain.clone_ref(py))),
             Err(why) => {
                 if !matches!(call, Call::Send | Call::Recv | Call::RecvAny) {
                     self.group.refuse(why);
                 }
-                return Err(PyErr::from_value(self.explain.bind(py).call1((
-                    "Argument",
-                    py.None(),
-                    why,
-                ))?));
+                Err(PyErr::from_value(self.explain.bind(py).call1(("Argument", py.None(), why))?))
             }
-        };
-        let reduction = reduction.unwrap_or(Reduction::Plain(Reduce::Sum));
-        let request = Request { call, reduction, peer, tag: tag.cast_unsigned(), counts, stream };
-        let flight = request.start(self.starter(attended), element, memory);
-        Ok(Operation::new(flight, Some(keep), self.explain.clone_ref(py)))
+        }
     }
 
     fn barrier(&self, py: Python<'_>, attended: bool) -> Operation {
-        operation::sweep(py);
-        let flight = operation::flight(self.starter(attended).barrier());
-        Operation::new(flight, None, self.explain.clone_ref(py))
+        let flight = flight::flight(self.starter(attended).barrier());
+        Operation::new(flight, self.explain.clone_ref(py))
     }
 
     fn all_gather_bytes(&self, py: Python<'_>, data: Vec<u8>, attended: bool) -> Operation {
-        let flight = operation::gathered(self.starter(attended).all_gather_bytes(data));
-        Operation::new(flight, None, self.explain.clone_ref(py))
+        let flight = flight::gathered(self.starter(attended).all_gather_bytes(data));
+        Operation::new(flight, self.explain.clone_ref(py))
     }
 
     fn refuse(&self, reason: &str) {
@@ -87,7 +93,6 @@ impl Group {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let closed = py.detach(|| self.group.clone().close());
-        operation::sweep(py);
         closed.map_err(|error| exception(self.explain.bind(py), &error))
     }
 
@@ -105,6 +110,7 @@ impl Group {
 
 impl Group {
     fn starter(&self, attended: bool) -> ringway::Start<'_> {
-        if attended { self.group.start().attended() } else { self.group.start() }
+        let start = self.group.start().lazy_deadline();
+        if attended { start.attended() } else { start }
     }
 }

@@ -1,11 +1,16 @@
 //! The native part of the PyTorch back end. It knows addresses and lengths, and nothing of PyTorch, so one
 //! build serves every release of that. `python/ringway/_native.pyi` describes it.
 
+mod accesses;
 mod call;
+mod completions;
+mod element;
+mod flight;
 mod group;
 mod joining;
 mod memory;
 mod operation;
+mod sparse;
 
 use std::time::Duration;
 
@@ -23,13 +28,21 @@ mod native {
     use ringway::command::{self, Invocation};
 
     #[pymodule_export]
-    use crate::call::{Call, Element, Reduce};
+    use crate::accesses::Accesses;
+    #[pymodule_export]
+    use crate::call::{Call, Reduce};
+    #[pymodule_export]
+    use crate::completions::Completions;
+    #[pymodule_export]
+    use crate::element::Element;
     #[pymodule_export]
     use crate::group::Group;
     #[pymodule_export]
     use crate::joining::join;
     #[pymodule_export]
     use crate::operation::Operation;
+    #[pymodule_export]
+    use crate::sparse::sum_rows;
 
     #[pyfunction]
     fn run_command(py: Python<'_>, interpreter: Vec<OsString>, args: Vec<OsString>) -> u8 {

@@ -93,5 +93,18 @@ def values(rank, *shape, dtype=torch.float32):
     return numbers * (1 + 2j) if dtype == torch.complex64 else numbers.to(dtype)
 
 
+def strided(tensor):
+    """The same values, with gaps between them."""
+    return torch.zeros(*tensor.shape, 2, dtype=tensor.dtype)[..., 1].copy_(tensor)
+
+
+def until(condition):
+    """Waits for what another thread brings about, with no call into the back end."""
+    deadline = time.monotonic() + PATIENCE / 2
+    while not condition():
+        assert time.monotonic() < deadline, "it has not come about"
+        time.sleep(0.001)
+
+
 def bytes_sent(group=None):
     return sum(sent for _, _, sent in (group or dist.group.WORLD)._channel.group.links())

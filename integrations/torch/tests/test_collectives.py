@@ -1,11 +1,14 @@
 """Every call, against what one process computes."""
 
 import functools
+import itertools
+import sys
+from fractions import Fraction
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run, same, values
+from ranks import run, same, strided, values
 from ringway.torch import Error
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
@@ -21,11 +24,6 @@ ARITHMETIC = {
     ReduceOp.MAX: torch.maximum,
 }
 BITWISE = {ReduceOp.BAND: torch.bitwise_and, ReduceOp.BOR: torch.bitwise_or, ReduceOp.BXOR: torch.bitwise_xor}
-
-
-def strided(tensor):
-    """The same values, with gaps between them."""
-    return torch.zeros(*tensor.shape, 2, dtype=tensor.dtype)[..., 1].copy_(tensor)
 
 
 def test_every_reduction_of_every_type():
@@ -218,6 +216,89 @@ def test_sparse_sums():
             dist.all_reduce(torch.zeros(5, 4, 9 if rank else 3).to_sparse(2))
 
     run(3, body)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_an_integer_average_is_the_true_mean_rounded_toward_zero(sparse):
+    def body(rank):
+        for dtype in INTEGERS:
+            low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+            columns = [[high] * 3, [low] * 3, [high, high, high - 1], [low, low, low + 1], [low, high, 0], [0, 0, high]]
+            tensor = torch.tensor([column[rank] for column in columns], dtype=dtype)
+            dist.all_reduce(tensor := tensor.to_sparse() if sparse else tensor, ReduceOp.AVG)
+            assert tensor.to_dense().tolist() == [int(Fraction(sum(column), 3)) for column in columns]
+
+    run(3, body)
+
+
+def test_sparse_tensors_of_every_shape_and_type():
+    def entries(rank, dtype, row):
+        """Unsorted, with an index that comes twice, and with none at all on rank 0."""
+        indices = torch.tensor([[3, 0, 3, rank], [1, 2, 1, 0]])[:, : 2 * rank]
+        return torch.sparse_coo_tensor(indices, values(rank, 2 * rank, *row, dtype=dtype), (4, 3, *row))
+
+    def body(rank):
+        for dtype, row in itertools.product([*FLOATS, *INTEGERS, torch.complex64], [(), (2, 3), (0,)]):
+            # `dist.all_reduce` would pass on another tensor in place of a complex one.
+            dist.group.WORLD.allreduce([tensor := entries(rank, dtype, row)]).wait()
+            same(tensor.to_dense(), sum(entries(one, dtype, row).to_dense() for one in range(3)))
+        dist.all_reduce(tensor := entries(0, torch.float32, ()))
+        assert tensor._nnz() == 0
+        dist.all_reduce(tensor := torch.tensor(rank + 0.5).to_sparse(), ReduceOp.AVG)
+        assert tensor.to_dense() == 1.5
+
+    run(3, body)
+
+
+@pytest.mark.parametrize("flushing", [[0], [0, 1]])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_subnormals_are_kept_whichever_threads_flush_them(flushing, sparse):
+    # So many that PyTorch would share the work among its threads.
+    count = 70_000
+
+    def body(rank, start):
+        torch.set_num_threads(2)
+        # Threads inherit the mode from the one that starts them.
+        torch.set_flush_denormal(rank in flushing)
+        start("ringway")
+        for (dtype, bits), op, async_op in itertools.product(
+            [(torch.float32, torch.int32), (torch.float64, torch.int64), (torch.bfloat16, torch.int16)],
+            [ReduceOp.SUM, ReduceOp.AVG],
+            [False, True],
+        ):
+            tensor = torch.full((count,), 2 + 4 * rank, dtype=bits).view(dtype)
+            if sparse:
+                tensor = torch.sparse_coo_tensor(torch.arange(count).view(1, -1), tensor, (count,))
+            work = dist.all_reduce(tensor, op, async_op=async_op)
+            assert not async_op or work.get_future().wait()
+            found = (tensor.values() if sparse else tensor).view(bits)
+            same(found, torch.full((count,), 8 if op == ReduceOp.SUM else 4, dtype=bits))
+        return sys.float_info.min / 2 == 0
+
+    assert run(2, body, None) == [rank in flushing for rank in range(2)], "each rank's own mode is as it set it"
+
+
+@pytest.mark.parametrize("call", ["broadcast", "message"])
+def test_types_of_one_byte_are_told_apart(call):
+    names = ["uint8", "bool", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
+
+    def body(rank):
+        def exchange(name, group):
+            tensor = torch.ones(4, dtype=torch.uint8).view(getattr(torch, name))
+            if call == "broadcast":
+                dist.broadcast(tensor, 0, group)
+            else:
+                (dist.recv if rank else dist.send)(tensor, 1 - rank, group)
+            dist.barrier(group)
+
+        for name in names:
+            exchange(name, None)
+        for pair in itertools.combinations(names, 2):
+            with pytest.raises(Error) as failure:
+                exchange(pair[rank], dist.new_group())
+            assert failure.value.kind == "Mismatch"
+
+    run(2, body)
 
 
 def test_messages():

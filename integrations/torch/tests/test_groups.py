@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE, bytes_sent, run
+from ranks import PATIENCE, bytes_sent, run, same, values
 from ringway.torch import Error
 
 COMMAND = Path(sys.executable).with_name("ringway")
@@ -142,6 +142,34 @@ print("sum", int(one), "child", status)
     assert ended.returncode == 0 and "SIG" not in ended.stderr and "Traceback" not in ended.stderr, ended.stderr
 
 
+def test_deferred_calls_take_place_before_a_program_ends_and_not_in_its_child():
+    ended = launch(
+        2,
+        """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group("ringway")
+rank, tensor = dist.get_rank(), torch.ones(4, 2)[:, 0]
+if rank == 1:
+    dist.recv(torch.empty(1), 0)
+works = [dist.all_reduce(tensor, async_op=True) for _ in range(10)]
+if rank == 0:
+    if os.fork() == 0:
+        try:
+            works[-1].wait()
+        except dist.DistBackendError as error:
+            print("child", error.kind)
+        sys.exit()
+    os.wait()
+    dist.send(torch.empty(1), 1)
+else:
+    works[-1].wait()
+    print("sum", int(tensor[0]))
+""",
+    )
+    assert "sum 1024" in ended.stdout and "child Closed" in ended.stdout, ended.stdout + ended.stderr
+    assert ended.returncode == 0 and "SIG" not in ended.stderr and "Traceback" not in ended.stderr, ended.stderr
+
+
 def test_a_further_default_group_leaves_the_first_alone(tmp_path):
     def body(rank):
         store = dist.FileStore(str(tmp_path / "store"), 2)
@@ -176,6 +204,48 @@ dist.barrier()
     assert "aborted the group: ValueError: the loss is NaN" in ended.stderr
 
 
+def test_data_that_has_arrived_completes_its_call_after_its_sender_has_died():
+    def body(rank):
+        side, tensor = dist.new_group(), values(rank, 1000)
+        dist.barrier()
+        dist.barrier(side)
+        if rank == 0:
+            with pytest.raises(Error, match="rank 1"):
+                dist.recv(torch.empty(1), 1, side)
+        dist.broadcast(tensor, 1)
+        if rank == 1:
+            os._exit(0)
+        same(tensor, values(1, 1000))
+
+    run(3, body, dying=[1])
+
+
+@pytest.mark.parametrize("leave", ["raise", "os._exit(1)"])
+def test_ranks_that_share_no_group_with_a_dead_one_still_name_it(leave):
+    ended = launch(
+        6,
+        f"""
+import os, signal, torch, torch.distributed as dist
+from ringway.torch import Error
+dist.init_process_group("ringway")
+rank = dist.get_rank()
+row = [dist.new_group(ranks) for ranks in ([0, 1, 2], [3, 4, 5])][rank // 3]
+column = [dist.new_group(ranks) for ranks in ([0, 3], [1, 4], [2, 5])][rank % 3]
+try:
+    for step in range(1000):
+        if (rank, step) == (4, 5):
+            os.kill(os.getpid(), signal.SIGKILL)
+        for group in (row, column):
+            dist.all_reduce(torch.ones(10), group=group)
+except Error as error:
+    print(f"rank {{rank}} blames {{error.rank}} for {{error.kind}}", flush=True)
+    {leave}
+""",
+    )
+    for rank in (0, 1, 2, 3, 5):
+        assert f"rank {rank} blames 4 for RankLost" in ended.stdout, ended.stdout + ended.stderr
+
+
 @pytest.mark.parametrize("command", [[COMMAND], [sys.executable, "-m", "ringway"]])
 def test_the_wheel_brings_the_command(command):
     bench = [*command, "bench", "--ranks", "2", "-b", "8", "-e", "8", "-n", "1"]
@@ -192,9 +262,9 @@ def test_closing_warns_of_a_death_only_if_no_call_has(told):
             dist.recv(torch.empty(1), 0)
             os.kill(os.getpid(), signal.SIGKILL)
         # It is never waited for, and only shows when the death is known.
-        [watch] = dist.irecv(torch.empty(1), 1, idle)._operations
+        [watch] = dist.irecv(torch.empty(1), 1, idle)._requests
         dist.send(torch.empty(1), 1)
-        watch.wait()
+        watch.operation.wait()
         if told:
             with pytest.raises(Error, match="rank 1"):
                 dist.barrier(used)

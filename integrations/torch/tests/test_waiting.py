@@ -4,13 +4,14 @@ import gc
 import os
 import signal
 import threading
+import time
 import weakref
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import FORK, PATIENCE, run, same, values
+from ranks import FORK, PATIENCE, run, same, until, values
 from ringway.torch import Error
 
 # Far more than sockets and shared memory can hold.
@@ -101,7 +102,8 @@ def test_a_call_keeps_its_memory_when_its_tensor_is_given_other(call):
         work = getattr(dist, call)(tensor, *[0] * (call == "reduce"), async_op=True)
         storage = weakref.ref(tensor.untyped_storage())
         tensor.data = torch.zeros(1)
-        assert storage() is not None
+        # Rank 1's call may have ended already.
+        assert rank == 1 or storage() is not None
         replaced.set()
         work.wait()
 
@@ -164,6 +166,100 @@ def test_a_deadline_names_the_rank_that_is_late(way):
         return failure.value.kind
 
     assert run(2, body) == ["Timeout", True]
+
+
+@pytest.mark.parametrize("way", ["wait", "future", "timeout"])
+def test_a_message_counts_its_time_from_its_wait(way):
+    overdue = FORK.Event()
+
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=0.5))
+        dist.barrier()
+        if rank == 1:
+            assert overdue.wait(PATIENCE)
+            sending = dist.isend(torch.ones(1), 0, group)
+            receiving = dist.irecv(torch.empty(LARGE), 0, group)
+            return sending.wait(timedelta(seconds=PATIENCE)) and receiving.wait(timedelta(seconds=PATIENCE))
+        works = [dist.irecv(received := torch.zeros(1), 1, group), dist.isend(torch.ones(LARGE), 1, group)]
+        futures = [work.get_future() for work in works if way == "future"]
+        threading.Timer(2, overdue.set).start()
+        if way != "timeout":
+            assert overdue.wait(PATIENCE)
+            until(lambda: all(one.done() for one in futures) and all(one.is_completed() for one in works))
+        for work in works:
+            assert work.wait(timedelta(seconds=PATIENCE)) if way == "timeout" else work.wait()
+        assert received == 1
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("way", ["wait", "future"])
+def test_a_message_that_is_waited_for_runs_out_of_time(way):
+    over = FORK.Event()
+
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=0.3))
+        if rank == 1:
+            return over.wait(PATIENCE)
+        work = dist.irecv(torch.empty(1), 1, group)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            (work.get_future() if way == "future" else work).wait()
+        with pytest.raises(RuntimeError, match="rank 1"):
+            torch.futures.wait_all([work.get_future()])
+        with pytest.raises(RuntimeError, match="rank 1"):
+            work.get_future().then(lambda done: done.value()).wait()
+        over.set()
+        return work.exception().kind
+
+    assert run(2, body) == ["Timeout", True]
+
+
+def test_a_wait_does_not_count_the_time_in_which_its_process_was_stopped():
+    pid, waiting = FORK.Value("i", 0), FORK.Event()
+
+    def body(rank):
+        if rank == 0:
+            pid.value, work = os.getpid(), dist.irecv(torch.empty(1), 1)
+            threading.Timer(0.2, waiting.set).start()
+            return work.wait(timedelta(seconds=3))
+        assert waiting.wait(PATIENCE)
+        os.kill(pid.value, signal.SIGSTOP)
+        time.sleep(4)
+        os.kill(pid.value, signal.SIGCONT)
+        time.sleep(0.5)
+        dist.send(torch.ones(1), 0)
+
+    assert run(2, body) == [True, None]
+
+
+def test_the_callback_of_a_message_may_wait_for_that_of_a_later_one():
+    attached = FORK.Event()
+
+    def body(rank):
+        if rank == 1:
+            assert attached.wait(PATIENCE)
+            return [dist.send(torch.ones(1), 0) for _ in range(5)]
+        entered = threading.Barrier(5)
+        futures = [dist.irecv(torch.empty(1), 1).get_future().then(lambda _: entered.wait(PATIENCE)) for _ in range(5)]
+        attached.set()
+        assert sorted(torch.futures.wait_all(futures)) == list(range(5))
+
+    run(2, body)
+
+
+def test_a_receive_whose_handle_is_dropped_still_takes_its_message():
+    posted = FORK.Event()
+
+    def body(rank):
+        if rank == 1:
+            assert posted.wait(PATIENCE)
+            return [dist.send(torch.tensor(number), 0) for number in (111, 222)]
+        dist.irecv(first := torch.tensor(0), 1)
+        posted.set()
+        dist.recv(second := torch.tensor(0), 1)
+        assert (first, second) == (111, 222)
+
+    run(2, body)
 
 
 def test_ctrl_c_interrupts_a_wait_and_the_others_hear_of_it():

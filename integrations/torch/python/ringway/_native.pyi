@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Protocol, TypeAlias, final
 
 # An address and a number of elements.
@@ -39,6 +39,14 @@ class Element:
     U16: ClassVar[Element]
     U32: ClassVar[Element]
     U64: ClassVar[Element]
+    BOOL: ClassVar[Element]
+    F8E4M3FN: ClassVar[Element]
+    F8E4M3FNUZ: ClassVar[Element]
+    F8E5M2: ClassVar[Element]
+    F8E5M2FNUZ: ClassVar[Element]
+    F8E8M0FNU: ClassVar[Element]
+    F4E2M1FNX2: ClassVar[Element]
+    OTHER: ClassVar[Element]
 
 @final
 class Reduce:
@@ -52,13 +60,37 @@ class Reduce:
     XOR: ClassVar[Reduce]
 
 @final
-class Operation:
-    """It goes on if it is dropped. Its waits release the interpreter and run signal handlers."""
+class Accesses:
+    """The memory that a group's collectives use. They are numbered from 1, and count as complete in that order."""
 
-    def wait(self, seconds: float | None = None) -> bool:
-        """Whether it has ended, well or not."""
+    def claim(self, number: int, complete: int, accesses: Iterable[tuple[int, int, bool]]) -> int:
+        """Records a collective's accesses and returns 0, unless one conflicts with a collective after ``complete``.
+
+        It then reads no further access, records none, and returns that collective's number. An access is an address, a
+        number of bytes, and whether they are written.
+        """
+
+@final
+class Completions:
+    def take(self) -> list[int]:
+        """Waits for the tokens of operations that have ended. It returns none only after ``close``."""
+
+    def close(self) -> None: ...
+
+@final
+class Operation:
+    """It goes on if it is dropped. Its waits release the interpreter."""
+
+    def wait(self) -> bool:
+        """Whether it has succeeded. This starts a message's deadline, and runs signal handlers."""
+
+    def wait_for(self, seconds: float) -> bool:
+        """Whether it has ended, well or not. This starts no deadline, and runs no signal handler."""
 
     def is_finished(self) -> bool: ...
+    def notify(self, completions: Completions, token: int) -> None:
+        """Adds ``token`` to ``completions`` when it has ended. This takes the place of an earlier request."""
+
     def result(self) -> Any:
         """Waits, and raises its error or returns the sender, the gathered bytes or ``None``."""
 
@@ -73,14 +105,16 @@ class Group:
         stream: int | None,
         source: list[_Piece] | None,
         target: list[_Piece],
-        keep: object,
+        storages: object,
         attended: bool,
         reduction: Reduce | float | None = None,
         peer: int = 0,
         tag: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
     ) -> Operation:
-        """Starts a call on raw memory, which ``keep`` must own: it is held until the call has ended.
+        """Starts a call on raw memory, which ``storages`` must own: they are held until the call has ended.
+
+        Until then nothing else may write the memory, or read what the call writes. Neither can be checked.
 
         With no ``source`` the call is in place, and with a ``stream`` the memory is on a GPU. A float reduces to the
         sum times that. ``attended`` says that the caller will wait at once.
@@ -95,4 +129,10 @@ class Group:
         """The peer, the transport and the bytes sent, for each rail."""
 
 def join(store: _Store, loopback: bool, rank: int, size: int, seconds: float | None, explain: _Explain) -> Group: ...
+def sum_rows(element: Element, width: int, rows: bytes | bytearray, counts: list[int], divisor: int) -> bytearray:
+    """Adds up each run of rows of ``width`` elements in order, on this thread, and divides its sum.
+
+    ``counts`` are the lengths of the runs. A quotient of integers is exact, and rounded toward zero.
+    """
+
 def run_command(interpreter: list[str], args: list[str]) -> int: ...

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,17 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from ringway._native import Call, Group, Operation, Reduce
-from ringway.torch import _sparse
+from ringway._native import Call, Group, Reduce
 from ringway.torch._channel import Channel
 from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 from ringway.torch._methods import Launch, collective, takes
 from ringway.torch._reductions import recall, translate
+from ringway.torch._request import Request
+from ringway.torch._sparse import SparseSum
 from ringway.torch._tensors import Loan, Piece, as_it_lies
 from ringway.torch._work import Work
 
-_Prepared = tuple[Callable[[], Operation], Loan]
 _ZERO = timedelta(0)
 _AllreduceOptions = dist.AllreduceOptions
 
@@ -35,16 +35,23 @@ class Calls:
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         """The commonest call is often so small that Python takes longer than the network. So it has a short cut."""
+        channel = self._channel
         simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
-        plain = as_it_lies(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
+        simple = simple and not (more or named or opts.asyncOp) and opts.timeout <= _ZERO and channel.queue.is_idle()
+        plain = as_it_lies(tensors[0]) if simple else None
         if plain is None or (reduction := recall(opts.reduceOp, plain[0])) is None:
             return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
-        (_, element, target, storage), channel, blocking = plain, self._channel, not opts.asyncOp
-        operation = channel.group.start(Call.ALL_REDUCE, element, None, None, target, storage, blocking, reduction)
-        work = Work(channel, [operation], tensors)
-        if blocking:
-            work.wait()
-        return work
+        _, element, target, storage = plain
+        operation = channel.group.start(Call.ALL_REDUCE, element, None, None, target, storage, True, reduction)
+        try:
+            succeeded = operation.wait()
+        except BaseException as interruption:
+            channel.interrupt(interruption)
+            operation.wait()
+            raise
+        if not succeeded:
+            operation.result()
+        return Work(channel, (), tensors)
 
     @takes(dist.AllreduceOptions)
     @collective
@@ -171,8 +178,9 @@ class Calls:
 
     @takes(dist.BarrierOptions)
     def barrier(self, opts: Any) -> Work:
-        work = Work(self._channel, [self._handle(opts).barrier(not opts.asyncOp)], [])
-        return _waited(work, opts)
+        group, blocking = self._handle(opts), not opts.asyncOp
+        request = Request(lambda: group.barrier(blocking), None, _own_timeout(opts), is_barrier=True)
+        return self._launch([request], [], opts)()
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Any call that runs out of time names all the ranks that have not come to it."""
@@ -203,23 +211,18 @@ class Calls:
     alltoall_base = all_to_all_single
 
     def _allreduce_sparse(self, tensor: Tensor, reduction: Reduce | float, opts: Any) -> Launch:
-        own, ranks = _sparse.pack(tensor, reduction), self._ranks
+        memory, group, blocking = SparseSum(tensor, reduction, self._ranks), self._handle(opts), not opts.asyncOp
+        request = Request(lambda: group.all_gather_bytes(memory.take_part(), blocking), memory, _own_timeout(opts))
+        return self._launch([request], [tensor], opts)
 
-        def launch() -> Work:
-            parts = self._handle(opts).all_gather_bytes(own, not opts.asyncOp)
-            add_up = functools.partial(_sparse.add_up, tensor, reduction, ranks)
-            return _waited(Work(self._channel, [parts], [tensor], lambda: add_up(parts.result())), opts)
-
-        return launch
-
-    def _all_gather(self, blocks: list[Tensor], own: Tensor, opts: Any) -> _Prepared:
+    def _all_gather(self, blocks: list[Tensor], own: Tensor, opts: Any) -> Request:
         loan = Loan(own)
         target = loan.write(blocks)
-        in_place = not loan.has_copies() and loan.is_block(own, blocks, self._rank, self._size)
+        in_place = not loan.copies_back and loan.is_block(own, blocks, self._rank, self._size)
         source = None if in_place else loan.read([own], target)
         return self._prepare(Call.ALL_GATHER, loan, source, target, opts, counts=_uneven(target))
 
-    def _reduce_scatter(self, own: Tensor, blocks: list[Tensor], opts: Any) -> _Prepared:
+    def _reduce_scatter(self, own: Tensor, blocks: list[Tensor], opts: Any) -> Request:
         loan, reduction = Loan(own), translate(opts.reduceOp, own.dtype)
         target = loan.write([own])
         if len(blocks) == 1 and loan.is_block(own, blocks, self._rank, self._size):
@@ -253,10 +256,14 @@ class Calls:
         peer: int | None,
         tag: int,
     ) -> Work:
-        operation = self._channel.group.start(
-            call, loan.element, loan.stream, source, target, loan.keep, False, None, peer or 0, tag
-        )
-        return Work(self._channel, [operation], tensors, loan.copy_back if loan.has_copies() else None, (peer,))
+        channel, memory = self._channel, (loan.element, loan.stream, source, target, loan.storages)
+        start = functools.partial(channel.group.start, call, *memory, False, None, peer or 0, tag)
+        channel.queue.start(request := Request(start, loan, is_message=True))
+        if request.error is not None:
+            raise request.error
+        if loan.copies_back:
+            channel.queue.watch(request)
+        return Work(channel, [request], tensors, (peer,))
 
     def _prepare(
         self,
@@ -268,27 +275,30 @@ class Calls:
         reduction: Reduce | float | None = None,
         root: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
-    ) -> _Prepared:
-        memory = loan.element, loan.stream, source, target, loan.keep
-        start = self._handle(opts).start
-        return lambda: start(call, *memory, not opts.asyncOp, reduction, root, 0, counts), loan
+    ) -> Request:
+        memory = loan.element, loan.stream, source, target, loan.storages
+        start = functools.partial(self._handle(opts).start, call, *memory, not opts.asyncOp, reduction, root, 0, counts)
+        return Request(start, loan, _own_timeout(opts))
 
-    def _launch(self, prepared: list[_Prepared], outputs: list[Tensor], opts: Any) -> Launch:
-        loans = [loan for _, loan in prepared if loan.has_copies()]
-
-        def copy_back() -> None:
-            for loan in loans:
-                loan.copy_back()
-
+    def _launch(self, requests: list[Request], outputs: list[Tensor], opts: Any) -> Launch:
         def launch() -> Work:
-            operations = [start() for start, _ in prepared]
-            return _waited(Work(self._channel, operations, outputs, copy_back if loans else None), opts)
+            queue, blocking = self._channel.queue, not opts.asyncOp
+            alone = blocking and len(requests) == 1 and queue.is_idle()
+            for request in requests:
+                (queue.start if alone else queue.submit)(request)
+            work = Work(self._channel, requests, outputs)
+            if blocking:
+                work.wait()
+            for request in requests:
+                if request.done and request.operation is None:
+                    request.check()  # It was refused as it started.
+            return work
 
         return launch
 
     def _handle(self, opts: Any) -> Group:
-        timeout, group = opts.timeout, self._channel.group
-        return group.with_timeout(timeout.total_seconds()) if timeout > _ZERO else group
+        timeout, group = _own_timeout(opts), self._channel.group
+        return group if timeout is None else group.with_timeout(timeout)
 
     def _root(self, opts: Any) -> int:
         return self._peer(opts.rootRank)
@@ -320,10 +330,9 @@ class Calls:
         return [count * math.prod(tensor.shape[1:]) for count in rows]
 
 
-def _waited(work: Work, opts: Any) -> Work:
-    if not opts.asyncOp:
-        work.wait()
-    return work
+def _own_timeout(opts: Any) -> float | None:
+    timeout: timedelta = opts.timeout
+    return timeout.total_seconds() if timeout > _ZERO else None
 
 
 def _only(items: Sequence[Any]) -> Any:

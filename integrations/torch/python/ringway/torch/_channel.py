@@ -1,47 +1,57 @@
-"""A native group, with the thread that completes its futures."""
+"""A native group, with its queue and the threads that complete its futures."""
 
-import queue
+import os
 import threading
 import time
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from ringway import _native
+from ringway.torch._callbacks import CallbackThreads
 from ringway.torch._errors import Error, Explainer
+from ringway.torch._queue import Countdown, Queue
+from ringway.torch._request import Request
 
-# How long closing waits for the callbacks of futures.
-_CALLBACK_SECONDS = 30.0
-_this_thread = threading.local()
+# How long closing waits for the next collective to end while any is deferred, and for the callbacks of futures.
+_CLOSING_SECONDS = 30.0
 
 
 class Channel:
     def __init__(self, group: _native.Group, explainer: Explainer) -> None:
         self.group = group
+        self.queue = Queue(group, explainer)
+        self.collective_callbacks = CallbackThreads(grows=False)
+        self.message_callbacks = CallbackThreads(grows=True)
         self.closed = False
         self._explainer = explainer
-        self._lock = threading.Lock()
-        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._serving = False
-        # One that is still inside PyTorch when the interpreter exits would abort the process.
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._pid = os.getpid()
+        self._closing = threading.Lock()
 
     @property
     def has_failed(self) -> bool:
         """As far as the program has been told."""
         return self._explainer.has_spoken
 
-    def complete(self, chore: Callable[[], None], *, in_order: bool) -> None:
-        """Has another thread run ``chore``, which waits for an operation and then runs its future's callbacks.
+    def refuse(self, reason: str) -> None:
+        """Stands for a collective that this rank has refused, in that collective's place in the order."""
+        self.queue.submit(Request(lambda: self.group.refuse(reason)))
 
-        Collectives share a thread. A message may wait for any time, so each gets its own.
-        """
-        with self._lock:
-            # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
-            if not self.closed and not (in_order and getattr(_this_thread, "completes", False)):
-                self._hand_over(chore, in_order)
-                return
-        chore()
+    def wait(self, requests: Sequence[Request], countdown: Countdown | None = None) -> bool:
+        """Whether all are done, well or not, in time. An interrupted wait fails the group."""
+        try:
+            for request in requests:
+                if not self.queue.wait(request, countdown):
+                    return False
+        except BaseException as interruption:
+            self.interrupt(interruption)
+            for request in requests:
+                self.queue.wait(request)
+            raise
+        return True
+
+    def interrupt(self, interruption: BaseException) -> None:
+        """Without this, a call would go on writing into tensors that the program takes for its own."""
+        self.abort(f"its wait was interrupted by {type(interruption).__name__}")
 
     def abort(self, reason: str) -> None:
         self._explainer.note_failure()
@@ -49,41 +59,27 @@ class Channel:
 
     def close(self) -> None:
         """Warns of a failure that no call has raised. It does not raise, since it mostly runs while cleaning up."""
-        with self._lock:
-            if self.closed:
-                return
-            self.closed = True
+        if self._pid != os.getpid() or not self._closing.acquire(blocking=False):
+            return
+        self.closed = True
+        try:
+            self.queue.flush(_CLOSING_SECONDS)
+        except BaseException as interruption:
+            self.interrupt(interruption)
+            raise
+        finally:
+            self._close_flushed()
+
+    def _close_flushed(self) -> None:
         known, job_has_failed = self.has_failed, self._explainer.job.has_spoken
         try:
             self.group.close()
         except Error as error:
             # A rank that has gone fails every group that it was in.
             if not known and not (job_has_failed and error.kind in ("RankLost", "Aborted")):
-                warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+                warnings.warn(str(error), RuntimeWarning, stacklevel=3)
         finally:
-            self._chores.put(None)
-        deadline = time.monotonic() + _CALLBACK_SECONDS
-        for thread in set(self._threads) - {threading.current_thread()}:
-            thread.join(deadline - time.monotonic())
-
-    def _hand_over(self, chore: Callable[[], None], in_order: bool) -> None:
-        if in_order:
-            self._chores.put(chore)
-            if self._serving:
-                return
-        thread = threading.Thread(
-            target=_run, args=[self._serve if in_order else chore], name="ringway-futures", daemon=True
-        )
-        thread.start()
-        self._threads.add(thread)
-        self._serving |= in_order
-
-    def _serve(self) -> None:
-        while (chore := self._chores.get()) is not None:
-            chore()
-            del chore  # It holds tensors.
-
-
-def _run(chore: Callable[[], None]) -> None:
-    _this_thread.completes = True
-    chore()
+            self.queue.close()
+            deadline = time.monotonic() + _CLOSING_SECONDS
+            self.collective_callbacks.close(deadline)
+            self.message_callbacks.close(deadline)

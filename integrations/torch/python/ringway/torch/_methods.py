@@ -20,7 +20,7 @@ def collective(prepare: Callable[..., Launch]) -> _Method:
         try:
             launch = prepare(self, *args, **named)
         except Exception as error:
-            self._channel.group.refuse(str(error))
+            self._channel.refuse(str(error))
             raise
         return launch()
 

@@ -1,17 +1,20 @@
 """Lending tensors to a call.
 
 A contiguous tensor is used where it lies. Any other is replaced by a copy, and so is one that overlaps what the call
-writes; an output is then copied back when the call has ended.
+writes. A copy is filled when the operation starts, and an output is copied back when the operation has ended.
 """
 
 import bisect
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ringway._native import Element
+from ringway._native import Element, Operation
 from ringway.torch._errors import Error
+from ringway.torch._request import Access
 
 Piece = tuple[int, int]
 
@@ -32,12 +35,37 @@ _NUMBERS = {
     torch.uint16: (Element.U16, 1),
     torch.uint32: (Element.U32, 1),
     torch.uint64: (Element.U64, 1),
-    torch.bool: (Element.U8, 1),
+    torch.bool: (Element.BOOL, 1),
+}
+# These can be moved, but not reduced.
+_BYTES = {
+    torch.float8_e4m3fn: Element.F8E4M3FN,
+    torch.float8_e4m3fnuz: Element.F8E4M3FNUZ,
+    torch.float8_e5m2: Element.F8E5M2,
+    torch.float8_e5m2fnuz: Element.F8E5M2FNUZ,
+    torch.float8_e8m0fnu: Element.F8E8M0FNU,
+    torch.float4_e2m1fn_x2: Element.F4E2M1FNX2,
 }
 
 
 def is_number(dtype: torch.dtype) -> bool:
     return dtype in _NUMBERS
+
+
+def element_of(dtype: torch.dtype) -> tuple[Element, int]:
+    """The type's element, and how many of those make one value."""
+    return _NUMBERS.get(dtype) or (_BYTES.get(dtype, Element.OTHER), dtype.itemsize)
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from a strided tensor's first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    return (1 + sum(step * (length - 1) for step, length in zip(tensor.stride(), tensor.shape))) * tensor.itemsize
+
+
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
@@ -52,20 +80,28 @@ def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], Untyp
 class Loan:
     """The tensors of one operation, which all have the type and the device of the first."""
 
-    __slots__ = ("_copies", "_device", "_dtype", "element", "keep", "stream", "width")
+    __slots__ = ("_accesses", "_copies", "_device", "_dtype", "_stream", "copies_back", "element", "storages", "width")
 
     def __init__(self, first: Tensor) -> None:
         self._dtype = dtype = first.dtype
         self._device = device = first.device
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self.element, self.width = _NUMBERS.get(dtype) or (Element.U8, dtype.itemsize)
+        self._accesses: list[Access] = []
+        # The program's memory, its copy, and whether the call writes it.
+        self._copies: list[tuple[Tensor, Tensor, bool]] = []
+        self.copies_back = False
+        self.element, self.width = element_of(dtype)
         # A tensor may be given other memory while the call goes on.
-        self.keep: list[UntypedStorage] = []
-        self.stream: int | None = None
+        self.storages: list[UntypedStorage] = []
+        self._stream: torch.cuda.Stream | None = None
         if not first.is_cpu:
             if not first.is_cuda:
                 raise Error(f"ringway takes tensors on the CPU or on a CUDA device, not on {device}")
-            self.stream = torch.cuda.current_stream(device).cuda_stream
+            self._stream = torch.cuda.current_stream(device)
+
+    @property
+    def stream(self) -> int | None:
+        """The CUDA stream that the call was issued on."""
+        return None if self._stream is None else int(self._stream.cuda_stream)
 
     def write(self, tensors: Sequence[Tensor]) -> list[Piece]:
         """Lends the tensors that the call writes, and may read too."""
@@ -104,16 +140,24 @@ class Loan:
             and part.numel() * (blocks // len(whole)) == holder.numel()
         )
 
-    def has_copies(self) -> bool:
-        return bool(self._copies)
+    def accesses(self) -> list[Access]:
+        return self._accesses
 
-    def copy_back(self) -> None:
-        for tensor, copy in self._copies:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(copy)
-        if self.stream is not None:
+    def copy_in(self) -> None:
+        if self._copies:
+            # Only in this mode can any tensor be written, whichever mode it was made in.
+            with torch.inference_mode(), on_stream(self._stream):
+                for tensor, copy, _ in self._copies:
+                    copy.copy_(tensor)
+
+    def copy_back(self, operation: Operation) -> None:
+        with torch.inference_mode(), on_stream(self._stream):
+            for tensor, copy, written in self._copies:
+                if written:
+                    tensor.copy_(copy)
+        if self._stream is not None:
             # As with any result, it is then there for every stream.
-            torch.cuda.current_stream(self._device).synchronize()
+            self._stream.synchronize()
 
     def _lend(self, tensor: Tensor, written: bool) -> Piece:
         if tensor.dtype is not self._dtype or tensor.device != self._device:
@@ -125,21 +169,23 @@ class Loan:
             tensor = _unwrap(tensor)
         if tensor.layout is not torch.strided:
             raise Error(f"a tensor has the layout {tensor.layout}; only all_reduce takes a sparse one, in COO form")
-        if not _is_plain(tensor):
+        plain, address, storage = _is_plain(tensor), tensor.data_ptr(), tensor.untyped_storage()
+        size = tensor.nbytes if plain else extent(tensor)
+        if size and (not address or tensor.storage_offset() * tensor.itemsize + size > storage.nbytes()):
+            raise Error("a tensor has no memory: its storage has been freed or shrunk, or it never had any")
+        self._accesses.append((address, size, written))
+        if not plain:
             if written and any(step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape)):
                 raise Error("a tensor that the call writes has elements that share memory, as after expand(); clone it")
             return self._copy(tensor, written)
-        address, count, storage = tensor.data_ptr(), tensor.numel(), tensor.untyped_storage()
-        if count and (not address or (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes()):
-            raise Error("a tensor has no memory: its storage has been freed or shrunk, or it never had any")
-        self.keep.append(storage)
-        return address, count * self.width
+        self.storages.append(storage)
+        return address, tensor.numel() * self.width
 
     def _copy(self, tensor: Tensor, written: bool) -> Piece:
-        copy = torch.empty(tensor.shape, dtype=self._dtype, device=self._device).copy_(tensor.detach())
-        self.keep.append(copy.untyped_storage())
-        if written:
-            self._copies.append((tensor, copy))
+        copy = torch.empty(tensor.shape, dtype=self._dtype, device=self._device)
+        self.storages.append(copy.untyped_storage())
+        self._copies.append((_unwrap(tensor).data, copy, written))
+        self.copies_back |= written
         return copy.data_ptr(), copy.numel() * self.width
 
 

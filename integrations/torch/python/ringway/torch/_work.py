@@ -1,8 +1,7 @@
 """The handle that each call returns."""
 
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,82 +9,72 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ringway._native import Operation
+from ringway.torch._callbacks import in_callback
 from ringway.torch._channel import Channel
 from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
+from ringway.torch._queue import Countdown
+from ringway.torch._request import Request
 
 
 @untraced
 class Work(dist.Work):
-    """Operations in progress, and what is left to do when they have ended."""
+    """The requests of one call."""
 
-    _done = False
     _future: Future[list[Tensor]] | None = None
 
     def __init__(
         self,
         channel: Channel,
-        operations: list[Operation],
+        requests: Sequence[Request],
         outputs: list[Tensor],
-        epilogue: Callable[[], None] | None = None,
         message: tuple[int | None] | None = None,
     ) -> None:
         """``message`` holds the sender of one between two ranks, if that is known."""
         dist.Work.__init__(self)
         self._channel = channel
-        self._operations = operations
+        self._requests = requests
         self._outputs = outputs
-        self._epilogue = epilogue
         self._message = message
-        self._lock = threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
-        if self._done:
+        if not self._requests:
             return True
-        try:
-            if timeout and timeout > timedelta(0):
-                self._wait_up_to(timeout.total_seconds())
-            failure = None
-            for operation in self._operations:
-                try:
-                    operation.result()
-                except Error as error:
-                    failure = failure or error
-        except Error:
-            raise
-        except BaseException as interruption:
-            # Otherwise the call would go on writing into tensors that the program takes for its own.
-            self._channel.abort(f"its wait was interrupted by {type(interruption).__name__}")
-            for operation in self._operations:
-                operation.wait()
-            raise
-        if failure is not None:
-            raise failure
-        if self._epilogue is not None:
-            with self._lock:
-                if not self._done:
-                    self._epilogue()
-                    self._done = True
-        self._done = True
+        seconds = timeout.total_seconds() if timeout else 0
+        if not self._channel.wait(self._requests, Countdown(seconds) if seconds > 0 else None):
+            raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
+        for request in self._requests:
+            request.check()
         return True
 
     def get_future(self) -> Future[list[Tensor]]:
-        with self._lock:
-            if self._future is not None:
-                return self._future
-            devices: list[Any] = [tensor.device for tensor in self._outputs[:1] if tensor.is_cuda]
+        if self._future is not None:
+            return self._future
+        devices: list[Any] = [tensor.device for tensor in self._outputs[:1] if tensor.is_cuda]
+        future: Future[list[Tensor]]
+        if self._message is None:
             trigger: Future[None] = Future(devices=devices)
             # DDP crashes on `set_exception`, and understands only an error that a callback has raised.
-            future = self._future = trigger.then(lambda _: self.result())
+            future = trigger.then(lambda _: self.result())
+        else:
+            future = _MessageFuture(self._channel, self._requests[0], devices)
+        # This is atomic, so only one of several threads that ask at once goes on.
+        first: Future[list[Tensor]] = vars(self).setdefault("_future", future)
+        if first is not future:
+            return first
 
         def complete() -> None:
-            for operation in self._operations:
-                operation.wait()
+            self._channel.wait(self._requests)
             trigger.set_result(None)
 
-        self._channel.complete(complete, in_order=self._message is None)
+        if isinstance(future, _MessageFuture):
+            future.follow(self._outputs)
+        elif in_callback():
+            # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
+            complete()
+        else:
+            self._channel.collective_callbacks.submit(complete)
         return future
 
     def result(self) -> list[Tensor]:
@@ -93,7 +82,7 @@ class Work(dist.Work):
         return self._outputs
 
     def is_completed(self) -> bool:
-        if not all(operation.is_finished() for operation in self._operations):
+        if not all(map(self._channel.queue.poll, self._requests)):
             return False
         self.exception()
         return True
@@ -103,7 +92,7 @@ class Work(dist.Work):
 
     def exception(self) -> Error | None:
         try:
-            if all(operation.is_finished() for operation in self._operations):
+            if all(map(self._channel.queue.poll, self._requests)):
                 self.wait()
         except Error as error:
             return error
@@ -113,8 +102,9 @@ class Work(dist.Work):
         if self._message is None:
             raise Error("only a receive has a source rank")
         self.wait()
-        sender = self._message[0]
-        return int(self._operations[0].result()) if sender is None else sender
+        sender, operation = self._message[0], self._requests[0].operation
+        assert operation is not None
+        return int(operation.result()) if sender is None else sender
 
     _source_rank = source_rank
 
@@ -123,7 +113,32 @@ class Work(dist.Work):
 
     block_current_stream = synchronize
 
-    def _wait_up_to(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        if not all(operation.wait(deadline - time.monotonic()) for operation in self._operations):
-            raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
+
+@untraced
+class _MessageFuture(Future[list[Tensor]]):
+    """No thread waits for its message, whose time therefore counts only from ``wait``."""
+
+    def __init__(self, channel: Channel, request: Request, devices: list[Any]) -> None:
+        super().__init__(devices=devices)
+        self._channel, self._request = channel, request
+
+    def wait(self) -> list[Tensor]:
+        self._channel.wait([self._request])
+        return super().wait()
+
+    def follow(self, outputs: list[Tensor]) -> None:
+        """Has the future completed with ``outputs`` when its message is done."""
+        once = threading.Lock()
+
+        def complete() -> None:
+            if not once.acquire(blocking=False):
+                return
+            try:
+                self._request.check()
+            except Exception as error:  # noqa: BLE001
+                self.set_exception(error)  # type: ignore[arg-type]
+            else:
+                self.set_result(outputs)
+
+        self._request.on_done = lambda: self._channel.message_callbacks.submit(complete)
+        self._channel.queue.watch(self._request)

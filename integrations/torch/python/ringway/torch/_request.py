@@ -1,0 +1,79 @@
+"""One operation, from when the program issues it until its result is in place."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from ringway._native import Operation
+
+# An address, a number of bytes, and whether they are written.
+Access = tuple[int, int, bool]
+
+
+class Memory(Protocol):
+    """The tensors of an operation. Any thread may call these."""
+
+    @property
+    def copies_back(self) -> bool: ...
+
+    def accesses(self) -> Iterable[Access]:
+        """An access is asked for only once those before it conflict with no collective in progress."""
+
+    def copy_in(self) -> None:
+        """Runs just before the operation starts."""
+
+    def copy_back(self, operation: Operation) -> None:
+        """Runs when the operation has succeeded, if ``copies_back`` holds."""
+
+
+class Request:
+    """``start`` gives no operation for a refusal, and raises if it has refused the call itself.
+
+    ``timeout`` is the call's own limit in seconds. ``number`` is its place in the queue, or 0 if it has none yet.
+    """
+
+    __slots__ = (
+        "done",
+        "error",
+        "is_barrier",
+        "is_message",
+        "memory",
+        "number",
+        "on_done",
+        "operation",
+        "reported",
+        "start",
+        "timeout",
+    )
+
+    def __init__(
+        self,
+        start: Callable[[], Operation | None],
+        memory: Memory | None = None,
+        timeout: float | None = None,
+        is_barrier: bool = False,
+        is_message: bool = False,
+    ) -> None:
+        self.start: Callable[[], Operation | None] | None = start
+        self.memory = memory
+        self.timeout = timeout
+        self.is_barrier = is_barrier
+        self.is_message = is_message
+        self.number = 0
+        self.operation: Operation | None = None
+        # A failure outside the operation.
+        self.error: Exception | None = None
+        self.reported = False
+        self.done = False
+        self.on_done: Callable[[], None] | None = None
+
+    def mark_done(self) -> None:
+        self.done = True
+        self.start = self.memory = None
+
+    def check(self) -> None:
+        """Raises the failure of a request that is done."""
+        self.reported = True
+        if self.error is not None:
+            raise self.error
+        if self.operation is not None and not self.operation.wait():
+            self.operation.result()
