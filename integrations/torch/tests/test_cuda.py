@@ -7,11 +7,12 @@ which `run.sh` provides: that checks all from the process group down, but not wh
 import ctypes
 import os
 import types
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run, same, values
+from ranks import FORK, PATIENCE, bytes_sent, run, same, until, values
 
 REAL = os.environ.get("TEST_CUDA") == "real"
 COUNT = 1_000_000
@@ -86,3 +87,34 @@ def test_calls_on_a_device_meet_calls_on_the_host():
         sending.wait()
 
     run(3, body, env={"CUDA_DOUBLE_MB_S": "200"})
+
+
+def test_calls_on_one_tensor_run_in_order_and_dropped_ones_keep_their_memory():
+    issued = FORK.Event()
+
+    def body(rank):
+        if REAL:
+            upload, download = torch.Tensor.cuda, torch.Tensor.cpu
+        else:
+            upload, download = (double := Double()).upload, double.download
+        world, tensor = dist.group.WORLD, upload(torch.full((COUNT,), rank + 1.0))
+        options = dist.AllreduceOptions()
+        options.asyncOp = True
+        assert rank == 0 or issued.wait(PATIENCE)
+        for _ in range(3):
+            world.allreduce([tensor], options)
+        if rank == 0:
+            world.recv([received := upload(torch.zeros(COUNT))], 1, 0)
+            storage = weakref.ref(received.untyped_storage())
+            del received
+            assert storage() is not None
+            issued.set()
+        world.barrier().wait()
+        same(download(tensor), torch.full((COUNT,), 12.0))
+        if rank == 1:
+            world.send([tensor], 0, 0).wait()
+        else:
+            # The storage is released by the next call after the receive has ended.
+            until(lambda: bytes_sent() and storage() is None)
+
+    run(2, body, env={"CUDA_DOUBLE_MB_S": "200"})
