@@ -392,6 +392,7 @@ impl Drop for Inner {
             && let Some(Closed { had_failed: false, result: Err(fault) }) = self.close()
         {
             self.node.log.warn(Error::new("close", fault.clone()));
+            self.node.log.flush();
         }
         if self.node.driver.check_process().is_err() {
             // The node's threads and descriptors do not exist here, so it must never be dropped.

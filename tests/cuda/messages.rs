@@ -3,7 +3,7 @@
 use ringway::OutOfPlace;
 use ringway::cuda::Cuda;
 
-use crate::common::{MIB, assert_same, words};
+use crate::common::{DEADLINE, MIB, assert_same, words};
 use crate::driver::job;
 use crate::gpu::Gpu;
 
@@ -82,6 +82,35 @@ fn a_small_message_does_not_overtake_one_that_waits_for_its_stream() {
             world.recv(&mut found, 0, 0)?;
             assert_eq!(found, [expected]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_receive_gives_its_message_back_from_the_device() {
+    job(2).run(|world| {
+        let gpu = Gpu::new();
+        for count in COUNTS {
+            if world.rank() == 0 {
+                world.send(&words(0, count, 0), 1, 0)?;
+                continue;
+            }
+            let receive = || world.start().recv(Cuda(gpu.upload(&vec![0u32; count])), 0, 0);
+            assert!(receive().wait_for(DEADLINE));
+            drop(receive());
+            assert_same(&gpu.download(&receive().wait()?.0), &words(0, count, 0), "the message");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_average_of_integers_on_a_device_is_the_true_mean() {
+    job(3).run(|world| {
+        let gpu = Gpu::new();
+        let mut values = gpu.upload(&vec![u32::MAX - world.rank() as u32; MIB + 1]);
+        world.all_reduce(&mut Cuda(&mut values), ringway::Op::Avg)?;
+        assert_same(&gpu.download(&values), &vec![u32::MAX - 1; MIB + 1], "the mean");
         Ok(())
     });
 }

@@ -5,10 +5,13 @@ mod buffers;
 mod common;
 mod counters;
 mod messages;
+mod panics;
 mod properties;
+mod queues;
 mod reductions;
 mod refusals;
 mod started;
+mod withdrawal;
 
 #[track_caller]
 fn assert_error(error: &ringway::Error, kind: ringway::ErrorKind, parts: &[&str]) {

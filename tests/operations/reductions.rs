@@ -1,6 +1,6 @@
 //! Scaled sums, and functions of the user's own.
 
-use ringway::{Custom, ErrorKind, OutOfPlace, ScaledSum, bf16, f16};
+use ringway::{ByteFormat, Custom, ErrorKind, Op, OutOfPlace, ScaledSum, bf16, f16};
 
 use crate::assert_error;
 use crate::common::threads::{config, each, local};
@@ -118,4 +118,69 @@ fn a_started_function_may_hold_the_last_handle_on_its_group() {
     staying.all_reduce(&mut values, Custom::new(|a: usize, b: usize| (a + b) % 20)).unwrap();
     assert_eq!(values, [3]);
     assert_error(&staying.barrier().unwrap_err(), ErrorKind::RankLeft, &["rank 1"]);
+}
+
+#[test]
+fn integer_averages_are_true_means_in_every_reduction() {
+    for (algorithm, name) in ALGORITHMS {
+        let groups = config().algorithm(algorithm).build_local(5).unwrap();
+        for count in [1, 300_001] {
+            let value =
+                |rank: usize, at: usize| [127, -128, 127 - rank as i8, -124 - rank as i8][at % 4];
+            let mean = |at| ((0..5).map(|rank| i32::from(value(rank, at))).sum::<i32>() / 5) as i8;
+            let means: Vec<_> = (0..5 * count).map(mean).collect();
+            each(&groups, |group| {
+                let (rank, mut block) = (group.rank(), vec![0; count]);
+                let input: Vec<_> = (0..5 * count).map(|at| value(rank, at)).collect();
+                group.reduce_scatter(&mut OutOfPlace(&input, &mut block), Op::Avg).unwrap();
+                assert_same(&block, &means[rank * count..][..count], name);
+                let reduced = group.start().reduce(input.clone(), Op::Avg, 2).wait().unwrap();
+                assert_same(&reduced, if rank == 2 { &means } else { &input }, name);
+                assert_same(
+                    &group.start().all_reduce(input, Op::Avg).wait().unwrap(),
+                    &means,
+                    name,
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn bytes_that_stand_for_different_types_are_a_mismatch() {
+    let formats = [(ByteFormat::Bool, "4 bool"), (ByteFormat::F8E5M2, "4 float8_e5m2")];
+    for (format, name) in formats {
+        let groups = local(2);
+        let _sending = groups[0].start().format(format).broadcast([1u8; 4], 0);
+        let error = groups[1].broadcast(&mut [0u8; 4], 0).unwrap_err();
+        assert_error(&error, ErrorKind::Mismatch, &["differ in the type", name, "4 u8"]);
+    }
+    let groups = local(2);
+    let _sending = groups[0].start().format(ByteFormat::Bool).send([1u8], 1, 0);
+    assert_eq!(groups[1].start().recv([false], 0, 0).wait().unwrap(), [true]);
+}
+
+/// Rank 0 flushes subnormals to zero, and rank 1 rounds up.
+#[cfg(target_arch = "x86_64")]
+#[test]
+#[allow(unsafe_code, deprecated, reason = "it does to a thread what other libraries do")]
+fn all_ranks_get_the_same_bits_whatever_mode_their_threads_are_in() {
+    use std::arch::x86_64::{_mm_getcsr, _mm_setcsr};
+    let (subnormal, small) = (f32::from_bits(3), f32::EPSILON / 4.0);
+    let inputs = [[subnormal, 1.0], [subnormal, small]];
+    let results = each(local(2), |group| {
+        let (rank, mut results) = (group.rank(), [inputs[group.rank()]; 4]);
+        let mode = 0x1f80 | [0x8040, 0x4000][rank];
+        // SAFETY: this thread computes with floats only within ringway, which is what is under test.
+        unsafe { _mm_setcsr(mode) };
+        group.all_reduce(&mut results[0], Op::Sum).unwrap();
+        group.all_reduce(&mut results[1], Op::Avg).unwrap();
+        group.all_reduce(&mut results[2], ScaledSum(2.0)).unwrap();
+        group.all_reduce(&mut results[3], Custom::new(|a: f32, b: f32| a + b)).unwrap();
+        // SAFETY: it only reads the mode.
+        assert_eq!(unsafe { _mm_getcsr() } & 0xffc0, mode);
+        results.map(|values| values.map(f32::to_bits))
+    });
+    let bits = |subnormal: u32, other: f32| [subnormal, other.to_bits()];
+    assert_eq!(results, [[bits(6, 1.0), bits(3, 0.5), bits(12, 2.0), bits(6, 1.0)]; 2]);
 }

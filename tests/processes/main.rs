@@ -4,6 +4,8 @@ mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod deaths;
+mod exits;
+mod grid;
 mod lateness;
 mod logging;
 mod mismatches;

@@ -47,6 +47,22 @@ fn split_orders_by_key_then_rank_and_nests() {
 }
 
 #[test]
+fn threads_that_split_groups_of_the_same_ranks_keep_their_data_apart() {
+    each(local(4), |world| {
+        let parents = [1, 1000].map(|value| (value, world.subgroup(&[0, 1, 2, 3]).unwrap()));
+        each(parents, |(value, parent)| {
+            for _ in 0..200 {
+                for child in [parent.split(world.rank() % 2, 0), parent.subgroup(&[0, 1, 2, 3])] {
+                    let (child, mut sum) = (child.unwrap(), [value]);
+                    child.all_reduce(&mut sum, Op::Sum).unwrap();
+                    assert_eq!(sum, [value * child.size()]);
+                }
+            }
+        });
+    });
+}
+
+#[test]
 fn a_bad_list_is_refused_with_its_cause() {
     let world = &local(3)[0];
     let cases: [(&[usize], &str); 4] = [

@@ -1,6 +1,7 @@
 //! The collectives in which ranks hold different parts.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use proptest::prelude::*;
 
@@ -108,6 +109,41 @@ proptest! {
             let outcome = sim.wait(rank, ticket);
             prop_assert_eq!(outcome.result, Ok(()));
             prop_assert_eq!(outcome.memory.output, bytes(&expected), "rank {}", rank);
+        }
+    }
+
+    /// Each rank is killed as soon as its call has ended, and the ranks come at very different times.
+    #[test]
+    fn ranks_that_die_after_doing_their_part_fail_no_call(
+        seed: u64,
+        size in 2..=7u32,
+        root in 0..7u32,
+        collective in prop::sample::select(&Collective::ALL[3..]),
+        algorithm in prop::option::of(prop::sample::select(&Algorithm::ALL[..])),
+        count in prop_oneof![0..4usize, 0..60usize],
+    ) {
+        let case = Case { collective, size, root: root % size, count, uneven: false };
+        let mut sim = Simulator::new(seed, size, tiny(algorithm), 150);
+        let groups = sim.world();
+        let mut late = Vec::from_iter(0..size);
+        let (mut calling, mut next, began) = (Vec::new(), sim.now, sim.now);
+        while !late.is_empty() || !calling.is_empty() {
+            prop_assert!(sim.now - began < Duration::from_secs(60), "{:?} hang", calling);
+            if next <= sim.now && !late.is_empty() {
+                let rank = late.swap_remove(sim.rng.below(late.len()));
+                let (call, [input, output, expected]) = case.on(rank, false);
+                let memory = awkward(&mut sim, bytes(&input), bytes(&output));
+                calling.push((rank, sim.submit(rank, groups[rank as usize], Task::Collective(call), memory), expected));
+                next = sim.now + Duration::from_millis([0, 1, 700, 4000][sim.rng.below(4)]);
+            }
+            sim.advance(if late.is_empty() { began + Duration::from_secs(60) } else { next });
+            let ended = |(rank, ticket, _): &(u32, Ticket, _)| sim.ranks[*rank as usize].as_ref().unwrap().engine.has_ended(*ticket);
+            if let Some(index) = calling.iter().position(ended) {
+                let (rank, ticket, expected) = calling.swap_remove(index);
+                let outcome = sim.wait(rank, ticket);
+                prop_assert_eq!((outcome.result, outcome.memory.output), (Ok(()), bytes(&expected)));
+                sim.kill(rank);
+            }
         }
     }
 }

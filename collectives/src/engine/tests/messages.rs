@@ -65,6 +65,44 @@ proptest! {
         }
     }
 
+    /// A few receives at a time are posted, and withdrawn in any order at any moment.
+    #[test]
+    fn withdrawn_receives_lose_no_message(
+        seed: u64, sender in 0..2u32, count in prop_oneof![0..17usize, 0..400usize], checked: bool,
+    ) {
+        let mut sim = Simulator::new(seed, 2, tiny(None), 150);
+        let groups = sim.world();
+        let check = checked.then_some((|_| true) as super::super::Check);
+        let message = |peer| Message { peer, tag: 0, content: sum(count).content, check, timeout: None, lazy_deadline: false };
+        let mut others = Vec::new();
+        for salt in 0..4 {
+            let memory = awkward(&mut sim, bytes(&values(0, salt, count)), Vec::new());
+            others.push((sender, sim.submit(sender, groups[sender as usize], Task::Send(message(Some(1))), memory)));
+        }
+        let receive = |sim: &mut Simulator| {
+            let (memory, from) = (awkward(sim, Vec::new(), vec![0; 4 * count]), (sim.rng.below(2) == 0).then_some(sender));
+            sim.submit(1, groups[1], Task::Receive(message(from)), memory)
+        };
+        for salt in 0..4 {
+            for _ in 0..sim.rng.below(4) {
+                let mut posted: Vec<_> = (0..1 + sim.rng.below(3)).map(|_| receive(&mut sim)).collect();
+                while !posted.is_empty() {
+                    let steps = 1 << sim.rng.below(8);
+                    (0..sim.rng.below(steps)).for_each(|_| sim.step());
+                    let ticket = posted.swap_remove(sim.rng.below(posted.len()));
+                    sim.rank(1).engine.withdraw(groups[1], ticket);
+                    others.push((1, ticket));
+                }
+            }
+            let ticket = receive(&mut sim);
+            let outcome = sim.wait(1, ticket);
+            prop_assert_eq!((outcome.result, outcome.memory.output), (Ok(()), bytes(&values(0, salt, count))));
+        }
+        for (index, (rank, ticket)) in others.into_iter().enumerate() {
+            prop_assert_eq!(sim.wait(rank, ticket).result.is_ok(), index < 4);
+        }
+    }
+
     #[test]
     fn no_bytes_from_a_peer_cause_a_panic_or_a_hang(
         seed: u64, letters in letters(), hits in prop::collection::vec((0..6, 0..400usize, 0..8u8), 1..6),
