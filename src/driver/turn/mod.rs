@@ -1,76 +1,73 @@
-//! Taking turns at the engine, and the progress thread that stands in for callers.
+//! The engine lock, and the hand-over of the engine between callers and the progress thread.
+//!
+//! The protocol is in this file, [`guard`] and [`progress`]. It reaches the engine only through
+//! [`Driven`] and the operating system only through [`Primitives`], so the tests run it under loom.
 //!
 //! Invariants:
 //!
-//! - The engine is touched only within [`Turns::visit`] or the progress thread's equivalent, and
-//!   never again after a panic in either.
-//! - At most one caller drives. It holds the lock except while it sleeps or yields.
-//! - Whoever changes the engine while another thread sleeps on it wakes that thread.
+//! - The engine is touched only under the lock.
+//! - At most one thread drives, that is, moves bytes and sleeps on the wires. A caller that has to
+//!   wait drives unless another caller does. The progress thread gives way to any caller.
+//! - A driver holds the lock except while it sleeps or lets other threads in.
+//! - A thread that changes the engine while the driver sleeps wakes the driver.
+//! - Waiting callers are woken whenever an operation ends or a caller stops driving.
+//! - A caller that leaves an unattended operation behind with no caller driving summons the progress
+//!   thread.
+//! - Deferred callbacks run outside the lock, and never on a caller that is driving. They are the
+//!   user's code, which may block or make calls of its own.
+//! - After a panic under the lock, [`Driven::on_panic`] runs once, every waiter returns an error, and
+//!   the engine is never touched again.
 
-mod visit;
+mod driven;
+mod engine;
+mod guard;
+mod primitives;
+mod progress;
 mod wires;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringway_collectives::engine::Engine;
-use ringway_transport::control::Requests;
-use ringway_transport::sys::Waker;
 use ringway_transport::sys::fork::Epoch;
-use ringway_transport::{Fault, FaultKind, Log};
+use ringway_transport::{Fault, FaultKind};
 
-use wires::Wires;
+use driven::Driven;
+use engine::EngineState;
+pub(super) use guard::Guard;
+use primitives::Parker;
+pub(super) use primitives::{EventFd, Flag, Primitives, System};
 
-use super::watchers::{Tickets, Watchers};
-use super::{Loan, Mailbox};
+use super::Mailbox;
 
-/// How long callers must have stayed away before the progress thread takes over. It looks this
-/// often, so that callers need not wake it.
-const NAP: Duration = Duration::from_millis(4);
-/// After so many naps in which one caller has driven throughout, it sleeps until that caller leaves.
-const NAPS_BEFORE_SLEEP: u32 = 25;
-
-pub(super) struct Turns {
-    state: Mutex<State>,
-    /// For callers that wait for their outcome or their turn.
-    changed: Condvar,
-    mailbox: Arc<Mailbox>,
-    requests: Option<Requests>,
-    /// Ends the progress thread's sleep.
-    nudge: Waker,
-    /// Counts callers coming and going.
-    traffic: AtomicU64,
-    progress_thread: OnceLock<thread::Thread>,
+/// An engine, and what the threads that share it need in order to take over from each other.
+pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System> {
+    state: P::Mutex<State<D>>,
+    /// For callers that wait for their outcome, or to drive.
+    changed: P::Condvar,
+    mailbox: Arc<Mailbox<D::Event, P>>,
+    /// Ends the progress thread's sleep on the wires.
+    nudge: P::EventFd,
+    /// Ends the progress thread's nap or dormancy.
+    parker: P::Parker,
+    /// Counts callers coming and going. It is written only under the lock.
+    activity: P::Counter,
     /// Tells the progress thread not to wait for callers to stay away.
-    summoned: AtomicBool,
-    stopped: AtomicBool,
+    summoned: P::Flag,
+    stopped: P::Flag,
     epoch: Epoch,
     /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
     crowded: bool,
-    log: Log,
 }
 
-struct State {
-    engine: Engine<Loan>,
-    /// Whether a caller is driving.
-    driven: bool,
-    /// Whether that caller has to wake the progress thread when it stops.
+struct State<D> {
+    driven: D,
+    caller_drives: bool,
+    /// Whether the driving caller has to unpark the progress thread when it stops.
     dormant: bool,
+    /// The driver, if it sleeps on the wires and nobody has woken it yet.
     asleep: Option<Sleeper>,
-    /// How many calls had ended when the waiting callers were last told.
-    announced: u64,
-    watchers: Watchers,
-    /// How long callers have driven with nothing to move.
-    waited: Duration,
-    /// How many operations are being traced, and the time spent moving and reducing while any was.
-    traced: usize,
-    working: Duration,
     panicked: bool,
-    wires: Wires,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,83 +76,59 @@ enum Sleeper {
     ProgressThread,
 }
 
-/// One thread's stay at the engine.
-pub(super) struct Visit<'a> {
-    turns: &'a Turns,
-    state: MutexGuard<'a, State>,
-    now: Instant,
-}
-
-impl Turns {
-    pub(super) fn new(
-        engine: Engine<Loan>,
-        mailbox: Arc<Mailbox>,
-        requests: Option<Requests>,
+impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
+    fn from_parts(
+        driven: D,
+        mailbox: Arc<Mailbox<D::Event, P>>,
+        nudge: P::EventFd,
         crowded: bool,
-        log: Log,
-    ) -> io::Result<Self> {
-        let state = State {
-            engine,
-            driven: false,
-            dormant: false,
-            asleep: None,
-            announced: 0,
-            watchers: Watchers::default(),
-            waited: Duration::ZERO,
-            traced: 0,
-            working: Duration::ZERO,
-            panicked: false,
-            wires: Wires::default(),
-        };
-        Ok(Self {
-            state: Mutex::new(state),
-            changed: Condvar::new(),
+    ) -> Self {
+        let state =
+            State { driven, caller_drives: false, dormant: false, asleep: None, panicked: false };
+        Self {
+            state: P::mutex(state),
+            changed: Default::default(),
             mailbox,
-            requests,
-            nudge: Waker::new()?,
-            traffic: AtomicU64::new(0),
-            progress_thread: OnceLock::new(),
-            summoned: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
+            nudge,
+            parker: Default::default(),
+            activity: Default::default(),
+            summoned: Default::default(),
+            stopped: Default::default(),
             epoch: Epoch::now(),
             crowded,
-            log,
-        })
+        }
     }
 
-    /// Lets a caller act on an engine that has heard the latest news.
-    pub(super) fn visit<T>(
+    /// Lets a caller act on an engine that has handled the latest events. If `act` gets an error from
+    /// a wait, it must leave the engine alone.
+    pub(super) fn with<T>(
         &self,
-        act: impl FnOnce(&mut Visit<'_>) -> Result<T, Fault>,
+        act: impl FnOnce(&mut Guard<'_, D, P>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         self.check_process()?;
-        self.guarded(self.state.lock(), |visit| {
-            visit.relieve();
-            visit.attend();
-            let outcome = act(visit);
-            visit.share();
-            visit.count();
-            if !visit.state.driven && visit.state.watchers.any_unattended() {
+        self.catching_panics(P::lock(&self.state), |guard| {
+            guard.displace_progress_thread();
+            guard.handle_events();
+            let outcome = act(guard);
+            if guard.state.panicked {
+                return outcome;
+            }
+            guard.publish();
+            guard.count_activity();
+            if !guard.state.caller_drives && guard.state.driven.has_unattended() {
                 self.summoned.store(true, Relaxed);
-                self.progress_thread.get().into_iter().for_each(thread::Thread::unpark);
+                self.parker.unpark();
             }
             outcome
         })
     }
 
-    /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike a visit, this
-    /// leaves the progress thread at its work.
-    pub(super) fn glance(&self, tickets: Tickets, waker: Option<&std::task::Waker>) -> bool {
-        if self.check_process().is_err() {
-            return true;
-        }
-        let mut waker = waker.cloned();
-        let mut state = self.state.lock();
-        let ended = state.panicked || tickets.have_ended(&state.engine);
-        if let Some(watcher) = state.watchers.find(tickets).filter(|_| waker.is_some()) {
-            std::mem::swap(&mut watcher.waker, &mut waker);
-        }
-        ended
+    /// Runs `look` under the lock, and leaves the progress thread at its work. So `look` must not
+    /// give the driver anything to do. Returns `None` if the engine will never run again.
+    fn peek<T>(&self, look: impl FnOnce(&mut D) -> T) -> Option<T> {
+        self.check_process().ok()?;
+        let mut state = P::lock(&self.state);
+        (!state.panicked).then(|| look(&mut state.driven))
     }
 
     pub(super) fn check_process(&self) -> Result<(), Fault> {
@@ -168,91 +141,62 @@ impl Turns {
         ))
     }
 
-    pub(super) fn has_progress_thread(&self) -> bool {
-        self.progress_thread.get().is_some()
-    }
-
-    pub(super) fn introduce(&self, progress_thread: thread::Thread) {
-        let _ = self.progress_thread.set(progress_thread);
-    }
-
-    /// The progress thread.
-    pub(super) fn stand_in(&self) {
-        let mut naps = 0;
-        while !self.stopped.load(Relaxed) {
-            let mut traffic = self.traffic.load(Relaxed);
-            if !self.summoned.load(Relaxed) {
-                thread::park_timeout(NAP);
-            }
-            let summoned = self.summoned.swap(false, Relaxed);
-            let state = if summoned { Some(self.state.lock()) } else { self.state.try_lock() };
-            let Some(mut state) = state else { continue };
-            naps = if state.driven && self.traffic.load(Relaxed) == traffic { naps + 1 } else { 0 };
-            if naps >= NAPS_BEFORE_SLEEP {
-                state.dormant = true;
-                drop(state);
-                // The nap above may have used up the wake that came with `stop`.
-                if !self.stopped.load(Relaxed) {
-                    thread::park();
-                }
-                continue;
-            }
-            if state.driven {
-                continue;
-            }
-            if summoned {
-                traffic = self.traffic.load(Relaxed);
-            }
-            let alone = || self.traffic.load(Relaxed) == traffic && !self.stopped.load(Relaxed);
-            let outcome = self.guarded(state, |visit| {
-                // One round in any case: callers whose calls end at once never read the wires.
-                visit.attend();
-                visit.round();
-                while alone() {
-                    if visit.round() {
-                        visit.pause();
-                    } else {
-                        visit.sleep(Sleeper::ProgressThread, None);
-                    }
-                    visit.catch_up()?;
-                }
-                visit.share();
-                Ok(())
-            });
-            if outcome.is_err() {
-                return;
-            }
-        }
-    }
-
-    /// Tells the progress thread to end.
-    pub(super) fn stop(&self) {
-        // Under the lock, so that the thread either sees the flag or is asleep and gets the nudge.
-        let _state = self.state.lock();
-        self.stopped.store(true, Relaxed);
-        self.nudge.wake();
-    }
-
-    fn guarded<'a, T>(
+    /// Runs `act` unless there has been a panic, and then the callbacks that have been deferred.
+    fn catching_panics<'a, T>(
         &'a self,
-        state: MutexGuard<'a, State>,
-        act: impl FnOnce(&mut Visit<'a>) -> Result<T, Fault>,
+        state: P::MutexGuard<'a, State<D>>,
+        act: impl FnOnce(&mut Guard<'a, D, P>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut visit = Visit { turns: self, state, now: Instant::now() };
-        visit.check()?;
-        let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut visit))).unwrap_or_else(|_| {
-            visit.state.panicked = true;
-            self.changed.notify_all();
-            self.mailbox.ring();
-            Err(bug())
+        let mut guard = Guard { lock: self, state, now: P::now() };
+        guard.check_panic()?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut guard))).unwrap_or_else(|_| {
+            self.poison(&mut guard.state);
+            Err(panic_fault())
         });
-        if !visit.state.watchers.chores.is_empty() {
-            visit.pause();
+        if guard.state.driven.has_callbacks() {
+            guard.run_callbacks();
         }
         outcome
     }
+
+    /// Retires the engine after a panic, and releases every thread that waits for it.
+    #[cold]
+    fn poison(&self, state: &mut State<D>) {
+        if std::mem::replace(&mut state.panicked, true) {
+            return;
+        }
+        // The hook works on a broken engine. If it panics too, the waiters must still be released.
+        let _ = catch_unwind(AssertUnwindSafe(|| state.driven.on_panic()));
+        P::notify_all(&self.changed);
+        self.mailbox.ring();
+    }
 }
 
-fn bug() -> Fault {
+fn panic_fault() -> Fault {
     Fault::new(FaultKind::System, "ringway has stopped after a panic of its own; please report it")
+}
+
+// The names that the rest of the driver uses.
+pub(super) type Turns = EngineLock;
+pub(super) type Visit<'a> = Guard<'a>;
+
+impl Turns {
+    pub(super) fn visit<T>(
+        &self,
+        act: impl FnOnce(&mut Visit<'_>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.with(act)
+    }
+
+    pub(super) fn glance(&self, tickets: super::Tickets, waker: Option<&std::task::Waker>) -> bool {
+        self.has_ended(tickets, waker)
+    }
+
+    pub(super) fn introduce(&self, thread: std::thread::Thread) {
+        self.set_progress_thread(thread);
+    }
+
+    pub(super) fn stand_in(&self) {
+        self.run_progress_thread();
+    }
 }

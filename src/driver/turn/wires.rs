@@ -14,7 +14,7 @@ const FEW_SOCKETS: usize = 2;
 
 /// Scratch, which is kept so that nothing is allocated.
 #[derive(Default)]
-pub(super) struct Wires {
+pub(in crate::driver) struct Wires {
     rails: Vec<(RailKey, Medium)>,
     /// A wire and its cue, or `None` for a bell.
     poll_set: PollSet<Option<(RailKey, u8)>>,

@@ -1,0 +1,287 @@
+//! The real engine behind the lock, with its wires, its started operations and its timing.
+//!
+//! Nothing here decides which thread drives, sleeps or is woken. An operation that reaches the engine
+//! from here does so through a [`Guard`], whose holder publishes the change.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use ringway_collectives::engine::{Engine, GroupKey};
+use ringway_transport::control::{Event, Requests};
+use ringway_transport::sys::Waker;
+use ringway_transport::{Fault, Log};
+
+use super::wires::Wires;
+use super::{Driven, EngineLock, Guard, Primitives, System};
+use crate::driver::trace::Clocks;
+use crate::driver::watchers::{Tickets, Watchers};
+use crate::driver::{Ended, Loan, Mailbox};
+
+pub(in crate::driver) struct EngineState {
+    engine: Engine<Loan>,
+    wires: Wires,
+    watchers: Watchers,
+    requests: Option<Requests>,
+    log: Log,
+    /// How many calls had ended when the waiting callers were last told.
+    announced: u64,
+    /// How long callers have driven with nothing to move.
+    waited: Duration,
+    /// How many operations are being traced, and the time spent moving and reducing while any was.
+    traced: usize,
+    working: Duration,
+    /// The engine's time in reductions, when it was last asked.
+    reducing: Duration,
+}
+
+impl EngineLock {
+    pub(in crate::driver) fn new(
+        engine: Engine<Loan>,
+        mailbox: Arc<Mailbox>,
+        requests: Option<Requests>,
+        crowded: bool,
+        log: Log,
+    ) -> io::Result<Self> {
+        let state = EngineState {
+            engine,
+            wires: Wires::default(),
+            watchers: Watchers::default(),
+            requests,
+            log,
+            announced: 0,
+            waited: Duration::ZERO,
+            traced: 0,
+            working: Duration::ZERO,
+            reducing: Duration::ZERO,
+        };
+        Ok(Self::from_parts(state, mailbox, Waker::new()?, crowded))
+    }
+
+    /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike
+    /// [`with`](Self::with), this leaves the progress thread at its work.
+    pub(in crate::driver) fn has_ended(
+        &self,
+        tickets: Tickets,
+        waker: Option<&std::task::Waker>,
+    ) -> bool {
+        if self.check_process().is_err() {
+            return true;
+        }
+        // Wakers are the user's code, so they are cloned and dropped outside the lock.
+        let mut waker = waker.cloned();
+        let ended = self.peek(|state| {
+            if let Some(watcher) = state.watchers.find(tickets).filter(|_| waker.is_some()) {
+                std::mem::swap(&mut watcher.waker, &mut waker);
+            }
+            tickets.have_ended(&state.engine)
+        });
+        ended.unwrap_or(true)
+    }
+
+    pub(in crate::driver) fn has_progress_thread(&self) -> bool {
+        self.parker.get().is_some()
+    }
+
+    /// Names the thread that runs [`run_progress_thread`](Self::run_progress_thread). Until then,
+    /// nothing unparks that thread.
+    pub(in crate::driver) fn set_progress_thread(&self, thread: Thread) {
+        let _ = self.parker.set(thread);
+    }
+}
+
+impl Guard<'_> {
+    pub(in crate::driver) fn engine(&mut self) -> &mut Engine<Loan> {
+        &mut self.state.driven.engine
+    }
+
+    pub(in crate::driver) fn watchers(&mut self) -> &mut Watchers {
+        &mut self.state.driven.watchers
+    }
+
+    pub(in crate::driver) fn waited(&self) -> Duration {
+        self.state.driven.waited
+    }
+
+    /// Waits for an operation, and spends its tickets. Of two jobs, the one that failed counts, or
+    /// else the second.
+    pub(in crate::driver) fn finish(&mut self, tickets: Tickets) -> Result<Ended, Fault> {
+        self.wait(|engine, _| tickets.have_ended(engine), None)?;
+        let mut ended = (0, Ok(()));
+        for outcome in tickets.iter().filter_map(|ticket| self.engine().outcome(ticket)) {
+            if ended.1.is_ok() {
+                ended = (outcome.number, outcome.result);
+            }
+        }
+        Ok(ended)
+    }
+
+    /// Waits for the started operations of a group that other ranks may be counting on.
+    pub(in crate::driver) fn settle(
+        &mut self,
+        group: GroupKey,
+        deadline: Instant,
+    ) -> Result<(), Fault> {
+        self.wait(|engine, watchers| !watchers.owes(group, engine), Some(deadline))
+    }
+
+    /// Returns when `done` holds or `deadline` has passed, driving the engine if no other caller is.
+    pub(in crate::driver) fn wait(
+        &mut self,
+        done: impl Fn(&Engine<Loan>, &Watchers) -> bool,
+        deadline: Option<Instant>,
+    ) -> Result<(), Fault> {
+        self.wait_until(|state| done(&state.engine, &state.watchers), deadline)
+    }
+
+    /// Starts timing an operation. [`end_trace`](Self::end_trace) must follow.
+    pub(in crate::driver) fn begin_trace(&mut self) -> Clocks {
+        let state = &mut self.state.driven;
+        state.traced += 1;
+        state.engine.time_reductions(Some(System::now));
+        state.reducing = state.engine.reducing();
+        state.clocks()
+    }
+
+    /// It may follow a wait that failed because another thread panicked.
+    pub(in crate::driver) fn end_trace(&mut self) -> Clocks {
+        if self.state.panicked { self.state.driven.clocks() } else { self.state.driven.end_trace() }
+    }
+
+    /// Counts the time that `work` takes as spent moving bytes, if its outcome says that any moved.
+    #[inline]
+    pub(in crate::driver) fn timed<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> T,
+        moved: fn(&T) -> bool,
+    ) -> T {
+        let start = self.state.driven.start_timer();
+        let outcome = work(self);
+        self.state.driven.stop_timer(start.filter(|_| moved(&outcome)));
+        outcome
+    }
+}
+
+impl Driven<System> for EngineState {
+    type Event = Event;
+    type Callback = Box<dyn FnOnce() + Send>;
+    type PollSet = Wires;
+
+    fn handle(&mut self, events: impl Iterator<Item = Event>, now: Instant) {
+        events.for_each(|event| self.engine.handle(event, now));
+        self.engine.poll_memory();
+    }
+
+    #[inline]
+    fn next_tick(&self) -> Option<Instant> {
+        self.engine.next_tick()
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.engine.tick(now);
+        for warning in self.engine.take_warnings() {
+            let log = self.log.clone();
+            self.defer(move || log.warn(warning));
+        }
+    }
+
+    #[inline]
+    fn pump(&mut self, now: Instant) -> bool {
+        let start = self.start_timer();
+        let moved = self.wires.pump(&mut self.engine, now);
+        self.stop_timer(start.filter(|_| moved));
+        moved
+    }
+
+    fn publish(&mut self) -> bool {
+        let mut changed = false;
+        while std::mem::replace(&mut self.announced, self.engine.ended()) != self.announced
+            || self.watchers.changed
+        {
+            self.watchers.changed = false;
+            for (trace, number, error) in self.watchers.review(&mut self.engine) {
+                let clocks = self.end_trace();
+                self.defer(move || trace.end(clocks, number, error.as_deref()));
+            }
+            changed = true;
+        }
+        while let Some(request) = self.engine.request() {
+            if let Some(requests) = &self.requests {
+                requests.send(request);
+            }
+        }
+        changed
+    }
+
+    #[inline]
+    fn has_unattended(&self) -> bool {
+        self.watchers.any_unattended()
+    }
+
+    #[inline]
+    fn count_idle(&mut self, time: Duration) {
+        self.waited += time;
+    }
+
+    #[inline]
+    fn has_callbacks(&self) -> bool {
+        !self.watchers.chores.is_empty()
+    }
+
+    fn take_callbacks(&mut self) -> Vec<Self::Callback> {
+        std::mem::take(&mut self.watchers.chores)
+    }
+
+    fn arm(&mut self, bell: &Waker, nudge: Option<&Waker>) -> Option<Wires> {
+        if self.wires.arm(&mut self.engine) {
+            return None;
+        }
+        std::iter::once(bell).chain(nudge).for_each(|bell| self.wires.add_bell(bell.as_fd()));
+        Some(std::mem::take(&mut self.wires))
+    }
+
+    fn poll(wires: &mut Wires, timeout: Option<Duration>) {
+        wires.wait(timeout);
+    }
+
+    fn disarm(&mut self, wires: Wires) -> bool {
+        self.wires = wires;
+        self.wires.wake(&mut self.engine)
+    }
+
+    fn on_panic(&mut self) {}
+}
+
+impl EngineState {
+    fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
+        self.watchers.chores.push(Box::new(callback));
+    }
+
+    /// The time, if any operation is being traced.
+    #[inline]
+    fn start_timer(&self) -> Option<Instant> {
+        (self.traced > 0).then(System::now)
+    }
+
+    #[inline]
+    fn stop_timer(&mut self, start: Option<Instant>) {
+        if let Some(start) = start {
+            self.working += System::now() - start;
+        }
+    }
+
+    fn end_trace(&mut self) -> Clocks {
+        self.traced -= 1;
+        if self.traced == 0 {
+            self.engine.time_reductions(None);
+        }
+        self.reducing = self.engine.reducing();
+        self.clocks()
+    }
+
+    fn clocks(&self) -> Clocks {
+        Clocks { now: System::now(), working: self.working, reducing: self.reducing }
+    }
+}

@@ -1,0 +1,84 @@
+//! The progress thread, which drives the engine while no caller does.
+//!
+//! Invariants:
+//!
+//! - The thread starts to drive only when no caller is driving. It stops as soon as a caller has come
+//!   or gone, which it learns from the count of activity.
+//! - Between drives it naps, so that callers need not wake it. A summons ends or skips the nap.
+//! - It goes dormant only while a caller is driving, and that caller unparks it on stopping.
+//! - [`EngineLock::stop`] ends the thread, whether it is napping, dormant or asleep on the wires.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ringway_transport::Fault;
+
+use super::primitives::{Counter, EventFd, Flag, Parker, Primitives};
+use super::{Driven, EngineLock, Guard, Sleeper};
+
+/// How long callers must have stayed away before the progress thread takes over.
+const NAP: Duration = Duration::from_millis(4);
+
+impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
+    /// The body of the progress thread.
+    pub(in crate::driver) fn run_progress_thread(&self) {
+        let mut naps = 0;
+        while !self.stopped.load(Relaxed) {
+            let mut activity = self.activity.load(Relaxed);
+            if !self.summoned.load(Relaxed) {
+                self.parker.park(Some(NAP));
+            }
+            let summoned = self.summoned.swap(false, Relaxed);
+            let state =
+                if summoned { Some(P::lock(&self.state)) } else { P::try_lock(&self.state) };
+            let Some(mut state) = state else { continue };
+            let same_caller = state.caller_drives && self.activity.load(Relaxed) == activity;
+            naps = if same_caller { naps + 1 } else { 0 };
+            if naps >= P::NAPS_BEFORE_DORMANCY {
+                state.dormant = true;
+                drop(state);
+                // The nap above may have used up the unpark that came with `stop`.
+                if !self.stopped.load(Relaxed) {
+                    self.parker.park(None);
+                }
+                continue;
+            }
+            if state.caller_drives {
+                continue;
+            }
+            if summoned {
+                activity = self.activity.load(Relaxed);
+            }
+            if self.catching_panics(state, |guard| self.drive_alone(guard, activity)).is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Tells the progress thread to end.
+    pub(in crate::driver) fn stop(&self) {
+        // Under the lock, so that the thread either sees the flag or is asleep and gets the nudge.
+        let _state = P::lock(&self.state);
+        self.stopped.store(true, Relaxed);
+        self.nudge.wake();
+        self.parker.unpark();
+    }
+
+    /// Drives for as long as the count of callers' activity stays at `activity`.
+    fn drive_alone(&self, guard: &mut Guard<'_, D, P>, activity: u64) -> Result<(), Fault> {
+        // One round in any case: callers whose calls end at once never read the wires.
+        guard.handle_events();
+        guard.round();
+        while self.activity.load(Relaxed) == activity && !self.stopped.load(Relaxed) {
+            if guard.round() {
+                guard.let_others_in();
+            } else {
+                guard.sleep(Sleeper::ProgressThread, None);
+            }
+            guard.catch_up()?;
+        }
+        // A caller may be asleep by now, and this thread may have taken the wake-up of its wire.
+        guard.publish();
+        Ok(())
+    }
+}
