@@ -1,0 +1,179 @@
+//! The engine lock, and the hand-over of the engine between callers and the progress thread.
+//!
+//! The protocol is in this file, [`guard`] and [`progress`]. It reaches the engine only through
+//! [`Driven`] and the operating system only through [`Primitives`], so the tests run it under loom.
+//!
+//! Invariants:
+//!
+//! - The engine is touched only under the lock.
+//! - At most one thread drives, that is, moves bytes and sleeps on the wires. A caller that has to
+//!   wait drives unless another caller does. The progress thread gives way to any caller.
+//! - A driver holds the lock except while it sleeps or lets other threads in.
+//! - A thread that changes the engine while the driver sleeps wakes the driver.
+//! - Waiting callers are woken whenever an operation ends or a caller stops driving.
+//! - A caller that leaves an unattended operation behind with no caller driving summons the progress
+//!   thread.
+//! - Deferred callbacks run outside the lock, and never on a caller that is driving. They are the
+//!   user's code, which may block or make calls of its own.
+//! - After a panic under the lock, [`Driven::on_panic`] runs once, every waiter returns an error, and
+//!   the engine is never touched again.
+
+mod driven;
+mod engine;
+mod guard;
+mod primitives;
+mod progress;
+#[cfg(test)]
+mod tests;
+mod wires;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ringway_transport::sys::fork::Epoch;
+use ringway_transport::{Fault, FaultKind};
+
+use driven::Driven;
+use engine::EngineState;
+pub(super) use guard::Guard;
+use primitives::Parker;
+pub(super) use primitives::{EventFd, Flag, Primitives, System};
+
+use super::Mailbox;
+
+/// An engine, and what the threads that share it need in order to take over from each other.
+pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System> {
+    state: P::Mutex<State<D>>,
+    /// For callers that wait for their outcome, or to drive.
+    changed: P::Condvar,
+    mailbox: Arc<Mailbox<D::Event, P>>,
+    /// Ends the progress thread's sleep on the wires.
+    nudge: P::EventFd,
+    /// Ends the progress thread's nap or dormancy.
+    parker: P::Parker,
+    /// Counts callers coming and going. It is written only under the lock.
+    activity: P::Counter,
+    /// Tells the progress thread not to wait for callers to stay away.
+    summoned: P::Flag,
+    stopped: P::Flag,
+    epoch: Epoch,
+    /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
+    crowded: bool,
+}
+
+struct State<D> {
+    driven: D,
+    caller_drives: bool,
+    /// Whether the driving caller has to unpark the progress thread when it stops.
+    dormant: bool,
+    /// The driver, if it sleeps on the wires and nobody has woken it yet.
+    asleep: Option<Sleeper>,
+    panicked: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sleeper {
+    Caller,
+    ProgressThread,
+}
+
+impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
+    fn from_parts(
+        driven: D,
+        mailbox: Arc<Mailbox<D::Event, P>>,
+        nudge: P::EventFd,
+        crowded: bool,
+    ) -> Self {
+        let state =
+            State { driven, caller_drives: false, dormant: false, asleep: None, panicked: false };
+        Self {
+            state: P::mutex(state),
+            changed: Default::default(),
+            mailbox,
+            nudge,
+            parker: Default::default(),
+            activity: Default::default(),
+            summoned: Default::default(),
+            stopped: Default::default(),
+            epoch: Epoch::now(),
+            crowded,
+        }
+    }
+
+    /// Lets a caller act on an engine that has handled the latest events. If `act` gets an error from
+    /// a wait, it must leave the engine alone.
+    pub(super) fn with<T>(
+        &self,
+        act: impl FnOnce(&mut Guard<'_, D, P>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.check_process()?;
+        self.catching_panics(P::lock(&self.state), |guard| {
+            guard.displace_progress_thread();
+            guard.handle_events();
+            let outcome = act(guard);
+            if guard.state.panicked {
+                return outcome;
+            }
+            guard.publish();
+            guard.count_activity();
+            if !guard.state.caller_drives && guard.state.driven.has_unattended() {
+                self.summoned.store(true, Relaxed);
+                self.parker.unpark();
+            }
+            outcome
+        })
+    }
+
+    /// Runs `look` under the lock, and leaves the progress thread at its work. So `look` must not
+    /// give the driver anything to do. Returns `None` if the engine will never run again.
+    fn peek<T>(&self, look: impl FnOnce(&mut D) -> T) -> Option<T> {
+        self.check_process().ok()?;
+        let mut state = P::lock(&self.state);
+        (!state.panicked).then(|| look(&mut state.driven))
+    }
+
+    pub(super) fn check_process(&self) -> Result<(), Fault> {
+        if self.epoch.is_current() {
+            return Ok(());
+        }
+        Err(Fault::new(
+            FaultKind::Closed,
+            "the group belongs to the process that this one was forked from",
+        ))
+    }
+
+    /// Runs `act` unless there has been a panic, and then the callbacks that have been deferred.
+    fn catching_panics<'a, T>(
+        &'a self,
+        state: P::MutexGuard<'a, State<D>>,
+        act: impl FnOnce(&mut Guard<'a, D, P>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let mut guard = Guard { lock: self, state, now: P::now() };
+        guard.check_panic()?;
+        let outcome = catch_unwind(AssertUnwindSafe(|| act(&mut guard))).unwrap_or_else(|_| {
+            self.poison(&mut guard.state);
+            Err(panic_fault())
+        });
+        if guard.state.driven.has_callbacks() {
+            guard.run_callbacks();
+        }
+        outcome
+    }
+
+    /// Retires the engine after a panic, and releases every thread that waits for it.
+    #[cold]
+    fn poison(&self, state: &mut State<D>) {
+        if std::mem::replace(&mut state.panicked, true) {
+            return;
+        }
+        // The hook works on a broken engine. If it panics too, the waiters must still be released.
+        let _ = catch_unwind(AssertUnwindSafe(|| state.driven.on_panic()));
+        P::notify_all(&self.changed);
+        self.mailbox.ring();
+    }
+}
+
+fn panic_fault() -> Fault {
+    Fault::new(FaultKind::System, "ringway has stopped after a panic of its own; please report it")
+}
