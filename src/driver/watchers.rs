@@ -16,7 +16,7 @@ use super::trace::Trace;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tickets(pub(super) Ticket, pub(super) Option<Ticket>);
 
-pub(super) type Chore = Box<dyn FnOnce() + Send>;
+pub(super) type Callback = Box<dyn FnOnce() + Send>;
 type Resume = Box<dyn FnOnce(&mut Engine<Loan>) + Send>;
 
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(super) struct Watcher {
     pub(super) resume: Option<Resume>,
     pub(super) waker: Option<Waker>,
     /// Frees the memory of an operation whose handle has been dropped.
-    pub(super) free: Option<Chore>,
+    pub(super) free: Option<Callback>,
     /// With whether the operation is a collective.
     pub(super) trace: Option<(Trace, bool)>,
     /// Whether its caller means to drive it.
@@ -42,7 +42,7 @@ pub(super) struct Watchers {
     last_owed: Cell<usize>,
     /// Whether any has been added since.
     pub(super) changed: bool,
-    pub(super) chores: Vec<Chore>,
+    pub(super) callbacks: Vec<Callback>,
 }
 
 impl Tickets {
@@ -83,7 +83,7 @@ impl Watchers {
         &mut self,
         group: GroupKey,
         tickets: Tickets,
-        free: Chore,
+        free: Callback,
         engine: &mut Engine<Loan>,
     ) {
         let Some(watcher) = self.find(tickets) else {
@@ -125,7 +125,7 @@ impl Watchers {
                 continue;
             };
             self.unattended -= usize::from(!watcher.attended);
-            self.chores.extend(watcher.waker.map(wake));
+            self.callbacks.extend(watcher.waker.map(wake));
             if let Some((trace, numbered)) = watcher.trace {
                 let outcomes = || tickets.iter().filter_map(|ticket| engine.peek(ticket));
                 let error = outcomes().find_map(|outcome| outcome.result.as_ref().err());
@@ -134,7 +134,7 @@ impl Watchers {
             }
             if let Some(free) = watcher.free {
                 tickets.iter().for_each(|ticket| drop(engine.discard(ticket)));
-                self.chores.push(free);
+                self.callbacks.push(free);
             }
         }
         traces
@@ -143,7 +143,7 @@ impl Watchers {
     /// Ends all watching, for an engine that has been halted: futures are woken, and abandoned memory freed.
     pub(super) fn halt(&mut self) {
         for (.., watcher) in self.flying.iter_mut().flatten() {
-            self.chores
+            self.callbacks
                 .extend(watcher.waker.take().map(wake).into_iter().chain(watcher.free.take()));
         }
     }
@@ -154,6 +154,6 @@ impl Watchers {
     }
 }
 
-fn wake(waker: Waker) -> Chore {
+fn wake(waker: Waker) -> Callback {
     Box::new(|| waker.wake())
 }

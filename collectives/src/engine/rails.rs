@@ -60,9 +60,17 @@ impl<M: Memory> Engine<M> {
     }
 
     /// Drops every wire, so that no adapter touches a task's memory and the peers see the links end. It
-    /// relies on no other state, and so may follow a panic. The engine must not be used afterwards.
-    pub fn halt(&mut self) {
+    /// relies on no other state, and so may follow a panic. The engine must not be used afterwards. Returns
+    /// what the peers should be told.
+    pub fn halt(&mut self) -> Fault {
         self.rails.clear();
+        let text = format!(
+            "{} has stopped after a panic within ringway",
+            self.shared.roster.name(self.shared.me)
+        );
+        Fault::new(FaultKind::RankLost, text)
+            .blaming(self.shared.me)
+            .note("see that rank's own output, and please report it")
     }
 
     /// Reads one wire once, then writes what there is to write. Returns whether any byte moved.

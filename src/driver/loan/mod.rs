@@ -27,9 +27,9 @@ use ringway_collectives::engine::{GroupKey, Task, Ticket};
 use ringway_collectives::kernel::Scalar;
 use ringway_transport::{Fault, FaultKind};
 
+use super::handover::Guard;
 use super::trace::{self, Trace};
-use super::turn::Visit;
-use super::watchers::{Chore, Tickets, Watcher};
+use super::watchers::{Callback, Tickets, Watcher};
 use super::{Driver, Ended, Seat};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
@@ -127,9 +127,9 @@ impl Driver {
         let _fences = take_fences(&mut jobs);
         let ended = match trace::span(&jobs.0.task, self.me) {
             Some(span) => self.run_traced(seat, jobs, span),
-            None => self.turns.visit(|visit| {
-                let tickets = submit(visit, seat, jobs)?;
-                visit.finish(tickets)
+            None => self.lock.with(|guard| {
+                let tickets = submit(guard, seat, jobs)?;
+                guard.finish(tickets)
             }),
         };
         ended.inspect(|(_, result)| self.publish_failure(result))
@@ -138,10 +138,10 @@ impl Driver {
     #[cold]
     fn run_traced(&self, seat: &Seat, jobs: Jobs<'_>, span: tracing::Span) -> Result<Ended, Fault> {
         let (_entered, numbered) = (span.enter(), jobs.0.is_numbered());
-        let (began, ended, clocks) = self.turns.visit(|visit| {
-            let began = visit.begin_trace();
-            let ended = submit(visit, seat, jobs).and_then(|tickets| visit.finish(tickets));
-            Ok((began, ended, visit.end_trace()))
+        let (began, ended, clocks) = self.lock.with(|guard| {
+            let began = guard.begin_trace();
+            let ended = submit(guard, seat, jobs).and_then(|tickets| guard.finish(tickets));
+            Ok((began, ended, guard.end_trace()))
         })?;
         let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
         let error = ended.as_ref().and_then(|(_, result)| result.as_ref()).err();
@@ -190,12 +190,12 @@ impl Driver {
         let first = jobs.as_ref().ok().map(|(first, _)| first);
         let numbered = first.is_some_and(Job::is_numbered);
         let mut span = first.and_then(|first| trace::span(&first.task, self.me));
-        let tickets = self.turns.visit(|visit| {
+        let tickets = self.lock.with(|guard| {
             let (key, jobs) = (seat.key()?, jobs?);
-            let began = span.as_ref().map(|_| visit.begin_trace());
-            let tickets = submit(visit, seat, jobs);
+            let began = span.as_ref().map(|_| guard.begin_trace());
+            let tickets = submit(guard, seat, jobs);
             if tickets.is_err() && began.is_some() {
-                visit.end_trace();
+                guard.end_trace();
             }
             let tickets = tickets?;
             let trace =
@@ -216,7 +216,7 @@ impl Driver {
             });
             let watcher =
                 Watcher { resume, trace, attended: options.attended, ..Watcher::default() };
-            let (watchers, engine) = visit.watchers();
+            let (watchers, engine) = guard.watchers();
             watchers.add(key, tickets, watcher, engine);
             Ok(tickets)
         });
@@ -227,9 +227,9 @@ impl Driver {
     /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
     pub(crate) fn start_deadline(&self, seat: &Seat, flight: &Flight) {
         if let (Ok(tickets), true) = (&flight.tickets, flight.lazy.swap(false, Relaxed)) {
-            let _ = self.turns.visit(|visit| {
-                let (key, now) = (seat.key()?, visit.now());
-                tickets.iter().for_each(|ticket| visit.engine().start_deadline(key, ticket, now));
+            let _ = self.lock.with(|guard| {
+                let (key, now) = (seat.key()?, guard.now());
+                tickets.iter().for_each(|ticket| guard.engine().start_deadline(key, ticket, now));
                 Ok(())
             });
         }
@@ -238,15 +238,15 @@ impl Driver {
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
     pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
-        self.turns.glance(tickets, waker)
+        self.lock.has_ended(tickets, waker)
     }
 
     /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
     pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
-        let ended = self.turns.visit(|visit| {
-            visit.wait(|engine, _| tickets.have_ended(engine), visit.now().checked_add(limit))?;
-            Ok(tickets.have_ended(visit.engine()))
+        let ended = self.lock.with(|guard| {
+            guard.wait(|engine, _| tickets.have_ended(engine), guard.now().checked_add(limit))?;
+            Ok(tickets.have_ended(guard.engine()))
         });
         ended.unwrap_or(true)
     }
@@ -254,7 +254,7 @@ impl Driver {
     /// Waits for a started operation, and returns its owner.
     pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
         let ended =
-            flight.tickets.and_then(|tickets| self.turns.visit(|visit| visit.finish(tickets)));
+            flight.tickets.and_then(|tickets| self.lock.with(|guard| guard.finish(tickets)));
         drop(flight.fences);
         ended.iter().for_each(|(_, result)| self.publish_failure(result));
         // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So no
@@ -286,9 +286,9 @@ impl Driver {
             // SAFETY: this is called only once both jobs have ended, or the engine can no longer run.
             drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
         });
-        let mut free = Some(free as Chore);
-        let _ = self.turns.visit(|visit| {
-            let (watchers, engine) = visit.watchers();
+        let mut free = Some(free as Callback);
+        let _ = self.lock.with(|guard| {
+            let (watchers, engine) = guard.watchers();
             if let Some(key) = seat.key().ok().filter(|_| withdrawn) {
                 tickets.iter().for_each(|ticket| engine.withdraw(key, ticket));
             }
@@ -318,11 +318,11 @@ fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
     std::mem::take(&mut first.fences)
 }
 
-fn submit(visit: &mut Visit<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
-    let (key, now) = (seat.key()?, visit.now());
-    let submit = |visit: &mut Visit<'_>| {
-        let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
+fn submit(guard: &mut Guard<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
+    let (key, now) = (seat.key()?, guard.now());
+    let submit = |guard: &mut Guard<'_>| {
+        let mut submit = |job: Job<'_>| guard.engine().submit(key, job.task, job.loan, now);
         Tickets(submit(first), second.map(submit))
     };
-    Ok(visit.timed(submit, |_| true))
+    Ok(guard.timed(submit, |_| true))
 }

@@ -197,7 +197,7 @@ impl<M: Memory> Group<M> {
                 match late.iter().next() {
                     None => (
                         format!("rank {me} was waiting for {}", roster.names(self.awaited(wait))),
-                        None,
+                        roll.and_then(|roll| roll.unanswered.iter().find(|&rank| rank != me)),
                     ),
                     first => {
                         (format!("{} had not {verb} the call", roster.names(late.iter())), first)
