@@ -16,7 +16,7 @@ PATIENCE = 120
 FORK = multiprocessing.get_context("fork")
 
 
-def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE):
+def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE, patience=PATIENCE):
     """Returns what `body(rank)` gives on each rank. The ranks in `dying` must end with no result.
 
     With no back end, `body` also gets a function that makes the default group.
@@ -62,7 +62,7 @@ def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE):
             processes[-1].start()
             theirs.close()
             pipes[ours] = rank
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + patience
         while pipes:
             ready = wait(list(pipes), deadline - time.monotonic())
             assert ready, f"ranks {sorted(pipes.values())} have not ended"

@@ -1,5 +1,7 @@
 """Making groups, beside other back ends too, and ending them."""
 
+import inspect
+import itertools
 import os
 import signal
 import subprocess
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import PATIENCE, bytes_sent, run, same, values
+from ranks import FORK, PATIENCE, bytes_sent, run, same, values
 from ringway.torch import Error
 
 COMMAND = Path(sys.executable).with_name("ringway")
@@ -220,26 +222,42 @@ def test_data_that_has_arrived_completes_its_call_after_its_sender_has_died():
     run(3, body, dying=[1])
 
 
-@pytest.mark.parametrize("leave", ["raise", "os._exit(1)"])
-def test_ranks_that_share_no_group_with_a_dead_one_still_name_it(leave):
-    ended = launch(
-        6,
-        f"""
-import os, signal, torch, torch.distributed as dist
-from ringway.torch import Error
-dist.init_process_group("ringway")
-rank = dist.get_rank()
-row = [dist.new_group(ranks) for ranks in ([0, 1, 2], [3, 4, 5])][rank // 3]
-column = [dist.new_group(ranks) for ranks in ([0, 3], [1, 4], [2, 5])][rank % 3]
-try:
-    for step in range(1000):
+def sum_rows_and_columns_until_rank_4_is_killed(rank):
+    row = [dist.new_group(ranks) for ranks in ([0, 1, 2], [3, 4, 5])][rank // 3]
+    column = [dist.new_group(ranks) for ranks in ([0, 3], [1, 4], [2, 5])][rank % 3]
+    for step in itertools.count():
         if (rank, step) == (4, 5):
             os.kill(os.getpid(), signal.SIGKILL)
         for group in (row, column):
             dist.all_reduce(torch.ones(10), group=group)
-except Error as error:
-    print(f"rank {{rank}} blames {{error.rank}} for {{error.kind}}", flush=True)
-    {leave}
+
+
+def test_all_name_the_first_death_when_ranks_leave_without_closing():
+    reports = FORK.SimpleQueue()
+
+    def body(rank):
+        with pytest.raises(Error) as failure:
+            sum_rows_and_columns_until_rank_4_is_killed(rank)
+        reports.put((rank, failure.value.kind, failure.value.rank, str(failure.value)))
+        os._exit(1)
+
+    run(6, body, dying=range(6))
+    found = sorted(reports.get() for _ in range(5))
+    assert [report[1:3] for report in found] == [("RankLost", 4)] * 5, found
+
+
+def test_all_name_the_first_death_when_ranks_end_with_their_exceptions():
+    ended = launch(
+        6,
+        f"""
+import itertools, os, signal, torch, torch.distributed as dist
+{inspect.getsource(sum_rows_and_columns_until_rank_4_is_killed)}
+dist.init_process_group("ringway")
+try:
+    sum_rows_and_columns_until_rank_4_is_killed(rank := dist.get_rank())
+except dist.DistBackendError as error:
+    print(f"rank {{rank}} blames {{error.rank}} for {{error.kind}}")
+    raise
 """,
     )
     for rank in (0, 1, 2, 3, 5):
