@@ -19,7 +19,7 @@ from ringway.torch._methods import Launch, collective, takes
 from ringway.torch._reductions import recall, translate
 from ringway.torch._request import Request
 from ringway.torch._sparse import SparseSum
-from ringway.torch._tensors import Loan, Piece, as_it_lies
+from ringway.torch._tensors import InPlace, Loan, Piece, as_it_lies
 from ringway.torch._work import Work
 
 _ZERO = timedelta(0)
@@ -35,14 +35,16 @@ class Calls:
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         """The commonest call is often so small that Python takes longer than the network. So it has a short cut."""
-        channel = self._channel
         simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
-        simple = simple and not (more or named or opts.asyncOp) and opts.timeout <= _ZERO and channel.queue.is_idle()
-        plain = as_it_lies(tensors[0]) if simple else None
+        plain = as_it_lies(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
         if plain is None or (reduction := recall(opts.reduceOp, plain[0])) is None:
             return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
-        _, element, target, storage = plain
-        operation = channel.group.start(Call.ALL_REDUCE, element, None, None, target, storage, True, reduction)
+        (_, element, target, storage), channel, blocking = plain, self._channel, not opts.asyncOp
+        arguments = Call.ALL_REDUCE, element, None, None, target, storage, blocking, reduction
+        if not (blocking and channel.queue.is_idle()):
+            memory = InPlace(target[0][0], tensors[0].nbytes)
+            return self._launch([Request(functools.partial(channel.group.start, *arguments), memory)], tensors, opts)()
+        operation = channel.group.start(*arguments)
         try:
             succeeded = operation.wait()
         except BaseException as interruption:

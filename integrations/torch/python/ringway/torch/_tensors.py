@@ -77,6 +77,25 @@ def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], Untyp
     return None
 
 
+class InPlace:
+    """The memory of a call that writes one tensor where it lies."""
+
+    __slots__ = ("_access",)
+    copies_back = False
+
+    def __init__(self, address: int, size: int) -> None:
+        self._access = address, size, True
+
+    def accesses(self) -> list[Access]:
+        return [self._access]
+
+    def copy_in(self) -> None:
+        pass
+
+    def copy_back(self, operation: Operation) -> None:
+        pass
+
+
 class Loan:
     """The tensors of one operation, which all have the type and the device of the first."""
 
