@@ -23,6 +23,8 @@ mod engine;
 mod guard;
 mod primitives;
 mod progress;
+#[cfg(test)]
+mod tests;
 mod wires;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

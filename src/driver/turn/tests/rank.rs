@@ -1,0 +1,98 @@
+//! One rank's engine lock under loom, and the things that a model's threads do to it.
+
+use std::rc::Rc;
+
+use loom::thread::{self, JoinHandle};
+use ringway_transport::Fault;
+
+use super::fake::{FakeEngine, Op, Record, Wire};
+use super::primitives::{Descriptor, Loom, Monitor};
+use crate::driver::Mailbox;
+use crate::driver::turn::EngineLock;
+
+pub(super) struct Rank {
+    pub(super) lock: EngineLock<FakeEngine, Loom>,
+    pub(super) wire: Rc<Wire>,
+    pub(super) record: Rc<Record>,
+}
+
+/// Lets a thread wait for something without calling the rank, and so without driving.
+#[derive(Clone, Default)]
+pub(super) struct Latch(Rc<Monitor<bool>>);
+
+/// Runs `model` in every order of its threads that has up to so many preemptions.
+/// `LOOM_MAX_PREEMPTIONS` overrides that number.
+pub(super) fn explore(preemptions: usize, model: impl Fn(&Rc<Rank>) + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(preemptions);
+    builder.check(move || {
+        let [bell, nudge, doorbell] = Descriptor::several();
+        let (wire, record) = (Rc::new(Wire::new(doorbell)), Rc::default());
+        let engine = FakeEngine::new(Rc::clone(&wire), Rc::clone(&record));
+        let lock = EngineLock::from_parts(engine, Mailbox::with_bell(bell), nudge, false);
+        let rank = Rc::new(Rank { lock, wire, record });
+        model(&rank);
+        assert_eq!(rank.record.breaches.take(), [""; 0]);
+    });
+}
+
+impl Rank {
+    /// A blocking call.
+    pub(super) fn call(&self, op: Op) -> Result<(), Fault> {
+        self.lock.with(|guard| {
+            guard.state.driven.submit(op, None);
+            guard.wait_until(|engine| engine.has_ended(op), None)?;
+            assert!(guard.state.driven.has_ended(op));
+            Ok(())
+        })
+    }
+
+    /// Starts an unattended operation.
+    pub(super) fn start(&self, op: Op, callback: impl FnOnce() + 'static) {
+        let started = self.lock.with(|guard| {
+            guard.state.driven.submit(op, Some(Box::new(callback)));
+            Ok(())
+        });
+        started.unwrap();
+    }
+
+    /// Starts an unattended operation, whose callback opens the latch.
+    pub(super) fn start_latched(&self, op: Op) -> Latch {
+        let latch = Latch::default();
+        self.start(op, latch.opener());
+        latch
+    }
+
+    pub(super) fn post(&self, event: u8) {
+        self.lock.mailbox.post(event);
+    }
+
+    /// Lets so many more of the progress thread's naps time out. No other nap does.
+    pub(super) fn allow_naps(&self, naps: u32) {
+        self.lock.parker.update(|wakes| wakes.timeouts += naps);
+    }
+
+    pub(super) fn spawn(self: &Rc<Self>, body: impl FnOnce(&Self) + 'static) -> JoinHandle<()> {
+        let rank = Rc::clone(self);
+        thread::spawn(move || body(&rank))
+    }
+
+    /// Runs `body` beside the progress thread, which it then stops and joins.
+    pub(super) fn with_progress_thread(self: &Rc<Self>, body: impl FnOnce()) {
+        let progress = self.spawn(|rank| rank.lock.run_progress_thread());
+        body();
+        self.lock.stop();
+        progress.join().unwrap();
+    }
+}
+
+impl Latch {
+    pub(super) fn opener(&self) -> impl FnOnce() + use<> {
+        let open = Rc::clone(&self.0);
+        move || open.update(|open| *open = true)
+    }
+
+    pub(super) fn wait(&self) {
+        self.0.wait_until(|open| *open);
+    }
+}
