@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# usage: .ci/planted-bugs.sh simulation | cuda
+# usage: .ci/planted-bugs.sh simulation | cuda | handover
 # Shows that the tests can fail: it plants one bug at a time in a copy of the source, and they must
 # catch each.
 set -euo pipefail
-[[ $* =~ ^(simulation|cuda)$ ]] || { sed -n '2,4s/^# //p' "$0" >&2; exit 2; }
+[[ $* =~ ^(simulation|cuda|handover)$ ]] || { sed -n '2,4s/^# //p' "$0" >&2; exit 2; }
 cd "$(dirname "$0")/.."
 copy=$PWD/target/planted
 quick=$PWD/.ci/quick.toml
@@ -43,6 +43,38 @@ plant_for_cuda() {
   suite=(--no-default-features --features cuda --test cuda a_call_waits_for_the_work_on_its_stream)
   plant "staging does not wait for the caller's stream" cuda/src/gate.rs \
     'if event.has_happened() {' 'if true {' 'element [0-9]+ is'
+}
+
+# plant_in_protocol MODEL NAME FILE RIGHT WRONG SYMPTOM, where FILE is one of the hand-over protocol's
+plant_in_protocol() {
+  suite=(--no-default-features --lib "driver::turn::tests::$1")
+  plant "$2" "src/driver/turn/$3" "${@:4}"
+}
+
+plant_for_handover() {
+  plant_in_protocol a_sleeping_caller_drives "a change does not wake the sleeping driver" guard.rs \
+    'self.lock.mailbox.ring();' '' 'deadlock'
+  plant_in_protocol a_waiting_caller_takes_over "a driver leaves without waking the waiters" guard.rs \
+    $'= false;\n        P::notify_all(&self.lock.changed);' '= false;' 'deadlock'
+  plant_in_protocol a_caller_that_displaces "the progress thread clears a caller's bell" guard.rs \
+    'sleeper == Sleeper::Caller || !self.state.caller_drives' 'true' 'deadlock'
+  plant_in_protocol a_caller_that_displaces "the progress thread keeps a wire's wake-up" progress.rs \
+    'guard.publish();' '' 'deadlock'
+  plant_in_protocol the_progress_thread_takes_over "the progress thread drives beside a caller" progress.rs \
+    'if state.caller_drives {' 'if false {' 'two threads drove'
+  plant_in_protocol the_progress_thread_takes_over "nothing ends dormancy" guard.rs \
+    'self.lock.parker.unpark();' '' 'deadlock'
+  plant_in_protocol a_driving_caller_leaves "a summons does not end the nap" mod.rs \
+    'self.parker.unpark();' '' 'deadlock'
+  plant_in_protocol stop_ends "the progress thread goes dormant after a stop" progress.rs \
+    'if !self.stopped.load(Relaxed) {' 'if true {' 'deadlock'
+  plant_in_protocol a_callback_on "callbacks run under the lock" guard.rs \
+    'P::unlocked(&mut self.state, || callbacks.into_iter().for_each(run));' \
+    'callbacks.into_iter().for_each(run);' 'deadlock'
+  plant_in_protocol a_panic_in_a_call_releases "a panic does not wake the waiters" mod.rs \
+    'P::notify_all(&self.changed);' '' 'deadlock'
+  plant_in_protocol a_panic_in_a_call_leaves "a sleeper returns to the engine after a panic" guard.rs \
+    '!self.state.panicked && ' '' 'touched after a panic'
 }
 
 "plant_for_$1"
