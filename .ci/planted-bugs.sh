@@ -47,8 +47,8 @@ plant_for_cuda() {
 
 # plant_in_protocol MODEL NAME FILE RIGHT WRONG SYMPTOM, where FILE is one of the hand-over protocol's
 plant_in_protocol() {
-  suite=(--no-default-features --lib "driver::turn::tests::$1")
-  plant "$2" "src/driver/turn/$3" "${@:4}"
+  suite=(--no-default-features --lib "driver::handover::tests::$1")
+  plant "$2" "src/driver/handover/$3" "${@:4}"
 }
 
 plant_for_handover() {

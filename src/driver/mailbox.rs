@@ -13,7 +13,7 @@ use ringway_transport::control::Event;
 use ringway_transport::sys::Waker;
 use ringway_transport::{Fault, sys};
 
-use super::turn::{EventFd, Flag, Primitives, System};
+use super::handover::{EventFd, Flag, Primitives, System};
 
 /// The control plane's events, and a bell for whoever drives the engine.
 pub(crate) struct Mailbox<E = Event, P: Primitives = System> {

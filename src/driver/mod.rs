@@ -4,10 +4,10 @@
 //! call costs no hand-off; further callers wait for their outcome or their turn. When no caller has
 //! come for a while, the progress thread does, so that credits, comparisons and goodbyes go on.
 
+mod handover;
 mod loan;
 mod mailbox;
 mod trace;
-mod turn;
 mod watchers;
 
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use handover::EngineLock;
 pub(crate) use loan::{Flight, Job, Jobs, Loan, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
@@ -22,14 +23,13 @@ use ringway_collectives::choice::Shape;
 use ringway_collectives::engine::{Engine, GroupKey, Origin, RailTraffic, WorkKey};
 use ringway_transport::control::Requests;
 use ringway_transport::{Fault, FaultKind, Log, sys};
-use turn::Turns;
 use watchers::Tickets;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
 pub(crate) struct Driver {
     me: u32,
-    turns: Arc<Turns>,
+    lock: Arc<EngineLock>,
     progress: Mutex<Option<JoinHandle<()>>>,
     open_groups: AtomicUsize,
 }
@@ -66,10 +66,10 @@ impl Driver {
         log: Log,
     ) -> Result<Self, Fault> {
         let has_peers = requests.is_some();
-        let turns = Turns::new(engine, mailbox, requests, crowded, log);
-        let turns = Arc::new(turns.map_err(|error| sys::refused("make an eventfd", &error))?);
+        let lock = EngineLock::new(engine, mailbox, requests, crowded, log);
+        let lock = Arc::new(lock.map_err(|error| sys::refused("make an eventfd", &error))?);
         let driver =
-            Self { me, turns, progress: Mutex::new(None), open_groups: AtomicUsize::new(0) };
+            Self { me, lock, progress: Mutex::new(None), open_groups: AtomicUsize::new(0) };
         if has_peers {
             driver.start_progress_thread()?;
         }
@@ -78,16 +78,16 @@ impl Driver {
 
     /// Does nothing if it has been started before.
     fn start_progress_thread(&self) -> Result<(), Fault> {
-        if self.turns.has_progress_thread() {
+        if self.lock.has_progress_thread() {
             return Ok(());
         }
         let mut progress = self.progress.lock();
         if progress.is_none() {
-            let turns = Arc::clone(&self.turns);
+            let lock = Arc::clone(&self.lock);
             let thread = thread::Builder::new().name("ringway-progress".into());
-            let thread = thread.spawn(move || turns.stand_in());
+            let thread = thread.spawn(move || lock.run_progress_thread());
             let thread = thread.map_err(|error| sys::refused("start a thread", &error))?;
-            self.turns.introduce(progress.insert(thread).thread().clone());
+            self.lock.set_progress_thread(progress.insert(thread).thread().clone());
         }
         Ok(())
     }
@@ -100,12 +100,12 @@ impl Driver {
         rank: u32,
         shape: Shape,
     ) -> Result<Seat, Fault> {
-        self.turns.visit(|visit| {
+        self.lock.with(|guard| {
             let origin =
                 parent.map_or(Ok(Origin::World), |(seat, origin)| seat.key().map(origin))?;
             self.open_groups.fetch_add(1, Relaxed);
             Ok(Seat {
-                key: visit.engine().open(origin, members, rank, shape),
+                key: guard.engine().open(origin, members, rank, shape),
                 closed: AtomicBool::new(false),
             })
         })
@@ -121,23 +121,23 @@ impl Driver {
                 self.open_groups.fetch_sub(1, Relaxed) == 1
             })
         };
-        let failed = self.turns.visit(|visit| {
+        let failed = self.lock.with(|guard| {
             count();
             if !thread::panicking() {
-                visit.settle(seat.key, visit.now() + patience)?;
+                guard.settle(seat.key, guard.now() + patience)?;
             }
-            Ok(visit.engine().retire(seat.key, thread::panicking()))
+            Ok(guard.engine().retire(seat.key, thread::panicking()))
         });
         Retired { failed: failed.unwrap_or(true), was_last: count() }
     }
 
     /// Removes a retired group, and returns its failure if it had one.
     pub(crate) fn close(&self, seat: &Seat) -> Result<(), Fault> {
-        self.turns.visit(|visit| visit.engine().close(seat.key).map_or(Ok(()), Err))
+        self.lock.with(|guard| guard.engine().close(seat.key).map_or(Ok(()), Err))
     }
 
     pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
-        let _ = self.turns.visit(|visit| seat.key().map(|key| visit.engine().abort(key, fault)));
+        let _ = self.lock.with(|guard| seat.key().map(|key| guard.engine().abort(key, fault)));
     }
 
     /// Returns the survivors in order: each one's old rank, and how many calls it has completed.
@@ -146,41 +146,41 @@ impl Driver {
         seat: &Seat,
         timeout: Option<Duration>,
     ) -> Result<Vec<(u32, u64)>, Fault> {
-        self.turns.visit(|visit| {
-            let now = visit.now();
-            let ticket = visit.engine().shrink(seat.key()?, timeout, Loan::default(), now);
-            visit.finish(Tickets(ticket, None))?.1?;
-            Ok(visit.engine().survivors(seat.key()?))
+        self.lock.with(|guard| {
+            let now = guard.now();
+            let ticket = guard.engine().shrink(seat.key()?, timeout, Loan::default(), now);
+            guard.finish(Tickets(ticket, None))?.1?;
+            Ok(guard.engine().survivors(seat.key()?))
         })
     }
 
     pub(crate) fn begin_work(&self, label: &str) -> Option<WorkKey> {
-        self.turns.visit(|visit| Ok(visit.engine().begin_work(label))).ok()
+        self.lock.with(|guard| Ok(guard.engine().begin_work(label))).ok()
     }
 
     pub(crate) fn end_work(&self, key: WorkKey) {
-        let _ = self.turns.visit(|visit| {
-            let now = visit.now();
-            visit.engine().end_work(key, now);
+        let _ = self.lock.with(|guard| {
+            let now = guard.now();
+            guard.engine().end_work(key, now);
             Ok(())
         });
     }
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {
-        self.turns.visit(|visit| {
+        self.lock.with(|guard| {
             let rail = |RailTraffic { path, medium, sent, received }| RailCounters {
                 path,
                 transport: Transport::of(medium),
                 sent,
                 received,
             };
-            let links = visit.engine().traffic().into_iter().map(|(peer, rails)| LinkCounters {
+            let links = guard.engine().traffic().into_iter().map(|(peer, rails)| LinkCounters {
                 peer: peer as usize,
                 rails: rails.into_iter().map(rail).collect(),
             });
             Ok(Counters {
-                calls: visit.engine().submitted(),
-                waiting: visit.waited(),
+                calls: guard.engine().submitted(),
+                waiting: guard.waited(),
                 links: links.collect(),
             })
         })
@@ -188,21 +188,21 @@ impl Driver {
 
     /// Fails in a forked child, where the engine's threads and descriptors do not exist.
     pub(crate) fn check_process(&self) -> Result<(), Fault> {
-        self.turns.check_process()
+        self.lock.check_process()
     }
 
     /// Says goodbye on every link, and returns the peers that have not answered by `deadline`.
     pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
-        self.turns.visit(|visit| {
-            visit.engine().leave();
-            visit.wait(|engine, _| engine.rails().len() == 0, Some(deadline))?;
-            Ok(visit.engine().linked())
+        self.lock.with(|guard| {
+            guard.engine().leave();
+            guard.wait(|engine, _| engine.rails().len() == 0, Some(deadline))?;
+            Ok(guard.engine().linked())
         })
     }
 
     /// Ends the progress thread, and closes whatever links are left.
     pub(crate) fn stop(&self) {
-        self.turns.stop();
+        self.lock.stop();
         if let Some(thread) = self.progress.lock().take() {
             thread.thread().unpark();
             // It may be the one dropping the last handle, which a user's buffer can hold.
@@ -210,8 +210,8 @@ impl Driver {
                 let _ = thread.join();
             }
         }
-        let _ = self.turns.visit(|visit| {
-            visit.engine().hang_up();
+        let _ = self.lock.with(|guard| {
+            guard.engine().hang_up();
             Ok(())
         });
     }

@@ -24,8 +24,8 @@ pub(crate) use memory::Loan;
 use ringway_collectives::engine::{GroupKey, Task, Ticket};
 use ringway_transport::{Fault, FaultKind};
 
+use super::handover::Guard;
 use super::trace::{self, Trace};
-use super::turn::Visit;
 use super::watchers::{Tickets, Watcher};
 use super::{Driver, Ended, Seat};
 use crate::buffers::sealed::{Fence, Pieces};
@@ -102,19 +102,19 @@ impl Driver {
         if let Some(span) = trace::span(&jobs.0.task, self.me) {
             return self.run_traced(seat, jobs, span);
         }
-        self.turns.visit(|visit| {
-            let tickets = submit(visit, seat, jobs)?;
-            visit.finish(tickets)
+        self.lock.with(|guard| {
+            let tickets = submit(guard, seat, jobs)?;
+            guard.finish(tickets)
         })
     }
 
     #[cold]
     fn run_traced(&self, seat: &Seat, jobs: Jobs<'_>, span: tracing::Span) -> Result<Ended, Fault> {
         let (_entered, numbered) = (span.enter(), jobs.0.is_numbered());
-        let (began, ended, clocks) = self.turns.visit(|visit| {
-            let began = visit.begin_trace();
-            let ended = submit(visit, seat, jobs).and_then(|tickets| visit.finish(tickets));
-            Ok((began, ended, visit.end_trace()))
+        let (began, ended, clocks) = self.lock.with(|guard| {
+            let began = guard.begin_trace();
+            let ended = submit(guard, seat, jobs).and_then(|tickets| guard.finish(tickets));
+            Ok((began, ended, guard.end_trace()))
         })?;
         let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
         let error = ended.as_ref().and_then(|(_, result)| result.as_ref()).err();
@@ -161,12 +161,12 @@ impl Driver {
         let first = jobs.as_ref().ok().map(|(first, _)| first);
         let numbered = first.is_some_and(Job::is_numbered);
         let mut span = first.and_then(|first| trace::span(&first.task, self.me));
-        let tickets = self.turns.visit(|visit| {
+        let tickets = self.lock.with(|guard| {
             let (key, jobs) = (seat.key()?, jobs?);
-            let began = span.as_ref().map(|_| visit.begin_trace());
-            let tickets = submit(visit, seat, jobs);
+            let began = span.as_ref().map(|_| guard.begin_trace());
+            let tickets = submit(guard, seat, jobs);
             if tickets.is_err() && began.is_some() {
-                visit.end_trace();
+                guard.end_trace();
             }
             let tickets = tickets?;
             let trace =
@@ -185,7 +185,7 @@ impl Driver {
                     ),
                 }) as _
             });
-            visit.watchers().add(
+            guard.watchers().add(
                 key,
                 tickets,
                 Watcher { resume, trace, attended, ..Watcher::default() },
@@ -198,15 +198,15 @@ impl Driver {
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
     pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
-        self.turns.glance(tickets, waker)
+        self.lock.has_ended(tickets, waker)
     }
 
     /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
     pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
-        let ended = self.turns.visit(|visit| {
-            visit.wait(|engine, _| tickets.have_ended(engine), visit.now().checked_add(limit))?;
-            Ok(tickets.have_ended(visit.engine()))
+        let ended = self.lock.with(|guard| {
+            guard.wait(|engine, _| tickets.have_ended(engine), guard.now().checked_add(limit))?;
+            Ok(tickets.have_ended(guard.engine()))
         });
         ended.unwrap_or(true)
     }
@@ -214,7 +214,7 @@ impl Driver {
     /// Waits for a started operation, and returns its owner.
     pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
         let ended =
-            flight.tickets.and_then(|tickets| self.turns.visit(|visit| visit.finish(tickets)));
+            flight.tickets.and_then(|tickets| self.lock.with(|guard| guard.finish(tickets)));
         drop(flight.fences);
         // SAFETY: `finish` has returned or the engine will never run in this process again, so no loan
         // is in use.
@@ -245,8 +245,8 @@ impl Driver {
             // SAFETY: the watchers call this only once both jobs have ended.
             drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
         });
-        let _ = self.turns.visit(|visit| {
-            visit.watchers().abandon(flight.group, tickets, free);
+        let _ = self.lock.with(|guard| {
+            guard.watchers().abandon(flight.group, tickets, free);
             Ok(())
         });
     }
@@ -261,23 +261,23 @@ fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
 }
 
 fn submit(
-    visit: &mut Visit<'_>,
+    guard: &mut Guard<'_>,
     seat: &Seat,
     (mut first, mut second): Jobs<'_>,
 ) -> Result<Tickets, Fault> {
-    let (key, now) = (seat.key()?, visit.now());
+    let (key, now) = (seat.key()?, guard.now());
     // Two jobs take place together or not at all.
     if let Some(second) = &mut second
-        && let Err(fault) = visit.engine().check_room(key, 2)
+        && let Err(fault) = guard.engine().check_room(key, 2)
     {
         if !first.is_numbered() {
             return Err(fault);
         }
         (first.task, second.task) = (Task::Refused(fault.clone()), Task::Refused(fault));
     }
-    let submit = |visit: &mut Visit<'_>| {
-        let mut submit = |job: Job<'_>| visit.engine().submit(key, job.task, job.loan, now);
+    let submit = |guard: &mut Guard<'_>| {
+        let mut submit = |job: Job<'_>| guard.engine().submit(key, job.task, job.loan, now);
         Tickets(submit(first), second.map(submit))
     };
-    Ok(visit.timed(submit, |_| true))
+    Ok(guard.timed(submit, |_| true))
 }

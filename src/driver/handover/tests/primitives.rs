@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::sync::{Condvar, Mutex, MutexGuard};
 
-use crate::driver::turn::guard::SPIN;
-use crate::driver::turn::primitives::{Counter, EventFd, Flag, Parker, Primitives};
+use crate::driver::handover::guard::SPIN;
+use crate::driver::handover::primitives::{Counter, EventFd, Flag, Parker, Primitives};
 
 pub(super) enum Loom {}
 

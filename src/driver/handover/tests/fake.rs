@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use loom::sync::atomic::AtomicBool;
 
 use super::primitives::{Descriptor, Loom};
-use crate::driver::turn::{Driven, EventFd};
+use crate::driver::handover::{Driven, EventFd};
 
 /// An operation, named for what ends it. A model starts each at most once.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -177,28 +177,3 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
 fn panic_fault() -> Fault {
     Fault::new(FaultKind::System, "ringway has stopped after a panic of its own; please report it")
 }
-
-// The names that the rest of the driver uses.
-pub(super) type Turns = EngineLock;
-pub(super) type Visit<'a> = Guard<'a>;
-
-impl Turns {
-    pub(super) fn visit<T>(
-        &self,
-        act: impl FnOnce(&mut Visit<'_>) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
-        self.with(act)
-    }
-
-    pub(super) fn glance(&self, tickets: super::Tickets, waker: Option<&std::task::Waker>) -> bool {
-        self.has_ended(tickets, waker)
-    }
-
-    pub(super) fn introduce(&self, thread: std::thread::Thread) {
-        self.set_progress_thread(thread);
-    }
-
-    pub(super) fn stand_in(&self) {
-        self.run_progress_thread();
-    }
-}

@@ -8,7 +8,7 @@ use ringway_transport::Fault;
 use super::fake::{FakeEngine, Op, Record, Wire};
 use super::primitives::{Descriptor, Loom, Monitor};
 use crate::driver::Mailbox;
-use crate::driver::turn::EngineLock;
+use crate::driver::handover::EngineLock;
 
 pub(super) struct Rank {
     pub(super) lock: EngineLock<FakeEngine, Loom>,
