@@ -29,7 +29,16 @@ impl Generator<'_> {
     pub(super) fn end_group(&mut self, group: GroupId) {
         self.groups.retain(|&open| open != group);
         for rank in 0..self.size(group) {
-            let end = if self.rng.one_in(2) { Action::Close } else { Action::DropGroup };
+            // `close` ends a receive whose message is still on its way, whereas a drop leaves the group
+            // to the receive's handle.
+            let receiving = self.handles.iter().any(|&handle| {
+                let call = self.thread.call(handle);
+                call.group == group
+                    && call.operation.receives()
+                    && self.thread.caller(handle) == rank
+            });
+            let closes = self.rng.one_in(2) && !receiving;
+            let end = if closes { Action::Close } else { Action::DropGroup };
             self.push(group, rank, end(group));
         }
     }
