@@ -117,6 +117,23 @@ fn a_caller_that_displaces_the_progress_thread_gets_its_bytes() {
     });
 }
 
+#[test]
+fn a_caller_that_displaces_the_progress_thread_drives_what_another_submits() {
+    explore(1, |rank| {
+        rank.with_progress_thread(|| {
+            let handled = rank.start_latched(Op::Event(0));
+            rank.post(0);
+            handled.wait();
+            let caller = rank.spawn(|rank| {
+                rank.call(Op::Send).unwrap();
+                rank.wire.write_from_peer();
+            });
+            rank.call(Op::Receive).unwrap();
+            caller.join().unwrap();
+        });
+    });
+}
+
 /// Runs a model whose point is the dormant progress thread, and checks that some order gets there.
 fn explore_dormancy(preemptions: usize, model: fn(&Rc<Rank>)) {
     let reached = Arc::new(AtomicBool::new(false));
