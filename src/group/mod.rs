@@ -290,10 +290,9 @@ impl Group {
     }
 
     /// Closes the group for every handle on it. Its subgroups go on. Operations that were started get up
-    /// to 30 seconds to end. Closing a rank's last group
-    /// says goodbye, and waits up to 30 seconds for the
-    /// peers to confirm that they have all that was sent to them. It does not wait for them to close,
-    /// unless this rank relays for them.
+    /// to 30 seconds to end, but a receive that has no message yet ends at once. Closing a rank's last
+    /// group says goodbye, and waits up to 30 seconds for the peers to confirm that they have all that was
+    /// sent to them. It does not wait for them to close, unless this rank relays for them.
     ///
     /// # Errors
     ///

@@ -15,7 +15,7 @@ fn a_receive_that_times_out_in_tokio_loses_no_message() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let receive = |limit| {
         runtime.block_on(async {
-            tokio::time::timeout(limit, groups[1].start().recv([0], 0, 0)).await
+            tokio::time::timeout(limit, groups[1].start().recv([0u32], 0, 0)).await
         })
     };
     assert!(receive(Duration::from_millis(10)).is_err());

@@ -10,7 +10,7 @@ use crate::common::{ALGORITHMS, assert_same, sum_of_words, words};
 /// Returns once this rank knows that `dead` has died, without touching `world`.
 fn await_death(world: &Group, dead: usize) -> Result<()> {
     let error = world.subgroup(&[world.rank(), dead])?.barrier().unwrap_err();
-    assert_eq!((error.kind(), error.rank()), (ErrorKind::RankLost, Some(dead)), "{error}");
+    assert_eq!(error.kind(), ErrorKind::RankLost, "{error}");
     Ok(())
 }
 

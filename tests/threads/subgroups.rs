@@ -63,6 +63,18 @@ fn threads_that_split_groups_of_the_same_ranks_keep_their_data_apart() {
 }
 
 #[test]
+fn a_rank_may_use_thousands_of_groups_before_its_peer_has_made_them() {
+    let worlds = local(2);
+    let pair = |rank: usize| worlds[rank].subgroup(&[0, 1]).unwrap();
+    let sums: Vec<_> = (0..3000).map(|at| pair(0).start().all_reduce([at], Op::Sum)).collect();
+    each(&worlds, |world| world.barrier().unwrap());
+    for (at, sum) in (0..).zip(sums) {
+        assert_eq!(pair(1).start().all_reduce([1], Op::Sum).wait().unwrap(), [at + 1]);
+        assert_eq!(sum.wait().unwrap(), [at + 1]);
+    }
+}
+
+#[test]
 fn a_bad_list_is_refused_with_its_cause() {
     let world = &local(3)[0];
     let cases: [(&[usize], &str); 4] = [

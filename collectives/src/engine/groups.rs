@@ -15,7 +15,7 @@ use super::{GroupKey, Origin, Shared};
 use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
-const MAX_UNJOINED: usize = 1024;
+const MAX_UNJOINED: usize = 65_536;
 const MAX_FOREIGN_FAILURES: usize = 64;
 /// A frame up to this long arrives more or less at once.
 const LONG_FRAME_BYTES: u32 = 4 << 10;
@@ -25,6 +25,8 @@ pub(super) struct Groups<M> {
     keys: FxHashMap<GroupId, usize>,
     /// A group that was made here and is not in `keys` has been closed.
     names: Names,
+    /// How many of `by_key` this rank has made. Peers are already using the others.
+    joined: usize,
     /// The latest failures of groups that are not known here. Most are other ranks' business, but
     /// this rank may be about to make one.
     foreign_failures: VecDeque<(GroupId, Fault, Option<u64>)>,
@@ -44,6 +46,7 @@ impl<M: Memory> Groups<M> {
             by_key: Slab::new(),
             keys: FxHashMap::default(),
             names: Names::default(),
+            joined: 0,
             foreign_failures: VecDeque::new(),
         }
     }
@@ -70,6 +73,7 @@ impl<M: Memory> Groups<M> {
         let id = self.names.make(parent.map(|parent| parent.id), way, members);
         let key = self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id));
         self.by_key[key].ancestors = ancestors;
+        self.joined += 1;
         let failures = self.foreign_failures.iter().filter(|(failed, ..)| *failed == id);
         for (_, fault, spared) in Vec::from_iter(failures.cloned()) {
             self.failed(id, fault, spared, shared);
@@ -125,8 +129,7 @@ impl<M: Memory> Groups<M> {
             Found::Key(key)
         } else if self.names.was_made(id) {
             Found::Closed
-        } else if self.by_key.iter().filter(|(_, group)| !group.is_joined()).count() >= MAX_UNJOINED
-        {
+        } else if self.by_key.len() - self.joined >= MAX_UNJOINED {
             Found::TooMany
         } else {
             Found::Key(self.insert(id))
@@ -184,6 +187,7 @@ impl<M: Memory> Groups<M> {
         let group = self.by_key.remove(key);
         self.keys.remove(&group.id);
         self.names.close(group.id);
+        self.joined -= 1;
         group
     }
 

@@ -210,7 +210,7 @@ impl<M: Memory> Engine<M> {
         if matches!(origin, Origin::After(_)) {
             self.renew_links_to(&members);
         }
-        self.shared.set_cause(None);
+        self.shared.cause.note_new_group(self.shared.now);
         let key = self.groups.make(origin, &members, &mut self.shared);
         let group = &mut self.groups.by_key[key];
         group.join(members, rank, shape, &self.shared);
@@ -237,6 +237,7 @@ impl<M: Memory> Engine<M> {
         let group = &mut self.groups.by_key[key];
         let failure = group.first_cause().or(self.unconfirmed.as_ref()).cloned();
         group.fail(Fault::new(FaultKind::Closed, "the group was closed"), &mut self.shared);
+        self.shared.cause.note_closing(group.id);
         self.keep_decision(key);
         self.groups.remove(key);
         failure

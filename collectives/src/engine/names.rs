@@ -54,7 +54,9 @@ impl Names {
             self.finished.extend((family.open == 0).then_some(key));
         }
         let excess = self.finished.len().saturating_sub(MAX_FINISHED);
-        self.finished.drain(..excess).for_each(|key| drop(self.families.remove(&key)));
+        for key in self.finished.drain(..excess) {
+            self.families.remove(&key);
+        }
     }
 }
 

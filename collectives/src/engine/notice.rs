@@ -165,7 +165,7 @@ impl<M: Memory> Engine<M> {
             Found::Closed if !self.leaving => {
                 let mut header = Header::new(Kind::Closed);
                 header.group = group;
-                self.shared.links.send_farewell(from, header, self.shared.cause.get());
+                self.shared.links.send_farewell(from, header, self.shared.cause.of_closing(group));
             }
             Found::Closed | Found::TooMany => {}
         }

@@ -162,10 +162,10 @@ impl<M: Memory> Engine<M> {
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        self.shared.set_cause(None);
         self.abort(key, self.shrinking(self.shared.me));
         let ticket = self.shared.outcomes.issue();
         let group = &mut self.groups.by_key[key.0];
+        self.shared.recover(group.failure.as_ref());
         let completed = group.completed();
         let (council, mut chamber) = group.convene(&mut self.shared);
         council.attend(ticket, memory, completed, timeout, &mut chamber);
@@ -175,7 +175,10 @@ impl<M: Memory> Engine<M> {
 
     /// Notes that a shrink has failed. If the rank now leaves, it is because of the group's failure.
     pub fn give_up(&mut self, GroupKey(key): GroupKey) {
-        self.shared.set_cause(self.groups.by_key[key].failure.clone());
+        self.groups.by_key[key]
+            .failure
+            .iter()
+            .for_each(|fault| self.shared.set_cause(fault.clone()));
     }
 
     /// The members of a group's successor in their old order: each one's number in the old group, and
