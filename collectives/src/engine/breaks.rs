@@ -9,6 +9,7 @@
 use std::time::{Duration, Instant};
 
 use bincode::{Decode, Encode};
+use ringway_transport::control::Request;
 use ringway_transport::{Fault, FaultKind, text};
 
 use super::links::{Gone, Link};
@@ -115,10 +116,13 @@ impl<M: Memory> Engine<M> {
         if self.shared.links.need(peer).forsaken.is_some() {
             return self.cut(peer, Gone::Left, GRACE);
         }
-        let asks =
-            self.shared.dead_after.map_or(DEFAULT_ASKS, |limit| limit.as_secs().saturating_add(2));
         self.cut(peer, Gone::Cut(fault), UNCONFIRMED_GRACE);
-        self.shared.links.need(peer).ask_at = Some((self.shared.now, asks));
+        self.shared.links.need(peer).ask_at = Some((self.shared.now, self.asks()));
+    }
+
+    /// How many times a peer is asked about a link that has ended.
+    fn asks(&self) -> u64 {
+        self.shared.dead_after.map_or(DEFAULT_ASKS, |limit| limit.as_secs().saturating_add(2))
     }
 
     /// The peer has given an attempt at the link up. An `echo` needs no answer.
@@ -212,7 +216,14 @@ impl<M: Memory> Engine<M> {
                 self.shared
                     .links
                     .tell(peer, &Notice::Broken { attempt, fault: fault.clone(), echo: false });
-                self.shared.links.need(peer).ask_at = Some((again, asks.saturating_sub(1)));
+                let asked_before = asks < self.asks();
+                let link = self.shared.links.need(peer);
+                link.ask_at = Some((again, asks.saturating_sub(1)));
+                if let Some(path) =
+                    link.traffic.as_ref().filter(|_| asked_before).map(|one| one.path.clone())
+                {
+                    self.shared.links.requests.push_back(Request::Suspect { peer, path });
+                }
                 if asks == 0 {
                     self.hear_broken(peer, attempt, fault, true);
                 }

@@ -58,7 +58,12 @@ impl<M> Shared<M> {
             (Ok(()), Some((_, from))) if *from <= self.now => self.recover(None),
             (Err(fault), None) => {
                 let is_past = self.cause.past.iter().any(|past| past == fault.cause());
-                if !is_past && !matches!(fault.kind, FaultKind::Argument | FaultKind::Closed) {
+                if !is_past
+                    && !matches!(
+                        fault.kind,
+                        FaultKind::Argument | FaultKind::Closed | FaultKind::Excluded
+                    )
+                {
                     self.set_cause(fault.clone());
                 }
             }

@@ -51,6 +51,13 @@ pub enum Request {
     },
     /// Find out whether this rank has left. Only its neighbours are told when it does.
     Inquire(u32),
+    /// Find out whether a rank has died, since its link has ended and it does not answer.
+    Suspect {
+        /// The rank.
+        peer: u32,
+        /// What the link ran over.
+        path: String,
+    },
     /// If this rank now leaves or dies, it is because of this failure; or no longer because of any.
     Cause(Option<Fault>),
     /// Have all ranks give this one up, for this reason.

@@ -156,7 +156,7 @@ impl Service {
     fn command(&mut self, command: Command) {
         match command {
             Command::Request(request) => {
-                let link = self.watch.request(request);
+                let link = self.watch.request(request, Instant::now().into_std());
                 if let Some((peer, attempt)) = link.filter(|(peer, _)| !self.watch.is_gone(*peer)) {
                     self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
                 }

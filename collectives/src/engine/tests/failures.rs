@@ -184,3 +184,21 @@ fn a_timeout_blames_the_late_rank_and_not_those_that_wait_for_it() {
         }
     }
 }
+
+/// Of six ranks, 2 and 5 are not control neighbours.
+#[test]
+fn a_death_is_found_although_the_neighbours_die_before_their_verdict() {
+    for neighbours_die_after in [0, 200] {
+        let mut sim = Simulator::new(1, 6, tiny(None), 500);
+        let pair = [2, 5].map(|rank| (rank, sim.open(rank, &[2, 5])));
+        let tickets = pair.map(|(rank, group)| (rank, start(&mut sim, rank, group, sum(1), 0)));
+        tickets.into_iter().for_each(|(rank, ticket)| sim.wait(rank, ticket).result.unwrap());
+        let (since, waiting) = (sim.now, start(&mut sim, 2, pair[0].1, sum(1), 0));
+        sim.kill(5);
+        sim.run_for(Duration::from_millis(neighbours_die_after));
+        [0, 1, 3, 4].into_iter().for_each(|rank| sim.kill(rank));
+        let fault = sim.wait(2, waiting).result.unwrap_err();
+        assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(5)), "{fault}");
+        assert!(sim.now - since < Duration::from_secs(3));
+    }
+}

@@ -4,6 +4,9 @@
 //! half the limit, the doubt is flooded, and a rank that hears itself doubted floods that it lives.
 //! Only one that shows no life by any way is declared dead, and that news is flooded too. A rank
 //! that finds itself cut off gives itself up instead.
+//!
+//! When a job falls apart, a rank's neighbours may exit before their verdict. So every rank that hears
+//! of an ended connection keeps that doubt, and takes it over if no verdict or proof of life follows.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -15,11 +18,16 @@ use crate::{Fault, FaultKind, codec, digest, text};
 /// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
 /// last data arrive, and news of an earlier cause: a rank that exits on an error is not to blame.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+/// How long another rank's doubt may go without a verdict before this one takes it over.
+const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
 
 #[derive(Debug)]
 pub(super) struct Doubt {
     since: Instant,
-    path: String,
+    /// What is announced if the rank shows no life.
+    verdict: Fault,
+    /// Whether it is still another rank's to judge.
+    second_hand: bool,
 }
 
 impl Watch {
@@ -56,14 +64,49 @@ impl Watch {
     }
 
     /// The connection to `peer` has ended with no goodbye. It may only have been reset.
-    pub(super) fn doubt_ended(&mut self, peer: u32, path: String, now: Instant) {
-        if self.is_gone(self.me) || self.doubts.contains_key(&peer) {
+    pub(super) fn doubt_ended(&mut self, peer: u32, path: &str, now: Instant) {
+        let doubted = self.doubts.get(&peer).is_some_and(|doubt| !doubt.second_hand);
+        if self.is_gone(self.me) || doubted {
             return;
         }
-        self.doubts.insert(peer, Doubt { since: now, path });
-        self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
-        self.spread_doubt(peer);
+        let them = self.roster.name(peer);
+        let verdict = match self.causes.get(&peer).cloned() {
+            Some(cause) => {
+                cause.note(format_args!("after that failure, {them} exited or was killed"))
+            }
+            None => Fault::new(
+                FaultKind::RankLost,
+                format!("{them} died, or exited without closing"),
+            )
+            .blaming(peer)
+            .note(format_args!("its connection to rank {} ended, over {path}", self.me))
+            .note("see that rank's own output; if it has none, look for the OOM killer in dmesg"),
+        };
+        self.begin_doubt(peer, "ended", verdict, now);
         self.outputs.push_back(Output::Connect(peer));
+    }
+
+    /// Another rank's connection to `rank` has ended, when it had seen so many of its proofs of life.
+    pub(super) fn hear_doubt(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
+        if !self.is_gone(rank) && self.proofs_of(rank) <= seen {
+            let verdict = verdict.sanitized();
+            self.doubts.entry(rank).or_insert(Doubt { since: now, verdict, second_hand: true });
+            self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
+        }
+    }
+
+    /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
+    pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
+        if self.is_gone(peer)
+            || self.neighbours.contains_key(&peer)
+            || self.doubts.contains_key(&peer)
+        {
+            return;
+        }
+        match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
+            true => self.doubt_ended(peer, path, now),
+            false => self.outputs.push_back(Output::Connect(peer)),
+        }
     }
 
     /// Some rank doubts this one, having seen so many of its proofs of life.
@@ -98,31 +141,28 @@ impl Watch {
         }
     }
 
+    fn begin_doubt(&mut self, rank: u32, grounds: &str, verdict: Fault, now: Instant) {
+        self.spread_doubt(rank, grounds, Some(verdict.clone()));
+        self.doubts.insert(rank, Doubt { since: now, verdict, second_hand: false });
+        self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
+    }
+
     fn judge_endings(&mut self, now: Instant) {
         let mut ended = Vec::new();
-        for (&peer, Doubt { since, path }) in &self.doubts {
-            match *since + ANSWER_WITHIN {
-                due if due <= now => ended.push((peer, path.clone())),
+        for (&peer, doubt) in &self.doubts {
+            match doubt.since + if doubt.second_hand { TAKE_OVER_AFTER } else { ANSWER_WITHIN } {
+                due if due <= now => ended.push(peer),
                 due => self.next_tick = self.next_tick.min(due),
             }
         }
-        for (peer, path) in ended {
-            self.doubts.remove(&peer);
-            if let Some(cause) = self.causes.get(&peer).cloned() {
-                let note = format_args!(
-                    "after that failure, {} exited or was killed",
-                    self.roster.name(peer)
-                );
-                self.declare_dead(peer, cause.note(note));
-                continue;
+        for peer in ended {
+            match self.doubts.remove(&peer) {
+                Some(Doubt { verdict, second_hand: true, .. }) => {
+                    self.begin_doubt(peer, "unjudged", verdict, now)
+                }
+                Some(Doubt { verdict, .. }) => self.declare_dead(peer, verdict),
+                None => {}
             }
-            let text = format!("{} died, or exited without closing", self.roster.name(peer));
-            let fault = Fault::new(FaultKind::RankLost, text)
-                .note(format_args!("its connection to rank {} ended, over {path}", self.me))
-                .note(
-                    "see that rank's own output; if it has none, look for the OOM killer in dmesg",
-                );
-            self.declare_dead(peer, fault.blaming(peer));
         }
     }
 
@@ -144,7 +184,7 @@ impl Watch {
             }
         }
         let isolated = !silent.is_empty() && self.is_isolated();
-        doubtful.into_iter().for_each(|peer| self.spread_doubt(peer));
+        doubtful.into_iter().for_each(|peer| self.spread_doubt(peer, "silent", None));
         for (peer, limit, path) in silent {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let limit = text::duration(limit);
@@ -182,11 +222,11 @@ impl Watch {
     }
 
     /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
-    fn spread_doubt(&mut self, rank: u32) {
+    fn spread_doubt(&mut self, rank: u32, grounds: &str, verdict: Option<Fault>) {
         let seen = self.proofs_of(rank);
         self.start_flood(
-            digest(&codec::encode(&("doubt", rank, seen))),
-            News::Doubt { rank, seen },
+            digest(&codec::encode(&(grounds, rank, seen))),
+            News::Doubt { rank, seen, verdict },
         );
     }
 

@@ -32,7 +32,7 @@ pub struct Watch {
     fates: FxHashMap<u32, Fate>,
     /// The failure that this rank, or a neighbour, has said that it would be leaving because of.
     causes: FxHashMap<u32, Fault>,
-    /// Neighbours whose connections have ended, and who have yet to show that they live.
+    /// Ranks whose connections have ended, and who have yet to show that they live.
     doubts: BTreeMap<u32, Doubt>,
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
     proofs: FxHashMap<u32, u64>,
@@ -177,7 +177,7 @@ impl Watch {
     pub fn disconnected(&mut self, peer: u32, now: Instant) {
         match self.neighbours.remove(&peer) {
             Some(Neighbour { relayed: true, .. }) => self.unreachable(peer),
-            Some(Neighbour { path, .. }) => self.doubt_ended(peer, path, now),
+            Some(Neighbour { path, .. }) => self.doubt_ended(peer, &path, now),
             None => {}
         }
     }
@@ -207,7 +207,7 @@ impl Watch {
     }
 
     /// Carries out an engine's request, unless it is for a link, whose peer and attempt are then returned.
-    pub fn request(&mut self, request: Request) -> Option<(u32, u32)> {
+    pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
         match request {
             Request::Link { peer, attempt } => return Some((peer, attempt)),
             Request::Tell { peer, notice } => self.write(peer, Contents::Notice(notice)),
@@ -219,6 +219,7 @@ impl Watch {
                 let tell = |&peer| Output::Send(peer, Message(said.clone()));
                 self.outputs.extend(self.neighbours.keys().map(tell));
             }
+            Request::Suspect { peer, path } => self.suspect(peer, &path, now),
             Request::Quit(fault) => self.declare_dead(self.me, fault),
             Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
         }

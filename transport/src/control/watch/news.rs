@@ -30,6 +30,8 @@ pub(super) enum News {
     Doubt {
         rank: u32,
         seen: u64,
+        /// If a connection to it has ended, what is to be announced unless it shows life.
+        verdict: Option<Fault>,
     },
     /// The flood's sender lives.
     Alive {
@@ -122,7 +124,7 @@ impl Watch {
         }
         let size = self.roster.size();
         match news {
-            News::Doubt { rank, seen } if rank == self.me && !self.is_gone(rank) => {
+            News::Doubt { rank, seen, .. } if rank == self.me && !self.is_gone(rank) => {
                 self.prove_life(seen)
             }
             News::Alive { proofs } => {
@@ -142,6 +144,9 @@ impl Watch {
                 // One answer for each inquiry, whoever gives it first.
                 let cause = self.causes.get(&rank).cloned();
                 self.start_flood(!topic, News::Left { rank, cause });
+            }
+            News::Doubt { rank, seen, verdict: Some(verdict) } if rank < size => {
+                self.hear_doubt(rank, seen, verdict, now)
             }
             News::Notice(notice) if from != self.me => {
                 self.outputs.push_back(Output::Event(Event::Notice { from, notice }));

@@ -278,7 +278,8 @@ impl Simulator {
             busy |= engine.pump(key, now);
         }
         let requests = std::iter::from_fn(|| engine.request());
-        let mut links: Vec<_> = requests.filter_map(|request| watch.request(request)).collect();
+        let mut links: Vec<_> =
+            requests.filter_map(|request| watch.request(request, now)).collect();
         links.retain(|(peer, _)| !watch.is_gone(*peer));
         let (mut sends, mut dials) = (Vec::new(), Vec::new());
         while let Some(output) = watch.output() {
