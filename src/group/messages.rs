@@ -53,7 +53,7 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<()> {
-        self.keep_order(Envelope::Receive { from: Some(from), tag });
+        self.keep_order(Envelope::Receive { tag });
         let job = self.place.recv_job(target.target(Token), Some(from), tag);
         self.run(Label::Other("recv"), job.map(|job| (job, None))).map(drop)
     }
@@ -72,7 +72,7 @@ impl Group {
         target: &mut (impl Target<T> + ?Sized),
         tag: u64,
     ) -> Result<usize> {
-        self.keep_order(Envelope::Receive { from: None, tag });
+        self.keep_order(Envelope::Receive { tag });
         let job = self.place.recv_job(target.target(Token), None, tag);
         self.run(Label::Other("recv_any"), job.map(|job| (job, None))).map(|peer| self.sender(peer))
     }
@@ -98,6 +98,8 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<()> {
+        self.keep_order(Envelope::Send { to, tag });
+        self.keep_order(Envelope::Receive { tag });
         self.run(Label::Other("send_recv"), self.exchange_jobs(buffers, to, from, tag)).map(drop)
     }
 
@@ -108,8 +110,6 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<Jobs<'a>, Fault> {
-        self.keep_order(Envelope::Send { to, tag });
-        self.keep_order(Envelope::Receive { from: Some(from), tag });
         let send = self.place.send_job((*source).source(Token), to, tag);
         match (send, self.place.recv_job(target.target(Token), Some(from), tag)) {
             (Ok(send), Ok(receive)) => Ok((send, Some(receive))),

@@ -41,8 +41,8 @@ pub struct Pending<O> {
     pub(super) label: Label,
     /// `None` once it has been finished.
     pub(super) flight: Option<Flight>,
-    /// What it would have been matched by, if it is a message that was refused.
-    pub(super) refused: Option<Envelope>,
+    /// What it would have been matched by, if it is a message or two that were refused.
+    pub(super) refused: Vec<Envelope>,
     /// From the owner of the memory, and the rank that a receive heard from.
     pub(super) unpack: fn(Box<dyn Any + Send>, usize) -> O,
 }
@@ -105,7 +105,7 @@ impl<O> Pending<O> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn is_finished(&self) -> bool {
-        self.has_landed(None)
+        self.has_landed(None, false)
     }
 
     /// As [`is_finished`](Self::is_finished), but has the task of `context` woken when the operation has
@@ -119,7 +119,7 @@ impl<O> Pending<O> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn poll_finished(&self, context: &mut Context<'_>) -> Poll<()> {
-        if self.has_landed(Some(context.waker())) { Poll::Ready(()) } else { Poll::Pending }
+        if self.has_landed(Some(context.waker()), false) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Starts a message's [lazy deadline](crate::Start::lazy_deadline), unless it is running. `wait`,
@@ -156,14 +156,14 @@ impl<O> Pending<O> {
         }
     }
 
-    fn has_landed(&self, waker: Option<&Waker>) -> bool {
+    fn has_landed(&self, waker: Option<&Waker>, waiting: bool) -> bool {
         let driver = &self.group.inner.node.driver;
-        self.flight.as_ref().is_none_or(|flight| driver.has_landed(flight, waker))
+        self.flight.as_ref().is_none_or(|flight| driver.has_landed(flight, waker, waiting))
     }
 
     fn land(&mut self) -> (O, Result<()>) {
         self.start_deadline();
-        self.refused.into_iter().for_each(|envelope| self.group.inner.refusals.read(envelope));
+        self.refused.drain(..).for_each(|envelope| self.group.inner.refusals.read(envelope));
         let flight = self.flight.take().expect("a started operation is finished only once");
         let (owner, ended) = self.group.inner.node.driver.land(flight);
         let result = self.group.explain(self.label, ended);
@@ -180,7 +180,9 @@ impl<O> Future for Pending<O> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<O>> {
         self.start_deadline();
-        std::task::ready!(self.poll_finished(context));
+        if !self.has_landed(Some(context.waker()), true) {
+            return Poll::Pending;
+        }
         let (output, result) = self.land();
         Poll::Ready(result.map(|()| output))
     }

@@ -3,6 +3,7 @@
 //! Such a message was never sent or posted. If the next one with its peer and tag went ahead, the other
 //! rank would take that one in its place, before the program could know. So that next one fails the group.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -10,32 +11,28 @@ use ringway_transport::{Fault, FaultKind};
 
 use super::Group;
 
-/// What a message is matched by.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What a message is matched by. A receive may take any sender's message, so only its tag counts.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Envelope {
     Send { to: usize, tag: u64 },
-    Receive { from: Option<usize>, tag: u64 },
+    Receive { tag: u64 },
 }
 
 #[derive(Default)]
 pub(super) struct Refusals {
-    unread: Mutex<Vec<(Envelope, Fault)>>,
+    unread: Mutex<HashMap<Envelope, Fault>>,
     /// Spares the lock while there has been none.
     any: AtomicBool,
 }
 
 impl Refusals {
     pub(super) fn add(&self, envelope: Envelope, why: &Fault) {
-        self.unread.lock().push((envelope, why.clone()));
+        self.unread.lock().insert(envelope, why.clone());
         self.any.store(true, Relaxed);
     }
 
     pub(super) fn read(&self, envelope: Envelope) {
-        let mut unread = self.unread.lock();
-        unread
-            .iter()
-            .position(|(refused, _)| *refused == envelope)
-            .map(|index| unread.remove(index));
+        self.unread.lock().remove(&envelope);
     }
 }
 
@@ -47,25 +44,12 @@ impl Group {
         if !refusals.any.load(Relaxed) {
             return;
         }
-        let displaced = refusals.unread.lock().iter().find(|(one, _)| one.overlaps(next)).cloned();
-        if let Some((_, why)) = displaced {
+        let displaced = refusals.unread.lock().get(&next).cloned();
+        if let Some(why) = displaced {
             let me = self.inner.node.roster.name(self.place.me);
-            let text = format!(
-                "{me} went on after a message with the same peer and tag was refused: {why}"
-            );
+            let text = format!("{me} went on after a message with the same tag was refused: {why}");
             let fault = Fault::new(FaultKind::Aborted, text).blaming(self.place.me);
             self.inner.node.driver.abort(&self.inner.seat, fault);
-        }
-    }
-}
-
-impl Envelope {
-    fn overlaps(self, other: Self) -> bool {
-        match (self, other) {
-            (Self::Receive { from, tag }, Self::Receive { from: other, tag: other_tag }) => {
-                tag == other_tag && (from == other || from.is_none() || other.is_none())
-            }
-            _ => self == other,
         }
     }
 }

@@ -11,7 +11,7 @@ use super::job::Spec;
 use super::refusals::Envelope;
 use super::{Group, Label, Pending};
 use crate::buffers::sealed::{Pieces, Side, Token};
-use crate::driver::{Flight, Job, Jobs, Options, Sequel};
+use crate::driver::{Flight, Jobs, Options, Sequel};
 use crate::{Buffers, ByteFormat, OutOfPlace, Plain, Reduction, Source, Target};
 
 /// The most bytes that a call of unknown length brings to one rank.
@@ -284,11 +284,11 @@ impl Start<'_> {
         to: usize,
         tag: u64,
     ) -> Pending<S> {
-        self.message(
+        self.messages(
             "send",
-            Envelope::Send { to, tag },
+            [self.sending(to, tag), None],
             source,
-            |source| self.group.place.send_job((*source).source(Token), to, tag),
+            |source| Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None)),
             unbox,
         )
     }
@@ -308,11 +308,11 @@ impl Start<'_> {
         from: usize,
         tag: u64,
     ) -> Pending<B> {
-        self.message(
+        self.messages(
             "recv",
-            Envelope::Receive { from: Some(from), tag },
+            [self.receiving(from, tag), None],
             target,
-            |target| self.group.place.recv_job(target.target(Token), Some(from), tag),
+            |target| Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None)),
             unbox,
         )
     }
@@ -332,11 +332,11 @@ impl Start<'_> {
         tag: u64,
     ) -> Pending<(B, usize)> {
         let unpack = |owner, sender| (unbox(owner, sender), sender);
-        self.message(
+        self.messages(
             "recv_any",
-            Envelope::Receive { from: None, tag },
+            [Some(Envelope::Receive { tag }), None],
             target,
-            |target| self.group.place.recv_job(target.target(Token), None, tag),
+            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
             unpack,
         )
     }
@@ -360,31 +360,40 @@ impl Start<'_> {
         I: Source<T> + Send + 'static,
         O: Target<T> + Send + 'static,
     {
-        self.launch(
-            Label::Other("send_recv"),
+        self.messages(
+            "send_recv",
+            [self.sending(to, tag), self.receiving(from, tag)],
             buffers,
             |buffers| self.group.exchange_jobs(buffers, to, from, tag),
-            None,
             unbox,
         )
     }
 
-    fn message<B: Send + 'static, O>(
+    /// Starts a message, or two. `envelopes` has those whose peers are in the group, and so could be matched.
+    fn messages<B: Send + 'static, O>(
         self,
         name: &'static str,
-        envelope: Envelope,
+        envelopes: [Option<Envelope>; 2],
         owner: B,
-        make: impl for<'a> FnOnce(&'a mut B) -> Result<Job<'a>, Fault>,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
         unpack: fn(Box<dyn Any + Send>, usize) -> O,
     ) -> Pending<O> {
-        self.group.keep_order(envelope);
-        let mut pending =
-            self.launch(Label::Other(name), owner, |owner| Ok((make(owner)?, None)), None, unpack);
+        let envelopes = envelopes.into_iter().flatten();
+        envelopes.clone().for_each(|envelope| self.group.keep_order(envelope));
+        let mut pending = self.launch(Label::Other(name), owner, make, None, unpack);
         if let Some(why) = pending.flight.as_ref().and_then(Flight::refusal) {
-            self.group.inner.refusals.add(envelope, why);
-            pending.refused = Some(envelope);
+            envelopes.clone().for_each(|envelope| self.group.inner.refusals.add(envelope, why));
+            pending.refused.extend(envelopes);
         }
         pending
+    }
+
+    fn sending(self, to: usize, tag: u64) -> Option<Envelope> {
+        (to < self.group.size()).then_some(Envelope::Send { to, tag })
+    }
+
+    fn receiving(self, from: usize, tag: u64) -> Option<Envelope> {
+        (from < self.group.size()).then_some(Envelope::Receive { tag })
     }
 
     fn collective<T: Plain, B: Buffers<T> + Send + 'static>(
@@ -449,7 +458,13 @@ impl Start<'_> {
     ) -> Pending<O> {
         let inner = &self.group.inner;
         let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel, self.options);
-        Pending { group: self.group.clone(), label, flight: Some(flight), refused: None, unpack }
+        Pending {
+            group: self.group.clone(),
+            label,
+            flight: Some(flight),
+            refused: Vec::new(),
+            unpack,
+        }
     }
 }
 

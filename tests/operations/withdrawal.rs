@@ -99,3 +99,16 @@ fn a_message_that_was_given_back_is_still_compared_with_its_receive() {
     let error = groups[1].recv(&mut [0u8; 2], 0, 0).unwrap_err();
     assert_error(&error, ErrorKind::Mismatch, &["sent 1 u8", "expected 2 u8"]);
 }
+
+#[test]
+fn a_header_that_is_given_back_is_not_forced_on_the_receive_of_its_body() {
+    let groups = local(2);
+    let post = || (groups[1].start().recv([0u64], 0, 0), groups[1].start().recv([0u8; 3], 0, 0));
+    let both = post();
+    groups[0].send(&[3u64], 1, 0).unwrap();
+    assert!(both.0.wait_for(DEADLINE));
+    drop(both);
+    let (header, body) = post();
+    groups[0].send(&[7u8; 3], 1, 0).unwrap();
+    assert_eq!((header.wait().unwrap(), body.wait().unwrap()), ([3], [7; 3]));
+}

@@ -2,9 +2,10 @@
 
 use std::process;
 
+use nix::sys::signal::Signal;
 use ringway::{ErrorKind, Group, Op, OutOfPlace, Result};
 
-use crate::common::job::{Job, parameter};
+use crate::common::job::{Job, parameter, pause};
 use crate::common::{ALGORITHMS, assert_same, sum_of_words, words};
 
 /// Returns once this rank knows that `dead` has died, without touching `world`.
@@ -88,5 +89,63 @@ fn data_that_has_arrived_outlives_the_failure_of_a_later_call_on_another_rank() 
         let error = world.barrier().unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::RankLost, Some(1)), "{error}");
         if world.rank() == 2 { meet() } else { Ok(()) }
+    });
+}
+
+#[test]
+fn a_harmless_exit_is_not_blamed_for_what_goes_wrong_later() {
+    for killed in [0, 1] {
+        let mut ranks = Job::new(3).env("KILLED", killed).start(|world| {
+            if world.rank() == 2 {
+                process::exit(0);
+            }
+            await_death(&world, 2)?;
+            world.send_recv(&mut OutOfPlace([0u8], [0]), 1 - world.rank(), 1 - world.rank(), 0)?;
+            match (world.rank(), parameter("KILLED")) {
+                (0, _) => return world.recv(&mut [0u8], 1, 1),
+                (_, 0) => world.abort("the loss is NaN"),
+                _ => println!("ready"),
+            }
+            pause();
+            Ok(())
+        });
+        if killed == 1 {
+            ranks.wait_for(1, "ready");
+            // Its neighbour has heard by now that it went on, since a later answer took the same way.
+            ranks.wait_for_log(0, "has waited");
+            ranks.signal(1, Signal::SIGKILL);
+        }
+        let (kind, cause) =
+            [(ErrorKind::Aborted, "the loss is NaN"), (ErrorKind::RankLost, "died")][killed];
+        ranks.wait(0).assert_error(kind, &[cause]).assert_blames(1);
+    }
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_across_groups_name_the_dead_sender() {
+    let ranks = Job::new(3).start(|world| match world.rank() {
+        0 => world.subgroup(&[0, 1]).and_then(|_pair| world.recv_any(&mut [0u8], 0).map(drop)),
+        1 => world.subgroup(&[0, 1])?.barrier(),
+        _ => process::exit(0),
+    });
+    for exit in &ranks.wait_for_all()[..2] {
+        exit.assert_error(ErrorKind::RankLost, &["died"]).assert_blames(2);
+    }
+}
+
+#[test]
+fn receives_that_nobody_waits_for_are_no_deadlock() {
+    Job::new(3).run(|world| {
+        if world.rank() == 2 {
+            process::exit(0);
+        }
+        let other = 1 - world.rank();
+        let receiving = world.start().recv([0u8], other, 0);
+        await_death(&world, 2)?;
+        // This is the computation, which must outlast the second after which waiting ranks are stalled.
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        world.send(&[7u8], other, 0)?;
+        assert_eq!(receiving.wait()?, [7]);
+        process::exit(0)
     });
 }

@@ -106,3 +106,16 @@ fn the_culprit_of_a_second_death_is_found_in_the_shrunk_group() {
     }
     ranks.finish();
 }
+
+#[test]
+fn shrinking_a_successor_wakes_the_subgroups_of_the_group_before_it() {
+    Job::new(3).run(|world| {
+        let pair = (world.rank() < 2).then(|| world.subgroup(&[0, 1])).transpose()?;
+        let group = world.shrink()?.group;
+        group.barrier()?;
+        if world.rank() == 0 {
+            assert_mentions(pair.as_ref().unwrap().barrier().unwrap_err(), &["being shrunk"]);
+        }
+        check_all_reduce(&group.shrink()?.group, 1000, 0)
+    });
+}

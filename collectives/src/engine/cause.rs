@@ -2,9 +2,11 @@
 //!
 //! A program mostly answers an error by ending. The ranks that then miss this one must hear of that
 //! error, and not that an innocent rank has left or died. So the first failure that the program is told
-//! of goes to the control neighbours at once, and with every goodbye. It stands until the program shows
-//! that it has recovered: by shrinking, by completing an operation after it has made a new group, or by
-//! still completing operations much later.
+//! of goes with every goodbye, until the program has recovered: until it shrinks, completes an operation
+//! after it has made a new group, or completes many operations or a much later one.
+//!
+//! A program may also exit with no goodbye, so the failure goes to the control neighbours at once. They
+//! cannot tell such an exit from a kill, so it is taken back from them at the first sign of going on.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,6 +19,7 @@ use super::Shared;
 
 /// An operation that succeeds sooner after a failure may be another thread's, or part of cleaning up.
 const RECOVERED_AFTER: Duration = Duration::from_secs(10);
+const RECOVERED_AFTER_SUCCESSES: u32 = 64;
 /// How many past failures, and how many groups that were closed after one, are remembered.
 const REMEMBERED: usize = 64;
 
@@ -24,6 +27,8 @@ const REMEMBERED: usize = 64;
 pub(super) struct Cause {
     /// The failure, and from when a success shows that the program has recovered.
     standing: Option<(Fault, Instant)>,
+    /// How many operations have succeeded since.
+    successes: u32,
     /// The first lines of failures that it has recovered from. Its old groups go on returning those.
     past: VecDeque<String>,
     closed_groups: VecDeque<(GroupId, Fault)>,
@@ -55,7 +60,14 @@ impl<M> Shared<M> {
     #[inline]
     pub(super) fn note_result(&mut self, result: &Result<(), Fault>) {
         match (result, &self.cause.standing) {
-            (Ok(()), Some((_, from))) if *from <= self.now => self.recover(None),
+            (Ok(()), Some((_, from))) => {
+                let first = self.cause.successes == 0;
+                self.links.requests.extend(first.then_some(Request::Cause(None)));
+                self.cause.successes += 1;
+                if *from <= self.now || self.cause.successes == RECOVERED_AFTER_SUCCESSES {
+                    self.recover(None);
+                }
+            }
             (Err(fault), None) => {
                 let is_past = self.cause.past.iter().any(|past| past == fault.cause());
                 if !is_past
@@ -74,6 +86,7 @@ impl<M> Shared<M> {
     #[cold]
     pub(super) fn set_cause(&mut self, fault: Fault) {
         self.cause.standing = Some((fault.clone(), self.now + RECOVERED_AFTER));
+        self.cause.successes = 0;
         self.links.requests.push_back(Request::Cause(Some(fault)));
     }
 

@@ -14,6 +14,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use ringway_transport::Fault;
 use ringway_transport::link::{Header, Kind, Position};
 
 use super::arena::Room;
@@ -82,8 +83,8 @@ pub(super) struct Channel {
     /// How many of its offers no receive has taken.
     pub(super) offers: usize,
 
-    /// When the peer said that it has closed the group.
-    pub(super) closed: Option<Instant>,
+    /// When the peer said that it has closed the group, and after which failure.
+    pub(super) closed: Option<(Instant, Option<Fault>)>,
 }
 
 impl Channel {

@@ -16,6 +16,8 @@ use crate::Memory;
 
 /// The most groups that peers may be using before this rank has made them.
 const MAX_UNJOINED: usize = 65_536;
+/// How many of the groups above it a group knows: its parent, and those nearest to the world.
+const MAX_ANCESTORS: usize = 64;
 const MAX_FOREIGN_FAILURES: usize = 64;
 /// A frame up to this long arrives more or less at once.
 const LONG_FRAME_BYTES: u32 = 4 << 10;
@@ -27,6 +29,8 @@ pub(super) struct Groups<M> {
     names: Names,
     /// How many of `by_key` this rank has made. Peers are already using the others.
     joined: usize,
+    /// The groups that are being shrunk, and some that have been.
+    shrinking: Vec<usize>,
     /// The latest failures of groups that are not known here. Most are other ranks' business, but
     /// this rank may be about to make one.
     foreign_failures: VecDeque<(GroupId, Fault, Option<u64>)>,
@@ -47,6 +51,7 @@ impl<M: Memory> Groups<M> {
             keys: FxHashMap::default(),
             names: Names::default(),
             joined: 0,
+            shrinking: Vec::new(),
             foreign_failures: VecDeque::new(),
         }
     }
@@ -65,51 +70,70 @@ impl<M: Memory> Groups<M> {
             Origin::After(parent) => (Some(parent), 3),
         };
         let parent = parent.map(|GroupKey(parent)| &self.by_key[parent]);
-        // A group's successor takes its place, and is no subgroup of it.
-        let nearest =
-            parent.filter(|_| !matches!(origin, Origin::After(_))).map(|parent| parent.id);
-        let further = parent.iter().flat_map(|parent| parent.ancestors.iter().copied());
-        let ancestors = further.filter(|id| self.keys.contains_key(id)).chain(nearest).collect();
         let id = self.names.make(parent.map(|parent| parent.id), way, members);
+        let mut ancestors = parent.map(|parent| parent.ancestors.clone()).unwrap_or_default();
+        let lineage = match (parent, origin) {
+            // A group's successor takes its place, and is no subgroup of it.
+            (Some(parent), Origin::After(_)) => parent.lineage,
+            _ => {
+                ancestors.truncate(MAX_ANCESTORS - 1);
+                ancestors.extend(parent.map(|parent| parent.lineage));
+                id
+            }
+        };
         let key = self.keys.get(&id).copied().unwrap_or_else(|| self.insert(id));
-        self.by_key[key].ancestors = ancestors;
+        (self.by_key[key].lineage, self.by_key[key].ancestors) = (lineage, ancestors);
         self.joined += 1;
         let failures = self.foreign_failures.iter().filter(|(failed, ..)| *failed == id);
-        for (_, fault, spared) in Vec::from_iter(failures.cloned()) {
-            self.failed(id, fault, spared, shared);
+        for (_, fault, unaffected) in Vec::from_iter(failures.cloned()) {
+            self.failed(id, fault, unaffected, shared);
         }
         key
     }
 
-    /// Takes another rank's word that a group has failed, leaving `spared` calls alone if that is given.
+    /// Takes another rank's word that a group has failed, leaving `unaffected` calls alone if that is given.
     pub(super) fn failed(
         &mut self,
         id: GroupId,
         fault: Fault,
-        spared: Option<u64>,
+        unaffected: Option<u64>,
         shared: &mut Shared<M>,
     ) {
-        match (self.get(id), spared) {
-            (Some(group), Some(spared)) => group.note_failure_elsewhere(fault, spared, shared),
+        match (self.get(id), unaffected) {
+            (Some(group), Some(unaffected)) => {
+                group.note_failure_elsewhere(fault, unaffected, shared)
+            }
             (Some(group), None) => {
                 group.close_inquest(Some(fault.clone()), shared);
-                group.fail(group.first_cause().cloned().unwrap_or(fault), shared);
+                group.fail(group.explain(fault), shared);
             }
             (None, _) => {
                 if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
                     self.foreign_failures.pop_front();
                 }
-                self.foreign_failures.push_back((id, fault, spared));
+                self.foreign_failures.push_back((id, fault, unaffected));
             }
         }
     }
 
+    /// Notes that a group is being shrunk, and fails those made from it that are in use. Idle ones go on.
+    pub(super) fn begin_shrink(&mut self, key: usize, shared: &mut Shared<M>) {
+        self.shrinking.extend((!self.shrinking.contains(&key)).then_some(key));
+        let in_use = self.by_key.iter().filter(|(_, group)| group.is_in_use());
+        for key in Vec::from_iter(in_use.map(|(key, _)| key)) {
+            self.yield_to_shrink(key, shared);
+        }
+    }
+
     /// Fails a group if one that it was made from is being shrunk. Its members are wanted there.
+    #[inline]
     pub(super) fn yield_to_shrink(&mut self, key: usize, shared: &mut Shared<M>) {
-        let ancestors = self.by_key[key].ancestors.iter().filter_map(|id| self.keys.get(id));
-        let shrinking =
-            ancestors.map(|&key| &self.by_key[key]).find(|group| group.council.is_under_way());
-        if let Some(cause) = shrinking.and_then(Group::first_cause).cloned() {
+        if self.shrinking.is_empty() {
+            return;
+        }
+        self.shrinking.retain(|&key| self.by_key[key].council.is_under_way());
+        let cause = self.shrinking_ancestors(key).find_map(Group::first_cause).cloned();
+        if let Some(cause) = cause {
             let fault = cause.note(
                 "this group was made from one that is being shrunk; call `shrink` on that one",
             );
@@ -119,8 +143,12 @@ impl<M: Memory> Groups<M> {
 
     /// Whether this rank is in the `shrink` of a group that this one was made from.
     pub(super) fn is_shrinking_above(&self, key: usize) -> bool {
-        let mut ancestors = self.by_key[key].ancestors.iter().filter_map(|id| self.keys.get(id));
-        ancestors.any(|&key| self.by_key[key].council.is_sitting())
+        self.shrinking_ancestors(key).any(|group| group.council.is_sitting())
+    }
+
+    fn shrinking_ancestors(&self, key: usize) -> impl Iterator<Item = &Group<M>> {
+        let shrinking = self.shrinking.iter().map(|&key| &self.by_key[key]);
+        shrinking.filter(move |group| self.by_key[key].ancestors.contains(&group.lineage))
     }
 
     /// The group that a peer names. One that this rank has yet to make gets a place to wait in.
@@ -159,9 +187,13 @@ impl<M: Memory> Groups<M> {
         shared: &Shared<M>,
     ) -> Standing {
         let excuse = self.excuse(shared);
+        let has_lost = self.get(id).is_some_and(|group| group.has_dead_member());
+        // It may be waiting in another group for a rank that waits in this one.
+        let stalled = has_lost && self.by_key.iter().any(|(_, group)| group.is_stalled(shared));
         match self.get(id) {
             Some(group) => {
-                group.standing(call, shared.standing(excuse.as_ref(), group.is_in_call()), shared)
+                let standing = shared.standing(excuse.as_ref(), group.is_in_call());
+                group.standing(call, Standing { stalled, ..standing })
             }
             None => shared.standing(excuse.as_ref(), false),
         }
@@ -188,6 +220,7 @@ impl<M: Memory> Groups<M> {
         self.keys.remove(&group.id);
         self.names.close(group.id);
         self.joined -= 1;
+        self.shrinking.retain(|&other| other != key);
         group
     }
 
@@ -204,8 +237,7 @@ impl<M: Memory> Groups<M> {
             Err(fault) => fault,
         };
         if group.failure.is_none() {
-            // Whatever goes wrong after a member's death is most likely a consequence.
-            let fault = group.first_cause().cloned().unwrap_or(fault);
+            let fault = group.explain(fault);
             if !group.open_inquest(shared) {
                 group.announce_own_failure(&fault, shared);
             }
@@ -255,18 +287,18 @@ pub(super) struct Inbox<'a, M> {
 
 impl<M: Memory> Inbox<'_, M> {
     /// Takes the peer's word that it has closed a group or is leaving, and the failure that came before.
-    fn farewell(&mut self, header: &Header, route: Route) {
+    fn take_closing(&mut self, header: &Header, route: Route) {
         let Self { peer, groups, shared, .. } = self;
         let mut cause = None;
         if let Route::Hold(room) = route {
             cause = codec::decode::<Fault>(shared.arena.bytes(&room)).ok();
             shared.arena.release(room);
         }
-        shared.links.need(*peer).cause =
-            cause.map(|fault| fault.sanitized().within(shared.roster.size()));
-        self.goodbye |= header.kind() == Some(Kind::Goodbye);
-        if let Some(group) = groups.get(header.group).filter(|_| !self.goodbye) {
-            group.closed_by(*peer, shared);
+        let cause = cause.map(|fault| fault.sanitized().within(shared.roster.size()));
+        if header.kind() == Some(Kind::Goodbye) {
+            (self.goodbye, shared.links.need(*peer).cause) = (true, cause);
+        } else if let Some(group) = groups.get(header.group) {
+            group.closed_by(*peer, cause, shared);
         }
     }
 }
@@ -324,7 +356,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
 
     fn end(&mut self, header: &Header, (key, route): Cursor) -> Result<(), String> {
         if let Some(Kind::Goodbye | Kind::Closed) = header.kind() {
-            self.farewell(header, route);
+            self.take_closing(header, route);
         } else if self.groups.live(key, header).is_some() {
             self.groups.with(key, self.shared, |group, shared| {
                 group.end(self.peer, header, route, shared)?;

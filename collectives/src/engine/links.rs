@@ -16,8 +16,8 @@ use super::breaks::Stall;
 const STREAM_FRAMES: u32 = 4;
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
 
-/// Stands for a group in the payload of a frame that carries one of its link's `farewells`.
-pub(super) const FAREWELL: usize = usize::MAX;
+/// Stands for a group in the payload of a frame that carries one of its link's `cause_texts`.
+pub(super) const CAUSE_TEXT: usize = usize::MAX;
 
 /// Where a queued frame's payload lies. Frames without one carry the default.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,10 +47,10 @@ pub(super) struct Link {
     pub(super) forsaken: Option<Instant>,
     /// When a byte last arrived.
     pub(super) heard: Option<Instant>,
-    /// The failure after which the peer last said that it had closed a group, or left.
+    /// The failure after which the peer has left.
     pub(super) cause: Option<Fault>,
     /// This rank's own such failure, encoded, for each queued frame that carries it.
-    pub(super) farewells: Slab<Vec<u8>>,
+    pub(super) cause_texts: Slab<Vec<u8>>,
     /// The bytes that the earlier attempts sent and received.
     pub(super) earlier: (u64, u64),
     /// To the peer, and from it.
@@ -133,12 +133,12 @@ impl Links {
     }
 
     /// Queues the frame that says that this rank has closed a group or is leaving, and after which failure.
-    pub(super) fn send_farewell(&mut self, peer: u32, mut header: Header, cause: Option<&Fault>) {
+    pub(super) fn send_with_cause(&mut self, peer: u32, mut header: Header, cause: Option<&Fault>) {
         let (link, mut payload) = (self.need(peer), Payload::default());
         if let Some(cause) = cause.filter(|_| link.gone.is_none()) {
             let bytes = codec::encode(&cause.clone().sanitized());
             header.len = bytes.len() as u32;
-            (payload.group, payload.step) = (FAREWELL, link.farewells.insert(bytes) as u32);
+            (payload.group, payload.step) = (CAUSE_TEXT, link.cause_texts.insert(bytes) as u32);
         }
         self.send(peer, header, payload);
     }

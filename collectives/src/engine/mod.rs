@@ -114,7 +114,7 @@ struct Shared<M> {
     /// The last time that we were told.
     now: Instant,
     next_tick: Option<Instant>,
-    /// Whether any peer is gone or has closed a group, or a shrink has begun, so that a new call should be looked at soon.
+    /// Whether any peer is gone or has closed a group, so that a new call should be looked at soon.
     troubled: bool,
     work: Declared,
     warnings: Vec<String>,
@@ -254,9 +254,7 @@ impl<M: Memory> Engine<M> {
         self.shared.now = now;
         let ticket = self.shared.outcomes.issue();
         self.submitted += 1;
-        if self.shared.troubled {
-            self.groups.yield_to_shrink(key, &mut self.shared);
-        }
+        self.groups.yield_to_shrink(key, &mut self.shared);
         self.groups.with(key, &mut self.shared, |group, shared| {
             group.submit(task, memory, ticket, shared)
         });
@@ -330,6 +328,12 @@ impl<M: Memory> Engine<M> {
     /// Has [`next_report`](Self::next_report) return `report_as` once, when a call has ended.
     pub fn watch(&mut self, ticket: Ticket, report_as: Ticket) {
         self.shared.outcomes.watch(ticket, report_as);
+    }
+
+    /// Notes that the program is waiting for a call that is being watched. One that is not watched counts
+    /// as waited for from its start.
+    pub fn note_waiting(&mut self, ticket: Ticket) {
+        self.shared.outcomes.note_waiting(ticket);
     }
 
     /// The next watched call to have ended.
@@ -422,6 +426,7 @@ impl<M: Memory> Engine<M> {
     /// before closes its end, so the goodbyes are acknowledged when no rail is left.
     pub fn leave(&mut self) {
         self.leaving = true;
+        self.shared.cause.get().cloned().into_iter().for_each(|cause| self.shared.set_cause(cause));
         for peer in self.linked() {
             self.say_goodbye(peer);
         }
@@ -436,7 +441,11 @@ impl<M: Memory> Engine<M> {
     }
 
     fn say_goodbye(&mut self, peer: u32) {
-        self.shared.links.send_farewell(peer, Header::new(Kind::Goodbye), self.shared.cause.get());
+        self.shared.links.send_with_cause(
+            peer,
+            Header::new(Kind::Goodbye),
+            self.shared.cause.get(),
+        );
     }
 
     fn lose(&mut self, peer: u32, death: Fault) {

@@ -40,7 +40,7 @@ pub(super) enum Notice {
     Failed {
         group: GroupId,
         fault: Fault,
-        spared: Option<u64>,
+        unaffected: Option<u64>,
     },
     /// These ranks are to say where they stand in the group, or what they made of one call.
     Ask {
@@ -114,8 +114,8 @@ impl<M: Memory> Engine<M> {
                     .into_iter()
                     .for_each(|group| group.note_parting(from, call, &why));
             }
-            Notice::Failed { group, fault, spared } => {
-                groups.failed(group, fault.sanitized().within(size), spared, shared)
+            Notice::Failed { group, fault, unaffected } => {
+                groups.failed(group, fault.sanitized().within(size), unaffected, shared)
             }
             Notice::Ask { topic, whom, group, call } if whom.contains(shared.me) => {
                 let standing = groups.standing(group, call, shared);
@@ -165,7 +165,11 @@ impl<M: Memory> Engine<M> {
             Found::Closed if !self.leaving => {
                 let mut header = Header::new(Kind::Closed);
                 header.group = group;
-                self.shared.links.send_farewell(from, header, self.shared.cause.of_closing(group));
+                self.shared.links.send_with_cause(
+                    from,
+                    header,
+                    self.shared.cause.of_closing(group),
+                );
             }
             Found::Closed | Found::TooMany => {}
         }

@@ -20,6 +20,8 @@ struct Slot<M> {
     transfer: Option<usize>,
     receipt: Option<Receipt>,
     report_as: Option<Ticket>,
+    /// Whether the program is waiting for the task, and not doing something else.
+    awaited: bool,
 }
 
 /// The message that a receive has taken, in case the receive is withdrawn before it is claimed.
@@ -36,7 +38,8 @@ impl<M> Outcomes<M> {
     }
 
     pub(super) fn issue(&mut self) -> Ticket {
-        let slot = Slot { outcome: None, transfer: None, receipt: None, report_as: None };
+        let slot =
+            Slot { outcome: None, transfer: None, receipt: None, report_as: None, awaited: true };
         Ticket(self.slots.insert(slot))
     }
 
@@ -64,8 +67,16 @@ impl<M> Outcomes<M> {
     pub(super) fn watch(&mut self, Ticket(key): Ticket, report_as: Ticket) {
         match &mut self.slots[key] {
             Slot { outcome: Some(_), .. } => self.reports.push_back(report_as),
-            slot => slot.report_as = Some(report_as),
+            slot => (slot.report_as, slot.awaited) = (Some(report_as), false),
         }
+    }
+
+    pub(super) fn note_waiting(&mut self, Ticket(key): Ticket) {
+        self.slots[key].awaited = true;
+    }
+
+    pub(super) fn is_awaited(&self, Ticket(key): Ticket) -> bool {
+        self.slots[key].awaited
     }
 
     pub(super) fn next_report(&mut self) -> Option<Ticket> {

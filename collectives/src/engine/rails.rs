@@ -8,7 +8,7 @@ use ringway_transport::{Fault, FaultKind, Roster};
 
 use super::group::Route;
 use super::groups::{Cursor, Inbox};
-use super::links::{FAREWELL, Gone, Link, Payload, RailTraffic};
+use super::links::{CAUSE_TEXT, Gone, Link, Payload, RailTraffic};
 use super::{Engine, GRACE};
 use crate::Memory;
 
@@ -181,7 +181,7 @@ impl<M: Memory> Engine<M> {
             link.gone = Some((why, self.shared.now + grace));
         }
         (link.known, link.writer) = (true, Writer::default());
-        link.farewells.clear();
+        link.cause_texts.clear();
         if let Some(key) = link.rail.take()
             && let Some((_, Route::Hold(room))) = self.rails.remove(key).reader.abandon()
         {
@@ -230,7 +230,7 @@ impl<M: Memory> Engine<M> {
             rail.wire.batch(false);
         }
         let source = |payload: &Payload, offset| match payload.group {
-            FAREWELL => &link.farewells[payload.step as usize][offset..],
+            CAUSE_TEXT => &link.cause_texts[payload.step as usize][offset..],
             group => groups.by_key[group].source(payload, offset),
         };
         // SAFETY: only a task's memory can be registered, and `Memory` keeps its bytes in place. A step that
@@ -249,8 +249,8 @@ impl<M: Memory> Engine<M> {
             asked = header.streaming != 0;
             if let Some(Kind::Granted | Kind::Eager | Kind::Letter | Kind::Body) = header.kind() {
                 self.written.push((payload, header.len));
-            } else if payload.group == FAREWELL {
-                link.farewells.remove(payload.step as usize);
+            } else if payload.group == CAUSE_TEXT {
+                link.cause_texts.remove(payload.step as usize);
             }
         }
         // Only behind a frame that asks to be acknowledged may others wait. The last one that was

@@ -23,7 +23,7 @@ pub(super) struct Standing {
     pub(super) call: Option<Signature>,
     /// The call, from 0, in which it waits for its own device.
     pub(super) held_up: Option<u64>,
-    /// Whether it knows of a member's death, and has been waiting for a while with no byte arriving.
+    /// Whether it knows of a member's death, and has been waiting for a while in a group where nothing arrives.
     pub(super) stalled: bool,
     pub(super) excuse: Option<Excuse>,
     /// How long ago it last had an excuse.

@@ -61,11 +61,13 @@ impl EngineLock {
     }
 
     /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike
-    /// [`with`](Self::with), this leaves the progress thread at its work.
+    /// [`with`](Self::with), this leaves the progress thread at its work. `waiting` says that the program
+    /// is waiting for the operation.
     pub(in crate::driver) fn has_ended(
         &self,
         tickets: Tickets,
         waker: Option<&std::task::Waker>,
+        waiting: bool,
     ) -> bool {
         if self.check_process().is_err() {
             return true;
@@ -76,6 +78,7 @@ impl EngineLock {
             if let Some(watcher) = state.watchers.find(tickets).filter(|_| waker.is_some()) {
                 std::mem::swap(&mut watcher.waker, &mut waker);
             }
+            tickets.iter().filter(|_| waiting).for_each(|ticket| state.engine.note_waiting(ticket));
             tickets.have_ended(&state.engine)
         });
         ended.unwrap_or(true)
@@ -109,7 +112,7 @@ impl Guard<'_> {
     /// Waits for an operation, and spends its tickets. Of two jobs, the one that failed counts, or
     /// else the second.
     pub(in crate::driver) fn finish(&mut self, tickets: Tickets) -> Result<Ended, Fault> {
-        self.wait(|engine, _| tickets.have_ended(engine), None)?;
+        self.wait_for(tickets, None)?;
         let mut ended = (0, Ok(()));
         for outcome in tickets.iter().filter_map(|ticket| self.engine().outcome(ticket)) {
             if ended.1.is_ok() {
@@ -117,6 +120,16 @@ impl Guard<'_> {
             }
         }
         Ok(ended)
+    }
+
+    /// Returns when an operation has ended or `deadline` has passed.
+    pub(in crate::driver) fn wait_for(
+        &mut self,
+        tickets: Tickets,
+        deadline: Option<Instant>,
+    ) -> Result<(), Fault> {
+        tickets.iter().for_each(|ticket| self.engine().note_waiting(ticket));
+        self.wait(|engine, _| tickets.have_ended(engine), deadline)
     }
 
     /// Waits for the started operations of a group that other ranks may be counting on.
@@ -250,9 +263,9 @@ impl Driven<System> for EngineState {
     }
 
     fn on_panic(&mut self) {
-        let farewell = self.engine.halt();
+        let fault = self.engine.halt();
         self.watchers.halt();
-        self.requests.iter().for_each(|requests| requests.send(Request::Quit(farewell.clone())));
+        self.requests.iter().for_each(|requests| requests.send(Request::Quit(fault.clone())));
     }
 }
 

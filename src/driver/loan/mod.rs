@@ -236,16 +236,16 @@ impl Driver {
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
-    pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>) -> bool {
+    pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>, waiting: bool) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
-        self.lock.has_ended(tickets, waker)
+        self.lock.has_ended(tickets, waker, waiting)
     }
 
     /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
     pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
         let Ok(tickets) = flight.tickets else { return true };
         let ended = self.lock.with(|guard| {
-            guard.wait(|engine, _| tickets.have_ended(engine), guard.now().checked_add(limit))?;
+            guard.wait_for(tickets, guard.now().checked_add(limit))?;
             Ok(tickets.have_ended(guard.engine()))
         });
         ended.unwrap_or(true)

@@ -17,13 +17,16 @@ use super::transfer::{State, Transfer};
 use crate::Memory;
 use crate::engine::links::Gone;
 use crate::engine::notice::Notice;
+use crate::engine::roll::Roll;
 use crate::engine::{GRACE, Shared};
 use crate::schedule::Collective;
 
 /// How long an operation whose data is here has to end, once the group has failed on another rank.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// How long a rank has waited, with no byte arriving, before it counts as stalled.
+/// How long a rank has waited, with no frame arriving, before it counts as stalled.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
+/// How long a stall lasts before ranks that do not answer are taken to be cut off, and not just paused.
+const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Departures {
@@ -33,14 +36,14 @@ pub(super) struct Departures {
     /// The first rank to give a reason for closing the group: without which call, and why.
     parting: Option<(u32, u64, String)>,
     /// If the group has failed here for a departure, how many calls it had done its part in.
-    spared: Option<u64>,
+    unaffected: Option<u64>,
 }
 
 /// The group has failed on another rank, for want of a member.
 struct FailureElsewhere {
     fault: Fault,
     /// How many calls it leaves alone.
-    spared: u64,
+    unaffected: u64,
     /// When the other operations that are in progress here fail.
     due: Instant,
 }
@@ -55,16 +58,16 @@ impl<M: Memory> Group<M> {
         }
     }
 
-    /// Takes the news that the group has failed for a departure, after `spared` calls.
+    /// Takes the news that the group has failed for a departure, after `unaffected` calls.
     pub(in crate::engine) fn note_failure_elsewhere(
         &mut self,
         fault: Fault,
-        spared: u64,
+        unaffected: u64,
         shared: &mut Shared<M>,
     ) {
-        let first = FailureElsewhere { fault, spared, due: shared.now };
+        let first = FailureElsewhere { fault, unaffected, due: shared.now };
         let known = self.departures.elsewhere.get_or_insert(first);
-        known.spared = known.spared.min(spared);
+        known.unaffected = known.unaffected.min(unaffected);
         shared.troubled = true;
         shared.look_soon();
     }
@@ -89,21 +92,34 @@ impl<M: Memory> Group<M> {
         }
     }
 
-    /// From when this rank counts as stalled, if a member is dead and an operation is waiting.
+    pub(in crate::engine) fn has_dead_member(&self) -> bool {
+        self.departures.death.is_some()
+    }
+
+    /// From when the group counts as stalled, if the program is waiting for one of its operations.
     pub(super) fn stalled_from(&self, shared: &Shared<M>) -> Option<Instant> {
-        self.departures.death.as_ref()?;
-        let calls = self.calls.iter().flatten().take(1).map(|running| running.timing.started);
-        let messages = self.post.transfers.iter().filter(|(_, one)| !one.message.lazy_deadline);
-        let started = calls.chain(messages.map(|(_, one)| one.timing.started)).min()?;
+        let calls = self.calls.iter().flatten().map(|running| (running.ticket, running.timing));
+        let messages = self.post.transfers.iter().map(|(_, one)| (one.ticket, one.timing));
+        let awaited =
+            calls.chain(messages).filter(|(ticket, _)| shared.outcomes.is_awaited(*ticket));
+        let started = awaited.map(|(_, timing)| timing.started).min()?;
         let waits_for_itself = self.held_up().is_some();
-        let since = shared.links.last_heard().map_or(started, |heard| heard.max(started));
+        let since = self.heard.map_or(started, |heard| heard.max(started));
         (!waits_for_itself).then(|| since + STALLED_AFTER)
     }
 
-    /// A roll has found every living member stalled.
-    pub(super) fn note_deadlock(&mut self, shared: &mut Shared<M>) {
-        if let Some(fault) = self.departures.death.clone() {
-            self.note_failure_elsewhere(fault, self.ended(), shared);
+    pub(in crate::engine) fn is_stalled(&self, shared: &Shared<M>) -> bool {
+        self.stalled_from(shared).is_some_and(|from| from <= shared.now)
+    }
+
+    /// Fails the group with its member's death, if `roll` shows that nothing else will happen in it.
+    pub(super) fn check_for_deadlock(&mut self, roll: &Roll, shared: &mut Shared<M>) {
+        let Some(death) = self.departures.death.clone().filter(|_| roll.all_stalled) else {
+            return;
+        };
+        let for_long = self.stalled_from(shared).is_some_and(|from| from + SILENCE <= shared.now);
+        if roll.unanswered.is_empty() || for_long {
+            self.note_failure_elsewhere(death, self.ended(), shared);
         }
     }
 
@@ -114,18 +130,32 @@ impl<M: Memory> Group<M> {
         self.failure.as_ref().or(elsewhere).or(death.as_ref())
     }
 
+    /// What the group fails with, when it meets `fault`. A failure on another rank came first. A death
+    /// that no operation has needed may have been harmless, and is only mentioned.
+    pub(in crate::engine) fn explain(&self, fault: Fault) -> Fault {
+        match &self.departures {
+            Departures { elsewhere: Some(known), .. } => known.fault.clone(),
+            Departures { death: Some(death), .. }
+                if !fault.text.contains(death.cause()) && fault.kind == FaultKind::Timeout =>
+            {
+                fault.note(format_args!("earlier, {}", death.cause()))
+            }
+            _ => fault,
+        }
+    }
+
     /// What a waiting rank that has missed the news of a failure must be told.
     pub(in crate::engine) fn failure_notice(&self) -> Option<Notice> {
-        let (fault, spared) = match &self.departures.elsewhere {
-            Some(known) if self.failure.is_none() => (&known.fault, Some(known.spared)),
-            _ => (self.verdict()?, self.departures.spared),
+        let (fault, unaffected) = match &self.departures.elsewhere {
+            Some(known) if self.failure.is_none() => (&known.fault, Some(known.unaffected)),
+            _ => (self.verdict()?, self.departures.unaffected),
         };
-        Some(Notice::Failed { group: self.id, fault: fault.clone(), spared })
+        Some(Notice::Failed { group: self.id, fault: fault.clone(), unaffected })
     }
 
     /// Tells all ranks that the group is failing here with `fault`.
     pub(in crate::engine) fn announce_own_failure(&self, fault: &Fault, shared: &mut Shared<M>) {
-        self.announce_failure(fault, self.departures.spared, shared);
+        self.announce_failure(fault, self.departures.unaffected, shared);
     }
 
     /// Notes that this rank will make no more calls, and tells the others if it is for a reason that
@@ -162,12 +192,13 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
         let call = self.made - 1;
-        let has_data =
-            self.channels.values().any(|one| one.held().any(|header| header.position.call == call));
+        let has_data = || {
+            self.channels.values().any(|one| one.held().any(|header| header.position.call == call))
+        };
         let Departures { death, elsewhere, .. } = &mut self.departures;
         let verdict = match (elsewhere, death) {
-            (Some(known), _) if call >= known.spared => {
-                known.admit(has_data && collective.has_root(), shared)
+            (Some(known), _) if call >= known.unaffected => {
+                known.admit(collective.has_root() && has_data(), shared)
             }
             // No member can have completed such a call before this rank made it.
             (_, Some(fault)) if !collective.has_root() => Err(fault.clone()),
@@ -185,9 +216,9 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
         let message = self.post.transfers[key].message;
-        let has_data = receiving && self.post.matcher.has_data_for((message.peer, message.tag));
+        let has_data = || receiving && self.post.matcher.has_data_for((message.peer, message.tag));
         let verdict = match &mut self.departures.elsewhere {
-            Some(known) => known.admit(has_data, shared),
+            Some(known) => known.admit(has_data(), shared),
             None => Ok(()),
         };
         self.blame_departure(verdict)
@@ -201,12 +232,12 @@ impl<M: Memory> Group<M> {
 
     fn check_calls(&self, shared: &mut Shared<M>) -> Result<(), Fault> {
         if let Some(known) =
-            self.departures.elsewhere.as_ref().filter(|known| self.made > known.spared)
+            self.departures.elsewhere.as_ref().filter(|known| self.made > known.unaffected)
             && self
                 .calls
                 .iter()
                 .rev()
-                .take((self.made - known.spared) as usize)
+                .take((self.made - known.unaffected) as usize)
                 .any(Option::is_some)
             && shared.is_due(known.due)
         {
@@ -257,10 +288,10 @@ impl<M: Memory> Group<M> {
         for peer in message.peer.into_iter().chain(others) {
             verdict = self.check_peer(peer, u64::MAX, undone, shared);
             if verdict.is_ok() || message.peer.is_some() {
-                break;
+                return verdict;
             }
         }
-        verdict
+        verdict.map_err(|last| self.departures.death.clone().unwrap_or(last))
     }
 
     /// Fails if `peer` has gone without doing what is `undone`, by `call` at the latest.
@@ -271,12 +302,22 @@ impl<M: Memory> Group<M> {
         undone: impl Fn() -> String,
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
-        let closed = self.channels.get(&peer).and_then(|channel| channel.closed);
+        let closed = self.channels.get(&peer).and_then(|channel| channel.closed.as_ref());
         let link = shared.links.by_peer.get(&peer);
-        let left = |how| self.left(peer, how, call, &undone(), shared);
+        let left = |how, cause: Option<&Fault>| match cause {
+            Some(cause) => {
+                let them = shared.roster.name(peer);
+                cause
+                    .clone()
+                    .note(format_args!("after that failure, {them} left without {}", undone()))
+            }
+            None => self.left(peer, how, call, &undone(), shared),
+        };
         let (fault, due) = match (link.and_then(|link| link.gone.as_ref()), closed) {
-            (Some((Gone::Left, due)), _) => (left("left cleanly"), *due),
-            (_, Some(since)) => (left("closed the group"), since + GRACE),
+            (Some((Gone::Left, due)), _) => {
+                (left("left cleanly", link.and_then(|link| link.cause.as_ref())), *due)
+            }
+            (_, Some((since, cause))) => (left("closed the group", cause.as_ref()), *since + GRACE),
             // What a dead rank sent may still be arriving.
             (Some(_), None) if link.is_some_and(|link| link.rail.is_some()) => return Ok(()),
             (Some((Gone::Cut(fault) | Gone::Lost(fault), due)), None) => (fault.clone(), *due),
@@ -285,13 +326,9 @@ impl<M: Memory> Group<M> {
         if shared.is_due(due) { Err(fault) } else { Ok(()) }
     }
 
-    /// The fault of a `call` that needs `peer`, which has gone as `how` says. If it went because of a
-    /// failure, or another rank gave a reason for going, that is named instead.
+    /// The fault of a `call` that needs `peer`, which has gone as `how` says. A rank that gave a reason
+    /// for going is named instead, since it is the likelier cause.
     fn left(&self, peer: u32, how: &str, call: u64, undone: &str, shared: &Shared<M>) -> Fault {
-        if let Some(cause) = shared.links.by_peer.get(&peer).and_then(|link| link.cause.clone()) {
-            let them = shared.roster.name(peer);
-            return cause.note(format_args!("after that failure, {them} left without {undone}"));
-        }
         let told = self.departures.parting.as_ref();
         let told =
             told.filter(|(rank, from, _)| *from <= call && (call < u64::MAX || *rank == peer));
@@ -306,15 +343,15 @@ impl<M: Memory> Group<M> {
     fn blame_departure(&mut self, verdict: Result<(), Fault>) -> Result<(), Fault> {
         verdict.inspect_err(|fault| {
             // A broken link has lost frames of any call.
-            self.departures.spared = (fault.kind != FaultKind::Network).then(|| self.ended());
+            self.departures.unaffected = (fault.kind != FaultKind::Network).then(|| self.ended());
         })
     }
 
-    fn announce_failure(&self, fault: &Fault, spared: Option<u64>, shared: &mut Shared<M>) {
-        let known = self.departures.elsewhere.as_ref().map(|known| known.spared);
-        if known.zip(spared).is_none_or(|(known, spared)| spared < known) {
-            let notice = Notice::Failed { group: self.id, fault: fault.clone(), spared };
-            shared.links.spread(&(self.id, spared), &notice);
+    fn announce_failure(&self, fault: &Fault, unaffected: Option<u64>, shared: &mut Shared<M>) {
+        let known = self.departures.elsewhere.as_ref().map(|known| known.unaffected);
+        if known.zip(unaffected).is_none_or(|(known, unaffected)| unaffected < known) {
+            let notice = Notice::Failed { group: self.id, fault: fault.clone(), unaffected };
+            shared.links.spread(&(self.id, unaffected), &notice);
         }
     }
 }

@@ -103,7 +103,7 @@ impl<M: Memory> Group<M> {
 
     pub(in crate::engine) fn look_at_inquest(&mut self, shared: &mut Shared<M>) {
         let Some(call) = self.inquest.as_ref().map(|inquest| inquest.call) else { return };
-        let own = self.standing(Some(call), Standing::default(), shared);
+        let own = self.standing(Some(call), Standing::default());
         let Some((inquest, seat)) = self.inquest.as_mut().zip(self.seat.as_ref()) else { return };
         if inquest.ask_at.take_if(|when| shared.is_due(*when)).is_some() {
             let ask = |topic, whom| Notice::Ask { topic, whom, group: self.id, call: Some(call) };

@@ -61,7 +61,9 @@ pub(super) struct Group<M> {
     /// A digest of the list of members, whose order `id` does not depend on.
     order: u32,
     budget: Budget,
-    /// The groups that it was made from, at any remove, and that were open here then.
+    /// Its own name; or that of the first of the groups that were shrunk, one after the other, to give it.
+    pub(super) lineage: GroupId,
+    /// The lineages of the groups that it was made from, from the world down.
     pub(super) ancestors: Vec<GroupId>,
     /// Whether this rank will make no more calls.
     retired: bool,
@@ -88,6 +90,8 @@ pub(super) struct Group<M> {
     inquired: Option<Instant>,
     vigil: Vigil,
     departures: Departures,
+    /// When a frame for it last began to arrive.
+    heard: Option<Instant>,
 
     /// The next window to open.
     frontier: Position,
@@ -131,6 +135,7 @@ impl<M: Memory> Group<M> {
             seat: None,
             order: 0,
             budget: Budget::LARGEST,
+            lineage: id,
             ancestors: Vec::new(),
             retired: false,
             failure: None,
@@ -141,6 +146,7 @@ impl<M: Memory> Group<M> {
             made: 0,
             calls: VecDeque::new(),
             last_ended: None,
+            heard: None,
             history: VecDeque::new(),
             refusals: VecDeque::new(),
             inquired: None,
@@ -213,16 +219,10 @@ impl<M: Memory> Group<M> {
     }
 
     /// Adds this rank's place in the group to `standing`, with `call` or else its last.
-    pub(super) fn standing(
-        &self,
-        call: Option<u64>,
-        standing: Standing,
-        shared: &Shared<M>,
-    ) -> Standing {
+    pub(super) fn standing(&self, call: Option<u64>, standing: Standing) -> Standing {
         let call = call.or(self.made.checked_sub(1)).and_then(|call| self.remembered(call));
         let made = self.is_joined().then_some(self.made);
-        let stalled = self.stalled_from(shared).is_some_and(|from| from <= shared.now);
-        Standing { made, call, held_up: self.held_up(), stalled, ..standing }
+        Standing { made, call, held_up: self.held_up(), ..standing }
     }
 
     /// The call, from 0, that waits for nothing but this rank's own memory.

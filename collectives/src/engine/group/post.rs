@@ -339,7 +339,14 @@ impl<M: Memory> Group<M> {
 
     /// Gives a message to the receive that is waiting for it, or keeps it for a later one.
     pub(super) fn arrive(&mut self, arrival: Arrival, shared: &mut Shared<M>) -> Result<(), Fault> {
-        let Some((posting, key)) = self.post.matcher.receive_for(arrival.peer, &arrival.header)
+        // A receive of another shape was posted for a later message than one that is being given back.
+        let suits = |&(_, key): &(_, usize)| {
+            let expected = Signature::message(self.post.transfers[key].message.content, self.order);
+            !matches!(arrival.data, Data::Saved(_))
+                || expected.to_words() == arrival.header.signature
+        };
+        let Some((posting, key)) =
+            self.post.matcher.receive_for(arrival.peer, &arrival.header).filter(suits)
         else {
             self.post.matcher.keep(arrival);
             return Ok(());

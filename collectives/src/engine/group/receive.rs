@@ -32,6 +32,7 @@ impl<M: Memory> Group<M> {
         header: &Header,
         shared: &mut Shared<M>,
     ) -> Result<Route, Fault> {
+        self.heard = Some(shared.now);
         let budget = self.budget;
         let channel = self.channels.entry(peer).or_insert_with(|| Channel::new(budget));
         channel.hear(header, budget).map_err(|what| violation(peer, what, shared))?;
@@ -65,8 +66,13 @@ impl<M: Memory> Group<M> {
     }
 
     /// Takes a peer's word that it has closed the group.
-    pub(in crate::engine) fn closed_by(&mut self, peer: u32, shared: &mut Shared<M>) {
-        self.channel(peer).closed.get_or_insert(shared.now);
+    pub(in crate::engine) fn closed_by(
+        &mut self,
+        peer: u32,
+        cause: Option<Fault>,
+        shared: &mut Shared<M>,
+    ) {
+        self.channel(peer).closed.get_or_insert((shared.now, cause));
         shared.troubled = true;
         shared.look_soon();
     }

@@ -59,7 +59,7 @@ impl<M: Memory> Group<M> {
         // When the next roll is wanted, and how long it may take.
         let mut wanted: Option<(Instant, Duration)> = None;
         let mut want = |wish| wanted = Some(wanted.map_or(wish, |other| wish.min(other)));
-        if let Some(from) = self.stalled_from(shared) {
+        if let Some(from) = self.has_dead_member().then(|| self.stalled_from(shared)).flatten() {
             let next = last_roll.filter(|&last| last >= from).map_or(from, |last| last + RECENT);
             want((next, poll::PATIENCE));
         }
@@ -106,9 +106,7 @@ impl<M: Memory> Group<M> {
                 .into_iter()
                 .for_each(|until| timing.excuse(until));
         });
-        if roll.all_stalled {
-            self.note_deadlock(shared);
-        }
+        self.check_for_deadlock(&roll, shared);
         (self.vigil.roll, self.vigil.asked) = (Some((now, roll)), None);
         shared.look_soon();
     }
@@ -135,7 +133,8 @@ impl<M: Memory> Group<M> {
         let Some(seat) = self.seat.as_ref().filter(|_| self.vigil.poll.is_none()) else { return };
         let when = self.vigil.asked.map_or(when, |asked| when.max(asked + 2 * patience));
         if shared.is_due(when + poll::stagger(seat.rank, seat.size(), patience)) {
-            let own = self.standing(None, shared.standing(excuse, self.is_in_call()), shared);
+            let own = self.standing(None, shared.standing(excuse, self.is_in_call()));
+            let own = Standing { stalled: self.is_stalled(shared), ..own };
             let ask = |topic, whom| Notice::Ask { topic, whom, group: self.id, call: None };
             self.vigil.poll = Some(Poll::open(seat.member_set.clone(), own, patience, shared, ask));
             shared.look_soon();
@@ -211,7 +210,7 @@ impl<M: Memory> Group<M> {
             ..Fault::new(FaultKind::Timeout, format!("timed out after {limit}: {cause}"))
         };
         notes.into_iter().fold(fault, Fault::note).note(
-            "no rank is known to be dead; if one is only slow, have it call `busy`, or raise RINGWAY_TIMEOUT or the call's own limit",
+            "no rank that it needs is known to be dead; if one is only slow, have it call `busy`, or raise RINGWAY_TIMEOUT or the call's own limit",
         )
     }
 }

@@ -27,8 +27,8 @@ pub(in crate::engine) struct Council<M> {
     /// Whether a call has returned the decision. The new group can be made only once.
     spent: bool,
     /// Whether a leader has asked for this rank, and whether a call of this rank's has ended.
-    summoned: bool,
-    attended: bool,
+    leader_heard: bool,
+    own_call_ended: bool,
 }
 
 /// This rank's call of `shrink`, while it lasts.
@@ -52,8 +52,8 @@ impl<M> Default for Council<M> {
             summons: None,
             call: None,
             spent: false,
-            summoned: false,
-            attended: false,
+            leader_heard: false,
+            own_call_ended: false,
         }
     }
 }
@@ -86,12 +86,12 @@ impl<M> Council<M> {
 
     /// Whether the group is being shrunk, and this rank's own part in that is not over.
     pub(in crate::engine) fn is_under_way(&self) -> bool {
-        self.is_sitting() || (self.summoned && !self.attended)
+        self.is_sitting() || (self.leader_heard && !self.own_call_ended)
     }
 
     /// Notes that a leader is gathering the members, and returns whether that is news.
-    pub(super) fn summon(&mut self) -> bool {
-        !std::mem::replace(&mut self.summoned, true) && !self.attended
+    pub(super) fn hear_leader(&mut self) -> bool {
+        !std::mem::replace(&mut self.leader_heard, true) && !self.own_call_ended
     }
 
     /// The clock of this rank's call, and whom the leader is waiting for.
@@ -108,7 +108,7 @@ impl<M> Council<M> {
     /// Ends this rank's call, if it has one.
     pub(in crate::engine) fn end(&mut self, result: Result<(), Fault>, shared: &mut Shared<M>) {
         if let Some(ShrinkCall { ticket, memory, .. }) = self.call.take() {
-            (self.spent, self.attended) = (result.is_ok(), true);
+            (self.spent, self.own_call_ended) = (result.is_ok(), true);
             shared.outcomes.file(ticket, Outcome { number: 0, result, memory });
         }
     }

@@ -162,14 +162,14 @@ impl<M: Memory> Engine<M> {
         now: Instant,
     ) -> Ticket {
         self.shared.now = now;
-        self.abort(key, self.shrinking(self.shared.me));
+        self.abort(key, self.shrinking(key.0, self.shared.me));
         let ticket = self.shared.outcomes.issue();
         let group = &mut self.groups.by_key[key.0];
         self.shared.recover(group.failure.as_ref());
         let completed = group.completed();
         let (council, mut chamber) = group.convene(&mut self.shared);
         council.attend(ticket, memory, completed, timeout, &mut chamber);
-        self.wake_subgroups();
+        self.groups.begin_shrink(key.0, &mut self.shared);
         ticket
     }
 
@@ -212,9 +212,9 @@ impl<M: Memory> Engine<M> {
             if let Motion::Prepare { round, .. } = motion {
                 let council = &mut self.groups.by_key[key].council;
                 let absent = !council.is_sitting() && council.decided.is_none();
-                if council.summon() {
-                    self.groups.failed(id, self.shrinking(from), None, &mut self.shared);
-                    self.wake_subgroups();
+                if council.hear_leader() {
+                    self.groups.failed(id, self.shrinking(key, from), None, &mut self.shared);
+                    self.groups.begin_shrink(key, &mut self.shared);
                 }
                 // Otherwise the two shrinks would wait for each other.
                 if absent && self.groups.is_shrinking_above(key) {
@@ -237,18 +237,11 @@ impl<M: Memory> Engine<M> {
         }
     }
 
-    /// The failure of a group that had none when `rank` began to shrink it.
-    fn shrinking(&self, rank: u32) -> Fault {
-        let text = format!("{} is shrinking the group", self.shared.roster.name(rank));
-        Fault::new(FaultKind::Aborted, text).blaming(rank)
-    }
-
-    /// Fails the groups that are in use, and were made from one that is being shrunk. Idle ones go on.
-    fn wake_subgroups(&mut self) {
-        self.shared.troubled = true;
-        let in_use = self.groups.by_key.iter().filter(|(_, group)| group.is_in_use());
-        for key in Vec::from_iter(in_use.map(|(key, _)| key)) {
-            self.groups.yield_to_shrink(key, &mut self.shared);
-        }
+    /// What a group fails with when `rank` begins to shrink it.
+    fn shrinking(&self, key: usize, rank: u32) -> Fault {
+        self.groups.by_key[key].first_cause().cloned().unwrap_or_else(|| {
+            let text = format!("{} is shrinking the group", self.shared.roster.name(rank));
+            Fault::new(FaultKind::Aborted, text).blaming(rank)
+        })
     }
 }

@@ -70,7 +70,7 @@ impl Watch {
             return;
         }
         let them = self.roster.name(peer);
-        let verdict = match self.causes.get(&peer).cloned() {
+        let verdict = match self.recent_cause(peer, now) {
             Some(cause) => {
                 cause.note(format_args!("after that failure, {them} exited or was killed"))
             }

@@ -22,6 +22,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Event, Request};
 use crate::{Fault, Roster};
 
+/// A rank that dies later than this after a failure is not taken to have exited because of it.
+const EXITS_WITHIN: Duration = Duration::from_secs(10);
+
 /// One rank's part in the protocol. It has no socket and reads no clock.
 #[derive(Debug)]
 pub struct Watch {
@@ -30,8 +33,9 @@ pub struct Watch {
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
     fates: FxHashMap<u32, Fate>,
-    /// The failure that this rank, or a neighbour, has said that it would be leaving because of.
-    causes: FxHashMap<u32, Fault>,
+    /// The failure that this rank, or a neighbour, has said that it would be leaving because of,
+    /// and when it said so.
+    causes: FxHashMap<u32, (Fault, Instant)>,
     /// Ranks whose connections have ended, and who have yet to show that they live.
     doubts: BTreeMap<u32, Doubt>,
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
@@ -153,8 +157,8 @@ impl Watch {
         if !self.is_gone(peer) {
             self.causes.remove(&peer);
         }
-        if let Some(cause) = self.causes.get(&self.me) {
-            self.send(peer, Said::Cause(Some(cause.clone())));
+        if let Some(cause) = self.recent_cause(self.me, now) {
+            self.send(peer, Said::Cause(Some(cause)));
         }
         if self.fates.get(&self.me) == Some(&Fate::Left) {
             self.send(peer, Said::Goodbye);
@@ -193,7 +197,7 @@ impl Watch {
         let counts = |rank: u32| rank < size && self.fates.get(&rank) != Some(&Fate::Lost);
         match said {
             Said::Heartbeat { proofs } => self.count_proofs(peer, proofs),
-            Said::Cause(cause) => self.note_cause(peer, cause),
+            Said::Cause(cause) => self.note_cause(peer, cause, now),
             Said::Goodbye => self.left(peer),
             Said::Flood { topic, from, news } if counts(from) => {
                 self.hear_flood(topic, from, news, peer, now)
@@ -214,8 +218,8 @@ impl Watch {
             Request::Spread { topic, notice } => self.start_flood(topic, News::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
             Request::Cause(cause) => {
-                self.note_cause(self.me, cause);
-                let said = Said::Cause(self.causes.get(&self.me).cloned());
+                self.note_cause(self.me, cause, now);
+                let said = Said::Cause(self.cause(self.me));
                 let tell = |&peer| Output::Send(peer, Message(said.clone()));
                 self.outputs.extend(self.neighbours.keys().map(tell));
             }
@@ -277,17 +281,28 @@ impl Watch {
         self.outputs.extend(missing.map(Output::Connect));
     }
 
-    fn note_cause(&mut self, rank: u32, cause: Option<Fault>) {
+    fn note_cause(&mut self, rank: u32, cause: Option<Fault>, now: Instant) {
         match cause {
-            Some(fault) => self.causes.insert(rank, fault.sanitized().within(self.roster.size())),
+            Some(fault) => {
+                self.causes.insert(rank, (fault.sanitized().within(self.roster.size()), now))
+            }
             None => self.causes.remove(&rank),
         };
+    }
+
+    fn cause(&self, rank: u32) -> Option<Fault> {
+        self.causes.get(&rank).map(|(fault, _)| fault.clone())
+    }
+
+    fn recent_cause(&self, rank: u32, now: Instant) -> Option<Fault> {
+        let recent = self.causes.get(&rank).filter(|(_, said)| now < *said + EXITS_WITHIN);
+        recent.map(|(fault, _)| fault.clone())
     }
 
     fn left(&mut self, rank: u32) {
         if rank != self.me && !self.is_gone(rank) {
             self.fates.insert(rank, Fate::Left);
-            let cause = self.causes.get(&rank).cloned();
+            let cause = self.cause(rank);
             self.outputs.push_back(Output::Event(Event::Left { peer: rank, cause }));
         }
         self.drop_neighbour(rank);

@@ -134,7 +134,7 @@ impl Watch {
             News::Lost { rank, fault } if rank < size => self.lost(rank, fault.sanitized()),
             News::Left { rank, cause } if rank < size => {
                 if !self.is_gone(rank) && rank != self.me {
-                    self.note_cause(rank, cause);
+                    self.note_cause(rank, cause, now);
                 }
                 self.left(rank);
             }
@@ -142,7 +142,7 @@ impl Watch {
                 if self.fates.get(&rank) == Some(&Fate::Left) =>
             {
                 // One answer for each inquiry, whoever gives it first.
-                let cause = self.causes.get(&rank).cloned();
+                let cause = self.cause(rank);
                 self.start_flood(!topic, News::Left { rank, cause });
             }
             News::Doubt { rank, seen, verdict: Some(verdict) } if rank < size => {
