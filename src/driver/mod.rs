@@ -11,7 +11,7 @@ mod trace;
 mod watchers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -120,24 +120,19 @@ impl Driver {
         })
     }
 
-    /// Takes no more calls for a group, and gives its started ones `patience` to end. It is
-    /// called once, and [`close`](Self::close) follows.
-    pub(crate) fn retire(&self, seat: &Seat, patience: Duration) -> Retired {
-        let mut last = None;
-        let mut count = || {
-            *last.get_or_insert_with(|| {
-                seat.closed.store(true, Relaxed);
-                self.open_groups.fetch_sub(1, Relaxed) == 1
-            })
-        };
+    /// Takes no more calls for a group, and waits for its started ones. It is called once, and
+    /// [`close`](Self::close) follows.
+    pub(crate) fn retire(&self, seat: &Seat) -> Retired {
         let health = self.lock.with(|guard| {
-            count();
+            seat.closed.store(true, Relaxed);
             if !thread::panicking() {
-                guard.settle(seat.key, guard.now() + patience)?;
+                guard.settle(seat.key)?;
             }
             Ok(guard.engine().retire(seat.key, thread::panicking()))
         });
-        Retired { health: health.unwrap_or(Health::Failed), was_last: count() }
+        // Only now, so that another thread does not say goodbye while this one waits.
+        let was_last = self.open_groups.fetch_sub(1, AcqRel) == 1;
+        Retired { health: health.unwrap_or(Health::Failed), was_last }
     }
 
     /// Removes a retired group, and returns its failure if it had one.

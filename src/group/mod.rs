@@ -25,7 +25,7 @@ pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
 use crate::driver::{Ended, Job, Jobs, Options, Parent, Seat};
-use crate::node::{CLOSING_PATIENCE, Node};
+use crate::node::Node;
 use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 
 /// Ranks that make collective calls together.
@@ -289,8 +289,9 @@ impl Group {
         Registered::new(&self.inner.node, buffer)
     }
 
-    /// Closes the group for every handle on it. Its subgroups go on. Operations that were started get up
-    /// to 30 seconds to end, but a receive that has no message yet ends at once. Closing a rank's last
+    /// Closes the group for every handle on it. Its subgroups go on. It waits for the operations that were
+    /// started, up to their deadlines, but a receive that has no message yet ends at once. The wait ends after
+    /// 30 seconds without progress if this rank has met a failure, or a peer is blocked on it. Closing a rank's last
     /// group says goodbye, and waits up to 30 seconds for the peers to confirm that they have all that was
     /// sent to them. It does not wait for them to close, unless this rank relays for them.
     ///
@@ -372,7 +373,7 @@ impl Inner {
         self.node.driver.check_process().ok()?;
         Some(self.closed.get_or_init(|| {
             let Node { driver, .. } = &*self.node;
-            let retired = driver.retire(&self.seat, CLOSING_PATIENCE);
+            let retired = driver.retire(&self.seat);
             // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
             let failed = retired.health == Health::Failed;
             let goodbye = if retired.was_last { self.node.leave(failed) } else { Ok(()) };

@@ -23,7 +23,7 @@ use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data.
-pub(crate) const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
 /// The same after a failure, which may well be a peer that no longer answers. It is also how long
 /// the control plane's goodbye may take.
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);

@@ -42,3 +42,19 @@ fn a_rank_that_left_over_its_own_arguments_has_them_shown() {
     let error = stays.all_reduce(&mut [1u8; 3], Op::Sum).unwrap_err();
     assert!(error.to_string().contains("the input has 3 elements and the output 2"), "{error}");
 }
+
+#[test]
+#[ignore = "it waits for over half a minute; .ci/slow runs it"]
+fn closing_waits_for_a_peer_that_is_over_30_s_late() {
+    each(local(2), |world| {
+        let world = world.with_timeout(crate::common::DEADLINE);
+        if world.rank() == 0 {
+            world.start().all_reduce([1u8], Op::Sum).detach();
+            world.start().lazy_deadline().send(vec![7u8; 1 << 20], 1, 0).detach();
+            return world.close().unwrap();
+        }
+        thread::sleep(std::time::Duration::from_secs(33));
+        assert_eq!(world.start().all_reduce([2u8], Op::Sum).wait().unwrap(), [3]);
+        assert_eq!(world.start().recv(vec![0u8; 1 << 20], 0, 0).wait().unwrap(), vec![7; 1 << 20]);
+    });
+}

@@ -111,6 +111,8 @@ struct Shared<M> {
     scratch: Vec<Vec<u8>>,
     outcomes: Outcomes<M>,
     cause: Cause,
+    /// When a peer last said that it is blocked on a message, or on a call that this rank has not made.
+    blocked_peer: Option<Instant>,
     /// The last time that we were told.
     now: Instant,
     next_tick: Option<Instant>,
@@ -177,6 +179,7 @@ impl<M: Memory> Engine<M> {
                 scratch: Vec::new(),
                 outcomes: Outcomes::new(),
                 cause: Cause::default(),
+                blocked_peer: None,
                 now,
                 next_tick: None,
                 troubled: false,
@@ -218,6 +221,17 @@ impl<M: Memory> Engine<M> {
             Self::tell_of_death(group, peer, &mut self.shared);
         }
         GroupKey(key)
+    }
+
+    /// Tells a group that this rank is waiting for its operations to end, in order to close it.
+    pub fn begin_closing(&mut self, GroupKey(key): GroupKey, now: Instant) {
+        self.shared.now = now;
+        self.groups.by_key[key].begin_closing(&mut self.shared);
+    }
+
+    /// Whether such a wait should be given up.
+    pub fn is_closing_in_vain(&self, GroupKey(key): GroupKey, now: Instant) -> bool {
+        self.groups.by_key[key].is_closing_in_vain(now, &self.shared)
     }
 
     /// Tells a group that this rank will make no more calls, and ends any that it still has. The
@@ -294,7 +308,7 @@ impl<M: Memory> Engine<M> {
         self.groups.by_key[key].close_inquest(None, &mut self.shared);
     }
 
-    /// Whether a task is a receive that no message has met.
+    /// Whether a task is a message that no other rank is counting on.
     pub fn is_unmet(&self, GroupKey(key): GroupKey, ticket: Ticket) -> bool {
         self.groups.by_key[key].is_unmet(ticket, &self.shared)
     }

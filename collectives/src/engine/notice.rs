@@ -22,6 +22,8 @@ pub(super) enum Notice {
     Waiting {
         group: GroupId,
         call: Option<(u64, Signature)>,
+        /// Whether its program is waiting too, and not doing something else.
+        blocked: bool,
         tally: Option<Tally>,
     },
     /// This attempt at the link between the two has been given up.
@@ -101,7 +103,13 @@ impl<M: Memory> Engine<M> {
         let Self { groups, shared, .. } = self;
         let size = shared.roster.size();
         match notice {
-            Notice::Waiting { group, call, tally } => {
+            Notice::Waiting { group, call, blocked, tally } => {
+                let is_under_way = call
+                    .zip(groups.get(group))
+                    .is_some_and(|((call, _), group)| group.has_made(call));
+                if blocked && !is_under_way {
+                    shared.blocked_peer = Some(shared.now);
+                }
                 self.awaited(from, group, call);
                 tally.into_iter().for_each(|tally| self.check_tally(from, tally));
             }

@@ -13,7 +13,8 @@ use crate::{SIGNAL_INTERVAL, duration};
 
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Operation {
-    /// Readers pass a queued writer: one of them may hold the interpreter, which another is waiting for.
+    /// It is read with `read_recursive`, which does not wait behind a queued writer. A reader that waited
+    /// there could be holding the GIL that an earlier reader needs.
     state: RwLock<State>,
     /// Makes an exception of a kind, a rank and a text.
     explain: Py<PyAny>,

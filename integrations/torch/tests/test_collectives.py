@@ -337,7 +337,7 @@ def test_refusals_name_their_cause_and_leave_the_group_whole():
             "share memory": lambda: dist.all_reduce(one.expand(2, 4)),
             "cannot combine values of torch.float8": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "AVG cannot combine values of torch.bool": lambda: dist.all_reduce(one.bool(), ReduceOp.AVG),
-            "f32": lambda: dist.all_reduce(one, ReduceOp.BAND),
+            "float32": lambda: dist.all_reduce(one, ReduceOp.BAND, async_op=True),
             "only all_reduce takes a sparse one": lambda: dist.broadcast(one.to_sparse(), 0),
             "one for each of 2 ranks": lambda: dist.all_gather([one.clone()], one),
             "must be 2 times": lambda: dist.all_gather_into_tensor(torch.ones(9), one),

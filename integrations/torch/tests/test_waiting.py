@@ -312,3 +312,18 @@ def test_factors_that_differ_are_a_mismatch():
         return failure.value.kind
 
     assert run(2, body) == ["Mismatch"] * 2
+
+
+def test_futures_complete_in_the_order_issued_whichever_was_asked_for_first():
+    def body(rank):
+        if rank == 0:
+            first, second = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+            later = second.get_future()
+            dist.send(first.get_future().wait()[0], 1)
+            return later.wait()[0].item()
+        dist.all_reduce(torch.ones(1))
+        dist.recv(total := torch.empty(1), 0)
+        dist.all_reduce(total)
+        return total.item()
+
+    assert run(2, body) == [3, 3]

@@ -133,12 +133,16 @@ impl Guard<'_> {
     }
 
     /// Waits for the started operations of a group that other ranks may be counting on.
-    pub(in crate::driver) fn settle(
-        &mut self,
-        group: GroupKey,
-        deadline: Instant,
-    ) -> Result<(), Fault> {
-        self.wait(|engine, watchers| !watchers.owes(group, engine), Some(deadline))
+    pub(in crate::driver) fn settle(&mut self, group: GroupKey) -> Result<(), Fault> {
+        let (now, EngineState { engine, watchers, .. }) = (self.now(), &mut self.state.driven);
+        engine.begin_closing(group, now);
+        let mut owes = watchers.owes(group, engine);
+        while owes && !self.state.driven.engine.is_closing_in_vain(group, self.now()) {
+            let look_again = self.now() + Duration::from_secs(1);
+            self.wait(|engine, watchers| !watchers.owes(group, engine), Some(look_again))?;
+            owes = self.state.driven.watchers.owes(group, &self.state.driven.engine);
+        }
+        Ok(())
     }
 
     /// Returns when `done` holds or `deadline` has passed, driving the engine if no other caller is.

@@ -23,7 +23,7 @@ use crate::schedule::Collective;
 
 /// How long an operation whose data is here has to end, once the group has failed on another rank.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// How long a rank has waited, with no frame arriving, before it counts as stalled.
+/// How long a rank has waited, with no data moving, before it counts as stalled.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 /// How long a stall lasts before ranks that do not answer are taken to be cut off, and not just paused.
 const SILENCE: Duration = Duration::from_secs(10);
@@ -98,13 +98,10 @@ impl<M: Memory> Group<M> {
 
     /// From when the group counts as stalled, if the program is waiting for one of its operations.
     pub(super) fn stalled_from(&self, shared: &Shared<M>) -> Option<Instant> {
-        let calls = self.calls.iter().flatten().map(|running| (running.ticket, running.timing));
-        let messages = self.post.transfers.iter().map(|(_, one)| (one.ticket, one.timing));
-        let awaited =
-            calls.chain(messages).filter(|(ticket, _)| shared.outcomes.is_awaited(*ticket));
+        let awaited = self.tasks().filter(|(ticket, _)| shared.outcomes.is_awaited(*ticket));
         let started = awaited.map(|(_, timing)| timing.started).min()?;
         let waits_for_itself = self.held_up().is_some();
-        let since = self.heard.map_or(started, |heard| heard.max(started));
+        let since = self.moved_at.map_or(started, |moved| moved.max(started));
         (!waits_for_itself).then(|| since + STALLED_AFTER)
     }
 
@@ -156,32 +153,6 @@ impl<M: Memory> Group<M> {
     /// Tells all ranks that the group is failing here with `fault`.
     pub(in crate::engine) fn announce_own_failure(&self, fault: &Fault, shared: &mut Shared<M>) {
         self.announce_failure(fault, self.departures.unaffected, shared);
-    }
-
-    /// Notes that this rank will make no more calls, and tells the others if it is for a reason that
-    /// they could not guess.
-    pub(in crate::engine) fn retire(&mut self, panicking: bool, shared: &mut Shared<M>) {
-        self.retired = true;
-        self.close_inquest(None, shared);
-        let closed = || Fault::new(FaultKind::Closed, "the group was closed during a call");
-        self.council.end(Err(closed()), shared);
-        self.post.end_posted(&closed(), shared);
-        let refused = self.refusals.back().filter(|(call, _)| call + 1 == self.made);
-        let parting = match refused {
-            Some((call, why)) => Some((*call, format!("its arguments were refused: {why}"))),
-            // A panic after a failure is most likely an `unwrap`, and the goodbye passes that failure on.
-            None if panicking && shared.cause.get().is_none() => {
-                Some((self.made, "it panicked".into()))
-            }
-            None => None,
-        };
-        if let Some((call, why)) = parting.filter(|_| self.failure.is_none()) {
-            let notice = Notice::Parted { group: self.id, call, why };
-            shared.links.spread(&(self.id, "gone"), &notice);
-        }
-        if !self.calls.is_empty() || !self.post.transfers.is_empty() {
-            self.fail(closed(), shared);
-        }
     }
 
     /// Fails if a departure keeps the call that has just been made from completing.

@@ -4,6 +4,7 @@
 //! far as the limits here allow, and finish in any order. A method that returns a fault has found
 //! the group's first failure, and its caller then calls [`Group::fail`].
 
+mod closing;
 mod comparison;
 mod departure;
 mod inquest;
@@ -65,7 +66,8 @@ pub(super) struct Group<M> {
     pub(super) lineage: GroupId,
     /// The lineages of the groups that it was made from, from the world down.
     pub(super) ancestors: Vec<GroupId>,
-    /// Whether this rank will make no more calls.
+    /// When this rank began to close it, and whether its operations have been ended since.
+    closing: Option<Instant>,
     retired: bool,
 
     pub(super) failure: Option<Fault>,
@@ -90,8 +92,8 @@ pub(super) struct Group<M> {
     inquired: Option<Instant>,
     vigil: Vigil,
     departures: Departures,
-    /// When a frame for it last began to arrive.
-    heard: Option<Instant>,
+    /// When one of its frames last began to arrive, or a part of a message was written.
+    moved_at: Option<Instant>,
 
     /// The next window to open.
     frontier: Position,
@@ -137,6 +139,7 @@ impl<M: Memory> Group<M> {
             budget: Budget::LARGEST,
             lineage: id,
             ancestors: Vec::new(),
+            closing: None,
             retired: false,
             failure: None,
             completed_at_failure: 0,
@@ -146,7 +149,7 @@ impl<M: Memory> Group<M> {
             made: 0,
             calls: VecDeque::new(),
             last_ended: None,
-            heard: None,
+            moved_at: None,
             history: VecDeque::new(),
             refusals: VecDeque::new(),
             inquired: None,
@@ -193,6 +196,11 @@ impl<M: Memory> Group<M> {
     /// Whether anything has passed between this rank and `peer`, or is expected to.
     pub(super) fn has_used(&self, peer: u32) -> bool {
         self.channels.contains_key(&peer)
+    }
+
+    /// Whether this rank has made a call, numbered from 0.
+    pub(super) fn has_made(&self, call: u64) -> bool {
+        call < self.made
     }
 
     pub(super) fn is_in_call(&self) -> bool {
@@ -357,10 +365,10 @@ impl<M: Memory> Group<M> {
         self.advance(shared)
     }
 
-    pub(super) fn is_unmet(&self, ticket: Ticket, shared: &Shared<M>) -> bool {
-        let transfer =
-            shared.outcomes.transfer(ticket).and_then(|key| self.post.transfers.get(key));
-        transfer.is_some_and(|transfer| transfer.state.is_posted())
+    /// The calls and messages in progress.
+    fn tasks(&self) -> impl Iterator<Item = (Ticket, Timing)> {
+        let calls = self.calls.iter().flatten().map(|running| (running.ticket, running.timing));
+        calls.chain(self.post.transfers.iter().map(|(_, one)| (one.ticket, one.timing)))
     }
 
     fn prepare(

@@ -245,6 +245,7 @@ impl<M: Memory> Group<M> {
         shared: &mut Shared<M>,
     ) -> Result<(), Fault> {
         let Some(transfer) = self.post.transfers.get_mut(key) else { return Ok(()) };
+        self.moved_at = Some(shared.now);
         transfer.moved += len;
         transfer.ended = transfer.moved == transfer.message.content.bytes();
         self.carry_on(key, shared)

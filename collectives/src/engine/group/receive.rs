@@ -32,7 +32,7 @@ impl<M: Memory> Group<M> {
         header: &Header,
         shared: &mut Shared<M>,
     ) -> Result<Route, Fault> {
-        self.heard = Some(shared.now);
+        self.moved_at = Some(shared.now);
         let budget = self.budget;
         let channel = self.channels.entry(peer).or_insert_with(|| Channel::new(budget));
         channel.hear(header, budget).map_err(|what| violation(peer, what, shared))?;

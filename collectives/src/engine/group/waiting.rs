@@ -109,9 +109,10 @@ impl<M: Memory> Group<M> {
         awaited.extend(peers.map(|peer| (peer, None)));
         awaited.sort_by_key(|(peer, _)| *peer);
         awaited.dedup_by_key(|(peer, _)| *peer);
+        let blocked = self.tasks().any(|(ticket, _)| shared.outcomes.is_awaited(ticket));
         for (peer, call) in awaited {
             let tally = shared.links.by_peer.get(&peer).and_then(Link::tally);
-            shared.links.tell(peer, &Notice::Waiting { group: self.id, call, tally });
+            shared.links.tell(peer, &Notice::Waiting { group: self.id, call, blocked, tally });
         }
     }
 

@@ -165,3 +165,20 @@ fn a_deadline_runs_from_the_end_of_the_work_of_a_rank_that_has_come() {
     assert_eq!(sim.wait(0, ticket).result.unwrap_err().rank, Some(2));
     assert_eq!((sim.now - ended).as_secs(), 60);
 }
+
+#[test]
+fn closing_waits_for_a_peer_that_is_late_but_not_for_one_that_waits_in_turn() {
+    let mut sim = Simulator::new(5, 2, tiny(None), 500);
+    let (groups, others) = (sim.world(), sim.world());
+    start(&mut sim, 0, groups[0], within(1000), 0);
+    let now = sim.now;
+    sim.rank(0).engine.begin_closing(groups[0], now);
+    let is_in_vain_after = |sim: &mut Simulator, seconds| {
+        sim.run_for(seconds * SECOND);
+        let now = sim.now;
+        sim.rank(0).engine.is_closing_in_vain(groups[0], now)
+    };
+    assert!(!is_in_vain_after(&mut sim, 100));
+    start(&mut sim, 1, others[1], within(1000), 0);
+    assert!(is_in_vain_after(&mut sim, 3));
+}

@@ -1,10 +1,11 @@
 """A native group, with its queue and the threads that complete its futures."""
 
+import heapq
 import os
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ringway import _native
 from ringway.torch._callbacks import CallbackThreads
@@ -12,8 +13,9 @@ from ringway.torch._errors import Error, Explainer
 from ringway.torch._queue import Countdown, Queue
 from ringway.torch._request import Request
 
-# How long closing waits for the next collective to end while any is deferred, and for the callbacks of futures.
+# How long closing waits for the callbacks of futures.
 _CLOSING_SECONDS = 30.0
+_RECONSIDER_SECONDS = 0.1
 
 
 class Channel:
@@ -23,6 +25,9 @@ class Channel:
         self.collective_callbacks = CallbackThreads(grows=False)
         self.message_callbacks = CallbackThreads(grows=True)
         self.closed = False
+        # The collectives whose futures are not complete, by their place in the order issued.
+        self._futures: list[tuple[int, Sequence[Request], Callable[[], None]]] = []
+        self._futures_lock = threading.RLock()
         self._explainer = explainer
         self._pid = os.getpid()
         self._closing = threading.Lock()
@@ -49,6 +54,23 @@ class Channel:
             raise
         return True
 
+    def complete_in_order(self, issued: int, requests: Sequence[Request], complete: Callable[[], None]) -> None:
+        """Has the collectives' thread call ``complete`` once ``requests`` are done, after those of earlier calls."""
+        with self._futures_lock:
+            heapq.heappush(self._futures, (issued, requests, complete))
+        self.collective_callbacks.submit(self._complete_earliest)
+
+    def _complete_earliest(self) -> None:
+        # The program may ask for an earlier call's future while this waits, and may need it before this one can end.
+        while True:
+            earliest = self._futures[0]
+            if self.wait(earliest[1], Countdown(_RECONSIDER_SECONDS)):
+                with self._futures_lock:
+                    if self._futures[0] is earliest:
+                        heapq.heappop(self._futures)
+                        break
+        earliest[2]()
+
     def interrupt(self, interruption: BaseException) -> None:
         """Without this, a call would go on writing into tensors that the program takes for its own."""
         self.abort(f"its wait was interrupted by {type(interruption).__name__}")
@@ -63,7 +85,8 @@ class Channel:
             return
         self.closed = True
         try:
-            self.queue.flush(_CLOSING_SECONDS)
+            # The native group would wait too, but past Ctrl-C. After a failure it knows when to give up.
+            self.queue.flush(to_the_end=not self._explainer.job.has_spoken)
         except BaseException as interruption:
             self.interrupt(interruption)
             raise
@@ -74,6 +97,8 @@ class Channel:
         known, job_has_failed = self.has_failed, self._explainer.job.has_spoken
         try:
             self.group.close()
+            if (failure := self.queue.unreported_failure()) is not None:
+                warnings.warn(str(failure), RuntimeWarning, stacklevel=3)
         except Error as error:
             # A rank that has gone fails every group that it was in.
             if not known and not (job_has_failed and error.kind in ("RankLost", "Aborted")):

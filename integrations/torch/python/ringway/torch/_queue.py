@@ -71,10 +71,14 @@ class Queue:
 
     def submit(self, request: Request) -> None:
         """Starts a collective, now or as soon as it may."""
-        self._deferred.append(request)
-        # Otherwise whoever starts the collective before this one goes on to it.
-        if _first(self._deferred) is request:
-            self._advance()
+        try:
+            self._deferred.append(request)
+            # Otherwise whoever starts the collective before this one goes on to it.
+            if _first(self._deferred) is request:
+                self._advance()
+        except BaseException as interruption:
+            self._abort_for(interruption)
+            raise
 
     def start(self, request: Request) -> None:
         """Starts a message, or a collective that goes past the queue."""
@@ -128,14 +132,14 @@ class Queue:
             self._wait_for_started(request, None)
         return request.done
 
-    def flush(self, seconds: float) -> None:
-        """Starts all deferred collectives. The group is aborted if none that they wait for ends within ``seconds``."""
-        while self._deferred and self._advance():
-            if not self._deferred or (oldest := _first(self._started)) is None:
-                return
-            if not self._wait_for_started(oldest, Countdown(seconds)):
-                self._group.abort(f"it was closed, and its collectives in progress did not end within {seconds:g}s")
-                self._wait_for_started(oldest, None)
+    def flush(self, to_the_end: bool) -> None:
+        """Waits until all collectives have started, or with ``to_the_end`` until they are complete."""
+        while self._advance() and (to_the_end or self._deferred) and (oldest := _first(self._started)) is not None:
+            self._wait_for_started(oldest, None)
+
+    def unreported_failure(self) -> Exception | None:
+        """A result that could not be copied back, and that no wait has raised."""
+        return next((request.error for request in self._failed if not request.reported), None)
 
     def close(self) -> None:
         """Completes what is left once the native group has been closed, and ends the completion thread."""
@@ -163,12 +167,15 @@ class Queue:
                     self._start_first()
                     self._retire()
             except BaseException as interruption:
-                # Whether the collective has taken its number is not known, so no later one may take place.
-                self._group.abort(f"a call was interrupted by {type(interruption).__name__}")
+                self._abort_for(interruption)
                 raise
             finally:
                 self._advancing = False
         return True
+
+    def _abort_for(self, interruption: BaseException) -> None:
+        """Whether the collective has taken its number is not known, so no later one may take place."""
+        self._group.abort(f"a call was interrupted by {type(interruption).__name__}")
 
     def _start_first(self) -> None:
         request = self._deferred[0]
@@ -187,6 +194,8 @@ class Queue:
         while self._started and self._started[0].done:
             self._complete = self._started[0].number
             self._started.popleft()
+        while self._failed and self._failed[0].reported:
+            self._failed.popleft()
 
     def _wait_for_started(self, request: Request, countdown: Countdown | None) -> bool:
         if request.done or request.operation is None:
@@ -245,7 +254,10 @@ class Queue:
     def _serve(self) -> None:
         while tokens := self._completions.take():
             for token in tokens:
-                self._collect(token)
+                try:
+                    self._collect(token)
+                except Exception as error:  # noqa: BLE001
+                    self._group.abort(f"a call could not be completed: {type(error).__name__}: {error}")
             self._advance()
 
     def _collect(self, token: int) -> None:

@@ -21,6 +21,7 @@ _OF_NUMBERS = {
     _KIND.BOR.value: Reduce.OR,
     _KIND.BXOR.value: Reduce.XOR,
 }
+_BITWISE = {_KIND.BAND.value, _KIND.BOR.value, _KIND.BXOR.value}
 _OF_COMPLEX = {_KIND.SUM.value: Reduce.SUM, _KIND.AVG.value: Reduce.AVG}
 # They travel as bytes, whose sum would not stay 0 or 1.
 _OF_BOOLS = {**_OF_NUMBERS, _KIND.SUM.value: Reduce.OR, _KIND.PRODUCT.value: Reduce.AND}
@@ -40,6 +41,6 @@ def translate(op: Any, dtype: torch.dtype) -> Reduce | float:
         if kind == _PREMUL_SUM and (dtype.is_floating_point or dtype.is_complex):
             return float(op.__getstate__()[1])
         table = _OF_BOOLS if dtype is torch.bool else _OF_COMPLEX if dtype.is_complex else _OF_NUMBERS
-        if kind in table:
+        if kind in table and not (dtype.is_floating_point and kind in _BITWISE):
             return _KNOWN.setdefault((kind, dtype), table[kind])
     raise Error(f"ReduceOp.{op.op.name} cannot combine values of {dtype}")

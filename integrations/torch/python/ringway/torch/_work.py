@@ -1,5 +1,6 @@
 """The handle that each call returns."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,6 +16,8 @@ from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 from ringway.torch._queue import Countdown
 from ringway.torch._request import Request
+
+_calls = itertools.count()
 
 
 @untraced
@@ -36,6 +39,7 @@ class Work(dist.Work):
         self._requests = requests
         self._outputs = outputs
         self._message = message
+        self._issued = next(_calls)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
@@ -64,17 +68,14 @@ class Work(dist.Work):
         if first is not future:
             return first
 
-        def complete() -> None:
-            self._channel.wait(self._requests)
-            trigger.set_result(None)
-
         if isinstance(future, _MessageFuture):
             future.follow(self._outputs)
         elif in_callback():
             # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
-            complete()
+            self._channel.wait(self._requests)
+            trigger.set_result(None)
         else:
-            self._channel.collective_callbacks.submit(complete)
+            self._channel.complete_in_order(self._issued, self._requests, lambda: trigger.set_result(None))
         return future
 
     def result(self) -> list[Tensor]:
@@ -90,11 +91,11 @@ class Work(dist.Work):
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def exception(self) -> Error | None:
+    def exception(self) -> Exception | None:
         try:
             if all(map(self._channel.queue.poll, self._requests)):
                 self.wait()
-        except Error as error:
+        except Exception as error:  # noqa: BLE001
             return error
         return None
 
