@@ -7,6 +7,7 @@ Invariants:
 - A request is done only when its result is in the program's tensors, and nothing writes them after that.
 - The completion thread copies results back and starts deferred collectives, so neither needs a wait. It never runs the
   program's callbacks. A thread that waits does the same work itself, and so never depends on the completion thread.
+- That thread is woken only for a request that leaves it work, since waking it costs as much as a small call.
 - A step that is interrupted, as by Ctrl-C, can be taken again.
 """
 
@@ -110,6 +111,12 @@ class Queue:
         else:
             request.operation.notify(self._completions, id(request))
 
+    def abandon(self, request: Request) -> None:
+        """Has a collective whose handle was dropped let go of its tensors as soon as it ends."""
+        request.abandoned = True
+        if request.operation is not None:
+            self.watch(request)
+
     def wait(self, request: Request, countdown: Countdown | None = None) -> bool:
         """Whether the request is done, well or not, before the countdown has run out."""
         while not request.done and request.operation is None:
@@ -166,6 +173,8 @@ class Queue:
                 while self._deferred and self._awaited <= self._complete:
                     self._start_first()
                     self._retire()
+                if self._deferred and self._started and id(self._started[0]) not in self._watched:
+                    self.watch(self._started[0])
             except BaseException as interruption:
                 self._abort_for(interruption)
                 raise
@@ -187,11 +196,12 @@ class Queue:
             request.number = self._last = self._last + 1
         self.start(request)
         self._started.append(request)
-        self.watch(request)
+        if not request.ends_with_its_operation():
+            self.watch(request)
         self._deferred.popleft()
 
     def _retire(self) -> None:
-        while self._started and self._started[0].done:
+        while self._started and self._started[0].has_ended():
             self._complete = self._started[0].number
             self._started.popleft()
         while self._failed and self._failed[0].reported:

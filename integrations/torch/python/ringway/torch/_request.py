@@ -32,6 +32,7 @@ class Request:
     """
 
     __slots__ = (
+        "abandoned",
         "done",
         "error",
         "is_barrier",
@@ -63,12 +64,23 @@ class Request:
         # A failure outside the operation.
         self.error: Exception | None = None
         self.reported = False
-        self.done = False
+        self.done = self.abandoned = False
         self.on_done: Callable[[], None] | None = None
 
     def mark_done(self) -> None:
         self.done = True
         self.start = self.memory = None
+
+    def ends_with_its_operation(self) -> bool:
+        """Whether it has started, and nothing need be done when its operation ends."""
+        copies_back = (memory := self.memory) is not None and memory.copies_back
+        return self.operation is not None and not (copies_back or self.is_barrier or self.abandoned)
+
+    def has_ended(self) -> bool:
+        """Whether it is done, or could be with no further work."""
+        if not self.done and self.ends_with_its_operation() and self.operation and self.operation.is_finished():
+            self.mark_done()
+        return self.done
 
     def check(self) -> None:
         """Raises the failure of a request that is done."""

@@ -41,6 +41,11 @@ class Work(dist.Work):
         self._message = message
         self._issued = next(_calls)
 
+    def __del__(self) -> None:
+        for request in self._requests:
+            if not (request.done or request.is_message or self._channel.closed):
+                self._channel.queue.abandon(request)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
         if not self._requests:
