@@ -1,5 +1,6 @@
 """Very many operations in progress at once. Quadratic work would outlast the ranks' patience."""
 
+import os
 import threading
 
 import pytest
@@ -7,8 +8,8 @@ import torch
 import torch.distributed as dist
 from ranks import FORK, PATIENCE, run, same
 
-# A build that is not optimised takes half a minute for the larger number.
-MANY, VERY_MANY, LONG = 10_000, 100_000, 5 * PATIENCE
+# .ci/slow asks for 100,000, with an optimised build.
+COUNT, LONG = int(os.environ.get("TEST_OPERATIONS", "10000")), 5 * PATIENCE
 # The main thread, the completion thread and those of the futures, with room for some that only seemed to be held up.
 MOST_THREADS = 32
 
@@ -25,15 +26,14 @@ def keep(work, handles):
 
 
 @pytest.mark.parametrize(
-    ("early", "handles", "count"),
-    [("isend", "kept", MANY), ("isend", "dropped", VERY_MANY), ("irecv", "dropped", MANY), ("irecv", "futures", MANY)],
+    ("early", "handles"), [("isend", "kept"), ("isend", "dropped"), ("irecv", "dropped"), ("irecv", "futures")]
 )
-def test_messages_arrive_in_order(early, handles, count):
+def test_messages_arrive_in_order(early, handles):
     issued = FORK.Event()
 
     def body(rank):
         sends = (rank == 0) == (early == "isend")
-        numbers = torch.arange(count) if sends else torch.full((count,), -1)
+        numbers = torch.arange(COUNT) if sends else torch.full((COUNT,), -1)
         if rank == 0:
             works = [keep(getattr(dist, early)(number, 1), handles) for number in numbers.split(1)]
             assert threading.active_count() <= MOST_THREADS
@@ -44,32 +44,29 @@ def test_messages_arrive_in_order(early, handles, count):
             for number in numbers.split(1):
                 (dist.send if sends else dist.recv)(number, 0)
         (dist.send if sends else dist.recv)(torch.zeros(1, dtype=torch.int64), 1 - rank)
-        same(numbers, torch.arange(count))
+        same(numbers, torch.arange(COUNT))
 
     run(2, body, timeout=LONG, patience=LONG)
 
 
-@pytest.mark.parametrize(
-    ("tensors", "handles", "count"),
-    [("distinct", "futures", MANY), ("distinct", "dropped", VERY_MANY), ("one", "kept", MANY)],
-)
-def test_collectives_all_take_place(tensors, handles, count):
+@pytest.mark.parametrize(("tensors", "handles"), [("distinct", "futures"), ("distinct", "dropped"), ("one", "kept")])
+def test_collectives_all_take_place(tensors, handles):
     issued = FORK.Event()
 
     def body(rank):
         # Rank 1 adds 1 in every call.
-        totals = torch.zeros(count if tensors == "distinct" else 1, dtype=torch.int64)
+        totals = torch.zeros(COUNT if tensors == "distinct" else 1, dtype=torch.int64)
         if rank == 0:
-            parts = totals.split(1) if tensors == "distinct" else [totals] * count
+            parts = totals.split(1) if tensors == "distinct" else [totals] * COUNT
             works = [keep(dist.all_reduce(part, async_op=True), handles) for part in parts]
             issued.set()
             finish(works)
         else:
             assert issued.wait(LONG)
-            for one in torch.ones(count, dtype=torch.int64).split(1):
+            for one in torch.ones(COUNT, dtype=torch.int64).split(1):
                 dist.all_reduce(one)
         dist.barrier()
         if rank == 0:
-            same(totals, torch.full_like(totals, count // len(totals)))
+            same(totals, torch.full_like(totals, COUNT // len(totals)))
 
     run(2, body, timeout=LONG, patience=LONG)

@@ -95,7 +95,14 @@ pub fn message(input: &mut Input<'_>, size: u32) -> Vec<Work> {
     let (count, check) = (input.below(100), check(input));
     // A tag for each sender, so that a receive from any rank meets a message of its length.
     let (tag, source) = (from.into(), input.flag().then_some(from));
-    let end = |peer| Message { peer, tag, content: content(count), check, timeout: Some(TIMEOUT), lazy_deadline: false };
+    let end = |peer| Message {
+        peer,
+        tag,
+        content: content(count),
+        check,
+        timeout: Some(TIMEOUT),
+        lazy_deadline: false,
+    };
     vec![
         (from, Task::Send(end(Some(to))), buffers(count, 0)),
         (to, Task::Receive(end(source)), buffers(0, count)),
