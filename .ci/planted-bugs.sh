@@ -30,10 +30,10 @@ plant() {
 }
 
 plant_for_simulation() {
-  suite=(-p ringway-collectives --lib random_jobs)
-  plant "either half of a partition may go on" collectives/src/engine/shrink/mod.rs \
+  suite=(-p ringway-engine --lib random_jobs)
+  plant "either half of a partition may go on" engine/src/shrink/mod.rs \
     'usize::from(has_lowest)' '1' 'went on|two groups came of one'
-  plant "a proof of life is ignored" transport/src/control/watch/news.rs \
+  plant "a proof of life is ignored" control/src/plane/watch/news.rs \
     'self.lives(from, now);' '' 'a wrong RankLost'
   plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
     'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'

@@ -7,24 +7,24 @@ use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use half::{bf16, f16};
-use ringway_collectives::kernel::{Kernel, Operation, Scalar, Weights};
+use ringway_collectives::kernel::{Kernel, ReduceOp, Scalar, Weights};
 
 /// Three buffers of the first size fit a core's own cache; of the second, few CPUs' shared one.
 const SIZES: [(&str, usize); 2] = [("64KiB", 64 << 10), ("128MiB", 128 << 20)];
 
 /// One pair for each distinct kind of loop.
-const PAIRS: [(Scalar, Operation); 11] = [
-    (Scalar::F32, Operation::Sum),
-    (Scalar::F32, Operation::Max),
-    (Scalar::F32, Operation::Avg),
-    (Scalar::F64, Operation::Sum),
-    (Scalar::F16, Operation::Sum),
-    (Scalar::F16, Operation::Max),
-    (Scalar::F16, Operation::Avg),
-    (Scalar::Bf16, Operation::Sum),
-    (Scalar::Bf16, Operation::Avg),
-    (Scalar::I32, Operation::Sum),
-    (Scalar::Bool, Operation::Or),
+const PAIRS: [(Scalar, ReduceOp); 11] = [
+    (Scalar::F32, ReduceOp::Sum),
+    (Scalar::F32, ReduceOp::Max),
+    (Scalar::F32, ReduceOp::Avg),
+    (Scalar::F64, ReduceOp::Sum),
+    (Scalar::F16, ReduceOp::Sum),
+    (Scalar::F16, ReduceOp::Max),
+    (Scalar::F16, ReduceOp::Avg),
+    (Scalar::Bf16, ReduceOp::Sum),
+    (Scalar::Bf16, ReduceOp::Avg),
+    (Scalar::I32, ReduceOp::Sum),
+    (Scalar::Bool, ReduceOp::Or),
 ];
 
 /// A block's last reduction, which is the one where an average divides.
@@ -49,7 +49,7 @@ fn main() {
 
         // Only a sum is timed in place: a repeated average would decay into slow subnormals.
         group.bench_function("f32/sum/in-place", |bencher| {
-            let kernel = Kernel::new(Scalar::F32, Operation::Sum).unwrap();
+            let kernel = Kernel::new(Scalar::F32, ReduceOp::Sum).unwrap();
             bencher.iter(|| kernel.reduce(black_box(&mut out), None, &theirs, LAST));
         });
 

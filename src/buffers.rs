@@ -134,8 +134,8 @@ pub struct Joined<S>(
 );
 
 pub(crate) mod sealed {
-    use ringway_collectives::Stage;
-    use ringway_transport::Fault;
+    use ringway_base::Fault;
+    use ringway_engine::Stage;
 
     /// Cannot be named outside this crate, so that these traits cannot be called there either.
     pub struct Token;

@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_bootstrap::{Explicit, Launch, MemoryStore, Rendezvous, Store, Variables};
+use ringway_base::{Fault, FaultKind, MAX_WORLD, os};
+use ringway_bootstrap::{Explicit, Launch, MemoryStore, RendezvousAddress, Store, Variables};
 use ringway_collectives::schedule;
-use ringway_transport::link::Medium;
-use ringway_transport::{Fault, FaultKind, MAX_WORLD, sys};
+use ringway_transport::connection::Medium;
 
 use crate::node::Node;
 use crate::{Error, Group, Result, settings};
@@ -37,7 +37,7 @@ pub struct Config {
     ignore_env: bool,
     rank_and_size: Option<(usize, usize)>,
     pub(crate) rendezvous: Option<String>,
-    store: Option<Rendezvous>,
+    store: Option<RendezvousAddress>,
     pub(crate) interfaces: Option<String>,
     pub(crate) adapters: Option<String>,
     pub(crate) streams: Option<usize>,
@@ -118,12 +118,12 @@ impl Config {
 
     /// Has the ranks meet in a store of the program's own, instead of at a rendezvous address.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
-        Self { store: Some(Rendezvous::Store(store)), rendezvous: None, ..self }
+        Self { store: Some(RendezvousAddress::Store(store)), rendezvous: None, ..self }
     }
 
-    /// The cards that may carry data, as `RINGWAY_IFNAME`: a list of names, globs, addresses or
+    /// The interfaces that may carry data, as `RINGWAY_IFNAME`: a list of names, globs, addresses or
     /// CIDRs, by preference, in which `^` excludes. At least one item must give this host a usable
-    /// address. The default is all cards, the fastest first.
+    /// address. The default is all interfaces, the fastest first.
     ///
     /// ```
     /// let world = ringway::Group::builder().interfaces("ib*,10.13.0.0/16,^ib1").build()?;
@@ -144,7 +144,7 @@ impl Config {
         Self { adapters: Some(list.into()), ..self }
     }
 
-    /// How many TCP connections a link has on each pair of cards, as `RINGWAY_STREAMS`. More than the default
+    /// How many TCP connections a link has on each pair of interfaces, as `RINGWAY_STREAMS`. More than the default
     /// of 1 helps on a network that caps each flow. A pair takes the larger of its two ranks' numbers.
     ///
     /// ```
@@ -260,8 +260,8 @@ impl Config {
             let text = format!("a job has 1 to {MAX_WORLD} ranks, not {size}");
             return Err(start_up(Fault::new(FaultKind::Config, text)));
         }
-        sys::reserve_descriptors(size as u64 * Node::descriptors(size as u32)).map_err(start_up)?;
-        let rendezvous = Some(Rendezvous::Store(Arc::new(MemoryStore::default())));
+        os::reserve_descriptors(size as u64 * Node::descriptors(size as u32)).map_err(start_up)?;
+        let rendezvous = Some(RendezvousAddress::Store(Arc::new(MemoryStore::default())));
         std::thread::scope(|scope| {
             let spawn = |rank| {
                 let explicit =
@@ -271,7 +271,7 @@ impl Config {
             };
             let threads = (0..size).map(spawn).collect::<std::io::Result<Vec<_>>>();
             let threads =
-                threads.map_err(|error| start_up(sys::refused("start a thread", &error)))?;
+                threads.map_err(|error| start_up(os::refused("start a thread", &error)))?;
             let outcomes = threads.into_iter().map(|thread| thread.join());
             outcomes
                 .map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

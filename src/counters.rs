@@ -55,7 +55,7 @@ pub struct LinkCounters {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RailCounters {
-    /// Its card and addresses, in words.
+    /// Its interface and addresses, in words.
     pub path: String,
     /// What kind of path it is.
     pub transport: Transport,

@@ -12,11 +12,11 @@
 use std::marker::PhantomData;
 
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice};
-use ringway_collectives::Stage;
+use ringway_base::Fault;
 /// The release of cudarc whose slices [`Cuda`] takes.
 pub use ringway_cuda::cudarc;
 use ringway_cuda::{Span, Staging};
-use ringway_transport::Fault;
+use ringway_engine::Stage;
 
 use crate::Joined;
 use crate::buffers::sealed::{Fence, Input, Output, Pieces, Read, Remote, Side, Token, Write};

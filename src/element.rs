@@ -5,8 +5,8 @@ use std::any::TypeId;
 use bytemuck::{CheckedBitPattern, NoUninit};
 use half::{bf16, f16};
 use ringway_collectives::Content;
-use ringway_collectives::engine::Check;
 use ringway_collectives::kernel::Scalar;
+use ringway_engine::Check;
 
 /// A type that can be sent as its bytes: every [`Element`], and any type of up to 64 KiB that has
 /// [`bytemuck`]'s `Pod`, or else its `NoUninit` and `CheckedBitPattern`. A peer's bytes are checked

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ringway_transport::{Fault, FaultKind, Roster};
+use ringway_base::{Fault, FaultKind};
+use ringway_control::Roster;
 
 use crate::Member;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ringway_transport::Roster;
+use ringway_control::Roster;
 
 /// One rank of a group, from [`Group::member`](crate::Group::member) or
 /// [`Error::culprit`](crate::Error::culprit). It is equal to the same rank of the job, in whichever group

@@ -1,6 +1,6 @@
 //! The ways to combine ranks' values.
 
-use ringway_collectives::kernel::Operation;
+use ringway_collectives::kernel::ReduceOp;
 
 /// How a reduction combines the ranks' values, element by element.
 ///
@@ -43,16 +43,16 @@ pub enum Op {
 }
 
 impl Op {
-    pub(crate) fn operation(self) -> Operation {
+    pub(crate) fn operation(self) -> ReduceOp {
         match self {
-            Self::Sum => Operation::Sum,
-            Self::Prod => Operation::Prod,
-            Self::Min => Operation::Min,
-            Self::Max => Operation::Max,
-            Self::Avg => Operation::Avg,
-            Self::And => Operation::And,
-            Self::Or => Operation::Or,
-            Self::Xor => Operation::Xor,
+            Self::Sum => ReduceOp::Sum,
+            Self::Prod => ReduceOp::Prod,
+            Self::Min => ReduceOp::Min,
+            Self::Max => ReduceOp::Max,
+            Self::Avg => ReduceOp::Avg,
+            Self::And => ReduceOp::And,
+            Self::Or => ReduceOp::Or,
+            Self::Xor => ReduceOp::Xor,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use ringway_collectives::engine::{Combine, CustomKernel};
 use ringway_collectives::kernel::{Kernel, Scalar};
+use ringway_engine::{Combine, CustomKernel};
 
 use crate::buffers::sealed::Token;
 use crate::{Element, Op, Plain, element};

@@ -1,4 +1,4 @@
-//! Buffers that an RDMA card sends from where they lie.
+//! Buffers that an RDMA adapter sends from where they lie.
 
 #![allow(unsafe_code)]
 
@@ -70,7 +70,7 @@ impl<T: Plain, B: AsMut<[T]> + 'static> Registered<T, B> {
 }
 
 impl<T, B> Registered<T, B> {
-    /// Whether RDMA cards have pinned it. If not, it works as any other buffer does.
+    /// Whether RDMA adapters have pinned it. If not, it works as any other buffer does.
     ///
     /// ```
     /// let buffer = ringway::Group::local(1)?[0].register(vec![0u8; 1 << 20]);
@@ -114,7 +114,7 @@ impl<T, B> Deref for Registered<T, B> {
 
 impl<T, B> DerefMut for Registered<T, B> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and it is exclusive. A card reads it only while a call has borrowed it.
+        // SAFETY: as above, and it is exclusive. An adapter reads it only while a call has borrowed it.
         unsafe { self.values.as_mut() }
     }
 }

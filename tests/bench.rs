@@ -249,7 +249,7 @@ mod on_gpus {
     /// On the test double, which has two GPUs.
     fn bench(flags: &str) -> Command {
         let mut command = super::bench(&format!("--device cuda {flags}"));
-        command.env("LD_LIBRARY_PATH", ringway_cuda_double::folder());
+        command.env("LD_LIBRARY_PATH", ringway_cuda_mock::folder());
         command.env_remove("CUDA_VISIBLE_DEVICES");
         command
     }

@@ -29,7 +29,7 @@ build() {
     grep "\"kind\":\[\"${kind%:*}\"\]" <<<"$messages" | sed 's/.*"executable":"\([^"]*\)".*/\1/' |
       xargs -d '\n' -I {} install {} "$dir/${kind#*:}"
   done
-  install "$(grep -o '[^"]*/libringway_cuda_double\.so' <<<"$messages")" "$dir"
+  install "$(grep -o '[^"]*/libringway_cuda_mock\.so' <<<"$messages")" "$dir"
   strip --strip-debug "$dir/ringway" "$dir/cuda-tests" "$dir"/*.so
   install tests/gpu.sh benches/peers/gloo_cuda.py "$dir"
   echo "copy $dir to a machine with a GPU, and there run: DIR/gpu.sh run DIR"

@@ -5,7 +5,7 @@
 use std::io::Write;
 use std::process::Command;
 
-/// A card with an alias, a free-form label and a deprecated address; and one with no carrier.
+/// An interface with an alias, a free-form label and a deprecated address; and one with no carrier.
 const HOST: &str = "
     ip link set lo up
     ip link add eth0 mtu 9000 type veth peer name far0
@@ -16,7 +16,7 @@ const HOST: &str = "
     ip addr add fd00::8/64 dev eth0 nodad
     ip addr add fd00::7/64 dev eth0 nodad preferred_lft 0
     ip addr add 10.4.0.7/24 dev eth1
-    for card in eth1 eth0 far0; do ip link set $card up; done
+    for interface in eth1 eth0 far0; do ip link set $interface up; done
     pair() {
         export WORLD_SIZE=2 MASTER_ADDR=$1 MASTER_PORT=29500 RINGWAY_INIT_TIMEOUT=60
         RANK=1 \"$0\" bench -e 8 & RANK=0 \"$0\" bench -e 8 || true
@@ -42,7 +42,7 @@ fn on_host(script: &str) -> Option<Outcome> {
             .output()
     };
     if !run("ip link add type veth").is_ok_and(|probe| probe.status.success()) {
-        let why = "this test needs user namespaces, `unshare`, `ip` and veth cards";
+        let why = "this test needs user namespaces, `unshare`, `ip` and veth interfaces";
         assert!(std::env::var_os("CI").is_none(), "{why}");
         // Unlike `eprintln`, this is not captured.
         let _ = writeln!(std::io::stderr(), "SKIPPED: {why}");
@@ -79,7 +79,7 @@ fn the_table_is_right_though_sysfs_is_another_namespaces() {
         "3 eth0 (eth0vip) 10.3.0.7/24 - 9000 used",
         "4 eth0 fd00::8/64 - 9000 used",
         "5 eth0 fd00::7/64 - 9000 used",
-        "- eth1 10.4.0.7/24 - 1500 unused: the card has no carrier",
+        "- eth1 10.4.0.7/24 - 1500 unused: the interface has no carrier",
         "- lo 127.0.0.1/8 - 65536 loopback",
     ];
     outcome.assert(0, &rows);
@@ -111,8 +111,8 @@ fn bridges_peers_new_addresses_and_odd_names_are_told_as_they_are() {
         $0 interfaces"#;
     let Some(outcome) = on_host(script) else { return };
     let rows = [
-        r"a\u{1b}[2J 10.5.0.7/24 - 1500 unused: the card is down",
-        "fe80::5/64 - 1500 unused: the card is part of a bond or bridge",
+        r"a\u{1b}[2J 10.5.0.7/24 - 1500 unused: the interface is down",
+        "fe80::5/64 - 1500 unused: the interface is part of a bond or bridge",
         "eth0 10.6.0.7/32 - 9000 used",
         "fd00::9/64 - 9000 unused: the kernel is still checking",
     ];
@@ -159,7 +159,7 @@ fn a_loopback_job_minds_only_our_own_variable() {
 #[test]
 #[cfg(feature = "cuda")]
 fn gpus_are_listed_or_their_absence_is_explained() {
-    let double = format!("LD_LIBRARY_PATH='{}'", ringway_cuda_double::folder().display());
+    let double = format!("LD_LIBRARY_PATH='{}'", ringway_cuda_mock::folder().display());
     let list = |variables: &str| on_host(&format!("{variables} \"$0\" interfaces"));
     let Some(outcome) = list(&format!("{double} CUDA_VISIBLE_DEVICES=1")) else { return };
     outcome.assert(0, &["GPU NAME MEMORY", "0 Test Double 1 16384 MiB 0000:11:00.0 GPU-d1d1"]);

@@ -41,8 +41,8 @@ unpack() {
 # Installing from the packages builds them, so `cargo package` need not.
 package() {
   [ ! -d packages ] || return 0
-  (cd source && cargo package --quiet --locked --no-verify --workspace --exclude ringway-cuda-double)
-  unpack ringway ringway-{bootstrap,collectives,cuda,doctor,transport}
+  (cd source && cargo package --quiet --locked --no-verify --workspace --exclude ringway-cuda-mock)
+  unpack ringway ringway-{base,bootstrap,collectives,control,cuda,doctor,engine,transport}
 }
 
 check_crates() {

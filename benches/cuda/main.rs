@@ -45,7 +45,7 @@ fn main() -> ExitCode {
 fn run() {
     let names = ["node0", "node1", "node2", "node3"];
     let hosts = names.iter().zip(1..).map(|(&name, n)| {
-        Host::new(name).card("eth0", "lan", format!("10.0.0.{n}/24")).rate(RATE_MBPS)
+        Host::new(name).nic("eth0", "lan", format!("10.0.0.{n}/24")).rate(RATE_MBPS)
     });
     let Some(lab) = Lab::new(hosts) else { return };
     println!("Allreduce at {RATE_MBPS} Mbit/s, copies at {COPY_MB_S} MB/s; median of {ROUNDS}\n");
@@ -54,7 +54,7 @@ fn run() {
     for (ranks, mib) in CASES {
         let job = lab
             .job("10.0.0.1", &names[..ranks])
-            .env("LD_LIBRARY_PATH", ringway_cuda_double::folder().display())
+            .env("LD_LIBRARY_PATH", ringway_cuda_mock::folder().display())
             .env("CUDA_DOUBLE_MB_S", COPY_MB_S)
             .env("BYTES", mib * MIB);
         let exits = job.quiet().run(take_turns);

@@ -43,7 +43,7 @@ struct Cost {
 pub fn run() {
     let names = ["node0", "node1"];
     let hosts = names.iter().zip(1..).map(|(&name, n)| {
-        Host::new(name).card("eth0", "lan", format!("10.0.0.{n}/24")).rate(RATE_MBPS)
+        Host::new(name).nic("eth0", "lan", format!("10.0.0.{n}/24")).rate(RATE_MBPS)
     });
     let Some(lab) = Lab::new(hosts) else { return };
     print_table(&lab.job("10.0.0.1", &names).quiet().run(take_turns));

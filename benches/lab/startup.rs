@@ -58,23 +58,23 @@ impl Shape {
         }
     }
 
-    /// Gives the `n`th host of `size`, from 1, its cards. `10.0.0.0/24` always reaches all hosts.
+    /// Gives the `n`th host of `size`, from 1, its interfaces. `10.0.0.0/24` always reaches all hosts.
     fn equip(self, host: Host, n: usize, size: usize) -> Host {
         let (whole, other) = (format!("10.0.0.{n}/24"), format!("10.1.0.{n}/24"));
         match self {
-            Self::Clean => host.card("eth0", "lan", whole),
+            Self::Clean => host.nic("eth0", "lan", whole),
             Self::Decoys => host
                 .dead_end("docker0", "172.17.0.1/16")
                 .dead_end("usb0", "169.254.3.1/16")
-                .card("eth0", "lan", whole),
+                .nic("eth0", "lan", whole),
             Self::DeadNetwork => host
-                .card("eth0", "lan", whole)
-                .card("ib0", "fabric", other)
+                .nic("eth0", "lan", whole)
+                .nic("ib0", "fabric", other)
                 .speed(100_000)
                 .filter("input", "iifname ib0 drop"),
             Self::Islands => {
                 let island = if n <= size / 2 { "west" } else { "east" };
-                host.card("eth0", island, other).card("ib0", "fabric", whole)
+                host.nic("eth0", island, other).nic("ib0", "fabric", whole)
             }
         }
     }

@@ -111,8 +111,8 @@ impl Cluster {
         (self.shape == Shape::Racks).then_some(RACKS[rank % 2])
     }
 
-    /// The cards of a rank's host, the fastest first.
-    pub fn cards_of(&self, rank: usize) -> &'static [&'static str] {
+    /// The interfaces of a rank's host, the fastest first.
+    pub fn nics_of(&self, rank: usize) -> &'static [&'static str] {
         match (self.shape, rank) {
             (Shape::Rails, _) | (Shape::Gateway, 0) => &["eth0", "eth1"],
             _ => &["eth0"],
@@ -140,12 +140,12 @@ impl Cluster {
 
     /// The kernel's byte counters: for each of the tightest links and each way, one for each rail.
     pub fn counters(&self, lab: &Lab) -> Vec<Vec<usize>> {
-        let cards = |host| -> Vec<_> {
-            self.cards_of(host).iter().map(|card| lab.traffic(&host_name(host), card)).collect()
+        let nics = |host| -> Vec<_> {
+            self.nics_of(host).iter().map(|nic| lab.traffic(&host_name(host), nic)).collect()
         };
         let all: Vec<Traffic> = match self.shape {
             Shape::Racks => vec![lab.uplink_traffic(0)],
-            _ => (0..self.hosts).flat_map(cards).collect(),
+            _ => (0..self.hosts).flat_map(nics).collect(),
         };
         let both_ways = |link: &[Traffic]| {
             let (sent, received) = link.iter().map(|rail| (rail.sent, rail.received)).unzip();
@@ -156,8 +156,8 @@ impl Cluster {
 
     fn wire(&self, index: usize) -> Host {
         let address = |network: usize, host: usize| format!("10.{network}.0.{}", host + 1);
-        let plug = |host: Host, card, switch, network, mbps| {
-            host.card(card, switch, address(network, index) + "/24").rate(mbps)
+        let plug = |host: Host, nic, switch, network, mbps| {
+            host.nic(nic, switch, address(network, index) + "/24").rate(mbps)
         };
         let (host, side, mbps) = (Host::new(host_name(index)), index % 2, self.tightest_mbps);
         let host = match self.shape {
@@ -171,7 +171,7 @@ impl Cluster {
             }
             Shape::Gateway => plug(host, "eth0", ["east", "west"][side], side, mbps),
         };
-        // The gateway's name leads to its card in the asker's island.
+        // The gateway's name leads to its interface in the asker's island.
         let network = |other: usize| match (self.is_split(), other) {
             (false, _) => 0,
             (true, 0) => side,

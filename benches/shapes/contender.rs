@@ -16,7 +16,7 @@ pub enum Library {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Contender {
     pub library: Library,
-    /// A peer with its best setting: only the fastest card, and for Open MPI a segmented ring.
+    /// A peer with its best setting: only the fastest interface, and for Open MPI a segmented ring.
     pub tuned: bool,
 }
 

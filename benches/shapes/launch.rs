@@ -50,8 +50,8 @@ impl Launch<'_> {
 
     fn gloo(&self, rank: usize) -> Command {
         let mut command = self.as_rank(rank, &self.programs.peer("python"));
-        // Gloo wants as many cards on every host, and pairs them in order.
-        command.env("GLOO_SOCKET_IFNAME", self.cards(self.cluster.rails()));
+        // Gloo wants as many interfaces on every host, and pairs them in order.
+        command.env("GLOO_SOCKET_IFNAME", self.nics(self.cluster.rails()));
         command.arg(self.programs.gloo()).arg(self.scratch.join("gloo-store"));
         command
     }
@@ -67,7 +67,7 @@ impl Launch<'_> {
              --mca btl_tcp_if_include {} {}",
             Vec::from_iter((0..hosts).map(slots)).join(","),
             u8::from(crowded),
-            self.cards(self.cluster.cards_of(0).len()),
+            self.nics(self.cluster.nics_of(0).len()),
             if self.contender.tuned { MPI_RING } else { "" },
         );
         let mut command = self.on_host_of(0, &self.programs.peer("mpirun"));
@@ -91,9 +91,9 @@ impl Launch<'_> {
         path
     }
 
-    /// The first `count` cards, or the fastest alone for a tuned peer.
-    fn cards(&self, count: usize) -> String {
-        self.cluster.cards_of(0)[..if self.contender.tuned { 1 } else { count }].join(",")
+    /// The first `count` interfaces, or the fastest alone for a tuned peer.
+    fn nics(&self, count: usize) -> String {
+        self.cluster.nics_of(0)[..if self.contender.tuned { 1 } else { count }].join(",")
     }
 
     fn as_rank(&self, rank: usize, program: &Path) -> Command {

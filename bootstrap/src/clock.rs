@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringway_transport::clock;
+use ringway_base::clock;
 
 /// Thirty years: longer than any job, and short enough to add to an `Instant` many times over.
 pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);

@@ -19,8 +19,8 @@ mod variables;
 
 pub use duration::{DURATION_FORMS, parse_duration};
 pub use launch::{Explicit, Launch, detect};
-pub use meeting::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting, Terms};
-pub use rendezvous::Rendezvous;
+pub use meeting::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Rendezvous, RendezvousOptions};
+pub use rendezvous::RendezvousAddress;
 pub use store::tcp::keep_port;
 pub use store::{MemoryStore, Store};
 pub use variables::Variables;

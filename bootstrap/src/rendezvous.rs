@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ringway_transport::text;
+use ringway_base::text;
 
 use crate::Store;
 
@@ -15,7 +15,7 @@ const MAX_PATH_BYTES: usize = 2048;
 
 /// Where the ranks of a job find each other.
 #[derive(Clone)]
-pub enum Rendezvous {
+pub enum RendezvousAddress {
     /// A store that rank 0 serves while the job starts.
     Tcp {
         /// A name or an address of rank 0's host, without brackets.
@@ -46,7 +46,7 @@ pub enum Rendezvous {
     Store(Arc<dyn Store>),
 }
 
-impl Rendezvous {
+impl RendezvousAddress {
     /// What [`parse`](Self::parse) accepts, in words for an error message.
     pub const FORMS: &str = "tcp://HOST:PORT, with an IPv6 address in brackets, or file://DIR";
 
@@ -90,7 +90,7 @@ impl Rendezvous {
     }
 }
 
-impl fmt::Display for Rendezvous {
+impl fmt::Display for RendezvousAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = |host, port| match text::printable(host, MAX_HOST_BYTES) {
             host if host.contains(':') => format!("tcp://[{host}]:{port}"),
@@ -112,7 +112,7 @@ impl fmt::Display for Rendezvous {
     }
 }
 
-impl fmt::Debug for Rendezvous {
+impl fmt::Debug for RendezvousAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Rendezvous({self})")
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_base::{Fault, FaultKind, text};
 
 const PREFIX: &str = "RINGWAY_";
 const MAX_SHOWN_BYTES: usize = 200;

@@ -1,7 +1,7 @@
 //! What each launcher's environment means, alone and nested in another's.
 
+use ringway_base::{Fault, FaultKind};
 use ringway_bootstrap::{Explicit, Launch, Variables, detect};
-use ringway_transport::{Fault, FaultKind};
 
 const BATCH: &str = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=4";
 const STEP: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 \

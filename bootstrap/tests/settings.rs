@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ringway_bootstrap::{Explicit, Launch, Rendezvous, Variables, detect, parse_duration};
-use ringway_transport::{Fault, FaultKind};
+use ringway_base::{Fault, FaultKind};
+use ringway_bootstrap::{Explicit, Launch, RendezvousAddress, Variables, detect, parse_duration};
 
 fn variables(line: &str) -> Variables {
     Variables::from_pairs(line.split(' ').filter_map(|pair| pair.split_once('=')))
@@ -70,14 +70,17 @@ fn addresses() {
         ("tcp://[::1]:65535", true),
         ("tcp://[::ffff:127.0.0.1]:1", true),
     ] {
-        let place = Rendezvous::parse(text).expect(text);
+        let place = RendezvousAddress::parse(text).expect(text);
         assert_eq!((place.to_string().as_str(), place.is_loopback()), (text, loopback));
     }
-    assert_eq!(Rendezvous::parse("TCP://a:7/").unwrap().port(), Some(7));
+    assert_eq!(RendezvousAddress::parse("TCP://a:7/").unwrap().port(), Some(7));
     for rest in ["a", ":1", "a:0", "a:65536", "::1:1", "[a]:1", "[::1:1", "a b:1", "10.0.0.256:1"] {
-        assert!(Rendezvous::parse(&format!("tcp://{rest}")).is_none(), "{rest}");
+        assert!(RendezvousAddress::parse(&format!("tcp://{rest}")).is_none(), "{rest}");
     }
-    assert!(Rendezvous::parse("a:1").is_none() && Rendezvous::parse("udp://a:1").is_none());
+    assert!(
+        RendezvousAddress::parse("a:1").is_none()
+            && RendezvousAddress::parse("udp://a:1").is_none()
+    );
 }
 
 #[test]
@@ -98,7 +101,7 @@ fn sound_launches() {
 fn the_builder_wins_and_is_checked_too() {
     let variables = variables("RANK=bad RINGWAY_RENDEZVOUS=bad");
     let with = |pair| {
-        let rendezvous = Rendezvous::parse("tcp://a:1");
+        let rendezvous = RendezvousAddress::parse("tcp://a:1");
         detect(&variables, &Explicit { rank_and_size: Some(pair), rendezvous })
     };
     assert_eq!(summary(with((2, 3)).unwrap()), "2/3 tcp://a:1");
@@ -145,8 +148,8 @@ proptest! {
 
     #[test]
     fn an_address_is_shown_as_it_parses(text in r"tcp://[\[\]a1:.%é]{0,6}:[0-9]{0,5}") {
-        if let Some(shown) = Rendezvous::parse(&text).map(|place| place.to_string()) {
-            prop_assert_eq!(Rendezvous::parse(&shown).map(|place| place.to_string()), Some(shown));
+        if let Some(shown) = RendezvousAddress::parse(&text).map(|place| place.to_string()) {
+            prop_assert_eq!(RendezvousAddress::parse(&shown).map(|place| place.to_string()), Some(shown));
         }
     }
 

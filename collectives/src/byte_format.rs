@@ -28,7 +28,7 @@ pub enum ByteFormat {
 
 impl ByteFormat {
     /// The name of the format with this code, unless it is that of a [`Scalar`].
-    pub(crate) fn name_of(code: u8) -> Option<&'static str> {
+    pub fn name_of(code: u8) -> Option<&'static str> {
         let names = [
             (Self::F8E4M3Fn, "float8_e4m3fn"),
             (Self::F8E4M3Fnuz, "float8_e4m3fnuz"),

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::layout::{Layout, Place, Side};
+use crate::layout::{BlockRange, Layout, Side};
 
 /// One window of a task.
 #[derive(Clone, Copy, Debug)]
 pub struct Extent<'a> {
-    pub(crate) layout: &'a Layout,
-    pub(crate) uses: &'a [Use],
+    pub layout: &'a Layout,
+    pub uses: &'a [Use],
     /// The window's number in its task.
     pub window: u64,
 }
@@ -26,10 +26,10 @@ pub struct Touch {
 
 /// Blocks that every window treats alike.
 #[derive(Clone, Debug)]
-pub(crate) struct Use {
-    pub(crate) place: Place,
-    pub(crate) read: bool,
-    pub(crate) written: bool,
+pub struct Use {
+    pub place: BlockRange,
+    pub read: bool,
+    pub written: bool,
 }
 
 impl Extent<'_> {

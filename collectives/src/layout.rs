@@ -23,7 +23,7 @@ use crate::Content;
 
 /// One of the memories that blocks lie in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Side {
+pub enum Side {
     Input,
     Output,
     /// A window's worth of our own, for blocks that only pass through this rank.
@@ -32,9 +32,9 @@ pub(crate) enum Side {
 
 /// Adjacent blocks on one side, numbered as they would be in a buffer that held them all.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
-    pub(crate) side: Side,
-    pub(crate) blocks: Range<u32>,
+pub struct BlockRange {
+    pub side: Side,
+    pub blocks: Range<u32>,
 }
 
 /// Where uneven blocks begin, in elements, with the total last. Only an all-to-all's two differ.
@@ -47,7 +47,7 @@ pub struct Edges {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
+pub struct Layout {
     element_bytes: usize,
     blocks: u32,
     windows: u64,
@@ -59,7 +59,7 @@ pub(crate) struct Layout {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Cut {
+pub enum Cut {
     /// A buffer of this many elements.
     Whole(usize),
     /// Blocks of this many.
@@ -69,7 +69,7 @@ pub(crate) enum Cut {
 
 impl Layout {
     #[inline]
-    pub(crate) fn new(
+    pub fn new(
         content: Content,
         cut: Cut,
         blocks: u32,
@@ -103,35 +103,35 @@ impl Layout {
     }
 
     #[inline]
-    pub(crate) fn element_bytes(&self) -> usize {
+    pub fn element_bytes(&self) -> usize {
         self.element_bytes
     }
 
     /// The same windows and blocks, of elements of another size.
-    pub(crate) fn with_element_bytes(&self, element_bytes: usize) -> Self {
+    pub fn with_element_bytes(&self, element_bytes: usize) -> Self {
         Self { element_bytes, ..self.clone() }
     }
 
     #[inline]
-    pub(crate) fn windows(&self) -> u64 {
+    pub fn windows(&self) -> u64 {
         self.windows
     }
 
     /// No window is longer than this, and it is the scratch that one needs.
     #[inline]
-    pub(crate) fn window_bytes(&self) -> usize {
+    pub fn window_bytes(&self) -> usize {
         let slices = if let Cut::Whole(_) = self.cut { 1 } else { self.blocks as usize };
         slices * self.step * self.element_bytes
     }
 
     /// The length of a whole block, in elements.
-    pub(crate) fn count(&self, side: Side, block: u32) -> usize {
+    pub fn count(&self, side: Side, block: u32) -> usize {
         self.edge(side, block + 1) - self.edge(side, block)
     }
 
     /// How many bytes of `place` belong to `window`.
     #[inline]
-    pub(crate) fn len(&self, window: u64, place: &Place) -> usize {
+    pub fn len(&self, window: u64, place: &BlockRange) -> usize {
         match self.cut {
             Cut::Even(_) => {
                 self.slice(window, place.side, 0).len() * place.blocks.len() * self.element_bytes
@@ -147,8 +147,8 @@ impl Layout {
 
     /// Those bytes from `offset` on, as far as they are adjacent.
     #[inline]
-    pub(crate) fn span(&self, window: u64, place: &Place, offset: usize) -> Range<usize> {
-        let Place { side, blocks } = place;
+    pub fn span(&self, window: u64, place: &BlockRange, offset: usize) -> Range<usize> {
+        let BlockRange { side, blocks } = place;
         let (elements, offset) = match self.cut {
             Cut::Whole(count) => {
                 let first = window as usize * self.step;
@@ -171,17 +171,22 @@ impl Layout {
     }
 
     /// All the bytes of `place` that belong to `window`, in order.
-    pub(crate) fn spans(&self, window: u64, place: &Place) -> impl Iterator<Item = Range<usize>> {
-        let Place { side, blocks } = place.clone();
+    pub fn spans(&self, window: u64, place: &BlockRange) -> impl Iterator<Item = Range<usize>> {
+        let BlockRange { side, blocks } = place.clone();
         let adjacent = self.windows == 1 || matches!(self.cut, Cut::Whole(_));
         let step = if adjacent { blocks.len().max(1) } else { 1 };
-        let span = move |first| Place { side, blocks: first..first + step as u32 };
+        let span = move |first| BlockRange { side, blocks: first..first + step as u32 };
         let spans = blocks.step_by(step).map(move |first| self.span(window, &span(first), 0));
         spans.filter(|span| !span.is_empty())
     }
 
     /// The slice that holds byte `offset` of `place`, and the offset within it.
-    fn find_slice(&self, window: u64, place: &Place, mut offset: usize) -> (Range<usize>, usize) {
+    fn find_slice(
+        &self,
+        window: u64,
+        place: &BlockRange,
+        mut offset: usize,
+    ) -> (Range<usize>, usize) {
         for block in place.blocks.clone() {
             let slice = self.slice(window, place.side, block);
             match offset.checked_sub(slice.len() * self.element_bytes) {
@@ -235,7 +240,7 @@ mod tests {
                 let content = Content { element_bytes: 4, ..Content::NOTHING };
                 let layout = Layout::new(content, cut.clone(), 4, [0..0, 0..4], max_window_bytes);
                 assert!(layout.window_bytes() <= max_window_bytes.max(16));
-                let all = Place { side: Side::Output, blocks: 0..4 };
+                let all = BlockRange { side: Side::Output, blocks: 0..4 };
                 let spans = (0..layout.windows()).flat_map(|window| layout.spans(window, &all));
                 let mut bytes: Vec<_> = spans.flatten().collect();
                 bytes.sort_unstable();

@@ -1,22 +1,19 @@
-//! What to move, and in what order: schedules, reduction kernels and the engine that runs them.
+//! What to move, and in what order: schedules, their compiled plans, the cost model and reduction kernels.
+//!
+//! Everything here is a pure function. `ringway-engine` runs the plans.
 //!
 //! This crate is internal to `ringway`, and its interface may change in any release.
 
-#![deny(unsafe_code)]
-
 mod byte_format;
 pub mod choice;
-pub mod engine;
-mod extent;
+mod content;
+pub mod extent;
 pub mod kernel;
-mod layout;
-mod memory;
-mod plan;
+pub mod layout;
+pub mod plan;
 pub mod schedule;
-mod signature;
 
 pub use byte_format::ByteFormat;
+pub use content::Content;
 pub use extent::{Extent, Touch};
 pub use layout::Edges;
-pub use memory::{Memory, Stage};
-pub use signature::{Content, Signature};

@@ -10,22 +10,22 @@ use std::ops::Range;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::extent::Use;
-use crate::layout::{Place, Side};
+use crate::layout::{BlockRange, Side};
 use crate::schedule::{Action, Collective, Order, Run, Schedule};
 
 #[derive(Debug, Default)]
-pub(crate) struct Plan {
-    pub(crate) blocks: u32,
+pub struct Plan {
+    pub blocks: u32,
     /// The blocks that this rank's input and output hold.
-    pub(crate) held: [Range<u32>; 2],
-    pub(crate) steps: Vec<Step>,
+    pub held: [Range<u32>; 2],
+    pub steps: Vec<Step>,
     /// How many blocks can arrive before their step may take them, and so need holding.
-    pub(crate) exposed_blocks: usize,
-    pub(crate) needs_scratch: bool,
+    pub exposed_blocks: usize,
+    pub needs_scratch: bool,
     /// The blocks of the input and the output that it reads or writes.
-    pub(crate) uses: Vec<Use>,
+    pub uses: Vec<Use>,
     /// Every rank that it talks to, numbered within the world.
-    pub(crate) peers: Vec<u32>,
+    pub peers: Vec<u32>,
     parts: Vec<Part>,
     followers: Vec<Vec<u32>>,
     /// From a peer and an ordinal to the step that takes that message.
@@ -33,19 +33,19 @@ pub(crate) struct Plan {
 }
 
 #[derive(Debug)]
-pub(crate) struct Step {
-    pub(crate) work: Work,
+pub struct Step {
+    pub work: Work,
     /// Numbered within the world.
-    pub(crate) peer: u32,
+    pub peer: u32,
     /// How many earlier messages go the same way between the same two ranks.
-    pub(crate) ordinal: u32,
+    pub ordinal: u32,
     /// How many steps it follows.
-    pub(crate) waits: u32,
+    pub waits: u32,
     parts: Range<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Work {
+pub enum Work {
     Send,
     Receive,
     Reduce(Order),
@@ -55,25 +55,25 @@ pub(crate) enum Work {
 
 /// Adjacent blocks of a step that are all alike.
 #[derive(Clone, Debug)]
-pub(crate) struct Part {
+pub struct Part {
     /// Where this rank's value lies before the step. For a receive, it is the same as `to`.
-    pub(crate) from: Place,
+    pub from: BlockRange,
     /// Where it lies after. For a send, it is the same as `from`.
-    pub(crate) to: Place,
+    pub to: BlockRange,
     /// How many ranks' contributions this rank's value and the peer's hold.
-    pub(crate) weights: (u32, u32),
+    pub weights: (u32, u32),
 }
 
 /// Who makes a call, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Role {
-    pub(crate) collective: Collective,
-    pub(crate) rank: u32,
-    pub(crate) root: u32,
-    pub(crate) in_place: bool,
+pub struct Role {
+    pub collective: Collective,
+    pub rank: u32,
+    pub root: u32,
+    pub in_place: bool,
     /// Whether its elements are wider on the wire. All blocks are then copied to scratch first, and the
     /// results copied out of it last.
-    pub(crate) widened: bool,
+    pub widened: bool,
 }
 
 /// One block's room on one side.
@@ -91,7 +91,7 @@ struct Compiler {
 
 impl Plan {
     /// `members` gives each group rank's number in the world.
-    pub(crate) fn new(schedule: &Schedule, members: &[u32], role: Role) -> Self {
+    pub fn new(schedule: &Schedule, members: &[u32], role: Role) -> Self {
         let Role { collective, rank, root, in_place, widened } = role;
         let count = schedule.blocks();
         let (given, kept) = collective.holdings(rank, root, count);
@@ -158,19 +158,19 @@ impl Plan {
     }
 
     #[inline]
-    pub(crate) fn parts(&self, step: u32) -> &[Part] {
+    pub fn parts(&self, step: u32) -> &[Part] {
         &self.parts[self.steps[step as usize].parts.clone()]
     }
 
     /// The steps that wait for `step`.
     #[inline]
-    pub(crate) fn followers(&self, step: u32) -> &[u32] {
+    pub fn followers(&self, step: u32) -> &[u32] {
         &self.followers[step as usize]
     }
 
     /// The step that takes a peer's message.
     #[inline]
-    pub(crate) fn receiver(&self, peer: u32, ordinal: u32) -> Option<u32> {
+    pub fn receiver(&self, peer: u32, ordinal: u32) -> Option<u32> {
         self.receives.get(&(peer, ordinal)).copied()
     }
 }
@@ -178,7 +178,7 @@ impl Plan {
 const NO_PEER: u32 = u32::MAX;
 
 impl Work {
-    pub(crate) fn takes_a_message(self) -> bool {
+    pub fn takes_a_message(self) -> bool {
         matches!(self, Self::Receive | Self::Reduce(_))
     }
 }
@@ -198,7 +198,7 @@ impl Compiler {
                     }
                     _ if !read && !written => {}
                     _ => uses.push(Use {
-                        place: Place { side, blocks: block..block + 1 },
+                        place: BlockRange { side, blocks: block..block + 1 },
                         read,
                         written,
                     }),
@@ -237,7 +237,7 @@ impl Compiler {
             self.plan.needs_scratch |= to.0 == Side::Scratch;
             block_count += 1;
 
-            let follows = |place: &Place, (side, block): Cell| {
+            let follows = |place: &BlockRange, (side, block): Cell| {
                 (place.side, place.blocks.end) == (side, block)
             };
             match self.plan.parts[first_part..].last_mut() {
@@ -250,7 +250,7 @@ impl Compiler {
                     last.to.blocks.end += 1;
                 }
                 _ => {
-                    let place = |(side, block): Cell| Place { side, blocks: block..block + 1 };
+                    let place = |(side, block): Cell| BlockRange { side, blocks: block..block + 1 };
                     self.plan.parts.push(Part { from: place(from), to: place(to), weights });
                 }
             }

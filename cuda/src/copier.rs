@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys;
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use crate::driver::{Context, Current, Event, Stream, check};
 use crate::pool::{MAX_SLABS, SLAB_BYTES};

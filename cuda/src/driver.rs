@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstream, CUstreamCaptureMode};
 use parking_lot::Mutex;
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_base::{Fault, FaultKind, text};
 
 /// The primary context of each device that has been used. They are never released.
 static PRIMARIES: Mutex<Vec<(i32, Context)>> = Mutex::new(Vec::new());
@@ -19,7 +20,7 @@ pub(crate) fn start() -> Result<(), Fault> {
     // SAFETY: it runs the driver's initialisers, which is what the caller has asked for.
     let load = |name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok();
     if !LOADED.load(Relaxed) && !load("libcuda.so") && !load("libcuda.so.1") {
-        let host = ringway_transport::sys::host_name();
+        let host = ringway_base::os::host_name();
         let text = format!("there is no CUDA driver on {host}: libcuda.so.1 cannot be loaded");
         return Err(Fault::new(FaultKind::Device, text));
     }

@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use crate::driver::{Context, Event, check};
 use crate::span::{PER_THREAD_STREAM, Span, refusal};

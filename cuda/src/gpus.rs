@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use cudarc::driver::sys;
-use ringway_transport::{Fault, text};
+use ringway_base::{Fault, text};
 
 use crate::driver::{self, check};
 

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 
 use offset_allocator::{Allocation, Allocator};
 use parking_lot::Mutex;
-use ringway_transport::{Fault, FaultKind};
+use ringway_base::{Fault, FaultKind};
 
 pub(crate) const SLAB_BYTES: usize = 16 << 20;
 pub(crate) const MAX_SLABS: usize = 4;

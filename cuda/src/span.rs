@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult, CUstream};
-use ringway_transport::{Fault, FaultKind};
+use ringway_base::{Fault, FaultKind};
 
 use crate::driver::{Context, check};
 

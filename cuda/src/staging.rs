@@ -12,9 +12,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use ringway_collectives::{Extent, Stage, Touch};
-use ringway_transport::Fault;
-use ringway_transport::sys::fork::Epoch;
+use ringway_base::Fault;
+use ringway_base::os::fork::Epoch;
+use ringway_collectives::{Extent, Touch};
+use ringway_engine::Stage;
 
 use crate::copier::Errand;
 use crate::driver::{self, Context};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringway_transport::Fault;
-use ringway_transport::sys::fork::Epoch;
+use ringway_base::Fault;
+use ringway_base::os::fork::Epoch;
 
 use crate::pool::Buffer;
 

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use ringway_transport::{Fault, sys};
+use ringway_base::{Fault, os};
 
 const IDLE: Duration = Duration::from_secs(5);
 
@@ -41,7 +41,7 @@ impl<K: Copy + PartialEq + Send + Sync, J: Send> Workers<K, J> {
             }
         };
         let started = thread::Builder::new().name(self.name.into()).spawn(serve);
-        started.map_err(|error| sys::refused("start a thread", &error))?;
+        started.map_err(|error| os::refused("start a thread", &error))?;
         queues.push((key, vec![job]));
         Ok(())
     }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ringway_transport::exam::Trial;
+use ringway_control::exam::Trial;
+use ringway_control::{Roster, plane};
 use ringway_transport::interface::{Class, Endpoint};
-use ringway_transport::{Roster, control};
 
 use crate::{Evidence, Facts, names};
 
@@ -94,7 +94,7 @@ impl Cluster {
         let count = members.len() as u32;
         let from = |index: u32| {
             let others =
-                if self.sampled { control::neighbours(index, count) } else { (0..count).collect() };
+                if self.sampled { plane::neighbours(index, count) } else { (0..count).collect() };
             let members = &members;
             others
                 .into_iter()
@@ -160,20 +160,20 @@ impl Cluster {
         names::hosts(hosts.into_iter().map(|host| self.name(host)))
     }
 
-    /// Its cards' names, and its subnets.
+    /// Its interfaces' names, and its subnets.
     pub(crate) fn title(&self, network: usize) -> (String, Vec<String>) {
         let ends = || (0..self.hosts.len()).filter_map(|host| self.endpoint(network, host));
-        let cards = BTreeSet::from_iter(ends().map(|end| &*end.card));
+        let nics = BTreeSet::from_iter(ends().map(|end| &*end.nic));
         let subnets = BTreeSet::from_iter(ends().map(Endpoint::subnet));
-        let name = if cards.is_empty() {
+        let name = if nics.is_empty() {
             "verbs".into()
         } else {
-            Vec::from_iter(cards.into_iter().take(3)).join("/")
+            Vec::from_iter(nics.into_iter().take(3)).join("/")
         };
         (name, subnets.iter().map(ToString::to_string).collect())
     }
 
-    /// A subnet is a network. Subnets with no host in common are one too, across routers, if their cards
+    /// A subnet is a network. Subnets with no host in common are one too, across routers, if their interfaces
     /// have one name or are their hosts' best.
     fn find_networks(&mut self) {
         let mut subnets = BTreeMap::<_, BTreeMap<usize, usize>>::new();
@@ -185,7 +185,7 @@ impl Cluster {
                 if end.class == best {
                     subnets.entry(end.subnet()).or_default().entry(host).or_insert(index);
                 } else {
-                    ignored.insert(end.card.clone());
+                    ignored.insert(end.nic.clone());
                 }
             }
         }
@@ -203,9 +203,9 @@ impl Cluster {
                     == 1
         };
         ignored.extend(
-            networks.extract_if(.., is_private).filter_map(|ends| Some(first(&ends)?.1.card)),
+            networks.extract_if(.., is_private).filter_map(|ends| Some(first(&ends)?.1.nic)),
         );
-        // A subnet of one address, such as a service's, says nothing of its card.
+        // A subnet of one address, such as a service's, says nothing of its interface.
         let is_lone = |end: &Endpoint| end.prefix == end.subnet().max_prefix_len();
         for by_name in [true, false] {
             let mut merged = Vec::<BTreeMap<usize, usize>>::new();
@@ -214,7 +214,7 @@ impl Cluster {
                     first(&ends).zip(first(other)).is_some_and(|((a_index, a), (b_index, b))| {
                         a.ip.is_ipv4() == b.ip.is_ipv4()
                             && if by_name {
-                                a.card == b.card && !is_lone(&a) && !is_lone(&b)
+                                a.nic == b.nic && !is_lone(&a) && !is_lone(&b)
                             } else {
                                 a_index + b_index == 0
                             }
@@ -229,7 +229,7 @@ impl Cluster {
         }
         networks.sort_by_key(|ends| std::cmp::Reverse(ends.len()));
         let kept = networks.iter().take(MAX_NETWORKS).filter(|ends| ends.len() > 1).count();
-        ignored.extend(networks.drain(kept..).filter_map(|ends| Some(first(&ends)?.1.card)));
+        ignored.extend(networks.drain(kept..).filter_map(|ends| Some(first(&ends)?.1.nic)));
         let has_ports = |&host: &usize| self.roster.member(self.hosts[host][0]).media.verbs.is_ok();
         let verbs = Some(BTreeSet::from_iter((0..self.hosts.len()).filter(has_ports)))
             .filter(|hosts| hosts.len() > 1);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
-use ringway_transport::dial::Miss;
-use ringway_transport::exam::{Reach, Timing};
-use ringway_transport::text::printable;
+use ringway_base::text::printable;
+use ringway_control::dial::Miss;
+use ringway_control::exam::{Reach, Timing};
 
 use crate::Pair;
 

@@ -22,7 +22,7 @@ pub struct Report {
     pub hosts: Vec<Host>,
     /// The networks.
     pub networks: Vec<Network>,
-    /// Cards that are not meant to join hosts, such as `docker0`, and were not tried.
+    /// Interfaces that are not meant to join hosts, such as `docker0`, and were not tried.
     pub ignored_cards: Vec<String>,
     /// Faults first, and then advice.
     pub findings: Vec<Finding>,
@@ -58,7 +58,7 @@ pub struct Host {
     pub name: String,
     /// Its ranks.
     pub ranks: Vec<usize>,
-    /// Each as `CARD ADDRESS/PREFIX`.
+    /// Each as `NIC ADDRESS/PREFIX`.
     pub addresses: Vec<String>,
 }
 
@@ -66,7 +66,7 @@ pub struct Host {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Network {
-    /// Its cards' names, or `verbs`.
+    /// Its interfaces' names, or `verbs`.
     pub name: String,
     /// Its subnets.
     pub subnets: Vec<String>,
@@ -103,7 +103,7 @@ pub struct Path {
 pub enum Outcome {
     /// The right rank answered, and full-size packets crossed both ways.
     Works,
-    /// The card has no route there.
+    /// The interface has no route there.
     NoRoute,
     /// The connection was refused.
     Refused,

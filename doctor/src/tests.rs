@@ -4,18 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_transport::Roster;
-use ringway_transport::dial::Miss;
-use ringway_transport::exam::{Reach, Timing};
+use ringway_control::Roster;
+use ringway_control::dial::Miss;
+use ringway_control::exam::{Reach, Timing};
+use ringway_control::roster::{Host, Member};
 use ringway_transport::interface::{Class, Endpoint};
-use ringway_transport::roster::{Host, Member};
 
 use crate::{Check, Cluster, Evidence, Facts, FindingKind, Pair, Report, Sample, report};
 
 /// Each rack of 32 has a subnet of its own.
 fn cluster(hosts: usize, all_pairs: bool) -> Cluster {
     let endpoint = |n: usize| Endpoint {
-        card: "eth0".into(),
+        nic: "eth0".into(),
         ip: [10, 0, (n / 32) as u8, (n % 32 + 1) as u8].into(),
         prefix: 24,
         mbps: 0,

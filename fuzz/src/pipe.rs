@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use ringway_transport::link::Wire;
+use ringway_transport::connection::{Batching, ByteStream, PathInfo, Readiness};
 
 /// One direction of a wire. Its clones share its bytes.
 #[derive(Clone, Default)]
@@ -17,13 +17,13 @@ impl Pipe {
 }
 
 /// A wire that moves at most `step_bytes` at a time.
-pub struct PipeWire {
+pub struct PipeConnection {
     pub incoming: Pipe,
     pub outgoing: Pipe,
     pub step_bytes: usize,
 }
 
-impl Wire for PipeWire {
+impl ByteStream for PipeConnection {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let (mut bytes, mut taken) = (self.outgoing.bytes(), 0);
         for part in parts {
@@ -46,7 +46,13 @@ impl Wire for PipeWire {
         io::Read::read_exact(&mut *bytes, &mut spare[..len - placed])?;
         Ok((placed, &spare[..len - placed]))
     }
+}
 
+impl Batching for PipeConnection {}
+
+impl Readiness for PipeConnection {}
+
+impl PathInfo for PipeConnection {
     fn path(&self) -> &str {
         "a pipe"
     }

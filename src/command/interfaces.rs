@@ -3,12 +3,12 @@
 
 use std::io::{self, Write};
 
-use crate::Group;
+use ringway_base::{os, text};
 use ringway_bootstrap::{Explicit, Variables};
 use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
 use ringway_transport::verbs::{self, Gid, Layer, Port};
-use ringway_transport::{sys, text};
 
+use crate::Group;
 use crate::command::failure::{ExitCode, Failure};
 use crate::command::gpus::{self, Gpu};
 
@@ -21,7 +21,7 @@ pub fn main() -> Result<ExitCode, Failure> {
     let policy = Policy::read(None, |name| variables.text(name)).map_err(Failure::new)?;
     // A job of one opens no socket, but checks the other settings and warns of misspelt ones.
     Group::builder().build_local(1)?;
-    // Outside a job the launcher's variables may be half set, which says nothing about the cards.
+    // Outside a job the launcher's variables may be half set, which says nothing about the interfaces.
     let launch = ringway_bootstrap::detect(&variables, &Explicit::default()).ok();
     let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
     let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
@@ -32,7 +32,7 @@ pub fn main() -> Result<ExitCode, Failure> {
     write!(io::stdout(), "\n{ports}").map_err(Failure::output)?;
     // On its own, since starting the driver can take seconds.
     write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
-    match selection.complaint(&sys::host_name()) {
+    match selection.complaint(&os::host_name()) {
         Some(complaint) => Err(Failure::new(complaint)),
         None => Ok(0),
     }
@@ -56,7 +56,7 @@ fn port_table(ports: &[Port]) -> String {
     };
     let gid = |port: &Port, gid: &Gid| {
         let version =
-            gid.card.as_ref().map(|card| format!(", RoCE v{} on {card}", 1 + u8::from(gid.v2)));
+            gid.nic.as_ref().map(|nic| format!(", RoCE v{} on {nic}", 1 + u8::from(gid.v2)));
         let status =
             if gid.allowed || port.unused.is_some() { "" } else { "; the settings leave it out" };
         format!("  GID {}: {}{}{status}\n", gid.index, gid.ip(), version.unwrap_or_default())
@@ -107,10 +107,10 @@ fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
 }
 
 fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {
-    let Address { endpoint: Endpoint { card, ip, prefix, mbps, mtu, .. }, label, unused, .. } =
+    let Address { endpoint: Endpoint { nic, ip, prefix, mbps, mtu, .. }, label, unused, .. } =
         address;
-    let is_alias = label.split(':').next() == Some(card);
-    let name = if is_alias { label.clone() } else { format!("{card} ({label})") };
+    let is_alias = label.split(':').next() == Some(nic);
+    let name = if is_alias { label.clone() } else { format!("{nic} ({label})") };
     let (order, status) = match unused {
         None => (order.to_string(), "used".into()),
         Some(why @ Unused::Loopback) => ("-".into(), why.to_string()),

@@ -7,13 +7,14 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ringway_bootstrap::{Meeting, Terms};
+use ringway_base::{Fault, FaultKind, Log, clock, codec};
+use ringway_bootstrap::{Rendezvous, RendezvousOptions};
+use ringway_control::Roster;
+use ringway_control::dial::Identity;
+use ringway_control::exam::Examiner;
+use ringway_control::reactor::Reactor;
+use ringway_control::roster::Profile;
 use ringway_doctor::{Check, Cluster, Evidence, Facts, Pair, Plan, Sample};
-use ringway_transport::dial::Identity;
-use ringway_transport::exam::Examiner;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::roster::Profile;
-use ringway_transport::{Fault, FaultKind, Log, Roster, clock, codec};
 
 use super::{Doctor, facts};
 use crate::node::listen;
@@ -44,7 +45,7 @@ type Samples = Vec<(usize, Pair, Sample)>;
 
 struct Exam<'a> {
     doctor: &'a Doctor,
-    meeting: Meeting<'a>,
+    meeting: Rendezvous<'a>,
     examiner: Examiner<'a>,
     cluster: &'a Cluster,
     me: u32,
@@ -86,7 +87,7 @@ pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
         return alone(None);
     }
 
-    let terms = Terms {
+    let terms = RendezvousOptions {
         launch: &launch,
         key: &key,
         timeout: Some(timeout / 3),
@@ -102,7 +103,7 @@ pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
             timeout,
         )))
     };
-    let (meeting, table) = match Meeting::join_whoever_comes(terms, offer.clone(), table) {
+    let (meeting, table) = match Rendezvous::join_whoever_comes(terms, offer.clone(), table) {
         Ok(joined) => joined,
         Err(fault) => return alone(Some(Check::CutOff(fault))),
     };

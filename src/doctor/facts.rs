@@ -5,9 +5,10 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use ringway_base::os;
 use ringway_bootstrap::Variables;
 use ringway_doctor::Facts;
-use ringway_transport::{sys, verbs};
+use ringway_transport::verbs;
 
 /// How long the resolver has.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +36,7 @@ pub(super) fn gather(variables: &Variables, loopback_only: bool) -> Facts {
         resolved: if loopback_only { Vec::new() } else { resolve_own_name() },
         settings: COMPARED.into_iter().filter_map(set).collect(),
         gpus: gpus(),
-        descriptors: sys::descriptor_limit(),
+        descriptors: os::descriptor_limit(),
         locked_bytes: verbs::lock_limit(),
     }
 }
@@ -44,7 +45,7 @@ pub(super) fn gather(variables: &Variables, loopback_only: bool) -> Facts {
 /// off, so one that is late is left to end on its thread.
 fn resolve_own_name() -> Vec<IpAddr> {
     let (sender, answer) = mpsc::channel();
-    let lookup = move || drop(sender.send((sys::host_name(), 0).to_socket_addrs()));
+    let lookup = move || drop(sender.send((os::host_name(), 0).to_socket_addrs()));
     let _ = thread::Builder::new().name("ringway-lookup".into()).spawn(lookup);
     let addresses = answer.recv_timeout(LOOKUP_PATIENCE).ok().and_then(Result::ok);
     addresses.into_iter().flatten().map(|address| address.ip()).take(4).collect()
@@ -55,7 +56,7 @@ fn gpus() -> Vec<u64> {
     ringway_cuda::gpus()
         .into_iter()
         .flatten()
-        .map(|gpu| ringway_transport::digest(gpu.uuid.as_bytes()))
+        .map(|gpu| ringway_base::digest(gpu.uuid.as_bytes()))
         .collect()
 }
 

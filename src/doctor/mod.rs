@@ -21,10 +21,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringway_base::{Fault, FaultKind, clock};
 use ringway_doctor::{Check, Plan};
 #[doc(inline)]
 pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
-use ringway_transport::{Fault, FaultKind, clock};
 
 use crate::{Config, Error, Op, Result, Transport};
 
@@ -45,7 +45,7 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// The ranks find each other, and choose their cards, as `config` would have a group do.
+    /// The ranks find each other, and choose their interfaces, as `config` would have a group do.
     pub fn new(config: Config) -> Self {
         Self { config, timeout: DEFAULT_TIMEOUT, all_pairs: false, progress: Arc::new(|_, _| ()) }
     }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
 
-use ringway_transport::control::Event;
+use ringway_base::{Fault, os};
+use ringway_control::plane::Event;
 use ringway_transport::sys::Waker;
-use ringway_transport::{Fault, sys};
 
 use super::handover::{EventFd, Flag, Primitives, System};
 
@@ -25,7 +25,7 @@ pub(crate) struct Mailbox<E = Event, P: Primitives = System> {
 
 impl Mailbox {
     pub(crate) fn new() -> Result<Arc<Self>, Fault> {
-        let bell = Waker::new().map_err(|error| sys::refused("make an eventfd", &error))?;
+        let bell = Waker::new().map_err(|error| os::refused("make an eventfd", &error))?;
         Ok(Self::with_bell(bell))
     }
 }

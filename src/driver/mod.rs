@@ -19,11 +19,11 @@ use handover::EngineLock;
 pub(crate) use loan::{Flight, Job, Jobs, Loan, Options, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
+use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_collectives::choice::Shape;
-use ringway_collectives::engine::{Engine, GroupKey, Health, Origin, RailTraffic, WorkKey};
-use ringway_transport::control::Requests;
-use ringway_transport::{Fault, FaultKind, Log, sys};
-use watchers::Tickets;
+use ringway_control::plane::Requests;
+use ringway_engine::{BusyKey, Engine, GroupKey, Health, Origin, RailTraffic};
+use watchers::OperationIds;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
@@ -71,7 +71,7 @@ impl Driver {
     ) -> Result<Self, Fault> {
         let has_peers = requests.is_some();
         let lock = EngineLock::new(engine, mailbox, requests.clone(), crowded, log);
-        let lock = Arc::new(lock.map_err(|error| sys::refused("make an eventfd", &error))?);
+        let lock = Arc::new(lock.map_err(|error| os::refused("make an eventfd", &error))?);
         let driver = Self {
             me,
             lock,
@@ -95,7 +95,7 @@ impl Driver {
             let lock = Arc::clone(&self.lock);
             let thread = thread::Builder::new().name("ringway-progress".into());
             let thread = thread.spawn(move || lock.run_progress_thread());
-            let thread = thread.map_err(|error| sys::refused("start a thread", &error))?;
+            let thread = thread.map_err(|error| os::refused("start a thread", &error))?;
             self.lock.set_progress_thread(progress.insert(thread).thread().clone());
         }
         Ok(())
@@ -171,8 +171,8 @@ impl Driver {
     ) -> Result<Vec<(u32, u64)>, Fault> {
         let (result, survivors) = self.lock.with(|guard| {
             let now = guard.now();
-            let ticket = guard.engine().shrink(seat.key()?, timeout, Loan::default(), now);
-            let (_, result) = guard.finish(Tickets(ticket, None))?;
+            let op_id = guard.engine().shrink(seat.key()?, timeout, Loan::default(), now);
+            let (_, result) = guard.finish(OperationIds(op_id, None))?;
             let key = seat.key().or_else(|closed| result.clone().and(Err(closed)))?;
             if result.as_ref().is_err_and(|fault| fault.kind != FaultKind::Argument) {
                 guard.engine().give_up(key);
@@ -183,14 +183,14 @@ impl Driver {
         result.map(|()| survivors)
     }
 
-    pub(crate) fn begin_work(&self, label: &str) -> Option<WorkKey> {
-        self.lock.with(|guard| Ok(guard.engine().begin_work(label))).ok()
+    pub(crate) fn begin_busy(&self, label: &str) -> Option<BusyKey> {
+        self.lock.with(|guard| Ok(guard.engine().begin_busy(label))).ok()
     }
 
-    pub(crate) fn end_work(&self, key: WorkKey) {
+    pub(crate) fn end_busy(&self, key: BusyKey) {
         let _ = self.lock.with(|guard| {
             let now = guard.now();
-            guard.engine().end_work(key, now);
+            guard.engine().end_busy(key, now);
             Ok(())
         });
     }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ringway_collectives::engine::Task;
 use ringway_collectives::schedule::Collective;
+use ringway_engine::Operation;
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, field};
 
@@ -42,17 +42,17 @@ macro_rules! span {
 
 /// The span of an operation that begins with `task`, if one is wanted.
 #[inline]
-pub(super) fn span(task: &Task, rank: u32) -> Option<Span> {
+pub(super) fn span(task: &Operation, rank: u32) -> Option<Span> {
     if LevelFilter::current() < LevelFilter::DEBUG { None } else { make_span(task, rank) }
 }
 
 #[cold]
-fn make_span(task: &Task, rank: u32) -> Option<Span> {
+fn make_span(task: &Operation, rank: u32) -> Option<Span> {
     let (span, bytes, tag) = match task {
-        Task::Refused(_) => return None,
-        Task::Send(message) => (span!("send"), message.content.bytes(), Some(message.tag)),
-        Task::Receive(message) => (span!("recv"), message.content.bytes(), Some(message.tag)),
-        Task::Collective(call) => {
+        Operation::Refused(_) => return None,
+        Operation::Send(message) => (span!("send"), message.content.bytes(), Some(message.tag)),
+        Operation::Receive(message) => (span!("recv"), message.content.bytes(), Some(message.tag)),
+        Operation::Collective(call) => {
             let span = match call.collective {
                 Collective::AllReduce => span!("all_reduce"),
                 Collective::Broadcast => span!("broadcast"),

@@ -7,14 +7,14 @@
 use std::cell::Cell;
 use std::task::Waker;
 
-use ringway_collectives::engine::{Engine, GroupKey, Ticket};
+use ringway_engine::{Engine, GroupKey, OperationId};
 
 use super::Loan;
 use super::trace::Trace;
 
 /// The jobs of one operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Tickets(pub(super) Ticket, pub(super) Option<Ticket>);
+pub(super) struct OperationIds(pub(super) OperationId, pub(super) Option<OperationId>);
 
 pub(super) type Callback = Box<dyn FnOnce() + Send>;
 type Resume = Box<dyn FnOnce(&mut Engine<Loan>) + Send>;
@@ -35,7 +35,7 @@ pub(super) struct Watcher {
 #[derive(Default)]
 pub(super) struct Watchers {
     /// The operations that had not ended at the last review, by the index of their first ticket.
-    flying: Vec<Option<(GroupKey, Tickets, Watcher)>>,
+    flying: Vec<Option<(GroupKey, OperationIds, Watcher)>>,
     /// How many of them are not attended.
     unattended: usize,
     /// Where [`owes`](Self::owes) last found an operation, and so begins its next search.
@@ -45,13 +45,13 @@ pub(super) struct Watchers {
     pub(super) callbacks: Vec<Callback>,
 }
 
-impl Tickets {
-    pub(super) fn iter(self) -> impl Iterator<Item = Ticket> {
+impl OperationIds {
+    pub(super) fn iter(self) -> impl Iterator<Item = OperationId> {
         std::iter::once(self.0).chain(self.1)
     }
 
     pub(super) fn have_ended(self, engine: &Engine<Loan>) -> bool {
-        self.iter().all(|ticket| engine.has_ended(ticket))
+        self.iter().all(|op_id| engine.has_ended(op_id))
     }
 }
 
@@ -59,47 +59,47 @@ impl Watchers {
     pub(super) fn add(
         &mut self,
         group: GroupKey,
-        tickets: Tickets,
+        op_ids: OperationIds,
         watcher: Watcher,
         engine: &mut Engine<Loan>,
     ) {
-        let index = tickets.0.index();
+        let index = op_ids.0.index();
         self.flying.resize_with(self.flying.len().max(index + 1), || None);
         self.unattended += usize::from(!watcher.attended);
-        self.flying[index] = Some((group, tickets, watcher));
-        self.watch(tickets, engine);
+        self.flying[index] = Some((group, op_ids, watcher));
+        self.watch(op_ids, engine);
     }
 
     pub(super) fn any_unattended(&self) -> bool {
         self.unattended > 0
     }
 
-    pub(super) fn find(&mut self, tickets: Tickets) -> Option<&mut Watcher> {
-        self.flying.get_mut(tickets.0.index())?.as_mut().map(|(.., watcher)| watcher)
+    pub(super) fn find(&mut self, op_ids: OperationIds) -> Option<&mut Watcher> {
+        self.flying.get_mut(op_ids.0.index())?.as_mut().map(|(.., watcher)| watcher)
     }
 
     /// Has `free` run, and the tickets spent, when the operation has ended.
     pub(super) fn abandon(
         &mut self,
         group: GroupKey,
-        tickets: Tickets,
+        op_ids: OperationIds,
         free: Callback,
         engine: &mut Engine<Loan>,
     ) {
-        let Some(watcher) = self.find(tickets) else {
+        let Some(watcher) = self.find(op_ids) else {
             let watcher = Watcher { free: Some(free), ..Watcher::default() };
-            return self.add(group, tickets, watcher, engine);
+            return self.add(group, op_ids, watcher, engine);
         };
         watcher.free = Some(free);
         // A receive that had ended has yet to end once it has been withdrawn.
-        self.watch(tickets, engine);
+        self.watch(op_ids, engine);
     }
 
     /// Whether a group has a started operation that other ranks may be counting on.
     pub(super) fn owes(&self, group: GroupKey, engine: &Engine<Loan>) -> bool {
-        let owed = |ticket| !engine.has_ended(ticket) && !engine.is_unmet(group, ticket);
+        let owed = |op_id| !engine.has_ended(op_id) && !engine.is_unmatched(group, op_id);
         let is_owed = |&index: &usize| match &self.flying[index] {
-            Some((key, tickets, _)) => *key == group && tickets.iter().any(owed),
+            Some((key, op_ids, _)) => *key == group && op_ids.iter().any(owed),
             None => false,
         };
         let start = self.last_owed.get();
@@ -116,8 +116,8 @@ impl Watchers {
         let mut traces = Vec::new();
         while let Some(first) = engine.next_report() {
             let entry = &mut self.flying[first.index()];
-            let Some((_, tickets, watcher)) =
-                entry.take_if(|(_, tickets, _)| tickets.have_ended(engine))
+            let Some((_, op_ids, watcher)) =
+                entry.take_if(|(_, op_ids, _)| op_ids.have_ended(engine))
             else {
                 let resumable = entry.as_mut().filter(|_| engine.has_ended(first));
                 let resume = resumable.and_then(|(.., watcher)| watcher.resume.take());
@@ -127,13 +127,13 @@ impl Watchers {
             self.unattended -= usize::from(!watcher.attended);
             self.callbacks.extend(watcher.waker.map(wake));
             if let Some((trace, numbered)) = watcher.trace {
-                let outcomes = || tickets.iter().filter_map(|ticket| engine.peek(ticket));
+                let outcomes = || op_ids.iter().filter_map(|op_id| engine.peek(op_id));
                 let error = outcomes().find_map(|outcome| outcome.result.as_ref().err());
                 let number = outcomes().last().map(|outcome| outcome.number).filter(|_| numbered);
                 traces.push((trace, number, error.map(|fault| fault.cause().into())));
             }
             if let Some(free) = watcher.free {
-                tickets.iter().for_each(|ticket| drop(engine.discard(ticket)));
+                op_ids.iter().for_each(|op_id| drop(engine.discard(op_id)));
                 self.callbacks.push(free);
             }
         }
@@ -148,8 +148,8 @@ impl Watchers {
         }
     }
 
-    fn watch(&mut self, tickets: Tickets, engine: &mut Engine<Loan>) {
-        tickets.iter().for_each(|ticket| engine.watch(ticket, tickets.0));
+    fn watch(&mut self, op_ids: OperationIds, engine: &mut Engine<Loan>) {
+        op_ids.iter().for_each(|op_id| engine.watch(op_id, op_ids.0));
         self.changed = true;
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use ringway_collectives::engine::WorkKey;
+use ringway_engine::BusyKey;
 
 use super::Group;
 use crate::node::Node;
@@ -18,7 +18,7 @@ use crate::node::Node;
 #[must_use = "the work counts as over once this is dropped"]
 pub struct Busy {
     node: Weak<Node>,
-    key: Option<WorkKey>,
+    key: Option<BusyKey>,
 }
 
 impl Group {
@@ -39,14 +39,14 @@ impl Group {
     /// ```
     pub fn busy(&self, label: impl fmt::Display) -> Busy {
         let node = &self.inner.node;
-        Busy { node: Arc::downgrade(node), key: node.driver.begin_work(&label.to_string()) }
+        Busy { node: Arc::downgrade(node), key: node.driver.begin_busy(&label.to_string()) }
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
         if let Some((node, key)) = self.node.upgrade().zip(self.key.take()) {
-            node.driver.end_work(key);
+            node.driver.end_busy(key);
         }
     }
 }

@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_collectives::engine::{Call, Combine, CustomKernel, Message, Sizing, Task};
+use ringway_base::{Fault, FaultKind};
 use ringway_collectives::schedule::Collective;
 use ringway_collectives::{Content, Edges};
-use ringway_transport::{Fault, FaultKind};
+use ringway_engine::{Call, Combine, CustomKernel, Message, Operation, Sizing};
 
 use crate::buffers::sealed::{Input, Output, Pieces, Side, Token};
 use crate::driver::Job;
@@ -81,8 +81,8 @@ impl Place {
         let call = self.call::<T>(spec, measured, (output.len(), output.counts));
         let input = input.unwrap_or(Side::none()).pieces;
         call.map_err(|why| self.refusal(why))
-            .and_then(|call| self.lend(Task::Collective(call), input, output.pieces))
-            .unwrap_or_else(|fault| Job::bare(Task::Refused(fault)))
+            .and_then(|call| self.lend(Operation::Collective(call), input, output.pieces))
+            .unwrap_or_else(|fault| Job::bare(Operation::Refused(fault)))
     }
 
     pub(super) fn send_job<'a, T: Plain>(
@@ -92,7 +92,7 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((source.len(), source.counts), Some(to), tag)?;
-        self.lend(Task::Send(message), source.pieces, Side::none().pieces)
+        self.lend(Operation::Send(message), source.pieces, Side::none().pieces)
     }
 
     pub(super) fn recv_job<'a, T: Plain>(
@@ -102,7 +102,7 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((target.len(), target.counts), from, tag)?;
-        self.lend(Task::Receive(message), Side::none().pieces, target.pieces)
+        self.lend(Operation::Receive(message), Side::none().pieces, target.pieces)
     }
 
     pub(super) fn refusal(&self, why: String) -> Fault {
@@ -111,7 +111,7 @@ impl Place {
 
     fn lend<'a, T: Plain>(
         &self,
-        task: Task,
+        task: Operation,
         input: Pieces<&'a [T]>,
         output: Pieces<&'a mut [T]>,
     ) -> Result<Job<'a>, Fault> {

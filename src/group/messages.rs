@@ -1,6 +1,6 @@
 //! The blocking calls between two ranks.
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::refusals::Envelope;
 use super::{Group, Label};

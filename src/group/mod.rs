@@ -18,9 +18,9 @@ pub use busy::Busy;
 use job::Place;
 pub use pending::Pending;
 use refusals::Refusals;
-use ringway_collectives::engine::{Health, Task};
+use ringway_base::{Fault, FaultKind, text};
 use ringway_collectives::schedule::Collective;
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_engine::{Health, Operation};
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
@@ -257,7 +257,7 @@ impl Group {
     /// ```
     pub fn refuse(&self, reason: impl fmt::Display) {
         let fault = self.place.refusal(text::printable(&reason.to_string(), 1024));
-        let _ = self.run(Label::Other("refuse"), Ok((Job::bare(Task::Refused(fault)), None)));
+        let _ = self.run(Label::Other("refuse"), Ok((Job::bare(Operation::Refused(fault)), None)));
     }
 
     /// What this rank has done so far, in all of its groups.

@@ -4,10 +4,11 @@
 //! rank would take that one in its place, before the program could know. So that next one fails the group.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use ringway_transport::{Fault, FaultKind};
+use ringway_base::{Fault, FaultKind};
 
 use super::Group;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringway_collectives::engine::Origin;
+use ringway_engine::Origin;
 
 use super::{Group, Place};
 use crate::Result;

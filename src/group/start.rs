@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ringway_collectives::engine::{CustomKernel, Sizing};
+use ringway_base::{Fault, FaultKind};
 use ringway_collectives::schedule::Collective;
-use ringway_transport::{Fault, FaultKind};
+use ringway_engine::{CustomKernel, Sizing};
 
 use super::job::Spec;
 use super::refusals::Envelope;

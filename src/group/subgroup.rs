@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ringway_collectives::engine::{GroupKey, Origin};
+use ringway_engine::{GroupKey, Origin};
 
 use super::{Group, Place};
 use crate::Result;

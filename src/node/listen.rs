@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_base::{Fault, FaultKind, Log, clock, os, text};
+use ringway_control::port::Port;
+use ringway_control::roster::Profile;
 use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Unused};
-use ringway_transport::port::Port;
-use ringway_transport::roster::Profile;
 use ringway_transport::verbs::Adapters;
-use ringway_transport::{Fault, FaultKind, Log, clock, sys, text};
 
 use super::media;
 use crate::settings::Settings;
@@ -25,7 +25,7 @@ pub(crate) fn listen(
     log: &Log,
 ) -> Result<(Port, Profile, Option<Arc<Adapters>>), Fault> {
     let selection = select(&settings.interfaces, loopback_only)?;
-    let host = sys::host_name();
+    let host = os::host_name();
     selection.check(&host)?;
     let endpoints = untie(&selection, log);
     let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
@@ -64,21 +64,21 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
     }
 }
 
-/// The selected endpoints, with those marked whose packets may arrive on another card.
+/// The selected endpoints, with those marked whose packets may arrive on another interface.
 ///
-/// By default any card answers ARP for any of the host's addresses. Among two in one subnet, packets
+/// By default any interface answers ARP for any of the host's addresses. Among two in one subnet, packets
 /// then come in by either, and a socket that is tied to the other is reset. Where the user has chosen
 /// between the two, the tie is what they asked for, and they get a warning instead.
 fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
-    let at_least = |card: &str, name: &str, least: u8| {
-        let read = |card| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{card}/{name}"));
-        [card, "all"].into_iter().any(|card| {
-            read(card).is_ok_and(|text| text.trim().parse().is_ok_and(|value: u8| value >= least))
+    let at_least = |nic: &str, name: &str, least: u8| {
+        let read = |nic| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{nic}/{name}"));
+        [nic, "all"].into_iter().any(|nic| {
+            read(nic).is_ok_and(|text| text.trim().parse().is_ok_and(|value: u8| value >= least))
         })
     };
-    let strict = |card: &str| {
-        at_least(card, "arp_filter", 1)
-            || (at_least(card, "arp_ignore", 1) && at_least(card, "arp_announce", 2))
+    let strict = |nic: &str| {
+        at_least(nic, "arp_filter", 1)
+            || (at_least(nic, "arp_ignore", 1) && at_least(nic, "arp_announce", 2))
     };
     let used = selection.endpoints();
     let mut endpoints = used.clone();
@@ -89,13 +89,13 @@ fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
         };
         let mut all = selection.addresses.iter().filter(up).map(|address| &address.endpoint);
         let rival =
-            |other: &&Endpoint| other.card != endpoint.card && other.subnet() == endpoint.subnet();
-        let Some(other) = all.find(|other| rival(other) && !strict(&other.card)) else { continue };
-        endpoint.loose = used.iter().any(|one| one.card == other.card);
+            |other: &&Endpoint| other.nic != endpoint.nic && other.subnet() == endpoint.subnet();
+        let Some(other) = all.find(|other| rival(other) && !strict(&other.nic)) else { continue };
+        endpoint.loose = used.iter().any(|one| one.nic == other.nic);
         if !endpoint.loose {
-            let (card, other, subnet) = (&endpoint.card, &other.card, endpoint.subnet());
+            let (nic, other, subnet) = (&endpoint.nic, &other.nic, endpoint.subnet());
             let warning = format!(
-                "{card} and {other} are both in {subnet}, so packets for {card} may arrive on {other} and be \
+                "{nic} and {other} are both in {subnet}, so packets for {nic} may arrive on {other} and be \
                  refused; set the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2"
             );
             log.warn(text::printable(&warning, 400));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ringway_transport::upgrade::Media;
+use ringway_base::{Fault, FaultKind, Log, os};
+use ringway_control::roster::Media;
 use ringway_transport::verbs::{Adapters, Lack};
-use ringway_transport::{Fault, FaultKind, Log, sys};
 
 use crate::Transport;
 use crate::settings::Settings;
@@ -32,7 +32,7 @@ pub(super) fn offer(
         }
         Err(refusal) => refusal,
     };
-    let host = sys::host_name();
+    let host = os::host_name();
     match lack {
         Lack::Allowed | Lack::LoopbackJob => {}
         _ if !tcp && !shm => {

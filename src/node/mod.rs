@@ -10,14 +10,15 @@ use std::time::Duration;
 
 pub(crate) use listen::listen;
 use parking_lot::Mutex;
+use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::engine::Engine;
-use ringway_transport::control::Control;
-use ringway_transport::dial::Identity;
-use ringway_transport::reactor::{Reactor, Task};
-use ringway_transport::topology::Islands;
+use ringway_control::Roster;
+use ringway_control::dial::Identity;
+use ringway_control::plane::Control;
+use ringway_control::reactor::{Reactor, Task};
+use ringway_control::topology::Islands;
+use ringway_engine::Engine;
 use ringway_transport::verbs::Adapters;
-use ringway_transport::{Fault, FaultKind, Log, Roster, clock, text};
 
 use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;

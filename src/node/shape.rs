@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use ringway_collectives::choice::Shape;
 use ringway_collectives::schedule::Hierarchy;
-use ringway_transport::Roster;
-use ringway_transport::topology::Islands;
+use ringway_control::Roster;
+use ringway_control::topology::Islands;
 
-/// What a card that reports no speed is taken to have.
+/// What an interface that reports no speed is taken to have.
 const ASSUMED_MBPS: u32 = 10_000;
 
 /// It depends only on what all ranks hold alike.
@@ -26,8 +26,8 @@ pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shap
     });
     let all_verbs = entries().all(|member| member.media.verbs.is_ok());
     let speeds = members.iter().filter_map(|&rank| {
-        let card = || roster.host(rank).endpoints.first().map(|best| best.mbps);
-        roster.member(rank).media.verbs.ok().filter(|_| all_verbs).or_else(card)
+        let nic = || roster.host(rank).endpoints.first().map(|best| best.mbps);
+        roster.member(rank).media.verbs.ok().filter(|_| all_verbs).or_else(nic)
     });
     Shape {
         ranks: members.len() as u32,

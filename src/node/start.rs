@@ -6,15 +6,16 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ringway_bootstrap::{Launch, Meeting, Terms, Variables, keep_port};
-use ringway_transport::control::Control;
-use ringway_transport::dial::Identity;
-use ringway_transport::handshake::Key;
-use ringway_transport::log::Filter;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::roster::Profile;
-use ringway_transport::topology::{self, Chart, Topology};
-use ringway_transport::{Fault, FaultKind, Log, Roster, codec, sys};
+use ringway_base::log::Filter;
+use ringway_base::{Fault, FaultKind, Log, codec, os};
+use ringway_bootstrap::{Launch, Rendezvous, RendezvousOptions, Variables, keep_port};
+use ringway_control::Roster;
+use ringway_control::dial::Identity;
+use ringway_control::handshake::Key;
+use ringway_control::plane::Control;
+use ringway_control::reactor::Reactor;
+use ringway_control::roster::Profile;
+use ringway_control::topology::{self, Topology, TopologyBuilder};
 
 use super::{Node, Plane, listen};
 use crate::Config;
@@ -54,7 +55,7 @@ impl Node {
             return Self::new(0, Arc::new(roster), &settings?, log, Mailbox::new()?, None);
         };
 
-        let descriptors = sys::reserve_descriptors(Self::descriptors(launch.size));
+        let descriptors = os::reserve_descriptors(Self::descriptors(launch.size));
         let reactor =
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
@@ -63,7 +64,7 @@ impl Node {
                 listen(&settings, loopback_only, rendezvous.port(), &log)?;
             Ok((settings, port, profile, adapters, Mailbox::new()?))
         });
-        let terms = |timeout, agreed| Terms {
+        let terms = |timeout, agreed| RendezvousOptions {
             launch,
             key: &key,
             timeout,
@@ -73,10 +74,10 @@ impl Node {
         };
         let (settings, port, profile, adapters, mailbox) = prepared.inspect_err(|fault| {
             let terms = terms(Some(TELLING_PATIENCE), Vec::new());
-            drop(Meeting::join(terms, Err(fault.clone()), compile));
+            drop(Rendezvous::join(terms, Err(fault.clone()), compile));
         })?;
         let terms = terms(settings.init_timeout, settings.agreed());
-        let (mut meeting, table) = Meeting::join(terms, Ok(codec::encode(&profile)), compile)?;
+        let (mut meeting, table) = Rendezvous::join(terms, Ok(codec::encode(&profile)), compile)?;
 
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
             let (me, job, key, log) = (launch.rank, meeting.job(), key.clone(), log.clone());
@@ -138,12 +139,12 @@ fn compile(offers: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
 
 /// Probes until the picture of the networks is settled, and gives it to `identity`.
 fn survey(
-    meeting: &mut Meeting<'_>,
+    meeting: &mut Rendezvous<'_>,
     reactor: &Reactor,
     identity: &Arc<Identity>,
 ) -> Result<(), Fault> {
     let Identity { me, roster, log, .. } = &**identity;
-    let (mut picture, mut chart) = (Topology::blank(roster), Chart::default());
+    let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
     while picture.is_unsettled() {
         let report = topology::survey(reactor, identity, &picture);
         let drawn = meeting.exchange(report, |reports| chart.add(&reports, roster))?;
@@ -161,6 +162,6 @@ fn survey(
 }
 
 /// Passes `outcome` on, after ending the meeting with it if it is a fault.
-fn or_tell<T>(meeting: &mut Meeting<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
+fn or_tell<T>(meeting: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
     outcome.inspect_err(|fault| drop(meeting.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use ringway_transport::roster::MAX_ADVERTISED;
+use ringway_control::roster::MAX_ADVERTISED;
 
 pub(super) const PORTS_FORMS: &str =
     "a port or an ascending range of them, from 1 to 65535, such as 40000-40100";
@@ -15,7 +15,7 @@ pub(super) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
     (0 < first && first <= last).then_some(first..=last)
 }
 
-/// Addresses that lead to this rank's port, though no card has them.
+/// Addresses that lead to this rank's port, though no interface has them.
 #[derive(Debug, Default)]
 pub(crate) struct Advertised(Vec<(IpAddr, Option<u16>)>);
 

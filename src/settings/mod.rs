@@ -6,12 +6,13 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use forwarding::{Advertised, PORTS_FORMS, parse_ports};
-use ringway_bootstrap::{DURATION_FORMS, Rendezvous, Variables, parse_duration};
-use ringway_transport::handshake::Key;
+use ringway_base::log::Filter;
+use ringway_base::{Fault, FaultKind, text};
+use ringway_bootstrap::{DURATION_FORMS, RendezvousAddress, Variables, parse_duration};
+use ringway_control::handshake::Key;
 use ringway_transport::interface::Policy;
-use ringway_transport::log::Filter;
 use ringway_transport::rails::MAX_RAILS;
-use ringway_transport::{Fault, FaultKind, text, verbs};
+use ringway_transport::verbs;
 
 use crate::{Algorithm, Config, Transport};
 
@@ -117,14 +118,14 @@ pub(crate) fn key(config: &Config, variables: &Variables) -> Result<Key, Fault> 
 }
 
 /// The builder's rendezvous. The environment's is part of finding the launcher.
-pub(crate) fn rendezvous(config: &Config) -> Result<Option<Rendezvous>, Fault> {
+pub(crate) fn rendezvous(config: &Config) -> Result<Option<RendezvousAddress>, Fault> {
     let none = Variables::from_pairs([]);
     text_setting(
         &config.rendezvous,
         &none,
         "RINGWAY_RENDEZVOUS",
-        Rendezvous::FORMS,
-        Rendezvous::parse,
+        RendezvousAddress::FORMS,
+        RendezvousAddress::parse,
     )
 }
 

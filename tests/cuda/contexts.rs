@@ -5,7 +5,7 @@ use std::{env, fs, thread};
 use ringway::cuda::Cuda;
 use ringway::cuda::cudarc::driver::{CudaContext, result};
 use ringway::{ErrorKind, Op, OutOfPlace};
-use ringway_cuda_double::{Counter, count};
+use ringway_cuda_mock::{Counter, count};
 
 use crate::common::{assert_mentions, assert_same, check_all_reduce, sum_of_words, words};
 use crate::driver::{double_job, is_real, job};
@@ -18,7 +18,7 @@ fn the_driver_is_not_even_loaded_before_the_first_device_buffer() {
     job(2).run(|world| {
         check_all_reduce(&world, COUNT, 0)?;
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
-        assert!(!maps.contains("libcuda") && !maps.contains("cuda_double.so"), "{maps}");
+        assert!(!maps.contains("libcuda") && !maps.contains("cuda_mock.so"), "{maps}");
 
         // SAFETY: the other threads are ringway's and the harness's, and they run no C code that
         // reads the environment.

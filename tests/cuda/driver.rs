@@ -18,7 +18,7 @@ pub fn is_real() -> bool {
 /// A job on the driver that was chosen.
 pub fn job(size: usize) -> Job {
     if !is_real() {
-        return Job::new(size).env("LD_LIBRARY_PATH", ringway_cuda_double::folder().display());
+        return Job::new(size).env("LD_LIBRARY_PATH", ringway_cuda_mock::folder().display());
     }
     let inherited = |name: &str| name.starts_with("CUDA_") || name == "LD_LIBRARY_PATH";
     let variables = env::vars().filter(|(name, _)| inherited(name));

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use ringway::cuda::Cuda;
 use ringway::{Error, ErrorKind, Op};
-use ringway_cuda_double::{Counter, Failure, count, fail_stream, inject};
+use ringway_cuda_mock::{Counter, Failure, count, fail_stream, inject};
 
 use crate::common::job::{parameter, pause};
 use crate::common::{MIB, assert_mentions, check_all_reduce, wait_until};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringway::cuda::Cuda;
 use ringway::cuda::cudarc::driver::{CudaContext, result, sys};
 use ringway::{ErrorKind, Op, OutOfPlace};
-use ringway_cuda_double::{Counter, count};
+use ringway_cuda_mock::{Counter, count};
 
 use crate::common::{MIB, assert_same, sum_of_words, words};
 use crate::driver::{is_real, job};

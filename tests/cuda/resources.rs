@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ringway::cuda::Cuda;
 use ringway::{Op, Result};
-use ringway_cuda_double::{Counter, Failure, count, inject};
+use ringway_cuda_mock::{Counter, Failure, count, inject};
 
 use crate::common::process::processor_time;
 use crate::common::{MIB, words};

@@ -34,7 +34,7 @@ fn settings_mtus_and_limits_that_differ_are_pointed_out() {
 fn ranks_that_share_a_gpu_are_pointed_out() {
     let Some(lab) = cluster(2, |host, _| host) else { return };
     let visit = Visit::new(&lab, [1, 2, 1, 2]).each(|rank, command| {
-        command.env("LD_LIBRARY_PATH", ringway_cuda_double::folder());
+        command.env("LD_LIBRARY_PATH", ringway_cuda_mock::folder());
         command.env("CUDA_VISIBLE_DEVICES", if rank % 2 == 0 { "0,1" } else { "1" })
     });
     visit

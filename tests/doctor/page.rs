@@ -10,7 +10,7 @@ use crate::lab::{Host, Lab};
 use crate::visit::Visit;
 
 const SET_HOST_NAME: i64 = nix::libc::SYS_sethostname;
-const CARD: &str = "'$(id)'<b>";
+const NIC: &str = "'$(id)'<b>";
 const HOST: &str = "<img src=x onerror=document.title=1></script>";
 
 /// Points at the cell in the first row and the last column of the first map, and notes what the page has become.
@@ -50,12 +50,12 @@ fn rendered(lab: &Lab, page: &Path) -> Option<String> {
 #[test]
 fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
     let host =
-        |n: usize| Host::new(format!("node{n:02}")).card("eth0", "lan", format!("10.0.0.{n}/24"));
+        |n: usize| Host::new(format!("node{n:02}")).nic("eth0", "lan", format!("10.0.0.{n}/24"));
     let Some(lab) = Lab::new([1, 2].map(host)) else { return };
-    let (card, name) = (CARD.replace('\'', r"'\''"), format!("{HOST}\\033[2J"));
+    let (nic, name) = (NIC.replace('\'', r"'\''"), format!("{HOST}\\033[2J"));
     lab.shell(
         "node02",
-        &format!("ip link set eth0 down; ip link set eth0 name '{card}'; ip link set '{card}' up"),
+        &format!("ip link set eth0 down; ip link set eth0 name '{nic}'; ip link set '{nic}' up"),
     );
     // `hostname` refuses such a name, and the kernel does not.
     lab.shell("node02", &format!("perl -e '$name = \"{name}\"; syscall({SET_HOST_NAME}, $name, length $name) == 0 or die $!'"));
@@ -81,7 +81,7 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
             .output()
             .unwrap()
             .stdout,
-        format!("{CARD} ={CARD}").as_bytes()
+        format!("{NIC} ={NIC}").as_bytes()
     );
 
     fs::write(

@@ -50,7 +50,7 @@ fn islands_in_one_subnet_are_told_from_the_network_that_joins_them() {
 #[test]
 fn hosts_that_nothing_joins_are_split_and_get_no_recommendation() {
     let host = |n: usize| {
-        Host::new(format!("node{n:02}")).card("eth0", "lan", format!("10.{}.0.{n}/24", n / 3))
+        Host::new(format!("node{n:02}")).nic("eth0", "lan", format!("10.{}.0.{n}/24", n / 3))
     };
     let Some(lab) = Lab::new((1..=3).map(host)) else { return };
     let outcome = Visit::new(&lab, 1..=3).run();
@@ -66,7 +66,7 @@ fn hosts_that_nothing_joins_are_split_and_get_no_recommendation() {
 #[test]
 fn a_gateway_joins_ringway_but_no_network_does() {
     let side = |host: Host, name: &str, n: usize| {
-        host.card(name, name, format!("10.{}.0.{n}/24", name.len()))
+        host.nic(name, name, format!("10.{}.0.{n}/24", name.len()))
     };
     let named =
         |n: usize| Host::new(format!("node{n:02}")).resolves(format!("node{n:02}"), "127.0.1.1");
@@ -162,9 +162,9 @@ fn ranks_on_this_host_need_no_launcher_and_bad_flags_are_refused() {
 }
 
 #[test]
-fn a_card_is_recommended_only_for_its_first_address_and_a_services_address_is_no_network() {
+fn a_nic_is_recommended_only_for_its_first_address_and_a_services_address_is_no_network() {
     let Some(lab) = cluster(3, |host, n| {
-        let host = host.card("ib0", "fabric", format!("10.13.0.{n}/24 fd00::{n}/64")).rate(1000);
+        let host = host.nic("ib0", "fabric", format!("10.13.0.{n}/24 fd00::{n}/64")).rate(1000);
         let host = host.filter("input", "iifname ib0 meta nfproto ipv4 drop");
         if n < 3 { host.ip(format!("address add 192.0.2.{n}/32 dev eth0")) } else { host }
     }) else {
@@ -190,7 +190,7 @@ fn a_path_that_stalls_under_load_has_failed() {
 }
 
 #[test]
-fn nothing_is_claimed_of_a_card_that_the_user_has_left_out() {
+fn nothing_is_claimed_of_a_nic_that_the_user_has_left_out() {
     let Some(lab) = cluster(2, with_fabric) else { return };
     let visit = Visit::new(&lab, 1..=2).each(|_, command| command.env("GLOO_SOCKET_IFNAME", "ib0"));
     visit.run().assert(0, &[]).says(&["All 2 hosts reach each other, fastest over ib0"]);

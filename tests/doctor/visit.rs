@@ -10,13 +10,13 @@ use tempfile::TempDir;
 use crate::common::{assert_mentions, wait_until};
 use crate::lab::{Host, Lab, MASTER_PORT};
 
-/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, which its name resolves to. The card is shaped, so that
+/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, which its name resolves to. The interface is shaped, so that
 /// how busy this machine is does not make a host slow.
 pub fn node(n: usize, switch: &str) -> Host {
     let (name, address) = (format!("node{n:02}"), format!("10.0.0.{n}"));
     Host::new(&name)
         .resolves(&name, &address)
-        .card("eth0", switch, format!("{address}/24"))
+        .nic("eth0", switch, format!("{address}/24"))
         .rate(100)
 }
 
@@ -27,7 +27,7 @@ pub fn cluster(count: usize, equip: impl Fn(Host, usize) -> Host) -> Option<Lab>
 
 /// A second network.
 pub fn with_fabric(host: Host, n: usize) -> Host {
-    host.card("ib0", "fabric", format!("10.13.0.{n}/24")).rate(200)
+    host.nic("ib0", "fabric", format!("10.13.0.{n}/24")).rate(200)
 }
 
 /// A job that is about to start, or has. Dropping it kills the ranks that are left.

@@ -4,7 +4,7 @@
 #[derive(Clone, Default)]
 pub struct Host {
     pub(super) name: String,
-    pub(super) cards: Vec<Card>,
+    pub(super) nics: Vec<Nic>,
     /// Lines for `ip -batch`.
     pub(super) ip: Vec<String>,
     /// Lines for `nft -f`.
@@ -16,7 +16,7 @@ pub struct Host {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Card {
+pub(super) struct Nic {
     pub name: String,
     pub switch: String,
     pub addresses: Vec<String>,
@@ -31,39 +31,39 @@ impl Host {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// Adds a card, plugged into `switch`, which exists once it is named. `addresses` are CIDRs of
-    /// either family, apart by spaces. Like a real card, it has an IPv6 link-local address as well.
-    pub fn card(mut self, name: &str, switch: &str, addresses: impl AsRef<str>) -> Self {
+    /// Adds an interface, plugged into `switch`, which exists once it is named. `addresses` are CIDRs of
+    /// either family, apart by spaces. Like a real interface, it has an IPv6 link-local address as well.
+    pub fn nic(mut self, name: &str, switch: &str, addresses: impl AsRef<str>) -> Self {
         let addresses = addresses.as_ref().split_whitespace().map(Into::into).collect();
         let (name, switch) = (name.into(), switch.into());
-        self.cards.push(Card { name, switch, addresses, mtu: 1500, ..Card::default() });
+        self.nics.push(Nic { name, switch, addresses, mtu: 1500, ..Nic::default() });
         self
     }
 
-    /// Adds a card that has a carrier, but leads nowhere.
+    /// Adds an interface that has a carrier, but leads nowhere.
     pub fn dead_end(self, name: &str, addresses: impl AsRef<str>) -> Self {
         let switch = format!("{name} of {}", self.name);
-        self.card(name, &switch, addresses)
+        self.nic(name, &switch, addresses)
     }
 
-    /// The MTU of the last card, and of its switch port. It is 1500 otherwise.
+    /// The MTU of the last interface, and of its switch port. It is 1500 otherwise.
     pub fn mtu(self, bytes: u32) -> Self {
-        self.last_card(|card| card.mtu = bytes)
+        self.last_nic(|nic| nic.mtu = bytes)
     }
 
-    /// The MTU of the last card's switch port, which drops larger frames without a word.
+    /// The MTU of the last interface's switch port, which drops larger frames without a word.
     pub fn port_mtu(self, bytes: u32) -> Self {
-        self.last_card(|card| card.port_mtu = Some(bytes))
+        self.last_nic(|nic| nic.port_mtu = Some(bytes))
     }
 
-    /// The speed that the last card reports, which limits nothing. It is 10,000 otherwise.
+    /// The speed that the last interface reports, which limits nothing. It is 10,000 otherwise.
     pub fn speed(self, mbps: u32) -> Self {
-        self.last_card(|card| card.reported_mbps = Some(mbps))
+        self.last_nic(|nic| nic.reported_mbps = Some(mbps))
     }
 
-    /// What the last card really carries, each way.
+    /// What the last interface really carries, each way.
     pub fn rate(self, mbps: u32) -> Self {
-        self.last_card(|card| card.rate_mbps = Some(mbps))
+        self.last_nic(|nic| nic.rate_mbps = Some(mbps))
     }
 
     /// Adds a route, in the words of `ip route add`: `default via 10.0.0.1`.
@@ -71,7 +71,7 @@ impl Host {
         self.ip(format!("route add {}", route.as_ref()))
     }
 
-    /// Runs any `ip` command, once the cards are up.
+    /// Runs any `ip` command, once the interfaces are up.
     pub fn ip(mut self, command: impl Into<String>) -> Self {
         self.ip.push(command.into());
         self
@@ -95,7 +95,7 @@ impl Host {
         self
     }
 
-    /// Makes it forward packets between its cards.
+    /// Makes it forward packets between its interfaces.
     pub fn router(self) -> Self {
         self.sysctl("net.ipv4.ip_forward", 1).sysctl("net.ipv6.conf.all.forwarding", 1)
     }
@@ -105,14 +105,14 @@ impl Host {
         self.rule("filter", hook, rule.as_ref())
     }
 
-    /// Makes it a router that gives what leaves through `card` that card's address.
-    pub fn masquerade(self, card: &str) -> Self {
-        self.router().rule("nat", "postrouting", &format!("oifname {card} masquerade"))
+    /// Makes it a router that gives what leaves through `nic` that interface's address.
+    pub fn masquerade(self, nic: &str) -> Self {
+        self.router().rule("nat", "postrouting", &format!("oifname {nic} masquerade"))
     }
 
-    /// Sends connections that come in through `card` for `port` on to an IPv4 `ADDRESS:PORT`.
-    pub fn forward_port(self, card: &str, port: u16, target: &str) -> Self {
-        let rule = format!("iifname {card} tcp dport {port} dnat ip to {target}");
+    /// Sends connections that come in through `nic` for `port` on to an IPv4 `ADDRESS:PORT`.
+    pub fn forward_port(self, nic: &str, port: u16, target: &str) -> Self {
+        let rule = format!("iifname {nic} tcp dport {port} dnat ip to {target}");
         self.rule("nat", "prerouting", &rule)
     }
 
@@ -125,8 +125,8 @@ impl Host {
         self
     }
 
-    fn last_card(mut self, change: impl FnOnce(&mut Card)) -> Self {
-        change(self.cards.last_mut().expect("a card comes before its properties"));
+    fn last_nic(mut self, change: impl FnOnce(&mut Nic)) -> Self {
+        change(self.nics.last_mut().expect("an interface comes before its properties"));
         self
     }
 }

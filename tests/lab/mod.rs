@@ -2,15 +2,15 @@
 //!
 //! ```ignore
 //! let Some(lab) = Lab::new([
-//!     Host::new("west").card("eth0", "left", "10.1.0.1/24"),
-//!     Host::new("both").card("eth0", "left", "10.1.0.2/24").card("ib0", "right", "10.2.0.2/24"),
-//!     Host::new("east").card("ib0", "right", "10.2.0.3/24").rate(100),
+//!     Host::new("west").interface("eth0", "left", "10.1.0.1/24"),
+//!     Host::new("both").interface("eth0", "left", "10.1.0.2/24").interface("ib0", "right", "10.2.0.2/24"),
+//!     Host::new("east").interface("ib0", "right", "10.2.0.3/24").rate(100),
 //! ]) else { return };
 //! lab.job("10.1.0.2", &["both", "west", "east"]).rank_env(2, "MASTER_ADDR", "10.2.0.2").run(body);
 //! assert!(lab.traffic("both", "ib0").sent > 1 << 20);
 //! ```
 //!
-//! A card is one end of a veth pair. The other end is a port of a bridge, the switch, in a namespace
+//! An interface is one end of a veth pair. The other end is a port of a bridge, the switch, in a namespace
 //! that has no address. Nothing leads out, and no file is written outside the hosts' own mounts.
 //!
 //! A rank runs its test again up to the job, so in a rank a lab is inert: it builds nothing, and its
@@ -47,7 +47,7 @@ pub struct Lab {
     switches: Option<Namespace>,
 }
 
-/// Bytes through a card since it was made, headers included.
+/// Bytes through an interface since it was made, headers included.
 #[derive(Clone, Copy, Debug)]
 pub struct Traffic {
     pub sent: usize,
@@ -106,9 +106,9 @@ impl Lab {
         self.host(host).shell(script).unwrap_or_else(|why| panic!("on {host}: {why}"))
     }
 
-    /// The kernel's byte counters for a card, or for `lo`.
-    pub fn traffic(&self, host: &str, card: &str) -> Traffic {
-        Traffic::of(self.host(host), card).unwrap_or_else(|| panic!("{host} has no card {card}"))
+    /// The kernel's byte counters for an interface, or for `lo`.
+    pub fn traffic(&self, host: &str, nic: &str) -> Traffic {
+        Traffic::of(self.host(host), nic).unwrap_or_else(|| panic!("{host} has no interface {nic}"))
     }
 
     /// The same for an uplink, by its place in the list, as the first of its switches sees it.
@@ -163,7 +163,7 @@ impl Traffic {
 fn obstacle() -> &'static Option<String> {
     static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
     OBSTACLE.get_or_init(|| {
-        let host = Host::new("trial").card("eth0", "lan", "10.0.0.1/24").speed(10).rate(10);
+        let host = Host::new("trial").nic("eth0", "lan", "10.0.0.1/24").speed(10).rate(10);
         let host = host.masquerade("eth0").filter("input", "ct state new reject");
         let why = Lab::build(&[host], &[]).err()?;
         let cause = why.lines().next().unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::host::{Card, Host};
+use super::host::{Host, Nic};
 
 /// A cable between two switches.
 pub struct Uplink {
@@ -18,49 +18,49 @@ pub struct Wiring<'a> {
     switches: BTreeSet<&'a str>,
 }
 
-/// A card, numbered within the cluster.
+/// An interface, numbered within the cluster.
 struct Plug<'a> {
     number: usize,
     host: usize,
-    card: &'a Card,
+    nic: &'a Nic,
 }
 
 /// Where a host's own files are made. A second mount then hides them and leaves it empty.
 const SCRATCH: &str = "/dev/shm";
-const MAX_CARDS_WITH_ARP: usize = 8;
+const MAX_NICS_WITH_ARP: usize = 8;
 
 impl<'a> Wiring<'a> {
     pub fn new(hosts: &'a [Host], uplinks: &'a [Uplink]) -> Self {
-        let cards = (0..).zip(hosts).flat_map(|(at, host)| host.cards.iter().map(move |c| (at, c)));
+        let nics = (0..).zip(hosts).flat_map(|(at, host)| host.nics.iter().map(move |c| (at, c)));
         let plugs: Vec<_> =
-            (1..).zip(cards).map(|(number, (host, card))| Plug { number, host, card }).collect();
-        let switches = plugs.iter().map(|plug| plug.card.switch.as_str());
+            (1..).zip(nics).map(|(number, (host, nic))| Plug { number, host, nic }).collect();
+        let switches = plugs.iter().map(|plug| plug.nic.switch.as_str());
         let switches = switches.chain(uplinks.iter().flat_map(|uplink| uplink.switches)).collect();
         Self { hosts, uplinks, plugs, switches }
     }
 
-    /// Makes the switches and cables, and hands each card to the process `pid` gives for its host.
+    /// Makes the switches and cables, and hands each interface to the process `pid` gives for its host.
     pub fn switches_script(&self, pid: impl Fn(usize) -> u32) -> String {
         let (mut ip, mut tc) = (Vec::new(), Vec::new());
         for switch in &self.switches {
             ip.push(format!("link add {} up type bridge mcast_snooping 0", self.bridge(switch)));
         }
-        for plug @ Plug { number, host, card } in &self.plugs {
+        for plug @ Plug { number, host, nic } in &self.plugs {
             // The kernel may sit on a change of carrier for a second if both ends have one index.
             let index = 10_000 + number;
-            let (port_mtu, bridge) = (card.port_mtu.unwrap_or(card.mtu), self.bridge(&card.switch));
+            let (port_mtu, bridge) = (nic.port_mtu.unwrap_or(nic.mtu), self.bridge(&nic.switch));
             // A batch of segments would cross any MTU in one piece.
-            let narrow = self.on_switch(&card.switch).any(|plug| plug.card.port_mtu.is_some());
+            let narrow = self.on_switch(&nic.switch).any(|plug| plug.nic.port_mtu.is_some());
             let offload = if narrow { "gso_max_segs 1" } else { "" };
             ip.push(format!(
                 "link add port{number} index {index} mtu {port_mtu} master {bridge} up type veth \
                  peer name {} address {} mtu {} {offload} netns {}",
-                card.name,
+                nic.name,
                 plug.mac(),
-                card.mtu,
+                nic.mtu,
                 pid(*host)
             ));
-            tc.extend(card.rate_mbps.map(|mbps| shape(&format!("port{number}"), mbps)));
+            tc.extend(nic.rate_mbps.map(|mbps| shape(&format!("port{number}"), mbps)));
         }
         for (number, Uplink { switches, rate_mbps }) in self.uplinks.iter().enumerate() {
             ip.push(format!("link add uplink{number}a type veth peer name uplink{number}b"));
@@ -78,18 +78,17 @@ impl<'a> Wiring<'a> {
     pub fn host_script(&self, index: usize) -> String {
         let host = &self.hosts[index];
         let (mut ip, mut tc) = (vec!["link set lo up".to_owned()], Vec::new());
-        for plug @ Plug { number, card, .. } in self.plugs.iter().filter(|plug| plug.host == index)
-        {
-            let name = &card.name;
+        for plug @ Plug { number, nic, .. } in self.plugs.iter().filter(|plug| plug.host == index) {
+            let name = &nic.name;
             // The kernel's own link-local address would appear some time after the host is ready.
             ip.push(format!("link set {name} addrgenmode none"));
             ip.push(format!("link set {name} up"));
-            for address in card.addresses.iter().chain([&format!("fe80::{number:x}/64")]) {
+            for address in nic.addresses.iter().chain([&format!("fe80::{number:x}/64")]) {
                 let at_once = if address.contains(':') { "nodad" } else { "" };
                 ip.push(format!("address add {address} dev {name} {at_once}"));
             }
             ip.extend(self.neighbours(plug));
-            tc.extend(card.rate_mbps.map(|mbps| shape(name, mbps)));
+            tc.extend(nic.rate_mbps.map(|mbps| shape(name, mbps)));
         }
         ip.extend_from_slice(&host.ip);
         // A new namespace inherits these from the machine.
@@ -104,21 +103,21 @@ impl<'a> Wiring<'a> {
     /// All namespaces share one ARP table, of 1,024 entries by default, in which permanent ones do
     /// not count. So a large switch gets those, and a small one real ARP, with all its quirks.
     fn neighbours(&self, plug: &Plug<'_>) -> Vec<String> {
-        if self.on_switch(&plug.card.switch).count() <= MAX_CARDS_WITH_ARP {
+        if self.on_switch(&plug.nic.switch).count() <= MAX_NICS_WITH_ARP {
             return Vec::new();
         }
         let mut entries = Vec::new();
-        for other in self.on_switch(&plug.card.switch).filter(|other| other.host != plug.host) {
-            let addresses = other.card.addresses.iter().filter_map(|cidr| cidr.split('/').next());
-            let (mac, card) = (other.mac(), &plug.card.name);
+        for other in self.on_switch(&plug.nic.switch).filter(|other| other.host != plug.host) {
+            let addresses = other.nic.addresses.iter().filter_map(|cidr| cidr.split('/').next());
+            let (mac, nic) = (other.mac(), &plug.nic.name);
             entries
-                .extend(addresses.map(|ip| format!("neigh replace {ip} lladdr {mac} dev {card}")));
+                .extend(addresses.map(|ip| format!("neigh replace {ip} lladdr {mac} dev {nic}")));
         }
         entries
     }
 
     fn on_switch(&self, switch: &str) -> impl Iterator<Item = &Plug<'a>> {
-        self.plugs.iter().filter(move |plug| plug.card.switch == switch)
+        self.plugs.iter().filter(move |plug| plug.nic.switch == switch)
     }
 
     fn bridge(&self, switch: &str) -> String {
@@ -142,7 +141,7 @@ fn files(host: &Host) -> String {
         // Other sources, and nscd below, ask a daemon of the machine's through a Unix socket.
         ("/etc/nsswitch.conf".into(), "hosts: files dns".into()),
     ];
-    for Card { name, reported_mbps, .. } in &host.cards {
+    for Nic { name, reported_mbps, .. } in &host.nics {
         files
             .extend(reported_mbps.map(|n| (format!("/sys/class/net/{name}/speed"), n.to_string())));
     }

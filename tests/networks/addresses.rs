@@ -1,4 +1,4 @@
-//! Cards and addresses of every sort, with no setting to say which to use.
+//! Interfaces and addresses of every sort, with no setting to say which to use.
 
 use crate::checks::{
     assert_carried, assert_rails, assert_spared, cluster, nodes, on_lan, only_the_rendezvous,
@@ -22,11 +22,9 @@ fn decoys_with_the_same_address_on_every_host_are_passed_over() {
 #[test]
 fn a_dual_stack_host_joins_an_ipv4_host_to_an_ipv6_host() {
     let Some(lab) = Lab::new([
-        Host::new("both").card("eth0", "lan", "10.0.0.1/24 fd00::1/64"),
-        Host::new("four")
-            .card("eth0", "lan", "10.0.0.2/24")
-            .ip("address flush dev eth0 scope link"),
-        Host::new("six").card("eth0", "lan", "fd00::3/64"),
+        Host::new("both").nic("eth0", "lan", "10.0.0.1/24 fd00::1/64"),
+        Host::new("four").nic("eth0", "lan", "10.0.0.2/24").ip("address flush dev eth0 scope link"),
+        Host::new("six").nic("eth0", "lan", "fd00::3/64"),
     ]) else {
         return;
     };
@@ -39,8 +37,8 @@ fn routed_subnets_with_no_prefix_in_common_need_no_relay() {
     let subnets = ["10.1.0", "172.20.5", "192.168.7", "100.64.9"];
     let (mut hosts, mut router) = (Vec::new(), Host::new("router").router());
     for (name, subnet) in nodes(4).iter().zip(subnets) {
-        router = router.card(&format!("to-{name}"), subnet, format!("{subnet}.1/24"));
-        let host = Host::new(name).card("eth0", subnet, format!("{subnet}.2/24"));
+        router = router.nic(&format!("to-{name}"), subnet, format!("{subnet}.1/24"));
+        let host = Host::new(name).nic("eth0", subnet, format!("{subnet}.2/24"));
         hosts.push(host.route(format!("default via {subnet}.1")));
     }
     let Some(lab) = Lab::new(hosts.into_iter().chain([router])) else { return };
@@ -54,7 +52,7 @@ fn routed_subnets_with_no_prefix_in_common_need_no_relay() {
 fn the_only_shared_subnet_may_be_on_an_alias() {
     let Some(lab) = cluster(3, |host, n| {
         let alias = format!("address add 10.9.0.{n}/24 dev eth0 label eth0:1");
-        host.card("eth0", "lan", format!("192.168.{n}.1/24")).ip(alias)
+        host.nic("eth0", "lan", format!("192.168.{n}.1/24")).ip(alias)
     }) else {
         return;
     };
@@ -62,10 +60,10 @@ fn the_only_shared_subnet_may_be_on_an_alias() {
 }
 
 #[test]
-fn two_cards_may_be_in_one_subnet() {
-    // Linux answers ARP for either address on both cards, so a packet may come in by the wrong one.
+fn two_nics_may_be_in_one_subnet() {
+    // Linux answers ARP for either address on both interfaces, so a packet may come in by the wrong one.
     let Some(lab) =
-        cluster(3, |host, n| on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24")))
+        cluster(3, |host, n| on_lan(host, n).nic("eth1", "lan", format!("10.0.0.10{n}/24")))
     else {
         return;
     };
@@ -73,10 +71,10 @@ fn two_cards_may_be_in_one_subnet() {
 }
 
 #[test]
-fn cards_with_only_an_ipv6_link_local_address_carry_the_data() {
-    // The first network lets only the rendezvous through, and the second card is a decoy.
+fn nics_with_only_an_ipv6_link_local_address_carry_the_data() {
+    // The first network lets only the rendezvous through, and the second interface is a decoy.
     let Some(lab) = cluster(3, |host, n| {
-        let host = on_lan(host, n).dead_end("eth1", "").card("ib0", "fabric", "");
+        let host = on_lan(host, n).dead_end("eth1", "").nic("ib0", "fabric", "");
         host.filter("input", only_the_rendezvous("eth0"))
     }) else {
         return;
@@ -95,7 +93,7 @@ fn a_link_begins_on_the_faster_of_two_networks() {
     {
         let Some(lab) = cluster(3, |host, n| {
             let host = on_lan(host, n).speed(speeds[0]);
-            host.card("eth1", "second", format!("10.1.0.{n}/24")).speed(speeds[1])
+            host.nic("eth1", "second", format!("10.1.0.{n}/24")).speed(speeds[1])
         }) else {
             return;
         };

@@ -1,4 +1,4 @@
-//! What the tests here mean by "works", and by "this card carried the data".
+//! What the tests here mean by "works", and by "this interface carried the data".
 
 use ringway::{Group, Result};
 
@@ -53,18 +53,18 @@ pub fn assert_quiet(exits: &[Exit]) {
     exits.iter().for_each(|exit| assert_eq!(exit.stderr, "", "rank {}", exit.rank));
 }
 
-/// Asserts that the data of a [`sum`] crossed `card` both ways.
+/// Asserts that the data of a [`sum`] crossed `nic` both ways.
 #[track_caller]
-pub fn assert_carried(lab: &Lab, host: &str, card: &str) {
-    let traffic @ Traffic { sent, received } = lab.traffic(host, card);
-    assert!(sent.min(received) >= BYTES, "{card} of {host} did not carry the data: {traffic:?}");
+pub fn assert_carried(lab: &Lab, host: &str, nic: &str) {
+    let traffic @ Traffic { sent, received } = lab.traffic(host, nic);
+    assert!(sent.min(received) >= BYTES, "{nic} of {host} did not carry the data: {traffic:?}");
 }
 
-/// Asserts that no more than probes and control messages crossed `card`.
+/// Asserts that no more than probes and control messages crossed `nic`.
 #[track_caller]
-pub fn assert_spared(lab: &Lab, host: &str, card: &str) {
-    let traffic @ Traffic { sent, received } = lab.traffic(host, card);
-    assert!(sent.max(received) < BYTES / 8, "{card} of {host} carried data: {traffic:?}");
+pub fn assert_spared(lab: &Lab, host: &str, nic: &str) {
+    let traffic @ Traffic { sent, received } = lab.traffic(host, nic);
+    assert!(sent.max(received) < BYTES / 8, "{nic} of {host} carried data: {traffic:?}");
 }
 
 /// `node0`, `node1` and so on.
@@ -79,12 +79,12 @@ pub fn cluster(count: usize, equip: impl Fn(Host, usize) -> Host) -> Option<Lab>
 
 /// Puts a host on the plainest network, where `node0` is 10.0.0.1.
 pub fn on_lan(host: Host, n: usize) -> Host {
-    host.card("eth0", "lan", format!("10.0.0.{n}/24"))
+    host.nic("eth0", "lan", format!("10.0.0.{n}/24"))
 }
 
-/// A firewall rule that makes `card` useless for all but the rendezvous.
-pub fn only_the_rendezvous(card: &str) -> String {
-    format!("iifname {card} ct state new tcp dport != {MASTER_PORT} drop")
+/// A firewall rule that makes `nic` useless for all but the rendezvous.
+pub fn only_the_rendezvous(nic: &str) -> String {
+    format!("iifname {nic} ct state new tcp dport != {MASTER_PORT} drop")
 }
 
 /// Asserts, from a log at the level `info`, that every link has these rails, and began on the first.

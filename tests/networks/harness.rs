@@ -7,7 +7,7 @@ use crate::common::assert_mentions;
 use crate::lab::{Host, Lab, Uplink};
 
 #[test]
-fn a_host_has_its_own_name_files_and_cards_and_no_way_out() {
+fn a_host_has_its_own_name_files_and_nics_and_no_way_out() {
     let first = on_lan(Host::new("first"), 1).mtu(9000).speed(25).resolves("peer", "10.0.0.2");
     let Some(lab) = Lab::new([first, Host::new("second")]) else { return };
     let facts = "hostname; ls /sys/class/net; cd /sys/class/net/eth0; cat mtu speed";
@@ -29,10 +29,10 @@ fn a_dropped_lab_leaves_no_process() {
 }
 
 #[test]
-fn an_uplink_joins_two_switches_and_a_rate_shapes_a_card() {
+fn an_uplink_joins_two_switches_and_a_rate_shapes_a_nic() {
     let hosts = [
-        Host::new("node0").card("eth0", "left", "10.0.0.1/24").rate(500),
-        Host::new("node1").card("eth0", "right", "10.0.0.2/24"),
+        Host::new("node0").nic("eth0", "left", "10.0.0.1/24").rate(500),
+        Host::new("node1").nic("eth0", "right", "10.0.0.2/24"),
     ];
     let uplink = Uplink { switches: ["left", "right"], rate_mbps: 1000 };
     let Some(lab) = Lab::with_uplinks(hosts, &[uplink]) else { return };

@@ -37,7 +37,7 @@ fn each_of_three_uneven_hosts_sends_four_thirds_of_the_buffer() {
 /// Odd and even hosts are on either side of one uplink.
 fn racks() -> Option<Lab> {
     let host = |n: usize| {
-        Host::new(format!("node{n}")).card(
+        Host::new(format!("node{n}")).nic(
             "eth0",
             ["even", "odd"][n % 2],
             format!("10.0.0.{}/24", n + 1),
@@ -81,9 +81,9 @@ fn an_islands_uplink_carries_the_least_that_each_collective_can() {
 #[test]
 fn islands_that_a_gateway_joins_cross_it_once_each_way() {
     let leaf = |name: &str, n: usize| {
-        Host::new(name).card("eth0", &name[..4], format!("10.{}.0.{n}/24", n % 2))
+        Host::new(name).nic("eth0", &name[..4], format!("10.{}.0.{n}/24", n % 2))
     };
-    let gateway = Host::new("gateway").card("east", "east", "10.0.0.100/24").card(
+    let gateway = Host::new("gateway").nic("east", "east", "10.0.0.100/24").nic(
         "west",
         "west",
         "10.1.0.100/24",
@@ -107,8 +107,8 @@ fn islands_that_a_gateway_joins_cross_it_once_each_way() {
             }
             world.close()
         });
-        for card in ["east", "west"].into_iter().filter(|_| every == 0) {
-            assert_near(lab.traffic("gateway", card).sent, 1.0, 0.1, card);
+        for nic in ["east", "west"].into_iter().filter(|_| every == 0) {
+            assert_near(lab.traffic("gateway", nic).sent, 1.0, 0.1, nic);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The user chooses the cards, and the data crosses those and no other.
+//! The user chooses the interfaces, and the data crosses those and no other.
 
 use ringway::ErrorKind;
 
@@ -9,34 +9,34 @@ use crate::checks::{
 use crate::lab::Host;
 
 fn on_two_networks(host: Host, n: usize) -> Host {
-    on_lan(host, n).card("eth1", "second", format!("10.1.0.{n}/24"))
+    on_lan(host, n).nic("eth1", "second", format!("10.1.0.{n}/24"))
 }
 
 #[test]
-fn a_card_may_have_another_name_on_each_host() {
-    let cards = ["eno1", "eth0"];
+fn a_nic_may_have_another_name_on_each_host() {
+    let nics = ["eno1", "eth0"];
     for choice in ["", "eno1,eth0", "10.0.0.0/24", "e*", "^mgmt"] {
         let Some(lab) = cluster(2, |host, n| {
-            let host = host.card(cards[n - 1], "lan", format!("10.0.0.{n}/24")).speed(1000);
+            let host = host.nic(nics[n - 1], "lan", format!("10.0.0.{n}/24")).speed(1000);
             // A faster network, which only the choice keeps the data off.
             let switch = if choice.is_empty() { format!("nowhere{n}") } else { "second".into() };
-            host.card("mgmt", &switch, format!("10.1.0.{n}/24"))
+            host.nic("mgmt", &switch, format!("10.1.0.{n}/24"))
         }) else {
             return;
         };
         works_quietly(lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_IFNAME", choice));
-        for (host, card) in nodes(2).iter().zip(cards) {
-            assert_carried(&lab, host, card);
+        for (host, nic) in nodes(2).iter().zip(nics) {
+            assert_carried(&lab, host, nic);
             assert_spared(&lab, host, "mgmt");
         }
     }
 }
 
 #[test]
-fn a_rank_that_lacks_the_card_lists_its_own_and_tells_the_others() {
+fn a_rank_that_lacks_the_nic_lists_its_own_and_tells_the_others() {
     let Some(lab) = cluster(3, |host, n| match n {
         3 => on_lan(host, n),
-        _ => host.card("eth9", "lan", format!("10.0.0.{n}/24")),
+        _ => host.nic("eth9", "lan", format!("10.0.0.{n}/24")),
     }) else {
         return;
     };
@@ -50,7 +50,7 @@ fn a_rank_that_lacks_the_card_lists_its_own_and_tells_the_others() {
 }
 
 #[test]
-fn the_chosen_card_wins_against_the_routing_table_in_both_directions() {
+fn the_chosen_nic_wins_against_the_routing_table_in_both_directions() {
     for variable in ["RINGWAY_IFNAME", "GLOO_SOCKET_IFNAME"] {
         let Some(lab) = cluster(2, |host, n| {
             let other = 3 - n;
@@ -68,11 +68,11 @@ fn the_chosen_card_wins_against_the_routing_table_in_both_directions() {
 }
 
 #[test]
-fn the_chosen_card_wins_when_two_cards_are_in_one_subnet() {
+fn the_chosen_nic_wins_when_two_nics_are_in_one_subnet() {
     for (chosen, other) in [("eth1", "eth0"), ("eth0", "eth1")] {
         let Some(lab) = cluster(2, |host, n| {
-            let host = on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24"));
-            // Otherwise ARP offers either card for both addresses, and so decides where packets arrive.
+            let host = on_lan(host, n).nic("eth1", "lan", format!("10.0.0.10{n}/24"));
+            // Otherwise ARP offers either interface for both addresses, and so decides where packets arrive.
             host.sysctl("net.ipv4.conf.all.arp_ignore", 1)
                 .sysctl("net.ipv4.conf.all.arp_announce", 2)
         }) else {

@@ -11,8 +11,8 @@ use crate::lab::{Host, Lab};
 pub fn two_islands_and_a_fabric() -> Option<Lab> {
     cluster(4, |host, n| {
         let island = if n <= 2 { "west" } else { "east" };
-        let host = host.card("eth0", island, format!("10.11.0.{n}/16"));
-        let host = host.card("ib0", "fabric", format!("10.13.0.{n}/16"));
+        let host = host.nic("eth0", island, format!("10.11.0.{n}/16"));
+        let host = host.nic("ib0", "fabric", format!("10.13.0.{n}/16"));
         let host = host.resolves("node0-ib", "10.13.0.1");
         (0..4).fold(host, |host, i| host.resolves(format!("node{i}"), format!("10.11.0.{}", i + 1)))
     })
@@ -57,8 +57,8 @@ fn all_ranks_log_the_same_picture() {
 #[test]
 fn the_log_names_each_path_and_why_the_others_lost() {
     let Some(lab) = cluster(2, |host, n| {
-        let host = host.card("eth0", "lan", format!("10.0.0.{n}/24")).speed(1000);
-        let host = host.card("ib0", "fabric", format!("10.13.0.{n}/24")).speed(100_000);
+        let host = host.nic("eth0", "lan", format!("10.0.0.{n}/24")).speed(1000);
+        let host = host.nic("ib0", "fabric", format!("10.13.0.{n}/24")).speed(100_000);
         host.dead_end("ib1", format!("10.14.0.{n}/24")).speed(200_000)
     }) else {
         return;
@@ -76,13 +76,13 @@ const MANY: usize = 40;
 
 /// Odd and even hosts are in different islands, so most of a sample by powers of two stays in one.
 fn in_an_interleaved_island(host: Host, n: usize) -> Host {
-    host.card("eth0", ["odd", "even"][n % 2], format!("10.{}.0.{n}/24", n % 2))
+    host.nic("eth0", ["odd", "even"][n % 2], format!("10.{}.0.{n}/24", n % 2))
 }
 
 #[test]
 fn forty_hosts_in_interleaved_islands_work_through_a_gateway() {
     let Some(lab) = cluster(MANY, |host, n| match n {
-        1 => in_an_interleaved_island(host, n).card("eth1", "odd", "10.0.0.1/24"),
+        1 => in_an_interleaved_island(host, n).nic("eth1", "odd", "10.0.0.1/24"),
         _ => in_an_interleaved_island(host, n),
     }) else {
         return;
@@ -105,7 +105,7 @@ fn forty_hosts_in_interleaved_islands_work_through_a_gateway() {
 #[test]
 fn forty_hosts_in_interleaved_islands_need_no_relay_if_a_second_network_is_whole() {
     let Some(lab) = cluster(MANY, |host, n| {
-        in_an_interleaved_island(host, n).card("ib0", "fabric", format!("10.13.0.{n}/24"))
+        in_an_interleaved_island(host, n).nic("ib0", "fabric", format!("10.13.0.{n}/24"))
     }) else {
         return;
     };

@@ -46,9 +46,9 @@ fn a_blocked_port_is_given_in_the_error_with_its_address() {
 /// `containerN` at 172.17.0.2, and the machine at 10.0.0.N that hides it.
 fn behind_nat(n: usize) -> [Host; 2] {
     let inside = format!("inside{n}");
-    let container = Host::new(format!("container{n}")).card("eth0", &inside, "172.17.0.2/16");
+    let container = Host::new(format!("container{n}")).nic("eth0", &inside, "172.17.0.2/16");
     let machine = on_lan(Host::new(format!("machine{n}")), n).masquerade("eth0");
-    [container.route("default via 172.17.0.1"), machine.card("docker0", &inside, "172.17.0.1/16")]
+    [container.route("default via 172.17.0.1"), machine.nic("docker0", &inside, "172.17.0.1/16")]
 }
 
 #[test]
@@ -98,15 +98,15 @@ fn links_outlast_a_router_that_forgets_idle_connections() {
     const MEMORY: Duration = Duration::from_secs(20);
     const PAUSE: Duration = Duration::from_secs(25);
     let router = Host::new("router")
-        .card("eth0", "lan0", "10.0.0.1/24")
-        .card("eth1", "lan1", "10.1.0.1/24")
+        .nic("eth0", "lan0", "10.0.0.1/24")
+        .nic("eth1", "lan1", "10.1.0.1/24")
         .router()
         .filter("forward", "ct state invalid meta l4proto tcp reject with tcp reset")
         .sysctl("net.netfilter.nf_conntrack_tcp_loose", 0)
         .sysctl("net.netfilter.nf_conntrack_tcp_timeout_established", MEMORY.as_secs());
     let hosts = (0..2).map(|n| {
         let host = Host::new(format!("node{n}"));
-        let host = host.card("eth0", &format!("lan{n}"), format!("10.{n}.0.2/24"));
+        let host = host.nic("eth0", &format!("lan{n}"), format!("10.{n}.0.2/24"));
         host.route(format!("default via 10.{n}.0.1"))
     });
     let Some(lab) = Lab::new(hosts.chain([router])) else { return };
@@ -133,9 +133,9 @@ fn greet(stream: &mut TcpStream) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
 
-/// The card takes jumbo frames, but the switch port of the second host does not.
+/// The interface takes jumbo frames, but the switch port of the second host does not.
 fn on_a_narrow_fabric(host: Host, n: usize) -> Host {
-    let host = host.card("ib0", "fabric", format!("10.13.0.{n}/24")).mtu(9000).speed(100_000);
+    let host = host.nic("ib0", "fabric", format!("10.13.0.{n}/24")).mtu(9000).speed(100_000);
     if n == 2 { host.port_mtu(1500) } else { host }
 }
 

@@ -139,15 +139,15 @@ fn only_the_side_with_rank_0_goes_on_after_an_even_split() {
     assert_only_one_side_goes_on(&[0, 3], &[1, 2]);
 }
 
-/// Ranks 0 and 1 have a card in both islands. Of the four others, the odd ones are in the west.
+/// Ranks 0 and 1 have an interface in both islands. Of the four others, the odd ones are in the west.
 fn with_two_gateways() -> Option<(Lab, Ranks)> {
-    let card = |host: Host, side: usize, n| {
+    let nic = |host: Host, side: usize, n| {
         let island = ["east", "west"][side];
-        host.card(island, island, format!("10.{side}.0.{n}/24"))
+        host.nic(island, island, format!("10.{side}.0.{n}/24"))
     };
     let lab = cluster(6, |host, n| match n {
-        1 | 2 => card(card(host, 0, n), 1, n),
-        _ => card(host, (n - 1) % 2, n),
+        1 | 2 => nic(nic(host, 0, n), 1, n),
+        _ => nic(host, (n - 1) % 2, n),
     })?;
     let ranks = at_work(&lab, &nodes(6), |rank| ["10.0.0.1", "10.1.0.1"][rank % 2]);
     Some((lab, ranks))

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use ringway::{Group, Result};
-use ringway_transport::handshake::VERSION;
+use ringway_control::handshake::VERSION;
 
 use crate::checks::{cluster, nodes, on_lan, sum, world_and_halves};
 use crate::common::job::{Job, Ranks, pause};
@@ -26,9 +26,9 @@ fn wait_until_paused(ranks: &mut Ranks, size: usize) {
 }
 
 #[test]
-fn a_rank_listens_on_one_port_whatever_its_cards_and_groups() {
+fn a_rank_listens_on_one_port_whatever_its_nics_and_groups() {
     let Some(lab) =
-        cluster(2, |host, n| on_lan(host, n).card("ib0", "fabric", format!("fd00::{n}/64")))
+        cluster(2, |host, n| on_lan(host, n).nic("ib0", "fabric", format!("fd00::{n}/64")))
     else {
         return;
     };

@@ -1,4 +1,4 @@
-//! One link over several cards, or several connections on one.
+//! One link over several interfaces, or several connections on one.
 
 use ringway::{ErrorKind, Group, Result};
 
@@ -8,10 +8,10 @@ use crate::common::{MIB, assert_mentions};
 use crate::lab::{Host, Lab};
 
 fn on_two_networks(host: Host, n: usize) -> Host {
-    on_lan(host, n).card("eth1", "second", format!("10.1.0.{n}/24"))
+    on_lan(host, n).nic("eth1", "second", format!("10.1.0.{n}/24"))
 }
 
-/// Prints the cards of its rails to the next rank, in order of name.
+/// Prints the interfaces of its rails to the next rank, in order of name.
 fn show_rails(world: Group) -> Result<()> {
     for block in [0, 1, 5000, 300_001] {
         check_every_collective(&world, block, |values| values)?;
@@ -19,10 +19,10 @@ fn show_rails(world: Group) -> Result<()> {
     (0..4).try_for_each(|_| sum(&world))?;
     let links = world.counters()?.links;
     let link = links.iter().find(|link| link.peer == (world.rank() + 1) % world.size()).unwrap();
-    let mut cards: Vec<_> =
+    let mut nics: Vec<_> =
         link.rails.iter().map(|rail| rail.path.split(',').next().unwrap()).collect();
-    cards.sort_unstable();
-    println!("rails: {}.", cards.join(" "));
+    nics.sort_unstable();
+    println!("rails: {}.", nics.join(" "));
     world.barrier()?;
     world.close()
 }
@@ -31,14 +31,14 @@ fn show_rails(world: Group) -> Result<()> {
 fn bytes_are_shared_by_what_rails_deliver_and_not_by_what_they_claim() {
     let equip = |host: Host, n| {
         let host = on_lan(host, n).speed(100_000).rate(50);
-        host.card("eth1", "second", format!("10.1.0.{n}/24")).speed(25_000).rate(200)
+        host.nic("eth1", "second", format!("10.1.0.{n}/24")).speed(25_000).rate(200)
     };
     let Some(lab) = cluster(2, equip) else { return };
     assert_mentions(
         &lab.job("10.0.0.1", &nodes(2)).run(show_rails)[0].stdout,
         &["rails: eth0 eth1."],
     );
-    let [slow, fast] = ["eth0", "eth1"].map(|card| lab.traffic("node0", card).sent);
+    let [slow, fast] = ["eth0", "eth1"].map(|nic| lab.traffic("node0", nic).sent);
     assert!(
         slow > BYTES / 4 && fast > 3 * slow / 2,
         "{slow} bytes on the slow rail, and {fast} on the fast"
@@ -49,9 +49,9 @@ fn bytes_are_shared_by_what_rails_deliver_and_not_by_what_they_claim() {
 fn only_proven_and_distinct_paths_that_the_settings_allow_are_rails() {
     let Some(lab) = cluster(3, |host, n| {
         // A second address is not a second path, and neither is a network that lets nothing through.
-        let host = host.card("eth0", "lan", format!("10.0.0.{n}/24 10.9.0.{n}/24 fd00::{n}/64"));
-        let host = host.card("eth1", "second", format!("10.1.0.{n}/24"));
-        host.card("eth2", "third", format!("10.2.0.{n}/24"))
+        let host = host.nic("eth0", "lan", format!("10.0.0.{n}/24 10.9.0.{n}/24 fd00::{n}/64"));
+        let host = host.nic("eth1", "second", format!("10.1.0.{n}/24"));
+        host.nic("eth2", "third", format!("10.2.0.{n}/24"))
             .filter("input", only_the_rendezvous("eth2"))
     }) else {
         return;
@@ -61,10 +61,10 @@ fn only_proven_and_distinct_paths_that_the_settings_allow_are_rails() {
         ("", "", "rails: eth0 eth1."),
         ("eth1,eth0", "2", "rails: eth0 eth0 eth1 eth1."),
     ];
-    for (index, (cards, streams, expected)) in cases.into_iter().enumerate() {
+    for (index, (nics, streams, expected)) in cases.into_iter().enumerate() {
         let job = lab
             .job("10.0.0.1", &nodes(3))
-            .env("RINGWAY_IFNAME", cards)
+            .env("RINGWAY_IFNAME", nics)
             .env("RINGWAY_STREAMS", streams);
         job.run(show_rails).iter().for_each(|exit| assert_mentions(&exit.stdout, &[expected]));
         if index == 0 {
@@ -94,17 +94,17 @@ fn a_rail_that_is_reset_breaks_its_link_and_is_named() {
 }
 
 #[test]
-fn cards_in_routed_subnets_are_rails_too() {
+fn nics_in_routed_subnets_are_rails_too() {
     let host = |n: usize| {
-        let card = |host: Host, card: usize| {
-            let net = 2 * n + card;
-            host.card(&format!("eth{card}"), &format!("net{net}"), format!("10.{net}.0.1/24"))
+        let nic = |host: Host, nic: usize| {
+            let net = 2 * n + nic;
+            host.nic(&format!("eth{nic}"), &format!("net{net}"), format!("10.{net}.0.1/24"))
                 .route(format!("10.{}.0.0/24 via 10.{net}.0.254", net ^ 2))
         };
-        [0, 1].into_iter().fold(Host::new(format!("node{n}")), card)
+        [0, 1].into_iter().fold(Host::new(format!("node{n}")), nic)
     };
     let port = |router: Host, net| {
-        router.card(&format!("eth{net}"), &format!("net{net}"), format!("10.{net}.0.254/24"))
+        router.nic(&format!("eth{net}"), &format!("net{net}"), format!("10.{net}.0.254/24"))
     };
     let Some(lab) = Lab::new([host(0), host(1), (0..4).fold(Host::new("router").router(), port)])
     else {

@@ -10,16 +10,16 @@ use crate::common::job::{Job, pause};
 use crate::common::{MIB, assert_mentions, check_float_sum, process};
 use crate::lab::{Host, Lab};
 
-/// Rank 0 is on `gateway`, which alone has a card in each island. Odd ranks are in the west.
+/// Rank 0 is on `gateway`, which alone has an interface in each island. Odd ranks are in the west.
 fn through_a_gateway(size: usize, east_mbps: Option<u32>) -> Option<(Lab, Job)> {
-    let gateway = Host::new("gateway").card("west", "west", "10.1.0.100/24");
-    let gateway = gateway.card("east", "east", "10.0.0.100/24");
+    let gateway = Host::new("gateway").nic("west", "west", "10.1.0.100/24");
+    let gateway = gateway.nic("east", "east", "10.0.0.100/24");
     let mut hosts = vec![east_mbps.into_iter().fold(gateway, Host::rate)];
     let mut names = vec!["gateway".to_owned()];
     for rank in 1..size {
         let island = ["east", "west"][rank % 2];
         names.push(format!("{island}{rank}"));
-        hosts.push(Host::new(&names[rank]).card(
+        hosts.push(Host::new(&names[rank]).nic(
             "eth0",
             island,
             format!("10.{}.0.{rank}/24", rank % 2),
@@ -44,8 +44,8 @@ fn islands_work_through_a_gateway_and_a_warning_says_so() {
 fn a_chain_of_two_relays_joins_its_ends() {
     // node0 - node1 - node2 - node3, and a network for all that passes only the rendezvous.
     let Some(lab) = cluster(4, |host, n| {
-        let link = |host: Host, (card, net)| {
-            host.card(card, &format!("net{net}"), format!("10.{net}.0.{n}/24"))
+        let link = |host: Host, (nic, net)| {
+            host.nic(nic, &format!("net{net}"), format!("10.{net}.0.{n}/24"))
         };
         let host = on_lan(host, n).filter("input", only_the_rendezvous("eth0"));
         [("left", n), ("right", n + 1)].into_iter().fold(host, link)

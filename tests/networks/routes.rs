@@ -7,18 +7,18 @@ use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
 
 fn router(first: &str, second: &str) -> Host {
-    Host::new("router").router().card("e0", "near", first).card("e1", "far", second)
+    Host::new("router").router().nic("e0", "near", first).nic("e1", "far", second)
 }
 
 #[test]
 fn a_routed_peer_may_lie_within_the_mask_of_a_container_bridge() {
     let Some(lab) = Lab::new([
         Host::new("a")
-            .card("eth0", "near", "10.0.0.1/24")
+            .nic("eth0", "near", "10.0.0.1/24")
             .dead_end("docker0", "172.17.0.1/16")
             .route("172.17.5.0/24 via 10.0.0.254"),
         Host::new("b")
-            .card("eth0", "far", "172.17.5.2/24")
+            .nic("eth0", "far", "172.17.5.2/24")
             .dead_end("cni0", "10.0.9.1/16")
             .route("10.0.0.0/24 via 172.17.5.254"),
         router("10.0.0.254/24", "172.17.5.254/24"),
@@ -32,8 +32,8 @@ fn a_routed_peer_may_lie_within_the_mask_of_a_container_bridge() {
 fn a_fabric_that_is_routed_by_source_is_found() {
     let host = |name, n, switch| {
         Host::new(name)
-            .card("eth0", "lan", format!("192.168.0.{n}/24"))
-            .card("ib0", switch, format!("10.{n}.0.1/24"))
+            .nic("eth0", "lan", format!("192.168.0.{n}/24"))
+            .nic("ib0", switch, format!("10.{n}.0.1/24"))
             .route("default via 192.168.0.254")
             .route(format!("default via 10.{n}.0.254 table 7"))
             .ip(format!("rule add from 10.{n}.0.1 table 7"))
@@ -52,7 +52,7 @@ fn a_fabric_that_is_routed_by_source_is_found() {
 fn hosts_may_be_known_by_addresses_on_loopback_alone() {
     let host = |name, n: u8, switch| {
         Host::new(name)
-            .card("eth0", switch, format!("10.9.{n}.0/31"))
+            .nic("eth0", switch, format!("10.9.{n}.0/31"))
             .ip(format!("address add 10.1.0.{n}/32 dev lo"))
             .route(format!("10.1.0.0/24 via 10.9.{n}.1"))
     };
@@ -66,10 +66,10 @@ fn hosts_may_be_known_by_addresses_on_loopback_alone() {
 }
 
 #[test]
-fn two_cards_in_one_subnet_work_when_arp_offers_the_wrong_one() {
+fn two_nics_in_one_subnet_work_when_arp_offers_the_wrong_one() {
     let Some(lab) = cluster(2, |host, n| {
         // Only eth1 answers ARP, and it does so for both addresses.
-        let host = on_lan(host, n).card("eth1", "lan", format!("10.0.0.10{n}/24"));
+        let host = on_lan(host, n).nic("eth1", "lan", format!("10.0.0.10{n}/24"));
         host.sysctl("net.ipv4.conf.eth0.arp_ignore", 8)
     }) else {
         return;
@@ -78,8 +78,8 @@ fn two_cards_in_one_subnet_work_when_arp_offers_the_wrong_one() {
 }
 
 #[test]
-fn choosing_between_two_cards_in_one_subnet_warns_about_arp() {
-    let equip = |host, n| on_lan(host, n).card("eth1", "elsewhere", format!("10.0.0.10{n}/24"));
+fn choosing_between_two_nics_in_one_subnet_warns_about_arp() {
+    let equip = |host, n| on_lan(host, n).nic("eth1", "elsewhere", format!("10.0.0.10{n}/24"));
     let Some(lab) = cluster(1, equip) else { return };
     let exits = works(lab.job("10.0.0.1", &["node0", "node0"]).env("RINGWAY_IFNAME", "eth0"));
     assert_mentions(&exits[0].stderr, &["eth0 and eth1 are both in 10.0.0.0/24", "arp_ignore=1"]);

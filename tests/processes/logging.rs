@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, raise};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{dup, dup2_stderr};
 use ringway::{ErrorKind, Group, Result};
-use ringway_transport::log::{Filter, Log};
+use ringway_base::log::{Filter, Log};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::Registry;

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use ringway::{ErrorKind, Group, Result};
-use ringway_transport::clock;
+use ringway_base::clock;
 
 use crate::common::job::{Job, Ranks, pause};
 use crate::common::{check_all_reduce, process, wait_until};

@@ -1,4 +1,4 @@
-//! Buffers that the card reads where they lie.
+//! Buffers that the adapter reads where they lie.
 
 use std::ptr::NonNull;
 
@@ -26,11 +26,11 @@ fn every_collective_works_on_registered_buffers() {
     });
 }
 
-/// The card holds on to the pages that were registered, so taking them from the process shows who read them.
+/// The adapter holds on to the pages that were registered, so taking them from the process shows who read them.
 #[test]
 #[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
 #[allow(unsafe_code, reason = "it takes pages away")]
-fn the_card_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
+fn the_nic_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
     job(2).run(|world| {
         const TAKEN: usize = 64 << 10;
         let mut buffer = world.register(vec![7u8; MIB]);

@@ -1,45 +1,15 @@
-//! Bytes between two ranks: sockets, handshakes, links and the control plane.
+//! Bytes between two ranks: a link, and the TCP, shared-memory and verbs connections that it runs on.
 //!
 //! This crate is internal to `ringway`, and its interface may change in any release.
 
-#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
-compile_error!("ringway supports 64-bit little-endian Linux only");
-
-pub mod clock;
-pub mod codec;
-pub mod control;
-pub mod copy;
-pub mod dial;
-pub mod exam;
-pub mod fault;
-pub mod gate;
-pub mod handshake;
+pub mod connection;
 pub mod interface;
 pub mod link;
-pub mod log;
-pub mod port;
+pub mod negotiation;
 pub mod rails;
-pub mod reactor;
-pub mod roster;
-mod shm;
+mod ring;
+pub mod shm;
 pub mod socket;
-pub mod status;
 pub mod sys;
-pub mod text;
-pub mod timer;
-pub mod topology;
-pub mod upgrade;
+pub mod tcp;
 pub mod verbs;
-
-pub use fault::{Fault, FaultKind};
-pub use log::Log;
-pub use roster::Roster;
-use sha2::{Digest, Sha256};
-
-/// The largest number of ranks in a job.
-pub const MAX_WORLD: u32 = 16_384;
-
-/// A name for `bytes` that is the same on every rank and in every release.
-pub fn digest(bytes: &[u8]) -> u64 {
-    bytemuck::pod_read_unaligned(&Sha256::digest(bytes)[..8])
-}

@@ -1,4 +1,4 @@
-//! TCP sockets: every option that we set, and binding to a card.
+//! TCP sockets: every option that we set, and binding to an interface.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,12 +7,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use ringway_base::os::fork::CloseInChild;
 use rustix::net::sockopt;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
-
-use crate::sys::fork::CloseInChild;
+use tokio::net::{TcpListener, TcpStream};
 
 /// Keepalives only stop routers from forgetting an idle connection. Who is dead is for the control
 /// plane to say, so the kernel is given as many tries as it accepts.
@@ -74,17 +73,17 @@ pub struct Listener {
 
 impl Listener {
     /// The next connection.
-    pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Connection>> {
+    pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<TcpSocket>> {
         self.inner.poll_accept(context).map(|accepted| {
             let (stream, _) = accepted?;
-            Connection::new(CloseInChild::mark(&stream), stream)
+            TcpSocket::new(CloseInChild::mark(&stream), stream)
         })
     }
 }
 
 /// A connection on a reactor.
 #[derive(Debug)]
-pub struct Connection {
+pub struct TcpSocket {
     mark: CloseInChild,
     stream: TcpStream,
     /// This end's address.
@@ -93,18 +92,18 @@ pub struct Connection {
     pub remote: SocketAddr,
 }
 
-/// The card and address that a connection leaves from.
+/// The interface and address that a connection leaves from.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
-    /// The card, or none to leave that to the routing table.
+    /// The interface, or none to leave that to the routing table.
     pub device: Option<&'a str>,
     /// The address, with port 0.
     pub address: SocketAddr,
-    /// The most that a packet may carry, if that is to be less than the card allows.
+    /// The most that a packet may carry, if that is to be less than the interface allows.
     pub segment_bytes: Option<u32>,
 }
 
-impl Connection {
+impl TcpSocket {
     /// Connects to `target`, from `source` if one is given. It has no deadline of its own; dropping
     /// the future closes the socket.
     pub async fn open(target: SocketAddr, source: Option<Source<'_>>) -> io::Result<Self> {
@@ -123,7 +122,7 @@ impl Connection {
         socket.set_reuse_address(true)?;
         // Unmarked until it is connected, since a failed `connect` closes the descriptor. A child
         // forked just now keeps a copy, and then it takes the heartbeats to notice our death.
-        let stream = TcpSocket::from_std_stream(socket.into()).connect(target).await?;
+        let stream = tokio::net::TcpSocket::from_std_stream(socket.into()).connect(target).await?;
         let connection = Self::new(CloseInChild::mark(&stream), stream)?;
         if connection.local == connection.remote {
             // With nobody listening, TCP connects a socket to itself if it draws the target's port.
@@ -153,7 +152,7 @@ impl Connection {
     }
 
     /// The largest packet that the kernel believes its path to carry.
-    pub(crate) fn path_mtu(&self) -> Option<u32> {
+    pub fn path_mtu(&self) -> Option<u32> {
         if self.remote.is_ipv4() {
             sockopt::ip_mtu(&self.stream)
         } else {
@@ -163,7 +162,7 @@ impl Connection {
     }
 
     /// Has closing it discard what is unsent.
-    pub(crate) fn reset_on_close(&self) {
+    pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
     }
 
@@ -173,7 +172,7 @@ impl Connection {
     }
 }
 
-impl AsyncRead for Connection {
+impl AsyncRead for TcpSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -183,7 +182,7 @@ impl AsyncRead for Connection {
     }
 }
 
-impl AsyncWrite for Connection {
+impl AsyncWrite for TcpSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -13,9 +13,9 @@ mod torch;
 
 use std::ops::Range;
 
-use ringway_transport::{Fault, FaultKind, MAX_WORLD, digest};
+use ringway_base::{Fault, FaultKind, MAX_WORLD, digest};
 
-use crate::{Rendezvous, Variables};
+use crate::{RendezvousAddress, Variables};
 
 /// Below the ports that Linux draws for connections (32768 up), Kubernetes' node ports (30000 up)
 /// and PyTorch's defaults (29400 and 29500).
@@ -29,7 +29,7 @@ pub struct Launch {
     /// From 1 to `MAX_WORLD`.
     pub size: u32,
     /// `None` only when `size` is 1.
-    pub rendezvous: Option<Rendezvous>,
+    pub rendezvous: Option<RendezvousAddress>,
     /// The launcher's name for the job, or empty. Ranks with different labels never meet.
     pub job_label: String,
     /// Whether the launcher says that all ranks are on this host, so that loopback is enough.
@@ -42,7 +42,7 @@ pub struct Explicit {
     /// This process's rank, and the number of ranks.
     pub rank_and_size: Option<(usize, usize)>,
     /// Where the ranks meet.
-    pub rendezvous: Option<Rendezvous>,
+    pub rendezvous: Option<RendezvousAddress>,
 }
 
 /// Finds this process's place. With no launcher at all, it is a group of one.
@@ -57,10 +57,14 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
     let (rank, size) = claim.checked()?;
     let given = match &explicit.rendezvous {
         Some(rendezvous) => Some(rendezvous.clone()),
-        None => variables.parse("RINGWAY_RENDEZVOUS", Rendezvous::FORMS, Rendezvous::parse)?,
+        None => variables.parse(
+            "RINGWAY_RENDEZVOUS",
+            RendezvousAddress::FORMS,
+            RendezvousAddress::parse,
+        )?,
     };
     // Ranks of one host may each be in a container, and giving an address is the way to say so.
-    let one_host = claim.one_host && !matches!(given, Some(Rendezvous::Tcp { .. }));
+    let one_host = claim.one_host && !matches!(given, Some(RendezvousAddress::Tcp { .. }));
     let rendezvous = given.map_or_else(|| claim.rendezvous(variables), |given| Ok(Some(given)))?;
     let rendezvous = rendezvous.map(|rendezvous| torch::through_agent(variables, rendezvous));
     Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host })
@@ -82,7 +86,7 @@ struct Claim {
     job_label: String,
     one_host: bool,
     /// The launcher's own rendezvous. The error counts only if nothing overrides it.
-    own: Result<Option<Rendezvous>, Fault>,
+    own: Result<Option<RendezvousAddress>, Fault>,
     /// The port that goes with a `MASTER_ADDR` on its own.
     port: Option<u16>,
     /// How to give this launcher's ranks a rendezvous.
@@ -131,14 +135,14 @@ impl Claim {
         Ok((rank as u32, size as u32))
     }
 
-    fn rendezvous(&self, variables: &Variables) -> Result<Option<Rendezvous>, Fault> {
-        let tcp = |host, port| Ok(Some(Rendezvous::Tcp { host, port }));
+    fn rendezvous(&self, variables: &Variables) -> Result<Option<RendezvousAddress>, Fault> {
+        let tcp = |host, port| Ok(Some(RendezvousAddress::Tcp { host, port }));
         let fault = match (torch::master(variables)?, self.port, self.own.clone()) {
             ((Some(host), Some(port)), ..) => return tcp(host, port),
             _ if self.size == 1 => return Ok(None),
             ((Some(host), None), Some(port), _) => return tcp(host, port),
             ((Some(_), None), None, _) => half_set("MASTER_ADDR", "MASTER_PORT"),
-            ((None, Some(port)), _, Ok(Some(Rendezvous::Tcp { host, .. }))) => {
+            ((None, Some(port)), _, Ok(Some(RendezvousAddress::Tcp { host, .. }))) => {
                 return tcp(host, port);
             }
             // A port alone names no place, so it overrides none.

@@ -1,9 +1,9 @@
 //! Open MPI's mpirun. Its store speaks only PMIx, which takes a C library.
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::{Claim, derive_port, hint};
-use crate::{Rendezvous, Variables};
+use crate::{RendezvousAddress, Variables};
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
@@ -15,7 +15,7 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let folder = variables.text("PMIX_SERVER_TMPDIR").map(|path| path.filter(|_| usable));
     Ok(Some(Claim {
         one_host,
-        own: folder.map(|path| path.map(|path| Rendezvous::Folder(path.into()))),
+        own: folder.map(|path| path.map(|path| RendezvousAddress::Folder(path.into()))),
         port: namespace.as_deref().map(|namespace| derive_port(namespace, 0)),
         job_label: namespace.unwrap_or_default(),
         advice: "give mpirun `-x MASTER_ADDR=HOST -x MASTER_PORT=PORT`, with rank 0's host and a \

@@ -1,9 +1,9 @@
 //! Launchers that offer the process management interface: MPICH's Hydra, and `srun --mpi=pmi2`.
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::{Claim, hint, slurm};
-use crate::{Rendezvous, Variables};
+use crate::{RendezvousAddress, Variables};
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let Some(claim) = Claim::read(variables, ["PMI_RANK", "PMI_SIZE"])? else { return Ok(None) };
@@ -23,7 +23,9 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let number = |text: &str| text.parse().ok().filter(|&number| number >= 0);
     let own = match variables.parse("PMI_FD", "the number of a file descriptor", number) {
         Ok(None) => claim.own,
-        descriptor => descriptor.map(|some| some.map(|descriptor| Rendezvous::Pmi { descriptor })),
+        descriptor => {
+            descriptor.map(|some| some.map(|descriptor| RendezvousAddress::Pmi { descriptor }))
+        }
     };
     Ok(Some(Claim { own, ..claim }))
 }

@@ -1,9 +1,9 @@
 //! A step of a Slurm job: the tasks of one srun.
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::{Claim, derive_port, hint, host_list};
-use crate::{Rendezvous, Variables};
+use crate::{RendezvousAddress, Variables};
 
 /// Step ids from here up stand for the batch script, salloc's shell and logins to a node.
 const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
@@ -28,7 +28,7 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let tcp = |(hosts, port): (host_list::Hosts, _)| {
         // A node's name need not resolve, so it is used only where nothing else would do.
         let host = if one_host { "127.0.0.1".into() } else { hosts.first };
-        Rendezvous::Tcp { host, port }
+        RendezvousAddress::Tcp { host, port }
     };
     Ok(Some(Claim {
         job_label: ids.map(|(job, step)| format!("slurm {job}.{step}")).unwrap_or_default(),

@@ -1,10 +1,10 @@
 //! The variables that PyTorch reads, which torchrun, Kubeflow and `ringway run` set.
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::{Claim, hint};
 use crate::rendezvous::{literal, parse_host, parse_port};
-use crate::{Rendezvous, Variables};
+use crate::{RendezvousAddress, Variables};
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let Some(claim) = Claim::read(variables, ["RANK", "WORLD_SIZE"])? else { return Ok(None) };
@@ -17,17 +17,20 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
 }
 
 /// The store of torchrun's agent, if `rendezvous` is the address that it listens on already.
-pub(super) fn through_agent(variables: &Variables, rendezvous: Rendezvous) -> Rendezvous {
+pub(super) fn through_agent(
+    variables: &Variables,
+    rendezvous: RendezvousAddress,
+) -> RendezvousAddress {
     let flag = variables.text("TORCHELASTIC_USE_AGENT_STORE").ok().flatten();
     let listens = flag.is_some_and(|flag| flag.eq_ignore_ascii_case("true") || flag == "1");
     let same = |a: &str, b: &str| {
         a.eq_ignore_ascii_case(b) || literal(a).is_some_and(|ip| Some(ip) == literal(b))
     };
     match (rendezvous, master(variables)) {
-        (Rendezvous::Tcp { host, port }, Ok((Some(agent), agent_port)))
+        (RendezvousAddress::Tcp { host, port }, Ok((Some(agent), agent_port)))
             if listens && same(&host, &agent) && agent_port == Some(port) =>
         {
-            Rendezvous::Agent { host, port }
+            RendezvousAddress::Agent { host, port }
         }
         (other, _) => other,
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 use std::{io, thread};
 
 use bincode::Decode;
-use ringway_transport::handshake::{Key, VERSION};
-use ringway_transport::{Fault, codec};
+use ringway_base::{Fault, codec};
+use ringway_control::handshake::{Key, VERSION};
 
 use super::message::{Body, Call, Job, Letter, Reply};
 use super::venue::Venue;

@@ -7,7 +7,7 @@
 use std::io;
 use std::time::Duration;
 
-use ringway_transport::{Fault, FaultKind, codec, text};
+use ringway_base::{Fault, FaultKind, codec, text};
 
 use super::board::{Board, Place};
 use super::mailbox::{Event, Mailbox};

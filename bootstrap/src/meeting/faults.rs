@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_base::{Fault, FaultKind, text};
 
 use super::Party;
 use super::message::Who;
 use super::roll::Roll;
-use crate::Rendezvous;
+use crate::RendezvousAddress;
 use crate::clock::Vigil;
 use crate::store::tcp::{self, Refusal};
 
@@ -90,11 +90,11 @@ pub fn no_chair(party: &Party<'_>, vigil: &Vigil, detail: impl Display) -> Fault
     let (waited, place) = (text::duration(vigil.waited()), party.rendezvous);
     let text = format!("start-up timed out after {waited}, waiting for rank 0 at {place}");
     let check = match place {
-        Rendezvous::Tcp { .. } | Rendezvous::Published { .. } => {
+        RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
             "check that rank 0 runs on that host, and that no firewall blocks the port; \
              MASTER_ADDR and MASTER_PORT can name another address"
         }
-        Rendezvous::Folder(_) => {
+        RendezvousAddress::Folder(_) => {
             "check that rank 0 runs, with the same shared folder, user, RINGWAY_TOKEN and version \
              of ringway"
         }

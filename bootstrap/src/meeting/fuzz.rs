@@ -1,7 +1,7 @@
 //! Well-formed messages for the fuzz target to start from. By chance it would seldom find one.
 
-use ringway_transport::handshake::VERSION;
-use ringway_transport::{Fault, FaultKind, codec};
+use ringway_base::{Fault, FaultKind, codec};
+use ringway_control::handshake::VERSION;
 
 use super::message::{Body, Call, Entry, Letter, Reply, Who};
 

@@ -7,7 +7,7 @@
 use std::time::Duration;
 use std::{io, thread};
 
-use ringway_transport::{Fault, text};
+use ringway_base::{Fault, text};
 
 use super::board::{Board, Place};
 use super::message::{Body, Call, Entry, Job, Offer, Reply};

@@ -4,7 +4,7 @@
 use std::fmt;
 
 use bincode::{Decode, Encode};
-use ringway_transport::{Fault, sys, text};
+use ringway_base::{Fault, os, text};
 
 use crate::store::tcp::Nonce;
 
@@ -24,7 +24,7 @@ pub struct Who {
 impl Who {
     pub fn here(rank: u32) -> Self {
         let thread = nix::unistd::gettid().as_raw();
-        Self { rank, host: sys::host_name(), pid: std::process::id(), thread }
+        Self { rank, host: os::host_name(), pid: std::process::id(), thread }
     }
 
     /// `node247, pid 9114`.

@@ -33,16 +33,16 @@ mod venue;
 use std::fmt;
 use std::time::Duration;
 
-use ringway_transport::handshake::Key;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::{Fault, FaultKind, Log, codec, sys};
+use ringway_base::{Fault, FaultKind, Log, codec, os};
+use ringway_control::handshake::Key;
+use ringway_control::reactor::Reactor;
 
 use self::chair::Chair;
 use self::guest::Guest;
 use self::message::{Offer, Who};
 use crate::clock::{FOREVER, Vigil};
 use crate::store::tcp::{Credentials, Nonce};
-use crate::{Launch, Rendezvous, pmi};
+use crate::{Launch, RendezvousAddress, pmi};
 
 /// The most that one rank may offer in one exchange.
 pub const MAX_OFFER_BYTES: usize = 64 << 10;
@@ -52,7 +52,7 @@ const MAX_AGREED_BYTES: usize = 8 << 10;
 
 /// What a rank brings to a meeting.
 #[derive(Debug)]
-pub struct Terms<'a> {
+pub struct RendezvousOptions<'a> {
     /// Its place in a job of two or more ranks.
     pub launch: &'a Launch,
     /// The job's secret.
@@ -68,8 +68,8 @@ pub struct Terms<'a> {
 }
 
 /// One rank's part in starting a job. Every call blocks, and may be made inside any runtime but the
-/// one in [`Terms::reactor`]. Dropping it is the same as [`finish`](Self::finish).
-pub struct Meeting<'a> {
+/// one in [`RendezvousOptions::reactor`]. Dropping it is the same as [`finish`](Self::finish).
+pub struct Rendezvous<'a> {
     job: [u8; 16],
     /// A failed meeting stays failed, with the first cause.
     role: Result<Role<'a>, Fault>,
@@ -80,12 +80,12 @@ enum Role<'a> {
     Guest(Box<Guest<'a>>),
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> Rendezvous<'a> {
     /// The first exchange. Each rank offers bytes, or a fault of its own, which then fails every
     /// rank. Rank 0 alone runs `combine`, over all offers in rank order, and every rank gets its
     /// result or its fault.
     pub fn join(
-        terms: Terms<'a>,
+        terms: RendezvousOptions<'a>,
         offer: Result<Vec<u8>, Fault>,
         combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
     ) -> Result<(Self, Vec<u8>), Fault> {
@@ -95,13 +95,13 @@ impl<'a> Meeting<'a> {
     /// The same, for a meeting that goes on without the ranks that are late or have gone. From then on
     /// `combine` gets empty offers for them, and one that turns up after all is told so.
     pub fn join_whoever_comes(
-        terms: Terms<'a>,
+        terms: RendezvousOptions<'a>,
         offer: Vec<u8>,
         combine: impl FnOnce(Vec<Vec<u8>>) -> Result<Vec<u8>, Fault>,
     ) -> Result<(Self, Vec<u8>), Fault> {
         let agreed = vec![("whether they run the doctor".into(), "yes".into())];
         Self::attend(
-            Party { lenient: true, ..Party::new(Terms { agreed, ..terms })? },
+            Party { lenient: true, ..Party::new(RendezvousOptions { agreed, ..terms })? },
             Ok(offer),
             combine,
         )
@@ -161,7 +161,7 @@ impl<'a> Meeting<'a> {
     pub fn finish(self) {}
 }
 
-impl fmt::Debug for Meeting<'_> {
+impl fmt::Debug for Rendezvous<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Meeting").field("fault", &self.role.as_ref().err()).finish_non_exhaustive()
     }
@@ -174,7 +174,7 @@ struct Party<'a> {
     nonce: Nonce,
     size: u32,
     agreed: Vec<(String, String)>,
-    rendezvous: &'a Rendezvous,
+    rendezvous: &'a RendezvousAddress,
     credentials: Credentials,
     /// What all of the job's keys begin with.
     prefix: String,
@@ -186,8 +186,8 @@ struct Party<'a> {
 }
 
 impl<'a> Party<'a> {
-    fn new(terms: Terms<'a>) -> Result<Self, Fault> {
-        let Terms { launch, key, timeout, agreed, reactor, log } = terms;
+    fn new(terms: RendezvousOptions<'a>) -> Result<Self, Fault> {
+        let RendezvousOptions { launch, key, timeout, agreed, reactor, log } = terms;
         let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.rank < launch.size)
         else {
             let text = "a meeting needs a rendezvous, and a rank inside the world";
@@ -200,7 +200,7 @@ impl<'a> Party<'a> {
         }
         let timeout = timeout.unwrap_or(FOREVER);
         let (rendezvous, job_label) = match *rendezvous {
-            Rendezvous::Pmi { descriptor } => {
+            RendezvousAddress::Pmi { descriptor } => {
                 let invitation = pmi::invitation(descriptor, launch, timeout, log)?;
                 (&invitation.rendezvous, &invitation.job_label)
             }
@@ -228,7 +228,7 @@ impl<'a> Party<'a> {
 }
 
 fn random() -> Result<[u8; 16], Fault> {
-    sys::random().map_err(|error| sys::refused("draw a random number", &error))
+    os::random().map_err(|error| os::refused("draw a random number", &error))
 }
 
 fn bounded(offer: Offer) -> Offer {

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ringway_transport::{Fault, MAX_WORLD};
+use ringway_base::{Fault, MAX_WORLD};
 
 use super::message::{Entry, Offer, Who};
 use super::{MAX_OFFER_BYTES, faults};

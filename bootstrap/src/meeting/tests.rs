@@ -5,7 +5,7 @@ use std::thread;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ringway_transport::log::Filter;
+use ringway_base::log::Filter;
 
 use super::board::{Board, Place};
 use super::mailbox::{Event, Mailbox};
@@ -24,7 +24,7 @@ struct Scene {
 }
 
 impl Scene {
-    fn new(rendezvous: Rendezvous) -> Self {
+    fn new(rendezvous: RendezvousAddress) -> Self {
         Self {
             launch: Launch {
                 rank: 0,
@@ -42,7 +42,8 @@ impl Scene {
     fn party(&self) -> Party<'_> {
         let Self { launch, reactor, key, log } = self;
         let timeout = Some(Duration::from_secs(60));
-        Party::new(Terms { launch, key, timeout, agreed: vec![], reactor, log }).unwrap()
+        Party::new(RendezvousOptions { launch, key, timeout, agreed: vec![], reactor, log })
+            .unwrap()
     }
 }
 
@@ -51,7 +52,7 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
     // Two ports stand for one port on two hosts. The address leads to the first.
     let ports = [(); 2].map(|()| listen("localhost", 0).unwrap());
     let port = ports[0].port().unwrap();
-    let scene = Scene::new(Rendezvous::Tcp { host: "localhost".into(), port });
+    let scene = Scene::new(RendezvousAddress::Tcp { host: "localhost".into(), port });
     let chairs = ports.map(|bound| {
         let party = scene.party();
         let server = Server::start(party.reactor, bound, &party.credentials, 2, party.log);
@@ -70,7 +71,7 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
 #[test]
 fn an_empty_slot_holds_up_nobody_and_keeps_its_turn() {
     let store = Arc::new(MemoryStore::default());
-    let scene = Scene::new(Rendezvous::Store(store.clone()));
+    let scene = Scene::new(RendezvousAddress::Store(store.clone()));
     let party = scene.party();
     let (job, board) = ([0; 16], Board::new(Venue::Shared(&*store), &party));
     let mut mailbox = Mailbox::new(job);
@@ -103,7 +104,7 @@ proptest! {
         failed: bool,
     ) {
         let agreed = vec![("RINGWAY_ALGO".to_owned(), "ring".to_owned())];
-        let fault = Fault::new(FaultKind::Config, "no card");
+        let fault = Fault::new(FaultKind::Config, "no interface");
         let offer = if failed { Err(fault) } else { Ok(vec![1]) };
         let entry = Entry { who: Who::here(1), size: 2, agreed: agreed.clone(), offer };
         let mut bytes = codec::encode(&entry);

@@ -4,8 +4,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use ringway_transport::socket::Connection;
-use ringway_transport::{Fault, FaultKind, sys};
+use ringway_base::{Fault, FaultKind, os};
+use ringway_transport::socket::TcpSocket;
 
 use super::board::Board;
 use super::message::{Body, Call, Job};
@@ -15,7 +15,7 @@ use crate::rendezvous::literal;
 use crate::store::agent::Agent;
 use crate::store::folder::Folder;
 use crate::store::tcp::{self, Client, Dialler, Nonce, Server};
-use crate::{Rendezvous, Store};
+use crate::{RendezvousAddress, Store};
 
 /// How long rank 0 tries to get a port that is in use, or to learn who holds it.
 const PORT_PATIENCE: Duration = Duration::from_secs(2);
@@ -37,8 +37,8 @@ impl<'a> Venue<'a> {
     /// Rank 0's way in.
     pub fn open(party: &Party<'a>) -> Result<Self, Fault> {
         match party.rendezvous {
-            Rendezvous::Tcp { host, port } => serve(party, host, *port).map(Self::Served),
-            Rendezvous::Published { addresses } => {
+            RendezvousAddress::Tcp { host, port } => serve(party, host, *port).map(Self::Served),
+            RendezvousAddress::Published { addresses } => {
                 serve(party, "::", addresses.first().map_or(0, SocketAddr::port)).map(Self::Served)
             }
             _ => Self::reach(party, &mut party.vigil()),
@@ -49,18 +49,24 @@ impl<'a> Venue<'a> {
     pub fn reach(party: &Party<'a>, vigil: &mut Vigil) -> Result<Self, Fault> {
         let Party { reactor, credentials, .. } = party;
         let dialler = match party.rendezvous {
-            Rendezvous::Tcp { host, port } => Dialler::start(reactor, host, *port, credentials),
-            Rendezvous::Published { addresses } => Dialler::race(reactor, addresses, credentials),
-            Rendezvous::Agent { host, port } => {
+            RendezvousAddress::Tcp { host, port } => {
+                Dialler::start(reactor, host, *port, credentials)
+            }
+            RendezvousAddress::Published { addresses } => {
+                Dialler::race(reactor, addresses, credentials)
+            }
+            RendezvousAddress::Agent { host, port } => {
                 let connection = dial(party, &Dialler::agent(reactor, host, *port), vigil)?;
                 return Ok(Self::Agent(Agent::new(reactor, connection, vigil.deadline)));
             }
-            Rendezvous::Folder(path) => {
+            RendezvousAddress::Folder(path) => {
                 let folder = Folder::open(path).map_err(|error| faults::folder(party, &error))?;
                 return Ok(Self::Folder(folder));
             }
-            Rendezvous::Store(store) => return Ok(Self::Shared(&**store)),
-            Rendezvous::Pmi { .. } => unreachable!("a party has the rendezvous that PMI led to"),
+            RendezvousAddress::Store(store) => return Ok(Self::Shared(&**store)),
+            RendezvousAddress::Pmi { .. } => {
+                unreachable!("a party has the rendezvous that PMI led to")
+            }
         };
         Ok(Self::Dialled(Client::new(reactor, dial(party, &dialler, vigil)?)))
     }
@@ -108,8 +114,8 @@ impl<'a> Venue<'a> {
 /// Makes sure that rank 0 can hold a connection to every guest.
 pub fn reserve_descriptors(party: &Party<'_>) -> Result<(), Fault> {
     match party.rendezvous {
-        Rendezvous::Tcp { .. } | Rendezvous::Published { .. } => {
-            sys::reserve_descriptors(u64::from(party.size) + SPARE_DESCRIPTORS)
+        RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
+            os::reserve_descriptors(u64::from(party.size) + SPARE_DESCRIPTORS)
         }
         _ => Ok(()),
     }
@@ -133,7 +139,7 @@ impl<'a> Lookout<'a> {
 
     /// Moves the look on without waiting for the network. An error names the other rank 0.
     pub fn poll(&mut self, party: &Party<'a>, job: Job) -> Result<(), Fault> {
-        let Rendezvous::Tcp { host, port } = party.rendezvous else { return Ok(()) };
+        let RendezvousAddress::Tcp { host, port } = party.rendezvous else { return Ok(()) };
         match self {
             Self::Due(due) if due.has_passed() => {
                 let dialler = Dialler::start(party.reactor, host, *port, &party.credentials);
@@ -189,7 +195,7 @@ fn serve(party: &Party<'_>, host: &str, port: u16) -> Result<Server, Fault> {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             outcome => {
                 let action = format!("listen on port {port} for the rendezvous");
-                return outcome.map_err(|error| sys::refused(&action, &error).blaming(0));
+                return outcome.map_err(|error| os::refused(&action, &error).blaming(0));
             }
         }
         let dialler =
@@ -209,8 +215,8 @@ fn serve(party: &Party<'_>, host: &str, port: u16) -> Result<Server, Fault> {
     }
 }
 
-fn dial(party: &Party<'_>, dialler: &Dialler<'_>, vigil: &mut Vigil) -> Result<Connection, Fault> {
-    let is_agent = matches!(party.rendezvous, Rendezvous::Agent { .. });
+fn dial(party: &Party<'_>, dialler: &Dialler<'_>, vigil: &mut Vigil) -> Result<TcpSocket, Fault> {
+    let is_agent = matches!(party.rendezvous, RendezvousAddress::Agent { .. });
     loop {
         let wait = vigil.quiet().max(LEAST_DIAL.saturating_sub(vigil.waited()));
         if let Some(outcome) = dialler.connection(wait) {

@@ -16,7 +16,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{io, thread};
 
-use ringway_transport::{Fault, FaultKind, Log, digest, interface, sys, text};
+use ringway_base::{Fault, FaultKind, Log, digest, os, text};
+use ringway_transport::interface;
 use socket2::{Domain, Socket, Type};
 
 use self::notice::Notice;
@@ -24,11 +25,11 @@ use self::wire::Launcher;
 #[cfg(fuzzing)]
 pub use self::{notice::fuzz_notice, wire::fuzz_reply};
 use crate::clock::{Backoff, Vigil};
-use crate::{Launch, Rendezvous};
+use crate::{Launch, RendezvousAddress};
 
 /// Where, and under which label, the ranks of this process's job meet.
 pub struct Invitation {
-    pub rendezvous: Rendezvous,
+    pub rendezvous: RendezvousAddress,
     pub job_label: String,
     /// Rank 0's hold on the port, between one group and the next.
     _reservation: Option<Socket>,
@@ -57,12 +58,12 @@ fn converse(
     // Several jobs may share a name server.
     let name = format!("ringway-{:x}", digest(launcher.job_name().map_err(failed)?.as_bytes()));
     let own = if launch.one_host { Vec::new() } else { interface::discover()? };
-    // Like any rendezvous, this one is not bound by the user's choice of cards.
+    // Like any rendezvous, this one is not bound by the user's choice of interfaces.
     let own = interface::Policy::default().select(own, false).addresses;
     let (notice, reservation) = if launch.rank == 0 {
         let (socket, port) = reserve_port(launch.one_host)
-            .map_err(|error| sys::refused("choose a port for the rendezvous", &error))?;
-        let label = sys::random().map_err(|error| sys::refused("draw a random number", &error))?;
+            .map_err(|error| os::refused("choose a port for the rendezvous", &error))?;
+        let label = os::random().map_err(|error| os::refused("draw a random number", &error))?;
         let usable = own.iter().filter(|address| address.unused.is_none());
         let addresses = usable.map(|address| address.endpoint.ip);
         let notice = Notice::new(u64::from_le_bytes(label), port, addresses);
@@ -73,10 +74,12 @@ fn converse(
         (notice.ok_or_else(|| no_notice(&vigil))?, None)
     };
     let rendezvous = match (launch.one_host, launch.rank) {
-        (true, _) => Rendezvous::Tcp { host: Ipv4Addr::LOCALHOST.to_string(), port: notice.port },
+        (true, _) => {
+            RendezvousAddress::Tcp { host: Ipv4Addr::LOCALHOST.to_string(), port: notice.port }
+        }
         // Its messages should show the addresses that the others were given.
-        (false, 0) => Rendezvous::Published { addresses: notice.targets(&[]) },
-        (false, _) => Rendezvous::Published { addresses: notice.targets(&own) },
+        (false, 0) => RendezvousAddress::Published { addresses: notice.targets(&[]) },
+        (false, _) => RendezvousAddress::Published { addresses: notice.targets(&own) },
     };
     let job_label = format!("pmi {:x}", notice.label);
     Ok(Invitation { rendezvous, job_label, _reservation: reservation })
@@ -132,7 +135,7 @@ fn unusable(descriptor: RawFd, rank: u32, error: &io::Error) -> Fault {
         io::ErrorKind::InvalidData => FaultKind::Protocol,
         _ => FaultKind::Config,
     };
-    let host = sys::host_name();
+    let host = os::host_name();
     Fault::new(kind, format!("rank {rank} ({host}) cannot use PMI_FD={descriptor}: {error}"))
         .blaming(rank)
         .note("a wrapper may have closed it, or MPI or an earlier program may have used it up")

@@ -10,7 +10,7 @@ use crate::rendezvous::parse_port;
 
 /// The longest port name in MPICH, which is what the launcher takes a notice for.
 const MAX_NOTICE_BYTES: usize = 255;
-/// A link-local address is tried through every card that has only such an address itself.
+/// A link-local address is tried through every interface that has only such an address itself.
 const MAX_TARGETS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -52,14 +52,14 @@ impl Notice {
         let scopes = own
             .iter()
             .filter(|address| address.unused.is_none() && is_scoped(address.endpoint.ip))
-            .filter_map(|address| if_nametoindex(address.endpoint.card.as_str()).ok());
+            .filter_map(|address| if_nametoindex(address.endpoint.nic.as_str()).ok());
         let mut targets = Vec::new();
         for &ip in self.addresses.iter().filter(is_foreign) {
             match ip {
                 IpAddr::V6(v6) if is_scoped(ip) => targets.extend(
                     scopes
                         .clone()
-                        .map(|card| SocketAddr::V6(SocketAddrV6::new(v6, self.port, 0, card))),
+                        .map(|nic| SocketAddr::V6(SocketAddrV6::new(v6, self.port, 0, nic))),
                 ),
                 _ => targets.push((ip, self.port).into()),
             }

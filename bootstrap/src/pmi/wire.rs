@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use ringway_transport::{sys, text};
+use ringway_base::{os, text};
 use socket2::Socket;
 
 use crate::clock::Deadline;
@@ -28,7 +28,7 @@ struct Reply(String);
 
 impl Launcher {
     pub fn greet(descriptor: RawFd, deadline: Deadline) -> io::Result<Self> {
-        let socket = sys::inherited_socket(descriptor)?;
+        let socket = os::inherited_socket(descriptor)?;
         socket.set_nonblocking(false)?;
         let mut launcher = Self { socket, deadline, in_step: false };
         launcher.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?.accepted()?;

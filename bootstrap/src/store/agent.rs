@@ -11,9 +11,9 @@ use std::io;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::socket::Connection;
-use ringway_transport::timer::timeout;
+use ringway_base::timer::timeout;
+use ringway_control::reactor::Reactor;
+use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Stream;
@@ -47,7 +47,7 @@ pub struct Agent<'a> {
     deadline: Deadline,
 }
 
-struct Wire<S = Connection> {
+struct Wire<S = TcpSocket> {
     connection: S,
     unread_removals: usize,
 }
@@ -68,7 +68,7 @@ pub async fn greet(connection: &mut impl Stream) -> Result<(), String> {
 
 impl<'a> Agent<'a> {
     /// Takes over a connection that has been through [`greet`].
-    pub fn new(reactor: &'a Reactor, connection: Connection, deadline: Deadline) -> Self {
+    pub fn new(reactor: &'a Reactor, connection: TcpSocket, deadline: Deadline) -> Self {
         Self { reactor, wire: Mutex::new(Some(Wire { connection, unread_removals: 0 })), deadline }
     }
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
 use parking_lot::Mutex;
-use ringway_transport::sys;
+use ringway_base::os;
 
 use crate::clock::{Backoff, Deadline};
 use crate::{MAX_RESULT_BYTES, Store};
@@ -211,7 +211,7 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 fn unique_name() -> io::Result<String> {
-    Ok(format!(".ringway-{:x}", u128::from_le_bytes(sys::random()?)))
+    Ok(format!(".ringway-{:x}", u128::from_le_bytes(os::random()?)))
 }
 
 fn is_gone(error: &io::Error) -> bool {

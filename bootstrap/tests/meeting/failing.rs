@@ -3,14 +3,14 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use ringway_bootstrap::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting};
-use ringway_transport::FaultKind::*;
-use ringway_transport::{Fault, sys};
+use ringway_base::FaultKind::*;
+use ringway_base::{Fault, os};
+use ringway_bootstrap::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Rendezvous};
 
 use crate::harness::*;
 
 fn process() -> String {
-    format!("({}, pid {})", sys::host_name(), std::process::id())
+    format!("({}, pid {})", os::host_name(), std::process::id())
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_ranks_own_fault_fails_all_and_they_can_try_again_at_once() {
             for faulty in (0..4).cycle().take(40) {
                 let fault = Fault::new(Config, "no eth9\x07").note("it has eth0");
                 let offer = if rank == faulty { Err(fault) } else { Ok(vec![]) };
-                let outcome = Meeting::join(me.terms(), offer, concat).map(|(_, result)| result);
+                let outcome = Rendezvous::join(me.terms(), offer, concat).map(|(_, result)| result);
                 let words = format!("rank {faulty} {} cannot start: no eth9\\u{{7}}\n", process());
                 assert_fault(&outcome, Config, Some(faulty), &[&words, "  it has eth0"]);
                 assert_eq!(me.meet(), Ok(vec![0, 1, 2, 3]));
@@ -76,7 +76,7 @@ fn a_latecomer_hears_the_verdict() {
                 verdict.wait();
             }
             let offer = if rank == 1 { Err(Fault::new(Config, "no eth9")) } else { Ok(vec![]) };
-            let outcome = Meeting::join(me.terms(), offer, concat).map(|(_, result)| result);
+            let outcome = Rendezvous::join(me.terms(), offer, concat).map(|(_, result)| result);
             if rank == 1 {
                 verdict.wait();
             }
@@ -169,7 +169,7 @@ fn an_absent_rank_0_is_named_with_the_address_and_the_last_error() {
         let detail = if place.port().is_some() { "Connection refused" } else { "no attempt" };
         assert_fault(&me.meet(), Timeout, Some(0), &[&format!("rank 0 at {place}"), detail]);
 
-        let outcome = Meeting::join(me.terms(), Err(Fault::new(Config, "no eth9")), concat);
+        let outcome = Rendezvous::join(me.terms(), Err(Fault::new(Config, "no eth9")), concat);
         assert_fault(&outcome.map(|(_, result)| result), Config, Some(1), &["no eth9"]);
     });
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use ringway_bootstrap::{Launch, Meeting, MemoryStore, Rendezvous, Terms};
-use ringway_transport::handshake::Key;
-use ringway_transport::log::Filter;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::{Fault, FaultKind, Log};
+use ringway_base::log::Filter;
+use ringway_base::{Fault, FaultKind, Log};
+use ringway_bootstrap::{Launch, MemoryStore, Rendezvous, RendezvousAddress, RendezvousOptions};
+use ringway_control::handshake::Key;
+use ringway_control::reactor::Reactor;
 use socket2::{Domain, Socket, Type};
 
 pub type Outcome = Result<Vec<u8>, Fault>;
@@ -29,15 +29,15 @@ impl Port {
         Self { address: socket.local_addr().unwrap().as_socket().unwrap(), socket }
     }
 
-    pub fn rendezvous(&self) -> Rendezvous {
-        Rendezvous::Tcp { host: "127.0.0.1".into(), port: self.address.port() }
+    pub fn rendezvous(&self) -> RendezvousAddress {
+        RendezvousAddress::Tcp { host: "127.0.0.1".into(), port: self.address.port() }
     }
 }
 
 /// Runs `test` over TCP and over a shared store.
-pub fn everywhere(test: impl Fn(&Rendezvous) + Sync) {
+pub fn everywhere(test: impl Fn(&RendezvousAddress) + Sync) {
     let port = Port::reserve();
-    let places = [port.rendezvous(), Rendezvous::Store(Arc::new(MemoryStore::default()))];
+    let places = [port.rendezvous(), RendezvousAddress::Store(Arc::new(MemoryStore::default()))];
     together(2, |index| test(&places[index as usize]));
 }
 
@@ -59,7 +59,7 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(rank: u32, size: u32, rendezvous: &Rendezvous) -> Self {
+    pub fn new(rank: u32, size: u32, rendezvous: &RendezvousAddress) -> Self {
         let rendezvous = Some(rendezvous.clone());
         Self {
             launch: Launch { rank, size, rendezvous, job_label: String::new(), one_host: false },
@@ -71,14 +71,14 @@ impl Rank {
         }
     }
 
-    pub fn terms(&self) -> Terms<'_> {
+    pub fn terms(&self) -> RendezvousOptions<'_> {
         let Self { launch, key, timeout, agreed, reactor, log } = self;
-        Terms { launch, key, timeout: *timeout, agreed: agreed.clone(), reactor, log }
+        RendezvousOptions { launch, key, timeout: *timeout, agreed: agreed.clone(), reactor, log }
     }
 
     /// Offers its rank as a byte.
-    pub fn join(&self) -> Result<(Meeting<'_>, Vec<u8>), Fault> {
-        Meeting::join(self.terms(), Ok(vec![self.launch.rank as u8]), concat)
+    pub fn join(&self) -> Result<(Rendezvous<'_>, Vec<u8>), Fault> {
+        Rendezvous::join(self.terms(), Ok(vec![self.launch.rank as u8]), concat)
     }
 
     /// Joins and leaves.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ringway_bootstrap::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Meeting};
+use ringway_bootstrap::{MAX_OFFER_BYTES, MAX_RESULT_BYTES, Rendezvous};
 
 use crate::harness::*;
 
@@ -53,7 +53,7 @@ fn the_largest_and_smallest_messages_pass() {
             me.launch.job_label = "\u{1}".repeat(5_000);
             let combine = |offers: Vec<Vec<u8>>| Ok(offers[1].repeat(128));
             let (mut meeting, result) =
-                Meeting::join(me.terms(), Ok(vec![255; MAX_OFFER_BYTES]), combine).unwrap();
+                Rendezvous::join(me.terms(), Ok(vec![255; MAX_OFFER_BYTES]), combine).unwrap();
             assert!(result == vec![255; MAX_RESULT_BYTES]);
             assert_eq!(meeting.exchange(Ok(vec![]), concat), Ok(vec![]));
         });

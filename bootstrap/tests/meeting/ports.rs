@@ -5,8 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Barrier;
 use std::thread;
 
-use ringway_transport::FaultKind::*;
-use ringway_transport::handshake::Key;
+use ringway_base::FaultKind::*;
+use ringway_control::handshake::Key;
 
 use crate::harness::*;
 

@@ -5,8 +5,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Barrier, Mutex};
 
 use nix::sys::resource::{Resource, setrlimit};
+use ringway_base::FaultKind::*;
 use ringway_bootstrap::{Explicit, Variables, detect};
-use ringway_transport::FaultKind::*;
 
 use crate::harness::*;
 

@@ -1,13 +1,14 @@
 //! Shared stores: stale keys, other jobs, round trips, and stores that do the least they may.
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
-use ringway_bootstrap::{MemoryStore, Rendezvous, Store};
-use ringway_transport::FaultKind::*;
-use ringway_transport::handshake::Key;
+use ringway_base::FaultKind::*;
+use ringway_bootstrap::{MemoryStore, RendezvousAddress, Store};
+use ringway_control::handshake::Key;
 
 use crate::harness::*;
 
@@ -30,8 +31,8 @@ impl Wrapper {
         Self { inner: inner.clone(), ..Self::default() }
     }
 
-    fn place(self) -> Rendezvous {
-        Rendezvous::Store(Arc::new(self))
+    fn place(self) -> RendezvousAddress {
+        RendezvousAddress::Store(Arc::new(self))
     }
 
     fn call(&self) -> io::Result<&MemoryStore> {
@@ -72,7 +73,7 @@ fn a_guests_round_trips_do_not_grow_with_the_job_and_no_key_is_left() {
             // With every wait seen through, the count does not depend on who is quicker.
             let wait = (rank > 0).then_some(Duration::from_secs(60));
             let counted = Arc::new(Wrapper { wait, ..Wrapper::around(&store) });
-            let me = Rank::new(rank, size, &Rendezvous::Store(counted.clone()));
+            let me = Rank::new(rank, size, &RendezvousAddress::Store(counted.clone()));
             let (mut meeting, _) = me.join().unwrap();
             let joining = counted.calls.swap(0, SeqCst);
             meeting.exchange(Ok(vec![]), concat).unwrap();
@@ -122,14 +123,14 @@ fn a_guest_that_answered_a_stale_call_moves_to_the_new_one() {
 fn a_stale_call_does_not_pass_for_rank_0() {
     let store = Arc::default();
     abandon_a_call(&store);
-    let mut me = Rank::new(1, 2, &Rendezvous::Store(store));
+    let mut me = Rank::new(1, 2, &RendezvousAddress::Store(store));
     me.timeout = Some(Duration::from_millis(1));
     assert_fault(&me.meet(), Timeout, Some(0), &["waiting for rank 0", "an earlier attempt"]);
 }
 
 #[test]
 fn jobs_with_different_labels_or_tokens_share_a_store_without_mixing() {
-    let place = Rendezvous::Store(Arc::new(MemoryStore::default()));
+    let place = RendezvousAddress::Store(Arc::new(MemoryStore::default()));
     let jobs = together(6, |index| {
         let (label, token) = [("", None), ("other", None), ("", Some("other"))][index as usize / 2];
         let mut me = Rank::new(index % 2, 2, &place);

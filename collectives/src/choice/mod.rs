@@ -19,7 +19,7 @@ pub struct Shape {
     pub ranks: u32,
     /// The most of them that have to share one core; at least 1.
     pub ranks_per_core: f64,
-    /// The slowest of their cards in Mbit/s, or `None` if they are all on one host.
+    /// The slowest of their interfaces in Mbit/s, or `None` if they are all on one host.
     pub wire_mbps: Option<u32>,
     /// Whether those of one host share memory.
     pub shared_memory: bool,
@@ -79,7 +79,7 @@ const LOCAL_HOP_US: f64 = 1.0;
 const SHARED_MESSAGE_US: f64 = 0.2;
 const SHARED_BYTE_US: f64 = 0.000_04;
 const SHARED_HOP_US: f64 = 0.2;
-/// What a card loses when flows from several peers meet at it, as they never do in a ring.
+/// What an interface loses when flows from several peers meet at it, as they never do in a ring.
 const SEVERAL_FLOWS: f64 = 1.03;
 /// How many hops one through a relay is worth.
 const RELAYED_HOPS: f64 = 3.0;
@@ -164,8 +164,8 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
         nested::traffic(collective, choice.algorithm, &shape.hierarchy, local)
     } else {
-        // Any message may then cross an uplink, which is taken to be as fast as one card, or a relay. An
-        // island's is a bottleneck however fast the cards are, or nobody would have named it.
+        // Any message may then cross an uplink, which is taken to be as fast as one interface, or a relay. An
+        // island's is a bottleneck however fast the interfaces are, or nobody would have named it.
         let shared_us = if shape.hierarchy.widths()[2] > 1 { byte_us } else { wire_byte_us };
         byte_us = byte_us.max(shared_us * f64::from(shape.hierarchy.sharers()));
         byte_us *= if wire_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
@@ -207,7 +207,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_that_share_a_card_follow_the_hierarchy() {
+    fn ranks_that_share_a_nic_follow_the_hierarchy() {
         for (ranks, each) in [(6, 2), (64, 8), (1024, 8)] {
             let shape = Shape {
                 wire_mbps: Some(10_000),
@@ -232,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn islands_count_however_fast_the_cards_are_and_a_large_broadcast_is_no_long_chain() {
+    fn islands_count_however_fast_the_nics_are_and_a_large_broadcast_is_no_long_chain() {
         let chosen = |ranks: u32, each, collective, bytes| {
             let places = Vec::from_iter((0..ranks).map(|rank| (rank / each, rank)));
             let hierarchy = Arc::new(Hierarchy::new(&places, |_, _| true));

@@ -4,7 +4,7 @@
 //! NaN is replaced. Rust never fuses a multiplication with an addition, so all else is exact IEEE 754.
 
 use super::loops::{Loops, Operands};
-use super::{Operation, Weights};
+use super::{ReduceOp, Weights};
 
 // Spelt out because the bits of `f32::NAN` and `f64::NAN` are not guaranteed.
 const F32_NAN: f32 = f32::from_bits(0x7fc0_0000);
@@ -15,28 +15,28 @@ macro_rules! float_kernels {
         pub(super) fn $reduce(
             loops: impl Loops,
             operands: Operands<'_>,
-            operation: Operation,
+            operation: ReduceOp,
             weights: Weights,
         ) {
             match operation {
-                Operation::Avg if weights.is_last() => {
+                ReduceOp::Avg if weights.is_last() => {
                     let ranks = weights.ranks as $float;
                     loops.zip(operands, move |a, b| $canonical((a + b) / ranks));
                 }
-                Operation::Sum | Operation::Avg => loops.zip(operands, |a, b| $canonical(a + b)),
-                Operation::Prod => loops.zip(operands, |a, b| $canonical(a * b)),
+                ReduceOp::Sum | ReduceOp::Avg => loops.zip(operands, |a, b| $canonical(a + b)),
+                ReduceOp::Prod => loops.zip(operands, |a, b| $canonical(a * b)),
                 // The two choices differ only between -0 and +0, where the sign bits settle it.
-                Operation::Min => loops.zip(operands, |a: $float, b: $float| {
+                ReduceOp::Min => loops.zip(operands, |a: $float, b: $float| {
                     let (x, y) = (if a < b { a } else { b }, if b < a { b } else { a });
                     let least = <$float>::from_bits(x.to_bits() | y.to_bits());
                     if a.is_nan() | b.is_nan() { $nan } else { least }
                 }),
-                Operation::Max => loops.zip(operands, |a: $float, b: $float| {
+                ReduceOp::Max => loops.zip(operands, |a: $float, b: $float| {
                     let (x, y) = (if a > b { a } else { b }, if b > a { b } else { a });
                     let greatest = <$float>::from_bits(x.to_bits() & y.to_bits());
                     if a.is_nan() | b.is_nan() { $nan } else { greatest }
                 }),
-                Operation::And | Operation::Or | Operation::Xor => {
+                ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
                     unreachable!("Kernel::new refuses {operation} on floats")
                 }
             }

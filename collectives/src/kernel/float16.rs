@@ -5,7 +5,7 @@
 
 use super::float::canonical_f32;
 use super::loops::{Loops, Operands};
-use super::{Operation, Weights};
+use super::{ReduceOp, Weights};
 
 const SIGN: u16 = 0x8000;
 const F16_INFINITY: u16 = 0x7c00;
@@ -23,16 +23,16 @@ const F16_REBIAS: u32 = (127 - 15) << 23;
 pub(super) fn reduce_f16(
     loops: impl Loops,
     operands: Operands<'_>,
-    operation: Operation,
+    operation: ReduceOp,
     weights: Weights,
 ) {
     match operation {
-        Operation::Sum => loops.zip_f16(operands, |a, b| canonical_f32(a + b)),
-        Operation::Prod => loops.zip_f16(operands, |a, b| canonical_f32(a * b)),
-        Operation::Min => loops.zip(operands, |a, b| choose(a, b, i16::min, F16_INFINITY, F16_NAN)),
-        Operation::Max => loops.zip(operands, |a, b| choose(a, b, i16::max, F16_INFINITY, F16_NAN)),
-        Operation::Avg => average_f16(loops, operands, weights),
-        Operation::And | Operation::Or | Operation::Xor => {
+        ReduceOp::Sum => loops.zip_f16(operands, |a, b| canonical_f32(a + b)),
+        ReduceOp::Prod => loops.zip_f16(operands, |a, b| canonical_f32(a * b)),
+        ReduceOp::Min => loops.zip(operands, |a, b| choose(a, b, i16::min, F16_INFINITY, F16_NAN)),
+        ReduceOp::Max => loops.zip(operands, |a, b| choose(a, b, i16::max, F16_INFINITY, F16_NAN)),
+        ReduceOp::Avg => average_f16(loops, operands, weights),
+        ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
             unreachable!("Kernel::new refuses {operation} on floats")
         }
     }
@@ -41,23 +41,23 @@ pub(super) fn reduce_f16(
 pub(super) fn reduce_bf16(
     loops: impl Loops,
     operands: Operands<'_>,
-    operation: Operation,
+    operation: ReduceOp,
     weights: Weights,
 ) {
     match operation {
-        Operation::Avg if weights.is_last() => {
+        ReduceOp::Avg if weights.is_last() => {
             let ranks = weights.ranks as f32;
             zip_bf16(loops, operands, move |a, b| (a + b) / ranks);
         }
-        Operation::Sum | Operation::Avg => zip_bf16(loops, operands, |a, b| a + b),
-        Operation::Prod => zip_bf16(loops, operands, |a, b| a * b),
-        Operation::Min => {
+        ReduceOp::Sum | ReduceOp::Avg => zip_bf16(loops, operands, |a, b| a + b),
+        ReduceOp::Prod => zip_bf16(loops, operands, |a, b| a * b),
+        ReduceOp::Min => {
             loops.zip(operands, |a, b| choose(a, b, i16::min, BF16_INFINITY, BF16_NAN));
         }
-        Operation::Max => {
+        ReduceOp::Max => {
             loops.zip(operands, |a, b| choose(a, b, i16::max, BF16_INFINITY, BF16_NAN));
         }
-        Operation::And | Operation::Or | Operation::Xor => {
+        ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
             unreachable!("Kernel::new refuses {operation} on floats")
         }
     }

@@ -8,7 +8,7 @@
 
 /// Runs `work` in the mode that IEEE 754 and Rust take as the default, and then restores the thread's own.
 #[inline]
-pub(crate) fn in_default_float_mode<T>(work: impl FnOnce() -> T) -> T {
+pub fn in_default_float_mode<T>(work: impl FnOnce() -> T) -> T {
     let own = register::read();
     let _restore = (own & register::MODE != register::DEFAULT).then(|| {
         register::write(register::DEFAULT);

@@ -2,20 +2,20 @@
 
 use bytemuck::Pod;
 
-use super::Operation;
+use super::ReduceOp;
 use super::loops::{Loops, Operands};
 
-pub(super) fn reduce<T: Integer>(loops: impl Loops, operands: Operands<'_>, operation: Operation) {
+pub(super) fn reduce<T: Integer>(loops: impl Loops, operands: Operands<'_>, operation: ReduceOp) {
     match operation {
-        Operation::Sum => loops.zip(operands, T::add),
-        Operation::Prod => loops.zip(operands, T::multiply),
-        Operation::Min => loops.zip(operands, T::min),
-        Operation::Max => loops.zip(operands, T::max),
+        ReduceOp::Sum => loops.zip(operands, T::add),
+        ReduceOp::Prod => loops.zip(operands, T::multiply),
+        ReduceOp::Min => loops.zip(operands, T::min),
+        ReduceOp::Max => loops.zip(operands, T::max),
         // The width makes no difference to these, so all types share the loops over bytes.
-        Operation::And => loops.zip(operands, <u8 as std::ops::BitAnd>::bitand),
-        Operation::Or => loops.zip(operands, <u8 as std::ops::BitOr>::bitor),
-        Operation::Xor => loops.zip(operands, <u8 as std::ops::BitXor>::bitxor),
-        Operation::Avg => unreachable!("Kernel::new makes it a sum of wider elements"),
+        ReduceOp::And => loops.zip(operands, <u8 as std::ops::BitAnd>::bitand),
+        ReduceOp::Or => loops.zip(operands, <u8 as std::ops::BitOr>::bitor),
+        ReduceOp::Xor => loops.zip(operands, <u8 as std::ops::BitXor>::bitxor),
+        ReduceOp::Avg => unreachable!("Kernel::new makes it a sum of wider elements"),
     }
 }
 

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::float_mode::in_default_float_mode;
 use super::loops::Unaligned;
-use super::{Operation, Scalar};
+use super::{ReduceOp, Scalar};
 
 /// The conversions before and after the sum of an integer average. The sums have room for 32,768 ranks.
 #[derive(Clone, Copy, Debug)]
@@ -16,10 +16,10 @@ pub struct IntegerMean(Scalar);
 
 impl IntegerMean {
     /// `None` unless the pair is an average of integers.
-    pub fn of(scalar: Scalar, operation: Operation) -> Option<Self> {
+    pub fn of(scalar: Scalar, operation: ReduceOp) -> Option<Self> {
         use Scalar::{Bf16, Bool, F16, F32, F64};
         let is_integer = !matches!(scalar, F32 | F64 | F16 | Bf16 | Bool);
-        (is_integer && operation == Operation::Avg).then_some(Self(scalar))
+        (is_integer && operation == ReduceOp::Avg).then_some(Self(scalar))
     }
 
     /// The size of an element once it has been widened.

@@ -26,16 +26,16 @@ mod scale;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use float_mode::in_default_float_mode;
+pub use float_mode::in_default_float_mode;
 use loops::{Loops, Operands, Portable};
 pub use mean::IntegerMean;
-pub use pair::{Operation, Scalar, Unsupported};
+pub use pair::{ReduceOp, Scalar, Unsupported};
 
 /// One operation on one type, with the fastest instructions that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
     scalar: Scalar,
-    operation: Operation,
+    operation: ReduceOp,
     /// Whether an average's last reduction divides. If not, its result is a partial sum too.
     divides: bool,
     #[cfg(target_arch = "x86_64")]
@@ -49,10 +49,10 @@ impl Kernel {
     /// # Errors
     ///
     /// If the pair makes no sense: a bitwise operation on floats, or arithmetic on `bool`.
-    pub fn new(scalar: Scalar, operation: Operation) -> Result<Self, Unsupported> {
+    pub fn new(scalar: Scalar, operation: ReduceOp) -> Result<Self, Unsupported> {
         pair::check(scalar, operation)?;
         let (scalar, operation) = IntegerMean::of(scalar, operation)
-            .map_or((scalar, operation), |mean| (mean.sum_type(), Operation::Sum));
+            .map_or((scalar, operation), |mean| (mean.sum_type(), ReduceOp::Sum));
         Ok(Self {
             scalar,
             operation,

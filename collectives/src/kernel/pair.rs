@@ -86,12 +86,12 @@ impl Scalar {
         Self::ALL.into_iter().find(|&scalar| scalar as u8 == code)
     }
 
-    fn operations(self) -> &'static [Operation] {
-        use Operation::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
+    fn operations(self) -> &'static [ReduceOp] {
+        use ReduceOp::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
         match self {
             Self::F32 | Self::F64 | Self::F16 | Self::Bf16 => &[Sum, Prod, Min, Max, Avg],
-            Self::I8 | Self::I16 | Self::I32 | Self::I64 => &Operation::ALL,
-            Self::U8 | Self::U16 | Self::U32 | Self::U64 => &Operation::ALL,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 => &ReduceOp::ALL,
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => &ReduceOp::ALL,
             Self::Bool => &[Min, Max, And, Or, Xor],
         }
     }
@@ -106,7 +106,7 @@ impl fmt::Display for Scalar {
 /// How elements are combined. Its discriminant is its code on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
-pub enum Operation {
+pub enum ReduceOp {
     /// The sum. Integers wrap.
     Sum = 1,
     /// The product. Integers wrap.
@@ -125,7 +125,7 @@ pub enum Operation {
     Xor,
 }
 
-impl Operation {
+impl ReduceOp {
     /// Every operation, in order of code.
     pub const ALL: [Self; 8] =
         [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg, Self::And, Self::Or, Self::Xor];
@@ -150,7 +150,7 @@ impl Operation {
     }
 }
 
-impl fmt::Display for Operation {
+impl fmt::Display for ReduceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
@@ -162,7 +162,7 @@ pub struct Unsupported {
     /// The type of the elements.
     pub scalar: Scalar,
     /// The operation that was asked of it.
-    pub operation: Operation,
+    pub operation: ReduceOp,
 }
 
 impl fmt::Display for Unsupported {
@@ -175,7 +175,7 @@ impl fmt::Display for Unsupported {
 
 impl std::error::Error for Unsupported {}
 
-pub(super) fn check(scalar: Scalar, operation: Operation) -> Result<(), Unsupported> {
+pub(super) fn check(scalar: Scalar, operation: ReduceOp) -> Result<(), Unsupported> {
     if scalar.operations().contains(&operation) {
         Ok(())
     } else {

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::float::canonical_f32;
-use super::{Kernel, Operation, Scalar, in_default_float_mode};
+use super::{Kernel, ReduceOp, Scalar, in_default_float_mode};
 
 impl Kernel {
     /// The kernel that sums for [`scale`](Self::scale), or `None` if `scalar` is not a float. For f16
@@ -11,8 +11,8 @@ impl Kernel {
     /// one does not. It stops short of the division, which would round.
     pub fn for_scaling(scalar: Scalar) -> Option<Self> {
         match scalar {
-            Scalar::F16 => Some(Self { divides: false, ..Self::new(scalar, Operation::Avg).ok()? }),
-            Scalar::F32 | Scalar::F64 | Scalar::Bf16 => Self::new(scalar, Operation::Sum).ok(),
+            Scalar::F16 => Some(Self { divides: false, ..Self::new(scalar, ReduceOp::Avg).ok()? }),
+            Scalar::F32 | Scalar::F64 | Scalar::Bf16 => Self::new(scalar, ReduceOp::Sum).ok(),
             _ => None,
         }
     }

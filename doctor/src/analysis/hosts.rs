@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringway_transport::text;
+use ringway_base::text;
 use ringway_transport::verbs::Lack;
 
 use super::reach;
@@ -20,7 +20,7 @@ pub(super) fn default_network(cluster: &Cluster, host: usize) -> Option<usize> {
         .find(|&network| cluster.endpoint(network, host).is_some_and(|end| end.ip == address))
 }
 
-/// Whether the user's choice of cards may have left that network out.
+/// Whether the user's choice of interfaces may have left that network out.
 pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
     let mut settings = cluster.facts[cluster.hosts[host][0] as usize]
         .iter()

@@ -7,7 +7,7 @@ mod speed;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use ringway_transport::{Fault, FaultKind, text};
+use ringway_base::{Fault, FaultKind, text};
 use speed::Speeds;
 pub(crate) use speed::median;
 
@@ -48,14 +48,14 @@ impl Plan {
         let whole = (0..cluster.networks()).filter(|&network| {
             !cluster.is_verbs(network) && reach::is_whole(cluster, evidence, network)
         });
-        // That is the address which a card's name stands for.
+        // That is the address which an interface's name stands for.
         let is_first = |&network: &usize| {
             (0..cluster.hosts.len()).all(|host| {
                 let end = cluster.endpoint(network, host);
                 cluster
                     .endpoints(host)
                     .iter()
-                    .find(|first| end.is_some_and(|end| end.card == first.card))
+                    .find(|first| end.is_some_and(|end| end.nic == first.nic))
                     == end
             })
         };
@@ -82,10 +82,10 @@ impl Plan {
     }
 
     fn exports(&self, cluster: &Cluster) -> Vec<String> {
-        let mut cards = BTreeMap::<&str, Vec<usize>>::new();
+        let mut nics = BTreeMap::<&str, Vec<usize>>::new();
         for host in 0..cluster.hosts.len() {
             if let Some(end) = self.network.and_then(|network| cluster.endpoint(network, host)) {
-                cards.entry(&end.card).or_default().push(host);
+                nics.entry(&end.nic).or_default().push(host);
             }
         }
         let on = |hosts: &[usize], settings: String| {
@@ -98,16 +98,15 @@ impl Plan {
                 }
             }
         };
-        let cards = cards.iter().map(|(card, hosts)| {
-            let (gloo, nccl) = (names::quoted(card), names::quoted(&format!("={card}")));
+        let nics = nics.iter().map(|(nic, hosts)| {
+            let (gloo, nccl) = (names::quoted(nic), names::quoted(&format!("={nic}")));
             on(hosts, format!("GLOO_SOCKET_IFNAME={gloo} NCCL_SOCKET_IFNAME={nccl}"))
         });
         let islands = self.islands.iter().enumerate();
-        cards
-            .chain(
-                islands.map(|(index, hosts)| on(hosts, format!("RINGWAY_ISLAND={}", label(index)))),
-            )
-            .collect()
+        nics.chain(
+            islands.map(|(index, hosts)| on(hosts, format!("RINGWAY_ISLAND={}", label(index)))),
+        )
+        .collect()
     }
 }
 
@@ -145,7 +144,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         addresses: cluster
             .endpoints(index)
             .iter()
-            .map(|end| format!("{} {}/{}", end.card, end.ip, end.prefix))
+            .map(|end| format!("{} {}/{}", end.nic, end.ip, end.prefix))
             .collect(),
     };
     let checked = matches!(check, Check::Passed);
@@ -272,7 +271,7 @@ fn summary(
             }) =>
         {
             format!(
-                "Only a card's second address joins all {hosts} hosts, which ringway can use and Gloo cannot."
+                "Only an interface's second address joins all {hosts} hosts, which ringway can use and Gloo cannot."
             )
         }
         (_, None) => {

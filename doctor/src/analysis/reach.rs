@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use ringway_transport::dial::Miss;
+use ringway_control::dial::Miss;
 
 use crate::cluster::components;
 use crate::{Cluster, Evidence, Finding, FindingKind, Outcome, Pair, Sample, names};

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;
+use ringway_base::codec;
+use ringway_control::Roster;
+use ringway_control::handshake::{self, Key};
+use ringway_control::plane::{Event, FailureDetector, Message, Output};
+use ringway_control::roster::{Host, Member};
 use ringway_fuzz::{Input, assert_printable, block_on};
-use ringway_transport::control::{Event, Message, Output, Watch};
-use ringway_transport::handshake::{self, Key};
-use ringway_transport::roster::{Host, Member};
-use ringway_transport::{Roster, codec};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, join, split};
 use tokio::time::timeout;
 
@@ -79,7 +80,7 @@ fn neighbour(input: &mut Input<'_>) {
     let (members, heartbeat) = (vec![Member::default(); SIZE as usize], Duration::from_secs(1));
     let roster = Arc::new(Roster { hosts: vec![Host::default()], members, heartbeat });
     let (mut now, peers) = (Instant::now(), [1, 2, 5]);
-    let mut watch = Watch::new(0, roster, Some(6 * heartbeat), now);
+    let mut watch = FailureDetector::new(0, roster, Some(6 * heartbeat), now);
     peers.into_iter().for_each(|peer| watch.connected(peer, "a pipe".into(), peer == 5, now));
     watch.started();
     while let Ok(message) = codec::decode(input.message::<Message>()) {

@@ -4,14 +4,15 @@
 
 use libfuzzer_sys::fuzz_target;
 use ringway_fuzz::Input;
-use ringway_fuzz::pipe::{Pipe, PipeWire};
+use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_transport::link::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Reader, Sink};
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
     let (step_bytes, piece_bytes) = (1 + input.below(256), 1 + input.below(256));
     let mut spare = vec![0; 1 + input.below(256)];
-    let mut wire = PipeWire { incoming: Pipe::default(), outgoing: Pipe::default(), step_bytes };
+    let mut wire =
+        PipeConnection { incoming: Pipe::default(), outgoing: Pipe::default(), step_bytes };
     wire.incoming.bytes().extend(input.0);
 
     let mut sink = Collect { piece_bytes, payload: Vec::new(), frames: Vec::new() };

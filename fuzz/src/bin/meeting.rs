@@ -7,15 +7,16 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use libfuzzer_sys::fuzz_target;
-use ringway_bootstrap::{Launch, Meeting, Rendezvous, Store, Terms, fuzzing};
+use ringway_base::log::Filter;
+use ringway_base::{Fault, Log, codec};
+use ringway_bootstrap::{Launch, Rendezvous, RendezvousAddress, RendezvousOptions, Store, fuzzing};
+use ringway_control::Roster;
+use ringway_control::handshake::Key;
+use ringway_control::reactor::Reactor;
+use ringway_control::roster::{Host, Member, Profile};
+use ringway_control::topology::{Topology, TopologyBuilder, fuzz_report};
 use ringway_fuzz::{Input, assert_printable};
-use ringway_transport::handshake::Key;
 use ringway_transport::interface::{Class, Endpoint};
-use ringway_transport::log::Filter;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::roster::{Host, Member, Profile};
-use ringway_transport::topology::{Chart, Topology, fuzz_report};
-use ringway_transport::{Fault, Log, Roster, codec};
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
@@ -39,9 +40,9 @@ fn meet(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
     static REACTOR: LazyLock<Reactor> = LazyLock::new(|| Reactor::start().unwrap());
     static LOG: LazyLock<Log> = LazyLock::new(|| Log::new(&Filter::parse("off").unwrap(), 0));
     let store = Script { size, left: Mutex::new(bytes.into()), call: Mutex::default() };
-    let rendezvous = Some(Rendezvous::Store(Arc::new(store)));
+    let rendezvous = Some(RendezvousAddress::Store(Arc::new(store)));
     let launch = Launch { rank, size, rendezvous, job_label: String::new(), one_host: false };
-    let terms = Terms {
+    let terms = RendezvousOptions {
         launch: &launch,
         key: &Key::new(None),
         timeout: None,
@@ -53,7 +54,7 @@ fn meet(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
         assert_eq!(offers.len(), size as usize);
         Ok(offers.concat())
     };
-    let (mut meeting, _) = Meeting::join(terms, Ok(Vec::new()), combine)?;
+    let (mut meeting, _) = Rendezvous::join(terms, Ok(Vec::new()), combine)?;
     loop {
         meeting.exchange(Ok(Vec::new()), combine)?;
     }
@@ -123,9 +124,9 @@ fn compile(size: u32, input: &mut Input<'_>) -> Option<Vec<u8>> {
 
 /// A host for each rank but the last, so that the input can be spent on what follows.
 fn sound_roster(size: u32, input: &mut Input<'_>) -> Roster {
-    let endpoint = |card: usize| Endpoint {
-        card: format!("eth{card}"),
-        ip: [10, card as u8, 0, 1].into(),
+    let endpoint = |nic: usize| Endpoint {
+        nic: format!("eth{nic}"),
+        ip: [10, nic as u8, 0, 1].into(),
         prefix: 16,
         mbps: 0,
         mtu: 1500,
@@ -149,7 +150,7 @@ fn sound_roster(size: u32, input: &mut Input<'_>) -> Roster {
 
 /// Reads a picture of the networks, or has rank 0 draw one from reports of probes, and uses it.
 fn survey(roster: &Roster, input: &mut Input<'_>) -> Result<(), Fault> {
-    let (mut picture, mut chart) = (Topology::blank(roster), Chart::default());
+    let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
     if input.flag() {
         picture = Topology::decode(input.message::<Topology>(), roster)?;
     }

@@ -1,5 +1,5 @@
 //! What a rank reads from its host: launchers' variables, host lists, interface selectors, our
-//! settings' values, and the kernel's rows of cards and addresses.
+//! settings' values, and the kernel's rows of interfaces and addresses.
 
 #![no_main]
 
@@ -11,11 +11,11 @@ mod forwarding;
 use std::time::Instant;
 
 use libfuzzer_sys::fuzz_target;
-use ringway_bootstrap::{Explicit, Rendezvous, Variables, detect, parse_duration};
+use ringway_base::log::Filter;
+use ringway_base::{MAX_WORLD, text};
+use ringway_bootstrap::{Explicit, RendezvousAddress, Variables, detect, parse_duration};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::interface::{self, Address, Class, Endpoint, Policy, Unused};
-use ringway_transport::log::Filter;
-use ringway_transport::{MAX_WORLD, text};
 
 const LAUNCHERS: &str = "RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT \
     RINGWAY_RENDEZVOUS TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE OMPI_COMM_WORLD_RANK \
@@ -54,7 +54,7 @@ fn values(text: &str) {
         assert!(!duration.is_zero() && Instant::now().checked_add(duration).is_some());
         assert_printable(text::duration(duration));
     }
-    Rendezvous::parse(text).iter().for_each(rendezvous);
+    RendezvousAddress::parse(text).iter().for_each(rendezvous);
     if let Some(ports) = forwarding::parse_ports(text) {
         assert!(!ports.is_empty() && !ports.contains(&0));
     }
@@ -68,13 +68,13 @@ fn values(text: &str) {
 }
 
 /// Messages show an address in a form that can be pasted back.
-fn rendezvous(rendezvous: &Rendezvous) {
+fn rendezvous(rendezvous: &RendezvousAddress) {
     let shown = rendezvous.to_string();
     assert_printable(&shown);
-    if let Rendezvous::Tcp { host, .. } = rendezvous
+    if let RendezvousAddress::Tcp { host, .. } = rendezvous
         && host.len() <= 254
     {
-        assert_eq!(Rendezvous::parse(&shown).unwrap().to_string(), shown);
+        assert_eq!(RendezvousAddress::parse(&shown).unwrap().to_string(), shown);
     }
 }
 
@@ -99,7 +99,7 @@ fn selectors(text: &str) {
     for loopback_job in [false, true] {
         let selection = policy.select(host(), loopback_job);
         assert_eq!(selection.addresses.len(), host().len());
-        assert!(selection.endpoints().iter().all(|one| !["lo", "eth1"].contains(&&*one.card)));
+        assert!(selection.endpoints().iter().all(|one| !["lo", "eth1"].contains(&&*one.nic)));
         selection.check("node1").err().into_iter().for_each(assert_printable);
     }
 }
@@ -107,7 +107,7 @@ fn selectors(text: &str) {
 fn host() -> Vec<Address> {
     let address = |(label, ip, class, unused): (&str, &str, _, _)| Address {
         endpoint: Endpoint {
-            card: label.split(':').next().unwrap().into(),
+            nic: label.split(':').next().unwrap().into(),
             ip: ip.parse().unwrap(),
             prefix: 16,
             mbps: 0,

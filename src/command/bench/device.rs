@@ -22,7 +22,7 @@ pub fn choose_gpus(world: &Group) -> Result<Vec<Gpu>, Failure> {
         let choice: Result<Gpu, String> =
             serde_json::from_slice(&bytes).unwrap_or_else(|error| Err(error.to_string()));
         choice.map_err(|why| {
-            let why = ringway_transport::text::printable(&why, 500);
+            let why = ringway_base::text::printable(&why, 500);
             Failure::new(format!("--device cuda: {member} has no GPU: {why}"))
         })
     };

@@ -4,11 +4,11 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread;
 
-use ringway_bootstrap::{Rendezvous, Variables};
-use ringway_transport::handshake::{self, Key};
-use ringway_transport::reactor::Reactor;
-use ringway_transport::status::{self, ANSWER_PATIENCE, Error, Status};
-use ringway_transport::text;
+use ringway_base::text;
+use ringway_bootstrap::{RendezvousAddress, Variables};
+use ringway_control::handshake::{self, Key};
+use ringway_control::reactor::Reactor;
+use ringway_control::status::{self, ANSWER_PATIENCE, Error, Status};
 
 use super::{MAX_TEXT_BYTES, local};
 use crate::command::failure::{Context, Failure};
@@ -32,8 +32,8 @@ impl Target {
             return Ok(Self::Process(pid));
         }
         let scheme = if text.contains("://") { "" } else { "tcp://" };
-        match Rendezvous::parse(&format!("{scheme}{text}")) {
-            Some(Rendezvous::Tcp { host, port }) => Ok(Self::Address { host, port }),
+        match RendezvousAddress::parse(&format!("{scheme}{text}")) {
+            Some(RendezvousAddress::Tcp { host, port }) => Ok(Self::Address { host, port }),
             _ => Err("expected HOST:PORT or tcp://HOST:PORT, with an IPv6 address in brackets, \
                       or a rank's process id"),
         }

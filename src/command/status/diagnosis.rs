@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ringway_collectives::engine::status::{GroupReport, RankState, Report, Waiting};
+use ringway_engine::status::{GroupReport, RankState, Report, Waiting};
 
 /// Ranks answer at different moments, so a shorter wait is no sign that anyone is late.
 const LONG_WAIT: Duration = Duration::from_secs(1);

@@ -1,6 +1,6 @@
 //! The status for programs: what `--json` writes.
 
-use ringway_collectives::engine::status::{GroupReport, RankReport, RankState};
+use ringway_engine::status::{GroupReport, RankReport, RankState};
 use serde_json::{Value, json};
 
 use super::diagnosis::Diagnosis;

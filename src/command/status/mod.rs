@@ -11,9 +11,9 @@ mod tests;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use ringway_collectives::engine::status::{RankState, Report};
-use ringway_transport::status::{Starting, Status};
-use ringway_transport::{MAX_WORLD, codec, text};
+use ringway_base::{MAX_WORLD, codec, text};
+use ringway_control::status::{Starting, Status};
+use ringway_engine::status::{RankState, Report};
 
 use self::ask::Target;
 use self::diagnosis::Diagnosis;

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use ringway_collectives::engine::status::{GroupReport, RankState, Report};
-use ringway_transport::text;
+use ringway_base::text;
+use ringway_engine::status::{GroupReport, RankState, Report};
 
 use super::diagnosis::{Diagnosis, Group, long_wait};
 

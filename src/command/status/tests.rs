@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ringway_collectives::engine::status::{Activity, GroupReport, RankReport, Waiting};
+use ringway_engine::status::{Activity, GroupReport, RankReport, Waiting};
 use ringway_transport::link::GroupId;
 
 use super::*;

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use ringway_collectives::engine::{Engine, GroupKey};
-use ringway_transport::control::{Event, Request, Requests};
+use ringway_base::{Fault, Log};
+use ringway_control::plane::{Event, Request, Requests};
+use ringway_engine::{Engine, GroupKey};
 use ringway_transport::sys::Waker;
-use ringway_transport::{Fault, Log};
 
 use super::wires::Wires;
 use super::{Driven, EngineLock, Guard, Primitives, System};
 use crate::driver::trace::Clocks;
-use crate::driver::watchers::{Tickets, Watchers};
+use crate::driver::watchers::{OperationIds, Watchers};
 use crate::driver::{Ended, Loan, Mailbox};
 
 pub(in crate::driver) struct EngineState {
@@ -65,7 +65,7 @@ impl EngineLock {
     /// is waiting for the operation.
     pub(in crate::driver) fn has_ended(
         &self,
-        tickets: Tickets,
+        op_ids: OperationIds,
         waker: Option<&std::task::Waker>,
         waiting: bool,
     ) -> bool {
@@ -75,11 +75,11 @@ impl EngineLock {
         // Wakers are the user's code, so they are cloned and dropped outside the lock.
         let mut waker = waker.cloned();
         let ended = self.peek(|state| {
-            if let Some(watcher) = state.watchers.find(tickets).filter(|_| waker.is_some()) {
+            if let Some(watcher) = state.watchers.find(op_ids).filter(|_| waker.is_some()) {
                 std::mem::swap(&mut watcher.waker, &mut waker);
             }
-            tickets.iter().filter(|_| waiting).for_each(|ticket| state.engine.note_waiting(ticket));
-            tickets.have_ended(&state.engine)
+            op_ids.iter().filter(|_| waiting).for_each(|op_id| state.engine.note_waiting(op_id));
+            op_ids.have_ended(&state.engine)
         });
         ended.unwrap_or(true)
     }
@@ -111,10 +111,10 @@ impl Guard<'_> {
 
     /// Waits for an operation, and spends its tickets. Of two jobs, the one that failed counts, or
     /// else the second.
-    pub(in crate::driver) fn finish(&mut self, tickets: Tickets) -> Result<Ended, Fault> {
-        self.wait_for(tickets, None)?;
+    pub(in crate::driver) fn finish(&mut self, op_ids: OperationIds) -> Result<Ended, Fault> {
+        self.wait_for(op_ids, None)?;
         let mut ended = (0, Ok(()));
-        for outcome in tickets.iter().filter_map(|ticket| self.engine().outcome(ticket)) {
+        for outcome in op_ids.iter().filter_map(|op_id| self.engine().outcome(op_id)) {
             if ended.1.is_ok() {
                 ended = (outcome.number, outcome.result);
             }
@@ -125,11 +125,11 @@ impl Guard<'_> {
     /// Returns when an operation has ended or `deadline` has passed.
     pub(in crate::driver) fn wait_for(
         &mut self,
-        tickets: Tickets,
+        op_ids: OperationIds,
         deadline: Option<Instant>,
     ) -> Result<(), Fault> {
-        tickets.iter().for_each(|ticket| self.engine().note_waiting(ticket));
-        self.wait(|engine, _| tickets.have_ended(engine), deadline)
+        op_ids.iter().for_each(|op_id| self.engine().note_waiting(op_id));
+        self.wait(|engine, _| op_ids.have_ended(engine), deadline)
     }
 
     /// Waits for the started operations of a group that other ranks may be counting on.
@@ -137,7 +137,7 @@ impl Guard<'_> {
         let (now, EngineState { engine, watchers, .. }) = (self.now(), &mut self.state.driven);
         engine.begin_closing(group, now);
         let mut owes = watchers.owes(group, engine);
-        while owes && !self.state.driven.engine.is_closing_in_vain(group, self.now()) {
+        while owes && !self.state.driven.engine.should_abandon_closing(group, self.now()) {
             let look_again = self.now() + Duration::from_secs(1);
             self.wait(|engine, watchers| !watchers.owes(group, engine), Some(look_again))?;
             owes = self.state.driven.watchers.owes(group, &self.state.driven.engine);

@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::primitives::{Counter, EventFd, Parker, Primitives, System};
 use super::{Driven, EngineLock, EngineState, Sleeper, State, panic_fault};

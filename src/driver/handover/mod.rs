@@ -31,14 +31,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ringway_transport::sys::fork::Epoch;
-use ringway_transport::{Fault, FaultKind};
-
 use driven::Driven;
 use engine::EngineState;
 pub(super) use guard::Guard;
 use primitives::Parker;
 pub(super) use primitives::{EventFd, Flag, Primitives, System};
+use ringway_base::os::fork::Epoch;
+use ringway_base::{Fault, FaultKind};
 
 use super::Mailbox;
 

@@ -9,7 +9,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use ringway_transport::clock;
+use ringway_base::clock;
 use ringway_transport::sys::Waker;
 
 pub(crate) trait Primitives {

@@ -11,7 +11,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
 use super::primitives::{Counter, EventFd, Flag, Parker, Primitives};
 use super::{Driven, EngineLock, Guard, Sleeper};

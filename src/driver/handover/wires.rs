@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ringway_collectives::engine::{Engine, RailKey};
-use ringway_transport::link::Medium;
+use ringway_engine::{Engine, LinkKey};
+use ringway_transport::connection::Medium;
 use ringway_transport::sys::{Interest, PollSet};
 
 use crate::driver::Loan;
@@ -15,9 +15,9 @@ const FEW_SOCKETS: usize = 2;
 /// Scratch, which is kept so that nothing is allocated.
 #[derive(Default)]
 pub(in crate::driver) struct Wires {
-    rails: Vec<(RailKey, Medium)>,
+    rails: Vec<(LinkKey, Medium)>,
     /// A wire and its cue, or `None` for a bell.
-    poll_set: PollSet<Option<(RailKey, u8)>>,
+    poll_set: PollSet<Option<(LinkKey, u8)>>,
 }
 
 impl Wires {
@@ -73,7 +73,7 @@ impl Wires {
     }
 }
 
-fn watch(poll_set: &mut PollSet<Option<(RailKey, u8)>>, engine: &mut Engine<Loan>, key: RailKey) {
+fn watch(poll_set: &mut PollSet<Option<(LinkKey, u8)>>, engine: &mut Engine<Loan>, key: LinkKey) {
     if let Some((wire, has_output)) = engine.wire(key) {
         wire.watch(has_output, &mut |cue, fd, interest| {
             poll_set.add(Some((key, cue)), fd, interest)

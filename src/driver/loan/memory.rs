@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
-use ringway_collectives::{Extent, Memory, Stage};
-use ringway_transport::Fault;
+use ringway_base::Fault;
+use ringway_collectives::Extent;
+use ringway_engine::{Memory, Stage};
 
 use crate::Plain;
 use crate::buffers::sealed::{Fence, Pieces};

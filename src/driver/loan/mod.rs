@@ -22,21 +22,21 @@ use std::task::Waker;
 use std::time::Duration;
 
 pub(crate) use memory::Loan;
+use ringway_base::{Fault, FaultKind};
 use ringway_collectives::ByteFormat;
-use ringway_collectives::engine::{GroupKey, Task, Ticket};
 use ringway_collectives::kernel::Scalar;
-use ringway_transport::{Fault, FaultKind};
+use ringway_engine::{GroupKey, Operation, OperationId};
 
 use super::handover::Guard;
 use super::trace::{self, Trace};
-use super::watchers::{Callback, Tickets, Watcher};
+use super::watchers::{Callback, OperationIds, Watcher};
 use super::{Driver, Ended, Seat};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
 
 /// A task, and the memory that it borrows.
 pub(crate) struct Job<'a> {
-    task: Task,
+    task: Operation,
     loan: Loan,
     fences: Vec<Fence>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -57,7 +57,7 @@ pub(crate) struct Flight {
     fences: Vec<Fence>,
     group: GroupKey,
     /// Or why it never reached the engine.
-    tickets: Result<Tickets, Fault>,
+    op_ids: Result<OperationIds, Fault>,
     /// Whether it is a collective, which the other ranks miss if it does not take place.
     numbered: bool,
     /// Whether it is a message whose deadline has yet to be started.
@@ -84,16 +84,16 @@ unsafe impl Sync for Owner {}
 impl<'a> Job<'a> {
     /// `task` on these buffers. A reduction in it must be one for `T`.
     pub(crate) fn new<T: Plain>(
-        mut task: Task,
+        mut task: Operation,
         input: Pieces<&'a [T]>,
         output: Pieces<&'a mut [T]>,
     ) -> Result<Self, Fault> {
         // With this, the output gets only valid values: the engine writes whole elements, which come
         // from the input, from a peer after passing the check, or from a reduction of valid values.
         match &mut task {
-            Task::Collective(call) => call.check = element::check::<T>(),
-            Task::Receive(message) => message.check = element::check::<T>(),
-            Task::Send(_) | Task::Refused(_) => {}
+            Operation::Collective(call) => call.check = element::check::<T>(),
+            Operation::Receive(message) => message.check = element::check::<T>(),
+            Operation::Send(_) | Operation::Refused(_) => {}
         }
         let mut fences = Vec::new();
         Ok(Self { task, loan: Loan::new(input, output, &mut fences)?, fences, borrow: PhantomData })
@@ -101,22 +101,22 @@ impl<'a> Job<'a> {
 
     fn apply(&mut self, options: Options) {
         let (content, lazy_deadline) = match &mut self.task {
-            Task::Collective(call) => (&mut call.content, &mut call.lazy_deadline),
-            Task::Send(message) | Task::Receive(message) => {
+            Operation::Collective(call) => (&mut call.content, &mut call.lazy_deadline),
+            Operation::Send(message) | Operation::Receive(message) => {
                 (&mut message.content, &mut message.lazy_deadline)
             }
-            Task::Refused(_) => return,
+            Operation::Refused(_) => return,
         };
         content.format = options.format.filter(|_| content.scalar == Some(Scalar::U8));
         *lazy_deadline = options.lazy_deadline;
     }
 
     fn is_numbered(&self) -> bool {
-        matches!(self.task, Task::Collective(_) | Task::Refused(_))
+        matches!(self.task, Operation::Collective(_) | Operation::Refused(_))
     }
 
     /// A task with no memory.
-    pub(crate) fn bare(task: Task) -> Self {
+    pub(crate) fn bare(task: Operation) -> Self {
         Self { task, loan: Loan::default(), fences: Vec::new(), borrow: PhantomData }
     }
 }
@@ -128,8 +128,8 @@ impl Driver {
         let ended = match trace::span(&jobs.0.task, self.me) {
             Some(span) => self.run_traced(seat, jobs, span),
             None => self.lock.with(|guard| {
-                let tickets = submit(guard, seat, jobs)?;
-                guard.finish(tickets)
+                let op_ids = submit(guard, seat, jobs)?;
+                guard.finish(op_ids)
             }),
         };
         ended.inspect(|(_, result)| self.publish_failure(result))
@@ -140,7 +140,7 @@ impl Driver {
         let (_entered, numbered) = (span.enter(), jobs.0.is_numbered());
         let (began, ended, clocks) = self.lock.with(|guard| {
             let began = guard.begin_trace();
-            let ended = submit(guard, seat, jobs).and_then(|tickets| guard.finish(tickets));
+            let ended = submit(guard, seat, jobs).and_then(|op_ids| guard.finish(op_ids));
             Ok((began, ended, guard.end_trace()))
         })?;
         let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
@@ -190,22 +190,22 @@ impl Driver {
         let first = jobs.as_ref().ok().map(|(first, _)| first);
         let numbered = first.is_some_and(Job::is_numbered);
         let mut span = first.and_then(|first| trace::span(&first.task, self.me));
-        let tickets = self.lock.with(|guard| {
+        let op_ids = self.lock.with(|guard| {
             let (key, jobs) = (seat.key()?, jobs?);
             let began = span.as_ref().map(|_| guard.begin_trace());
-            let tickets = submit(guard, seat, jobs);
-            if tickets.is_err() && began.is_some() {
+            let op_ids = submit(guard, seat, jobs);
+            if op_ids.is_err() && began.is_some() {
                 guard.end_trace();
             }
-            let tickets = tickets?;
+            let op_ids = op_ids?;
             let trace =
                 span.take().zip(began).map(|(span, began)| (Trace::new(span, began), numbered));
-            let resume = sequel.zip(tickets.1).map(|(sequel, second): (_, Ticket)| {
+            let resume = sequel.zip(op_ids.1).map(|(sequel, second): (_, OperationId)| {
                 Box::new(move |engine: &mut super::Engine<Loan>| match sequel() {
-                    Ok(Job { task: Task::Collective(call), loan, .. }) => {
+                    Ok(Job { task: Operation::Collective(call), loan, .. }) => {
                         engine.resume(key, second, call, loan)
                     }
-                    Ok(Job { task: Task::Refused(fault), .. }) | Err(fault) => {
+                    Ok(Job { task: Operation::Refused(fault), .. }) | Err(fault) => {
                         engine.abort(key, fault)
                     }
                     Ok(_) => engine.abort(
@@ -217,19 +217,19 @@ impl Driver {
             let watcher =
                 Watcher { resume, trace, attended: options.attended, ..Watcher::default() };
             let (watchers, engine) = guard.watchers();
-            watchers.add(key, tickets, watcher, engine);
-            Ok(tickets)
+            watchers.add(key, op_ids, watcher, engine);
+            Ok(op_ids)
         });
         let lazy = AtomicBool::new(options.lazy_deadline && !numbered);
-        Flight { owner, fences, group: seat.key, tickets, numbered, lazy }
+        Flight { owner, fences, group: seat.key, op_ids, numbered, lazy }
     }
 
     /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
     pub(crate) fn start_deadline(&self, seat: &Seat, flight: &Flight) {
-        if let (Ok(tickets), true) = (&flight.tickets, flight.lazy.swap(false, Relaxed)) {
+        if let (Ok(op_ids), true) = (&flight.op_ids, flight.lazy.swap(false, Relaxed)) {
             let _ = self.lock.with(|guard| {
                 let (key, now) = (seat.key()?, guard.now());
-                tickets.iter().for_each(|ticket| guard.engine().start_deadline(key, ticket, now));
+                op_ids.iter().for_each(|op_id| guard.engine().start_deadline(key, op_id, now));
                 Ok(())
             });
         }
@@ -237,24 +237,23 @@ impl Driver {
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
     pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>, waiting: bool) -> bool {
-        let Ok(tickets) = flight.tickets else { return true };
-        self.lock.has_ended(tickets, waker, waiting)
+        let Ok(op_ids) = flight.op_ids else { return true };
+        self.lock.has_ended(op_ids, waker, waiting)
     }
 
     /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
     pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
-        let Ok(tickets) = flight.tickets else { return true };
+        let Ok(op_ids) = flight.op_ids else { return true };
         let ended = self.lock.with(|guard| {
-            guard.wait_for(tickets, guard.now().checked_add(limit))?;
-            Ok(tickets.have_ended(guard.engine()))
+            guard.wait_for(op_ids, guard.now().checked_add(limit))?;
+            Ok(op_ids.have_ended(guard.engine()))
         });
         ended.unwrap_or(true)
     }
 
     /// Waits for a started operation, and returns its owner.
     pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
-        let ended =
-            flight.tickets.and_then(|tickets| self.lock.with(|guard| guard.finish(tickets)));
+        let ended = flight.op_ids.and_then(|op_ids| self.lock.with(|guard| guard.finish(op_ids)));
         drop(flight.fences);
         ended.iter().for_each(|(_, result)| self.publish_failure(result));
         // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So no
@@ -265,8 +264,8 @@ impl Driver {
     /// Lets a started operation go on unwatched, but for a receive that is to be `withdrawn`. Its owner is
     /// freed when it has ended.
     pub(crate) fn abandon(&self, seat: &Seat, flight: Flight, withdrawn: bool) {
-        let tickets = match flight.tickets.clone() {
-            Ok(tickets) => tickets,
+        let op_ids = match flight.op_ids.clone() {
+            Ok(op_ids) => op_ids,
             Err(why) => {
                 // Nobody will hear of this refusal, and the next message would be taken for this one.
                 if flight.refusal().is_some() {
@@ -290,11 +289,11 @@ impl Driver {
         let _ = self.lock.with(|guard| {
             let (watchers, engine) = guard.watchers();
             if let Some(key) = seat.key().ok().filter(|_| withdrawn) {
-                tickets.iter().for_each(|ticket| engine.withdraw(key, ticket));
+                op_ids.iter().for_each(|op_id| engine.withdraw(key, op_id));
             }
             free.take()
                 .into_iter()
-                .for_each(|free| watchers.abandon(flight.group, tickets, free, engine));
+                .for_each(|free| watchers.abandon(flight.group, op_ids, free, engine));
             Ok(())
         });
         // The engine has been halted, or belongs to another process.
@@ -306,7 +305,7 @@ impl Flight {
     /// Why it never reached the engine, if it is a message that was refused for its arguments.
     pub(crate) fn refusal(&self) -> Option<&Fault> {
         let refused = |why: &&Fault| matches!(why.kind, FaultKind::Argument | FaultKind::Device);
-        self.tickets.as_ref().err().filter(refused).filter(|_| !self.numbered)
+        self.op_ids.as_ref().err().filter(refused).filter(|_| !self.numbered)
     }
 }
 
@@ -318,11 +317,15 @@ fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
     std::mem::take(&mut first.fences)
 }
 
-fn submit(guard: &mut Guard<'_>, seat: &Seat, (first, second): Jobs<'_>) -> Result<Tickets, Fault> {
+fn submit(
+    guard: &mut Guard<'_>,
+    seat: &Seat,
+    (first, second): Jobs<'_>,
+) -> Result<OperationIds, Fault> {
     let (key, now) = (seat.key()?, guard.now());
     let submit = |guard: &mut Guard<'_>| {
         let mut submit = |job: Job<'_>| guard.engine().submit(key, job.task, job.loan, now);
-        Tickets(submit(first), second.map(submit))
+        OperationIds(submit(first), second.map(submit))
     };
     Ok(guard.timed(submit, |_| true))
 }

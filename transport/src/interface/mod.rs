@@ -1,4 +1,4 @@
-//! This host's addresses, from its cards, and the choice among them. No name is ever resolved.
+//! This host's addresses, from its interfaces, and the choice among them. No name is ever resolved.
 //!
 //! [`discover`] reports what the kernel has. [`Policy::select`] is a pure function of that list.
 
@@ -21,24 +21,24 @@ pub use policy::{Policy, Selection};
 /// The most addresses that a rank publishes.
 pub const MAX_ENDPOINTS: usize = 32;
 
-/// One address of one card, as a rank publishes it.
+/// One address of one interface, as a rank publishes it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Endpoint {
-    /// The card's name.
-    pub card: String,
+    /// The interface's name.
+    pub nic: String,
     /// The address.
     pub ip: IpAddr,
     /// The length of its subnet's prefix.
     pub prefix: u8,
-    /// The speed that the card reports in Mbit/s, or 0.
+    /// The speed that the interface reports in Mbit/s, or 0.
     pub mbps: u32,
-    /// The card's largest packet.
+    /// The interface's largest packet.
     pub mtu: u32,
     /// How likely it is to lead to other hosts.
     pub class: Class,
     /// Its place in the user's order of preference; lower is better.
     pub preference: u8,
-    /// Whether its packets may arrive on another card, so that sockets cannot be tied to this one.
+    /// Whether its packets may arrive on another interface, so that sockets cannot be tied to this one.
     pub loose: bool,
 }
 
@@ -58,7 +58,7 @@ pub enum Class {
 pub struct Address {
     /// What would be published.
     pub endpoint: Endpoint,
-    /// The alias, such as `ib0:1`, or else the card's name.
+    /// The alias, such as `ib0:1`, or else the interface's name.
     pub label: String,
     /// Whether it is deprecated or temporary, and so may not last as long as the job.
     pub fleeting: bool,
@@ -79,21 +79,21 @@ pub enum Unused {
     Excluded(&'static str),
     NotNamed(&'static str),
     LoopbackOnly,
-    BetterOnCard,
+    BetterOnNic,
     ServesGuest,
     Repeated,
     TooMany,
 }
 
 impl Endpoint {
-    /// The card that sockets are tied to. A routable address on `lo` is reached through any card.
+    /// The interface that sockets are tied to. A routable address on `lo` is reached through any interface.
     pub fn device(&self) -> Option<&str> {
-        (self.card != "lo" && !self.loose).then_some(&self.card)
+        (self.nic != "lo" && !self.loose).then_some(&self.nic)
     }
 
     /// What messages say that its packets go over.
     pub fn way(&self) -> &str {
-        if self.card == "lo" { "a routed address" } else { &self.card }
+        if self.nic == "lo" { "a routed address" } else { &self.nic }
     }
 
     /// Its subnet.
@@ -103,39 +103,39 @@ impl Endpoint {
 }
 
 impl Class {
-    /// The class of `ip` on `card`.
-    fn of(card: &str, ip: IpAddr) -> Self {
+    /// The class of `ip` on `nic`.
+    fn of(nic: &str, ip: IpAddr) -> Self {
         match ip {
             IpAddr::V4(ip) if ip.is_link_local() => Self::LinkLocal,
             IpAddr::V6(ip) if ip.is_unicast_link_local() => Self::LinkLocal,
-            _ if serves_guests(card) => Self::Internal,
+            _ if serves_guests(nic) => Self::Internal,
             _ => Self::Plain,
         }
     }
 }
 
-/// Whether container runtimes and hypervisors give such a name to their own cards.
-fn serves_guests(card: &str) -> bool {
+/// Whether container runtimes and hypervisors give such a name to their own interfaces.
+fn serves_guests(nic: &str) -> bool {
     "docker br- virbr vnet podman lxc lxdbr cni veth cali cilium flannel kube-"
         .split(' ')
-        .any(|prefix| card.starts_with(prefix))
+        .any(|prefix| nic.starts_with(prefix))
 }
 
 impl fmt::Display for Unused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Down => "the card is down",
+            Self::Down => "the interface is down",
             Self::Loopback => "loopback serves ranks of this host only",
-            Self::NoCarrier => "the card has no carrier",
+            Self::NoCarrier => "the interface has no carrier",
             Self::Tentative => "the kernel is still checking that it is unique",
             Self::Conflict => "another host has this address",
-            Self::Subordinate => "the card is part of a bond or bridge",
+            Self::Subordinate => "the interface is part of a bond or bridge",
             Self::Excluded(source) => return write!(f, "excluded by {source}"),
             Self::NotNamed(source) => return write!(f, "not named by {source}"),
             Self::LoopbackOnly => "the job stays on loopback",
-            Self::BetterOnCard => "link-local, and the card has a better address",
-            Self::ServesGuest => "link-local, on the card of a container or guest",
-            Self::Repeated => "the card has this address twice",
+            Self::BetterOnNic => "link-local, and the interface has a better address",
+            Self::ServesGuest => "link-local, on the interface of a container or guest",
+            Self::Repeated => "the interface has this address twice",
             Self::TooMany => return write!(f, "a rank uses at most {MAX_ENDPOINTS} addresses"),
         })
     }

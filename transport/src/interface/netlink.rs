@@ -1,7 +1,7 @@
-//! The kernel's tables of cards and addresses, for this thread's network namespace.
+//! The kernel's tables of interfaces and addresses, for this thread's network namespace.
 //!
 //! `getifaddrs` reads the same tables, but drops what we need: the MTU, the state of an IPv6 address,
-//! and the card behind a label, which need not resemble the card's name.
+//! and the interface behind a label, which need not resemble the interface's name.
 
 use std::io;
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, So
 
 /// The sizes of `nlmsghdr`, `ifinfomsg` and `ifaddrmsg`.
 const HEADER_BYTES: usize = 16;
-const CARD_BYTES: usize = 16;
+const NIC_BYTES: usize = 16;
 const ADDRESS_BYTES: usize = 8;
 /// Twice the largest datagram of an ordinary dump.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -22,7 +22,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 const REREADS: usize = 4;
 
 #[derive(Debug, Default)]
-pub(super) struct Card {
+pub(super) struct Nic {
     pub(super) index: u32,
     pub(super) name: String,
     /// `IFF_*`
@@ -35,7 +35,7 @@ pub(super) struct Card {
 
 #[derive(Debug)]
 pub(super) struct Assignment {
-    pub(super) card: u32,
+    pub(super) nic: u32,
     pub(super) ip: IpAddr,
     pub(super) prefix: u8,
     /// `IFA_F_*`, of which the header has all that we need.
@@ -43,26 +43,26 @@ pub(super) struct Assignment {
     pub(super) label: Option<String>,
 }
 
-pub(super) fn cards() -> io::Result<Vec<Card>> {
-    dump(libc::RTM_GETLINK, CARD_BYTES, card)
+pub(super) fn nics() -> io::Result<Vec<Nic>> {
+    dump(libc::RTM_GETLINK, NIC_BYTES, nic)
 }
 
 pub(super) fn assignments() -> io::Result<Vec<Assignment>> {
     dump(libc::RTM_GETADDR, ADDRESS_BYTES, assignment)
 }
 
-fn card(body: &[u8]) -> Option<Card> {
-    let attributes = body.get(CARD_BYTES..)?;
+fn nic(body: &[u8]) -> Option<Nic> {
+    let attributes = body.get(NIC_BYTES..)?;
     let get = |kind| attribute(attributes, kind);
     let role =
         get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
-    Some(Card {
+    Some(Nic {
         index: read(body, 4)?,
         name: string(get(libc::IFLA_IFNAME)?),
         flags: read(body, 8)?,
         mtu: get(libc::IFLA_MTU).and_then(|mtu| read(mtu, 0)).unwrap_or(0),
         hardware_address: get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
-        // A card in a VRF has a master too, but goes on carrying its own traffic.
+        // An interface in a VRF has a master too, but goes on carrying its own traffic.
         subordinate: get(libc::IFLA_MASTER).is_some()
             && role.is_none_or(|role| string(role) != "vrf"),
     })
@@ -72,7 +72,7 @@ fn assignment(body: &[u8]) -> Option<Assignment> {
     let [family, prefix, flags] = read::<[u8; 3]>(body, 0)?;
     let attributes = body.get(ADDRESS_BYTES..)?;
     let get = |kind| attribute(attributes, kind);
-    // On a point-to-point card, `IFA_ADDRESS` is the far end's.
+    // On a point-to-point interface, `IFA_ADDRESS` is the far end's.
     let bytes = get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?;
     let ip = match family.into() {
         libc::AF_INET => read::<[u8; 4]>(bytes, 0)?.into(),
@@ -80,7 +80,7 @@ fn assignment(body: &[u8]) -> Option<Assignment> {
         _ => return None,
     };
     let label = get(libc::IFA_LABEL).map(string);
-    Some(Assignment { card: read(body, 4)?, ip, prefix, flags: flags.into(), label })
+    Some(Assignment { nic: read(body, 4)?, ip, prefix, flags: flags.into(), label })
 }
 
 /// Every row of a table that `parse` makes sense of.
@@ -150,5 +150,5 @@ fn string(bytes: &[u8]) -> String {
 /// Reads `body` as a row of each table, for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub fn fuzz_row(body: &[u8]) {
-    std::hint::black_box((card(body), assignment(body)));
+    std::hint::black_box((nic(body), assignment(body)));
 }

@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use ringway_base::{Fault, FaultKind, text};
 use rustc_hash::FxHashSet;
 
 use super::selector::{Dialect, Selector, Verdict};
 use super::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused, serves_guests};
-use crate::{Fault, FaultKind, text};
 
-const FORMS: &str = "a list of card names (eth0, ib0:1), globs (ib*), addresses or CIDRs \
+const FORMS: &str = "a list of interface names (eth0, ib0:1), globs (ib*), addresses or CIDRs \
                      (10.13.0.0/16), by preference; ^ excludes";
 const BUILDER: &str = "the builder's value for RINGWAY_IFNAME";
 /// The most addresses that an error lists.
@@ -69,9 +69,9 @@ impl Policy {
         let choice = self.choice.as_ref().map(|c| (c, c.selector.resolved(&addresses)));
         let selector = choice.as_ref().map(|(_, selector)| selector);
         let only_lo = selector.is_some_and(Selector::names_only_loopback);
-        let cards_with_better: FxHashSet<_> = (addresses.iter())
+        let nics_with_better: FxHashSet<_> = (addresses.iter())
             .filter(|a| a.unused.is_none() && a.endpoint.class != Class::LinkLocal)
-            .map(|address| address.endpoint.card.clone())
+            .map(|address| address.endpoint.nic.clone())
             .collect();
         let mut loopback_wanted = false;
         for address in &mut addresses {
@@ -89,16 +89,16 @@ impl Policy {
             address.endpoint.preference = self.preference(place, address);
         }
 
-        // Every card has an IPv6 link-local address, and trying each against each would be slow.
+        // Every interface has an IPv6 link-local address, and trying each against each would be slow.
         let has_plain = used(&addresses).any(|endpoint| endpoint.class == Class::Plain);
         for address in &mut addresses {
-            let Endpoint { card, ip, class, .. } = &address.endpoint;
+            let Endpoint { nic, ip, class, .. } = &address.endpoint;
             let spelled_out = || selector.is_some_and(|selector| selector.spells_out(address));
             if ip.is_ipv4() || *class != Class::LinkLocal || spelled_out() {
                 continue;
-            } else if cards_with_better.contains(card) {
-                address.skip(Unused::BetterOnCard);
-            } else if has_plain && serves_guests(card) {
+            } else if nics_with_better.contains(nic) {
+                address.skip(Unused::BetterOnNic);
+            } else if has_plain && serves_guests(nic) {
                 address.skip(Unused::ServesGuest);
             }
         }
@@ -119,13 +119,13 @@ impl Policy {
         Selection { addresses, loopback_only, unmet: unmet.map(|choice| choice.shown.clone()) }
     }
 
-    /// The cards and addresses that RoCE is held to, if the user has named any for ringway itself. Gloo's
-    /// list often names a card that is only meant for TCP.
+    /// The interfaces and addresses that RoCE is held to, if the user has named any for ringway itself. Gloo's
+    /// list often names an interface that is only meant for TCP.
     pub(crate) fn admitted(&self, addresses: &[Address]) -> Option<Vec<(String, IpAddr)>> {
         let selector = &self.choice.as_ref().filter(|choice| !choice.inherited)?.selector;
         let wanted =
             addresses.iter().filter(|one| matches!(selector.judge(one), Verdict::Wanted(_)));
-        Some(wanted.map(|one| (one.endpoint.card.clone(), one.endpoint.ip)).collect())
+        Some(wanted.map(|one| (one.endpoint.nic.clone(), one.endpoint.ip)).collect())
     }
 
     /// It depends on the lists and not on what else this host has, so that hosts can compare theirs.
@@ -177,7 +177,7 @@ impl Selection {
             fault = fault.note(format_args!("and {} more", self.addresses.len() - MAX_LISTED));
         }
         Err(fault.note(
-            "where hosts name their cards differently, list all the names or give a CIDR; \
+            "where hosts name their interfaces differently, list all the names or give a CIDR; \
              `ringway interfaces` shows the choice",
         ))
     }
@@ -197,20 +197,20 @@ fn used(addresses: &[Address]) -> impl Iterator<Item = &Endpoint> {
 fn sort(addresses: &mut [Address]) {
     addresses.sort_by_key(|Address { endpoint, label, fleeting, unused }| {
         let Endpoint { preference, class, mbps, ip, .. } = *endpoint;
-        let order = (class, Reverse(mbps), ip.is_ipv6(), *fleeting, *label != endpoint.card);
+        let order = (class, Reverse(mbps), ip.is_ipv6(), *fleeting, *label != endpoint.nic);
         (unused.is_some(), unused.is_none().then_some(preference), ip.is_loopback(), order)
     });
 }
 
-/// Keeps [`MAX_ENDPOINTS`] of sorted `addresses`. Each card's first of each family goes before any
-/// card's second, so that one with many addresses cannot push out the only card that works.
+/// Keeps [`MAX_ENDPOINTS`] of sorted `addresses`. Each interface's first of each family goes before any
+/// interface's second, so that one with many addresses cannot push out the only interface that works.
 fn limit(addresses: &mut [Address]) {
     let (mut seen, mut families) = (FxHashSet::default(), FxHashSet::default());
     let mut queue = Vec::new();
     for (index, address) in addresses.iter_mut().enumerate().filter(|(_, a)| a.unused.is_none()) {
-        let Endpoint { card, ip, class, .. } = address.endpoint.clone();
-        if seen.insert((card.clone(), ip)) {
-            let first = class == Class::Plain && families.insert((card, ip.is_ipv6()));
+        let Endpoint { nic, ip, class, .. } = address.endpoint.clone();
+        if seen.insert((nic.clone(), ip)) {
+            let first = class == Class::Plain && families.insert((nic, ip.is_ipv6()));
             queue.push((!first, index));
         } else {
             address.skip(Unused::Repeated);

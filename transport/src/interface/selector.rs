@@ -1,4 +1,4 @@
-//! A list of cards and addresses, as a user writes it: `ib*,10.0.0.0/8,^ib1`.
+//! A list of interfaces and addresses, as a user writes it: `ib*,10.0.0.0/8,^ib1`.
 
 use std::net::IpAddr;
 
@@ -43,7 +43,7 @@ enum Pattern {
     Glob(WildMatch),
     /// `10.13.*`
     AddressGlob(WildMatch),
-    /// With the card of `fe80::1%eth0`.
+    /// With the interface of `fe80::1%eth0`.
     Address(IpAddr, Option<String>),
     Subnet(IpNet),
 }
@@ -108,7 +108,7 @@ impl Selector {
         self.wanted.len().max(1)
     }
 
-    /// Whether a link-local address is asked for as such, and not just along with its card.
+    /// Whether a link-local address is asked for as such, and not just along with its interface.
     pub(super) fn spells_out(&self, address: &Address) -> bool {
         let spelled = |pattern: &&Pattern| match pattern {
             Pattern::Address(..) => true,
@@ -133,28 +133,28 @@ impl Pattern {
             return word.parse().ok().map(Self::Subnet);
         }
         let bare = word.strip_prefix('[').and_then(|word| word.strip_suffix(']')).unwrap_or(word);
-        let (ip, card) = bare.split_once('%').map_or((bare, None), |(ip, card)| (ip, Some(card)));
+        let (ip, nic) = bare.split_once('%').map_or((bare, None), |(ip, nic)| (ip, Some(nic)));
         if let Ok(ip) = ip.parse::<IpAddr>() {
-            let pattern = Self::Address(ip.to_canonical(), card.map(Into::into));
-            return (card != Some("")).then_some(pattern);
+            let pattern = Self::Address(ip.to_canonical(), nic.map(Into::into));
+            return (nic != Some("")).then_some(pattern);
         }
         let is_glob = word.contains(['*', '?']);
-        let card = word.split(':').next()?;
-        // A mistyped address must not pass for the name of a card that this host happens to lack.
-        if card.contains('.') && card.chars().all(|c| c.is_ascii_digit() || ".*?".contains(c)) {
-            let is_address_glob = card.starts_with(|c: char| c.is_ascii_digit());
+        let nic = word.split(':').next()?;
+        // A mistyped address must not pass for the name of an interface that this host happens to lack.
+        if nic.contains('.') && nic.chars().all(|c| c.is_ascii_digit() || ".*?".contains(c)) {
+            let is_address_glob = nic.starts_with(|c: char| c.is_ascii_digit());
             if is_address_glob || !is_glob {
-                return (is_glob && card == word).then(|| Self::AddressGlob(WildMatch::new(word)));
+                return (is_glob && nic == word).then(|| Self::AddressGlob(WildMatch::new(word)));
             }
         }
         let odd = |c: char| c.is_control() || "^=[]{}%;\"'".contains(c);
-        if card.is_empty() || word.contains(odd) || word.matches(':').count() > 1 {
+        if nic.is_empty() || word.contains(odd) || word.matches(':').count() > 1 {
             return None;
         }
         Some(match dialect {
             _ if is_glob => Self::Glob(WildMatch::new(word)),
-            Dialect::Nccl if exact => Self::Name(card.into()),
-            Dialect::Nccl => Self::Prefix(card.into()),
+            Dialect::Nccl if exact => Self::Name(nic.into()),
+            Dialect::Nccl => Self::Prefix(nic.into()),
             _ if exact => Self::Name(word.into()),
             _ => Self::NameOrPrefix(word.into()),
         })
@@ -162,7 +162,7 @@ impl Pattern {
 
     fn matches(&self, address: &Address) -> bool {
         let Address { endpoint, label, .. } = address;
-        let named = |test: &dyn Fn(&str) -> bool| test(&endpoint.card) || test(label);
+        let named = |test: &dyn Fn(&str) -> bool| test(&endpoint.nic) || test(label);
         let digit = |c: char| c.is_ascii_digit();
         match self {
             Self::Name(name) => named(&|own| own == name),
@@ -174,8 +174,8 @@ impl Pattern {
             Self::Prefix(prefix) => named(&|own| own.starts_with(prefix)),
             Self::Glob(glob) => named(&|own| glob.matches(own)),
             Self::AddressGlob(glob) => glob.matches(&endpoint.ip.to_string()),
-            Self::Address(ip, card) => {
-                *ip == endpoint.ip && card.as_ref().is_none_or(|card| *card == endpoint.card)
+            Self::Address(ip, nic) => {
+                *ip == endpoint.ip && nic.as_ref().is_none_or(|nic| *nic == endpoint.nic)
             }
             Self::Subnet(subnet) => subnet.contains(&endpoint.ip),
         }

@@ -3,20 +3,20 @@
 use ipnet::IpNet;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use ringway_base::Fault;
 
 use super::selector::{Dialect, Selector};
 use super::*;
-use crate::Fault;
 
 const OURS: &str = "RINGWAY_IFNAME";
 const GLOO: &str = "GLOO_SOCKET_IFNAME";
 const NCCL: &str = "NCCL_SOCKET_IFNAME";
 
 fn address(label: &str, cidr: &str, mbps: u32) -> Address {
-    let (net, card) = (cidr.parse::<IpNet>().unwrap(), label.split(':').next().unwrap());
-    let (ip, prefix, class) = (net.addr(), net.prefix_len(), Class::of(card, net.addr()));
+    let (net, nic) = (cidr.parse::<IpNet>().unwrap(), label.split(':').next().unwrap());
+    let (ip, prefix, class) = (net.addr(), net.prefix_len(), Class::of(nic, net.addr()));
     let endpoint = Endpoint {
-        card: card.into(),
+        nic: nic.into(),
         ip,
         prefix,
         mbps,
@@ -111,7 +111,7 @@ fn a_list_that_gives_nothing_shows_what_the_host_has() {
     let text = select(&[(GLOO, "eth2")]).check("node7").unwrap_err().text;
     for part in [
         "GLOO_SOCKET_IFNAME=\"eth2\" matches no usable address on node7",
-        "eth2 10.2.0.7/16: the card has no carrier",
+        "eth2 10.2.0.7/16: the interface has no carrier",
         "ib0:1 10.14.0.7/16: not named by GLOO_SOCKET_IFNAME",
     ] {
         assert!(text.contains(part), "{text}");
@@ -188,16 +188,16 @@ fn a_kubernetes_nodes_pods_do_not_crowd_it() {
 
     host.splice(0..0, (1..200).map(service));
     let endpoints = Policy::default().select(host, false).endpoints();
-    assert_eq!((endpoints.len(), &*endpoints[0].card), (MAX_ENDPOINTS, "ens5"));
+    assert_eq!((endpoints.len(), &*endpoints[0].nic), (MAX_ENDPOINTS, "ens5"));
 }
 
 #[test]
-fn a_card_with_many_addresses_leaves_room_for_the_others() {
+fn a_nic_with_many_addresses_leaves_room_for_the_others() {
     let mut host: Vec<_> =
         (1..99).map(|n| address("eth0", &format!("10.0.0.{n}/24"), 10_000)).collect();
     host.push(address("eth1", "10.1.0.7/24", 1000));
     let endpoints = Policy::default().select(host.clone(), false).endpoints();
-    assert_eq!((endpoints.len(), &*endpoints[MAX_ENDPOINTS - 1].card), (MAX_ENDPOINTS, "eth1"));
+    assert_eq!((endpoints.len(), &*endpoints[MAX_ENDPOINTS - 1].nic), (MAX_ENDPOINTS, "eth1"));
     assert_eq!(policy(&[(OURS, "10.0.0.98")]).unwrap().select(host, false).endpoints().len(), 1);
 }
 
@@ -219,7 +219,7 @@ proptest! {
         let endpoints = selection.endpoints();
         prop_assert_eq!(selection.addresses.len(), compute_node().len());
         prop_assert!(endpoints.is_sorted_by_key(|endpoint| endpoint.preference));
-        prop_assert!(endpoints.iter().all(|e| !["lo", "eth2", "eno1"].contains(&&*e.card)));
+        prop_assert!(endpoints.iter().all(|e| !["lo", "eth2", "eno1"].contains(&&*e.nic)));
         let excused = selection.loopback_only || selection.check("node7").is_err();
         prop_assert_eq!(endpoints.is_empty(), excused);
     }

@@ -53,13 +53,13 @@ pub enum Kind {
     /// The sender is leaving, and this is its last frame. Closing the wire acknowledges it.
     Goodbye,
     /// A whole small message between two ranks, paid for from the sender's credit.
-    Letter,
+    EagerMessage,
     /// The sender has such a message, and waits for it to be accepted.
-    Offer,
+    RequestToSend,
     /// A receive has taken that offer, and has room for as many bytes as `position.window` says.
-    Accept,
+    ClearToSend,
     /// Part of an accepted message.
-    Body,
+    MessageData,
 }
 
 /// A frame's header, as it lies on the wire.
@@ -107,8 +107,22 @@ impl Header {
     /// The kind, unless a peer sent one that does not exist.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {
-        use Kind::{Accept, Ask, Body, Closed, Eager, Goodbye, Granted, Letter, Offer, Update};
-        let kinds = [Granted, Eager, Ask, Update, Closed, Goodbye, Letter, Offer, Accept, Body];
+        use Kind::{
+            Ask, ClearToSend, Closed, Eager, EagerMessage, Goodbye, Granted, MessageData,
+            RequestToSend, Update,
+        };
+        let kinds = [
+            Granted,
+            Eager,
+            Ask,
+            Update,
+            Closed,
+            Goodbye,
+            EagerMessage,
+            RequestToSend,
+            ClearToSend,
+            MessageData,
+        ];
         kinds.get(self.kind.wrapping_sub(1) as usize).copied()
     }
 }

@@ -5,7 +5,8 @@
 
 use std::io;
 
-use super::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Wire};
+use super::frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES};
+use crate::connection::ByteStream;
 
 /// [`Sink::take`] gets multiples of this, which every built-in element size divides.
 const GRANULE_BYTES: usize = 8;
@@ -76,7 +77,7 @@ impl<C> Reader<C> {
     /// may be shared among readers.
     pub fn read(
         &mut self,
-        wire: &mut dyn Wire,
+        stream: &mut dyn ByteStream,
         spare: &mut [u8],
         sink: &mut impl Sink<Cursor = C>,
     ) -> Result<usize, ReadError> {
@@ -94,12 +95,12 @@ impl<C> Reader<C> {
             }
         };
         let wanted = wanted.min(spare.len());
-        let (placed, rest) = wire.read(direct, &mut spare[..wanted]).map_err(ReadError::Io)?;
+        let (placed, rest) = stream.read(direct, &mut spare[..wanted]).map_err(ReadError::Io)?;
         self.delivered += placed;
         self.feed(rest, sink).map_err(ReadError::Violation)?;
         let len = placed + rest.len();
         if len > 0 {
-            wire.recycle();
+            stream.recycle();
         }
         Ok(len)
     }

@@ -1,9 +1,11 @@
 use std::collections::VecDeque;
+use std::io::{self, IoSlice};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::connection::ByteStream;
 
 /// Moves a varying number of bytes at a time.
 struct Trickle {
@@ -25,7 +27,7 @@ impl Trickle {
     }
 }
 
-impl Wire for Trickle {
+impl ByteStream for Trickle {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let before = self.bytes.len();
         let step = self.steps.next().unwrap();
@@ -49,10 +51,6 @@ impl Wire for Trickle {
         }
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
-    }
-
-    fn path(&self) -> &str {
-        "trickle"
     }
 }
 

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
-use super::{HEADER_BYTES, Header, Wire};
+use super::frame::{HEADER_BYTES, Header};
+use crate::connection::ByteStream;
 
 /// The most pieces in one write.
 const MAX_PARTS: usize = 32;
@@ -53,17 +54,17 @@ impl<P> Writer<P> {
     /// # Safety
     ///
     /// A payload in registered memory must stay unchanged until its frame has been popped, or
-    /// [cancelled](Self::cancel) as that method says, or until `wire` has been dropped.
+    /// [cancelled](Self::cancel) as that method says, or until `stream` has been dropped.
     #[allow(unsafe_code)]
     pub unsafe fn write<'a>(
         &mut self,
-        wire: &mut dyn Wire,
+        stream: &mut dyn ByteStream,
         bytes: impl Fn(&P, usize) -> &'a [u8],
     ) -> io::Result<(usize, bool)> {
         if !self.leftover.is_empty() {
-            let taken = wire.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
+            let taken = stream.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
             self.leftover.drain(..taken);
-            self.borrowed = wire.borrowed();
+            self.borrowed = stream.borrowed();
             return Ok((taken, self.leftover.is_empty()));
         }
         let mut parts = [IoSlice::new(&[]); MAX_PARTS];
@@ -85,8 +86,8 @@ impl<P> Writer<P> {
         }
         // SAFETY: the headers are not registered. The caller keeps each payload until it is popped, which
         // waits for `borrowed`, or cancelled, which asks for a recall.
-        let taken = unsafe { wire.write_zero_copy(&parts[..count]) }?;
-        (self.written, self.borrowed) = (self.written + taken, wire.borrowed());
+        let taken = unsafe { stream.write_zero_copy(&parts[..count]) }?;
+        (self.written, self.borrowed) = (self.written + taken, stream.borrowed());
         Ok((taken, taken == offered && taken > 0))
     }
 
@@ -100,7 +101,7 @@ impl<P> Writer<P> {
 
     /// Forgets the frames that `doomed` picks. One that is half written is finished from a copy, which
     /// keeps the stream whole for the others. Their payloads may then go away; but if this returns
-    /// true, only after the wire's [`recall`](Wire::recall).
+    /// true, only after the wire's [`recall`](ByteStream::recall).
     pub fn cancel<'a>(
         &mut self,
         doomed: impl Fn(&Header) -> bool,

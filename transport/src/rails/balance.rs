@@ -5,12 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::MAX_RAILS;
 use crate::sys::Delivery;
 
+/// The most rails of a link.
+pub const MAX_RAILS: usize = 16;
 /// How much busy time a speed is averaged over. The kernel counts it in ticks of up to 10 ms.
 const MEMORY_SECONDS: f64 = 0.25;
-/// How much a card's own word counts for.
+/// How much an interface's own word counts for.
 const CLAIM_SECONDS: f64 = 0.002;
 /// A rail that is this many times slower than the fastest is not worth the wait for it, and rests.
 const RESTING_RATIO: f64 = 16.0;
@@ -37,7 +38,7 @@ pub(super) struct Gauge {
 }
 
 impl Gauge {
-    /// `mbps` is what its cards claim.
+    /// `mbps` is what its interfaces claim.
     pub(super) fn new(mbps: u32, now: Delivery) -> Self {
         let bytes = f64::from(mbps.max(1)) * 125_000.0 * CLAIM_SECONDS;
         Self {

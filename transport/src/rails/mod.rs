@@ -5,13 +5,9 @@
 //! ordered wire. The writer alone decides the cuts, by what it measures, and no result depends on them.
 
 mod balance;
-mod connect;
+mod striped;
 #[cfg(test)]
 mod tests;
-mod wire;
 
-pub use connect::Junction;
-pub(crate) use connect::connect;
-
-/// The most rails of a link.
-pub const MAX_RAILS: usize = 16;
+pub use balance::MAX_RAILS;
+pub use striped::Striped;

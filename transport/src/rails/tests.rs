@@ -8,8 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::balance::{Gauge, quickest, share};
-use super::wire::{Rail, Striped};
-use crate::link::Wire;
+use super::striped::{Rail, Striped};
+use crate::connection::{Batching, ByteStream, PathInfo, Readiness};
 use crate::sys::Delivery;
 
 /// Reads back what it was given, a few bytes at a time.
@@ -20,7 +20,7 @@ struct Pipe {
     capacity: usize,
 }
 
-impl Wire for Pipe {
+impl ByteStream for Pipe {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let bytes = &mut self.state.lock().0;
         let before = bytes.len();
@@ -39,7 +39,13 @@ impl Wire for Pipe {
         *read += (placed + spared) as u64;
         Ok((placed, &spare[..spared]))
     }
+}
 
+impl Batching for Pipe {}
+
+impl Readiness for Pipe {}
+
+impl PathInfo for Pipe {
     fn path(&self) -> &str {
         "a pipe"
     }
@@ -85,7 +91,7 @@ proptest! {
             }
         }
         prop_assert!(arrived == stream);
-        prop_assert_eq!(wire.strands().iter().map(|strand| strand.received).sum::<u64>(), 300_000);
+        prop_assert_eq!(wire.rails().iter().map(|strand| strand.received).sum::<u64>(), 300_000);
     }
 }
 

@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sys::resource::{Resource, getrlimit};
+use ringway_base::os;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -16,11 +17,11 @@ use rustix::net::{
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::wire::ShmWire;
-use crate::link::Lifeline;
+use super::connection::ShmConnection;
+use crate::negotiation::{Negotiation, SetupError};
+use crate::ring::Lifeline;
 use crate::socket::Detached;
-use crate::sys::{self, Mapping};
-use crate::upgrade::{Setback, Talk};
+use crate::sys::Mapping;
 
 /// What a rank's rings to all the others of its host add up to, unless that leaves each less than the least.
 const BUDGET_BYTES: usize = 2 << 20;
@@ -31,7 +32,10 @@ const BACKLOG: i32 = 64;
 type Secret = [u8; 16];
 
 /// `ranks` is how many the host has.
-pub(crate) async fn connect(talk: &mut Talk<'_>, ranks: usize) -> Result<ShmWire, Setback> {
+pub async fn connect(
+    talk: &mut Negotiation<'_>,
+    ranks: usize,
+) -> Result<ShmConnection, SetupError> {
     let share =
         (BUDGET_BYTES / ranks.saturating_sub(1).max(1)).clamp(LEAST_RING_BYTES, MOST_RING_BYTES);
     let (ring, first) = (1 << share.ilog2(), talk.me < talk.peer);
@@ -49,27 +53,27 @@ pub(crate) async fn connect(talk: &mut Talk<'_>, ranks: usize) -> Result<ShmWire
         let taken = take(&listener, secret, ring).map(|taken| (taken, ()));
         talk.offer(taken.map_err(why)).await?.0
     };
-    Ok(ShmWire::new(mapping, ring, first, Lifeline::new(socket)))
+    Ok(ShmConnection::new(mapping, ring, first, Lifeline::new(socket)))
 }
 
 fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
     // The limit on files holds for this one too, and exceeding it is a signal.
-    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < ShmWire::bytes(ring) as u64 {
+    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < ShmConnection::bytes(ring) as u64 {
         return Err(io::Error::other(format!(
             "`ulimit -f` does not allow {} bytes",
-            ShmWire::bytes(ring)
+            ShmConnection::bytes(ring)
         )));
     }
     let file = fs::memfd_create("ringway", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     // A page that could not be had later, or was taken away, would be a SIGBUS.
-    fs::fallocate(&file, FallocateFlags::empty(), 0, ShmWire::bytes(ring) as u64)?;
+    fs::fallocate(&file, FallocateFlags::empty(), 0, ShmConnection::bytes(ring) as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    let mapping = Mapping::shared(&file, ShmWire::bytes(ring))?;
+    let mapping = Mapping::shared(&file, ShmConnection::bytes(ring))?;
     Ok((file, mapping))
 }
 
 fn listen() -> io::Result<((Socket, Secret), (Secret, Secret))> {
-    let (listener, name, secret) = (open()?, sys::random()?, sys::random()?);
+    let (listener, name, secret) = (open()?, os::random()?, os::random()?);
     listener.bind(&address(name)?)?;
     listener.listen(BACKLOG)?;
     Ok(((listener, secret), (name, secret)))
@@ -104,7 +108,7 @@ fn take(listener: &Socket, secret: Secret, ring: usize) -> io::Result<(Detached,
             _ => None,
         });
         let Some(file) = file.filter(|_| said == secret) else { continue };
-        let len = ShmWire::bytes(ring);
+        let len = ShmConnection::bytes(ring);
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
             || fs::fstat(&file)?.st_size != len as i64
         {

@@ -5,9 +5,9 @@
 //! The socket stays open: a byte on it wakes a rank that sleeps, and its end says that the peer has gone.
 
 mod connect;
+mod connection;
 mod queue;
 #[cfg(test)]
 mod tests;
-mod wire;
 
-pub(crate) use connect::connect;
+pub use connect::connect;

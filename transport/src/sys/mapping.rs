@@ -1,4 +1,4 @@
-//! Pages that something beside this process's threads may write: a card, or another process.
+//! Pages that something beside this process's threads may write: an interface, or another process.
 
 #![allow(unsafe_code)]
 

@@ -9,7 +9,7 @@ use nix::libc;
 
 /// Totals since the connection was made. What an old kernel does not report is zero.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Delivery {
+pub struct Delivery {
     pub(crate) acknowledged: u64,
     /// For how long it has had bytes on their way, and was not waiting for the peer to read.
     pub(crate) busy: Duration,

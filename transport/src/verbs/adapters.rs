@@ -12,6 +12,7 @@ use bincode::{Decode, Encode};
 use nix::libc;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use parking_lot::{Mutex, RwLock};
+use ringway_base::os::fork::Epoch;
 
 use super::device::{Device, Region};
 use super::library::library;
@@ -20,16 +21,15 @@ use super::queue::{ENTRY_BYTES, Queue, Seat};
 use super::stream::{Address, Stream};
 use super::{Filter, survey};
 use crate::interface::Policy;
-use crate::sys::fork::Epoch;
 use crate::sys::page_bytes;
 
 /// The most links of a rank. Each has a buffer of its own.
 const MAX_LINKS: usize = 256;
 /// Ports go down and GID tables change, so a link that is made later than this looks again.
 const SURVEY_LASTS: Duration = Duration::from_secs(5);
-/// About what a card pins for a queue pair.
+/// About what an adapter pins for a queue pair.
 const PAIR_BYTES: usize = 64 << 10;
-/// With these, 16 links over eight cards fit in the usual limit of 8 MiB.
+/// With these, 16 links over eight adapters fit in the usual limit of 8 MiB.
 const FRUGAL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
 /// This ring holds 20 µs of 400 Gbit/s, several round trips, and takes writes of a whole segment. A rank's first
 /// links get it, if the limit is high.
@@ -57,7 +57,7 @@ pub struct Adapters {
     interfaces: Policy,
     sizes: Sizes,
     ports: Mutex<(Instant, Vec<Port>)>,
-    cards: Mutex<BTreeMap<String, Arc<Card>>>,
+    adapters: Mutex<BTreeMap<String, Arc<Adapter>>>,
     /// It has a clone for each link.
     links: Arc<()>,
 }
@@ -72,7 +72,7 @@ pub(super) struct Sizes {
 }
 
 /// An open device, and what its links share.
-pub(super) struct Card {
+pub(super) struct Adapter {
     pub(super) device: Arc<Device>,
     queues: Mutex<Vec<Weak<Queue>>>,
     /// The users' buffers by their end, with their start.
@@ -81,7 +81,7 @@ pub(super) struct Card {
 
 /// While this exists, links send a buffer from where it lies.
 pub struct Registration {
-    cards: Vec<Arc<Card>>,
+    adapters: Vec<Arc<Adapter>>,
     end: usize,
     epoch: Epoch,
 }
@@ -96,7 +96,7 @@ impl Adapters {
             interfaces: interfaces.clone(),
             sizes: if roomy { ROOMY } else { FRUGAL },
             ports: Mutex::new((Instant::now(), ports.clone())),
-            cards: Mutex::default(),
+            adapters: Mutex::default(),
             links: Arc::default(),
         };
         let mut reasons = Vec::new();
@@ -122,7 +122,7 @@ impl Adapters {
     ///
     /// # Safety
     ///
-    /// The buffer stays allocated until the registration is dropped. A card would go on sending the old pages.
+    /// The buffer stays allocated until the registration is dropped. An adapter would go on sending the old pages.
     pub unsafe fn register(
         &self,
         buffer: &[u8],
@@ -134,7 +134,7 @@ impl Adapters {
             return Ok(None);
         }
         let mut registration =
-            Registration { cards: Vec::new(), end: pages.end, epoch: Epoch::now() };
+            Registration { adapters: Vec::new(), end: pages.end, epoch: Epoch::now() };
         let mut devices: Vec<_> = self.ports().into_iter().map(|port| port.device).collect();
         devices.dedup();
         // Links are made late, and matter more.
@@ -145,11 +145,12 @@ impl Adapters {
         }
         for name in &devices {
             let explain = |error| refusal(name, &error, need).1;
-            let card = self.card(name).map_err(explain)?;
-            // SAFETY: the card only reads it.
-            let region = unsafe { card.device.register(pages.clone(), false) }.map_err(explain)?;
-            card.buffers.write().insert(pages.end, (pages.start, region));
-            registration.cards.push(card);
+            let adapter = self.adapter(name).map_err(explain)?;
+            // SAFETY: the adapter only reads it.
+            let region =
+                unsafe { adapter.device.register(pages.clone(), false) }.map_err(explain)?;
+            adapter.buffers.write().insert(pages.end, (pages.start, region));
+            registration.adapters.push(adapter);
         }
         Ok(Some(registration))
     }
@@ -182,37 +183,38 @@ impl Adapters {
         } else {
             Sizes { queue: self.sizes.queue, ..FRUGAL }
         };
-        let made = self.card(device).and_then(|card| Stream::new(card, port, sizes, count));
+        let made =
+            self.adapter(device).and_then(|adapter| Stream::new(adapter, port, sizes, count));
         made.map_err(|error| refusal(device, &error, self.need(links)))
     }
 
     /// About how much locked memory so many links take, with the buffers that are registered.
     fn need(&self, links: usize) -> u64 {
-        let cards = self.cards.lock();
-        let buffers: usize = cards.values().map(|card| card.registered_bytes()).sum();
-        self.sizes.locked(links, cards.len()) + buffers as u64
+        let adapters = self.adapters.lock();
+        let buffers: usize = adapters.values().map(|adapter| adapter.registered_bytes()).sum();
+        self.sizes.locked(links, adapters.len()) + buffers as u64
     }
 
-    fn card(&self, name: &str) -> io::Result<Arc<Card>> {
-        let mut cards = self.cards.lock();
-        if !cards.contains_key(name) {
+    fn adapter(&self, name: &str) -> io::Result<Arc<Adapter>> {
+        let mut adapters = self.adapters.lock();
+        if !adapters.contains_key(name) {
             let device = Device::open(library().map_err(io::Error::other)?, name)?;
-            let card = Card { device, queues: Mutex::default(), buffers: RwLock::default() };
-            cards.insert(name.into(), Arc::new(card));
+            let adapter = Adapter { device, queues: Mutex::default(), buffers: RwLock::default() };
+            adapters.insert(name.into(), Arc::new(adapter));
         }
-        Ok(Arc::clone(&cards[name]))
+        Ok(Arc::clone(&adapters[name]))
     }
 }
 
 impl Sizes {
-    /// About how much memory so many links lock, over so many cards.
-    fn locked(self, links: usize, cards: usize) -> u64 {
-        let queues = links.min(cards + links / Queue::seats(self.queue));
+    /// About how much memory so many links lock, over so many adapters.
+    fn locked(self, links: usize, adapters: usize) -> u64 {
+        let queues = links.min(adapters + links / Queue::seats(self.queue));
         (queues * self.queue * ENTRY_BYTES + links * (self.ring + self.staging + PAIR_BYTES)) as u64
     }
 }
 
-impl Card {
+impl Adapter {
     /// A seat at one of its queues, which is made if all are full.
     pub(super) fn seat(&self, entries: usize) -> io::Result<Seat> {
         let mut queues = self.queues.lock();
@@ -240,13 +242,13 @@ impl Card {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let cards = std::mem::take(&mut self.cards);
+        let adapters = std::mem::take(&mut self.adapters);
         if !self.epoch.is_current() {
-            return std::mem::forget(cards);
+            return std::mem::forget(adapters);
         }
-        for card in cards {
+        for adapter in adapters {
             // Unpinning takes long, and is not to keep the links from the lock.
-            let buffer = card.buffers.write().remove(&self.end);
+            let buffer = adapter.buffers.write().remove(&self.end);
             drop(buffer);
         }
     }

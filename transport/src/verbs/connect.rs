@@ -7,47 +7,50 @@ use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_base::{clock, text};
+
 use super::adapters::Adapters;
+use super::connection::VerbsConnection;
 use super::ledger::SIGNAL_BYTES;
 use super::port::Port;
 use super::route::{Route, routes};
 use super::stream::Stream;
-use super::wire::VerbsWire;
-use crate::link::Lifeline;
-use crate::socket::Connection;
-use crate::upgrade::{Setback, Talk};
-use crate::{clock, text};
+use crate::negotiation::{Negotiation, SetupError};
+use crate::ring::Lifeline;
+use crate::socket::TcpSocket;
 
 /// How long the proof may take to be acknowledged: time for one packet to be lost.
 const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
-/// Many packets of the largest MTU, and enough that the card reports their completion.
+/// Many packets of the largest MTU, and enough that the adapter reports their completion.
 const PROOF_BYTES: usize = SIGNAL_BYTES as usize;
 /// The most ports that a rank offers a peer, and GIDs of each.
 const MAX_PORTS: usize = 32;
 const MAX_GIDS: usize = 32;
 
 /// A stream that has been proven.
-pub(crate) struct Joined(Stream, Route);
+pub struct Joined(Stream, Route);
 
 impl Joined {
-    pub(crate) fn mtu(&self) -> u32 {
+    /// The MTU of its route.
+    pub fn mtu(&self) -> u32 {
         self.1.mtu
     }
 
-    pub(crate) fn into_wire(self, connection: Connection) -> io::Result<VerbsWire> {
-        Ok(VerbsWire::new(self.0, Lifeline::new(connection.detach()?), self.1))
+    /// The socket stays open beside the stream, and ends when the peer does.
+    pub fn into_connection(self, connection: TcpSocket) -> io::Result<VerbsConnection> {
+        Ok(VerbsConnection::new(self.0, Lifeline::new(connection.detach()?), self.1))
     }
 }
 
 /// Tries the routes between the two ranks until one is proven.
-pub(crate) async fn connect(
+pub async fn connect(
     adapters: &Arc<Adapters>,
-    talk: &mut Talk<'_>,
-) -> Result<Joined, Setback> {
+    talk: &mut Negotiation<'_>,
+) -> Result<Joined, SetupError> {
     let shared = Arc::clone(adapters);
     let ours = bounded(blocking(move || shared.ports()).await?);
     let theirs = bounded(talk.swap(&ours).await?);
-    // The pairs of a ring, and those of any one distance, take all cards in turn.
+    // The pairs of a ring, and those of any one distance, take all adapters in turn.
     let turn = (talk.me.min(talk.peer) + talk.me.abs_diff(talk.peer).ilog2()) as usize;
     let routes = match talk.me < talk.peer {
         true => routes(&ours, &theirs, turn),
@@ -57,7 +60,7 @@ pub(crate) async fn connect(
     for route in routes {
         match attempt(adapters, talk, &route).await {
             Ok(stream) => return Ok(Joined(stream, route)),
-            Err(Setback::Path(why)) => failures.push(format!("{route}: {why}")),
+            Err(SetupError::Path(why)) => failures.push(format!("{route}: {why}")),
             Err(setback) => return Err(setback),
         }
     }
@@ -74,14 +77,14 @@ pub(crate) async fn connect(
         failures
             .push(format!("their ports have no kind of address in common ({ours}; and {theirs})"));
     }
-    Err(Setback::Path(failures.join("; ")))
+    Err(SetupError::Path(failures.join("; ")))
 }
 
 async fn attempt(
     adapters: &Arc<Adapters>,
-    talk: &mut Talk<'_>,
+    talk: &mut Negotiation<'_>,
     route: &Route,
-) -> Result<Stream, Setback> {
+) -> Result<Stream, SetupError> {
     let (shared, near) = (Arc::clone(adapters), route.near.clone());
     let made = blocking(move || shared.stream(&near.device, near.port)).await?;
     let (mut stream, peer) = talk.offer(made.map_err(|(_, why)| why)).await?;

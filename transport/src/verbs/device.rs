@@ -14,10 +14,10 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use ringway_base::os::fork::CloseInChild;
 
 use super::abi;
 use super::library::Library;
-use crate::sys::fork::CloseInChild;
 
 /// A device that is listed, and need not be open.
 pub(super) struct Listing {

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
+use ringway_base::{Fault, FaultKind, text};
 use wildmatch::WildMatch;
 
 use super::port::{Layer, Port};
-use crate::{Fault, FaultKind, text};
 
 const FORMS: &str =
     "a list of DEVICE[:PORT[:GID_INDEX]], by preference, such as mlx5_0:1,mlx5_*; ^ excludes";
@@ -103,7 +103,7 @@ impl Filter {
         (filter.wanted.len() + filter.excluded.len() > 0).then_some(filter)
     }
 
-    /// Marks what is not to be used. `admitted` has the cards and addresses that `RINGWAY_IFNAME` allows,
+    /// Marks what is not to be used. `admitted` has the adapters and addresses that `RINGWAY_IFNAME` allows,
     /// if it is set.
     pub(super) fn apply(&self, port: &mut Port, admitted: Option<&[(String, IpAddr)]>) {
         let names = |item: &&Item| {
@@ -140,7 +140,7 @@ impl Filter {
             self.gid_index.is_none_or(|only| only == gid.index)
         });
         narrow("RINGWAY_IFNAME", true, &|gid| {
-            let is = |(card, ip): &(String, _)| gid.card.as_ref() == Some(card) && gid.ip() == *ip;
+            let is = |(nic, ip): &(String, _)| gid.nic.as_ref() == Some(nic) && gid.ip() == *ip;
             admitted.is_none_or(|admitted| admitted.iter().any(is))
         });
     }

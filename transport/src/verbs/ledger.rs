@@ -1,7 +1,7 @@
 //! The book-keeping of one end of a stream, with no I/O.
 //!
 //! Each end writes into the other's ring. A write needs room there, and a **ticket**: one of the receives
-//! that the other end has posted. So a card never waits for the peer's software. Both come back in the
+//! that the other end has posted. So an adapter never waits for the peer's software. Both come back in the
 //! immediate data of the writes that go the other way, or in an empty write once a quarter is owed.
 //!
 //! The last ticket is spent only on a write that gives tickets back, so the two ends cannot both run out.
@@ -45,11 +45,11 @@ pub(super) struct Ledger {
 struct Mark {
     writes: u32,
     staged: u64,
-    /// Where in the stream this write began, if the card reads it from the caller's memory.
+    /// Where in the stream this write began, if the adapter reads it from the caller's memory.
     borrowed_from: Option<u64>,
 }
 
-/// Where a write's bytes lie while the card reads them.
+/// Where a write's bytes lie while the adapter reads them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Source {
     Inline,
@@ -175,7 +175,7 @@ impl Ledger {
         Entry { ring_offset, immediate, signalled }
     }
 
-    /// How many of the last bytes sent begin with one that the card may yet read from the caller's memory.
+    /// How many of the last bytes sent begin with one that the adapter may yet read from the caller's memory.
     pub(super) fn borrowed(&self) -> usize {
         let oldest = self.signalled.iter().find_map(|mark| mark.borrowed_from);
         oldest.map_or(0, |from| (self.sent - from) as usize)

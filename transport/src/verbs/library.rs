@@ -68,7 +68,7 @@ pub(super) fn library() -> Result<&'static Library, &'static str> {
     static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
     let ready = |library: &Library| {
         // It has every registered page in the process kept from children, so it is called only where a fork
-        // would otherwise part the parent from the pages that a card uses. It fails only if the program has
+        // would otherwise part the parent from the pages that an adapter uses. It fails only if the program has
         // registered memory already, and so made its own choice.
         if !kernel_copies_pinned_pages() {
             // SAFETY: it takes no arguments, and may be called at any time.

@@ -13,6 +13,7 @@
 mod abi;
 mod adapters;
 mod connect;
+mod connection;
 mod device;
 mod filter;
 mod ledger;
@@ -27,10 +28,9 @@ mod stream;
 mod survey;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 pub use adapters::{Adapters, Lack, Registration, lock_limit};
-pub(crate) use connect::connect;
+pub use connect::connect;
 pub use filter::Filter;
 pub use port::{Gid, Layer, Port};
 pub use survey::survey;

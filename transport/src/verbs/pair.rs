@@ -15,7 +15,7 @@ use super::filter::Priority;
 use super::ledger::{RECEIVE_DEPTH, SEND_DEPTH};
 use super::route::Route;
 
-/// How much a request may carry within itself, which spares the card a read. Cards refuse a wish that
+/// How much a request may carry within itself, which spares the adapter a read. Adapters refuse a wish that
 /// is too large for them.
 const INLINE_WISHES: [u32; 4] = [MAX_INLINE_BYTES as u32, 128, 64, 0];
 pub(super) const MAX_INLINE_BYTES: usize = 256;
@@ -62,7 +62,7 @@ impl Pair {
     /// A pair on `port` that is ready to be given receives.
     pub(super) fn new(completions: &Arc<Completions>, port: u8) -> io::Result<Self> {
         let (device, first_packet) =
-            (&completions.device, u32::from_le_bytes(crate::sys::random()?));
+            (&completions.device, u32::from_le_bytes(ringway_base::os::random()?));
         let create = |inline_bytes| {
             let mut wish = abi::QpInitAttr::zeroed();
             (wish.send_cq, wish.recv_cq, wish.qp_type) =
@@ -137,13 +137,13 @@ impl Pair {
 
     /// # Safety
     ///
-    /// Bytes that are sent inline can be read now. The card itself checks any others against their key.
+    /// Bytes that are sent inline can be read now. The adapter itself checks any others against their key.
     pub(super) unsafe fn write(&self, write: Write) -> io::Result<()> {
         let Write { id, from, len, local_key, to, remote_key, immediate, signalled } = write;
         let mut piece =
             abi::Sge { addr: from as u64, length: len as u32, lkey: local_key.unwrap_or(0) };
         let (mut request, post) = (abi::SendWr::zeroed(), self.completions.device.ops.post_send);
-        // To some cards, a piece of no length is one of 2 GiB.
+        // To some adapters, a piece of no length is one of 2 GiB.
         (request.wr_id, request.sg_list, request.num_sge) = (id, &raw mut piece, (len > 0).into());
         (request.opcode, request.imm_data) = (abi::WR_RDMA_WRITE_WITH_IMM, immediate.to_be());
         (request.remote_addr, request.rkey) = (to, remote_key);
@@ -169,7 +169,7 @@ impl Pair {
 }
 
 impl Drop for Pair {
-    /// After this the card touches none of the memory that its requests named.
+    /// After this the adapter touches none of the memory that its requests named.
     fn drop(&mut self) {
         // SAFETY: it is alive, and is not used again.
         unsafe { (self.completions.device.library.ibv_destroy_qp)(self.raw.as_ptr()) };

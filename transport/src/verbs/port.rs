@@ -51,8 +51,8 @@ pub struct Gid {
     pub address: Ipv6Addr,
     /// Whether it is RoCE v2, which routers carry.
     pub v2: bool,
-    /// The network card that it belongs to, on RoCE.
-    pub card: Option<String>,
+    /// The network interface that it belongs to, on RoCE.
+    pub nic: Option<String>,
     /// Whether the settings allow it.
     pub allowed: bool,
 }

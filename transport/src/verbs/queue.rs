@@ -12,7 +12,7 @@ use super::abi;
 use super::device::{Completions, Device};
 use super::ledger::{News, RECEIVE_DEPTH, SEND_DEPTH};
 
-/// What a card pins for an entry.
+/// What an adapter pins for an entry.
 pub(super) const ENTRY_BYTES: usize = 64;
 
 pub(super) struct Queue {
@@ -50,7 +50,7 @@ impl Queue {
         (entries - 1) / (SEND_DEPTH + RECEIVE_DEPTH) as usize
     }
 
-    /// `entries` is a power of two. Cards round up to one, after adding an entry of their own.
+    /// `entries` is a power of two. Adapters round up to one, after adding an entry of their own.
     pub(super) fn new(device: &Arc<Device>, entries: usize) -> io::Result<Arc<Self>> {
         let completions = Arc::new(Completions::new(device, entries - 1)?);
         let batch = [abi::Wc::zeroed(); 32];

@@ -43,7 +43,7 @@ enum Reach {
 }
 
 /// The routes from the lower rank's ports to the higher's, best first. Among those that are equally good,
-/// `turn` picks the first, which spreads a host's links over its cards.
+/// `turn` picks the first, which spreads a host's links over its interfaces.
 pub(super) fn routes(lower: &[Port], higher: &[Port], turn: usize) -> Vec<Route> {
     let mut all = Vec::new();
     for (near, far) in
@@ -62,7 +62,7 @@ pub(super) fn routes(lower: &[Port], higher: &[Port], turn: usize) -> Vec<Route>
                 reach,
                 Reverse(near.mbps.min(far.mbps)),
                 Reverse(nearness(a, b)),
-                // Where each card of a host has a switch of its own, those of one name share it.
+                // Where each interface of a host has a switch of its own, those of one name share it.
                 (&near.device, near.number) != (&far.device, far.number),
             );
             all.push((merit, Route::new((near, a), (far, b))));
@@ -72,7 +72,7 @@ pub(super) fn routes(lower: &[Port], higher: &[Port], turn: usize) -> Vec<Route>
     for equals in all.chunk_by_mut(|a, b| a.0 == b.0) {
         equals.rotate_left(turn % equals.len());
     }
-    // The last try goes to another kind of network if there is one: a host's eight cards may all be on a
+    // The last try goes to another kind of network if there is one: a host's eight interfaces may all be on a
     // fabric that the peer is not.
     let kind = |(merit, _): &((_, _, Reach, _, _, _), Route)| (merit.2, merit.3);
     let other = all.iter().position(|route| route.0.0 == 0 && kind(route) != kind(&all[0]));

@@ -11,20 +11,20 @@ use std::sync::Arc;
 use bincode::{Decode, Encode};
 
 use super::abi;
-use super::adapters::{Card, Sizes};
+use super::adapters::{Adapter, Sizes};
 use super::device::Region;
 use super::filter::Priority;
 use super::ledger::{Ledger, RECEIVE_DEPTH, RING_BYTES, Source};
 use super::pair::{MAX_INLINE_BYTES, Name, Pair, Write};
 use super::queue::{Report, Seat};
 use super::route::Route;
-use crate::link::Gather;
+use crate::ring::Gather;
 use crate::sys::Mapping;
 
 /// Less than this is copied sooner than a completion comes back.
 const LEAST_BORROWED_BYTES: usize = 16 << 10;
 
-/// The fields are dropped in this order: the card lets go of the memory before it is unmapped.
+/// The fields are dropped in this order: the adapter lets go of the memory before it is unmapped.
 pub(super) struct Stream {
     /// `None` after a failure.
     pair: Option<Pair>,
@@ -32,7 +32,7 @@ pub(super) struct Stream {
     region: Region,
     /// The ring, and then the staging buffer.
     memory: Mapping,
-    card: Arc<Card>,
+    adapter: Arc<Adapter>,
     sizes: Sizes,
     peer: Option<Address>,
     ledger: Ledger,
@@ -56,7 +56,7 @@ pub(super) struct Address {
 
 impl Stream {
     pub(super) fn new(
-        card: Arc<Card>,
+        adapter: Arc<Adapter>,
         port: u8,
         sizes: Sizes,
         _count: Arc<()>,
@@ -64,8 +64,8 @@ impl Stream {
         let memory = Mapping::private(sizes.ring + sizes.staging)?;
         // SAFETY: the mapping outlives the region, and is only read where the ledger says that the
         // peer has finished.
-        let region = unsafe { card.device.register(memory.addresses(), true) }?;
-        let seat = card.seat(sizes.queue)?;
+        let region = unsafe { adapter.device.register(memory.addresses(), true) }?;
+        let seat = adapter.seat(sizes.queue)?;
         let pair = Pair::new(&seat.queue.completions, port)?;
         (0..RECEIVE_DEPTH).try_for_each(|_| pair.expect(seat.id))?;
         let (ring, ring_bytes) = (memory.addresses().start as u64, sizes.ring as u32);
@@ -75,7 +75,7 @@ impl Stream {
             seat,
             region,
             memory,
-            card,
+            adapter,
             sizes,
             peer: None,
             ledger: Ledger::new(sizes.ring, sizes.ring, sizes.staging),
@@ -162,7 +162,7 @@ impl Stream {
     }
 
     pub(super) fn is_active(&self, port: u8) -> bool {
-        self.card.device.port(port).is_some_and(|port| port.state >= abi::PORT_ACTIVE)
+        self.adapter.device.port(port).is_some_and(|port| port.state >= abi::PORT_ACTIVE)
     }
 
     /// See [`Ledger::borrowed`].
@@ -170,7 +170,7 @@ impl Stream {
         self.ledger.borrowed()
     }
 
-    /// Whether the card has finished with every write that it was to report.
+    /// Whether the adapter has finished with every write that it was to report.
     pub(super) fn poll_settled(&mut self) -> io::Result<bool> {
         self.listen();
         self.check().map(|()| self.ledger.is_settled())
@@ -180,7 +180,7 @@ impl Stream {
         self.failure.as_ref().map_or(Ok(()), |why| Err(io::Error::other(why.clone())))
     }
 
-    /// Stops the card. What has arrived can still be read.
+    /// Stops the adapter. What has arrived can still be read.
     pub(super) fn fail(&mut self, why: String) {
         self.pair = None;
         self.failure.get_or_insert(why);
@@ -191,7 +191,7 @@ impl Stream {
         let (mut copied, mut borrowed) = (0, None);
         for piece in rest.pieces() {
             let found = (zero_copy && piece.len() >= LEAST_BORROWED_BYTES)
-                .then(|| self.card.registered(piece));
+                .then(|| self.adapter.registered(piece));
             match found.flatten().filter(|(run, _)| run.len() >= LEAST_BORROWED_BYTES) {
                 Some((run, key)) => {
                     (copied, borrowed) = (copied + run.start, Some((&piece[run], key)));
@@ -219,7 +219,7 @@ impl Stream {
             }
             _ => {
                 let start = self.sizes.ring + self.ledger.staging_offset();
-                // SAFETY: the range is within the staging buffer, and the card has finished with it.
+                // SAFETY: the range is within the staging buffer, and the adapter has finished with it.
                 let staged = unsafe { self.memory.bytes_mut(start..start + len) };
                 rest.copy_to(staged);
                 (staged.as_ptr(), Some(self.region.local_key))
@@ -270,7 +270,7 @@ impl Stream {
             self.fail(rule.into());
         }
         if let Some(status) = failure {
-            let words = self.card.device.explain(status);
+            let words = self.adapter.device.explain(status);
             self.fail(format!("the adapter reports \"{words}\" (status {status})"));
         }
         let expect = |pair: &Pair| (0..news.writes).try_for_each(|_| pair.expect(self.seat.id));

@@ -4,6 +4,8 @@ use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+use ringway_base::text;
+
 use super::adapters::Lack;
 use super::device::{self, Device};
 use super::library::library;
@@ -11,7 +13,6 @@ use super::port::{Gid, Layer, Port};
 use super::route::End;
 use super::{Filter, abi};
 use crate::interface::{self, Policy};
-use crate::text;
 
 const CLASS: &str = "/sys/class/infiniband";
 const MAX_PORTS_OF_A_DEVICE: u8 = 8;
@@ -72,7 +73,7 @@ fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {
             index,
             address: Ipv6Addr::from(device.gid(number, index)?),
             v2: read(&format!("gid_attrs/types/{index}")).is_some_and(|kind| kind == "RoCE v2"),
-            card: read(&format!("gid_attrs/ndevs/{index}")).map(|card| text::printable(&card, 32)),
+            nic: read(&format!("gid_attrs/ndevs/{index}")).map(|nic| text::printable(&nic, 32)),
             allowed: true,
         })
     };
@@ -97,19 +98,19 @@ fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {
     })
 }
 
-/// The carrier of the card under a RoCE port. When the card goes down, transfers can fail before the
+/// The carrier of the interface under a RoCE port. When the interface goes down, transfers can fail before the
 /// port's state has changed, but not before this has.
 pub(super) struct Carrier(PathBuf);
 
 impl Carrier {
     pub(super) fn under(End { device, port, gid_index, .. }: &End) -> Option<Self> {
-        let card = format!("{CLASS}/{device}/ports/{port}/gid_attrs/ndevs/{gid_index}");
-        let card = std::fs::read_to_string(card).ok()?;
-        Some(Self(format!("/sys/class/net/{}/carrier", card.trim()).into()))
+        let nic = format!("{CLASS}/{device}/ports/{port}/gid_attrs/ndevs/{gid_index}");
+        let nic = std::fs::read_to_string(nic).ok()?;
+        Some(Self(format!("/sys/class/net/{}/carrier", nic.trim()).into()))
             .filter(|it| !it.is_lost())
     }
 
-    /// The file of a card that is down or gone cannot be read.
+    /// The file of an interface that is down or gone cannot be read.
     pub(super) fn is_lost(&self) -> bool {
         match std::fs::read(&self.0) {
             Ok(state) => state.starts_with(b"0"),

@@ -7,10 +7,10 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::socket::Connection;
-use ringway_transport::timer::timeout;
-use ringway_transport::{codec, text};
+use ringway_base::timer::timeout;
+use ringway_base::{codec, text};
+use ringway_control::reactor::Reactor;
+use ringway_transport::socket::TcpSocket;
 use tokio::io::AsyncReadExt;
 
 use super::{Action, MAX_RESPONSE_BYTES, Request, Response};
@@ -24,12 +24,12 @@ const GRACE: Duration = Duration::from_secs(2);
 /// A connection to rank 0's store.
 pub struct Client<'a> {
     reactor: &'a Reactor,
-    connection: Mutex<Option<Connection>>,
+    connection: Mutex<Option<TcpSocket>>,
     deadline: Deadline,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(reactor: &'a Reactor, connection: Connection) -> Self {
+    pub fn new(reactor: &'a Reactor, connection: TcpSocket) -> Self {
         let deadline = Deadline::after(Duration::ZERO);
         Self { reactor, connection: Mutex::new(Some(connection)), deadline }
     }

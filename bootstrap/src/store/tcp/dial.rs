@@ -12,11 +12,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringway_transport::reactor::{Reactor, Task};
-use ringway_transport::socket::Connection;
-use ringway_transport::status::Visitor;
-use ringway_transport::timer::{sleep, timeout};
-use ringway_transport::{handshake, text};
+use ringway_base::text;
+use ringway_base::timer::{sleep, timeout};
+use ringway_control::handshake;
+use ringway_control::reactor::{Reactor, Task};
+use ringway_control::status::ClientHello;
+use ringway_transport::socket::TcpSocket;
 use tokio::sync::oneshot;
 
 use super::{Answer, Client, Credentials, MAX_LABEL_BYTES};
@@ -34,7 +35,7 @@ const MAX_ERROR_BYTES: usize = 400;
 /// Attempts to connect, repeated until one is welcomed or refused.
 pub struct Dialler<'a> {
     reactor: &'a Reactor,
-    outcomes: mpsc::Receiver<Result<Connection, Refusal>>,
+    outcomes: mpsc::Receiver<Result<TcpSocket, Refusal>>,
     shared: Arc<Shared>,
     _tasks: Vec<Task>,
 }
@@ -59,7 +60,7 @@ enum Server {
 
 struct Shared {
     server: Server,
-    outcomes: mpsc::Sender<Result<Connection, Refusal>>,
+    outcomes: mpsc::Sender<Result<TcpSocket, Refusal>>,
     /// The last error for each address, and under `None` the resolver's.
     errors: Mutex<BTreeMap<Option<SocketAddr>, String>>,
 }
@@ -122,7 +123,7 @@ impl<'a> Dialler<'a> {
     }
 
     /// As [`wait`](Self::wait), but gives the bare connection.
-    pub fn connection(&self, wait: Duration) -> Option<Result<Connection, Refusal>> {
+    pub fn connection(&self, wait: Duration) -> Option<Result<TcpSocket, Refusal>> {
         self.outcomes.recv_timeout(wait).ok()
     }
 
@@ -148,7 +149,7 @@ impl<F> Resolve for F where
 }
 
 impl Shared {
-    fn new(server: Server) -> (Arc<Self>, mpsc::Receiver<Result<Connection, Refusal>>) {
+    fn new(server: Server) -> (Arc<Self>, mpsc::Receiver<Result<TcpSocket, Refusal>>) {
         let (outcomes, receiver) = mpsc::channel();
         (Arc::new(Self { server, outcomes, errors: Mutex::default() }), receiver)
     }
@@ -199,8 +200,8 @@ impl Shared {
     }
 
     /// The outer error is one that may pass.
-    async fn attempt(&self, address: SocketAddr) -> Result<Result<Connection, Refusal>, String> {
-        let mut connection = Connection::open(address, None).await.map_err(|e| e.to_string())?;
+    async fn attempt(&self, address: SocketAddr) -> Result<Result<TcpSocket, Refusal>, String> {
+        let mut connection = TcpSocket::open(address, None).await.map_err(|e| e.to_string())?;
         let (Server::Named(credentials) | Server::Published(credentials)) = &self.server else {
             let greeted = agent::greet(&mut connection).await;
             return Ok(greeted
@@ -208,7 +209,7 @@ impl Shared {
                 .map_err(|why| Refusal { is_ringway: false, why }));
         };
         let Credentials { key, hello } = credentials;
-        let visitor = Visitor::Rank(hello);
+        let visitor = ClientHello::Rank(hello);
         let (is_ringway, why) = match handshake::dial(&mut connection, key, &visitor).await {
             Ok(Answer::Welcome) => return Ok(Ok(connection)),
             Ok(Answer::Full) => return Err("it has too many connections".into()),

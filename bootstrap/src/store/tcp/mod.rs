@@ -15,8 +15,8 @@ use bincode::{Decode, Encode};
 pub use client::{Client, closed_in_order};
 pub use dial::{Dialler, Refusal};
 pub use keeper::keep_port;
-use ringway_transport::handshake::Key;
-use ringway_transport::text;
+use ringway_base::text;
+use ringway_control::handshake::Key;
 pub use server::{Server, listen};
 #[cfg(fuzzing)]
 pub use {client::fuzz_responses, server::fuzz_requests};

@@ -10,12 +10,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringway_transport::gate::{Arrival, Gate};
-use ringway_transport::reactor::{Reactor, Task};
+use ringway_base::timer::timeout;
+use ringway_base::{Log, codec};
+use ringway_control::acceptor::{Accepted, Acceptor};
+use ringway_control::reactor::{Reactor, Task};
+use ringway_control::status::{ClientHello, Starting, StatusServer};
 use ringway_transport::socket::Bound;
-use ringway_transport::status::{Desk, Starting, Visitor};
-use ringway_transport::timer::timeout;
-use ringway_transport::{Log, codec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -75,9 +75,9 @@ impl Server {
         let Credentials { key, hello } = credentials.clone();
         let shared = Arc::new(Shared::new(hello, size as usize + SPARE_CONNECTIONS, log.clone()));
         let log = log.clone();
-        let gate = reactor.run(async move { Gate::new(vec![bound], key, log) })?;
+        let acceptor = reactor.run(async move { Acceptor::new(vec![bound], key, log) })?;
         let (running, closed) = mpsc::channel();
-        let serving = shared.clone().serve(gate, size);
+        let serving = shared.clone().serve(acceptor, size);
         let task = reactor.spawn(async move {
             serving.await;
             drop(running);
@@ -121,14 +121,14 @@ impl Shared {
         }
     }
 
-    async fn serve(self: Arc<Self>, mut gate: Gate<Visitor<Hello>>, size: u32) {
-        let (mut clients, mut desk) = (JoinSet::new(), Desk::default());
+    async fn serve(self: Arc<Self>, mut acceptor: Acceptor<ClientHello<Hello>>, size: u32) {
+        let (mut clients, mut desk) = (JoinSet::new(), StatusServer::default());
         loop {
             let arrival = tokio::select! {
                 biased;
                 () = self.until_closing() => break,
                 Some(_) = clients.join_next() => continue,
-                arrival = gate.next() => arrival,
+                arrival = acceptor.next() => arrival,
             };
             match arrival.into_rank() {
                 Ok(mut arrival) => match self.refusal(&arrival, clients.len()) {
@@ -144,7 +144,7 @@ impl Shared {
                 }
             }
         }
-        drop(gate);
+        drop(acceptor);
         let _ = timeout(FAREWELL, async { while clients.join_next().await.is_some() {} }).await;
         clients.shutdown().await;
     }
@@ -153,7 +153,7 @@ impl Shared {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
-    fn refusal(&self, arrival: &Arrival<Hello>, connections: usize) -> Option<Answer> {
+    fn refusal(&self, arrival: &Accepted<Hello>, connections: usize) -> Option<Answer> {
         if arrival.hello.job != self.hello.job {
             let from = arrival.connection.remote;
             self.log.info(format_args!("turned away a rank of another job, from {from}"));
@@ -162,8 +162,8 @@ impl Shared {
         (connections >= self.max_connections).then_some(Answer::Full)
     }
 
-    async fn attend(self: Arc<Self>, arrival: Arrival<Hello>) {
-        let Arrival { mut connection, hello, session } = arrival;
+    async fn attend(self: Arc<Self>, arrival: Accepted<Hello>) {
+        let Accepted { mut connection, hello, session } = arrival;
         // A rank that races several addresses closes the losers unused, and is not gone.
         let mut wrote = false;
         if session.answer(&mut connection, &Answer::Welcome).await.is_ok()

@@ -2,16 +2,18 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
-use ringway_transport::log::Filter;
-use ringway_transport::reactor::Reactor;
-use ringway_transport::socket::Connection;
-use ringway_transport::{Log, handshake};
+use ringway_base::Log;
+use ringway_base::log::Filter;
+use ringway_control::handshake;
+use ringway_control::reactor::Reactor;
+use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::dial::Resolve;
@@ -92,8 +94,8 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
     let outcome = TestRunner::new(config).run(&garbage, |(bytes, framed)| {
         let (address, Credentials { key, hello }) = (scene.address, scene.credentials.clone());
         scene.reactor.run(async move {
-            let mut peer = Connection::open(address, None).await.unwrap();
-            let hello = ringway_transport::status::Visitor::Rank(hello);
+            let mut peer = TcpSocket::open(address, None).await.unwrap();
+            let hello = ringway_control::status::ClientHello::Rank(hello);
             let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
             let len = (bytes.len() as u32).to_le_bytes();
             let _ = peer.write_all(&[if framed { &len[..] } else { &[] }, &bytes].concat()).await;

@@ -4,7 +4,7 @@ use half::f16;
 
 use super::reference::encode;
 use super::{every_pair, last_of, to_bytes, versions};
-use crate::kernel::{Kernel, Operation, Scalar, Weights};
+use crate::kernel::{Kernel, ReduceOp, Scalar, Weights};
 
 /// Where to split a run of ranks into two operands.
 type Order = fn(usize) -> usize;
@@ -26,7 +26,7 @@ fn a_nan_on_any_one_rank_wins_min_and_max() {
             let mut values =
                 [1.0, f64::INFINITY, f64::NEG_INFINITY, 4.0].map(|v| encode(scalar, v));
             values[rank] = nan + 1;
-            for operation in [Operation::Min, Operation::Max] {
+            for operation in [ReduceOp::Min, ReduceOp::Max] {
                 for order in [CHAIN, TREE] {
                     let result = all_reduce(scalar, operation, &values, order);
                     assert_eq!(result, to_bytes(scalar, &[nan]));
@@ -70,11 +70,11 @@ fn infinities_and_nans_survive_an_f16_average() {
 fn a_refusal_names_the_pair_and_the_alternatives() {
     let refusal = |scalar, operation| Kernel::new(scalar, operation).unwrap_err().to_string();
     assert_eq!(
-        refusal(Scalar::Bf16, Operation::Xor),
+        refusal(Scalar::Bf16, ReduceOp::Xor),
         "bf16 has no `xor` operation; it has: sum, prod, min, max, avg"
     );
     assert_eq!(
-        refusal(Scalar::Bool, Operation::Sum),
+        refusal(Scalar::Bool, ReduceOp::Sum),
         "bool has no `sum` operation; it has: min, max, and, or, xor"
     );
     assert_eq!(every_pair().count(), 4 * 5 + 8 * 8 + 5);
@@ -85,32 +85,32 @@ fn codes_count_from_one() {
     for code in 0..=u8::MAX {
         let index = usize::from(code).wrapping_sub(1);
         assert_eq!(Scalar::from_code(code), Scalar::ALL.get(index).copied());
-        assert_eq!(Operation::from_code(code), Operation::ALL.get(index).copied());
+        assert_eq!(ReduceOp::from_code(code), ReduceOp::ALL.get(index).copied());
     }
 }
 
 #[test]
 #[should_panic(expected = "operands differ in length")]
 fn unequal_lengths_are_not_truncated() {
-    let kernel = Kernel::new(Scalar::U8, Operation::Sum).unwrap();
+    let kernel = Kernel::new(Scalar::U8, ReduceOp::Sum).unwrap();
     kernel.reduce(&mut [0; 4], Some(&[0; 3]), &[0; 4], last_of(2));
 }
 
 #[test]
 #[should_panic(expected = "operands end within an element")]
 fn part_of_an_element_is_not_reduced() {
-    let kernel = Kernel::new(Scalar::U32, Operation::Xor).unwrap();
+    let kernel = Kernel::new(Scalar::U32, ReduceOp::Xor).unwrap();
     kernel.reduce(&mut [0; 6], None, &[0; 6], last_of(2));
 }
 
 fn average_f16(values: &[f32], order: Order) -> f32 {
     let values: Vec<_> = values.iter().map(|&value| encode(Scalar::F16, value.into())).collect();
-    let bytes = all_reduce(Scalar::F16, Operation::Avg, &values, order);
+    let bytes = all_reduce(Scalar::F16, ReduceOp::Avg, &values, order);
     bytemuck::pod_read_unaligned::<f16>(&bytes).to_f32()
 }
 
 /// Reduces one value from each rank, and checks that all versions agree at every position.
-fn all_reduce(scalar: Scalar, operation: Operation, values: &[u64], order: Order) -> Vec<u8> {
+fn all_reduce(scalar: Scalar, operation: ReduceOp, values: &[u64], order: Order) -> Vec<u8> {
     let results: Vec<u8> = versions(Kernel::new(scalar, operation).unwrap())
         .into_iter()
         .flat_map(|kernel| partial(kernel, values, values.len() as u32, order))

@@ -4,7 +4,7 @@ mod cases;
 mod properties;
 mod reference;
 
-use super::{Kernel, Operation, Scalar, Weights};
+use super::{Kernel, ReduceOp, Scalar, Weights};
 
 /// The portable kernel, and the AVX2 one where the CPU has it.
 fn versions(kernel: Kernel) -> Vec<Kernel> {
@@ -17,7 +17,7 @@ fn versions(kernel: Kernel) -> Vec<Kernel> {
 
 fn every_pair() -> impl Iterator<Item = Kernel> {
     Scalar::ALL.into_iter().flat_map(|scalar| {
-        Operation::ALL.into_iter().filter_map(move |operation| Kernel::new(scalar, operation).ok())
+        ReduceOp::ALL.into_iter().filter_map(move |operation| Kernel::new(scalar, operation).ok())
     })
 }
 

@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use super::reference::{self, encode, mask};
 use super::{every_pair, last_of, to_bytes, versions};
 use crate::kernel::float16::{f16_to_f32, f32_to_f16};
-use crate::kernel::{IntegerMean, Kernel, Operation, Scalar, Weights};
+use crate::kernel::{IntegerMean, Kernel, ReduceOp, Scalar, Weights};
 
 const MOST_RANKS: u32 = 1 << 20;
 const LINE_BYTES: usize = 64;
@@ -58,8 +58,8 @@ fn every_short_length_and_every_misalignment() {
 fn integer_averages_are_exact_at_the_extremes_and_on_both_sides_of_a_multiple() {
     let integers = Scalar::ALL.into_iter().filter(|scalar| scalar.name().starts_with(['i', 'u']));
     for scalar in integers {
-        let mean = IntegerMean::of(scalar, Operation::Avg).unwrap();
-        let kernel = Kernel::new(scalar, Operation::Avg).unwrap();
+        let mean = IntegerMean::of(scalar, ReduceOp::Avg).unwrap();
+        let kernel = Kernel::new(scalar, ReduceOp::Avg).unwrap();
         let modulus = i128::from(mask(scalar)) + 1;
         let least = if scalar.name().starts_with('i') { -modulus / 2 } else { 0 };
         let values = [least, least + 1, 0, 1, least + modulus - 2, least + modulus - 1];
@@ -74,7 +74,7 @@ fn integer_averages_are_exact_at_the_extremes_and_on_both_sides_of_a_multiple() 
         };
         // One rank holds the first of a pair, and all others the second.
         let (mut totals, others) = (wide(bytes(&|(a, _)| a)), wide(bytes(&|(_, b)| b)));
-        for ranks in 2..=ringway_transport::MAX_WORLD {
+        for ranks in 2..=ringway_base::MAX_WORLD {
             kernel.reduce(&mut totals, None, &others, last_of(ranks));
             let expected = bytes(&|(a, b)| (a + b * i128::from(ranks - 1)) / i128::from(ranks));
             let mut means = vec![0; expected.len()];

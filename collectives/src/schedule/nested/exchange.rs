@@ -124,7 +124,7 @@ impl<'a> Exchange<'a> {
     fn deal(&self, level: usize, units: &Range<u32>, block: u32) -> u32 {
         let (hierarchy, count) = (self.hierarchy, units.len() as u32);
         let index = match (self.periods, &hierarchy.bridges) {
-            // Reducing anywhere but at the centre would load its cards no less, and the others more.
+            // Reducing anywhere but at the centre would load its interfaces no less, and the others more.
             (Some(_), Some(parents)) if level == LEVELS - 1 => {
                 (0..count).find(|&island| parents[island as usize] == island).unwrap_or(0)
             }

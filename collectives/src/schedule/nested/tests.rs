@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use crate::schedule::check::{Contract, blocks, check, steps};
 use crate::schedule::{Action, Algorithm, Collective, Hierarchy, Schedule, build};
 
-type Place = (u32, u32);
+type BlockRange = (u32, u32);
 
 fn schedules(
     collective: Collective,
@@ -30,7 +30,7 @@ fn crossing(schedules: &[Schedule], inside: impl Fn(usize) -> bool) -> [u32; 2] 
     counts
 }
 
-fn places() -> impl Strategy<Value = Vec<Place>> {
+fn places() -> impl Strategy<Value = Vec<BlockRange>> {
     (1..12u32, 1..12u32)
         .prop_flat_map(|(islands, hosts)| prop::collection::vec((0..islands, 0..hosts), 1..40))
 }

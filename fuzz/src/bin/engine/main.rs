@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::engine::{Engine, GroupKey, Origin, Task, Ticket};
 use ringway_collectives::schedule::Algorithm;
-use ringway_fuzz::pipe::{Pipe, PipeWire};
+use ringway_control::Roster;
+use ringway_control::plane::{Event, Request};
+use ringway_control::roster::{Host, Member};
+use ringway_engine::{Engine, GroupKey, Operation, OperationId, Origin};
+use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
-use ringway_transport::Roster;
-use ringway_transport::control::{Event, Request};
 use ringway_transport::link::HEADER_BYTES;
-use ringway_transport::roster::{Host, Member};
 use tasks::{Buffers, TIMEOUT, Work};
 
 const MAX_STEPS: usize = 64;
@@ -50,8 +50,8 @@ struct Rank {
     /// By sender.
     incoming: Vec<Pipe>,
     notices: VecDeque<(u32, Vec<u8>)>,
-    to_do: VecDeque<(Task, Buffers)>,
-    tickets: Vec<Ticket>,
+    to_do: VecDeque<(Operation, Buffers)>,
+    op_ids: Vec<OperationId>,
 }
 
 impl Job {
@@ -73,7 +73,7 @@ impl Job {
             let mut engine = Engine::new(me as u32, Arc::clone(&roster), tuning, None, waker, now);
             for peer in (0..size).filter(|&peer| peer != me) {
                 let (incoming, outgoing) = (pipes[me][peer].clone(), pipes[peer][me].clone());
-                let wire = Box::new(PipeWire { incoming, outgoing, step_bytes });
+                let wire = Box::new(PipeConnection { incoming, outgoing, step_bytes });
                 engine.handle(
                     Event::Linked { peer: peer as u32, attempt: 0, wire, relays: Vec::new() },
                     now,
@@ -86,7 +86,7 @@ impl Job {
                 incoming: pipes[me].clone(),
                 notices: VecDeque::new(),
                 to_do: VecDeque::new(),
-                tickets: Vec::new(),
+                op_ids: Vec::new(),
             }
         };
         Self { ranks: (0..size).map(rank).collect(), now, tasks: 0, meddled: false }
@@ -136,8 +136,8 @@ impl Job {
         }
         while let Some(request) = self.ranks[me].engine.request() {
             let (only, notice) = match request {
-                Request::Tell { peer, notice } => (Some(peer as usize), notice),
-                Request::Spread { notice, .. } | Request::Reply { notice, .. } => (None, notice),
+                Request::Unicast { peer, notice } => (Some(peer as usize), notice),
+                Request::Flood { notice, .. } | Request::Reply { notice, .. } => (None, notice),
                 _ => continue,
             };
             for (peer, rank) in self.ranks.iter_mut().enumerate() {
@@ -161,9 +161,9 @@ impl Job {
             assert!(self.now < deadline, "a call has outlasted its deadline");
             self.now += TIMEOUT / 10;
         }
-        for Rank { mut engine, group, tickets, .. } in self.ranks {
-            for ticket in tickets {
-                if let Err(fault) = engine.outcome(ticket).unwrap().result {
+        for Rank { mut engine, group, op_ids, .. } in self.ranks {
+            for op_id in op_ids {
+                if let Err(fault) = engine.outcome(op_id).unwrap().result {
                     assert!(self.meddled, "{fault}");
                     assert_printable(fault);
                 }
@@ -176,12 +176,12 @@ impl Job {
 impl Rank {
     fn start(&mut self, count: usize, now: Instant) {
         for (task, buffers) in self.to_do.drain(..count.min(self.to_do.len())) {
-            self.tickets.push(self.engine.submit(self.group, task, buffers, now));
+            self.op_ids.push(self.engine.submit(self.group, task, buffers, now));
         }
     }
 
     fn is_done(&self) -> bool {
-        self.tickets.iter().all(|&ticket| self.engine.has_ended(ticket))
+        self.op_ids.iter().all(|&op_id| self.engine.has_ended(op_id))
     }
 }
 

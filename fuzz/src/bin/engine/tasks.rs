@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_collectives::engine::{Call, Check, Combine, Message, Sizing, Task};
-use ringway_collectives::kernel::{Kernel, Operation, Scalar};
+use ringway_collectives::kernel::{Kernel, ReduceOp, Scalar};
 use ringway_collectives::schedule::Collective;
-use ringway_collectives::{Content, Edges, Memory};
+use ringway_collectives::{Content, Edges};
+use ringway_engine::{Call, Check, Combine, Memory, Message, Operation, Sizing};
 use ringway_fuzz::Input;
 
 pub const TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,7 +37,7 @@ unsafe impl Memory for Buffers {
 }
 
 /// A rank, and something for it to do.
-pub type Work = (u32, Task, Buffers);
+pub type Work = (u32, Operation, Buffers);
 
 /// One collective, for each of `size` ranks.
 pub fn collective(input: &mut Input<'_>, size: u32) -> Vec<Work> {
@@ -84,7 +84,7 @@ pub fn collective(input: &mut Input<'_>, size: u32) -> Vec<Work> {
             timeout: Some(TIMEOUT),
             lazy_deadline: false,
         };
-        (rank, Task::Collective(call), buffers)
+        (rank, Operation::Collective(call), buffers)
     };
     (0..size).map(work).collect()
 }
@@ -104,13 +104,13 @@ pub fn message(input: &mut Input<'_>, size: u32) -> Vec<Work> {
         lazy_deadline: false,
     };
     vec![
-        (from, Task::Send(end(Some(to))), buffers(count, 0)),
-        (to, Task::Receive(end(source)), buffers(0, count)),
+        (from, Operation::Send(end(Some(to))), buffers(count, 0)),
+        (to, Operation::Receive(end(source)), buffers(0, count)),
     ]
 }
 
 fn combine(input: &mut Input<'_>) -> Combine {
-    match input.pick(&[Some(Operation::Sum), Some(Operation::Avg), None]) {
+    match input.pick(&[Some(ReduceOp::Sum), Some(ReduceOp::Avg), None]) {
         Some(operation) => Combine::Kernel(operation, Kernel::new(Scalar::U32, operation).unwrap()),
         None => Combine::Custom(Arc::new(|out, mine, theirs, _| {
             assert!(out.len() == theirs.len() && mine.is_none_or(|mine| mine.len() == out.len()));

@@ -29,12 +29,12 @@ pub(super) enum Op {
 pub(super) type Callback = Box<dyn FnOnce()>;
 
 /// Like a ring in shared memory, it has a doorbell that a woken sleeper clears.
-pub(super) struct Wire {
+pub(super) struct Connection {
     written: AtomicBool,
     doorbell: Descriptor,
 }
 
-impl Wire {
+impl Connection {
     pub(super) fn new(doorbell: Descriptor) -> Self {
         Self { written: AtomicBool::new(false), doorbell }
     }
@@ -53,7 +53,7 @@ pub(super) struct Record {
 }
 
 pub(super) struct FakeEngine {
-    wire: Rc<Wire>,
+    wire: Rc<Connection>,
     record: Rc<Record>,
     /// Each with its callback, if it is unattended.
     in_flight: Vec<(Op, Option<Callback>)>,
@@ -79,7 +79,7 @@ pub(super) fn panic_quietly() -> ! {
 }
 
 impl FakeEngine {
-    pub(super) fn new(wire: Rc<Wire>, record: Rc<Record>) -> Self {
+    pub(super) fn new(wire: Rc<Connection>, record: Rc<Record>) -> Self {
         Self {
             wire,
             record,

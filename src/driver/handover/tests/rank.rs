@@ -3,16 +3,16 @@
 use std::rc::Rc;
 
 use loom::thread::{self, JoinHandle};
-use ringway_transport::Fault;
+use ringway_base::Fault;
 
-use super::fake::{FakeEngine, Op, Record, Wire};
+use super::fake::{Connection, FakeEngine, Op, Record};
 use super::primitives::{Descriptor, Loom, Monitor};
 use crate::driver::Mailbox;
 use crate::driver::handover::EngineLock;
 
 pub(super) struct Rank {
     pub(super) lock: EngineLock<FakeEngine, Loom>,
-    pub(super) wire: Rc<Wire>,
+    pub(super) wire: Rc<Connection>,
     pub(super) record: Rc<Record>,
 }
 
@@ -27,7 +27,7 @@ pub(super) fn explore(preemptions: usize, model: impl Fn(&Rc<Rank>) + Send + Syn
     builder.preemption_bound.get_or_insert(preemptions);
     builder.check(move || {
         let [bell, nudge, doorbell] = Descriptor::several();
-        let (wire, record) = (Rc::new(Wire::new(doorbell)), Rc::default());
+        let (wire, record) = (Rc::new(Connection::new(doorbell)), Rc::default());
         let engine = FakeEngine::new(Rc::clone(&wire), Rc::clone(&record));
         let lock = EngineLock::from_parts(engine, Mailbox::with_bell(bell), nudge, false);
         let rank = Rc::new(Rank { lock, wire, record });

@@ -1,4 +1,4 @@
-//! Two ledgers, joined by a model of a card that delivers and completes whenever it likes.
+//! Two ledgers, joined by a model of an adapter that delivers and completes whenever it likes.
 
 use std::collections::VecDeque;
 

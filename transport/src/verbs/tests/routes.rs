@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use crate::verbs::route::{MAX_ROUTES, Route, routes};
 use crate::verbs::{Filter, Gid, Layer, Port};
 
-fn gid(index: u8, address: &str, v2: bool, card: Option<&str>) -> Gid {
+fn gid(index: u8, address: &str, v2: bool, nic: Option<&str>) -> Gid {
     let address = match address.parse().unwrap() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
     };
-    Gid { index, address, v2, card: card.map(String::from), allowed: true }
+    Gid { index, address, v2, nic: nic.map(String::from), allowed: true }
 }
 
 fn infiniband(device: &str, lid: u16) -> Port {
@@ -94,7 +94,7 @@ fn a_port_that_is_down_or_of_another_kind_is_passed_over() {
 }
 
 #[test]
-fn the_links_of_two_hosts_with_eight_cards_keep_to_their_rails_and_use_them_all() {
+fn the_links_of_two_hosts_with_eight_nics_keep_to_their_rails_and_use_them_all() {
     let host = |n: u8| -> Vec<_> {
         (0..8)
             .map(|rail| roce(&format!("mlx5_{}", (rail + n) % 8), &[&format!("10.{rail}.0.{n}")]))
@@ -109,7 +109,7 @@ fn the_links_of_two_hosts_with_eight_cards_keep_to_their_rails_and_use_them_all(
 #[test]
 fn hosts_on_different_fabrics_still_try_the_network_that_they_share() {
     let host = |n: u16| -> Vec<_> {
-        let fabric = (0..8).map(|card| infiniband(&format!("mlx5_{card}"), 8 * n + card));
+        let fabric = (0..8).map(|nic| infiniband(&format!("mlx5_{nic}"), 8 * n + nic));
         fabric.chain([roce("mlx5_8", &[&format!("10.0.0.{n}")])]).collect()
     };
     let tries = routes(&host(1), &host(2), 3);

@@ -1,0 +1,27 @@
+//! What every crate needs: faults, logging, the codec, the clock and facts about the process.
+//!
+//! This crate is internal to `ringway`, and its interface may change in any release.
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("ringway supports 64-bit little-endian Linux only");
+
+pub mod clock;
+pub mod codec;
+pub mod copy;
+pub mod fault;
+pub mod log;
+pub mod os;
+pub mod text;
+pub mod timer;
+
+pub use fault::{Fault, FaultKind};
+pub use log::Log;
+use sha2::{Digest, Sha256};
+
+/// The largest number of ranks in a job.
+pub const MAX_WORLD: u32 = 16_384;
+
+/// A name for `bytes` that is the same on every rank and in every release.
+pub fn digest(bytes: &[u8]) -> u64 {
+    bytemuck::pod_read_unaligned(&Sha256::digest(bytes)[..8])
+}

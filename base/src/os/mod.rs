@@ -1,0 +1,85 @@
+//! What we ask of Linux about this host and this process.
+
+mod exit;
+pub mod fork;
+mod inherited;
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+pub(crate) use exit::at_exit;
+pub use inherited::inherited_socket;
+use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+
+use crate::{Fault, FaultKind, text};
+
+/// The kernel's name for this host. No resolver is asked.
+pub fn host_name() -> String {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    text::printable(&name.to_string_lossy(), 64)
+}
+
+/// Numbers for the running kernel, and for this thread's network namespace within it. Without
+/// `/proc`, the host's name stands in for both.
+pub fn identity() -> (u64, u64) {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino());
+    let name = crate::digest(host_name().as_bytes());
+    (boot.map_or(name, |boot| crate::digest(&boot)), namespace.unwrap_or(name))
+}
+
+/// The cores that this thread may run on.
+pub fn cores() -> Vec<u16> {
+    let set = sched_getaffinity(Pid::from_raw(0));
+    let allowed = |&core: &u16| set.is_ok_and(|set| set.is_set(core.into()) == Ok(true));
+    (0..CpuSet::count() as u16).filter(allowed).collect()
+}
+
+/// Bytes from the kernel's secure generator.
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+/// The fault for an `error` from this host's kernel. `action` follows the word "cannot".
+pub fn refused(action: &str, error: &io::Error) -> Fault {
+    let fault =
+        Fault::new(FaultKind::System, format!("cannot {action} on {}: {error}", host_name()));
+    match getrlimit(Resource::RLIMIT_NOFILE) {
+        Ok((limit, _)) if error.raw_os_error() == Some(Errno::EMFILE as i32) => fault.note(format!(
+            "all {limit} file descriptors that this process may have are in use; raise `ulimit -n`"
+        )),
+        _ => fault,
+    }
+}
+
+/// The most descriptors that this process could be allowed.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(_, hard)| hard)
+}
+
+/// Checks that `more` descriptors can be opened. The soft limit is raised only if it is in the way,
+/// since programs that call `select` rely on it.
+pub fn reserve_descriptors(more: u64) -> Result<(), Fault> {
+    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return Ok(()) };
+    let open = match std::fs::read_dir("/proc/self/fd") {
+        Ok(entries) => (entries.count() as u64).saturating_sub(1),
+        Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) => soft,
+        Err(_) => 3,
+    };
+    let need = open + more;
+    let raised = (soft + more).max(need).min(hard);
+    if need <= soft || (need <= hard && setrlimit(Resource::RLIMIT_NOFILE, raised, hard).is_ok()) {
+        return Ok(());
+    }
+    let text = format!(
+        "too few file descriptors on {}: the limit is {hard}, and {need} are needed \
+         ({open} in use and {more} for ringway)",
+        host_name()
+    );
+    Err(Fault::new(FaultKind::System, text).note("raise `ulimit -n`"))
+}

@@ -1,0 +1,284 @@
+//! Accepting connections, and keeping strangers from using up the port.
+//!
+//! A connection counts for nothing until its handshake has proved it. Unproven ones are bounded in
+//! number here, in time here, and in bytes by the handshake.
+
+use std::fmt::Display;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bincode::Decode;
+use ringway_base::{Log, clock};
+use ringway_transport::socket::{Bound, Listener, TcpSocket};
+use tokio::time::{Sleep, sleep};
+
+use crate::handshake::{self, Greeting, Key, Session};
+
+/// The most connections that may be unproven at once. More wait in the kernel's backlog.
+pub const MAX_UNPROVEN: usize = 64;
+/// How long a connection may stay unproven.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The same, while all places are taken. A real rank that loses its place dials again.
+const PATIENCE_WHEN_FULL: Duration = Duration::from_millis(250);
+/// The same, for one that has not greeted. A rank greets as soon as it is connected, with no round
+/// trip, so this holds on any network. It lets a port shed thousands of idle connections a second.
+const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
+/// The pause after the kernel refuses to accept, as it does when descriptors run out.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// A connection that has proved that it knows the key.
+#[derive(Debug)]
+pub struct Accepted<Hello> {
+    /// The connection.
+    pub connection: TcpSocket,
+    /// What it said.
+    pub hello: Hello,
+    /// The means to answer it.
+    pub session: Session,
+}
+
+type Proving<Hello> =
+    Pin<Box<dyn Future<Output = Result<Accepted<Hello>, handshake::Error>> + Send>>;
+
+/// A handshake in progress.
+struct Unproven<Hello> {
+    remote: SocketAddr,
+    since: Instant,
+    /// Set by `proving`, once it has read a whole greeting.
+    greeted: Arc<AtomicBool>,
+    proving: Proving<Hello>,
+}
+
+/// One port's listeners, and the handshakes in progress on them. Dropping it closes them all.
+pub struct Acceptor<Hello> {
+    listeners: Vec<Listener>,
+    key: Key,
+    log: Log,
+    /// Oldest first.
+    unproven: Vec<Unproven<Hello>>,
+    paused_until: Instant,
+    timer: Pin<Box<Sleep>>,
+    strangers: u64,
+    warned: bool,
+}
+
+impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
+    /// Takes over `listeners`. It must be called on a reactor.
+    pub fn new(listeners: Vec<Bound>, key: Key, log: Log) -> io::Result<Self> {
+        let now = clock::now();
+        Ok(Self {
+            listeners: listeners.into_iter().map(Bound::attach).collect::<io::Result<_>>()?,
+            key,
+            log,
+            unproven: Vec::new(),
+            paused_until: now,
+            timer: Box::pin(sleep(Duration::ZERO)),
+            strangers: 0,
+            warned: false,
+        })
+    }
+
+    /// The next proven connection. Dropping the future loses nothing, but handshakes move on only
+    /// while one is being awaited.
+    pub async fn next(&mut self) -> Accepted<Hello> {
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Accepted<Hello>> {
+        loop {
+            let now = clock::now();
+            self.admit(context, now);
+            let before = self.unproven.len();
+            let mut index = 0;
+            while let Some(unproven) = self.unproven.get_mut(index) {
+                let Poll::Ready(outcome) = unproven.proving.as_mut().poll(context) else {
+                    index += 1;
+                    continue;
+                };
+                let remote = self.unproven.remove(index).remote;
+                match outcome {
+                    Ok(arrival) => return Poll::Ready(arrival),
+                    Err(error) => self.count_stranger(remote, Some(error)),
+                }
+            }
+            if self.unproven.len() < before {
+                continue;
+            }
+            let first = self.first_to_go(now);
+            let resume = Some(self.paused_until).filter(|&until| until > now);
+            let Some(wake_at) = first.map(|(expiry, _)| expiry).into_iter().chain(resume).min()
+            else {
+                return Poll::Pending;
+            };
+            // The timer judges, and not the clock: it fires only once the reactor has looked at the
+            // sockets, so a greeting that lay unread while this thread was held up still counts.
+            self.timer.as_mut().reset(clock::to_monotonic(wake_at).into());
+            ready!(self.timer.as_mut().poll(context));
+            if clock::now() < wake_at {
+                // The process was stopped meanwhile.
+                continue;
+            }
+            if let Some((_, index)) = first.filter(|&(expiry, _)| expiry == wake_at) {
+                let remote = self.unproven.remove(index).remote;
+                self.count_stranger(remote, None);
+            }
+        }
+    }
+
+    /// Takes from the listeners in turn, so that a crowd at one address does not shut the others.
+    fn admit(&mut self, context: &mut Context<'_>, now: Instant) {
+        let mut idle = 0;
+        while idle < self.listeners.len() && !self.is_full(now) {
+            self.listeners.rotate_left(1);
+            let Poll::Ready(accepted) = self.listeners[0].poll_accept(context) else {
+                idle += 1;
+                continue;
+            };
+            idle = 0;
+            match accepted {
+                Ok(connection) => self.unproven.push(Unproven::new(connection, &self.key, now)),
+                Err(error) if gone_already(&error) => {}
+                Err(error) => {
+                    self.log.debug(format_args!("cannot accept a connection: {error}"));
+                    self.paused_until = now + PAUSE;
+                }
+            }
+        }
+    }
+
+    /// Whether there is no place, or no descriptor, for another connection.
+    fn is_full(&self, now: Instant) -> bool {
+        self.unproven.len() == MAX_UNPROVEN || now < self.paused_until
+    }
+
+    /// When the next connection loses its place, and its index.
+    fn first_to_go(&self, now: Instant) -> Option<(Instant, usize)> {
+        let patience = |unproven: &Unproven<Hello>| match self.is_full(now) {
+            false => PATIENCE,
+            true if unproven.greeted.load(Ordering::Relaxed) => PATIENCE_WHEN_FULL,
+            true => SILENCE_WHEN_FULL,
+        };
+        self.unproven.iter().map(|unproven| unproven.since + patience(unproven)).zip(0..).min()
+    }
+
+    /// With no `error`, its time ran out.
+    fn count_stranger(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
+        // It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
+        let is_rank = matches!(error, Some(handshake::Error::Token | handshake::Error::Version(_)));
+        let why: &dyn Display = match &error {
+            None => &"it did not finish its handshake in time",
+            Some(handshake::Error::Stranger) => &"it does not speak ringway's protocol",
+            Some(error) => error,
+        };
+        self.strangers += 1;
+        let count = self.strangers;
+        let message = format_args!("dropped a connection from {remote}: {why} ({count} so far)");
+        // A health check may knock every second for a week.
+        if is_rank && !std::mem::replace(&mut self.warned, true) {
+            self.log.warn(message);
+        } else if count <= 8 || count.is_power_of_two() {
+            self.log.info(message);
+        }
+    }
+}
+
+impl<Hello: Decode<()> + Send + 'static> Unproven<Hello> {
+    fn new(mut connection: TcpSocket, key: &Key, since: Instant) -> Self {
+        let (remote, greeted) = (connection.remote, Arc::new(AtomicBool::new(false)));
+        let (key, flag) = (key.clone(), Arc::clone(&greeted));
+        let proving = Box::pin(async move {
+            let greeting = Greeting::read(&mut connection).await?;
+            flag.store(true, Ordering::Relaxed);
+            let (hello, session) = greeting.accept(&mut connection, &key).await?;
+            Ok(Accepted { connection, hello, session })
+        });
+        Self { remote, since, greeted, proving }
+    }
+}
+
+fn gone_already(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::NotConnected)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpStream};
+
+    use ringway_base::log::Filter;
+    use tokio::task::yield_now;
+
+    use super::*;
+
+    /// A gate with a listener for each list, at which connections wait that have sent those bytes.
+    fn acceptor(lists: &[&[&[u8]]]) -> (Acceptor<()>, Vec<TcpStream>) {
+        let (mut listeners, mut streams) = (Vec::new(), Vec::new());
+        for list in lists {
+            let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
+            let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap());
+            for bytes in *list {
+                let mut stream = TcpStream::connect(address).unwrap();
+                stream.write_all(bytes).unwrap();
+                streams.push(stream);
+            }
+            listeners.push(bound);
+        }
+        (
+            Acceptor::new(listeners, Key::new(None), Log::new(&Filter::default(), 0)).unwrap(),
+            streams,
+        )
+    }
+
+    /// Admits connections and reads from them until `done`. The clock stays at `now` meanwhile.
+    async fn run(
+        acceptor: &mut Acceptor<()>,
+        now: Instant,
+        done: impl Fn(&[Unproven<()>]) -> bool,
+    ) {
+        let mut context = Context::from_waker(std::task::Waker::noop());
+        while !done(&acceptor.unproven) {
+            assert!(clock::since(now) < Duration::from_secs(60), "the gate hangs");
+            yield_now().await;
+            acceptor.admit(&mut context, now);
+            for unproven in &mut acceptor.unproven {
+                assert!(unproven.proving.as_mut().poll(&mut context).is_pending());
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn when_it_is_full_those_that_have_not_greeted_go_first_and_soon() {
+        let greeting =
+            &[&b"ringway\0"[..], &handshake::VERSION.to_le_bytes(), &[0; 16]].concat()[..];
+        let mut list = [greeting; MAX_UNPROVEN];
+        (list[7], list[9]) = (b"", &greeting[..20]);
+        let ((mut acceptor, _streams), now) = (acceptor(&[&list]), clock::now());
+        let greeted = |one: &&Unproven<()>| one.greeted.load(Ordering::Relaxed);
+        run(&mut acceptor, now, |all| all.iter().filter(greeted).count() == MAX_UNPROVEN - 2).await;
+        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 7)));
+        acceptor.unproven.remove(7);
+        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE, 0)));
+
+        // Out of descriptors, it is as good as full.
+        acceptor.paused_until = now + PAUSE;
+        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 8)));
+        acceptor.unproven.remove(8);
+        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE_WHEN_FULL, 0)));
+    }
+
+    #[tokio::test]
+    async fn a_crowd_at_one_address_does_not_shut_another() {
+        let crowd = [&b""[..]; MAX_UNPROVEN];
+        let (mut acceptor, streams) = acceptor(&[&crowd, &crowd, &[b""]]);
+        run(&mut acceptor, clock::now(), |all| all.len() >= MAX_UNPROVEN).await;
+        assert_eq!(acceptor.unproven.len(), MAX_UNPROVEN);
+        let lone = streams.last().unwrap().local_addr().unwrap();
+        assert!(acceptor.unproven.iter().any(|unproven| unproven.remote == lone));
+    }
+}

@@ -1,0 +1,151 @@
+//! The ways to dial a rank, and their order. Only addresses that the rank published are among them.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+
+use bincode::{Decode, Encode};
+use ringway_transport::interface::{Class, Endpoint};
+
+use super::Identity;
+
+/// The most ways that are tried for one pair.
+const MAX_CANDIDATES: usize = 32;
+
+/// One way to dial a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub(crate) struct Candidate {
+    /// An index into our host's endpoints. None on loopback, and where no interface has a route.
+    pub(crate) from: Option<usize>,
+    /// An index into the peer's. None for loopback and for an advertised address.
+    pub(crate) to: Option<usize>,
+    pub(crate) target: SocketAddr,
+}
+
+impl Candidate {
+    /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`, given the dialling host's endpoints.
+    pub(crate) fn describe(&self, endpoints: &[Endpoint]) -> String {
+        let target = self.target;
+        match self.from.and_then(|from| endpoints.get(from)) {
+            Some(near) => format!("{}, {} -> {target}", near.way(), near.ip),
+            None if target.ip().is_loopback() => format!("lo, {} -> {target}", target.ip()),
+            None => target.to_string(),
+        }
+    }
+}
+
+impl Identity {
+    /// The ways to dial `peer`, best first: those that the survey proved, then by the user's
+    /// preference, then by the speed that the interfaces report.
+    pub(crate) fn candidates(&self, peer: u32) -> Vec<Candidate> {
+        let (member, theirs) = (self.roster.member(peer), self.roster.host(peer));
+        if theirs.stack == self.roster.host(self.me).stack {
+            let target = (Ipv4Addr::LOCALHOST, member.port).into();
+            return vec![Candidate { from: None, to: None, target }];
+        }
+        let own = theirs.endpoints.iter().enumerate();
+        let targets = own
+            .map(|(to, endpoint)| (Some(to), SocketAddr::new(endpoint.ip, member.port)))
+            .chain(member.advertised.iter().map(|&target| (None, target)));
+        let mut candidates: Vec<_> = targets
+            .flat_map(|(to, target)| {
+                let sources = self.sources(target).into_iter();
+                sources.map(move |from| Candidate { from, to, target })
+            })
+            .collect();
+        candidates.sort_by_key(|candidate| {
+            let near = candidate.from.map(|from| &self.endpoints()[from]);
+            let ends = || near.into_iter().chain(candidate.to.map(|to| &theirs.endpoints[to]));
+            (
+                !self.is_surveyed(peer, candidate),
+                near.is_none(),
+                self.dislike(peer, candidate),
+                ends().map(|end| end.class).max().unwrap_or(Class::Plain),
+                Reverse(ends().map(|end| end.mbps).min()),
+                !near.is_some_and(|near| near.subnet().contains(&candidate.target.ip())),
+                candidate.target.is_ipv6(),
+                // Where all else is equal, both ends of a pair should try the same network first.
+                near.map(|near| near.ip.min(candidate.target.ip())),
+            )
+        });
+        candidates.truncate(MAX_CANDIDATES);
+        candidates
+    }
+
+    /// Whether the survey found a network that joins the two ends of `candidate`, in its direction.
+    pub(crate) fn is_surveyed(&self, peer: u32, candidate: &Candidate) -> bool {
+        let hosts = (self.roster.member(self.me).host, self.roster.member(peer).host);
+        self.topology.get().is_some_and(|topology| topology.carries(hosts, candidate))
+    }
+
+    /// How little the user prefers a way to `peer`: 0 is best.
+    pub(crate) fn dislike(&self, peer: u32, candidate: &Candidate) -> u32 {
+        let near = candidate.from.map(|from| &self.endpoints()[from]);
+        let far = candidate.to.map(|to| &self.roster.host(peer).endpoints[to]);
+        near.into_iter().chain(far).map(|end| u32::from(end.preference)).sum()
+    }
+
+    /// Why the link to `peer` does not use this host's other interfaces, for the log.
+    pub(crate) fn passed_over(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
+        let used = self.endpoints().iter().filter(|endpoint| used.contains(&endpoint.ip));
+        let mut nics: Vec<_> = used.map(|endpoint| &endpoint.nic).collect();
+        if nics.is_empty() {
+            return Vec::new();
+        }
+        let (candidates, host) = (self.candidates(peer), self.roster.member(self.me).host);
+        let mut reasons = Vec::new();
+        for (index, endpoint) in self.endpoints().iter().enumerate() {
+            if nics.contains(&&endpoint.nic) {
+                continue;
+            }
+            nics.push(&endpoint.nic);
+            let works = |way: &Candidate| way.from == Some(index) && self.is_surveyed(peer, way);
+            let miss = self.topology.get().and_then(|topology| topology.miss(host, index));
+            let reason = match miss {
+                _ if !candidates.iter().any(works) => miss
+                    .map_or("does not reach it".into(), |miss| {
+                        format!("does not reach it: {miss}")
+                    }),
+                _ => "is not known to be a path of its own".to_owned(),
+            };
+            reasons.push(format!("{} {reason}", endpoint.nic));
+        }
+        reasons
+    }
+
+    /// The endpoints to dial `target` from, one an interface: those in its subnet, and the one that the routing
+    /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
+    pub(crate) fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
+        let endpoints = self.endpoints();
+        let mut found: Vec<usize> = Vec::new();
+        let mut add = |test: &dyn Fn(&Endpoint) -> bool| {
+            for (index, endpoint) in endpoints.iter().enumerate() {
+                let new_nic = found.iter().all(|&seen| endpoints[seen].nic != endpoint.nic);
+                if new_nic && endpoint.ip.is_ipv4() == target.is_ipv4() && test(endpoint) {
+                    found.push(index);
+                }
+            }
+            !found.is_empty()
+        };
+        let (picked, routed) =
+            (route(None, target), |end: &Endpoint| route(Some(end.ip), target).is_some());
+        let near = |endpoint: &Endpoint| endpoint.subnet().contains(&target.ip());
+        add(&near);
+        add(&|endpoint| Some(endpoint.ip) == picked);
+        let local = endpoints
+            .iter()
+            .any(|end| end.ip == target.ip() || (end.class != Class::Internal && near(end)));
+        if !local && !add(&|endpoint| endpoint.class == Class::Plain && routed(endpoint)) {
+            add(&routed);
+        }
+        if found.is_empty() { vec![None] } else { found.into_iter().map(Some).collect() }
+    }
+}
+
+/// The source address that the routing table gives packets to `target`, if it has a route.
+/// Connecting a datagram socket sends nothing.
+fn route(source: Option<IpAddr>, target: SocketAddr) -> Option<IpAddr> {
+    let any = if target.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
+    let socket = UdpSocket::bind((source.unwrap_or(any), 0)).ok()?;
+    socket.connect(target).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}

@@ -1,0 +1,61 @@
+//! Racing a pair's candidates.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use ringway_base::clock;
+use ringway_base::timer::sleep_until;
+
+use super::{Candidate, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
+
+/// A candidate's head start over the next, while nothing speaks for it.
+const STAGGER: Duration = Duration::from_millis(100);
+/// The same for one that the survey proved, or whose TCP connection is up. The link lasts as long as
+/// the job, so one lost packet or a busy moment should not cost it the better network.
+const LONG_STAGGER: Duration = Duration::from_millis(1500);
+
+impl Identity {
+    /// Tries the ways to `peer` in order, each with a head start, and returns the first to be proven;
+    /// or, when all have failed, why each did.
+    pub(crate) async fn race(
+        &self,
+        peer: u32,
+        purpose: Purpose,
+        patience: Patience,
+    ) -> Result<Proven, Vec<(Candidate, Miss)>> {
+        let candidates = self.candidates(peer);
+        let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
+        let (mut running, mut misses) = (FuturesUnordered::new(), Vec::new());
+        for (index, (candidate, progress)) in candidates.iter().zip(&progress).enumerate() {
+            running.push(async move {
+                (index, self.dial(peer, purpose, candidate, patience, progress).await)
+            });
+            let (started, last) = (clock::now(), index + 1 == candidates.len());
+            let promising =
+                || self.is_surveyed(peer, candidate) || progress.get() != Stage::Connecting;
+            loop {
+                let stagger = if promising() { LONG_STAGGER } else { STAGGER };
+                tokio::select! {
+                    biased;
+                    finished = running.next() => match finished {
+                        Some((_, Ok(proven))) => return Ok(proven),
+                        Some((loser, Err(miss))) => {
+                            misses.push((candidates[loser], miss));
+                            if loser == index && !last {
+                                break;
+                            }
+                        }
+                        None => break,
+                    },
+                    () = sleep_until(started + stagger), if !last => {
+                        if stagger == LONG_STAGGER || !promising() {
+                            break;
+                        }
+                    }
+                }
+            }
+        }
+        Err(misses)
+    }
+}

@@ -1,0 +1,239 @@
+//! Trying and timing one path at a time, for `ringway doctor`. It dials as links do, and proves as they do.
+
+mod timing;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bincode::{Decode, Encode};
+use futures_util::{StreamExt, future, stream};
+use ringway_base::timer::{sleep, timeout, timeout_at};
+use ringway_base::{Fault, clock, codec, os};
+use ringway_transport::connection::Connection;
+use ringway_transport::negotiation::Negotiation;
+use ringway_transport::tcp::TcpConnection;
+use ringway_transport::verbs;
+pub use timing::Timing;
+use tokio::task::{JoinSet, spawn_blocking};
+
+use crate::acceptor::Acceptor;
+use crate::dial::{Candidate, Hello, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
+use crate::port::Port;
+use crate::reactor::{Reactor, Task};
+use crate::status::ClientHello;
+
+/// Time for a first packet to be lost; and for a rank that is busy with a hundred others to answer.
+const PATIENCE: Patience =
+    Patience { connect: Duration::from_millis(2500), handshake: Duration::from_secs(10) };
+/// How long full-size packets may take once small ones have been answered.
+const STALL: Duration = Duration::from_secs(3);
+/// The most that one connection may take, and that are served at once.
+const LONGEST: Duration = Duration::from_secs(20);
+const MAX_SERVED: usize = 1024;
+/// How many paths are tried at once. Verbs lock memory for each.
+const AT_ONCE: usize = 64;
+const VERBS_AT_ONCE: usize = 4;
+/// For how many of a rank's stalled paths the largest packet is sought, and among which sizes.
+const MAX_SEARCHES: usize = 4;
+const USUAL_MTUS: [u32; 13] =
+    [576, 1280, 1400, 1420, 1450, 1460, 1492, 1500, 2044, 4092, 8000, 8900, 9000];
+
+/// A path from this rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    /// The rank at the other end.
+    pub peer: u32,
+    /// An index into the endpoints of this rank's host, and one into the peer's.
+    pub ends: (usize, usize),
+    /// Whether the connection is only used to set verbs up, and those are what is tried.
+    pub verbs: bool,
+}
+
+/// What came of trying a path.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Reach {
+    /// Why it does not work, if it does not.
+    pub miss: Option<Miss>,
+    /// The largest packet that is known to pass.
+    pub mtu: Option<u32>,
+}
+
+/// What the dialler asks of a proven connection.
+#[derive(Clone, Copy, Encode, Decode)]
+struct Request {
+    verbs: bool,
+    timed_millis: Option<u16>,
+}
+
+/// Answers other ranks' trials for as long as it exists, and makes this rank's.
+#[derive(Debug)]
+pub struct Examiner<'a> {
+    reactor: &'a Reactor,
+    identity: Arc<Identity>,
+    _serving: Task,
+}
+
+impl<'a> Examiner<'a> {
+    /// Starts answering at `port`.
+    pub fn start(reactor: &'a Reactor, identity: Arc<Identity>, port: Port) -> Result<Self, Fault> {
+        os::reserve_descriptors(4 * AT_ONCE as u64)?;
+        let shared = Arc::clone(&identity);
+        let serving = reactor.run(async move {
+            let acceptor = Acceptor::new(port.listeners, shared.key.clone(), shared.log.clone());
+            acceptor.map(|acceptor| Task::spawn(serve(shared, acceptor)))
+        });
+        Ok(Self {
+            reactor,
+            identity,
+            _serving: serving.map_err(|error| os::refused("listen", &error))?,
+        })
+    }
+
+    /// Tries all paths, many at once. Those that `deadline` cuts short have no outcome.
+    pub fn reach(&self, trials: Vec<Trial>, deadline: Instant) -> Vec<Option<Reach>> {
+        let identity = Arc::clone(&self.identity);
+        let at_once = if trials.iter().any(|trial| trial.verbs) { VERBS_AT_ONCE } else { AT_ONCE };
+        self.reactor.run(async move {
+            let tries: Vec<_> =
+                trials.iter().map(|&trial| within(deadline, reach(&identity, trial))).collect();
+            let mut outcomes: Vec<_> = stream::iter(tries).buffered(at_once).collect().await;
+            let stalled = outcomes.iter_mut().zip(&trials).filter_map(|(outcome, &trial)| {
+                Some((
+                    outcome.as_mut().filter(|reach| reach.miss == Some(Miss::LargePacketsStall))?,
+                    trial,
+                ))
+            });
+            let mut searches = Vec::new();
+            for (reach, trial) in stalled.take(MAX_SEARCHES) {
+                let identity = &identity;
+                searches.push(async move {
+                    reach.mtu = within(deadline, largest_packet(identity, trial)).await.flatten()
+                });
+            }
+            future::join_all(searches).await;
+            outcomes
+        })
+    }
+
+    /// Times a path that works, sending for `window`.
+    pub fn time(&self, trial: Trial, window: Duration, deadline: Instant) -> Option<Timing> {
+        let identity = Arc::clone(&self.identity);
+        let timed = async move {
+            let request =
+                Request { verbs: trial.verbs, timed_millis: window.as_millis().try_into().ok() };
+            let proven = dial(&identity, trial, None).await.ok()?;
+            // What is still queued when the time is up would disturb the next pair.
+            proven.connection.reset_on_close();
+            let (mut wire, _) = ask(&identity, proven, request).await.ok()?;
+            spawn_blocking(move || timing::lead(&mut *wire, deadline)).await.ok()?.ok()
+        };
+        self.reactor.run(within(deadline, timed)).flatten()
+    }
+}
+
+async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T> {
+    timeout_at(deadline, work).await.ok()
+}
+
+async fn reach(identity: &Identity, trial: Trial) -> Reach {
+    let mtu = async {
+        let proven = dial(identity, trial, None).await?;
+        if trial.verbs {
+            return Ok(ask(identity, proven, Request { verbs: true, timed_millis: None }).await?.1);
+        }
+        let theirs = identity.roster.host(trial.peer).endpoints[trial.ends.1].mtu;
+        Ok(proven.connection.path_mtu().map(|mtu| mtu.min(theirs)))
+    };
+    match mtu.await {
+        Ok(mtu) => Reach { miss: None, mtu },
+        Err(miss) => Reach { miss: Some(Miss::sanitized(miss)), mtu: None },
+    }
+}
+
+async fn largest_packet(identity: &Identity, trial: Trial) -> Option<u32> {
+    let near = &identity.endpoints()[trial.ends.0];
+    let headers = if near.ip.is_ipv4() { 40 } else { 60 };
+    let mut tries = Vec::new();
+    for mtu in USUAL_MTUS.into_iter().filter(|&mtu| mtu < near.mtu) {
+        tries.push(
+            async move { dial(identity, trial, Some(mtu - headers)).await.ok().map(|_| mtu) },
+        );
+    }
+    future::join_all(tries).await.into_iter().flatten().max()
+}
+
+async fn dial(
+    identity: &Identity,
+    trial: Trial,
+    segment_bytes: Option<u32>,
+) -> Result<Proven, Miss> {
+    let (Trial { peer, ends: (from, to), .. }, roster) = (trial, &identity.roster);
+    let target = SocketAddr::new(roster.host(peer).endpoints[to].ip, roster.member(peer).port);
+    let routed = identity.endpoints()[from].subnet().contains(&target.ip())
+        || identity.sources(target).contains(&Some(from));
+    let (candidate, progress) =
+        (Candidate { from: routed.then_some(from), to: Some(to), target }, Progress::default());
+    let stalled = async {
+        while progress.get() != Stage::Proving {
+            sleep(STALL / 10).await;
+        }
+        sleep(STALL).await;
+    };
+    tokio::select! {
+        biased;
+        outcome = identity.dial_in_segments(peer, Purpose::Probe, &candidate, PATIENCE, &progress, segment_bytes) => outcome,
+        () = stalled => Err(Miss::LargePacketsStall),
+    }
+}
+
+async fn ask(
+    identity: &Identity,
+    mut proven: Proven,
+    request: Request,
+) -> Result<(Box<dyn Connection>, Option<u32>), Miss> {
+    codec::write(&mut proven.connection, &request)
+        .await
+        .map_err(|error| Miss::Other(error.to_string()))?;
+    timeout(LONGEST, wire(identity, proven, request)).await.unwrap_or(Err(Miss::NoReply))
+}
+
+/// The wire to time, and for verbs its MTU.
+async fn wire(
+    identity: &Identity,
+    mut proven: Proven,
+    request: Request,
+) -> Result<(Box<dyn Connection>, Option<u32>), Miss> {
+    let other = |error: io::Error| Miss::Other(error.to_string());
+    let Some(adapters) = identity.adapters.as_ref().filter(|_| request.verbs) else {
+        return Ok((
+            Box::new(TcpConnection::new(proven.connection, proven.path).map_err(other)?),
+            None,
+        ));
+    };
+    let mut talk = Negotiation::new(&mut proven.connection, identity.me, proven.peer);
+    let joined =
+        verbs::connect(adapters, &mut talk).await.map_err(|why| Miss::Other(why.to_string()))?;
+    let mtu = joined.mtu();
+    Ok((Box::new(joined.into_connection(proven.connection).map_err(other)?), Some(mtu)))
+}
+
+async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello>>) {
+    let mut served = JoinSet::new();
+    loop {
+        let Ok(arrival) = acceptor.next().await.into_rank() else { continue };
+        while served.try_join_next().is_some() {}
+        let (identity, deadline) = (Arc::clone(&identity), clock::now() + LONGEST);
+        let answer = async move {
+            let mut proven = identity.answer(arrival).await?;
+            let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;
+            let (mut wire, _) = wire(&identity, proven, request).await.ok()?;
+            let window = Duration::from_millis(request.timed_millis?.into());
+            spawn_blocking(move || timing::follow(&mut *wire, window)).await.ok()?.ok()
+        };
+        if served.len() < MAX_SERVED {
+            served.spawn(within(deadline, answer));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Round trips and then a flood, over any wire. It blocks, so it has a thread of its own.
+//!
+//! The receiver times the flood, and leaves out its first third: the sender's buffers, slow start and a
+//! shaper's burst would all flatter or wrong it.
+
+use std::io::{self, IoSlice};
+use std::time::{Duration, Instant};
+
+use bincode::{Decode, Encode};
+use ringway_base::clock;
+use ringway_transport::connection::Connection;
+use ringway_transport::sys::PollSet;
+
+const ROUND_TRIPS: usize = 10;
+const CHUNK_BYTES: usize = 128 << 10;
+/// The most that either end waits, beyond the flood's own time.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a path delivers in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Timing {
+    /// The quickest of its round trips, in microseconds.
+    pub round_trip_us: f32,
+    /// Payload, in Mbit/s.
+    pub mbps: f32,
+}
+
+/// The sender's part.
+pub(super) fn lead(wire: &mut dyn Connection, deadline: Instant) -> io::Result<Timing> {
+    let (mut end, mut quickest) =
+        (End::new(wire, deadline.min(clock::now() + PATIENCE)), Duration::MAX);
+    for _ in 0..ROUND_TRIPS {
+        let start = Instant::now();
+        end.send(&[0])?;
+        end.receive(&mut [0])?;
+        quickest = quickest.min(start.elapsed());
+    }
+    let (chunk, mut answer, mut heard) = (vec![0; CHUNK_BYTES], [0; 4], 0);
+    while heard < answer.len() {
+        let moved = (end.wire.write(&[IoSlice::new(&chunk)])?, end.read(&mut answer[heard..])?);
+        heard += moved.1;
+        end.rest(moved == (0, 0), true)?;
+    }
+    let mbps = Some(f32::from_le_bytes(answer)).filter(|mbps| mbps.is_normal() && *mbps > 0.0);
+    Ok(Timing {
+        round_trip_us: quickest.as_secs_f32() * 1e6,
+        mbps: mbps.ok_or(io::ErrorKind::InvalidData)?,
+    })
+}
+
+/// The receiver's part. It ends when the sender hangs up, which is an error like any other.
+pub(super) fn follow(wire: &mut dyn Connection, window: Duration) -> io::Result<()> {
+    let (mut end, mut chunk) =
+        (End::new(wire, clock::now() + window + PATIENCE), vec![0; CHUNK_BYTES]);
+    for _ in 0..ROUND_TRIPS {
+        end.receive(&mut [0])?;
+        end.send(&[0])?;
+    }
+    let (start, mut counted) = (Instant::now(), None::<(Instant, usize)>);
+    let mbps = loop {
+        let (len, now) = (end.read(&mut chunk)?, Instant::now());
+        match &mut counted {
+            _ if len == 0 => {}
+            None => counted = (now - start >= window / 3).then_some((now, 0)),
+            Some((since, bytes)) if now - *since >= window * 2 / 3 => {
+                break (*bytes + len) as f32 * 8e-6 / (now - *since).as_secs_f32();
+            }
+            Some((_, bytes)) => *bytes += len,
+        }
+        end.rest(len == 0, false)?;
+    };
+    end.send(&mbps.to_le_bytes())?;
+    loop {
+        end.receive(&mut chunk)?;
+    }
+}
+
+struct End<'a> {
+    wire: &'a mut dyn Connection,
+    deadline: Instant,
+    poll_set: PollSet<u8>,
+}
+
+impl<'a> End<'a> {
+    fn new(wire: &'a mut dyn Connection, deadline: Instant) -> Self {
+        Self { wire, deadline, poll_set: PollSet::default() }
+    }
+
+    /// Returns how many bytes came. A ring may give more than `into` holds, which only a flood has.
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let (placed, lent) = self.wire.read(into, &mut [])?;
+        let len = placed + lent.len();
+        self.wire.recycle();
+        Ok(len)
+    }
+
+    fn send(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let len = self.wire.write(&[IoSlice::new(bytes)])?;
+            bytes = &bytes[len..];
+            self.rest(len == 0, true)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for at least one byte.
+    fn receive(&mut self, into: &mut [u8]) -> io::Result<()> {
+        loop {
+            let len = self.read(into)?;
+            self.rest(len == 0, false)?;
+            if len > 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Fails at the deadline, and before that sleeps if `idle`.
+    fn rest(&mut self, idle: bool, has_output: bool) -> io::Result<()> {
+        let left =
+            self.deadline.checked_duration_since(clock::now()).ok_or(io::ErrorKind::TimedOut)?;
+        if idle && !self.wire.arm(has_output) {
+            self.poll_set.clear();
+            self.wire.watch(has_output, &mut |cue, descriptor, interest| {
+                self.poll_set.add(cue, descriptor, interest)
+            });
+            self.poll_set.wait(Some(left));
+            self.poll_set.ready().for_each(|cue| self.wire.woken(cue));
+        }
+        Ok(())
+    }
+}

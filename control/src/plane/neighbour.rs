@@ -1,0 +1,49 @@
+//! One control connection.
+
+use ringway_base::codec;
+use ringway_transport::socket::TcpSocket;
+use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
+use tokio::sync::mpsc;
+
+use super::Message;
+use super::service::Happening;
+
+/// The longest control message.
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
+/// How many messages may wait for one neighbour. One that reads none of them is stopped or cut
+/// off, and further ones are dropped: news has other ways round.
+pub(super) const MAX_QUEUED: usize = 4096;
+
+/// Carries messages both ways until the peer's end closes, then reports that. When `outbox` is
+/// closed, what it held is written and our end is shut, but reading goes on: closing a socket with
+/// unread bytes would reset it, and lose our last words.
+pub(super) async fn serve(
+    (peer, attempt): (u32, u32),
+    connection: TcpSocket,
+    mut outbox: mpsc::Receiver<Message>,
+    happenings: mpsc::Sender<Happening>,
+) {
+    let (reader, writer) = tokio::io::split(connection);
+    let mut reader = BufReader::with_capacity(1024, reader);
+    let mut writer = BufWriter::with_capacity(1024, writer);
+    let read = async {
+        while let Ok(message) = codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
+            let _ = happenings.send(Happening::Heard(peer, attempt, message)).await;
+        }
+    };
+    let write = async {
+        while let Some(message) = outbox.recv().await {
+            codec::write(&mut writer, &message).await?;
+            if outbox.is_empty() {
+                writer.flush().await?;
+            }
+        }
+        writer.shutdown().await
+    };
+    tokio::select! {
+        () = read => {}
+        // A failed write says nothing yet: a goodbye may still be unread.
+        () = async { drop(write.await); std::future::pending().await } => {}
+    }
+    let _ = happenings.send(Happening::Closed(peer, attempt)).await;
+}

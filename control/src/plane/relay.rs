@@ -1,0 +1,133 @@
+//! A connection between two ranks that have no path, spliced together by ranks that reach both.
+//!
+//! ```text
+//! A ---- hop ----> R ---- hop ----> B
+//!   route     ->     route     ->
+//!             <-               <-   ok   or why a hop could not be made
+//!   A and B shake hands, and use it as they would any connection
+//! ```
+//!
+//! A relay copies bytes on its control thread and knows nothing of frames. So it works whatever its
+//! own rank is doing, holds two buffers a connection, and passes back-pressure on.
+
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
+use ringway_base::timer::timeout;
+use ringway_base::{codec, os, text};
+use tokio::io::copy_bidirectional_with_sizes;
+use tokio::sync::oneshot;
+
+use super::pairing::{Context, Step};
+use crate::acceptor::Accepted;
+use crate::dial::{Progress, Proven, Purpose};
+use crate::handshake;
+
+/// What a relay holds of one direction of one connection.
+const BUFFER_BYTES: usize = 64 << 10;
+/// The longest route or refusal.
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
+/// How long a hop may lie open before it says where it leads.
+const ROUTE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The relays of a connection and its far end, and how many of them it has passed.
+#[derive(Encode, Decode)]
+struct Route {
+    ranks: Vec<u32>,
+    reached: usize,
+}
+
+/// Reaches `peer` through `relays`, or says what went wrong.
+pub(super) async fn dial(
+    context: &Context,
+    peer: u32,
+    purpose: Purpose,
+    relays: &[u32],
+) -> Result<Proven, String> {
+    let through = describe(relays);
+    let dialled = async {
+        let mut hop =
+            extend(context, Route { ranks: [relays, &[peer]].concat(), reached: 0 }).await?;
+        let broke = |error: &dyn std::fmt::Display| format!("the relay broke off: {error}");
+        let built: Result<(), String> =
+            codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
+        built.map_err(|why| text::printable(&why, 1024))?;
+        let progress = Progress::default();
+        match context.identity.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
+            Ok(true) => Ok(Proven {
+                peer,
+                purpose,
+                path: format!("{}, {through}", hop.path),
+                relays: relays.to_vec(),
+                ..hop
+            }),
+            Ok(false) => Err("the wrong process answered".to_owned()),
+            Err(error) => Err(broke(&error)),
+        }
+    };
+    let outcome = timeout(context.patience.handshake, dialled).await;
+    outcome.unwrap_or_else(|_| Err("no reply".into())).map_err(|why| format!("{through}: {why}"))
+}
+
+/// Takes a hop that another rank has made: as its end, or as a relay for as long as it is used.
+pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
+    let route = timeout(ROUTE_PATIENCE, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
+    let mut route: Route = route.await.ok()?.ok()?;
+    let size = context.identity.roster.size();
+    if route.ranks.get(route.reached) != Some(&context.identity.me)
+        || route.ranks.iter().any(|&rank| rank >= size)
+    {
+        return None;
+    }
+    route.reached += 1;
+    if route.reached == route.ranks.len() {
+        let relays = route.ranks.into_iter().rev().skip(1).collect();
+        let proven =
+            timeout(context.patience.handshake, answer(context, hop, relays)).await.ok()??;
+        context.report(Step::Proven(proven)).await;
+        return Some(());
+    }
+    let onward = match os::reserve_descriptors(8) {
+        Ok(()) => extend(context, route).await,
+        Err(fault) => Err(fault.text.replace("\n  ", "; ")),
+    };
+    match onward {
+        Ok(mut next) => {
+            let (near, far) = (&mut hop.connection, &mut next.connection);
+            copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES)
+                .await
+                .ok()
+                .map(drop)
+        }
+        Err(why) => codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok(),
+    }
+}
+
+/// Makes the next hop of `route`, and passes the route on.
+async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
+    let (identity, next) = (&context.identity, route.ranks[route.reached]);
+    if next == identity.me {
+        return Err("a malformed route".into());
+    }
+    let number = u64::from_le_bytes(os::random().map_err(|error| error.to_string())?);
+    let (reply, hop) = oneshot::channel();
+    context.report(Step::WantHop(next, Purpose::Hop(number), reply)).await;
+    let hop = hop.await.map_err(|_| format!("{} has died or left", identity.roster.name(next)))?;
+    let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
+    codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;
+    Ok(hop)
+}
+
+async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
+    let mut connection = hop.connection;
+    codec::write(&mut connection, &Ok::<(), String>(())).await.ok()?;
+    let (hello, session) = handshake::accept(&mut connection, &context.identity.key).await.ok()?;
+    let arrival = Accepted { connection, hello, session }.into_rank().ok()?;
+    let proven = context.identity.answer(arrival).await?;
+    Some(Proven { path: format!("{}, {}", hop.path, describe(&relays)), relays, ..proven })
+}
+
+fn describe(relays: &[u32]) -> String {
+    let ranks: Vec<_> = relays.iter().map(|rank| format!("rank {rank}")).collect();
+    format!("through {}", ranks.join(" and "))
+}

@@ -1,0 +1,320 @@
+//! The task that owns a rank's port and control connections, and runs its watch.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_base::timer::timeout;
+use ringway_base::{Fault, clock};
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::pairing::{Paired, Pairing, Step};
+use super::{Event, FailureDetector, Message, Output, Request, neighbour};
+use crate::acceptor::Acceptor;
+use crate::dial::{Hello, Identity, Proven, Purpose};
+use crate::port::Port;
+use crate::reactor::Task;
+use crate::status::{ClientHello, StatusServer};
+
+/// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
+const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
+/// How long trying the kinds of link may take, beyond what a handshake may.
+const UPGRADE_PATIENCE: Duration = Duration::from_secs(30);
+/// How many reports may wait for the service before its tasks have to.
+const MAX_HAPPENINGS: usize = 256;
+
+type Verdict = oneshot::Sender<Result<(), Fault>>;
+
+/// What other threads ask.
+#[derive(Debug)]
+pub(super) enum Command {
+    Request(Request),
+    Flush(std::sync::mpsc::Sender<()>),
+    Connect(Verdict),
+    Linger(Linger),
+    Leave(Duration, oneshot::Sender<()>),
+}
+
+#[derive(Debug)]
+pub(super) struct Linger {
+    pub(super) deadline: std::time::Instant,
+    pub(super) for_neighbours: bool,
+    pub(super) done: oneshot::Sender<usize>,
+}
+
+/// What the service's own tasks report.
+pub(super) enum Happening {
+    Pairing(Step),
+    /// A neighbour, which of its connections it was, and what came of it.
+    Heard(u32, u32, Message),
+    Closed(u32, u32),
+    /// A peer, which attempt at a link it was, and how that ended.
+    Upgraded(u32, u32, Event),
+}
+
+pub(super) struct Service {
+    identity: Arc<Identity>,
+    acceptor: Acceptor<ClientHello<Hello>>,
+    desk: StatusServer,
+    watch: FailureDetector,
+    pairing: Pairing,
+    report: Box<dyn Fn(Event) + Send>,
+    happenings: (mpsc::Sender<Happening>, mpsc::Receiver<Happening>),
+    connections: FxHashMap<u32, ControlConnection>,
+    /// For each rank, the number of the control connection that is up or is to be made next.
+    attempts: FxHashMap<u32, u32>,
+    /// The links that are being made, by peer and attempt.
+    upgrades: FxHashMap<(u32, u32), Task>,
+    /// The neighbours that start-up is still waiting for, and whom to tell.
+    connecting: Option<(BTreeSet<u32>, Verdict)>,
+    lingering: Option<Linger>,
+    leaving: Option<(std::time::Instant, oneshot::Sender<()>)>,
+}
+
+struct ControlConnection {
+    /// `None` once we have finished speaking.
+    outbox: Option<mpsc::Sender<Message>>,
+    /// Whether the peer has been declared dead, so that nobody waits for its end to close.
+    lost: bool,
+    _task: Task,
+}
+
+impl Service {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        port: Port,
+        dead_after: Option<Duration>,
+        report: Box<dyn Fn(Event) + Send>,
+    ) -> io::Result<Self> {
+        let happenings = mpsc::channel(MAX_HAPPENINGS);
+        let roster = Arc::clone(&identity.roster);
+        Ok(Self {
+            acceptor: Acceptor::new(port.listeners, identity.key.clone(), identity.log.clone())?,
+            desk: StatusServer::default(),
+            watch: FailureDetector::new(identity.me, roster, dead_after, Instant::now().into_std()),
+            pairing: Pairing::new(Arc::clone(&identity), dead_after, happenings.0.clone()),
+            identity,
+            report,
+            happenings,
+            connections: FxHashMap::default(),
+            attempts: FxHashMap::default(),
+            upgrades: FxHashMap::default(),
+            connecting: None,
+            lingering: None,
+            leaving: None,
+        })
+    }
+
+    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        loop {
+            let tick = Instant::from_std(self.watch.next_tick());
+            let deadlines =
+                [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
+            // The watch goes by the monotonic clock, and itself leaves out the time that it overslept.
+            let deadlines =
+                deadlines.into_iter().flatten().map(|by| clock::to_monotonic(by).into());
+            let wake = deadlines.fold(tick, Instant::min);
+            tokio::select! {
+                arrival = self.acceptor.next() => match arrival.into_rank() {
+                    Ok(arrival) => self.pairing.answer(arrival),
+                    Err(asker) => self.desk.report(asker, &self.report),
+                },
+                Some(command) = commands.recv() => self.command(command),
+                Some(happening) = self.happenings.1.recv() => self.happening(happening),
+                () = sleep_until(wake) => self.watch.tick(Instant::now().into_std()),
+            }
+            while let Some(output) = self.watch.output() {
+                self.output(output);
+            }
+            self.answer_waiters();
+        }
+    }
+
+    fn answer_waiters(&mut self) {
+        let now = clock::now();
+        if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
+            self.watch.started();
+            let _ = done.send(Ok(()));
+        }
+        let circuits = self.pairing.circuits();
+        let over = |linger: &mut Linger| {
+            let needed = circuits > 0 || (linger.for_neighbours && !self.watch.is_last());
+            !needed || linger.deadline <= now
+        };
+        if let Some(linger) = self.lingering.take_if(over) {
+            let _ = linger.done.send(circuits);
+        }
+        let heard = || self.connections.values().all(|connection| connection.lost);
+        if let Some((_, done)) = self.leaving.take_if(|(by, _)| heard() || *by <= now) {
+            let _ = done.send(());
+        }
+    }
+
+    fn command(&mut self, command: Command) {
+        match command {
+            Command::Request(request) => {
+                let link = self.watch.request(request, Instant::now().into_std());
+                if let Some((peer, attempt)) = link.filter(|(peer, _)| !self.watch.is_gone(*peer)) {
+                    self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
+                }
+            }
+            // The runtime has one queue, so this task runs after those that were woken to write.
+            Command::Flush(done) => drop(tokio::spawn(async move { done.send(()) })),
+            Command::Connect(done) => {
+                let Identity { me, roster, topology, .. } = &*self.identity;
+                let me = *me;
+                let mut missing =
+                    topology.get().map(|t| t.neighbours(me, roster)).unwrap_or_default();
+                missing.retain(|peer| {
+                    !self.connections.contains_key(peer) && !self.watch.is_gone(*peer)
+                });
+                for &peer in &missing {
+                    let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
+                    self.pairing.start(peer, Purpose::Control(self.attempt(peer)), delay);
+                }
+                self.connecting = Some((missing, done));
+            }
+            Command::Linger(linger) => {
+                if linger.for_neighbours || self.pairing.circuits() > 0 {
+                    self.watch.linger();
+                }
+                self.lingering = Some(linger);
+            }
+            Command::Leave(patience, done) => {
+                self.watch.leave();
+                self.leaving = Some((clock::now() + patience, done));
+            }
+        }
+    }
+
+    fn happening(&mut self, happening: Happening) {
+        match happening {
+            Happening::Pairing(step) => {
+                let paired = self.pairing.step(step, &mut self.watch);
+                self.paired(paired);
+            }
+            Happening::Heard(peer, attempt, message) if attempt == self.attempt(peer) => {
+                self.watch.received(peer, message, Instant::now().into_std());
+            }
+            Happening::Closed(peer, attempt) if attempt == self.attempt(peer) => {
+                self.connections.remove(&peer);
+                self.attempts.insert(peer, attempt.saturating_add(1));
+                self.watch.disconnected(peer, Instant::now().into_std());
+            }
+            Happening::Upgraded(peer, attempt, event) => {
+                self.upgrades.remove(&(peer, attempt));
+                (self.report)(event);
+            }
+            // The other end saw that connection end before we did, and has replaced it.
+            Happening::Heard(..) | Happening::Closed(..) => {}
+        }
+    }
+
+    fn attempt(&self, peer: u32) -> u32 {
+        self.attempts.get(&peer).copied().unwrap_or(0)
+    }
+
+    fn output(&mut self, output: Output) {
+        match output {
+            Output::Send(peer, message) => {
+                let outbox = self.connections.get(&peer).and_then(|c| c.outbox.as_ref());
+                let _ = outbox.map(|outbox| outbox.try_send(message));
+            }
+            Output::Close(peer) => {
+                if let Some(connection) = self.connections.get_mut(&peer) {
+                    connection.outbox = None;
+                }
+            }
+            Output::Connect(peer) => self.pairing.mend(peer, Purpose::Control(self.attempt(peer))),
+            Output::Unicast(from, letter) => {
+                let paired = self.pairing.letter(from, letter.0, &mut self.watch);
+                self.paired(paired);
+            }
+            Output::Event(event) => {
+                if let Event::Left { peer, .. } | Event::Lost { peer, .. } = event {
+                    self.pairing.forget(peer);
+                    self.no_longer_missing(peer);
+                }
+                if let Event::Lost { peer, fault } = &event {
+                    self.upgrades.retain(|(rank, _), _| rank != peer);
+                    self.connections.entry(*peer).and_modify(|connection| connection.lost = true);
+                    self.fail_start_up(fault);
+                }
+                (self.report)(event);
+            }
+        }
+    }
+
+    fn paired(&mut self, paired: Option<Paired>) {
+        match paired {
+            Some(Paired::Control(peer, attempt, _)) if attempt < self.attempt(peer) => {}
+            Some(Paired::Control(peer, attempt, Ok(Proven { connection, path, relays, .. }))) => {
+                self.attempts.insert(peer, attempt);
+                let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
+                let serve = neighbour::serve(
+                    (peer, attempt),
+                    connection,
+                    queued,
+                    self.happenings.0.clone(),
+                );
+                let connection = ControlConnection {
+                    outbox: Some(outbox),
+                    lost: false,
+                    _task: Task::spawn(serve),
+                };
+                self.connections.insert(peer, connection);
+                self.identity
+                    .log
+                    .debug(format_args!("control connection to rank {peer} over {path}"));
+                self.watch.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
+                self.no_longer_missing(peer);
+            }
+            Some(Paired::Control(peer, _, Err(fault))) => {
+                if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
+                    self.fail_start_up(&fault);
+                }
+                self.watch.unreachable(peer);
+            }
+            Some(Paired::Link(peer, attempt, Ok(proven))) => self.link(peer, attempt, proven),
+            Some(Paired::Link(peer, attempt, Err(fault))) => {
+                (self.report)(Event::Unreachable { peer, attempt, fault });
+            }
+            None => {}
+        }
+    }
+
+    /// Makes a wire of a connection, and reports it.
+    fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
+        let relays = proven.relays.clone();
+        let event = move |outcome| match outcome {
+            Ok(wire) => Event::Linked { peer, attempt, wire, relays },
+            Err(fault) => Event::Unreachable { peer, attempt, fault },
+        };
+        if !self.identity.may_upgrade(&proven) {
+            return (self.report)(event(self.identity.plain(proven)));
+        }
+        let (identity, happenings) = (Arc::clone(&self.identity), self.happenings.0.clone());
+        let patience = self.pairing.patience().saturating_add(UPGRADE_PATIENCE);
+        let task = Task::spawn(async move {
+            let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
+            let outcome = timeout(patience, identity.upgrade(proven)).await.unwrap_or(Err(late));
+            let _ = happenings.send(Happening::Upgraded(peer, attempt, event(outcome))).await;
+        });
+        self.upgrades.insert((peer, attempt), task);
+    }
+
+    fn no_longer_missing(&mut self, peer: u32) {
+        if let Some((missing, _)) = &mut self.connecting {
+            missing.remove(&peer);
+        }
+    }
+
+    fn fail_start_up(&mut self, fault: &Fault) {
+        if let Some((_, done)) = self.connecting.take() {
+            let _ = done.send(Err(fault.clone()));
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Telling a dead rank from a broken path to it.
+//!
+//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for
+//! half the limit, the doubt is flooded, and a rank that hears itself doubted floods that it lives.
+//! Only one that shows no life by any way is declared dead, and that news is flooded too. A rank
+//! that finds itself cut off gives itself up instead.
+//!
+//! When a job falls apart, a rank's neighbours may exit before their verdict. So every rank that hears
+//! of an ended connection keeps that doubt, and takes it over if no verdict or proof of life follows.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use ringway_base::{Fault, FaultKind, codec, digest, text};
+
+use super::{FailureDetector, Fate, Message, Neighbour, News, Output, Said};
+use crate::plane::Event;
+
+/// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
+/// last data arrive, and news of an earlier cause: a rank that exits on an error is not to blame.
+const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+/// How long another rank's doubt may go without a verdict before this one takes it over.
+const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
+
+#[derive(Debug)]
+pub(super) struct Doubt {
+    since: Instant,
+    /// What is announced if the rank shows no life.
+    verdict: Fault,
+    /// Whether it is still another rank's to judge.
+    second_hand: bool,
+}
+
+impl FailureDetector {
+    /// When [`tick`](Self::tick) should next be called.
+    pub fn next_tick(&self) -> Instant {
+        self.next_tick
+    }
+
+    /// Sends heartbeats, and judges silences.
+    pub fn tick(&mut self, now: Instant) {
+        let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
+        // While this process was not running, it could not have heard anyone.
+        let heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.heard);
+        for since in heard.chain(self.doubts.values_mut().map(|doubt| &mut doubt.since)) {
+            *since = (*since + overslept).min(now);
+        }
+        if self.next_beat <= now {
+            self.next_beat = now + self.roster.heartbeat;
+            self.detours = 0;
+            let said = self.heartbeat();
+            let beats =
+                self.neighbours.keys().map(|&peer| Output::Send(peer, Message(said.clone())));
+            self.outputs.extend(beats);
+            // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
+            self.mend();
+        }
+        self.next_tick = self.next_beat;
+        self.judge_endings(now);
+        self.judge_silences(now);
+    }
+
+    pub(super) fn heartbeat(&self) -> Said {
+        Said::Heartbeat { proofs: self.proofs_of(self.me) }
+    }
+
+    /// The connection to `peer` has ended with no goodbye. It may only have been reset.
+    pub(super) fn doubt_ended(&mut self, peer: u32, path: &str, now: Instant) {
+        let doubted = self.doubts.get(&peer).is_some_and(|doubt| !doubt.second_hand);
+        if self.is_gone(self.me) || doubted {
+            return;
+        }
+        let them = self.roster.name(peer);
+        let verdict = match self.recent_cause(peer, now) {
+            Some(cause) => {
+                cause.note(format_args!("after that failure, {them} exited or was killed"))
+            }
+            None => Fault::new(
+                FaultKind::RankLost,
+                format!("{them} died, or exited without closing"),
+            )
+            .blaming(peer)
+            .note(format_args!("its connection to rank {} ended, over {path}", self.me))
+            .note("see that rank's own output; if it has none, look for the OOM killer in dmesg"),
+        };
+        self.begin_doubt(peer, "ended", verdict, now);
+        self.outputs.push_back(Output::Connect(peer));
+    }
+
+    /// Another rank's connection to `rank` has ended, when it had seen so many of its proofs of life.
+    pub(super) fn hear_doubt(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
+        if !self.is_gone(rank) && self.proofs_of(rank) <= seen {
+            let verdict = verdict.sanitized();
+            self.doubts.entry(rank).or_insert(Doubt { since: now, verdict, second_hand: true });
+            self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
+        }
+    }
+
+    /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
+    pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
+        if self.is_gone(peer)
+            || self.neighbours.contains_key(&peer)
+            || self.doubts.contains_key(&peer)
+        {
+            return;
+        }
+        match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
+            true => self.doubt_ended(peer, path, now),
+            false => self.outputs.push_back(Output::Connect(peer)),
+        }
+    }
+
+    /// Some rank doubts this one, having seen so many of its proofs of life.
+    pub(super) fn prove_life(&mut self, seen: u64) {
+        let proofs = self.proofs_of(self.me).max(seen).saturating_add(1);
+        self.proofs.insert(self.me, proofs);
+        self.announce(self.me, News::Alive { proofs });
+    }
+
+    pub(super) fn count_proofs(&mut self, rank: u32, proofs: u64) {
+        if proofs > self.proofs_of(rank) {
+            self.proofs.insert(rank, proofs);
+        }
+    }
+
+    /// `rank` has shown life, over its own connection or another way.
+    pub(super) fn lives(&mut self, rank: u32, now: Instant) {
+        self.doubts.remove(&rank);
+        if let Some(neighbour) = self.neighbours.get_mut(&rank) {
+            (neighbour.heard, neighbour.doubted) = (now, false);
+        }
+    }
+
+    /// Takes the verdict that `rank` is dead.
+    pub(super) fn lost(&mut self, rank: u32, fault: Fault) {
+        if !self.is_gone(rank) {
+            let fault = fault.within(self.roster.size());
+            self.fates.insert(rank, Fate::Lost);
+            self.drop_neighbour(rank);
+            self.outputs.push_back(Output::Event(Event::Lost { peer: rank, fault }));
+            self.mend();
+        }
+    }
+
+    fn begin_doubt(&mut self, rank: u32, grounds: &str, verdict: Fault, now: Instant) {
+        self.spread_doubt(rank, grounds, Some(verdict.clone()));
+        self.doubts.insert(rank, Doubt { since: now, verdict, second_hand: false });
+        self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
+    }
+
+    fn judge_endings(&mut self, now: Instant) {
+        let mut ended = Vec::new();
+        for (&peer, doubt) in &self.doubts {
+            match doubt.since + if doubt.second_hand { TAKE_OVER_AFTER } else { ANSWER_WITHIN } {
+                due if due <= now => ended.push(peer),
+                due => self.next_tick = self.next_tick.min(due),
+            }
+        }
+        for peer in ended {
+            match self.doubts.remove(&peer) {
+                Some(Doubt { verdict, second_hand: true, .. }) => {
+                    self.begin_doubt(peer, "unjudged", verdict, now)
+                }
+                Some(Doubt { verdict, .. }) => self.declare_dead(peer, verdict),
+                None => {}
+            }
+        }
+    }
+
+    fn judge_silences(&mut self, now: Instant) {
+        let (mut doubtful, mut silent) = (Vec::new(), Vec::new());
+        for (&peer, neighbour) in &mut self.neighbours {
+            let silence = now - neighbour.heard;
+            neighbour.stale |= silence >= 2 * self.roster.heartbeat;
+            let Some(limit) = self.dead_after else { continue };
+            // If the silence is a relay's, its own neighbours should be the first to say so.
+            let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
+            if silence >= limit / 2 && !std::mem::replace(&mut neighbour.doubted, true) {
+                doubtful.push(peer);
+            }
+            let next = if neighbour.doubted { limit } else { limit / 2 };
+            match next.checked_sub(silence).filter(|left| !left.is_zero()) {
+                Some(left) => self.next_tick = now + left.min(self.next_tick - now),
+                None => silent.push((peer, limit, neighbour.path.clone())),
+            }
+        }
+        let isolated = !silent.is_empty() && self.is_isolated();
+        doubtful.into_iter().for_each(|peer| self.spread_doubt(peer, "silent", None));
+        for (peer, limit, path) in silent {
+            let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
+            let limit = text::duration(limit);
+            if isolated {
+                // The others would believe its verdicts on them if the network came back.
+                let text = format!("{me} has been cut off from the other ranks for {limit}");
+                let fault = Fault::new(FaultKind::RankLost, text)
+                    .note(format_args!("the first to fall silent was {them}, over {path}"))
+                    .note("look at the network of its host, unless all the ranks that it watches are stopped");
+                self.declare_dead(self.me, fault.blaming(self.me));
+            } else {
+                let fault =
+                    Fault::new(FaultKind::RankLost, format!("{them} has been silent for {limit}"))
+                        .note(format_args!("last heard by rank {} over {path}", self.me))
+                        .note("if it is paused in a debugger, set RINGWAY_DEAD_AFTER=none");
+                self.declare_dead(peer, fault.blaming(peer));
+            }
+            self.drop_neighbour(peer);
+        }
+    }
+
+    /// Whether several neighbours are silent and no other is left; or those on several other hosts
+    /// are, and this host could not go on alone.
+    fn is_isolated(&self) -> bool {
+        let stack = |rank| self.roster.host(rank).stack;
+        let is_remote = |rank| stack(rank) != stack(self.me);
+        let remote = || self.neighbours.iter().filter(|(peer, _)| is_remote(**peer));
+        let hosts: BTreeSet<u64> = remote().map(|(&peer, _)| stack(peer)).collect();
+        let elsewhere = (0..self.roster.size()).filter(|&rank| is_remote(rank)).count() as u32;
+        let is_silent = |(_, neighbour): (_, &Neighbour)| {
+            neighbour.doubted || (neighbour.relayed && neighbour.stale)
+        };
+        (self.neighbours.len() > 1 && self.neighbours.iter().all(is_silent))
+            || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
+    }
+
+    /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
+    fn spread_doubt(&mut self, rank: u32, grounds: &str, verdict: Option<Fault>) {
+        let seen = self.proofs_of(rank);
+        self.start_flood(
+            digest(&codec::encode(&(grounds, rank, seen))),
+            News::Doubt { rank, seen, verdict },
+        );
+    }
+
+    pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
+        // The word of a rank that has itself been given up counts for nothing.
+        if !self.is_gone(rank) && !self.is_gone(self.me) {
+            let topic = digest(&codec::encode(&("lost", rank)));
+            self.start_flood(topic, News::Lost { rank, fault: fault.clone() });
+            self.lost(rank, fault);
+        }
+    }
+
+    fn proofs_of(&self, rank: u32) -> u64 {
+        self.proofs.get(&rank).copied().unwrap_or(0)
+    }
+}

@@ -1,0 +1,322 @@
+//! The control plane's protocol: who is alive, and the carrying of news.
+//!
+//! This file keeps the set of neighbours. Each rank stays connected to the next one round the circle
+//! that is still there, so the rest hold together however many leave. A goodbye goes to the
+//! neighbours only, since flooding all n of them would cost n² log n; it is flooded when a rank
+//! inquires. A rank's first fate is its last.
+
+mod liveness;
+mod news;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bincode::{Decode, Encode};
+use liveness::Doubt;
+pub(super) use news::Contents;
+pub use news::Unicast;
+use news::{News, Topics};
+use ringway_base::Fault;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Event, Request};
+use crate::Roster;
+
+/// A rank that dies later than this after a failure is not taken to have exited because of it.
+const EXITS_WITHIN: Duration = Duration::from_secs(10);
+
+/// One rank's part in the protocol. It has no socket and reads no clock.
+#[derive(Debug)]
+pub struct FailureDetector {
+    me: u32,
+    roster: Arc<Roster>,
+    dead_after: Option<Duration>,
+    neighbours: BTreeMap<u32, Neighbour>,
+    fates: FxHashMap<u32, Fate>,
+    /// The failure that this rank, or a neighbour, has said that it would be leaving because of,
+    /// and when it said so.
+    causes: FxHashMap<u32, (Fault, Instant)>,
+    /// Ranks whose connections have ended, and who have yet to show that they live.
+    doubts: BTreeMap<u32, Doubt>,
+    /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
+    proofs: FxHashMap<u32, u64>,
+    topics: Topics,
+    /// How many letters for a stale neighbour have been flooded since the last heartbeat.
+    detours: u32,
+    /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
+    unreachable: Option<FxHashSet<u32>>,
+    lingering: bool,
+    next_beat: Instant,
+    next_tick: Instant,
+    outputs: VecDeque<Output>,
+}
+
+#[derive(Debug)]
+struct Neighbour {
+    /// When it last showed life, by any way.
+    heard: Instant,
+    /// Whether all ranks have been asked about it since.
+    doubted: bool,
+    /// Whether its own connection is silent, so that letters should go another way.
+    stale: bool,
+    path: String,
+    /// A relayed connection's end may be the relay's, and so says nothing of the neighbour.
+    relayed: bool,
+    lingering: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    Left,
+    Lost,
+}
+
+/// What neighbours say to each other.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Message(Said);
+
+#[derive(Clone, Debug, Encode, Decode)]
+enum Said {
+    Heartbeat {
+        proofs: u64,
+    },
+    /// The sender is done, and stays only to relay for those who are not.
+    Lingering,
+    /// If the sender now leaves or dies, it is because of this failure.
+    Cause(Option<Fault>),
+    Goodbye,
+    Flood {
+        topic: u64,
+        from: u32,
+        news: News,
+    },
+    Routed {
+        from: u32,
+        to: u32,
+        letter: Unicast,
+    },
+    Reply {
+        topic: u64,
+        from: u32,
+        notice: Vec<u8>,
+    },
+}
+
+/// What the watch wants done.
+#[derive(Debug)]
+pub enum Output {
+    /// Send this to a neighbour.
+    Send(u32, Message),
+    /// Close the connection to a neighbour, once what was sent to it has been written.
+    Close(u32),
+    /// Make a control connection to this rank.
+    Connect(u32),
+    /// Tell the engine.
+    Event(Event),
+    /// Act on a letter about connections, from this rank.
+    Unicast(u32, Unicast),
+}
+
+impl FailureDetector {
+    /// The watch of rank `me`, with no neighbours yet.
+    pub fn new(me: u32, roster: Arc<Roster>, dead_after: Option<Duration>, now: Instant) -> Self {
+        Self {
+            me,
+            next_beat: now + roster.heartbeat,
+            next_tick: now + roster.heartbeat,
+            roster,
+            dead_after,
+            neighbours: BTreeMap::new(),
+            fates: FxHashMap::default(),
+            causes: FxHashMap::default(),
+            doubts: BTreeMap::new(),
+            proofs: FxHashMap::default(),
+            topics: Topics::default(),
+            detours: 0,
+            unreachable: None,
+            lingering: false,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// The next thing to do.
+    pub fn output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// Whether `rank` is known to have died or left.
+    pub fn is_gone(&self, rank: u32) -> bool {
+        self.fates.contains_key(&rank)
+    }
+
+    /// A control connection to `peer` is up.
+    pub fn connected(&mut self, peer: u32, path: String, relayed: bool, now: Instant) {
+        let (doubted, stale, lingering) = (false, false, false);
+        let neighbour = Neighbour { heard: now, doubted, stale, path, relayed, lingering };
+        self.neighbours.insert(peer, neighbour);
+        if !self.is_gone(peer) {
+            self.causes.remove(&peer);
+        }
+        if let Some(cause) = self.recent_cause(self.me, now) {
+            self.send(peer, Said::Cause(Some(cause)));
+        }
+        if self.fates.get(&self.me) == Some(&Fate::Left) {
+            self.send(peer, Said::Goodbye);
+        }
+        if self.is_gone(peer) || self.is_gone(self.me) {
+            return self.drop_neighbour(peer);
+        }
+        // A doubt that never reached this rank must not stand in for a later one.
+        self.proofs
+            .entry(self.me)
+            .and_modify(|proofs| *proofs = proofs.saturating_add(1))
+            .or_insert(1);
+        self.send(peer, self.heartbeat());
+        if self.lingering {
+            self.send(peer, Said::Lingering);
+        }
+    }
+
+    /// The control connection to `peer` has ended.
+    pub fn disconnected(&mut self, peer: u32, now: Instant) {
+        match self.neighbours.remove(&peer) {
+            Some(Neighbour { relayed: true, .. }) => self.unreachable(peer),
+            Some(Neighbour { path, .. }) => self.doubt_ended(peer, &path, now),
+            None => {}
+        }
+    }
+
+    /// A neighbour has spoken.
+    pub fn received(&mut self, peer: u32, Message(said): Message, now: Instant) {
+        let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
+        neighbour.stale = false;
+        neighbour.lingering |= matches!(said, Said::Lingering);
+        self.lives(peer, now);
+        let size = self.roster.size();
+        // A rank that has been given up may wake, but must not disturb the rest.
+        let counts = |rank: u32| rank < size && self.fates.get(&rank) != Some(&Fate::Lost);
+        match said {
+            Said::Heartbeat { proofs } => self.count_proofs(peer, proofs),
+            Said::Cause(cause) => self.note_cause(peer, cause, now),
+            Said::Goodbye => self.left(peer),
+            Said::Flood { topic, from, news } if counts(from) => {
+                self.hear_flood(topic, from, news, peer, now)
+            }
+            Said::Routed { from, to, letter } if counts(from) && to < size => {
+                self.route(from, to, letter)
+            }
+            Said::Reply { topic, from, notice } if counts(from) => self.reply(topic, from, notice),
+            _ => {}
+        }
+    }
+
+    /// Carries out an engine's request, unless it is for a link, whose peer and attempt are then returned.
+    pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
+        match request {
+            Request::Link { peer, attempt } => return Some((peer, attempt)),
+            Request::Unicast { peer, notice } => self.write(peer, Contents::Notice(notice)),
+            Request::Flood { topic, notice } => self.start_flood(topic, News::Notice(notice)),
+            Request::Inquire(rank) => self.inquire(rank),
+            Request::Cause(cause) => {
+                self.note_cause(self.me, cause, now);
+                let said = Said::Cause(self.cause(self.me));
+                let tell = |&peer| Output::Send(peer, Message(said.clone()));
+                self.outputs.extend(self.neighbours.keys().map(tell));
+            }
+            Request::Suspect { peer, path } => self.suspect(peer, &path, now),
+            Request::Quit(fault) => self.declare_dead(self.me, fault),
+            Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
+        }
+        None
+    }
+
+    /// Asks all ranks whether `rank`, which does not answer, has said goodbye.
+    pub fn inquire(&mut self, rank: u32) {
+        if !self.is_gone(rank) {
+            self.announce(self.me, News::Inquiry { rank });
+        }
+    }
+
+    /// Start-up has made its connections. From now on the watch asks for those that it lacks.
+    pub fn started(&mut self) {
+        self.unreachable.get_or_insert_default();
+    }
+
+    /// No control connection to `peer` could be made.
+    pub fn unreachable(&mut self, peer: u32) {
+        if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
+            self.mend();
+        }
+    }
+
+    /// Tells the neighbours that this rank is waiting only for them to finish.
+    pub fn linger(&mut self) {
+        self.lingering = true;
+        let said = |&peer| Output::Send(peer, Message(Said::Lingering));
+        self.outputs.extend(self.neighbours.keys().map(said));
+    }
+
+    /// Whether every neighbour has finished.
+    pub fn is_last(&self) -> bool {
+        self.neighbours.values().all(|neighbour| neighbour.lingering)
+    }
+
+    /// Says goodbye to every neighbour.
+    pub fn leave(&mut self) {
+        self.fates.entry(self.me).or_insert(Fate::Left);
+        for peer in std::mem::take(&mut self.neighbours).into_keys() {
+            self.send(peer, Said::Goodbye);
+            self.outputs.push_back(Output::Close(peer));
+        }
+    }
+
+    /// Connects to the next rank round the circle that may be there, if it is not a neighbour.
+    fn mend(&mut self) {
+        let Some(unreachable) = &self.unreachable else { return };
+        let size = self.roster.size();
+        let mut others = (1..size).map(|distance| (self.me + distance) % size);
+        let next = others.find(|rank| !self.is_gone(*rank) && !unreachable.contains(rank));
+        let active = !self.is_gone(self.me) && !self.lingering;
+        let missing = next.filter(|next| active && !self.neighbours.contains_key(next));
+        self.outputs.extend(missing.map(Output::Connect));
+    }
+
+    fn note_cause(&mut self, rank: u32, cause: Option<Fault>, now: Instant) {
+        match cause {
+            Some(fault) => {
+                self.causes.insert(rank, (fault.sanitized().within(self.roster.size()), now))
+            }
+            None => self.causes.remove(&rank),
+        };
+    }
+
+    fn cause(&self, rank: u32) -> Option<Fault> {
+        self.causes.get(&rank).map(|(fault, _)| fault.clone())
+    }
+
+    fn recent_cause(&self, rank: u32, now: Instant) -> Option<Fault> {
+        let recent = self.causes.get(&rank).filter(|(_, said)| now < *said + EXITS_WITHIN);
+        recent.map(|(fault, _)| fault.clone())
+    }
+
+    fn left(&mut self, rank: u32) {
+        if rank != self.me && !self.is_gone(rank) {
+            self.fates.insert(rank, Fate::Left);
+            let cause = self.cause(rank);
+            self.outputs.push_back(Output::Event(Event::Left { peer: rank, cause }));
+        }
+        self.drop_neighbour(rank);
+    }
+
+    fn send(&mut self, peer: u32, said: Said) {
+        self.outputs.push_back(Output::Send(peer, Message(said)));
+    }
+
+    fn drop_neighbour(&mut self, peer: u32) {
+        self.doubts.remove(&peer);
+        if self.neighbours.remove(&peer).is_some() {
+            self.outputs.push_back(Output::Close(peer));
+        }
+    }
+}

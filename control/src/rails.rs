@@ -1,0 +1,143 @@
+//! Adding rails to a link's first connection. The rank that dialled that one dials the others.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use ringway_base::os;
+use ringway_transport::connection::Connection;
+use ringway_transport::interface::{Class, Endpoint};
+use ringway_transport::negotiation::Negotiation;
+use ringway_transport::rails::{MAX_RAILS, Striped};
+use ringway_transport::tcp::TcpConnection;
+use rustc_hash::FxHashMap;
+use tokio::sync::mpsc;
+
+use crate::dial::{Candidate, Identity, Patience, Progress, Proven, Purpose};
+
+/// A link is not kept waiting long for a further rail: time for one lost packet.
+const PATIENCE: Patience =
+    Patience { connect: Duration::from_millis(1500), handshake: Duration::from_secs(3) };
+/// What an interface that claims no speed is first taken to have.
+const ASSUMED_MBPS: u32 = 10_000;
+
+/// Where further rails arrive for the links that are being made, by peer and ticket.
+#[derive(Debug, Default)]
+pub struct Junction(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
+
+impl Junction {
+    pub(crate) fn deliver(&self, ticket: u64, rail: Proven) {
+        if let Some(link) = self.0.lock().get(&(rail.peer, ticket)) {
+            let _ = link.try_send(rail);
+        }
+    }
+}
+
+/// The link of `first`, with whatever further rails are proven; and this end's addresses on them.
+pub(crate) async fn connect(
+    identity: &Identity,
+    mut first: Proven,
+) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
+    let (peer, dialled) = (first.peer, first.dialled);
+    // If the limit cannot be raised, some rails are missed.
+    let _ =
+        os::reserve_descriptors(MAX_RAILS as u64 * (1 + identity.junction.0.lock().len() as u64));
+    let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
+    let (ours, (sender, mut arrivals)) =
+        (u64::from_le_bytes(os::random()?), mpsc::channel(MAX_RAILS));
+    {
+        let mut waiting = identity.junction.0.lock();
+        waiting.retain(|_, link| !link.is_closed());
+        waiting.insert((peer, ours), sender);
+    }
+    let mut talk = Negotiation::new(&mut first.connection, identity.me, peer);
+    let ticket = talk.swap(&ours).await?;
+    let dial = async |(number, way)| {
+        identity
+            .dial(peer, Purpose::Rail(ticket, number), way, PATIENCE, &Progress::default())
+            .await
+            .ok()
+    };
+    let mut further: Vec<_> =
+        join_all((0..).zip(&ways).map(dial)).await.into_iter().flatten().collect();
+    if further.len() < ways.len() {
+        let (got, wanted, name) = (further.len() + 1, ways.len() + 1, identity.roster.name(peer));
+        identity.log.warn_once(
+            ("rails", "a path"),
+            format_args!("only {got} of the {wanted} rails to {name} could be opened"),
+        );
+    }
+    let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
+    let mut early = Vec::<Proven>::new();
+    for purpose in talk.swap(&purposes).await?.into_iter().take(MAX_RAILS - 1).filter(|_| !dialled)
+    {
+        while !early.iter().any(|rail| rail.purpose == purpose) && early.len() < MAX_RAILS {
+            early.extend(arrivals.recv().await);
+        }
+        further.extend(early.extract_if(.., |rail| rail.purpose == purpose).take(1));
+    }
+
+    let used =
+        [&first].into_iter().chain(&further).map(|rail| rail.connection.local.ip()).collect();
+    let theirs = &identity.roster.host(peer).endpoints;
+    let rails = [first].into_iter().chain(further).map(|Proven { connection, path, .. }| {
+        let ends = [(identity.endpoints(), connection.local), (theirs, connection.remote)];
+        let claims =
+            ends.iter().filter_map(|(all, address)| all.iter().find(|end| end.ip == address.ip()));
+        let mbps =
+            claims.map(|end| end.mbps).filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS);
+        TcpConnection::new(connection, path).map(|wire| (wire, mbps))
+    });
+    let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
+    Ok((
+        if rails.len() == 1 { Box::new(rails.remove(0).0) } else { Box::new(Striped::new(rails)) },
+        used,
+    ))
+}
+
+impl Identity {
+    /// Whether a direct link to `peer` could have several rails. Both ends get the same answer.
+    pub(crate) fn may_stripe(&self, peer: u32) -> bool {
+        let hosts = [self.me, peer].map(|rank| self.roster.member(rank).host);
+        let several = || {
+            self.topology
+                .get()
+                .is_some_and(|topology| topology.shared_nics(hosts, &self.roster) > 1)
+        };
+        self.roster.host(self.me).stack != self.roster.host(peer).stack
+            && (self.streams(peer) > 1 || several())
+    }
+
+    fn streams(&self, peer: u32) -> usize {
+        self.roster.member(self.me).media.streams.max(self.roster.member(peer).media.streams).into()
+    }
+
+    /// One way for each other pair of interfaces that the survey found joined, and then the further streams of all.
+    fn further_rails(&self, first: &Proven) -> Vec<Candidate> {
+        let (ours, theirs) = (self.endpoints(), &self.roster.host(first.peer).endpoints);
+        let ends =
+            |way: &Candidate| way.from.map(|from| &ours[from]).zip(way.to.map(|to| &theirs[to]));
+        let (near, far) = (first.connection.local.ip(), first.connection.remote);
+        let is_first = |way: &Candidate| {
+            way.target.ip() == far.ip() && way.from.is_some_and(|from| ours[from].ip == near)
+        };
+        let (mut ways, others): (Vec<_>, Vec<_>) =
+            self.candidates(first.peer).into_iter().partition(is_first);
+        ways.truncate(1);
+        // Packets for an interface that is not tied may take any other, so its path is not known to be distinct.
+        let own_path = |end: &Endpoint| end.device().is_some() && end.class == Class::Plain;
+        for way in others.into_iter().filter(|way| self.is_surveyed(first.peer, way)) {
+            let apart = |used: &Candidate| {
+                ends(used).zip(ends(&way)).is_some_and(|((a, b), (c, d))| {
+                    a.nic != c.nic && b.nic != d.nic && own_path(c) && own_path(d)
+                })
+            };
+            if !ways.is_empty() && ways.iter().all(apart) {
+                ways.push(way);
+            }
+        }
+        let rails = (ways.len() * self.streams(first.peer)).min(MAX_RAILS);
+        ways.into_iter().cycle().take(rails).skip(1).collect()
+    }
+}

@@ -1,0 +1,263 @@
+//! Who is in the job, and where. Rank 0 compiles it, and every rank holds the same.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
+use ringway_base::{Fault, FaultKind, codec, os, text};
+use ringway_transport::interface::{Endpoint, MAX_ENDPOINTS};
+use ringway_transport::verbs::Lack;
+use rustc_hash::FxHashMap;
+
+use crate::port::Port;
+
+/// The most addresses that a rank may advertise beyond its own.
+pub const MAX_ADVERTISED: usize = 8;
+/// Heartbeats come at least this often.
+const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(5);
+/// And never more often than this.
+const FASTEST_HEARTBEAT: Duration = Duration::from_millis(10);
+
+/// The table of members.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Roster {
+    /// The hosts, in order of their lowest rank.
+    pub hosts: Vec<Host>,
+    /// The ranks, in order.
+    pub members: Vec<Member>,
+    /// How often neighbours hear from each other: often enough for the least patient rank.
+    pub heartbeat: Duration,
+}
+
+/// A network stack and the interfaces that are used on it. Ranks of one machine that were given different
+/// interfaces have an entry each, with the same `stack`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Host {
+    /// The kernel's name for it. It is for messages, and is never resolved.
+    pub name: String,
+    /// Equal for ranks that reach each other over loopback.
+    pub stack: u64,
+    /// Its addresses, best first.
+    pub endpoints: Vec<Endpoint>,
+    /// A digest of its island's label, or 0.
+    pub island: u64,
+}
+
+/// One rank.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Member {
+    /// An index into [`Roster::hosts`].
+    pub host: u32,
+    /// Its process id.
+    pub pid: u32,
+    /// The port that it listens on, at each of its host's addresses.
+    pub port: u16,
+    /// Other addresses that are forwarded to that port.
+    pub advertised: Vec<SocketAddr>,
+    /// How many ranks each of its cores has to serve, on average.
+    pub ranks_per_core: f32,
+    /// The kinds of link that it offers.
+    pub media: Media,
+}
+
+/// The kinds of link that a rank can have and its user allows.
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub struct Media {
+    /// Whether it shares memory with the ranks of its host.
+    pub shm: bool,
+    /// The speed of its fastest RDMA port in Mbit/s, which may be 0.
+    pub verbs: Result<u32, Lack>,
+    /// Whether data may cross TCP. Setting links up and the control plane do in any case.
+    pub tcp: bool,
+    /// How many connections it wants on each pair of interfaces.
+    pub streams: u8,
+}
+
+impl Default for Media {
+    fn default() -> Self {
+        Self { shm: false, verbs: Err(Lack::default()), tcp: true, streams: 1 }
+    }
+}
+
+/// What a rank says of itself at the rendezvous.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Profile {
+    host: Host,
+    member: Member,
+    /// Equal for ranks that run on one kernel, whatever their namespaces.
+    machine: u64,
+    namespace: u64,
+    /// Its ordinary addresses, used or not.
+    addresses: Vec<IpAddr>,
+    cores: Vec<u16>,
+    dead_after: Option<Duration>,
+}
+
+impl Profile {
+    /// This process, in a job of one.
+    pub fn alone() -> Self {
+        let host = Host { name: os::host_name(), ..Host::default() };
+        let member = Member { pid: std::process::id(), ..Member::default() };
+        Self {
+            host,
+            member,
+            machine: 0,
+            namespace: 0,
+            addresses: Vec::new(),
+            cores: Vec::new(),
+            dead_after: None,
+        }
+    }
+
+    /// This process, listening at `port`. `all` is every ordinary address that it has, used or not.
+    pub fn here(
+        port: &Port,
+        all: impl Iterator<Item = IpAddr>,
+        advertised: Vec<SocketAddr>,
+        media: Media,
+        dead_after: Option<Duration>,
+    ) -> Self {
+        let (machine, namespace) = os::identity();
+        let host =
+            Host { name: os::host_name(), endpoints: port.endpoints.clone(), ..Host::default() };
+        let member = Member {
+            pid: std::process::id(),
+            port: port.number,
+            advertised,
+            media,
+            ..Member::default()
+        };
+        Self {
+            host,
+            member,
+            machine,
+            namespace,
+            addresses: all.take(MAX_ENDPOINTS).collect(),
+            cores: os::cores(),
+            dead_after,
+        }
+    }
+
+    /// The same, on a host whose island has this label.
+    pub fn in_island(mut self, label: Option<&str>) -> Self {
+        self.host.island = label.map_or(0, |label| ringway_base::digest(label.as_bytes()));
+        self
+    }
+}
+
+impl Roster {
+    /// The table of these ranks.
+    pub fn compile(profiles: Vec<Profile>) -> Self {
+        let mut load = FxHashMap::<(u64, u16), f32>::default();
+        for Profile { machine, cores, .. } in &profiles {
+            for &core in cores {
+                *load.entry((*machine, core)).or_default() += 1.0 / cores.len() as f32;
+            }
+        }
+        let patience = profiles.iter().filter_map(|profile| profile.dead_after).min();
+        let heartbeat = patience.map_or(SLOWEST_HEARTBEAT, |patience| patience / 6);
+        let mut roster = Self { hosts: Vec::new(), members: Vec::new(), heartbeat };
+        let mut indexes = FxHashMap::default();
+        let mut stacks = FxHashMap::<(u64, u64), Vec<(u64, Vec<IpAddr>)>>::default();
+        for (rank, profile) in (0..).zip(profiles) {
+            let Profile { mut host, member, machine, namespace, addresses, cores, .. } = profile;
+            // Guests restored from one snapshot have the same boot id and namespace, but no address in
+            // common. Addresses come and go on a real host too, so one in common is enough.
+            let known = stacks.entry((machine, namespace)).or_default();
+            let same = |(_, theirs): &&(u64, Vec<IpAddr>)| {
+                theirs.is_empty()
+                    || addresses.is_empty()
+                    || theirs.iter().any(|ip| addresses.contains(ip))
+            };
+            host.stack = known.iter().find(same).map_or(rank, |(stack, _)| *stack);
+            if host.stack == rank {
+                known.push((rank, addresses));
+            }
+            let host = *indexes.entry(host).or_insert_with_key(|host| {
+                roster.hosts.push(host.clone());
+                roster.hosts.len() as u32 - 1
+            });
+            let total: f32 = cores.iter().map(|&core| load[&(machine, core)]).sum();
+            // Rounded, so that shares which add up to one core do not seem to crowd it.
+            let ranks_per_core = (total / cores.len().max(1) as f32 * 64.0).round() / 64.0;
+            roster.members.push(Member { host, ranks_per_core, ..member });
+        }
+        roster
+    }
+
+    /// Reads the table of a world of `size`, and makes it safe to use and to print.
+    pub fn decode(bytes: &[u8], size: u32) -> Result<Self, Fault> {
+        let malformed = || Fault::new(FaultKind::Protocol, "the table of members is malformed");
+        let mut roster: Self = codec::decode(bytes).map_err(|_| malformed())?;
+        let sound = roster.members.len() == size as usize
+            && roster.hosts.iter().all(|host| host.endpoints.len() <= MAX_ENDPOINTS)
+            && roster.members.iter().all(|member| {
+                (member.host as usize) < roster.hosts.len()
+                    && member.advertised.len() <= MAX_ADVERTISED
+            });
+        for host in &mut roster.hosts {
+            host.name = text::printable(&host.name, 64);
+            for endpoint in &mut host.endpoints {
+                endpoint.nic = text::printable(&endpoint.nic, 32);
+            }
+        }
+        roster.heartbeat = roster.heartbeat.clamp(FASTEST_HEARTBEAT, SLOWEST_HEARTBEAT);
+        sound.then_some(roster).ok_or_else(malformed)
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// A rank's entry.
+    pub fn member(&self, rank: u32) -> &Member {
+        &self.members[rank as usize]
+    }
+
+    /// A rank's host.
+    pub fn host(&self, rank: u32) -> &Host {
+        &self.hosts[self.member(rank).host as usize]
+    }
+
+    /// The ranks of a host, in order.
+    pub fn ranks_on(&self, host: u32) -> impl Iterator<Item = u32> {
+        (0..self.size()).filter(move |&rank| self.member(rank).host == host)
+    }
+
+    /// The best of the addresses at which a rank listens.
+    pub fn address(&self, rank: u32) -> SocketAddr {
+        let best = self.host(rank).endpoints.first().map(|endpoint| endpoint.ip);
+        SocketAddr::new(best.unwrap_or(Ipv4Addr::LOCALHOST.into()), self.member(rank).port)
+    }
+
+    /// One rank by [`name`](Self::name), or several by number. They must ascend.
+    pub fn names(&self, ranks: impl IntoIterator<Item = u32>) -> String {
+        match &Vec::from_iter(ranks)[..] {
+            [rank] => self.name(*rank),
+            ranks => text::ranks(ranks.iter().copied()),
+        }
+    }
+
+    /// `rank 6 (node247, pid 9114)`
+    pub fn name(&self, rank: u32) -> String {
+        format!("rank {rank} ({}, pid {})", self.host(rank).name, self.member(rank).pid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_a_stack_if_they_share_a_namespace_and_any_address() {
+        let profile = |namespace, last: &[u8]| Profile {
+            namespace,
+            addresses: last.iter().map(|&last| IpAddr::from([10, 0, 0, last])).collect(),
+            ..Profile::alone()
+        };
+        let ranks = [profile(1, &[1]), profile(1, &[9, 1]), profile(1, &[2]), profile(2, &[1])];
+        let roster = Roster::compile(ranks.into());
+        assert_eq!([0, 1, 2, 3].map(|rank| roster.host(rank).stack), [0, 0, 2, 3]);
+    }
+}

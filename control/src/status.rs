@@ -1,0 +1,226 @@
+//! Asking a rank where the job stands, and being asked. The report itself is the engine's business.
+//!
+//! ```text
+//! asker                             a rank's port, or the rendezvous
+//!   the handshake, as `Status`  ->
+//!                               <-  its answer, once the engine has reported
+//!                               <-  the report's bytes, if the answer announced them
+//! ```
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
+use ringway_base::timer::timeout;
+use ringway_transport::socket::TcpSocket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::acceptor::Accepted;
+use crate::handshake::{self, Key, Session};
+use crate::plane::Event;
+
+/// How long an asker waits to connect, and then for an answer.
+pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long the engine has to report. It gives the other ranks less than half of this.
+const ENGINE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a report may take to cross.
+const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
+/// How many askers one port serves at once. The connections of further ones are closed.
+const MAX_ASKERS: usize = 8;
+/// Room for the largest job, with several groups on every rank.
+const MAX_REPORT_BYTES: usize = 48 << 20;
+
+/// The hello on every port of ours.
+#[derive(Debug, Encode, Decode)]
+pub enum ClientHello<Hello> {
+    /// `ringway status`
+    Status,
+    /// A rank, with the hello that this kind of port expects.
+    Rank(Hello),
+}
+
+#[derive(Debug, Encode, Decode)]
+enum Answer {
+    Report { bytes: u64 },
+    Starting(Starting),
+    NoReport,
+}
+
+/// How far a job's start-up has got.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Starting {
+    /// How many ranks the job has.
+    pub size: u32,
+    /// Whom rank 0 is waiting for, if it has had to wait: `ranks 2-3`. It is not safe to print.
+    pub missing: Option<String>,
+}
+
+/// What an asker is told.
+#[derive(Debug)]
+pub enum Status {
+    /// The engine's encoded report.
+    Running(Vec<u8>),
+    /// The ranks are still meeting.
+    Starting(Starting),
+}
+
+/// Why an asker is told nothing.
+#[derive(Debug)]
+pub enum Error {
+    /// No connection could be made.
+    Connect(io::Error),
+    /// The connection was accepted, if only by the kernel, and no answer came.
+    Silence,
+    /// The other end is not a rank of this job, or broke off.
+    Handshake(handshake::Error),
+    /// The rank's engine is not running.
+    NoReport,
+    /// The report was announced, and did not arrive.
+    Transfer(io::Error),
+}
+
+/// Asks whatever listens at `address`. It bounds its own waits.
+pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
+    let opened = within(ANSWER_PATIENCE, TcpSocket::open(address, None)).await;
+    let mut connection = opened.map_err(Error::Connect)?;
+    let answer = handshake::dial(&mut connection, key, &ClientHello::<()>::Status);
+    let answer = timeout(ANSWER_PATIENCE, answer).await.map_err(|_| Error::Silence)?;
+    match answer.map_err(Error::Handshake)? {
+        Answer::Starting(starting) => Ok(Status::Starting(starting)),
+        Answer::NoReport => Err(Error::NoReport),
+        Answer::Report { bytes } if bytes > MAX_REPORT_BYTES as u64 => {
+            let text = format!("it has {bytes} bytes, and the limit is {MAX_REPORT_BYTES}");
+            Err(Error::Transfer(io::Error::other(text)))
+        }
+        Answer::Report { bytes } => {
+            let mut report = vec![0; bytes as usize];
+            let read = within(TRANSFER_PATIENCE, connection.read_exact(&mut report)).await;
+            read.map(|_| Status::Running(report)).map_err(Error::Transfer)
+        }
+    }
+}
+
+/// The askers that one port is serving. It is used on a reactor, and dropping it drops them.
+#[derive(Debug, Default)]
+pub struct StatusServer(JoinSet<io::Result<()>>);
+
+/// A proven connection that has asked for the status.
+#[derive(Debug)]
+pub struct Asker {
+    connection: TcpSocket,
+    session: Session,
+}
+
+impl<Hello> Accepted<ClientHello<Hello>> {
+    /// A rank's arrival, or else an asker.
+    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<Asker>> {
+        let Self { connection, hello, session } = self;
+        match hello {
+            ClientHello::Rank(hello) => Ok(Accepted { connection, hello, session }),
+            ClientHello::Status => Err(Box::new(Asker { connection, session })),
+        }
+    }
+}
+
+impl StatusServer {
+    /// Serves `asker` with what the engine makes of the event that `post` is given.
+    pub fn report(&mut self, asker: Box<Asker>, post: impl FnOnce(Event)) {
+        let (done, report) = oneshot::channel();
+        let serving = async move {
+            let Asker { mut connection, session } = *asker;
+            let Ok(Ok(report)) = timeout(ENGINE_PATIENCE, report).await else {
+                return session.answer(&mut connection, &Answer::NoReport).await;
+            };
+            let report: Vec<u8> = report;
+            session.answer(&mut connection, &Answer::Report { bytes: report.len() as u64 }).await?;
+            connection.write_all(&report).await
+        };
+        if self.admit(serving) {
+            post(Event::Status(Box::new(|report| drop(done.send(report)))));
+        }
+    }
+
+    /// Tells `asker` that the job has not started yet.
+    pub fn starting(&mut self, asker: Box<Asker>, starting: Starting) {
+        self.admit(async move {
+            let Asker { mut connection, session } = *asker;
+            session.answer(&mut connection, &Answer::Starting(starting)).await
+        });
+    }
+
+    /// Waits until every asker has been served.
+    pub async fn close(mut self) {
+        while self.0.join_next().await.is_some() {}
+    }
+
+    /// Whether there was room.
+    fn admit(&mut self, serving: impl Future<Output = io::Result<()>> + Send + 'static) -> bool {
+        while self.0.try_join_next().is_some() {}
+        let has_room = self.0.len() < MAX_ASKERS;
+        if has_room {
+            self.0.spawn(within(ENGINE_PATIENCE + TRANSFER_PATIENCE, serving));
+        }
+        has_room
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(limit, work).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use ringway_base::Log;
+    use ringway_transport::socket::Bound;
+
+    use super::*;
+    use crate::acceptor::Acceptor;
+
+    type Asking = tokio::task::JoinHandle<Result<Status, Error>>;
+
+    async fn arrive() -> (Asking, Box<Asker>) {
+        let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
+        let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
+        let log = Log::new(&Default::default(), 0);
+        let mut acceptor =
+            Acceptor::<ClientHello<()>>::new(vec![bound], Key::new(None), log).unwrap();
+        let asking = tokio::spawn(async move { ask(address, &Key::new(None)).await });
+        (asking, acceptor.next().await.into_rank().unwrap_err())
+    }
+
+    #[tokio::test]
+    async fn a_full_desk_turns_askers_away_until_one_is_served() {
+        let (mut desk, mut waiting) = (StatusServer::default(), Vec::new());
+        for _ in 0..MAX_ASKERS {
+            let (asking, asker) = arrive().await;
+            desk.report(asker, |event| waiting.push((asking, event)));
+        }
+        let (asking, asker) = arrive().await;
+        desk.report(asker, |_| panic!("the engine was asked"));
+        assert!(matches!(asking.await.unwrap(), Err(Error::Handshake(handshake::Error::Io(_)))));
+
+        let Some((asking, Event::Status(reply))) = waiting.pop() else { panic!() };
+        reply(vec![7; 1 << 20]);
+        assert!(matches!(asking.await.unwrap(), Ok(Status::Running(r)) if r == [7; 1 << 20]));
+        let (asking, asker) = arrive().await;
+        desk.report(asker, drop);
+        assert!(matches!(asking.await.unwrap(), Err(Error::NoReport)));
+    }
+
+    #[tokio::test]
+    async fn a_report_that_is_too_long_or_cut_short_is_an_error() {
+        for (bytes, words) in [(u64::MAX, "the limit is"), (9, "early eof")] {
+            let (asking, asker) = arrive().await;
+            let Asker { mut connection, session } = *asker;
+            session.answer(&mut connection, &Answer::Report { bytes }).await.unwrap();
+            drop(connection);
+            let Err(Error::Transfer(error)) = asking.await.unwrap() else { panic!() };
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Rank 0's part in the survey: from all hosts' probes to the picture.
+
+use std::collections::BTreeMap;
+
+use ringway_base::{Fault, FaultKind, codec};
+
+use super::survey::{ALL_PAIRS, Probe};
+use super::{Place, Topology};
+use crate::Roster;
+
+/// The most rounds of probes.
+pub(super) const MAX_ROUNDS: u32 = 4;
+
+/// The most rounds for this job. A small one needs a second only to be sure that it is split.
+pub(super) fn rounds(roster: &Roster) -> u32 {
+    if roster.hosts.len() <= ALL_PAIRS { 2 } else { MAX_ROUNDS }
+}
+
+/// Every probe so far, with the host that made it.
+#[derive(Debug, Default)]
+pub struct TopologyBuilder {
+    pub(super) probes: Vec<(u32, Probe)>,
+    rounds: u32,
+}
+
+impl TopologyBuilder {
+    /// Adds a round's reports, one from each rank, and returns the picture for
+    /// [`Topology::decode`]. It is a fault if no round is left and no chain joins all hosts.
+    pub fn add(&mut self, reports: &[Vec<u8>], roster: &Roster) -> Result<Vec<u8>, Fault> {
+        for (rank, report) in (0..roster.size()).zip(reports) {
+            let host = roster.member(rank).host;
+            let fits = |index: Option<usize>, host: u32| {
+                let endpoints = roster.hosts.get(host as usize).map(|host| host.endpoints.len());
+                endpoints.is_some_and(|endpoints| index.is_none_or(|index| index < endpoints))
+            };
+            let sound = |probe: &Probe| {
+                fits(probe.candidate.from, host) && fits(probe.candidate.to, probe.host)
+            };
+            let probes =
+                codec::decode::<Vec<Probe>>(report).ok().filter(|all| all.iter().all(sound));
+            let probes = probes.ok_or_else(|| {
+                let text = format!("{} sent a malformed report of its probes", roster.name(rank));
+                Fault::new(FaultKind::Protocol, text).blaming(rank)
+            })?;
+            self.probes.extend(probes.into_iter().map(|probe| (host, probe)));
+        }
+        self.rounds += 1;
+        let topology = self.draw(roster);
+        if topology.is_split() && !topology.unsettled {
+            return Err(self.explain_split(&topology, roster));
+        }
+        Ok(codec::encode(&topology))
+    }
+
+    fn draw(&self, roster: &Roster) -> Topology {
+        let mut topology = Topology { rounds: self.rounds, ..Topology::blank(roster) };
+        let mut starts = vec![0];
+        starts.extend(topology.places.iter().scan(0, |sum, places| {
+            *sum += places.len();
+            Some(*sum)
+        }));
+        let node = |host: u32, endpoint: Option<usize>| {
+            endpoint.map_or(starts[host as usize + 1] - 1, |index| starts[host as usize] + index)
+        };
+        let mut nodes = vec![Place::default(); starts[starts.len() - 1]];
+        let mut leaders: Vec<usize> = (0..nodes.len()).collect();
+        let mut joined = BTreeMap::<(u32, u32), bool>::new();
+        for (host, Probe { host: peer, candidate, miss }) in &self.probes {
+            *joined.entry((*host.min(peer), *host.max(peer))).or_default() |= miss.is_none();
+            let (from, to) = (node(*host, candidate.from), node(*peer, candidate.to));
+            match miss {
+                Some(miss) => drop(nodes[from].miss.get_or_insert_with(|| miss.clone())),
+                None => {
+                    (nodes[from].network, nodes[to].network, nodes[to].accepts) =
+                        (Some(0), Some(0), true);
+                    let (a, b) = (leader(&mut leaders, from), leader(&mut leaders, to));
+                    leaders[a.max(b)] = a.min(b);
+                }
+            }
+        }
+        for (index, (place, node)) in topology.places.iter_mut().flatten().zip(nodes).enumerate() {
+            *place =
+                Place { network: node.network.map(|_| leader(&mut leaders, index) as u32), ..node };
+        }
+        topology.cut =
+            joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();
+
+        if !all_reach_each_other(&topology, roster) {
+            topology.parents = topology.forest(roster);
+        }
+        // A sample that shows any gap is looked at again, lest pairs be relayed for nothing.
+        let doubtful = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
+        topology.unsettled = doubtful || (topology.is_split() && self.rounds < rounds(roster));
+        topology
+    }
+}
+
+impl Topology {
+    /// Whether some hosts are joined by no chain at all.
+    pub(super) fn is_split(&self) -> bool {
+        (0..).zip(&self.parents).filter(|&(host, &parent)| host == parent).count() > 1
+    }
+}
+
+fn all_reach_each_other(topology: &Topology, roster: &Roster) -> bool {
+    // The usual reason takes one pass over the hosts, where the general test takes one for each.
+    let whole = |network| {
+        let on =
+            |places: &Vec<Place>| places.iter().any(|p| p.accepts && p.network == Some(network));
+        topology.places.iter().all(on)
+    };
+    topology.cut.is_empty()
+        && (topology.places[0].iter().filter_map(|place| place.network).any(whole)
+            || topology.hosts().all(|a| (0..a).all(|b| topology.direct(a, b, roster))))
+}
+
+/// Union-find's root of `node`.
+fn leader(leaders: &mut [usize], mut node: usize) -> usize {
+    while leaders[node] != node {
+        leaders[node] = leaders[leaders[node]];
+        node = leaders[node];
+    }
+    node
+}

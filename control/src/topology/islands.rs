@@ -1,0 +1,86 @@
+//! Which hosts are behind the same uplink, for the schedules.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::Topology;
+use crate::Roster;
+
+/// Beyond this many islands, the rest of the hosts that could not join one all share the last.
+const MAX_ISLANDS: usize = 1024;
+
+/// Hosts share an island if they have the same label and, in a job that needs relays, are on the same networks
+/// and reach each other.
+#[derive(Clone, Debug, Default)]
+pub struct Islands {
+    /// By host. It is empty in a job of one.
+    islands: Vec<u32>,
+    /// The pairs that need relays, lower first.
+    apart: BTreeSet<(u32, u32)>,
+}
+
+impl Islands {
+    /// The island of a host.
+    pub fn of(&self, host: u32) -> u32 {
+        self.islands.get(host as usize).copied().unwrap_or(0)
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> u32 {
+        self.islands.iter().max().map_or(1, |last| last + 1)
+    }
+
+    /// Whether two islands reach each other with no relay.
+    pub fn joined(&self, a: u32, b: u32) -> bool {
+        !self.apart.contains(&(a.min(b), a.max(b)))
+    }
+}
+
+impl Topology {
+    /// The islands of the job.
+    pub fn islands(&self, roster: &Roster) -> Islands {
+        let direct = |a, b| self.is_flat() || self.direct(a, b, roster);
+        let (mut firsts, mut alike) = (Vec::new(), FxHashMap::<_, Vec<u32>>::default());
+        let island = |host: u32| {
+            let networks: Vec<_> =
+                self.networks(host).into_iter().filter(|_| !self.is_flat()).collect();
+            let known = alike.entry((roster.hosts[host as usize].island, networks)).or_default();
+            known
+                .iter()
+                .copied()
+                .find(|&island| direct(firsts[island as usize], host))
+                .unwrap_or_else(|| {
+                    if firsts.len() < MAX_ISLANDS {
+                        known.push(firsts.len() as u32);
+                        firsts.push(host);
+                    }
+                    firsts.len() as u32 - 1
+                })
+        };
+        let islands = self.hosts().map(island).collect();
+        let pairs = (0..firsts.len() as u32).flat_map(|b| (0..b).map(move |a| (a, b)));
+        Islands {
+            islands,
+            apart: pairs
+                .filter(|&(a, b)| !direct(firsts[a as usize], firsts[b as usize]))
+                .collect(),
+        }
+    }
+
+    /// How many interfaces the poorer of two hosts has on networks that both are on.
+    pub(crate) fn shared_nics(&self, [a, b]: [u32; 2], roster: &Roster) -> usize {
+        let nics = |host: u32, other: BTreeSet<u32>| {
+            let ends =
+                self.places[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
+            let shared = ends
+                .filter(|(place, _)| place.network.is_some_and(|network| other.contains(&network)));
+            BTreeSet::from_iter(shared.map(|(_, end)| &end.nic)).len()
+        };
+        nics(a, self.networks(b)).min(nics(b, self.networks(a)))
+    }
+
+    fn networks(&self, host: u32) -> BTreeSet<u32> {
+        self.places[host as usize].iter().filter_map(|place| place.network).collect()
+    }
+}

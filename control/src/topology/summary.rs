@@ -1,0 +1,145 @@
+//! The picture in words, for the log and for errors. No list in it grows with the job.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ringway_base::{Fault, FaultKind, text};
+
+use super::{Topology, TopologyBuilder};
+use crate::Roster;
+use crate::dial::Miss;
+
+/// How many networks, islands or failed tries are listed.
+const MAX_LINES: usize = 8;
+
+impl Topology {
+    /// A line for the job, and one for each network and island.
+    pub fn describe(&self, roster: &Roster) -> String {
+        let mut networks = BTreeMap::<u32, (BTreeSet<&str>, BTreeSet<u32>)>::new();
+        let mut islands = BTreeMap::<Vec<u32>, Vec<u32>>::new();
+        for (host, (places, entry)) in (0..).zip(self.places.iter().zip(&roster.hosts)) {
+            let mut own = Vec::new();
+            for (place, endpoint) in places.iter().zip(&entry.endpoints) {
+                if let Some(network) = place.network {
+                    let (nics, hosts) = networks.entry(network).or_default();
+                    nics.insert(endpoint.way());
+                    hosts.insert(host);
+                    own.push(network);
+                }
+            }
+            own.sort_unstable();
+            own.dedup();
+            islands.entry(own).or_default().push(host);
+        }
+        let mut islands: Vec<_> = islands.into_values().collect();
+        islands.sort();
+        let hosts: BTreeSet<u64> = roster.hosts.iter().map(|host| host.stack).collect();
+        let mut lines = vec![format!(
+            "{}, {}, {}, {}",
+            count(roster.members.len(), "rank"),
+            count(hosts.len(), "host"),
+            count(networks.len(), "network"),
+            count(islands.len(), "island")
+        )];
+        lines.extend(networks.into_values().take(MAX_LINES).map(|(nics, hosts)| {
+            let nics: Vec<_> = nics.into_iter().take(MAX_LINES).collect();
+            format!("network {}: {}", nics.join(" or "), names(hosts, roster))
+        }));
+        if islands.len() > 1 {
+            lines.extend(islands.iter().take(MAX_LINES).map(|hosts| island(hosts, roster)));
+        }
+        lines.join("\n  ")
+    }
+
+    /// What the user should know if some ranks need relays.
+    pub fn relay_warning(&self, roster: &Roster) -> Option<String> {
+        if self.is_flat() {
+            return None;
+        }
+        let mut pairs = self.hosts().flat_map(|b| (0..b).map(move |a| (a, b)));
+        let (a, b) = pairs.find(|&(a, b)| !self.direct(a, b, roster))?;
+        let (from, to) = (roster.ranks_on(a).next()?, roster.ranks_on(b).next()?);
+        let relays: Vec<_> =
+            self.relays(from, to, roster, |_| true).into_iter().map(|r| roster.name(r)).collect();
+        Some(format!(
+            "some hosts have no path between them, so other ranks will relay their data, which is slower\n  \
+             for example, {} reaches {} through {}",
+            roster.name(from),
+            roster.name(to),
+            relays.join(" and ")
+        ))
+    }
+}
+
+impl TopologyBuilder {
+    /// The fault of a job that no chain of hosts joins.
+    pub(super) fn explain_split(&self, topology: &Topology, roster: &Roster) -> Fault {
+        let mut roots = topology.parents.clone();
+        while let Some(host) = (0..roots.len()).find(|&h| roots[roots[h] as usize] != roots[h]) {
+            (host..roots.len()).for_each(|h| roots[h] = roots[roots[h] as usize]);
+        }
+        let mut parts = BTreeMap::<u32, Vec<u32>>::new();
+        topology.hosts().for_each(|host| parts.entry(roots[host as usize]).or_default().push(host));
+        let text = format!("the hosts fall into {} islands with no path between them", parts.len());
+        let mut fault = Fault::new(FaultKind::Network, text);
+        for hosts in parts.values().take(MAX_LINES) {
+            fault = fault.note(island(hosts, roster));
+        }
+
+        // One try for each interface and way of failing, from each of the first islands. The last round
+        // was the most patient, and a try with no route says the least.
+        let mut tries = BTreeMap::new();
+        for (host, probe) in &self.probes {
+            let root = roots[*host as usize];
+            let Some(miss) = probe.miss.clone().filter(|_| root != roots[probe.host as usize])
+            else {
+                continue;
+            };
+            let (near, far) = (&roster.hosts[*host as usize], &roster.hosts[probe.host as usize]);
+            let nic = probe.candidate.from.map(|from| &near.endpoints[from].nic);
+            let way = probe.candidate.describe(&near.endpoints);
+            let miss = miss.sanitized();
+            tries
+                .entry((
+                    matches!(miss, Miss::NoRoute | Miss::OwnAddress),
+                    root,
+                    nic,
+                    miss.to_string(),
+                ))
+                .or_insert_with(|| format!("{} to {}: tried {way}: {miss}", near.name, far.name));
+        }
+        let bare =
+            topology.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
+        let bare = names(bare, roster);
+        if !bare.is_empty() {
+            fault = fault.note(format_args!(
+                "no interface is usable on {bare}: is it up, with an address and a carrier?"
+            ));
+        }
+        tries.values().take(MAX_LINES).fold(fault, Fault::note).note(
+            "`ringway interfaces` shows a host's interfaces; check RINGWAY_IFNAME, \
+             set RINGWAY_PORTS behind a firewall, or RINGWAY_ADVERTISE behind NAT",
+        )
+    }
+}
+
+/// `island: node1, node2 (ranks 0-3)`. The hosts must ascend.
+fn island(hosts: &[u32], roster: &Roster) -> String {
+    let ranks =
+        (0..roster.size()).filter(|&rank| hosts.binary_search(&roster.member(rank).host).is_ok());
+    format!("island: {} ({})", names(hosts.iter().copied(), roster), text::ranks(ranks))
+}
+
+fn names(hosts: impl IntoIterator<Item = u32>, roster: &Roster) -> String {
+    let mut seen = BTreeSet::new();
+    let all = hosts.into_iter().map(|host| &roster.hosts[host as usize]);
+    let names: Vec<&str> =
+        all.filter(|host| seen.insert(host.stack)).map(|host| &*host.name).collect();
+    match names.split_at_checked(MAX_LINES).filter(|(_, rest)| !rest.is_empty()) {
+        Some((first, rest)) => format!("{} and {} more", first.join(", "), rest.len()),
+        None => names.join(", "),
+    }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

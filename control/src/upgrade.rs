@@ -1,0 +1,161 @@
+//! From a proven connection to the best wire that both of its ranks can have.
+//!
+//! The table of members says what each rank offers, so a pair that has only one TCP path sends nothing here.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use ringway_base::{Fault, FaultKind, os};
+use ringway_transport::connection::Connection;
+use ringway_transport::negotiation::{Negotiation, SetupError};
+use ringway_transport::tcp::TcpConnection;
+use ringway_transport::{shm, verbs};
+
+use crate::dial::{Identity, Proven};
+use crate::rails;
+use crate::roster::Media;
+
+impl Identity {
+    /// Whether the two ends of a link have more to say to each other. Both get the same answer.
+    pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
+        self.may_share(*peer)
+            || self.both(*peer, |media| media.verbs.is_ok())
+            || (relays.is_empty() && self.may_stripe(*peer))
+    }
+
+    /// It has no deadline of its own.
+    pub(crate) async fn upgrade(
+        self: Arc<Self>,
+        mut proven: Proven,
+    ) -> Result<Box<dyn Connection>, Fault> {
+        let (peer, path) = (proven.peer, proven.path.clone());
+        let broken = |error: &io::Error| self.broken(peer, &path, error);
+        let (mut talk, mut setbacks) =
+            (Negotiation::new(&mut proven.connection, self.me, peer), Vec::new());
+        if self.may_share(peer) {
+            let stack = self.roster.host(peer).stack;
+            let ranks =
+                (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
+            match shm::connect(&mut talk, ranks.count()).await {
+                Ok(wire) => return Ok(self.announce(peer, Box::new(wire), &[])),
+                Err(SetupError::Broken(error)) => return Err(broken(&error)),
+                Err(setback) => setbacks.push(("shared memory", setback)),
+            }
+        }
+        if let Some(adapters) =
+            self.adapters.as_ref().filter(|_| self.both(peer, |media| media.verbs.is_ok()))
+        {
+            match verbs::connect(adapters, &mut talk).await {
+                Ok(joined) => {
+                    let wire = joined.into_connection(proven.connection).map_err(refused)?;
+                    return Ok(self.announce(peer, Box::new(wire), &[]));
+                }
+                Err(SetupError::Broken(error)) => return Err(broken(&error)),
+                Err(setback) => setbacks.push(("verbs", setback)),
+            }
+        }
+        let mut reasons = self.settle_for_tcp(peer, &setbacks)?;
+        if !(proven.relays.is_empty() && self.may_stripe(peer)) {
+            return self.single(proven, reasons);
+        }
+        let (wire, used) = rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
+        reasons.splice(..0, self.passed_over(peer, &used));
+        Ok(self.announce(peer, wire, &reasons))
+    }
+
+    /// The wire of a link that has nothing better to try.
+    pub(crate) fn plain(&self, proven: Proven) -> Result<Box<dyn Connection>, Fault> {
+        let reasons = self.settle_for_tcp(proven.peer, &[])?;
+        self.single(proven, reasons)
+    }
+
+    fn single(
+        &self,
+        proven: Proven,
+        mut reasons: Vec<String>,
+    ) -> Result<Box<dyn Connection>, Fault> {
+        let Proven { peer, connection, path, relays, .. } = proven;
+        if relays.is_empty() {
+            reasons.splice(..0, self.passed_over(peer, &[connection.local.ip()]));
+        }
+        Ok(self.announce(
+            peer,
+            Box::new(TcpConnection::new(connection, path).map_err(refused)?),
+            &reasons,
+        ))
+    }
+
+    fn both(&self, peer: u32, offer: impl Fn(Media) -> bool) -> bool {
+        offer(self.roster.member(self.me).media) && offer(self.roster.member(peer).media)
+    }
+
+    fn may_share(&self, peer: u32) -> bool {
+        self.roster.host(self.me).stack == self.roster.host(peer).stack
+            && self.both(peer, |media| media.shm)
+    }
+
+    /// Fails unless TCP is allowed. Otherwise it warns of what was tried in vain, once for each kind of
+    /// trouble, and returns the reasons for the log.
+    fn settle_for_tcp(
+        &self,
+        peer: u32,
+        setbacks: &[(&'static str, SetupError)],
+    ) -> Result<Vec<String>, Fault> {
+        let ranks =
+            || [self.me, peer].into_iter().map(|rank| (rank, self.roster.member(rank).media));
+        let mut reasons: Vec<_> =
+            setbacks.iter().map(|(kind, why)| format!("no {kind}: {why}")).collect();
+        let lacking = ranks().find_map(|(rank, media)| {
+            Some(format!("no verbs: on rank {rank}, {}", media.verbs.err()?))
+        });
+        if let Some((rank, _)) = ranks().find(|(_, media)| !media.tcp) {
+            let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
+            let text =
+                format!("there is no link between {me} and {them} that RINGWAY_TRANSPORT allows");
+            let fault = reasons
+                .iter()
+                .chain(&lacking)
+                .fold(Fault::new(FaultKind::Network, text), Fault::note);
+            return Err(fault
+                .note(format_args!("TCP would work, but rank {rank} leaves it out"))
+                .blaming(peer));
+        }
+        for ((kind, setback), reason) in setbacks.iter().zip(&reasons) {
+            let (teller, trouble) = match setback {
+                SetupError::Rank(rank, _) => (*rank, "resources"),
+                _ => (self.me.min(peer), "a path"),
+            };
+            if teller == self.me {
+                let name = self.roster.name(peer);
+                self.log.warn_once(
+                    (kind, trouble),
+                    format_args!("using TCP to {name}, and to any others like it; {reason}"),
+                );
+            }
+        }
+        reasons.extend(lacking.filter(|_| ranks().any(|(_, media)| media.verbs.is_ok())));
+        Ok(reasons)
+    }
+
+    pub(crate) fn broken(&self, peer: u32, path: &str, error: &dyn fmt::Display) -> Fault {
+        let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
+        let text =
+            format!("the link between {me} and {them} broke while it was being made: {error}");
+        Fault::new(FaultKind::Network, text).blaming(peer).note(format_args!("it ran over {path}"))
+    }
+
+    fn announce(
+        &self,
+        peer: u32,
+        wire: Box<dyn Connection>,
+        reasons: &[String],
+    ) -> Box<dyn Connection> {
+        let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
+        self.log.info(format_args!("link to rank {peer} over {}{reasons}", wire.path()));
+        wire
+    }
+}
+
+fn refused(error: io::Error) -> Fault {
+    os::refused("make a link", &error)
+}

@@ -1,0 +1,95 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::task::{Context, Poll};
+
+use ringway_base::Fault;
+use ringway_collectives::{Extent, Touch};
+
+use crate::Memory;
+
+/// Memory in pieces. With a delay it is like a device's: in reach only between a slow fetch and a slow
+/// store, and only for what its windows say that they do.
+#[derive(Debug)]
+pub struct Awkward {
+    pub input: Vec<u8>,
+    pub output: Vec<u8>,
+    piece_bytes: usize,
+    delay: usize,
+    polls: usize,
+    /// By window, what it does to the input and to the output.
+    fetched: BTreeMap<u64, [Vec<Touch>; 2]>,
+}
+
+impl Awkward {
+    pub fn new(input: Vec<u8>, output: Vec<u8>, piece_bytes: usize, delay: usize) -> Self {
+        Self { input, output, piece_bytes, delay, polls: 0, fetched: BTreeMap::new() }
+    }
+
+    fn reach(&self, side: usize, range: Range<usize>, writing: bool) -> Range<usize> {
+        let mut end = range.end.min((range.start / self.piece_bytes + 1) * self.piece_bytes);
+        if self.is_staged() {
+            let mut touches = self.fetched.values().flat_map(|sides| &sides[side]);
+            let touch = touches.find(|touch| touch.bytes.contains(&range.start));
+            let touch = touch.filter(|touch| touch.written || !writing);
+            end = end.min(
+                touch.unwrap_or_else(|| panic!("{range:?} is not in {:?}", self.fetched)).bytes.end,
+            );
+        }
+        range.start..end
+    }
+
+    fn dawdle(&mut self, context: &Context<'_>) -> Poll<()> {
+        self.polls += 1;
+        context.waker().wake_by_ref();
+        if self.polls.is_multiple_of(self.delay) { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+// SAFETY: the bytes are on the heap, and the tests touch them only before and after a task.
+#[allow(unsafe_code)]
+unsafe impl Memory for Awkward {
+    fn input(&self, range: Range<usize>) -> &[u8] {
+        &self.input[self.reach(0, range, false)]
+    }
+
+    fn output(&self, range: Range<usize>) -> &[u8] {
+        &self.output[self.reach(1, range, false)]
+    }
+
+    fn output_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        let range = self.reach(1, range, true);
+        &mut self.output[range]
+    }
+
+    fn both(&mut self, input: Range<usize>, output: Range<usize>) -> (&[u8], &mut [u8]) {
+        let (input, output) = (self.reach(0, input, false), self.reach(1, output, true));
+        (&self.input[input], &mut self.output[output])
+    }
+
+    fn is_staged(&self) -> bool {
+        self.delay > 0
+    }
+
+    fn poll_fetch(
+        &mut self,
+        extent: Extent<'_>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Fault>> {
+        std::task::ready!(self.dawdle(context));
+        let sides = [false, true].map(|output| Vec::from_iter(extent.touches(output)));
+        for touch in sides[1].iter().filter(|touch| !touch.read) {
+            self.output[touch.bytes.clone()].fill(0xa5);
+        }
+        assert!(self.fetched.insert(extent.window, sides).is_none());
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_store(
+        &mut self,
+        extent: Extent<'_>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(), Fault>> {
+        self.fetched.remove(&extent.window);
+        self.dawdle(context).map(Ok)
+    }
+}

@@ -1,0 +1,337 @@
+//! Real engines and watches, on a network and a clock that a seed controls.
+//!
+//! Only dialling is a model: it succeeds if the other rank runs and the path is open.
+
+mod memory;
+mod network;
+mod wire;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+pub use memory::Awkward;
+use network::{Dial, Network, Packet};
+use ringway_collectives::choice::{Shape, Tuning};
+use ringway_collectives::schedule::Hierarchy;
+use ringway_control::Roster;
+use ringway_control::plane::{self, Event, FailureDetector, Output};
+use ringway_control::roster::{Host, Member};
+
+use crate::{Engine, GroupKey, Operation, OperationId, Origin, Outcome};
+
+pub const DEAD_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Rng(pub u64);
+
+impl Rng {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize % bound
+    }
+
+    /// Up to `most`, and as likely to be of any order of magnitude.
+    pub fn delay(&mut self, most: Duration) -> Duration {
+        most.mul_f64(self.below(1000) as f64 / 1000.0) / (1 << self.below(10))
+    }
+}
+
+pub struct Rank {
+    pub engine: Engine<Awkward>,
+    pub warnings: Vec<(Instant, String)>,
+    pub watch: FailureDetector,
+    events: VecDeque<Event>,
+    /// With each packet, its sender and the number of its connection.
+    inbox: VecDeque<(u32, u64, Packet)>,
+    /// The control connection that it has to each rank.
+    connections: BTreeMap<u32, u64>,
+    /// A stopped rank does nothing, and its connections stay open.
+    stopped: bool,
+    next_turn: Option<Instant>,
+}
+
+enum Step {
+    Turn(u32),
+    Arrive { from: u32, to: u32, connection: u64, packet: Packet },
+    Dial(Dial),
+}
+
+/// Asks for a turn for one rank.
+struct Bell(u32, Arc<Mutex<Vec<u32>>>);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.1.lock().unwrap().push(self.0);
+    }
+}
+
+pub struct Simulator {
+    /// `None` is a rank that has been killed.
+    pub ranks: Vec<Option<Rank>>,
+    pub rng: Rng,
+    pub now: Instant,
+    /// The longest that a message or a wake-up takes.
+    pub latency: Duration,
+    network: Network,
+    agenda: BTreeMap<(Instant, u64), Step>,
+    steps: u64,
+    rung: Arc<Mutex<Vec<u32>>>,
+}
+
+impl Simulator {
+    pub fn new(seed: u64, size: u32, tuning: Tuning, capacity: usize) -> Self {
+        let roster = Arc::new(Roster {
+            hosts: vec![Host { name: "sim".into(), ..Host::default() }],
+            members: (0..size)
+                .map(|rank| Member { pid: 100 + rank, ..Member::default() })
+                .collect(),
+            heartbeat: DEAD_AFTER / 6,
+        });
+        let now = Instant::now();
+        let mut sim = Self {
+            ranks: Vec::new(),
+            rng: Rng(seed),
+            now,
+            latency: Duration::from_millis(1),
+            network: Network::new(capacity),
+            agenda: BTreeMap::new(),
+            steps: 0,
+            rung: Arc::default(),
+        };
+        for me in 0..size {
+            let neighbours = plane::neighbours(me, size);
+            let mut watch = FailureDetector::new(me, Arc::clone(&roster), Some(DEAD_AFTER), now);
+            neighbours
+                .iter()
+                .for_each(|&peer| watch.connected(peer, network::PATH.into(), false, now));
+            watch.started();
+            sim.ranks.push(Some(Rank {
+                engine: Engine::new(
+                    me,
+                    Arc::clone(&roster),
+                    tuning,
+                    Some(DEAD_AFTER),
+                    sim.waker(me),
+                    now,
+                ),
+                warnings: Vec::new(),
+                watch,
+                events: VecDeque::new(),
+                inbox: VecDeque::new(),
+                connections: neighbours.into_iter().map(|peer| (peer, 0)).collect(),
+                stopped: false,
+                next_turn: None,
+            }));
+            sim.wake(me);
+        }
+        sim
+    }
+
+    /// A rank, which gets a turn soon to act on whatever is done to it.
+    pub fn rank(&mut self, rank: u32) -> &mut Rank {
+        self.wake(rank);
+        self.ranks[rank as usize].as_mut().unwrap()
+    }
+
+    pub fn runs(&self, rank: u32) -> bool {
+        self.ranks[rank as usize].as_ref().is_some_and(|rank| !rank.stopped)
+    }
+
+    /// Makes a group of `members` on one of them.
+    pub fn open(&mut self, rank: u32, members: &[u32]) -> GroupKey {
+        self.open_from(Origin::World, rank, members)
+    }
+
+    pub fn open_from(&mut self, origin: Origin, rank: u32, members: &[u32]) -> GroupKey {
+        // Uneven hosts and islands, dealt out of order, of which the last is behind the second.
+        let place = |&rank: &u32| (rank % 4 % 3 + rank / 8 % 2, rank % 4 + 4 * (rank / 8));
+        let places: Vec<_> = members.iter().map(place).collect();
+        let hierarchy =
+            Hierarchy::new(&places, |a, b| members.len().is_multiple_of(2) || a.abs_diff(b) == 1);
+        let shape = Shape { hierarchy: Arc::new(hierarchy), ..Shape::flat(members.len() as u32) };
+        let index = members.iter().position(|&member| member == rank).unwrap();
+        self.rank(rank).engine.open(origin, members.into(), index as u32, shape)
+    }
+
+    /// Makes the group of all ranks on each.
+    pub fn world(&mut self) -> Vec<GroupKey> {
+        let members: Vec<u32> = (0..self.ranks.len() as u32).collect();
+        members.iter().map(|&rank| self.open(rank, &members)).collect()
+    }
+
+    pub fn submit(
+        &mut self,
+        rank: u32,
+        group: GroupKey,
+        task: Operation,
+        memory: Awkward,
+    ) -> OperationId {
+        let now = self.now;
+        self.rank(rank).engine.submit(group, task, memory, now)
+    }
+
+    pub fn shrink(&mut self, rank: u32, group: GroupKey, timeout: Option<Duration>) -> OperationId {
+        let now = self.now;
+        self.rank(rank).engine.shrink(
+            group,
+            timeout,
+            Awkward::new(Vec::new(), Vec::new(), 1, 0),
+            now,
+        )
+    }
+
+    pub fn outcome(&mut self, rank: u32, op_id: OperationId) -> Option<Outcome<Awkward>> {
+        self.ranks[rank as usize].as_mut()?.engine.outcome(op_id)
+    }
+
+    /// Runs until a call ends, which it must within two minutes of simulated time.
+    pub fn wait(&mut self, rank: u32, op_id: OperationId) -> Outcome<Awkward> {
+        let deadline = self.now + Duration::from_secs(120);
+        loop {
+            if let Some(outcome) = self.outcome(rank, op_id) {
+                return outcome;
+            }
+            assert!(self.now < deadline, "rank {rank} hangs");
+            self.advance(deadline);
+        }
+    }
+
+    pub fn run_for(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        while self.now < end {
+            self.advance(end);
+        }
+    }
+
+    /// Lets about one message cross the network.
+    pub fn step(&mut self) {
+        self.run_for(self.latency / 8);
+    }
+
+    /// Takes the next step, or else moves the clock to `limit`. Returns the rank that had a turn.
+    pub fn advance(&mut self, limit: Instant) -> Option<u32> {
+        for rank in std::mem::take(&mut *Arc::clone(&self.rung).lock().unwrap()) {
+            self.wake(rank);
+        }
+        let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= limit) else {
+            self.now = self.now.max(limit);
+            return None;
+        };
+        let ((when, _), step) = next.remove_entry();
+        self.now = self.now.max(when);
+        match step {
+            Step::Turn(me) => {
+                let rank = self.ranks[me as usize].as_mut()?;
+                rank.next_turn.take_if(|next| *next == when).filter(|_| !rank.stopped)?;
+                self.turn(me);
+                return Some(me);
+            }
+            Step::Arrive { from, to, connection, packet } => {
+                self.arrive(from, to, connection, packet)
+            }
+            Step::Dial(dial) => self.try_dial(dial),
+        }
+        None
+    }
+
+    pub fn kill(&mut self, rank: u32) {
+        let connections = self.ranks[rank as usize].take().map(|rank| rank.connections);
+        for (peer, connection) in connections.into_iter().flatten() {
+            self.send(rank, peer, connection, Packet::End);
+        }
+    }
+
+    pub fn stop(&mut self, rank: u32) {
+        self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = true);
+    }
+
+    pub fn resume(&mut self, rank: u32) {
+        self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = false);
+        self.wake(rank);
+    }
+
+    fn turn(&mut self, me: u32) {
+        let now = self.now;
+        let rank = self.ranks[me as usize].as_mut().unwrap();
+        let Rank { engine, warnings, watch, events, inbox, connections, .. } = rank;
+        let mut ended = Vec::new();
+        watch.tick(now);
+        for (peer, connection, packet) in inbox.drain(..) {
+            match packet {
+                Packet::Connected => {
+                    connections.insert(peer, connection);
+                    watch.connected(peer, network::PATH.into(), false, now);
+                }
+                Packet::Unreachable => watch.unreachable(peer),
+                _ if connections.get(&peer) != Some(&connection) => {}
+                Packet::Message(message) => watch.received(peer, message, now),
+                Packet::End => {
+                    ended.extend(connections.remove_entry(&peer));
+                    watch.disconnected(peer, now);
+                }
+            }
+        }
+        let mut busy = !events.is_empty();
+        events.drain(..).for_each(|event| engine.handle(event, now));
+        engine.poll_memory();
+        if engine.next_tick().is_some_and(|due| due <= now) {
+            engine.tick(now);
+            warnings.extend(engine.take_warnings().into_iter().map(|warning| (now, warning)));
+        }
+        for key in engine.rails().map(|(key, ..)| key).collect::<Vec<_>>() {
+            busy |= engine.pump(key, now);
+        }
+        let requests = std::iter::from_fn(|| engine.request());
+        let mut links: Vec<_> =
+            requests.filter_map(|request| watch.request(request, now)).collect();
+        links.retain(|(peer, _)| !watch.is_gone(*peer));
+        let (mut sends, mut dials) = (Vec::new(), Vec::new());
+        while let Some(output) = watch.output() {
+            let mut send =
+                |peer, packet| sends.extend(connections.get(&peer).map(|&id| (peer, id, packet)));
+            match output {
+                Output::Send(peer, message) => send(peer, Packet::Message(message)),
+                Output::Close(peer) => send(peer, Packet::End),
+                Output::Connect(peer) => dials.push((peer, None)),
+                Output::Event(event) => events.push_back(event),
+                Output::Unicast(..) => unreachable!("only real dialling writes letters"),
+            }
+        }
+        let due = engine.next_tick().map_or(watch.next_tick(), |due| due.min(watch.next_tick()));
+        busy |= !events.is_empty();
+        sends.extend(ended.into_iter().map(|(peer, connection)| (peer, connection, Packet::End)));
+        sends
+            .into_iter()
+            .for_each(|(peer, connection, packet)| self.send(me, peer, connection, packet));
+        dials.extend(links.into_iter().map(|(peer, attempt)| (peer, Some(attempt))));
+        dials.into_iter().for_each(|(peer, link)| self.dial(me, peer, link));
+        self.wake_at(me, due);
+        if busy {
+            self.wake(me);
+        }
+    }
+
+    fn waker(&self, rank: u32) -> Waker {
+        Arc::new(Bell(rank, Arc::clone(&self.rung))).into()
+    }
+
+    fn wake(&mut self, rank: u32) {
+        let when = self.now + self.rng.delay(self.latency);
+        self.wake_at(rank, when);
+    }
+
+    fn wake_at(&mut self, me: u32, when: Instant) {
+        let Some(rank) = &mut self.ranks[me as usize] else { return };
+        if rank.next_turn.is_none_or(|next| when < next) {
+            rank.next_turn = Some(when);
+            self.plan(when, Step::Turn(me));
+        }
+    }
+
+    fn plan(&mut self, when: Instant, step: Step) {
+        self.steps += 1;
+        self.agenda.insert((when, self.steps), step);
+    }
+}

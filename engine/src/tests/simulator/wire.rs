@@ -1,0 +1,105 @@
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use ringway_transport::connection::{Batching, ByteStream, PathInfo, Readiness};
+
+use super::Rng;
+
+/// One direction of a wire.
+#[derive(Default)]
+pub struct Pipe {
+    pub bytes: VecDeque<u8>,
+    pub closed: bool,
+    /// Nothing gets through, not even its end.
+    pub blocked: bool,
+    /// Nagle's algorithm at its worst: nothing is acknowledged unless the reader says so.
+    batching: bool,
+    unacknowledged: bool,
+    /// How many of the last bytes wait for that.
+    withheld: usize,
+}
+
+/// Takes and gives random amounts.
+pub struct SimConnection {
+    pub incoming: Arc<Mutex<Pipe>>,
+    pub outgoing: Arc<Mutex<Pipe>>,
+    pub capacity: usize,
+    pub rng: Rng,
+    /// The rank at the other end.
+    pub peer: Waker,
+}
+
+impl ByteStream for SimConnection {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        let mut pipe = self.outgoing.lock().unwrap();
+        if pipe.closed {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let before = pipe.bytes.len();
+        let room = (self.capacity - before).min(1 + self.rng.below(2 * self.capacity));
+        pipe.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(room));
+        let written = pipe.bytes.len() - before;
+        pipe.withheld += if pipe.batching && pipe.unacknowledged { written } else { 0 };
+        pipe.unacknowledged |= written > 0;
+        if room > 0 {
+            self.peer.wake_by_ref();
+        }
+        Ok(written)
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])> {
+        let mut pipe = self.incoming.lock().unwrap();
+        if pipe.blocked {
+            return Ok((0, &[]));
+        }
+        if pipe.bytes.is_empty() && pipe.closed {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let most = 1 + self.rng.below(2 * self.capacity);
+        let sent = pipe.bytes.len().saturating_sub(if pipe.closed { 0 } else { pipe.withheld });
+        let len = sent.min(direct.len() + spare.len()).min(most);
+        for (to, from) in direct.iter_mut().chain(&mut *spare).zip(pipe.bytes.drain(..len)) {
+            *to = from;
+        }
+        if len > 0 {
+            self.peer.wake_by_ref();
+        }
+        let placed = len.min(direct.len());
+        Ok((placed, &spare[..len - placed]))
+    }
+}
+
+impl Batching for SimConnection {
+    fn batch(&mut self, on: bool) {
+        let mut pipe = self.outgoing.lock().unwrap();
+        (pipe.batching, pipe.withheld) = (on, 0);
+        self.peer.wake_by_ref();
+    }
+
+    fn acknowledge(&mut self) {
+        let mut pipe = self.incoming.lock().unwrap();
+        pipe.unacknowledged = std::mem::take(&mut pipe.withheld) > 0;
+    }
+}
+
+impl Readiness for SimConnection {}
+
+impl PathInfo for SimConnection {
+    fn path(&self) -> &str {
+        "a simulated wire"
+    }
+}
+
+impl Drop for SimConnection {
+    fn drop(&mut self) {
+        self.incoming.lock().unwrap().closed = true;
+        self.outgoing.lock().unwrap().closed = true;
+        self.peer.wake_by_ref();
+    }
+}

@@ -1,0 +1,118 @@
+//! What a link needs of a connection. TCP, several TCP rails, shared memory and verbs each provide it.
+
+use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
+
+use crate::sys::Interest;
+
+/// An ordered, reliable, non-blocking connection to one rank.
+pub trait Connection: ByteStream + Batching + Readiness + PathInfo + Send {}
+
+impl<T: ByteStream + Batching + Readiness + PathInfo + Send> Connection for T {}
+
+/// Moving bytes. A socket copies into the buffers that it is given, while a ring lends its own bytes.
+pub trait ByteStream {
+    /// Takes a prefix of `parts`, and returns its length: 0 when the stream is full. It keeps no pointer.
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// As [`write`](Self::write), but an adapter may go on reading registered bytes where they lie.
+    ///
+    /// # Safety
+    ///
+    /// Bytes that are taken and lie in registered memory must stay there unchanged until
+    /// [`borrowed`](Self::borrowed) no longer covers them, or the stream has been dropped.
+    #[allow(unsafe_code)]
+    unsafe fn write_zero_copy(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.write(parts)
+    }
+
+    /// The distance from the first byte that an adapter has yet to read to the last byte that was taken.
+    /// Every write brings this up to date, even an empty one.
+    fn borrowed(&self) -> usize {
+        0
+    }
+
+    /// Returns what has arrived, in two pieces: the number of bytes put at the start of `direct`,
+    /// then the bytes that follow those, which lie in `spare` or in the stream's own memory. Both are
+    /// empty when nothing has arrived. The end of the stream is `UnexpectedEof`.
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])>;
+
+    /// Gives back the bytes that the last read returned.
+    fn recycle(&mut self) {}
+
+    /// Blocks until the adapter will read no more of what it has borrowed.
+    fn recall(&mut self) {}
+}
+
+/// Gathering small writes into fewer packets. A connection on which a write is cheap need not.
+pub trait Batching {
+    /// Lets small writes wait until the peer has [acknowledged](Self::acknowledge) the last one. Turning
+    /// this off sends the writes that are waiting.
+    fn batch(&mut self, _on: bool) {}
+
+    /// Tells the peer at once that all it wrote has been read.
+    fn acknowledge(&mut self) {}
+}
+
+/// Sleeping until a connection can be read or written.
+pub trait Readiness {
+    /// Gives `add` the descriptors to poll, each with a token for [`woken`](Self::woken).
+    fn watch(&self, _has_output: bool, _add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {}
+
+    /// Must be called before sleeping. Returns true if there is work to do instead.
+    fn arm(&mut self, _has_output: bool) -> bool {
+        false
+    }
+
+    /// Notes that the descriptor with this token is ready.
+    fn woken(&mut self, _token: u8) {}
+}
+
+/// Facts about a connection, for error messages and counters.
+pub trait PathInfo {
+    /// Its interface and addresses: `ib0, 10.13.0.1 -> 10.13.0.247:40002`.
+    fn path(&self) -> &str;
+
+    /// What it is made of.
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
+    /// What is known to be wrong with this end's own hardware.
+    fn outage(&self) -> Option<String> {
+        None
+    }
+
+    /// Its rails, if it has several.
+    fn rails(&self) -> &[RailTraffic] {
+        &[]
+    }
+}
+
+/// What a connection is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    /// Memory that two ranks of one host share.
+    Shm,
+    /// An RDMA queue pair.
+    Verbs,
+    /// Sockets. Only these take a system call to look at.
+    Tcp,
+}
+
+/// The bytes that have crossed one rail, frame headers included.
+#[derive(Clone, Debug)]
+pub struct RailTraffic {
+    /// As [`PathInfo::path`].
+    pub path: String,
+    /// What the rail is made of.
+    pub medium: Medium,
+    /// To the peer.
+    pub sent: u64,
+    /// From the peer.
+    pub received: u64,
+}

@@ -1,0 +1,87 @@
+//! How two ranks set a connection up over a socket: both take the same steps, and exchange each result.
+
+use std::{fmt, io};
+
+use bincode::{Decode, Encode};
+use ringway_base::{codec, text};
+
+use crate::socket::TcpSocket;
+
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
+const MAX_REASON_BYTES: usize = 512;
+
+/// The connection of two ranks that take the same steps.
+pub struct Negotiation<'a> {
+    connection: &'a mut TcpSocket,
+    pub(crate) me: u32,
+    pub(crate) peer: u32,
+}
+
+/// Why a kind of link could not be made. Both ends get the same, unless it is `Broken`.
+pub enum SetupError {
+    /// This rank lacks something.
+    Rank(u32, String),
+    /// Nothing joins the two.
+    Path(String),
+    /// The socket failed.
+    Broken(io::Error),
+}
+
+impl<'a> Negotiation<'a> {
+    /// The end of rank `me`.
+    pub fn new(connection: &'a mut TcpSocket, me: u32, peer: u32) -> Self {
+        Self { connection, me, peer }
+    }
+
+    /// Gives the peer `ours`, and returns what it gave.
+    pub async fn swap<T: Encode + Decode<()> + Sync>(&mut self, ours: &T) -> io::Result<T> {
+        // One at a time, since a long message may not fit in the sockets' buffers.
+        if self.me < self.peer {
+            codec::write(self.connection, ours).await?;
+            return codec::read(self.connection, MAX_MESSAGE_BYTES).await;
+        }
+        let theirs = codec::read(self.connection, MAX_MESSAGE_BYTES).await?;
+        codec::write(self.connection, ours).await.map(|()| theirs)
+    }
+
+    /// Each end has made something and a description of it, or has failed to. Returns ours, and the
+    /// description of theirs.
+    pub(crate) async fn offer<T, D: Encode + Decode<()> + Clone + Sync>(
+        &mut self,
+        made: Result<(T, D), String>,
+    ) -> Result<(T, D), SetupError> {
+        let ours = made.as_ref().map(|(_, description)| description.clone()).map_err(Clone::clone);
+        match (made, self.swap(&ours).await?) {
+            (Ok((ours, _)), Ok(theirs)) => Ok((ours, theirs)),
+            (Err(why), _) => Err(SetupError::Rank(self.me, why)),
+            (_, Err(why)) => {
+                Err(SetupError::Rank(self.peer, text::printable(&why, MAX_REASON_BYTES)))
+            }
+        }
+    }
+
+    /// Succeeds if a test of the path has at both ends.
+    pub(crate) async fn agree(&mut self, ours: Result<(), String>) -> Result<(), SetupError> {
+        let theirs = self.swap(&ours).await?;
+        let theirs = theirs.map_err(|why| {
+            format!("at rank {}, {}", self.peer, text::printable(&why, MAX_REASON_BYTES))
+        });
+        ours.and(theirs).map_err(SetupError::Path)
+    }
+}
+
+impl From<io::Error> for SetupError {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+impl fmt::Display for SetupError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rank(rank, why) => write!(f, "on rank {rank}, {why}"),
+            Self::Path(why) => f.write_str(why),
+            Self::Broken(error) => error.fmt(f),
+        }
+    }
+}
