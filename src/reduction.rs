@@ -82,10 +82,7 @@ impl<T: Plain> Custom<T> {
     /// let saturating = ringway::Custom::new(u8::saturating_add);
     /// ```
     pub fn new(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
-        let kernel = move |out: &mut [u8],
-                           mine: Option<&[u8]>,
-                           theirs: &[u8],
-                           theirs_first: bool| {
+        let kernel: Arc<CustomKernel> = Arc::new(move |out, mine, theirs, theirs_first| {
             let size = size_of::<T>();
             let read = bytemuck::checked::pod_read_unaligned::<T>;
             let run = || {
@@ -99,8 +96,8 @@ impl<T: Plain> Custom<T> {
                 }
             };
             catch_unwind(AssertUnwindSafe(run)).is_ok()
-        };
-        Self(Arc::new(kernel), PhantomData)
+        });
+        Self(kernel, PhantomData)
     }
 }
 

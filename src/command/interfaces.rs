@@ -39,9 +39,7 @@ pub fn main() -> Result<ExitCode, Failure> {
 }
 
 fn table(selection: &Selection) -> String {
-    let mut rows = vec![HEADINGS.map(String::from)];
-    rows.extend((1..).zip(&selection.addresses).map(|(order, address)| row(order, address)));
-    align(&rows)
+    align(HEADINGS, (1..).zip(&selection.addresses).map(|(order, address)| row(order, address)))
 }
 
 /// A line for each port, with its GIDs below it, and then the limit on locked memory.
@@ -61,11 +59,11 @@ fn port_table(ports: &[Port]) -> String {
             if gid.allowed || port.unused.is_some() { "" } else { "; the settings leave it out" };
         format!("  GID {}: {}{}{status}\n", gid.index, gid.ip(), version.unwrap_or_default())
     };
-    let rows: Vec<_> =
-        [PORT_HEADINGS.map(String::from)].into_iter().chain(ports.iter().map(row)).collect();
+
     let gids =
         ports.iter().map(|port| port.gids.iter().map(|one| gid(port, one)).collect::<String>());
-    let (table, below) = (align(&rows), [String::new()].into_iter().chain(gids));
+    let table = align(PORT_HEADINGS, ports.iter().map(row));
+    let below = [String::new()].into_iter().chain(gids);
     let table: String =
         table.lines().zip(below).map(|(line, gids)| format!("{line}\n{gids}")).collect();
     let limit =
@@ -86,20 +84,17 @@ fn gpu_table() -> String {
         [ordinal.to_string(), name, format!("{} MiB", memory_bytes >> 20), pci, uuid]
     };
     match gpus::list() {
-        Ok(gpus) => {
-            let rows =
-                [GPU_HEADINGS.map(String::from)].into_iter().chain(gpus.into_iter().map(row));
-            align(&rows.collect::<Vec<_>>())
-        }
+        Ok(gpus) => align(GPU_HEADINGS, gpus.into_iter().map(row)),
         Err(why) => format!("no GPU: {why}\n"),
     }
 }
 
-fn align<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
-    let widths: [usize; COLUMNS] = std::array::from_fn(|column| {
+fn align<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
-    let line = |row: &[String; COLUMNS]| {
+    let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
         format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
     };
@@ -116,12 +111,6 @@ fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {
         Some(why @ Unused::Loopback) => ("-".into(), why.to_string()),
         Some(why) => ("-".into(), format!("unused: {why}")),
     };
-    [
-        order,
-        text::printable(&name, 200),
-        format!("{ip}/{prefix}"),
-        speed(*mbps),
-        mtu.to_string(),
-        status,
-    ]
+    let name = text::printable(&name, 200);
+    [order, name, format!("{ip}/{prefix}"), speed(*mbps), mtu.to_string(), status]
 }

@@ -16,19 +16,23 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use handover::EngineLock;
-pub(crate) use loan::{Flight, Job, Jobs, Loan, Options, Sequel};
+use loan::Loan;
+pub(crate) use loan::{Flight, Job, Jobs, Options, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_collectives::choice::Shape;
 use ringway_control::plane::Requests;
-use ringway_engine::{BusyKey, Engine, GroupKey, Health, Origin, RailTraffic};
+use ringway_engine::{BusyKey, GroupKey, Health, Origin, RailTraffic};
 use watchers::OperationIds;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
 /// How long a call that has failed waits for the news of that to leave the process.
 const PUBLISHING_PATIENCE: Duration = Duration::from_millis(100);
+
+/// The engine, as the driver runs it: on buffers whose lifetime has been erased.
+type Engine = ringway_engine::Engine<Loan>;
 
 pub(crate) struct Driver {
     me: u32,
@@ -51,18 +55,11 @@ pub(crate) type Parent<'a> = (&'a Seat, fn(GroupKey) -> Origin);
 /// A collective's number in its group, or a receive's peer; and its result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
-/// What retiring a group found.
-pub(crate) struct Retired {
-    pub(crate) health: Health,
-    /// Whether it was the rank's last group.
-    pub(crate) was_last: bool,
-}
-
 impl Driver {
     /// With no control plane there are no peers, and so no progress thread until it is needed. Ranks
     /// are `crowded` if they outnumber cores.
     pub(crate) fn start(
-        engine: Engine<Loan>,
+        engine: Engine,
         me: u32,
         crowded: bool,
         mailbox: Arc<Mailbox>,
@@ -72,13 +69,7 @@ impl Driver {
         let has_peers = requests.is_some();
         let lock = EngineLock::new(engine, mailbox, requests.clone(), crowded, log);
         let lock = Arc::new(lock.map_err(|error| os::refused("make an eventfd", &error))?);
-        let driver = Self {
-            me,
-            lock,
-            progress: Mutex::new(None),
-            open_groups: AtomicUsize::new(0),
-            requests,
-        };
+        let driver = Self { me, lock, progress: Mutex::default(), open_groups: 0.into(), requests };
         if has_peers {
             driver.start_progress_thread()?;
         }
@@ -113,16 +104,14 @@ impl Driver {
             let origin =
                 parent.map_or(Ok(Origin::World), |(seat, origin)| seat.key().map(origin))?;
             self.open_groups.fetch_add(1, Relaxed);
-            Ok(Seat {
-                key: guard.engine().open(origin, members, rank, shape),
-                closed: AtomicBool::new(false),
-            })
+            let key = guard.engine().open(origin, members, rank, shape);
+            Ok(Seat { key, closed: AtomicBool::new(false) })
         })
     }
 
     /// Takes no more calls for a group, and waits for its started ones. It is called once, and
     /// [`close`](Self::close) follows.
-    pub(crate) fn retire(&self, seat: &Seat) -> Retired {
+    pub(crate) fn retire(&self, seat: &Seat) -> (Health, bool) {
         let health = self.lock.with(|guard| {
             seat.closed.store(true, Relaxed);
             if !thread::panicking() {
@@ -132,7 +121,7 @@ impl Driver {
         });
         // Only now, so that another thread does not say goodbye while this one waits.
         let was_last = self.open_groups.fetch_sub(1, AcqRel) == 1;
-        Retired { health: health.unwrap_or(Health::Failed), was_last }
+        (health.unwrap_or(Health::Failed), was_last)
     }
 
     /// Removes a retired group, and returns its failure if it had one.
@@ -142,8 +131,7 @@ impl Driver {
 
     /// Fails a group on every rank. If `fault` quotes the failure that this rank has met, it passes that on.
     pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
-        let _ = self.lock.with(|guard| {
-            let (key, engine) = (seat.key()?, guard.engine());
+        self.with_group(seat, |engine, key, _| {
             let fault = match engine.cause().filter(|cause| fault.text.contains(cause.cause())) {
                 Some(cause) => cause
                     .clone()
@@ -151,7 +139,6 @@ impl Driver {
                 None => fault,
             };
             engine.abort(key, fault);
-            Ok(())
         });
     }
 
@@ -184,15 +171,11 @@ impl Driver {
     }
 
     pub(crate) fn begin_busy(&self, label: &str) -> Option<BusyKey> {
-        self.lock.with(|guard| Ok(guard.engine().begin_busy(label))).ok()
+        self.with_engine(|engine, _| engine.begin_busy(label))
     }
 
     pub(crate) fn end_busy(&self, key: BusyKey) {
-        let _ = self.lock.with(|guard| {
-            let now = guard.now();
-            guard.engine().end_busy(key, now);
-            Ok(())
-        });
+        self.with_engine(|engine, now| engine.end_busy(key, now));
     }
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {
@@ -224,7 +207,7 @@ impl Driver {
     pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
         self.lock.with(|guard| {
             guard.engine().leave();
-            guard.wait(|engine, _| engine.rails().len() == 0, Some(deadline))?;
+            guard.wait(|engine| engine.rails().len() == 0, Some(deadline))?;
             Ok(guard.engine().linked())
         })
     }
@@ -239,10 +222,21 @@ impl Driver {
                 let _ = thread.join();
             }
         }
-        let _ = self.lock.with(|guard| {
-            guard.engine().hang_up();
-            Ok(())
+        self.with_engine(|engine, _| engine.hang_up());
+    }
+
+    /// Runs `act`, which does not wait, under the engine lock. Returns `None` after a panic or in a forked child.
+    fn with_engine<T>(&self, act: impl FnOnce(&mut Engine, Instant) -> T) -> Option<T> {
+        let outcome = self.lock.with(|guard| {
+            let now = guard.now();
+            Ok(act(guard.engine(), now))
         });
+        outcome.ok()
+    }
+
+    /// As [`with_engine`](Self::with_engine), but does nothing if the group has been closed.
+    fn with_group(&self, seat: &Seat, act: impl FnOnce(&mut Engine, GroupKey, Instant)) {
+        self.with_engine(|engine, now| seat.key().map(|key| act(engine, key, now)));
     }
 }
 

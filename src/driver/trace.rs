@@ -9,8 +9,8 @@ use tracing::{Span, field};
 
 /// An operation's span, and where the rank's clocks stood when it began.
 pub(super) struct Trace {
-    span: Span,
-    began: Clocks,
+    pub(super) span: Span,
+    pub(super) began: Clocks,
 }
 
 /// A rank's time so far. The two sums grow only while some operation is traced.
@@ -73,10 +73,6 @@ fn make_span(task: &Operation, rank: u32) -> Option<Span> {
 }
 
 impl Trace {
-    pub(super) fn new(span: Span, began: Clocks) -> Self {
-        Self { span, began }
-    }
-
     /// Fills in how the operation went. It runs the subscriber, so the engine must not be locked.
     pub(super) fn end(self, ended: Clocks, number: Option<u64>, error: Option<&str>) {
         let working = ended.working - self.began.working;

@@ -7,9 +7,9 @@
 use std::cell::Cell;
 use std::task::Waker;
 
-use ringway_engine::{Engine, GroupKey, OperationId};
+use ringway_engine::{GroupKey, OperationId};
 
-use super::Loan;
+use super::Engine;
 use super::trace::Trace;
 
 /// The jobs of one operation.
@@ -17,7 +17,9 @@ use super::trace::Trace;
 pub(super) struct OperationIds(pub(super) OperationId, pub(super) Option<OperationId>);
 
 pub(super) type Callback = Box<dyn FnOnce() + Send>;
-type Resume = Box<dyn FnOnce(&mut Engine<Loan>) + Send>;
+/// The trace of an operation that has ended, with the operation's number and its error.
+type EndedTrace = (Trace, Option<u64>, Option<String>);
+type Resume = Box<dyn FnOnce(&mut Engine) + Send>;
 
 #[derive(Default)]
 pub(super) struct Watcher {
@@ -50,7 +52,7 @@ impl OperationIds {
         std::iter::once(self.0).chain(self.1)
     }
 
-    pub(super) fn have_ended(self, engine: &Engine<Loan>) -> bool {
+    pub(super) fn have_ended(self, engine: &Engine) -> bool {
         self.iter().all(|op_id| engine.has_ended(op_id))
     }
 }
@@ -61,7 +63,7 @@ impl Watchers {
         group: GroupKey,
         op_ids: OperationIds,
         watcher: Watcher,
-        engine: &mut Engine<Loan>,
+        engine: &mut Engine,
     ) {
         let index = op_ids.0.index();
         self.flying.resize_with(self.flying.len().max(index + 1), || None);
@@ -84,7 +86,7 @@ impl Watchers {
         group: GroupKey,
         op_ids: OperationIds,
         free: Callback,
-        engine: &mut Engine<Loan>,
+        engine: &mut Engine,
     ) {
         let Some(watcher) = self.find(op_ids) else {
             let watcher = Watcher { free: Some(free), ..Watcher::default() };
@@ -96,7 +98,7 @@ impl Watchers {
     }
 
     /// Whether a group has a started operation that other ranks may be counting on.
-    pub(super) fn owes(&self, group: GroupKey, engine: &Engine<Loan>) -> bool {
+    pub(super) fn owes(&self, group: GroupKey, engine: &Engine) -> bool {
         let owed = |op_id| !engine.has_ended(op_id) && !engine.is_unmatched(group, op_id);
         let is_owed = |&index: &usize| match &self.flying[index] {
             Some((key, op_ids, _)) => *key == group && op_ids.iter().any(owed),
@@ -109,10 +111,7 @@ impl Watchers {
 
     /// Acts on the jobs that have ended. Returns the traces of the operations that are over, each with
     /// its number and its error.
-    pub(super) fn review(
-        &mut self,
-        engine: &mut Engine<Loan>,
-    ) -> Vec<(Trace, Option<u64>, Option<String>)> {
+    pub(super) fn review(&mut self, engine: &mut Engine) -> Vec<EndedTrace> {
         let mut traces = Vec::new();
         while let Some(first) = engine.next_report() {
             let entry = &mut self.flying[first.index()];
@@ -148,7 +147,7 @@ impl Watchers {
         }
     }
 
-    fn watch(&mut self, op_ids: OperationIds, engine: &mut Engine<Loan>) {
+    fn watch(&mut self, op_ids: OperationIds, engine: &mut Engine) {
         op_ids.iter().for_each(|op_id| engine.watch(op_id, op_ids.0));
         self.changed = true;
     }

@@ -9,7 +9,7 @@ use ringway_collectives::schedule::Collective;
 use ringway_collectives::{Content, Edges};
 use ringway_engine::{Call, Combine, CustomKernel, Message, Operation, Sizing};
 
-use crate::buffers::sealed::{Input, Output, Pieces, Side, Token};
+use crate::buffers::sealed::{Input, Output, Side, Token};
 use crate::driver::Job;
 use crate::{Buffers, Plain, Reduction, element};
 
@@ -81,8 +81,8 @@ impl Place {
         let call = self.call::<T>(spec, measured, (output.len(), output.counts));
         let input = input.unwrap_or(Side::none()).pieces;
         call.map_err(|why| self.refusal(why))
-            .and_then(|call| self.lend(Operation::Collective(call), input, output.pieces))
-            .unwrap_or_else(|fault| Job::bare(Operation::Refused(fault)))
+            .and_then(|call| Job::new(Operation::Collective(call), input, output.pieces))
+            .unwrap_or_else(|fault| Job::refused(fault.blaming(self.me)))
     }
 
     pub(super) fn send_job<'a, T: Plain>(
@@ -92,7 +92,8 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((source.len(), source.counts), Some(to), tag)?;
-        self.lend(Operation::Send(message), source.pieces, Side::none().pieces)
+        let send = Job::new(Operation::Send(message), source.pieces, Side::none().pieces);
+        send.map_err(|fault| fault.blaming(self.me))
     }
 
     pub(super) fn recv_job<'a, T: Plain>(
@@ -102,20 +103,12 @@ impl Place {
         tag: u64,
     ) -> Result<Job<'a>, Fault> {
         let message = self.message::<T>((target.len(), target.counts), from, tag)?;
-        self.lend(Operation::Receive(message), Side::none().pieces, target.pieces)
+        let receive = Job::new(Operation::Receive(message), Side::none().pieces, target.pieces);
+        receive.map_err(|fault| fault.blaming(self.me))
     }
 
     pub(super) fn refusal(&self, why: String) -> Fault {
         Fault::new(FaultKind::Argument, why).blaming(self.me)
-    }
-
-    fn lend<'a, T: Plain>(
-        &self,
-        task: Operation,
-        input: Pieces<&'a [T]>,
-        output: Pieces<&'a mut [T]>,
-    ) -> Result<Job<'a>, Fault> {
-        Job::new(task, input, output).map_err(|fault| fault.blaming(self.me))
     }
 
     fn message<T: Plain>(
@@ -130,14 +123,8 @@ impl Place {
             }
             let peer = peer.map(|peer| self.checked_rank("rank", peer)).transpose()?;
             let peer = peer.map(|peer| self.members[peer as usize]);
-            Ok(Message {
-                peer,
-                tag,
-                content: content::<T>(count)?,
-                check: None,
-                timeout: self.timeout,
-                lazy_deadline: false,
-            })
+            let (content, timeout) = (content::<T>(count)?, self.timeout);
+            Ok(Message { peer, tag, content, check: None, timeout, lazy_deadline: false })
         };
         checked().map_err(|why| self.refusal(why))
     }
@@ -226,7 +213,7 @@ impl Place {
         collective: Collective,
         counts: [Option<&[usize]>; 2],
     ) -> Result<Option<Edges>, String> {
-        let name = collective.name();
+        let (name, size) = (collective.name(), self.members.len());
         let (input, output) = match counts {
             [None, None] => return Ok(None),
             _ if !collective.has_blocks() => {
@@ -241,12 +228,8 @@ impl Place {
             [Some(counts), None] | [None, Some(counts)] => (counts, counts),
         };
         let edges = |counts: &[usize]| {
-            if counts.len() != self.members.len() {
-                return Err(format!(
-                    "there are {} counts for a group of {}",
-                    counts.len(),
-                    self.members.len()
-                ));
+            if counts.len() != size {
+                return Err(format!("there are {} counts for a group of {size}", counts.len()));
             }
             let mut edges = vec![0usize];
             for count in counts {
@@ -257,13 +240,11 @@ impl Place {
             Ok(Arc::<[usize]>::from(edges))
         };
         let edges = Edges { input: edges(input)?, output: edges(output)? };
+        let (sent, received) = (input[self.rank as usize], output[self.rank as usize]);
         match collective {
-            Collective::AllToAll if input[self.rank as usize] != output[self.rank as usize] => {
-                let (sent, received) = (input[self.rank as usize], output[self.rank as usize]);
-                Err(format!(
-                    "this rank's counts for itself differ: {sent} to send and {received} to receive"
-                ))
-            }
+            Collective::AllToAll if sent != received => Err(format!(
+                "this rank's counts for itself differ: {sent} to send and {received} to receive"
+            )),
             Collective::AllToAll => Ok(Some(edges)),
             _ if input != output => Err("the input's counts differ from the output's".into()),
             _ => Ok(Some(edges)),

@@ -20,7 +20,7 @@ pub use pending::Pending;
 use refusals::Refusals;
 use ringway_base::{Fault, FaultKind, text};
 use ringway_collectives::schedule::Collective;
-use ringway_engine::{Health, Operation};
+use ringway_engine::Health;
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
@@ -220,10 +220,9 @@ impl Group {
     /// ```
     #[must_use]
     pub fn with_timeout(&self, limit: impl Into<Option<Duration>>) -> Self {
-        Self {
-            inner: Arc::clone(&self.inner),
-            place: Place { timeout: limit.into(), ..self.place.clone() },
-        }
+        let mut handle = self.clone();
+        handle.place.timeout = limit.into();
+        handle
     }
 
     /// Fails the group on every rank, unless it has failed already. It may be called from any thread,
@@ -257,7 +256,7 @@ impl Group {
     /// ```
     pub fn refuse(&self, reason: impl fmt::Display) {
         let fault = self.place.refusal(text::printable(&reason.to_string(), 1024));
-        let _ = self.run(Label::Other("refuse"), Ok((Job::bare(Operation::Refused(fault)), None)));
+        let _ = self.run(Label::Other("refuse"), Ok((Job::refused(fault), None)));
     }
 
     /// What this rank has done so far, in all of its groups.
@@ -321,38 +320,27 @@ impl Group {
     fn open(node: Arc<Node>, parent: Option<Parent<'_>>, place: Place) -> Result<Self, Fault> {
         let shape = node.shape(&place.members);
         let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
-        Ok(Self {
-            inner: Arc::new(Inner {
-                node,
-                seat,
-                timeout: place.timeout,
-                refusals: Refusals::default(),
-                closed: OnceLock::new(),
-            }),
-            place,
-        })
+        let (refusals, closed) = Default::default();
+        let inner = Inner { node, seat, timeout: place.timeout, refusals, closed };
+        Ok(Self { inner: Arc::new(inner), place })
     }
 
     /// Runs an operation to its end, and returns its number or its peer.
     fn run(&self, label: Label, jobs: Result<Jobs<'_>, Fault>) -> Result<u64> {
-        self.explain(
-            label,
-            jobs.and_then(|jobs| self.inner.node.driver.run(&self.inner.seat, jobs)),
-        )
+        let Inner { node, seat, .. } = &*self.inner;
+        self.explain(label, jobs.and_then(|jobs| node.driver.run(seat, jobs)))
     }
 
     #[inline]
     fn explain(&self, label: Label, ended: Result<Ended, Fault>) -> Result<u64> {
-        match (label, ended) {
-            (_, Ok((number, Ok(())))) => Ok(number),
+        Err(match (label, ended) {
+            (_, Ok((number, Ok(())))) => return Ok(number),
             (Label::Collective(collective), Ok((number, Err(fault)))) => {
-                Err(self.error(format_args!("{} #{number}", collective.name()), fault))
+                self.error(format_args!("{} #{number}", collective.name()), fault)
             }
-            (Label::Collective(collective), Err(fault)) => {
-                Err(self.error(collective.name(), fault))
-            }
-            (Label::Other(name), Ok((_, Err(fault))) | Err(fault)) => Err(self.error(name, fault)),
-        }
+            (Label::Collective(collective), Err(fault)) => self.error(collective.name(), fault),
+            (Label::Other(name), Ok((_, Err(fault))) | Err(fault)) => self.error(name, fault),
+        })
     }
 
     /// `fault`, as the cause of the failure of `what`.
@@ -373,14 +361,12 @@ impl Inner {
         self.node.driver.check_process().ok()?;
         Some(self.closed.get_or_init(|| {
             let Node { driver, .. } = &*self.node;
-            let retired = driver.retire(&self.seat);
+            let (health, was_last) = driver.retire(&self.seat);
             // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
-            let failed = retired.health == Health::Failed;
-            let goodbye = if retired.was_last { self.node.leave(failed) } else { Ok(()) };
-            Closed {
-                had_failed: retired.health != Health::Sound,
-                result: driver.close(&self.seat).and(goodbye),
-            }
+            let failed = health == Health::Failed;
+            let goodbye = if was_last { self.node.leave(failed) } else { Ok(()) };
+            let result = driver.close(&self.seat).and(goodbye);
+            Closed { had_failed: health != Health::Sound, result }
         }))
     }
 }

@@ -43,9 +43,11 @@ pub struct Pending<O> {
     pub(super) flight: Option<Flight>,
     /// What it would have been matched by, if it is a message or two that were refused.
     pub(super) refused: Vec<Envelope>,
-    /// From the owner of the memory, and the rank that a receive heard from.
-    pub(super) unpack: fn(Box<dyn Any + Send>, usize) -> O,
+    pub(super) unpack: Unpack<O>,
 }
+
+/// Makes an operation's output from the owner of its memory and, for a receive, the sender's rank.
+pub(super) type Unpack<O> = fn(Box<dyn Any + Send>, usize) -> O;
 
 impl<O> Pending<O> {
     /// Blocks until the operation has ended, moving its data meanwhile.

@@ -87,22 +87,17 @@ impl Group {
     pub fn shrink(&self) -> Result<Shrunk> {
         let (node, seat, old) = (&self.inner.node, &self.inner.seat, &self.place);
         let shrunk = node.driver.shrink(seat, old.timeout).and_then(|agreed| {
-            let survivor = |&(old_rank, completed): &(u32, u64)| Survivor {
-                old_rank: old_rank as usize,
-                completed,
-            };
-            let survivors: Vec<Survivor> = agreed.iter().map(survivor).collect();
-            let place_of =
+            let survivor =
+                |(old_rank, completed)| Survivor { old_rank: old_rank as usize, completed };
+            let survivors: Vec<Survivor> = agreed.into_iter().map(survivor).collect();
+            let new_rank =
                 |rank| survivors.binary_search_by_key(&rank, |survivor| survivor.old_rank);
             let rank =
-                place_of(self.rank()).expect("a shrink ends well only for a survivor") as u32;
-            let lost = (0..self.size()).filter(|&rank| place_of(rank).is_err()).collect();
+                new_rank(self.rank()).expect("a shrink ends well only for a survivor") as u32;
+            let lost = (0..self.size()).filter(|&rank| new_rank(rank).is_err()).collect();
             let members = survivors.iter().map(|survivor| old.members[survivor.old_rank]).collect();
-            let group = Self::open(
-                Arc::clone(node),
-                Some((seat, Origin::After)),
-                Place { members, rank, timeout: self.inner.timeout, ..*old },
-            )?;
+            let place = Place { members, rank, timeout: self.inner.timeout, ..*old };
+            let group = Self::open(Arc::clone(node), Some((seat, Origin::After)), place)?;
             Ok(Shrunk { group, survivors, lost })
         });
         shrunk.map_err(|fault| self.error("shrink", fault))

@@ -8,8 +8,9 @@ use ringway_collectives::schedule::Collective;
 use ringway_engine::{CustomKernel, Sizing};
 
 use super::job::Spec;
+use super::pending::Unpack;
 use super::refusals::Envelope;
-use super::{Group, Label, Pending};
+use super::{Group, Inner, Label, Pending};
 use crate::buffers::sealed::{Pieces, Side, Token};
 use crate::driver::{Flight, Jobs, Options, Sequel};
 use crate::{Buffers, ByteFormat, OutOfPlace, Plain, Reduction, Source, Target};
@@ -229,13 +230,9 @@ impl Start<'_> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn barrier(self) -> Pending<()> {
-        self.launch(
-            Label::Collective(Collective::Barrier),
-            [(); 0],
-            |owner| Ok((self.group.place.job(Spec::new(Collective::Barrier), owner), None)),
-            None,
-            |_, _| (),
-        )
+        let (spec, place) = (Spec::new(Collective::Barrier), &self.group.place);
+        let label = Label::Collective(spec.collective);
+        self.launch(label, [(); 0], None, |_, _| (), |none| Ok((place.job(spec, none), None)))
     }
 
     /// Starts [`Group::broadcast_bytes`].
@@ -284,13 +281,9 @@ impl Start<'_> {
         to: usize,
         tag: u64,
     ) -> Pending<S> {
-        self.messages(
-            "send",
-            [self.sending(to, tag), None],
-            source,
-            |source| Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None)),
-            unbox,
-        )
+        self.messages("send", [self.sending(to, tag), None], source, unbox, |source| {
+            Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None))
+        })
     }
 
     /// Starts [`Group::recv`]. Dropping the handle [withdraws](Pending#cancel-safety) the receive.
@@ -308,13 +301,9 @@ impl Start<'_> {
         from: usize,
         tag: u64,
     ) -> Pending<B> {
-        self.messages(
-            "recv",
-            [self.receiving(from, tag), None],
-            target,
-            |target| Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None)),
-            unbox,
-        )
+        self.messages("recv", [self.receiving(from, tag), None], target, unbox, |target| {
+            Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None))
+        })
     }
 
     /// Starts [`Group::recv_any`]. It ends with the buffer and the rank that sent it.
@@ -336,8 +325,8 @@ impl Start<'_> {
             "recv_any",
             [Some(Envelope::Receive { tag }), None],
             target,
-            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
             unpack,
+            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
         )
     }
 
@@ -360,13 +349,10 @@ impl Start<'_> {
         I: Source<T> + Send + 'static,
         O: Target<T> + Send + 'static,
     {
-        self.messages(
-            "send_recv",
-            [self.sending(to, tag), self.receiving(from, tag)],
-            buffers,
-            |buffers| self.group.exchange_jobs(buffers, to, from, tag),
-            unbox,
-        )
+        let envelopes = [self.sending(to, tag), self.receiving(from, tag)];
+        self.messages("send_recv", envelopes, buffers, unbox, |buffers| {
+            self.group.exchange_jobs(buffers, to, from, tag)
+        })
     }
 
     /// Starts a message, or two. `envelopes` has those whose peers are in the group, and so could be matched.
@@ -375,12 +361,12 @@ impl Start<'_> {
         name: &'static str,
         envelopes: [Option<Envelope>; 2],
         owner: B,
+        unpack: Unpack<O>,
         make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
-        unpack: fn(Box<dyn Any + Send>, usize) -> O,
     ) -> Pending<O> {
         let envelopes = envelopes.into_iter().flatten();
         envelopes.clone().for_each(|envelope| self.group.keep_order(envelope));
-        let mut pending = self.launch(Label::Other(name), owner, make, None, unpack);
+        let mut pending = self.launch(Label::Other(name), owner, None, unpack, make);
         if let Some(why) = pending.flight.as_ref().and_then(Flight::refusal) {
             envelopes.clone().for_each(|envelope| self.group.inner.refusals.add(envelope, why));
             pending.refused.extend(envelopes);
@@ -404,13 +390,11 @@ impl Start<'_> {
         let label = Label::Collective(spec.collective);
         // The engine drops its copy of a user's function under its lock, where what the function has
         // captured must not be dropped: it may be the last handle on a group.
-        self.launch(
-            label,
-            (buffers, spec.function()),
-            |(buffers, _)| Ok((self.group.place.job(spec, buffers), None)),
-            None,
-            |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0,
-        )
+        let owner = (buffers, spec.function());
+        let unpack = |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0;
+        self.launch(label, owner, None, unpack, |(buffers, _)| {
+            Ok((self.group.place.job(spec, buffers), None))
+        })
     }
 
     /// Two calls that take their numbers together: one for the lengths, and one for the bytes, which
@@ -420,7 +404,7 @@ impl Start<'_> {
         name: &'static str,
         spec: impl Fn() -> Spec + Send + 'static,
         parcels: Parcels,
-        unpack: fn(Box<dyn Any + Send>, usize) -> O,
+        unpack: Unpack<O>,
     ) -> Pending<O> {
         let (announcing, deferred) =
             (spec().sizing(Sizing::Announcing), spec().sizing(Sizing::Deferred));
@@ -434,37 +418,23 @@ impl Start<'_> {
             Ok(place.job_on(spec, None, Side { pieces, counts }))
         });
         let place = &self.group.place;
-        self.launch(
-            Label::Other(name),
-            parcels,
-            |parcels| {
-                Ok((
-                    place.job(announcing, &mut parcels.lengths),
-                    Some(place.job_on::<u8>(deferred, None, Side::none())),
-                ))
-            },
-            Some(sequel),
-            unpack,
-        )
+        self.launch(Label::Other(name), parcels, Some(sequel), unpack, |parcels| {
+            let first = place.job(announcing, &mut parcels.lengths);
+            Ok((first, Some(place.job_on::<u8>(deferred, None, Side::none()))))
+        })
     }
 
     fn launch<B: Send + 'static, O>(
         self,
         label: Label,
         owner: B,
-        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
         sequel: Option<Sequel<B>>,
-        unpack: fn(Box<dyn Any + Send>, usize) -> O,
+        unpack: Unpack<O>,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
     ) -> Pending<O> {
-        let inner = &self.group.inner;
-        let flight = inner.node.driver.launch(&inner.seat, owner, make, sequel, self.options);
-        Pending {
-            group: self.group.clone(),
-            label,
-            flight: Some(flight),
-            refused: Vec::new(),
-            unpack,
-        }
+        let Inner { node, seat, .. } = &*self.group.inner;
+        let flight = Some(node.driver.launch(seat, owner, make, sequel, self.options));
+        Pending { group: self.group.clone(), label, flight, refused: Vec::new(), unpack }
     }
 }
 
@@ -477,12 +447,8 @@ impl Parcels {
                 format!("the call is for {total} bytes, over the limit of {MAX_UNKNOWN_BYTES}");
             return Err(Fault::new(FaultKind::Argument, text));
         }
-        for (part, &len) in self
-            .parts
-            .iter_mut()
-            .zip(&self.lengths)
-            .filter(|(part, len)| part.len() as u64 != **len)
-        {
+        let parts = self.parts.iter_mut().zip(&self.lengths);
+        for (part, &len) in parts.filter(|(part, len)| part.len() as u64 != **len) {
             let refused =
                 |()| Fault::new(FaultKind::System, format!("cannot allocate {len} bytes"));
             *part = bytemuck::try_zeroed_vec(len as usize).map_err(refused)?;
@@ -492,5 +458,5 @@ impl Parcels {
 }
 
 fn unbox<B: 'static>(owner: Box<dyn Any + Send>, _sender: usize) -> B {
-    *owner.downcast().expect("a flight returns the owner that it was given")
+    *owner.downcast().expect("an operation returns the owner that it was given")
 }

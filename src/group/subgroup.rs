@@ -46,25 +46,26 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let mut wishes = vec![[color, key]; self.size()];
-        self.all_gather(&mut wishes)?;
+        let mut choices = vec![[color, key]; self.size()];
+        self.all_gather(&mut choices)?;
         let mut ranks: Vec<usize> =
-            (0..self.size()).filter(|&rank| wishes[rank][0] == color).collect();
-        ranks.sort_by_key(|&rank| wishes[rank][1]);
+            (0..self.size()).filter(|&rank| choices[rank][0] == color).collect();
+        ranks.sort_by_key(|&rank| choices[rank][1]);
         self.child(Origin::Split, &ranks)
     }
 
     fn child(&self, origin: fn(GroupKey) -> Origin, ranks: &[usize]) -> Result<Self> {
-        let opened = self.place_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
-            let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
-            let place = Place { members, rank, ..self.place };
-            Self::open(Arc::clone(&self.inner.node), Some((&self.inner.seat, origin)), place)
-        });
+        let opened =
+            self.position_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
+                let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
+                let place = Place { members, rank, ..self.place };
+                Self::open(Arc::clone(&self.inner.node), Some((&self.inner.seat, origin)), place)
+            });
         opened.map_err(|fault| self.error("subgroup", fault))
     }
 
     /// This rank's place in a list of members, or what is wrong with the list.
-    fn place_in(&self, ranks: &[usize]) -> Result<u32, String> {
+    fn position_in(&self, ranks: &[usize]) -> Result<u32, String> {
         let mut seen = HashSet::new();
         for &rank in ranks {
             if rank >= self.size() {
@@ -74,8 +75,8 @@ impl Group {
                 return Err(format!("rank {rank} is listed twice"));
             }
         }
-        let place = ranks.iter().position(|&rank| rank == self.rank()).map(|place| place as u32);
-        place
-            .ok_or_else(|| format!("rank {} is not in the list; only members call it", self.rank()))
+        let me = self.rank();
+        let position = ranks.iter().position(|&rank| rank == me).map(|position| position as u32);
+        position.ok_or_else(|| format!("rank {me} is not in the list; only members call it"))
     }
 }

@@ -68,21 +68,14 @@ impl Settings {
         let levels = "off, error, warn, info, debug or trace, or directives such as ringway=info";
         let log = text_setting(&config.log, variables, "RINGWAY_LOG", levels, Filter::parse)?;
         let ports = config.ports.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()));
-        let forms = Advertised::forms();
-        let advertised = text_setting(
-            &config.advertise,
-            variables,
-            "RINGWAY_ADVERTISE",
-            &forms,
-            Advertised::parse,
-        )?;
-        let streams = text_setting(
-            &config.streams.map(|count| count.to_string()),
-            variables,
-            "RINGWAY_STREAMS",
-            &format!("a number from 1 to {MAX_RAILS}"),
-            |text| text.parse().ok().filter(|&count| (1..=MAX_RAILS).contains(&usize::from(count))),
-        )?;
+        let (forms, parse) = (Advertised::forms(), Advertised::parse);
+        let advertised =
+            text_setting(&config.advertise, variables, "RINGWAY_ADVERTISE", &forms, parse)?;
+        let streams = config.streams.map(|count| count.to_string());
+        let forms = format!("a number from 1 to {MAX_RAILS}");
+        let streams = text_setting(&streams, variables, "RINGWAY_STREAMS", &forms, |text| {
+            text.parse().ok().filter(|&count| (1..=MAX_RAILS).contains(&usize::from(count)))
+        })?;
         let dead_after = limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?;
         if dead_after.is_some_and(|limit| limit < Duration::from_millis(100)) {
             let text = "RINGWAY_DEAD_AFTER must be at least 100ms, or none: healthy ranks can be silent for that long";
@@ -120,13 +113,8 @@ pub(crate) fn key(config: &Config, variables: &Variables) -> Result<Key, Fault> 
 /// The builder's rendezvous. The environment's is part of finding the launcher.
 pub(crate) fn rendezvous(config: &Config) -> Result<Option<RendezvousAddress>, Fault> {
     let none = Variables::from_pairs([]);
-    text_setting(
-        &config.rendezvous,
-        &none,
-        "RINGWAY_RENDEZVOUS",
-        RendezvousAddress::FORMS,
-        RendezvousAddress::parse,
-    )
+    let (forms, parse) = (RendezvousAddress::FORMS, RendezvousAddress::parse);
+    text_setting(&config.rendezvous, &none, "RINGWAY_RENDEZVOUS", forms, parse)
 }
 
 /// The label of this host's island: the user's, or else the switches that Slurm says it is under.

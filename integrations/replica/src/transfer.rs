@@ -13,6 +13,9 @@ use crate::{Float, Result, Tensors};
 
 const MAX_IN_FLIGHT: usize = 4;
 
+/// A bucket whose collective has been started.
+type InFlight<'a> = (&'a Bucket<'a>, Pending<Buffer>);
+
 /// What becomes of each bucket.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Transfer {
@@ -33,8 +36,7 @@ impl Transfer {
         let writes = self == Self::Average || group.rank() != 0;
         // A tensor that spans buckets waits in these, since the framework handles only whole ones.
         let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
-        let mut land = |(bucket, pending): (&Bucket, Pending<Buffer>),
-                        tensors: &mut dyn Tensors| {
+        let mut complete = |(bucket, pending): InFlight, tensors: &mut dyn Tensors| {
             let mut buffer = pending.wait()?;
             if writes {
                 unpack(bucket, buffer.as_mut(), &mut incoming, tensors)?;
@@ -46,7 +48,7 @@ impl Transfer {
         for bucket in buckets {
             let oldest = (in_flight.len() == MAX_IN_FLIGHT).then(|| in_flight.pop_front());
             let mut buffer = match oldest.flatten() {
-                Some(flight) => land(flight, tensors)?,
+                Some(oldest) => complete(oldest, tensors)?,
                 None => Buffer::default(),
             };
             buffer.resize(bucket.bytes);
@@ -55,7 +57,7 @@ impl Transfer {
             }
             in_flight.push_back((bucket, self.start(group, bucket.float, buffer)));
         }
-        in_flight.into_iter().try_for_each(|flight| land(flight, tensors).map(drop))
+        in_flight.into_iter().try_for_each(|oldest| complete(oldest, tensors).map(drop))
     }
 
     fn pack(

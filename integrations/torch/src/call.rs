@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use ringway::{Joined, Op, OutOfPlace, ScaledSum, Source, Start, Target, Uneven};
 
-use crate::flight::{Flight, flight, heard, on_device};
+use crate::flight::{Output, Started, erase};
 use crate::memory::{Buffers, Checked, Sides};
 
 #[pyclass(frozen, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
@@ -53,17 +53,19 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub(crate) fn start<T>(self, start: Start<'_>, memory: Checked<T>) -> Box<dyn Flight>
+    pub(crate) fn start<T>(self, start: Start<'_>, memory: Checked<T>) -> Started
     where
         T: ringway::Element + bytemuck::Pod,
     {
         match memory.into_buffers() {
             Buffers::Host(sides) => self.on::<T, _>(start, sides),
-            Buffers::Device(sides, storages) => on_device(self.on::<T, _>(start, sides), storages),
+            Buffers::Device(sides, storages) => {
+                Started { storages: Some(storages), ..self.on::<T, _>(start, sides) }
+            }
         }
     }
 
-    fn on<T, S>(self, start: Start<'_>, (source, target): Sides<S>) -> Box<dyn Flight>
+    fn on<T, S>(self, start: Start<'_>, (source, target): Sides<S>) -> Started
     where
         T: ringway::Element,
         Joined<S>: Source<T> + Target<T> + Send + 'static,
@@ -73,7 +75,7 @@ impl Request {
         let (source, target) = (Joined(source.unwrap_or_default()), Joined(target));
         macro_rules! reducing {
             ($method:ident, $buffers:expr $(, $root:expr)?) => {
-                flight(match reduction {
+                erase(match reduction {
                     Reduction::Plain(op) => start.$method::<T, _>($buffers, Op::from(op) $(, $root)?),
                     Reduction::Scaled(by) => start.$method::<T, _>($buffers, ScaledSum(by) $(, $root)?),
                 })
@@ -82,34 +84,32 @@ impl Request {
         match (call, counts) {
             (Call::AllReduce, _) => reducing!(all_reduce, target),
             (Call::Reduce, _) => reducing!(reduce, target, peer),
-            (Call::Broadcast, _) => flight(start.broadcast::<T, _>(target, peer)),
-            (Call::AllGather, None) if in_place => flight(start.all_gather::<T, _>(target)),
-            (Call::AllGather, None) => flight(start.all_gather::<T, _>(OutOfPlace(source, target))),
+            (Call::Broadcast, _) => erase(start.broadcast::<T, _>(target, peer)),
+            (Call::AllGather, None) if in_place => erase(start.all_gather::<T, _>(target)),
+            (Call::AllGather, None) => erase(start.all_gather::<T, _>(OutOfPlace(source, target))),
             (Call::AllGather, Some((_, counts))) if in_place => {
-                flight(start.all_gather::<T, _>(Uneven(target, counts)))
+                erase(start.all_gather::<T, _>(Uneven(target, counts)))
             }
             (Call::AllGather, Some((_, counts))) => {
-                flight(start.all_gather::<T, _>(OutOfPlace(source, Uneven(target, counts))))
+                erase(start.all_gather::<T, _>(OutOfPlace(source, Uneven(target, counts))))
             }
             (Call::ReduceScatter, _) if in_place => reducing!(reduce_scatter, target),
             (Call::ReduceScatter, None) => reducing!(reduce_scatter, OutOfPlace(source, target)),
             (Call::ReduceScatter, Some((counts, _))) => {
                 reducing!(reduce_scatter, OutOfPlace(Uneven(source, counts), target))
             }
-            (Call::Gather, _) => flight(start.gather::<T, _>(OutOfPlace(source, target), peer)),
-            (Call::Scatter, _) => flight(start.scatter::<T, _>(OutOfPlace(source, target), peer)),
+            (Call::Gather, _) => erase(start.gather::<T, _>(OutOfPlace(source, target), peer)),
+            (Call::Scatter, _) => erase(start.scatter::<T, _>(OutOfPlace(source, target), peer)),
             (Call::AllToAll, counts) => {
                 let (sent, received) = counts.unwrap_or_default();
-                flight(
-                    start.all_to_all::<T, _>(OutOfPlace(
-                        Uneven(source, sent),
-                        Uneven(target, received),
-                    )),
-                )
+                let buffers = OutOfPlace(Uneven(source, sent), Uneven(target, received));
+                erase(start.all_to_all::<T, _>(buffers))
             }
-            (Call::Send, _) => flight(start.send::<T, _>(source, peer, tag)),
-            (Call::Recv, _) => flight(start.recv::<T, _>(target, peer, tag)),
-            (Call::RecvAny, _) => heard(start.recv_any::<T, _>(target, tag)),
+            (Call::Send, _) => erase(start.send::<T, _>(source, peer, tag)),
+            (Call::Recv, _) => erase(start.recv::<T, _>(target, peer, tag)),
+            (Call::RecvAny, _) => {
+                Started::new(start.recv_any::<T, _>(target, tag), |(_, rank)| Output::Sender(rank))
+            }
         }
     }
 }

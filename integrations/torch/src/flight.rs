@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use ringway::{Error, Pending};
 
 /// The methods are those of [`Pending`].
-pub(crate) trait Flight: Send + Sync {
+pub(crate) trait AnyPending: Send + Sync {
     fn is_finished(&self) -> bool;
     /// Whether it has ended. If not, `waker` is woken when it has, instead of any earlier one.
     fn poll_finished(&self, waker: &Waker) -> bool;
@@ -28,34 +28,43 @@ pub(crate) enum Output {
 
 struct Typed<O>(Pending<O>, fn(O) -> Output);
 
-/// An operation on a device, with the storages that its buffers cannot own.
-struct OnDevice {
-    /// It is dropped first, since it may have a copy on the GPU to wait for.
-    flight: Box<dyn Flight>,
-    _storages: Py<PyAny>,
+/// An operation that has been started.
+pub(crate) struct Started {
+    /// Dropped before the storages, since it may have to wait for a copy on the GPU.
+    pub(crate) pending: Box<dyn AnyPending>,
+    /// The storages of an operation on a device, whose raw buffers cannot own them.
+    pub(crate) storages: Option<Py<PyAny>>,
 }
 
 /// A waker that owns its operation, and frees it when it has ended.
-struct Detached(Mutex<Option<Box<OnDevice>>>);
+struct Detached(Mutex<Option<Started>>);
 
-pub(crate) fn flight<O: 'static>(pending: Pending<O>) -> Box<dyn Flight> {
-    Box::new(Typed(pending, |_| Output::Nothing))
+/// Erases the type of an operation whose only result is what it writes into tensors.
+pub(crate) fn erase<O: 'static>(pending: Pending<O>) -> Started {
+    Started::new(pending, |_| Output::Nothing)
 }
 
-pub(crate) fn heard<B: 'static>(pending: Pending<(B, usize)>) -> Box<dyn Flight> {
-    Box::new(Typed(pending, |(_, sender)| Output::Sender(sender)))
+impl Started {
+    /// `output` makes the operation's result from what `pending` ends with.
+    pub(crate) fn new<O: 'static>(pending: Pending<O>, output: fn(O) -> Output) -> Self {
+        Self { pending: Box::new(Typed(pending, output)), storages: None }
+    }
+
+    /// Lets the operation go on with no handle. Its storages are kept until it has ended.
+    pub(crate) fn detach(self) {
+        if self.storages.is_none() {
+            return self.pending.detach();
+        }
+        let detached = Arc::new(Detached(Mutex::new(None)));
+        let waker = Waker::from(Arc::clone(&detached));
+        // The lock makes an immediate wake wait until the operation has been stored, and so can be freed.
+        if detached.0.lock().insert(self).pending.poll_finished(&waker) {
+            waker.wake();
+        }
+    }
 }
 
-pub(crate) fn gathered(pending: Pending<Vec<Vec<u8>>>) -> Box<dyn Flight> {
-    Box::new(Typed(pending, Output::Parts))
-}
-
-/// Keeps `storages` until the operation has ended, even if it is detached.
-pub(crate) fn on_device(flight: Box<dyn Flight>, storages: Py<PyAny>) -> Box<dyn Flight> {
-    Box::new(OnDevice { flight, _storages: storages })
-}
-
-impl<O> Flight for Typed<O> {
+impl<O> AnyPending for Typed<O> {
     fn is_finished(&self) -> bool {
         self.0.is_finished()
     }
@@ -81,42 +90,11 @@ impl<O> Flight for Typed<O> {
     }
 }
 
-impl Flight for OnDevice {
-    fn is_finished(&self) -> bool {
-        self.flight.is_finished()
-    }
-
-    fn poll_finished(&self, waker: &Waker) -> bool {
-        self.flight.poll_finished(waker)
-    }
-
-    fn start_deadline(&self) {
-        self.flight.start_deadline();
-    }
-
-    fn wait_for(&self, limit: Duration) -> bool {
-        self.flight.wait_for(limit)
-    }
-
-    fn finish(self: Box<Self>) -> Result<Output, Error> {
-        self.flight.finish()
-    }
-
-    fn detach(self: Box<Self>) {
-        let detached = Arc::new(Detached(Mutex::new(None)));
-        let waker = Waker::from(Arc::clone(&detached));
-        // The lock makes a wake that comes at once wait until the operation is there to be freed.
-        if detached.0.lock().insert(self).poll_finished(&waker) {
-            waker.wake();
-        }
-    }
-}
-
 impl Wake for Detached {
     fn wake(self: Arc<Self>) {
         let ended = self.0.lock().take();
         if let Some(ended) = ended {
-            ended.flight.detach();
+            ended.pending.detach();
         }
     }
 }

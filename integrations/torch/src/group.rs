@@ -3,10 +3,11 @@
 use pyo3::prelude::*;
 
 use crate::call::{Call, Reduce, Reduction, Request};
+use crate::duration;
 use crate::element::{Element, with_type};
+use crate::flight::{Output, Started, erase};
 use crate::memory::{Checked, Piece, Unchecked};
 use crate::operation::{Operation, exception};
-use crate::{duration, flight};
 
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Group {
@@ -24,10 +25,8 @@ impl Group {
     }
 
     fn with_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> Self {
-        Self {
-            group: self.group.with_timeout(duration(seconds)),
-            explain: self.explain.clone_ref(py),
-        }
+        let group = self.group.with_timeout(duration(seconds));
+        Self { group, explain: self.explain.clone_ref(py) }
     }
 
     /// # Safety
@@ -63,7 +62,7 @@ impl Group {
             unsafe { Checked::<T>::new(memory) }.map(|memory| request.start(start, memory))
         });
         match started {
-            Ok(flight) => Ok(Operation::new(flight, self.explain.clone_ref(py))),
+            Ok(started) => Ok(Operation::new(started, self.explain.clone_ref(py))),
             Err(why) => {
                 if !matches!(call, Call::Send | Call::Recv | Call::RecvAny) {
                     self.group.refuse(why);
@@ -74,13 +73,12 @@ impl Group {
     }
 
     fn barrier(&self, py: Python<'_>, attended: bool) -> Operation {
-        let flight = flight::flight(self.starter(attended).barrier());
-        Operation::new(flight, self.explain.clone_ref(py))
+        Operation::new(erase(self.starter(attended).barrier()), self.explain.clone_ref(py))
     }
 
     fn all_gather_bytes(&self, py: Python<'_>, data: Vec<u8>, attended: bool) -> Operation {
-        let flight = flight::gathered(self.starter(attended).all_gather_bytes(data));
-        Operation::new(flight, self.explain.clone_ref(py))
+        let started = Started::new(self.starter(attended).all_gather_bytes(data), Output::Parts);
+        Operation::new(started, self.explain.clone_ref(py))
     }
 
     fn refuse(&self, reason: &str) {
@@ -100,9 +98,8 @@ impl Group {
         let counters =
             self.group.counters().map_err(|error| exception(self.explain.bind(py), &error))?;
         let rails = counters.links.into_iter().flat_map(|link| {
-            link.rails
-                .into_iter()
-                .map(move |rail| (link.peer, rail.transport.to_string(), rail.sent))
+            let rails = link.rails.into_iter();
+            rails.map(move |rail| (link.peer, rail.transport.to_string(), rail.sent))
         });
         Ok(rails.collect())
     }

@@ -28,21 +28,10 @@ mod native {
     use ringway::command::{self, Invocation};
 
     #[pymodule_export]
-    use crate::accesses::Accesses;
-    #[pymodule_export]
-    use crate::call::{Call, Reduce};
-    #[pymodule_export]
-    use crate::completions::Completions;
-    #[pymodule_export]
-    use crate::element::Element;
-    #[pymodule_export]
-    use crate::group::Group;
-    #[pymodule_export]
-    use crate::joining::join;
-    #[pymodule_export]
-    use crate::operation::Operation;
-    #[pymodule_export]
-    use crate::sparse::sum_rows;
+    use crate::{
+        accesses::Accesses, call::Call, call::Reduce, completions::Completions, element::Element,
+        group::Group, joining::join, operation::Operation, sparse::sum_rows,
+    };
 
     #[pyfunction]
     fn run_command(py: Python<'_>, interpreter: Vec<OsString>, args: Vec<OsString>) -> u8 {

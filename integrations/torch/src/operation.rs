@@ -8,7 +8,7 @@ use pyo3::types::PyByteArray;
 use ringway::Error;
 
 use crate::completions::Completions;
-use crate::flight::{Flight, Output};
+use crate::flight::{AnyPending, Output, Started};
 use crate::{SIGNAL_INTERVAL, duration};
 
 #[pyclass(frozen, module = "ringway._native")]
@@ -21,7 +21,7 @@ pub(crate) struct Operation {
 }
 
 enum State {
-    Flying(Box<dyn Flight>),
+    InFlight(Started),
     Ended(Result<Output, Error>),
 }
 
@@ -33,10 +33,8 @@ impl Operation {
                 return Ok(outcome.is_ok());
             }
             let ended = py.detach(|| {
-                if let State::Flying(flight) = &*self.state.read_recursive() {
-                    flight.start_deadline();
-                }
-                self.settle(SIGNAL_INTERVAL)
+                self.in_flight(AnyPending::start_deadline);
+                self.complete(SIGNAL_INTERVAL)
             });
             if !ended {
                 py.check_signals()?;
@@ -45,23 +43,16 @@ impl Operation {
     }
 
     fn wait_for(&self, py: Python<'_>, seconds: f64) -> bool {
-        py.detach(|| self.settle(duration(Some(seconds)).unwrap_or(Duration::MAX)))
+        py.detach(|| self.complete(duration(Some(seconds)).unwrap_or(Duration::MAX)))
     }
 
     fn is_finished(&self) -> bool {
-        match &*self.state.read_recursive() {
-            State::Flying(flight) => flight.is_finished(),
-            State::Ended(_) => true,
-        }
+        self.in_flight(AnyPending::is_finished).unwrap_or(true)
     }
 
     fn notify(&self, completions: &Completions, token: usize) {
         let waker = completions.waker(token);
-        let ended = match &*self.state.read_recursive() {
-            State::Flying(flight) => flight.poll_finished(&waker),
-            State::Ended(_) => true,
-        };
-        if ended {
+        if self.in_flight(|pending| pending.poll_finished(&waker)).unwrap_or(true) {
             waker.wake();
         }
     }
@@ -77,26 +68,33 @@ impl Operation {
                 let parts: Vec<_> = parts.iter().map(|part| PyByteArray::new(py, part)).collect();
                 Ok(parts.into_pyobject(py)?.unbind())
             }
-            State::Ended(Ok(Output::Nothing)) | State::Flying(_) => Ok(py.None()),
+            State::Ended(Ok(Output::Nothing)) | State::InFlight(_) => Ok(py.None()),
         }
     }
 }
 
 impl Operation {
-    pub(crate) fn new(flight: Box<dyn Flight>, explain: Py<PyAny>) -> Self {
-        Self { state: RwLock::new(State::Flying(flight)), explain }
+    pub(crate) fn new(started: Started, explain: Py<PyAny>) -> Self {
+        Self { state: RwLock::new(State::InFlight(started)), explain }
+    }
+
+    /// Calls `act` on the operation, or returns `None` if its result has been taken.
+    fn in_flight<T>(&self, act: impl FnOnce(&(dyn AnyPending + 'static)) -> T) -> Option<T> {
+        match &*self.state.read_recursive() {
+            State::InFlight(started) => Some(act(&*started.pending)),
+            State::Ended(_) => None,
+        }
     }
 
     /// Whether it has ended, after waiting up to `limit`.
-    fn settle(&self, limit: Duration) -> bool {
-        match &*self.state.read_recursive() {
-            State::Ended(_) => return true,
-            State::Flying(flight) if !flight.wait_for(limit) => return false,
-            State::Flying(_) => {}
+    fn complete(&self, limit: Duration) -> bool {
+        match self.in_flight(|pending| pending.wait_for(limit)) {
+            Some(true) => {}
+            ended => return ended.is_none(),
         }
         let mut state = self.state.write();
         *state = match std::mem::replace(&mut *state, State::Ended(Ok(Output::Nothing))) {
-            State::Flying(flight) => State::Ended(flight.finish()),
+            State::InFlight(started) => State::Ended(started.pending.finish()),
             ended => ended,
         };
         true
@@ -106,8 +104,8 @@ impl Operation {
 impl Drop for Operation {
     fn drop(&mut self) {
         let state = std::mem::replace(self.state.get_mut(), State::Ended(Ok(Output::Nothing)));
-        if let State::Flying(flight) = state {
-            flight.detach();
+        if let State::InFlight(started) = state {
+            started.detach();
         }
     }
 }

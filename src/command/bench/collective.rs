@@ -42,14 +42,7 @@ impl Collective {
 
     /// Into how many equal blocks the whole buffer is cut.
     pub fn blocks(self, ranks: usize) -> usize {
-        match self {
-            Self::AllReduce | Self::Broadcast | Self::Reduce | Self::Sendrecv => 1,
-            Self::AllGather
-            | Self::ReduceScatter
-            | Self::Gather
-            | Self::Scatter
-            | Self::AllToAll => ranks,
-        }
+        if self.has_blocks() { ranks } else { 1 }
     }
 
     /// Bus bandwidth over algorithm bandwidth: the share of the buffer that a rank must send.
@@ -57,13 +50,13 @@ impl Collective {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::AllReduce => 2.0 * others,
-            Self::Broadcast | Self::Reduce | Self::Sendrecv => 1.0,
-            Self::AllGather
-            | Self::ReduceScatter
-            | Self::Gather
-            | Self::Scatter
-            | Self::AllToAll => others,
+            _ if self.has_blocks() => others,
+            _ => 1.0,
         }
+    }
+
+    fn has_blocks(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Broadcast | Self::Reduce | Self::Sendrecv)
     }
 }
 

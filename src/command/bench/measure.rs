@@ -32,13 +32,8 @@ impl<'a, C: Calls> Bench<'a, C> {
         memory::check_host(bytes, ranks_on_host)?;
         // No rank takes its memory until all have seen how much is free.
         world.barrier()?;
-        Ok(Self {
-            args,
-            world,
-            calls,
-            buffers: Buffers::new(bytes, (args.register == 1).then_some(world))?,
-            seed: 0,
-        })
+        let buffers = Buffers::new(bytes, (args.register == 1).then_some(world))?;
+        Ok(Self { args, world, calls, buffers, seed: 0 })
     }
 
     pub fn measure(&mut self, case: &Case) -> Result<Row, Failure> {

@@ -45,17 +45,16 @@ pub struct Links(pub BTreeMap<String, u64>);
 
 impl Links {
     pub fn count(world: &Group) -> crate::Result<Self> {
-        const KINDS: [Transport; 3] = [Transport::Shm, Transport::Verbs, Transport::Tcp];
-        let mut counts = [0u64; KINDS.len()];
+        let mut counts = [0u64; Transport::ALL.len()];
         // Once before counting too, since that may take links of its own.
         world.all_reduce(&mut counts, Op::Sum)?;
         let links = world.counters()?.links;
-        for (count, kind) in counts.iter_mut().zip(KINDS) {
+        for (count, kind) in counts.iter_mut().zip(Transport::ALL) {
             let is = |link: &&LinkCounters| link.rails.iter().any(|rail| rail.transport == kind);
             *count = links.iter().filter(|link| link.peer > world.rank()).filter(is).count() as u64;
         }
         world.all_reduce(&mut counts, Op::Sum)?;
-        let used = KINDS.iter().zip(counts).filter(|(_, count)| *count > 0);
+        let used = Transport::ALL.iter().zip(counts).filter(|(_, count)| *count > 0);
         Ok(Self(used.map(|(kind, count)| (kind.to_string(), count)).collect()))
     }
 }

@@ -72,13 +72,11 @@ impl Job {
     /// Ranks that each run this very command line, with `--launched` added.
     pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
         let Invocation { interpreter, args } = INVOCATION.get().expect("`main` has set it");
-        let (program, lead) = match interpreter.split_first() {
-            Some((program, lead)) => (program.clone(), lead),
-            None => (
-                std::env::current_exe().context("cannot find this program's own file")?.into(),
-                &[][..],
-            ),
+        let program = match interpreter.first() {
+            Some(program) => program.clone(),
+            None => std::env::current_exe().context("cannot find this program's own file")?.into(),
         };
+        let lead = interpreter.get(1..).unwrap_or_default();
         let args = [lead, &args[..1], &["--launched".into()], &args[1..]].concat();
         Ok(Self { ranks, program, args, prefix_stdout: false, keep_going: false })
     }

@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, Log};
 use ringway_control::plane::{Event, Request, Requests};
-use ringway_engine::{Engine, GroupKey};
+use ringway_engine::GroupKey;
 use ringway_transport::sys::Waker;
 
 use super::wires::Wires;
 use super::{Driven, EngineLock, Guard, Primitives, System};
 use crate::driver::trace::Clocks;
 use crate::driver::watchers::{OperationIds, Watchers};
-use crate::driver::{Ended, Loan, Mailbox};
+use crate::driver::{Ended, Engine, Mailbox};
 
 pub(in crate::driver) struct EngineState {
-    engine: Engine<Loan>,
+    engine: Engine,
     wires: Wires,
     watchers: Watchers,
     requests: Option<Requests>,
@@ -39,7 +39,7 @@ pub(in crate::driver) struct EngineState {
 
 impl EngineLock {
     pub(in crate::driver) fn new(
-        engine: Engine<Loan>,
+        engine: Engine,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
         crowded: bool,
@@ -96,11 +96,11 @@ impl EngineLock {
 }
 
 impl Guard<'_> {
-    pub(in crate::driver) fn engine(&mut self) -> &mut Engine<Loan> {
+    pub(in crate::driver) fn engine(&mut self) -> &mut Engine {
         &mut self.state.driven.engine
     }
 
-    pub(in crate::driver) fn watchers(&mut self) -> (&mut Watchers, &mut Engine<Loan>) {
+    pub(in crate::driver) fn watchers(&mut self) -> (&mut Watchers, &mut Engine) {
         let EngineState { watchers, engine, .. } = &mut self.state.driven;
         (watchers, engine)
     }
@@ -129,18 +129,18 @@ impl Guard<'_> {
         deadline: Option<Instant>,
     ) -> Result<(), Fault> {
         op_ids.iter().for_each(|op_id| self.engine().note_waiting(op_id));
-        self.wait(|engine, _| op_ids.have_ended(engine), deadline)
+        self.wait(|engine| op_ids.have_ended(engine), deadline)
     }
 
     /// Waits for the started operations of a group that other ranks may be counting on.
     pub(in crate::driver) fn settle(&mut self, group: GroupKey) -> Result<(), Fault> {
-        let (now, EngineState { engine, watchers, .. }) = (self.now(), &mut self.state.driven);
-        engine.begin_closing(group, now);
-        let mut owes = watchers.owes(group, engine);
-        while owes && !self.state.driven.engine.should_abandon_closing(group, self.now()) {
+        let drained = |state: &EngineState| !state.watchers.owes(group, &state.engine);
+        self.state.driven.engine.begin_closing(group, self.now);
+        while !drained(&self.state.driven)
+            && !self.state.driven.engine.should_abandon_closing(group, self.now)
+        {
             let look_again = self.now() + Duration::from_secs(1);
-            self.wait(|engine, watchers| !watchers.owes(group, engine), Some(look_again))?;
-            owes = self.state.driven.watchers.owes(group, &self.state.driven.engine);
+            self.wait_until(drained, Some(look_again))?;
         }
         Ok(())
     }
@@ -148,10 +148,10 @@ impl Guard<'_> {
     /// Returns when `done` holds or `deadline` has passed, driving the engine if no other caller is.
     pub(in crate::driver) fn wait(
         &mut self,
-        done: impl Fn(&Engine<Loan>, &Watchers) -> bool,
+        done: impl Fn(&Engine) -> bool,
         deadline: Option<Instant>,
     ) -> Result<(), Fault> {
-        self.wait_until(|state| done(&state.engine, &state.watchers), deadline)
+        self.wait_until(|state| done(&state.engine), deadline)
     }
 
     /// Starts timing an operation. [`end_trace`](Self::end_trace) must follow.
@@ -168,16 +168,12 @@ impl Guard<'_> {
         if self.state.panicked { self.state.driven.clocks() } else { self.state.driven.end_trace() }
     }
 
-    /// Counts the time that `work` takes as spent moving bytes, if its outcome says that any moved.
+    /// Runs `work` on the engine, and counts the time that it takes as spent moving bytes.
     #[inline]
-    pub(in crate::driver) fn timed<T>(
-        &mut self,
-        work: impl FnOnce(&mut Self) -> T,
-        moved: fn(&T) -> bool,
-    ) -> T {
+    pub(in crate::driver) fn timed<T>(&mut self, work: impl FnOnce(&mut Engine) -> T) -> T {
         let start = self.state.driven.start_timer();
-        let outcome = work(self);
-        self.state.driven.stop_timer(start.filter(|_| moved(&outcome)));
+        let outcome = work(self.engine());
+        self.state.driven.stop_timer(start);
         outcome
     }
 }
@@ -218,7 +214,8 @@ impl Driven<System> for EngineState {
             self.watchers.changed = false;
             for (trace, number, error) in self.watchers.review(&mut self.engine) {
                 let clocks = self.end_trace();
-                self.defer(move || trace.end(clocks, number, error.as_deref()));
+                let end = move || trace.end(clocks, number, error.as_deref());
+                self.watchers.callbacks.push(Box::new(end));
             }
             changed = true;
         }
@@ -253,7 +250,7 @@ impl Driven<System> for EngineState {
         if self.wires.arm(&mut self.engine) {
             return None;
         }
-        std::iter::once(bell).chain(nudge).for_each(|bell| self.wires.add_bell(bell.as_fd()));
+        std::iter::once(bell).chain(nudge).for_each(|fd| self.wires.add_eventfd(fd.as_fd()));
         Some(std::mem::take(&mut self.wires))
     }
 
@@ -274,10 +271,6 @@ impl Driven<System> for EngineState {
 }
 
 impl EngineState {
-    fn defer(&mut self, callback: impl FnOnce() + Send + 'static) {
-        self.watchers.callbacks.push(Box::new(callback));
-    }
-
     /// The time, if any operation is being traced.
     #[inline]
     fn start_timer(&self) -> Option<Instant> {

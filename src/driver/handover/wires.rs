@@ -3,11 +3,11 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ringway_engine::{Engine, LinkKey};
+use ringway_engine::LinkKey;
 use ringway_transport::connection::Medium;
 use ringway_transport::sys::{Interest, PollSet};
 
-use crate::driver::Loan;
+use crate::driver::Engine;
 
 /// Up to this many sockets are simply read in turn. More are polled first.
 const FEW_SOCKETS: usize = 2;
@@ -22,7 +22,7 @@ pub(in crate::driver) struct Wires {
 
 impl Wires {
     /// Reads and writes what it can without waiting, and returns whether anything moved.
-    pub(super) fn pump(&mut self, engine: &mut Engine<Loan>, now: Instant) -> bool {
+    pub(super) fn pump(&mut self, engine: &mut Engine, now: Instant) -> bool {
         self.list(engine);
         let sockets = self.rails.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
         let mut moved = false;
@@ -41,7 +41,7 @@ impl Wires {
     }
 
     /// Gets ready to [`wait`](Self::wait). Returns true if some wire has something to do instead.
-    pub(super) fn arm(&mut self, engine: &mut Engine<Loan>) -> bool {
+    pub(super) fn arm(&mut self, engine: &mut Engine) -> bool {
         self.list(engine);
         self.rails.iter().any(|&(key, _)| {
             watch(&mut self.poll_set, engine, key);
@@ -50,8 +50,8 @@ impl Wires {
     }
 
     /// Has the wait also end when `bell` is readable.
-    pub(super) fn add_bell(&mut self, bell: BorrowedFd<'_>) {
-        self.poll_set.add(None, bell, Interest::READ);
+    pub(super) fn add_eventfd(&mut self, eventfd: BorrowedFd<'_>) {
+        self.poll_set.add(None, eventfd, Interest::READ);
     }
 
     pub(super) fn wait(&mut self, timeout: Option<Duration>) {
@@ -59,21 +59,21 @@ impl Wires {
     }
 
     /// Tells the wires what ended the wait, and returns whether a bell rang.
-    pub(super) fn wake(&self, engine: &mut Engine<Loan>) -> bool {
+    pub(super) fn wake(&self, engine: &mut Engine) -> bool {
         for (key, cue) in self.poll_set.ready().flatten() {
             engine.wire(key).into_iter().for_each(|(wire, _)| wire.woken(cue));
         }
         self.poll_set.ready().any(|key| key.is_none())
     }
 
-    fn list(&mut self, engine: &Engine<Loan>) {
+    fn list(&mut self, engine: &Engine) {
         self.poll_set.clear();
         self.rails.clear();
         self.rails.extend(engine.rails());
     }
 }
 
-fn watch(poll_set: &mut PollSet<Option<(LinkKey, u8)>>, engine: &mut Engine<Loan>, key: LinkKey) {
+fn watch(poll_set: &mut PollSet<Option<(LinkKey, u8)>>, engine: &mut Engine, key: LinkKey) {
     if let Some((wire, has_output)) = engine.wire(key) {
         wire.watch(has_output, &mut |cue, fd, interest| {
             poll_set.add(Some((key, cue)), fd, interest)

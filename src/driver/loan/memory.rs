@@ -18,6 +18,9 @@ pub(crate) struct Loan {
     output: Region,
 }
 
+/// Whether a copy to or from a stage has ended.
+type Progress = Poll<Result<(), Fault>>;
+
 enum Region {
     One(NonNull<[u8]>),
     /// Each non-empty piece, with its offset in the whole.
@@ -35,17 +38,12 @@ impl Loan {
         output: Pieces<&mut [T]>,
         fences: &mut Vec<Fence>,
     ) -> Result<Self, Fault> {
-        Ok(Self {
-            input: Region::of(input, false, fences)?,
-            output: Region::of(output, true, fences)?,
-        })
+        let input = Region::of(input, false, fences)?;
+        Ok(Self { input, output: Region::of(output, true, fences)? })
     }
 
     /// Ready when both sides are.
-    fn poll_stages(
-        &mut self,
-        mut poll: impl FnMut(&mut dyn Stage) -> Poll<Result<(), Fault>>,
-    ) -> Poll<Result<(), Fault>> {
+    fn poll_stages(&mut self, mut poll: impl FnMut(&mut dyn Stage) -> Progress) -> Progress {
         let mut ready = true;
         for region in [&mut self.input, &mut self.output] {
             if let Region::Staged(stage) = region {
@@ -82,16 +80,12 @@ impl Region {
             }
             Pieces::One(slice) => Self::One(bytes(slice)),
             Pieces::Many(slices) => {
-                let mut end = 0;
-                let pieces = slices.into_iter().map(bytes).filter(|piece| !piece.is_empty());
-                Self::Many(
-                    pieces
-                        .map(|piece| {
-                            end += piece.len();
-                            (end - piece.len(), piece)
-                        })
-                        .collect(),
-                )
+                let (mut end, mut pieces) = (0, Vec::with_capacity(slices.len()));
+                for piece in slices.into_iter().map(bytes).filter(|piece| !piece.is_empty()) {
+                    pieces.push((end, piece));
+                    end += piece.len();
+                }
+                Self::Many(pieces)
             }
         })
     }
@@ -168,19 +162,11 @@ unsafe impl Memory for Loan {
         }
     }
 
-    fn poll_fetch(
-        &mut self,
-        window: Extent<'_>,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<(), Fault>> {
+    fn poll_fetch(&mut self, window: Extent<'_>, context: &mut Context<'_>) -> Progress {
         self.poll_stages(|stage| stage.poll_fetch(window, context))
     }
 
-    fn poll_store(
-        &mut self,
-        window: Extent<'_>,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<(), Fault>> {
+    fn poll_store(&mut self, window: Extent<'_>, context: &mut Context<'_>) -> Progress {
         self.poll_stages(|stage| stage.poll_store(window, context))
     }
 }

@@ -30,7 +30,7 @@ use ringway_engine::{GroupKey, Operation, OperationId};
 use super::handover::Guard;
 use super::trace::{self, Trace};
 use super::watchers::{Callback, OperationIds, Watcher};
-use super::{Driver, Ended, Seat};
+use super::{Driver, Ended, Engine, Seat};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
 
@@ -115,8 +115,9 @@ impl<'a> Job<'a> {
         matches!(self.task, Operation::Collective(_) | Operation::Refused(_))
     }
 
-    /// A task with no memory.
-    pub(crate) fn bare(task: Operation) -> Self {
+    /// Stands for a collective whose arguments were refused. It has no memory.
+    pub(crate) fn refused(fault: Fault) -> Self {
+        let task = Operation::Refused(fault);
         Self { task, loan: Loan::default(), fences: Vec::new(), borrow: PhantomData }
     }
 }
@@ -145,7 +146,7 @@ impl Driver {
         })?;
         let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
         let error = ended.as_ref().and_then(|(_, result)| result.as_ref()).err();
-        Trace::new(span.clone(), began).end(clocks, number, error.map(Fault::cause));
+        Trace { span: span.clone(), began }.end(clocks, number, error.map(Fault::cause));
         ended
     }
 
@@ -199,20 +200,9 @@ impl Driver {
             }
             let op_ids = op_ids?;
             let trace =
-                span.take().zip(began).map(|(span, began)| (Trace::new(span, began), numbered));
-            let resume = sequel.zip(op_ids.1).map(|(sequel, second): (_, OperationId)| {
-                Box::new(move |engine: &mut super::Engine<Loan>| match sequel() {
-                    Ok(Job { task: Operation::Collective(call), loan, .. }) => {
-                        engine.resume(key, second, call, loan)
-                    }
-                    Ok(Job { task: Operation::Refused(fault), .. }) | Err(fault) => {
-                        engine.abort(key, fault)
-                    }
-                    Ok(_) => engine.abort(
-                        key,
-                        Fault::new(FaultKind::Argument, "a sequel must be a collective"),
-                    ),
-                }) as _
+                span.take().zip(began).map(|(span, began)| (Trace { span, began }, numbered));
+            let resume = sequel.zip(op_ids.1).map(|(sequel, second)| {
+                Box::new(move |engine: &mut Engine| resume(engine, key, second, sequel)) as _
             });
             let watcher =
                 Watcher { resume, trace, attended: options.attended, ..Watcher::default() };
@@ -227,10 +217,8 @@ impl Driver {
     /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
     pub(crate) fn start_deadline(&self, seat: &Seat, flight: &Flight) {
         if let (Ok(op_ids), true) = (&flight.op_ids, flight.lazy.swap(false, Relaxed)) {
-            let _ = self.lock.with(|guard| {
-                let (key, now) = (seat.key()?, guard.now());
-                op_ids.iter().for_each(|op_id| guard.engine().start_deadline(key, op_id, now));
-                Ok(())
+            self.with_group(seat, |engine, key, now| {
+                op_ids.iter().for_each(|op_id| engine.start_deadline(key, op_id, now));
             });
         }
     }
@@ -269,11 +257,11 @@ impl Driver {
             Err(why) => {
                 // Nobody will hear of this refusal, and the next message would be taken for this one.
                 if flight.refusal().is_some() {
+                    let me = self.me;
                     let text = format!(
-                        "rank {} dropped the handle of a message that was refused: {why}",
-                        self.me
+                        "rank {me} dropped the handle of a message that was refused: {why}"
                     );
-                    self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(self.me));
+                    self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(me));
                 }
                 return drop(self.land(flight));
             }
@@ -291,9 +279,9 @@ impl Driver {
             if let Some(key) = seat.key().ok().filter(|_| withdrawn) {
                 op_ids.iter().for_each(|op_id| engine.withdraw(key, op_id));
             }
-            free.take()
-                .into_iter()
-                .for_each(|free| watchers.abandon(flight.group, op_ids, free, engine));
+            if let Some(free) = free.take() {
+                watchers.abandon(flight.group, op_ids, free, engine);
+            }
             Ok(())
         });
         // The engine has been halted, or belongs to another process.
@@ -307,6 +295,18 @@ impl Flight {
         let refused = |why: &&Fault| matches!(why.kind, FaultKind::Argument | FaultKind::Device);
         self.op_ids.as_ref().err().filter(refused).filter(|_| !self.numbered)
     }
+}
+
+/// Gives the deferred second part of an operation its memory, or fails the group.
+fn resume(engine: &mut Engine, key: GroupKey, second: OperationId, sequel: Bound) {
+    let fault = match sequel() {
+        Ok(Job { task: Operation::Collective(call), loan, .. }) => {
+            return engine.resume(key, second, call, loan);
+        }
+        Ok(Job { task: Operation::Refused(fault), .. }) | Err(fault) => fault,
+        Ok(_) => Fault::new(FaultKind::Argument, "a continuation must be a collective"),
+    };
+    engine.abort(key, fault);
 }
 
 #[inline]
@@ -323,9 +323,8 @@ fn submit(
     (first, second): Jobs<'_>,
 ) -> Result<OperationIds, Fault> {
     let (key, now) = (seat.key()?, guard.now());
-    let submit = |guard: &mut Guard<'_>| {
-        let mut submit = |job: Job<'_>| guard.engine().submit(key, job.task, job.loan, now);
+    Ok(guard.timed(|engine| {
+        let mut submit = |part: Job<'_>| engine.submit(key, part.task, part.loan, now);
         OperationIds(submit(first), second.map(submit))
-    };
-    Ok(guard.timed(submit, |_| true))
+    }))
 }

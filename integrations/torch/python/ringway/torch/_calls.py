@@ -63,9 +63,8 @@ class Calls:
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, reduction, opts)
         loan = Loan(tensor)
-        return self._launch(
-            [self._prepare(Call.ALL_REDUCE, loan, None, loan.write(tensors), opts, reduction)], tensors, opts
-        )
+        request = self._prepare(Call.ALL_REDUCE, loan, None, loan.write(tensors), opts, reduction)
+        return self._launch([request], tensors, opts)
 
     @takes(dist.AllreduceCoalescedOptions)
     @collective
@@ -118,16 +117,14 @@ class Calls:
             return self._launch([], [], opts)
         loan = Loan(input_list[0])
         target = loan.write(outputs)
-        return self._launch(
-            [self._prepare(Call.ALL_GATHER, loan, loan.read(input_list, target), target, opts)], outputs, opts
-        )
+        request = self._prepare(Call.ALL_GATHER, loan, loan.read(input_list, target), target, opts)
+        return self._launch([request], outputs, opts)
 
     @takes(dist.ReduceScatterOptions)
     @collective
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Launch:
-        return self._launch(
-            [self._reduce_scatter(_only(outputs), self._blocks(_only(inputs), "input"), opts)], outputs, opts
-        )
+        request = self._reduce_scatter(_only(outputs), self._blocks(_only(inputs), "input"), opts)
+        return self._launch([request], outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -135,9 +132,8 @@ class Calls:
     @collective
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Launch:
         opts = opts or dist.ReduceScatterOptions()
-        return self._launch(
-            [self._reduce_scatter(own, [all], opts) for own, all in _pairs(outputs, inputs)], outputs, opts
-        )
+        requests = [self._reduce_scatter(own, [all], opts) for own, all in _pairs(outputs, inputs)]
+        return self._launch(requests, outputs, opts)
 
     @takes(dist.GatherOptions)
     @collective
@@ -172,10 +168,8 @@ class Calls:
         input_split_sizes: list[int],
         opts: Any = None,
     ) -> Launch:
-        sent, received = (
-            self._split(input, input_split_sizes, "input"),
-            self._split(output, output_split_sizes, "output"),
-        )
+        sent = self._split(input, input_split_sizes, "input")
+        received = self._split(output, output_split_sizes, "output")
         return self._all_to_all([output], [input], sent, received, opts or dist.AllToAllOptions())
 
     @takes(dist.BarrierOptions)
@@ -192,16 +186,13 @@ class Calls:
         self.barrier(opts).wait()
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
-        loan = Loan(_only(tensors))
-        return self._message(Call.SEND, loan, loan.read(tensors), [], tensors, self._peer(dstRank), tag)
+        return self._message(Call.SEND, tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
-        loan = Loan(_only(tensors))
-        return self._message(Call.RECV, loan, None, loan.write(tensors), tensors, self._peer(srcRank), tag)
+        return self._message(Call.RECV, tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        loan = Loan(_only(tensors))
-        return self._message(Call.RECV_ANY, loan, None, loan.write(tensors), tensors, None, tag)
+        return self._message(Call.RECV_ANY, tensors, 0, tag)
 
     # The names that PyTorch's C++, or its older releases, use.
     recvAnysource = recv_anysource
@@ -248,16 +239,11 @@ class Calls:
         prepared = self._prepare(Call.ALL_TO_ALL, loan, loan.read(inputs, target), target, opts, counts=counts)
         return self._launch([prepared], outputs, opts)
 
-    def _message(
-        self,
-        call: Call,
-        loan: Loan,
-        source: list[Piece] | None,
-        target: list[Piece],
-        tensors: list[Tensor],
-        peer: int | None,
-        tag: int,
-    ) -> Work:
+    def _message(self, call: Call, tensors: list[Tensor], rank: int, tag: int) -> Work:
+        """A receive from any source ignores ``rank``."""
+        loan = Loan(_only(tensors))
+        source, target = (loan.read(tensors), []) if call is Call.SEND else (None, loan.write(tensors))
+        peer = None if call is Call.RECV_ANY else self._peer(rank)
         channel, memory = self._channel, (loan.element, loan.stream, source, target, loan.storages)
         start = functools.partial(channel.group.start, call, *memory, False, None, peer or 0, tag)
         channel.queue.start(request := Request(start, loan, is_message=True))

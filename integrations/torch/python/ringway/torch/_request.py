@@ -1,6 +1,7 @@
 """One operation, from when the program issues it until its result is in place."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 from ringway._native import Operation
@@ -25,47 +26,26 @@ class Memory(Protocol):
         """Runs when the operation has succeeded, if ``copies_back`` holds."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Request:
     """``start`` gives no operation for a refusal, and raises if it has refused the call itself.
 
     ``timeout`` is the call's own limit in seconds. ``number`` is its place in the queue, or 0 if it has none yet.
     """
 
-    __slots__ = (
-        "abandoned",
-        "done",
-        "error",
-        "is_barrier",
-        "is_message",
-        "memory",
-        "number",
-        "on_done",
-        "operation",
-        "reported",
-        "start",
-        "timeout",
-    )
-
-    def __init__(
-        self,
-        start: Callable[[], Operation | None],
-        memory: Memory | None = None,
-        timeout: float | None = None,
-        is_barrier: bool = False,
-        is_message: bool = False,
-    ) -> None:
-        self.start: Callable[[], Operation | None] | None = start
-        self.memory = memory
-        self.timeout = timeout
-        self.is_barrier = is_barrier
-        self.is_message = is_message
-        self.number = 0
-        self.operation: Operation | None = None
-        # A failure outside the operation.
-        self.error: Exception | None = None
-        self.reported = False
-        self.done = self.abandoned = False
-        self.on_done: Callable[[], None] | None = None
+    start: Callable[[], Operation | None] | None
+    memory: Memory | None = None
+    timeout: float | None = None
+    is_barrier: bool = False
+    is_message: bool = False
+    number: int = 0
+    operation: Operation | None = None
+    # A failure outside the operation.
+    error: Exception | None = None
+    reported: bool = False
+    done: bool = False
+    abandoned: bool = False
+    on_done: Callable[[], None] | None = None
 
     def mark_done(self) -> None:
         self.done = True
