@@ -53,20 +53,20 @@ plant_in_protocol() {
 
 plant_for_handover() {
   plant_in_protocol a_sleeping_caller_drives "a change does not wake the sleeping driver" guard.rs \
-    'self.lock.mailbox.ring();' '' 'deadlock'
+    'self.lock.mailbox.notify();' '' 'deadlock'
   plant_in_protocol a_waiting_caller_takes_over "a driver leaves without waking the waiters" guard.rs \
     $'= false;\n        P::notify_all(&self.lock.changed);' '= false;' 'deadlock'
-  plant_in_protocol a_caller_that_displaces "the progress thread clears a caller's bell" guard.rs \
+  plant_in_protocol a_caller_that_preempts "the progress thread clears a caller's eventfd" guard.rs \
     'sleeper == Sleeper::Caller || !self.state.caller_drives' 'true' 'deadlock'
-  plant_in_protocol a_caller_that_displaces "the progress thread keeps a wire's wake-up" progress.rs \
+  plant_in_protocol a_caller_that_preempts "the progress thread keeps a connection's wake-up" progress.rs \
     'guard.publish();' '' 'deadlock'
   plant_in_protocol the_progress_thread_takes_over "the progress thread drives beside a caller" progress.rs \
     'if state.caller_drives {' 'if false {' 'two threads drove'
-  plant_in_protocol the_progress_thread_takes_over "nothing ends dormancy" guard.rs \
+  plant_in_protocol the_progress_thread_takes_over "nothing ends a suspension" guard.rs \
     'self.lock.parker.unpark();' '' 'deadlock'
-  plant_in_protocol a_driving_caller_leaves "a summons does not end the nap" mod.rs \
+  plant_in_protocol a_driving_caller_leaves "a request does not unpark the progress thread" mod.rs \
     'self.parker.unpark();' '' 'deadlock'
-  plant_in_protocol stop_ends "the progress thread goes dormant after a stop" progress.rs \
+  plant_in_protocol stop_ends "the progress thread is suspended after a stop" progress.rs \
     'if !self.stopped.load(Relaxed) {' 'if true {' 'deadlock'
   plant_in_protocol a_callback_on "callbacks run under the lock" guard.rs \
     'P::unlocked(&mut self.state, || callbacks.into_iter().for_each(run));' \

@@ -246,7 +246,7 @@ fn bad_flags_are_explained() {
 mod on_gpus {
     use super::*;
 
-    /// On the test double, which has two GPUs.
+    /// On the mock driver, which has two GPUs.
     fn bench(flags: &str) -> Command {
         let mut command = super::bench(&format!("--device cuda {flags}"));
         command.env("LD_LIBRARY_PATH", ringway_cuda_mock::folder());

@@ -20,7 +20,7 @@ const TARGET_PERCENT: f64 = 90.0;
 
 /// What the caller does between start and wait.
 #[derive(Clone, Copy)]
-enum Pastime {
+enum Workload {
     Computes,
     /// As when a GPU computes.
     Sleeps,
@@ -46,10 +46,10 @@ pub fn run() {
         Host::new(name).nic("eth0", "lan", format!("10.0.0.{n}/24")).rate(RATE_MBPS)
     });
     let Some(lab) = Lab::new(hosts) else { return };
-    print_table(&lab.job("10.0.0.1", &names).quiet().run(take_turns));
+    print_table(&lab.job("10.0.0.1", &names).quiet().run(measure_all));
 }
 
-fn take_turns(world: Group) -> Result<()> {
+fn measure_all(world: Group) -> Result<()> {
     let sum = Sum::new(world);
     // The first one opens the links and their congestion windows.
     sum.blocking()?;
@@ -60,19 +60,19 @@ fn take_turns(world: Group) -> Result<()> {
         let Cost { wall, cpu } = sum.blocking()?;
         report("blocking", wall);
         report("cpu", cpu);
-        for pastime in Pastime::ALL {
-            let pass = || match pastime {
-                Pastime::Computes => work.run(),
-                Pastime::Sleeps => thread::sleep(time),
+        for workload in Workload::ALL {
+            let pass = || match workload {
+                Workload::Computes => work.run(),
+                Workload::Sleeps => thread::sleep(time),
             };
-            report(&pastime.alone(), measure(&sum.world, pass)?.1.wall);
-            report(&pastime.overlapped(), sum.started(pass)?.wall);
+            report(&workload.alone(), measure(&sum.world, pass)?.1.wall);
+            report(&workload.overlapped(), sum.started(pass)?.wall);
         }
     }
     Ok(())
 }
 
-impl Pastime {
+impl Workload {
     const ALL: [Self; 2] = [Self::Computes, Self::Sleeps];
 
     fn title(self) -> &'static str {
@@ -146,10 +146,10 @@ fn print_table(exits: &[Exit]) {
     println!("Hidden is (T + C - B) / T. Medians of {ROUNDS} rounds, each of its slower rank.\n");
     println!("| The caller | T (ms) | C (ms) | B (ms) | Hidden | Target: {TARGET_PERCENT}% |");
     println!("|---|--:|--:|--:|--:|---|");
-    for pastime in Pastime::ALL {
-        let (alone, both) = (median(&pastime.alone()), median(&pastime.overlapped()));
+    for workload in Workload::ALL {
+        let (alone, both) = (median(&workload.alone()), median(&workload.overlapped()));
         let hidden = 100.0 * (blocking + alone - both) / blocking;
-        let (title, verdict) = (pastime.title(), verdict(hidden >= TARGET_PERCENT));
+        let (title, verdict) = (workload.title(), verdict(hidden >= TARGET_PERCENT));
         println!("| {title} | {blocking:.1} | {alone:.1} | {both:.1} | {hidden:.1}% | {verdict} |");
     }
     let share = 100.0 * cpu / blocking;

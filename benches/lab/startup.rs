@@ -21,7 +21,7 @@ enum Shape {
     Clean,
     Decoys,
     DeadNetwork,
-    Islands,
+    Partitions,
 }
 
 struct Case {
@@ -47,14 +47,14 @@ pub fn run() {
 }
 
 impl Shape {
-    const ALL: [Self; 4] = [Self::Clean, Self::Decoys, Self::DeadNetwork, Self::Islands];
+    const ALL: [Self; 4] = [Self::Clean, Self::Decoys, Self::DeadNetwork, Self::Partitions];
 
     fn title(self) -> &'static str {
         match self {
             Self::Clean => "one clean network",
             Self::Decoys => "plus docker0 and usb0 decoys",
             Self::DeadNetwork => "plus a faster network that drops everything",
-            Self::Islands => "two eth0 islands, joined by ib0",
+            Self::Partitions => "two eth0 partitions, joined by ib0",
         }
     }
 
@@ -72,9 +72,9 @@ impl Shape {
                 .nic("ib0", "fabric", other)
                 .speed(100_000)
                 .filter("input", "iifname ib0 drop"),
-            Self::Islands => {
-                let island = if n <= size / 2 { "west" } else { "east" };
-                host.nic("eth0", island, other).nic("ib0", "fabric", whole)
+            Self::Partitions => {
+                let partition = if n <= size / 2 { "west" } else { "east" };
+                host.nic("eth0", partition, other).nic("ib0", "fabric", whole)
             }
         }
     }

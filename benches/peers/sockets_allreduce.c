@@ -66,7 +66,7 @@ static const char *setting(const char *name) {
   return value;
 }
 
-static int meet(void) {
+static int connect_ranks(void) {
   struct sockaddr_in master = {.sin_family = AF_INET};
   master.sin_addr.s_addr = inet_addr(setting("MASTER_ADDR"));
   master.sin_port = htons(atoi(setting("MASTER_PORT")));
@@ -87,7 +87,7 @@ int main(int argc, char **argv) {
   (void)argc;
   if (atoi(setting("WORLD_SIZE")) != 2) fail("this is for two ranks");
   rank = atoi(setting("RANK"));
-  if ((peer = meet()) < 0) fail("cannot connect the ranks");
+  if ((peer = connect_ranks()) < 0) fail("cannot connect the ranks");
   int one = 1;
   setsockopt(peer, IPPROTO_TCP, TCP_NODELAY, &one, sizeof one);
   time_cases(rank, 2, argv + 1);

@@ -43,9 +43,10 @@ fn row(y: usize, entry: &Entry, limit_ms: f64) -> String {
         format!(r#"<rect x="{BAR_LEFT}" y="{top}" width="{width:.1}" height="13" rx="2" {paint}/>"#)
     };
     let (share, figure) = match entry.median() {
-        Ok(turn) => {
-            (limit_ms / turn.ms, format!("{:.0}%, {:.0} ms", 100.0 * limit_ms / turn.ms, turn.ms))
-        }
+        Ok(sample) => (
+            limit_ms / sample.ms,
+            format!("{:.0}%, {:.0} ms", 100.0 * limit_ms / sample.ms, sample.ms),
+        ),
         Err(word) => (0.0, word.into()),
     };
     [

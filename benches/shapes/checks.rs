@@ -1,4 +1,4 @@
-//! Whether a turn really ran on the links that the cluster is about. Each check returns what is wrong.
+//! Whether a sample really ran on the links that the cluster is about. Each check returns what is wrong.
 
 use crate::cluster::Cluster;
 

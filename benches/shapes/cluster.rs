@@ -80,10 +80,10 @@ impl Shape {
                 target_share: 0.90,
                 ..flat
             },
-            // Each island, with the gateway, is an allreduce of three.
+            // Each partition, with the gateway, is an allreduce of three.
             Self::Gateway => Cluster {
                 name: "gateway",
-                summary: "2 islands joined by one host, 500 Mbit/s",
+                summary: "2 partitions joined by one host, 500 Mbit/s",
                 hosts: 5,
                 ranks: 5,
                 parties: 3,
@@ -99,7 +99,7 @@ impl Cluster {
     pub fn build(&self) -> Option<Lab> {
         let uplink = Uplink { switches: RACKS, rate_mbps: self.tightest_mbps };
         let uplinks = Vec::from_iter((self.shape == Shape::Racks).then_some(uplink));
-        Lab::with_uplinks((0..self.hosts).map(|host| self.wire(host)), &uplinks)
+        Lab::with_uplinks((0..self.hosts).map(|host| self.host_config(host)), &uplinks)
     }
 
     pub fn host_of(&self, rank: usize) -> String {
@@ -154,7 +154,7 @@ impl Cluster {
         all.chunks(self.rails()).flat_map(both_ways).collect()
     }
 
-    fn wire(&self, index: usize) -> Host {
+    fn host_config(&self, index: usize) -> Host {
         let address = |network: usize, host: usize| format!("10.{network}.0.{}", host + 1);
         let plug = |host: Host, nic, switch, network, mbps| {
             host.nic(nic, switch, address(network, index) + "/24").rate(mbps)
@@ -171,7 +171,7 @@ impl Cluster {
             }
             Shape::Gateway => plug(host, "eth0", ["east", "west"][side], side, mbps),
         };
-        // The gateway's name leads to its interface in the asker's island.
+        // The gateway's name leads to its interface in the asker's partition.
         let network = |other: usize| match (self.is_split(), other) {
             (false, _) => 0,
             (true, 0) => side,

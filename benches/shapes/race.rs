@@ -1,4 +1,4 @@
-//! The contenders' turns on one cluster, and what they measured.
+//! Running the contenders on one cluster, and their samples.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::programs::Programs;
 const TURN_LIMIT: Duration = Duration::from_secs(90);
 /// For a peer on a split cluster, which may wait for ever for a host that it cannot reach.
 const SPLIT_LIMIT: Duration = Duration::from_secs(20);
-/// A peer that takes this many times the wire limit is too far behind to need another turn.
+/// A peer that takes this many times the wire limit is too far behind to need another sample.
 const FAR_BEHIND: f64 = 2.0;
 
 pub struct Race {
@@ -26,13 +26,13 @@ pub struct Race {
 
 pub struct Entry {
     pub contender: Contender,
-    pub turns: Vec<Turn>,
+    pub samples: Vec<Sample>,
     /// What to show in place of a time.
     no_time: Option<&'static str>,
     faults: BTreeSet<String>,
 }
 
-pub struct Turn {
+pub struct Sample {
     pub ms: f64,
     /// Per call, on each rail of the busiest of the tightest links, the busier way.
     pub rail_bytes: Vec<usize>,
@@ -61,7 +61,7 @@ impl Race {
                         round + 1,
                         entry.contender
                     );
-                    entry.take_turn(&cluster, &lab, programs);
+                    entry.take_sample(&cluster, &lab, programs);
                 }
             }
         }
@@ -84,13 +84,13 @@ impl Race {
 }
 
 impl Entry {
-    /// The turn with the median time, or the slower of two. The error is the word for having none.
-    pub fn median(&self) -> Result<&Turn, &'static str> {
-        self.no_time.map_or_else(|| Ok(&self.turns[self.turns.len() / 2]), Err)
+    /// The sample with the median time, or the slower of two. The error is the word for having none.
+    pub fn median(&self) -> Result<&Sample, &'static str> {
+        self.no_time.map_or_else(|| Ok(&self.samples[self.samples.len() / 2]), Err)
     }
 
     fn new(contender: Contender) -> Self {
-        Self { contender, turns: Vec::new(), no_time: None, faults: BTreeSet::new() }
+        Self { contender, samples: Vec::new(), no_time: None, faults: BTreeSet::new() }
     }
 
     fn is_peer(&self) -> bool {
@@ -98,11 +98,11 @@ impl Entry {
     }
 
     fn goes_on(&self, cluster: &Cluster) -> bool {
-        let far_behind = |best: &Turn| best.ms > FAR_BEHIND * cluster.wire_limit_ms();
-        self.no_time.is_none() && !(self.is_peer() && self.turns.first().is_some_and(far_behind))
+        let far_behind = |best: &Sample| best.ms > FAR_BEHIND * cluster.wire_limit_ms();
+        self.no_time.is_none() && !(self.is_peer() && self.samples.first().is_some_and(far_behind))
     }
 
-    fn take_turn(&mut self, cluster: &Cluster, lab: &Lab, programs: &Programs) {
+    fn take_sample(&mut self, cluster: &Cluster, lab: &Lab, programs: &Programs) {
         let folder = TempDir::new().unwrap();
         let (contender, scratch) = (self.contender, folder.path());
         let commands = Launch { contender, cluster, lab, programs, scratch }.commands();
@@ -119,8 +119,8 @@ impl Entry {
                 if !self.is_peer() {
                     self.faults.extend(checks::links(cluster, &stdout));
                 }
-                self.turns.push(Turn { ms, rail_bytes });
-                self.turns.sort_by(|a, b| a.ms.total_cmp(&b.ms));
+                self.samples.push(Sample { ms, rail_bytes });
+                self.samples.sort_by(|a, b| a.ms.total_cmp(&b.ms));
             }
             // With the bytes of two calls sent, the first had ended, so it had connected.
             Err(why) if cut_off && bytes * CALLS < 2 * cluster.least_bytes() => {

@@ -3,7 +3,7 @@
 use crate::cluster::Cluster;
 use crate::common::MIB;
 use crate::contender::Contender;
-use crate::race::{Entry, Race, Turn};
+use crate::race::{Entry, Race, Sample};
 
 const EMPTY: &str = "-";
 
@@ -12,7 +12,7 @@ pub fn print(races: &[Race]) {
     let field: Vec<_> = Contender::ALL.into_iter().filter(ran).collect();
     let names = field.iter().map(|one| format!(" {one} |")).collect::<String>();
     let rule = "--:|".repeat(field.len());
-    let cells = |race: &Race, cell: fn(&Turn) -> String| -> String {
+    let cells = |race: &Race, cell: fn(&Sample) -> String| -> String {
         let text = |entry: &Entry| entry.median().map_or_else(Into::into, cell);
         field
             .iter()
@@ -26,7 +26,7 @@ pub fn print(races: &[Race]) {
     for race in races {
         let Cluster { name, summary, bytes, .. } = race.cluster;
         let (size, limit) = (bytes / MIB, race.cluster.wire_limit_ms());
-        let (times, verdict) = (cells(race, |turn| format!("{:.1}", turn.ms)), verdict(race));
+        let (times, verdict) = (cells(race, |sample| format!("{:.1}", sample.ms)), verdict(race));
         println!("| {name}: {summary} | {size} MiB | {limit:.1} |{times} {verdict} |");
     }
 
@@ -54,10 +54,10 @@ fn verdict(race: &Race) -> String {
     text
 }
 
-fn traffic(turn: &Turn) -> String {
-    let total: usize = turn.rail_bytes.iter().sum();
+fn traffic(sample: &Sample) -> String {
+    let total: usize = sample.rail_bytes.iter().sum();
     let share = |&bytes: &usize| format!("{:.0}%", 100.0 * bytes as f64 / total as f64);
-    match Vec::from_iter(turn.rail_bytes.iter().map(share)).as_slice() {
+    match Vec::from_iter(sample.rail_bytes.iter().map(share)).as_slice() {
         [_] => mib(total),
         shares => format!("{} ({})", mib(total), shares.join(", ")),
     }

@@ -19,49 +19,49 @@ use super::handover::{EventFd, Flag, Primitives, System};
 pub(crate) struct Mailbox<E = Event, P: Primitives = System> {
     events: P::Mutex<VecDeque<E>>,
     /// Lets a spinning driver look without a system call.
-    rung: P::Flag,
-    bell: P::EventFd,
+    notified: P::Flag,
+    eventfd: P::EventFd,
 }
 
 impl Mailbox {
     pub(crate) fn new() -> Result<Arc<Self>, Fault> {
-        let bell = Waker::new().map_err(|error| os::refused("make an eventfd", &error))?;
-        Ok(Self::with_bell(bell))
+        let eventfd = Waker::new().map_err(|error| os::refused("make an eventfd", &error))?;
+        Ok(Self::with_eventfd(eventfd))
     }
 }
 
 impl<E, P: Primitives> Mailbox<E, P> {
-    pub(super) fn with_bell(bell: P::EventFd) -> Arc<Self> {
-        Arc::new(Self { events: P::mutex(VecDeque::new()), rung: Default::default(), bell })
+    pub(super) fn with_eventfd(eventfd: P::EventFd) -> Arc<Self> {
+        Arc::new(Self { events: P::mutex(VecDeque::new()), notified: Default::default(), eventfd })
     }
 
     pub(crate) fn post(&self, event: E) {
         P::lock(&self.events).push_back(event);
-        self.ring();
+        self.notify();
     }
 
     /// Makes the driver read the mailbox, even if it is asleep.
-    pub(super) fn ring(&self) {
-        self.rung.store(true, SeqCst);
-        self.bell.wake();
+    pub(super) fn notify(&self) {
+        self.notified.store(true, SeqCst);
+        self.eventfd.wake();
     }
 
     /// The events, if the bell has been rung since the last call. The caller must take them all.
     #[inline]
-    pub(super) fn take_if_rung(&self) -> Option<impl Iterator<Item = E>> {
-        let rung = self.rung.load(SeqCst) && self.rung.swap(false, SeqCst);
-        rung.then(|| std::iter::from_fn(|| P::lock(&self.events).pop_front()))
+    pub(super) fn take_if_notified(&self) -> Option<impl Iterator<Item = E>> {
+        let notified = self.notified.load(SeqCst) && self.notified.swap(false, SeqCst);
+        notified.then(|| std::iter::from_fn(|| P::lock(&self.events).pop_front()))
     }
 
     /// What a driver sleeps on. A driver that clears it must then call
-    /// [`take_if_rung`](Self::take_if_rung).
-    pub(super) fn bell(&self) -> &P::EventFd {
-        &self.bell
+    /// [`take_if_notified`](Self::take_if_notified).
+    pub(super) fn eventfd(&self) -> &P::EventFd {
+        &self.eventfd
     }
 }
 
 impl Wake for Mailbox {
     fn wake(self: Arc<Self>) {
-        self.ring();
+        self.notify();
     }
 }

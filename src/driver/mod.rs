@@ -5,10 +5,10 @@
 //! come for a while, the progress thread does, so that credits, comparisons and goodbyes go on.
 
 mod handover;
-mod loan;
 mod mailbox;
+mod submit;
 mod trace;
-mod watchers;
+mod tracker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
@@ -16,23 +16,23 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use handover::EngineLock;
-use loan::Loan;
-pub(crate) use loan::{Flight, Job, Jobs, Options, Sequel};
 pub(crate) use mailbox::Mailbox;
 use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_collectives::choice::Shape;
 use ringway_control::plane::Requests;
 use ringway_engine::{BusyKey, GroupKey, Health, Origin, RailTraffic};
-use watchers::OperationIds;
+use submit::RawBuffers;
+pub(crate) use submit::{Continuation, InFlight, Options, Part, Parts};
+use tracker::OperationIds;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
 /// How long a call that has failed waits for the news of that to leave the process.
-const PUBLISHING_PATIENCE: Duration = Duration::from_millis(100);
+const FAILURE_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The engine, as the driver runs it: on buffers whose lifetime has been erased.
-type Engine = ringway_engine::Engine<Loan>;
+type Engine = ringway_engine::Engine<RawBuffers>;
 
 pub(crate) struct Driver {
     me: u32,
@@ -43,31 +43,31 @@ pub(crate) struct Driver {
 }
 
 /// A group's place in the engine.
-pub(crate) struct Seat {
+pub(crate) struct GroupSlot {
     key: GroupKey,
     /// Changed and read under the engine's lock, so that `key` is never used stale.
     closed: AtomicBool,
 }
 
 /// The group that another is made from, and how.
-pub(crate) type Parent<'a> = (&'a Seat, fn(GroupKey) -> Origin);
+pub(crate) type Parent<'a> = (&'a GroupSlot, fn(GroupKey) -> Origin);
 
 /// A collective's number in its group, or a receive's peer; and its result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
 impl Driver {
     /// With no control plane there are no peers, and so no progress thread until it is needed. Ranks
-    /// are `crowded` if they outnumber cores.
+    /// are `oversubscribed` if they outnumber cores.
     pub(crate) fn start(
         engine: Engine,
         me: u32,
-        crowded: bool,
+        oversubscribed: bool,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
         log: Log,
     ) -> Result<Self, Fault> {
         let has_peers = requests.is_some();
-        let lock = EngineLock::new(engine, mailbox, requests.clone(), crowded, log);
+        let lock = EngineLock::new(engine, mailbox, requests.clone(), oversubscribed, log);
         let lock = Arc::new(lock.map_err(|error| os::refused("make an eventfd", &error))?);
         let driver = Self { me, lock, progress: Mutex::default(), open_groups: 0.into(), requests };
         if has_peers {
@@ -99,25 +99,25 @@ impl Driver {
         members: Arc<[u32]>,
         rank: u32,
         shape: Shape,
-    ) -> Result<Seat, Fault> {
+    ) -> Result<GroupSlot, Fault> {
         self.lock.with(|guard| {
             let origin =
-                parent.map_or(Ok(Origin::World), |(seat, origin)| seat.key().map(origin))?;
+                parent.map_or(Ok(Origin::World), |(slot, origin)| slot.key().map(origin))?;
             self.open_groups.fetch_add(1, Relaxed);
             let key = guard.engine().open(origin, members, rank, shape);
-            Ok(Seat { key, closed: AtomicBool::new(false) })
+            Ok(GroupSlot { key, closed: AtomicBool::new(false) })
         })
     }
 
     /// Takes no more calls for a group, and waits for its started ones. It is called once, and
     /// [`close`](Self::close) follows.
-    pub(crate) fn retire(&self, seat: &Seat) -> (Health, bool) {
+    pub(crate) fn retire(&self, slot: &GroupSlot) -> (Health, bool) {
         let health = self.lock.with(|guard| {
-            seat.closed.store(true, Relaxed);
+            slot.closed.store(true, Relaxed);
             if !thread::panicking() {
-                guard.settle(seat.key)?;
+                guard.drain(slot.key)?;
             }
-            Ok(guard.engine().retire(seat.key, thread::panicking()))
+            Ok(guard.engine().retire(slot.key, thread::panicking()))
         });
         // Only now, so that another thread does not say goodbye while this one waits.
         let was_last = self.open_groups.fetch_sub(1, AcqRel) == 1;
@@ -125,13 +125,13 @@ impl Driver {
     }
 
     /// Removes a retired group, and returns its failure if it had one.
-    pub(crate) fn close(&self, seat: &Seat) -> Result<(), Fault> {
-        self.lock.with(|guard| guard.engine().close(seat.key).map_or(Ok(()), Err))
+    pub(crate) fn close(&self, slot: &GroupSlot) -> Result<(), Fault> {
+        self.lock.with(|guard| guard.engine().close(slot.key).map_or(Ok(()), Err))
     }
 
     /// Fails a group on every rank. If `fault` quotes the failure that this rank has met, it passes that on.
-    pub(crate) fn abort(&self, seat: &Seat, fault: Fault) {
-        self.with_group(seat, |engine, key, _| {
+    pub(crate) fn abort(&self, slot: &GroupSlot, fault: Fault) {
+        self.with_group(slot, |engine, key, _| {
             let fault = match engine.cause().filter(|cause| fault.text.contains(cause.cause())) {
                 Some(cause) => cause
                     .clone()
@@ -144,29 +144,29 @@ impl Driver {
 
     /// A program may exit the moment that it has an error, and the other ranks must still hear its cause.
     #[inline]
-    fn publish_failure(&self, result: &Result<(), Fault>) {
+    fn flush_failure(&self, result: &Result<(), Fault>) {
         if let (Err(_), Some(requests)) = (result, &self.requests) {
-            requests.flush(PUBLISHING_PATIENCE);
+            requests.flush(FAILURE_FLUSH_TIMEOUT);
         }
     }
 
     /// Returns the survivors in order: each one's old rank, and how many calls it has completed.
     pub(crate) fn shrink(
         &self,
-        seat: &Seat,
+        slot: &GroupSlot,
         timeout: Option<Duration>,
     ) -> Result<Vec<(u32, u64)>, Fault> {
         let (result, survivors) = self.lock.with(|guard| {
             let now = guard.now();
-            let op_id = guard.engine().shrink(seat.key()?, timeout, Loan::default(), now);
+            let op_id = guard.engine().shrink(slot.key()?, timeout, RawBuffers::default(), now);
             let (_, result) = guard.finish(OperationIds(op_id, None))?;
-            let key = seat.key().or_else(|closed| result.clone().and(Err(closed)))?;
+            let key = slot.key().or_else(|closed| result.clone().and(Err(closed)))?;
             if result.as_ref().is_err_and(|fault| fault.kind != FaultKind::Argument) {
                 guard.engine().give_up(key);
             }
             Ok((result, guard.engine().survivors(key)))
         })?;
-        self.publish_failure(&result);
+        self.flush_failure(&result);
         result.map(|()| survivors)
     }
 
@@ -235,8 +235,8 @@ impl Driver {
     }
 
     /// As [`with_engine`](Self::with_engine), but does nothing if the group has been closed.
-    fn with_group(&self, seat: &Seat, act: impl FnOnce(&mut Engine, GroupKey, Instant)) {
-        self.with_engine(|engine, now| seat.key().map(|key| act(engine, key, now)));
+    fn with_group(&self, slot: &GroupSlot, act: impl FnOnce(&mut Engine, GroupKey, Instant)) {
+        self.with_engine(|engine, now| slot.key().map(|key| act(engine, key, now)));
     }
 }
 
@@ -246,7 +246,7 @@ impl Drop for Driver {
     }
 }
 
-impl Seat {
+impl GroupSlot {
     fn key(&self) -> Result<GroupKey, Fault> {
         match self.closed.load(Relaxed) {
             false => Ok(self.key),

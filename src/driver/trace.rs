@@ -40,15 +40,15 @@ macro_rules! span {
     };
 }
 
-/// The span of an operation that begins with `task`, if one is wanted.
+/// The span of an operation that begins with `operation`, if one is wanted.
 #[inline]
-pub(super) fn span(task: &Operation, rank: u32) -> Option<Span> {
-    if LevelFilter::current() < LevelFilter::DEBUG { None } else { make_span(task, rank) }
+pub(super) fn span(operation: &Operation, rank: u32) -> Option<Span> {
+    if LevelFilter::current() < LevelFilter::DEBUG { None } else { make_span(operation, rank) }
 }
 
 #[cold]
-fn make_span(task: &Operation, rank: u32) -> Option<Span> {
-    let (span, bytes, tag) = match task {
+fn make_span(operation: &Operation, rank: u32) -> Option<Span> {
+    let (span, bytes, tag) = match operation {
         Operation::Refused(_) => return None,
         Operation::Send(message) => (span!("send"), message.content.bytes(), Some(message.tag)),
         Operation::Receive(message) => (span!("recv"), message.content.bytes(), Some(message.tag)),

@@ -3,7 +3,7 @@
 use ringway_collectives::schedule::Collective;
 
 use super::Group;
-use super::job::Spec;
+use super::arguments::Spec;
 use crate::{Buffers, Plain, Reduction, Result};
 
 impl Group {
@@ -198,6 +198,6 @@ impl Group {
         buffers: &mut (impl Buffers<T> + ?Sized),
     ) -> Result<()> {
         let label = super::Label::Collective(spec.collective);
-        self.run(label, Ok((self.place.job(spec, buffers), None))).map(drop)
+        self.run(label, Ok((self.context.prepare(spec, buffers), None))).map(drop)
     }
 }

@@ -2,10 +2,10 @@
 
 use ringway_base::Fault;
 
-use super::refusals::Envelope;
+use super::refusals::MatchKey;
 use super::{Group, Label};
 use crate::buffers::sealed::Token;
-use crate::driver::Jobs;
+use crate::driver::Parts;
 use crate::{OutOfPlace, Plain, Result, Source, Target};
 
 impl Group {
@@ -31,9 +31,9 @@ impl Group {
         to: usize,
         tag: u64,
     ) -> Result<()> {
-        self.keep_order(Envelope::Send { to, tag });
-        let job = self.place.send_job(source.source(Token), to, tag);
-        self.run(Label::Other("send"), job.map(|job| (job, None))).map(drop)
+        self.check_order(MatchKey::Send { to, tag });
+        let part = self.context.prepare_send(source.source(Token), to, tag);
+        self.run(Label::Other("send"), part.map(|part| (part, None))).map(drop)
     }
 
     /// Fills `target` with the next message from rank `from` that has this tag. One of another type
@@ -53,9 +53,9 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<()> {
-        self.keep_order(Envelope::Receive { tag });
-        let job = self.place.recv_job(target.target(Token), Some(from), tag);
-        self.run(Label::Other("recv"), job.map(|job| (job, None))).map(drop)
+        self.check_order(MatchKey::Receive { tag });
+        let part = self.context.prepare_recv(target.target(Token), Some(from), tag);
+        self.run(Label::Other("recv"), part.map(|part| (part, None))).map(drop)
     }
 
     /// As [`recv`](Self::recv), from whichever rank's message with this tag came first. Returns that rank.
@@ -72,9 +72,10 @@ impl Group {
         target: &mut (impl Target<T> + ?Sized),
         tag: u64,
     ) -> Result<usize> {
-        self.keep_order(Envelope::Receive { tag });
-        let job = self.place.recv_job(target.target(Token), None, tag);
-        self.run(Label::Other("recv_any"), job.map(|job| (job, None))).map(|peer| self.sender(peer))
+        self.check_order(MatchKey::Receive { tag });
+        let part = self.context.prepare_recv(target.target(Token), None, tag);
+        self.run(Label::Other("recv_any"), part.map(|part| (part, None)))
+            .map(|peer| self.sender(peer))
     }
 
     /// Sends the input to rank `to` and receives the output from rank `from` at the same time. The two
@@ -98,20 +99,21 @@ impl Group {
         from: usize,
         tag: u64,
     ) -> Result<()> {
-        self.keep_order(Envelope::Send { to, tag });
-        self.keep_order(Envelope::Receive { tag });
-        self.run(Label::Other("send_recv"), self.exchange_jobs(buffers, to, from, tag)).map(drop)
+        self.check_order(MatchKey::Send { to, tag });
+        self.check_order(MatchKey::Receive { tag });
+        self.run(Label::Other("send_recv"), self.prepare_send_recv(buffers, to, from, tag))
+            .map(drop)
     }
 
-    pub(super) fn exchange_jobs<'a, T: Plain>(
+    pub(super) fn prepare_send_recv<'a, T: Plain>(
         &self,
         OutOfPlace(source, target): &'a mut OutOfPlace<impl Source<T>, impl Target<T>>,
         to: usize,
         from: usize,
         tag: u64,
-    ) -> Result<Jobs<'a>, Fault> {
-        let send = self.place.send_job((*source).source(Token), to, tag);
-        match (send, self.place.recv_job(target.target(Token), Some(from), tag)) {
+    ) -> Result<Parts<'a>, Fault> {
+        let send = self.context.prepare_send((*source).source(Token), to, tag);
+        match (send, self.context.prepare_recv(target.target(Token), Some(from), tag)) {
             (Ok(send), Ok(receive)) => Ok((send, Some(receive))),
             (Err(fault), Err(_)) => Err(fault),
             // The rank that the sound half names is counting on it.
@@ -124,6 +126,6 @@ impl Group {
 
     /// The number in this group of the rank of the world that a receive heard from.
     pub(super) fn sender(&self, peer: u64) -> usize {
-        self.place.members.iter().position(|&member| u64::from(member) == peer).unwrap_or(0)
+        self.context.members.iter().position(|&member| u64::from(member) == peer).unwrap_or(0)
     }
 }

@@ -1,8 +1,8 @@
 //! A group of ranks, and its collectives.
 
+mod arguments;
 mod busy;
 mod collectives;
-mod job;
 mod messages;
 mod pending;
 mod refusals;
@@ -14,8 +14,8 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use arguments::CallContext;
 pub use busy::Busy;
-use job::Place;
 pub use pending::Pending;
 use refusals::Refusals;
 use ringway_base::{Fault, FaultKind, text};
@@ -24,7 +24,7 @@ use ringway_engine::Health;
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
-use crate::driver::{Ended, Job, Jobs, Options, Parent, Seat};
+use crate::driver::{Ended, GroupSlot, Options, Parent, Part, Parts};
 use crate::node::Node;
 use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 
@@ -60,12 +60,12 @@ use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 #[derive(Clone)]
 pub struct Group {
     inner: Arc<Inner>,
-    place: Place,
+    context: CallContext,
 }
 
 struct Inner {
     node: Arc<Node>,
-    seat: Seat,
+    slot: GroupSlot,
     /// The timeout that it was made with, whatever a handle has been given since.
     timeout: Option<Duration>,
     refusals: Refusals,
@@ -145,7 +145,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn rank(&self) -> usize {
-        self.place.rank as usize
+        self.context.rank as usize
     }
 
     /// How many ranks there are.
@@ -155,7 +155,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn size(&self) -> usize {
-        self.place.members.len()
+        self.context.members.len()
     }
 
     /// Where `rank` runs, or `None` if the group has no such rank.
@@ -166,7 +166,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn member(&self, rank: usize) -> Option<Member<'_>> {
-        Some(Member { roster: &self.inner.node.roster, rank: *self.place.members.get(rank)? })
+        Some(Member { roster: &self.inner.node.roster, rank: *self.context.members.get(rank)? })
     }
 
     /// Where the rank with this number within the whole job runs, whether or not it is in this group.
@@ -192,7 +192,7 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn rank_of(&self, member: Member<'_>) -> Option<usize> {
-        let rank = self.place.members.iter().position(|&rank| rank == member.rank);
+        let rank = self.context.members.iter().position(|&rank| rank == member.rank);
         rank.filter(|&rank| self.member(rank) == Some(member))
     }
 
@@ -221,7 +221,7 @@ impl Group {
     #[must_use]
     pub fn with_timeout(&self, limit: impl Into<Option<Duration>>) -> Self {
         let mut handle = self.clone();
-        handle.place.timeout = limit.into();
+        handle.context.timeout = limit.into();
         handle
     }
 
@@ -238,10 +238,10 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn abort(&self, reason: impl fmt::Display) {
-        let Inner { node, seat, .. } = &*self.inner;
+        let Inner { node, slot, .. } = &*self.inner;
         let reason = text::printable(&reason.to_string(), 1024);
         let text = format!("{} aborted the group: {reason}", node.roster.name(node.me));
-        node.driver.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(node.me));
+        node.driver.abort(slot, Fault::new(FaultKind::Aborted, text).blaming(node.me));
     }
 
     /// Stands for a collective that a layer above ringway has refused on this rank. If every rank's was
@@ -255,8 +255,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn refuse(&self, reason: impl fmt::Display) {
-        let fault = self.place.refusal(text::printable(&reason.to_string(), 1024));
-        let _ = self.run(Label::Other("refuse"), Ok((Job::refused(fault), None)));
+        let fault = self.context.refusal(text::printable(&reason.to_string(), 1024));
+        let _ = self.run(Label::Other("refuse"), Ok((Part::refused(fault), None)));
     }
 
     /// What this rank has done so far, in all of its groups.
@@ -313,22 +313,26 @@ impl Group {
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
         let members = (0..node.roster.size()).collect();
-        let place = Place { members, rank: node.me, me: node.me, timeout: node.timeout };
-        Self::open(Arc::new(node), None, place)
+        let context = CallContext { members, rank: node.me, me: node.me, timeout: node.timeout };
+        Self::open(Arc::new(node), None, context)
     }
 
-    fn open(node: Arc<Node>, parent: Option<Parent<'_>>, place: Place) -> Result<Self, Fault> {
-        let shape = node.shape(&place.members);
-        let seat = node.driver.open(parent, Arc::clone(&place.members), place.rank, shape)?;
+    fn open(
+        node: Arc<Node>,
+        parent: Option<Parent<'_>>,
+        context: CallContext,
+    ) -> Result<Self, Fault> {
+        let shape = node.shape(&context.members);
+        let slot = node.driver.open(parent, Arc::clone(&context.members), context.rank, shape)?;
         let (refusals, closed) = Default::default();
-        let inner = Inner { node, seat, timeout: place.timeout, refusals, closed };
-        Ok(Self { inner: Arc::new(inner), place })
+        let inner = Inner { node, slot, timeout: context.timeout, refusals, closed };
+        Ok(Self { inner: Arc::new(inner), context })
     }
 
     /// Runs an operation to its end, and returns its number or its peer.
-    fn run(&self, label: Label, jobs: Result<Jobs<'_>, Fault>) -> Result<u64> {
-        let Inner { node, seat, .. } = &*self.inner;
-        self.explain(label, jobs.and_then(|jobs| node.driver.run(seat, jobs)))
+    fn run(&self, label: Label, parts: Result<Parts<'_>, Fault>) -> Result<u64> {
+        let Inner { node, slot, .. } = &*self.inner;
+        self.explain(label, parts.and_then(|parts| node.driver.run(slot, parts)))
     }
 
     #[inline]
@@ -361,11 +365,11 @@ impl Inner {
         self.node.driver.check_process().ok()?;
         Some(self.closed.get_or_init(|| {
             let Node { driver, .. } = &*self.node;
-            let (health, was_last) = driver.retire(&self.seat);
+            let (health, was_last) = driver.retire(&self.slot);
             // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
             let failed = health == Health::Failed;
             let goodbye = if was_last { self.node.leave(failed) } else { Ok(()) };
-            let result = driver.close(&self.seat).and(goodbye);
+            let result = driver.close(&self.slot).and(goodbye);
             Closed { had_failed: health != Health::Sound, result }
         }))
     }

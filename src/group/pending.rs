@@ -6,10 +6,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::refusals::Envelope;
+use super::refusals::MatchKey;
 use super::{Group, Label};
 use crate::Result;
-use crate::driver::Flight;
+use crate::driver::InFlight;
 
 /// An operation in progress, from [`Group::start`]. It ends with `O`: its buffers, as a rule.
 ///
@@ -40,9 +40,9 @@ pub struct Pending<O> {
     pub(super) group: Group,
     pub(super) label: Label,
     /// `None` once it has been finished.
-    pub(super) flight: Option<Flight>,
+    pub(super) in_flight: Option<InFlight>,
     /// What it would have been matched by, if it is a message or two that were refused.
-    pub(super) refused: Vec<Envelope>,
+    pub(super) refused: Vec<MatchKey>,
     pub(super) unpack: Unpack<O>,
 }
 
@@ -77,7 +77,7 @@ impl<O> Pending<O> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn finish(mut self) -> (O, Result<()>) {
-        self.land()
+        self.complete()
     }
 
     /// Blocks until the operation has ended or `limit` has passed, moving its data meanwhile, and returns
@@ -93,7 +93,7 @@ impl<O> Pending<O> {
     /// ```
     pub fn wait_for(&self, limit: Duration) -> bool {
         let driver = &self.group.inner.node.driver;
-        self.flight.as_ref().is_none_or(|flight| driver.escort(flight, limit))
+        self.in_flight.as_ref().is_none_or(|op| driver.wait_for(op, limit))
     }
 
     /// Whether the operation has ended, so that waiting would not block.
@@ -107,7 +107,7 @@ impl<O> Pending<O> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn is_finished(&self) -> bool {
-        self.has_landed(None, false)
+        self.has_ended(None, false)
     }
 
     /// As [`is_finished`](Self::is_finished), but has the task of `context` woken when the operation has
@@ -121,7 +121,7 @@ impl<O> Pending<O> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn poll_finished(&self, context: &mut Context<'_>) -> Poll<()> {
-        if self.has_landed(Some(context.waker()), false) { Poll::Ready(()) } else { Poll::Pending }
+        if self.has_ended(Some(context.waker()), false) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// Starts a message's [lazy deadline](crate::Start::lazy_deadline), unless it is running. `wait`,
@@ -136,7 +136,7 @@ impl<O> Pending<O> {
     /// ```
     pub fn start_deadline(&self) {
         let inner = &self.group.inner;
-        self.flight.iter().for_each(|flight| inner.node.driver.start_deadline(&inner.seat, flight));
+        self.in_flight.iter().for_each(|op| inner.node.driver.start_deadline(&inner.slot, op));
     }
 
     /// Lets the operation go on with no handle, even if it is a receive. That then takes its message, and
@@ -153,21 +153,21 @@ impl<O> Pending<O> {
     }
 
     fn abandon(&mut self, withdrawn: bool) {
-        if let Some(flight) = self.flight.take() {
-            self.group.inner.node.driver.abandon(&self.group.inner.seat, flight, withdrawn);
+        if let Some(op) = self.in_flight.take() {
+            self.group.inner.node.driver.abandon(&self.group.inner.slot, op, withdrawn);
         }
     }
 
-    fn has_landed(&self, waker: Option<&Waker>, waiting: bool) -> bool {
+    fn has_ended(&self, waker: Option<&Waker>, waiting: bool) -> bool {
         let driver = &self.group.inner.node.driver;
-        self.flight.as_ref().is_none_or(|flight| driver.has_landed(flight, waker, waiting))
+        self.in_flight.as_ref().is_none_or(|op| driver.has_ended(op, waker, waiting))
     }
 
-    fn land(&mut self) -> (O, Result<()>) {
+    fn complete(&mut self) -> (O, Result<()>) {
         self.start_deadline();
-        self.refused.drain(..).for_each(|envelope| self.group.inner.refusals.read(envelope));
-        let flight = self.flight.take().expect("a started operation is finished only once");
-        let (owner, ended) = self.group.inner.node.driver.land(flight);
+        self.refused.drain(..).for_each(|key| self.group.inner.refusals.read(key));
+        let op = self.in_flight.take().expect("a started operation is finished only once");
+        let (owner, ended) = self.group.inner.node.driver.complete(op);
         let result = self.group.explain(self.label, ended);
         let sender = match (self.label, &result) {
             (Label::Other(_), Ok(peer)) => self.group.sender(*peer),
@@ -182,10 +182,10 @@ impl<O> Future for Pending<O> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<O>> {
         self.start_deadline();
-        if !self.has_landed(Some(context.waker()), true) {
+        if !self.has_ended(Some(context.waker()), true) {
             return Poll::Pending;
         }
-        let (output, result) = self.land();
+        let (output, result) = self.complete();
         Poll::Ready(result.map(|()| output))
     }
 }

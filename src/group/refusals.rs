@@ -14,43 +14,43 @@ use super::Group;
 
 /// What a message is matched by. A receive may take any sender's message, so only its tag counts.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Envelope {
+pub(super) enum MatchKey {
     Send { to: usize, tag: u64 },
     Receive { tag: u64 },
 }
 
 #[derive(Default)]
 pub(super) struct Refusals {
-    unread: Mutex<HashMap<Envelope, Fault>>,
+    unread: Mutex<HashMap<MatchKey, Fault>>,
     /// Spares the lock while there has been none.
     any: AtomicBool,
 }
 
 impl Refusals {
-    pub(super) fn add(&self, envelope: Envelope, why: &Fault) {
-        self.unread.lock().insert(envelope, why.clone());
+    pub(super) fn add(&self, key: MatchKey, why: &Fault) {
+        self.unread.lock().insert(key, why.clone());
         self.any.store(true, Relaxed);
     }
 
-    pub(super) fn read(&self, envelope: Envelope) {
-        self.unread.lock().remove(&envelope);
+    pub(super) fn read(&self, key: MatchKey) {
+        self.unread.lock().remove(&key);
     }
 }
 
 impl Group {
     /// Fails the group if a message that is about to start would take the place of a refused one.
     #[inline]
-    pub(super) fn keep_order(&self, next: Envelope) {
+    pub(super) fn check_order(&self, next: MatchKey) {
         let refusals = &self.inner.refusals;
         if !refusals.any.load(Relaxed) {
             return;
         }
         let displaced = refusals.unread.lock().get(&next).cloned();
         if let Some(why) = displaced {
-            let me = self.inner.node.roster.name(self.place.me);
+            let me = self.inner.node.roster.name(self.context.me);
             let text = format!("{me} went on after a message with the same tag was refused: {why}");
-            let fault = Fault::new(FaultKind::Aborted, text).blaming(self.place.me);
-            self.inner.node.driver.abort(&self.inner.seat, fault);
+            let fault = Fault::new(FaultKind::Aborted, text).blaming(self.context.me);
+            self.inner.node.driver.abort(&self.inner.slot, fault);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ringway_engine::Origin;
 
-use super::{Group, Place};
+use super::{CallContext, Group};
 use crate::Result;
 
 /// What the survivors of a group have agreed on, in [`Group::shrink`]. It is the same on all of them.
@@ -85,8 +85,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn shrink(&self) -> Result<Shrunk> {
-        let (node, seat, old) = (&self.inner.node, &self.inner.seat, &self.place);
-        let shrunk = node.driver.shrink(seat, old.timeout).and_then(|agreed| {
+        let (node, slot, old) = (&self.inner.node, &self.inner.slot, &self.context);
+        let shrunk = node.driver.shrink(slot, old.timeout).and_then(|agreed| {
             let survivor =
                 |(old_rank, completed)| Survivor { old_rank: old_rank as usize, completed };
             let survivors: Vec<Survivor> = agreed.into_iter().map(survivor).collect();
@@ -96,8 +96,8 @@ impl Group {
                 new_rank(self.rank()).expect("a shrink ends well only for a survivor") as u32;
             let lost = (0..self.size()).filter(|&rank| new_rank(rank).is_err()).collect();
             let members = survivors.iter().map(|survivor| old.members[survivor.old_rank]).collect();
-            let place = Place { members, rank, timeout: self.inner.timeout, ..*old };
-            let group = Self::open(Arc::clone(node), Some((seat, Origin::After)), place)?;
+            let context = CallContext { members, rank, timeout: self.inner.timeout, ..*old };
+            let group = Self::open(Arc::clone(node), Some((slot, Origin::After)), context)?;
             Ok(Shrunk { group, survivors, lost })
         });
         shrunk.map_err(|fault| self.error("shrink", fault))

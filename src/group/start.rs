@@ -7,16 +7,16 @@ use ringway_base::{Fault, FaultKind};
 use ringway_collectives::schedule::Collective;
 use ringway_engine::{CustomKernel, Sizing};
 
-use super::job::Spec;
+use super::arguments::Spec;
 use super::pending::Unpack;
-use super::refusals::Envelope;
+use super::refusals::MatchKey;
 use super::{Group, Inner, Label, Pending};
 use crate::buffers::sealed::{Pieces, Side, Token};
-use crate::driver::{Flight, Jobs, Options, Sequel};
+use crate::driver::{Continuation, InFlight, Options, Parts};
 use crate::{Buffers, ByteFormat, OutOfPlace, Plain, Reduction, Source, Target};
 
 /// The most bytes that a call of unknown length brings to one rank.
-const MAX_UNKNOWN_BYTES: u64 = 64 << 30;
+const MAX_VARIABLE_BYTES: u64 = 64 << 30;
 
 /// Starts operations that go on while the caller computes, from [`Group::start`].
 ///
@@ -50,7 +50,7 @@ pub struct Start<'a> {
 }
 
 /// The memory of a call of unknown length: the lengths, and then the bytes.
-struct Parcels {
+struct VariableBytes {
     lengths: Vec<u64>,
     parts: Vec<Vec<u8>>,
 }
@@ -230,9 +230,9 @@ impl Start<'_> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn barrier(self) -> Pending<()> {
-        let (spec, place) = (Spec::new(Collective::Barrier), &self.group.place);
+        let (spec, context) = (Spec::new(Collective::Barrier), &self.group.context);
         let label = Label::Collective(spec.collective);
-        self.launch(label, [(); 0], None, |_, _| (), |none| Ok((place.job(spec, none), None)))
+        self.submit(label, [(); 0], None, |_, _| (), |none| Ok((context.prepare(spec, none), None)))
     }
 
     /// Starts [`Group::broadcast_bytes`].
@@ -243,10 +243,10 @@ impl Start<'_> {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn broadcast_bytes(self, bytes: Vec<u8>, root: usize) -> Pending<Vec<u8>> {
-        let parcels = Parcels { lengths: vec![bytes.len() as u64], parts: vec![bytes] };
+        let memory = VariableBytes { lengths: vec![bytes.len() as u64], parts: vec![bytes] };
         let spec = move || Spec::new(Collective::Broadcast).root(root);
-        self.unknown("broadcast_bytes", spec, parcels, |owner, _| {
-            unbox::<Parcels>(owner, 0).parts.remove(0)
+        self.variable_length("broadcast_bytes", spec, memory, |owner, _| {
+            unbox::<VariableBytes>(owner, 0).parts.remove(0)
         })
     }
 
@@ -260,10 +260,12 @@ impl Start<'_> {
     /// ```
     pub fn all_gather_bytes(self, bytes: Vec<u8>) -> Pending<Vec<Vec<u8>>> {
         let (rank, size) = (self.group.rank(), self.group.size());
-        let mut parcels = Parcels { lengths: vec![0; size], parts: vec![Vec::new(); size] };
-        (parcels.lengths[rank], parcels.parts[rank]) = (bytes.len() as u64, bytes);
+        let mut memory = VariableBytes { lengths: vec![0; size], parts: vec![Vec::new(); size] };
+        (memory.lengths[rank], memory.parts[rank]) = (bytes.len() as u64, bytes);
         let spec = || Spec::new(Collective::AllGather);
-        self.unknown("all_gather_bytes", spec, parcels, |owner, _| unbox::<Parcels>(owner, 0).parts)
+        self.variable_length("all_gather_bytes", spec, memory, |owner, _| {
+            unbox::<VariableBytes>(owner, 0).parts
+        })
     }
 
     /// Starts [`Group::send`].
@@ -282,7 +284,7 @@ impl Start<'_> {
         tag: u64,
     ) -> Pending<S> {
         self.messages("send", [self.sending(to, tag), None], source, unbox, |source| {
-            Ok((self.group.place.send_job((*source).source(Token), to, tag)?, None))
+            Ok((self.group.context.prepare_send((*source).source(Token), to, tag)?, None))
         })
     }
 
@@ -302,7 +304,7 @@ impl Start<'_> {
         tag: u64,
     ) -> Pending<B> {
         self.messages("recv", [self.receiving(from, tag), None], target, unbox, |target| {
-            Ok((self.group.place.recv_job(target.target(Token), Some(from), tag)?, None))
+            Ok((self.group.context.prepare_recv(target.target(Token), Some(from), tag)?, None))
         })
     }
 
@@ -323,10 +325,10 @@ impl Start<'_> {
         let unpack = |owner, sender| (unbox(owner, sender), sender);
         self.messages(
             "recv_any",
-            [Some(Envelope::Receive { tag }), None],
+            [Some(MatchKey::Receive { tag }), None],
             target,
             unpack,
-            |target| Ok((self.group.place.recv_job(target.target(Token), None, tag)?, None)),
+            |target| Ok((self.group.context.prepare_recv(target.target(Token), None, tag)?, None)),
         )
     }
 
@@ -349,37 +351,37 @@ impl Start<'_> {
         I: Source<T> + Send + 'static,
         O: Target<T> + Send + 'static,
     {
-        let envelopes = [self.sending(to, tag), self.receiving(from, tag)];
-        self.messages("send_recv", envelopes, buffers, unbox, |buffers| {
-            self.group.exchange_jobs(buffers, to, from, tag)
+        let keys = [self.sending(to, tag), self.receiving(from, tag)];
+        self.messages("send_recv", keys, buffers, unbox, |buffers| {
+            self.group.prepare_send_recv(buffers, to, from, tag)
         })
     }
 
-    /// Starts a message, or two. `envelopes` has those whose peers are in the group, and so could be matched.
+    /// Starts a message, or two. `keys` has those whose peers are in the group, and so could be matched.
     fn messages<B: Send + 'static, O>(
         self,
         name: &'static str,
-        envelopes: [Option<Envelope>; 2],
+        keys: [Option<MatchKey>; 2],
         owner: B,
         unpack: Unpack<O>,
-        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Parts<'a>, Fault>,
     ) -> Pending<O> {
-        let envelopes = envelopes.into_iter().flatten();
-        envelopes.clone().for_each(|envelope| self.group.keep_order(envelope));
-        let mut pending = self.launch(Label::Other(name), owner, None, unpack, make);
-        if let Some(why) = pending.flight.as_ref().and_then(Flight::refusal) {
-            envelopes.clone().for_each(|envelope| self.group.inner.refusals.add(envelope, why));
-            pending.refused.extend(envelopes);
+        let keys = keys.into_iter().flatten();
+        keys.clone().for_each(|key| self.group.check_order(key));
+        let mut pending = self.submit(Label::Other(name), owner, None, unpack, make);
+        if let Some(why) = pending.in_flight.as_ref().and_then(InFlight::refusal) {
+            keys.clone().for_each(|key| self.group.inner.refusals.add(key, why));
+            pending.refused.extend(keys);
         }
         pending
     }
 
-    fn sending(self, to: usize, tag: u64) -> Option<Envelope> {
-        (to < self.group.size()).then_some(Envelope::Send { to, tag })
+    fn sending(self, to: usize, tag: u64) -> Option<MatchKey> {
+        (to < self.group.size()).then_some(MatchKey::Send { to, tag })
     }
 
-    fn receiving(self, from: usize, tag: u64) -> Option<Envelope> {
-        (from < self.group.size()).then_some(Envelope::Receive { tag })
+    fn receiving(self, from: usize, tag: u64) -> Option<MatchKey> {
+        (from < self.group.size()).then_some(MatchKey::Receive { tag })
     }
 
     fn collective<T: Plain, B: Buffers<T> + Send + 'static>(
@@ -392,59 +394,59 @@ impl Start<'_> {
         // captured must not be dropped: it may be the last handle on a group.
         let owner = (buffers, spec.function());
         let unpack = |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0;
-        self.launch(label, owner, None, unpack, |(buffers, _)| {
-            Ok((self.group.place.job(spec, buffers), None))
+        self.submit(label, owner, None, unpack, |(buffers, _)| {
+            Ok((self.group.context.prepare(spec, buffers), None))
         })
     }
 
     /// Two calls that take their numbers together: one for the lengths, and one for the bytes, which
     /// gets its memory once the first has ended.
-    fn unknown<O>(
+    fn variable_length<O>(
         self,
         name: &'static str,
         spec: impl Fn() -> Spec + Send + 'static,
-        parcels: Parcels,
+        memory: VariableBytes,
         unpack: Unpack<O>,
     ) -> Pending<O> {
-        let (announcing, deferred) =
+        let (lengths, deferred) =
             (spec().sizing(Sizing::Announcing), spec().sizing(Sizing::Deferred));
         // The sequel runs under the engine's lock, so it must not hold what could close the group.
-        let place = self.group.place.clone();
-        let sequel: Sequel<Parcels> = Box::new(move |parcels| {
-            let counts = parcels.make_room().map_err(|fault| fault.blaming(place.me))?;
+        let context = self.group.context.clone();
+        let continuation: Continuation<VariableBytes> = Box::new(move |memory| {
+            let counts = memory.allocate().map_err(|fault| fault.blaming(context.me))?;
             let spec = spec().sizing(Sizing::Deferred);
             let counts = spec.collective.has_blocks().then_some(&counts[..]);
-            let pieces = Pieces::Many(parcels.parts.iter_mut().map(Vec::as_mut_slice).collect());
-            Ok(place.job_on(spec, None, Side { pieces, counts }))
+            let pieces = Pieces::Many(memory.parts.iter_mut().map(Vec::as_mut_slice).collect());
+            Ok(context.prepare_sides(spec, None, Side { pieces, counts }))
         });
-        let place = &self.group.place;
-        self.launch(Label::Other(name), parcels, Some(sequel), unpack, |parcels| {
-            let first = place.job(announcing, &mut parcels.lengths);
-            Ok((first, Some(place.job_on::<u8>(deferred, None, Side::none()))))
+        let context = &self.group.context;
+        self.submit(Label::Other(name), memory, Some(continuation), unpack, |memory| {
+            let first = context.prepare(lengths, &mut memory.lengths);
+            Ok((first, Some(context.prepare_sides::<u8>(deferred, None, Side::none()))))
         })
     }
 
-    fn launch<B: Send + 'static, O>(
+    fn submit<B: Send + 'static, O>(
         self,
         label: Label,
         owner: B,
-        sequel: Option<Sequel<B>>,
+        continuation: Option<Continuation<B>>,
         unpack: Unpack<O>,
-        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Parts<'a>, Fault>,
     ) -> Pending<O> {
-        let Inner { node, seat, .. } = &*self.group.inner;
-        let flight = Some(node.driver.launch(seat, owner, make, sequel, self.options));
-        Pending { group: self.group.clone(), label, flight, refused: Vec::new(), unpack }
+        let Inner { node, slot, .. } = &*self.group.inner;
+        let in_flight = Some(node.driver.submit(slot, owner, make, continuation, self.options));
+        Pending { group: self.group.clone(), label, in_flight, refused: Vec::new(), unpack }
     }
 }
 
-impl Parcels {
+impl VariableBytes {
     /// Gives each part the length that was announced for it, and returns those.
-    fn make_room(&mut self) -> Result<Vec<usize>, Fault> {
+    fn allocate(&mut self) -> Result<Vec<usize>, Fault> {
         let total = self.lengths.iter().fold(0, |sum: u64, len| sum.saturating_add(*len));
-        if total > MAX_UNKNOWN_BYTES {
+        if total > MAX_VARIABLE_BYTES {
             let text =
-                format!("the call is for {total} bytes, over the limit of {MAX_UNKNOWN_BYTES}");
+                format!("the call is for {total} bytes, over the limit of {MAX_VARIABLE_BYTES}");
             return Err(Fault::new(FaultKind::Argument, text));
         }
         let parts = self.parts.iter_mut().zip(&self.lengths);

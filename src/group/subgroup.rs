@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ringway_engine::{GroupKey, Origin};
 
-use super::{Group, Place};
+use super::{CallContext, Group};
 use crate::Result;
 
 impl Group {
@@ -56,10 +56,10 @@ impl Group {
 
     fn child(&self, origin: fn(GroupKey) -> Origin, ranks: &[usize]) -> Result<Self> {
         let opened =
-            self.position_in(ranks).map_err(|why| self.place.refusal(why)).and_then(|rank| {
-                let members = ranks.iter().map(|&rank| self.place.members[rank]).collect();
-                let place = Place { members, rank, ..self.place };
-                Self::open(Arc::clone(&self.inner.node), Some((&self.inner.seat, origin)), place)
+            self.position_in(ranks).map_err(|why| self.context.refusal(why)).and_then(|rank| {
+                let members = ranks.iter().map(|&rank| self.context.members[rank]).collect();
+                let context = CallContext { members, rank, ..self.context };
+                Self::open(Arc::clone(&self.inner.node), Some((&self.inner.slot, origin)), context)
             });
         opened.map_err(|fault| self.error("subgroup", fault))
     }

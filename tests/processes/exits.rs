@@ -74,9 +74,9 @@ fn workers_hand_in_their_results_and_exit_one_after_the_other() {
 fn data_that_has_arrived_outlives_the_failure_of_a_later_call_on_another_rank() {
     Job::new(3).env("RINGWAY_ALGO", "direct").run(|world| {
         let pair = (world.rank() != 1).then(|| world.subgroup(&[0, 2])).transpose()?;
-        let meet = || pair.as_ref().unwrap().barrier();
+        let pair_barrier = || pair.as_ref().unwrap().barrier();
         if world.rank() == 0 {
-            meet()?;
+            pair_barrier()?;
         }
         let mut mine = [0u8];
         world.scatter(&mut OutOfPlace([10u8, 11, 12], &mut mine), 1)?;
@@ -88,7 +88,7 @@ fn data_that_has_arrived_outlives_the_failure_of_a_later_call_on_another_rank() 
         }
         let error = world.barrier().unwrap_err();
         assert_eq!((error.kind(), error.rank()), (ErrorKind::RankLost, Some(1)), "{error}");
-        if world.rank() == 2 { meet() } else { Ok(()) }
+        if world.rank() == 2 { pair_barrier() } else { Ok(()) }
     });
 }
 

@@ -11,7 +11,7 @@ use crate::common::job::{Job, parameter};
 use crate::common::survival::members;
 use crate::common::{assert_mentions, assert_same, noise, wait_until, words};
 use crate::holdings::Holdings;
-use crate::{Dice, setting};
+use crate::{Rng, setting};
 
 const LAST_STEPS: usize = 5;
 
@@ -23,24 +23,24 @@ fn jobs_that_lose_ranks_shrink_and_go_on() {
     let (first, jobs) = (setting("SOAK_SEED", 0), setting("SOAK_JOBS", 10));
     let (mut doubles, mut absorbed, mut times) = (0, 0, Vec::new());
     for seed in first..first + jobs {
-        let mut dice = Dice::new(seed);
-        let size = 3 + dice.below(6);
-        let victim = dice.below(size);
+        let mut rng = Rng::new(seed);
+        let size = 3 + rng.below(6);
+        let victim = rng.below(size);
         let mut rest: Vec<_> = (0..size).filter(|&rank| rank != victim).collect();
         // The lowest survivor leads the shrink, so its death is the hardest.
-        let second = (size >= 5 && dice.below(2) == 0)
-            .then(|| rest.remove(dice.below(2) * dice.below(size - 1)));
+        let second = (size >= 5 && rng.below(2) == 0)
+            .then(|| rest.remove(rng.below(2) * rng.below(size - 1)));
 
         let job = Job::new(size).quiet().env("SEED", seed).env("SURVIVORS", rest.len());
         let mut ranks = job.start(survive);
         println!("seed {seed}: {size} ranks lose {victim}, then {second:?}");
         (0..size).for_each(|rank| ranks.wait_for(rank, "joined"));
-        thread::sleep(Duration::from_micros(dice.count(17) as u64));
+        thread::sleep(Duration::from_micros(rng.count(17) as u64));
         ranks.signal(victim, Signal::SIGKILL);
         let killed = Instant::now();
         if let Some(second) = second {
             ranks.wait_for(second, "shrinking");
-            thread::sleep(Duration::from_micros(dice.count(13) as u64));
+            thread::sleep(Duration::from_micros(rng.count(13) as u64));
             ranks.signal(second, Signal::SIGKILL);
         }
 
@@ -86,12 +86,12 @@ fn survive(mut group: Group) -> Result<()> {
 /// Goes on until it fails, unless only the survivors are left.
 fn train(group: &Group) -> Result<()> {
     let members = members(group);
-    let mut dice = Dice::new(parameter("SEED") << 4 | group.size());
+    let mut rng = Rng::new(parameter("SEED") << 4 | group.size());
     let steps = if group.size() == parameter("SURVIVORS") { LAST_STEPS } else { usize::MAX };
     for step in 0..steps {
-        let count = dice.count(19);
+        let count = rng.count(19);
         let mut values = words(members[group.rank()], count, step);
-        match dice.below(3) {
+        match rng.below(3) {
             0 => values = group.start().all_reduce(values, Op::Sum).wait()?,
             _ => group.all_reduce(&mut values, Op::Sum)?,
         }

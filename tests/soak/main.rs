@@ -17,12 +17,12 @@ fn setting(name: &str, default: usize) -> usize {
 }
 
 /// Choices that are the same wherever the seed is.
-struct Dice {
+struct Rng {
     seed: usize,
     throws: usize,
 }
 
-impl Dice {
+impl Rng {
     fn new(seed: usize) -> Self {
         Self { seed, throws: 0 }
     }

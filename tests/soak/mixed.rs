@@ -7,7 +7,7 @@ use ringway::{Group, Op, OutOfPlace, Result};
 use crate::common::job::{Job, parameter};
 use crate::common::{assert_same, check_all_reduce, check_broadcast, sum_of_words, words};
 use crate::holdings::Holdings;
-use crate::{Dice, setting};
+use crate::{Rng, setting};
 
 const RANKS: usize = 8;
 /// A whole buffer has under `2^BITS` words, which is 2 MiB.
@@ -31,16 +31,16 @@ fn mixed_calls_stay_right_and_hold_no_more_as_time_passes() {
 }
 
 fn soak(world: Group) -> Result<()> {
-    let mut dice = Dice::new(parameter("SEED"));
+    let mut rng = Rng::new(parameter("SEED"));
     // At the largest size they make every link.
-    (0..KINDS).try_for_each(|kind| call(&world, kind, 1 << BITS, &mut dice))?;
-    (0..WARM_UP_LAPS).try_for_each(|_| lap(&world, &mut dice).map(drop))?;
-    let warm = lap(&world, &mut dice)?;
+    (0..KINDS).try_for_each(|kind| call(&world, kind, 1 << BITS, &mut rng))?;
+    (0..WARM_UP_LAPS).try_for_each(|_| lap(&world, &mut rng).map(drop))?;
+    let warm = lap(&world, &mut rng)?;
     println!("warm: {warm:?}");
 
     let (began, length) = (Instant::now(), Duration::from_secs(parameter("SECONDS") as u64));
     for laps in 1usize.. {
-        let now = lap(&world, &mut dice)?;
+        let now = lap(&world, &mut rng)?;
         let mut over = [u8::from(began.elapsed() >= length)];
         world.broadcast(&mut over, 0)?;
         if over == [1] || laps.is_power_of_two() {
@@ -57,19 +57,19 @@ fn soak(world: Group) -> Result<()> {
 }
 
 /// Returns what the rank holds after it, while no other rank is ahead.
-fn lap(world: &Group, dice: &mut Dice) -> Result<Holdings> {
+fn lap(world: &Group, rng: &mut Rng) -> Result<Holdings> {
     for _ in 0..ROUNDS_PER_LAP {
-        let (kind, count) = (dice.below(KINDS), dice.count(BITS));
-        let mut own = Dice::new(dice.below(1 << 30));
-        if dice.below(3) > 0 {
+        let (kind, count) = (rng.below(KINDS), rng.count(BITS));
+        let mut own = Rng::new(rng.below(1 << 30));
+        if rng.below(3) > 0 {
             call(world, kind, count, &mut own)?;
             continue;
         }
-        let colors: Vec<_> = (0..RANKS).map(|_| dice.below(3)).collect();
-        let keys: Vec<_> = (0..RANKS).map(|_| dice.below(RANKS)).collect();
+        let colors: Vec<_> = (0..RANKS).map(|_| rng.below(3)).collect();
+        let keys: Vec<_> = (0..RANKS).map(|_| rng.below(RANKS)).collect();
         let part = world.split(colors[world.rank()], keys[world.rank()])?;
         call(&part, kind, count, &mut own)?;
-        if dice.below(2) == 0 {
+        if rng.below(2) == 0 {
             part.close()?;
         }
     }
@@ -82,9 +82,9 @@ fn lap(world: &Group, dice: &mut Dice) -> Result<Holdings> {
 const KINDS: usize = 11;
 
 /// Makes one kind of call on about `count` words, and checks its result.
-fn call(group: &Group, kind: usize, count: usize, dice: &mut Dice) -> Result<()> {
-    let (me, size, salt) = (group.rank(), group.size(), dice.below(1 << 20));
-    let (root, block) = (dice.below(size), count / size);
+fn call(group: &Group, kind: usize, count: usize, rng: &mut Rng) -> Result<()> {
+    let (me, size, salt) = (group.rank(), group.size(), rng.below(1 << 20));
+    let (root, block) = (rng.below(size), count / size);
     let (next, previous) = ((me + root) % size, (me + size - root) % size);
     let what = &format!("kind {kind} of {count} with root {root} on {group:?}");
     let mine = me * block..(me + 1) * block;

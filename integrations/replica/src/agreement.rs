@@ -53,8 +53,8 @@ pub(crate) fn compare_values(
     let Some((&first, others)) = differing.split_first() else { return Ok(()) };
 
     let name = |position: usize| printable(checked[position].parameter.name.as_bytes());
-    let poll = Poll::take(group, format!("digest {:016x}", digests[first]).as_bytes())?;
-    let mut text = format!("the values of `{}` differ between ranks{}", name(first), poll.lines);
+    let answers = Answers::gather(group, format!("digest {:016x}", digests[first]).as_bytes())?;
+    let mut text = format!("the values of `{}` differ between ranks{}", name(first), answers.lines);
     if !others.is_empty() {
         let names: Vec<_> = others.iter().take(MAX_SHOWN).map(|&other| name(other)).collect();
         let rest = if others.len() > MAX_SHOWN { ", ..." } else { "" };
@@ -62,7 +62,7 @@ pub(crate) fn compare_values(
     }
     text += "\n  broadcast the first weights, average the gradients before every step, and give \
              every rank the same optimiser";
-    Err(Error::new(ErrorKind::Values, text, poll.dissenters).about(name(first)))
+    Err(Error::new(ErrorKind::Values, text, answers.minority).about(name(first)))
 }
 
 /// The number within the whole job of a rank of `group`, which is how ringway's errors count.
@@ -79,12 +79,12 @@ fn differing(group: &Group, digests: &[u64]) -> Result<Vec<usize>> {
 }
 
 fn different_calls(group: &Group, call: &str) -> Result<Error> {
-    let poll = Poll::take(group, call.as_bytes())?;
+    let answers = Answers::gather(group, call.as_bytes())?;
     let text = format!(
         "the ranks make different calls{}\n  every rank must make the same calls in the same order",
-        poll.lines
+        answers.lines
     );
-    Ok(Error::new(ErrorKind::Calls, text, poll.dissenters))
+    Ok(Error::new(ErrorKind::Calls, text, answers.minority))
 }
 
 /// Each rank compares its list with rank 0's, so that none has to hold everyone's.
@@ -98,52 +98,51 @@ fn different_structures(group: &Group, encoded: &[u8]) -> Result<Error> {
     // A name may be empty, so a mark tells it from having found none.
     let found = group.all_gather_bytes(&first.map_or(Vec::new(), |name| [b"!", *name].concat()))?;
     let name = found.iter().filter_map(|marked| marked.get(1..)).min().unwrap_or_default();
-    let poll = Poll::take(group, mine.get(name).copied().unwrap_or(b"no such parameter"))?;
+    let answers = Answers::gather(group, mine.get(name).copied().unwrap_or(b"no such parameter"))?;
     let name = printable(name);
     let text = format!(
         "the ranks' models differ in `{name}`{}\n  every rank must build the same model",
-        poll.lines
+        answers.lines
     );
-    Ok(Error::new(ErrorKind::Structure, text, poll.dissenters).about(name))
+    Ok(Error::new(ErrorKind::Structure, text, answers.minority).about(name))
 }
 
 /// Every rank's answer to one question.
-struct Poll {
+struct Answers {
     /// A line for each answer and the ranks that gave it, the commonest first.
     lines: String,
     /// The ranks that did not give the commonest.
-    dissenters: Vec<usize>,
+    minority: Vec<usize>,
 }
 
-impl Poll {
-    fn take(group: &Group, answer: &[u8]) -> Result<Self> {
+impl Answers {
+    fn gather(group: &Group, answer: &[u8]) -> Result<Self> {
         let mut by_answer = BTreeMap::<_, Vec<_>>::new();
         for (rank, answer) in group.all_gather_bytes(answer)?.into_iter().enumerate() {
             by_answer.entry(answer).or_default().push(rank);
         }
-        let mut camps = Vec::from_iter(by_answer);
-        camps.sort_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks[0]));
+        let mut sets = Vec::from_iter(by_answer);
+        sets.sort_by_key(|(_, ranks)| (Reverse(ranks.len()), ranks[0]));
 
-        let (mut lines, mut dissenters) = (String::new(), Vec::new());
-        for (place, (answer, ranks)) in camps.iter().enumerate() {
+        let (mut lines, mut minority) = (String::new(), Vec::new());
+        for (position, (answer, ranks)) in sets.iter().enumerate() {
             let mut in_job: Vec<_> = ranks.iter().map(|&rank| job_rank(group, rank)).collect();
             in_job.sort_unstable();
-            if place < MAX_SHOWN {
+            if position < MAX_SHOWN {
                 let who = match group.member(ranks[0]) {
                     Some(member) if ranks.len() == 1 => member.to_string(),
                     _ => text::ranks(&in_job),
                 };
                 lines += &format!("\n  {who}: {}", printable(answer));
             }
-            if place > 0 {
-                dissenters.extend(in_job);
+            if position > 0 {
+                minority.extend(in_job);
             }
         }
-        if camps.len() > MAX_SHOWN {
-            lines +=
-                &format!("\n  the other ranks differ in {} more ways", camps.len() - MAX_SHOWN);
+        if sets.len() > MAX_SHOWN {
+            lines += &format!("\n  the other ranks differ in {} more ways", sets.len() - MAX_SHOWN);
         }
-        dissenters.sort_unstable();
-        Ok(Self { lines, dissenters })
+        minority.sort_unstable();
+        Ok(Self { lines, minority })
     }
 }

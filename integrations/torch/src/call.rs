@@ -3,8 +3,8 @@
 use pyo3::prelude::*;
 use ringway::{Joined, Op, OutOfPlace, ScaledSum, Source, Start, Target, Uneven};
 
-use crate::flight::{Output, Started, erase};
 use crate::memory::{Buffers, Checked, Sides};
+use crate::started::{Output, Started, erase};
 
 #[pyclass(frozen, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
 #[derive(Clone, Copy)]

@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use crate::call::{Call, Reduce, Reduction, Request};
 use crate::duration;
 use crate::element::{Element, with_type};
-use crate::flight::{Output, Started, erase};
 use crate::memory::{Checked, Piece, Unchecked};
 use crate::operation::{Operation, exception};
+use crate::started::{Output, Started, erase};
 
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Group {

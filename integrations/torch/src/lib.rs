@@ -5,12 +5,12 @@ mod accesses;
 mod call;
 mod completions;
 mod element;
-mod flight;
 mod group;
 mod joining;
 mod memory;
 mod operation;
 mod sparse;
+mod started;
 
 use std::time::Duration;
 

@@ -8,7 +8,7 @@ use pyo3::types::PyByteArray;
 use ringway::Error;
 
 use crate::completions::Completions;
-use crate::flight::{AnyPending, Output, Started};
+use crate::started::{AnyPending, Output, Started};
 use crate::{SIGNAL_INTERVAL, duration};
 
 #[pyclass(frozen, module = "ringway._native")]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 backend, timeout = sys.argv[1], timedelta(seconds=float(sys.argv[2]))
-# Meeting comes first, so that the timeout is not spent on waiting for the others to import PyTorch.
+# The rendezvous comes first, so that the timeout is not spent on waiting for the others to import PyTorch.
 store, rank, size = next(dist.rendezvous("env://"))
 print(f"rank {rank} has met the others", flush=True)
 dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

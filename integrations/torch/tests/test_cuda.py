@@ -1,6 +1,6 @@
 """Tensors on a GPU.
 
-With `TEST_CUDA=real` these are PyTorch's own. With `double` they are stand-ins whose memory is on the double of the driver,
+With `TEST_CUDA=real` these are PyTorch's own. With `double` they are mock tensors whose memory is on the mock driver,
 which `run.sh` provides: that checks all from the process group down, but not what PyTorch says of a tensor.
 """
 
@@ -18,7 +18,7 @@ REAL = os.environ.get("TEST_CUDA") == "real"
 COUNT = 1_000_000
 
 
-class Double:
+class MockGpu:
     """Its copies take place later, on a stream of their own, so a call that used another stream would see junk."""
 
     def __init__(self):
@@ -39,17 +39,17 @@ class Double:
         self.call("cuMemAlloc_v2", ctypes.byref(address), size)
         self.call("cuMemHostRegister_v2", host, size, 0)
         self.call("cuMemcpyHtoDAsync_v2", address, host, size, self.stream)
-        return StandIn(torch.empty_like(tensor), address.value)
+        return MockTensor(torch.empty_like(tensor), address.value)
 
-    def download(self, stand_in):
-        tensor = torch.empty(stand_in.shape)
+    def download(self, mock):
+        tensor = torch.empty(mock.shape)
         host, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
-        self.call("cuMemcpyDtoHAsync_v2", host, ctypes.c_uint64(stand_in.data_ptr()), size, self.stream)
+        self.call("cuMemcpyDtoHAsync_v2", host, ctypes.c_uint64(mock.data_ptr()), size, self.stream)
         self.call("cuStreamSynchronize", self.stream)
         return tensor
 
 
-class StandIn:
+class MockTensor:
     is_cpu, is_cuda, device = False, True, torch.device("cuda:0")
 
     def __init__(self, like, address):
@@ -63,7 +63,7 @@ class StandIn:
 def driver():
     if "TEST_CUDA" not in os.environ:
         assert "CI" not in os.environ, "CI is set, but TEST_CUDA is not"
-        pytest.skip("it needs a GPU or the double: see tests/run.sh")
+        pytest.skip("it needs a GPU or the mock driver: see tests/run.sh")
 
 
 def test_calls_on_a_device_meet_calls_on_the_host():
@@ -73,7 +73,7 @@ def test_calls_on_a_device_meet_calls_on_the_host():
         elif REAL:
             upload, download = torch.Tensor.cuda, torch.Tensor.cpu
         else:
-            upload, download = (double := Double()).upload, double.download
+            upload, download = (gpu := MockGpu()).upload, gpu.download
         world, all = dist.group.WORLD, [values(one, 3, COUNT) for one in range(3)]
         world.allreduce([tensor := upload(all[rank].clone())]).wait()
         same(download(tensor), sum(all))
@@ -96,7 +96,7 @@ def test_calls_on_one_tensor_run_in_order_and_dropped_ones_keep_their_memory():
         if REAL:
             upload, download = torch.Tensor.cuda, torch.Tensor.cpu
         else:
-            upload, download = (double := Double()).upload, double.download
+            upload, download = (gpu := MockGpu()).upload, gpu.download
         world, tensor = dist.group.WORLD, upload(torch.full((COUNT,), rank + 1.0))
         options = dist.AllreduceOptions()
         options.asyncOp = True

@@ -153,24 +153,24 @@ impl Case {
     }
 
     /// What the output of `rank` must hold, from its start to its end.
-    pub fn expected(&self, rank: usize, place: Place) -> Vec<Block> {
+    pub fn expected(&self, rank: usize, placement: Placement) -> Vec<Block> {
         use Collective::*;
         use Source::{AllReduced, Rank};
         let &Self { count, root, ranks, .. } = self;
         let block = |source, index: usize| Block { source, start: index * count, count };
         let from_each = |index| (0..ranks).map(|sender| block(Rank(sender), index)).collect();
-        match (self.collective, place) {
-            (Reduce | Gather, Place::Out) if rank != root => Vec::new(),
-            (Reduce | Gather, Place::In) if rank != root => vec![block(Rank(rank), 0)],
+        match (self.collective, placement) {
+            (Reduce | Gather, Placement::Out) if rank != root => Vec::new(),
+            (Reduce | Gather, Placement::In) if rank != root => vec![block(Rank(rank), 0)],
             (AllReduce | Reduce, _) => vec![block(AllReduced, 0)],
             (Broadcast, _) => vec![block(Rank(root), 0)],
             (AllGather | Gather, _) => from_each(0),
-            (ReduceScatter, Place::Out) => vec![block(AllReduced, rank)],
-            (ReduceScatter, Place::In) => {
+            (ReduceScatter, Placement::Out) => vec![block(AllReduced, rank)],
+            (ReduceScatter, Placement::In) => {
                 let source = |index| if index == rank { AllReduced } else { Rank(rank) };
                 (0..ranks).map(|index| block(source(index), index)).collect()
             }
-            (Scatter, Place::In) if rank == root => {
+            (Scatter, Placement::In) if rank == root => {
                 (0..ranks).map(|index| block(Rank(root), index)).collect()
             }
             (Scatter, _) => vec![block(Rank(root), rank)],
@@ -181,7 +181,7 @@ impl Case {
 }
 
 #[derive(Clone, Copy)]
-pub enum Place {
+pub enum Placement {
     In,
     Out,
 }

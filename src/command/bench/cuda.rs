@@ -40,7 +40,7 @@ impl<'a> OnGpu<'a> {
 
     /// cudarc has no safe way to see bytes as another type.
     #[allow(unsafe_code)]
-    fn twin<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
+    fn device_buffer<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
         assert!(size_of_val(of) <= self.buffers.borrow()[index].len());
         let stream = self.stream.cu_stream() as usize;
         // SAFETY: the range lies in a buffer that `self` keeps alive, as it does the stream. It goes
@@ -56,21 +56,25 @@ impl<'a> OnGpu<'a> {
 
 impl Calls for OnGpu<'_> {
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error> {
-        case.call(self.world, from.map(|from| self.twin(0, from)), self.twin(1, to))
+        case.call(
+            self.world,
+            from.map(|from| self.device_buffer(0, from)),
+            self.device_buffer(1, to),
+        )
     }
 
     fn load<T: Number>(&self, buffers: [&[T]; 2]) -> Result<(), Failure> {
-        let mut twins = self.buffers.borrow_mut();
-        self.finish(buffers.into_iter().zip(&mut *twins).try_for_each(|(buffer, twin)| {
-            self.stream.memcpy_htod(cast_slice::<T, u8>(buffer), twin)
+        let mut on_gpu = self.buffers.borrow_mut();
+        self.finish(buffers.into_iter().zip(&mut *on_gpu).try_for_each(|(buffer, copy)| {
+            self.stream.memcpy_htod(cast_slice::<T, u8>(buffer), copy)
         }))
     }
 
     fn store<T: Number>(&self, buffers: [&mut [T]; 2]) -> Result<(), Failure> {
-        let twins = self.buffers.borrow();
-        self.finish(buffers.into_iter().zip(&*twins).try_for_each(|(buffer, twin)| {
+        let on_gpu = self.buffers.borrow();
+        self.finish(buffers.into_iter().zip(&*on_gpu).try_for_each(|(buffer, copy)| {
             let bytes = cast_slice_mut::<T, u8>(buffer);
-            self.stream.memcpy_dtoh(&twin.slice(..bytes.len()), bytes)
+            self.stream.memcpy_dtoh(&copy.slice(..bytes.len()), bytes)
         }))
     }
 }

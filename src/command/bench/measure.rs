@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::{Error, Group, Op};
 
 use super::args::Args;
-use super::collective::{Block, Calls, Case, Place, Source};
+use super::collective::{Block, Calls, Case, Placement, Source};
 use super::memory::{self, Buffers};
 use super::number::{ForType, Number};
 use super::pattern::{Pattern, count_nonzero};
@@ -42,14 +42,14 @@ impl<'a, C: Calls> Bench<'a, C> {
 
     fn out_of_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Failure> {
         let mut pattern = self.prepare_out_of_place::<T>(case);
-        let seconds = self.time::<T>(case, Place::Out)?;
+        let seconds = self.time::<T>(case, Placement::Out)?;
         let mut wrong = 0;
         if self.args.checks > 0 {
             wrong += self.check_out_of_place(case, &pattern);
         }
         for _ in 0..self.args.checks {
             pattern = self.prepare_out_of_place(case);
-            self.call_once::<T>(case, Place::Out)?;
+            self.call_once::<T>(case, Placement::Out)?;
             wrong += self.check_out_of_place(case, &pattern);
         }
         self.agree(seconds, wrong)
@@ -58,18 +58,18 @@ impl<'a, C: Calls> Bench<'a, C> {
     fn prepare_out_of_place<T: Number>(&mut self, case: &Case) -> Pattern<T> {
         let pattern = self.next_pattern(case);
         let rank = self.world.rank();
-        let (input, output) = self.view(case, Place::Out);
+        let (input, output) = self.view(case, Placement::Out);
         pattern.fill(rank, input);
-        pattern.poison(&case.expected(rank, Place::Out), output);
+        pattern.poison(&case.expected(rank, Placement::Out), output);
         pattern
     }
 
     /// An element of the input that has changed is wrong too.
     fn check_out_of_place<T: Number>(&mut self, case: &Case, pattern: &Pattern<T>) -> u64 {
         let rank = self.world.rank();
-        let (input, output) = self.view(case, Place::Out);
+        let (input, output) = self.view(case, Placement::Out);
         let own = Block { source: Source::Rank(rank), start: 0, count: input.len() };
-        pattern.count_wrong(&case.expected(rank, Place::Out), output)
+        pattern.count_wrong(&case.expected(rank, Placement::Out), output)
             + pattern.count_wrong(&[own], input)
     }
 
@@ -77,58 +77,63 @@ impl<'a, C: Calls> Bench<'a, C> {
         // Each timed call reads the last one's result. Zero is the one value that every operation
         // maps to itself, where others would drift to infinity or to slow subnormals.
         self.output(case).fill(T::zeroed());
-        let seconds = self.time::<T>(case, Place::In)?;
+        let seconds = self.time::<T>(case, Placement::In)?;
         let mut wrong = 0;
         if self.args.checks > 0 {
             wrong += count_nonzero::<T>(self.output(case));
         }
         let rank = self.world.rank();
-        let expected = case.expected(rank, Place::In);
+        let expected = case.expected(rank, Placement::In);
         for _ in 0..self.args.checks {
             let pattern = self.next_pattern::<T>(case);
             pattern.poison(&expected, self.output(case));
             pattern.fill(rank, &mut self.output(case)[case.input(rank)]);
-            self.call_once::<T>(case, Place::In)?;
+            self.call_once::<T>(case, Placement::In)?;
             wrong += pattern.count_wrong(&expected, self.output(case));
         }
         self.agree(seconds, wrong)
     }
 
     /// This rank's mean seconds per call.
-    fn time<T: Number>(&mut self, case: &Case, place: Place) -> Result<f64, Failure> {
-        self.load::<T>(case, place)?;
-        self.repeat::<T>(case, place, self.args.warmups)?;
+    fn time<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<f64, Failure> {
+        self.load::<T>(case, placement)?;
+        self.repeat::<T>(case, placement, self.args.warmups)?;
         self.world.barrier()?;
         let start = Instant::now();
-        self.repeat::<T>(case, place, self.args.iterations)?;
+        self.repeat::<T>(case, placement, self.args.iterations)?;
         let elapsed = start.elapsed();
         // A rank that began to check now would take a core from those that are still timing.
         self.world.barrier()?;
-        self.store::<T>(case, place)?;
+        self.store::<T>(case, placement)?;
         Ok(elapsed.as_secs_f64() / self.args.iterations as f64)
     }
 
-    fn call_once<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
-        self.load::<T>(case, place)?;
-        self.repeat::<T>(case, place, 1)?;
-        self.store::<T>(case, place)
+    fn call_once<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
+        self.load::<T>(case, placement)?;
+        self.repeat::<T>(case, placement, 1)?;
+        self.store::<T>(case, placement)
     }
 
-    fn load<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
+    fn load<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
         let under_test = self.calls;
-        let (input, output) = self.view::<T>(case, place);
+        let (input, output) = self.view::<T>(case, placement);
         under_test.load([input, output])
     }
 
-    fn store<T: Number>(&mut self, case: &Case, place: Place) -> Result<(), Failure> {
+    fn store<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
         let under_test = self.calls;
-        under_test.store(self.view::<T>(case, place).into())
+        under_test.store(self.view::<T>(case, placement).into())
     }
 
-    fn repeat<T: Number>(&mut self, case: &Case, place: Place, calls: usize) -> Result<(), Error> {
+    fn repeat<T: Number>(
+        &mut self,
+        case: &Case,
+        placement: Placement,
+        calls: usize,
+    ) -> Result<(), Error> {
         let under_test = self.calls;
-        let (input, output) = self.view::<T>(case, place);
-        let input = matches!(place, Place::Out).then_some(&*input);
+        let (input, output) = self.view::<T>(case, placement);
+        let input = matches!(placement, Placement::Out).then_some(&*input);
         (0..calls).try_for_each(|_| under_test.call(case, input, output))
     }
 
@@ -149,12 +154,12 @@ impl<'a, C: Calls> Bench<'a, C> {
 
     /// The buffer of a call in place.
     fn output<T: Number>(&mut self, case: &Case) -> &mut [T] {
-        self.view(case, Place::In).1
+        self.view(case, Placement::In).1
     }
 
-    fn view<T: Number>(&mut self, case: &Case, place: Place) -> (&mut [T], &mut [T]) {
+    fn view<T: Number>(&mut self, case: &Case, placement: Placement) -> (&mut [T], &mut [T]) {
         let rank = self.world.rank();
-        let outputs = case.expected(rank, place).iter().map(|block| block.count).sum();
+        let outputs = case.expected(rank, placement).iter().map(|block| block.count).sum();
         self.buffers.view(case.input(rank).len(), outputs)
     }
 }

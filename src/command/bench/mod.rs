@@ -63,13 +63,13 @@ fn on_device(args: &Args, world: &Group, out: &mut dyn Write) -> Result<(), Fail
     #[cfg(feature = "cuda")]
     if let Some(gpu) = gpus.get(world.rank()) {
         let calls = cuda::OnGpu::new(world, gpu.ordinal, args.sizes().largest())?;
-        return take_part(args, world, gpus, &calls, out);
+        return run_rank(args, world, gpus, &calls, out);
     }
-    take_part(args, world, gpus, world, out)
+    run_rank(args, world, gpus, world, out)
 }
 
 /// One rank's share of the run. `gpus` has every rank's, or none.
-fn take_part(
+fn run_rank(
     args: &Args,
     world: &Group,
     gpus: Vec<Gpu>,
@@ -158,7 +158,7 @@ mod tests {
         let world = Group::local(1).unwrap().remove(0);
         let mut table = Vec::new();
         let outcome =
-            take_part(&args, &world, Vec::new(), &Faulty(world.clone(), fault), &mut table);
+            run_rank(&args, &world, Vec::new(), &Faulty(world.clone(), fault), &mut table);
         let table = String::from_utf8(table).unwrap();
         assert_eq!(table.contains("FAILED"), outcome.is_err());
         let row = table.lines().find(|line| !line.starts_with('#')).unwrap();

@@ -68,7 +68,7 @@ impl Merger {
     }
 
     /// Returns what ends a progress bar's line, so that another can be written.
-    pub fn make_way(&mut self) -> &'static [u8] {
+    pub fn end_open_line(&mut self) -> &'static [u8] {
         if self.open.take().is_some() { b"\n" } else { b"" }
     }
 

@@ -14,11 +14,11 @@
 
 mod descendants;
 mod lines;
+mod outcome;
 mod output;
 mod ranks;
 mod supervisor;
 mod sys;
-mod verdict;
 
 use std::ffi::OsString;
 
@@ -100,7 +100,7 @@ fn wait_for(supervisor: Pid, signals: &SigSet) -> Result<ExitCode, Failure> {
         } else if let sys::Reaped::Child(_, status) = sys::reap(Some(supervisor)) {
             return match status.code() {
                 Some(code) => Ok(code as u8),
-                None => Err(verdict::of_process("the supervisor", supervisor, status)),
+                None => Err(outcome::of_process("the supervisor", supervisor, status)),
             };
         }
     }

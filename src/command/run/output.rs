@@ -27,7 +27,7 @@ pub enum Event {
 pub struct Output {
     /// Takes a byte for each piece of news, and is closed at the end. Either wakes the thread.
     running: PipeWriter,
-    news: Sender<Failure>,
+    failures: Sender<Failure>,
 }
 
 impl Output {
@@ -38,7 +38,7 @@ impl Output {
         notify: impl Fn(Event) + Send + 'static,
     ) -> io::Result<Self> {
         let (finished, running) = io::pipe()?;
-        let (news, to_print) = mpsc::channel::<Failure>();
+        let (failures, to_print) = mpsc::channel::<Failure>();
         thread::Builder::new().spawn(move || {
             let (stdout, stderr) = (io::stdout(), io::stderr());
             let mut sinks = [
@@ -51,13 +51,13 @@ impl Output {
             to_print.iter().for_each(|failure| failure.print());
             notify(Event::Drained);
         })?;
-        Ok(Self { running, news })
+        Ok(Self { running, failures })
     }
 
     /// Has the thread print how a rank ended, after what is in the pipes. This does not block,
     /// since a pipe holds more bytes than a job has ranks.
-    pub fn tell(&self, failure: Failure) {
-        let _ = self.news.send(failure);
+    pub fn report(&self, failure: Failure) {
+        let _ = self.failures.send(failure);
         let _ = (&self.running).write(&[0]);
     }
 
@@ -65,7 +65,7 @@ impl Output {
     /// the pipes to close, since a process outside the job may have been handed one.
     pub fn finish(self, failure: Option<Failure>) {
         if let Some(failure) = failure {
-            let _ = self.news.send(failure);
+            let _ = self.failures.send(failure);
         }
         drop(self.running);
     }
@@ -106,7 +106,7 @@ fn copy(
     mut sources: Vec<Source>,
     sinks: &mut [Sink; 2],
     mut finished: &PipeReader,
-    news: &Receiver<Failure>,
+    failures: &Receiver<Failure>,
     notify: &impl Fn(Event),
 ) -> io::Result<()> {
     let mut buffer = vec![0; READ_BYTES];
@@ -135,8 +135,8 @@ fn copy(
         sources = open;
         if ready[0] && !job_is_over {
             let Sink { fd, merger } = &mut sinks[1];
-            let _ = fd.map(|fd| write_all(fd, merger.make_way()));
-            news.try_recv().iter().for_each(Failure::print);
+            let _ = fd.map(|fd| write_all(fd, merger.end_open_line()));
+            failures.try_recv().iter().for_each(Failure::print);
         }
     }
     Ok(())

@@ -12,21 +12,21 @@ use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getppid, setsid};
 
+use super::outcome::{self, Outcome};
 use super::output::{self, Output};
 use super::ranks::{self, Rendezvous};
 use super::sys::{self, Reaped};
-use super::verdict::{self, Verdict};
 use super::{Job, descendants};
 use crate::command::failure::{Context, Failure};
 
 /// How long the other ranks get to notice a failure and say what they saw.
-const SETTLE: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// From SIGTERM to SIGKILL.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
 /// How long a process may outlive SIGKILL, in a hung mount or driver, before we leave without it.
-const GIVE_UP: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long output may take to drain when the user has asked us to go.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs the job in the forked process, and returns the exit code.
 pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> u8 {
@@ -53,9 +53,9 @@ fn supervise(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> 
         events,
         running: HashMap::new(),
         phase: Phase::Running,
-        verdict: Verdict::default(),
+        outcome: Outcome::default(),
         interrupted: false,
-        losses: job.keep_going.then_some(Losses::Total(None)),
+        keep_going: job.keep_going.then_some(KeepGoing::AllFailed(None)),
     };
     let mut started = Vec::new();
     for rank in 0..job.ranks {
@@ -103,16 +103,16 @@ fn watch_signals(signals: &SigSet, events: Sender<Event>) -> Result<(), Failure>
 #[derive(Clone, Copy)]
 enum Phase {
     Running,
-    Settling(Instant),
+    Reporting(Instant),
     Terminating(Instant),
     Killing(Instant),
 }
 
 /// How a job that keeps going has fared so far.
-enum Losses {
+enum KeepGoing {
     /// No rank has succeeded. This is the exit code of the first to fail.
-    Total(Option<u8>),
-    Survived,
+    AllFailed(Option<u8>),
+    OneSucceeded,
 }
 
 struct Supervisor {
@@ -121,10 +121,10 @@ struct Supervisor {
     /// The ranks that have not been collected, whose ids therefore cannot have been reused.
     running: HashMap<Pid, usize>,
     phase: Phase,
-    verdict: Verdict,
+    outcome: Outcome,
     interrupted: bool,
     /// `None` if one failure ends the job.
-    losses: Option<Losses>,
+    keep_going: Option<KeepGoing>,
 }
 
 impl Supervisor {
@@ -132,7 +132,7 @@ impl Supervisor {
         loop {
             let deadline = match self.phase {
                 Phase::Running => None,
-                Phase::Settling(end) | Phase::Terminating(end) | Phase::Killing(end) => Some(end),
+                Phase::Reporting(end) | Phase::Terminating(end) | Phase::Killing(end) => Some(end),
             };
             match self.next_event(deadline) {
                 Some(Event::Child(first)) => _ = self.collect(Some(first), output),
@@ -142,9 +142,9 @@ impl Supervisor {
                 }
                 Some(Event::Output(output::Event::Drained)) => {}
                 None => match self.phase {
-                    Phase::Running | Phase::Settling(_) => self.terminate(),
+                    Phase::Running | Phase::Reporting(_) => self.terminate(),
                     Phase::Terminating(_) => self.kill(),
-                    Phase::Killing(_) => return self.verdict.note("some processes would not die"),
+                    Phase::Killing(_) => return self.outcome.note("some processes would not die"),
                 },
             }
             if !self.collect(None, output) {
@@ -159,24 +159,24 @@ impl Supervisor {
 
     /// Lets the output drain, the verdict last, and returns the exit code.
     fn finish(mut self, output: Output) -> u8 {
-        let failure = self.verdict.failure();
+        let failure = self.outcome.failure();
         let code = failure.as_ref().map(|failure| failure.code);
         output.finish(failure);
-        let deadline = self.interrupted.then(|| Instant::now() + LAST_WORDS);
+        let deadline = self.interrupted.then(|| Instant::now() + DRAIN_TIMEOUT);
         loop {
             match self.next_event(deadline) {
                 Some(Event::Child(_)) => continue,
-                Some(Event::Signal(signal)) => self.verdict.interrupted(signal),
+                Some(Event::Signal(signal)) => self.outcome.interrupted(signal),
                 Some(Event::Output(output::Event::Failed(error))) if code.is_none() => {
                     let failure = Failure::output(error);
                     failure.print();
-                    self.verdict.failed(failure);
+                    self.outcome.failed(failure);
                     continue;
                 }
                 Some(Event::Output(output::Event::Failed(_))) => continue,
                 Some(Event::Output(output::Event::Drained)) | None => {}
             }
-            return self.verdict.failure().map_or(0, |failure| failure.code);
+            return self.outcome.failure().map_or(0, |failure| failure.code);
         }
     }
 
@@ -199,33 +199,33 @@ impl Supervisor {
             let Some(rank) = self.running.remove(&pid) else { continue };
             // A death that we caused is not the rank's failure.
             let failed =
-                !status.success() && matches!(self.phase, Phase::Running | Phase::Settling(_));
-            match &mut self.losses {
-                None if failed => self.verdict.rank_failed(rank, pid, status),
-                Some(losses) if failed => {
-                    let failure = verdict::of_process(&format!("rank {rank}"), pid, status);
-                    if let Losses::Total(first) = losses {
+                !status.success() && matches!(self.phase, Phase::Running | Phase::Reporting(_));
+            match &mut self.keep_going {
+                None if failed => self.outcome.rank_failed(rank, pid, status),
+                Some(keep_going) if failed => {
+                    let failure = outcome::of_process(&format!("rank {rank}"), pid, status);
+                    if let KeepGoing::AllFailed(first) = keep_going {
                         let code = *first.get_or_insert(failure.code);
                         if self.running.is_empty() {
-                            self.verdict.failed(Failure::with_code(code, "no rank succeeded"));
+                            self.outcome.failed(Failure::with_code(code, "no rank succeeded"));
                         }
                     }
-                    output.tell(failure);
+                    output.report(failure);
                 }
-                Some(losses) if status.success() => *losses = Losses::Survived,
+                Some(keep_going) if status.success() => *keep_going = KeepGoing::OneSucceeded,
                 _ => {}
             }
             // What the ranks leave behind when they succeed is ended in the same way.
-            if ((failed && self.losses.is_none()) || self.running.is_empty())
+            if ((failed && self.keep_going.is_none()) || self.running.is_empty())
                 && matches!(self.phase, Phase::Running)
             {
-                self.phase = Phase::Settling(Instant::now() + SETTLE);
+                self.phase = Phase::Reporting(Instant::now() + REPORT_TIMEOUT);
             }
         }
     }
 
     fn interrupt(&mut self, signal: Signal) {
-        self.verdict.interrupted(signal);
+        self.outcome.interrupted(signal);
         // Only Ctrl-C counts twice: `timeout` and closing terminals send their signal repeatedly.
         let insisting = self.interrupted && signal == Signal::SIGINT;
         self.interrupted = true;
@@ -233,17 +233,17 @@ impl Supervisor {
     }
 
     fn abort(&mut self, failure: Failure) {
-        self.verdict.failed(failure);
+        self.outcome.failed(failure);
         self.terminate();
     }
 
     fn terminate(&mut self) {
-        if let Phase::Running | Phase::Settling(_) = self.phase {
-            self.phase = Phase::Terminating(Instant::now() + GRACE);
+        if let Phase::Running | Phase::Reporting(_) = self.phase {
+            self.phase = Phase::Terminating(Instant::now() + GRACE_PERIOD);
             // A stopped process does not act on SIGTERM until it is continued.
             if self.signal_all(&[Signal::SIGTERM, Signal::SIGCONT]) {
-                self.verdict.note(format!(
-                    "ended the remaining processes (SIGTERM, then SIGKILL after {GRACE:?})"
+                self.outcome.note(format!(
+                    "ended the remaining processes (SIGTERM, then SIGKILL after {GRACE_PERIOD:?})"
                 ));
             }
         }
@@ -251,7 +251,7 @@ impl Supervisor {
 
     fn kill(&mut self) {
         if !matches!(self.phase, Phase::Killing(_)) {
-            self.phase = Phase::Killing(Instant::now() + GIVE_UP);
+            self.phase = Phase::Killing(Instant::now() + KILL_TIMEOUT);
             self.signal_all(&[Signal::SIGKILL]);
         }
     }

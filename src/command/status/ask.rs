@@ -59,8 +59,8 @@ impl Target {
                 Err(error) => errors.push(error),
             }
         }
-        let nearest_miss = errors.into_iter().max_by_key(|(.., error)| nearness(error));
-        Err(Failure::new(match nearest_miss {
+        let most_relevant = errors.into_iter().max_by_key(|(.., error)| relevance(error));
+        Err(Failure::new(match most_relevant {
             Some((address, had_token, error)) => self.explain(address, had_token, error),
             None => "the name has no address".into(),
         }))
@@ -127,7 +127,7 @@ impl Target {
 }
 
 /// How much an error suggests that the address was the right one.
-fn nearness(error: &Error) -> u8 {
+fn relevance(error: &Error) -> u8 {
     match error {
         Error::Connect(_) => 0,
         Error::Handshake(handshake::Error::Stranger | handshake::Error::Io(_)) => 1,

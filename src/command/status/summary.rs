@@ -18,7 +18,7 @@ pub fn starting(size: u32, missing: Option<&str>) -> String {
 
 pub fn running(diagnosis: &Diagnosis) -> String {
     let Diagnosis { report, groups, culprits } = diagnosis;
-    let mut lines = vec![census(report), verdict(diagnosis)];
+    let mut lines = vec![state_counts(report), headline(diagnosis)];
     let notable = (0..).zip(&report.ranks).filter_map(|(rank, one)| {
         let is_culprit = culprits.contains(&rank);
         let (order, words) = match &one.state {
@@ -51,7 +51,7 @@ pub fn running(diagnosis: &Diagnosis) -> String {
 }
 
 /// `8 ranks, as rank 0 sees them: 7 alive, 1 silent`
-fn census(report: &Report) -> String {
+fn state_counts(report: &Report) -> String {
     let counts = ["alive", "silent", "dead", "left"].into_iter().filter_map(|name| {
         let count = report.ranks.iter().filter(|rank| state_name(&rank.state) == name).count();
         (count > 0).then(|| format!("{count} {name}"))
@@ -69,7 +69,7 @@ pub fn state_name(state: &RankState) -> &'static str {
     }
 }
 
-fn verdict(Diagnosis { groups, culprits, .. }: &Diagnosis) -> String {
+fn headline(Diagnosis { groups, culprits, .. }: &Diagnosis) -> String {
     let Some(longest) = groups.first().and_then(|group| group.longest_wait) else {
         return match groups.iter().any(|group| group.failure().is_some()) {
             true => "a group has failed, and no rank has been waiting for long".into(),
@@ -90,7 +90,7 @@ fn verdict(Diagnosis { groups, culprits, .. }: &Diagnosis) -> String {
 
 /// Where a member stands. Rows come in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Place<'a> {
+enum Position<'a> {
     Absent(&'static str),
     Behind { made: u64, calls: &'a [(u64, String)] },
     Waiting { call: Option<u64>, operation: &'a str },
@@ -106,28 +106,28 @@ fn describe(report: &Report, group: &Group) -> Vec<String> {
     lines.extend(group.failure().map(|failure| format!("  failed: {failure}")));
 
     let absent = group.absent.iter().map(|&rank| match &report.ranks[rank as usize].state {
-        RankState::Alive(_) => (Place::Absent("not in the group yet, or no longer"), rank),
-        state => (Place::Absent(state_name(state)), rank),
+        RankState::Alive(_) => (Position::Absent("not in the group yet, or no longer"), rank),
+        state => (Position::Absent(state_name(state)), rank),
     });
     let present = group.views.iter().map(|&(rank, view)| match long_wait(view) {
-        Some(wait) => (Place::Waiting { call: wait.call, operation: &wait.operation }, rank),
+        Some(wait) => (Position::Waiting { call: wait.call, operation: &wait.operation }, rank),
         None if group.awaited.contains(&rank) => {
-            (Place::Behind { made: view.made, calls: &view.calls }, rank)
+            (Position::Behind { made: view.made, calls: &view.calls }, rank)
         }
-        None => (Place::Other, rank),
+        None => (Position::Other, rank),
     });
     let views = BTreeMap::from_iter(group.views.iter().copied());
-    lines.extend(rows(report, absent.chain(present), |place, ranks| {
+    lines.extend(rows(report, absent.chain(present), |position, ranks| {
         let views = ranks.iter().filter_map(|rank| views.get(rank).copied());
-        match place {
-            Place::Absent(words) => (*words).into(),
-            Place::Behind { calls: [], .. } => "behind, with no call so far".into(),
-            Place::Behind { calls, .. } => {
+        match position {
+            Position::Absent(words) => (*words).into(),
+            Position::Behind { calls: [], .. } => "behind, with no call so far".into(),
+            Position::Behind { calls, .. } => {
                 let calls = calls.iter().map(|(number, call)| format!("\n      #{number} {call}"));
                 format!("behind, after{}", String::from_iter(calls))
             }
-            Place::Waiting { operation, .. } => waiting(operation, views),
-            Place::Other => progress(views),
+            Position::Waiting { operation, .. } => waiting(operation, views),
+            Position::Other => progress(views),
         }
     }));
     let known = group.views.len() + group.absent.len();

@@ -42,9 +42,13 @@ pub(in crate::driver) trait Driven<P: Primitives> {
 
     fn take_callbacks(&mut self) -> Vec<Self::Callback>;
 
-    /// Gets ready to sleep on the wires, `bell` and `nudge`. Returns `None` if a wire has something to
+    /// Gets ready to sleep on the wires, `eventfd` and `interrupt`. Returns `None` if a wire has something to
     /// do instead.
-    fn arm(&mut self, bell: &P::EventFd, nudge: Option<&P::EventFd>) -> Option<Self::PollSet>;
+    fn arm(
+        &mut self,
+        eventfd: &P::EventFd,
+        interrupt: Option<&P::EventFd>,
+    ) -> Option<Self::PollSet>;
 
     /// Sleeps until something in `set` is ready, or for `timeout`.
     fn poll(set: &mut Self::PollSet, timeout: Option<Duration>);

@@ -14,20 +14,20 @@ use ringway_control::plane::{Event, Request, Requests};
 use ringway_engine::GroupKey;
 use ringway_transport::sys::Waker;
 
-use super::wires::Wires;
+use super::connections::Connections;
 use super::{Driven, EngineLock, Guard, Primitives, System};
 use crate::driver::trace::Clocks;
-use crate::driver::watchers::{OperationIds, Watchers};
+use crate::driver::tracker::{OperationIds, Tracker};
 use crate::driver::{Ended, Engine, Mailbox};
 
 pub(in crate::driver) struct EngineState {
     engine: Engine,
-    wires: Wires,
-    watchers: Watchers,
+    connections: Connections,
+    tracker: Tracker,
     requests: Option<Requests>,
     log: Log,
     /// How many calls had ended when the waiting callers were last told.
-    announced: u64,
+    published: u64,
     /// How long callers have driven with nothing to move.
     waited: Duration,
     /// How many operations are being traced, and the time spent moving and reducing while any was.
@@ -42,22 +42,22 @@ impl EngineLock {
         engine: Engine,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
-        crowded: bool,
+        oversubscribed: bool,
         log: Log,
     ) -> io::Result<Self> {
         let state = EngineState {
             engine,
-            wires: Wires::default(),
-            watchers: Watchers::default(),
+            connections: Connections::default(),
+            tracker: Tracker::default(),
             requests,
             log,
-            announced: 0,
+            published: 0,
             waited: Duration::ZERO,
             traced: 0,
             working: Duration::ZERO,
             reducing: Duration::ZERO,
         };
-        Ok(Self::from_parts(state, mailbox, Waker::new()?, crowded))
+        Ok(Self::from_parts(state, mailbox, Waker::new()?, oversubscribed))
     }
 
     /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike
@@ -75,8 +75,8 @@ impl EngineLock {
         // Wakers are the user's code, so they are cloned and dropped outside the lock.
         let mut waker = waker.cloned();
         let ended = self.peek(|state| {
-            if let Some(watcher) = state.watchers.find(op_ids).filter(|_| waker.is_some()) {
-                std::mem::swap(&mut watcher.waker, &mut waker);
+            if let Some(tracked) = state.tracker.find(op_ids).filter(|_| waker.is_some()) {
+                std::mem::swap(&mut tracked.waker, &mut waker);
             }
             op_ids.iter().filter(|_| waiting).for_each(|op_id| state.engine.note_waiting(op_id));
             op_ids.have_ended(&state.engine)
@@ -100,9 +100,9 @@ impl Guard<'_> {
         &mut self.state.driven.engine
     }
 
-    pub(in crate::driver) fn watchers(&mut self) -> (&mut Watchers, &mut Engine) {
-        let EngineState { watchers, engine, .. } = &mut self.state.driven;
-        (watchers, engine)
+    pub(in crate::driver) fn tracker(&mut self) -> (&mut Tracker, &mut Engine) {
+        let EngineState { tracker, engine, .. } = &mut self.state.driven;
+        (tracker, engine)
     }
 
     pub(in crate::driver) fn waited(&self) -> Duration {
@@ -133,8 +133,8 @@ impl Guard<'_> {
     }
 
     /// Waits for the started operations of a group that other ranks may be counting on.
-    pub(in crate::driver) fn settle(&mut self, group: GroupKey) -> Result<(), Fault> {
-        let drained = |state: &EngineState| !state.watchers.owes(group, &state.engine);
+    pub(in crate::driver) fn drain(&mut self, group: GroupKey) -> Result<(), Fault> {
+        let drained = |state: &EngineState| !state.tracker.has_outstanding(group, &state.engine);
         self.state.driven.engine.begin_closing(group, self.now);
         while !drained(&self.state.driven)
             && !self.state.driven.engine.should_abandon_closing(group, self.now)
@@ -181,7 +181,7 @@ impl Guard<'_> {
 impl Driven<System> for EngineState {
     type Event = Event;
     type Callback = Box<dyn FnOnce() + Send>;
-    type PollSet = Wires;
+    type PollSet = Connections;
 
     fn handle(&mut self, events: impl Iterator<Item = Event>, now: Instant) {
         events.for_each(|event| self.engine.handle(event, now));
@@ -201,21 +201,21 @@ impl Driven<System> for EngineState {
     #[inline]
     fn pump(&mut self, now: Instant) -> bool {
         let start = self.start_timer();
-        let moved = self.wires.pump(&mut self.engine, now);
+        let moved = self.connections.pump(&mut self.engine, now);
         self.stop_timer(start.filter(|_| moved));
         moved
     }
 
     fn publish(&mut self) -> bool {
         let mut changed = false;
-        while std::mem::replace(&mut self.announced, self.engine.ended()) != self.announced
-            || self.watchers.changed
+        while std::mem::replace(&mut self.published, self.engine.ended()) != self.published
+            || self.tracker.changed
         {
-            self.watchers.changed = false;
-            for (trace, number, error) in self.watchers.review(&mut self.engine) {
+            self.tracker.changed = false;
+            for (trace, number, error) in self.tracker.process_ended(&mut self.engine) {
                 let clocks = self.end_trace();
                 let end = move || trace.end(clocks, number, error.as_deref());
-                self.watchers.callbacks.push(Box::new(end));
+                self.tracker.callbacks.push(Box::new(end));
             }
             changed = true;
         }
@@ -229,7 +229,7 @@ impl Driven<System> for EngineState {
 
     #[inline]
     fn has_unattended(&self) -> bool {
-        self.watchers.any_unattended()
+        self.tracker.any_unattended()
     }
 
     #[inline]
@@ -239,33 +239,35 @@ impl Driven<System> for EngineState {
 
     #[inline]
     fn has_callbacks(&self) -> bool {
-        !self.watchers.callbacks.is_empty()
+        !self.tracker.callbacks.is_empty()
     }
 
     fn take_callbacks(&mut self) -> Vec<Self::Callback> {
-        std::mem::take(&mut self.watchers.callbacks)
+        std::mem::take(&mut self.tracker.callbacks)
     }
 
-    fn arm(&mut self, bell: &Waker, nudge: Option<&Waker>) -> Option<Wires> {
-        if self.wires.arm(&mut self.engine) {
+    fn arm(&mut self, eventfd: &Waker, interrupt: Option<&Waker>) -> Option<Connections> {
+        if self.connections.arm(&mut self.engine) {
             return None;
         }
-        std::iter::once(bell).chain(nudge).for_each(|fd| self.wires.add_eventfd(fd.as_fd()));
-        Some(std::mem::take(&mut self.wires))
+        std::iter::once(eventfd)
+            .chain(interrupt)
+            .for_each(|fd| self.connections.add_eventfd(fd.as_fd()));
+        Some(std::mem::take(&mut self.connections))
     }
 
-    fn poll(wires: &mut Wires, timeout: Option<Duration>) {
-        wires.wait(timeout);
+    fn poll(connections: &mut Connections, timeout: Option<Duration>) {
+        connections.wait(timeout);
     }
 
-    fn disarm(&mut self, wires: Wires) -> bool {
-        self.wires = wires;
-        self.wires.wake(&mut self.engine)
+    fn disarm(&mut self, connections: Connections) -> bool {
+        self.connections = connections;
+        self.connections.wake(&mut self.engine)
     }
 
     fn on_panic(&mut self) {
         let fault = self.engine.halt();
-        self.watchers.halt();
+        self.tracker.halt();
         self.requests.iter().for_each(|requests| requests.send(Request::Quit(fault.clone())));
     }
 }

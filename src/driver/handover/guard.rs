@@ -66,11 +66,11 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         over: impl Fn(&Self) -> bool,
         deadline: Option<Instant>,
     ) -> Result<(), Fault> {
-        self.displace_progress_thread();
+        self.preempt_progress_thread();
         self.state.caller_drives = true;
         let mut idle_since = None;
         loop {
-            let moved = self.round();
+            let moved = self.pump();
             if over(self) || self.state.driven.has_callbacks() {
                 break;
             }
@@ -79,27 +79,27 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
                 P::bump(&mut self.state);
             } else if self.now - *idle_since.get_or_insert(self.now) >= SPIN {
                 self.sleep(Sleeper::Caller, deadline);
-            } else if self.lock.crowded {
+            } else if self.lock.oversubscribed {
                 P::unlocked(&mut self.state, P::yield_now);
             } else {
                 P::bump(&mut self.state);
             }
             let before = self.now;
-            self.catch_up()?;
+            self.refresh()?;
             if !moved {
                 self.state.driven.count_idle(self.now - before);
             }
         }
         self.state.caller_drives = false;
         P::notify_all(&self.lock.changed);
-        if std::mem::take(&mut self.state.dormant) {
+        if std::mem::take(&mut self.state.suspended) {
             self.lock.parker.unpark();
         }
         Ok(())
     }
 
     /// Lets other threads have the lock, and meanwhile runs the deferred callbacks if there are any.
-    pub(super) fn let_others_in(&mut self) {
+    pub(super) fn yield_lock(&mut self) {
         if self.state.driven.has_callbacks() {
             self.run_callbacks();
         } else {
@@ -115,10 +115,10 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
     }
 
     /// Sends the progress thread back to its naps.
-    pub(super) fn displace_progress_thread(&mut self) {
+    pub(super) fn preempt_progress_thread(&mut self) {
         self.count_activity();
         if self.state.asleep.take_if(|sleeper| *sleeper == Sleeper::ProgressThread).is_some() {
-            self.lock.nudge.wake();
+            self.lock.interrupt.wake();
         }
     }
 
@@ -132,7 +132,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
     }
 
     /// For a driver that has been away from the lock, or has held it for a while.
-    pub(super) fn catch_up(&mut self) -> Result<(), Fault> {
+    pub(super) fn refresh(&mut self) -> Result<(), Fault> {
         self.check_panic()?;
         self.now = P::now();
         self.handle_events();
@@ -141,7 +141,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
 
     /// Reads and writes what it can without waiting, and returns whether there is
     /// reason to go on at once.
-    pub(super) fn round(&mut self) -> bool {
+    pub(super) fn pump(&mut self) -> bool {
         let moved = self.state.driven.pump(self.now);
         self.publish();
         moved || self.state.driven.has_callbacks()
@@ -150,7 +150,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
     /// Hands the engine the mailbox's events and the time.
     pub(super) fn handle_events(&mut self) {
         let driven = &mut self.state.driven;
-        if let Some(events) = self.lock.mailbox.take_if_rung() {
+        if let Some(events) = self.lock.mailbox.take_if_notified() {
             driven.handle(events, self.now);
         }
         if driven.next_tick().is_some_and(|due| due <= self.now) {
@@ -164,25 +164,25 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
             P::notify_all(&self.lock.changed);
         }
         if self.state.asleep.take().is_some() {
-            self.lock.mailbox.ring();
+            self.lock.mailbox.notify();
         }
     }
 
-    /// Sleeps in the kernel until there may be something to do. [`catch_up`](Self::catch_up) must follow.
+    /// Sleeps in the kernel until there may be something to do. [`refresh`](Self::refresh) must follow.
     pub(super) fn sleep(&mut self, sleeper: Sleeper, deadline: Option<Instant>) {
         let mailbox = &self.lock.mailbox;
-        let nudge = (sleeper == Sleeper::ProgressThread).then_some(&self.lock.nudge);
-        let Some(mut set) = self.state.driven.arm(mailbox.bell(), nudge) else { return };
+        let interrupt = (sleeper == Sleeper::ProgressThread).then_some(&self.lock.interrupt);
+        let Some(mut set) = self.state.driven.arm(mailbox.eventfd(), interrupt) else { return };
         let wake = self.state.driven.next_tick().into_iter().chain(deadline).min();
         let timeout = wake.map(|wake| wake.saturating_duration_since(self.now));
         self.state.asleep = Some(sleeper);
         P::unlocked(&mut self.state, || D::poll(&mut set, timeout));
         self.state.asleep.take_if(|asleep| *asleep == sleeper);
         if !self.state.panicked && self.state.driven.disarm(set) {
-            nudge.into_iter().for_each(EventFd::clear);
+            interrupt.into_iter().for_each(EventFd::clear);
             // Once a caller has taken over, the bell is for that caller.
             if sleeper == Sleeper::Caller || !self.state.caller_drives {
-                mailbox.bell().clear();
+                mailbox.eventfd().clear();
             }
         }
     }

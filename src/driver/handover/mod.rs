@@ -18,6 +18,7 @@
 //! - After a panic under the lock, [`Driven::on_panic`] runs once, every waiter returns an error, and
 //!   the engine is never touched again.
 
+mod connections;
 mod driven;
 mod engine;
 mod guard;
@@ -25,7 +26,6 @@ mod primitives;
 mod progress;
 #[cfg(test)]
 mod tests;
-mod wires;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -48,24 +48,24 @@ pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System>
     changed: P::Condvar,
     mailbox: Arc<Mailbox<D::Event, P>>,
     /// Ends the progress thread's sleep on the wires.
-    nudge: P::EventFd,
+    interrupt: P::EventFd,
     /// Ends the progress thread's nap or dormancy.
     parker: P::Parker,
     /// Counts callers coming and going. It is written only under the lock.
     activity: P::Counter,
     /// Tells the progress thread not to wait for callers to stay away.
-    summoned: P::Flag,
+    requested: P::Flag,
     stopped: P::Flag,
     epoch: Epoch,
     /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
-    crowded: bool,
+    oversubscribed: bool,
 }
 
 struct State<D> {
     driven: D,
     caller_drives: bool,
     /// Whether the driving caller has to unpark the progress thread when it stops.
-    dormant: bool,
+    suspended: bool,
     /// The driver, if it sleeps on the wires and nobody has woken it yet.
     asleep: Option<Sleeper>,
     panicked: bool,
@@ -81,22 +81,22 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
     fn from_parts(
         driven: D,
         mailbox: Arc<Mailbox<D::Event, P>>,
-        nudge: P::EventFd,
-        crowded: bool,
+        interrupt: P::EventFd,
+        oversubscribed: bool,
     ) -> Self {
         let state =
-            State { driven, caller_drives: false, dormant: false, asleep: None, panicked: false };
+            State { driven, caller_drives: false, suspended: false, asleep: None, panicked: false };
         Self {
             state: P::mutex(state),
             changed: Default::default(),
             mailbox,
-            nudge,
+            interrupt,
             parker: Default::default(),
             activity: Default::default(),
-            summoned: Default::default(),
+            requested: Default::default(),
             stopped: Default::default(),
             epoch: Epoch::now(),
-            crowded,
+            oversubscribed,
         }
     }
 
@@ -108,7 +108,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
     ) -> Result<T, Fault> {
         self.check_process()?;
         self.catching_panics(P::lock(&self.state), |guard| {
-            guard.displace_progress_thread();
+            guard.preempt_progress_thread();
             guard.handle_events();
             let outcome = act(guard);
             if guard.state.panicked {
@@ -117,7 +117,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
             guard.publish();
             guard.count_activity();
             if !guard.state.caller_drives && guard.state.driven.has_unattended() {
-                self.summoned.store(true, Relaxed);
+                self.requested.store(true, Relaxed);
                 self.parker.unpark();
             }
             outcome
@@ -169,7 +169,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         // The hook works on a broken engine. If it panics too, the waiters must still be released.
         let _ = catch_unwind(AssertUnwindSafe(|| state.driven.on_panic()));
         P::notify_all(&self.changed);
-        self.mailbox.ring();
+        self.mailbox.notify();
     }
 }
 

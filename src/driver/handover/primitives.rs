@@ -22,7 +22,7 @@ pub(crate) trait Primitives {
     type EventFd: EventFd;
 
     /// After so many naps in which one caller has driven throughout, the progress thread goes dormant.
-    const NAPS_BEFORE_DORMANCY: u32;
+    const INTERVALS_BEFORE_SUSPEND: u32;
 
     fn now() -> Instant;
     fn yield_now();
@@ -80,7 +80,7 @@ impl Primitives for System {
     type Parker = OnceLock<Thread>;
     type EventFd = Waker;
 
-    const NAPS_BEFORE_DORMANCY: u32 = 25;
+    const INTERVALS_BEFORE_SUSPEND: u32 = 25;
 
     /// The driver reads the time only here.
     #[inline]

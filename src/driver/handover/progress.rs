@@ -17,25 +17,25 @@ use super::primitives::{Counter, EventFd, Flag, Parker, Primitives};
 use super::{Driven, EngineLock, Guard, Sleeper};
 
 /// How long callers must have stayed away before the progress thread takes over.
-const NAP: Duration = Duration::from_millis(4);
+const IDLE_INTERVAL: Duration = Duration::from_millis(4);
 
 impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
     /// The body of the progress thread.
     pub(in crate::driver) fn run_progress_thread(&self) {
-        let mut naps = 0;
+        let mut intervals = 0;
         while !self.stopped.load(Relaxed) {
             let mut activity = self.activity.load(Relaxed);
-            if !self.summoned.load(Relaxed) {
-                self.parker.park(Some(NAP));
+            if !self.requested.load(Relaxed) {
+                self.parker.park(Some(IDLE_INTERVAL));
             }
-            let summoned = self.summoned.swap(false, Relaxed);
+            let requested = self.requested.swap(false, Relaxed);
             let state =
-                if summoned { Some(P::lock(&self.state)) } else { P::try_lock(&self.state) };
+                if requested { Some(P::lock(&self.state)) } else { P::try_lock(&self.state) };
             let Some(mut state) = state else { continue };
             let same_caller = state.caller_drives && self.activity.load(Relaxed) == activity;
-            naps = if same_caller { naps + 1 } else { 0 };
-            if naps >= P::NAPS_BEFORE_DORMANCY {
-                state.dormant = true;
+            intervals = if same_caller { intervals + 1 } else { 0 };
+            if intervals >= P::INTERVALS_BEFORE_SUSPEND {
+                state.suspended = true;
                 drop(state);
                 // The nap above may have used up the unpark that came with `stop`.
                 if !self.stopped.load(Relaxed) {
@@ -46,7 +46,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
             if state.caller_drives {
                 continue;
             }
-            if summoned {
+            if requested {
                 activity = self.activity.load(Relaxed);
             }
             if self.catching_panics(state, |guard| self.drive_alone(guard, activity)).is_err() {
@@ -60,7 +60,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         // Under the lock, so that the thread either sees the flag or is asleep and gets the nudge.
         let _state = P::lock(&self.state);
         self.stopped.store(true, Relaxed);
-        self.nudge.wake();
+        self.interrupt.wake();
         self.parker.unpark();
     }
 
@@ -68,14 +68,14 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
     fn drive_alone(&self, guard: &mut Guard<'_, D, P>, activity: u64) -> Result<(), Fault> {
         // One round in any case: callers whose calls end at once never read the wires.
         guard.handle_events();
-        guard.round();
+        guard.pump();
         while self.activity.load(Relaxed) == activity && !self.stopped.load(Relaxed) {
-            if guard.round() {
-                guard.let_others_in();
+            if guard.pump() {
+                guard.yield_lock();
             } else {
                 guard.sleep(Sleeper::ProgressThread, None);
             }
-            guard.catch_up()?;
+            guard.refresh()?;
         }
         // A caller may be asleep by now, and this thread may have taken the wake-up of its wire.
         guard.publish();

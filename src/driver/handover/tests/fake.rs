@@ -48,17 +48,17 @@ impl Connection {
 /// What the engine has seen. An assertion in the engine would be caught like any other panic.
 #[derive(Default)]
 pub(super) struct Record {
-    pub(super) breaches: RefCell<Vec<&'static str>>,
+    pub(super) violations: RefCell<Vec<&'static str>>,
     pub(super) panic_hooks: Cell<u32>,
 }
 
 pub(super) struct FakeEngine {
-    wire: Rc<Connection>,
+    connection: Rc<Connection>,
     record: Rc<Record>,
     /// Each with its callback, if it is unattended.
     in_flight: Vec<(Op, Option<Callback>)>,
     ended: Vec<Op>,
-    announced: usize,
+    published: usize,
     callbacks: Vec<Callback>,
     caller_sleeps: bool,
     /// What the hook for a panic defers.
@@ -68,7 +68,7 @@ pub(super) struct FakeEngine {
 
 pub(super) struct PollSet {
     doorbell: Descriptor,
-    bells: u8,
+    eventfds: u8,
     ready: u8,
     for_caller: bool,
 }
@@ -79,13 +79,13 @@ pub(super) fn panic_quietly() -> ! {
 }
 
 impl FakeEngine {
-    pub(super) fn new(wire: Rc<Connection>, record: Rc<Record>) -> Self {
+    pub(super) fn new(connection: Rc<Connection>, record: Rc<Record>) -> Self {
         Self {
-            wire,
+            connection,
             record,
             in_flight: Vec::new(),
             ended: Vec::new(),
-            announced: 0,
+            published: 0,
             callbacks: Vec::new(),
             caller_sleeps: false,
             after_panic: None,
@@ -108,7 +108,7 @@ impl FakeEngine {
     }
 
     fn can_receive(&self) -> bool {
-        self.awaits(Op::Receive) && self.wire.written.load(Acquire)
+        self.awaits(Op::Receive) && self.connection.written.load(Acquire)
     }
 
     fn touch(&self) {
@@ -120,9 +120,9 @@ impl FakeEngine {
         self.require(!self.caller_sleeps, "two threads drove at once");
     }
 
-    fn require(&self, holds: bool, breach: &'static str) {
+    fn require(&self, holds: bool, violation: &'static str) {
         if !holds {
-            self.record.breaches.borrow_mut().push(breach);
+            self.record.violations.borrow_mut().push(violation);
         }
     }
 }
@@ -161,7 +161,7 @@ impl Driven<Loom> for FakeEngine {
         self.touch();
         let ended = self.in_flight.extract_if(.., |(op, _)| self.ended.contains(op));
         self.callbacks.extend(ended.filter_map(|(_, callback)| callback));
-        std::mem::replace(&mut self.announced, self.ended.len()) != self.announced
+        std::mem::replace(&mut self.published, self.ended.len()) != self.published
     }
 
     fn has_unattended(&self) -> bool {
@@ -181,22 +181,22 @@ impl Driven<Loom> for FakeEngine {
         std::mem::take(&mut self.callbacks)
     }
 
-    fn arm(&mut self, bell: &Descriptor, nudge: Option<&Descriptor>) -> Option<PollSet> {
+    fn arm(&mut self, eventfd: &Descriptor, interrupt: Option<&Descriptor>) -> Option<PollSet> {
         self.drive();
         if self.can_receive() {
             return None;
         }
-        self.caller_sleeps = nudge.is_none();
+        self.caller_sleeps = interrupt.is_none();
         Some(PollSet {
-            doorbell: self.wire.doorbell.clone(),
-            bells: bell.bit | nudge.map_or(0, |nudge| nudge.bit),
+            doorbell: self.connection.doorbell.clone(),
+            eventfds: eventfd.bit | interrupt.map_or(0, |interrupt| interrupt.bit),
             ready: 0,
             for_caller: self.caller_sleeps,
         })
     }
 
     fn poll(set: &mut PollSet, _: Option<Duration>) {
-        set.ready = set.doorbell.poll_with(set.bells);
+        set.ready = set.doorbell.poll_with(set.eventfds);
     }
 
     fn disarm(&mut self, set: PollSet) -> bool {
@@ -205,7 +205,7 @@ impl Driven<Loom> for FakeEngine {
         if set.ready & set.doorbell.bit != 0 {
             set.doorbell.clear();
         }
-        set.ready & set.bells != 0
+        set.ready & set.eventfds != 0
     }
 
     fn on_panic(&mut self) {

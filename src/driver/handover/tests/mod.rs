@@ -34,7 +34,7 @@ fn a_sleeping_caller_drives_what_another_submits() {
     explore(4, |rank| {
         let caller = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
         rank.call(Op::Send).unwrap();
-        rank.wire.write_from_peer();
+        rank.connection.write_from_peer();
         caller.join().unwrap();
     });
 }
@@ -44,7 +44,7 @@ fn a_waiting_caller_takes_over_from_one_that_leaves() {
     explore(2, |rank| {
         let first = rank.spawn(|rank| {
             rank.call(Op::Event(0)).unwrap();
-            rank.wire.write_from_peer();
+            rank.connection.write_from_peer();
         });
         let second = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
         rank.post(0);
@@ -60,11 +60,11 @@ fn a_waiting_caller_takes_over_from_one_that_gives_up() {
         let caller = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
         let gave_up = rank.lock.with(|guard| {
             // Only a driver sees its deadline pass here, since no wait on the condvar times out.
-            let patience = if guard.state.caller_drives { Duration::ZERO } else { SPIN };
-            guard.wait_until(|_| false, Some(guard.now() + patience))
+            let limit = if guard.state.caller_drives { Duration::ZERO } else { SPIN };
+            guard.wait_until(|_| false, Some(guard.now() + limit))
         });
         gave_up.unwrap();
-        rank.wire.write_from_peer();
+        rank.connection.write_from_peer();
         caller.join().unwrap();
     });
 }
@@ -75,7 +75,7 @@ fn an_unattended_operation_ends_with_no_caller() {
         rank.with_progress_thread(|| {
             let received = rank.start_latched(Op::Receive);
             rank.start_latched(Op::Send).wait();
-            rank.wire.write_from_peer();
+            rank.connection.write_from_peer();
             received.wait();
         });
     });
@@ -89,14 +89,14 @@ fn a_driving_caller_leaves_an_unattended_operation_to_the_progress_thread() {
             let received = rank.start_latched(Op::Receive);
             rank.post(0);
             caller.join().unwrap();
-            rank.wire.write_from_peer();
+            rank.connection.write_from_peer();
             received.wait();
         });
     });
 }
 
 /// The displaced thread may wake late, and must not take the caller's wake-up with it.
-fn displace_the_progress_thread(rank: &Rc<Rank>, op: Op, end_it: fn(&Rank)) {
+fn preempt_the_progress_thread(rank: &Rc<Rank>, op: Op, end_it: fn(&Rank)) {
     rank.with_progress_thread(|| {
         rank.start_latched(Op::Send).wait();
         let peer = rank.spawn(end_it);
@@ -106,19 +106,19 @@ fn displace_the_progress_thread(rank: &Rc<Rank>, op: Op, end_it: fn(&Rank)) {
 }
 
 #[test]
-fn a_caller_that_displaces_the_progress_thread_gets_its_event() {
-    explore(2, |rank| displace_the_progress_thread(rank, Op::Event(0), |rank| rank.post(0)));
+fn a_caller_that_preempts_the_progress_thread_gets_its_event() {
+    explore(2, |rank| preempt_the_progress_thread(rank, Op::Event(0), |rank| rank.post(0)));
 }
 
 #[test]
-fn a_caller_that_displaces_the_progress_thread_gets_its_bytes() {
+fn a_caller_that_preempts_the_progress_thread_gets_its_bytes() {
     explore(2, |rank| {
-        displace_the_progress_thread(rank, Op::Receive, |rank| rank.wire.write_from_peer());
+        preempt_the_progress_thread(rank, Op::Receive, |rank| rank.connection.write_from_peer());
     });
 }
 
 #[test]
-fn a_caller_that_displaces_the_progress_thread_drives_what_another_submits() {
+fn a_caller_that_preempts_the_progress_thread_drives_what_another_submits() {
     explore(1, |rank| {
         rank.with_progress_thread(|| {
             let handled = rank.start_latched(Op::Event(0));
@@ -126,7 +126,7 @@ fn a_caller_that_displaces_the_progress_thread_drives_what_another_submits() {
             handled.wait();
             let caller = rank.spawn(|rank| {
                 rank.call(Op::Send).unwrap();
-                rank.wire.write_from_peer();
+                rank.connection.write_from_peer();
             });
             rank.call(Op::Receive).unwrap();
             caller.join().unwrap();
@@ -135,30 +135,30 @@ fn a_caller_that_displaces_the_progress_thread_drives_what_another_submits() {
 }
 
 /// Runs a model whose point is the dormant progress thread, and checks that some order gets there.
-fn explore_dormancy(preemptions: usize, model: fn(&Rc<Rank>)) {
+fn explore_suspension(preemptions: usize, model: fn(&Rc<Rank>)) {
     let reached = Arc::new(AtomicBool::new(false));
     let seen = Arc::clone(&reached);
     explore(preemptions, move |rank| {
         model(rank);
-        seen.fetch_or(rank.lock.parker.update(|wakes| wakes.was_dormant), Relaxed);
+        seen.fetch_or(rank.lock.parker.update(|wakes| wakes.was_suspended), Relaxed);
     });
-    assert!(reached.load(Relaxed), "the progress thread never went dormant");
+    assert!(reached.load(Relaxed), "the progress thread was never suspended");
 }
 
 #[test]
-fn the_progress_thread_takes_over_after_dormancy() {
-    explore_dormancy(2, |rank| {
+fn the_progress_thread_takes_over_after_suspension() {
+    explore_suspension(2, |rank| {
         rank.with_progress_thread(|| {
             let caller = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
-            rank.allow_naps(2);
-            rank.wire.write_from_peer();
+            rank.allow_intervals(2);
+            rank.connection.write_from_peer();
             caller.join().unwrap();
             // Unlike `start`, `peek` does not summon the progress thread.
             let handled = Latch::default();
             rank.lock.peek(|engine| engine.submit(Op::Event(0), Some(Box::new(handled.opener()))));
             rank.post(0);
             // The first nap may have begun before the caller left.
-            rank.allow_naps(2);
+            rank.allow_intervals(2);
             handled.wait();
         });
     });
@@ -166,19 +166,19 @@ fn the_progress_thread_takes_over_after_dormancy() {
 
 #[test]
 fn stop_ends_the_progress_thread_while_a_caller_drives() {
-    explore_dormancy(2, |rank| {
+    explore_suspension(2, |rank| {
         let caller = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
-        rank.with_progress_thread(|| rank.allow_naps(2));
-        rank.wire.write_from_peer();
+        rank.with_progress_thread(|| rank.allow_intervals(2));
+        rank.connection.write_from_peer();
         caller.join().unwrap();
     });
 }
 
 #[test]
-fn stop_ends_the_progress_thread_while_it_naps_or_drives() {
+fn stop_ends_the_progress_thread_while_it_is_parked_or_drives() {
     explore(4, |rank| {
         rank.with_progress_thread(|| {
-            rank.allow_naps(1);
+            rank.allow_intervals(1);
             rank.start(Op::Stalled, || {});
         });
     });
@@ -213,7 +213,7 @@ fn a_callback_on_a_caller_may_make_a_blocking_call() {
         let called = start_with_calling_callback(rank);
         rank.post(0);
         called.wait();
-        rank.wire.write_from_peer();
+        rank.connection.write_from_peer();
         caller.join().unwrap();
     });
 }

@@ -29,7 +29,7 @@ impl Primitives for Loom {
     type Parker = Monitor<Wakes>;
     type EventFd = Descriptor;
 
-    const NAPS_BEFORE_DORMANCY: u32 = 1;
+    const INTERVALS_BEFORE_SUSPEND: u32 = 1;
 
     /// Each reading is a whole spin later than the last, so an idle driver spins once and then sleeps.
     fn now() -> Instant {
@@ -146,13 +146,13 @@ pub(super) struct Wakes {
     /// How many more parks may time out.
     pub(super) timeouts: u32,
     /// Whether the thread has ever parked with no timeout.
-    pub(super) was_dormant: bool,
+    pub(super) was_suspended: bool,
 }
 
 impl Parker for Monitor<Wakes> {
     fn park(&self, timeout: Option<Duration>) {
         self.wait_until(|wakes| {
-            wakes.was_dormant |= timeout.is_none();
+            wakes.was_suspended |= timeout.is_none();
             if std::mem::take(&mut wakes.unparked) {
                 return true;
             }

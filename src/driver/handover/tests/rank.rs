@@ -12,7 +12,7 @@ use crate::driver::handover::EngineLock;
 
 pub(super) struct Rank {
     pub(super) lock: EngineLock<FakeEngine, Loom>,
-    pub(super) wire: Rc<Connection>,
+    pub(super) connection: Rc<Connection>,
     pub(super) record: Rc<Record>,
 }
 
@@ -26,13 +26,13 @@ pub(super) fn explore(preemptions: usize, model: impl Fn(&Rc<Rank>) + Send + Syn
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.check(move || {
-        let [bell, nudge, doorbell] = Descriptor::several();
-        let (wire, record) = (Rc::new(Connection::new(doorbell)), Rc::default());
-        let engine = FakeEngine::new(Rc::clone(&wire), Rc::clone(&record));
-        let lock = EngineLock::from_parts(engine, Mailbox::with_bell(bell), nudge, false);
-        let rank = Rc::new(Rank { lock, wire, record });
+        let [eventfd, interrupt, doorbell] = Descriptor::several();
+        let (connection, record) = (Rc::new(Connection::new(doorbell)), Rc::default());
+        let engine = FakeEngine::new(Rc::clone(&connection), Rc::clone(&record));
+        let lock = EngineLock::from_parts(engine, Mailbox::with_eventfd(eventfd), interrupt, false);
+        let rank = Rc::new(Rank { lock, connection, record });
         model(&rank);
-        assert_eq!(rank.record.breaches.take(), [""; 0]);
+        assert_eq!(rank.record.violations.take(), [""; 0]);
     });
 }
 
@@ -68,8 +68,8 @@ impl Rank {
     }
 
     /// Lets so many more of the progress thread's naps time out. No other nap does.
-    pub(super) fn allow_naps(&self, naps: u32) {
-        self.lock.parker.update(|wakes| wakes.timeouts += naps);
+    pub(super) fn allow_intervals(&self, intervals: u32) {
+        self.lock.parker.update(|wakes| wakes.timeouts += intervals);
     }
 
     pub(super) fn spawn(self: &Rc<Self>, body: impl FnOnce(&Self) + 'static) -> JoinHandle<()> {

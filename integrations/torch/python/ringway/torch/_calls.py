@@ -16,10 +16,10 @@ from ringway.torch._channel import Channel
 from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 from ringway.torch._methods import Launch, collective, takes
-from ringway.torch._reductions import recall, translate
+from ringway.torch._reductions import cached, translate
 from ringway.torch._request import Request
 from ringway.torch._sparse import SparseSum
-from ringway.torch._tensors import InPlace, Loan, Piece, as_it_lies
+from ringway.torch._tensors import InPlace, Buffers, Piece, plain_buffer
 from ringway.torch._work import Work
 
 _ZERO = timedelta(0)
@@ -36,8 +36,8 @@ class Calls:
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         """The commonest call is often so small that Python takes longer than the network. So it has a short cut."""
         simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
-        plain = as_it_lies(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
-        if plain is None or (reduction := recall(opts.reduceOp, plain[0])) is None:
+        plain = plain_buffer(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
+        if plain is None or (reduction := cached(opts.reduceOp, plain[0])) is None:
             return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
         (_, element, target, storage), channel, blocking = plain, self._channel, not opts.asyncOp
         arguments = Call.ALL_REDUCE, element, None, None, target, storage, blocking, reduction
@@ -62,32 +62,32 @@ class Calls:
         reduction = translate(opts.reduceOp, tensor.dtype)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, reduction, opts)
-        loan = Loan(tensor)
-        request = self._prepare(Call.ALL_REDUCE, loan, None, loan.write(tensors), opts, reduction)
+        buffers = Buffers(tensor)
+        request = self._prepare(Call.ALL_REDUCE, buffers, None, buffers.write(tensors), opts, reduction)
         return self._launch([request], tensors, opts)
 
     @takes(dist.AllreduceCoalescedOptions)
     @collective
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Launch:
         runs = [list(run) for _, run in itertools.groupby(tensors, lambda tensor: (tensor.dtype, tensor.device))]
-        loans = [(Loan(run[0]), run, translate(opts.reduceOp, run[0].dtype)) for run in runs]
-        calls = [(loan, loan.write(run), reduction) for loan, run, reduction in loans]
-        prepared = [self._prepare(Call.ALL_REDUCE, loan, None, target, opts, how) for loan, target, how in calls]
+        checked = [(Buffers(run[0]), run, translate(opts.reduceOp, run[0].dtype)) for run in runs]
+        calls = [(buffers, buffers.write(run), reduction) for buffers, run, reduction in checked]
+        prepared = [self._prepare(Call.ALL_REDUCE, buffers, None, target, opts, how) for buffers, target, how in calls]
         return self._launch(prepared, tensors, opts)
 
     @takes(dist.ReduceOptions)
     @collective
     def reduce(self, tensors: list[Tensor], opts: Any) -> Launch:
-        loan, reduction = Loan(_only(tensors)), translate(opts.reduceOp, tensors[0].dtype)
-        prepared = self._prepare(Call.REDUCE, loan, None, loan.write(tensors), opts, reduction, self._root(opts))
+        buffers, reduction = Buffers(_only(tensors)), translate(opts.reduceOp, tensors[0].dtype)
+        prepared = self._prepare(Call.REDUCE, buffers, None, buffers.write(tensors), opts, reduction, self._root(opts))
         return self._launch([prepared], tensors, opts)
 
     @takes(dist.BroadcastOptions)
     @collective
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Launch:
-        loan, root = Loan(_only(tensors)), self._root(opts)
-        pieces = loan.read(tensors) if root == self._rank else loan.write(tensors)
-        return self._launch([self._prepare(Call.BROADCAST, loan, None, pieces, opts, None, root)], tensors, opts)
+        buffers, root = Buffers(_only(tensors)), self._root(opts)
+        pieces = buffers.read(tensors) if root == self._rank else buffers.write(tensors)
+        return self._launch([self._prepare(Call.BROADCAST, buffers, None, pieces, opts, None, root)], tensors, opts)
 
     @takes(c10d.AllgatherOptions)
     @collective
@@ -115,9 +115,9 @@ class Calls:
         outputs = list(itertools.chain.from_iterable(output_lists))
         if not outputs:
             return self._launch([], [], opts)
-        loan = Loan(input_list[0])
-        target = loan.write(outputs)
-        request = self._prepare(Call.ALL_GATHER, loan, loan.read(input_list, target), target, opts)
+        buffers = Buffers(input_list[0])
+        target = buffers.write(outputs)
+        request = self._prepare(Call.ALL_GATHER, buffers, buffers.read(input_list, target), target, opts)
         return self._launch([request], outputs, opts)
 
     @takes(dist.ReduceScatterOptions)
@@ -209,54 +209,54 @@ class Calls:
         return self._launch([request], [tensor], opts)
 
     def _all_gather(self, blocks: list[Tensor], own: Tensor, opts: Any) -> Request:
-        loan = Loan(own)
-        target = loan.write(blocks)
-        in_place = not loan.copies_back and loan.is_block(own, blocks, self._rank, self._size)
-        source = None if in_place else loan.read([own], target)
-        return self._prepare(Call.ALL_GATHER, loan, source, target, opts, counts=_uneven(target))
+        buffers = Buffers(own)
+        target = buffers.write(blocks)
+        in_place = not buffers.copies_back and buffers.is_block(own, blocks, self._rank, self._size)
+        source = None if in_place else buffers.read([own], target)
+        return self._prepare(Call.ALL_GATHER, buffers, source, target, opts, counts=_uneven(target))
 
     def _reduce_scatter(self, own: Tensor, blocks: list[Tensor], opts: Any) -> Request:
-        loan, reduction = Loan(own), translate(opts.reduceOp, own.dtype)
-        target = loan.write([own])
-        if len(blocks) == 1 and loan.is_block(own, blocks, self._rank, self._size):
-            return self._prepare(Call.REDUCE_SCATTER, loan, None, loan.write(blocks), opts, reduction)
-        source = loan.read(blocks, target)
-        return self._prepare(Call.REDUCE_SCATTER, loan, source, target, opts, reduction, counts=_uneven(source))
+        buffers, reduction = Buffers(own), translate(opts.reduceOp, own.dtype)
+        target = buffers.write([own])
+        if len(blocks) == 1 and buffers.is_block(own, blocks, self._rank, self._size):
+            return self._prepare(Call.REDUCE_SCATTER, buffers, None, buffers.write(blocks), opts, reduction)
+        source = buffers.read(blocks, target)
+        return self._prepare(Call.REDUCE_SCATTER, buffers, source, target, opts, reduction, counts=_uneven(source))
 
     def _rooted(self, call: Call, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Launch:
-        loan = Loan([*inputs, *outputs][0])
-        target = loan.write(outputs)
-        prepared = self._prepare(call, loan, loan.read(inputs, target), target, opts, None, opts.rootRank)
+        buffers = Buffers([*inputs, *outputs][0])
+        target = buffers.write(outputs)
+        prepared = self._prepare(call, buffers, buffers.read(inputs, target), target, opts, None, opts.rootRank)
         return self._launch([prepared], outputs, opts)
 
     def _all_to_all(
         self, outputs: list[Tensor], inputs: list[Tensor], sent: list[int], received: list[int], opts: Any
     ) -> Launch:
         """It is always uneven, since a rank whose own blocks are even cannot know that the others' are."""
-        loan = Loan(inputs[0])
-        target = loan.write(outputs)
-        counts = [count * loan.width for count in sent], [count * loan.width for count in received]
-        prepared = self._prepare(Call.ALL_TO_ALL, loan, loan.read(inputs, target), target, opts, counts=counts)
+        buffers = Buffers(inputs[0])
+        target = buffers.write(outputs)
+        counts = [count * buffers.width for count in sent], [count * buffers.width for count in received]
+        prepared = self._prepare(Call.ALL_TO_ALL, buffers, buffers.read(inputs, target), target, opts, counts=counts)
         return self._launch([prepared], outputs, opts)
 
     def _message(self, call: Call, tensors: list[Tensor], rank: int, tag: int) -> Work:
         """A receive from any source ignores ``rank``."""
-        loan = Loan(_only(tensors))
-        source, target = (loan.read(tensors), []) if call is Call.SEND else (None, loan.write(tensors))
+        buffers = Buffers(_only(tensors))
+        source, target = (buffers.read(tensors), []) if call is Call.SEND else (None, buffers.write(tensors))
         peer = None if call is Call.RECV_ANY else self._peer(rank)
-        channel, memory = self._channel, (loan.element, loan.stream, source, target, loan.storages)
+        channel, memory = self._channel, (buffers.element, buffers.stream, source, target, buffers.storages)
         start = functools.partial(channel.group.start, call, *memory, False, None, peer or 0, tag)
-        channel.queue.start(request := Request(start, loan, is_message=True))
+        channel.queue.start(request := Request(start, buffers, is_message=True))
         if request.error is not None:
             raise request.error
-        if loan.copies_back:
+        if buffers.copies_back:
             channel.queue.watch(request)
         return Work(channel, [request], tensors, (peer,))
 
     def _prepare(
         self,
         call: Call,
-        loan: Loan,
+        buffers: Buffers,
         source: list[Piece] | None,
         target: list[Piece],
         opts: Any,
@@ -264,9 +264,9 @@ class Calls:
         root: int = 0,
         counts: tuple[list[int], list[int]] | None = None,
     ) -> Request:
-        memory = loan.element, loan.stream, source, target, loan.storages
+        memory = buffers.element, buffers.stream, source, target, buffers.storages
         start = functools.partial(self._handle(opts).start, call, *memory, not opts.asyncOp, reduction, root, 0, counts)
-        return Request(start, loan, _own_timeout(opts))
+        return Request(start, buffers, _own_timeout(opts))
 
     def _launch(self, requests: list[Request], outputs: list[Tensor], opts: Any) -> Launch:
         def launch() -> Work:

@@ -15,7 +15,7 @@ from ringway.torch._request import Request
 
 # How long closing waits for the callbacks of futures.
 _CLOSING_SECONDS = 30.0
-_RECONSIDER_SECONDS = 0.1
+_RECHECK_SECONDS = 0.1
 
 
 class Channel:
@@ -35,7 +35,7 @@ class Channel:
     @property
     def has_failed(self) -> bool:
         """As far as the program has been told."""
-        return self._explainer.has_spoken
+        return self._explainer.has_reported
 
     def refuse(self, reason: str) -> None:
         """Stands for a collective that this rank has refused, in that collective's place in the order."""
@@ -64,7 +64,7 @@ class Channel:
         # The program may ask for an earlier call's future while this waits, and may need it before this one can end.
         while True:
             earliest = self._futures[0]
-            if self.wait(earliest[1], Countdown(_RECONSIDER_SECONDS)):
+            if self.wait(earliest[1], Countdown(_RECHECK_SECONDS)):
                 with self._futures_lock:
                     if self._futures[0] is earliest:
                         heapq.heappop(self._futures)
@@ -86,7 +86,7 @@ class Channel:
         self.closed = True
         try:
             # The native group would wait too, but past Ctrl-C. After a failure it knows when to give up.
-            self.queue.flush(to_the_end=not self._explainer.job.has_spoken)
+            self.queue.flush(to_the_end=not self._explainer.job.has_reported)
         except BaseException as interruption:
             self.interrupt(interruption)
             raise
@@ -94,7 +94,7 @@ class Channel:
             self._close_flushed()
 
     def _close_flushed(self) -> None:
-        known, job_has_failed = self.has_failed, self._explainer.job.has_spoken
+        known, job_has_failed = self.has_failed, self._explainer.job.has_reported
         try:
             self.group.close()
             if (failure := self.queue.unreported_failure()) is not None:

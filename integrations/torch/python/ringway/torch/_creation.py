@@ -18,8 +18,8 @@ def create(options: Any, backend_options: object) -> ProcessGroupRingway:
     is_default = not options.global_ranks_in_group
     ranks = list(options.global_ranks_in_group or range(options.group_size))
     # Some programs make a further default group, of other processes, with PyTorch's private functions.
-    is_apart = is_default and dist.is_initialized()
-    world = World() if is_apart else World.of(None if is_default else dist.group.WORLD)
+    is_separate = is_default and dist.is_initialized()
+    world = World() if is_separate else World.of(None if is_default else dist.group.WORLD)
     channel = world.open(options.store, options.group_rank, ranks, options.timeout.total_seconds())
     group = ProcessGroupRingway(channel, options.store, options.group_rank, ranks, world if is_default else None)
     if is_default:

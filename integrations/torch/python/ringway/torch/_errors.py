@@ -36,7 +36,7 @@ class Explainer:
     def __init__(self, ranks: Sequence[int], job: "Explainer | None" = None) -> None:
         self._ranks = ranks
         self._job = job
-        self.has_spoken = False
+        self.has_reported = False
 
     @property
     def job(self) -> "Explainer":
@@ -44,7 +44,7 @@ class Explainer:
         return self._job or self
 
     def note_failure(self) -> None:
-        self.has_spoken = self.job.has_spoken = True
+        self.has_reported = self.job.has_reported = True
 
     def __call__(self, kind: str, rank: int | None, text: str) -> Error:
         if kind != "Argument":

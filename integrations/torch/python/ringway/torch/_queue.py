@@ -212,18 +212,18 @@ class Queue:
             return True
         if countdown is not None and not countdown.wait(request.operation):
             return False
-        self._settle(request)
+        self._finish_operation(request)
         # Deferred collectives are left to the completion thread, so that their copying does not delay this wait.
         if request.number and not self._deferred:
             self._advance()
         return True
 
-    def _settle(self, request: Request) -> None:
+    def _finish_operation(self, request: Request) -> None:
         """Waits for a started request's operation, and puts its result in place."""
         memory, operation = request.memory, request.operation
         if not request.done and operation is not None and operation.wait():
             if request.is_barrier:
-                self._settle_all_before(request)
+                self._finish_all_before(request)
             elif memory is not None and memory.copies_back:
                 with self._copy_lock:
                     try:
@@ -234,10 +234,10 @@ class Queue:
                     request.mark_done()
         request.mark_done()
 
-    def _settle_all_before(self, barrier: Request) -> None:
+    def _finish_all_before(self, barrier: Request) -> None:
         """Their operations have ended, since the barrier's has."""
         while (oldest := _first(self._started)) is not None and oldest.number < barrier.number:
-            self._settle(oldest)
+            self._finish_operation(oldest)
             with self._order_lock:
                 self._retire()
         with self._order_lock:
@@ -278,7 +278,7 @@ class Queue:
             self._finish(request)
 
     def _finish(self, request: Request) -> None:
-        self._settle(request)
+        self._finish_operation(request)
         on_done, request.on_done = request.on_done, None
         if on_done is not None:
             on_done()

@@ -29,7 +29,7 @@ del _OF_BOOLS[_KIND.AVG.value]
 _KNOWN: dict[tuple[int, torch.dtype], Reduce] = {}
 
 
-def recall(op: Any, dtype: torch.dtype) -> Reduce | None:
+def cached(op: Any, dtype: torch.dtype) -> Reduce | None:
     """What ``translate`` has given before, if it has."""
     return _KNOWN.get((op.op.value, dtype))
 

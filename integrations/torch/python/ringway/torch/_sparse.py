@@ -84,11 +84,11 @@ class SparseSum:
 
 def _coalesce(indices: Tensor, values: Tensor, shape: torch.Size, divisor: int = 1) -> tuple[Tensor, Tensor]:
     """Sorts the entries, adds up those of one index in the order given, and divides the sums."""
-    places = indices.new_zeros(indices.shape[1])
+    offsets = indices.new_zeros(indices.shape[1])
     for coordinates, length in zip(indices, shape):
-        places = places * length + coordinates
-    places, order = places.sort(stable=True)
-    counts = torch.unique_consecutive(places, return_counts=True)[1]
+        offsets = offsets * length + coordinates
+    offsets, order = offsets.sort(stable=True)
+    counts = torch.unique_consecutive(offsets, return_counts=True)[1]
     (element, width), row = element_of(values.dtype), values.shape[1:]
     rows = _to_bytes(values, order)
     with _keeping_subnormals():

@@ -68,8 +68,8 @@ def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextMan
     return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
-def as_it_lies(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
-    """What a ``Loan`` would come to, more quickly, for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
+def plain_buffer(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
+    """What a ``Buffers`` would come to, more quickly, for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
     if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
         dtype, address, storage = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage()
         if address and tensor.nbytes <= storage.nbytes() and (number := _NUMBERS.get(dtype)):
@@ -96,7 +96,7 @@ class InPlace:
         pass
 
 
-class Loan:
+class Buffers:
     """The tensors of one operation, which all have the type and the device of the first."""
 
     __slots__ = ("_accesses", "_copies", "_device", "_dtype", "_stream", "copies_back", "element", "storages", "width")
@@ -124,7 +124,7 @@ class Loan:
 
     def write(self, tensors: Sequence[Tensor]) -> list[Piece]:
         """Lends the tensors that the call writes, and may read too."""
-        pieces = [self._lend(tensor, written=True) for tensor in tensors]
+        pieces = [self._add(tensor, written=True) for tensor in tensors]
         if len(pieces) > 1:
             end, size = 0, self._dtype.itemsize // self.width
             for index in sorted(range(len(pieces)), key=pieces.__getitem__):
@@ -140,7 +140,7 @@ class Loan:
         taken, size = sorted(piece for piece in written if piece[1]), self._dtype.itemsize // self.width
         pieces = []
         for tensor in tensors:
-            address, count = piece = self._lend(tensor, written=False)
+            address, count = piece = self._add(tensor, written=False)
             before = bisect.bisect_left(taken, (address + count * size,))
             if count and before and taken[before - 1][0] + taken[before - 1][1] * size > address:
                 piece = self._copy(tensor, written=False)
@@ -178,7 +178,7 @@ class Loan:
             # As with any result, it is then there for every stream.
             self._stream.synchronize()
 
-    def _lend(self, tensor: Tensor, written: bool) -> Piece:
+    def _add(self, tensor: Tensor, written: bool) -> Piece:
         if tensor.dtype is not self._dtype or tensor.device != self._device:
             raise Error(
                 "the tensors of a call must have one type and device, but there are both "

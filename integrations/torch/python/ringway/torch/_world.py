@@ -23,7 +23,7 @@ _current: "World | None" = None
 class _Job:
     def __init__(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> None:
         self.ranks = ranks
-        self.places = {theirs: ours for ours, theirs in enumerate(ranks)}
+        self.job_ranks = {theirs: ours for ours, theirs in enumerate(ranks)}
         loopback = all_on_loopback(store, rank, len(ranks), seconds)
         self.explainer = Explainer(ranks)
         self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, self.explainer)
@@ -69,12 +69,12 @@ class World:
 
     def open(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> Channel:
         """The channel of these global ranks, in which this is number ``rank``."""
-        job = next((job for job in self._jobs if all(one in job.places for one in ranks)), None)
+        job = next((job for job in self._jobs if all(one in job.job_ranks for one in ranks)), None)
         if job is None:
             job = _Job(store, rank, ranks, seconds)
             self._jobs.append(job)
         explainer = Explainer(job.ranks, job.explainer)
-        group = job.group.subgroup([job.places[one] for one in ranks], explainer)
+        group = job.group.subgroup([job.job_ranks[one] for one in ranks], explainer)
         channel = Channel(group.with_timeout(seconds), explainer)
         job.channels = [*(one for one in job.channels if not one.closed), channel]
         return channel

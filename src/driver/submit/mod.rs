@@ -1,10 +1,10 @@
 //! Lending buffers to the engine.
 //!
 //! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It
-//! holds a [`Loan`] instead. A loan leaves its [`Job`] only in this file, and in two ways:
+//! holds a [`RawBuffers`] instead. A loan leaves its [`Part`] only in this file, and in two ways:
 //!
 //! - [`Driver::run`] does not return until the engine has given it back, or has been halted.
-//! - [`Driver::launch`] takes it from an owner on the heap. Only a [`Flight`] can free or return that
+//! - [`Driver::submit`] takes it from an owner on the heap. Only a [`InFlight`] can free or return that
 //!   owner, and does so only after the same point; a flight that is forgotten leaks it.
 //!
 //! Either way the job's fences are dropped before that, and away from the engine's lock, since they
@@ -12,7 +12,7 @@
 
 #![allow(unsafe_code)]
 
-mod memory;
+mod raw_buffers;
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-pub(crate) use memory::Loan;
+pub(crate) use raw_buffers::RawBuffers;
 use ringway_base::{Fault, FaultKind};
 use ringway_collectives::ByteFormat;
 use ringway_collectives::kernel::Scalar;
@@ -29,30 +29,31 @@ use ringway_engine::{GroupKey, Operation, OperationId};
 
 use super::handover::Guard;
 use super::trace::{self, Trace};
-use super::watchers::{Callback, OperationIds, Watcher};
-use super::{Driver, Ended, Engine, Seat};
+use super::tracker::{Callback, OperationIds, Tracked};
+use super::{Driver, Ended, Engine, GroupSlot};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
 
 /// A task, and the memory that it borrows.
-pub(crate) struct Job<'a> {
-    task: Operation,
-    loan: Loan,
+pub(crate) struct Part<'a> {
+    operation: Operation,
+    buffers: RawBuffers,
     fences: Vec<Fence>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 /// One operation: a job, or two that are started together and end together.
-pub(crate) type Jobs<'a> = (Job<'a>, Option<Job<'a>>);
+pub(crate) type Parts<'a> = (Part<'a>, Option<Part<'a>>);
 
 /// What a deferred second job becomes, given what the first has left in their owner.
-pub(crate) type Sequel<B> = Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Job<'a>, Fault> + Send>;
+pub(crate) type Continuation<B> =
+    Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Part<'a>, Fault> + Send>;
 
-/// A [`Sequel`] that has been given its owner. It may be called only while no loan from that is out.
-type Bound = Box<dyn FnOnce() -> Result<Job<'static>, Fault> + Send>;
+/// A [`Continuation`] that has been given its owner. It may be called only while no loan from that is out.
+type Bound = Box<dyn FnOnce() -> Result<Part<'static>, Fault> + Send>;
 
 /// A started operation, and the owner of its memory.
-pub(crate) struct Flight {
+pub(crate) struct InFlight {
     owner: Owner,
     fences: Vec<Fence>,
     group: GroupKey,
@@ -81,26 +82,31 @@ unsafe impl Send for Owner {}
 // SAFETY: nothing can be reached through a shared reference to it.
 unsafe impl Sync for Owner {}
 
-impl<'a> Job<'a> {
-    /// `task` on these buffers. A reduction in it must be one for `T`.
+impl<'a> Part<'a> {
+    /// `operation` on these buffers. A reduction in it must be one for `T`.
     pub(crate) fn new<T: Plain>(
-        mut task: Operation,
+        mut operation: Operation,
         input: Pieces<&'a [T]>,
         output: Pieces<&'a mut [T]>,
     ) -> Result<Self, Fault> {
         // With this, the output gets only valid values: the engine writes whole elements, which come
         // from the input, from a peer after passing the check, or from a reduction of valid values.
-        match &mut task {
+        match &mut operation {
             Operation::Collective(call) => call.check = element::check::<T>(),
             Operation::Receive(message) => message.check = element::check::<T>(),
             Operation::Send(_) | Operation::Refused(_) => {}
         }
         let mut fences = Vec::new();
-        Ok(Self { task, loan: Loan::new(input, output, &mut fences)?, fences, borrow: PhantomData })
+        Ok(Self {
+            operation,
+            buffers: RawBuffers::new(input, output, &mut fences)?,
+            fences,
+            borrow: PhantomData,
+        })
     }
 
     fn apply(&mut self, options: Options) {
-        let (content, lazy_deadline) = match &mut self.task {
+        let (content, lazy_deadline) = match &mut self.operation {
             Operation::Collective(call) => (&mut call.content, &mut call.lazy_deadline),
             Operation::Send(message) | Operation::Receive(message) => {
                 (&mut message.content, &mut message.lazy_deadline)
@@ -112,36 +118,42 @@ impl<'a> Job<'a> {
     }
 
     fn is_numbered(&self) -> bool {
-        matches!(self.task, Operation::Collective(_) | Operation::Refused(_))
+        matches!(self.operation, Operation::Collective(_) | Operation::Refused(_))
     }
 
     /// Stands for a collective whose arguments were refused. It has no memory.
     pub(crate) fn refused(fault: Fault) -> Self {
-        let task = Operation::Refused(fault);
-        Self { task, loan: Loan::default(), fences: Vec::new(), borrow: PhantomData }
+        let operation = Operation::Refused(fault);
+        Self { operation, buffers: RawBuffers::default(), fences: Vec::new(), borrow: PhantomData }
     }
 }
 
 impl Driver {
     /// Runs an operation to its end. An `Err` means that it never reached the engine.
-    pub(crate) fn run(&self, seat: &Seat, mut jobs: Jobs<'_>) -> Result<Ended, Fault> {
-        let _fences = take_fences(&mut jobs);
-        let ended = match trace::span(&jobs.0.task, self.me) {
-            Some(span) => self.run_traced(seat, jobs, span),
+    pub(crate) fn run(&self, slot: &GroupSlot, mut parts: Parts<'_>) -> Result<Ended, Fault> {
+        let _fences = take_fences(&mut parts);
+        let ended = match trace::span(&parts.0.operation, self.me) {
+            Some(span) => self.run_traced(slot, parts, span),
             None => self.lock.with(|guard| {
-                let op_ids = submit(guard, seat, jobs)?;
+                let op_ids = submit_to_engine(guard, slot, parts)?;
                 guard.finish(op_ids)
             }),
         };
-        ended.inspect(|(_, result)| self.publish_failure(result))
+        ended.inspect(|(_, result)| self.flush_failure(result))
     }
 
     #[cold]
-    fn run_traced(&self, seat: &Seat, jobs: Jobs<'_>, span: tracing::Span) -> Result<Ended, Fault> {
-        let (_entered, numbered) = (span.enter(), jobs.0.is_numbered());
+    fn run_traced(
+        &self,
+        slot: &GroupSlot,
+        parts: Parts<'_>,
+        span: tracing::Span,
+    ) -> Result<Ended, Fault> {
+        let (_entered, numbered) = (span.enter(), parts.0.is_numbered());
         let (began, ended, clocks) = self.lock.with(|guard| {
             let began = guard.begin_trace();
-            let ended = submit(guard, seat, jobs).and_then(|op_ids| guard.finish(op_ids));
+            let ended =
+                submit_to_engine(guard, slot, parts).and_then(|op_ids| guard.finish(op_ids));
             Ok((began, ended, guard.end_trace()))
         })?;
         let number = ended.as_ref().ok().map(|(number, _)| *number).filter(|_| numbered);
@@ -151,87 +163,87 @@ impl Driver {
     }
 
     /// Starts the operation that `make` makes of `owner`.
-    pub(crate) fn launch<B: Send + 'static>(
+    pub(crate) fn submit<B: Send + 'static>(
         &self,
-        seat: &Seat,
+        slot: &GroupSlot,
         owner: B,
-        make: impl for<'a> FnOnce(&'a mut B) -> Result<Jobs<'a>, Fault>,
-        sequel: Option<Sequel<B>>,
+        make: impl for<'a> FnOnce(&'a mut B) -> Result<Parts<'a>, Fault>,
+        continuation: Option<Continuation<B>>,
         options: Options,
-    ) -> Flight {
+    ) -> InFlight {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
         // SAFETY: the box is new, and this is the only reference until its loans have come back.
-        let jobs = make(unsafe { pointer.as_mut() });
-        let sequel = sequel.map(|sequel| {
+        let parts = make(unsafe { pointer.as_mut() });
+        let continuation = continuation.map(|continuation| {
             let owner = Owner(pointer);
             Box::new(move || {
                 let owner = owner;
                 // SAFETY: this runs after the first job has ended and while the second, which has no
                 // memory yet, has not. So no loan is out, and the flight has not let go.
-                sequel(unsafe { owner.0.cast::<B>().as_mut() })
+                continuation(unsafe { owner.0.cast::<B>().as_mut() })
             }) as Bound
         });
-        self.lift(seat, Owner(pointer), jobs, sequel, options)
+        self.submit_erased(slot, Owner(pointer), parts, continuation, options)
     }
 
-    /// The rest of [`launch`](Self::launch), which need not be compiled for every type of owner.
-    fn lift(
+    /// The rest of [`submit`](Self::submit), which need not be compiled for every type of owner.
+    fn submit_erased(
         &self,
-        seat: &Seat,
+        slot: &GroupSlot,
         owner: Owner,
-        jobs: Result<Jobs<'_>, Fault>,
-        sequel: Option<Bound>,
+        parts: Result<Parts<'_>, Fault>,
+        continuation: Option<Bound>,
         options: Options,
-    ) -> Flight {
-        let mut jobs = self.check_process().and_then(|()| self.start_progress_thread()).and(jobs);
-        if let Ok((first, second)) = &mut jobs {
-            std::iter::once(first).chain(second).for_each(|job| job.apply(options));
+    ) -> InFlight {
+        let mut parts = self.check_process().and_then(|()| self.start_progress_thread()).and(parts);
+        if let Ok((first, second)) = &mut parts {
+            std::iter::once(first).chain(second).for_each(|part| part.apply(options));
         }
-        let fences = jobs.as_mut().map(take_fences).unwrap_or_default();
-        let first = jobs.as_ref().ok().map(|(first, _)| first);
-        let numbered = first.is_some_and(Job::is_numbered);
-        let mut span = first.and_then(|first| trace::span(&first.task, self.me));
+        let fences = parts.as_mut().map(take_fences).unwrap_or_default();
+        let first = parts.as_ref().ok().map(|(first, _)| first);
+        let numbered = first.is_some_and(Part::is_numbered);
+        let mut span = first.and_then(|first| trace::span(&first.operation, self.me));
         let op_ids = self.lock.with(|guard| {
-            let (key, jobs) = (seat.key()?, jobs?);
+            let (key, parts) = (slot.key()?, parts?);
             let began = span.as_ref().map(|_| guard.begin_trace());
-            let op_ids = submit(guard, seat, jobs);
+            let op_ids = submit_to_engine(guard, slot, parts);
             if op_ids.is_err() && began.is_some() {
                 guard.end_trace();
             }
             let op_ids = op_ids?;
             let trace =
                 span.take().zip(began).map(|(span, began)| (Trace { span, began }, numbered));
-            let resume = sequel.zip(op_ids.1).map(|(sequel, second)| {
-                Box::new(move |engine: &mut Engine| resume(engine, key, second, sequel)) as _
+            let resume = continuation.zip(op_ids.1).map(|(continuation, second)| {
+                Box::new(move |engine: &mut Engine| resume(engine, key, second, continuation)) as _
             });
-            let watcher =
-                Watcher { resume, trace, attended: options.attended, ..Watcher::default() };
-            let (watchers, engine) = guard.watchers();
-            watchers.add(key, op_ids, watcher, engine);
+            let tracked =
+                Tracked { resume, trace, attended: options.attended, ..Tracked::default() };
+            let (tracker, engine) = guard.tracker();
+            tracker.add(key, op_ids, tracked, engine);
             Ok(op_ids)
         });
         let lazy = AtomicBool::new(options.lazy_deadline && !numbered);
-        Flight { owner, fences, group: seat.key, op_ids, numbered, lazy }
+        InFlight { owner, fences, group: slot.key, op_ids, numbered, lazy }
     }
 
     /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
-    pub(crate) fn start_deadline(&self, seat: &Seat, flight: &Flight) {
-        if let (Ok(op_ids), true) = (&flight.op_ids, flight.lazy.swap(false, Relaxed)) {
-            self.with_group(seat, |engine, key, now| {
+    pub(crate) fn start_deadline(&self, slot: &GroupSlot, op: &InFlight) {
+        if let (Ok(op_ids), true) = (&op.op_ids, op.lazy.swap(false, Relaxed)) {
+            self.with_group(slot, |engine, key, now| {
                 op_ids.iter().for_each(|op_id| engine.start_deadline(key, op_id, now));
             });
         }
     }
 
     /// Whether a started operation has ended. If not, `waker` is woken when it has.
-    pub(crate) fn has_landed(&self, flight: &Flight, waker: Option<&Waker>, waiting: bool) -> bool {
-        let Ok(op_ids) = flight.op_ids else { return true };
+    pub(crate) fn has_ended(&self, op: &InFlight, waker: Option<&Waker>, waiting: bool) -> bool {
+        let Ok(op_ids) = op.op_ids else { return true };
         self.lock.has_ended(op_ids, waker, waiting)
     }
 
     /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
-    pub(crate) fn escort(&self, flight: &Flight, limit: Duration) -> bool {
-        let Ok(op_ids) = flight.op_ids else { return true };
+    pub(crate) fn wait_for(&self, op: &InFlight, limit: Duration) -> bool {
+        let Ok(op_ids) = op.op_ids else { return true };
         let ended = self.lock.with(|guard| {
             guard.wait_for(op_ids, guard.now().checked_add(limit))?;
             Ok(op_ids.have_ended(guard.engine()))
@@ -240,33 +252,33 @@ impl Driver {
     }
 
     /// Waits for a started operation, and returns its owner.
-    pub(crate) fn land(&self, flight: Flight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
-        let ended = flight.op_ids.and_then(|op_ids| self.lock.with(|guard| guard.finish(op_ids)));
-        drop(flight.fences);
-        ended.iter().for_each(|(_, result)| self.publish_failure(result));
+    pub(crate) fn complete(&self, op: InFlight) -> (Box<dyn Any + Send>, Result<Ended, Fault>) {
+        let ended = op.op_ids.and_then(|op_ids| self.lock.with(|guard| guard.finish(op_ids)));
+        drop(op.fences);
+        ended.iter().for_each(|(_, result)| self.flush_failure(result));
         // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So no
         // loan is in use.
-        (unsafe { Box::from_raw(flight.owner.0.as_ptr()) }, ended)
+        (unsafe { Box::from_raw(op.owner.0.as_ptr()) }, ended)
     }
 
     /// Lets a started operation go on unwatched, but for a receive that is to be `withdrawn`. Its owner is
     /// freed when it has ended.
-    pub(crate) fn abandon(&self, seat: &Seat, flight: Flight, withdrawn: bool) {
-        let op_ids = match flight.op_ids.clone() {
+    pub(crate) fn abandon(&self, slot: &GroupSlot, op: InFlight, withdrawn: bool) {
+        let op_ids = match op.op_ids.clone() {
             Ok(op_ids) => op_ids,
             Err(why) => {
                 // Nobody will hear of this refusal, and the next message would be taken for this one.
-                if flight.refusal().is_some() {
+                if op.refusal().is_some() {
                     let me = self.me;
                     let text = format!(
                         "rank {me} dropped the handle of a message that was refused: {why}"
                     );
-                    self.abort(seat, Fault::new(FaultKind::Aborted, text).blaming(me));
+                    self.abort(slot, Fault::new(FaultKind::Aborted, text).blaming(me));
                 }
-                return drop(self.land(flight));
+                return drop(self.complete(op));
             }
         };
-        let (owner, fences) = (flight.owner, flight.fences);
+        let (owner, fences) = (op.owner, op.fences);
         let free = Box::new(move || {
             let owner = owner;
             drop(fences);
@@ -275,12 +287,12 @@ impl Driver {
         });
         let mut free = Some(free as Callback);
         let _ = self.lock.with(|guard| {
-            let (watchers, engine) = guard.watchers();
-            if let Some(key) = seat.key().ok().filter(|_| withdrawn) {
+            let (tracker, engine) = guard.tracker();
+            if let Some(key) = slot.key().ok().filter(|_| withdrawn) {
                 op_ids.iter().for_each(|op_id| engine.withdraw(key, op_id));
             }
             if let Some(free) = free.take() {
-                watchers.abandon(flight.group, op_ids, free, engine);
+                tracker.abandon(op.group, op_ids, free, engine);
             }
             Ok(())
         });
@@ -289,7 +301,7 @@ impl Driver {
     }
 }
 
-impl Flight {
+impl InFlight {
     /// Why it never reached the engine, if it is a message that was refused for its arguments.
     pub(crate) fn refusal(&self) -> Option<&Fault> {
         let refused = |why: &&Fault| matches!(why.kind, FaultKind::Argument | FaultKind::Device);
@@ -298,33 +310,33 @@ impl Flight {
 }
 
 /// Gives the deferred second part of an operation its memory, or fails the group.
-fn resume(engine: &mut Engine, key: GroupKey, second: OperationId, sequel: Bound) {
-    let fault = match sequel() {
-        Ok(Job { task: Operation::Collective(call), loan, .. }) => {
-            return engine.resume(key, second, call, loan);
+fn resume(engine: &mut Engine, key: GroupKey, second: OperationId, continuation: Bound) {
+    let fault = match continuation() {
+        Ok(Part { operation: Operation::Collective(call), buffers, .. }) => {
+            return engine.resume(key, second, call, buffers);
         }
-        Ok(Job { task: Operation::Refused(fault), .. }) | Err(fault) => fault,
+        Ok(Part { operation: Operation::Refused(fault), .. }) | Err(fault) => fault,
         Ok(_) => Fault::new(FaultKind::Argument, "a continuation must be a collective"),
     };
     engine.abort(key, fault);
 }
 
 #[inline]
-fn take_fences((first, second): &mut Jobs<'_>) -> Vec<Fence> {
+fn take_fences((first, second): &mut Parts<'_>) -> Vec<Fence> {
     if let Some(second) = second {
         first.fences.append(&mut second.fences);
     }
     std::mem::take(&mut first.fences)
 }
 
-fn submit(
+fn submit_to_engine(
     guard: &mut Guard<'_>,
-    seat: &Seat,
-    (first, second): Jobs<'_>,
+    slot: &GroupSlot,
+    (first, second): Parts<'_>,
 ) -> Result<OperationIds, Fault> {
-    let (key, now) = (seat.key()?, guard.now());
+    let (key, now) = (slot.key()?, guard.now());
     Ok(guard.timed(|engine| {
-        let mut submit = |part: Job<'_>| engine.submit(key, part.task, part.loan, now);
+        let mut submit = |part: Part<'_>| engine.submit(key, part.operation, part.buffers, now);
         OperationIds(submit(first), second.map(submit))
     }))
 }

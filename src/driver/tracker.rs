@@ -22,7 +22,7 @@ type EndedTrace = (Trace, Option<u64>, Option<String>);
 type Resume = Box<dyn FnOnce(&mut Engine) + Send>;
 
 #[derive(Default)]
-pub(super) struct Watcher {
+pub(super) struct Tracked {
     /// Gives the second job its memory, when the first has ended and the second has not.
     pub(super) resume: Option<Resume>,
     pub(super) waker: Option<Waker>,
@@ -35,13 +35,13 @@ pub(super) struct Watcher {
 }
 
 #[derive(Default)]
-pub(super) struct Watchers {
+pub(super) struct Tracker {
     /// The operations that had not ended at the last review, by the index of their first ticket.
-    flying: Vec<Option<(GroupKey, OperationIds, Watcher)>>,
+    in_flight: Vec<Option<(GroupKey, OperationIds, Tracked)>>,
     /// How many of them are not attended.
     unattended: usize,
-    /// Where [`owes`](Self::owes) last found an operation, and so begins its next search.
-    last_owed: Cell<usize>,
+    /// Where [`has_outstanding`](Self::has_outstanding) last found an operation, and so begins its next search.
+    last_outstanding: Cell<usize>,
     /// Whether any has been added since.
     pub(super) changed: bool,
     pub(super) callbacks: Vec<Callback>,
@@ -57,18 +57,18 @@ impl OperationIds {
     }
 }
 
-impl Watchers {
+impl Tracker {
     pub(super) fn add(
         &mut self,
         group: GroupKey,
         op_ids: OperationIds,
-        watcher: Watcher,
+        tracked: Tracked,
         engine: &mut Engine,
     ) {
         let index = op_ids.0.index();
-        self.flying.resize_with(self.flying.len().max(index + 1), || None);
-        self.unattended += usize::from(!watcher.attended);
-        self.flying[index] = Some((group, op_ids, watcher));
+        self.in_flight.resize_with(self.in_flight.len().max(index + 1), || None);
+        self.unattended += usize::from(!tracked.attended);
+        self.in_flight[index] = Some((group, op_ids, tracked));
         self.watch(op_ids, engine);
     }
 
@@ -76,8 +76,8 @@ impl Watchers {
         self.unattended > 0
     }
 
-    pub(super) fn find(&mut self, op_ids: OperationIds) -> Option<&mut Watcher> {
-        self.flying.get_mut(op_ids.0.index())?.as_mut().map(|(.., watcher)| watcher)
+    pub(super) fn find(&mut self, op_ids: OperationIds) -> Option<&mut Tracked> {
+        self.in_flight.get_mut(op_ids.0.index())?.as_mut().map(|(.., tracked)| tracked)
     }
 
     /// Has `free` run, and the tickets spent, when the operation has ended.
@@ -88,50 +88,50 @@ impl Watchers {
         free: Callback,
         engine: &mut Engine,
     ) {
-        let Some(watcher) = self.find(op_ids) else {
-            let watcher = Watcher { free: Some(free), ..Watcher::default() };
-            return self.add(group, op_ids, watcher, engine);
+        let Some(tracked) = self.find(op_ids) else {
+            let tracked = Tracked { free: Some(free), ..Tracked::default() };
+            return self.add(group, op_ids, tracked, engine);
         };
-        watcher.free = Some(free);
+        tracked.free = Some(free);
         // A receive that had ended has yet to end once it has been withdrawn.
         self.watch(op_ids, engine);
     }
 
     /// Whether a group has a started operation that other ranks may be counting on.
-    pub(super) fn owes(&self, group: GroupKey, engine: &Engine) -> bool {
-        let owed = |op_id| !engine.has_ended(op_id) && !engine.is_unmatched(group, op_id);
-        let is_owed = |&index: &usize| match &self.flying[index] {
-            Some((key, op_ids, _)) => *key == group && op_ids.iter().any(owed),
+    pub(super) fn has_outstanding(&self, group: GroupKey, engine: &Engine) -> bool {
+        let outstanding = |op_id| !engine.has_ended(op_id) && !engine.is_unmatched(group, op_id);
+        let is_outstanding = |&index: &usize| match &self.in_flight[index] {
+            Some((key, op_ids, _)) => *key == group && op_ids.iter().any(outstanding),
             None => false,
         };
-        let start = self.last_owed.get();
-        let found = (start..self.flying.len()).chain(0..start).find(is_owed);
-        found.inspect(|&index| self.last_owed.set(index)).is_some()
+        let start = self.last_outstanding.get();
+        let found = (start..self.in_flight.len()).chain(0..start).find(is_outstanding);
+        found.inspect(|&index| self.last_outstanding.set(index)).is_some()
     }
 
     /// Acts on the jobs that have ended. Returns the traces of the operations that are over, each with
     /// its number and its error.
-    pub(super) fn review(&mut self, engine: &mut Engine) -> Vec<EndedTrace> {
+    pub(super) fn process_ended(&mut self, engine: &mut Engine) -> Vec<EndedTrace> {
         let mut traces = Vec::new();
         while let Some(first) = engine.next_report() {
-            let entry = &mut self.flying[first.index()];
-            let Some((_, op_ids, watcher)) =
+            let entry = &mut self.in_flight[first.index()];
+            let Some((_, op_ids, tracked)) =
                 entry.take_if(|(_, op_ids, _)| op_ids.have_ended(engine))
             else {
                 let resumable = entry.as_mut().filter(|_| engine.has_ended(first));
-                let resume = resumable.and_then(|(.., watcher)| watcher.resume.take());
+                let resume = resumable.and_then(|(.., tracked)| tracked.resume.take());
                 resume.into_iter().for_each(|resume| resume(engine));
                 continue;
             };
-            self.unattended -= usize::from(!watcher.attended);
-            self.callbacks.extend(watcher.waker.map(wake));
-            if let Some((trace, numbered)) = watcher.trace {
+            self.unattended -= usize::from(!tracked.attended);
+            self.callbacks.extend(tracked.waker.map(wake));
+            if let Some((trace, numbered)) = tracked.trace {
                 let outcomes = || op_ids.iter().filter_map(|op_id| engine.peek(op_id));
                 let error = outcomes().find_map(|outcome| outcome.result.as_ref().err());
                 let number = outcomes().last().map(|outcome| outcome.number).filter(|_| numbered);
                 traces.push((trace, number, error.map(|fault| fault.cause().into())));
             }
-            if let Some(free) = watcher.free {
+            if let Some(free) = tracked.free {
                 op_ids.iter().for_each(|op_id| drop(engine.discard(op_id)));
                 self.callbacks.push(free);
             }
@@ -141,9 +141,9 @@ impl Watchers {
 
     /// Ends all watching, for an engine that has been halted: futures are woken, and abandoned memory freed.
     pub(super) fn halt(&mut self) {
-        for (.., watcher) in self.flying.iter_mut().flatten() {
+        for (.., tracked) in self.in_flight.iter_mut().flatten() {
             self.callbacks
-                .extend(watcher.waker.take().map(wake).into_iter().chain(watcher.free.take()));
+                .extend(tracked.waker.take().map(wake).into_iter().chain(tracked.free.take()));
         }
     }
 

@@ -11,12 +11,12 @@ use crate::command::failure::{Failure, signal_code};
 const MAX_NOTES: usize = 8;
 
 #[derive(Default)]
-pub struct Verdict {
+pub struct Outcome {
     cause: Option<Failure>,
     notes: Vec<String>,
 }
 
-impl Verdict {
+impl Outcome {
     pub fn failed(&mut self, failure: Failure) {
         self.cause.get_or_insert(failure);
     }

@@ -14,19 +14,19 @@ const FEW_SOCKETS: usize = 2;
 
 /// Scratch, which is kept so that nothing is allocated.
 #[derive(Default)]
-pub(in crate::driver) struct Wires {
-    rails: Vec<(LinkKey, Medium)>,
+pub(in crate::driver) struct Connections {
+    links: Vec<(LinkKey, Medium)>,
     /// A wire and its cue, or `None` for a bell.
     poll_set: PollSet<Option<(LinkKey, u8)>>,
 }
 
-impl Wires {
+impl Connections {
     /// Reads and writes what it can without waiting, and returns whether anything moved.
     pub(super) fn pump(&mut self, engine: &mut Engine, now: Instant) -> bool {
         self.list(engine);
-        let sockets = self.rails.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
+        let sockets = self.links.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
         let mut moved = false;
-        for &(key, medium) in &self.rails {
+        for &(key, medium) in &self.links {
             if medium == Medium::Tcp && sockets > FEW_SOCKETS {
                 watch(&mut self.poll_set, engine, key);
             } else {
@@ -43,13 +43,13 @@ impl Wires {
     /// Gets ready to [`wait`](Self::wait). Returns true if some wire has something to do instead.
     pub(super) fn arm(&mut self, engine: &mut Engine) -> bool {
         self.list(engine);
-        self.rails.iter().any(|&(key, _)| {
+        self.links.iter().any(|&(key, _)| {
             watch(&mut self.poll_set, engine, key);
-            engine.wire(key).is_some_and(|(wire, has_output)| wire.arm(has_output))
+            engine.wire(key).is_some_and(|(connection, has_output)| connection.arm(has_output))
         })
     }
 
-    /// Has the wait also end when `bell` is readable.
+    /// Has the wait also end when `eventfd` is readable.
     pub(super) fn add_eventfd(&mut self, eventfd: BorrowedFd<'_>) {
         self.poll_set.add(None, eventfd, Interest::READ);
     }
@@ -60,23 +60,23 @@ impl Wires {
 
     /// Tells the wires what ended the wait, and returns whether a bell rang.
     pub(super) fn wake(&self, engine: &mut Engine) -> bool {
-        for (key, cue) in self.poll_set.ready().flatten() {
-            engine.wire(key).into_iter().for_each(|(wire, _)| wire.woken(cue));
+        for (key, token) in self.poll_set.ready().flatten() {
+            engine.wire(key).into_iter().for_each(|(connection, _)| connection.woken(token));
         }
         self.poll_set.ready().any(|key| key.is_none())
     }
 
     fn list(&mut self, engine: &Engine) {
         self.poll_set.clear();
-        self.rails.clear();
-        self.rails.extend(engine.rails());
+        self.links.clear();
+        self.links.extend(engine.rails());
     }
 }
 
 fn watch(poll_set: &mut PollSet<Option<(LinkKey, u8)>>, engine: &mut Engine, key: LinkKey) {
-    if let Some((wire, has_output)) = engine.wire(key) {
-        wire.watch(has_output, &mut |cue, fd, interest| {
-            poll_set.add(Some((key, cue)), fd, interest)
+    if let Some((connection, has_output)) = engine.wire(key) {
+        connection.watch(has_output, &mut |token, fd, interest| {
+            poll_set.add(Some((key, token)), fd, interest)
         });
     }
 }

@@ -13,7 +13,7 @@ use crate::buffers::sealed::{Fence, Pieces};
 
 /// A task's buffers, with their lifetime erased.
 #[derive(Default)]
-pub(crate) struct Loan {
+pub(crate) struct RawBuffers {
     input: Region,
     output: Region,
 }
@@ -29,9 +29,9 @@ enum Region {
 }
 
 // SAFETY: a loan stands for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
-unsafe impl Send for Loan {}
+unsafe impl Send for RawBuffers {}
 
-impl Loan {
+impl RawBuffers {
     /// Adds to `fences` what must be dropped before the borrows end.
     pub(super) fn new<T: Plain>(
         input: Pieces<&[T]>,
@@ -130,7 +130,7 @@ impl Region {
 
 // SAFETY: a loan points to memory outside itself, which is borrowed until the engine has given the loan
 // back or has been halted.
-unsafe impl Memory for Loan {
+unsafe impl Memory for RawBuffers {
     #[inline]
     fn input(&self, range: Range<usize>) -> &[u8] {
         self.input.bytes(range)

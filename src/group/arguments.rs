@@ -10,12 +10,12 @@ use ringway_collectives::{Content, Edges};
 use ringway_engine::{Call, Combine, CustomKernel, Message, Operation, Sizing};
 
 use crate::buffers::sealed::{Input, Output, Side, Token};
-use crate::driver::Job;
+use crate::driver::Part;
 use crate::{Buffers, Plain, Reduction, element};
 
 /// What checking a call needs to know of the handle that it is made on.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct CallContext {
     /// Each rank's number in the world.
     pub(super) members: Arc<[u32]>,
     pub(super) rank: u32,
@@ -61,49 +61,49 @@ impl Spec {
     }
 }
 
-impl Place {
-    pub(super) fn job<'a, T: Plain>(
+impl CallContext {
+    pub(super) fn prepare<'a, T: Plain>(
         &self,
         spec: Spec,
         buffers: &'a mut (impl Buffers<T> + ?Sized),
-    ) -> Job<'a> {
+    ) -> Part<'a> {
         let (input, output) = buffers.split(Token);
-        self.job_on(spec, input, output)
+        self.prepare_sides(spec, input, output)
     }
 
-    pub(super) fn job_on<'a, T: Plain>(
+    pub(super) fn prepare_sides<'a, T: Plain>(
         &self,
         spec: Spec,
         input: Option<Input<'a, T>>,
         output: Side<'_, &'a mut [T]>,
-    ) -> Job<'a> {
+    ) -> Part<'a> {
         let measured = input.as_ref().map(|input| (input.len(), input.counts));
         let call = self.call::<T>(spec, measured, (output.len(), output.counts));
         let input = input.unwrap_or(Side::none()).pieces;
         call.map_err(|why| self.refusal(why))
-            .and_then(|call| Job::new(Operation::Collective(call), input, output.pieces))
-            .unwrap_or_else(|fault| Job::refused(fault.blaming(self.me)))
+            .and_then(|call| Part::new(Operation::Collective(call), input, output.pieces))
+            .unwrap_or_else(|fault| Part::refused(fault.blaming(self.me)))
     }
 
-    pub(super) fn send_job<'a, T: Plain>(
+    pub(super) fn prepare_send<'a, T: Plain>(
         &self,
         source: Input<'a, T>,
         to: usize,
         tag: u64,
-    ) -> Result<Job<'a>, Fault> {
+    ) -> Result<Part<'a>, Fault> {
         let message = self.message::<T>((source.len(), source.counts), Some(to), tag)?;
-        let send = Job::new(Operation::Send(message), source.pieces, Side::none().pieces);
+        let send = Part::new(Operation::Send(message), source.pieces, Side::none().pieces);
         send.map_err(|fault| fault.blaming(self.me))
     }
 
-    pub(super) fn recv_job<'a, T: Plain>(
+    pub(super) fn prepare_recv<'a, T: Plain>(
         &self,
         target: Output<'a, T>,
         from: Option<usize>,
         tag: u64,
-    ) -> Result<Job<'a>, Fault> {
+    ) -> Result<Part<'a>, Fault> {
         let message = self.message::<T>((target.len(), target.counts), from, tag)?;
-        let receive = Job::new(Operation::Receive(message), Side::none().pieces, target.pieces);
+        let receive = Part::new(Operation::Receive(message), Side::none().pieces, target.pieces);
         receive.map_err(|fault| fault.blaming(self.me))
     }
 
