@@ -15,7 +15,8 @@ use crate::cuda::{Cuda, DeviceTarget};
 /// | the buffer is many slices | [`Joined`]`(slices)` |
 /// | the buffer is on a GPU | `cuda::Cuda(slice)`, wherever a slice may stand |
 ///
-/// A `Joined` or an `Uneven` may be lent to an `OutOfPlace`, and a `Joined` to an `Uneven`, as a slice may.
+/// An `OutOfPlace` may hold a reference to a `Joined` or an `Uneven`, and an `Uneven` a reference to a
+/// `Joined`.
 ///
 /// After a failed call, the contents of whatever it could write are unspecified.
 ///
@@ -69,9 +70,9 @@ pub trait Target<T>: sealed::Write<T> + Buffers<T> {}
 #[diagnostic::do_not_recommend]
 impl<T, B: sealed::Write<T> + sealed::Split<T> + ?Sized> Target<T> for B {}
 
-/// An input and an output. The input is never written, even if the call fails, and it is not copied
-/// first. Where a rank has no use for one of them, as with the input of a broadcast away from its
-/// root, that one is ignored and may be empty.
+/// An input and an output. The input is never written, even if the call fails, and it is not copied first. If a
+/// rank has no use for one of the two, as with the input of a broadcast on a rank other than the root, that
+/// buffer is ignored and may be empty.
 ///
 /// ```
 /// use ringway::{Group, Op, OutOfPlace};
@@ -92,9 +93,9 @@ pub struct OutOfPlace<I, O>(
 
 /// A buffer that holds a block for each rank, one after the other, and the number of elements in each.
 ///
-/// All ranks give the same counts, also those that do not hold the whole buffer. Only in an
-/// all-to-all does each rank give its own, for both its input and its output; in place, the one list
-/// serves as both, so each pair of ranks must send each other equally much.
+/// All ranks give the same counts, even ranks that do not hold the whole buffer. The exception is an
+/// all-to-all, where each rank gives its own counts for both its input and its output. In place, one list
+/// serves as both, so the two ranks of each pair must send each other equally much.
 ///
 /// ```
 /// use ringway::{Group, OutOfPlace, Uneven};
@@ -115,8 +116,8 @@ pub struct Uneven<B, C>(
     pub C,
 );
 
-/// Many slices that count as one buffer, in order. They are sent from where they lie, however small,
-/// and ranks need not cut their buffers alike.
+/// Many slices that count as one buffer, in order. They are not copied together first, however small they are,
+/// and ranks may divide their buffers differently.
 ///
 /// ```
 /// use ringway::{Group, Joined, Op};
@@ -157,11 +158,12 @@ pub(crate) mod sealed {
         /// How many elements it has.
         fn len(&self) -> usize;
 
-        /// Checks it, and starts to stage it as an input or as an output.
+        /// Checks the memory, and starts to stage it as an input or as an output.
         fn open(&self, output: bool) -> Result<(Box<dyn Stage>, Fence), Fault>;
     }
 
-    /// Once this has been dropped, the memory is no longer touched, whatever becomes of its stage.
+    /// Dropping a fence waits until no copy touches the memory, and prevents further copies, even if the stage
+    /// lives on.
     pub type Fence = Box<dyn Send + Sync>;
 
     pub type Input<'a, T> = Side<'a, &'a [T]>;

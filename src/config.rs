@@ -53,7 +53,7 @@ pub struct Config {
     pub(crate) log: Option<String>,
 }
 
-/// The schedule that collectives follow. One that lacks the chosen schedule picks its own.
+/// The schedule that collectives follow. A collective that does not have the chosen schedule picks another.
 ///
 /// ```
 /// let world = ringway::Group::builder().algorithm(ringway::Algorithm::Tree).build()?;
@@ -110,13 +110,13 @@ impl Config {
         Self { rank_and_size: Some((rank, size)), ..self }
     }
 
-    /// Where the ranks meet, as `RINGWAY_RENDEZVOUS` gives it: `tcp://HOST:PORT`, on which rank 0
-    /// listens, or `file://DIR`, a folder that all ranks share.
+    /// The rendezvous, as `RINGWAY_RENDEZVOUS` gives it: `tcp://HOST:PORT`, on which rank 0 listens, or
+    /// `file://DIR`, a folder that all ranks share.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
         Self { rendezvous: Some(address.into()), store: None, ..self }
     }
 
-    /// Has the ranks meet in a store of the program's own, instead of at a rendezvous address.
+    /// Uses the program's own store for the rendezvous, instead of an address.
     pub fn store(self, store: Arc<dyn Store>) -> Self {
         Self { store: Some(RendezvousAddress::Store(store)), rendezvous: None, ..self }
     }
@@ -144,8 +144,9 @@ impl Config {
         Self { adapters: Some(list.into()), ..self }
     }
 
-    /// How many TCP connections a link has on each pair of interfaces, as `RINGWAY_STREAMS`. More than the default
-    /// of 1 helps on a network that caps each flow. A pair takes the larger of its two ranks' numbers.
+    /// How many TCP connections a link has on each pair of interfaces, as `RINGWAY_STREAMS`. More than the
+    /// default of 1 helps on a network that caps each flow. If the two ranks of a link differ, the larger
+    /// number counts.
     ///
     /// ```
     /// let world = ringway::Group::builder().streams(4).build()?;
@@ -211,7 +212,7 @@ impl Config {
         Self { timeout: Some(limit.into()), ..self }
     }
 
-    /// How long a silence means that a rank is dead, as `RINGWAY_DEAD_AFTER`. The default is 30
+    /// How long a rank may be silent before it counts as dead, as `RINGWAY_DEAD_AFTER`. The default is 30
     /// seconds; `None` suits debuggers and profilers.
     pub fn dead_after(self, limit: impl Into<Option<Duration>>) -> Self {
         Self { dead_after: Some(limit.into()), ..self }
@@ -279,7 +280,7 @@ impl Config {
         })
     }
 
-    /// This process's place in its job, and the variables that it may read.
+    /// What the launcher says of this process, and the variables that the process may read.
     pub(crate) fn launch(&self) -> Result<(Launch, Variables), Fault> {
         let rendezvous = settings::rendezvous(self)?.or_else(|| self.store.clone());
         self.detect(&Explicit { rank_and_size: self.rank_and_size, rendezvous })

@@ -17,7 +17,7 @@ use crate::Transport;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Counters {
-    /// How many collectives, sends and receives it has made or started.
+    /// How many collectives, sends and receives the rank has made or started.
     pub calls: u64,
     /// How long some caller has been blocked while no byte could move.
     pub waiting: Duration,

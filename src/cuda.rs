@@ -115,8 +115,9 @@ impl<T> sealed::Write<T> for Raw<T> {
     }
 }
 
-// Asking for the pointer makes the slice's stream wait for what cudarc has queued for it on others.
-// Its guard need not be kept, as the operation is over before the borrow is.
+// Asking for the pointer makes the slice's stream wait for the work that cudarc has queued for the slice on
+// other streams. The guard that comes with the pointer is not needed, since the operation ends before the
+// borrow does.
 macro_rules! slices {
     (read: $($source:ty),*; write: $($target:ty),*) => {
         $(impl<T> sealed::Read<T> for $source {
@@ -193,8 +194,8 @@ impl Remote for Spans {
     }
 
     fn open(&self, output: bool) -> Result<(Box<dyn Stage>, Fence), Fault> {
-        // SAFETY: the spans are borrowed for as long as the side that holds them, exclusively if it is
-        // an output, and a job drops its fence within that borrow. For raw memory the caller has promised
+        // SAFETY: the spans are borrowed for as long as the side that holds them, exclusively if it is an
+        // output, and an operation drops its fence within that borrow. For raw memory the caller has promised
         // as much.
         let (staging, fence) = unsafe { Staging::open(&self.0, output) }?;
         Ok((Box::new(staging), Box::new(fence)))

@@ -73,7 +73,7 @@ elements! {
     bool => Bool
 }
 
-/// What `count` values of `T` are to the engine.
+/// Describes `count` values of `T` to the engine.
 pub(crate) fn content<T: Plain>(count: usize) -> Content {
     match size_of::<T>() {
         0 => Content::NOTHING,
@@ -81,7 +81,7 @@ pub(crate) fn content<T: Plain>(count: usize) -> Content {
     }
 }
 
-/// What a peer's bytes must pass to become values of `T`, unless any bytes will do.
+/// The check that a peer's bytes must pass to become values of `T`, or `None` if any bytes are valid.
 pub(crate) fn check<T: Plain>() -> Option<Check> {
     // `Bits` accepts any bit pattern, so a type that is its own `Bits` does too.
     (TypeId::of::<T>() != TypeId::of::<T::Bits>()).then_some(|bytes| {

@@ -11,8 +11,8 @@ use crate::Member;
 /// A result whose error is ringway's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Its `Display` tells the whole story: the call, the rank and host, the cause
-/// and what to try. The wording may change between releases, so match on [`kind`](Self::kind).
+/// Why a call failed. Its `Display` gives the call, the rank and host, the cause and what to try. The wording
+/// may change between releases, so match on [`kind`](Self::kind).
 ///
 /// ```
 /// use ringway::{ErrorKind, Group, Op};
@@ -29,7 +29,7 @@ pub struct Error(Box<Details>);
 #[derive(Clone)]
 struct Details {
     fault: Fault,
-    /// `None` before the ranks have met.
+    /// `None` before the rendezvous has ended.
     roster: Option<Arc<Roster>>,
 }
 
@@ -39,8 +39,8 @@ struct Details {
 pub enum ErrorKind {
     /// A setting is missing or malformed.
     Config,
-    /// A call's arguments are wrong on their face. Nothing was sent and no buffer was touched. If
-    /// every rank's call was refused, the group can still be used.
+    /// A call's arguments are invalid, whatever the other ranks passed. Nothing was sent and no buffer was
+    /// touched. If every rank's call was refused, the group can still be used.
     Argument,
     /// Ranks disagree: on a call, on a setting, on the size of the job, or on who holds a rank.
     Mismatch,
@@ -50,7 +50,7 @@ pub enum ErrorKind {
     RankLost,
     /// A rank left cleanly while it was still needed.
     RankLeft,
-    /// There is no working path to a rank or to the rendezvous, or one between living ranks broke.
+    /// There is no working path to a rank or to the rendezvous, or a path between living ranks broke.
     Network,
     /// A peer sent something that the protocol does not allow.
     Protocol,
@@ -60,8 +60,8 @@ pub enum ErrorKind {
     Closed,
     /// A rank called [`abort`](crate::Group::abort), or its [`Custom`](crate::Custom) function panicked.
     Aborted,
-    /// This rank cannot go on after a [`shrink`](crate::Group::shrink): the others have given it up, or
-    /// the ranks that it reaches are too few.
+    /// This rank cannot go on after a [`shrink`](crate::Group::shrink): the others have gone on without it, or
+    /// it reaches too few ranks.
     Excluded,
     /// A GPU or its driver is missing, or has failed.
     Device,
@@ -87,9 +87,8 @@ impl Error {
         }
     }
 
-    /// The rank at fault, if one can be singled out. Like every rank in an error, it is numbered
-    /// within the whole job, which is not how a subgroup or a shrunk group numbers it: for those, use
-    /// [`culprit`](Self::culprit).
+    /// The rank at fault, if one can be singled out. Like every rank in an error, it is numbered within the
+    /// whole job. For its number in a subgroup or a shrunk group, use [`culprit`](Self::culprit).
     pub fn rank(&self) -> Option<usize> {
         self.0.fault.rank.map(|rank| rank as usize)
     }
@@ -115,13 +114,13 @@ impl Error {
         self.0.fault
     }
 
-    /// `fault`, as the cause of the failure of `what`.
+    /// The error that says that `what` failed because of `fault`.
     pub(crate) fn new(what: impl fmt::Display, fault: Fault) -> Self {
         let fault = Fault { text: format!("{what} failed: {}", fault.text), ..fault };
         Self(Box::new(Details { fault, roster: None }))
     }
 
-    /// The same error, of a job with these members.
+    /// Adds the job's members, so that `culprit` can name one.
     pub(crate) fn among(mut self, roster: &Arc<Roster>) -> Self {
         self.0.roster = Some(Arc::clone(roster));
         self

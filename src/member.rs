@@ -5,8 +5,8 @@ use std::fmt;
 use ringway_control::Roster;
 
 /// One rank of a group, from [`Group::member`](crate::Group::member) or
-/// [`Error::culprit`](crate::Error::culprit). It is equal to the same rank of the job, in whichever group
-/// that was found. It prints as it does in errors: `rank 6 (node247, pid 9114)`.
+/// [`Error::culprit`](crate::Error::culprit). Two values are equal if they are the same rank of the job, even
+/// if they came from different groups. It prints as it does in errors: `rank 6 (node247, pid 9114)`.
 ///
 /// ```
 /// let world = ringway::Group::from_env()?;
@@ -32,7 +32,7 @@ impl<'a> Member<'a> {
         self.rank as usize
     }
 
-    /// The name that its kernel gives its host, with any control characters escaped.
+    /// Its host's name, as that host's kernel gives it, with any control characters escaped.
     pub fn host(&self) -> &'a str {
         &self.roster.host(self.rank).name
     }

@@ -26,9 +26,9 @@ pub enum Op {
     Sum,
     /// The product.
     Prod,
-    /// The least. One NaN wins, and -0 is less than +0.
+    /// The least. The result is NaN if any value is, and -0 is less than +0.
     Min,
-    /// The greatest. One NaN wins.
+    /// The greatest. The result is NaN if any value is.
     Max,
     /// The sum divided by the size of the group. For integers it is the true mean, rounded toward zero:
     /// they travel at twice their width, or at 32 bits if that is more. An `f16` average does not

@@ -57,10 +57,10 @@ pub struct ScaledSum(
 
 /// A function of your own that combines two values, of any [`Plain`] type.
 ///
-/// It should be associative and commutative, since the order in which ranks are combined is the
-/// schedule's. All ranks end with the same result in any case, provided that they pass the same pure
-/// function; that cannot be checked. It runs on whichever thread is moving the data, and must not call
-/// ringway, which would deadlock. If it panics, the group fails.
+/// The function should be associative and commutative, since the schedule decides the order in which ranks are
+/// combined. Even if it is not, all ranks get the same result, provided that they pass the same pure function;
+/// ringway cannot check that they do. The function runs on whichever thread is moving the data, and must not
+/// call ringway, which would deadlock. If it panics, the group fails.
 ///
 /// ```
 /// use ringway::{Custom, Group};

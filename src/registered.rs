@@ -1,4 +1,4 @@
-//! Buffers that an RDMA adapter sends from where they lie.
+//! Buffers that an RDMA adapter sends from directly, without a copy.
 
 #![allow(unsafe_code)]
 
@@ -12,11 +12,11 @@ use ringway_transport::verbs::Registration;
 use crate::Plain;
 use crate::node::Node;
 
-/// A buffer is not pinned at the cost of so many links.
+/// Pinning a buffer must leave enough locked memory for this many verbs links.
 const SPARED_LINKS: usize = 16;
 
-/// A buffer from [`Group::register`](crate::Group::register). It stands wherever a slice may, whole or in part,
-/// in any group of its job. Dropping it ends the registration, and then drops the buffer.
+/// A buffer from [`Group::register`](crate::Group::register). Use all or part of it wherever a slice is
+/// accepted, in any group of its job. Dropping it ends the registration, and then drops the buffer.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -107,7 +107,7 @@ impl<T, B> Deref for Registered<T, B> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the borrow lasts as long as we do.
+        // SAFETY: the borrow lasts as long as `self`.
         unsafe { self.values.as_ref() }
     }
 }

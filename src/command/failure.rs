@@ -24,7 +24,7 @@ impl Failure {
         Self::with_code(2, message)
     }
 
-    /// Our own output could not be written. A reader that left, as `head` does, is no news.
+    /// The command's own output could not be written. A reader that has left, as `head` does, gets no message.
     pub fn output(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::BrokenPipe => Self::with_code(signal_code(Signal::SIGPIPE as i32), ""),

@@ -1,8 +1,8 @@
 //! How other threads reach the engine without taking its lock.
 //!
-//! A sender queues its event, sets the flag and then wakes the bell. The driver clears the bell, clears
-//! the flag and then empties the queue. So an event that the driver misses leaves the bell readable,
-//! and the driver's next sleep ends at once.
+//! A sender queues its event, sets the flag and then signals the eventfd. The driver clears the eventfd, clears
+//! the flag and then empties the queue. So an event that the driver misses leaves the eventfd readable, and the
+//! driver's next sleep ends at once.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use ringway_transport::sys::Waker;
 
 use super::handover::{EventFd, Flag, Primitives, System};
 
-/// The control plane's events, and a bell for whoever drives the engine.
+/// The control plane's events, and an eventfd that wakes the thread that drives the engine.
 pub(crate) struct Mailbox<E = Event, P: Primitives = System> {
     events: P::Mutex<VecDeque<E>>,
-    /// Lets a spinning driver look without a system call.
+    /// Lets a spinning driver check for events without a system call.
     notified: P::Flag,
     eventfd: P::EventFd,
 }
@@ -46,14 +46,14 @@ impl<E, P: Primitives> Mailbox<E, P> {
         self.eventfd.wake();
     }
 
-    /// The events, if the bell has been rung since the last call. The caller must take them all.
+    /// The events, if the mailbox has been notified since the last call. The caller must take them all.
     #[inline]
     pub(super) fn take_if_notified(&self) -> Option<impl Iterator<Item = E>> {
         let notified = self.notified.load(SeqCst) && self.notified.swap(false, SeqCst);
         notified.then(|| std::iter::from_fn(|| P::lock(&self.events).pop_front()))
     }
 
-    /// What a driver sleeps on. A driver that clears it must then call
+    /// The eventfd that a driver sleeps on. A driver that clears it must then call
     /// [`take_if_notified`](Self::take_if_notified).
     pub(super) fn eventfd(&self) -> &P::EventFd {
         &self.eventfd

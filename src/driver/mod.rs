@@ -1,8 +1,9 @@
 //! The threads that drive a rank's engine.
 //!
-//! One thread at a time drives it, for everyone. A blocked caller does if there is one, so that a
-//! call costs no hand-off; further callers wait for their outcome or their turn. When no caller has
-//! come for a while, the progress thread does, so that credits, comparisons and goodbyes go on.
+//! To *drive* the engine is to move its bytes and hand it events and the time. One thread at a time drives, for
+//! all operations of the rank. A blocked caller drives if there is one, so that a call needs no switch of
+//! threads; further callers wait until their operation ends or the driver leaves. When no caller has come for a
+//! while, the progress thread drives, so that credits, mismatch checks and the closing of links go on.
 
 mod handover;
 mod mailbox;
@@ -28,12 +29,13 @@ use tracker::OperationIds;
 
 use crate::{Counters, LinkCounters, RailCounters, Transport};
 
-/// How long a call that has failed waits for the news of that to leave the process.
+/// How long a failed call waits for the control plane to send the failure to the other ranks.
 const FAILURE_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The engine, as the driver runs it: on buffers whose lifetime has been erased.
 type Engine = ringway_engine::Engine<RawBuffers>;
 
+/// A rank's engine behind its lock, and the progress thread. All of the rank's groups share one.
 pub(crate) struct Driver {
     me: u32,
     lock: Arc<EngineLock>,
@@ -42,22 +44,22 @@ pub(crate) struct Driver {
     requests: Option<Requests>,
 }
 
-/// A group's place in the engine.
+/// A group's key in the engine, and whether the group has been closed.
 pub(crate) struct GroupSlot {
     key: GroupKey,
-    /// Changed and read under the engine's lock, so that `key` is never used stale.
+    /// Changed and read under the engine lock, so that `key` is never used after the group has been removed.
     closed: AtomicBool,
 }
 
 /// The group that another is made from, and how.
 pub(crate) type Parent<'a> = (&'a GroupSlot, fn(GroupKey) -> Origin);
 
-/// A collective's number in its group, or a receive's peer; and its result.
+/// How an operation ended: a collective's number in its group or a receive's sender, and the result.
 pub(crate) type Ended = (u64, Result<(), Fault>);
 
 impl Driver {
-    /// With no control plane there are no peers, and so no progress thread until it is needed. Ranks
-    /// are `oversubscribed` if they outnumber cores.
+    /// Without `requests` there is no control plane and no peer, so the progress thread starts only when it is
+    /// needed. Ranks are `oversubscribed` if they outnumber the host's cores.
     pub(crate) fn start(
         engine: Engine,
         me: u32,
@@ -76,7 +78,7 @@ impl Driver {
         Ok(driver)
     }
 
-    /// Does nothing if it has been started before.
+    /// Does nothing if the thread is running already.
     fn start_progress_thread(&self) -> Result<(), Fault> {
         if self.lock.has_progress_thread() {
             return Ok(());
@@ -92,7 +94,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Makes a group, unless `parent` has been closed: the rank may then be leaving.
+    /// Makes a group. Fails if `parent` has been closed, since the rank may then be leaving the job.
     pub(crate) fn open(
         &self,
         parent: Option<Parent<'_>>,
@@ -109,8 +111,8 @@ impl Driver {
         })
     }
 
-    /// Takes no more calls for a group, and waits for its started ones. It is called once, and
-    /// [`close`](Self::close) follows.
+    /// Refuses further calls on a group, and waits for its started operations. Returns the group's health, and
+    /// whether it was the rank's last group. Call this once, and then call [`close`](Self::close).
     pub(crate) fn retire(&self, slot: &GroupSlot) -> (Health, bool) {
         let health = self.lock.with(|guard| {
             slot.closed.store(true, Relaxed);
@@ -119,7 +121,7 @@ impl Driver {
             }
             Ok(guard.engine().retire(slot.key, thread::panicking()))
         });
-        // Only now, so that another thread does not say goodbye while this one waits.
+        // Count down only after the wait, so that another thread does not close the links during it.
         let was_last = self.open_groups.fetch_sub(1, AcqRel) == 1;
         (health.unwrap_or(Health::Failed), was_last)
     }
@@ -129,7 +131,8 @@ impl Driver {
         self.lock.with(|guard| guard.engine().close(slot.key).map_or(Ok(()), Err))
     }
 
-    /// Fails a group on every rank. If `fault` quotes the failure that this rank has met, it passes that on.
+    /// Fails a group on every rank. If `fault` quotes this rank's first failure, the group fails with that
+    /// first failure instead.
     pub(crate) fn abort(&self, slot: &GroupSlot, fault: Fault) {
         self.with_group(slot, |engine, key, _| {
             let fault = match engine.cause().filter(|cause| fault.text.contains(cause.cause())) {
@@ -142,7 +145,8 @@ impl Driver {
         });
     }
 
-    /// A program may exit the moment that it has an error, and the other ranks must still hear its cause.
+    /// Waits until a failure has been sent to the other ranks, since a program may exit as soon as it gets the
+    /// error.
     #[inline]
     fn flush_failure(&self, result: &Result<(), Fault>) {
         if let (Err(_), Some(requests)) = (result, &self.requests) {
@@ -203,7 +207,7 @@ impl Driver {
         self.lock.check_process()
     }
 
-    /// Says goodbye on every link, and returns the peers that have not answered by `deadline`.
+    /// Starts the closing handshake on every link, and returns the peers that have not answered by `deadline`.
     pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
         self.lock.with(|guard| {
             guard.engine().leave();
@@ -217,7 +221,8 @@ impl Driver {
         self.lock.stop();
         if let Some(thread) = self.progress.lock().take() {
             thread.thread().unpark();
-            // It may be the one dropping the last handle, which a user's buffer can hold.
+            // The progress thread may itself be running this, if it has freed a user's buffer that held the
+            // last handle.
             if thread.thread().id() != thread::current().id() {
                 let _ = thread.join();
             }

@@ -7,7 +7,7 @@ use ringway_engine::Operation;
 use tracing::level_filters::LevelFilter;
 use tracing::{Span, field};
 
-/// An operation's span, and where the rank's clocks stood when it began.
+/// An operation's span, and the rank's clocks at the start of the operation.
 pub(super) struct Trace {
     pub(super) span: Span,
     pub(super) began: Clocks,
@@ -17,7 +17,7 @@ pub(super) struct Trace {
 #[derive(Clone, Copy)]
 pub(super) struct Clocks {
     pub(super) now: Instant,
-    /// In reading, writing and reducing.
+    /// The time spent reading, writing and reducing.
     pub(super) working: Duration,
     pub(super) reducing: Duration,
 }
@@ -40,7 +40,7 @@ macro_rules! span {
     };
 }
 
-/// The span of an operation that begins with `operation`, if one is wanted.
+/// The span for `operation`, if the subscriber wants one.
 #[inline]
 pub(super) fn span(operation: &Operation, rank: u32) -> Option<Span> {
     if LevelFilter::current() < LevelFilter::DEBUG { None } else { make_span(operation, rank) }
@@ -73,7 +73,8 @@ fn make_span(operation: &Operation, rank: u32) -> Option<Span> {
 }
 
 impl Trace {
-    /// Fills in how the operation went. It runs the subscriber, so the engine must not be locked.
+    /// Records the operation's times and outcome. This runs the subscriber, so the engine lock must not be
+    /// held.
     pub(super) fn end(self, ended: Clocks, number: Option<u64>, error: Option<&str>) {
         let working = ended.working - self.began.working;
         let reducing = ended.reducing - self.began.reducing;

@@ -1,8 +1,8 @@
 //! The started operations of a rank, and what is to be done when each ends.
 //!
-//! Wakers and the destructors of users' buffers may block or call back into ringway, so they are only
-//! collected here, and run once the engine's lock has been let go. The engine reports which operations
-//! have ended, so the work here does not grow with the number in progress.
+//! Wakers and the destructors of users' buffers may block or call back into ringway. So they are only collected
+//! here, as deferred callbacks, and run after the engine lock has been released. The engine reports which
+//! operations have ended, so the work here does not grow with the number in flight.
 
 use std::cell::Cell;
 use std::task::Waker;
@@ -12,7 +12,7 @@ use ringway_engine::{GroupKey, OperationId};
 use super::Engine;
 use super::trace::Trace;
 
-/// The jobs of one operation.
+/// The engine's ids for the one or two parts of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct OperationIds(pub(super) OperationId, pub(super) Option<OperationId>);
 
@@ -21,28 +21,30 @@ pub(super) type Callback = Box<dyn FnOnce() + Send>;
 type EndedTrace = (Trace, Option<u64>, Option<String>);
 type Resume = Box<dyn FnOnce(&mut Engine) + Send>;
 
+/// What is to be done for one started operation.
 #[derive(Default)]
 pub(super) struct Tracked {
-    /// Gives the second job its memory, when the first has ended and the second has not.
+    /// Gives the second part its memory, when the first part has ended and the second has not.
     pub(super) resume: Option<Resume>,
     pub(super) waker: Option<Waker>,
     /// Frees the memory of an operation whose handle has been dropped.
     pub(super) free: Option<Callback>,
-    /// With whether the operation is a collective.
+    /// The operation's trace, and whether the operation is a collective.
     pub(super) trace: Option<(Trace, bool)>,
-    /// Whether its caller means to drive it.
+    /// Whether the caller means to drive the operation itself.
     pub(super) attended: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Tracker {
-    /// The operations that had not ended at the last review, by the index of their first ticket.
+    /// The operations that had not ended when [`process_ended`](Self::process_ended) last ran, by the index of
+    /// their first id.
     in_flight: Vec<Option<(GroupKey, OperationIds, Tracked)>>,
-    /// How many of them are not attended.
+    /// How many operations in flight are not attended.
     unattended: usize,
     /// Where [`has_outstanding`](Self::has_outstanding) last found an operation, and so begins its next search.
     last_outstanding: Cell<usize>,
-    /// Whether any has been added since.
+    /// Whether an operation has been added or abandoned since `process_ended` last ran.
     pub(super) changed: bool,
     pub(super) callbacks: Vec<Callback>,
 }
@@ -80,7 +82,7 @@ impl Tracker {
         self.in_flight.get_mut(op_ids.0.index())?.as_mut().map(|(.., tracked)| tracked)
     }
 
-    /// Has `free` run, and the tickets spent, when the operation has ended.
+    /// Arranges to run `free` and to discard the outcome when the operation has ended.
     pub(super) fn abandon(
         &mut self,
         group: GroupKey,
@@ -93,7 +95,7 @@ impl Tracker {
             return self.add(group, op_ids, tracked, engine);
         };
         tracked.free = Some(free);
-        // A receive that had ended has yet to end once it has been withdrawn.
+        // Watch again: withdrawing a receive that had ended makes it unfinished for a moment.
         self.watch(op_ids, engine);
     }
 
@@ -109,8 +111,8 @@ impl Tracker {
         found.inspect(|&index| self.last_outstanding.set(index)).is_some()
     }
 
-    /// Acts on the jobs that have ended. Returns the traces of the operations that are over, each with
-    /// its number and its error.
+    /// Handles the parts that have ended: resumes second parts, and defers wakers and the freeing of memory.
+    /// Returns the traces of the operations whose parts have all ended.
     pub(super) fn process_ended(&mut self, engine: &mut Engine) -> Vec<EndedTrace> {
         let mut traces = Vec::new();
         while let Some(first) = engine.next_report() {
@@ -139,7 +141,7 @@ impl Tracker {
         traces
     }
 
-    /// Ends all watching, for an engine that has been halted: futures are woken, and abandoned memory freed.
+    /// For an engine that has been halted: defers waking all futures and freeing all abandoned memory.
     pub(super) fn halt(&mut self) {
         for (.., tracked) in self.in_flight.iter_mut().flatten() {
             self.callbacks

@@ -1,4 +1,4 @@
-//! From a call's arguments to a job for the engine, or to the reason why they are refused.
+//! Checking a call's arguments, and making an operation for the engine from them.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::buffers::sealed::{Input, Output, Side, Token};
 use crate::driver::Part;
 use crate::{Buffers, Plain, Reduction, element};
 
-/// What checking a call needs to know of the handle that it is made on.
+/// The members and the timeout of the group handle that a call is made on.
 #[derive(Clone)]
 pub(super) struct CallContext {
     /// Each rank's number in the world.
@@ -52,7 +52,7 @@ impl Spec {
         Self { sizing, ..self }
     }
 
-    /// The user's function, if it reduces with one.
+    /// The user's function, if the collective reduces with one.
     pub(super) fn function(&self) -> Option<Arc<CustomKernel>> {
         match &self.combine {
             Some(Ok(Combine::Custom(function))) => Some(Arc::clone(function)),
@@ -189,7 +189,7 @@ impl CallContext {
             }
             count = Some(each);
         }
-        // Elements of no size are no data, however many of them there are.
+        // Zero-sized elements carry no data, so their counts are ignored.
         let edges = edges.filter(|_| size_of::<T>() > 0);
         let (content, combine) = (content::<T>(count.unwrap_or(0))?, combine.transpose()?);
         let (in_place, timeout) = (input.is_none(), self.timeout);

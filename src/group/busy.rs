@@ -22,11 +22,11 @@ pub struct Busy {
 }
 
 impl Group {
-    /// Declares that this rank is at long work, until the guard is dropped.
+    /// Declares that this rank is busy with long work, until the guard is dropped.
     ///
-    /// Ranks that wait for this one, in any of its groups, show `label` in their warnings, and their
-    /// deadlines start afresh when the work ends. They still fail at once if it dies. Nothing is sent
-    /// unless a rank has waited for long, so this is cheap. A label is cut to 120 bytes.
+    /// Ranks that wait for this one, in any of its groups, show `label` in their warnings, and their deadlines
+    /// restart when the work ends. They still fail at once if this rank dies. Nothing is sent unless a rank has
+    /// waited a long time, so this is cheap. A label is cut to 120 bytes.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;

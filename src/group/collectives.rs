@@ -65,7 +65,7 @@ impl Group {
 
     /// Gives every rank every rank's block, in order of rank.
     ///
-    /// The input is this rank's block. In place, that lies where it belongs in the whole buffer.
+    /// The input is this rank's block. In place, put the block at this rank's position in the whole buffer.
     ///
     /// ```
     /// use ringway::{Group, OutOfPlace};
@@ -82,7 +82,7 @@ impl Group {
 
     /// Combines all ranks' values, and gives each rank its own block of the result.
     ///
-    /// The input has a block for each rank. In place, the result replaces this rank's, and the other
+    /// The input has a block for each rank. In place, the result replaces this rank's block, and the other
     /// blocks are left as they were.
     ///
     /// ```
@@ -165,7 +165,8 @@ impl Group {
         self.collective(Spec::new(Collective::Barrier), &mut [(); 0])
     }
 
-    /// Makes `bytes` on every rank what it is on `root`, whatever its length was.
+    /// Gives every rank the `bytes` of `root`. The other ranks need not know the length: their vectors are
+    /// resized.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;

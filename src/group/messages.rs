@@ -11,9 +11,9 @@ use crate::{OutOfPlace, Plain, Result, Source, Target};
 impl Group {
     /// Sends `source` to rank `to`, where a receive with the same tag, type and length takes it.
     ///
-    /// Messages from one rank to another with one tag arrive in order, and are independent of the
-    /// group's collectives. A small message may be on its way when this returns, but do not count on
-    /// that: ranks that send to each other, or to themselves, need [`send_recv`](Self::send_recv) or a
+    /// Messages from one rank to another with one tag arrive in order, and are independent of the group's
+    /// collectives. A small send may return before the receive has been posted, but do not count on it. Ranks
+    /// that send to each other, or to themselves, need [`send_recv`](Self::send_recv) or a
     /// [started](Self::start) send.
     ///
     /// ```
@@ -36,8 +36,8 @@ impl Group {
         self.run(Label::Other("send"), part.map(|part| (part, None))).map(drop)
     }
 
-    /// Fills `target` with the next message from rank `from` that has this tag. One of another type
-    /// or length fails the group.
+    /// Fills `target` with the next message from rank `from` that has this tag. A message of another type or
+    /// length fails the group.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -116,7 +116,8 @@ impl Group {
         match (send, self.context.prepare_recv(target.target(Token), Some(from), tag)) {
             (Ok(send), Ok(receive)) => Ok((send, Some(receive))),
             (Err(fault), Err(_)) => Err(fault),
-            // The rank that the sound half names is counting on it.
+            // Only one half was refused. The peer of the other half would wait for it in vain, so fail the
+            // group.
             (Err(fault), _) | (_, Err(fault)) => {
                 self.abort(format_args!("its send_recv was refused: {fault}"));
                 Err(fault)
@@ -124,7 +125,7 @@ impl Group {
         }
     }
 
-    /// The number in this group of the rank of the world that a receive heard from.
+    /// Converts a sender's rank in the job to its rank in this group.
     pub(super) fn sender(&self, peer: u64) -> usize {
         self.context.members.iter().position(|&member| u64::from(member) == peer).unwrap_or(0)
     }

@@ -33,23 +33,23 @@ use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 /// All of them must make the same calls in the same order, with the same types, lengths, operations
 /// and roots. If they do not, the calls fail with an error that shows the difference.
 ///
-/// A clone is another handle on the same group. Calls are numbered as they arrive, so threads that
-/// call in no fixed order need a [`subgroup`](Self::subgroup) each: like calls would be paired
-/// crosswise, with no error.
+/// A clone is another handle on the same group. Collectives are matched across ranks by the order in which they
+/// are called. So threads that call in no fixed order need a [`subgroup`](Self::subgroup) each. Otherwise
+/// similar calls of different threads could be matched with each other, with no error.
 ///
-/// Calls block, and need no async runtime. Dropping the
-/// last handle does what [`close`](Self::close) does, but can only log a failure. In a forked child
-/// the handles are inert: calls fail, and dropping them leaves the parent's group alone.
+/// Calls block, and need no async runtime. Dropping the last handle does what [`close`](Self::close) does, but
+/// can only log a failure. In a forked child the handles are inert: calls fail, and dropping them leaves the
+/// parent's group alone.
 ///
 /// # Errors
 ///
-/// A collective fails if a member dies or leaves before it has done its part, if the members disagree,
-/// or if its deadline passes. The group has then failed for good, and later calls return the same cause. The survivors can
-/// [`shrink`](Self::shrink) it to a new one.
+/// A collective fails if a member dies or leaves before it has done its part, if the members disagree, or if
+/// its deadline passes. The group has then failed for good, and later calls return the same cause. The
+/// survivors can [`shrink`](Self::shrink) it to a new group.
 ///
-/// A rank's success means that it has done its part. One that only sends, as the root of a broadcast
-/// does, may return before the others have called, and then hears of a mismatch from a later call or
-/// from [`close`](Self::close).
+/// Success on a rank means only that this rank has done its part. A rank that only sends, such as the root of a
+/// broadcast, may return before the others have called. It then learns of a mismatch from a later call or from
+/// [`close`](Self::close).
 ///
 /// ```
 /// let world = ringway::Group::from_env()?;
@@ -66,13 +66,13 @@ pub struct Group {
 struct Inner {
     node: Arc<Node>,
     slot: GroupSlot,
-    /// The timeout that it was made with, whatever a handle has been given since.
+    /// The timeout that the group was made with. `with_timeout` does not change it.
     timeout: Option<Duration>,
     refusals: Refusals,
     closed: OnceLock<Closed>,
 }
 
-/// What errors call an operation.
+/// The name of an operation in errors.
 #[derive(Clone, Copy, Debug)]
 enum Label {
     Collective(Collective),
@@ -169,8 +169,8 @@ impl Group {
         Some(Member { roster: &self.inner.node.roster, rank: *self.context.members.get(rank)? })
     }
 
-    /// Where the rank with this number within the whole job runs, whether or not it is in this group.
-    /// That is the numbering of [`Error::rank`] and of the errors' text.
+    /// Where a rank of the whole job runs, whether or not it is in this group. [`Error::rank`] and the text of
+    /// errors number ranks in this way.
     ///
     /// ```
     /// let alone = ringway::Group::local(3)?[2].subgroup(&[2])?;
@@ -209,8 +209,8 @@ impl Group {
         Start { group: self, options: Options::default() }
     }
 
-    /// Another handle on this group, whose calls have this long instead of `RINGWAY_TIMEOUT`. So do
-    /// those of the subgroups made from it. A call that runs out of time fails the group.
+    /// Another handle on this group, whose calls time out after `limit` instead of `RINGWAY_TIMEOUT`. Subgroups
+    /// that are made from the handle inherit the limit. A call that times out fails the group.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -244,9 +244,9 @@ impl Group {
         node.driver.abort(slot, Fault::new(FaultKind::Aborted, text).blaming(node.me));
     }
 
-    /// Stands for a collective that a layer above ringway has refused on this rank. If every rank's was
-    /// refused, the group goes on; otherwise it fails, and the others hear `reason`. Leaving the call out
-    /// instead would pair this rank's next one with the others' present one.
+    /// Call this in place of a collective that a layer above ringway has refused on this rank. If every rank
+    /// refuses that collective, the group goes on. Otherwise the group fails, and the other ranks' errors show
+    /// `reason`. Simply skipping the collective would match this rank's next one with the others' current one.
     ///
     /// ```
     /// let [first, second] = ringway::Group::local(2)?.try_into().unwrap();
@@ -269,12 +269,12 @@ impl Group {
         self.inner.node.driver.counters().map_err(|fault| self.error("counters", fault))
     }
 
-    /// Pins a buffer, so that verbs links send from it without a copy. That takes about as long as
-    /// filling it, and counts against `ulimit -l`, so it is for large buffers that are used again and again.
+    /// Pins a buffer, so that verbs links send from it without a copy. Pinning takes about as long as filling
+    /// the buffer, and counts against `ulimit -l`, so use it for large buffers that are used again and again.
     /// The other ranks need not do the same.
     ///
-    /// It cannot fail: where there is no verbs link, or with a warning where the limit is too low, the
-    /// buffer works as any other does.
+    /// This cannot fail. If there is no verbs link, the buffer works as any other does. So it does if the limit
+    /// is too low, and ringway then logs a warning.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -288,11 +288,15 @@ impl Group {
         Registered::new(&self.inner.node, buffer)
     }
 
-    /// Closes the group for every handle on it. Its subgroups go on. It waits for the operations that were
-    /// started, up to their deadlines, but a receive that has no message yet ends at once. The wait ends after
-    /// 30 seconds without progress if this rank has met a failure, or a peer is blocked on it. Closing a rank's last
-    /// group says goodbye, and waits up to 30 seconds for the peers to confirm that they have all that was
-    /// sent to them. It does not wait for them to close, unless this rank relays for them.
+    /// Closes the group for every handle on it. Its subgroups go on.
+    ///
+    /// This waits for the operations that were started, up to their deadlines, but a receive that has no
+    /// message yet ends at once. If this rank has seen a failure, or a peer is blocked on this rank, the wait
+    /// ends after 30 seconds without progress.
+    ///
+    /// Closing a rank's last group also leaves the job, and waits up to 30 seconds for the peers to confirm
+    /// that they have received all that was sent to them. It does not wait for the peers to close, unless this
+    /// rank relays for them.
     ///
     /// # Errors
     ///
@@ -329,7 +333,7 @@ impl Group {
         Ok(Self { inner: Arc::new(inner), context })
     }
 
-    /// Runs an operation to its end, and returns its number or its peer.
+    /// Runs an operation to its end, and returns a collective's number or a receive's sender.
     fn run(&self, label: Label, parts: Result<Parts<'_>, Fault>) -> Result<u64> {
         let Inner { node, slot, .. } = &*self.inner;
         self.explain(label, parts.and_then(|parts| node.driver.run(slot, parts)))
@@ -347,7 +351,7 @@ impl Group {
         })
     }
 
-    /// `fault`, as the cause of the failure of `what`.
+    /// The error that says that `what` failed because of `fault`.
     fn error(&self, what: impl fmt::Display, fault: Fault) -> Error {
         Error::new(what, fault).among(&self.inner.node.roster)
     }
@@ -366,7 +370,7 @@ impl Inner {
         Some(self.closed.get_or_init(|| {
             let Node { driver, .. } = &*self.node;
             let (health, was_last) = driver.retire(&self.slot);
-            // The group stays until the goodbye is over, since a peer's last frames may show a mismatch.
+            // Keep the group until the links have closed, since a peer's last frames may show a mismatch.
             let failed = health == Health::Failed;
             let goodbye = if was_last { self.node.leave(failed) } else { Ok(()) };
             let result = driver.close(&self.slot).and(goodbye);
@@ -377,7 +381,7 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        // An earlier failure has been reported by a call already, or was not needed for one.
+        // Warn only of a failure in closing. An earlier one has been reported by a call, or affected no call.
         if self.closed.get().is_none()
             && let Some(Closed { had_failed: false, result: Err(fault) }) = self.close()
         {

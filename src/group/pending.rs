@@ -11,10 +11,11 @@ use super::{Group, Label};
 use crate::Result;
 use crate::driver::InFlight;
 
-/// An operation in progress, from [`Group::start`]. It ends with `O`: its buffers, as a rule.
+/// An operation in progress, from [`Group::start`]. Its output `O` is usually its buffers.
 ///
-/// It can be waited for, polled, or awaited on any executor. A handle keeps its group open, so after
-/// forgetting one, [`close`](Group::close) the group: dropping it no longer does.
+/// It can be waited for, polled, or awaited on any executor. A handle keeps its group open. So if you
+/// [`forget`](std::mem::forget) a handle, call [`close`](Group::close): dropping the group will no longer close
+/// it.
 ///
 /// ```
 /// use ringway::{Group, Op};
@@ -29,19 +30,19 @@ use crate::driver::InFlight;
 ///
 /// # Cancel safety
 ///
-/// Dropping the handle of a receive withdraws the receive, so a timeout or a `select!` around it loses
-/// no message. If it had taken one, that message is first in line again.
+/// Dropping the handle of a receive withdraws the receive, so a timeout or a `select!` around it loses no
+/// message. If the receive had already taken a message, the next matching receive gets that message.
 ///
-/// A collective or a send still takes place if its handle is dropped, so the group stays in step. Its
-/// buffers are freed when it ends, and a failure shows at the group's next call. Of a `send_recv`, the
-/// send goes on and the receive is withdrawn.
+/// A collective or a send still takes place if its handle is dropped, so the group stays in step. Its buffers
+/// are freed when it ends, and a failure shows at the group's next call. If the handle of a `send_recv` is
+/// dropped, the send goes on and the receive is withdrawn.
 #[must_use = "without its handle a receive is withdrawn, and any operation's buffers and result are lost"]
 pub struct Pending<O> {
     pub(super) group: Group,
     pub(super) label: Label,
-    /// `None` once it has been finished.
+    /// `None` once the outcome has been taken.
     pub(super) in_flight: Option<InFlight>,
-    /// What it would have been matched by, if it is a message or two that were refused.
+    /// The match keys of the operation's messages, if they were refused.
     pub(super) refused: Vec<MatchKey>,
     pub(super) unpack: Unpack<O>,
 }
@@ -81,7 +82,7 @@ impl<O> Pending<O> {
     }
 
     /// Blocks until the operation has ended or `limit` has passed, moving its data meanwhile, and returns
-    /// whether it has ended. If not, it goes on as before: this is no deadline.
+    /// whether it has ended. The limit is not a deadline: an operation that has not ended simply goes on.
     ///
     /// ```
     /// let barrier = ringway::Group::from_env()?.start().barrier();
@@ -110,7 +111,7 @@ impl<O> Pending<O> {
         self.has_ended(None, false)
     }
 
-    /// As [`is_finished`](Self::is_finished), but has the task of `context` woken when the operation has
+    /// As [`is_finished`](Self::is_finished), but also wakes the async task of `context` when the operation has
     /// ended. Only the latest context is woken.
     ///
     /// ```
@@ -139,8 +140,8 @@ impl<O> Pending<O> {
         self.in_flight.iter().for_each(|op| inner.node.driver.start_deadline(&inner.slot, op));
     }
 
-    /// Lets the operation go on with no handle, even if it is a receive. That then takes its message, and
-    /// its buffer is freed afterwards.
+    /// Lets the operation go on with no handle, even if it is a receive. A detached receive still takes its
+    /// message, and its buffer is freed afterwards.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;

@@ -1,7 +1,8 @@
 //! Started messages that were refused, and whose errors the program has not read yet.
 //!
-//! Such a message was never sent or posted. If the next one with its peer and tag went ahead, the other
-//! rank would take that one in its place, before the program could know. So that next one fails the group.
+//! A refused message was never sent or posted. If the next message with the same peer and tag went ahead, the
+//! other rank would take it for the refused one, before the program could know. So starting that next message
+//! fails the group.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
@@ -22,7 +23,7 @@ pub(super) enum MatchKey {
 #[derive(Default)]
 pub(super) struct Refusals {
     unread: Mutex<HashMap<MatchKey, Fault>>,
-    /// Spares the lock while there has been none.
+    /// Whether any message has ever been refused. Until one has, calls need not take the lock.
     any: AtomicBool,
 }
 

@@ -40,9 +40,9 @@ pub struct Shrunk {
 pub struct Survivor {
     /// Its rank in the old group.
     pub old_rank: usize,
-    /// The number of its last completed collective, as in `all_reduce #412`, or 0. The group's failure
-    /// touched neither that call nor any before it. A call of unknown length takes two numbers, and a
-    /// message between two ranks none. A refused call takes a number, but is never the last completed.
+    /// The number of its last completed collective, as in `all_reduce #412`, or 0. The group's failure affected
+    /// neither that call nor any before it. `broadcast_bytes` and `all_gather_bytes` take two numbers each, and
+    /// a message between two ranks takes none. A refused call takes a number, but is never the last completed.
     pub completed: u64,
 }
 
@@ -50,24 +50,23 @@ impl Group {
     /// Agrees with the other survivors of a failure on one new group. Every rank that is to go on
     /// calls it, once. If this group has not failed, it is failed first.
     ///
-    /// It wakes the members that are waiting elsewhere: from when any rank calls it, a group that was made
-    /// from this one fails if it has an operation in progress, or is given one by a rank that has not
-    /// finished shrinking.
+    /// Shrinking also wakes the members that are waiting in other groups. Once any rank has called this, a
+    /// group that was made from this one fails if it has an operation in progress, or is given one by a rank
+    /// that has not finished shrinking.
     ///
-    /// It waits for the members that are alive, but leaves out any that has not called it when the
-    /// [deadline](Self::with_timeout) is near; the new group has the timeout that this one was made
-    /// with. It needs no rendezvous and no particular rank, and survives
-    /// further deaths. A rank that dies at the last moment may be in the new group, whose first
-    /// call then fails: shrink that group in turn.
+    /// This waits for the members that are alive, but leaves out any that has not called it when the
+    /// [deadline](Self::with_timeout) is near. The new group has the timeout that this group was made with.
+    /// Shrinking needs no rendezvous and no particular rank, and survives further deaths. A rank that dies at
+    /// the last moment may be in the new group, whose first call then fails: shrink that group in turn.
     ///
     /// One call can succeed on some ranks and fail on others, so the survivors may be at different
     /// steps. [`Survivor::completed`] says where each is.
     ///
     /// # Errors
     ///
-    /// [`Excluded`](crate::ErrorKind::Excluded) if the others have given this rank up, or if the ranks
-    /// that it reaches are too few. It takes more than half of this group, or exactly half with its
-    /// lowest rank in the job's numbering, so that at most one side of a partition goes on.
+    /// [`Excluded`](crate::ErrorKind::Excluded) if the others have gone on without this rank, or if this rank
+    /// reaches too few ranks. A new group needs more than half of this group, or exactly half including the
+    /// member whose rank in the job is lowest. So at most one side of a partition goes on.
     ///
     /// ```
     /// use ringway::{ErrorKind, Group, Op};

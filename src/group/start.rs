@@ -15,14 +15,14 @@ use crate::buffers::sealed::{Pieces, Side, Token};
 use crate::driver::{Continuation, InFlight, Options, Parts};
 use crate::{Buffers, ByteFormat, OutOfPlace, Plain, Reduction, Source, Target};
 
-/// The most bytes that a call of unknown length brings to one rank.
+/// The most bytes that a call of variable length brings to one rank.
 const MAX_VARIABLE_BYTES: u64 = 64 << 30;
 
 /// Starts operations that go on while the caller computes, from [`Group::start`].
 ///
-/// Each method takes the arguments of its blocking namesake, except that it owns the buffers, and
-/// gives them back through a [`Pending`]. Any owner will do that is `AsMut<[T]>`, or for an input
-/// `AsRef<[T]>`. A started collective takes its place in the group's order at once, and may meet
+/// Each method takes the same arguments as the blocking method of that name, except that it owns the buffers,
+/// and gives them back through a [`Pending`]. Any owner will do that is `AsMut<[T]>`, or for an input
+/// `AsRef<[T]>`. A started collective takes its place in the group's order at once, and may be matched with
 /// another rank's blocking one. Every error, even a refused argument, comes through the handle.
 ///
 /// An operation's deadline runs from its start, also while it waits behind earlier ones, unless it is
@@ -49,16 +49,16 @@ pub struct Start<'a> {
     pub(super) options: Options,
 }
 
-/// The memory of a call of unknown length: the lengths, and then the bytes.
+/// The memory of a call of variable length: the lengths, and then the bytes.
 struct VariableBytes {
     lengths: Vec<u64>,
     parts: Vec<Vec<u8>>,
 }
 
 impl Start<'_> {
-    /// For an operation that the caller will wait for at once. The background thread is then not woken,
-    /// which makes a small one about as quick as its blocking form. If nobody waits, it still goes on
-    /// within some milliseconds.
+    /// Use this if you will call `wait` immediately. Your thread then does the work, which saves waking the
+    /// progress thread, and makes a small operation about as quick as its blocking form. If nobody waits, the
+    /// operation still goes on within a few milliseconds.
     ///
     /// ```
     /// # let world = ringway::Group::from_env()?;
@@ -71,10 +71,9 @@ impl Start<'_> {
         Self { options: Options { attended: true, ..self.options }, ..self }
     }
 
-    /// Keeps the time that an operation spends waiting for this program off its deadline. A message's
-    /// deadline and warnings run from when it is first [waited for](Pending::start_deadline), so a
-    /// receive may stay posted for days. A collective's deadline starts afresh whenever another
-    /// collective of its group ends, so a queue of them may be of any length.
+    /// Starts an operation's deadline late. A message's deadline and warnings run from when it is first [waited
+    /// for](Pending::start_deadline), so a receive may stay posted for days. A collective's deadline restarts
+    /// whenever another collective of its group ends, so a queue of collectives may be of any length.
     ///
     /// ```
     /// # let world = ringway::Group::from_env()?;
@@ -357,7 +356,7 @@ impl Start<'_> {
         })
     }
 
-    /// Starts a message, or two. `keys` has those whose peers are in the group, and so could be matched.
+    /// Starts a message, or two. `keys` has the match key of each message whose peer is in the group.
     fn messages<B: Send + 'static, O>(
         self,
         name: &'static str,
@@ -390,8 +389,8 @@ impl Start<'_> {
         buffers: B,
     ) -> Pending<B> {
         let label = Label::Collective(spec.collective);
-        // The engine drops its copy of a user's function under its lock, where what the function has
-        // captured must not be dropped: it may be the last handle on a group.
+        // Keep a user's function alive with the buffers. The engine drops its own reference under the engine
+        // lock, and that must not be the last one: the function may have captured the last handle on a group.
         let owner = (buffers, spec.function());
         let unpack = |owner, sender| unbox::<(B, Option<Arc<CustomKernel>>)>(owner, sender).0;
         self.submit(label, owner, None, unpack, |(buffers, _)| {
@@ -399,8 +398,8 @@ impl Start<'_> {
         })
     }
 
-    /// Two calls that take their numbers together: one for the lengths, and one for the bytes, which
-    /// gets its memory once the first has ended.
+    /// Starts two collectives with consecutive numbers. The first carries the lengths. The second carries the
+    /// bytes, and gets its memory once the first has ended.
     fn variable_length<O>(
         self,
         name: &'static str,
@@ -410,7 +409,8 @@ impl Start<'_> {
     ) -> Pending<O> {
         let (lengths, deferred) =
             (spec().sizing(Sizing::Announcing), spec().sizing(Sizing::Deferred));
-        // The sequel runs under the engine's lock, so it must not hold what could close the group.
+        // The continuation runs under the engine lock, so it must not hold a handle whose drop could close the
+        // group.
         let context = self.group.context.clone();
         let continuation: Continuation<VariableBytes> = Box::new(move |memory| {
             let counts = memory.allocate().map_err(|fault| fault.blaming(context.me))?;
@@ -441,7 +441,7 @@ impl Start<'_> {
 }
 
 impl VariableBytes {
-    /// Gives each part the length that was announced for it, and returns those.
+    /// Gives each part the length that the first collective has brought for it, and returns the lengths.
     fn allocate(&mut self) -> Result<Vec<usize>, Fault> {
         let total = self.lengths.iter().fold(0, |sum: u64, len| sum.saturating_add(*len));
         if total > MAX_VARIABLE_BYTES {

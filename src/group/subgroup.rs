@@ -11,11 +11,11 @@ use crate::Result;
 impl Group {
     /// The group of these ranks of this one, numbered in the order given.
     ///
-    /// Only its members call this, all with the same list. It does not communicate, so it returns at
-    /// once. Groups may overlap, and each fails or is closed on its own: a subgroup outlives its
-    /// parent, and one without a dead rank can be made and used after the parent has failed. Members
-    /// that make several subgroups of the same ranks from one group must make them in the same order.
-    /// Threads that make theirs from different groups need keep no order.
+    /// Only the members of the new group call this, all with the same list. It does not communicate, so it
+    /// returns at once. Groups may overlap, and each fails or is closed on its own: a subgroup outlives its
+    /// parent, and a subgroup without a dead rank can be made and used after the parent has failed. Members
+    /// that make several subgroups of the same ranks from one group must make them in the same order. Subgroups
+    /// of different parents can be made in any order.
     ///
     /// # Errors
     ///
@@ -35,9 +35,9 @@ impl Group {
         self.child(Origin::Subgroup, ranks)
     }
 
-    /// Divides the group. Ranks that give the same `color` form a [`subgroup`](Self::subgroup), in
-    /// order of `key` and then of rank. Every rank must call it; errors show it as the all-gather that
-    /// it is.
+    /// Divides the group. Ranks that give the same `color` form a [`subgroup`](Self::subgroup), in order of
+    /// `key` and then of rank. Every rank must call this. It performs an all-gather, and its errors use that
+    /// name.
     ///
     /// ```
     /// let world = ringway::Group::from_env()?;
@@ -64,7 +64,7 @@ impl Group {
         opened.map_err(|fault| self.error("subgroup", fault))
     }
 
-    /// This rank's place in a list of members, or what is wrong with the list.
+    /// This rank's position in a list of members, or what is wrong with the list.
     fn position_in(&self, ranks: &[usize]) -> Result<u32, String> {
         let mut seen = HashSet::new();
         for &rank in ranks {

@@ -16,7 +16,7 @@ use ringway_transport::verbs;
 
 use crate::{Algorithm, Config, Transport};
 
-/// Every variable of ours. Any other `RINGWAY_*` gets a warning.
+/// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
 pub(crate) const VARIABLES: [&str; 14] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
@@ -110,7 +110,7 @@ pub(crate) fn key(config: &Config, variables: &Variables) -> Result<Key, Fault> 
     Ok(Key::new(or_read(set, || variables.text("RINGWAY_TOKEN"))?.as_deref()))
 }
 
-/// The builder's rendezvous. The environment's is part of finding the launcher.
+/// The builder's rendezvous. `RINGWAY_RENDEZVOUS` is read elsewhere, when the launcher is detected.
 pub(crate) fn rendezvous(config: &Config) -> Result<Option<RendezvousAddress>, Fault> {
     let none = Variables::from_pairs([]);
     let (forms, parse) = (RendezvousAddress::FORMS, RendezvousAddress::parse);
@@ -163,7 +163,7 @@ fn text_setting<T>(
     })
 }
 
-/// The builder's value, or else the variable's, which is not even looked at otherwise.
+/// The builder's value, or else the variable's. The variable is not read if the builder has a value.
 fn or_read<T>(
     set: Option<T>,
     read: impl FnOnce() -> Result<Option<T>, Fault>,

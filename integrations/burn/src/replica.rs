@@ -1,4 +1,4 @@
-//! The three calls.
+//! [`Replica`], with its broadcast, its averaging of gradients and its check.
 
 use burn_core::module::Module;
 use burn_optim::GradientsParams;
@@ -62,8 +62,8 @@ impl Replica {
     ///
     /// If a hand-written module does not `map` the parameters that it `visit`s, in the same order.
     pub fn broadcast<M: Module>(&self, model: &mut M) -> Result<()> {
-        // A running state holds its last update aside, where it would later replace what is
-        // broadcast. This makes it take the update in.
+        // A running state keeps its last update pending, and that update would later replace the broadcast
+        // value. `valid` applies the update first.
         drop(model.valid());
         let mut weights = Weights::of(model);
         self.0.broadcast(&mut weights)?;

@@ -7,8 +7,8 @@ use crate::{ErrorKind, ringway};
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Its `Display` tells the whole story. The wording may change between releases,
-/// so match on [`kind`](Self::kind). `?` turns it into a [`candle_core::Error`].
+/// Why a call failed. Its `Display` gives the details. The wording may change between releases, so match on
+/// [`kind`](Self::kind). `?` turns it into a [`candle_core::Error`].
 #[derive(Clone)]
 pub struct Error(pub(crate) ringway_replica::Error);
 

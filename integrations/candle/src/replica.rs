@@ -1,4 +1,4 @@
-//! The three calls.
+//! [`Replica`], with its broadcast, its averaging of gradients and its check.
 
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;

@@ -48,7 +48,7 @@ impl Tensors for Gradients<'_> {
     fn describe(&mut self) -> Result<Vec<Parameter>, Cause> {
         let describe = |(name, var): &(String, Var)| {
             let dtype = var.dtype();
-            // To pass it over would let the optimiser take the ranks apart.
+            // Skipping this gradient would let the optimiser make the ranks' weights diverge.
             if dtype.is_float() && float(dtype).is_none() && self.store.get(var).is_some() {
                 let dtype = dtype.as_str();
                 return Err(

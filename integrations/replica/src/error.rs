@@ -5,8 +5,8 @@ use std::fmt;
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Its `Display` tells the whole story. The wording may change between releases,
-/// so match on [`kind`](Self::kind).
+/// Why a call failed. Its `Display` gives the details. The wording may change between releases, so match on
+/// [`kind`](Self::kind).
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,

@@ -1,4 +1,4 @@
-//! The three calls.
+//! [`Replica`], with its broadcast, its averaging of gradients and its check.
 
 use ringway::Group;
 
@@ -76,7 +76,7 @@ impl Replica {
             };
             let mut present: Vec<bool> = entries.iter().map(has).collect();
             agreement::begin(&self.group, call, entries, &mut present)?;
-            // The type is tested again because `present` now holds the word of other ranks.
+            // The type is tested again because `present` now holds what other ranks have sent.
             let wanted = entries.iter().zip(present).filter_map(|(entry, present)| {
                 (present && entry.parameter.float_type().is_some()).then_some(entry)
             });
@@ -115,5 +115,6 @@ impl Replica {
     }
 }
 
-/// A call's own work, from what the ranks must agree that they are doing, and the sorted parameters.
+/// The work of one call. Its arguments are the description of the call that the ranks must agree on, the sorted
+/// parameters, and the tensors.
 type Body<'a> = dyn Fn(&str, &[Entry], &mut dyn Tensors) -> Result<()> + 'a;

@@ -1,7 +1,7 @@
 //! Moving buckets: out of the framework, through a collective, and back.
 //!
-//! A few are in flight at once, so that the copying of some overlaps with the travel of others.
-//! They land in the order in which they were started.
+//! A few buckets are in flight at once, so that copying some overlaps with sending others. They are completed
+//! in the order in which they were started.
 
 use std::collections::VecDeque;
 

@@ -19,7 +19,7 @@ pub(crate) struct Accesses {
 struct Ranges {
     /// Disjoint ranges by their starts, each with its end and the number of its last user.
     by_start: BTreeMap<usize, (usize, u64)>,
-    /// The size at which those of complete collectives are next removed.
+    /// The size at which the ranges of complete collectives are next removed.
     prune_at: usize,
 }
 

@@ -3,8 +3,8 @@
 use pyo3::prelude::*;
 use ringway::ByteFormat;
 
-/// Those from `Bool` on travel as bytes. `Bool` does because a tensor of those that has not been filled
-/// holds other bytes than 0 and 1.
+/// The types from `Bool` on travel as bytes. `Bool` does because an uninitialised tensor of bools holds bytes
+/// other than 0 and 1.
 #[pyclass(frozen, from_py_object, rename_all = "UPPERCASE")]
 #[derive(Clone, Copy)]
 pub(crate) enum Element {

@@ -12,7 +12,7 @@ use crate::started::{Output, Started, erase};
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Group {
     pub(crate) group: ringway::Group,
-    /// Makes an exception of a kind, a rank and a text.
+    /// A Python function that makes an exception from an error's kind, rank and text.
     pub(crate) explain: Py<PyAny>,
 }
 

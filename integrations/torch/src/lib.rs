@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
-/// How long a wait goes on before Python's signal handlers get their turn.
+/// How long a wait goes on before Python's signal handlers are run.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[pymodule]

@@ -16,7 +16,7 @@ pub(crate) struct Operation {
     /// It is read with `read_recursive`, which does not wait behind a queued writer. A reader that waited
     /// there could be holding the GIL that an earlier reader needs.
     state: RwLock<State>,
-    /// Makes an exception of a kind, a rank and a text.
+    /// A Python function that makes an exception from an error's kind, rank and text.
     explain: Py<PyAny>,
 }
 
@@ -86,7 +86,7 @@ impl Operation {
         }
     }
 
-    /// Whether it has ended, after waiting up to `limit`.
+    /// Waits up to `limit` for the operation, stores its result if it has ended, and returns whether it has.
     fn complete(&self, limit: Duration) -> bool {
         match self.in_flight(|pending| pending.wait_for(limit)) {
             Some(true) => {}

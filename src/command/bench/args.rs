@@ -119,7 +119,7 @@ impl Args {
         Ok(())
     }
 
-    /// A bound that is left out gives way to the one that is given.
+    /// If only one bound is given, the other's default moves so as not to conflict with it.
     pub fn sizes(&self) -> Sizes {
         let max = self.max_bytes.unwrap_or(DEFAULT_MAX_BYTES.max(self.min_bytes.unwrap_or(0)));
         let min = self.min_bytes.unwrap_or(DEFAULT_MIN_BYTES.min(max));

@@ -206,12 +206,12 @@ pub trait Calls {
     /// With no `from`, the call is in place.
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error>;
 
-    /// Takes the input and the output to where the calls work on them, if that is elsewhere.
+    /// Copies the input and the output to the device, if the calls work on one.
     fn load<T: Number>(&self, _: [&[T]; 2]) -> Result<(), Failure> {
         Ok(())
     }
 
-    /// Brings them back.
+    /// Copies the input and the output back to the host.
     fn store<T: Number>(&self, _: [&mut [T]; 2]) -> Result<(), Failure> {
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! The calls under test, on buffers in a GPU's memory. Patterns are still made and checked on the
-//! host, and cross over outside the timed calls.
+//! The calls under test, on buffers in a GPU's memory. Patterns are still made and checked on the host, and are
+//! copied outside the timed calls.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -38,7 +38,8 @@ impl<'a> OnGpu<'a> {
         Ok(Self { world, stream, buffers: buffers.into(), addresses })
     }
 
-    /// cudarc has no safe way to see bytes as another type.
+    /// The GPU's counterpart of the host buffer `of`. It is raw memory, since cudarc has no safe way to cast
+    /// bytes.
     #[allow(unsafe_code)]
     fn device_buffer<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
         assert!(size_of_val(of) <= self.buffers.borrow()[index].len());

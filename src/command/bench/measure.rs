@@ -142,7 +142,7 @@ impl<'a, C: Calls> Bench<'a, C> {
         let (mut slowest, mut total) = ([seconds], [wrong]);
         self.world.all_reduce(&mut slowest[..], Op::Max)?;
         self.world.all_reduce(&mut total[..], Op::Sum)?;
-        // The total comes from the code under test, which must not be able to acquit itself.
+        // The total comes from the code under test, so a faulty allreduce must not hide this rank's own count.
         let wrong = (self.args.checks > 0).then_some(total[0].max(wrong));
         Ok(Sample { seconds: slowest[0], wrong })
     }

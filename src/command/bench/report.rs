@@ -46,7 +46,7 @@ pub struct Links(pub BTreeMap<String, u64>);
 impl Links {
     pub fn count(world: &Group) -> crate::Result<Self> {
         let mut counts = [0u64; Transport::ALL.len()];
-        // Once before counting too, since that may take links of its own.
+        // Run the allreduce once before counting, since it may make links of its own.
         world.all_reduce(&mut counts, Op::Sum)?;
         let links = world.counters()?.links;
         for (count, kind) in counts.iter_mut().zip(Transport::ALL) {
@@ -101,7 +101,7 @@ impl Report {
         self.wrong.unwrap_or(0)
     }
 
-    /// The sets of ranks that have one GPU between them.
+    /// The sets of ranks that share a GPU.
     pub fn sharing_a_gpu(&self) -> Vec<Vec<usize>> {
         let mut users = BTreeMap::<_, Vec<_>>::new();
         for Rank { rank, host, gpu, .. } in &self.ranks {

@@ -7,10 +7,9 @@
 //!    `- rank 1 ...
 //! ```
 //!
-//! There are two of us so that one is left to clean up when the launcher, or its whole process
-//! group, gets SIGKILL. The supervisor also starts with no children, unlike the launcher (think of
-//! `> >(tee log)`), and adopts orphans. So its descendants are exactly the job, and nothing else
-//! is ever signalled.
+//! There are two processes so that the supervisor is left to clean up when the launcher, or its whole process
+//! group, gets SIGKILL. The supervisor also starts with no children, unlike the launcher (think of `> >(tee
+//! log)`), and adopts orphans. So its descendants are exactly the job, and nothing else is ever signalled.
 
 mod descendants;
 mod lines;
@@ -28,7 +27,7 @@ use nix::unistd::{Pid, getpid};
 use crate::command::failure::{Context, ExitCode, Failure};
 use crate::command::{INVOCATION, Invocation};
 
-/// Beyond this many ranks on one host, a slip of the finger is likelier than a plan.
+/// More ranks than this on one host are most likely a typing mistake.
 const MAX_RANKS: usize = 1024;
 
 #[derive(clap::Args)]

@@ -25,7 +25,7 @@ pub enum Event {
 }
 
 pub struct Output {
-    /// Takes a byte for each piece of news, and is closed at the end. Either wakes the thread.
+    /// Gets a byte for each reported failure, and is closed at the end. Either wakes the thread.
     running: PipeWriter,
     failures: Sender<Failure>,
 }

@@ -16,7 +16,7 @@ use crate::command::failure::{Context, Failure};
 /// Descriptors that the supervisor needs beside the two pipes of each rank.
 const SPARE_DESCRIPTORS: u64 = 16;
 
-/// Where the ranks of one job meet, and how they tell it from any other job.
+/// The port of a job's rendezvous, and the token that tells the job from any other.
 pub struct Rendezvous {
     port: u16,
     token: String,
@@ -58,7 +58,8 @@ pub fn start(job: &Job, rank: usize, rendezvous: &Rendezvous) -> Result<Rank, Fa
 
     let mut command = Command::new(&job.program);
     command.args(&job.args).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
-    // Ranks are outside the terminal's job control, so one that read it could rob the shell.
+    // Ranks are outside the terminal's job control, so a rank that read the terminal could take the shell's
+    // input.
     if rank != 0 || io::stdin().is_terminal() {
         command.stdin(Stdio::null());
     }
@@ -86,7 +87,7 @@ fn set_environment(command: &mut Command, rank: usize, ranks: usize, rendezvous:
         .env("RINGWAY_TOKEN", &rendezvous.token);
 }
 
-/// The codes are the shell's.
+/// The exit codes are those that a shell gives for a program that it cannot start.
 fn cannot_start(job: &Job, rank: usize, error: &io::Error) -> Failure {
     let program = &job.program;
     let searched = !program.as_encoded_bytes().contains(&b'/');

@@ -19,13 +19,13 @@ use super::sys::{self, Reaped};
 use super::{Job, descendants};
 use crate::command::failure::{Context, Failure};
 
-/// How long the other ranks get to notice a failure and say what they saw.
+/// How long the other ranks get to notice a failure and print their own errors.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// From SIGTERM to SIGKILL.
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
 /// How long a process may outlive SIGKILL, in a hung mount or driver, before we leave without it.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long output may take to drain when the user has asked us to go.
+/// How long output may take to drain after the user has interrupted the job.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs the job in the forked process, and returns the exit code.
@@ -108,7 +108,7 @@ enum Phase {
     Killing(Instant),
 }
 
-/// How a job that keeps going has fared so far.
+/// The state of a job that runs with `--keep-going`.
 enum KeepGoing {
     /// No rank has succeeded. This is the exit code of the first to fail.
     AllFailed(Option<u8>),
@@ -157,7 +157,7 @@ impl Supervisor {
         }
     }
 
-    /// Lets the output drain, the verdict last, and returns the exit code.
+    /// Waits for the ranks' output to be written, followed by the job's outcome, and returns the exit code.
     fn finish(mut self, output: Output) -> u8 {
         let failure = self.outcome.failure();
         let code = failure.as_ref().map(|failure| failure.code);

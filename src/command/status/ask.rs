@@ -139,7 +139,7 @@ fn relevance(error: &Error) -> u8 {
 
 /// A lookup cannot be cancelled, so it has a thread that can be left behind.
 fn resolve(host: &str, port: u16) -> Result<impl Iterator<Item = SocketAddr> + use<>, Failure> {
-    // As for ranks, to whom it means this address whatever the resolver says.
+    // Ranks take `localhost` to mean this address, whatever the resolver says, so do the same.
     if host.eq_ignore_ascii_case("localhost") {
         return Ok(vec![(Ipv4Addr::LOCALHOST, port).into()].into_iter());
     }

@@ -34,7 +34,7 @@ impl<'a> Diagnosis<'a> {
             let RankState::Alive(activity) = &one.state else { continue };
             for view in &activity.groups {
                 views.entry((view.id.generation, view.id.family)).or_default().push((rank, view));
-                // One that has declared work is not blocked: what it waits for is a started call.
+                // A rank that has declared work is not blocked: the operation that it reports is a started one.
                 waiters.extend(long_wait(view).filter(|_| activity.work.is_none()).map(|_| rank));
             }
         }
@@ -63,7 +63,7 @@ impl<'a> Group<'a> {
         let mut awaited: BTreeSet<_> = others.flat_map(|wait| &wait.peers).copied().collect();
         if let Some(call) = waits().filter_map(|wait| wait.call).max() {
             awaited.extend(views.iter().filter(|(_, view)| view.made < call).map(|(rank, _)| rank));
-            // One that has left may have done its part first.
+            // A rank that has left may have done its part first.
             let has_left =
                 |&rank: &u32| matches!(report.ranks[rank as usize].state, RankState::Left);
             awaited.extend(absent.iter().copied().filter(|rank| !has_left(rank)));

@@ -1,5 +1,5 @@
-//! The status for people. Its length is bounded whatever the size of the job: ranks that stand alike
-//! share a row, and every list ends in a count.
+//! The status for people. Its length is bounded whatever the size of the job: ranks in the same state share a
+//! row, and every list ends in a count.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub fn running(diagnosis: &Diagnosis) -> String {
         let is_culprit = culprits.contains(&rank);
         let (order, words) = match &one.state {
             RankState::Lost(cause) => {
-                // Without its name, ranks that died alike share a row.
+                // Strip the rank's name, so that ranks that died of the same cause share a row.
                 let own = cause.strip_prefix(&name(report, rank)).map(str::trim_start);
                 (0, format!("dead: {}", own.unwrap_or(cause)))
             }
@@ -88,7 +88,7 @@ fn headline(Diagnosis { groups, culprits, .. }: &Diagnosis) -> String {
     }
 }
 
-/// Where a member stands. Rows come in this order.
+/// How far a member has got in its group. Rows come in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Position<'a> {
     Absent(&'static str),

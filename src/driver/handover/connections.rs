@@ -1,4 +1,4 @@
-//! Finding the wires that are ready, at once or by sleeping.
+//! Finding the links whose connections are ready, either at once or by sleeping in `poll`.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -12,11 +12,11 @@ use crate::driver::Engine;
 /// Up to this many sockets are simply read in turn. More are polled first.
 const FEW_SOCKETS: usize = 2;
 
-/// Scratch, which is kept so that nothing is allocated.
+/// Scratch space for polling. It is kept between calls, so that polling allocates nothing.
 #[derive(Default)]
 pub(in crate::driver) struct Connections {
     links: Vec<(LinkKey, Medium)>,
-    /// A wire and its cue, or `None` for a bell.
+    /// Each entry is a link and its connection's token, or `None` for an eventfd.
     poll_set: PollSet<Option<(LinkKey, u8)>>,
 }
 
@@ -40,7 +40,8 @@ impl Connections {
         moved
     }
 
-    /// Gets ready to [`wait`](Self::wait). Returns true if some wire has something to do instead.
+    /// Gets ready to [`wait`](Self::wait). Returns true if a connection has work already, so the driver must
+    /// not sleep.
     pub(super) fn arm(&mut self, engine: &mut Engine) -> bool {
         self.list(engine);
         self.links.iter().any(|&(key, _)| {
@@ -49,7 +50,7 @@ impl Connections {
         })
     }
 
-    /// Has the wait also end when `eventfd` is readable.
+    /// Makes the wait also end when `eventfd` is readable.
     pub(super) fn add_eventfd(&mut self, eventfd: BorrowedFd<'_>) {
         self.poll_set.add(None, eventfd, Interest::READ);
     }
@@ -58,7 +59,7 @@ impl Connections {
         self.poll_set.wait(timeout);
     }
 
-    /// Tells the wires what ended the wait, and returns whether a bell rang.
+    /// Tells the connections what ended the wait, and returns whether an eventfd was readable.
     pub(super) fn wake(&self, engine: &mut Engine) -> bool {
         for (key, token) in self.poll_set.ready().flatten() {
             engine.wire(key).into_iter().for_each(|(connection, _)| connection.woken(token));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Primitives;
 
-/// An engine with its wires and its started operations.
+/// An engine with its connections and its started operations.
 ///
 /// Every method but [`poll`](Self::poll) is called under the engine lock. After
 /// [`on_panic`](Self::on_panic), only the two methods for callbacks are called under it.
@@ -13,23 +13,23 @@ pub(in crate::driver) trait Driven<P: Primitives> {
     type Event;
     /// The user's code, which must not run under the lock.
     type Callback: FnOnce();
-    /// What a sleeping driver waits on. The driver keeps it while it is away from the lock.
+    /// What a sleeping driver waits on. The driver keeps the set while the lock is released.
     type PollSet;
 
-    /// Acts on a ring of the mailbox's bell, which may have come with no event.
+    /// Handles a notification of the mailbox, which may have come with no event.
     fn handle(&mut self, events: impl Iterator<Item = Self::Event>, now: Instant);
 
     /// When [`tick`](Self::tick) is next due.
     fn next_tick(&self) -> Option<Instant>;
 
-    /// Acts on the passing of time.
+    /// Runs the timers that are due.
     fn tick(&mut self, now: Instant);
 
     /// Reads and writes what it can without waiting, and returns whether anything moved.
     fn pump(&mut self, now: Instant) -> bool;
 
-    /// Passes on what has changed since the last call, and defers the callbacks of operations that have
-    /// ended. Returns whether waiting callers should look again.
+    /// Sends the engine's requests to the control plane, and defers the callbacks of operations that have
+    /// ended. Returns whether waiting callers should check their operations again.
     fn publish(&mut self) -> bool;
 
     /// Whether an operation is in flight that no caller means to drive.
@@ -42,8 +42,8 @@ pub(in crate::driver) trait Driven<P: Primitives> {
 
     fn take_callbacks(&mut self) -> Vec<Self::Callback>;
 
-    /// Gets ready to sleep on the wires, `eventfd` and `interrupt`. Returns `None` if a wire has something to
-    /// do instead.
+    /// Gets ready to sleep on the connections, the mailbox's `eventfd` and `interrupt`. Returns `None` if a
+    /// connection has work already.
     fn arm(
         &mut self,
         eventfd: &P::EventFd,
@@ -53,7 +53,7 @@ pub(in crate::driver) trait Driven<P: Primitives> {
     /// Sleeps until something in `set` is ready, or for `timeout`.
     fn poll(set: &mut Self::PollSet, timeout: Option<Duration>);
 
-    /// Tells the wires what ended the sleep, and returns whether the bell or the nudge was ready.
+    /// Tells the connections what ended the sleep, and returns whether either eventfd was readable.
     fn disarm(&mut self, set: Self::PollSet) -> bool;
 
     /// Called exactly once, right after the first panic has been caught and before any waiter is

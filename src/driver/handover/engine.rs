@@ -1,4 +1,4 @@
-//! The real engine behind the lock, with its wires, its started operations and its timing.
+//! The real engine behind the lock, with its connections, its started operations and its timing.
 //!
 //! Nothing here decides which thread drives, sleeps or is woken. An operation that reaches the engine
 //! from here does so through a [`Guard`], whose holder publishes the change.
@@ -26,14 +26,14 @@ pub(in crate::driver) struct EngineState {
     tracker: Tracker,
     requests: Option<Requests>,
     log: Log,
-    /// How many calls had ended when the waiting callers were last told.
+    /// How many operations had ended when the waiting callers were last woken.
     published: u64,
     /// How long callers have driven with nothing to move.
     waited: Duration,
     /// How many operations are being traced, and the time spent moving and reducing while any was.
     traced: usize,
     working: Duration,
-    /// The engine's time in reductions, when it was last asked.
+    /// The engine's total time in reductions, as last read.
     reducing: Duration,
 }
 
@@ -60,9 +60,8 @@ impl EngineLock {
         Ok(Self::from_parts(state, mailbox, Waker::new()?, oversubscribed))
     }
 
-    /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike
-    /// [`with`](Self::with), this leaves the progress thread at its work. `waiting` says that the program
-    /// is waiting for the operation.
+    /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike [`with`](Self::with), this
+    /// does not preempt the progress thread. `waiting` says that the program is waiting for the operation.
     pub(in crate::driver) fn has_ended(
         &self,
         op_ids: OperationIds,
@@ -88,8 +87,8 @@ impl EngineLock {
         self.parker.get().is_some()
     }
 
-    /// Names the thread that runs [`run_progress_thread`](Self::run_progress_thread). Until then,
-    /// nothing unparks that thread.
+    /// Records the thread that runs [`run_progress_thread`](Self::run_progress_thread). Until then, nothing
+    /// unparks that thread.
     pub(in crate::driver) fn set_progress_thread(&self, thread: Thread) {
         let _ = self.parker.set(thread);
     }
@@ -109,8 +108,8 @@ impl Guard<'_> {
         self.state.driven.waited
     }
 
-    /// Waits for an operation, and spends its tickets. Of two jobs, the one that failed counts, or
-    /// else the second.
+    /// Waits for an operation, and takes its outcome, after which its ids are invalid. If it has two parts, the
+    /// outcome is that of the first part to have failed, or else of the second part.
     pub(in crate::driver) fn finish(&mut self, op_ids: OperationIds) -> Result<Ended, Fault> {
         self.wait_for(op_ids, None)?;
         let mut ended = (0, Ok(()));
@@ -163,7 +162,7 @@ impl Guard<'_> {
         state.clocks()
     }
 
-    /// It may follow a wait that failed because another thread panicked.
+    /// Stops timing an operation. This is safe after a wait that failed because another thread panicked.
     pub(in crate::driver) fn end_trace(&mut self) -> Clocks {
         if self.state.panicked { self.state.driven.clocks() } else { self.state.driven.end_trace() }
     }

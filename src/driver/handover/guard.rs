@@ -2,10 +2,10 @@
 //!
 //! Invariants:
 //!
-//! - A thread that has been away from the lock checks for a panic before it touches the engine.
+//! - A thread that has released the lock and taken it again checks for a panic before it touches the engine.
 //! - A thread publishes its changes before it waits, sleeps or leaves.
-//! - The bell is cleared only by a thread that has slept on it, and never while another thread may be
-//!   asleep on it. That thread then reads the mailbox before it releases the lock.
+//! - The mailbox's eventfd is cleared only by a thread that has slept on it, and never while another thread may
+//!   be asleep on it. The thread that clears it reads the mailbox before it releases the lock.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,8 +16,8 @@ use ringway_base::Fault;
 use super::primitives::{Counter, EventFd, Parker, Primitives, System};
 use super::{Driven, EngineLock, EngineState, Sleeper, State, panic_fault};
 
-/// How long a caller goes on looking after the last byte moved, before it sleeps. Being woken costs
-/// about as much.
+/// How long a caller goes on polling after the last byte moved, before it sleeps. Being woken costs about as
+/// much.
 pub(super) const SPIN: Duration = Duration::from_micros(100);
 
 /// One thread's hold on the engine lock. Waiting releases the lock for a time.
@@ -51,7 +51,8 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
                 if over(self) {
                     break;
                 }
-                // A callback may need a driver itself, so this thread has stopped being the driver.
+                // A callback may make a blocking call, which needs a driver. So callbacks run only after this
+                // thread has stopped driving.
                 self.run_callbacks();
             }
             self.check_panic()?;
@@ -114,7 +115,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         P::unlocked(&mut self.state, || callbacks.into_iter().for_each(run));
     }
 
-    /// Sends the progress thread back to its naps.
+    /// Makes the progress thread stop driving, and wakes it if it is asleep on the connections.
     pub(super) fn preempt_progress_thread(&mut self) {
         self.count_activity();
         if self.state.asleep.take_if(|sleeper| *sleeper == Sleeper::ProgressThread).is_some() {
@@ -122,7 +123,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         }
     }
 
-    /// Only the holder of the lock writes the count, which spares an atomic addition.
+    /// Only the holder of the lock writes the count, so no atomic addition is needed.
     pub(super) fn count_activity(&self) {
         self.lock.activity.store(self.lock.activity.load(Relaxed) + 1, Relaxed);
     }
@@ -131,7 +132,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         if self.state.panicked { Err(panic_fault()) } else { Ok(()) }
     }
 
-    /// For a driver that has been away from the lock, or has held it for a while.
+    /// Checks for a panic, reads the clock and handles events. A driver does this on every pass of its loop.
     pub(super) fn refresh(&mut self) -> Result<(), Fault> {
         self.check_panic()?;
         self.now = P::now();
@@ -139,8 +140,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         Ok(())
     }
 
-    /// Reads and writes what it can without waiting, and returns whether there is
-    /// reason to go on at once.
+    /// Reads and writes what it can without waiting. Returns whether bytes moved or callbacks are waiting.
     pub(super) fn pump(&mut self) -> bool {
         let moved = self.state.driven.pump(self.now);
         self.publish();
@@ -158,7 +158,7 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         }
     }
 
-    /// Lets the waiting callers and a sleeping driver know what has changed.
+    /// Wakes the waiting callers if an operation has ended, and the driver if it is asleep.
     pub(super) fn publish(&mut self) {
         if self.state.driven.publish() {
             P::notify_all(&self.lock.changed);
@@ -180,7 +180,8 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
         self.state.asleep.take_if(|asleep| *asleep == sleeper);
         if !self.state.panicked && self.state.driven.disarm(set) {
             interrupt.into_iter().for_each(EventFd::clear);
-            // Once a caller has taken over, the bell is for that caller.
+            // Once a caller has taken over, the progress thread must leave the mailbox's eventfd for that
+            // caller.
             if sleeper == Sleeper::Caller || !self.state.caller_drives {
                 mailbox.eventfd().clear();
             }

@@ -6,13 +6,13 @@
 //! Invariants:
 //!
 //! - The engine is touched only under the lock.
-//! - At most one thread drives, that is, moves bytes and sleeps on the wires. A caller that has to
-//!   wait drives unless another caller does. The progress thread gives way to any caller.
+//! - At most one thread drives, that is, moves bytes and sleeps on the connections. A caller that has to wait
+//!   drives unless another caller does. Any caller preempts the progress thread.
 //! - A driver holds the lock except while it sleeps or lets other threads in.
 //! - A thread that changes the engine while the driver sleeps wakes the driver.
 //! - Waiting callers are woken whenever an operation ends or a caller stops driving.
-//! - A caller that leaves an unattended operation behind with no caller driving summons the progress
-//!   thread.
+//! - An operation is *unattended* if no caller means to drive it. A caller that leaves one behind, while no
+//!   other caller is driving, requests the progress thread.
 //! - Deferred callbacks run outside the lock, and never on a caller that is driving. They are the
 //!   user's code, which may block or make calls of its own.
 //! - After a panic under the lock, [`Driven::on_panic`] runs once, every waiter returns an error, and
@@ -44,16 +44,16 @@ use super::Mailbox;
 /// An engine, and what the threads that share it need in order to take over from each other.
 pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System> {
     state: P::Mutex<State<D>>,
-    /// For callers that wait for their outcome, or to drive.
+    /// Wakes the callers that wait for their operation to end, or for the driver to leave.
     changed: P::Condvar,
     mailbox: Arc<Mailbox<D::Event, P>>,
-    /// Ends the progress thread's sleep on the wires.
+    /// Ends the progress thread's sleep on the connections.
     interrupt: P::EventFd,
-    /// Ends the progress thread's nap or dormancy.
+    /// Wakes the progress thread when it is parked, whether for an idle interval or suspended.
     parker: P::Parker,
-    /// Counts callers coming and going. It is written only under the lock.
+    /// Counts the times that callers have entered and left. It is written only under the lock.
     activity: P::Counter,
-    /// Tells the progress thread not to wait for callers to stay away.
+    /// Asks the progress thread to drive now, without first waiting for an idle interval.
     requested: P::Flag,
     stopped: P::Flag,
     epoch: Epoch,
@@ -64,9 +64,9 @@ pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System>
 struct State<D> {
     driven: D,
     caller_drives: bool,
-    /// Whether the driving caller has to unpark the progress thread when it stops.
+    /// Whether the progress thread is suspended, so that the driving caller must unpark it on stopping.
     suspended: bool,
-    /// The driver, if it sleeps on the wires and nobody has woken it yet.
+    /// The driver, if it sleeps on the connections and nobody has woken it yet.
     asleep: Option<Sleeper>,
     panicked: bool,
 }
@@ -100,8 +100,8 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         }
     }
 
-    /// Lets a caller act on an engine that has handled the latest events. If `act` gets an error from
-    /// a wait, it must leave the engine alone.
+    /// Takes the lock for a caller, handles the latest events, and runs `act`. If `act` gets an error from a
+    /// wait, it must not touch the engine again.
     pub(super) fn with<T>(
         &self,
         act: impl FnOnce(&mut Guard<'_, D, P>) -> Result<T, Fault>,
@@ -124,8 +124,8 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         })
     }
 
-    /// Runs `look` under the lock, and leaves the progress thread at its work. So `look` must not
-    /// give the driver anything to do. Returns `None` if the engine will never run again.
+    /// Runs `look` under the lock without preempting the progress thread, so `look` must not give the driver
+    /// anything to do. Returns `None` if the engine will never run again.
     fn peek<T>(&self, look: impl FnOnce(&mut D) -> T) -> Option<T> {
         self.check_process().ok()?;
         let mut state = P::lock(&self.state);
@@ -160,7 +160,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         outcome
     }
 
-    /// Retires the engine after a panic, and releases every thread that waits for it.
+    /// Stops the engine for good after a panic, and releases every thread that waits for it.
     #[cold]
     fn poison(&self, state: &mut State<D>) {
         if std::mem::replace(&mut state.panicked, true) {

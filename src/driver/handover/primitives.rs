@@ -21,7 +21,7 @@ pub(crate) trait Primitives {
     type Parker: Parker;
     type EventFd: EventFd;
 
-    /// After so many naps in which one caller has driven throughout, the progress thread goes dormant.
+    /// The progress thread suspends itself after one caller has driven through this many idle intervals.
     const INTERVALS_BEFORE_SUSPEND: u32;
 
     fn now() -> Instant;
@@ -157,7 +157,7 @@ impl Counter for AtomicU64 {
     }
 }
 
-/// The cell holds the thread that parks, once that thread exists.
+/// The cell holds the thread that parks, once that thread has been started.
 impl Parker for OnceLock<Thread> {
     fn park(&self, timeout: Option<Duration>) {
         timeout.map_or_else(thread::park, thread::park_timeout);

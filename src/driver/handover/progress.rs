@@ -2,11 +2,13 @@
 //!
 //! Invariants:
 //!
-//! - The thread starts to drive only when no caller is driving. It stops as soon as a caller has come
-//!   or gone, which it learns from the count of activity.
-//! - Between drives it naps, so that callers need not wake it. A summons ends or skips the nap.
-//! - It goes dormant only while a caller is driving, and that caller unparks it on stopping.
-//! - [`EngineLock::stop`] ends the thread, whether it is napping, dormant or asleep on the wires.
+//! - The thread starts to drive only when no caller is driving. It stops as soon as a caller has entered or
+//!   left, which it learns from the activity count.
+//! - While it is not driving, the thread parks for one idle interval at a time, so that callers need not wake
+//!   it. A request ends or skips the interval.
+//! - The thread is *suspended*, that is, parked with no timeout, only while a caller is driving. That caller
+//!   unparks it on stopping.
+//! - [`EngineLock::stop`] ends the thread, whether it is parked, suspended or asleep on the connections.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -37,7 +39,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
             if intervals >= P::INTERVALS_BEFORE_SUSPEND {
                 state.suspended = true;
                 drop(state);
-                // The nap above may have used up the unpark that came with `stop`.
+                // The timed park above may have used up the unpark that came with `stop`.
                 if !self.stopped.load(Relaxed) {
                     self.parker.park(None);
                 }
@@ -57,7 +59,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
 
     /// Tells the progress thread to end.
     pub(in crate::driver) fn stop(&self) {
-        // Under the lock, so that the thread either sees the flag or is asleep and gets the nudge.
+        // Under the lock, so that the thread either sees the flag or is asleep and gets the interrupt.
         let _state = P::lock(&self.state);
         self.stopped.store(true, Relaxed);
         self.interrupt.wake();
@@ -66,7 +68,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
 
     /// Drives for as long as the count of callers' activity stays at `activity`.
     fn drive_alone(&self, guard: &mut Guard<'_, D, P>, activity: u64) -> Result<(), Fault> {
-        // One round in any case: callers whose calls end at once never read the wires.
+        // Pump at least once: callers whose operations end at once never read the connections.
         guard.handle_events();
         guard.pump();
         while self.activity.load(Relaxed) == activity && !self.stopped.load(Relaxed) {
@@ -77,7 +79,8 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
             }
             guard.refresh()?;
         }
-        // A caller may be asleep by now, and this thread may have taken the wake-up of its wire.
+        // A caller may be asleep by now, and this thread may have consumed the wake-up of the caller's
+        // connection.
         guard.publish();
         Ok(())
     }

@@ -1,14 +1,15 @@
-//! Lending buffers to the engine.
+//! Submitting operations to the engine, and keeping their buffers valid while the engine uses them.
 //!
-//! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It
-//! holds a [`RawBuffers`] instead. A loan leaves its [`Part`] only in this file, and in two ways:
+//! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It holds
+//! [`RawBuffers`] instead. These leave their [`Part`] only in this file, and in two ways:
 //!
-//! - [`Driver::run`] does not return until the engine has given it back, or has been halted.
-//! - [`Driver::submit`] takes it from an owner on the heap. Only a [`InFlight`] can free or return that
-//!   owner, and does so only after the same point; a flight that is forgotten leaks it.
+//! - [`Driver::run`] does not return until the engine has given the buffers back, or has been halted.
+//! - [`Driver::submit`] takes the buffers from an owner on the heap. Only an [`InFlight`] can free or return
+//!   that owner, and it too waits until the engine has given the buffers back or has been halted. Forgetting an
+//!   `InFlight` leaks the owner.
 //!
-//! Either way the job's fences are dropped before that, and away from the engine's lock, since they
-//! may have to wait for a GPU.
+//! In both cases the operation's fences are dropped before its memory is released. They are dropped outside the
+//! engine lock, since they may have to wait for a GPU.
 
 #![allow(unsafe_code)]
 
@@ -34,7 +35,7 @@ use super::{Driver, Ended, Engine, GroupSlot};
 use crate::buffers::sealed::{Fence, Pieces};
 use crate::{Plain, element};
 
-/// A task, and the memory that it borrows.
+/// One part of an operation: a collective, a send or a receive, with the memory that it borrows.
 pub(crate) struct Part<'a> {
     operation: Operation,
     buffers: RawBuffers,
@@ -42,14 +43,16 @@ pub(crate) struct Part<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-/// One operation: a job, or two that are started together and end together.
+/// The parts of one operation. `send_recv` and the calls of variable length have two, which are submitted
+/// together and end together.
 pub(crate) type Parts<'a> = (Part<'a>, Option<Part<'a>>);
 
-/// What a deferred second job becomes, given what the first has left in their owner.
+/// Makes the deferred second part of an operation, from what the first part has written into their owner.
 pub(crate) type Continuation<B> =
     Box<dyn for<'a> FnOnce(&'a mut B) -> Result<Part<'a>, Fault> + Send>;
 
-/// A [`Continuation`] that has been given its owner. It may be called only while no loan from that is out.
+/// A [`Continuation`] that has been given its owner. Call it only while the engine holds no buffers of that
+/// owner.
 type Bound = Box<dyn FnOnce() -> Result<Part<'static>, Fault> + Send>;
 
 /// A started operation, and the owner of its memory.
@@ -57,24 +60,24 @@ pub(crate) struct InFlight {
     owner: Owner,
     fences: Vec<Fence>,
     group: GroupKey,
-    /// Or why it never reached the engine.
+    /// The operation's ids, or why it never reached the engine.
     op_ids: Result<OperationIds, Fault>,
-    /// Whether it is a collective, which the other ranks miss if it does not take place.
+    /// Whether the operation is a collective, and so takes a number in its group even if it is refused.
     numbered: bool,
-    /// Whether it is a message whose deadline has yet to be started.
+    /// Whether the operation is a message whose deadline has yet to be started.
     lazy: AtomicBool,
 }
 
 /// How an operation is started.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
-    /// Whether its caller means to drive it, so that the progress thread need not be summoned.
+    /// Whether the caller means to drive the operation, so that the progress thread need not be woken.
     pub(crate) attended: bool,
     pub(crate) lazy_deadline: bool,
     pub(crate) format: Option<ByteFormat>,
 }
 
-/// A `Box` that nothing may touch while loans from it are out.
+/// A `Box` that nothing may touch while the engine holds buffers that point into it.
 struct Owner(NonNull<dyn Any + Send>);
 
 // SAFETY: it stands for a `Box` of something that is `Send`.
@@ -83,14 +86,14 @@ unsafe impl Send for Owner {}
 unsafe impl Sync for Owner {}
 
 impl<'a> Part<'a> {
-    /// `operation` on these buffers. A reduction in it must be one for `T`.
+    /// `operation` on these buffers. If it has a reduction, that reduction must be for `T`.
     pub(crate) fn new<T: Plain>(
         mut operation: Operation,
         input: Pieces<&'a [T]>,
         output: Pieces<&'a mut [T]>,
     ) -> Result<Self, Fault> {
-        // With this, the output gets only valid values: the engine writes whole elements, which come
-        // from the input, from a peer after passing the check, or from a reduction of valid values.
+        // The check keeps invalid values out of the output. The engine writes whole elements, which come from
+        // the input, from a peer after passing the check, or from a reduction of valid values.
         match &mut operation {
             Operation::Collective(call) => call.check = element::check::<T>(),
             Operation::Receive(message) => message.check = element::check::<T>(),
@@ -129,7 +132,7 @@ impl<'a> Part<'a> {
 }
 
 impl Driver {
-    /// Runs an operation to its end. An `Err` means that it never reached the engine.
+    /// Runs an operation to its end. An `Err` means that the operation never reached the engine.
     pub(crate) fn run(&self, slot: &GroupSlot, mut parts: Parts<'_>) -> Result<Ended, Fault> {
         let _fences = take_fences(&mut parts);
         let ended = match trace::span(&parts.0.operation, self.me) {
@@ -162,7 +165,7 @@ impl Driver {
         ended
     }
 
-    /// Starts the operation that `make` makes of `owner`.
+    /// Moves `owner` to the heap, and starts the operation that `make` prepares on its memory.
     pub(crate) fn submit<B: Send + 'static>(
         &self,
         slot: &GroupSlot,
@@ -172,14 +175,15 @@ impl Driver {
         options: Options,
     ) -> InFlight {
         let mut pointer = NonNull::from(Box::leak(Box::new(owner)));
-        // SAFETY: the box is new, and this is the only reference until its loans have come back.
+        // SAFETY: the box is new, and this is the only reference until the engine has given the buffers back.
         let parts = make(unsafe { pointer.as_mut() });
         let continuation = continuation.map(|continuation| {
             let owner = Owner(pointer);
             Box::new(move || {
                 let owner = owner;
-                // SAFETY: this runs after the first job has ended and while the second, which has no
-                // memory yet, has not. So no loan is out, and the flight has not let go.
+                // SAFETY: this runs after the first part has ended, and before the second, which has no memory
+                // yet, has ended. So the engine holds no buffers, and the `InFlight` has not released the
+                // owner.
                 continuation(unsafe { owner.0.cast::<B>().as_mut() })
             }) as Bound
         });
@@ -226,7 +230,7 @@ impl Driver {
         InFlight { owner, fences, group: slot.key, op_ids, numbered, lazy }
     }
 
-    /// Starts the clock of a message whose deadline is lazy, the first time that it is called.
+    /// Starts the lazy deadline of a message. Only the first call has an effect.
     pub(crate) fn start_deadline(&self, slot: &GroupSlot, op: &InFlight) {
         if let (Ok(op_ids), true) = (&op.op_ids, op.lazy.swap(false, Relaxed)) {
             self.with_group(slot, |engine, key, now| {
@@ -241,7 +245,7 @@ impl Driver {
         self.lock.has_ended(op_ids, waker, waiting)
     }
 
-    /// Waits up to `limit` for a started operation, and returns whether landing it would not block.
+    /// Waits up to `limit` for a started operation, and returns whether it has ended.
     pub(crate) fn wait_for(&self, op: &InFlight, limit: Duration) -> bool {
         let Ok(op_ids) = op.op_ids else { return true };
         let ended = self.lock.with(|guard| {
@@ -256,18 +260,19 @@ impl Driver {
         let ended = op.op_ids.and_then(|op_ids| self.lock.with(|guard| guard.finish(op_ids)));
         drop(op.fences);
         ended.iter().for_each(|(_, result)| self.flush_failure(result));
-        // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So no
-        // loan is in use.
+        // SAFETY: `finish` has returned, or the engine has been halted or belongs to another process. So the
+        // engine no longer uses the buffers.
         (unsafe { Box::from_raw(op.owner.0.as_ptr()) }, ended)
     }
 
-    /// Lets a started operation go on unwatched, but for a receive that is to be `withdrawn`. Its owner is
-    /// freed when it has ended.
+    /// Lets a started operation go on without a handle, and frees its owner when it has ended. With
+    /// `withdrawn`, a receive is withdrawn first.
     pub(crate) fn abandon(&self, slot: &GroupSlot, op: InFlight, withdrawn: bool) {
         let op_ids = match op.op_ids.clone() {
             Ok(op_ids) => op_ids,
             Err(why) => {
-                // Nobody will hear of this refusal, and the next message would be taken for this one.
+                // The program will never see this refusal, and the peer would take the next message for the
+                // refused one.
                 if op.refusal().is_some() {
                     let me = self.me;
                     let text = format!(
@@ -282,7 +287,7 @@ impl Driver {
         let free = Box::new(move || {
             let owner = owner;
             drop(fences);
-            // SAFETY: this is called only once both jobs have ended, or the engine can no longer run.
+            // SAFETY: this is called only once both parts have ended, or the engine can no longer run.
             drop(unsafe { Box::from_raw(owner.0.as_ptr()) });
         });
         let mut free = Some(free as Callback);
@@ -296,13 +301,13 @@ impl Driver {
             }
             Ok(())
         });
-        // The engine has been halted, or belongs to another process.
+        // If the tracker did not take `free`, the engine has been halted or belongs to another process.
         free.into_iter().for_each(|free| free());
     }
 }
 
 impl InFlight {
-    /// Why it never reached the engine, if it is a message that was refused for its arguments.
+    /// The error, if the operation is a message that was refused for its arguments.
     pub(crate) fn refusal(&self) -> Option<&Fault> {
         let refused = |why: &&Fault| matches!(why.kind, FaultKind::Argument | FaultKind::Device);
         self.op_ids.as_ref().err().filter(refused).filter(|_| !self.numbered)

@@ -1,4 +1,4 @@
-//! A task's buffers as the engine sees them. Only the parent module can make one that is not empty.
+//! An operation's buffers as the engine sees them. Only the parent module can make any that are not empty.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -11,7 +11,7 @@ use ringway_engine::{Memory, Stage};
 use crate::Plain;
 use crate::buffers::sealed::{Fence, Pieces};
 
-/// A task's buffers, with their lifetime erased.
+/// An operation's buffers, with their lifetime erased.
 #[derive(Default)]
 pub(crate) struct RawBuffers {
     input: Region,
@@ -28,7 +28,7 @@ enum Region {
     Staged(Box<dyn Stage>),
 }
 
-// SAFETY: a loan stands for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
+// SAFETY: the pointers stand for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
 unsafe impl Send for RawBuffers {}
 
 impl RawBuffers {
@@ -42,7 +42,7 @@ impl RawBuffers {
         Ok(Self { input, output: Region::of(output, true, fences)? })
     }
 
-    /// Ready when both sides are.
+    /// Polls the staged buffers, and is ready when both the input and the output are.
     fn poll_stages(&mut self, mut poll: impl FnMut(&mut dyn Stage) -> Progress) -> Progress {
         let mut ready = true;
         for region in [&mut self.input, &mut self.output] {
@@ -100,7 +100,7 @@ impl Region {
         }
     }
 
-    /// It must be an output.
+    /// The region must be an output.
     #[inline]
     fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         match self {
@@ -115,7 +115,7 @@ impl Region {
     fn run(&self, range: Range<usize>) -> NonNull<[u8]> {
         let (start, piece) = match self {
             Self::One(piece) => (0, *piece),
-            Self::Staged(_) => unreachable!("a stage lends its own bytes"),
+            Self::Staged(_) => unreachable!("a stage provides its own bytes"),
             Self::Many(pieces) => {
                 pieces[pieces.partition_point(|(start, _)| *start <= range.start) - 1]
             }
@@ -128,8 +128,8 @@ impl Region {
     }
 }
 
-// SAFETY: a loan points to memory outside itself, which is borrowed until the engine has given the loan
-// back or has been halted.
+// SAFETY: `RawBuffers` points to memory outside itself, which stays borrowed until the engine has given the
+// buffers back or has been halted.
 unsafe impl Memory for RawBuffers {
     #[inline]
     fn input(&self, range: Range<usize>) -> &[u8] {

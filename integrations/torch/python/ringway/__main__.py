@@ -7,7 +7,7 @@ from ringway import _native
 
 
 def main() -> int:
-    # Python's handler would only leave a note for an interpreter that does not run again.
+    # Python's handler would only set a flag, and the interpreter does not run again to see it.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     args = sys.argv[1:]

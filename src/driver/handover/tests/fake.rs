@@ -1,4 +1,5 @@
-//! An engine of a few operations and one wire, which records every breach of the protocol that it sees.
+//! An engine of a few operations and one connection, which records every violation of the protocol that it
+//! sees.
 
 use std::cell::{Cell, RefCell};
 use std::panic::resume_unwind;

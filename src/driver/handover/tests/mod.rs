@@ -1,9 +1,9 @@
 //! The hand-over protocol under loom, which tries the orders of a model's threads.
 //!
-//! No wait times out unless a model allows a nap to, so loom reports a lost wake-up as a deadlock. In
-//! every model the fake engine also checks that no thread drives while a caller sleeps as the driver,
-//! and that nothing touches the engine after a panic. `.ci/planted-bugs.sh handover` shows that the
-//! models can fail.
+//! No wait times out unless a model allows an idle interval to, so loom reports a lost wake-up as a deadlock.
+//! In every model the fake engine also checks that no thread drives while a caller sleeps as the driver, and
+//! that nothing touches the engine after a panic. `.ci/planted-bugs.sh handover` shows that the models can
+//! fail.
 
 mod fake;
 mod primitives;
@@ -95,7 +95,7 @@ fn a_driving_caller_leaves_an_unattended_operation_to_the_progress_thread() {
     });
 }
 
-/// The displaced thread may wake late, and must not take the caller's wake-up with it.
+/// The preempted thread may wake late, and must not consume the caller's wake-up.
 fn preempt_the_progress_thread(rank: &Rc<Rank>, op: Op, end_it: fn(&Rank)) {
     rank.with_progress_thread(|| {
         rank.start_latched(Op::Send).wait();
@@ -134,7 +134,7 @@ fn a_caller_that_preempts_the_progress_thread_drives_what_another_submits() {
     });
 }
 
-/// Runs a model whose point is the dormant progress thread, and checks that some order gets there.
+/// Runs a model of the suspended progress thread, and checks that some order of the threads suspends it.
 fn explore_suspension(preemptions: usize, model: fn(&Rc<Rank>)) {
     let reached = Arc::new(AtomicBool::new(false));
     let seen = Arc::clone(&reached);
@@ -153,11 +153,11 @@ fn the_progress_thread_takes_over_after_suspension() {
             rank.allow_intervals(2);
             rank.connection.write_from_peer();
             caller.join().unwrap();
-            // Unlike `start`, `peek` does not summon the progress thread.
+            // Unlike `start`, `peek` does not request the progress thread.
             let handled = Latch::default();
             rank.lock.peek(|engine| engine.submit(Op::Event(0), Some(Box::new(handled.opener()))));
             rank.post(0);
-            // The first nap may have begun before the caller left.
+            // The first interval may have begun before the caller left.
             rank.allow_intervals(2);
             handled.wait();
         });

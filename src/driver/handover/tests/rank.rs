@@ -67,7 +67,7 @@ impl Rank {
         self.lock.mailbox.post(event);
     }
 
-    /// Lets so many more of the progress thread's naps time out. No other nap does.
+    /// Lets this many more of the progress thread's idle intervals time out. No other interval does.
     pub(super) fn allow_intervals(&self, intervals: u32) {
         self.lock.parker.update(|wakes| wakes.timeouts += intervals);
     }

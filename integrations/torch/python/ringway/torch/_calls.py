@@ -232,7 +232,7 @@ class Calls:
     def _all_to_all(
         self, outputs: list[Tensor], inputs: list[Tensor], sent: list[int], received: list[int], opts: Any
     ) -> Launch:
-        """It is always uneven, since a rank whose own blocks are even cannot know that the others' are."""
+        """The counts are always given, since a rank whose own blocks are even cannot know that the others' are."""
         buffers = Buffers(inputs[0])
         target = buffers.write(outputs)
         counts = [count * buffers.width for count in sent], [count * buffers.width for count in received]

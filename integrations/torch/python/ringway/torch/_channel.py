@@ -34,7 +34,7 @@ class Channel:
 
     @property
     def has_failed(self) -> bool:
-        """As far as the program has been told."""
+        """Whether a failure of the group has been reported to the program."""
         return self._explainer.has_reported
 
     def refuse(self, reason: str) -> None:
@@ -72,7 +72,7 @@ class Channel:
         earliest[2]()
 
     def interrupt(self, interruption: BaseException) -> None:
-        """Without this, a call would go on writing into tensors that the program takes for its own."""
+        """Fails the group, since the call would otherwise go on writing into tensors that the program reuses."""
         self.abort(f"its wait was interrupted by {type(interruption).__name__}")
 
     def abort(self, reason: str) -> None:

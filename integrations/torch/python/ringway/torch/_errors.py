@@ -16,7 +16,7 @@ _ADVICE = {
 
 
 class Error(dist.DistBackendError):
-    """A call failed. The text tells the whole story, and its wording may change.
+    """A call failed. The text gives the details, and its wording may change.
 
     ``kind`` is the name of a ``ringway::ErrorKind``, such as ``"RankLost"``, ``"Mismatch"`` or ``"Timeout"``.
     ``rank`` is the global rank at fault, if one can be singled out.
@@ -40,7 +40,7 @@ class Explainer:
 
     @property
     def job(self) -> "Explainer":
-        """That of the whole job, which has spoken if any of its groups' has."""
+        """The explainer of the whole job, which has reported a failure if that of any of its groups has."""
         return self._job or self
 
     def note_failure(self) -> None:

@@ -1,4 +1,4 @@
-"""The process group: its names and its life. Its calls are in ``_calls``."""
+"""The process group: its names, creation and shutdown. Its calls are in ``_calls``."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""Decorators that make a process group's methods of functions that prepare a collective."""
+"""Decorators that turn functions that prepare a collective into a process group's methods."""
 
 import functools
 import inspect

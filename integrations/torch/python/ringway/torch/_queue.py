@@ -21,7 +21,7 @@ from ringway._native import Accesses, Completions, Group, Operation
 from ringway.torch._errors import Error, Explainer
 from ringway.torch._request import Request
 
-# How long a wait goes on before signal handlers get their turn.
+# How long a wait goes on before signal handlers are run.
 _SLICE_SECONDS = 0.1
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
 
@@ -46,7 +46,7 @@ class Countdown:
 class Queue:
     def __init__(self, group: Group, explainer: Explainer) -> None:
         self._group, self._explainer = group, explainer
-        # A collective leaves the first of these only after it has joined the second.
+        # A collective leaves `_deferred` only after it has joined `_started`.
         self._deferred: deque[Request] = deque()
         self._started: deque[Request] = deque()
         # The numbers of the last collective to start, of the last that is complete with all before it, and of the one
@@ -235,7 +235,7 @@ class Queue:
         request.mark_done()
 
     def _finish_all_before(self, barrier: Request) -> None:
-        """Their operations have ended, since the barrier's has."""
+        """Finishes the collectives before a barrier. Their operations have ended, since the barrier's has."""
         while (oldest := _first(self._started)) is not None and oldest.number < barrier.number:
             self._finish_operation(oldest)
             with self._order_lock:

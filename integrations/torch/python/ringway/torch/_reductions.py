@@ -30,7 +30,7 @@ _KNOWN: dict[tuple[int, torch.dtype], Reduce] = {}
 
 
 def cached(op: Any, dtype: torch.dtype) -> Reduce | None:
-    """What ``translate`` has given before, if it has."""
+    """The result of an earlier ``translate`` with these arguments, if there was one."""
     return _KNOWN.get((op.op.value, dtype))
 
 

@@ -1,12 +1,12 @@
-"""PyTorch's store, as the place where ranks meet."""
+"""PyTorch's store, as the rendezvous."""
 
 import ipaddress
 import time
 
 import torch.distributed as dist
 
-# How long ranks wait to hear that all of them are on loopback. Those that give up listen on every card, which
-# works with the others too.
+# How long ranks wait to hear that all of them are on loopback. A rank that gives up listens on every interface,
+# which works with the other ranks too.
 _POLL_SECONDS = 10.0
 
 
@@ -32,7 +32,7 @@ class Store:
 def all_on_loopback(store: dist.Store, rank: int, size: int, seconds: float) -> bool:
     """Whether every rank reaches the store over loopback.
 
-    One rank cannot tell alone: the store listens on every card, and those on its own host often say ``localhost``.
+    One rank cannot tell alone: the store listens on every interface, and ranks on its own host often say ``localhost``.
     """
     outsider, insiders = f"ringway/outsider/{size}", [f"ringway/insider/{size}/{one}" for one in range(size)]
     if not _is_on_loopback(store):

@@ -1,6 +1,6 @@
-"""Lending tensors to a call.
+"""The buffers of an operation, from the program's tensors.
 
-A contiguous tensor is used where it lies. Any other is replaced by a copy, and so is one that overlaps what the call
+A contiguous tensor is used in place. Any other is replaced by a copy, and so is one that overlaps what the call
 writes. A copy is filled when the operation starts, and an output is copied back when the operation has ended.
 """
 
@@ -69,7 +69,7 @@ def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextMan
 
 
 def plain_buffer(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
-    """What a ``Buffers`` would come to, more quickly, for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
+    """A fast path that replaces ``Buffers`` for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
     if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
         dtype, address, storage = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage()
         if address and tensor.nbytes <= storage.nbytes() and (number := _NUMBERS.get(dtype)):
@@ -78,7 +78,7 @@ def plain_buffer(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], Unt
 
 
 class InPlace:
-    """The memory of a call that writes one tensor where it lies."""
+    """The memory of a call that writes one tensor in place."""
 
     __slots__ = ("_access",)
     copies_back = False
@@ -123,7 +123,7 @@ class Buffers:
         return None if self._stream is None else int(self._stream.cuda_stream)
 
     def write(self, tensors: Sequence[Tensor]) -> list[Piece]:
-        """Lends the tensors that the call writes, and may read too."""
+        """Adds the tensors that the call writes, and may read too."""
         pieces = [self._add(tensor, written=True) for tensor in tensors]
         if len(pieces) > 1:
             end, size = 0, self._dtype.itemsize // self.width
@@ -136,7 +136,7 @@ class Buffers:
         return pieces
 
     def read(self, tensors: Sequence[Tensor], written: Sequence[Piece] = ()) -> list[Piece]:
-        """Lends the tensors that the call only reads, given what ``write`` has returned."""
+        """Adds the tensors that the call only reads, given what ``write`` has returned."""
         taken, size = sorted(piece for piece in written if piece[1]), self._dtype.itemsize // self.width
         pieces = []
         for tensor in tensors:

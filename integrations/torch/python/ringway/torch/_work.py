@@ -122,7 +122,7 @@ class Work(dist.Work):
 
 @untraced
 class _MessageFuture(Future[list[Tensor]]):
-    """No thread waits for its message, whose time therefore counts only from ``wait``."""
+    """The future of a message. No thread waits for the message, so its deadline starts only with ``wait``."""
 
     def __init__(self, channel: Channel, request: Request, devices: list[Any]) -> None:
         super().__init__(devices=devices)

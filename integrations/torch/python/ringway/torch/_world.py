@@ -30,11 +30,11 @@ class _Job:
         self.channels: list[Channel] = []
 
     def close(self) -> None:
-        """The last group to close says goodbye, and briefly if it has failed."""
+        """Closes failed groups last: the last group leaves the job, and waits less for its peers if it has failed."""
         try:
             self.group.close()
         except Error as error:
-            # It has made no call. Unless it had to say goodbye itself, it can only tell of a rank that went.
+            # This group has made no call, so its only failure of interest is a timeout in leaving the job.
             if error.kind == "Timeout":
                 warnings.warn(str(error), RuntimeWarning, stacklevel=2)
         for channel in sorted(self.channels, key=lambda channel: channel.has_failed):
