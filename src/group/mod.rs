@@ -368,7 +368,7 @@ impl Inner {
     fn close(&self) -> Option<&Closed> {
         self.node.driver.check_process().ok()?;
         Some(self.closed.get_or_init(|| {
-            let Node { driver, .. } = &*self.node;
+            let driver = &self.node.driver;
             let (health, was_last) = driver.retire(&self.slot);
             // Keep the group until the links have closed, since a peer's last frames may show a mismatch.
             let failed = health == Health::Failed;

@@ -244,9 +244,8 @@ impl Start<'_> {
     pub fn broadcast_bytes(self, bytes: Vec<u8>, root: usize) -> Pending<Vec<u8>> {
         let memory = VariableBytes { lengths: vec![bytes.len() as u64], parts: vec![bytes] };
         let spec = move || Spec::new(Collective::Broadcast).root(root);
-        self.variable_length("broadcast_bytes", spec, memory, |owner, _| {
-            unbox::<VariableBytes>(owner, 0).parts.remove(0)
-        })
+        let unpack = |owner, _| unbox::<VariableBytes>(owner, 0).parts.remove(0);
+        self.variable_length("broadcast_bytes", spec, memory, unpack)
     }
 
     /// Starts [`Group::all_gather_bytes`].
@@ -262,9 +261,8 @@ impl Start<'_> {
         let mut memory = VariableBytes { lengths: vec![0; size], parts: vec![Vec::new(); size] };
         (memory.lengths[rank], memory.parts[rank]) = (bytes.len() as u64, bytes);
         let spec = || Spec::new(Collective::AllGather);
-        self.variable_length("all_gather_bytes", spec, memory, |owner, _| {
-            unbox::<VariableBytes>(owner, 0).parts
-        })
+        let unpack = |owner, _| unbox::<VariableBytes>(owner, 0).parts;
+        self.variable_length("all_gather_bytes", spec, memory, unpack)
     }
 
     /// Starts [`Group::send`].

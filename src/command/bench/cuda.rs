@@ -41,7 +41,7 @@ impl<'a> OnGpu<'a> {
     /// The GPU's counterpart of the host buffer `of`. It is raw memory, since cudarc has no safe way to cast
     /// bytes.
     #[allow(unsafe_code)]
-    fn device_buffer<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
+    fn on_device<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
         assert!(size_of_val(of) <= self.buffers.borrow()[index].len());
         let stream = self.stream.cu_stream() as usize;
         // SAFETY: the range lies in a buffer that `self` keeps alive, as it does the stream. It goes
@@ -57,11 +57,7 @@ impl<'a> OnGpu<'a> {
 
 impl Calls for OnGpu<'_> {
     fn call<T: Number>(&self, case: &Case, from: Option<&[T]>, to: &mut [T]) -> Result<(), Error> {
-        case.call(
-            self.world,
-            from.map(|from| self.device_buffer(0, from)),
-            self.device_buffer(1, to),
-        )
+        case.call(self.world, from.map(|from| self.on_device(0, from)), self.on_device(1, to))
     }
 
     fn load<T: Number>(&self, buffers: [&[T]; 2]) -> Result<(), Failure> {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{Error, Group, Op};
+use crate::{Group, Op, Result};
 
 use super::args::Args;
 use super::collective::{Block, Calls, Case, Placement, Source};
@@ -125,12 +125,7 @@ impl<'a, C: Calls> Bench<'a, C> {
         under_test.store(self.view::<T>(case, placement).into())
     }
 
-    fn repeat<T: Number>(
-        &mut self,
-        case: &Case,
-        placement: Placement,
-        calls: usize,
-    ) -> Result<(), Error> {
+    fn repeat<T: Number>(&mut self, case: &Case, placement: Placement, calls: usize) -> Result<()> {
         let under_test = self.calls;
         let (input, output) = self.view::<T>(case, placement);
         let input = matches!(placement, Placement::Out).then_some(&*input);

@@ -14,7 +14,7 @@ use super::collective::{Block, Reduction, Source};
 use super::number::Number;
 
 /// Values repeat after this many elements, so that filling and checking run at the speed of
-/// memory. It is prime, so that a misplaced block or segment does not land on its own values.
+/// memory. It is prime, so that a misplaced block or segment does not match the expected values.
 const PERIOD: usize = 8191;
 
 /// Each rank that takes part in a sum has at least this many values to choose from.
@@ -84,26 +84,24 @@ impl<T: Number> Pattern<T> {
         let ranks = self.ranks as i64;
         let shared = mix(self.seed ^ index as u64);
         let own = mix(shared ^ rank as u64);
-        let position = (rank as i64 + (shared >> 1) as i64 % ranks) % ranks;
+        let order = (rank as i64 + (shared >> 1) as i64 % ranks) % ranks;
 
         let from_one_to = |most: i64, random: u64| 1 + (random >> 1) as i64 % most;
         let sign = if T::SIGNED && own & 1 == 1 { -1 } else { 1 };
         let term_of_sum = |limit: i64| {
             let terms = (limit / MIN_CHOICES).clamp(1, ranks);
-            if position < terms { sign * from_one_to(limit / terms, own) } else { 0 }
+            if order < terms { sign * from_one_to(limit / terms, own) } else { 0 }
         };
         match self.op {
             Reduction::Min | Reduction::Max => sign * from_one_to(T::LIMIT, own),
-            Reduction::Prod if position < T::LIMIT.ilog(3).into() => {
-                sign * (1 + from_one_to(2, own))
-            }
+            Reduction::Prod if order < T::LIMIT.ilog(3).into() => sign * (1 + from_one_to(2, own)),
             Reduction::Prod => sign,
             Reduction::Sum => term_of_sum(T::LIMIT),
             Reduction::Avg if !T::FLOAT => term_of_sum(T::LIMIT),
             // A float's average is exact if the sum is a multiple of the number of ranks.
             Reduction::Avg if ranks <= T::LIMIT => ranks * term_of_sum(T::LIMIT / ranks),
             // The only such multiple in range is zero, so two ranks cancel each other.
-            Reduction::Avg => match position {
+            Reduction::Avg => match order {
                 0 => from_one_to(T::LIMIT / 2, shared),
                 1 => -from_one_to(T::LIMIT / 2, shared),
                 _ => 0,

@@ -249,9 +249,8 @@ impl Driven<System> for EngineState {
         if self.connections.arm(&mut self.engine) {
             return None;
         }
-        std::iter::once(eventfd)
-            .chain(interrupt)
-            .for_each(|fd| self.connections.add_eventfd(fd.as_fd()));
+        self.connections.add_eventfd(eventfd.as_fd());
+        interrupt.into_iter().for_each(|fd| self.connections.add_eventfd(fd.as_fd()));
         Some(std::mem::take(&mut self.connections))
     }
 

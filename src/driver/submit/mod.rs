@@ -100,12 +100,8 @@ impl<'a> Part<'a> {
             Operation::Send(_) | Operation::Refused(_) => {}
         }
         let mut fences = Vec::new();
-        Ok(Self {
-            operation,
-            buffers: RawBuffers::new(input, output, &mut fences)?,
-            fences,
-            borrow: PhantomData,
-        })
+        let buffers = RawBuffers::new(input, output, &mut fences)?;
+        Ok(Self { operation, buffers, fences, borrow: PhantomData })
     }
 
     fn apply(&mut self, options: Options) {

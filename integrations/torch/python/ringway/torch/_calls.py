@@ -19,7 +19,7 @@ from ringway.torch._methods import Launch, collective, takes
 from ringway.torch._reductions import cached, translate
 from ringway.torch._request import Request
 from ringway.torch._sparse import SparseSum
-from ringway.torch._tensors import InPlace, Buffers, Piece, plain_buffer
+from ringway.torch._tensors import Buffers, InPlace, Piece, plain_buffer
 from ringway.torch._work import Work
 
 _ZERO = timedelta(0)

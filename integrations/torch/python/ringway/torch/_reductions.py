@@ -7,7 +7,7 @@ from torch.distributed import ReduceOp
 
 from ringway._native import Reduce
 from ringway.torch._errors import Error
-from ringway.torch._tensors import is_number
+from ringway.torch._tensors import NUMBERS
 
 _KIND: Any = ReduceOp.RedOpType
 _PREMUL_SUM = _KIND.PREMUL_SUM.value
@@ -37,7 +37,7 @@ def cached(op: Any, dtype: torch.dtype) -> Reduce | None:
 def translate(op: Any, dtype: torch.dtype) -> Reduce | float:
     """A float is the factor of a scaled sum."""
     kind = op.op.value
-    if is_number(dtype):
+    if dtype in NUMBERS:
         if kind == _PREMUL_SUM and (dtype.is_floating_point or dtype.is_complex):
             return float(op.__getstate__()[1])
         table = _OF_BOOLS if dtype is torch.bool else _OF_COMPLEX if dtype.is_complex else _OF_NUMBERS

@@ -19,7 +19,7 @@ from ringway.torch._request import Access
 Piece = tuple[int, int]
 
 # Each type's element, and how many of those make one value.
-_NUMBERS = {
+NUMBERS = {
     torch.float16: (Element.F16, 1),
     torch.bfloat16: (Element.BF16, 1),
     torch.float32: (Element.F32, 1),
@@ -48,13 +48,9 @@ _BYTES = {
 }
 
 
-def is_number(dtype: torch.dtype) -> bool:
-    return dtype in _NUMBERS
-
-
 def element_of(dtype: torch.dtype) -> tuple[Element, int]:
     """The type's element, and how many of those make one value."""
-    return _NUMBERS.get(dtype) or (_BYTES.get(dtype, Element.OTHER), dtype.itemsize)
+    return NUMBERS.get(dtype) or (_BYTES.get(dtype, Element.OTHER), dtype.itemsize)
 
 
 def extent(tensor: Tensor) -> int:
@@ -72,7 +68,7 @@ def plain_buffer(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], Unt
     """A fast path that replaces ``Buffers`` for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
     if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
         dtype, address, storage = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage()
-        if address and tensor.nbytes <= storage.nbytes() and (number := _NUMBERS.get(dtype)):
+        if address and tensor.nbytes <= storage.nbytes() and (number := NUMBERS.get(dtype)):
             return dtype, number[0], [(address, tensor.numel() * number[1])], storage
     return None
 
