@@ -7,7 +7,7 @@
 //! | b0  | b1   | b2   | b0  | b1   | b2   | b0  | b1  | b2  |
 //! ```
 //!
-//! In one where each rank has a block, a window is a slice of every block:
+//! In a collective where each rank has a block, a window is a slice of every block:
 //!
 //! ```text
 //! | block 0           | block 1           | block 2 |
@@ -24,28 +24,33 @@ use crate::Content;
 /// One of the memories that blocks lie in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
+    /// The caller's input buffer.
     Input,
+    /// The caller's output buffer.
     Output,
-    /// A window's worth of our own, for blocks that only pass through this rank.
+    /// A window's worth of the engine's memory, for blocks that only pass through this rank.
     Scratch,
 }
 
 /// Adjacent blocks on one side, numbered as they would be in a buffer that held them all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BlockRange {
+    /// The memory that holds the blocks.
     pub side: Side,
+    /// The blocks' numbers.
     pub blocks: Range<u32>,
 }
 
-/// Where uneven blocks begin, in elements, with the total last. Only an all-to-all's two differ.
+/// Where uneven blocks begin, in elements, with the total last. The two lists differ only in an all-to-all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Edges {
-    /// In the input.
+    /// The edges in the input.
     pub input: Arc<[usize]>,
-    /// In the output.
+    /// The edges in the output.
     pub output: Arc<[usize]>,
 }
 
+/// Maps a window and a range of blocks to bytes of an operation's memory.
 #[derive(Clone, Debug)]
 pub struct Layout {
     element_bytes: usize,
@@ -58,16 +63,20 @@ pub struct Layout {
     held: [Range<u32>; 2],
 }
 
+/// How a buffer is divided into blocks.
 #[derive(Clone, Debug)]
 pub enum Cut {
-    /// A buffer of this many elements.
+    /// One buffer of this many elements, each window of which is divided evenly.
     Whole(usize),
-    /// Blocks of this many.
+    /// One block of this many elements for each rank.
     Even(usize),
+    /// One block for each rank, of differing lengths.
     Uneven(Edges),
 }
 
 impl Layout {
+    /// Divides an operation into windows of at most `max_window_bytes`, or of one element a block if
+    /// that is more. `held` is the blocks that the input and the output hold.
     #[inline]
     pub fn new(
         content: Content,
@@ -102,6 +111,7 @@ impl Layout {
         Self { element_bytes, blocks, windows, step, cut, held }
     }
 
+    /// The size of one element.
     #[inline]
     pub fn element_bytes(&self) -> usize {
         self.element_bytes
@@ -112,12 +122,13 @@ impl Layout {
         Self { element_bytes, ..self.clone() }
     }
 
+    /// How many windows there are; at least 1.
     #[inline]
     pub fn windows(&self) -> u64 {
         self.windows
     }
 
-    /// No window is longer than this, and it is the scratch that one needs.
+    /// The length of the longest window, which is also the scratch that a window needs.
     #[inline]
     pub fn window_bytes(&self) -> usize {
         let slices = if let Cut::Whole(_) = self.cut { 1 } else { self.blocks as usize };
@@ -145,7 +156,7 @@ impl Layout {
         }
     }
 
-    /// Those bytes from `offset` on, as far as they are adjacent.
+    /// The bytes of `place` in `window` from `offset` on, as far as they are adjacent.
     #[inline]
     pub fn span(&self, window: u64, place: &BlockRange, offset: usize) -> Range<usize> {
         let BlockRange { side, blocks } = place;
@@ -153,7 +164,7 @@ impl Layout {
             Cut::Whole(count) => {
                 let first = window as usize * self.step;
                 let count = self.step.min(count - first);
-                // A small call has one block, and is short enough for divisions to show.
+                // A small call has one block, and is so quick that a division would slow it measurably.
                 let edge = |block: u32| match block {
                     0 => 0,
                     last if last == self.blocks => count,
@@ -171,7 +182,11 @@ impl Layout {
     }
 
     /// All the bytes of `place` that belong to `window`, in order.
-    pub fn spans(&self, window: u64, place: &BlockRange) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn spans(
+        &self,
+        window: u64,
+        place: &BlockRange,
+    ) -> impl Iterator<Item = Range<usize>> {
         let BlockRange { side, blocks } = place.clone();
         let adjacent = self.windows == 1 || matches!(self.cut, Cut::Whole(_));
         let step = if adjacent { blocks.len().max(1) } else { 1 };

@@ -15,7 +15,7 @@ use crate::schedule::{Algorithm, Collective, Hierarchy};
 /// What the model knows of the ranks of one group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
-    /// How many there are.
+    /// How many ranks there are.
     pub ranks: u32,
     /// The most of them that have to share one core; at least 1.
     pub ranks_per_core: f64,
@@ -23,7 +23,7 @@ pub struct Shape {
     pub wire_mbps: Option<u32>,
     /// Whether those of one host share memory.
     pub shared_memory: bool,
-    /// Where they are.
+    /// The ranks' hosts and islands.
     pub hierarchy: Arc<Hierarchy>,
 }
 
@@ -73,15 +73,15 @@ const MESSAGE_US: f64 = 2.0;
 const BYTE_US: f64 = 0.000_1;
 /// A message's time between two hosts, beyond the CPU's.
 const HOP_US: f64 = 15.0;
-/// The same on one host: the time until the receiver looks.
+/// A message's time within one host: the time until the receiver looks.
 const LOCAL_HOP_US: f64 = 1.0;
-/// The same three in shared memory, where ranks have their own cores.
+/// The costs of a message, a byte and a hop in shared memory, where ranks have their own cores.
 const SHARED_MESSAGE_US: f64 = 0.2;
 const SHARED_BYTE_US: f64 = 0.000_04;
 const SHARED_HOP_US: f64 = 0.2;
 /// What an interface loses when flows from several peers meet at it, as they never do in a ring.
 const SEVERAL_FLOWS: f64 = 1.03;
-/// How many hops one through a relay is worth.
+/// How many direct hops take as long as one hop through a relay.
 const RELAYED_HOPS: f64 = 3.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
 const UNHIDDEN: f64 = 0.3;
@@ -99,13 +99,13 @@ pub fn choose(
     let offered = if bytes.is_some() { collective.algorithms() } else { &[Algorithm::Direct] };
     let bytes = bytes.unwrap_or(0);
     let forced = tuning.algorithm.filter(|algorithm| offered.contains(algorithm));
-    let way = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
-    forced.map(way).unwrap_or_else(|| {
+    let with_windows = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
+    forced.map(with_windows).unwrap_or_else(|| {
         let nested = shape.is_nested();
         let useful =
             offered.iter().filter(|algorithm| nested || !algorithm.follows_the_hierarchy());
         let costs = useful.map(|&algorithm| {
-            let choice = way(algorithm);
+            let choice = with_windows(algorithm);
             (cost_us(collective, choice, bytes, shape), choice)
         });
         costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every collective has an algorithm").1
@@ -157,18 +157,18 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         if in_memory { (SHARED_MESSAGE_US, SHARED_BYTE_US) } else { (MESSAGE_US, BYTE_US) };
     let local_hop_us =
         if in_memory && shape.ranks_per_core <= 1.0 { SHARED_HOP_US } else { LOCAL_HOP_US };
-    let (mut hop_us, wire_byte_us) =
+    let (mut hop_us, network_byte_us) =
         shape.wire_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
-    let mut byte_us = wire_byte_us.max(2.0 * copy_us);
+    let mut byte_us = network_byte_us.max(2.0 * copy_us);
     let traffic = if choice.algorithm.follows_the_hierarchy() {
         let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
         nested::traffic(collective, choice.algorithm, &shape.hierarchy, local)
     } else {
         // Any message may then cross an uplink, which is taken to be as fast as one interface, or a relay. An
         // island's is a bottleneck however fast the interfaces are, or nobody would have named it.
-        let shared_us = if shape.hierarchy.widths()[2] > 1 { byte_us } else { wire_byte_us };
+        let shared_us = if shape.hierarchy.widths()[2] > 1 { byte_us } else { network_byte_us };
         byte_us = byte_us.max(shared_us * f64::from(shape.hierarchy.sharers()));
-        byte_us *= if wire_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
+        byte_us *= if network_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
             SEVERAL_FLOWS
         } else {
             1.0
@@ -184,13 +184,14 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     let one_way = choice.algorithm.follows_the_hierarchy()
         && matches!(collective, Collective::Broadcast | Collective::Reduce);
     let round_trip = if one_way { 0.0 } else { chain / choice.depth as f64 };
-    let beat = (messages + traffic.peak_bytes * window * byte_us).max(round_trip);
+    let per_window = (messages + traffic.peak_bytes * window * byte_us).max(round_trip);
     let work = messages + 2.0 * traffic.mean_bytes * window * copy_us;
-    let (path, work) = (chain + (windows - 1.0) * beat, windows * work * shape.ranks_per_core);
+    let (path, work) =
+        (chain + (windows - 1.0) * per_window, windows * work * shape.ranks_per_core);
     if shape.ranks_per_core <= 1.0 {
         return path;
     }
-    // Sharing a core hides neither time on a wire nor the busiest rank's steady load.
+    // Sharing a core hides neither time on the network nor the busiest rank's steady load.
     let waiting = if shape.wire_mbps.is_some() { path } else { path - (1.0 - UNHIDDEN) * chain };
     (waiting * waiting + work * work).sqrt()
 }
@@ -265,8 +266,8 @@ mod tests {
     fn large_calls_take_the_least_volume() {
         assert_eq!(chosen(2, 1.0, None, 1 << 20), Algorithm::Ring);
         assert_eq!(chosen(4, 2.0, None, 1 << 30), Algorithm::Ring);
-        let on_a_wire = chosen(4, 1.0, Some(1000), 1 << 30);
-        assert!(matches!(on_a_wire, Algorithm::Ring | Algorithm::Circulant), "{on_a_wire:?}");
+        let across_hosts = chosen(4, 1.0, Some(1000), 1 << 30);
+        assert!(matches!(across_hosts, Algorithm::Ring | Algorithm::Circulant), "{across_hosts:?}");
         assert_eq!(chosen(1000, 1.0, Some(10_000), 1 << 30), Algorithm::Circulant);
     }
 

@@ -3,7 +3,8 @@
 use super::traffic::Traffic;
 use crate::schedule::{Algorithm, Collective, Hierarchy, MOST_IN_A_RING};
 
-/// Hops and bytes are those of the network. `local` is what one of each within a host costs, beside those.
+/// Hops and bytes are those of the network. The last argument is the cost of a hop and of a byte within
+/// a host, as fractions of their cost on the network.
 pub(super) fn traffic(
     collective: Collective,
     algorithm: Algorithm,
@@ -26,7 +27,7 @@ pub(super) fn traffic(
             [far, near, 2.0 * far, 2.0 * near, 2.0]
         }
         Algorithm::Leaders => {
-            // The top level's leaders double, which takes one way and not two.
+            // The top level's leaders use recursive doubling, which takes one pass and not two.
             let top = if islands > 1 { log(islands) } else { log(hosts) };
             let saved = if hierarchy.is_bridged() { 0.0 } else { (twice - 1.0) * top };
             let (far, near) = (twice * (log(hosts) + log(islands)) - saved, twice * log(ranks));

@@ -122,7 +122,7 @@ pub enum Algorithm {
     Star,
     /// Each block straight to its rank: the least volume, on a link to every rank.
     Direct,
-    /// Within hosts, within islands and across them in turn: the least volume on every uplink.
+    /// Within hosts, within islands and then across islands: the least volume on every uplink.
     Nested,
     /// Through one rank of each host and island: the fewest hops across the network.
     Leaders,
@@ -185,11 +185,8 @@ pub fn build(
     hierarchy: &Hierarchy,
     root: u32,
 ) -> Option<Schedule> {
-    use Collective::{Broadcast, Gather, Reduce, Scatter};
-
     let size = hierarchy.size();
-    let rooted = matches!(collective, Broadcast | Reduce | Gather | Scatter);
-    assert!(!rooted || root < size, "root {root} is outside a group of {size}");
+    assert!(!collective.has_root() || root < size, "root {root} is outside a group of {size}");
     collective.algorithms().contains(&algorithm).then(|| match algorithm.follows_the_hierarchy() {
         true => build_nested(collective, algorithm, rank, hierarchy, root),
         false => build_flat(collective, algorithm, Circle::new(rank, size), root),

@@ -22,7 +22,7 @@ pub(super) fn all_reduce(schedule: &mut Schedule, rank: u32, size: u32) {
     reduce_among(schedule, rank, 0..size, &|rank| rank, &|ranks| ranks.len() as u32);
 }
 
-/// The same among stand-ins for ranks, given the real rank of each and how many a range of them stands for.
+/// An allreduce among leaders, given each leader's rank and how many ranks a range of leaders represents.
 pub(super) fn reduce_among(
     schedule: &mut Schedule,
     rank: u32,

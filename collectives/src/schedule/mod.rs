@@ -2,7 +2,7 @@
 //!
 //! A schedule is one rank's part in a collective, as rounds of steps over numbered blocks. It
 //! knows nothing of sizes: the engine cuts a buffer into windows, cuts each window into
-//! [`Schedule::blocks`] blocks, and runs the same schedule over every window.
+//! the schedule's number of blocks, and runs the same schedule over every window.
 //!
 //! What a schedule means:
 //!
@@ -18,7 +18,7 @@
 mod bruck;
 mod catalog;
 #[cfg(test)]
-mod check;
+pub(crate) mod check;
 mod circle;
 mod circulant;
 mod direct;
@@ -37,7 +37,7 @@ pub(crate) use nested::MOST_IN_A_RING;
 
 /// What a step does with its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub(crate) enum Action {
     /// Sends them to the peer.
     Send,
     /// Overwrites them with the peer's.
@@ -57,7 +57,7 @@ pub enum Order {
 
 /// Adjacent blocks within one message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Run {
+pub(crate) struct Run {
     /// The blocks; never empty.
     pub blocks: Range<u32>,
     /// In a step that reduces, how many ranks' contributions each arriving block holds; otherwise
@@ -85,7 +85,7 @@ impl Run {
 
 /// One message, seen from one end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step<'a> {
+pub(crate) struct Step<'a> {
     /// What happens to the blocks.
     pub action: Action,
     /// The rank at the other end, numbered within the group.
@@ -112,22 +112,22 @@ struct StoredStep {
 
 impl Schedule {
     /// An empty schedule over `blocks` blocks.
-    pub fn new(blocks: u32) -> Self {
+    pub(crate) fn new(blocks: u32) -> Self {
         Self { blocks, ..Self::default() }
     }
 
     /// How many blocks a window is cut into. It is the same on every rank.
-    pub fn blocks(&self) -> u32 {
+    pub(crate) fn blocks(&self) -> u32 {
         self.blocks
     }
 
     /// How many rounds there are.
-    pub fn rounds(&self) -> usize {
+    pub(crate) fn rounds(&self) -> usize {
         self.round_ends.len()
     }
 
     /// The steps of one round.
-    pub fn round(&self, round: usize) -> impl Iterator<Item = Step<'_>> + Clone {
+    pub(crate) fn round(&self, round: usize) -> impl Iterator<Item = Step<'_>> + Clone {
         let start = round.checked_sub(1).map_or(0, |previous| self.round_ends[previous]);
         self.steps[start as usize..self.round_ends[round] as usize].iter().map(|step| Step {
             action: step.action,
@@ -137,14 +137,14 @@ impl Schedule {
     }
 
     /// Adds a step to the current round. Empty runs are left out.
-    pub fn push(&mut self, action: Action, peer: u32, runs: impl IntoIterator<Item = Run>) {
+    pub(crate) fn push(&mut self, action: Action, peer: u32, runs: impl IntoIterator<Item = Run>) {
         let start = self.runs.len() as u32;
         self.runs.extend(runs.into_iter().filter(|run| !run.blocks.is_empty()));
         self.steps.push(StoredStep { action, peer, runs: start..self.runs.len() as u32 });
     }
 
     /// Ends the current round, unless it has no step.
-    pub fn end_round(&mut self) {
+    pub(crate) fn end_round(&mut self) {
         let end = self.steps.len() as u32;
         if end > self.round_ends.last().copied().unwrap_or(0) {
             self.round_ends.push(end);

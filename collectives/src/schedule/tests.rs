@@ -27,14 +27,8 @@ impl Case {
     /// Every collective and algorithm, with each of `roots` where there is a root.
     fn all(size: u32, roots: &[u32]) -> impl Iterator<Item = Self> {
         Collective::ALL.into_iter().flat_map(move |collective| {
-            let rooted = [
-                Collective::Broadcast,
-                Collective::Reduce,
-                Collective::Gather,
-                Collective::Scatter,
-            ];
-            let roots = if rooted.contains(&collective) { roots } else { &[0] };
-            // The others have tests of their own.
+            let roots = if collective.has_root() { roots } else { &[0] };
+            // The algorithms that follow the hierarchy have tests of their own.
             let flat = collective.algorithms().iter().filter(|one| !one.follows_the_hierarchy());
             flat.flat_map(move |&algorithm| {
                 roots.iter().map(move |&root| Self { collective, algorithm, size, root })

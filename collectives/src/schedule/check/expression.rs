@@ -7,6 +7,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::Fault;
+use crate::schedule::Order;
 
 /// One rank's input, or a combination of two expressions. It does not say of which block, so the
 /// blocks that are reduced alike share their expressions.
@@ -46,7 +47,8 @@ impl Expressions {
         Self { terms, interned: FxHashMap::default() }
     }
 
-    pub fn combine(&mut self, left: Expression, right: Expression) -> Expression {
+    pub fn reduce(&mut self, order: Order, mine: Expression, theirs: Expression) -> Expression {
+        let (left, right) = if order == Order::MineFirst { (mine, theirs) } else { (theirs, mine) };
         let weight = self.weight(left).saturating_add(self.weight(right));
         *self.interned.entry([left, right]).or_insert_with(|| {
             self.terms.push(Term { operands: Some([left, right]), weight });

@@ -157,10 +157,7 @@ impl<'a> Machine<'a> {
         if stated != actual {
             return Err(self.violation(rank, block, Fault::WrongWeight { stated, actual }));
         }
-        Ok(match order {
-            Order::MineFirst => self.expressions.combine(mine, theirs),
-            Order::TheirsFirst => self.expressions.combine(theirs, mine),
-        })
+        Ok(self.expressions.reduce(order, mine, theirs))
     }
 
     fn require(&self, rank: u32, block: u32) -> Result<Expression, Violation> {

@@ -20,6 +20,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::{Action, Collective, Schedule, Step};
+pub use expression::{Expression, Expressions};
 use machine::Machine;
 
 /// What a collective is given and what it owes, block by block.
@@ -27,9 +28,9 @@ use machine::Machine;
 /// A block keeps its number as it travels, so a rank's input to it is named by the rank alone.
 pub struct Contract {
     /// Whether (rank, block) holds that rank's input at the start.
-    given: ByRankAndBlock<bool>,
+    pub given: ByRankAndBlock<bool>,
     /// The ranks whose inputs (rank, block) must combine at the end, if its contents matter.
-    owed: ByRankAndBlock<Option<Range<u32>>>,
+    pub owed: ByRankAndBlock<Option<Range<u32>>>,
 }
 
 type ByRankAndBlock<T> = Box<dyn Fn(u32, u32) -> T>;
@@ -76,6 +77,35 @@ impl Contract {
                 },
             ),
         }
+    }
+
+    /// Checks the `result` of each rank and block, and returns the first that is wrong.
+    pub fn verify(
+        &self,
+        size: u32,
+        blocks: u32,
+        expressions: &Expressions,
+        result: impl Fn(u32, u32) -> Option<Expression>,
+    ) -> Result<(), (u32, u32, Fault)> {
+        // For each block, the ranks whose results were audited in full; the others must equal them.
+        let mut audited = vec![Vec::new(); blocks as usize];
+        for rank in 0..size {
+            for (block, audited) in (0..).zip(&mut audited) {
+                let Some(owed) = (self.owed)(rank, block) else { continue };
+                let fail = |fault| (rank, block, fault);
+                let result = result(rank, block).ok_or_else(|| fail(Fault::NotHeld))?;
+                let model = audited.iter().find(|(_, _, theirs)| *theirs == owed);
+                if model.is_some_and(|&(_, theirs, _)| theirs == result) {
+                    continue;
+                }
+                expressions.audit(result, owed.clone()).map_err(fail)?;
+                if let Some(&(from, ..)) = model {
+                    return Err(fail(Fault::DifferentExpression { from }));
+                }
+                audited.push((rank, result, owed));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -152,7 +182,14 @@ pub fn check(schedules: &[Schedule], contract: &Contract) -> Result<(), Violatio
     check_pairing(schedules)?;
     let mut machine = Machine::new(schedules, &contract.given);
     machine.run()?;
-    check_results(schedules, &machine, contract)
+    let (size, blocks) = (schedules.len() as u32, schedules[0].blocks());
+    let verdict = contract.verify(size, blocks, machine.expressions(), |r, b| machine.held(r, b));
+    verdict.map_err(|(rank, block, fault)| Violation {
+        rank,
+        round: last_write(&schedules[rank as usize], block),
+        block,
+        fault,
+    })
 }
 
 fn check_ranges(schedules: &[Schedule]) -> Result<(), Violation> {
@@ -196,32 +233,6 @@ fn check_pairing(schedules: &[Schedule]) -> Result<(), Violation> {
             let fault = Fault::Unmatched { peer: step.peer };
             Violation { rank, round, block: first_block(step), fault }
         })?;
-    }
-    Ok(())
-}
-
-fn check_results(
-    schedules: &[Schedule],
-    machine: &Machine<'_>,
-    contract: &Contract,
-) -> Result<(), Violation> {
-    // For each block, the ranks whose results were audited in full; the others must equal them.
-    let mut audited = vec![Vec::new(); schedules[0].blocks() as usize];
-    for (rank, schedule) in (0..).zip(schedules) {
-        for (block, audited) in (0..).zip(&mut audited) {
-            let Some(owed) = (contract.owed)(rank, block) else { continue };
-            let fail = |fault| Violation { rank, round: last_write(schedule, block), block, fault };
-            let result = machine.held(rank, block).ok_or_else(|| fail(Fault::NotHeld))?;
-            let model = audited.iter().find(|(_, _, theirs)| *theirs == owed);
-            if model.is_some_and(|&(_, theirs, _)| theirs == result) {
-                continue;
-            }
-            machine.expressions().audit(result, owed.clone()).map_err(fail)?;
-            if let Some(&(from, ..)) = model {
-                return Err(fail(Fault::DifferentExpression { from }));
-            }
-            audited.push((rank, result, owed));
-        }
     }
     Ok(())
 }

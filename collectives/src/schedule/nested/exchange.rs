@@ -134,7 +134,7 @@ impl<'a> Exchange<'a> {
             }
             (None, _) => match hierarchy.place(level, block) {
                 (unit, theirs) if theirs.len() == units.len() => unit - theirs.start,
-                _ => hierarchy.seats[block as usize] % count,
+                _ => hierarchy.positions[block as usize] % count,
             },
         };
         units.start + index
@@ -151,7 +151,7 @@ impl<'a> Exchange<'a> {
     /// The reduce-scatter among the units of a level, for this rank's.
     fn rounds(&self, level: usize) -> Vec<Vec<Handover>> {
         let (own, units) = self.hierarchy.place(level, self.rank);
-        let weight = |unit: u32| self.hierarchy.seats_of(level, unit).len() as u32;
+        let weight = |unit: u32| self.hierarchy.positions_of(level, unit).len() as u32;
         match self.hierarchy.bridges.as_ref().filter(|_| level == LEVELS - 1) {
             Some(parents) => along_bridges(parents, own, weight),
             None => round_a_circle(units, own, weight),

@@ -20,10 +20,10 @@ const LEVELS: usize = 3;
 /// Where a group's ranks are.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hierarchy {
-    /// The ranks, by island and then by host. A rank's index here is its **seat**.
+    /// The ranks, by island and then by host. A rank's index here is its **position**.
     ranks: Vec<u32>,
-    seats: Vec<u32>,
-    /// For each level, the units of the level below that each of its own has. A unit below the first is a seat.
+    positions: Vec<u32>,
+    /// For each level, the units of the level below that each of its own has. A unit below the first is a position.
     levels: [Vec<Range<u32>>; LEVELS],
     /// For each level, the unit that each unit of the level below is in.
     above: [Vec<u32>; LEVELS],
@@ -37,9 +37,9 @@ impl Hierarchy {
     pub fn new(places: &[(u32, u32)], joined: impl Fn(u32, u32) -> bool) -> Self {
         let mut ranks = Vec::from_iter(0..places.len() as u32);
         ranks.sort_by_key(|&rank| places[rank as usize]);
-        let mut seats = vec![0; ranks.len()];
-        (0..).zip(&ranks).for_each(|(seat, &rank)| seats[rank as usize] = seat);
-        let place = |seat: u32| places[ranks[seat as usize] as usize];
+        let mut positions = vec![0; ranks.len()];
+        (0..).zip(&ranks).for_each(|(position, &rank)| positions[rank as usize] = position);
+        let place = |position: u32| places[ranks[position as usize] as usize];
         let hosts = runs((0..ranks.len() as u32).map(place));
         let islands = runs(hosts.iter().map(|host| place(host.start).0));
         let names: Vec<_> =
@@ -53,7 +53,7 @@ impl Hierarchy {
                 .flat_map(|(unit, members)| members.clone().map(move |_| unit))
                 .collect()
         });
-        Self { ranks, seats, levels, above, bridges }
+        Self { ranks, positions, levels, above, bridges }
     }
 
     /// So many ranks on one host.
@@ -72,33 +72,33 @@ impl Hierarchy {
     }
 
     /// The most ranks on a host, the most hosts in an island, and the number of islands.
-    pub fn widths(&self) -> [u32; LEVELS] {
+    pub(crate) fn widths(&self) -> [u32; LEVELS] {
         self.levels
             .each_ref()
             .map(|units| units.iter().map(|unit| unit.len() as u32).max().unwrap_or(1))
     }
 
     /// The most ranks behind one uplink, be it a host's or an island's.
-    pub fn sharers(&self) -> u32 {
+    pub(crate) fn sharers(&self) -> u32 {
         let level = usize::from(self.levels[1].len() > 1);
         (0..self.levels[level].len() as u32)
-            .map(|unit| self.seats_of(level + 1, unit).len() as u32)
+            .map(|unit| self.positions_of(level + 1, unit).len() as u32)
             .max()
             .unwrap_or(1)
     }
 
     /// Whether it has too many hosts in an island, or too many islands, for a ring.
-    pub fn is_wide(&self) -> bool {
+    pub(crate) fn is_wide(&self) -> bool {
         self.widths()[1..].iter().any(|&width| width > MOST_IN_A_RING)
     }
 
     /// Whether some islands reach each other only through others.
-    pub fn is_bridged(&self) -> bool {
+    pub(crate) fn is_bridged(&self) -> bool {
         self.bridges.is_some()
     }
 
-    /// The seats in a unit that is joined at `level`.
-    fn seats_of(&self, level: usize, unit: u32) -> Range<u32> {
+    /// The positions in a unit that is joined at `level`.
+    fn positions_of(&self, level: usize, unit: u32) -> Range<u32> {
         self.levels[..level].iter().rev().fold(unit..unit + 1, |units, members| {
             members[units.start as usize].start..members[units.end as usize - 1].end
         })
@@ -108,7 +108,7 @@ impl Hierarchy {
     fn place(&self, level: usize, rank: u32) -> (u32, Range<u32>) {
         let unit = self.above[..level]
             .iter()
-            .fold(self.seats[rank as usize], |unit, above| above[unit as usize]);
+            .fold(self.positions[rank as usize], |unit, above| above[unit as usize]);
         (unit, self.levels[level][self.above[level][unit as usize] as usize].clone())
     }
 }

@@ -6,7 +6,8 @@ use proptest::test_runner::RngSeed;
 use crate::schedule::check::{Contract, blocks, check, steps};
 use crate::schedule::{Action, Algorithm, Collective, Hierarchy, Schedule, build};
 
-type BlockRange = (u32, u32);
+/// A rank's island and host.
+type Place = (u32, u32);
 
 fn schedules(
     collective: Collective,
@@ -30,7 +31,7 @@ fn crossing(schedules: &[Schedule], inside: impl Fn(usize) -> bool) -> [u32; 2] 
     counts
 }
 
-fn places() -> impl Strategy<Value = Vec<BlockRange>> {
+fn places() -> impl Strategy<Value = Vec<Place>> {
     (1..12u32, 1..12u32)
         .prop_flat_map(|(islands, hosts)| prop::collection::vec((0..islands, 0..hosts), 1..40))
 }

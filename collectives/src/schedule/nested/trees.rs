@@ -18,7 +18,7 @@ pub(in crate::schedule) fn leaders(hierarchy: &Hierarchy, root: u32) -> Vec<u32>
     }
 }
 
-/// Reduces up such trees, has the top level's leaders double, and broadcasts back down.
+/// Reduces up the trees of [`leaders`], runs recursive doubling at the top level, and broadcasts back down.
 pub(in crate::schedule) fn all_reduce_by_leaders(
     schedule: &mut Schedule,
     hierarchy: &Hierarchy,
@@ -29,20 +29,20 @@ pub(in crate::schedule) fn all_reduce_by_leaders(
             .zip(parents)
             .find(|(island, parent)| island == *parent)
             .map_or(0, |(island, _)| island);
-        let root = hierarchy.ranks[hierarchy.seats_of(LEVELS - 1, centre).start as usize];
+        let root = hierarchy.ranks[hierarchy.positions_of(LEVELS - 1, centre).start as usize];
         return tree::all_reduce(schedule, &[Node::among(&leaders(hierarchy, root), rank)]);
     }
     let top = hierarchy.widths().iter().rposition(|&width| width > 1).unwrap_or(0);
     let forest = [Node::among(&join(hierarchy, hierarchy.ranks[0], top, binomial, false), rank)];
     let (own, units) = hierarchy.place(top, rank);
-    let first_seat = |unit: u32| {
-        if unit == units.end { hierarchy.size() } else { hierarchy.seats_of(top, unit).start }
+    let first_position = |unit: u32| {
+        if unit == units.end { hierarchy.size() } else { hierarchy.positions_of(top, unit).start }
     };
-    let leader = |unit: u32| hierarchy.ranks[first_seat(unit) as usize];
+    let leader = |unit: u32| hierarchy.ranks[first_position(unit) as usize];
     tree::reduce(schedule, &forest);
     if leader(own) == rank {
         doubling::reduce_among(schedule, own, units.clone(), &leader, &|units| {
-            first_seat(units.end) - first_seat(units.start)
+            first_position(units.end) - first_position(units.start)
         });
     }
     tree::broadcast(schedule, &forest);

@@ -5,6 +5,11 @@
 //! copies its input first, and replaces the rounds by the waits that the data demands: a step follows
 //! the last one that wrote its blocks, and a step that writes also follows those that read the old value.
 
+#[cfg(test)]
+mod check;
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,18 +18,22 @@ use crate::extent::Use;
 use crate::layout::{BlockRange, Side};
 use crate::schedule::{Action, Collective, Order, Run, Schedule};
 
+/// The steps that one rank runs over each window of an operation.
 #[derive(Debug, Default)]
 pub struct Plan {
+    /// How many blocks a window is cut into.
     pub blocks: u32,
     /// The blocks that this rank's input and output hold.
     pub held: [Range<u32>; 2],
+    /// The steps. Each is listed after all the steps that it waits for.
     pub steps: Vec<Step>,
     /// How many blocks can arrive before their step may take them, and so need holding.
     pub exposed_blocks: usize,
+    /// Whether any step uses [`Side::Scratch`].
     pub needs_scratch: bool,
-    /// The blocks of the input and the output that it reads or writes.
+    /// The blocks of the input and the output that the plan reads or writes.
     pub uses: Vec<Use>,
-    /// Every rank that it talks to, numbered within the world.
+    /// Every rank that the steps exchange messages with, numbered within the world.
     pub peers: Vec<u32>,
     parts: Vec<Part>,
     followers: Vec<Vec<u32>>,
@@ -32,51 +41,61 @@ pub struct Plan {
     receives: FxHashMap<(u32, u32), u32>,
 }
 
+/// One message, or one copy within the rank.
 #[derive(Debug)]
 pub struct Step {
+    /// What the step does with its [parts](Plan::parts).
     pub work: Work,
-    /// Numbered within the world.
+    /// The rank at the other end, numbered within the world.
     pub peer: u32,
     /// How many earlier messages go the same way between the same two ranks.
     pub ordinal: u32,
-    /// How many steps it follows.
+    /// How many steps must finish before this one starts.
     pub waits: u32,
     parts: Range<usize>,
 }
 
+/// What a step does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
+    /// Sends its blocks to the peer.
     Send,
+    /// Overwrites its blocks with the peer's.
     Receive,
+    /// Combines its blocks with the peer's.
     Reduce(Order),
-    /// Within this rank. It has no peer.
+    /// Copies its blocks within this rank. Such a step has no peer.
     Copy,
 }
 
-/// Adjacent blocks of a step that are all alike.
+/// Adjacent blocks of a step that have the same sides and weights.
 #[derive(Clone, Debug)]
 pub struct Part {
     /// Where this rank's value lies before the step. For a receive, it is the same as `to`.
     pub from: BlockRange,
-    /// Where it lies after. For a send, it is the same as `from`.
+    /// Where the value lies after the step. For a send, it is the same as `from`.
     pub to: BlockRange,
     /// How many ranks' contributions this rank's value and the peer's hold.
     pub weights: (u32, u32),
 }
 
-/// Who makes a call, and how.
+/// The rank that a plan is compiled for, and the arguments of its call that shape the plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Role {
+    /// The collective that is called.
     pub collective: Collective,
+    /// The calling rank, numbered within the group.
     pub rank: u32,
+    /// The root, numbered within the group. A collective without a root ignores it.
     pub root: u32,
+    /// Whether the output also serves as the input.
     pub in_place: bool,
-    /// Whether its elements are wider on the wire. All blocks are then copied to scratch first, and the
+    /// Whether elements are sent in a wider type. All blocks are then copied to scratch first, and the
     /// results copied out of it last.
     pub widened: bool,
 }
 
-/// One block's room on one side.
+/// The memory for one block on one side.
 type Cell = (Side, u32);
 
 struct Compiler {
@@ -90,7 +109,7 @@ struct Compiler {
 }
 
 impl Plan {
-    /// `members` gives each group rank's number in the world.
+    /// Compiles a rank's schedule. `members` gives each group rank's number in the world.
     pub fn new(schedule: &Schedule, members: &[u32], role: Role) -> Self {
         let Role { collective, rank, root, in_place, widened } = role;
         let count = schedule.blocks();
@@ -142,14 +161,14 @@ impl Plan {
         }
         kept.clone().for_each(|block| compiler.blocks[block as usize].1.0 = Side::Output);
         // In a group of one even a block that stays where it is has a step, which may have to scale it.
-        let astray = |&block: &u32| {
+        let misplaced = |&block: &u32| {
             let (now, home, _) = compiler.blocks[block as usize];
             now != home || members.len() == 1
         };
-        let astray: Vec<_> =
-            kept.filter(astray).map(|b| Run { blocks: b..b + 1, weight: 0 }).collect();
-        if !astray.is_empty() {
-            compiler.add(Work::Copy, NO_PEER, 0, &astray, false);
+        let misplaced: Vec<_> =
+            kept.filter(misplaced).map(|b| Run { blocks: b..b + 1, weight: 0 }).collect();
+        if !misplaced.is_empty() {
+            compiler.add(Work::Copy, NO_PEER, 0, &misplaced, false);
         }
         let mut peers: Vec<_> = ordinals.into_keys().map(|(peer, _)| peer).collect();
         peers.sort_unstable();
@@ -157,6 +176,7 @@ impl Plan {
         Self { peers, uses: compiler.summarise_uses(), ..compiler.plan }
     }
 
+    /// The blocks of a step, in the order in which its message carries them.
     #[inline]
     pub fn parts(&self, step: u32) -> &[Part] {
         &self.parts[self.steps[step as usize].parts.clone()]
@@ -178,6 +198,7 @@ impl Plan {
 const NO_PEER: u32 = u32::MAX;
 
 impl Work {
+    /// Whether the step consumes a message from its peer.
     pub fn takes_a_message(self) -> bool {
         matches!(self, Self::Receive | Self::Reduce(_))
     }
@@ -208,31 +229,31 @@ impl Compiler {
         uses
     }
 
-    /// Adds a step. What it writes goes to the block's home, or with `aside` to scratch.
-    fn add(&mut self, work: Work, peer: u32, ordinal: u32, runs: &[Run], aside: bool) {
+    /// Adds a step. What it writes goes to the block's home, or with `to_scratch` to scratch.
+    fn add(&mut self, work: Work, peer: u32, ordinal: u32, runs: &[Run], to_scratch: bool) {
         let (index, first_part) = (self.plan.steps.len() as u32, self.plan.parts.len());
-        let (mut leaders, mut block_count) = (Vec::new(), 0);
+        let (mut predecessors, mut block_count) = (Vec::new(), 0);
         for (run, number) in runs.iter().flat_map(|run| run.blocks.clone().map(move |b| (run, b))) {
             let (now, home, weight) = &mut self.blocks[number as usize];
             let (from, to) = match work {
                 Work::Send => (*now, *now),
                 Work::Receive => (*home, *home),
-                _ if aside => (*now, (Side::Scratch, number)),
+                _ if to_scratch => (*now, (Side::Scratch, number)),
                 _ => (*now, *home),
             };
             let weights = if let Work::Reduce(_) = work { (*weight, run.weight) } else { (0, 0) };
             (*now, *weight) = (to, *weight + weights.1);
 
             let (writer, readers) = &mut self.uses[from.0 as usize][from.1 as usize];
-            leaders.extend(*writer);
+            predecessors.extend(*writer);
             if writer.is_none() && work != Work::Receive {
                 self.given.insert(from);
             }
             readers.push(index);
             if work != Work::Send {
                 let (writer, readers) = &mut self.uses[to.0 as usize][to.1 as usize];
-                leaders.extend(writer.replace(index));
-                leaders.append(readers);
+                predecessors.extend(writer.replace(index));
+                predecessors.append(readers);
             }
             self.plan.needs_scratch |= to.0 == Side::Scratch;
             block_count += 1;
@@ -255,18 +276,18 @@ impl Compiler {
                 }
             }
         }
-        leaders.retain(|&leader| leader != index);
-        leaders.sort_unstable();
-        leaders.dedup();
+        predecessors.retain(|&predecessor| predecessor != index);
+        predecessors.sort_unstable();
+        predecessors.dedup();
         let plan = &mut self.plan;
-        for &leader in &leaders {
-            plan.followers[leader as usize].push(index);
+        for &predecessor in &predecessors {
+            plan.followers[predecessor as usize].push(index);
         }
         if work.takes_a_message() {
             plan.receives.insert((peer, ordinal), index);
-            plan.exposed_blocks += if leaders.is_empty() { 0 } else { block_count };
+            plan.exposed_blocks += if predecessors.is_empty() { 0 } else { block_count };
         }
-        let (waits, parts) = (leaders.len() as u32, first_part..plan.parts.len());
+        let (waits, parts) = (predecessors.len() as u32, first_part..plan.parts.len());
         plan.steps.push(Step { work, peer, ordinal, waits, parts });
         plan.followers.push(Vec::new());
     }
