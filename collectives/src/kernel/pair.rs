@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The type of a buffer's elements. Its discriminant is its code on the wire.
+/// The type of a buffer's elements. Its discriminant is its code in frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Scalar {
@@ -103,7 +103,7 @@ impl fmt::Display for Scalar {
     }
 }
 
-/// How elements are combined. Its discriminant is its code on the wire.
+/// How elements are combined. Its discriminant is its code in frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum ReduceOp {

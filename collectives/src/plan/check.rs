@@ -40,6 +40,8 @@ pub(super) enum Defect {
 
 /// A block's number in the schedule, and the contributions that it holds.
 type Value = (u32, Expression);
+/// One block of a step: the cell that the step reads, the cell that it writes, and the weights.
+type Move = (Option<Cell>, Option<Cell>, (u32, u32));
 
 /// Proves that `ranks`, in order, carry out their collective. Otherwise returns a rank at fault.
 pub(super) fn check(ranks: &[(Role, Plan)], members: &[u32]) -> Result<(), (u32, Defect)> {
@@ -114,8 +116,7 @@ impl<'a> Rank<'a> {
         (0..).zip(&self.plan.steps)
     }
 
-    /// For each block of a step: the cell that it reads, the cell that it writes, and its weights.
-    fn moves(&self, step: u32) -> Vec<(Option<Cell>, Option<Cell>, (u32, u32))> {
+    fn moves(&self, step: u32) -> Vec<Move> {
         let work = self.plan.steps[step as usize].work;
         let cells = |&BlockRange { side, ref blocks }| blocks.clone().map(move |b| (side, b));
         let moves = self.plan.parts(step).iter().flat_map(|part| {

@@ -7,7 +7,7 @@ use super::nested::{self, Exchange, Hierarchy};
 use super::tree::{self, Node};
 use super::{Action, Schedule, bruck, circulant, direct, doubling, ring};
 
-/// What a group does together. The discriminant is its code on the wire.
+/// What a group does together. The discriminant is its code in frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Collective {
@@ -106,7 +106,7 @@ impl Collective {
     }
 }
 
-/// Who talks to whom. The discriminant is its code on the wire.
+/// Who talks to whom. The discriminant is its code in frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Algorithm {
