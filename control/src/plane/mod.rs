@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+pub use neighbour::{MAX_MESSAGE_BYTES, MAX_QUEUED};
 use service::{Command, Linger, Service};
 use tokio::sync::{mpsc, oneshot};
 pub use watch::{FailureDetector, Message, Output};

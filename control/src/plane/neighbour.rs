@@ -9,10 +9,10 @@ use super::Message;
 use super::service::Happening;
 
 /// The longest control message.
-const MAX_MESSAGE_BYTES: usize = 256 << 10;
+pub const MAX_MESSAGE_BYTES: usize = 256 << 10;
 /// How many messages may wait for one neighbour. One that reads none of them is stopped or cut
 /// off, and further ones are dropped: news has other ways round.
-pub(super) const MAX_QUEUED: usize = 4096;
+pub const MAX_QUEUED: usize = 4096;
 
 /// Carries messages both ways until the peer's end closes, then reports that. When `outbox` is
 /// closed, what it held is written and our end is shut, but reading goes on: closing a socket with

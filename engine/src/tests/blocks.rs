@@ -101,7 +101,7 @@ proptest! {
             // Ranks need not agree on being in place.
             let in_place = sim.rng.below(2) == 0 && !(case.uneven && collective == Collective::AllToAll);
             let (call, [input, output, expected]) = case.on(rank, in_place);
-            let memory = awkward(&mut sim, bytes(&input), bytes(&output));
+            let memory = random_memory(&mut sim, bytes(&input), bytes(&output));
             started.push((rank, sim.submit(rank, groups[rank as usize], Operation::Collective(call), memory), expected));
             (0..sim.rng.below(9)).for_each(|_| sim.step());
         }
@@ -132,7 +132,7 @@ proptest! {
             if next <= sim.now && !late.is_empty() {
                 let rank = late.swap_remove(sim.rng.below(late.len()));
                 let (call, [input, output, expected]) = case.on(rank, false);
-                let memory = awkward(&mut sim, bytes(&input), bytes(&output));
+                let memory = random_memory(&mut sim, bytes(&input), bytes(&output));
                 calling.push((rank, sim.submit(rank, groups[rank as usize], Operation::Collective(call), memory), expected));
                 next = sim.now + Duration::from_millis([0, 1, 700, 4000][sim.rng.below(4)]);
             }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use ringway_base::FaultKind;
+use ringway_base::{Fault, FaultKind};
 
 use super::simulator::DEAD_AFTER;
 use super::*;
@@ -56,7 +56,7 @@ proptest! {
     /// One rank makes another call. No rank may get through the call after it.
     #[test]
     fn any_mismatch_is_found(
-        seed: u64, size in 2..=9u32, odd in 0..9u32, algorithm in algorithms(),
+        seed: u64, size in 2..=9u32, differing in 0..9u32, algorithm in algorithms(),
         pair in prop::sample::subsequence((0..8usize).collect::<Vec<_>>(), 2).prop_shuffle(),
     ) {
         let calls = [
@@ -66,7 +66,7 @@ proptest! {
         let mut sim = Simulator::new(seed, size, tiny(algorithm), 500);
         let groups = sim.world();
         let op_ids: Vec<_> = (0..size).map(|rank| {
-            let call = calls[pair[usize::from(rank == odd % size)]].clone();
+            let call = calls[pair[usize::from(rank == differing % size)]].clone();
             start(&mut sim, rank, groups[rank as usize], call, 0)
         }).collect();
         let since = sim.now;
@@ -109,13 +109,13 @@ fn a_peers_bytes_are_checked_before_they_reach_the_output() {
         0,
         groups[0],
         Operation::Collective(call.clone()),
-        Awkward::new(Vec::new(), vec![1, 1, 1, 1, 1, 2, 1, 1], 8, 0),
+        SimMemory::new(Vec::new(), vec![1, 1, 1, 1, 1, 2, 1, 1], 8, 0),
     );
     let op_id = sim.submit(
         1,
         groups[1],
         Operation::Collective(call),
-        Awkward::new(Vec::new(), vec![0; 8], 8, 0),
+        SimMemory::new(Vec::new(), vec![0; 8], 8, 0),
     );
     let outcome = sim.wait(1, op_id);
     let fault = outcome.result.unwrap_err();
@@ -200,5 +200,32 @@ fn a_death_is_found_although_the_neighbours_die_before_their_verdict() {
         let fault = sim.wait(2, waiting).result.unwrap_err();
         assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(5)), "{fault}");
         assert!(sim.now - since < Duration::from_secs(3));
+    }
+}
+
+/// Only the later frames of a stream ask the receiver to acknowledge at once. Here a failure cancels all of
+/// those, so the last frame that is written does not ask, and Nagle's algorithm must stay off.
+#[test]
+fn frames_do_not_wait_behind_a_stream_that_a_failure_has_cancelled() {
+    // The link buffers less than a header, so every frame stays queued until the simulator runs.
+    let mut sim = Simulator::new(9, 2, Tuning { algorithm: None, segment_bytes: 16 << 10 }, 7);
+    let (kept, failed) = (sim.world(), sim.world());
+    for (rank, op_id) in (0..).zip(start_all(&mut sim, &kept, sum(1))) {
+        sim.wait(rank, op_id).result.unwrap();
+    }
+    let submit = |sim: &mut Simulator, rank, group| {
+        let memory = SimMemory::new(Vec::new(), vec![0; 4], 4, 0);
+        sim.submit(rank, group, Operation::Collective(broadcast(1, 0)), memory)
+    };
+    submit(&mut sim, 0, kept[0]);
+    for _ in 0..8 {
+        submit(&mut sim, 0, failed[0]);
+    }
+    sim.rank(0).engine.abort(failed[0], Fault::new(FaultKind::Aborted, "rank 0 gave up"));
+    for _ in 0..2 {
+        let (since, op_id) = (sim.now, submit(&mut sim, 1, kept[1]));
+        sim.wait(1, op_id).result.unwrap();
+        assert!(sim.now - since < Duration::from_millis(200));
+        submit(&mut sim, 0, kept[0]);
     }
 }

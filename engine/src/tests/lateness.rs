@@ -85,7 +85,7 @@ fn a_deadline_runs_from_the_end_of_declared_work() {
 }
 
 #[test]
-fn work_excuses_a_message_and_the_rank_that_waits_for_it() {
+fn declared_work_suspends_the_deadlines_of_a_receive_and_of_a_rank_behind_it() {
     let mut sim = Simulator::new(4, 3, tiny(None), 500);
     let (pair, others) =
         ([1, 2].map(|rank| sim.open(rank, &[1, 2])), [0, 1].map(|rank| sim.open(rank, &[0, 1])));
@@ -98,7 +98,7 @@ fn work_excuses_a_message_and_the_rank_that_waits_for_it() {
         timeout: Some(20 * SECOND),
         lazy_deadline: false,
     };
-    let memory = awkward(&mut sim, Vec::new(), vec![0; 4]);
+    let memory = random_memory(&mut sim, Vec::new(), vec![0; 4]);
     let op_ids = [
         start(&mut sim, 0, others[0], within(20), 0),
         sim.submit(1, pair[0], Operation::Receive(message), memory),
@@ -114,7 +114,7 @@ fn work_excuses_a_message_and_the_rank_that_waits_for_it() {
 }
 
 #[test]
-fn ranks_that_wait_for_each_other_do_not_excuse_each_other_for_ever() {
+fn ranks_that_wait_for_each_other_time_out_once_declared_work_ends() {
     let mut sim = Simulator::new(5, 3, tiny(None), 500);
     let (first, second) = (sim.world(), sim.world());
     let work = sim.rank(2).engine.begin_busy("work");
@@ -165,18 +165,18 @@ fn a_deadline_runs_from_the_end_of_the_work_of_a_rank_that_has_come() {
 }
 
 #[test]
-fn closing_waits_for_a_peer_that_is_late_but_not_for_one_that_waits_in_turn() {
+fn closing_waits_for_a_peer_that_is_late_but_not_for_one_that_is_itself_waiting() {
     let mut sim = Simulator::new(5, 2, tiny(None), 500);
     let (groups, others) = (sim.world(), sim.world());
     start(&mut sim, 0, groups[0], within(1000), 0);
     let now = sim.now;
     sim.rank(0).engine.begin_closing(groups[0], now);
-    let is_in_vain_after = |sim: &mut Simulator, seconds| {
+    let gives_up_after = |sim: &mut Simulator, seconds| {
         sim.run_for(seconds * SECOND);
         let now = sim.now;
         sim.rank(0).engine.should_abandon_closing(groups[0], now)
     };
-    assert!(!is_in_vain_after(&mut sim, 100));
+    assert!(!gives_up_after(&mut sim, 100));
     start(&mut sim, 1, others[1], within(1000), 0);
-    assert!(is_in_vain_after(&mut sim, 3));
+    assert!(gives_up_after(&mut sim, 3));
 }

@@ -7,28 +7,28 @@ use proptest::prelude::*;
 use super::*;
 
 /// From, to, tag, count, and whether its bytes are checked.
-type Unicast = (u32, u32, u64, usize, bool);
+type Transfer = (u32, u32, u64, usize, bool);
 
-fn letters() -> impl Strategy<Value = Vec<Unicast>> {
+fn messages() -> impl Strategy<Value = Vec<Transfer>> {
     prop::collection::vec(
         (0..3u32, 0..3u32, 0..2u64, prop_oneof![0..17usize, 0..200usize], any::<bool>()),
         1..30,
     )
 }
 
-/// Starts all sends and all receives, each kind in order, and returns each receive and its due.
-fn post(
+/// Starts all sends and all receives, each kind in order. Returns each with its rank and expected output.
+fn start_all(
     sim: &mut Simulator,
-    letters: &[Unicast],
+    messages: &[Transfer],
     timeout: Option<Duration>,
 ) -> Vec<(u32, OperationId, Vec<u8>)> {
     let groups = sim.world();
     let (mut next, mut started) = ([0, 0], Vec::new());
-    while next != [letters.len(); 2] {
+    while next != [messages.len(); 2] {
         let end = sim.rng.below(2);
-        let Some(&(from, to, tag, count, checked)) = letters.get(next[end]) else { continue };
+        let Some(&(from, to, tag, count, checked)) = messages.get(next[end]) else { continue };
         let data = bytes(&values(from, next[end] as u32, count));
-        let check = checked.then_some((|_| true) as super::super::Check);
+        let check = checked.then_some((|_| true) as crate::Check);
         let message = |peer| Message {
             peer: Some(peer),
             tag,
@@ -37,16 +37,21 @@ fn post(
             timeout,
             lazy_deadline: false,
         };
-        let (rank, task, memory, due) = match end {
-            0 => (from, Operation::Send(message(to)), awkward(sim, data, Vec::new()), Vec::new()),
+        let (rank, operation, memory, expected) = match end {
+            0 => (
+                from,
+                Operation::Send(message(to)),
+                random_memory(sim, data, Vec::new()),
+                Vec::new(),
+            ),
             _ => (
                 to,
                 Operation::Receive(message(from)),
-                awkward(sim, Vec::new(), vec![0; 4 * count]),
+                random_memory(sim, Vec::new(), vec![0; 4 * count]),
                 data,
             ),
         };
-        started.push((rank, sim.submit(rank, groups[rank as usize], task, memory), due));
+        started.push((rank, sim.submit(rank, groups[rank as usize], operation, memory), expected));
         next[end] += 1;
         (0..sim.rng.below(4)).for_each(|_| sim.step());
     }
@@ -57,11 +62,11 @@ proptest! {
     #![proptest_config(cases(300))]
 
     #[test]
-    fn order_holds_for_each_pair_and_tag(seed: u64, letters in letters()) {
+    fn order_holds_for_each_pair_and_tag(seed: u64, messages in messages()) {
         let mut sim = Simulator::new(seed, 3, tiny(None), 150);
-        for (rank, op_id, due) in post(&mut sim, &letters, None) {
+        for (rank, op_id, expected) in start_all(&mut sim, &messages, None) {
             let outcome = sim.wait(rank, op_id);
-            prop_assert_eq!((outcome.result, outcome.memory.output), (Ok(()), due));
+            prop_assert_eq!((outcome.result, outcome.memory.output), (Ok(()), expected));
         }
     }
 
@@ -72,15 +77,15 @@ proptest! {
     ) {
         let mut sim = Simulator::new(seed, 2, tiny(None), 150);
         let groups = sim.world();
-        let check = checked.then_some((|_| true) as super::super::Check);
+        let check = checked.then_some((|_| true) as crate::Check);
         let message = |peer| Message { peer, tag: 0, content: sum(count).content, check, timeout: None, lazy_deadline: false };
         let mut others = Vec::new();
         for salt in 0..4 {
-            let memory = awkward(&mut sim, bytes(&values(0, salt, count)), Vec::new());
+            let memory = random_memory(&mut sim, bytes(&values(0, salt, count)), Vec::new());
             others.push((sender, sim.submit(sender, groups[sender as usize], Operation::Send(message(Some(1))), memory)));
         }
         let receive = |sim: &mut Simulator| {
-            let (memory, from) = (awkward(sim, Vec::new(), vec![0; 4 * count]), (sim.rng.below(2) == 0).then_some(sender));
+            let (memory, from) = (random_memory(sim, Vec::new(), vec![0; 4 * count]), (sim.rng.below(2) == 0).then_some(sender));
             sim.submit(1, groups[1], Operation::Receive(message(from)), memory)
         };
         for salt in 0..4 {
@@ -105,13 +110,13 @@ proptest! {
 
     #[test]
     fn no_bytes_from_a_peer_cause_a_panic_or_a_hang(
-        seed: u64, letters in letters(), hits in prop::collection::vec((0..6, 0..400usize, 0..8u8), 1..6),
+        seed: u64, messages in messages(), hits in prop::collection::vec((0..6, 0..400usize, 0..8u8), 1..6),
     ) {
         let mut sim = Simulator::new(seed, 3, tiny(None), 400);
-        let started = post(&mut sim, &letters, Some(Duration::from_secs(2)));
+        let started = start_all(&mut sim, &messages, Some(Duration::from_secs(2)));
         sim.corrupt(&hits);
-        for (rank, op_id, due) in started {
-            prop_assert_eq!(sim.wait(rank, op_id).memory.output.len(), due.len());
+        for (rank, op_id, expected) in started {
+            prop_assert_eq!(sim.wait(rank, op_id).memory.output.len(), expected.len());
         }
     }
 }

@@ -1,10 +1,11 @@
-//! The engine and the watch under simulation. A failing case replays from its seed.
+//! The engine and the failure detector under simulation. A failing case replays from its seed.
 
 mod blocks;
-mod chaos;
 mod failures;
 mod lateness;
 mod messages;
+mod random;
+mod relays;
 mod results;
 mod shrinking;
 mod simulator;
@@ -15,7 +16,7 @@ use ringway_collectives::Content;
 use ringway_collectives::choice::Tuning;
 use ringway_collectives::kernel::{Kernel, ReduceOp, Scalar};
 use ringway_collectives::schedule::{Algorithm, Collective};
-use simulator::{Awkward, Simulator};
+use simulator::{SimMemory, Simulator};
 
 use super::{Call, Combine, GroupKey, Message, Operation, OperationId, Sizing};
 
@@ -75,17 +76,17 @@ fn expected(call: &Call, members: &[u32], salt: u32) -> Vec<u8> {
     bytes(&result)
 }
 
-/// Starts `call` on one rank, in memory that is awkward in a random way.
+/// Starts `call` on one rank, in memory with a random piece size and delay.
 fn start(sim: &mut Simulator, rank: u32, group: GroupKey, call: Call, salt: u32) -> OperationId {
     let mine = bytes(&values(rank, salt, call.content.count));
     let junk = vec![0xee; mine.len()];
     let (input, output) = if call.in_place { (Vec::new(), mine) } else { (mine, junk) };
-    let memory = awkward(sim, input, output);
+    let memory = random_memory(sim, input, output);
     sim.submit(rank, group, Operation::Collective(call), memory)
 }
 
-fn awkward(sim: &mut Simulator, input: Vec<u8>, output: Vec<u8>) -> Awkward {
-    Awkward::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(4))
+fn random_memory(sim: &mut Simulator, input: Vec<u8>, output: Vec<u8>) -> SimMemory {
+    SimMemory::new(input, output, 4 + 4 * sim.rng.below(99), sim.rng.below(4))
 }
 
 fn bytes(values: &[u32]) -> Vec<u8> {

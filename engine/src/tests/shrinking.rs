@@ -4,27 +4,31 @@ use std::time::Duration;
 
 use ringway_base::{Fault, FaultKind};
 
-use super::simulator::DEAD_AFTER;
+use super::simulator::{Cluster, DEAD_AFTER};
 use super::*;
 use crate::Origin;
 
 /// Makes one call on each of `ranks`, and returns how each ended.
-fn call(sim: &mut Simulator, ranks: &[(u32, GroupKey)]) -> Vec<Result<(), Fault>> {
+pub fn call(sim: &mut Simulator, ranks: &[(u32, GroupKey)]) -> Vec<Result<(), Fault>> {
     let op_ids: Vec<_> =
         ranks.iter().map(|&(rank, group)| (rank, start(sim, rank, group, sum(90), 0))).collect();
     op_ids.into_iter().map(|(rank, op_id)| sim.wait(rank, op_id).result).collect()
 }
 
-/// A job that has made one call.
-fn job(seed: u64, size: u32) -> (Simulator, Vec<(u32, GroupKey)>) {
-    let mut sim = Simulator::new(seed, size, tiny(Some(Algorithm::Ring)), 500);
+pub fn job(seed: u64, size: u32) -> (Simulator, Vec<(u32, GroupKey)>) {
+    job_on(seed, Cluster::one_host(size))
+}
+
+/// A job that has made one call, round a ring.
+pub fn job_on(seed: u64, cluster: Cluster) -> (Simulator, Vec<(u32, GroupKey)>) {
+    let mut sim = Simulator::on(seed, cluster, tiny(Some(Algorithm::Ring)), 500);
     let ranks: Vec<_> = (0..).zip(sim.world()).collect();
     call(&mut sim, &ranks).into_iter().for_each(Result::unwrap);
     (sim, ranks)
 }
 
 /// Shrinks the world on each of `ranks`, and returns those that go on with their new group.
-fn shrink(
+pub fn shrink(
     sim: &mut Simulator,
     ranks: &[(u32, GroupKey)],
     timeout: Option<Duration>,
@@ -47,7 +51,7 @@ fn shrink(
 }
 
 #[track_caller]
-fn assert_go_on(sim: &mut Simulator, survivors: &[(u32, GroupKey)], ranks: &[u32]) {
+pub fn assert_go_on(sim: &mut Simulator, survivors: &[(u32, GroupKey)], ranks: &[u32]) {
     assert_eq!(Vec::from_iter(survivors.iter().map(|(rank, _)| *rank)), ranks);
     call(sim, survivors).into_iter().for_each(Result::unwrap);
 }
@@ -97,14 +101,14 @@ fn a_rank_that_is_cut_off_is_named_by_all_and_by_itself() {
 
 #[test]
 fn one_side_of_a_partition_goes_on() {
-    for (size, island, winners) in [
+    for (size, partition, winners) in [
         (2, vec![1], vec![0]),
         (4, vec![1, 2], vec![0, 3]),
         (5, vec![0, 1], vec![2, 3, 4]),
         (12, vec![0, 1, 2, 3, 4, 5], vec![0, 1, 2, 3, 4, 5]),
     ] {
         let (mut sim, ranks) = job(4, size);
-        sim.partition(island);
+        sim.partition(partition);
         call(&mut sim, &ranks).into_iter().for_each(|result| drop(result.unwrap_err()));
         let survivors = shrink(&mut sim, &ranks, None);
         sim.heal();
@@ -148,7 +152,7 @@ fn subgroups_are_counted_afresh_after_a_shrink() {
 #[test]
 fn a_rank_that_left_is_not_waited_for_by_a_leader_that_was_not_its_neighbour() {
     let (mut sim, mut ranks) = job(8, 8);
-    sim.rank(3).watch.leave();
+    sim.rank(3).detector.leave();
     sim.run_for(Duration::from_millis(50));
     sim.kill(3);
     ranks.remove(3);
@@ -162,7 +166,7 @@ fn a_rank_that_left_is_not_waited_for_by_a_leader_that_was_not_its_neighbour() {
 fn a_rank_that_left_behind_a_dead_link_is_named() {
     let (mut sim, ranks) = job(9, 4);
     sim.sever(0, 1);
-    sim.rank(0).watch.leave();
+    sim.rank(0).detector.leave();
     sim.run_for(Duration::from_millis(50));
     sim.kill(0);
     let fault = call(&mut sim, &ranks[1..2]).remove(0).unwrap_err();
@@ -178,13 +182,13 @@ fn the_earliest_deadline_ends_the_wait_for_a_hung_rank() {
 }
 
 #[test]
-fn a_doubt_that_went_unheard_does_not_silence_a_later_one() {
+fn a_suspicion_that_went_unheard_does_not_silence_a_later_one() {
     let mut sim = Simulator::new(11, 4, tiny(None), 500);
     (1..4).for_each(|peer| sim.reset(0, peer));
     sim.run_for(DEAD_AFTER);
     sim.sever(0, 1);
     sim.run_for(3 * DEAD_AFTER);
-    assert!((0..4).all(|rank| (0..4).all(|peer| !sim.rank(rank).watch.is_gone(peer))));
+    assert!((0..4).all(|rank| (0..4).all(|peer| !sim.rank(rank).detector.is_gone(peer))));
 }
 
 #[test]
@@ -205,4 +209,26 @@ fn ranks_that_leave_as_soon_as_they_have_shrunk_exclude_nobody() {
             }
         }
     }
+}
+
+/// Rank 2 is given up between the end of its shrink and the opening of its new group. When it wakes, it
+/// finds its links closed before its control plane has told it why.
+#[test]
+fn a_rank_that_wakes_to_closed_links_does_not_blame_the_network() {
+    let (mut sim, ranks) = job(12, 3);
+    let op_id = sim.shrink(2, ranks[2].1, None);
+    let survivors = shrink(&mut sim, &ranks[..2], None);
+    sim.wait(2, op_id).result.unwrap();
+    sim.stop(2);
+    call(&mut sim, &survivors).into_iter().for_each(|result| drop(result.unwrap_err()));
+    sim.run_for(Duration::from_secs(2));
+
+    sim.rank(2).control_stalled = true;
+    sim.resume(2);
+    sim.run_for(Duration::from_millis(100));
+    assert_eq!(sim.rank(2).engine.linked(), []);
+    let group = sim.open_from(Origin::After(ranks[2].1), 2, &[0, 1, 2]);
+    sim.rank(2).control_stalled = false;
+    let fault = call(&mut sim, &[(2, group)]).remove(0).unwrap_err();
+    assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(2)), "{fault}");
 }

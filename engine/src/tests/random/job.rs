@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind};
 
-use super::plot::{Harm, Plot};
+use super::scenario::{Injection, Scenario};
 use crate::tests::simulator::{DEAD_AFTER, Rng, Simulator};
 use crate::tests::{broadcast, expected, start, sum, tiny};
 use crate::{BusyKey, Call, GroupKey, OperationId, Origin};
@@ -14,11 +14,11 @@ use crate::{BusyKey, Call, GroupKey, OperationId, Origin};
 const CALLS: u64 = 5;
 const MAX_SHRINKS: usize = 5;
 const TIMEOUT: Duration = Duration::from_secs(100);
-/// No wait may outlast this: the deadline, after every chance of being excused.
+/// No wait may outlast this: the deadline, plus all the declared work that can suspend it.
 const HANG: Duration = Duration::from_secs(1500);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Totals {
     pub results: u64,
     pub errors: u64,
     pub shrinks: u64,
@@ -27,7 +27,7 @@ pub struct Tally {
     pub finished: u64,
 }
 
-impl Tally {
+impl Totals {
     pub fn add(&mut self, other: Self) {
         self.results += other.results;
         self.errors += other.errors;
@@ -47,7 +47,7 @@ struct Program {
 }
 
 enum State {
-    /// Before its next call, or if it has failed before shrinking.
+    /// Between calls. The rank shrinks the group next if its last call `failed`.
     Computing {
         until: Instant,
         failed: bool,
@@ -58,124 +58,156 @@ enum State {
     Over,
 }
 
-enum Cue {
-    Harm(Harm),
+enum Timer {
+    Injection(Injection),
     Rank(u32),
 }
 
 pub struct Job<'a> {
     seed: u64,
-    plot: &'a Plot,
+    scenario: &'a Scenario,
     sim: Simulator,
     programs: Vec<Program>,
-    cues: BTreeMap<Instant, Vec<Cue>>,
+    timers: BTreeMap<Instant, Vec<Timer>>,
     /// By generation: who went on, and how many calls each had completed.
     decisions: Vec<Vec<(u32, u64)>>,
     results: BTreeMap<(usize, u64), Vec<u8>>,
-    /// Ranks that may rightly be named, and whether the network has been harmed.
-    harmed: BTreeSet<u32>,
-    network_harmed: bool,
-    /// Those that have been killed or stopped for good.
+    /// Ranks that may rightly be named, and whether a network failure has been injected.
+    faulty: BTreeSet<u32>,
+    network_faulty: bool,
+    severed: Vec<[u32; 2]>,
+    /// Whether lost gateways or severed paths have partitioned a cluster that has relays.
+    disconnected: bool,
+    /// Ranks that have been killed or stopped for good.
     halted: BTreeSet<u32>,
     shrinking: bool,
     /// The ranks that have not ended, been killed or been stopped for good.
     active: BTreeSet<u32>,
-    tally: Tally,
+    totals: Totals,
 }
 
 impl<'a> Job<'a> {
-    pub fn run(seed: u64, plot: &'a Plot) -> Tally {
-        let mut sim = Simulator::new(seed, plot.size, tiny(plot.algorithm), plot.capacity);
-        sim.latency = plot.latency;
-        let (began, members) = (sim.now, Rc::<[u32]>::from_iter(0..plot.size));
+    pub fn run(seed: u64, scenario: &'a Scenario) -> Totals {
+        let mut sim = Simulator::on(
+            seed,
+            scenario.cluster.clone(),
+            tiny(scenario.algorithm),
+            scenario.capacity,
+        );
+        sim.latency = scenario.latency;
+        let (began, members) = (sim.now, Rc::<[u32]>::from_iter(0..scenario.cluster.size()));
         let program = |group| {
             let state = State::Computing { until: began, failed: false, work: None };
             Program { group, members: Rc::clone(&members), generation: 0, done: 0, state }
         };
         let mut job = Self {
             seed,
-            plot,
+            scenario,
             programs: sim.world().into_iter().map(program).collect(),
             sim,
-            cues: BTreeMap::new(),
+            timers: BTreeMap::new(),
             decisions: Vec::new(),
             results: BTreeMap::new(),
-            harmed: BTreeSet::new(),
-            network_harmed: false,
+            faulty: BTreeSet::new(),
+            network_faulty: false,
+            severed: Vec::new(),
+            disconnected: false,
             halted: BTreeSet::new(),
             shrinking: false,
-            active: (0..plot.size).collect(),
-            tally: Tally::default(),
+            active: (0..scenario.cluster.size()).collect(),
+            totals: Totals::default(),
         };
-        job.cue_all(&plot.harms);
+        job.inject_later(&scenario.injections);
         let mut progress = (0, began);
         while !job.active.is_empty() {
-            let limit = job.cues.keys().next().copied().unwrap_or(job.sim.now + HANG);
+            let limit = job.timers.keys().next().copied().unwrap_or(job.sim.now + HANG);
             job.sim.advance(limit).into_iter().for_each(|rank| job.proceed(rank));
-            let due = job.cues.first_entry().filter(|next| *next.key() <= job.sim.now);
-            for cue in due.map(|due| due.remove()).unwrap_or_default() {
-                match cue {
-                    Cue::Harm(harm) => job.harm(harm),
-                    Cue::Rank(rank) => job.proceed(rank),
+            let due = job.timers.first_entry().filter(|next| *next.key() <= job.sim.now);
+            for timer in due.map(|due| due.remove()).unwrap_or_default() {
+                match timer {
+                    Timer::Injection(injection) => job.inject(injection),
+                    Timer::Rank(rank) => job.proceed(rank),
                 }
             }
-            let seen = job.tally.results + job.tally.errors + job.tally.shrinks;
+            let seen = job.totals.results + job.totals.errors + job.totals.shrinks;
             progress = if seen == progress.0 { progress } else { (seen, job.sim.now) };
             assert!(job.sim.now - progress.1 < HANG, "these ranks hang: {:?}", job.active);
         }
-        job.tally
+        job.totals
     }
 
-    fn cue_all(&mut self, harms: &[(Duration, Harm)]) {
-        harms.iter().for_each(|(after, harm)| self.cue(*after, Cue::Harm(harm.clone())));
+    fn inject_later(&mut self, injections: &[(Duration, Injection)]) {
+        injections.iter().for_each(|(after, injection)| {
+            self.set_timer(*after, Timer::Injection(injection.clone()))
+        });
     }
 
-    fn cue(&mut self, after: Duration, cue: Cue) {
-        self.cues.entry(self.sim.now + after).or_default().push(cue);
+    fn set_timer(&mut self, after: Duration, timer: Timer) {
+        self.timers.entry(self.sim.now + after).or_default().push(timer);
     }
 
-    fn harm(&mut self, harm: Harm) {
+    fn inject(&mut self, injection: Injection) {
         let mut healing = None;
-        match harm {
-            Harm::Kill(rank) | Harm::Stop(rank) => {
-                if matches!(harm, Harm::Kill(_)) {
+        match injection {
+            Injection::Kill(rank) | Injection::Stop(rank) => {
+                if matches!(injection, Injection::Kill(_)) {
                     self.sim.kill(rank)
                 } else {
                     self.sim.stop(rank)
                 }
                 self.active.remove(&rank);
-                self.harmed.insert(rank);
+                self.faulty.insert(rank);
                 self.halted.insert(rank);
             }
-            Harm::Pause(rank, length) => {
+            Injection::Pause(rank, length) => {
                 self.sim.stop(rank);
-                self.cue(length, Cue::Harm(Harm::Resume(rank)));
+                self.set_timer(length, Timer::Injection(Injection::Resume(rank)));
                 // A short pause must go unnoticed, unless a broken path made it look like a death.
-                self.harmed.extend((length > DEAD_AFTER / 3).then_some(rank));
+                self.faulty.extend((length > DEAD_AFTER / 3).then_some(rank));
             }
-            Harm::Resume(rank) if !self.halted.contains(&rank) => self.sim.resume(rank),
-            Harm::Resume(_) => {}
-            Harm::Partition(island, length) => {
-                self.sim.partition(island);
-                (self.network_harmed, healing) = (true, length);
+            Injection::Resume(rank) if !self.halted.contains(&rank) => self.sim.resume(rank),
+            Injection::Resume(_) => {}
+            Injection::Partition(partition, length) => {
+                self.sim.partition(partition);
+                (self.network_faulty, healing) = (true, length);
             }
-            Harm::Sever(a, b, length) => {
+            Injection::Sever(a, b, length) => {
                 self.sim.sever(a, b);
-                (self.network_harmed, healing) = (true, length);
+                self.severed.extend([[a, b], [b, a]]);
+                (self.network_faulty, healing) = (true, length);
             }
-            Harm::Reset(a, b) => {
+            Injection::Reset(a, b) => {
                 self.sim.reset(a, b);
-                self.network_harmed = true;
+                self.network_faulty = true;
             }
-            Harm::Heal => self.sim.heal(),
+            Injection::Heal => self.sim.heal(),
         }
-        healing.into_iter().for_each(|length| self.cue(length, Cue::Harm(Harm::Heal)));
+        self.disconnected |= self.scenario.cluster.has_relays() && self.is_disconnected();
+        self.network_faulty |= self.disconnected;
+        healing
+            .into_iter()
+            .for_each(|length| self.set_timer(length, Timer::Injection(Injection::Heal)));
+    }
+
+    /// Whether two ranks that have not halted are joined by no chain of sound ranks and paths.
+    fn is_disconnected(&self) -> bool {
+        let cluster = &self.scenario.cluster;
+        let mut unseen =
+            Vec::from_iter((0..cluster.size()).filter(|rank| !self.halted.contains(rank)));
+        let is_sound = |rank: &u32| !self.faulty.contains(rank);
+        let mut relays = Vec::from_iter(unseen.iter().copied().find(is_sound));
+        while let Some(a) = relays.pop() {
+            let joined =
+                |&mut b: &mut u32| cluster.is_direct(a, b) && !self.severed.contains(&[a, b]);
+            relays.extend(unseen.extract_if(.., joined).filter(is_sound));
+        }
+        !unseen.is_empty()
     }
 
     /// The call that all ranks make at one point of the job.
     fn call(&self, Program { members, generation, done, .. }: &Program) -> Call {
         let mut rng = Rng(self.seed ^ ((*generation as u64 * CALLS + done + 1) << 40));
-        let count = rng.below(self.plot.count + 1);
+        let count = rng.below(self.scenario.count + 1);
         let rooted = *done + 1 < CALLS && rng.below(4) == 0;
         let call =
             if rooted { broadcast(count, rng.below(members.len()) as u32) } else { sum(count) };
@@ -213,21 +245,21 @@ impl<'a> Job<'a> {
     }
 
     fn compute(&mut self, me: u32, failed: bool) -> State {
-        let (length, work) = match self.sim.rng.below(6 * self.plot.size as usize) {
-            0 if self.plot.dawdling => {
+        let (length, work) = match self.sim.rng.below(6 * self.scenario.cluster.size() as usize) {
+            0 if self.scenario.stragglers => {
                 (TIMEOUT * 3 / 2, Some(self.sim.rank(me).engine.begin_busy("long work")))
             }
-            1 if self.plot.dawdling => (self.sim.rng.delay(TIMEOUT / 5), None),
-            _ => (self.sim.rng.delay(4 * self.plot.latency), None),
+            1 if self.scenario.stragglers => (self.sim.rng.delay(TIMEOUT / 5), None),
+            _ => (self.sim.rng.delay(4 * self.scenario.latency), None),
         };
-        self.cue(length, Cue::Rank(me));
+        self.set_timer(length, Timer::Rank(me));
         State::Computing { until: self.sim.now + length, failed, work }
     }
 
     fn begin_call(&mut self, me: u32) -> State {
         let program = &self.programs[me as usize];
         let mut call = self.call(program);
-        if program.generation == 0 && self.plot.odd == Some((me, program.done)) {
+        if program.generation == 0 && self.scenario.mismatch == Some((me, program.done)) {
             call.content.count += 1;
         }
         State::Calling(start(&mut self.sim, me, program.group, call, program.done as u32))
@@ -240,7 +272,7 @@ impl<'a> Job<'a> {
             Ok(output) => output,
             Err(fault) => {
                 self.check_blame(&fault);
-                self.tally.errors += 1;
+                self.totals.errors += 1;
                 return if place.0 < MAX_SHRINKS { self.compute(me, true) } else { State::Over };
             }
         };
@@ -248,18 +280,21 @@ impl<'a> Job<'a> {
             .results
             .entry(place)
             .or_insert_with(|| expected(&call, &program.members, place.1 as u32));
-        let is_odd_root =
-            place.0 == 0 && self.plot.odd == Some((me, place.1)) && call.root == Some(me);
-        assert!(output == *right || is_odd_root, "rank {me} has a wrong result of call {place:?}");
-        self.tally.results += 1;
+        let is_mismatched_root =
+            place.0 == 0 && self.scenario.mismatch == Some((me, place.1)) && call.root == Some(me);
+        assert!(
+            output == *right || is_mismatched_root,
+            "rank {me} has a wrong result of call {place:?}"
+        );
+        self.totals.results += 1;
         self.programs[me as usize].done += 1;
-        self.tally.finished += u64::from(place.1 + 1 == CALLS);
+        self.totals.finished += u64::from(place.1 + 1 == CALLS);
         if place.1 + 1 == CALLS { State::Over } else { self.compute(me, false) }
     }
 
     fn begin_shrink(&mut self, me: u32) -> State {
         if !std::mem::replace(&mut self.shrinking, true) {
-            self.cue_all(&self.plot.second_harms);
+            self.inject_later(&self.scenario.shrink_injections);
         }
         State::Shrinking(self.sim.shrink(me, self.programs[me as usize].group, Some(TIMEOUT)))
     }
@@ -272,11 +307,11 @@ impl<'a> Job<'a> {
         };
         if let Err(fault) = result {
             assert!(matches!(fault.kind, FaultKind::Excluded | FaultKind::Timeout), "{fault}");
-            let is_sound = |rank: &u32| self.active.contains(rank) && !self.harmed.contains(rank);
+            let is_sound = |rank: &u32| self.active.contains(rank) && !self.faulty.contains(rank);
             let sound: Vec<u32> = members.iter().copied().filter(is_sound).collect();
-            let rightly = self.network_harmed || !is_sound(&me) || !is_quorum(&sound);
+            let rightly = self.network_faulty || !is_sound(&me) || !is_quorum(&sound);
             assert!(rightly, "rank {me} could have gone on with {sound:?}: {fault}");
-            self.tally.refused_shrinks += 1;
+            self.totals.refused_shrinks += 1;
             return State::Over;
         }
         let survivors = self.sim.rank(me).engine.survivors(group).into_iter();
@@ -289,7 +324,7 @@ impl<'a> Job<'a> {
             Some(first) => assert_eq!(*first, survivors, "two groups came of one"),
             None => self.decisions.push(survivors),
         }
-        self.tally.shrinks += 1;
+        self.totals.shrinks += 1;
         let successor = self.sim.open_from(Origin::After(group), me, &ranks);
         self.sim.rank(me).engine.close(group);
         self.programs[me as usize] = Program {
@@ -305,29 +340,32 @@ impl<'a> Job<'a> {
     /// An error must have a real cause, and name the right rank if it names any.
     fn check_blame(&self, fault: &Fault) {
         let blames = |is_right: &dyn Fn(u32) -> bool| fault.rank.is_some_and(is_right);
-        let plain_paths = self
-            .plot
-            .harms
-            .iter()
-            .chain(&self.plot.second_harms)
-            .all(|(_, harm)| matches!(harm, Harm::Sever(..) | Harm::Reset(..)));
+        let plain_paths =
+            self.scenario.injections.iter().chain(&self.scenario.shrink_injections).all(
+                |(_, injection)| matches!(injection, Injection::Sever(..) | Injection::Reset(..)),
+            );
         let right = match fault.kind {
             // With two paths gone, or only two ranks, a rank may be out of all reach.
-            FaultKind::RankLost if plain_paths && self.plot.size > 4 => false,
+            FaultKind::RankLost
+                if plain_paths && !self.disconnected && self.scenario.cluster.size() > 4 =>
+            {
+                false
+            }
             // A rank whose every neighbour is silent cannot tell that from being cut off.
-            FaultKind::RankLost if fault.text.contains("been cut off") && self.harmed.len() > 1 => {
+            FaultKind::RankLost if fault.text.contains("been cut off") && self.faulty.len() > 1 => {
                 true
             }
             FaultKind::RankLost => {
-                self.network_harmed || blames(&|rank| self.harmed.contains(&rank))
+                self.network_faulty || blames(&|rank| self.faulty.contains(&rank))
             }
             FaultKind::RankLeft => blames(&|rank| !self.active.contains(&rank)),
-            FaultKind::Network => self.network_harmed,
-            FaultKind::Mismatch => {
-                self.plot.odd.is_some_and(|(odd, _)| fault.rank.is_none_or(|rank| rank == odd))
-            }
-            // The news of the real cause can be cut off, or still be held back by an inquest.
-            FaultKind::Aborted | FaultKind::Timeout => self.network_harmed,
+            FaultKind::Network => self.network_faulty,
+            FaultKind::Mismatch => self
+                .scenario
+                .mismatch
+                .is_some_and(|(differing, _)| fault.rank.is_none_or(|rank| rank == differing)),
+            // The news of the real cause can be cut off, or still be held back by a mismatch check.
+            FaultKind::Aborted | FaultKind::Timeout => self.network_faulty,
             _ => false,
         };
         assert!(right && fault.text.contains("rank "), "a wrong {:?}: {fault}", fault.kind);

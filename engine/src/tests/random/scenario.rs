@@ -1,32 +1,32 @@
-//! What is going to happen to a job.
+//! The parameters of a random job, and the failures that are injected into it.
 
 use std::time::Duration;
 
 use ringway_collectives::schedule::Algorithm;
 
-use crate::tests::simulator::{DEAD_AFTER, Rng};
+use crate::tests::simulator::{Cluster, DEAD_AFTER, Rng};
 
 #[derive(Clone, Debug)]
-pub struct Plot {
-    pub size: u32,
+pub struct Scenario {
+    pub cluster: Cluster,
     pub algorithm: Option<Algorithm>,
-    /// What a wire holds.
+    /// How many bytes one direction of a link buffers.
     pub capacity: usize,
     pub latency: Duration,
     /// The most elements in a call.
     pub count: usize,
     /// Whether ranks are now and then late, or busy for longer than the deadline.
-    pub dawdling: bool,
+    pub stragglers: bool,
     /// A rank that makes another call than the rest, and which call of the first group that is.
-    pub odd: Option<(u32, u64)>,
-    /// By their time from the start.
-    pub harms: Vec<(Duration, Harm)>,
-    /// By their time from when a rank first calls `shrink`.
-    pub second_harms: Vec<(Duration, Harm)>,
+    pub mismatch: Option<(u32, u64)>,
+    /// Failures, each with its time from the start of the job.
+    pub injections: Vec<(Duration, Injection)>,
+    /// Failures, each with its time from when a rank first calls `shrink`.
+    pub shrink_injections: Vec<(Duration, Injection)>,
 }
 
 #[derive(Clone, Debug)]
-pub enum Harm {
+pub enum Injection {
     Kill(u32),
     Stop(u32),
     /// A stop that ends after so long.
@@ -39,18 +39,18 @@ pub enum Harm {
     Reset(u32, u32),
 }
 
-impl Plot {
-    pub fn calm(size: u32) -> Self {
+impl Scenario {
+    pub fn fault_free(size: u32) -> Self {
         Self {
-            size,
+            cluster: Cluster::one_host(size),
             algorithm: None,
             capacity: 4096,
             latency: Duration::from_millis(1),
             count: 4,
-            dawdling: false,
-            odd: None,
-            harms: Vec::new(),
-            second_harms: Vec::new(),
+            stragglers: false,
+            mismatch: None,
+            injections: Vec::new(),
+            shrink_injections: Vec::new(),
         }
     }
 
@@ -61,28 +61,54 @@ impl Plot {
             2..200 => rng.below(63),
             _ => rng.below(9),
         } as u32;
-        let mut plot = Self::calm(size);
+        let mut scenario = Self::fault_free(size);
         if size <= 64 {
-            plot.algorithm = Algorithm::ALL.get(rng.below(Algorithm::ALL.len() + 2)).copied();
-            (plot.capacity, plot.count) = (40 + rng.below(600), 1 + rng.below(120));
-            plot.latency = Duration::from_millis([1, 10, 40][rng.below(3)]);
-            plot.dawdling = rng.below(4) == 0;
+            scenario.algorithm = Algorithm::ALL.get(rng.below(Algorithm::ALL.len() + 2)).copied();
+            (scenario.capacity, scenario.count) = (40 + rng.below(600), 1 + rng.below(120));
+            scenario.latency = Duration::from_millis([1, 10, 40][rng.below(3)]);
+            scenario.stragglers = rng.below(4) == 0;
         }
-        plot.odd =
+        scenario.mismatch =
             (rng.below(10) == 0).then(|| (rng.below(size as usize) as u32, rng.below(3) as u64));
         for _ in 0..rng.below(3) {
-            plot.harms.push((rng.delay(300 * plot.latency), Harm::random(size, rng)));
+            scenario
+                .injections
+                .push((rng.delay(300 * scenario.latency), Injection::random(size, rng)));
         }
         for _ in 0..rng.below(3) {
-            plot.second_harms.push((rng.delay(40 * plot.latency), Harm::random(size, rng)));
+            scenario
+                .shrink_injections
+                .push((rng.delay(40 * scenario.latency), Injection::random(size, rng)));
         }
-        plot
+        if size <= 64 && rng.below(2) == 0 {
+            scenario.spread_over_hosts(rng);
+        }
+        scenario
+    }
+
+    /// Puts the ranks on several hosts, in up to four islands, and sometimes makes a whole host fail.
+    fn spread_over_hosts(&mut self, rng: &mut Rng) {
+        let size = self.cluster.size() as usize;
+        let (count, in_blocks) = (2 + rng.below(size.min(8) - 1), rng.below(2) == 0);
+        let host = |rank| if in_blocks { rank * count / size } else { rank % count } as u32;
+        let islands = count.min(1 + rng.below(4));
+        self.cluster = Cluster {
+            hosts: (0..size).map(host).collect(),
+            islands: (0..count).map(|host| (host * islands / count) as u32).collect(),
+        };
+        let (when, ranks) =
+            (rng.delay(300 * self.latency), self.cluster.ranks_on(rng.below(count) as u32));
+        match rng.below(8) {
+            0 => self.injections.extend(ranks.map(|rank| (when, Injection::Kill(rank)))),
+            1 => self.injections.push((when, Injection::Partition(ranks.collect(), None))),
+            _ => {}
+        }
     }
 }
 
-impl Harm {
+impl Injection {
     fn random(size: u32, rng: &mut Rng) -> Self {
-        // The lowest ranks lead a shrink, so harm to them is the most telling.
+        // The lowest ranks lead a shrink, so their failures test the most.
         let among = if rng.below(2) == 0 { 2 } else { size as usize };
         let rank = rng.below(among) as u32;
         let other = (rank + 1 + rng.below(size as usize - 1) as u32) % size;

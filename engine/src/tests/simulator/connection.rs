@@ -1,3 +1,5 @@
+//! The byte stream under a link.
+
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex};
@@ -7,21 +9,21 @@ use ringway_transport::connection::{Batching, ByteStream, PathInfo, Readiness};
 
 use super::Rng;
 
-/// One direction of a wire.
+/// One direction of a connection.
 #[derive(Default)]
 pub struct Pipe {
     pub bytes: VecDeque<u8>,
     pub closed: bool,
-    /// Nothing gets through, not even its end.
+    /// Nothing gets through, not even the end of the stream.
     pub blocked: bool,
     /// Nagle's algorithm at its worst: nothing is acknowledged unless the reader says so.
     batching: bool,
     unacknowledged: bool,
-    /// How many of the last bytes wait for that.
+    /// How many of the last bytes wait for an acknowledgement.
     withheld: usize,
 }
 
-/// Takes and gives random amounts.
+/// One end of a connection. Each read or write moves a random number of bytes.
 pub struct SimConnection {
     pub incoming: Arc<Mutex<Pipe>>,
     pub outgoing: Arc<Mutex<Pipe>>,
@@ -92,7 +94,7 @@ impl Readiness for SimConnection {}
 
 impl PathInfo for SimConnection {
     fn path(&self) -> &str {
-        "a simulated wire"
+        "a simulated link"
     }
 }
 

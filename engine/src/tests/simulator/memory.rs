@@ -7,20 +7,20 @@ use ringway_collectives::{Extent, Touch};
 
 use crate::Memory;
 
-/// Memory in pieces. With a delay it is like a device's: in reach only between a slow fetch and a slow
-/// store, and only for what its windows say that they do.
+/// Buffers that are handed out in pieces. With a delay they are staged, as device memory is: bytes may be
+/// used only between their window's fetch and store, and only as the window's [`Extent`] declares.
 #[derive(Debug)]
-pub struct Awkward {
+pub struct SimMemory {
     pub input: Vec<u8>,
     pub output: Vec<u8>,
     piece_bytes: usize,
     delay: usize,
     polls: usize,
-    /// By window, what it does to the input and to the output.
+    /// By window, what the window does to the input and to the output.
     fetched: BTreeMap<u64, [Vec<Touch>; 2]>,
 }
 
-impl Awkward {
+impl SimMemory {
     pub fn new(input: Vec<u8>, output: Vec<u8>, piece_bytes: usize, delay: usize) -> Self {
         Self { input, output, piece_bytes, delay, polls: 0, fetched: BTreeMap::new() }
     }
@@ -38,16 +38,16 @@ impl Awkward {
         range.start..end
     }
 
-    fn dawdle(&mut self, context: &Context<'_>) -> Poll<()> {
+    fn poll_delay(&mut self, context: &Context<'_>) -> Poll<()> {
         self.polls += 1;
         context.waker().wake_by_ref();
         if self.polls.is_multiple_of(self.delay) { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 
-// SAFETY: the bytes are on the heap, and the tests touch them only before and after a task.
+// SAFETY: the bytes are on the heap, and the tests touch them only before and after an operation.
 #[allow(unsafe_code)]
-unsafe impl Memory for Awkward {
+unsafe impl Memory for SimMemory {
     fn input(&self, range: Range<usize>) -> &[u8] {
         &self.input[self.reach(0, range, false)]
     }
@@ -75,7 +75,7 @@ unsafe impl Memory for Awkward {
         extent: Extent<'_>,
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Fault>> {
-        std::task::ready!(self.dawdle(context));
+        std::task::ready!(self.poll_delay(context));
         let sides = [false, true].map(|output| Vec::from_iter(extent.touches(output)));
         for touch in sides[1].iter().filter(|touch| !touch.read) {
             self.output[touch.bytes.clone()].fill(0xa5);
@@ -90,6 +90,6 @@ unsafe impl Memory for Awkward {
         context: &mut Context<'_>,
     ) -> Poll<Result<(), Fault>> {
         self.fetched.remove(&extent.window);
-        self.dawdle(context).map(Ok)
+        self.poll_delay(context).map(Ok)
     }
 }

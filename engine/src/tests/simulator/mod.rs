@@ -1,23 +1,24 @@
-//! Real engines and watches, on a network and a clock that a seed controls.
+//! Real engines and failure detectors, on a network and a clock that a seed controls.
 //!
-//! Only dialling is a model: it succeeds if the other rank runs and the path is open.
+//! The control connections, dialling and relays are models. A dial succeeds if every rank on its route
+//! runs and every hop is open.
 
+mod cluster;
+mod connection;
 mod memory;
 mod network;
-mod wire;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-pub use memory::Awkward;
+pub use cluster::Cluster;
+pub use memory::SimMemory;
 use network::{Dial, Network, Packet};
+use ringway_base::codec;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_collectives::schedule::Hierarchy;
-use ringway_control::Roster;
-use ringway_control::plane::{self, Event, FailureDetector, Output};
-use ringway_control::roster::{Host, Member};
+use ringway_control::plane::{Event, FailureDetector, MAX_MESSAGE_BYTES, Output};
 
 use crate::{Engine, GroupKey, Operation, OperationId, Origin, Outcome};
 
@@ -32,16 +33,18 @@ impl Rng {
         (self.0 >> 33) as usize % bound
     }
 
-    /// Up to `most`, and as likely to be of any order of magnitude.
+    /// A delay of up to `most`, spread evenly over three orders of magnitude.
     pub fn delay(&mut self, most: Duration) -> Duration {
         most.mul_f64(self.below(1000) as f64 / 1000.0) / (1 << self.below(10))
     }
 }
 
 pub struct Rank {
-    pub engine: Engine<Awkward>,
+    pub engine: Engine<SimMemory>,
     pub warnings: Vec<(Instant, String)>,
-    pub watch: FailureDetector,
+    pub detector: FailureDetector,
+    /// While this is set, the engine runs but control messages stay unread.
+    pub control_stalled: bool,
     events: VecDeque<Event>,
     /// With each packet, its sender and the number of its connection.
     inbox: VecDeque<(u32, u64, Packet)>,
@@ -49,19 +52,19 @@ pub struct Rank {
     connections: BTreeMap<u32, u64>,
     /// A stopped rank does nothing, and its connections stay open.
     stopped: bool,
-    next_turn: Option<Instant>,
+    next_poll: Option<Instant>,
 }
 
 enum Step {
-    Turn(u32),
+    Poll(u32),
     Arrive { from: u32, to: u32, connection: u64, packet: Packet },
     Dial(Dial),
 }
 
-/// Asks for a turn for one rank.
-struct Bell(u32, Arc<Mutex<Vec<u32>>>);
+/// Adds its rank to the list of ranks that must be polled.
+struct RankWaker(u32, Arc<Mutex<Vec<u32>>>);
 
-impl Wake for Bell {
+impl Wake for RankWaker {
     fn wake(self: Arc<Self>) {
         self.1.lock().unwrap().push(self.0);
     }
@@ -74,39 +77,40 @@ pub struct Simulator {
     pub now: Instant,
     /// The longest that a message or a wake-up takes.
     pub latency: Duration,
+    cluster: Cluster,
     network: Network,
-    agenda: BTreeMap<(Instant, u64), Step>,
+    timeline: BTreeMap<(Instant, u64), Step>,
     steps: u64,
-    rung: Arc<Mutex<Vec<u32>>>,
+    woken: Arc<Mutex<Vec<u32>>>,
 }
 
 impl Simulator {
+    /// A job on one host. `capacity` is how many bytes one direction of a link buffers.
     pub fn new(seed: u64, size: u32, tuning: Tuning, capacity: usize) -> Self {
-        let roster = Arc::new(Roster {
-            hosts: vec![Host { name: "sim".into(), ..Host::default() }],
-            members: (0..size)
-                .map(|rank| Member { pid: 100 + rank, ..Member::default() })
-                .collect(),
-            heartbeat: DEAD_AFTER / 6,
-        });
+        Self::on(seed, Cluster::one_host(size), tuning, capacity)
+    }
+
+    pub fn on(seed: u64, cluster: Cluster, tuning: Tuning, capacity: usize) -> Self {
+        let roster = Arc::new(cluster.roster());
         let now = Instant::now();
         let mut sim = Self {
             ranks: Vec::new(),
             rng: Rng(seed),
             now,
             latency: Duration::from_millis(1),
+            cluster,
             network: Network::new(capacity),
-            agenda: BTreeMap::new(),
+            timeline: BTreeMap::new(),
             steps: 0,
-            rung: Arc::default(),
+            woken: Arc::default(),
         };
-        for me in 0..size {
-            let neighbours = plane::neighbours(me, size);
-            let mut watch = FailureDetector::new(me, Arc::clone(&roster), Some(DEAD_AFTER), now);
+        for me in 0..roster.size() {
+            let neighbours = sim.cluster.neighbours(me);
+            let mut detector = FailureDetector::new(me, Arc::clone(&roster), Some(DEAD_AFTER), now);
             neighbours
                 .iter()
-                .for_each(|&peer| watch.connected(peer, network::PATH.into(), false, now));
-            watch.started();
+                .for_each(|&peer| detector.connected(peer, network::PATH.into(), false, now));
+            detector.started();
             sim.ranks.push(Some(Rank {
                 engine: Engine::new(
                     me,
@@ -117,19 +121,20 @@ impl Simulator {
                     now,
                 ),
                 warnings: Vec::new(),
-                watch,
+                detector,
+                control_stalled: false,
                 events: VecDeque::new(),
                 inbox: VecDeque::new(),
                 connections: neighbours.into_iter().map(|peer| (peer, 0)).collect(),
                 stopped: false,
-                next_turn: None,
+                next_poll: None,
             }));
             sim.wake(me);
         }
         sim
     }
 
-    /// A rank, which gets a turn soon to act on whatever is done to it.
+    /// Returns a rank, and has it polled soon so that it acts on whatever the caller changes.
     pub fn rank(&mut self, rank: u32) -> &mut Rank {
         self.wake(rank);
         self.ranks[rank as usize].as_mut().unwrap()
@@ -139,23 +144,19 @@ impl Simulator {
         self.ranks[rank as usize].as_ref().is_some_and(|rank| !rank.stopped)
     }
 
-    /// Makes a group of `members` on one of them.
+    /// Makes a group of `members` on `rank`, which is one of them.
     pub fn open(&mut self, rank: u32, members: &[u32]) -> GroupKey {
         self.open_from(Origin::World, rank, members)
     }
 
     pub fn open_from(&mut self, origin: Origin, rank: u32, members: &[u32]) -> GroupKey {
-        // Uneven hosts and islands, dealt out of order, of which the last is behind the second.
-        let place = |&rank: &u32| (rank % 4 % 3 + rank / 8 % 2, rank % 4 + 4 * (rank / 8));
-        let places: Vec<_> = members.iter().map(place).collect();
-        let hierarchy =
-            Hierarchy::new(&places, |a, b| members.len().is_multiple_of(2) || a.abs_diff(b) == 1);
-        let shape = Shape { hierarchy: Arc::new(hierarchy), ..Shape::flat(members.len() as u32) };
+        let hierarchy = Arc::new(self.cluster.hierarchy(members));
+        let shape = Shape { hierarchy, ..Shape::flat(members.len() as u32) };
         let index = members.iter().position(|&member| member == rank).unwrap();
         self.rank(rank).engine.open(origin, members.into(), index as u32, shape)
     }
 
-    /// Makes the group of all ranks on each.
+    /// Makes the group of all ranks on every rank.
     pub fn world(&mut self) -> Vec<GroupKey> {
         let members: Vec<u32> = (0..self.ranks.len() as u32).collect();
         members.iter().map(|&rank| self.open(rank, &members)).collect()
@@ -165,11 +166,11 @@ impl Simulator {
         &mut self,
         rank: u32,
         group: GroupKey,
-        task: Operation,
-        memory: Awkward,
+        operation: Operation,
+        memory: SimMemory,
     ) -> OperationId {
         let now = self.now;
-        self.rank(rank).engine.submit(group, task, memory, now)
+        self.rank(rank).engine.submit(group, operation, memory, now)
     }
 
     pub fn shrink(&mut self, rank: u32, group: GroupKey, timeout: Option<Duration>) -> OperationId {
@@ -177,17 +178,17 @@ impl Simulator {
         self.rank(rank).engine.shrink(
             group,
             timeout,
-            Awkward::new(Vec::new(), Vec::new(), 1, 0),
+            SimMemory::new(Vec::new(), Vec::new(), 1, 0),
             now,
         )
     }
 
-    pub fn outcome(&mut self, rank: u32, op_id: OperationId) -> Option<Outcome<Awkward>> {
+    pub fn outcome(&mut self, rank: u32, op_id: OperationId) -> Option<Outcome<SimMemory>> {
         self.ranks[rank as usize].as_mut()?.engine.outcome(op_id)
     }
 
     /// Runs until a call ends, which it must within two minutes of simulated time.
-    pub fn wait(&mut self, rank: u32, op_id: OperationId) -> Outcome<Awkward> {
+    pub fn wait(&mut self, rank: u32, op_id: OperationId) -> Outcome<SimMemory> {
         let deadline = self.now + Duration::from_secs(120);
         loop {
             if let Some(outcome) = self.outcome(rank, op_id) {
@@ -210,22 +211,22 @@ impl Simulator {
         self.run_for(self.latency / 8);
     }
 
-    /// Takes the next step, or else moves the clock to `limit`. Returns the rank that had a turn.
+    /// Takes the next step, or else moves the clock to `limit`. Returns the rank that was polled.
     pub fn advance(&mut self, limit: Instant) -> Option<u32> {
-        for rank in std::mem::take(&mut *Arc::clone(&self.rung).lock().unwrap()) {
+        for rank in std::mem::take(&mut *Arc::clone(&self.woken).lock().unwrap()) {
             self.wake(rank);
         }
-        let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= limit) else {
+        let Some(next) = self.timeline.first_entry().filter(|next| next.key().0 <= limit) else {
             self.now = self.now.max(limit);
             return None;
         };
         let ((when, _), step) = next.remove_entry();
         self.now = self.now.max(when);
         match step {
-            Step::Turn(me) => {
+            Step::Poll(me) => {
                 let rank = self.ranks[me as usize].as_mut()?;
-                rank.next_turn.take_if(|next| *next == when).filter(|_| !rank.stopped)?;
-                self.turn(me);
+                rank.next_poll.take_if(|next| *next == when).filter(|_| !rank.stopped)?;
+                self.poll(me);
                 return Some(me);
             }
             Step::Arrive { from, to, connection, packet } => {
@@ -241,35 +242,47 @@ impl Simulator {
         for (peer, connection) in connections.into_iter().flatten() {
             self.send(rank, peer, connection, Packet::End);
         }
+        self.end_connections(|route| network::relays(route).contains(&rank));
+        self.update_relayed_paths();
     }
 
     pub fn stop(&mut self, rank: u32) {
         self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = true);
+        self.update_relayed_paths();
     }
 
     pub fn resume(&mut self, rank: u32) {
         self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = false);
+        self.update_relayed_paths();
         self.wake(rank);
     }
 
-    fn turn(&mut self, me: u32) {
+    fn poll(&mut self, me: u32) {
         let now = self.now;
         let rank = self.ranks[me as usize].as_mut().unwrap();
-        let Rank { engine, warnings, watch, events, inbox, connections, .. } = rank;
+        let Rank {
+            engine, warnings, detector, events, inbox, connections, control_stalled, ..
+        } = rank;
         let mut ended = Vec::new();
-        watch.tick(now);
-        for (peer, connection, packet) in inbox.drain(..) {
+        detector.tick(now);
+        for (peer, connection, packet) in
+            inbox.drain(..if *control_stalled { 0 } else { inbox.len() })
+        {
+            self.network.note_read(peer, me, connection, &packet);
             match packet {
                 Packet::Connected => {
                     connections.insert(peer, connection);
-                    watch.connected(peer, network::PATH.into(), false, now);
+                    let relayed = !self.cluster.is_direct(me, peer);
+                    detector.connected(peer, network::PATH.into(), relayed, now);
                 }
-                Packet::Unreachable => watch.unreachable(peer),
+                Packet::Unreachable => detector.unreachable(peer),
                 _ if connections.get(&peer) != Some(&connection) => {}
-                Packet::Message(message) => watch.received(peer, message, now),
-                Packet::End => {
+                Packet::Message(message) if codec::encode(&message).len() <= MAX_MESSAGE_BYTES => {
+                    detector.received(peer, message, now)
+                }
+                Packet::Message(_) | Packet::End => {
                     ended.extend(connections.remove_entry(&peer));
-                    watch.disconnected(peer, now);
+                    detector.disconnected(peer, now);
                 }
             }
         }
@@ -285,10 +298,10 @@ impl Simulator {
         }
         let requests = std::iter::from_fn(|| engine.request());
         let mut links: Vec<_> =
-            requests.filter_map(|request| watch.request(request, now)).collect();
-        links.retain(|(peer, _)| !watch.is_gone(*peer));
+            requests.filter_map(|request| detector.request(request, now)).collect();
+        links.retain(|(peer, _)| !detector.is_gone(*peer));
         let (mut sends, mut dials) = (Vec::new(), Vec::new());
-        while let Some(output) = watch.output() {
+        while let Some(output) = detector.output() {
             let mut send =
                 |peer, packet| sends.extend(connections.get(&peer).map(|&id| (peer, id, packet)));
             match output {
@@ -296,10 +309,11 @@ impl Simulator {
                 Output::Close(peer) => send(peer, Packet::End),
                 Output::Connect(peer) => dials.push((peer, None)),
                 Output::Event(event) => events.push_back(event),
-                Output::Unicast(..) => unreachable!("only real dialling writes letters"),
+                Output::Unicast(..) => unreachable!("only real dialling sends unicasts of its own"),
             }
         }
-        let due = engine.next_tick().map_or(watch.next_tick(), |due| due.min(watch.next_tick()));
+        let due =
+            engine.next_tick().map_or(detector.next_tick(), |due| due.min(detector.next_tick()));
         busy |= !events.is_empty();
         sends.extend(ended.into_iter().map(|(peer, connection)| (peer, connection, Packet::End)));
         sends
@@ -314,7 +328,7 @@ impl Simulator {
     }
 
     fn waker(&self, rank: u32) -> Waker {
-        Arc::new(Bell(rank, Arc::clone(&self.rung))).into()
+        Arc::new(RankWaker(rank, Arc::clone(&self.woken))).into()
     }
 
     fn wake(&mut self, rank: u32) {
@@ -324,14 +338,14 @@ impl Simulator {
 
     fn wake_at(&mut self, me: u32, when: Instant) {
         let Some(rank) = &mut self.ranks[me as usize] else { return };
-        if rank.next_turn.is_none_or(|next| when < next) {
-            rank.next_turn = Some(when);
-            self.plan(when, Step::Turn(me));
+        if rank.next_poll.is_none_or(|next| when < next) {
+            rank.next_poll = Some(when);
+            self.enqueue(when, Step::Poll(me));
         }
     }
 
-    fn plan(&mut self, when: Instant, step: Step) {
+    fn enqueue(&mut self, when: Instant, step: Step) {
         self.steps += 1;
-        self.agenda.insert((when, self.steps), step);
+        self.timeline.insert((when, self.steps), step);
     }
 }

@@ -5,15 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind};
-use ringway_control::plane::{Event, Message};
+use ringway_control::plane::{Event, MAX_QUEUED, Message};
 
-use super::wire::{Pipe, SimConnection};
+use super::connection::{Pipe, SimConnection};
 use super::{Rng, Simulator, Step};
 
 pub const PATH: &str = "a simulated connection";
 /// How long a dial goes on, and how often it tries.
 const DIAL_PATIENCE: Duration = Duration::from_secs(45);
 const REDIAL: Duration = Duration::from_secs(1);
+
+/// One direction of a link, and its route.
+type RoutedPipe = (Arc<Mutex<Pipe>>, Vec<u32>);
 
 pub enum Packet {
     Connected,
@@ -34,13 +37,18 @@ pub struct Dial {
 pub struct Network {
     capacity: usize,
     /// The ranks on one side of a partition, and pairs that cannot reach each other.
-    island: BTreeSet<u32>,
+    partition: BTreeSet<u32>,
     severed: BTreeSet<(u32, u32)>,
     /// By sender and receiver: when the last packet arrives, and those that wait for the path to open.
     arrivals: BTreeMap<(u32, u32), Instant>,
     held: BTreeMap<(u32, u32), Vec<(u64, Packet)>>,
+    /// By sender, receiver and connection: how many messages the receiver has yet to read.
+    queued: BTreeMap<(u32, u32, u64), usize>,
+    dropped: u64,
     /// By sender, receiver and attempt.
-    pipes: BTreeMap<(u32, u32, u32), Arc<Mutex<Pipe>>>,
+    pipes: BTreeMap<(u32, u32, u32), RoutedPipe>,
+    /// By sender, receiver and connection: the routes of the control connections that have relays.
+    routes: BTreeMap<(u32, u32, u64), Vec<u32>>,
     dialling: BTreeSet<(u32, u32, Option<u32>)>,
     connections: u64,
     /// Until when a pair's newest control connection is on its way to them.
@@ -52,23 +60,50 @@ impl Network {
         Self { capacity, ..Self::default() }
     }
 
+    pub fn note_read(&mut self, from: u32, to: u32, connection: u64, packet: &Packet) {
+        if matches!(packet, Packet::Message(_)) {
+            self.queued.entry((from, to, connection)).and_modify(|queued| *queued -= 1);
+        }
+    }
+
     fn is_open(&self, a: u32, b: u32) -> bool {
-        self.island.contains(&a) == self.island.contains(&b)
+        self.partition.contains(&a) == self.partition.contains(&b)
             && !self.severed.contains(&(a.min(b), a.max(b)))
     }
 }
 
+/// The ranks between the ends of a route.
+pub fn relays(route: &[u32]) -> &[u32] {
+    &route[1..route.len() - 1]
+}
+
+/// A route as seen from each of its ends, after the two ends.
+fn both_ways(route: &[u32]) -> [(u32, u32, Vec<u32>); 2] {
+    let (a, b) = (route[0], route[route.len() - 1]);
+    [(a, b, route.to_vec()), (b, a, route.iter().rev().copied().collect())]
+}
+
 impl Simulator {
+    /// How many control messages have been dropped because their queue was full.
+    pub fn dropped(&self) -> u64 {
+        self.network.dropped
+    }
+
+    /// How many control connections have been made since start-up.
+    pub fn reconnections(&self) -> u64 {
+        self.network.connections
+    }
+
     /// Cuts these ranks off from the rest, silently.
-    pub fn partition(&mut self, island: impl IntoIterator<Item = u32>) {
-        self.network.island = island.into_iter().collect();
-        self.rewire();
+    pub fn partition(&mut self, partition: impl IntoIterator<Item = u32>) {
+        self.network.partition = partition.into_iter().collect();
+        self.update_paths();
     }
 
     /// Cuts the path between two ranks, silently.
     pub fn sever(&mut self, a: u32, b: u32) {
         self.network.severed.insert((a.min(b), a.max(b)));
-        self.rewire();
+        self.update_paths();
     }
 
     /// Opens all paths again. What was sent meanwhile arrives.
@@ -77,21 +112,29 @@ impl Simulator {
         self.partition([]);
     }
 
-    /// Resets every connection between two ranks, as a firewall that forgets them does.
+    /// Resets every connection that crosses the path between two ranks, as a firewall that forgets them does.
     pub fn reset(&mut self, a: u32, b: u32) {
+        self.end_connections(|route| route.windows(2).any(|hop| hop == [a, b] || hop == [b, a]));
         for (from, to) in [(a, b), (b, a)] {
-            for (_, pipe) in self.network.pipes.range((from, to, 0)..=(from, to, u32::MAX)) {
-                let mut pipe = pipe.lock().unwrap();
-                pipe.bytes.clear();
-                pipe.closed = true;
+            let rank = self.ranks[to as usize].as_ref().filter(|_| self.cluster.is_direct(a, b));
+            if let Some(&connection) = rank.and_then(|rank| rank.connections.get(&from)) {
+                self.send(from, to, connection, Packet::End);
             }
-            let connection =
-                self.ranks[to as usize].as_ref().and_then(|rank| rank.connections.get(&from));
-            connection
-                .copied()
-                .into_iter()
-                .for_each(|connection| self.send(from, to, connection, Packet::End));
-            self.wake(to);
+        }
+    }
+
+    /// Ends the links and the relayed control connections whose routes are `chosen`. The links lose the
+    /// bytes that were on their way.
+    pub(super) fn end_connections(&mut self, chosen: impl Fn(&[u32]) -> bool) {
+        for (&(_, to, _), (pipe, _)) in self.network.pipes.iter().filter(|(_, (_, r))| chosen(r)) {
+            let mut pipe = pipe.lock().unwrap();
+            pipe.bytes.clear();
+            pipe.closed = true;
+            self.waker(to).wake();
+        }
+        let ended = self.network.routes.iter().filter(|(_, route)| chosen(route));
+        for (from, to, connection) in Vec::from_iter(ended.map(|(key, _)| *key)) {
+            self.send(from, to, connection, Packet::End);
         }
     }
 
@@ -99,7 +142,7 @@ impl Simulator {
     pub fn corrupt(&mut self, hits: &[(i32, usize, u8)]) {
         for &(steps, place, bit) in hits {
             (0..steps).for_each(|_| self.step());
-            for pipe in self.network.pipes.values() {
+            for (pipe, _) in self.network.pipes.values() {
                 let bytes = &mut pipe.lock().unwrap().bytes;
                 let len = bytes.len().max(1);
                 bytes.get_mut(place % len).into_iter().for_each(|byte| *byte ^= 1 << bit);
@@ -108,15 +151,29 @@ impl Simulator {
     }
 
     pub(super) fn send(&mut self, from: u32, to: u32, connection: u64, packet: Packet) {
+        if matches!(packet, Packet::Message(_)) {
+            // A real socket's buffer would hold some more.
+            let queued = self.network.queued.entry((from, to, connection)).or_default();
+            if *queued == MAX_QUEUED {
+                self.network.dropped += 1;
+                return;
+            }
+            *queued += 1;
+        }
         let when = self.now + self.rng.delay(self.latency);
         let last = self.network.arrivals.entry((from, to)).or_insert(when);
         *last = when.max(*last);
         let when = *last;
-        self.plan(when, Step::Arrive { from, to, connection, packet });
+        self.enqueue(when, Step::Arrive { from, to, connection, packet });
     }
 
     pub(super) fn arrive(&mut self, from: u32, to: u32, connection: u64, packet: Packet) {
-        if !self.network.is_open(from, to) {
+        let direct = [from, to];
+        let route = self.network.routes.get(&(from, to, connection)).map_or(&direct[..], |r| r);
+        let is_dead = |&relay: &u32| self.ranks[relay as usize].is_none();
+        if matches!(packet, Packet::Message(_)) && relays(route).iter().any(is_dead) {
+            // The message is lost with the relay.
+        } else if !self.delivers(route) {
             self.network.held.entry((from, to)).or_default().push((connection, packet));
         } else if let Some(rank) = &mut self.ranks[to as usize] {
             rank.inbox.push_back((from, connection, packet));
@@ -129,25 +186,36 @@ impl Simulator {
     pub(super) fn dial(&mut self, from: u32, to: u32, link: Option<u32>) {
         if self.network.dialling.insert((from, to, link)) {
             let when = self.now + self.rng.delay(self.latency);
-            self.plan(when, Step::Dial(Dial { from, to, link, until: self.now + DIAL_PATIENCE }));
+            self.enqueue(
+                when,
+                Step::Dial(Dial { from, to, link, until: self.now + DIAL_PATIENCE }),
+            );
         }
     }
 
     pub(super) fn try_dial(&mut self, dial: Dial) {
         let Dial { from, to, link, until } = dial;
-        let open = self.network.is_open(from, to);
-        let refused = open && self.ranks[to as usize].is_none() && link.is_none();
+        // As in the product, a rank avoids only those relays that it knows to be gone.
+        let dialler = self.ranks[from as usize].as_ref();
+        let usable = |relay| dialler.is_some_and(|rank| !rank.detector.is_gone(relay));
+        let route = self.cluster.route(from, to, usable);
+        let open = route.as_ref().is_some_and(|route| {
+            relays(route).iter().all(|&relay| self.runs(relay)) && self.delivers(route)
+        });
+        let is_closed = self.cluster.is_direct(from, to) && self.ranks[to as usize].is_none();
+        let refused = route.is_none() || (open && is_closed && link.is_none());
         let works = open && self.runs(from) && self.runs(to);
         if !works && !refused && self.now < until {
-            return self.plan(self.now + REDIAL, Step::Dial(dial));
+            return self.enqueue(self.now + REDIAL, Step::Dial(dial));
         }
         self.network.dialling.remove(&(from, to, link));
         let Some(rank) = &mut self.ranks[from as usize] else { return };
+        let route = route.unwrap_or_default();
         match link {
             None if !works => rank.inbox.push_back((to, 0, Packet::Unreachable)),
             None if rank.connections.contains_key(&to) => {}
-            None => self.connect(from, to),
-            Some(attempt) if works => self.link(from, to, attempt),
+            None => self.connect(from, to, &route),
+            Some(attempt) if works => self.link(from, to, attempt, &route),
             Some(attempt) => {
                 let fault =
                     Fault::new(FaultKind::Network, format!("there is no path to rank {to}"))
@@ -158,41 +226,58 @@ impl Simulator {
         self.wake(from);
     }
 
-    fn connect(&mut self, a: u32, b: u32) {
+    fn connect(&mut self, a: u32, b: u32, route: &[u32]) {
         let fresh = self.network.fresh.entry((a.min(b), a.max(b))).or_insert(self.now);
         if *fresh <= self.now {
             *fresh = self.now + 2 * self.latency;
             self.network.connections += 1;
-            for (from, to) in [(a, b), (b, a)] {
+            for (from, to, route) in both_ways(route) {
+                if !relays(&route).is_empty() {
+                    self.network.routes.insert((from, to, self.network.connections), route);
+                }
                 self.send(from, to, self.network.connections, Packet::Connected);
             }
         }
     }
 
-    fn link(&mut self, a: u32, b: u32, attempt: u32) {
+    fn link(&mut self, a: u32, b: u32, attempt: u32, route: &[u32]) {
         if self.network.pipes.contains_key(&(a, b, attempt)) {
             return;
         }
-        for (me, peer) in [(a, b), (b, a)] {
+        let pipes: [Arc<Mutex<Pipe>>; 2] = Default::default();
+        for (end, (me, peer, route)) in both_ways(route).into_iter().enumerate() {
             let wire = Box::new(SimConnection {
-                incoming: Arc::clone(self.network.pipes.entry((peer, me, attempt)).or_default()),
-                outgoing: Arc::clone(self.network.pipes.entry((me, peer, attempt)).or_default()),
+                incoming: Arc::clone(&pipes[1 - end]),
+                outgoing: Arc::clone(&pipes[end]),
                 capacity: self.network.capacity,
                 rng: Rng(self.rng.below(usize::MAX) as u64),
                 peer: self.waker(peer),
             });
-            self.rank(me).events.push_back(Event::Linked {
-                peer,
-                attempt,
-                wire,
-                relays: Vec::new(),
-            });
+            let relays = relays(&route).to_vec();
+            self.rank(me).events.push_back(Event::Linked { peer, attempt, wire, relays });
+            self.network.pipes.insert((me, peer, attempt), (Arc::clone(&pipes[end]), route));
         }
     }
 
-    fn rewire(&mut self) {
-        for (&(from, to, _), pipe) in &self.network.pipes {
-            pipe.lock().unwrap().blocked = !self.network.is_open(from, to);
+    /// Whether anything reaches the end of `route`. Behind a dead relay that is only the end of the stream,
+    /// which starts at that relay.
+    fn delivers(&self, route: &[u32]) -> bool {
+        let dead = relays(route).iter().rposition(|&relay| self.ranks[relay as usize].is_none());
+        let route = &route[dead.map_or(0, |index| index + 1)..];
+        route.windows(2).all(|hop| self.network.is_open(hop[0], hop[1]))
+            && relays(route).iter().all(|&relay| self.runs(relay))
+    }
+
+    /// Acts on a change to a rank that may be a relay.
+    pub(super) fn update_relayed_paths(&mut self) {
+        if self.cluster.has_relays() {
+            self.update_paths();
+        }
+    }
+
+    fn update_paths(&mut self) {
+        for (pipe, route) in self.network.pipes.values() {
+            pipe.lock().unwrap().blocked = !self.delivers(route);
         }
         for ((from, to), packets) in std::mem::take(&mut self.network.held) {
             packets

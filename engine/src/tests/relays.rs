@@ -1,0 +1,107 @@
+//! Several hosts, relays, and the limits of the control connections.
+
+use std::time::Duration;
+
+use ringway_base::FaultKind;
+use ringway_control::plane::{MAX_MESSAGE_BYTES, MAX_QUEUED, Request};
+
+use super::shrinking::{assert_go_on, call, job, job_on, shrink};
+use super::simulator::{Cluster, DEAD_AFTER};
+use super::*;
+
+/// Ranks 0 and 3 have no path. Their link runs through rank 2, and rank 1 could relay it too.
+fn two_gateways() -> Cluster {
+    Cluster { hosts: vec![0, 1, 2, 3], islands: vec![0, 1, 1, 2] }
+}
+
+/// Makes the group of ranks 0 and 3.
+fn far_pair(sim: &mut Simulator) -> [(u32, GroupKey); 2] {
+    [0, 3].map(|rank| (rank, sim.open(rank, &[0, 3])))
+}
+
+#[test]
+fn a_lost_relay_is_named_and_another_takes_its_place() {
+    for lose in
+        [Simulator::kill, Simulator::stop, |sim: &mut Simulator, rank| sim.partition([rank])]
+    {
+        let (mut sim, mut ranks) = job_on(1, two_gateways());
+        let pair = far_pair(&mut sim);
+        lose(&mut sim, 2);
+        for fault in call(&mut sim, &pair).into_iter().map(Result::unwrap_err) {
+            assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(2)), "{fault}");
+            assert!(fault.text.contains("it was relaying between ranks"), "{fault}");
+        }
+        ranks.remove(2);
+        let survivors = shrink(&mut sim, &ranks, None);
+        assert_go_on(&mut sim, &survivors, &[0, 1, 3]);
+    }
+}
+
+#[test]
+fn a_paused_relay_only_delays_a_call() {
+    let (mut sim, _) = job_on(2, two_gateways());
+    let pair = far_pair(&mut sim);
+    sim.stop(2);
+    let op_ids = pair.map(|(rank, group)| (rank, start(&mut sim, rank, group, sum(1), 0)));
+    sim.run_for(DEAD_AFTER / 3);
+    assert!(op_ids.iter().all(|&(rank, op_id)| sim.outcome(rank, op_id).is_none()));
+    sim.resume(2);
+    op_ids.into_iter().for_each(|(rank, op_id)| sim.wait(rank, op_id).result.unwrap());
+}
+
+#[test]
+fn a_host_that_is_cut_off_is_named_by_its_own_ranks_too() {
+    let (mut sim, ranks) =
+        job_on(3, Cluster { hosts: vec![0, 0, 1, 1, 2, 2], islands: vec![0; 3] });
+    sim.partition([2, 3]);
+    for fault in call(&mut sim, &ranks).into_iter().map(Result::unwrap_err) {
+        assert!(matches!((fault.kind, fault.rank), (FaultKind::RankLost, Some(2 | 3))), "{fault}");
+    }
+}
+
+/// Rank 0 reaches only the gateways, ranks 1 and 6. Its control connections are one to rank 1, and one to
+/// rank 10 that rank 1 relays. Its path to rank 6 stays open.
+#[test]
+#[ignore = "fails: rank 0 is declared dead, since nothing tries its path to the other gateway"]
+fn one_severed_path_to_a_gateway_costs_no_rank() {
+    let hosts = vec![0, 1, 2, 2, 2, 2, 1, 2, 2, 2, 2];
+    let mut sim = Simulator::on(6, Cluster { hosts, islands: vec![0, 1, 2] }, tiny(None), 500);
+    sim.run_for(DEAD_AFTER);
+    sim.sever(0, 1);
+    sim.run_for(3 * DEAD_AFTER);
+    let gone = Vec::from_iter((0..11).filter(|&rank| sim.rank(6).detector.is_gone(rank)));
+    assert_eq!(gone, []);
+}
+
+/// Has rank 0 send rank 1 a notice of `len` bytes, which the engine there will ignore.
+fn send_junk(sim: &mut Simulator, len: usize) {
+    let now = sim.now;
+    sim.rank(0).detector.request(Request::Unicast { peer: 1, notice: vec![0xff; len] }, now);
+}
+
+#[test]
+fn news_that_a_full_queue_drops_arrives_another_way() {
+    let (mut sim, mut ranks) = job(4, 4);
+    sim.stop(1);
+    (0..MAX_QUEUED).for_each(|_| send_junk(&mut sim, 1));
+    sim.run_for(Duration::from_millis(50));
+    let dropped = sim.dropped();
+    sim.kill(3);
+    sim.run_for(Duration::from_secs(2));
+    assert!(sim.dropped() > dropped);
+    sim.resume(1);
+    ranks.pop();
+    let fault = call(&mut sim, &ranks[1..2]).remove(0).unwrap_err();
+    assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(3)), "{fault}");
+    let survivors = shrink(&mut sim, &ranks, None);
+    assert_go_on(&mut sim, &survivors, &[0, 1, 2]);
+}
+
+#[test]
+fn a_message_over_the_limit_costs_a_connection_but_no_rank() {
+    let (mut sim, ranks) = job(5, 2);
+    send_junk(&mut sim, MAX_MESSAGE_BYTES);
+    sim.run_for(3 * DEAD_AFTER);
+    assert_eq!(sim.reconnections(), 1);
+    assert_go_on(&mut sim, &ranks, &[0, 1]);
+}
