@@ -4,15 +4,17 @@
 
 pub mod acceptor;
 pub mod dial;
-pub mod exam;
+mod event;
 pub mod handshake;
+pub mod path;
 pub mod plane;
 pub mod port;
-pub mod rails;
+pub mod probe;
+mod rails;
 pub mod reactor;
 pub mod roster;
 pub mod status;
 pub mod topology;
-pub mod upgrade;
+mod upgrade;
 
 pub use roster::Roster;

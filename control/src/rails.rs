@@ -4,35 +4,21 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use ringway_base::os;
 use ringway_transport::connection::Connection;
 use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
-use rustc_hash::FxHashMap;
-use tokio::sync::mpsc;
 
-use crate::dial::{Candidate, Identity, Patience, Progress, Proven, Purpose};
+use crate::dial::{Identity, Limits, Progress, Proven, Purpose};
+use crate::path::Candidate;
+use crate::topology::Topology;
 
 /// A link is not kept waiting long for a further rail: time for one lost packet.
-const PATIENCE: Patience =
-    Patience { connect: Duration::from_millis(1500), handshake: Duration::from_secs(3) };
+const LIMITS: Limits = Limits::new(Duration::from_millis(1500), Duration::from_secs(3));
 /// What an interface that claims no speed is first taken to have.
 const ASSUMED_MBPS: u32 = 10_000;
-
-/// Where further rails arrive for the links that are being made, by peer and ticket.
-#[derive(Debug, Default)]
-pub struct Junction(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
-
-impl Junction {
-    pub(crate) fn deliver(&self, ticket: u64, rail: Proven) {
-        if let Some(link) = self.0.lock().get(&(rail.peer, ticket)) {
-            let _ = link.try_send(rail);
-        }
-    }
-}
 
 /// The link of `first`, with whatever further rails are proven; and this end's addresses on them.
 pub(crate) async fn connect(
@@ -41,32 +27,22 @@ pub(crate) async fn connect(
 ) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
     let (peer, dialled) = (first.peer, first.dialled);
     // If the limit cannot be raised, some rails are missed.
-    let _ =
-        os::reserve_descriptors(MAX_RAILS as u64 * (1 + identity.junction.0.lock().len() as u64));
+    let _ = os::reserve_descriptors((MAX_RAILS * (1 + identity.junction.count())) as u64);
     let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
-    let (ours, (sender, mut arrivals)) =
-        (u64::from_le_bytes(os::random()?), mpsc::channel(MAX_RAILS));
-    {
-        let mut waiting = identity.junction.0.lock();
-        waiting.retain(|_, link| !link.is_closed());
-        waiting.insert((peer, ours), sender);
-    }
+    let ours = u64::from_le_bytes(os::random()?);
+    let mut arrivals = identity.junction.register(peer, ours);
     let mut talk = Negotiation::new(&mut first.connection, identity.me, peer);
     let ticket = talk.swap(&ours).await?;
     let dial = async |(number, way)| {
-        identity
-            .dial(peer, Purpose::Rail(ticket, number), way, PATIENCE, &Progress::default())
-            .await
-            .ok()
+        let purpose = Purpose::Rail(ticket, number);
+        identity.dial(peer, purpose, way, LIMITS, &Progress::default()).await.ok()
     };
     let mut further: Vec<_> =
         join_all((0..).zip(&ways).map(dial)).await.into_iter().flatten().collect();
     if further.len() < ways.len() {
         let (got, wanted, name) = (further.len() + 1, ways.len() + 1, identity.roster.name(peer));
-        identity.log.warn_once(
-            ("rails", "a path"),
-            format_args!("only {got} of the {wanted} rails to {name} could be opened"),
-        );
+        let warning = format_args!("only {got} of the {wanted} rails to {name} could be opened");
+        identity.log.warn_once(("rails", "a path"), warning);
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
     let mut early = Vec::<Proven>::new();
@@ -90,23 +66,18 @@ pub(crate) async fn connect(
         TcpConnection::new(connection, path).map(|wire| (wire, mbps))
     });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
-    Ok((
-        if rails.len() == 1 { Box::new(rails.remove(0).0) } else { Box::new(Striped::new(rails)) },
-        used,
-    ))
+    if rails.len() == 1 {
+        return Ok((Box::new(rails.remove(0).0), used));
+    }
+    Ok((Box::new(Striped::new(rails)), used))
 }
 
 impl Identity {
     /// Whether a direct link to `peer` could have several rails. Both ends get the same answer.
     pub(crate) fn may_stripe(&self, peer: u32) -> bool {
         let hosts = [self.me, peer].map(|rank| self.roster.member(rank).host);
-        let several = || {
-            self.topology
-                .get()
-                .is_some_and(|topology| topology.shared_nics(hosts, &self.roster) > 1)
-        };
-        self.roster.host(self.me).stack != self.roster.host(peer).stack
-            && (self.streams(peer) > 1 || several())
+        let several = |topology: &Topology| topology.shared_nics(hosts, &self.roster) > 1;
+        !self.is_local(peer) && (self.streams(peer) > 1 || self.topology.get().is_some_and(several))
     }
 
     fn streams(&self, peer: u32) -> usize {

@@ -80,7 +80,7 @@ impl Default for Media {
 }
 
 /// What a rank says of itself at the rendezvous.
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Profile {
     host: Host,
     member: Member,
@@ -98,15 +98,7 @@ impl Profile {
     pub fn alone() -> Self {
         let host = Host { name: os::host_name(), ..Host::default() };
         let member = Member { pid: std::process::id(), ..Member::default() };
-        Self {
-            host,
-            member,
-            machine: 0,
-            namespace: 0,
-            addresses: Vec::new(),
-            cores: Vec::new(),
-            dead_after: None,
-        }
+        Self { host, member, ..Self::default() }
     }
 
     /// This process, listening at `port`. `all` is every ordinary address that it has, used or not.
@@ -118,24 +110,11 @@ impl Profile {
         dead_after: Option<Duration>,
     ) -> Self {
         let (machine, namespace) = os::identity();
-        let host =
-            Host { name: os::host_name(), endpoints: port.endpoints.clone(), ..Host::default() };
-        let member = Member {
-            pid: std::process::id(),
-            port: port.number,
-            advertised,
-            media,
-            ..Member::default()
-        };
-        Self {
-            host,
-            member,
-            machine,
-            namespace,
-            addresses: all.take(MAX_ENDPOINTS).collect(),
-            cores: os::cores(),
-            dead_after,
-        }
+        let Self { host, member, .. } = Self::alone();
+        let host = Host { endpoints: port.endpoints.clone(), ..host };
+        let member = Member { port: port.number, advertised, media, ..member };
+        let addresses = all.take(MAX_ENDPOINTS).collect();
+        Self { host, member, machine, namespace, addresses, cores: os::cores(), dead_after }
     }
 
     /// The same, on a host whose island has this label.

@@ -19,8 +19,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::acceptor::Accepted;
+use crate::event::Event;
 use crate::handshake::{self, Key, Session};
-use crate::plane::Event;
 
 /// How long an asker waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);

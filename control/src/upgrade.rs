@@ -15,40 +15,37 @@ use crate::dial::{Identity, Proven};
 use crate::rails;
 use crate::roster::Media;
 
+type Outcome = Result<Box<dyn Connection>, Fault>;
+
 impl Identity {
     /// Whether the two ends of a link have more to say to each other. Both get the same answer.
     pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
         self.may_share(*peer)
-            || self.both(*peer, |media| media.verbs.is_ok())
+            || self.may_use_verbs(*peer)
             || (relays.is_empty() && self.may_stripe(*peer))
     }
 
     /// It has no deadline of its own.
-    pub(crate) async fn upgrade(
-        self: Arc<Self>,
-        mut proven: Proven,
-    ) -> Result<Box<dyn Connection>, Fault> {
+    pub(crate) async fn upgrade(self: Arc<Self>, mut proven: Proven) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
-        let (mut talk, mut setbacks) =
-            (Negotiation::new(&mut proven.connection, self.me, peer), Vec::new());
+        let mut talk = Negotiation::new(&mut proven.connection, self.me, peer);
+        let mut setbacks = Vec::new();
         if self.may_share(peer) {
             let stack = self.roster.host(peer).stack;
             let ranks =
                 (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
             match shm::connect(&mut talk, ranks.count()).await {
-                Ok(wire) => return Ok(self.announce(peer, Box::new(wire), &[])),
+                Ok(wire) => return self.announce(peer, Box::new(wire), &[]),
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(setback) => setbacks.push(("shared memory", setback)),
             }
         }
-        if let Some(adapters) =
-            self.adapters.as_ref().filter(|_| self.both(peer, |media| media.verbs.is_ok()))
-        {
+        if let Some(adapters) = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer)) {
             match verbs::connect(adapters, &mut talk).await {
                 Ok(joined) => {
                     let wire = joined.into_connection(proven.connection).map_err(refused)?;
-                    return Ok(self.announce(peer, Box::new(wire), &[]));
+                    return self.announce(peer, Box::new(wire), &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(setback) => setbacks.push(("verbs", setback)),
@@ -60,38 +57,35 @@ impl Identity {
         }
         let (wire, used) = rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
         reasons.splice(..0, self.passed_over(peer, &used));
-        Ok(self.announce(peer, wire, &reasons))
+        self.announce(peer, wire, &reasons)
     }
 
     /// The wire of a link that has nothing better to try.
-    pub(crate) fn plain(&self, proven: Proven) -> Result<Box<dyn Connection>, Fault> {
+    pub(crate) fn plain(&self, proven: Proven) -> Outcome {
         let reasons = self.settle_for_tcp(proven.peer, &[])?;
         self.single(proven, reasons)
     }
 
-    fn single(
-        &self,
-        proven: Proven,
-        mut reasons: Vec<String>,
-    ) -> Result<Box<dyn Connection>, Fault> {
+    /// Makes a link of one TCP connection.
+    fn single(&self, proven: Proven, mut notes: Vec<String>) -> Outcome {
         let Proven { peer, connection, path, relays, .. } = proven;
         if relays.is_empty() {
-            reasons.splice(..0, self.passed_over(peer, &[connection.local.ip()]));
+            notes.splice(..0, self.passed_over(peer, &[connection.local.ip()]));
         }
-        Ok(self.announce(
-            peer,
-            Box::new(TcpConnection::new(connection, path).map_err(refused)?),
-            &reasons,
-        ))
+        let tcp = TcpConnection::new(connection, path).map_err(refused)?;
+        self.announce(peer, Box::new(tcp), &notes)
     }
 
     fn both(&self, peer: u32, offer: impl Fn(Media) -> bool) -> bool {
         offer(self.roster.member(self.me).media) && offer(self.roster.member(peer).media)
     }
 
+    fn may_use_verbs(&self, peer: u32) -> bool {
+        self.both(peer, |media| media.verbs.is_ok())
+    }
+
     fn may_share(&self, peer: u32) -> bool {
-        self.roster.host(self.me).stack == self.roster.host(peer).stack
-            && self.both(peer, |media| media.shm)
+        self.is_local(peer) && self.both(peer, |media| media.shm)
     }
 
     /// Fails unless TCP is allowed. Otherwise it warns of what was tried in vain, once for each kind of
@@ -112,13 +106,9 @@ impl Identity {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let text =
                 format!("there is no link between {me} and {them} that RINGWAY_TRANSPORT allows");
-            let fault = reasons
-                .iter()
-                .chain(&lacking)
-                .fold(Fault::new(FaultKind::Network, text), Fault::note);
-            return Err(fault
-                .note(format_args!("TCP would work, but rank {rank} leaves it out"))
-                .blaming(peer));
+            let fault = Fault::new(FaultKind::Network, text).blaming(peer);
+            let fault = reasons.iter().chain(&lacking).fold(fault, Fault::note);
+            return Err(fault.note(format_args!("TCP would work, but rank {rank} leaves it out")));
         }
         for ((kind, setback), reason) in setbacks.iter().zip(&reasons) {
             let (teller, trouble) = match setback {
@@ -144,15 +134,10 @@ impl Identity {
         Fault::new(FaultKind::Network, text).blaming(peer).note(format_args!("it ran over {path}"))
     }
 
-    fn announce(
-        &self,
-        peer: u32,
-        wire: Box<dyn Connection>,
-        reasons: &[String],
-    ) -> Box<dyn Connection> {
+    fn announce(&self, peer: u32, wire: Box<dyn Connection>, reasons: &[String]) -> Outcome {
         let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
         self.log.info(format_args!("link to rank {peer} over {}{reasons}", wire.path()));
-        wire
+        Ok(wire)
     }
 }
 

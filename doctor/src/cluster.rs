@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use ringway_control::exam::Trial;
 use ringway_control::{Roster, plane};
 use ringway_transport::interface::{Class, Endpoint};
 
-use crate::{Evidence, Facts, names};
+use crate::evidence::{Evidence, Facts, Pair};
+use crate::names;
 
 /// Up to this many hosts, every pair is tried. On request, up to the second.
 const ALL_PAIRS: usize = 64;
@@ -15,8 +15,16 @@ const MOST_ALL_PAIRS: usize = 256;
 /// The most networks that are tried.
 const MAX_NETWORKS: usize = 12;
 
-/// From one host to another, by their indexes.
-pub type Pair = (usize, usize);
+/// A path from this rank.
+#[derive(Clone, Copy, Debug)]
+pub struct Trial {
+    /// The rank at the other end.
+    pub peer: u32,
+    /// An index into the endpoints of this rank's host, and one into the peer's.
+    pub ends: (usize, usize),
+    /// Whether the connection is only used to set verbs up, and those are what is tried.
+    pub verbs: bool,
+}
 
 /// It is a pure function of what all ranks hold alike.
 #[derive(Debug)]
@@ -63,6 +71,11 @@ impl Cluster {
         self.roster.size()
     }
 
+    /// The ranks that never arrived at the rendezvous.
+    pub fn absent_ranks(&self) -> BTreeSet<u32> {
+        (0..self.ranks()).filter(|&rank| self.facts[rank as usize].is_none()).collect()
+    }
+
     /// The host for which `rank` makes the trials, if it does.
     pub fn led_by(&self, rank: u32) -> Option<usize> {
         self.hosts.iter().position(|ranks| ranks[0] == rank)
@@ -92,16 +105,14 @@ impl Cluster {
     pub fn pairs(&self, network: usize) -> Vec<Pair> {
         let members = self.members(network);
         let count = members.len() as u32;
-        let from = |index: u32| {
+        let mut pairs = Vec::new();
+        for (index, &from) in (0..).zip(&members) {
             let others =
                 if self.sampled { plane::neighbours(index, count) } else { (0..count).collect() };
-            let members = &members;
-            others
-                .into_iter()
-                .filter(move |&other| other != index)
-                .map(move |other| (members[index as usize], members[other as usize]))
-        };
-        (0..count).flat_map(from).collect()
+            let others = others.into_iter().filter(|&other| other != index);
+            pairs.extend(others.map(|other| (from, members[other as usize])));
+        }
+        pairs
     }
 
     /// How to try a pair. Verbs are set up over some other network that works for it, and may have none.
@@ -110,11 +121,8 @@ impl Cluster {
         let verbs = self.is_verbs(network);
         let carrier = if verbs { (0..network).find(works)? } else { network };
         let Members::Tcp(ends) = &self.networks[carrier] else { return None };
-        Some(Trial {
-            peer: self.hosts[pair.1][0],
-            ends: (*ends.get(&pair.0)?, *ends.get(&pair.1)?),
-            verbs,
-        })
+        let ends = (*ends.get(&pair.0)?, *ends.get(&pair.1)?);
+        Some(Trial { peer: self.hosts[pair.1][0], ends, verbs })
     }
 
     /// Sorts pairs into rounds in which no host takes part twice.
@@ -156,21 +164,24 @@ impl Cluster {
         &self.roster.host(self.hosts[host][0]).name
     }
 
-    pub(crate) fn names(&self, hosts: impl IntoIterator<Item = usize>) -> String {
-        names::hosts(hosts.into_iter().map(|host| self.name(host)))
+    pub(crate) fn names<'a>(&self, hosts: impl IntoIterator<Item = &'a usize>) -> String {
+        names::hosts(hosts.into_iter().map(|&host| self.name(host)))
     }
 
-    /// Its interfaces' names, and its subnets.
-    pub(crate) fn title(&self, network: usize) -> (String, Vec<String>) {
-        let ends = || (0..self.hosts.len()).filter_map(|host| self.endpoint(network, host));
-        let nics = BTreeSet::from_iter(ends().map(|end| &*end.nic));
-        let subnets = BTreeSet::from_iter(ends().map(Endpoint::subnet));
-        let name = if nics.is_empty() {
-            "verbs".into()
-        } else {
-            Vec::from_iter(nics.into_iter().take(3)).join("/")
-        };
-        (name, subnets.iter().map(ToString::to_string).collect())
+    fn endpoints_on(&self, network: usize) -> impl Iterator<Item = &Endpoint> {
+        (0..self.hosts.len()).filter_map(move |host| self.endpoint(network, host))
+    }
+
+    /// The names of a network's interfaces, or `verbs`.
+    pub(crate) fn title(&self, network: usize) -> String {
+        let nics = BTreeSet::from_iter(self.endpoints_on(network).map(|end| &*end.nic));
+        let nics = Vec::from_iter(nics.into_iter().take(3));
+        if nics.is_empty() { "verbs".into() } else { nics.join("/") }
+    }
+
+    pub(crate) fn subnets(&self, network: usize) -> Vec<String> {
+        let subnets = BTreeSet::from_iter(self.endpoints_on(network).map(Endpoint::subnet));
+        subnets.iter().map(ToString::to_string).collect()
     }
 
     /// A subnet is a network. Subnets with no host in common are one too, across routers, if their interfaces
@@ -195,16 +206,11 @@ impl Cluster {
         };
         // One address on several hosts joins none of them.
         let is_private = |ends: &mut BTreeMap<usize, usize>| {
-            ends.len() > 1
-                && BTreeSet::from_iter(
-                    ends.iter().map(|(&host, &index)| self.endpoints(host)[index].ip),
-                )
-                .len()
-                    == 1
+            let ips = ends.iter().map(|(&host, &index)| self.endpoints(host)[index].ip);
+            ends.len() > 1 && BTreeSet::from_iter(ips).len() == 1
         };
-        ignored.extend(
-            networks.extract_if(.., is_private).filter_map(|ends| Some(first(&ends)?.1.nic)),
-        );
+        let nic = |ends| Some(first(&ends)?.1.nic);
+        ignored.extend(networks.extract_if(.., is_private).filter_map(nic));
         // A subnet of one address, such as a service's, says nothing of its interface.
         let is_lone = |end: &Endpoint| end.prefix == end.subnet().max_prefix_len();
         for by_name in [true, false] {
@@ -229,7 +235,7 @@ impl Cluster {
         }
         networks.sort_by_key(|ends| std::cmp::Reverse(ends.len()));
         let kept = networks.iter().take(MAX_NETWORKS).filter(|ends| ends.len() > 1).count();
-        ignored.extend(networks.drain(kept..).filter_map(|ends| Some(first(&ends)?.1.nic)));
+        ignored.extend(networks.drain(kept..).filter_map(nic));
         let has_ports = |&host: &usize| self.roster.member(self.hosts[host][0]).media.verbs.is_ok();
         let verbs = Some(BTreeSet::from_iter((0..self.hosts.len()).filter(has_ports)))
             .filter(|hosts| hosts.len() > 1);
@@ -253,9 +259,8 @@ pub(crate) fn components(
     while let Some(start) = unseen.pop_first() {
         let (mut part, mut next) = (vec![start], 0);
         while let Some(host) = part.get(next) {
-            part.extend(
-                neighbours.remove(host).into_iter().flatten().filter(|other| unseen.remove(other)),
-            );
+            let others = neighbours.remove(host).into_iter().flatten();
+            part.extend(others.filter(|other| unseen.remove(other)));
             next += 1;
         }
         part.sort_unstable();

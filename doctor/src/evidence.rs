@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
 use ringway_base::text::printable;
-use ringway_control::dial::Miss;
-use ringway_control::exam::{Reach, Timing};
+use ringway_control::path::Miss;
 
-use crate::Pair;
+/// From one host to another, by their indexes.
+pub type Pair = (usize, usize);
 
 /// What a rank says of itself, beyond its profile.
 #[derive(Clone, Debug, Default, Encode, Decode)]
@@ -23,6 +23,24 @@ pub struct Facts {
     pub descriptors: u64,
     /// The limit on locked memory, if there is one.
     pub locked_bytes: Option<u64>,
+}
+
+/// What came of trying a path.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Reach {
+    /// Why it does not work, if it does not.
+    pub miss: Option<Miss>,
+    /// The largest packet that is known to pass.
+    pub mtu: Option<u32>,
+}
+
+/// What a path delivers in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Timing {
+    /// The quickest of its round trips, in microseconds.
+    pub round_trip_us: f32,
+    /// Payload, in Mbit/s.
+    pub mbps: f32,
 }
 
 /// All that is known of one path.
@@ -46,12 +64,9 @@ pub struct Evidence {
 impl Facts {
     /// With its text bounded and made safe to print.
     pub(crate) fn sanitized(self) -> Self {
-        let settings = self
-            .settings
-            .iter()
-            .take(32)
-            .map(|(name, value)| (printable(name, 64), printable(value, 200)));
-        Self { settings: settings.collect(), ..self }
+        let clean =
+            |(name, value): (&String, &String)| (printable(name, 64), printable(value, 200));
+        Self { settings: self.settings.iter().take(32).map(clean).collect(), ..self }
     }
 }
 
@@ -89,23 +104,18 @@ impl Evidence {
 
     /// The pairs that could be dialled, and have no timing.
     pub fn untimed(&self, network: usize) -> impl Iterator<Item = Pair> {
-        self.of(network)
-            .filter(|(_, sample)| sample.works() && sample.timing.is_none())
-            .map(|(pair, _)| pair)
+        let is_untimed = |sample: &Sample| sample.works() && sample.timing.is_none();
+        self.of(network).filter_map(move |(pair, sample)| is_untimed(sample).then_some(pair))
     }
 
     /// Takes those for failed, now that each has had its chances.
     pub fn fail_untimed(&mut self) {
-        for sample in self
-            .samples
-            .values_mut()
-            .flat_map(BTreeMap::values_mut)
-            .filter(|sample| sample.timing.is_none())
-        {
+        let samples = self.samples.values_mut().flat_map(BTreeMap::values_mut);
+        for sample in samples.filter(|sample| sample.timing.is_none()) {
             sample
                 .reach
                 .miss
-                .get_or_insert_with(|| Miss::Other("it connects, but stalls under load".into()));
+                .get_or_insert_with(|| Miss::other("it connects, but stalls under load"));
         }
     }
 
@@ -113,4 +123,10 @@ impl Evidence {
     pub fn working(&self, network: usize) -> impl Iterator<Item = Pair> {
         self.of(network).filter(|(_, sample)| sample.works()).map(|(pair, _)| pair)
     }
+}
+
+pub(crate) fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied()
 }

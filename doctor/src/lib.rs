@@ -1,4 +1,7 @@
-//! What to measure in a cluster, what the measurements mean, and how to show that. Nothing here does any I/O.
+//! The connectivity test behind `ringway doctor`: measuring a cluster, analysing the results, and showing them.
+//!
+//! Only `measure`, `probe` and `facts` do I/O. The rest are pure functions of what those modules gather, so every rank
+//! reaches the same report.
 //!
 //! This crate is internal to `ringway`, which exports only its report.
 
@@ -7,14 +10,17 @@
 mod analysis;
 mod cluster;
 mod evidence;
+mod facts;
+mod measure;
 mod names;
 mod page;
+mod probe;
 mod report;
 mod terminal;
 #[cfg(test)]
 mod tests;
 
 pub use analysis::{Check, Plan, report};
-pub use cluster::{Cluster, Pair};
-pub use evidence::{Evidence, Facts, Sample};
+pub use facts::gather_facts;
+pub use measure::{Findings, LocalHost, Options, TIMEOUTS, measure};
 pub use report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};

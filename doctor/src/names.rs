@@ -10,20 +10,14 @@ pub(crate) fn hosts<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut groups = BTreeMap::<_, Vec<(u64, &str)>>::new();
     for name in names {
         // The last number before the domain counts.
-        let end = name
-            .split('.')
-            .next()
-            .unwrap_or(name)
-            .trim_end_matches(|c: char| !c.is_ascii_digit())
-            .len();
+        let host = name.split('.').next().unwrap_or(name);
+        let end = host.trim_end_matches(|c: char| !c.is_ascii_digit()).len();
         let start = name[..end].trim_end_matches(|c: char| c.is_ascii_digit()).len();
-        match name[start..end].parse() {
-            Ok(number) => groups
-                .entry((&name[..start], Some(&name[end..])))
-                .or_default()
-                .push((number, &name[start..end])),
-            Err(_) => groups.entry((name, None)).or_default().push((0, "")),
-        }
+        let (key, number) = match name[start..end].parse() {
+            Ok(number) => ((&name[..start], Some(&name[end..])), (number, &name[start..end])),
+            Err(_) => ((name, None), (0, "")),
+        };
+        groups.entry(key).or_default().push(number);
     }
     let (mut shown, mut room, mut hidden) = (Vec::new(), MAX_ITEMS, 0);
     for ((prefix, suffix), mut numbers) in groups {

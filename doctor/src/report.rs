@@ -173,11 +173,6 @@ impl Report {
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("plain data becomes JSON") + "\n"
     }
-
-    /// The report as one page that needs no other file.
-    pub fn to_html(&self) -> String {
-        crate::page::render(self)
-    }
 }
 
 impl Verdict {
@@ -196,9 +191,10 @@ impl Finding {
     pub(crate) fn new(
         kind: FindingKind,
         network: Option<usize>,
-        hosts: Vec<usize>,
+        hosts: impl IntoIterator<Item = usize>,
         text: String,
     ) -> Self {
+        let hosts = hosts.into_iter().collect();
         Self { kind, is_fault: kind < FindingKind::HostName, network, hosts, text }
     }
 }

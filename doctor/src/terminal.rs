@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use crate::analysis::median;
-use crate::{Network, Outcome, Report, Verdict, names};
+use crate::evidence::median;
+use crate::names;
+use crate::report::{Network, Outcome, Report, Verdict};
 
 const HEADINGS: [&str; 6] = ["network", "pairs", "rtt p50/max", "slowest", "mtu", ""];
 
@@ -28,33 +29,23 @@ impl fmt::Display for Report {
             writeln!(f, "{} has {addresses}", host.name)?;
         }
         if self.sampled {
-            writeln!(
-                f,
-                "each of the {} hosts was tried against a sample of the others",
-                self.hosts.len()
-            )?;
+            let count = self.hosts.len();
+            writeln!(f, "each of the {count} hosts was tried against a sample of the others")?;
         }
         if !self.ignored_cards.is_empty() {
-            writeln!(
-                f,
-                "not meant to join hosts, and not tried: {}",
-                names::list(self.ignored_cards.clone())
-            )?;
+            let nics = names::list(self.ignored_cards.clone());
+            writeln!(f, "not meant to join hosts, and not tried: {nics}")?;
         }
         for finding in &self.findings {
             writeln!(f, "{}{}", if finding.is_fault { "" } else { "advice: " }, finding.text)?;
         }
         if self.checked {
-            let ranks = if self.ranks == 1 {
-                "its one rank".into()
-            } else {
-                format!("all {} ranks", self.ranks)
+            let ranks = match self.ranks {
+                1 => "its one rank".into(),
+                count => format!("all {count} ranks"),
             };
-            writeln!(
-                f,
-                "checked with an allreduce on {ranks}{}",
-                if self.exports.is_empty() { "" } else { ":" }
-            )?;
+            let colon = if self.exports.is_empty() { "" } else { ":" };
+            writeln!(f, "checked with an allreduce on {ranks}{colon}")?;
         }
         self.exports.iter().try_for_each(|line| writeln!(f, "  {line}"))
     }
@@ -75,12 +66,6 @@ fn row(network: &Network) -> [String; HEADINGS.len()] {
     let [trips, slowest, mtu] = [trips, slowest, mtu].map(|cell| cell.unwrap_or("-".into()));
     let working = paths.iter().filter(|path| path.outcome == Outcome::Works).count();
     let note = if *is_default { "host names resolve here: Gloo would use it" } else { "" };
-    [
-        format!("{name} {subnets}"),
-        format!("{working}/{}", paths.len()),
-        trips,
-        slowest,
-        mtu,
-        note.into(),
-    ]
+    let pairs = format!("{working}/{}", paths.len());
+    [format!("{name} {subnets}"), pairs, trips, slowest, mtu, note.into()]
 }

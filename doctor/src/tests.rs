@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_control::Roster;
-use ringway_control::dial::Miss;
-use ringway_control::exam::{Reach, Timing};
+use ringway_control::path::Miss;
 use ringway_control::roster::{Host, Member};
 use ringway_transport::interface::{Class, Endpoint};
 
-use crate::{Check, Cluster, Evidence, Facts, FindingKind, Pair, Report, Sample, report};
+use crate::analysis::{Check, report};
+use crate::cluster::Cluster;
+use crate::evidence::{Evidence, Facts, Pair, Reach, Sample, Timing};
+use crate::report::{FindingKind, Report};
 
 /// Each rack of 32 has a subnet of its own.
 fn cluster(hosts: usize, all_pairs: bool) -> Cluster {

@@ -14,23 +14,23 @@
 //! # Ok::<(), ringway::Error>(())
 //! ```
 
-mod exam;
-mod facts;
-
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, FaultKind, clock};
-use ringway_doctor::{Check, Plan};
+use ringway_base::{Fault, FaultKind, Log, clock};
+use ringway_bootstrap::RendezvousOptions;
+use ringway_control::reactor::Reactor;
+use ringway_doctor::{Check, Findings, Options, Plan, TIMEOUTS, gather_facts, measure};
 #[doc(inline)]
 pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
 
+use crate::node::listen;
+use crate::settings::{self, Settings};
 use crate::{Config, Error, Op, Result, Transport};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
-const TIMEOUTS: std::ops::RangeInclusive<Duration> =
-    Duration::from_secs(10)..=Duration::from_secs(86_400);
+
 /// Enough elements for full-size packets on every link.
 const CHECKED_ELEMENTS: u32 = 1 << 18;
 
@@ -39,31 +39,30 @@ const CHECKED_ELEMENTS: u32 = 1 << 18;
 #[must_use]
 pub struct Doctor {
     config: Config,
-    timeout: Duration,
-    all_pairs: bool,
-    progress: Arc<dyn Fn(usize, usize) + Send + Sync>,
+    options: Options,
 }
 
 impl Doctor {
     /// The ranks find each other, and choose their interfaces, as `config` would have a group do.
     pub fn new(config: Config) -> Self {
-        Self { config, timeout: DEFAULT_TIMEOUT, all_pairs: false, progress: Arc::new(|_, _| ()) }
+        let progress = Arc::new(|_, _| ());
+        Self { config, options: Options { timeout: DEFAULT_TIMEOUT, all_pairs: false, progress } }
     }
 
     /// How long the whole may take, from 10 seconds to a day. The default is 3 minutes. The ranks have a third
     /// of it to arrive, and the measuring stops at three quarters.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        Self { options: Options { timeout, ..self.options }, ..self }
     }
 
     /// Tries every pair of up to 256 hosts. By default that is done for up to 64, and a sample beyond.
     pub fn all_pairs(self, all_pairs: bool) -> Self {
-        Self { all_pairs, ..self }
+        Self { options: Options { all_pairs, ..self.options }, ..self }
     }
 
     /// Has `progress` called on rank 0 with the number of steps that are done, and of all that are known of.
     pub fn progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: Arc::new(progress), ..self }
+        Self { options: Options { progress: Arc::new(progress), ..self.options }, ..self }
     }
 
     /// Examines the hosts. Every rank gets a report, even one that meets no other.
@@ -73,27 +72,52 @@ impl Doctor {
     /// If this rank's own settings are wrong, or its host refuses it a port.
     pub fn run(&self) -> Result<Report> {
         let failed = |fault| Error::new("the doctor", fault);
-        if !TIMEOUTS.contains(&self.timeout) {
-            return Err(failed(Fault::new(
-                FaultKind::Config,
-                "the timeout must be from 10s to 24h",
-            )));
+        if !TIMEOUTS.contains(&self.options.timeout) {
+            let text = "the timeout must be from 10s to 24h";
+            return Err(failed(Fault::new(FaultKind::Config, text)));
         }
-        let exam::Findings { me, cluster, evidence, ending, deadline } =
-            exam::examine(self).map_err(failed)?;
+        let (me, Findings { cluster, evidence, ending, deadline }) =
+            self.measure().map_err(failed)?;
         let check = ending.unwrap_or_else(|| {
             let (address, island) = Plan::new(&cluster, &evidence).settings(&cluster, me);
             let mut config = island.into_iter().fold(self.config.clone(), Config::island);
             if let Some(address) = address {
-                config = config
-                    .interfaces(address.to_string())
-                    .transports([Transport::Shm, Transport::Tcp]);
+                let transports = [Transport::Shm, Transport::Tcp];
+                config = config.interfaces(address.to_string()).transports(transports);
             }
             all_reduce(config, deadline)
                 .map_or_else(|error| Check::Failed(error.into_fault()), |()| Check::Passed)
         });
         Ok(ringway_doctor::report(&cluster, &evidence, &check, me))
     }
+
+    /// Opens this rank's port as a group would, and measures from it. Returns this rank's number and the results.
+    fn measure(&self) -> Result<(u32, Findings), Fault> {
+        let (start, config) = (clock::now(), &self.config);
+        let (launch, variables) = &config.launch()?;
+        let settings = Settings::read(config, variables)?;
+        let key = &settings::key(config, variables)?;
+        let (log, reactor) = (&Log::new(&settings.log, launch.rank), &Reactor::start()?);
+        let address = launch.rendezvous.as_ref().filter(|_| launch.size > 1);
+        let loopback_only = launch.one_host || address.is_none_or(|address| address.is_loopback());
+        let local = listen(&settings, loopback_only, address.and_then(|at| at.port()), log)?;
+        let facts = gather_facts(variables, loopback_only, gpus());
+        let timeout = Some(self.options.timeout / 3);
+        let terms = RendezvousOptions { launch, key, timeout, agreed: Vec::new(), reactor, log };
+        Ok((launch.rank, measure(&self.options, start, terms, local, facts)?))
+    }
+}
+
+/// A digest of each GPU that this rank can see.
+#[cfg(feature = "cuda")]
+fn gpus() -> Vec<u64> {
+    let gpus = ringway_cuda::gpus().into_iter().flatten();
+    gpus.map(|gpu| ringway_base::digest(gpu.uuid.as_bytes())).collect()
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpus() -> Vec<u64> {
+    Vec::new()
 }
 
 /// Starts a real group, and checks every element of a sum.
@@ -110,10 +134,8 @@ fn all_reduce(config: Config, deadline: Instant) -> Result<()> {
         [(0..).zip(values).all(|(index, value): (u32, u32)| value == index.wrapping_mul(factor))];
     world.with_timeout(left() / 2).all_reduce(&mut right, Op::And)?;
     if right != [true] {
-        return Err(Error::new(
-            "all_reduce",
-            Fault::new(FaultKind::Network, "a rank got a wrong result"),
-        ));
+        let fault = Fault::new(FaultKind::Network, "a rank got a wrong result");
+        return Err(Error::new("all_reduce", fault));
     }
     world.close()
 }
@@ -122,7 +144,7 @@ impl fmt::Debug for Doctor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Doctor")
             .field("config", &self.config)
-            .field("timeout", &self.timeout)
+            .field("timeout", &self.options.timeout)
             .finish_non_exhaustive()
     }
 }

@@ -27,9 +27,7 @@ pub(super) fn offer(
         Adapters::open(&settings.adapters, &settings.interfaces)
     };
     let (lack, why) = match opened {
-        Ok(adapters) => {
-            return Ok((media(Ok(adapters.mbps())), Some(Arc::new(adapters))));
-        }
+        Ok(adapters) => return Ok((media(Ok(adapters.mbps())), Some(Arc::new(adapters)))),
         Err(refusal) => refusal,
     };
     let host = os::host_name();

@@ -70,15 +70,8 @@ impl Node {
         if me == 0 && islands.count() > 1 {
             log.info(format_args!("collectives follow {} islands", islands.count()));
         }
-        Ok(Self {
-            me,
-            roster,
-            islands,
-            timeout: settings.timeout,
-            log,
-            driver,
-            plane: Mutex::new(plane),
-        })
+        let (timeout, plane) = (settings.timeout, Mutex::new(plane));
+        Ok(Self { me, roster, islands, timeout, log, driver, plane })
     }
 
     /// Its RDMA devices, while it has any in use.
@@ -116,10 +109,7 @@ impl Node {
         self.log.flush();
         let unanswered = unanswered?;
         let Some(&first) = unanswered.first() else { return Ok(()) };
-        let who = match unanswered.len() {
-            1 => self.roster.name(first),
-            _ => text::ranks(unanswered),
-        };
+        let who = self.roster.names(unanswered);
         let text =
             format!("{who} did not confirm our last data within {}", text::duration(patience));
         Err(Fault::new(FaultKind::Timeout, text).blaming(first))

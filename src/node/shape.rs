@@ -15,15 +15,12 @@ const ASSUMED_MBPS: u32 = 10_000;
 pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shape {
     let entries = || members.iter().map(|&rank| roster.member(rank));
     let mut places = BTreeMap::new();
-    let mut place = |&rank: &u32| {
-        let host = places.len() as u32;
-        *places
-            .entry(roster.host(rank).stack)
-            .or_insert((islands.of(roster.member(rank).host), host))
+    let place = |&rank: &u32| {
+        let new = (islands.of(roster.member(rank).host), places.len() as u32);
+        *places.entry(roster.host(rank).stack).or_insert(new)
     };
-    let hierarchy = Hierarchy::new(&Vec::from_iter(members.iter().map(&mut place)), |a, b| {
-        islands.joined(a, b)
-    });
+    let layout = Vec::from_iter(members.iter().map(place));
+    let hierarchy = Hierarchy::new(&layout, |a, b| islands.joined(a, b));
     let all_verbs = entries().all(|member| member.media.verbs.is_ok());
     let speeds = members.iter().filter_map(|&rank| {
         let nic = || roster.host(rank).endpoints.first().map(|best| best.mbps);

@@ -3,19 +3,19 @@
 //! Each stage ends in an exchange at the rendezvous, to which a rank brings its result or its fault.
 //! So all ranks succeed, or all fail with the same cause.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
 use ringway_bootstrap::{Launch, Rendezvous, RendezvousOptions, Variables, keep_port};
-use ringway_control::Roster;
 use ringway_control::dial::Identity;
 use ringway_control::handshake::Key;
 use ringway_control::plane::Control;
 use ringway_control::reactor::Reactor;
 use ringway_control::roster::Profile;
-use ringway_control::topology::{self, Topology, TopologyBuilder};
+use ringway_control::topology::{Topology, TopologyBuilder};
+use ringway_control::{Roster, probe};
 
 use super::{Node, Plane, listen};
 use crate::Config;
@@ -79,44 +79,38 @@ impl Node {
         let terms = terms(settings.init_timeout, settings.agreed());
         let (mut meeting, table) = Rendezvous::join(terms, Ok(codec::encode(&profile)), compile)?;
 
+        let sink = Arc::clone(&mailbox);
+        let post = move |event| sink.post(event);
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
-            let (me, job, key, log) = (launch.rank, meeting.job(), key.clone(), log.clone());
-            let (roster, topology) = (Arc::new(roster), OnceLock::new());
-            let identity = Arc::new(Identity {
-                me,
+            let (job, roster) = (meeting.job(), Arc::new(roster));
+            let identity = Arc::new(Identity::new(
+                launch.rank,
                 job,
-                key,
+                key.clone(),
                 roster,
-                log,
-                topology,
+                log.clone(),
                 adapters,
-                junction: Default::default(),
-            });
-            let mailbox = Arc::clone(&mailbox);
-            let report = move |event| mailbox.post(event);
-            let control =
-                Control::start(&reactor, Arc::clone(&identity), port, settings.dead_after, report)?;
+            ));
+
+            let control = Control::start(
+                &reactor,
+                Arc::clone(&identity),
+                port,
+                settings.dead_after,
+                post.clone(),
+            )?;
             Ok((identity, control))
         });
         let (identity, control) = or_tell(&mut meeting, started)?;
         survey(&mut meeting, &reactor, &identity)?;
         meeting.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
         meeting.finish();
-        let post = {
-            let mailbox = Arc::clone(&mailbox);
-            move |event| mailbox.post(event)
-        };
+
         let _keeper =
             (launch.rank == 0).then(|| keep_port(rendezvous, &reactor, &key, &log, post)).flatten();
         let roster = Arc::clone(&identity.roster);
-        Self::new(
-            launch.rank,
-            roster,
-            &settings,
-            log,
-            mailbox,
-            Some(Plane { identity, control, _keeper, reactor }),
-        )
+        let plane = Plane { identity, control, _keeper, reactor };
+        Self::new(launch.rank, roster, &settings, log, mailbox, Some(plane))
     }
 
     /// About how many descriptors a rank holds in a job of `size`: a few of its own, and a control
@@ -146,7 +140,7 @@ fn survey(
     let Identity { me, roster, log, .. } = &**identity;
     let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
     while picture.is_unsettled() {
-        let report = topology::survey(reactor, identity, &picture);
+        let report = probe::survey(reactor, identity, &picture);
         let drawn = meeting.exchange(report, |reports| chart.add(&reports, roster))?;
         picture = or_tell(meeting, Topology::decode(&drawn, roster))?;
     }

@@ -29,7 +29,7 @@ fn a_healthy_cluster_has_no_finding_and_a_decoy_is_none() {
 }
 
 #[test]
-fn islands_in_one_subnet_are_told_from_the_network_that_joins_them() {
+fn partitions_in_one_subnet_are_told_from_the_network_that_joins_them() {
     let Some(lab) =
         Lab::new((1..=5).map(|n| with_fabric(node(n, if n <= 3 { "left" } else { "right" }), n)))
     else {

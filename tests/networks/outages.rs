@@ -139,11 +139,11 @@ fn only_the_side_with_rank_0_goes_on_after_an_even_split() {
     assert_only_one_side_goes_on(&[0, 3], &[1, 2]);
 }
 
-/// Ranks 0 and 1 have an interface in both islands. Of the four others, the odd ones are in the west.
+/// Ranks 0 and 1 have an interface in both partitions. Of the four others, the odd ones are in the west.
 fn with_two_gateways() -> Option<(Lab, Ranks)> {
     let nic = |host: Host, side: usize, n| {
-        let island = ["east", "west"][side];
-        host.nic(island, island, format!("10.{side}.0.{n}/24"))
+        let partition = ["east", "west"][side];
+        host.nic(partition, partition, format!("10.{side}.0.{n}/24"))
     };
     let lab = cluster(6, |host, n| match n {
         1 | 2 => nic(nic(host, 0, n), 1, n),
@@ -153,7 +153,7 @@ fn with_two_gateways() -> Option<(Lab, Ranks)> {
     Some((lab, ranks))
 }
 
-fn assert_islands_go_on_without(victim: usize, signal: Signal) {
+fn assert_partitions_go_on_without(victim: usize, signal: Signal) {
     let Some((_lab, mut ranks)) = with_two_gateways() else { return };
     ranks.signal(victim, signal);
     let rest: Vec<_> = (0..6).filter(|&rank| rank != victim).collect();
@@ -164,16 +164,16 @@ fn assert_islands_go_on_without(victim: usize, signal: Signal) {
 }
 
 #[test]
-fn islands_go_on_through_the_other_relay_when_one_is_killed() {
-    (0..2).for_each(|relay| assert_islands_go_on_without(relay, Signal::SIGKILL));
+fn partitions_go_on_through_the_other_relay_when_one_is_killed() {
+    (0..2).for_each(|relay| assert_partitions_go_on_without(relay, Signal::SIGKILL));
 }
 
 #[test]
-fn islands_go_on_through_the_other_relay_when_one_is_stopped() {
-    assert_islands_go_on_without(1, Signal::SIGSTOP);
+fn partitions_go_on_through_the_other_relay_when_one_is_stopped() {
+    assert_partitions_go_on_without(1, Signal::SIGSTOP);
 }
 
 #[test]
 fn a_rank_killed_behind_a_relay_is_named_and_not_the_relay() {
-    assert_islands_go_on_without(3, Signal::SIGKILL);
+    assert_partitions_go_on_without(3, Signal::SIGKILL);
 }

@@ -1,4 +1,4 @@
-//! A PyTorch program on two islands, on Gloo and on ringway.
+//! A PyTorch program on two partitions, on Gloo and on ringway.
 
 use std::env;
 use std::time::Duration;
@@ -7,8 +7,8 @@ use tempfile::TempDir;
 
 use crate::checks::{assert_carried, nodes};
 use crate::common::assert_mentions;
-use crate::islands::two_islands_and_a_fabric;
 use crate::lab::{Lab, MASTER_PORT, processes};
+use crate::partitions::two_partitions_and_a_fabric;
 
 const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/integrations/torch/tests/islands.py");
 
@@ -32,7 +32,7 @@ fn run(lab: &Lab, backend: &str, timeout_s: &str) -> (Result<String, String>, St
 #[test]
 #[ignore = "needs the wheel: see integrations/torch/tests/run.sh"]
 fn groups_of_the_even_and_the_odd_ranks_fail_on_gloo_and_work_on_ringway() {
-    let Some(lab) = two_islands_and_a_fabric() else { return };
+    let Some(lab) = two_partitions_and_a_fabric() else { return };
     let printed = run(&lab, "ringway", "60").0.unwrap();
     assert_mentions(
         printed,

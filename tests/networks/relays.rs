@@ -10,18 +10,18 @@ use crate::common::job::{Job, pause};
 use crate::common::{MIB, assert_mentions, check_float_sum, process};
 use crate::lab::{Host, Lab};
 
-/// Rank 0 is on `gateway`, which alone has an interface in each island. Odd ranks are in the west.
+/// Rank 0 is on `gateway`, which alone has an interface in each partition. Odd ranks are in the west.
 fn through_a_gateway(size: usize, east_mbps: Option<u32>) -> Option<(Lab, Job)> {
     let gateway = Host::new("gateway").nic("west", "west", "10.1.0.100/24");
     let gateway = gateway.nic("east", "east", "10.0.0.100/24");
     let mut hosts = vec![east_mbps.into_iter().fold(gateway, Host::rate)];
     let mut names = vec!["gateway".to_owned()];
     for rank in 1..size {
-        let island = ["east", "west"][rank % 2];
-        names.push(format!("{island}{rank}"));
+        let partition = ["east", "west"][rank % 2];
+        names.push(format!("{partition}{rank}"));
         hosts.push(Host::new(&names[rank]).nic(
             "eth0",
-            island,
+            partition,
             format!("10.{}.0.{rank}/24", rank % 2),
         ));
     }
@@ -32,7 +32,7 @@ fn through_a_gateway(size: usize, east_mbps: Option<u32>) -> Option<(Lab, Job)> 
 }
 
 #[test]
-fn islands_work_through_a_gateway_and_a_warning_says_so() {
+fn partitions_work_through_a_gateway_and_a_warning_says_so() {
     let Some((lab, job)) = through_a_gateway(5, None) else { return };
     let exits = job.run(world_and_halves);
     assert_mentions(&exits[0].stderr, &["WARN", "relay", "through rank 0 (gateway"]);

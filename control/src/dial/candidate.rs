@@ -3,42 +3,20 @@
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
-use bincode::{Decode, Encode};
 use ringway_transport::interface::{Class, Endpoint};
 
 use super::Identity;
+use crate::path::Candidate;
 
 /// The most ways that are tried for one pair.
 const MAX_CANDIDATES: usize = 32;
-
-/// One way to dial a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) struct Candidate {
-    /// An index into our host's endpoints. None on loopback, and where no interface has a route.
-    pub(crate) from: Option<usize>,
-    /// An index into the peer's. None for loopback and for an advertised address.
-    pub(crate) to: Option<usize>,
-    pub(crate) target: SocketAddr,
-}
-
-impl Candidate {
-    /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`, given the dialling host's endpoints.
-    pub(crate) fn describe(&self, endpoints: &[Endpoint]) -> String {
-        let target = self.target;
-        match self.from.and_then(|from| endpoints.get(from)) {
-            Some(near) => format!("{}, {} -> {target}", near.way(), near.ip),
-            None if target.ip().is_loopback() => format!("lo, {} -> {target}", target.ip()),
-            None => target.to_string(),
-        }
-    }
-}
 
 impl Identity {
     /// The ways to dial `peer`, best first: those that the survey proved, then by the user's
     /// preference, then by the speed that the interfaces report.
     pub(crate) fn candidates(&self, peer: u32) -> Vec<Candidate> {
         let (member, theirs) = (self.roster.member(peer), self.roster.host(peer));
-        if theirs.stack == self.roster.host(self.me).stack {
+        if self.is_local(peer) {
             let target = (Ipv4Addr::LOCALHOST, member.port).into();
             return vec![Candidate { from: None, to: None, target }];
         }
@@ -101,11 +79,9 @@ impl Identity {
             let works = |way: &Candidate| way.from == Some(index) && self.is_surveyed(peer, way);
             let miss = self.topology.get().and_then(|topology| topology.miss(host, index));
             let reason = match miss {
-                _ if !candidates.iter().any(works) => miss
-                    .map_or("does not reach it".into(), |miss| {
-                        format!("does not reach it: {miss}")
-                    }),
-                _ => "is not known to be a path of its own".to_owned(),
+                _ if candidates.iter().any(works) => "is not known to be a path of its own".into(),
+                Some(miss) => format!("does not reach it: {miss}"),
+                None => "does not reach it".into(),
             };
             reasons.push(format!("{} {reason}", endpoint.nic));
         }
@@ -114,7 +90,7 @@ impl Identity {
 
     /// The endpoints to dial `target` from, one an interface: those in its subnet, and the one that the routing
     /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
-    pub(crate) fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
+    pub fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
         let mut found: Vec<usize> = Vec::new();
         let mut add = |test: &dyn Fn(&Endpoint) -> bool| {

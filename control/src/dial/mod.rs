@@ -6,25 +6,28 @@
 mod candidate;
 mod race;
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{fmt, io};
 
 use bincode::{Decode, Encode};
-pub(crate) use candidate::Candidate;
 use parking_lot::Mutex;
-use ringway_base::Log;
 use ringway_base::timer::{sleep, timeout};
+use ringway_base::{Fault, Log, os};
 use ringway_transport::interface::Endpoint;
+use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::socket::{Source, TcpSocket};
 use ringway_transport::verbs::Adapters;
+use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
 
 use crate::Roster;
-use crate::acceptor::Accepted;
+use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
-use crate::rails::Junction;
+use crate::path::{Candidate, Miss};
+use crate::port::Port;
 use crate::status::ClientHello;
 use crate::topology::Topology;
 
@@ -52,12 +55,38 @@ pub struct Identity {
     /// Its RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
-    pub junction: Junction,
+    pub(crate) junction: Junction,
+}
+
+/// Hands incoming rails to the links that are being set up, by peer and ticket.
+#[derive(Debug, Default)]
+pub(crate) struct Junction(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
+
+impl Junction {
+    /// How many links are registered. Some of them may have finished.
+    pub(crate) fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// Returns the queue on which `peer`'s rails with this ticket will arrive.
+    pub(crate) fn register(&self, peer: u32, ticket: u64) -> mpsc::Receiver<Proven> {
+        let (sender, arrivals) = mpsc::channel(MAX_RAILS);
+        let mut links = self.0.lock();
+        links.retain(|_, link| !link.is_closed());
+        links.insert((peer, ticket), sender);
+        arrivals
+    }
+
+    pub(crate) fn deliver(&self, ticket: u64, rail: Proven) {
+        if let Some(link) = self.0.lock().get(&(rail.peer, ticket)) {
+            let _ = link.try_send(rail);
+        }
+    }
 }
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub(crate) enum Purpose {
+pub enum Purpose {
     /// Heartbeats and news. The number is of the pair's earlier control connections.
     Control(u32),
     /// Frames. The number is of the pair's earlier attempts at a link.
@@ -70,8 +99,9 @@ pub(crate) enum Purpose {
     Rail(u64, u8),
 }
 
+/// What a rank sends in the handshake when it dials another rank.
 #[derive(Debug, Encode, Decode)]
-pub(crate) struct Hello {
+pub struct Hello {
     job: [u8; 16],
     from: u32,
     to: u32,
@@ -81,12 +111,14 @@ pub(crate) struct Hello {
 
 /// A proven connection.
 #[derive(Debug)]
-pub(crate) struct Proven {
-    pub(crate) peer: u32,
+pub struct Proven {
+    /// The rank at the other end.
+    pub peer: u32,
     pub(crate) purpose: Purpose,
-    pub(crate) connection: TcpSocket,
+    /// The socket.
+    pub connection: TcpSocket,
     /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`
-    pub(crate) path: String,
+    pub path: String,
     /// The ranks that it runs through.
     pub(crate) relays: Vec<u32>,
     /// Whether this end dialled it.
@@ -95,19 +127,23 @@ pub(crate) struct Proven {
 
 /// How far a dial has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub enum Stage {
+    /// The TCP connection is not up yet.
     #[default]
     Connecting,
+    /// The handshake is under way.
     Greeting,
+    /// Full-size packets are being exchanged.
     Proving,
 }
 
 /// A dial's [`Stage`], for whoever decides how long to wait for it.
 #[derive(Debug, Default)]
-pub(crate) struct Progress(Mutex<Stage>);
+pub struct Progress(Mutex<Stage>);
 
 impl Progress {
-    pub(crate) fn get(&self) -> Stage {
+    /// The current stage.
+    pub fn get(&self) -> Stage {
         *self.0.lock()
     }
 
@@ -125,83 +161,66 @@ impl Progress {
     }
 }
 
-/// Why a candidate is no path.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-#[allow(missing_docs, reason = "`Display` says what each means")]
-pub enum Miss {
-    NoRoute,
-    OwnAddress,
-    Refused,
-    NoReply,
-    NoHandshake,
-    WrongProcess,
-    LargePacketsStall,
-    Other(String),
-}
-
-impl Miss {
-    /// With its text bounded and made safe to print.
-    pub fn sanitized(self) -> Self {
-        match self {
-            Self::Other(why) => Self::Other(ringway_base::text::printable(&why, 200)),
-            miss => miss,
-        }
-    }
-}
-
-impl fmt::Display for Miss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NoRoute => "no route",
-            Self::OwnAddress => "both hosts have this address",
-            Self::Refused => "connection refused",
-            Self::NoReply => "no reply",
-            Self::NoHandshake => "connected, but nothing answered the handshake",
-            Self::WrongProcess => "the wrong process answered",
-            Self::LargePacketsStall => "small packets pass but large ones stall; check the MTUs",
-            Self::Other(why) => why,
-        })
-    }
-}
-
-/// How long a dial may take to connect, and then to be proven.
+/// The limits of one dial.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
-    pub(crate) connect: Duration,
-    pub(crate) handshake: Duration,
+pub struct Limits {
+    /// How long the TCP connection may take.
+    pub connect: Duration,
+    /// How long the handshake and the proof may take after that.
+    pub handshake: Duration,
+    /// The most payload that a packet may carry, in either direction.
+    pub segment_bytes: Option<u32>,
+}
+
+impl Limits {
+    /// These timeouts, and no limit on the size of packets.
+    pub const fn new(connect: Duration, handshake: Duration) -> Self {
+        Self { connect, handshake, segment_bytes: None }
+    }
 }
 
 impl Identity {
-    pub(crate) fn endpoints(&self) -> &[Endpoint] {
+    /// The identity of rank `me`, whose topology is not known yet.
+    pub fn new(
+        me: u32,
+        job: [u8; 16],
+        key: Key,
+        roster: Arc<Roster>,
+        log: Log,
+        adapters: Option<Arc<Adapters>>,
+    ) -> Self {
+        let (topology, junction) = Default::default();
+        Self { me, job, key, roster, log, topology, adapters, junction }
+    }
+
+    /// Starts accepting connections at `port`. It must be called on a reactor.
+    pub fn listen(&self, port: Port) -> Result<Acceptor<ClientHello<Hello>>, Fault> {
+        Acceptor::new(port.listeners, self.key.clone(), self.log.clone())
+            .map_err(|error| os::refused("listen", &error))
+    }
+
+    /// Whether `peer` shares this rank's network stack, and so is reached over loopback.
+    pub(crate) fn is_local(&self, peer: u32) -> bool {
+        self.roster.host(self.me).stack == self.roster.host(peer).stack
+    }
+
+    /// The endpoints of this rank's host.
+    pub fn endpoints(&self) -> &[Endpoint] {
         &self.roster.host(self.me).endpoints
     }
 
     /// Tries one candidate.
-    pub(crate) async fn dial(
+    pub async fn dial(
         &self,
         peer: u32,
         purpose: Purpose,
         candidate: &Candidate,
-        patience: Patience,
+        limits: Limits,
         progress: &Progress,
-    ) -> Result<Proven, Miss> {
-        self.dial_in_segments(peer, purpose, candidate, patience, progress, None).await
-    }
-
-    /// The same, with no packet either way carrying more than `segment_bytes`.
-    pub(crate) async fn dial_in_segments(
-        &self,
-        peer: u32,
-        purpose: Purpose,
-        candidate: &Candidate,
-        patience: Patience,
-        progress: &Progress,
-        segment_bytes: Option<u32>,
     ) -> Result<Proven, Miss> {
         let target = candidate.target;
         let near = candidate.from.map(|from| &self.endpoints()[from]);
-        let same_stack = self.roster.host(peer).stack == self.roster.host(self.me).stack;
-        if near.is_none() && !same_stack {
+        if near.is_none() && !self.is_local(peer) {
             return Err(Miss::NoRoute);
         }
         if near.is_some_and(|near| near.ip == target.ip()) {
@@ -210,29 +229,22 @@ impl Identity {
         let source = near.map(|near| Source {
             device: near.device(),
             address: SocketAddr::new(near.ip, 0),
-            segment_bytes,
+            segment_bytes: limits.segment_bytes,
         });
         // Two packets of the largest size that either interface is likely to send.
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);
         let mut redials = 0;
         loop {
-            let opened = timeout(patience.connect, TcpSocket::open(target, source)).await;
-            let mut connection = opened.map_err(|_| Miss::NoReply)?.map_err(miss)?;
+            let opened = timeout(limits.connect, TcpSocket::open(target, source)).await;
+            let mut connection = opened.map_err(|_| Miss::NoReply)?.map_err(Miss::from_connect)?;
             let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
-            match timeout(patience.handshake, proof).await.map_err(|_| progress.miss())? {
+            match timeout(limits.handshake, proof).await.map_err(|_| progress.miss())? {
                 Ok(true) => {
-                    let path = candidate.describe(self.endpoints());
-                    return Ok(Proven {
-                        peer,
-                        purpose,
-                        connection,
-                        path,
-                        relays: Vec::new(),
-                        dialled: true,
-                    });
+                    let (path, relays) = (candidate.describe(self.endpoints()), Vec::new());
+                    return Ok(Proven { peer, purpose, connection, path, relays, dialled: true });
                 }
                 Ok(false) => return Err(Miss::WrongProcess),
-                Err(error) if redials == REDIALS => return Err(Miss::Other(error.to_string())),
+                Err(error) if redials == REDIALS => return Err(Miss::other(error)),
                 Err(_) => sleep(Duration::from_millis(10 << redials)).await,
             }
             redials += 1;
@@ -263,7 +275,7 @@ impl Identity {
     }
 
     /// The listener's half of [`dial`](Self::dial). It has no deadline of its own.
-    pub(crate) async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
+    pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
         let Hello { job, from, to, purpose, proof_bytes } = hello;
         let welcome = (job, to) == (self.job, self.me)
@@ -287,14 +299,4 @@ async fn pad(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
 
 async fn skip(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
     connection.read_exact(&mut vec![0; bytes as usize]).await.map(drop)
-}
-
-fn miss(error: io::Error) -> Miss {
-    match error.kind() {
-        io::ErrorKind::ConnectionRefused => Miss::Refused,
-        io::ErrorKind::NetworkUnreachable => Miss::NoRoute,
-        // On a host's own subnet, this is what an unanswered ARP request turns into.
-        io::ErrorKind::HostUnreachable | io::ErrorKind::TimedOut => Miss::NoReply,
-        _ => Miss::Other(error.to_string()),
-    }
 }

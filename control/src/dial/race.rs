@@ -7,7 +7,8 @@ use futures_util::stream::FuturesUnordered;
 use ringway_base::clock;
 use ringway_base::timer::sleep_until;
 
-use super::{Candidate, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
+use super::{Identity, Limits, Progress, Proven, Purpose, Stage};
+use crate::path::{Candidate, Miss};
 
 /// A candidate's head start over the next, while nothing speaks for it.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -22,14 +23,14 @@ impl Identity {
         &self,
         peer: u32,
         purpose: Purpose,
-        patience: Patience,
+        limits: Limits,
     ) -> Result<Proven, Vec<(Candidate, Miss)>> {
         let candidates = self.candidates(peer);
         let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
         let (mut running, mut misses) = (FuturesUnordered::new(), Vec::new());
         for (index, (candidate, progress)) in candidates.iter().zip(&progress).enumerate() {
             running.push(async move {
-                (index, self.dial(peer, purpose, candidate, patience, progress).await)
+                (index, self.dial(peer, purpose, candidate, limits, progress).await)
             });
             let (started, last) = (clock::now(), index + 1 == candidates.len());
             let promising =

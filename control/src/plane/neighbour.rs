@@ -5,8 +5,8 @@ use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::mpsc;
 
-use super::Message;
-use super::service::Happening;
+use super::detector::message::Message;
+use super::task::Happening;
 
 /// The longest control message.
 const MAX_MESSAGE_BYTES: usize = 256 << 10;

@@ -12,15 +12,18 @@ use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, FaultKind, os, text};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::detector::FailureDetector;
+use super::detector::message::Unicast;
 use super::relay;
-use super::service::Happening;
-use super::watch::{Contents, FailureDetector};
+use super::task::{Context, Happening, HopReply, Step, Tried};
 use crate::acceptor::Accepted;
-use crate::dial::{Hello, Identity, Miss, Patience, Proven, Purpose};
+use crate::dial::{Hello, Identity, Limits, Proven, Purpose};
+use crate::path::Miss;
 use crate::reactor::Task;
+use crate::topology::Topology;
 
 /// How long an address may take to accept a connection: long enough for three lost packets.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
@@ -49,14 +52,6 @@ pub(super) struct Pairing {
     circuits: usize,
 }
 
-/// What the tasks of [`Pairing`] share.
-#[derive(Clone)]
-pub(super) struct Context {
-    pub(super) identity: Arc<Identity>,
-    pub(super) patience: Patience,
-    happenings: mpsc::Sender<Happening>,
-}
-
 enum Pair {
     Dialling(Attempt),
     Decided,
@@ -73,31 +68,8 @@ struct Attempt {
     hasty: bool,
 }
 
-type HopReply = oneshot::Sender<Result<Proven, Fault>>;
-
-/// What those tasks report.
-pub(super) enum Step {
-    Proven(Proven),
-    Kept(Proven),
-    Slow(u32, Purpose),
-    Missed {
-        peer: u32,
-        purpose: Purpose,
-        misses: Vec<String>,
-        refused: bool,
-    },
-    Expired(u32, Purpose),
-    /// This host has no room for another connection.
-    Exhausted(u32, Purpose, Fault),
-    WantHop(u32, Purpose, HopReply),
-    HopServed,
-}
-
-/// How a pairing ended: with which rank, and which attempt it was.
-pub(super) enum Paired {
-    Control(u32, u32, Result<Proven, Fault>),
-    Link(u32, u32, Result<Proven, Fault>),
-}
+/// How a pairing ended: the peer, the purpose, and the connection or the reason why there is none.
+pub(super) type Paired = (u32, Purpose, Result<Proven, Fault>);
 
 impl Pairing {
     pub(super) fn new(
@@ -108,9 +80,9 @@ impl Pairing {
         // A rank that accepts but does not answer is paused, and it is for the watch to give it up.
         let handshake =
             dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_PATIENCE));
-        let patience = Patience { connect: CONNECT_PATIENCE, handshake };
+        let limits = Limits::new(CONNECT_PATIENCE, handshake);
         Self {
-            context: Context { identity, patience, happenings },
+            context: Context { identity, limits, happenings },
             pairs: FxHashMap::default(),
             hops: FxHashMap::default(),
             gone: FxHashSet::default(),
@@ -122,7 +94,7 @@ impl Pairing {
 
     /// How long a rank that is alive may take to answer.
     pub(super) fn patience(&self) -> Duration {
-        self.context.patience.handshake
+        self.context.limits.handshake
     }
 
     /// How many connections run through this rank.
@@ -136,14 +108,12 @@ impl Pairing {
             let Identity { me, roster, topology, .. } = &*self.context.identity;
             let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
             // With no living chain left, the dead one at least names the rank that is missed.
-            let relays = topology.map(|topology| {
-                let living = topology.relays(*me, peer, roster, |rank| !self.gone.contains(&rank));
-                if living.is_empty() {
-                    topology.relays(*me, peer, roster, |_| true)
-                } else {
-                    living
-                }
-            });
+            let chain = |usable: &dyn Fn(u32) -> bool| {
+                topology.map(|t| t.relays(*me, peer, roster, usable))
+            };
+            let living =
+                chain(&|rank| !self.gone.contains(&rank)).filter(|ranks| !ranks.is_empty());
+            let relays = living.or_else(|| chain(&|_| true));
             self.attempt(peer, purpose, delay, relays.unwrap_or_default(), None);
         }
     }
@@ -174,24 +144,24 @@ impl Pairing {
     pub(super) fn letter(
         &mut self,
         from: u32,
-        contents: Contents,
+        letter: Unicast,
         watch: &mut FailureDetector,
     ) -> Option<Paired> {
-        match contents {
-            Contents::CallMe(purpose) => {
+        match letter {
+            Unicast::CallMe(purpose) => {
                 self.start(from, purpose, Duration::ZERO);
                 let misses = self.dialling(from, purpose)?.ours.clone()?;
-                watch.write(from, Contents::CannotCall(purpose, misses));
+                watch.unicast(from, Unicast::CannotCall(purpose, misses));
                 None
             }
-            Contents::CannotCall(purpose, misses) => {
+            Unicast::CannotCall(purpose, misses) => {
                 let attempt =
                     self.dialling(from, purpose).filter(|attempt| attempt.earlier.is_none())?;
                 let misses = misses.iter().take(MAX_MISSES).map(|miss| text::printable(miss, 512));
                 attempt.theirs = Some(misses.collect());
                 attempt.ours.is_some().then(|| self.give_up(from, purpose))?
             }
-            Contents::Notice(_) => None,
+            Unicast::Notice(_) => None,
         }
     }
 
@@ -202,16 +172,16 @@ impl Pairing {
                 self.pairs.insert((proven.peer, proven.purpose), Pair::Decided);
                 return self.deliver(proven.peer, proven.purpose, Ok(proven));
             }
-            Step::Slow(peer, purpose) => watch.write(peer, Contents::CallMe(purpose)),
-            Step::Missed { peer, purpose, misses, refused } => {
+            Step::Slow(peer, purpose) => watch.unicast(peer, Unicast::CallMe(purpose)),
+            Step::Missed(peer, purpose, Tried { misses, refused }) => {
                 let attempt = self.dialling(peer, purpose)?;
                 attempt.ours = Some(misses.clone());
                 if attempt.earlier.is_some() || (attempt.hasty && refused) {
                     return self.give_up(peer, purpose);
                 }
                 watch.inquire(peer);
-                watch.write(peer, Contents::CallMe(purpose));
-                watch.write(peer, Contents::CannotCall(purpose, misses));
+                watch.unicast(peer, Unicast::CallMe(purpose));
+                watch.unicast(peer, Unicast::CannotCall(purpose, misses));
                 return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
             }
             Step::Expired(peer, purpose) => return self.give_up(peer, purpose),
@@ -278,7 +248,7 @@ impl Pairing {
         let context = self.context.clone();
         if self.undecided.len() < MAX_UNDECIDED {
             self.undecided.spawn(async move {
-                if let Ok(Some(step)) = timeout(context.patience.handshake, work).await {
+                if let Ok(Some(step)) = timeout(context.limits.handshake, work).await {
                     context.report(step).await;
                 }
             });
@@ -292,11 +262,8 @@ impl Pairing {
         outcome: Result<Proven, Fault>,
     ) -> Option<Paired> {
         match (purpose, self.hops.remove(&(peer, purpose)), outcome) {
-            (Purpose::Control(attempt), _, outcome) => {
-                return Some(Paired::Control(peer, attempt, outcome));
-            }
-            (Purpose::Link(attempt), _, outcome) => {
-                return Some(Paired::Link(peer, attempt, outcome));
+            (Purpose::Control(_) | Purpose::Link(_), _, outcome) => {
+                return Some((peer, purpose, outcome));
             }
             (_, Some(reply), outcome) => drop(reply.send(outcome)),
             (Purpose::Hop(_), None, Ok(hop)) if self.circuits < MAX_CIRCUITS => {
@@ -330,16 +297,13 @@ impl Pairing {
         // A peer that has answered is alive, so another rank may be able to reach it.
         let may_detour =
             attempt.theirs.is_some() && !is_detour && !matches!(purpose, Purpose::Hop(_));
-        if let Some(relay) = topology
-            .get()
-            .filter(|_| may_detour)
-            .and_then(|t| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank)))
-        {
+        let detour = |t: &Topology| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank));
+        if let Some(relay) = topology.get().filter(|_| may_detour).and_then(detour) {
             log.warn(format_args!("{fault}\n  going through {} instead", roster.name(relay)));
             self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
             return None;
         }
-        let advice = match roster.host(*me).stack == roster.host(peer).stack {
+        let advice = match self.context.identity.is_local(peer) {
             true => "check that the rank is running, and that loopback is up: `ip link set lo up`",
             false => {
                 "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS"
@@ -350,10 +314,6 @@ impl Pairing {
 }
 
 impl Context {
-    pub(super) async fn report(&self, step: Step) {
-        let _ = self.happenings.send(Happening::Pairing(step)).await;
-    }
-
     /// One end's attempt. It is dropped when the pair is decided.
     async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
         if !delay.is_zero() {
@@ -362,29 +322,27 @@ impl Context {
         if let Err(fault) = os::reserve_descriptors(4) {
             let Identity { me, roster, .. } = &*self.identity;
             let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
-            return self
-                .report(Step::Exhausted(peer, purpose, Fault::new(fault.kind, text).blaming(*me)))
-                .await;
+            let fault = Fault::new(fault.kind, text).blaming(*me);
+            return self.report(Step::Exhausted(peer, purpose, fault)).await;
         }
         let outcome = if relays.is_empty() {
             self.race(peer, purpose).await
         } else {
-            relay::dial(&self, peer, purpose, &relays).await.map_err(|miss| (vec![miss], false))
+            let tried = |miss| Tried { misses: vec![miss], refused: false };
+            relay::dial(&self, peer, purpose, &relays).await.map_err(tried)
         };
         let (step, wait) = match outcome {
-            Ok(proven) => (Step::Proven(proven), self.patience.handshake),
-            Err((misses, refused)) => {
-                (Step::Missed { peer, purpose, misses, refused }, CALL_BACK_PATIENCE)
-            }
+            Ok(proven) => (Step::Proven(proven), self.limits.handshake),
+            Err(tried) => (Step::Missed(peer, purpose, tried), CALL_BACK_PATIENCE),
         };
         self.report(step).await;
         sleep(wait).await;
         self.report(Step::Expired(peer, purpose)).await;
     }
 
-    /// On failure, returns what was tried and whether any port was closed.
-    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, (Vec<String>, bool)> {
-        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.patience));
+    /// Races the direct paths, and reports `Slow` if none is proven soon.
+    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, Tried> {
+        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.limits));
         let outcome = match timeout(CALL_ME_AFTER, &mut race).await {
             Ok(outcome) => outcome,
             Err(_) => {
@@ -396,10 +354,8 @@ impl Context {
             let endpoints = self.identity.endpoints();
             let lines =
                 misses.iter().map(|(way, miss)| format!("{}: {miss}", way.describe(endpoints)));
-            (
-                lines.take(MAX_MISSES).collect(),
-                misses.iter().any(|(_, miss)| *miss == Miss::Refused),
-            )
+            let refused = misses.iter().any(|(_, miss)| *miss == Miss::Refused);
+            Tried { misses: lines.take(MAX_MISSES).collect(), refused }
         })
     }
 }

@@ -18,7 +18,7 @@ use ringway_base::{codec, os, text};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
 
-use super::pairing::{Context, Step};
+use super::task::{Context, Step};
 use crate::acceptor::Accepted;
 use crate::dial::{Progress, Proven, Purpose};
 use crate::handshake;
@@ -52,20 +52,14 @@ pub(super) async fn dial(
         let built: Result<(), String> =
             codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
         built.map_err(|why| text::printable(&why, 1024))?;
-        let progress = Progress::default();
+        let (path, progress) = (format!("{}, {through}", hop.path), Progress::default());
         match context.identity.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
-            Ok(true) => Ok(Proven {
-                peer,
-                purpose,
-                path: format!("{}, {through}", hop.path),
-                relays: relays.to_vec(),
-                ..hop
-            }),
+            Ok(true) => Ok(Proven { peer, purpose, path, relays: relays.to_vec(), ..hop }),
             Ok(false) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
         }
     };
-    let outcome = timeout(context.patience.handshake, dialled).await;
+    let outcome = timeout(context.limits.handshake, dialled).await;
     outcome.unwrap_or_else(|_| Err("no reply".into())).map_err(|why| format!("{through}: {why}"))
 }
 
@@ -83,7 +77,7 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     if route.reached == route.ranks.len() {
         let relays = route.ranks.into_iter().rev().skip(1).collect();
         let proven =
-            timeout(context.patience.handshake, answer(context, hop, relays)).await.ok()??;
+            timeout(context.limits.handshake, answer(context, hop, relays)).await.ok()??;
         context.report(Step::Proven(proven)).await;
         return Some(());
     }
@@ -94,10 +88,8 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     match onward {
         Ok(mut next) => {
             let (near, far) = (&mut hop.connection, &mut next.connection);
-            copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES)
-                .await
-                .ok()
-                .map(drop)
+            let copied = copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES);
+            copied.await.ok().map(drop)
         }
         Err(why) => codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok(),
     }

@@ -1,7 +1,6 @@
 //! The task that owns a rank's port and control connections, and runs its watch.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +10,14 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::pairing::{Paired, Pairing, Step};
-use super::{Event, FailureDetector, Message, Output, Request, neighbour};
+use super::detector::message::Message;
+use super::detector::{FailureDetector, Output};
+use super::neighbour;
+use super::pairing::{Paired, Pairing};
+use super::task::Happening;
 use crate::acceptor::Acceptor;
 use crate::dial::{Hello, Identity, Proven, Purpose};
+use crate::event::{Event, Request};
 use crate::port::Port;
 use crate::reactor::Task;
 use crate::status::{ClientHello, StatusServer};
@@ -43,16 +46,6 @@ pub(super) struct Linger {
     pub(super) deadline: std::time::Instant,
     pub(super) for_neighbours: bool,
     pub(super) done: oneshot::Sender<usize>,
-}
-
-/// What the service's own tasks report.
-pub(super) enum Happening {
-    Pairing(Step),
-    /// A neighbour, which of its connections it was, and what came of it.
-    Heard(u32, u32, Message),
-    Closed(u32, u32),
-    /// A peer, which attempt at a link it was, and how that ended.
-    Upgraded(u32, u32, Event),
 }
 
 pub(super) struct Service {
@@ -88,11 +81,11 @@ impl Service {
         port: Port,
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, Fault> {
         let happenings = mpsc::channel(MAX_HAPPENINGS);
         let roster = Arc::clone(&identity.roster);
         Ok(Self {
-            acceptor: Acceptor::new(port.listeners, identity.key.clone(), identity.log.clone())?,
+            acceptor: identity.listen(port)?,
             desk: StatusServer::default(),
             watch: FailureDetector::new(identity.me, roster, dead_after, Instant::now().into_std()),
             pairing: Pairing::new(Arc::clone(&identity), dead_after, happenings.0.clone()),
@@ -230,7 +223,7 @@ impl Service {
             }
             Output::Connect(peer) => self.pairing.mend(peer, Purpose::Control(self.attempt(peer))),
             Output::Unicast(from, letter) => {
-                let paired = self.pairing.letter(from, letter.0, &mut self.watch);
+                let paired = self.pairing.letter(from, letter, &mut self.watch);
                 self.paired(paired);
             }
             Output::Event(event) => {
@@ -250,39 +243,35 @@ impl Service {
 
     fn paired(&mut self, paired: Option<Paired>) {
         match paired {
-            Some(Paired::Control(peer, attempt, _)) if attempt < self.attempt(peer) => {}
-            Some(Paired::Control(peer, attempt, Ok(Proven { connection, path, relays, .. }))) => {
+            Some((peer, Purpose::Control(attempt), _)) if attempt < self.attempt(peer) => {}
+            Some((
+                peer,
+                Purpose::Control(attempt),
+                Ok(Proven { connection, path, relays, .. }),
+            )) => {
                 self.attempts.insert(peer, attempt);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
-                let serve = neighbour::serve(
-                    (peer, attempt),
-                    connection,
-                    queued,
-                    self.happenings.0.clone(),
-                );
-                let connection = ControlConnection {
-                    outbox: Some(outbox),
-                    lost: false,
-                    _task: Task::spawn(serve),
-                };
+                let happenings = self.happenings.0.clone();
+                let _task =
+                    Task::spawn(neighbour::serve((peer, attempt), connection, queued, happenings));
+                let connection = ControlConnection { outbox: Some(outbox), lost: false, _task };
                 self.connections.insert(peer, connection);
-                self.identity
-                    .log
-                    .debug(format_args!("control connection to rank {peer} over {path}"));
+                let log = &self.identity.log;
+                log.debug(format_args!("control connection to rank {peer} over {path}"));
                 self.watch.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
                 self.no_longer_missing(peer);
             }
-            Some(Paired::Control(peer, _, Err(fault))) => {
+            Some((peer, Purpose::Control(_), Err(fault))) => {
                 if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
                     self.fail_start_up(&fault);
                 }
                 self.watch.unreachable(peer);
             }
-            Some(Paired::Link(peer, attempt, Ok(proven))) => self.link(peer, attempt, proven),
-            Some(Paired::Link(peer, attempt, Err(fault))) => {
+            Some((peer, Purpose::Link(attempt), Ok(proven))) => self.link(peer, attempt, proven),
+            Some((peer, Purpose::Link(attempt), Err(fault))) => {
                 (self.report)(Event::Unreachable { peer, attempt, fault });
             }
-            None => {}
+            _ => {}
         }
     }
 

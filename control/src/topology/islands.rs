@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use super::Topology;
+use super::graph::Topology;
 use crate::Roster;
 
 /// Beyond this many islands, the rest of the hosts that could not join one all share the last.
@@ -46,26 +46,21 @@ impl Topology {
             let networks: Vec<_> =
                 self.networks(host).into_iter().filter(|_| !self.is_flat()).collect();
             let known = alike.entry((roster.hosts[host as usize].island, networks)).or_default();
-            known
-                .iter()
-                .copied()
-                .find(|&island| direct(firsts[island as usize], host))
-                .unwrap_or_else(|| {
-                    if firsts.len() < MAX_ISLANDS {
-                        known.push(firsts.len() as u32);
-                        firsts.push(host);
-                    }
-                    firsts.len() as u32 - 1
-                })
+            if let Some(&island) =
+                known.iter().find(|&&island| direct(firsts[island as usize], host))
+            {
+                return island;
+            }
+            if firsts.len() < MAX_ISLANDS {
+                known.push(firsts.len() as u32);
+                firsts.push(host);
+            }
+            firsts.len() as u32 - 1
         };
         let islands = self.hosts().map(island).collect();
         let pairs = (0..firsts.len() as u32).flat_map(|b| (0..b).map(move |a| (a, b)));
-        Islands {
-            islands,
-            apart: pairs
-                .filter(|&(a, b)| !direct(firsts[a as usize], firsts[b as usize]))
-                .collect(),
-        }
+        let apart = pairs.filter(|&(a, b)| !direct(firsts[a as usize], firsts[b as usize]));
+        Islands { islands, apart: apart.collect() }
     }
 
     /// How many interfaces the poorer of two hosts has on networks that both are on.

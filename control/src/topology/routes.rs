@@ -4,13 +4,24 @@ use std::collections::{BTreeSet, VecDeque};
 
 use ringway_base::{codec, digest};
 
-use super::Topology;
-use crate::{Roster, plane};
+use super::graph::Topology;
+use crate::Roster;
+
+/// The ranks a power of two away from `rank`, either way round. Where all ranks reach each other,
+/// these are its control neighbours.
+pub fn neighbours(rank: u32, size: u32) -> Vec<u32> {
+    let distances = (0..u32::BITS).map(|bit| 1 << bit).take_while(|&distance| distance <= size / 2);
+    let mut ranks: Vec<_> =
+        distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
 
 impl Topology {
     /// The ranks that `rank` connects to at start-up. It is among theirs in turn.
     pub fn neighbours(&self, rank: u32, roster: &Roster) -> BTreeSet<u32> {
-        let mut ranks = BTreeSet::from_iter(plane::neighbours(rank, roster.size()));
+        let mut ranks = BTreeSet::from_iter(neighbours(rank, roster.size()));
         if self.is_flat() {
             return ranks;
         }
@@ -21,14 +32,10 @@ impl Topology {
         let pairs = local.windows(2).filter(|pair| pair.contains(&rank));
         ranks.extend(pairs.flatten().filter(|&&peer| peer != rank));
         if local[0] == rank {
-            let joined = |&other: &u32| {
-                other != host
-                    && (self.parents[other as usize] == host
-                        || self.parents[host as usize] == other)
-            };
-            ranks.extend(
-                self.hosts().filter(joined).filter_map(|other| roster.ranks_on(other).next()),
-            );
+            let is_parent = |a: u32, b: u32| a != b && self.parents[b as usize] == a;
+            let joined =
+                self.hosts().filter(|&other| is_parent(host, other) || is_parent(other, host));
+            ranks.extend(joined.filter_map(|other| roster.ranks_on(other).next()));
         }
         ranks
     }
@@ -47,26 +54,21 @@ impl Topology {
             return Vec::new();
         }
         let salt = salt(from, to);
-        let staffed: BTreeSet<u32> = (0..roster.size())
-            .filter(|&rank| usable(rank))
-            .map(|rank| roster.member(rank).host)
-            .collect();
+        let ranks = (0..roster.size()).filter(|&rank| usable(rank));
+        let staffed = BTreeSet::from_iter(ranks.map(|rank| roster.member(rank).host));
         let mut unseen: Vec<u32> =
             staffed.into_iter().filter(|&host| host != start && host != goal).collect();
         let turn = salt % unseen.len().max(1);
         unseen.rotate_left(turn);
+        let relay_on =
+            |&host: &u32| pick(roster.ranks_on(host).filter(|&rank| usable(rank)), salt >> 16);
         let mut queue = VecDeque::from([vec![start]]);
         while let Some(path) = queue.pop_front() {
             let last = path[path.len() - 1];
             for host in unseen.extract_if(.., |host| self.direct(last, *host, roster)) {
                 let path = [&path[..], &[host]].concat();
                 if self.direct(host, goal, roster) {
-                    return path[1..]
-                        .iter()
-                        .filter_map(|&host| {
-                            pick(roster.ranks_on(host).filter(|&rank| usable(rank)), salt >> 16)
-                        })
-                        .collect();
+                    return path[1..].iter().filter_map(relay_on).collect();
                 }
                 queue.push_back(path);
             }
@@ -85,12 +87,8 @@ impl Topology {
     ) -> Option<u32> {
         let (a, b) = (roster.member(from).host, roster.member(to).host);
         let between = |&host: &u32| self.direct(a, host, roster) && self.direct(host, b, roster);
-        let first = |host| {
-            roster
-                .ranks_on(host)
-                .find(|&rank| usable(rank))
-                .filter(|rank| ![from, to].contains(rank))
-        };
+        let is_third = |rank: &u32| ![from, to].contains(rank);
+        let first = |host| roster.ranks_on(host).find(|&rank| usable(rank)).filter(is_third);
         let third = self.hosts().filter(|host| ![a, b].contains(host)).filter(between);
         pick(third.filter_map(first), salt(from, to)).or_else(|| first(b)).or_else(|| first(a))
     }

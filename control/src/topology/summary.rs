@@ -4,48 +4,47 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ringway_base::{Fault, FaultKind, text};
 
-use super::{Topology, TopologyBuilder};
+use super::graph::{Probe, Topology};
 use crate::Roster;
-use crate::dial::Miss;
+use crate::path::Miss;
 
-/// How many networks, islands or failed tries are listed.
+/// How many networks, partitions or failed tries are listed.
 const MAX_LINES: usize = 8;
 
 impl Topology {
-    /// A line for the job, and one for each network and island.
+    /// A line for the job, and one for each network and partition.
     pub fn describe(&self, roster: &Roster) -> String {
         let mut networks = BTreeMap::<u32, (BTreeSet<&str>, BTreeSet<u32>)>::new();
-        let mut islands = BTreeMap::<Vec<u32>, Vec<u32>>::new();
+        let mut partitions = BTreeMap::<BTreeSet<u32>, Vec<u32>>::new();
         for (host, (places, entry)) in (0..).zip(self.places.iter().zip(&roster.hosts)) {
-            let mut own = Vec::new();
+            let mut own = BTreeSet::new();
             for (place, endpoint) in places.iter().zip(&entry.endpoints) {
                 if let Some(network) = place.network {
                     let (nics, hosts) = networks.entry(network).or_default();
                     nics.insert(endpoint.way());
                     hosts.insert(host);
-                    own.push(network);
+                    own.insert(network);
                 }
             }
-            own.sort_unstable();
-            own.dedup();
-            islands.entry(own).or_default().push(host);
+
+            partitions.entry(own).or_default().push(host);
         }
-        let mut islands: Vec<_> = islands.into_values().collect();
-        islands.sort();
+        let mut partitions: Vec<_> = partitions.into_values().collect();
+        partitions.sort();
         let hosts: BTreeSet<u64> = roster.hosts.iter().map(|host| host.stack).collect();
         let mut lines = vec![format!(
             "{}, {}, {}, {}",
             count(roster.members.len(), "rank"),
             count(hosts.len(), "host"),
             count(networks.len(), "network"),
-            count(islands.len(), "island")
+            count(partitions.len(), "partition")
         )];
         lines.extend(networks.into_values().take(MAX_LINES).map(|(nics, hosts)| {
             let nics: Vec<_> = nics.into_iter().take(MAX_LINES).collect();
             format!("network {}: {}", nics.join(" or "), names(hosts, roster))
         }));
-        if islands.len() > 1 {
-            lines.extend(islands.iter().take(MAX_LINES).map(|hosts| island(hosts, roster)));
+        if partitions.len() > 1 {
+            lines.extend(partitions.iter().take(MAX_LINES).map(|hosts| partition(hosts, roster)));
         }
         lines.join("\n  ")
     }
@@ -68,27 +67,26 @@ impl Topology {
             relays.join(" and ")
         ))
     }
-}
 
-impl TopologyBuilder {
     /// The fault of a job that no chain of hosts joins.
-    pub(super) fn explain_split(&self, topology: &Topology, roster: &Roster) -> Fault {
-        let mut roots = topology.parents.clone();
+    pub(super) fn explain_split(&self, probes: &[(u32, Probe)], roster: &Roster) -> Fault {
+        let mut roots = self.parents.clone();
         while let Some(host) = (0..roots.len()).find(|&h| roots[roots[h] as usize] != roots[h]) {
             (host..roots.len()).for_each(|h| roots[h] = roots[roots[h] as usize]);
         }
         let mut parts = BTreeMap::<u32, Vec<u32>>::new();
-        topology.hosts().for_each(|host| parts.entry(roots[host as usize]).or_default().push(host));
-        let text = format!("the hosts fall into {} islands with no path between them", parts.len());
+        self.hosts().for_each(|host| parts.entry(roots[host as usize]).or_default().push(host));
+        let text =
+            format!("the hosts fall into {} partitions with no path between them", parts.len());
         let mut fault = Fault::new(FaultKind::Network, text);
         for hosts in parts.values().take(MAX_LINES) {
-            fault = fault.note(island(hosts, roster));
+            fault = fault.note(partition(hosts, roster));
         }
 
-        // One try for each interface and way of failing, from each of the first islands. The last round
+        // One try for each interface and way of failing, from each of the first partitions. The last round
         // was the most patient, and a try with no route says the least.
         let mut tries = BTreeMap::new();
-        for (host, probe) in &self.probes {
+        for (host, probe) in probes {
             let root = roots[*host as usize];
             let Some(miss) = probe.miss.clone().filter(|_| root != roots[probe.host as usize])
             else {
@@ -98,17 +96,12 @@ impl TopologyBuilder {
             let nic = probe.candidate.from.map(|from| &near.endpoints[from].nic);
             let way = probe.candidate.describe(&near.endpoints);
             let miss = miss.sanitized();
+            let is_vague = matches!(miss, Miss::NoRoute | Miss::OwnAddress);
             tries
-                .entry((
-                    matches!(miss, Miss::NoRoute | Miss::OwnAddress),
-                    root,
-                    nic,
-                    miss.to_string(),
-                ))
+                .entry((is_vague, root, nic, miss.to_string()))
                 .or_insert_with(|| format!("{} to {}: tried {way}: {miss}", near.name, far.name));
         }
-        let bare =
-            topology.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
+        let bare = self.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
         let bare = names(bare, roster);
         if !bare.is_empty() {
             fault = fault.note(format_args!(
@@ -122,11 +115,11 @@ impl TopologyBuilder {
     }
 }
 
-/// `island: node1, node2 (ranks 0-3)`. The hosts must ascend.
-fn island(hosts: &[u32], roster: &Roster) -> String {
+/// `partition: node1, node2 (ranks 0-3)`. The hosts must ascend.
+fn partition(hosts: &[u32], roster: &Roster) -> String {
     let ranks =
         (0..roster.size()).filter(|&rank| hosts.binary_search(&roster.member(rank).host).is_ok());
-    format!("island: {} ({})", names(hosts.iter().copied(), roster), text::ranks(ranks))
+    format!("partition: {} ({})", names(hosts.iter().copied(), roster), text::ranks(ranks))
 }
 
 fn names(hosts: impl IntoIterator<Item = u32>, roster: &Roster) -> String {

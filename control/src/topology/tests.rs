@@ -1,14 +1,18 @@
 //! The survey's plan and rank 0's chart, over clusters that exist only as tables.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use ringway_base::{Fault, FaultKind, codec};
 use ringway_transport::interface::{Class, Endpoint};
 
-use super::survey::{ALL_PAIRS, Probe};
+use super::graph::ALL_PAIRS;
 use super::*;
+use crate::Roster;
+use crate::path::{Candidate, Miss};
 use crate::roster::{Host, Member};
 
 /// For each host, the switch that each of its interfaces is plugged into.
@@ -116,13 +120,13 @@ proptest! {
         cases: 40, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default()
     })]
 
-    /// Hosts fall into islands in any order, and one gateway, anywhere, has an interface in each.
+    /// Hosts fall into partitions in any order, and one gateway, anywhere, has an interface in each.
     #[test]
-    fn islands_in_any_order_are_found_and_joined(
-        islands in prop::collection::vec(prop_oneof![8 => 0..2u32, 1 => 2..5u32], 2..150),
+    fn partitions_in_any_order_are_found_and_joined(
+        partitions in prop::collection::vec(prop_oneof![8 => 0..2u32, 1 => 2..5u32], 2..150),
         gateway: prop::sample::Index,
     ) {
-        let mut switches: Vec<_> = islands.iter().map(|&island| vec![island]).collect();
+        let mut switches: Vec<_> = partitions.iter().map(|&partition| vec![partition]).collect();
         *gateway.get_mut(&mut switches) = (0..5).collect();
         let cluster = Cluster::new(switches);
         cluster.check(&cluster.survey().unwrap());
@@ -159,20 +163,20 @@ fn a_whole_network_takes_one_round_whatever_else_there_is() {
             && picture.relay_warning(&cluster.roster).is_none()
     );
     let text = picture.describe(&cluster.roster);
-    assert!(text.starts_with("600 ranks, 300 hosts, 3 networks, 2 islands\n"), "{text}");
+    assert!(text.starts_with("600 ranks, 300 hosts, 3 networks, 2 partitions\n"), "{text}");
     assert_eq!(text.lines().count(), 6);
 }
 
 #[test]
-fn a_split_job_is_shown_its_islands_and_what_was_tried() {
+fn a_split_job_is_shown_its_partitions_and_what_was_tried() {
     let fault = Cluster::new(vec![vec![0], vec![1], vec![0], vec![1]]).survey().unwrap_err();
     let lines: Vec<_> = fault.text.lines().map(str::trim).collect();
     assert_eq!(
         lines[..4],
         [
-            "the hosts fall into 2 islands with no path between them",
-            "island: node0, node2 (ranks 0, 2, 4 and 6)",
-            "island: node1, node3 (ranks 1, 3, 5 and 7)",
+            "the hosts fall into 2 partitions with no path between them",
+            "partition: node0, node2 (ranks 0, 2, 4 and 6)",
+            "partition: node1, node3 (ranks 1, 3, 5 and 7)",
             "node0 to node1: tried eth0, 10.0.0.0 -> 10.0.0.1:4000: no reply",
         ]
     );

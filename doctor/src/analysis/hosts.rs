@@ -6,12 +6,18 @@ use ringway_base::text;
 use ringway_transport::verbs::Lack;
 
 use super::reach;
-use crate::{Cluster, Evidence, Facts, Finding, FindingKind, names};
+use crate::cluster::Cluster;
+use crate::evidence::{Evidence, Facts};
+use crate::names;
+use crate::report::{Finding, FindingKind};
 
 /// Gloo opens a socket to every other rank for each group, and a data loader takes hundreds.
 const LEAST_DESCRIPTORS: u64 = 4096;
 /// What ringway needs for 16 peers. NCCL needs more.
 const LEAST_LOCKED_BYTES: u64 = 8 << 20;
+
+/// The hosts on which each value of some property occurs.
+type HostsByValue = BTreeMap<String, BTreeSet<usize>>;
 
 /// The network that a host's name resolves to there, which is the one that Gloo would use.
 pub(super) fn default_network(cluster: &Cluster, host: usize) -> Option<usize> {
@@ -31,22 +37,14 @@ pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
 
 pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut add = |kind,
-                   network,
-                   groups: BTreeMap<String, BTreeSet<usize>>,
-                   say: &dyn Fn(&str, String) -> String| {
+    let mut add = |kind, groups: HostsByValue, say: &dyn Fn(&str, String) -> String| {
         for (what, hosts) in groups.into_iter().take(8) {
-            findings.push(Finding::new(
-                kind,
-                network,
-                hosts.iter().copied().collect(),
-                say(&what, cluster.names(hosts)),
-            ));
+            let text = say(&what, cluster.names(&hosts));
+            findings.push(Finding::new(kind, None, hosts, text));
         }
     };
-    let whole: Vec<_> = (0..cluster.networks())
-        .map(|network| reach::is_whole(cluster, evidence, network))
-        .collect();
+    let is_whole = |network| reach::is_whole(cluster, evidence, network);
+    let whole: Vec<_> = (0..cluster.networks()).map(is_whole).collect();
     let resolved = group(cluster, |host, _, facts| {
         match (facts.resolved.first(), default_network(cluster, host)) {
             _ if cluster.hosts.len() == 1 || facts.settings.contains_key("GLOO_SOCKET_IFNAME") => {
@@ -57,10 +55,10 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
             (_, None) if default_is_untried(cluster, host) => None,
             (_, None) => Some("an address that is on none of these networks".into()),
             (_, Some(network)) => (!whole[network])
-                .then(|| format!("{}, which does not join all hosts", cluster.title(network).0)),
+                .then(|| format!("{}, which does not join all hosts", cluster.title(network))),
         }
     });
-    add(FindingKind::HostName, None, resolved, &|what, hosts| {
+    add(FindingKind::HostName, resolved, &|what, hosts| {
         format!(
             "on {hosts} the host's name resolves to {what}; Gloo needs GLOO_SOCKET_IFNAME there"
         )
@@ -69,33 +67,28 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     let descriptors = group(cluster, |_, _, facts| {
         (facts.descriptors < need).then(|| facts.descriptors.to_string())
     });
-    add(FindingKind::Limit, None, descriptors, &|limit, hosts| {
+    add(FindingKind::Limit, descriptors, &|limit, hosts| {
         format!("`ulimit -Hn` is {limit} on {hosts}; raise it to {need} or more")
     });
     let verbs = |rank| cluster.roster.member(rank).media.verbs;
     let locked = group(cluster, |_, rank, facts| {
         let matters = matches!(verbs(rank), Ok(_) | Err(Lack::LockedMemory));
-        facts
-            .locked_bytes
-            .filter(|&bytes| matters && bytes < LEAST_LOCKED_BYTES)
-            .map(|bytes| (bytes >> 10).to_string())
+        let bytes = facts.locked_bytes?;
+        (matters && bytes < LEAST_LOCKED_BYTES).then(|| (bytes >> 10).to_string())
     });
-    add(FindingKind::Limit, None, locked, &|limit, hosts| {
+    add(FindingKind::Limit, locked, &|limit, hosts| {
         format!("`ulimit -l` is {limit} KiB on {hosts}; RDMA wants it unlimited")
     });
     let unusable = group(cluster, |_, rank, _| {
-        verbs(rank)
-            .err()
-            .filter(|lack| matches!(lack, Lack::Library | Lack::Driver | Lack::Port))
-            .map(|lack| lack.to_string())
+        let lack = verbs(rank).err()?;
+        matches!(lack, Lack::Library | Lack::Driver | Lack::Port).then(|| lack.to_string())
     });
-    add(FindingKind::NoVerbs, None, unusable, &|why, hosts| {
+    add(FindingKind::NoVerbs, unusable, &|why, hosts| {
         format!("there are RDMA devices on {hosts}, but {why}")
     });
 
-    for name in
-        BTreeSet::from_iter(cluster.facts.iter().flatten().flat_map(|facts| facts.settings.keys()))
-    {
+    let names = cluster.facts.iter().flatten().flat_map(|facts| facts.settings.keys());
+    for name in BTreeSet::from_iter(names) {
         let values = group(cluster, |_, _, facts| {
             Some(facts.settings.get(name).map_or("unset".into(), |value| format!("\"{value}\"")))
         });
@@ -105,7 +98,7 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
         let mtus = group(cluster, |host, _, _| {
             cluster.endpoint(network, host).map(|end| end.mtu.to_string())
         });
-        let what = format!("the MTU of {}", cluster.title(network).0);
+        let what = format!("the MTU of {}", cluster.title(network));
         findings.extend(differences(cluster, FindingKind::Mtu, Some(network), &what, mtus));
     }
     findings.extend(shared_gpus(cluster));
@@ -113,16 +106,11 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
 }
 
 /// The hosts on which some rank has each value.
-fn group(
-    cluster: &Cluster,
-    value: impl Fn(usize, u32, &Facts) -> Option<String>,
-) -> BTreeMap<String, BTreeSet<usize>> {
+fn group(cluster: &Cluster, value: impl Fn(usize, u32, &Facts) -> Option<String>) -> HostsByValue {
     let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
     for (host, ranks) in cluster.hosts.iter().enumerate() {
-        for value in ranks
-            .iter()
-            .filter_map(|&rank| value(host, rank, cluster.facts[rank as usize].as_ref()?))
-        {
+        let of_rank = |&rank: &u32| value(host, rank, cluster.facts[rank as usize].as_ref()?);
+        for value in ranks.iter().filter_map(of_rank) {
             groups.entry(value).or_default().insert(host);
         }
     }
@@ -135,20 +123,13 @@ fn differences(
     kind: FindingKind,
     network: Option<usize>,
     what: &str,
-    values: BTreeMap<String, BTreeSet<usize>>,
+    values: HostsByValue,
 ) -> Option<Finding> {
     let mut values = Some(Vec::from_iter(values)).filter(|values| values.len() > 1)?;
     values.sort_by_key(|(_, hosts)| std::cmp::Reverse(hosts.len()));
     let odd = BTreeSet::from_iter(values[1..].iter().flat_map(|(_, hosts)| hosts).copied());
-    let values = names::list(
-        values.into_iter().map(|(value, hosts)| format!("{value} on {}", cluster.names(hosts))),
-    );
-    Some(Finding::new(
-        kind,
-        network,
-        odd.into_iter().collect(),
-        format!("{what} differs: {values}"),
-    ))
+    let values = values.iter().map(|(value, hosts)| format!("{value} on {}", cluster.names(hosts)));
+    Some(Finding::new(kind, network, odd, format!("{what} differs: {}", names::list(values))))
 }
 
 /// Frameworks give a host's n-th rank the n-th GPU that it can see.
@@ -157,18 +138,15 @@ fn shared_gpus(cluster: &Cluster) -> Option<Finding> {
     for (host, ranks) in cluster.hosts.iter().enumerate() {
         for (place, &rank) in ranks.iter().enumerate() {
             let gpus = cluster.facts[rank as usize].iter().flat_map(|facts| &facts.gpus);
-            gpus.cycle()
-                .nth(place)
-                .into_iter()
-                .for_each(|&gpu| users.entry((host, gpu)).or_default().push(rank));
+            if let Some(&gpu) = gpus.cycle().nth(place) {
+                users.entry((host, gpu)).or_default().push(rank);
+            }
         }
     }
     users.retain(|_, ranks| ranks.len() > 1);
     let hosts = BTreeSet::from_iter(users.keys().map(|(host, _)| *host));
     let example = text::ranks(users.into_values().next()?);
-    let text = format!(
-        "ranks share a GPU on {}, which NCCL refuses: for example {example}",
-        cluster.names(hosts.clone())
-    );
-    Some(Finding::new(FindingKind::SharedGpu, None, hosts.into_iter().collect(), text))
+    let names = cluster.names(&hosts);
+    let text = format!("ranks share a GPU on {names}, which NCCL refuses: for example {example}");
+    Some(Finding::new(FindingKind::SharedGpu, None, hosts, text))
 }

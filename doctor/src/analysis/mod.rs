@@ -8,14 +8,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ringway_base::{Fault, FaultKind, text};
+use ringway_transport::interface::Endpoint;
 use speed::Speeds;
-pub(crate) use speed::median;
 
-use crate::cluster::components;
-use crate::{
-    Cluster, Evidence, Finding, FindingKind, Host, Network, Outcome, Pair, Path, Report, Verdict,
-    names,
-};
+use crate::evidence::{Sample, median};
+
+use crate::cluster::{Cluster, components};
+use crate::evidence::{Evidence, Pair};
+use crate::names;
+use crate::report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
 
 /// What the doctor would recommend, if an allreduce then works.
 #[derive(Clone, Debug, Default)]
@@ -52,18 +53,13 @@ impl Plan {
         let is_first = |&network: &usize| {
             (0..cluster.hosts.len()).all(|host| {
                 let end = cluster.endpoint(network, host);
-                cluster
-                    .endpoints(host)
-                    .iter()
-                    .find(|first| end.is_some_and(|end| end.nic == first.nic))
-                    == end
+                let same_nic = |first: &&Endpoint| end.is_some_and(|end| end.nic == first.nic);
+                cluster.endpoints(host).iter().find(same_nic) == end
             })
         };
         let network = whole.filter(is_first).max_by(|a, b| speed(a).total_cmp(&speed(b)));
-        let islands = network
-            .map(|network| Speeds::new(cluster, evidence, network).islands)
-            .unwrap_or_default();
-        Self { network, islands }
+        let islands = network.map(|network| Speeds::new(cluster, evidence, network).islands);
+        Self { network, islands: islands.unwrap_or_default() }
     }
 
     /// The pairs to time again, one at a time, before anything is called slow.
@@ -103,10 +99,9 @@ impl Plan {
             on(hosts, format!("GLOO_SOCKET_IFNAME={gloo} NCCL_SOCKET_IFNAME={nccl}"))
         });
         let islands = self.islands.iter().enumerate();
-        nics.chain(
-            islands.map(|(index, hosts)| on(hosts, format!("RINGWAY_ISLAND={}", label(index)))),
-        )
-        .collect()
+        let islands =
+            islands.map(|(index, hosts)| on(hosts, format!("RINGWAY_ISLAND={}", label(index))));
+        nics.chain(islands).collect()
     }
 }
 
@@ -138,14 +133,11 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
             Some(FindingKind::CannotJoin) => Verdict::Split,
             Some(_) => Verdict::Flawed,
         };
+    let address = |end: &Endpoint| format!("{} {}/{}", end.nic, end.ip, end.prefix);
     let host = |(index, ranks): (usize, &Vec<u32>)| Host {
         name: cluster.name(index).into(),
         ranks: ranks.iter().map(|&rank| rank as usize).collect(),
-        addresses: cluster
-            .endpoints(index)
-            .iter()
-            .map(|end| format!("{} {}/{}", end.nic, end.ip, end.prefix))
-            .collect(),
+        addresses: cluster.endpoints(index).iter().map(address).collect(),
     };
     let checked = matches!(check, Check::Passed);
     Report {
@@ -168,9 +160,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
 
 /// The ranks that are missing, and the finding about that or about the allreduce.
 fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) {
-    let never =
-        (0..).zip(&cluster.facts).filter(|(_, facts)| facts.is_none()).map(|(rank, _)| rank);
-    let never: BTreeSet<u32> = never.collect();
+    let never = cluster.absent_ranks();
     let (kind, missing, text) = match check {
         Check::Passed => return (never, None),
         Check::Missing(missing) => {
@@ -182,11 +172,8 @@ fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) 
                 (!gone.is_empty())
                     .then(|| format!("{} died or fell silent midway", names::list(gone))),
             ];
-            (
-                FindingKind::Missing,
-                missing.clone(),
-                Vec::from_iter(parts.into_iter().flatten()).join("; "),
-            )
+            let text = Vec::from_iter(parts.into_iter().flatten()).join("; ");
+            (FindingKind::Missing, missing.clone(), text)
         }
         Check::Failed(fault)
             if !matches!(fault.kind, FaultKind::RankLost | FaultKind::RankLeft) =>
@@ -195,16 +182,13 @@ fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) 
         }
         Check::Failed(fault) | Check::CutOff(fault) => {
             let blamed = fault.rank.filter(|&rank| rank < cluster.roster.size());
-            (
-                FindingKind::Missing,
-                never.into_iter().chain(blamed).collect(),
-                fault.clone().sanitized().text,
-            )
+            let missing = never.into_iter().chain(blamed).collect();
+            (FindingKind::Missing, missing, fault.clone().sanitized().text)
         }
     };
     let hosts = (0..cluster.hosts.len())
         .filter(|&host| cluster.hosts[host].iter().any(|rank| missing.contains(rank)));
-    let finding = Finding::new(kind, None, hosts.collect(), text);
+    let finding = Finding::new(kind, None, hosts, text);
     (missing, Some(finding))
 }
 
@@ -214,8 +198,7 @@ fn describe(
     network: usize,
     slow_islands: Vec<Vec<usize>>,
 ) -> Network {
-    let (name, subnets) = cluster.title(network);
-    let path = |((from, to), sample): (Pair, &crate::Sample)| Path {
+    let path = |((from, to), sample): (Pair, &Sample)| Path {
         from,
         to,
         outcome: reach::outcome(sample),
@@ -224,12 +207,11 @@ fn describe(
         mtu: sample.reach.mtu,
     };
     let members = cluster.members(network);
+    let is_default = |&host: &usize| hosts::default_network(cluster, host) == Some(network);
     Network {
-        name,
-        subnets,
-        is_default: members
-            .iter()
-            .any(|&host| hosts::default_network(cluster, host) == Some(network)),
+        name: cluster.title(network),
+        subnets: cluster.subnets(network),
+        is_default: members.iter().any(is_default),
         islands: if slow_islands.is_empty() {
             components(&members, evidence.working(network))
         } else {
@@ -252,6 +234,10 @@ fn summary(
         BTreeSet::from_iter((0..hosts).map(|host| hosts::default_network(cluster, host)));
     let defaults_work = defaults.len() == 1
         && defaults.first().copied().flatten().is_some_and(|index| works(&networks[index]));
+    let joins_all = |network: &Network| {
+        !network.subnets.is_empty() && network.islands.concat().len() == hosts && works(network)
+    };
+    let defaults_untried = (0..hosts).any(|host| hosts::default_is_untried(cluster, host));
     match (verdict, plan.network.map(|network| &networks[network].name)) {
         (Verdict::Incomplete, _) if missing.len() + 1 == ranks && hosts == 1 => {
             format!("This rank met none of the other {}. What follows is its own view.", ranks - 1)
@@ -263,13 +249,7 @@ fn summary(
         _ if hosts == 1 => {
             format!("There is one host, {}, and so no network to test.", cluster.name(0))
         }
-        (_, None)
-            if networks.iter().any(|network| {
-                !network.subnets.is_empty()
-                    && network.islands.concat().len() == hosts
-                    && works(network)
-            }) =>
-        {
+        (_, None) if networks.iter().any(joins_all) => {
             format!(
                 "Only an interface's second address joins all {hosts} hosts, which ringway can use and Gloo cannot."
             )
@@ -277,10 +257,7 @@ fn summary(
         (_, None) => {
             format!("No network joins all {hosts} hosts both ways, though ringway finds a way.")
         }
-        (_, Some(name))
-            if !defaults_work
-                && !(0..hosts).any(|host| hosts::default_is_untried(cluster, host)) =>
-        {
+        (_, Some(name)) if !defaults_work && !defaults_untried => {
             format!("The default addresses do not join all {hosts} hosts; {name} does.")
         }
         (Verdict::Sound, Some(name)) => format!(

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use ringway_control::dial::Miss;
+use ringway_control::path::Miss;
 
-use crate::cluster::components;
-use crate::{Cluster, Evidence, Finding, FindingKind, Outcome, Pair, Sample, names};
+use crate::cluster::{Cluster, components};
+use crate::evidence::{Evidence, Pair, Sample};
+use crate::names;
+use crate::report::{Finding, FindingKind, Outcome};
 
 pub(super) fn outcome(sample: &Sample) -> Outcome {
     match sample.reach.miss {
@@ -33,16 +35,13 @@ pub(super) fn findings(
     network: usize,
     missing: &BTreeSet<u32>,
 ) -> Vec<Finding> {
-    let (name, mut members) = (cluster.title(network).0, cluster.members(network));
+    let (name, mut members) = (cluster.title(network), cluster.members(network));
     let mut findings = Vec::new();
     let absent: Vec<_> =
         (0..cluster.hosts.len()).filter(|host| members.binary_search(host).is_err()).collect();
     if !absent.is_empty() {
-        let text = format!(
-            "{name} joins only {}, and not {}",
-            cluster.names(members.clone()),
-            cluster.names(absent.clone())
-        );
+        let (on, off) = (cluster.names(&members), cluster.names(&absent));
+        let text = format!("{name} joins only {on}, and not {off}");
         findings.push(Finding::new(FindingKind::Partial, Some(network), absent, text));
     }
     let is_here = |host: &usize| !missing.contains(&cluster.hosts[*host][0]);
@@ -60,39 +59,25 @@ pub(super) fn findings(
             paths.iter().map(|(pair, _)| *pair).unzip();
         let splits = parts.len() > 1 && !one_way;
         let (what, hosts) = if splits && parts.len() == members.len() {
-            (format!("joins no two of {}", cluster.names(members.clone())), members.clone())
+            (format!("joins no two of {}", cluster.names(&members)), members.clone())
         } else if splits {
             let involved = |host: &usize| senders.contains(host) || receivers.contains(host);
             let mut apart: Vec<_> = parts[1..].concat().into_iter().filter(involved).collect();
             apart.sort_unstable();
-            (
-                format!(
-                    "splits into {}",
-                    names::list(parts.iter().map(|part| cluster.names(part.clone())))
-                ),
-                apart,
-            )
+            let parts = names::list(parts.iter().map(|part| cluster.names(part)));
+            (format!("splits into {parts}"), apart)
         } else if one_way {
-            let (from, to) = (cluster.names(senders.clone()), cluster.names(receivers.clone()));
+            let (from, to) = (cluster.names(&senders), cluster.names(&receivers));
             let fewer = if senders.len() < receivers.len() { senders } else { receivers };
-            (
-                format!("works one way only, and fails from {from} to {to}"),
-                fewer.into_iter().collect(),
-            )
+            let what = format!("works one way only, and fails from {from} to {to}");
+            (what, Vec::from_iter(fewer))
         } else {
             let among = Vec::from_iter(&senders | &receivers);
-            (
-                format!("fails on {} paths among {}", paths.len(), cluster.names(among.clone())),
-                among,
-            )
+            (format!("fails on {} paths among {}", paths.len(), cluster.names(&among)), among)
         };
         let kind = if one_way { FindingKind::OneWay } else { FindingKind::Unreachable };
-        findings.push(Finding::new(
-            kind,
-            Some(network),
-            hosts,
-            format!("{name} {what}: {}", cause(cluster, network, &paths)),
-        ));
+        let text = format!("{name} {what}: {}", cause(cluster, network, &paths));
+        findings.push(Finding::new(kind, Some(network), hosts, text));
     }
     findings
 }
@@ -100,13 +85,13 @@ pub(super) fn findings(
 /// Why the first of `paths` fails, and its addresses.
 fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String {
     let ((from, to), sample) = paths[0];
-    let why =
-        match (&sample.reach.miss, paths.iter().filter_map(|(_, sample)| sample.reach.mtu).min()) {
-            (Some(Miss::LargePacketsStall), Some(mtu)) => {
-                format!("packets of {mtu} bytes pass but large ones stall")
-            }
-            (miss, _) => miss.as_ref().map(Miss::to_string).unwrap_or_default(),
-        };
+    let mtu = paths.iter().filter_map(|(_, sample)| sample.reach.mtu).min();
+    let why = match (&sample.reach.miss, mtu) {
+        (Some(Miss::LargePacketsStall), Some(mtu)) => {
+            format!("packets of {mtu} bytes pass but large ones stall")
+        }
+        (miss, _) => miss.as_ref().map(Miss::to_string).unwrap_or_default(),
+    };
     match cluster.endpoint(network, from).zip(cluster.endpoint(network, to)) {
         Some((near, far)) => {
             let port = cluster.roster.member(cluster.hosts[to][0]).port;

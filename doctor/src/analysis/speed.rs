@@ -5,8 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::cluster::components;
-use crate::{Cluster, Evidence, Finding, FindingKind, Pair, names};
+use crate::cluster::{Cluster, components};
+use crate::evidence::{Evidence, Pair};
+use crate::names;
+use crate::report::{Finding, FindingKind};
 
 /// Less than this part of the usual speed is slow.
 const SLOW: f32 = 0.4;
@@ -27,10 +29,8 @@ pub(super) struct Speeds<'a> {
 
 impl<'a> Speeds<'a> {
     pub(super) fn new(cluster: &'a Cluster, evidence: &Evidence, network: usize) -> Self {
-        let mut timed: Vec<_> = evidence
-            .of(network)
-            .filter_map(|(pair, sample)| Some((pair, sample.mbps()?)))
-            .collect();
+        let timed = evidence.of(network).filter_map(|(pair, sample)| Some((pair, sample.mbps()?)));
+        let mut timed = Vec::from_iter(timed);
         timed.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut best = BTreeMap::new();
         for &(pair, mbps) in &timed {
@@ -40,11 +40,8 @@ impl<'a> Speeds<'a> {
         let mut bests: Vec<_> = best.values().map(|(_, mbps)| *mbps).collect();
         bests.sort_by(f32::total_cmp);
         let usual = bests.get(bests.len() * 3 / 4).copied().unwrap_or(0.0);
-        let slow = best
-            .into_iter()
-            .filter(|(_, (_, mbps))| *mbps < SLOW * usual)
-            .map(|((host, _), path)| (host, path))
-            .collect();
+        best.retain(|_, (_, mbps)| *mbps < SLOW * usual);
+        let slow = best.into_iter().map(|((host, _), path)| (host, path)).collect();
         let mut speeds = Self { cluster, network, timed, usual, slow, islands: Vec::new() };
         // A gap in the evidence is no uplink.
         let members = cluster.members(network);
@@ -86,20 +83,14 @@ impl<'a> Speeds<'a> {
             let fastest = |out: bool| {
                 self.timed.iter().find(|((from, to), _)| (inside(from), inside(to)) == (out, !out))
             };
-            [true, false]
-                .into_iter()
-                .filter_map(fastest)
-                .min_by(|a, b| a.1.total_cmp(&b.1))
-                .copied()
+            let paths = [true, false].into_iter().filter_map(fastest);
+            paths.min_by(|a, b| a.1.total_cmp(&b.1)).copied()
         })
     }
 
     pub(super) fn doubts(&self) -> Vec<Pair> {
-        self.uplinks()
-            .chain(self.slow.values().copied())
-            .map(|(pair, _)| pair)
-            .take(MAX_DOUBTS)
-            .collect()
+        let paths = self.uplinks().chain(self.slow.values().copied());
+        paths.map(|(pair, _)| pair).take(MAX_DOUBTS).collect()
     }
 
     pub(super) fn findings(&self) -> Vec<Finding> {
@@ -107,25 +98,19 @@ impl<'a> Speeds<'a> {
         let fastest = |paths: &mut dyn Iterator<Item = (Pair, f32)>| {
             paths.map(|(_, mbps)| mbps).reduce(f32::max).map(names::speed)
         };
-        let (name, slow) = (cluster.title(*network).0, Vec::from_iter(self.slow.keys().copied()));
+        let (name, slow) = (cluster.title(*network), Vec::from_iter(self.slow.keys().copied()));
         let hosts = fastest(&mut self.slow.values().copied()).map(|speed| {
             let text = format!(
                 "{name} is slow on {}: at best {speed}, where other hosts reach {usual}",
-                cluster.names(slow.clone())
+                cluster.names(&slow)
             );
             Finding::new(FindingKind::SlowHost, Some(*network), slow, text)
         });
         let uplink = fastest(&mut self.uplinks()).map(|speed| {
-            let islands = names::list(self.islands.iter().map(|island| cluster.names(island.clone())));
+            let islands = names::list(self.islands.iter().map(|island| cluster.names(island)));
             let text = format!("{name} has a slow uplink between {islands}: at best {speed} across, and {usual} within");
             Finding::new(FindingKind::SlowUplink, Some(*network), self.islands.concat(), text)
         });
         hosts.into_iter().chain(uplink).collect()
     }
-}
-
-pub(crate) fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f32::total_cmp);
-    values.get(values.len() / 2).copied()
 }

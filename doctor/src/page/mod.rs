@@ -1,13 +1,15 @@
 //! The report as one page. The page draws itself from the JSON, and puts names only in text nodes.
 
-use crate::Report;
+use crate::report::Report;
 
-pub(crate) fn render(report: &Report) -> String {
-    // JSON has `<` only in strings, where this escape means the same and cannot end the script.
-    let data = report.to_json().replace('<', "\\u003c");
-    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
-    format!(
-        r#"<!doctype html>
+impl Report {
+    /// The report as one page that needs no other file.
+    pub fn to_html(&self) -> String {
+        // JSON has `<` only in strings, where this escape means the same and cannot end the script.
+        let data = self.to_json().replace('<', "\\u003c");
+        let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+        format!(
+            r#"<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -25,5 +27,6 @@ pub(crate) fn render(report: &Report) -> String {
 </body>
 </html>
 "#
-    )
+        )
+    }
 }

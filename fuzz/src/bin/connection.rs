@@ -97,7 +97,7 @@ fn neighbour(input: &mut Input<'_>) {
                 | Output::Send(peer, _)
                 | Output::Close(peer)
                 | Output::Connect(peer)
-                | Output::Letter(peer, _) => assert!(peer < SIZE),
+                | Output::Unicast(peer, _) => assert!(peer < SIZE),
                 _ => {}
             }
         }

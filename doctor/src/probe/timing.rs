@@ -6,24 +6,16 @@
 use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
 
-use bincode::{Decode, Encode};
 use ringway_base::clock;
 use ringway_transport::connection::Connection;
 use ringway_transport::sys::PollSet;
+
+use crate::evidence::Timing;
 
 const ROUND_TRIPS: usize = 10;
 const CHUNK_BYTES: usize = 128 << 10;
 /// The most that either end waits, beyond the flood's own time.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// What a path delivers in one direction.
-#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
-pub struct Timing {
-    /// The quickest of its round trips, in microseconds.
-    pub round_trip_us: f32,
-    /// Payload, in Mbit/s.
-    pub mbps: f32,
-}
 
 /// The sender's part.
 pub(super) fn lead(wire: &mut dyn Connection, deadline: Instant) -> io::Result<Timing> {
@@ -42,10 +34,8 @@ pub(super) fn lead(wire: &mut dyn Connection, deadline: Instant) -> io::Result<T
         end.rest(moved == (0, 0), true)?;
     }
     let mbps = Some(f32::from_le_bytes(answer)).filter(|mbps| mbps.is_normal() && *mbps > 0.0);
-    Ok(Timing {
-        round_trip_us: quickest.as_secs_f32() * 1e6,
-        mbps: mbps.ok_or(io::ErrorKind::InvalidData)?,
-    })
+    let mbps = mbps.ok_or(io::ErrorKind::InvalidData)?;
+    Ok(Timing { round_trip_us: quickest.as_secs_f32() * 1e6, mbps })
 }
 
 /// The receiver's part. It ends when the sender hangs up, which is an error like any other.

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ringway_base::os;
 use ringway_bootstrap::Variables;
-use ringway_doctor::Facts;
 use ringway_transport::verbs;
+
+use crate::evidence::Facts;
 
 /// How long the resolver has.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
@@ -30,12 +31,12 @@ const COMPARED: [&str; 13] = [
 ];
 
 /// A job that stays on loopback has no use for the host's name.
-pub(super) fn gather(variables: &Variables, loopback_only: bool) -> Facts {
+pub fn gather_facts(variables: &Variables, loopback_only: bool, gpus: Vec<u64>) -> Facts {
     let set = |name: &str| Some((name.to_owned(), variables.text(name).ok()??));
     Facts {
         resolved: if loopback_only { Vec::new() } else { resolve_own_name() },
         settings: COMPARED.into_iter().filter_map(set).collect(),
-        gpus: gpus(),
+        gpus,
         descriptors: os::descriptor_limit(),
         locked_bytes: verbs::lock_limit(),
     }
@@ -49,18 +50,4 @@ fn resolve_own_name() -> Vec<IpAddr> {
     let _ = thread::Builder::new().name("ringway-lookup".into()).spawn(lookup);
     let addresses = answer.recv_timeout(LOOKUP_PATIENCE).ok().and_then(Result::ok);
     addresses.into_iter().flatten().map(|address| address.ip()).take(4).collect()
-}
-
-#[cfg(feature = "cuda")]
-fn gpus() -> Vec<u64> {
-    ringway_cuda::gpus()
-        .into_iter()
-        .flatten()
-        .map(|gpu| ringway_base::digest(gpu.uuid.as_bytes()))
-        .collect()
-}
-
-#[cfg(not(feature = "cuda"))]
-fn gpus() -> Vec<u64> {
-    Vec::new()
 }

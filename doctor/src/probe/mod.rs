@@ -2,7 +2,6 @@
 
 mod timing;
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,22 +10,23 @@ use bincode::{Decode, Encode};
 use futures_util::{StreamExt, future, stream};
 use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
+use ringway_control::acceptor::Acceptor;
+use ringway_control::dial::{Hello, Identity, Limits, Progress, Proven, Purpose, Stage};
+use ringway_control::path::{Candidate, Miss};
+use ringway_control::port::Port;
+use ringway_control::reactor::{Reactor, Task};
+use ringway_control::status::ClientHello;
 use ringway_transport::connection::Connection;
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::tcp::TcpConnection;
 use ringway_transport::verbs;
-pub use timing::Timing;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use crate::acceptor::Acceptor;
-use crate::dial::{Candidate, Hello, Identity, Miss, Patience, Progress, Proven, Purpose, Stage};
-use crate::port::Port;
-use crate::reactor::{Reactor, Task};
-use crate::status::ClientHello;
+use crate::cluster::Trial;
+use crate::evidence::{Reach, Timing};
 
 /// Time for a first packet to be lost; and for a rank that is busy with a hundred others to answer.
-const PATIENCE: Patience =
-    Patience { connect: Duration::from_millis(2500), handshake: Duration::from_secs(10) };
+const LIMITS: Limits = Limits::new(Duration::from_millis(2500), Duration::from_secs(10));
 /// How long full-size packets may take once small ones have been answered.
 const STALL: Duration = Duration::from_secs(3);
 /// The most that one connection may take, and that are served at once.
@@ -40,25 +40,8 @@ const MAX_SEARCHES: usize = 4;
 const USUAL_MTUS: [u32; 13] =
     [576, 1280, 1400, 1420, 1450, 1460, 1492, 1500, 2044, 4092, 8000, 8900, 9000];
 
-/// A path from this rank.
-#[derive(Clone, Copy, Debug)]
-pub struct Trial {
-    /// The rank at the other end.
-    pub peer: u32,
-    /// An index into the endpoints of this rank's host, and one into the peer's.
-    pub ends: (usize, usize),
-    /// Whether the connection is only used to set verbs up, and those are what is tried.
-    pub verbs: bool,
-}
-
-/// What came of trying a path.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Reach {
-    /// Why it does not work, if it does not.
-    pub miss: Option<Miss>,
-    /// The largest packet that is known to pass.
-    pub mtu: Option<u32>,
-}
+/// A connection that is ready to be timed, and its MTU if it uses verbs.
+type Opened = Result<(Box<dyn Connection>, Option<u32>), Miss>;
 
 /// What the dialler asks of a proven connection.
 #[derive(Clone, Copy, Encode, Decode)]
@@ -80,15 +63,10 @@ impl<'a> Examiner<'a> {
     pub fn start(reactor: &'a Reactor, identity: Arc<Identity>, port: Port) -> Result<Self, Fault> {
         os::reserve_descriptors(4 * AT_ONCE as u64)?;
         let shared = Arc::clone(&identity);
-        let serving = reactor.run(async move {
-            let acceptor = Acceptor::new(port.listeners, shared.key.clone(), shared.log.clone());
-            acceptor.map(|acceptor| Task::spawn(serve(shared, acceptor)))
-        });
-        Ok(Self {
-            reactor,
-            identity,
-            _serving: serving.map_err(|error| os::refused("listen", &error))?,
-        })
+        let _serving = reactor.run(async move {
+            shared.listen(port).map(|acceptor| Task::spawn(serve(shared, acceptor)))
+        })?;
+        Ok(Self { reactor, identity, _serving })
     }
 
     /// Tries all paths, many at once. Those that `deadline` cuts short have no outcome.
@@ -99,18 +77,13 @@ impl<'a> Examiner<'a> {
             let tries: Vec<_> =
                 trials.iter().map(|&trial| within(deadline, reach(&identity, trial))).collect();
             let mut outcomes: Vec<_> = stream::iter(tries).buffered(at_once).collect().await;
-            let stalled = outcomes.iter_mut().zip(&trials).filter_map(|(outcome, &trial)| {
-                Some((
-                    outcome.as_mut().filter(|reach| reach.miss == Some(Miss::LargePacketsStall))?,
-                    trial,
-                ))
-            });
             let mut searches = Vec::new();
-            for (reach, trial) in stalled.take(MAX_SEARCHES) {
-                let identity = &identity;
-                searches.push(async move {
-                    reach.mtu = within(deadline, largest_packet(identity, trial)).await.flatten()
-                });
+            for (outcome, &trial) in outcomes.iter_mut().zip(&trials) {
+                let Some(reach) = outcome else { continue };
+                if reach.miss == Some(Miss::LargePacketsStall) && searches.len() < MAX_SEARCHES {
+                    let search = within(deadline, largest_packet(&identity, trial));
+                    searches.push(async move { reach.mtu = search.await.flatten() });
+                }
             }
             future::join_all(searches).await;
             outcomes
@@ -157,9 +130,8 @@ async fn largest_packet(identity: &Identity, trial: Trial) -> Option<u32> {
     let headers = if near.ip.is_ipv4() { 40 } else { 60 };
     let mut tries = Vec::new();
     for mtu in USUAL_MTUS.into_iter().filter(|&mtu| mtu < near.mtu) {
-        tries.push(
-            async move { dial(identity, trial, Some(mtu - headers)).await.ok().map(|_| mtu) },
-        );
+        let dialled = dial(identity, trial, Some(mtu - headers));
+        tries.push(async move { dialled.await.ok().map(|_| mtu) });
     }
     future::join_all(tries).await.into_iter().flatten().max()
 }
@@ -181,42 +153,29 @@ async fn dial(
         }
         sleep(STALL).await;
     };
+    let limits = Limits { segment_bytes, ..LIMITS };
     tokio::select! {
         biased;
-        outcome = identity.dial_in_segments(peer, Purpose::Probe, &candidate, PATIENCE, &progress, segment_bytes) => outcome,
+        outcome = identity.dial(peer, Purpose::Probe, &candidate, limits, &progress) => outcome,
         () = stalled => Err(Miss::LargePacketsStall),
     }
 }
 
-async fn ask(
-    identity: &Identity,
-    mut proven: Proven,
-    request: Request,
-) -> Result<(Box<dyn Connection>, Option<u32>), Miss> {
-    codec::write(&mut proven.connection, &request)
-        .await
-        .map_err(|error| Miss::Other(error.to_string()))?;
-    timeout(LONGEST, wire(identity, proven, request)).await.unwrap_or(Err(Miss::NoReply))
+async fn ask(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
+    codec::write(&mut proven.connection, &request).await.map_err(Miss::other)?;
+    timeout(LONGEST, open(identity, proven, request)).await.unwrap_or(Err(Miss::NoReply))
 }
 
 /// The wire to time, and for verbs its MTU.
-async fn wire(
-    identity: &Identity,
-    mut proven: Proven,
-    request: Request,
-) -> Result<(Box<dyn Connection>, Option<u32>), Miss> {
-    let other = |error: io::Error| Miss::Other(error.to_string());
+async fn open(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
     let Some(adapters) = identity.adapters.as_ref().filter(|_| request.verbs) else {
-        return Ok((
-            Box::new(TcpConnection::new(proven.connection, proven.path).map_err(other)?),
-            None,
-        ));
+        let tcp = TcpConnection::new(proven.connection, proven.path).map_err(Miss::other)?;
+        return Ok((Box::new(tcp), None));
     };
     let mut talk = Negotiation::new(&mut proven.connection, identity.me, proven.peer);
-    let joined =
-        verbs::connect(adapters, &mut talk).await.map_err(|why| Miss::Other(why.to_string()))?;
+    let joined = verbs::connect(adapters, &mut talk).await.map_err(Miss::other)?;
     let mtu = joined.mtu();
-    Ok((Box::new(joined.into_connection(proven.connection).map_err(other)?), Some(mtu)))
+    Ok((Box::new(joined.into_connection(proven.connection).map_err(Miss::other)?), Some(mtu)))
 }
 
 async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello>>) {
@@ -228,7 +187,7 @@ async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello
         let answer = async move {
             let mut proven = identity.answer(arrival).await?;
             let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;
-            let (mut wire, _) = wire(&identity, proven, request).await.ok()?;
+            let (mut wire, _) = open(&identity, proven, request).await.ok()?;
             let window = Duration::from_millis(request.timed_millis?.into());
             spawn_blocking(move || timing::follow(&mut *wire, window)).await.ok()?.ok()
         };

@@ -13,23 +13,15 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, codec, digest, text};
 
-use super::{FailureDetector, Fate, Message, Neighbour, News, Output, Said};
-use crate::plane::Event;
+use super::message::{News, Said};
+use super::{Doubt, FailureDetector, Fate, Neighbour, Output};
+use crate::event::Event;
 
 /// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
 /// last data arrive, and news of an earlier cause: a rank that exits on an error is not to blame.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 /// How long another rank's doubt may go without a verdict before this one takes it over.
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
-
-#[derive(Debug)]
-pub(super) struct Doubt {
-    since: Instant,
-    /// What is announced if the rank shows no life.
-    verdict: Fault,
-    /// Whether it is still another rank's to judge.
-    second_hand: bool,
-}
 
 impl FailureDetector {
     /// When [`tick`](Self::tick) should next be called.
@@ -48,10 +40,7 @@ impl FailureDetector {
         if self.next_beat <= now {
             self.next_beat = now + self.roster.heartbeat;
             self.detours = 0;
-            let said = self.heartbeat();
-            let beats =
-                self.neighbours.keys().map(|&peer| Output::Send(peer, Message(said.clone())));
-            self.outputs.extend(beats);
+            self.send_to_all(self.heartbeat());
             // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
             self.mend();
         }
@@ -98,10 +87,8 @@ impl FailureDetector {
 
     /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
     pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
-        if self.is_gone(peer)
-            || self.neighbours.contains_key(&peer)
-            || self.doubts.contains_key(&peer)
-        {
+        let is_monitored = self.neighbours.contains_key(&peer) || self.doubts.contains_key(&peer);
+        if self.is_gone(peer) || is_monitored {
             return;
         }
         match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
@@ -137,7 +124,7 @@ impl FailureDetector {
             let fault = fault.within(self.roster.size());
             self.fates.insert(rank, Fate::Lost);
             self.drop_neighbour(rank);
-            self.outputs.push_back(Output::Event(Event::Lost { peer: rank, fault }));
+            self.emit(Event::Lost { peer: rank, fault });
             self.mend();
         }
     }
@@ -225,10 +212,8 @@ impl FailureDetector {
     /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
     fn spread_doubt(&mut self, rank: u32, grounds: &str, verdict: Option<Fault>) {
         let seen = self.proofs_of(rank);
-        self.start_flood(
-            digest(&codec::encode(&(grounds, rank, seen))),
-            News::Doubt { rank, seen, verdict },
-        );
+        let topic = digest(&codec::encode(&(grounds, rank, seen)));
+        self.start_flood(topic, News::Doubt { rank, seen, verdict });
     }
 
     pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
@@ -240,7 +225,7 @@ impl FailureDetector {
         }
     }
 
-    fn proofs_of(&self, rank: u32) -> u64 {
+    pub(super) fn proofs_of(&self, rank: u32) -> u64 {
         self.proofs.get(&rank).copied().unwrap_or(0)
     }
 }

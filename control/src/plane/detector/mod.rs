@@ -5,23 +5,22 @@
 //! neighbours only, since flooding all n of them would cost n² log n; it is flooded when a rank
 //! inquires. A rank's first fate is its last.
 
+mod gossip;
 mod liveness;
-mod news;
+pub(super) mod message;
+mod topics;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bincode::{Decode, Encode};
-use liveness::Doubt;
-pub(super) use news::Contents;
-pub use news::Unicast;
-use news::{News, Topics};
 use ringway_base::Fault;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Event, Request};
+use self::message::{Message, News, Said, Unicast};
+use self::topics::Topics;
 use crate::Roster;
+use crate::event::{Event, Request};
 
 /// A rank that dies later than this after a failure is not taken to have exited because of it.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
@@ -42,6 +41,8 @@ pub struct FailureDetector {
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
     proofs: FxHashMap<u32, u64>,
     topics: Topics,
+    /// How many floods this rank has announced, which makes their topics unique.
+    announced: u64,
     /// How many letters for a stale neighbour have been flooded since the last heartbeat.
     detours: u32,
     /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
@@ -66,41 +67,20 @@ struct Neighbour {
     lingering: bool,
 }
 
+#[derive(Debug)]
+struct Doubt {
+    since: Instant,
+    /// What is announced if the rank shows no life.
+    verdict: Fault,
+    /// Whether it is still another rank's to judge.
+    second_hand: bool,
+}
+
+/// How a rank went out of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
     Left,
     Lost,
-}
-
-/// What neighbours say to each other.
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Message(Said);
-
-#[derive(Clone, Debug, Encode, Decode)]
-enum Said {
-    Heartbeat {
-        proofs: u64,
-    },
-    /// The sender is done, and stays only to relay for those who are not.
-    Lingering,
-    /// If the sender now leaves or dies, it is because of this failure.
-    Cause(Option<Fault>),
-    Goodbye,
-    Flood {
-        topic: u64,
-        from: u32,
-        news: News,
-    },
-    Routed {
-        from: u32,
-        to: u32,
-        letter: Unicast,
-    },
-    Reply {
-        topic: u64,
-        from: u32,
-        notice: Vec<u8>,
-    },
 }
 
 /// What the watch wants done.
@@ -133,6 +113,7 @@ impl FailureDetector {
             doubts: BTreeMap::new(),
             proofs: FxHashMap::default(),
             topics: Topics::default(),
+            announced: 0,
             detours: 0,
             unreachable: None,
             lingering: false,
@@ -168,10 +149,7 @@ impl FailureDetector {
             return self.drop_neighbour(peer);
         }
         // A doubt that never reached this rank must not stand in for a later one.
-        self.proofs
-            .entry(self.me)
-            .and_modify(|proofs| *proofs = proofs.saturating_add(1))
-            .or_insert(1);
+        self.proofs.insert(self.me, self.proofs_of(self.me).saturating_add(1));
         self.send(peer, self.heartbeat());
         if self.lingering {
             self.send(peer, Said::Lingering);
@@ -215,14 +193,12 @@ impl FailureDetector {
     pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
         match request {
             Request::Link { peer, attempt } => return Some((peer, attempt)),
-            Request::Unicast { peer, notice } => self.write(peer, Contents::Notice(notice)),
+            Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
             Request::Flood { topic, notice } => self.start_flood(topic, News::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
             Request::Cause(cause) => {
                 self.note_cause(self.me, cause, now);
-                let said = Said::Cause(self.cause(self.me));
-                let tell = |&peer| Output::Send(peer, Message(said.clone()));
-                self.outputs.extend(self.neighbours.keys().map(tell));
+                self.send_to_all(Said::Cause(self.cause(self.me)));
             }
             Request::Suspect { peer, path } => self.suspect(peer, &path, now),
             Request::Quit(fault) => self.declare_dead(self.me, fault),
@@ -253,8 +229,7 @@ impl FailureDetector {
     /// Tells the neighbours that this rank is waiting only for them to finish.
     pub fn linger(&mut self) {
         self.lingering = true;
-        let said = |&peer| Output::Send(peer, Message(Said::Lingering));
-        self.outputs.extend(self.neighbours.keys().map(said));
+        self.send_to_all(Said::Lingering);
     }
 
     /// Whether every neighbour has finished.
@@ -283,10 +258,9 @@ impl FailureDetector {
     }
 
     fn note_cause(&mut self, rank: u32, cause: Option<Fault>, now: Instant) {
+        let size = self.roster.size();
         match cause {
-            Some(fault) => {
-                self.causes.insert(rank, (fault.sanitized().within(self.roster.size()), now))
-            }
+            Some(fault) => self.causes.insert(rank, (fault.sanitized().within(size), now)),
             None => self.causes.remove(&rank),
         };
     }
@@ -303,14 +277,22 @@ impl FailureDetector {
     fn left(&mut self, rank: u32) {
         if rank != self.me && !self.is_gone(rank) {
             self.fates.insert(rank, Fate::Left);
-            let cause = self.cause(rank);
-            self.outputs.push_back(Output::Event(Event::Left { peer: rank, cause }));
+            self.emit(Event::Left { peer: rank, cause: self.cause(rank) });
         }
         self.drop_neighbour(rank);
     }
 
     fn send(&mut self, peer: u32, said: Said) {
         self.outputs.push_back(Output::Send(peer, Message(said)));
+    }
+
+    fn send_to_all(&mut self, said: Said) {
+        let send = |&peer| Output::Send(peer, Message(said.clone()));
+        self.outputs.extend(self.neighbours.keys().map(send));
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.outputs.push_back(Output::Event(event));
     }
 
     fn drop_neighbour(&mut self, peer: u32) {

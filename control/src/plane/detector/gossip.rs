@@ -5,97 +5,22 @@
 //! - A letter for one rank goes to the neighbour nearest to it round the circle of ranks. Where no
 //!   neighbour is nearer, it is flooded.
 
-use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
 use std::time::Instant;
 
-use bincode::{Decode, Encode};
-use ringway_base::{Fault, MAX_WORLD, codec, digest};
-use rustc_hash::FxHashMap;
+use ringway_base::{codec, digest};
 
-use super::{FailureDetector, Fate, Message, Output, Said};
-use crate::dial::Purpose;
-use crate::plane::Event;
+use super::message::{Message, News, Said, Unicast};
+use super::{FailureDetector, Fate, Output};
+use crate::event::Event;
 
-/// How many topics are remembered, so as not to pass them on twice: enough for every rank of the
-/// largest job to be doubted and then lost at once.
-const MAX_TOPICS: usize = 2 * MAX_WORLD as usize;
 /// How many letters for stale neighbours are flooded in one heartbeat. Every rank may be writing to
 /// one that has stopped.
 const MAX_DETOURS: u32 = 16;
 
-#[derive(Clone, Debug, Encode, Decode)]
-pub(super) enum News {
-    /// This rank may be dead. So many of its proofs of life have been seen.
-    Doubt {
-        rank: u32,
-        seen: u64,
-        /// If a connection to it has ended, what is to be announced unless it shows life.
-        verdict: Option<Fault>,
-    },
-    /// The flood's sender lives.
-    Alive {
-        proofs: u64,
-    },
-    Lost {
-        rank: u32,
-        fault: Fault,
-    },
-    Left {
-        rank: u32,
-        cause: Option<Fault>,
-    },
-    /// Has this rank left?
-    Inquiry {
-        rank: u32,
-    },
-    Notice(Vec<u8>),
-    Unicast {
-        to: u32,
-        letter: Unicast,
-    },
-}
-
-/// What one rank says to another.
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct Unicast(pub(in crate::plane) Contents);
-
-#[derive(Clone, Debug, Encode, Decode)]
-pub(in crate::plane) enum Contents {
-    Notice(Vec<u8>),
-    /// The sender's dials are not getting through, so the receiver should try from its end.
-    CallMe(Purpose),
-    /// It has, and this is what it tried.
-    CannotCall(Purpose, Vec<String>),
-}
-
-/// The latest floods.
-#[derive(Debug, Default)]
-pub(super) struct Topics {
-    /// The neighbour that brought each, or this rank for its own.
-    bearers: FxHashMap<u64, u32>,
-    order: VecDeque<u64>,
-    /// How many this rank has announced.
-    announced: u64,
-}
-
-impl Topics {
-    /// Whether it is new.
-    fn insert(&mut self, topic: u64, bearer: u32) -> bool {
-        let Entry::Vacant(entry) = self.bearers.entry(topic) else { return false };
-        entry.insert(bearer);
-        if self.order.len() == MAX_TOPICS {
-            self.order.pop_front().map(|oldest| self.bearers.remove(&oldest));
-        }
-        self.order.push_back(topic);
-        true
-    }
-}
-
 impl FailureDetector {
     /// Sends a letter to `to`.
-    pub(in crate::plane) fn write(&mut self, to: u32, contents: Contents) {
-        self.route(self.me, to, Unicast(contents));
+    pub(in crate::plane) fn unicast(&mut self, to: u32, letter: Unicast) {
+        self.route(self.me, to, letter);
     }
 
     /// Floods news of our own, unless its topic has been heard before.
@@ -105,8 +30,8 @@ impl FailureDetector {
 
     /// Floods news that no other rank could be flooding too.
     pub(super) fn announce(&mut self, from: u32, news: News) {
-        self.topics.announced += 1;
-        let topic = digest(&codec::encode(&("own", self.me, self.topics.announced)));
+        self.announced += 1;
+        let topic = digest(&codec::encode(&("own", self.me, self.announced)));
         self.pass_on(topic, from, &news, self.me);
     }
 
@@ -148,22 +73,18 @@ impl FailureDetector {
             News::Doubt { rank, seen, verdict: Some(verdict) } if rank < size => {
                 self.hear_doubt(rank, seen, verdict, now)
             }
-            News::Notice(notice) if from != self.me => {
-                self.outputs.push_back(Output::Event(Event::Notice { from, notice }));
-            }
+            News::Notice(notice) if from != self.me => self.emit(Event::Notice { from, notice }),
             News::Unicast { to, letter } if to == self.me => self.route(from, to, letter),
             _ => {}
         }
     }
 
     pub(super) fn reply(&mut self, topic: u64, from: u32, notice: Vec<u8>) {
-        match self.topics.bearers.get(&topic) {
-            Some(&bearer) if bearer != self.me => {
+        match self.topics.upstream(topic) {
+            Some(bearer) if bearer != self.me => {
                 self.send(bearer, Said::Reply { topic, from, notice })
             }
-            Some(_) if from != self.me => {
-                self.outputs.push_back(Output::Event(Event::Notice { from, notice }));
-            }
+            Some(_) if from != self.me => self.emit(Event::Notice { from, notice }),
             _ => {}
         }
     }
@@ -171,8 +92,8 @@ impl FailureDetector {
     pub(super) fn route(&mut self, from: u32, to: u32, letter: Unicast) {
         if to == self.me {
             if from != self.me {
-                self.outputs.push_back(match letter.0 {
-                    Contents::Notice(notice) => Output::Event(Event::Notice { from, notice }),
+                self.outputs.push_back(match letter {
+                    Unicast::Notice(notice) => Output::Event(Event::Notice { from, notice }),
                     _ => Output::Unicast(from, letter),
                 });
             }

@@ -1,22 +1,18 @@
 //! A host's probes. Its first rank makes them, to the first ranks of other hosts.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bincode::{Decode, Encode};
 use futures_util::StreamExt;
 use futures_util::stream::{self, FuturesUnordered};
 use ringway_base::timer::sleep_until;
 use ringway_base::{Fault, clock, codec, os};
 
-use super::Topology;
-use crate::dial::{Candidate, Identity, Miss, Patience, Progress, Purpose, Stage};
+use crate::dial::{Identity, Limits, Progress, Purpose, Stage};
+use crate::path::{Candidate, Miss};
 use crate::reactor::Reactor;
-use crate::{Roster, plane};
+use crate::topology::{Probe, Topology};
 
-/// Up to this many hosts, every pair is probed. Beyond, a host probes at most this many a round.
-pub(super) const ALL_PAIRS: usize = 32;
 /// About how many probes a host has open at once.
 const MAX_OPEN: usize = 128;
 /// The most failures that a host reports in a round. Successes always are.
@@ -30,15 +26,7 @@ const LAST_SILENCE: Duration = Duration::from_millis(3500);
 /// The same, for a candidate at which something is listening: the rank may just be busy.
 const BUSY: Duration = Duration::from_secs(20);
 
-/// One candidate, tried.
-#[derive(Clone, Debug, Encode, Decode)]
-pub(super) struct Probe {
-    pub(super) host: u32,
-    pub(super) candidate: Candidate,
-    pub(super) miss: Option<Miss>,
-}
-
-/// Makes this rank's probes of the next round, and returns its report for [`TopologyBuilder`](super::TopologyBuilder).
+/// Makes this rank's probes of the next round, and returns its report for [`TopologyBuilder`](crate::topology::TopologyBuilder).
 pub fn survey(
     reactor: &Reactor,
     identity: &Arc<Identity>,
@@ -48,21 +36,16 @@ pub fn survey(
     let host = roster.member(*me).host;
     let mut plan = Vec::new();
     if roster.ranks_on(host).next() == Some(*me) {
-        let peers = so_far
-            .targets(host, roster)
-            .into_iter()
-            .filter_map(|host| roster.ranks_on(host).next());
+        let first_rank = |host| roster.ranks_on(host).next();
+        let peers = so_far.targets(host, roster).into_iter().filter_map(first_rank);
         plan.extend(peers.map(|peer| (peer, identity.candidates(peer))));
     }
     let widest = plan.iter().map(|(_, candidates)| candidates.len()).max().unwrap_or(0).max(1);
     let at_once = plan.len().min(MAX_OPEN / widest).max(1);
     // As many again may be arriving.
     os::reserve_descriptors(2 * (at_once * widest) as u64)?;
-    let silence = if so_far.is_split() && so_far.rounds + 1 == super::chart::rounds(roster) {
-        LAST_SILENCE
-    } else {
-        SILENCE
-    };
+    let is_last_chance = so_far.is_split() && so_far.rounds_left() == 1;
+    let silence = if is_last_chance { LAST_SILENCE } else { SILENCE };
     let identity = Arc::clone(identity);
     let probes: Vec<Vec<Probe>> = reactor.run(async move {
         let pairs =
@@ -85,22 +68,20 @@ async fn probe(
     candidates: Vec<Candidate>,
     silence: Duration,
 ) -> Vec<Probe> {
-    let patience = Patience { connect: BUSY, handshake: BUSY };
+    let limits = Limits::new(BUSY, BUSY);
     let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
     let mut outcomes = vec![None; candidates.len()];
     let mut running = FuturesUnordered::new();
     for index in 0..candidates.len() {
         let dial =
-            identity.dial(peer, Purpose::Probe, &candidates[index], patience, &progress[index]);
+            identity.dial(peer, Purpose::Probe, &candidates[index], limits, &progress[index]);
         running.push(async move { (index, dial.await.map(drop)) });
     }
     let (started, mut first_success) = (clock::now(), None::<Duration>);
     loop {
         let dislike = |index: usize| identity.dislike(peer, &candidates[index]);
-        let best = (0..candidates.len())
-            .filter(|&index| outcomes[index] == Some(Ok(())))
-            .map(dislike)
-            .min();
+        let working = (0..candidates.len()).filter(|&index| outcomes[index] == Some(Ok(())));
+        let best = working.map(dislike).min();
         let allowance = |index: usize| match (first_success, progress[index].get()) {
             // One lost packet should not cost the job an interface that the user asked for first.
             (Some(took), _) if Some(dislike(index)) < best => SILENCE.max(3 * took),
@@ -137,64 +118,4 @@ async fn probe(
             Probe { host, candidate, miss }
         });
     probes.collect()
-}
-
-impl Topology {
-    /// The hosts that `host` probes in the next round.
-    ///
-    /// The first round takes all, or in a large job those a power of two away. Islands can lie in any
-    /// order, so such a sample may leave one network in pieces: later rounds take one host of each
-    /// network, and each host that is on none, unless `host` is known to reach it.
-    pub(super) fn targets(&self, host: u32, roster: &Roster) -> Vec<u32> {
-        let count = self.places.len();
-        let mut hosts: Vec<u32> = match self.rounds {
-            _ if count <= ALL_PAIRS => self.hosts().collect(),
-            0 => plane::neighbours(host, count as u32),
-            _ => self.representatives(),
-        };
-        hosts.retain(|&other| !self.direct(host, other, roster));
-        // Where there are too many, hosts and rounds take different ones, and all take the first.
-        if let Some(rest) = hosts.get_mut(ALL_PAIRS / 2..).filter(|rest| rest.len() > ALL_PAIRS / 2)
-        {
-            rest.rotate_left((host + self.rounds) as usize * (ALL_PAIRS / 2) % rest.len());
-        }
-        hosts.truncate(ALL_PAIRS);
-        hosts
-    }
-
-    /// Those of the largest networks come first.
-    fn representatives(&self) -> Vec<u32> {
-        let mut networks = BTreeMap::<u32, (usize, Option<u32>)>::new();
-        let mut alone = Vec::new();
-        for (host, places) in (0..).zip(&self.places) {
-            for place in places {
-                if let Some((size, first)) = place.network.map(|n| networks.entry(n).or_default()) {
-                    (*size, *first) = (*size + 1, first.or(place.accepts.then_some(host)));
-                }
-            }
-            if places.iter().all(|place| place.network.is_none()) {
-                alone.push(host);
-            }
-        }
-        let mut networks: Vec<_> = networks.into_values().collect();
-        networks.sort_by_key(|&(size, _)| std::cmp::Reverse(size));
-        let mut seen = std::collections::BTreeSet::new();
-        let hosts = networks.into_iter().filter_map(|(_, first)| first).chain(alone);
-        hosts.filter(|&host| seen.insert(host)).collect()
-    }
-}
-
-/// A well-formed report for the fuzz target to start from, with a probe for every four bytes.
-#[cfg(fuzzing)]
-pub fn fuzz_report(bytes: &[u8]) -> Vec<u8> {
-    let probe = |&[host, from, to, miss]: &[u8; 4]| {
-        let [from, to] = [from, to].map(|index| usize::from(index % 3).checked_sub(1));
-        let misses = [Miss::NoRoute, Miss::Refused, Miss::Other("\x1b".into())];
-        Probe {
-            host: u32::from(host % 4),
-            candidate: Candidate { from, to, target: ([10, 0, 0, 1], 1).into() },
-            miss: misses.get(usize::from(miss % 6)).cloned(),
-        }
-    };
-    codec::encode(&bytes.as_chunks().0.iter().map(probe).collect::<Vec<_>>())
 }

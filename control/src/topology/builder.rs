@@ -4,22 +4,13 @@ use std::collections::BTreeMap;
 
 use ringway_base::{Fault, FaultKind, codec};
 
-use super::survey::{ALL_PAIRS, Probe};
-use super::{Place, Topology};
+use super::graph::{ALL_PAIRS, Place, Probe, Topology};
 use crate::Roster;
-
-/// The most rounds of probes.
-pub(super) const MAX_ROUNDS: u32 = 4;
-
-/// The most rounds for this job. A small one needs a second only to be sure that it is split.
-pub(super) fn rounds(roster: &Roster) -> u32 {
-    if roster.hosts.len() <= ALL_PAIRS { 2 } else { MAX_ROUNDS }
-}
 
 /// Every probe so far, with the host that made it.
 #[derive(Debug, Default)]
 pub struct TopologyBuilder {
-    pub(super) probes: Vec<(u32, Probe)>,
+    probes: Vec<(u32, Probe)>,
     rounds: u32,
 }
 
@@ -47,7 +38,7 @@ impl TopologyBuilder {
         self.rounds += 1;
         let topology = self.draw(roster);
         if topology.is_split() && !topology.unsettled {
-            return Err(self.explain_split(&topology, roster));
+            return Err(topology.explain_split(&self.probes, roster));
         }
         Ok(codec::encode(&topology))
     }
@@ -90,15 +81,8 @@ impl TopologyBuilder {
         }
         // A sample that shows any gap is looked at again, lest pairs be relayed for nothing.
         let doubtful = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
-        topology.unsettled = doubtful || (topology.is_split() && self.rounds < rounds(roster));
+        topology.unsettled = doubtful || (topology.is_split() && topology.rounds_left() > 0);
         topology
-    }
-}
-
-impl Topology {
-    /// Whether some hosts are joined by no chain at all.
-    pub(super) fn is_split(&self) -> bool {
-        (0..).zip(&self.parents).filter(|&(host, &parent)| host == parent).count() > 1
     }
 }
 
@@ -121,4 +105,20 @@ fn leader(leaders: &mut [usize], mut node: usize) -> usize {
         node = leaders[node];
     }
     node
+}
+
+/// A well-formed report for the fuzz target to start from, with a probe for every four bytes.
+#[cfg(fuzzing)]
+pub fn fuzz_report(bytes: &[u8]) -> Vec<u8> {
+    use crate::path::Miss;
+    let probe = |&[host, from, to, miss]: &[u8; 4]| {
+        let [from, to] = [from, to].map(|index| usize::from(index % 3).checked_sub(1));
+        let misses = [Miss::NoRoute, Miss::Refused, Miss::Other("\x1b".into())];
+        Probe {
+            host: u32::from(host % 4),
+            candidate: crate::path::Candidate { from, to, target: ([10, 0, 0, 1], 1).into() },
+            miss: misses.get(usize::from(miss % 6)).cloned(),
+        }
+    };
+    codec::encode(&bytes.as_chunks().0.iter().map(probe).collect::<Vec<_>>())
 }

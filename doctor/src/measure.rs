@@ -4,21 +4,26 @@
 //! meeting goes on without those that are missing, and rank 0's clock alone says when time is up.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, OnceLock};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, FaultKind, Log, clock, codec};
+use ringway_base::{Fault, FaultKind, clock, codec};
 use ringway_bootstrap::{Rendezvous, RendezvousOptions};
 use ringway_control::Roster;
 use ringway_control::dial::Identity;
-use ringway_control::exam::Examiner;
-use ringway_control::reactor::Reactor;
+use ringway_control::port::Port;
 use ringway_control::roster::Profile;
-use ringway_doctor::{Check, Cluster, Evidence, Facts, Pair, Plan, Sample};
+use ringway_transport::verbs::Adapters;
 
-use super::{Doctor, facts};
-use crate::node::listen;
-use crate::settings::{self, Settings};
+use crate::analysis::{Check, Plan};
+use crate::cluster::Cluster;
+use crate::evidence::{Evidence, Facts, Pair, Sample};
+use crate::probe::Examiner;
+
+/// The range that [`Options::timeout`] must lie in.
+pub const TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_secs(10)..=Duration::from_secs(86_400);
 
 /// How long a pair sends for: as long as all rounds fit in the budget, within these bounds.
 const WINDOWS: (Duration, Duration) = (Duration::from_millis(45), Duration::from_millis(180));
@@ -31,20 +36,38 @@ const TIMING_PATIENCE: Duration = Duration::from_secs(6);
 /// How much later than that a rank may report, before it counts as missing.
 const GRACE: Duration = Duration::from_secs(4);
 
-/// All but the final allreduce.
-pub(super) struct Findings {
-    pub(super) me: u32,
-    pub(super) cluster: Cluster,
-    pub(super) evidence: Evidence,
-    /// Why there can be no such allreduce.
-    pub(super) ending: Option<Check>,
-    pub(super) deadline: Instant,
+/// The user's choices. Those of rank 0 hold for all ranks.
+#[derive(Clone)]
+pub struct Options {
+    /// How long the whole test may take.
+    pub timeout: Duration,
+    /// Whether to probe every pair even in a large cluster.
+    pub all_pairs: bool,
+    /// Called on rank 0 with the number of steps done, and the number known so far.
+    pub progress: Arc<dyn Fn(usize, usize) + Send + Sync>,
 }
 
+/// This rank's open port, its profile, and its RDMA devices if it offers verbs.
+pub type LocalHost = (Port, Profile, Option<Arc<Adapters>>);
+
+/// The results of everything but the final allreduce.
+pub struct Findings {
+    /// The hosts and their networks.
+    pub cluster: Cluster,
+    /// What was measured.
+    pub evidence: Evidence,
+    /// How the job ended, if ranks are missing and so the allreduce cannot run.
+    pub ending: Option<Check>,
+    /// When the allreduce must be over.
+    pub deadline: Instant,
+}
+
+/// What rank 0 sends to all: the roster and the facts, `all_pairs`, the time left, and the whole timeout.
+type Table = ((Roster, Vec<Option<Facts>>), bool, Duration, Duration);
 type Samples = Vec<(usize, Pair, Sample)>;
 
 struct Exam<'a> {
-    doctor: &'a Doctor,
+    options: &'a Options,
     meeting: Rendezvous<'a>,
     examiner: Examiner<'a>,
     cluster: &'a Cluster,
@@ -57,106 +80,65 @@ struct Exam<'a> {
     steps: (usize, usize),
 }
 
-pub(super) fn examine(doctor: &Doctor) -> Result<Findings, Fault> {
-    let (start, config, timeout) = (clock::now(), &doctor.config, doctor.timeout);
-    let (launch, variables) = config.launch()?;
-    let (settings, key, me) =
-        (Settings::read(config, &variables)?, settings::key(config, &variables)?, launch.rank);
-    let (log, reactor) = (Log::new(&settings.log, me), Reactor::start()?);
-    let rendezvous = launch.rendezvous.as_ref().filter(|_| launch.size > 1);
-    let loopback_only =
-        launch.one_host || rendezvous.is_none_or(|rendezvous| rendezvous.is_loopback());
-    let (port, profile, adapters) =
-        listen(&settings, loopback_only, rendezvous.and_then(|r| r.port()), &log)?;
-    let offer = codec::encode(&(profile, facts::gather(&variables, loopback_only)));
-    let findings = |cluster, evidence, ending, deadline| {
-        Ok(Findings { me, cluster, evidence, ending, deadline })
-    };
+/// Meets the other ranks and measures the paths between their hosts. The timeout counts from `start`.
+pub fn measure(
+    options: &Options,
+    start: Instant,
+    terms: RendezvousOptions<'_>,
+    (port, profile, adapters): LocalHost,
+    facts: Facts,
+) -> Result<Findings, Fault> {
+    let RendezvousOptions { launch, key, reactor, log, .. } = terms;
+    let (me, timeout) = (launch.rank, options.timeout);
+    let offer = codec::encode(&(profile, facts));
     let alone = |ending| {
         let offers =
             (0..launch.size).map(|rank| if rank == me { offer.clone() } else { Vec::new() });
         let (roster, facts) = compile(offers.collect());
-        findings(
-            Cluster::new(Arc::new(roster), facts, false),
-            Evidence::default(),
-            ending,
-            start + timeout,
-        )
+        let cluster = Cluster::new(Arc::new(roster), facts, false);
+        Ok(Findings { cluster, evidence: Evidence::default(), ending, deadline: start + timeout })
     };
-    if rendezvous.is_none() {
+    if launch.rendezvous.is_none() || launch.size <= 1 {
         return alone(None);
     }
 
-    let terms = RendezvousOptions {
-        launch: &launch,
-        key: &key,
-        timeout: Some(timeout / 3),
-        agreed: Vec::new(),
-        reactor: &reactor,
-        log: &log,
-    };
-    let table = |offers| {
-        Ok(codec::encode(&(
-            compile(offers),
-            doctor.all_pairs,
-            timeout.saturating_sub(clock::since(start)),
-            timeout,
-        )))
-    };
+    let left = || timeout.saturating_sub(clock::since(start));
+    let table = |offers| Ok(codec::encode(&(compile(offers), options.all_pairs, left(), timeout)));
     let (meeting, table) = match Rendezvous::join_whoever_comes(terms, offer.clone(), table) {
         Ok(joined) => joined,
         Err(fault) => return alone(Some(Check::CutOff(fault))),
     };
-    let ((roster, facts), all_pairs, left, timeout): (
-        (Roster, Vec<Option<Facts>>),
-        _,
-        Duration,
-        Duration,
-    ) = codec::decode(&table).map_err(malformed)?;
+    let ((roster, facts), all_pairs, left, timeout): Table =
+        codec::decode(&table).map_err(malformed)?;
     let roster = Arc::new(Roster::decode(&codec::encode(&roster), launch.size)?);
     if facts.len() != launch.size as usize {
         return Err(malformed("facts of the wrong number of ranks"));
     }
-    let (now, left) = (clock::now(), left.min(*super::TIMEOUTS.end()));
-    let missing =
-        (0..).zip(&facts).filter(|(_, facts)| facts.is_none()).map(|(rank, _)| rank).collect();
+    let (now, left) = (clock::now(), left.min(*TIMEOUTS.end()));
     let cluster = Cluster::new(Arc::clone(&roster), facts, all_pairs);
-    let (job, topology, junction) = (meeting.job(), OnceLock::new(), Default::default());
-    let identity = Identity {
-        me,
-        job,
-        key: key.clone(),
-        roster,
-        log: log.clone(),
-        topology,
-        adapters,
-        junction,
-    };
-    let examiner = Examiner::start(&reactor, Arc::new(identity), port)?;
-    let (evidence, deadline) = (Evidence::default(), now + left.saturating_sub(timeout / 4));
-    let steps = (0, cluster.networks() + 1);
+    let identity = Identity::new(me, meeting.job(), key.clone(), roster, log.clone(), adapters);
     let mut exam = Exam {
-        doctor,
+        options,
         meeting,
-        examiner,
+        examiner: Examiner::start(reactor, Arc::new(identity), port)?,
         cluster: &cluster,
         me,
-        evidence,
-        missing,
-        deadline,
-        steps,
+        evidence: Evidence::default(),
+        missing: cluster.absent_ranks(),
+        deadline: now + left.saturating_sub(timeout / 4),
+        steps: (0, cluster.networks() + 1),
     };
-    let ending = match exam.measure() {
+    let ending = match exam.run() {
         Err(fault) => Some(Check::CutOff(fault)),
         Ok(()) => (!exam.missing.is_empty()).then(|| Check::Missing(exam.missing.clone())),
     };
     let evidence = std::mem::take(&mut exam.evidence);
     drop(exam);
-    findings(cluster, evidence, ending, now + left)
+    Ok(Findings { cluster, evidence, ending, deadline: now + left })
 }
 
 impl Exam<'_> {
-    fn measure(&mut self) -> Result<(), Fault> {
+    fn run(&mut self) -> Result<(), Fault> {
         let (cluster, host) = (self.cluster, self.cluster.led_by(self.me));
         // Every rank is answering once this has passed.
         self.share(GRACE, Vec::new())?;
@@ -165,15 +147,16 @@ impl Exam<'_> {
             let networks =
                 (0..cluster.networks()).filter(|&network| cluster.is_verbs(network) == verbs);
             let networks: Vec<_> = networks.collect();
-            let ours = networks.iter().flat_map(|&network| {
-                cluster.pairs(network).into_iter().map(move |pair| (network, pair))
-            });
-            let ours = ours.filter(|(_, pair)| Some(pair.0) == host);
-            let (paths, trials): (Vec<_>, Vec<_>) = ours
-                .filter_map(|(network, pair)| {
-                    Some(((network, pair), cluster.trial(network, pair, &self.evidence)?))
-                })
-                .unzip();
+            let (mut paths, mut trials) = (Vec::new(), Vec::new());
+            for &network in &networks {
+                for pair in cluster.pairs(network).into_iter().filter(|pair| Some(pair.0) == host) {
+                    let Some(trial) = cluster.trial(network, pair, &self.evidence) else {
+                        continue;
+                    };
+                    paths.push((network, pair));
+                    trials.push(trial);
+                }
+            }
             let patience = self.left().min(REACH_PATIENCE);
             let outcomes =
                 paths.into_iter().zip(self.examiner.reach(trials, clock::now() + patience));
@@ -183,36 +166,28 @@ impl Exam<'_> {
             self.share(patience + GRACE, samples.collect())?;
             self.advance(networks.len());
         }
-        let of = |network| {
-            cluster
-                .rounds(self.evidence.working(network))
-                .into_iter()
-                .map(move |round| (network, round))
-        };
-        let rounds: Vec<_> = (0..cluster.networks()).flat_map(of).collect();
-        self.time(
-            (ROUNDS_BUDGET / rounds.len().max(1) as u32).clamp(WINDOWS.0, WINDOWS.1),
-            rounds,
-        )?;
+        let rounds = self.rounds(|network| cluster.rounds(self.evidence.working(network)));
+        let window = (ROUNDS_BUDGET / rounds.len().max(1) as u32).clamp(WINDOWS.0, WINDOWS.1);
+        self.time(window, rounds)?;
         // A missing rank takes its timings with it, which is no path's fault.
         if self.missing.is_empty() {
-            let of = |network| {
-                cluster
-                    .rounds(self.evidence.untimed(network))
-                    .into_iter()
-                    .map(move |round| (network, round))
-            };
-            self.time(WINDOWS.0, (0..cluster.networks()).flat_map(of).collect())?;
+            let rounds = self.rounds(|network| cluster.rounds(self.evidence.untimed(network)));
+            self.time(WINDOWS.0, rounds)?;
         }
         if self.missing.is_empty() && !self.evidence.cut_short {
             self.evidence.fail_untimed();
         }
-        let of = |network| {
-            Plan::doubts(cluster, &self.evidence, network)
-                .into_iter()
-                .map(move |pair| (network, vec![pair]))
-        };
-        self.time(SECOND_WINDOW, (0..cluster.networks()).flat_map(of).collect())
+        let slow = |network| Plan::doubts(cluster, &self.evidence, network).into_iter();
+        self.time(
+            SECOND_WINDOW,
+            self.rounds(|network| slow(network).map(|pair| vec![pair]).collect()),
+        )
+    }
+
+    /// The rounds of all networks, each with the index of its network.
+    fn rounds(&self, of: impl Fn(usize) -> Vec<Vec<Pair>>) -> Vec<(usize, Vec<Pair>)> {
+        let labelled = |network| of(network).into_iter().map(move |round| (network, round));
+        (0..self.cluster.networks()).flat_map(labelled).collect()
     }
 
     /// Times the pairs of each round together, and then tells all ranks the results.
@@ -225,16 +200,11 @@ impl Exam<'_> {
             }
             let patience = self.left().min(TIMING_PATIENCE);
             let timed = round.into_iter().find(|pair| Some(pair.0) == host).and_then(|pair| {
-                let trial = self
-                    .cluster
-                    .trial(network, pair, &self.evidence)
-                    .filter(|trial| !self.missing.contains(&trial.peer))?;
+                let trial = self.cluster.trial(network, pair, &self.evidence);
+                let trial = trial.filter(|trial| !self.missing.contains(&trial.peer))?;
                 let timing = self.examiner.time(trial, window, clock::now() + patience);
-                Some((
-                    network,
-                    pair,
-                    Sample { timing, ..self.evidence.get(network, pair)?.clone() },
-                ))
+                let reach = self.evidence.get(network, pair)?.reach.clone();
+                Some((network, pair, Sample { reach, timing }))
             });
             samples.extend(timed);
             self.share(patience + GRACE, Vec::new())?;
@@ -277,7 +247,7 @@ impl Exam<'_> {
     fn advance(&mut self, steps: usize) {
         self.steps.0 += steps;
         if self.me == 0 {
-            (self.doctor.progress)(self.steps.0, self.steps.1);
+            (self.options.progress)(self.steps.0, self.steps.1);
         }
     }
 }

@@ -1,0 +1,112 @@
+//! What the engine asks of the control plane, and what it is told. [`plane`](crate::plane) exports both types.
+
+use std::fmt;
+
+use ringway_base::Fault;
+use ringway_transport::connection::Connection;
+
+/// What the engine asks of the control plane.
+#[derive(Debug)]
+pub enum Request {
+    /// Make a link.
+    Link {
+        /// The rank at the other end.
+        peer: u32,
+        /// How many links to it have broken, or could not be made.
+        attempt: u32,
+    },
+    /// Pass a notice to one rank's engine. It may be lost while ranks are failing.
+    Unicast {
+        /// The rank.
+        peer: u32,
+        /// The notice.
+        notice: Vec<u8>,
+    },
+    /// Pass a notice to every other engine. Each hears only the first on a topic.
+    Flood {
+        /// The topic.
+        topic: u64,
+        /// The notice.
+        notice: Vec<u8>,
+    },
+    /// Find out whether this rank has left. Only its neighbours are told when it does.
+    Inquire(u32),
+    /// Find out whether a rank has died, since its link has ended and it does not answer.
+    Suspect {
+        /// The rank.
+        peer: u32,
+        /// What the link ran over.
+        path: String,
+    },
+    /// If this rank now leaves or dies, it is because of this failure; or no longer because of any.
+    Cause(Option<Fault>),
+    /// Have all ranks give this one up, for this reason.
+    Quit(Fault),
+    /// Pass a notice to the engine that spread a topic.
+    Reply {
+        /// The topic.
+        topic: u64,
+        /// The notice.
+        notice: Vec<u8>,
+    },
+}
+
+/// What the control plane tells the engine. Every rank in it is within the world.
+pub enum Event {
+    /// A link is up, whichever end asked for it.
+    Linked {
+        /// The rank at the other end.
+        peer: u32,
+        /// Which attempt it is.
+        attempt: u32,
+        /// Its wire.
+        wire: Box<dyn Connection>,
+        /// The ranks that it runs through.
+        relays: Vec<u32>,
+    },
+    /// A link could not be made.
+    Unreachable {
+        /// The rank at the other end.
+        peer: u32,
+        /// Which attempt it was.
+        attempt: u32,
+        /// What was tried.
+        fault: Fault,
+    },
+    /// A rank has said goodbye.
+    Left {
+        /// The rank.
+        peer: u32,
+        /// The failure that it left after.
+        cause: Option<Fault>,
+    },
+    /// A rank has been declared dead. It may be this one.
+    Lost {
+        /// The rank.
+        peer: u32,
+        /// How that is known.
+        fault: Fault,
+    },
+    /// Another engine's notice.
+    Notice {
+        /// Its rank.
+        from: u32,
+        /// The notice, unchecked.
+        notice: Vec<u8>,
+    },
+    /// Somebody wants to know where each rank is. The function takes the encoded report.
+    Status(Box<dyn FnOnce(Vec<u8>) + Send>),
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Linked { peer, .. } => write!(f, "Linked({peer})"),
+            Self::Unreachable { peer, .. } => write!(f, "Unreachable({peer})"),
+            Self::Left { peer, .. } => write!(f, "Left({peer})"),
+            Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
+            Self::Notice { from, .. } => write!(f, "Notice({from})"),
+            Self::Status(_) => f.write_str("Status"),
+        }
+    }
+}

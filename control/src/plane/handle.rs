@@ -1,0 +1,103 @@
+//! The handles through which other threads use a running control plane.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::service::{Command, Linger, Service};
+use crate::event::{Event, Request};
+
+use ringway_base::Fault;
+
+use crate::dial::Identity;
+use crate::port::Port;
+use crate::reactor::{Reactor, Task};
+
+/// A running control plane. Dropping it closes its port and connections with no goodbye.
+#[derive(Debug)]
+pub struct Control {
+    requests: Requests,
+    _service: Task,
+}
+
+/// Sends requests to a control plane, from any thread and without blocking.
+#[derive(Clone, Debug)]
+pub struct Requests {
+    commands: mpsc::UnboundedSender<Command>,
+    /// Whether a cause has been queued since the last flush.
+    unflushed: Arc<AtomicBool>,
+}
+
+impl Requests {
+    /// Queues `request`. After the control plane has stopped, it is dropped.
+    pub fn send(&self, request: Request) {
+        let is_cause = matches!(request, Request::Cause(Some(_)));
+        let _ = self.commands.send(Command::Request(request));
+        if is_cause {
+            self.unflushed.store(true, SeqCst);
+        }
+    }
+
+    /// Waits up to `patience` for a new [cause](Request::Cause) to be written, with all that was asked before
+    /// it. The kernel then delivers it even if the process exits.
+    pub fn flush(&self, patience: Duration) {
+        if self.unflushed.load(SeqCst) {
+            let (done, flushed) = std::sync::mpsc::channel();
+            let _ = self.commands.send(Command::Flush(done));
+            let _ = flushed.recv_timeout(patience);
+            self.unflushed.store(false, SeqCst);
+        }
+    }
+}
+
+impl Control {
+    /// Starts answering at `port`. Events go to `report`, which must not block.
+    pub fn start(
+        reactor: &Reactor,
+        identity: Arc<Identity>,
+        port: Port,
+        dead_after: Option<Duration>,
+        report: impl Fn(Event) + Send + 'static,
+    ) -> Result<Self, Fault> {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let service = reactor.run(async move {
+            let service = Service::new(identity, port, dead_after, Box::new(report));
+            service.map(|service| Task::spawn(service.run(inbox)))
+        })?;
+        Ok(Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service })
+    }
+
+    /// The way to send it requests.
+    pub fn requests(&self) -> Requests {
+        self.requests.clone()
+    }
+
+    /// Connects to this rank's neighbours, and waits until that has succeeded or failed.
+    pub fn connect(&self, reactor: &Reactor) -> Result<(), Fault> {
+        self.ask(reactor, Command::Connect)
+    }
+
+    /// Goes on relaying until no connection runs through this rank and, with `for_neighbours`, until
+    /// they have all finished too; but not past `deadline`. Returns how many connections are left.
+    pub fn linger(&self, reactor: &Reactor, deadline: Instant, for_neighbours: bool) -> usize {
+        self.ask(reactor, |done| Command::Linger(Linger { deadline, for_neighbours, done }))
+    }
+
+    /// Says goodbye, and waits at most `patience` for the neighbours to have heard it.
+    pub fn leave(&self, reactor: &Reactor, patience: Duration) {
+        self.ask(reactor, |done| Command::Leave(patience, done));
+    }
+
+    fn ask<T: Send + 'static>(
+        &self,
+        reactor: &Reactor,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> T {
+        let (done, answer) = oneshot::channel();
+        let _ = self.requests.commands.send(command(done));
+        reactor.run(answer).expect("the service runs until its handle is dropped")
+    }
+}

@@ -1,0 +1,135 @@
+//! The topology itself: a graph whose vertices are the hosts' endpoints, grouped into networks.
+
+use std::collections::BTreeSet;
+
+use bincode::{Decode, Encode};
+
+use crate::roster::Host;
+
+use ringway_base::{Fault, FaultKind, codec};
+
+use crate::Roster;
+use crate::path::{Candidate, Miss};
+
+/// Up to this many hosts, every pair is probed. Beyond, a host probes at most this many a round.
+pub(super) const ALL_PAIRS: usize = 32;
+/// The most rounds of probes.
+const MAX_ROUNDS: u32 = 4;
+
+/// The outcome of trying one candidate path to `host`.
+#[derive(Clone, Debug, Encode, Decode)]
+pub(crate) struct Probe {
+    pub(crate) host: u32,
+    pub(crate) candidate: Candidate,
+    pub(crate) miss: Option<Miss>,
+}
+
+/// The picture. Hosts are numbered as in [`Roster::hosts`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Topology {
+    /// For each host, one for each endpoint, and a last one for its advertised addresses.
+    pub(super) places: Vec<Vec<Place>>,
+    /// Pairs, lower host first, that were probed and have no path either way.
+    pub(super) cut: BTreeSet<(u32, u32)>,
+    /// Unless all hosts reach each other, a tree of pairs that do: each host's parent, or the host
+    /// itself for a root. The control plane includes it, and so is connected without relays.
+    pub(super) parents: Vec<u32>,
+    /// How many rounds of probes it is drawn from.
+    pub(super) rounds: u32,
+    /// Whether it takes another.
+    pub(super) unsettled: bool,
+}
+
+/// What is known of one endpoint.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub(super) struct Place {
+    pub(super) network: Option<u32>,
+    /// Whether a probe has got through to it. One behind NAT can only dial out.
+    pub(super) accepts: bool,
+    /// Why a probe from it failed, if one did.
+    pub(super) miss: Option<Miss>,
+}
+
+impl Topology {
+    /// The picture before any probe. It is already settled if all ranks are on one host.
+    pub fn blank(roster: &Roster) -> Self {
+        let places =
+            roster.hosts.iter().map(|host| vec![Place::default(); host.endpoints.len() + 1]);
+        let unsettled = roster.hosts.iter().any(|host| host.stack != roster.hosts[0].stack);
+        Self { places: places.collect(), unsettled, ..Self::default() }
+    }
+
+    /// Reads a picture of `roster`, and makes it safe to use.
+    pub fn decode(bytes: &[u8], roster: &Roster) -> Result<Self, Fault> {
+        let hosts = &roster.hosts;
+        let fits = |(places, host): (&Vec<Place>, &Host)| places.len() == host.endpoints.len() + 1;
+        let sound = |topology: &Self| {
+            topology.places.len() == hosts.len()
+                && topology.places.iter().zip(hosts).all(fits)
+                && [0, hosts.len()].contains(&topology.parents.len())
+                && topology.parents.iter().all(|&parent| (parent as usize) < hosts.len())
+                && !(topology.unsettled && topology.rounds >= MAX_ROUNDS)
+        };
+        let malformed = || Fault::new(FaultKind::Protocol, "the topology is malformed");
+        let mut topology = codec::decode(bytes).ok().filter(sound).ok_or_else(malformed)?;
+        for place in topology.places.iter_mut().flatten() {
+            place.miss = place.miss.take().map(Miss::sanitized);
+        }
+        Ok(topology)
+    }
+
+    /// Whether it takes another round of probes.
+    pub fn is_unsettled(&self) -> bool {
+        self.unsettled
+    }
+
+    /// Whether every host reaches every other.
+    pub fn is_flat(&self) -> bool {
+        self.parents.is_empty()
+    }
+
+    /// Whether some hosts are not joined even by a chain of relays.
+    pub(crate) fn is_split(&self) -> bool {
+        (0..).zip(&self.parents).filter(|&(host, &parent)| host == parent).count() > 1
+    }
+
+    /// How many more rounds of probes are allowed. A small job needs a second round only to confirm that it is split.
+    pub(crate) fn rounds_left(&self) -> u32 {
+        let most = if self.places.len() <= ALL_PAIRS { 2 } else { MAX_ROUNDS };
+        most.saturating_sub(self.rounds)
+    }
+
+    /// Whether one network joins the two ends of a candidate between `hosts`, in its direction.
+    pub(crate) fn carries(&self, (near, far): (u32, u32), candidate: &Candidate) -> bool {
+        let Some(from) = candidate.from else { return false };
+        let (from, to) = (self.place(near, Some(from)), self.place(far, candidate.to));
+        to.accepts
+            && from.network == to.network
+            && !self.cut.contains(&(near.min(far), near.max(far)))
+    }
+
+    /// Why a probe from a host's endpoint failed, if one did.
+    pub(crate) fn miss(&self, host: u32, endpoint: usize) -> Option<&Miss> {
+        self.place(host, Some(endpoint)).miss.as_ref()
+    }
+
+    fn place(&self, host: u32, endpoint: Option<usize>) -> &Place {
+        let places = &self.places[host as usize];
+        &places[endpoint.unwrap_or(places.len() - 1)]
+    }
+
+    /// Whether two hosts have a path between them, in either direction.
+    pub(super) fn direct(&self, a: u32, b: u32, roster: &Roster) -> bool {
+        let joins = |near: &Place| {
+            let same = |far: &Place| far.network == near.network && (near.accepts || far.accepts);
+            near.network.is_some() && self.places[b as usize].iter().any(same)
+        };
+        roster.hosts[a as usize].stack == roster.hosts[b as usize].stack
+            || (self.places[a as usize].iter().any(joins)
+                && !self.cut.contains(&(a.min(b), a.max(b))))
+    }
+
+    pub(super) fn hosts(&self) -> std::ops::Range<u32> {
+        0..self.places.len() as u32
+    }
+}

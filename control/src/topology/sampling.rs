@@ -1,0 +1,52 @@
+//! Which hosts each host probes in a round.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::graph::{ALL_PAIRS, Topology};
+use super::routes::neighbours;
+use crate::Roster;
+
+impl Topology {
+    /// The hosts that `host` probes in the next round.
+    ///
+    /// The first round takes all, or in a large job those a power of two away. Islands can lie in any
+    /// order, so such a sample may leave one network in pieces: later rounds take one host of each
+    /// network, and each host that is on none, unless `host` is known to reach it.
+    pub(crate) fn targets(&self, host: u32, roster: &Roster) -> Vec<u32> {
+        let count = self.places.len();
+        let mut hosts: Vec<u32> = match self.rounds {
+            _ if count <= ALL_PAIRS => self.hosts().collect(),
+            0 => neighbours(host, count as u32),
+            _ => self.representatives(),
+        };
+        hosts.retain(|&other| !self.direct(host, other, roster));
+        // Where there are too many, hosts and rounds take different ones, and all take the first.
+        if let Some(rest) = hosts.get_mut(ALL_PAIRS / 2..).filter(|rest| rest.len() > ALL_PAIRS / 2)
+        {
+            rest.rotate_left((host + self.rounds) as usize * (ALL_PAIRS / 2) % rest.len());
+        }
+        hosts.truncate(ALL_PAIRS);
+        hosts
+    }
+
+    /// Those of the largest networks come first.
+    fn representatives(&self) -> Vec<u32> {
+        let mut networks = BTreeMap::<u32, (usize, Option<u32>)>::new();
+        let mut alone = Vec::new();
+        for (host, places) in (0..).zip(&self.places) {
+            for place in places {
+                if let Some((size, first)) = place.network.map(|n| networks.entry(n).or_default()) {
+                    (*size, *first) = (*size + 1, first.or(place.accepts.then_some(host)));
+                }
+            }
+            if places.iter().all(|place| place.network.is_none()) {
+                alone.push(host);
+            }
+        }
+        let mut networks: Vec<_> = networks.into_values().collect();
+        networks.sort_by_key(|&(size, _)| std::cmp::Reverse(size));
+        let mut seen = BTreeSet::new();
+        let hosts = networks.into_iter().filter_map(|(_, first)| first).chain(alone);
+        hosts.filter(|&host| seen.insert(host)).collect()
+    }
+}
