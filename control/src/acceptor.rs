@@ -23,9 +23,9 @@ use crate::handshake::{self, Greeting, Key, Session};
 /// The most connections that may be unproven at once. More wait in the kernel's backlog.
 pub const MAX_UNPROVEN: usize = 64;
 /// How long a connection may stay unproven.
-const PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same, while all places are taken. A real rank that loses its place dials again.
-const PATIENCE_WHEN_FULL: Duration = Duration::from_millis(250);
+const TIMEOUT_WHEN_FULL: Duration = Duration::from_millis(250);
 /// The same, for one that has not greeted. A rank greets as soon as it is connected, with no round
 /// trip, so this holds on any network. It lets a port shed thousands of idle connections a second.
 const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
@@ -64,7 +64,7 @@ pub struct Acceptor<Hello> {
     unproven: Vec<Unproven<Hello>>,
     paused_until: Instant,
     timer: Pin<Box<Sleep>>,
-    strangers: u64,
+    rejected: u64,
     warned: bool,
 }
 
@@ -79,7 +79,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             unproven: Vec::new(),
             paused_until: now,
             timer: Box::pin(sleep(Duration::ZERO)),
-            strangers: 0,
+            rejected: 0,
             warned: false,
         })
     }
@@ -104,13 +104,13 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
                 let remote = self.unproven.remove(index).remote;
                 match outcome {
                     Ok(arrival) => return Poll::Ready(arrival),
-                    Err(error) => self.count_stranger(remote, Some(error)),
+                    Err(error) => self.log_rejection(remote, Some(error)),
                 }
             }
             if self.unproven.len() < before {
                 continue;
             }
-            let first = self.first_to_go(now);
+            let first = self.next_expiry(now);
             let resume = Some(self.paused_until).filter(|&until| until > now);
             let Some(wake_at) = first.map(|(expiry, _)| expiry).into_iter().chain(resume).min()
             else {
@@ -126,7 +126,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             }
             if let Some((_, index)) = first.filter(|&(expiry, _)| expiry == wake_at) {
                 let remote = self.unproven.remove(index).remote;
-                self.count_stranger(remote, None);
+                self.log_rejection(remote, None);
             }
         }
     }
@@ -158,17 +158,17 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
     }
 
     /// When the next connection loses its place, and its index.
-    fn first_to_go(&self, now: Instant) -> Option<(Instant, usize)> {
-        let patience = |unproven: &Unproven<Hello>| match self.is_full(now) {
-            false => PATIENCE,
-            true if unproven.greeted.load(Ordering::Relaxed) => PATIENCE_WHEN_FULL,
+    fn next_expiry(&self, now: Instant) -> Option<(Instant, usize)> {
+        let limit = |unproven: &Unproven<Hello>| match self.is_full(now) {
+            false => HANDSHAKE_TIMEOUT,
+            true if unproven.greeted.load(Ordering::Relaxed) => TIMEOUT_WHEN_FULL,
             true => SILENCE_WHEN_FULL,
         };
-        self.unproven.iter().map(|unproven| unproven.since + patience(unproven)).zip(0..).min()
+        self.unproven.iter().map(|unproven| unproven.since + limit(unproven)).zip(0..).min()
     }
 
     /// With no `error`, its time ran out.
-    fn count_stranger(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
+    fn log_rejection(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
         // It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
         let is_rank = matches!(error, Some(handshake::Error::Token | handshake::Error::Version(_)));
         let why: &dyn Display = match &error {
@@ -176,8 +176,8 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             Some(handshake::Error::Stranger) => &"it does not speak ringway's protocol",
             Some(error) => error,
         };
-        self.strangers += 1;
-        let count = self.strangers;
+        self.rejected += 1;
+        let count = self.rejected;
         let message = format_args!("dropped a connection from {remote}: {why} ({count} so far)");
         // A health check may knock every second for a week.
         if is_rank && !std::mem::replace(&mut self.warned, true) {
@@ -243,7 +243,7 @@ mod tests {
     ) {
         let mut context = Context::from_waker(std::task::Waker::noop());
         while !done(&acceptor.unproven) {
-            assert!(clock::since(now) < Duration::from_secs(60), "the gate hangs");
+            assert!(clock::since(now) < Duration::from_secs(60), "the acceptor hangs");
             yield_now().await;
             acceptor.admit(&mut context, now);
             for unproven in &mut acceptor.unproven {
@@ -261,19 +261,19 @@ mod tests {
         let ((mut acceptor, _streams), now) = (acceptor(&[&list]), clock::now());
         let greeted = |one: &&Unproven<()>| one.greeted.load(Ordering::Relaxed);
         run(&mut acceptor, now, |all| all.iter().filter(greeted).count() == MAX_UNPROVEN - 2).await;
-        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 7)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + SILENCE_WHEN_FULL, 7)));
         acceptor.unproven.remove(7);
-        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE, 0)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + HANDSHAKE_TIMEOUT, 0)));
 
         // Out of descriptors, it is as good as full.
         acceptor.paused_until = now + PAUSE;
-        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 8)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + SILENCE_WHEN_FULL, 8)));
         acceptor.unproven.remove(8);
-        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE_WHEN_FULL, 0)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + TIMEOUT_WHEN_FULL, 0)));
     }
 
     #[tokio::test]
-    async fn a_crowd_at_one_address_does_not_shut_another() {
+    async fn a_flood_at_one_address_does_not_starve_another() {
         let crowd = [&b""[..]; MAX_UNPROVEN];
         let (mut acceptor, streams) = acceptor(&[&crowd, &crowd, &[b""]]);
         run(&mut acceptor, clock::now(), |all| all.len() >= MAX_UNPROVEN).await;

@@ -32,7 +32,7 @@ impl Candidate {
 /// Why a candidate is no path.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[allow(missing_docs, reason = "`Display` says what each means")]
-pub enum Miss {
+pub enum DialError {
     NoRoute,
     OwnAddress,
     Refused,
@@ -43,7 +43,7 @@ pub enum Miss {
     Other(String),
 }
 
-impl Miss {
+impl DialError {
     /// Classifies the error of a failed `connect`.
     pub(crate) fn from_connect(error: io::Error) -> Self {
         match error.kind() {
@@ -64,12 +64,12 @@ impl Miss {
     pub fn sanitized(self) -> Self {
         match self {
             Self::Other(why) => Self::Other(ringway_base::text::printable(&why, 200)),
-            miss => miss,
+            failure => failure,
         }
     }
 }
 
-impl fmt::Display for Miss {
+impl fmt::Display for DialError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NoRoute => "no route",

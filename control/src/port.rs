@@ -13,7 +13,7 @@ use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::socket::Bound;
 
 /// How many ports the kernel may offer before we give up finding one that is free on every address.
-const MAX_DRAWS: usize = 64;
+const MAX_TRIES: usize = 64;
 
 /// The listeners, not yet accepting.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Port {
         range: Option<RangeInclusive<u16>>,
         avoid: Option<u16>,
     ) -> Result<Self, Fault> {
-        let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_DRAWS], Iterator::collect);
+        let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_TRIES], Iterator::collect);
         let mut privileged = false;
         for number in numbers {
             match Self::open_at(endpoints, number, avoid) {

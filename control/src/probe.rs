@@ -8,15 +8,15 @@ use futures_util::stream::{self, FuturesUnordered};
 use ringway_base::timer::sleep_until;
 use ringway_base::{Fault, clock, codec, os};
 
-use crate::dial::{Identity, Limits, Progress, Purpose, Stage};
-use crate::path::{Candidate, Miss};
+use crate::dial::{DialLimits, Identity, Progress, Purpose, Stage};
+use crate::path::{Candidate, DialError};
 use crate::reactor::Reactor;
 use crate::topology::{Probe, Topology};
 
 /// About how many probes a host has open at once.
 const MAX_OPEN: usize = 128;
 /// The most failures that a host reports in a round. Successes always are.
-const MAX_MISSES: usize = 256;
+const MAX_FAILURES: usize = 256;
 /// How long a pair's other candidates have once one has worked. It is what a dead network costs.
 const STRAGGLERS: Duration = Duration::from_millis(250);
 /// How long a pair has while none has worked: enough for one lost packet.
@@ -27,7 +27,7 @@ const LAST_SILENCE: Duration = Duration::from_millis(3500);
 const BUSY: Duration = Duration::from_secs(20);
 
 /// Makes this rank's probes of the next round, and returns its report for [`TopologyBuilder`](crate::topology::TopologyBuilder).
-pub fn survey(
+pub fn probe_round(
     reactor: &Reactor,
     identity: &Arc<Identity>,
     so_far: &Topology,
@@ -54,10 +54,10 @@ pub fn survey(
         stream::iter(pairs).buffer_unordered(at_once).collect().await
     });
     // Every pair keeps its first probe, which says that it was tried.
-    let mut spare = MAX_MISSES;
+    let mut spare = MAX_FAILURES;
     let mut affordable = || spare.checked_sub(1).map(|left| spare = left).is_some();
     let all = probes.into_iter().flat_map(|pair| pair.into_iter().enumerate());
-    let kept = all.filter(|(index, probe)| *index == 0 || probe.miss.is_none() || affordable());
+    let kept = all.filter(|(index, probe)| *index == 0 || probe.failure.is_none() || affordable());
     Ok(codec::encode(&kept.map(|(_, probe)| probe).collect::<Vec<_>>()))
 }
 
@@ -68,7 +68,7 @@ async fn probe(
     candidates: Vec<Candidate>,
     silence: Duration,
 ) -> Vec<Probe> {
-    let limits = Limits::new(BUSY, BUSY);
+    let limits = DialLimits::new(BUSY, BUSY);
     let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
     let mut outcomes = vec![None; candidates.len()];
     let mut running = FuturesUnordered::new();
@@ -79,12 +79,12 @@ async fn probe(
     }
     let (started, mut first_success) = (clock::now(), None::<Duration>);
     loop {
-        let dislike = |index: usize| identity.dislike(peer, &candidates[index]);
+        let preference = |index: usize| identity.preference(peer, &candidates[index]);
         let working = (0..candidates.len()).filter(|&index| outcomes[index] == Some(Ok(())));
-        let best = working.map(dislike).min();
+        let best = working.map(preference).min();
         let allowance = |index: usize| match (first_success, progress[index].get()) {
             // One lost packet should not cost the job an interface that the user asked for first.
-            (Some(took), _) if Some(dislike(index)) < best => SILENCE.max(3 * took),
+            (Some(took), _) if Some(preference(index)) < best => SILENCE.max(3 * took),
             (Some(took), Stage::Connecting) => took + STRAGGLERS,
             // On an overloaded host, everything is as slow as the winner was.
             (Some(took), _) => took + STRAGGLERS.max(2 * took),
@@ -114,8 +114,11 @@ async fn probe(
     let host = identity.roster.member(peer).host;
     let probes =
         candidates.iter().zip(outcomes).zip(&progress).map(|((&candidate, outcome), progress)| {
-            let miss = outcome.unwrap_or_else(|| Err(progress.miss())).err().map(Miss::sanitized);
-            Probe { host, candidate, miss }
+            let failure = outcome
+                .unwrap_or_else(|| Err(progress.timeout_error()))
+                .err()
+                .map(DialError::sanitized);
+            Probe { host, candidate, failure }
         });
     probes.collect()
 }

@@ -11,12 +11,12 @@ use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
 
-use crate::dial::{Identity, Limits, Progress, Proven, Purpose};
+use crate::dial::{DialLimits, Identity, Progress, Proven, Purpose};
 use crate::path::Candidate;
 use crate::topology::Topology;
 
 /// A link is not kept waiting long for a further rail: time for one lost packet.
-const LIMITS: Limits = Limits::new(Duration::from_millis(1500), Duration::from_secs(3));
+const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(1500), Duration::from_secs(3));
 /// What an interface that claims no speed is first taken to have.
 const ASSUMED_MBPS: u32 = 10_000;
 
@@ -27,12 +27,12 @@ pub(crate) async fn connect(
 ) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
     let (peer, dialled) = (first.peer, first.dialled);
     // If the limit cannot be raised, some rails are missed.
-    let _ = os::reserve_descriptors((MAX_RAILS * (1 + identity.junction.count())) as u64);
+    let _ = os::reserve_descriptors((MAX_RAILS * (1 + identity.pending_rails.count())) as u64);
     let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
     let ours = u64::from_le_bytes(os::random()?);
-    let mut arrivals = identity.junction.register(peer, ours);
-    let mut talk = Negotiation::new(&mut first.connection, identity.me, peer);
-    let ticket = talk.swap(&ours).await?;
+    let mut arrivals = identity.pending_rails.register(peer, ours);
+    let mut negotiation = Negotiation::new(&mut first.connection, identity.me, peer);
+    let ticket = negotiation.swap(&ours).await?;
     let dial = async |(number, way)| {
         let purpose = Purpose::Rail(ticket, number);
         identity.dial(peer, purpose, way, LIMITS, &Progress::default()).await.ok()
@@ -46,7 +46,8 @@ pub(crate) async fn connect(
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
     let mut early = Vec::<Proven>::new();
-    for purpose in talk.swap(&purposes).await?.into_iter().take(MAX_RAILS - 1).filter(|_| !dialled)
+    for purpose in
+        negotiation.swap(&purposes).await?.into_iter().take(MAX_RAILS - 1).filter(|_| !dialled)
     {
         while !early.iter().any(|rail| rail.purpose == purpose) && early.len() < MAX_RAILS {
             early.extend(arrivals.recv().await);
@@ -63,7 +64,7 @@ pub(crate) async fn connect(
             ends.iter().filter_map(|(all, address)| all.iter().find(|end| end.ip == address.ip()));
         let mbps =
             claims.map(|end| end.mbps).filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS);
-        TcpConnection::new(connection, path).map(|wire| (wire, mbps))
+        TcpConnection::new(connection, path).map(|connection| (connection, mbps))
     });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
     if rails.len() == 1 {
@@ -98,7 +99,7 @@ impl Identity {
         ways.truncate(1);
         // Packets for an interface that is not tied may take any other, so its path is not known to be distinct.
         let own_path = |end: &Endpoint| end.device().is_some() && end.class == Class::Plain;
-        for way in others.into_iter().filter(|way| self.is_surveyed(first.peer, way)) {
+        for way in others.into_iter().filter(|way| self.is_proven(first.peer, way)) {
             let apart = |used: &Candidate| {
                 ends(used).zip(ends(&way)).is_some_and(|((a, b), (c, d))| {
                     a.nic != c.nic && b.nic != d.nic && own_path(c) && own_path(d)

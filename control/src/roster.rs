@@ -133,8 +133,8 @@ impl Roster {
                 *load.entry((*machine, core)).or_default() += 1.0 / cores.len() as f32;
             }
         }
-        let patience = profiles.iter().filter_map(|profile| profile.dead_after).min();
-        let heartbeat = patience.map_or(SLOWEST_HEARTBEAT, |patience| patience / 6);
+        let limit = profiles.iter().filter_map(|profile| profile.dead_after).min();
+        let heartbeat = limit.map_or(SLOWEST_HEARTBEAT, |limit| limit / 6);
         let mut roster = Self { hosts: Vec::new(), members: Vec::new(), heartbeat };
         let mut indexes = FxHashMap::default();
         let mut stacks = FxHashMap::<(u64, u64), Vec<(u64, Vec<IpAddr>)>>::default();

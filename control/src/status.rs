@@ -25,11 +25,11 @@ use crate::handshake::{self, Key, Session};
 /// How long an asker waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 /// How long the engine has to report. It gives the other ranks less than half of this.
-const ENGINE_PATIENCE: Duration = Duration::from_secs(5);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a report may take to cross.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many askers one port serves at once. The connections of further ones are closed.
-const MAX_ASKERS: usize = 8;
+const MAX_CLIENTS: usize = 8;
 /// Room for the largest job, with several groups on every rank.
 const MAX_REPORT_BYTES: usize = 48 << 20;
 
@@ -97,7 +97,7 @@ pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
         }
         Answer::Report { bytes } => {
             let mut report = vec![0; bytes as usize];
-            let read = within(TRANSFER_PATIENCE, connection.read_exact(&mut report)).await;
+            let read = within(TRANSFER_TIMEOUT, connection.read_exact(&mut report)).await;
             read.map(|_| Status::Running(report)).map_err(Error::Transfer)
         }
     }
@@ -109,29 +109,29 @@ pub struct StatusServer(JoinSet<io::Result<()>>);
 
 /// A proven connection that has asked for the status.
 #[derive(Debug)]
-pub struct Asker {
+pub struct StatusClient {
     connection: TcpSocket,
     session: Session,
 }
 
 impl<Hello> Accepted<ClientHello<Hello>> {
     /// A rank's arrival, or else an asker.
-    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<Asker>> {
+    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<StatusClient>> {
         let Self { connection, hello, session } = self;
         match hello {
             ClientHello::Rank(hello) => Ok(Accepted { connection, hello, session }),
-            ClientHello::Status => Err(Box::new(Asker { connection, session })),
+            ClientHello::Status => Err(Box::new(StatusClient { connection, session })),
         }
     }
 }
 
 impl StatusServer {
-    /// Serves `asker` with what the engine makes of the event that `post` is given.
-    pub fn report(&mut self, asker: Box<Asker>, post: impl FnOnce(Event)) {
+    /// Serves `client` with what the engine makes of the event that `post` is given.
+    pub fn report(&mut self, client: Box<StatusClient>, post: impl FnOnce(Event)) {
         let (done, report) = oneshot::channel();
         let serving = async move {
-            let Asker { mut connection, session } = *asker;
-            let Ok(Ok(report)) = timeout(ENGINE_PATIENCE, report).await else {
+            let StatusClient { mut connection, session } = *client;
+            let Ok(Ok(report)) = timeout(ENGINE_TIMEOUT, report).await else {
                 return session.answer(&mut connection, &Answer::NoReport).await;
             };
             let report: Vec<u8> = report;
@@ -143,10 +143,10 @@ impl StatusServer {
         }
     }
 
-    /// Tells `asker` that the job has not started yet.
-    pub fn starting(&mut self, asker: Box<Asker>, starting: Starting) {
+    /// Tells `client` that the job has not started yet.
+    pub fn starting(&mut self, client: Box<StatusClient>, starting: Starting) {
         self.admit(async move {
-            let Asker { mut connection, session } = *asker;
+            let StatusClient { mut connection, session } = *client;
             session.answer(&mut connection, &Answer::Starting(starting)).await
         });
     }
@@ -159,9 +159,9 @@ impl StatusServer {
     /// Whether there was room.
     fn admit(&mut self, serving: impl Future<Output = io::Result<()>> + Send + 'static) -> bool {
         while self.0.try_join_next().is_some() {}
-        let has_room = self.0.len() < MAX_ASKERS;
+        let has_room = self.0.len() < MAX_CLIENTS;
         if has_room {
-            self.0.spawn(within(ENGINE_PATIENCE + TRANSFER_PATIENCE, serving));
+            self.0.spawn(within(ENGINE_TIMEOUT + TRANSFER_TIMEOUT, serving));
         }
         has_room
     }
@@ -183,7 +183,7 @@ mod tests {
 
     type Asking = tokio::task::JoinHandle<Result<Status, Error>>;
 
-    async fn arrive() -> (Asking, Box<Asker>) {
+    async fn arrive() -> (Asking, Box<StatusClient>) {
         let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
         let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
         let log = Log::new(&Default::default(), 0);
@@ -194,29 +194,29 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_full_desk_turns_askers_away_until_one_is_served() {
-        let (mut desk, mut waiting) = (StatusServer::default(), Vec::new());
-        for _ in 0..MAX_ASKERS {
-            let (asking, asker) = arrive().await;
-            desk.report(asker, |event| waiting.push((asking, event)));
+    async fn a_full_server_turns_clients_away_until_one_is_served() {
+        let (mut status_server, mut waiting) = (StatusServer::default(), Vec::new());
+        for _ in 0..MAX_CLIENTS {
+            let (asking, client) = arrive().await;
+            status_server.report(client, |event| waiting.push((asking, event)));
         }
-        let (asking, asker) = arrive().await;
-        desk.report(asker, |_| panic!("the engine was asked"));
+        let (asking, client) = arrive().await;
+        status_server.report(client, |_| panic!("the engine was asked"));
         assert!(matches!(asking.await.unwrap(), Err(Error::Handshake(handshake::Error::Io(_)))));
 
         let Some((asking, Event::Status(reply))) = waiting.pop() else { panic!() };
         reply(vec![7; 1 << 20]);
         assert!(matches!(asking.await.unwrap(), Ok(Status::Running(r)) if r == [7; 1 << 20]));
-        let (asking, asker) = arrive().await;
-        desk.report(asker, drop);
+        let (asking, client) = arrive().await;
+        status_server.report(client, drop);
         assert!(matches!(asking.await.unwrap(), Err(Error::NoReport)));
     }
 
     #[tokio::test]
     async fn a_report_that_is_too_long_or_cut_short_is_an_error() {
         for (bytes, words) in [(u64::MAX, "the limit is"), (9, "early eof")] {
-            let (asking, asker) = arrive().await;
-            let Asker { mut connection, session } = *asker;
+            let (asking, client) = arrive().await;
+            let StatusClient { mut connection, session } = *client;
             session.answer(&mut connection, &Answer::Report { bytes }).await.unwrap();
             drop(connection);
             let Err(Error::Transfer(error)) = asking.await.unwrap() else { panic!() };

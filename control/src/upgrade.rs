@@ -20,7 +20,7 @@ type Outcome = Result<Box<dyn Connection>, Fault>;
 impl Identity {
     /// Whether the two ends of a link have more to say to each other. Both get the same answer.
     pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
-        self.may_share(*peer)
+        self.may_use_shm(*peer)
             || self.may_use_verbs(*peer)
             || (relays.is_empty() && self.may_stripe(*peer))
     }
@@ -29,40 +29,41 @@ impl Identity {
     pub(crate) async fn upgrade(self: Arc<Self>, mut proven: Proven) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
-        let mut talk = Negotiation::new(&mut proven.connection, self.me, peer);
-        let mut setbacks = Vec::new();
-        if self.may_share(peer) {
+        let mut negotiation = Negotiation::new(&mut proven.connection, self.me, peer);
+        let mut failures = Vec::new();
+        if self.may_use_shm(peer) {
             let stack = self.roster.host(peer).stack;
             let ranks =
                 (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
-            match shm::connect(&mut talk, ranks.count()).await {
-                Ok(wire) => return self.announce(peer, Box::new(wire), &[]),
+            match shm::connect(&mut negotiation, ranks.count()).await {
+                Ok(connection) => return self.announce(peer, Box::new(connection), &[]),
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
-                Err(setback) => setbacks.push(("shared memory", setback)),
+                Err(failure) => failures.push(("shared memory", failure)),
             }
         }
         if let Some(adapters) = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer)) {
-            match verbs::connect(adapters, &mut talk).await {
+            match verbs::connect(adapters, &mut negotiation).await {
                 Ok(joined) => {
-                    let wire = joined.into_connection(proven.connection).map_err(refused)?;
-                    return self.announce(peer, Box::new(wire), &[]);
+                    let connection = joined.into_connection(proven.connection).map_err(refused)?;
+                    return self.announce(peer, Box::new(connection), &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
-                Err(setback) => setbacks.push(("verbs", setback)),
+                Err(failure) => failures.push(("verbs", failure)),
             }
         }
-        let mut reasons = self.settle_for_tcp(peer, &setbacks)?;
+        let mut reasons = self.fall_back_to_tcp(peer, &failures)?;
         if !(proven.relays.is_empty() && self.may_stripe(peer)) {
             return self.single(proven, reasons);
         }
-        let (wire, used) = rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
-        reasons.splice(..0, self.passed_over(peer, &used));
-        self.announce(peer, wire, &reasons)
+        let (connection, used) =
+            rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
+        reasons.splice(..0, self.unused_nics(peer, &used));
+        self.announce(peer, connection, &reasons)
     }
 
     /// The wire of a link that has nothing better to try.
     pub(crate) fn plain(&self, proven: Proven) -> Outcome {
-        let reasons = self.settle_for_tcp(proven.peer, &[])?;
+        let reasons = self.fall_back_to_tcp(proven.peer, &[])?;
         self.single(proven, reasons)
     }
 
@@ -70,7 +71,7 @@ impl Identity {
     fn single(&self, proven: Proven, mut notes: Vec<String>) -> Outcome {
         let Proven { peer, connection, path, relays, .. } = proven;
         if relays.is_empty() {
-            notes.splice(..0, self.passed_over(peer, &[connection.local.ip()]));
+            notes.splice(..0, self.unused_nics(peer, &[connection.local.ip()]));
         }
         let tcp = TcpConnection::new(connection, path).map_err(refused)?;
         self.announce(peer, Box::new(tcp), &notes)
@@ -84,21 +85,21 @@ impl Identity {
         self.both(peer, |media| media.verbs.is_ok())
     }
 
-    fn may_share(&self, peer: u32) -> bool {
+    fn may_use_shm(&self, peer: u32) -> bool {
         self.is_local(peer) && self.both(peer, |media| media.shm)
     }
 
     /// Fails unless TCP is allowed. Otherwise it warns of what was tried in vain, once for each kind of
     /// trouble, and returns the reasons for the log.
-    fn settle_for_tcp(
+    fn fall_back_to_tcp(
         &self,
         peer: u32,
-        setbacks: &[(&'static str, SetupError)],
+        failures: &[(&'static str, SetupError)],
     ) -> Result<Vec<String>, Fault> {
         let ranks =
             || [self.me, peer].into_iter().map(|rank| (rank, self.roster.member(rank).media));
         let mut reasons: Vec<_> =
-            setbacks.iter().map(|(kind, why)| format!("no {kind}: {why}")).collect();
+            failures.iter().map(|(kind, why)| format!("no {kind}: {why}")).collect();
         let lacking = ranks().find_map(|(rank, media)| {
             Some(format!("no verbs: on rank {rank}, {}", media.verbs.err()?))
         });
@@ -110,15 +111,15 @@ impl Identity {
             let fault = reasons.iter().chain(&lacking).fold(fault, Fault::note);
             return Err(fault.note(format_args!("TCP would work, but rank {rank} leaves it out")));
         }
-        for ((kind, setback), reason) in setbacks.iter().zip(&reasons) {
-            let (teller, trouble) = match setback {
+        for ((kind, failure), reason) in failures.iter().zip(&reasons) {
+            let (reporter, cause) = match failure {
                 SetupError::Rank(rank, _) => (*rank, "resources"),
                 _ => (self.me.min(peer), "a path"),
             };
-            if teller == self.me {
+            if reporter == self.me {
                 let name = self.roster.name(peer);
                 self.log.warn_once(
-                    (kind, trouble),
+                    (kind, cause),
                     format_args!("using TCP to {name}, and to any others like it; {reason}"),
                 );
             }
@@ -134,10 +135,10 @@ impl Identity {
         Fault::new(FaultKind::Network, text).blaming(peer).note(format_args!("it ran over {path}"))
     }
 
-    fn announce(&self, peer: u32, wire: Box<dyn Connection>, reasons: &[String]) -> Outcome {
+    fn announce(&self, peer: u32, connection: Box<dyn Connection>, reasons: &[String]) -> Outcome {
         let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
-        self.log.info(format_args!("link to rank {peer} over {}{reasons}", wire.path()));
-        Ok(wire)
+        self.log.info(format_args!("link to rank {peer} over {}{reasons}", connection.path()));
+        Ok(connection)
     }
 }
 

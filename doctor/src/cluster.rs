@@ -17,7 +17,7 @@ const MAX_NETWORKS: usize = 12;
 
 /// A path from this rank.
 #[derive(Clone, Copy, Debug)]
-pub struct Trial {
+pub struct Probe {
     /// The rank at the other end.
     pub peer: u32,
     /// An index into the endpoints of this rank's host, and one into the peer's.
@@ -77,7 +77,7 @@ impl Cluster {
     }
 
     /// The host for which `rank` makes the trials, if it does.
-    pub fn led_by(&self, rank: u32) -> Option<usize> {
+    pub fn host_probed_by(&self, rank: u32) -> Option<usize> {
         self.hosts.iter().position(|ranks| ranks[0] == rank)
     }
 
@@ -116,13 +116,13 @@ impl Cluster {
     }
 
     /// How to try a pair. Verbs are set up over some other network that works for it, and may have none.
-    pub fn trial(&self, network: usize, pair: Pair, evidence: &Evidence) -> Option<Trial> {
+    pub fn probe(&self, network: usize, pair: Pair, evidence: &Evidence) -> Option<Probe> {
         let works = |&other: &usize| evidence.get(other, pair).is_some_and(|sample| sample.works());
         let verbs = self.is_verbs(network);
         let carrier = if verbs { (0..network).find(works)? } else { network };
         let Members::Tcp(ends) = &self.networks[carrier] else { return None };
         let ends = (*ends.get(&pair.0)?, *ends.get(&pair.1)?);
-        Some(Trial { peer: self.hosts[pair.1][0], ends, verbs })
+        Some(Probe { peer: self.hosts[pair.1][0], ends, verbs })
     }
 
     /// Sorts pairs into rounds in which no host takes part twice.
@@ -173,7 +173,7 @@ impl Cluster {
     }
 
     /// The names of a network's interfaces, or `verbs`.
-    pub(crate) fn title(&self, network: usize) -> String {
+    pub(crate) fn network_name(&self, network: usize) -> String {
         let nics = BTreeSet::from_iter(self.endpoints_on(network).map(|end| &*end.nic));
         let nics = Vec::from_iter(nics.into_iter().take(3));
         if nics.is_empty() { "verbs".into() } else { nics.join("/") }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
 use ringway_base::text::printable;
-use ringway_control::path::Miss;
+use ringway_control::path::DialError;
 
 /// From one host to another, by their indexes.
 pub type Pair = (usize, usize);
@@ -29,7 +29,7 @@ pub struct Facts {
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Reach {
     /// Why it does not work, if it does not.
-    pub miss: Option<Miss>,
+    pub failure: Option<DialError>,
     /// The largest packet that is known to pass.
     pub mtu: Option<u32>,
 }
@@ -72,7 +72,7 @@ impl Facts {
 
 impl Sample {
     pub(crate) fn works(&self) -> bool {
-        self.reach.miss.is_none()
+        self.reach.failure.is_none()
     }
 
     pub(crate) fn mbps(&self) -> Option<f32> {
@@ -83,7 +83,7 @@ impl Sample {
 impl Evidence {
     /// Notes a sample. Of two timings the better counts, since a disturbance can only make one worse.
     pub fn add(&mut self, network: usize, pair: Pair, mut sample: Sample) {
-        sample.reach.miss = sample.reach.miss.map(|miss| miss.sanitized());
+        sample.reach.failure = sample.reach.failure.map(|failure| failure.sanitized());
         let known =
             self.samples.entry(network).or_default().entry(pair).or_insert_with(|| sample.clone());
         known.timing = known.timing.into_iter().chain(sample.timing).reduce(|a, b| Timing {
@@ -114,8 +114,8 @@ impl Evidence {
         for sample in samples.filter(|sample| sample.timing.is_none()) {
             sample
                 .reach
-                .miss
-                .get_or_insert_with(|| Miss::other("it connects, but stalls under load"));
+                .failure
+                .get_or_insert_with(|| DialError::other("it connects, but stalls under load"));
         }
     }
 

@@ -12,7 +12,7 @@ use ringway_transport::verbs;
 use crate::evidence::Facts;
 
 /// How long the resolver has.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The variables that are seldom meant to differ between hosts. None is a secret.
 const COMPARED: [&str; 13] = [
     "GLOO_SOCKET_IFNAME",
@@ -48,6 +48,6 @@ fn resolve_own_name() -> Vec<IpAddr> {
     let (sender, answer) = mpsc::channel();
     let lookup = move || drop(sender.send((os::host_name(), 0).to_socket_addrs()));
     let _ = thread::Builder::new().name("ringway-lookup".into()).spawn(lookup);
-    let addresses = answer.recv_timeout(LOOKUP_PATIENCE).ok().and_then(Result::ok);
+    let addresses = answer.recv_timeout(LOOKUP_TIMEOUT).ok().and_then(Result::ok);
     addresses.into_iter().flatten().map(|address| address.ip()).take(4).collect()
 }

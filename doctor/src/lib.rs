@@ -20,7 +20,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 
-pub use analysis::{Check, Plan, report};
+pub use analysis::{Check, Recommendation, report};
 pub use facts::gather_facts;
-pub use measure::{Findings, LocalHost, Options, TIMEOUTS, measure};
+pub use measure::{LocalHost, Measurements, Options, TIMEOUTS, measure};
 pub use report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};

@@ -16,10 +16,10 @@ use ringway_control::port::Port;
 use ringway_control::roster::Profile;
 use ringway_transport::verbs::Adapters;
 
-use crate::analysis::{Check, Plan};
+use crate::analysis::{Check, Recommendation};
 use crate::cluster::Cluster;
 use crate::evidence::{Evidence, Facts, Pair, Sample};
-use crate::probe::Examiner;
+use crate::probe::Prober;
 
 /// The range that [`Options::timeout`] must lie in.
 pub const TIMEOUTS: RangeInclusive<Duration> =
@@ -29,10 +29,10 @@ pub const TIMEOUTS: RangeInclusive<Duration> =
 const WINDOWS: (Duration, Duration) = (Duration::from_millis(45), Duration::from_millis(180));
 const ROUNDS_BUDGET: Duration = Duration::from_secs(12);
 /// The same for a pair that seemed slow, and is timed again alone.
-const SECOND_WINDOW: Duration = Duration::from_millis(450);
+const RETIMING_WINDOW: Duration = Duration::from_millis(450);
 /// The most that trying all of a network's paths may take, and timing one.
-const REACH_PATIENCE: Duration = Duration::from_secs(40);
-const TIMING_PATIENCE: Duration = Duration::from_secs(6);
+const REACH_TIMEOUT: Duration = Duration::from_secs(40);
+const TIMING_TIMEOUT: Duration = Duration::from_secs(6);
 /// How much later than that a rank may report, before it counts as missing.
 const GRACE: Duration = Duration::from_secs(4);
 
@@ -51,13 +51,13 @@ pub struct Options {
 pub type LocalHost = (Port, Profile, Option<Arc<Adapters>>);
 
 /// The results of everything but the final allreduce.
-pub struct Findings {
+pub struct Measurements {
     /// The hosts and their networks.
     pub cluster: Cluster,
     /// What was measured.
     pub evidence: Evidence,
     /// How the job ended, if ranks are missing and so the allreduce cannot run.
-    pub ending: Option<Check>,
+    pub aborted: Option<Check>,
     /// When the allreduce must be over.
     pub deadline: Instant,
 }
@@ -66,10 +66,10 @@ pub struct Findings {
 type Table = ((Roster, Vec<Option<Facts>>), bool, Duration, Duration);
 type Samples = Vec<(usize, Pair, Sample)>;
 
-struct Exam<'a> {
+struct Session<'a> {
     options: &'a Options,
-    meeting: Rendezvous<'a>,
-    examiner: Examiner<'a>,
+    rendezvous: Rendezvous<'a>,
+    prober: Prober<'a>,
     cluster: &'a Cluster,
     me: u32,
     evidence: Evidence,
@@ -84,30 +84,37 @@ struct Exam<'a> {
 pub fn measure(
     options: &Options,
     start: Instant,
-    terms: RendezvousOptions<'_>,
+    rendezvous: RendezvousOptions<'_>,
     (port, profile, adapters): LocalHost,
     facts: Facts,
-) -> Result<Findings, Fault> {
-    let RendezvousOptions { launch, key, reactor, log, .. } = terms;
+) -> Result<Measurements, Fault> {
+    let RendezvousOptions { launch, key, reactor, log, .. } = rendezvous;
     let (me, timeout) = (launch.rank, options.timeout);
-    let offer = codec::encode(&(profile, facts));
-    let alone = |ending| {
-        let offers =
-            (0..launch.size).map(|rank| if rank == me { offer.clone() } else { Vec::new() });
-        let (roster, facts) = compile(offers.collect());
+    let payload = codec::encode(&(profile, facts));
+    let alone = |aborted| {
+        let payloads =
+            (0..launch.size).map(|rank| if rank == me { payload.clone() } else { Vec::new() });
+        let (roster, facts) = compile(payloads.collect());
         let cluster = Cluster::new(Arc::new(roster), facts, false);
-        Ok(Findings { cluster, evidence: Evidence::default(), ending, deadline: start + timeout })
+        Ok(Measurements {
+            cluster,
+            evidence: Evidence::default(),
+            aborted,
+            deadline: start + timeout,
+        })
     };
     if launch.rendezvous.is_none() || launch.size <= 1 {
         return alone(None);
     }
 
     let left = || timeout.saturating_sub(clock::since(start));
-    let table = |offers| Ok(codec::encode(&(compile(offers), options.all_pairs, left(), timeout)));
-    let (meeting, table) = match Rendezvous::join_whoever_comes(terms, offer.clone(), table) {
-        Ok(joined) => joined,
-        Err(fault) => return alone(Some(Check::CutOff(fault))),
-    };
+    let table =
+        |payloads| Ok(codec::encode(&(compile(payloads), options.all_pairs, left(), timeout)));
+    let (rendezvous, table) =
+        match Rendezvous::join_whoever_comes(rendezvous, payload.clone(), table) {
+            Ok(joined) => joined,
+            Err(fault) => return alone(Some(Check::CutOff(fault))),
+        };
     let ((roster, facts), all_pairs, left, timeout): Table =
         codec::decode(&table).map_err(malformed)?;
     let roster = Arc::new(Roster::decode(&codec::encode(&roster), launch.size)?);
@@ -116,11 +123,11 @@ pub fn measure(
     }
     let (now, left) = (clock::now(), left.min(*TIMEOUTS.end()));
     let cluster = Cluster::new(Arc::clone(&roster), facts, all_pairs);
-    let identity = Identity::new(me, meeting.job(), key.clone(), roster, log.clone(), adapters);
-    let mut exam = Exam {
+    let identity = Identity::new(me, rendezvous.job(), key.clone(), roster, log.clone(), adapters);
+    let mut session = Session {
         options,
-        meeting,
-        examiner: Examiner::start(reactor, Arc::new(identity), port)?,
+        rendezvous,
+        prober: Prober::start(reactor, Arc::new(identity), port)?,
         cluster: &cluster,
         me,
         evidence: Evidence::default(),
@@ -128,18 +135,18 @@ pub fn measure(
         deadline: now + left.saturating_sub(timeout / 4),
         steps: (0, cluster.networks() + 1),
     };
-    let ending = match exam.run() {
+    let aborted = match session.run() {
         Err(fault) => Some(Check::CutOff(fault)),
-        Ok(()) => (!exam.missing.is_empty()).then(|| Check::Missing(exam.missing.clone())),
+        Ok(()) => (!session.missing.is_empty()).then(|| Check::Missing(session.missing.clone())),
     };
-    let evidence = std::mem::take(&mut exam.evidence);
-    drop(exam);
-    Ok(Findings { cluster, evidence, ending, deadline: now + left })
+    let evidence = std::mem::take(&mut session.evidence);
+    drop(session);
+    Ok(Measurements { cluster, evidence, aborted, deadline: now + left })
 }
 
-impl Exam<'_> {
+impl Session<'_> {
     fn run(&mut self) -> Result<(), Fault> {
-        let (cluster, host) = (self.cluster, self.cluster.led_by(self.me));
+        let (cluster, host) = (self.cluster, self.cluster.host_probed_by(self.me));
         // Every rank is answering once this has passed.
         self.share(GRACE, Vec::new())?;
         // Verbs are set up over the others, so those come first.
@@ -147,23 +154,22 @@ impl Exam<'_> {
             let networks =
                 (0..cluster.networks()).filter(|&network| cluster.is_verbs(network) == verbs);
             let networks: Vec<_> = networks.collect();
-            let (mut paths, mut trials) = (Vec::new(), Vec::new());
+            let (mut paths, mut probes) = (Vec::new(), Vec::new());
             for &network in &networks {
                 for pair in cluster.pairs(network).into_iter().filter(|pair| Some(pair.0) == host) {
-                    let Some(trial) = cluster.trial(network, pair, &self.evidence) else {
+                    let Some(probe) = cluster.probe(network, pair, &self.evidence) else {
                         continue;
                     };
                     paths.push((network, pair));
-                    trials.push(trial);
+                    probes.push(probe);
                 }
             }
-            let patience = self.left().min(REACH_PATIENCE);
-            let outcomes =
-                paths.into_iter().zip(self.examiner.reach(trials, clock::now() + patience));
+            let limit = self.left().min(REACH_TIMEOUT);
+            let outcomes = paths.into_iter().zip(self.prober.reach(probes, clock::now() + limit));
             let samples = outcomes.filter_map(|((network, pair), reach)| {
                 Some((network, pair, Sample { reach: reach?, timing: None }))
             });
-            self.share(patience + GRACE, samples.collect())?;
+            self.share(limit + GRACE, samples.collect())?;
             self.advance(networks.len());
         }
         let rounds = self.rounds(|network| cluster.rounds(self.evidence.working(network)));
@@ -177,9 +183,10 @@ impl Exam<'_> {
         if self.missing.is_empty() && !self.evidence.cut_short {
             self.evidence.fail_untimed();
         }
-        let slow = |network| Plan::doubts(cluster, &self.evidence, network).into_iter();
+        let slow =
+            |network| Recommendation::slow_pairs(cluster, &self.evidence, network).into_iter();
         self.time(
-            SECOND_WINDOW,
+            RETIMING_WINDOW,
             self.rounds(|network| slow(network).map(|pair| vec![pair]).collect()),
         )
     }
@@ -192,42 +199,42 @@ impl Exam<'_> {
 
     /// Times the pairs of each round together, and then tells all ranks the results.
     fn time(&mut self, window: Duration, rounds: Vec<(usize, Vec<Pair>)>) -> Result<(), Fault> {
-        let (host, mut samples) = (self.cluster.led_by(self.me), Vec::new());
+        let (host, mut samples) = (self.cluster.host_probed_by(self.me), Vec::new());
         self.steps.1 += rounds.len();
         for (network, round) in rounds {
             if self.evidence.cut_short {
                 break;
             }
-            let patience = self.left().min(TIMING_PATIENCE);
+            let limit = self.left().min(TIMING_TIMEOUT);
             let timed = round.into_iter().find(|pair| Some(pair.0) == host).and_then(|pair| {
-                let trial = self.cluster.trial(network, pair, &self.evidence);
-                let trial = trial.filter(|trial| !self.missing.contains(&trial.peer))?;
-                let timing = self.examiner.time(trial, window, clock::now() + patience);
+                let probe = self.cluster.probe(network, pair, &self.evidence);
+                let probe = probe.filter(|probe| !self.missing.contains(&probe.peer))?;
+                let timing = self.prober.time(probe, window, clock::now() + limit);
                 let reach = self.evidence.get(network, pair)?.reach.clone();
                 Some((network, pair, Sample { reach, timing }))
             });
             samples.extend(timed);
-            self.share(patience + GRACE, Vec::new())?;
+            self.share(limit + GRACE, Vec::new())?;
             self.advance(1);
         }
         self.share(GRACE, samples)
     }
 
     /// Waits for all ranks that are left, and adds their samples to the evidence.
-    fn share(&mut self, patience: Duration, samples: Samples) -> Result<(), Fault> {
+    fn share(&mut self, limit: Duration, samples: Samples) -> Result<(), Fault> {
         let (cluster, deadline) = (self.cluster, self.deadline);
-        let combine = |offers: Vec<Vec<u8>>| {
+        let combine = |payloads: Vec<Vec<u8>>| {
             let (mut all, mut missing) = (Samples::new(), Vec::new());
-            for (rank, offer) in (0u32..).zip(offers) {
-                match codec::decode::<Samples>(&offer) {
+            for (rank, payload) in (0u32..).zip(payloads) {
+                match codec::decode::<Samples>(&payload) {
                     Ok(samples) => all.extend(samples),
                     Err(_) => missing.push(rank),
                 }
             }
             Ok(codec::encode(&(all, missing, clock::now() >= deadline)))
         };
-        self.meeting.set_timeout(patience);
-        let result = self.meeting.exchange(Ok(codec::encode(&samples)), combine)?;
+        self.rendezvous.set_timeout(limit);
+        let result = self.rendezvous.exchange(Ok(codec::encode(&samples)), combine)?;
         let (samples, missing, late): (Samples, Vec<u32>, bool) =
             codec::decode(&result).map_err(malformed)?;
         for (network, pair, sample) in
@@ -253,12 +260,12 @@ impl Exam<'_> {
 }
 
 /// A rank with no offer gets a place in the table, and no facts.
-fn compile(offers: Vec<Vec<u8>>) -> (Roster, Vec<Option<Facts>>) {
-    let read = |offer: &Vec<u8>| match codec::decode::<(Profile, Facts)>(offer) {
+fn compile(payloads: Vec<Vec<u8>>) -> (Roster, Vec<Option<Facts>>) {
+    let read = |payload: &Vec<u8>| match codec::decode::<(Profile, Facts)>(payload) {
         Ok((profile, facts)) => (profile, Some(facts)),
         Err(_) => (Profile::alone(), None),
     };
-    let (profiles, facts) = offers.iter().map(read).unzip();
+    let (profiles, facts) = payloads.iter().map(read).unzip();
     (Roster::compile(profiles), facts)
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_control::Roster;
-use ringway_control::path::Miss;
+use ringway_control::path::DialError;
 use ringway_control::roster::{Host, Member};
 use ringway_transport::interface::{Class, Endpoint};
 
@@ -41,12 +41,14 @@ fn cluster(hosts: usize, all_pairs: bool) -> Cluster {
     Cluster::new(Arc::new(roster), (0..hosts).map(facts).collect(), all_pairs)
 }
 
-fn examined(cluster: &Cluster, mbps: impl Fn(Pair) -> Option<f32>) -> Report {
+fn report_of(cluster: &Cluster, mbps: impl Fn(Pair) -> Option<f32>) -> Report {
     let mut evidence = Evidence::default();
     for pair in cluster.pairs(0) {
         let timing = mbps(pair).map(|mbps| Timing { round_trip_us: 30.0, mbps });
-        let reach =
-            Reach { miss: timing.is_none().then_some(Miss::NoReply), mtu: timing.map(|_| 1500) };
+        let reach = Reach {
+            failure: timing.is_none().then_some(DialError::NoReply),
+            mtu: timing.map(|_| 1500),
+        };
         evidence.add(0, pair, Sample { reach, timing });
     }
     report(cluster, &evidence, &Check::Passed, 0)
@@ -74,7 +76,7 @@ fn rounds_have_every_pair_once_and_no_host_twice() {
 #[test]
 fn a_large_cluster_with_several_faults_fits_on_a_screen() {
     for all_pairs in [false, true] {
-        let report = examined(&cluster(256, all_pairs), |(from, to)| match (from, to) {
+        let report = report_of(&cluster(256, all_pairs), |(from, to)| match (from, to) {
             (_, 200) => None,
             (77, _) => Some(900.0),
             _ if from / 64 != to / 64 => Some(2000.0),
@@ -107,7 +109,7 @@ fn a_large_cluster_with_several_faults_fits_on_a_screen() {
 #[test]
 fn an_uplink_that_is_slow_one_way_and_a_slow_majority_are_found() {
     let kinds = |mbps: fn(Pair) -> f32| {
-        let report = examined(&cluster(5, false), |pair| Some(mbps(pair)));
+        let report = report_of(&cluster(5, false), |pair| Some(mbps(pair)));
         report.findings.into_iter().map(|finding| (finding.kind, finding.hosts)).collect::<Vec<_>>()
     };
     let one_way = kinds(|(from, to)| if from < 2 && to >= 2 { 10.0 } else { 200.0 });

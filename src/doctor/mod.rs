@@ -21,7 +21,9 @@ use std::time::{Duration, Instant};
 use ringway_base::{Fault, FaultKind, Log, clock};
 use ringway_bootstrap::RendezvousOptions;
 use ringway_control::reactor::Reactor;
-use ringway_doctor::{Check, Findings, Options, Plan, TIMEOUTS, gather_facts, measure};
+use ringway_doctor::{
+    Check, Measurements, Options, Recommendation, TIMEOUTS, gather_facts, measure,
+};
 #[doc(inline)]
 pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
 
@@ -76,10 +78,10 @@ impl Doctor {
             let text = "the timeout must be from 10s to 24h";
             return Err(failed(Fault::new(FaultKind::Config, text)));
         }
-        let (me, Findings { cluster, evidence, ending, deadline }) =
+        let (me, Measurements { cluster, evidence, aborted, deadline }) =
             self.measure().map_err(failed)?;
-        let check = ending.unwrap_or_else(|| {
-            let (address, island) = Plan::new(&cluster, &evidence).settings(&cluster, me);
+        let check = aborted.unwrap_or_else(|| {
+            let (address, island) = Recommendation::new(&cluster, &evidence).settings(&cluster, me);
             let mut config = island.into_iter().fold(self.config.clone(), Config::island);
             if let Some(address) = address {
                 let transports = [Transport::Shm, Transport::Tcp];
@@ -92,7 +94,7 @@ impl Doctor {
     }
 
     /// Opens this rank's port as a group would, and measures from it. Returns this rank's number and the results.
-    fn measure(&self) -> Result<(u32, Findings), Fault> {
+    fn measure(&self) -> Result<(u32, Measurements), Fault> {
         let (start, config) = (clock::now(), &self.config);
         let (launch, variables) = &config.launch()?;
         let settings = Settings::read(config, variables)?;
@@ -103,8 +105,9 @@ impl Doctor {
         let local = listen(&settings, loopback_only, address.and_then(|at| at.port()), log)?;
         let facts = gather_facts(variables, loopback_only, gpus());
         let timeout = Some(self.options.timeout / 3);
-        let terms = RendezvousOptions { launch, key, timeout, agreed: Vec::new(), reactor, log };
-        Ok((launch.rank, measure(&self.options, start, terms, local, facts)?))
+        let rendezvous =
+            RendezvousOptions { launch, key, timeout, agreed: Vec::new(), reactor, log };
+        Ok((launch.rank, measure(&self.options, start, rendezvous, local, facts)?))
     }
 }
 

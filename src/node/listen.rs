@@ -14,7 +14,7 @@ use crate::settings::Settings;
 
 /// The kernel takes up to two seconds to check a new IPv6 address, which a container that has just
 /// started may depend on.
-const TENTATIVE_PATIENCE: Duration = Duration::from_secs(3);
+const TENTATIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
 /// Opens the port, which is never `avoid`, on loopback alone if the job stays there.
@@ -27,7 +27,7 @@ pub(crate) fn listen(
     let selection = select(&settings.interfaces, loopback_only)?;
     let host = os::host_name();
     selection.check(&host)?;
-    let endpoints = untie(&selection, log);
+    let endpoints = mark_loose(&selection, log);
     let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
@@ -46,8 +46,8 @@ pub(crate) fn listen(
 
 /// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.
 fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
-    let deadline = clock::now() + TENTATIVE_PATIENCE;
-    let worth = |selection: &Selection| {
+    let deadline = clock::now() + TENTATIVE_TIMEOUT;
+    let best_class = |selection: &Selection| {
         selection.endpoints().iter().map(|endpoint| endpoint.class == Class::Plain).max()
     };
     loop {
@@ -57,7 +57,7 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
             address.unused.take_if(|why| *why == Unused::Tentative);
         }
         let soon = policy.select(addresses, loopback_only);
-        if worth(&soon) <= worth(&now) || clock::now() >= deadline {
+        if best_class(&soon) <= best_class(&now) || clock::now() >= deadline {
             return Ok(now);
         }
         std::thread::sleep(TENTATIVE_POLL);
@@ -69,7 +69,7 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
 /// By default any interface answers ARP for any of the host's addresses. Among two in one subnet, packets
 /// then come in by either, and a socket that is tied to the other is reset. Where the user has chosen
 /// between the two, the tie is what they asked for, and they get a warning instead.
-fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
+fn mark_loose(selection: &Selection, log: &Log) -> Vec<Endpoint> {
     let at_least = |nic: &str, name: &str, least: u8| {
         let read = |nic| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{nic}/{name}"));
         [nic, "all"].into_iter().any(|nic| {
@@ -88,9 +88,11 @@ fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
             !matches!(address.unused, Some(Unused::Down | Unused::NoCarrier))
         };
         let mut all = selection.addresses.iter().filter(up).map(|address| &address.endpoint);
-        let rival =
+        let shares_subnet =
             |other: &&Endpoint| other.nic != endpoint.nic && other.subnet() == endpoint.subnet();
-        let Some(other) = all.find(|other| rival(other) && !strict(&other.nic)) else { continue };
+        let Some(other) = all.find(|other| shares_subnet(other) && !strict(&other.nic)) else {
+            continue;
+        };
         endpoint.loose = used.iter().any(|one| one.nic == other.nic);
         if !endpoint.loose {
             let (nic, other, subnet) = (&endpoint.nic, &other.nic, endpoint.subnet());

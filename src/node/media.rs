@@ -18,11 +18,11 @@ pub(super) fn offer(
     let allows = |kind| settings.transports.contains(&kind);
     let (shm, tcp) = (allows(Transport::Shm), allows(Transport::Tcp));
     let media = |verbs| Media { shm, verbs, tcp, streams: settings.streams };
-    let passed_over = |lack: Lack| Err((lack, lack.to_string()));
+    let not_tried = |lack: Lack| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
-        passed_over(Lack::Allowed)
+        not_tried(Lack::Allowed)
     } else if loopback_only && (tcp || shm) {
-        passed_over(Lack::LoopbackJob)
+        not_tried(Lack::LoopbackJob)
     } else {
         Adapters::open(&settings.adapters, &settings.interfaces)
     };

@@ -24,10 +24,10 @@ use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 /// The same after a failure, which may well be a peer that no longer answers. It is also how long
 /// the control plane's goodbye may take.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Node {
     pub(crate) me: u32,
@@ -45,7 +45,7 @@ struct Plane {
     identity: Arc<Identity>,
     control: Control,
     /// On rank 0, what answers `ringway status` at the rendezvous address.
-    _keeper: Option<Task>,
+    _status_port: Option<Task>,
     reactor: Reactor,
 }
 
@@ -88,10 +88,10 @@ impl Node {
     /// Says goodbye, and lets go of every thread and socket. The data links go first, so that
     /// whoever hears from the control plane that this rank has left already has all that it sent.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
-        let patience = if after_failure { BRIEF_PATIENCE } else { CLOSING_PATIENCE };
-        let deadline = clock::now() + patience;
-        let unanswered = self.driver.leave(deadline);
-        if let Some(Plane { identity, control, reactor, _keeper }) = self.plane.lock().take() {
+        let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT };
+        let deadline = clock::now() + limit;
+        let unconfirmed = self.driver.leave(deadline);
+        if let Some(Plane { identity, control, reactor, _status_port }) = self.plane.lock().take() {
             // Links are made late, so a relay may yet be needed by a rank that is still in a call.
             let relays =
                 identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
@@ -99,19 +99,18 @@ impl Node {
             if cut > 0 && !after_failure {
                 self.log.warn(format_args!(
                     "leaving after {}, though {cut} connections between other ranks run through this one",
-                    text::duration(patience)
+                    text::duration(limit)
                 ));
             }
-            control.leave(&reactor, BRIEF_PATIENCE);
+            control.leave(&reactor, GOODBYE_TIMEOUT);
             drop(control);
         }
         self.driver.stop();
         self.log.flush();
-        let unanswered = unanswered?;
-        let Some(&first) = unanswered.first() else { return Ok(()) };
-        let who = self.roster.names(unanswered);
-        let text =
-            format!("{who} did not confirm our last data within {}", text::duration(patience));
+        let unconfirmed = unconfirmed?;
+        let Some(&first) = unconfirmed.first() else { return Ok(()) };
+        let who = self.roster.names(unconfirmed);
+        let text = format!("{who} did not confirm our last data within {}", text::duration(limit));
         Err(Fault::new(FaultKind::Timeout, text).blaming(first))
     }
 }

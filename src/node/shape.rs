@@ -14,12 +14,12 @@ const ASSUMED_MBPS: u32 = 10_000;
 /// It depends only on what all ranks hold alike.
 pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shape {
     let entries = || members.iter().map(|&rank| roster.member(rank));
-    let mut places = BTreeMap::new();
-    let place = |&rank: &u32| {
-        let new = (islands.of(roster.member(rank).host), places.len() as u32);
-        *places.entry(roster.host(rank).stack).or_insert(new)
+    let mut hosts = BTreeMap::new();
+    let locate = |&rank: &u32| {
+        let new = (islands.of(roster.member(rank).host), hosts.len() as u32);
+        *hosts.entry(roster.host(rank).stack).or_insert(new)
     };
-    let layout = Vec::from_iter(members.iter().map(place));
+    let layout = Vec::from_iter(members.iter().map(locate));
     let hierarchy = Hierarchy::new(&layout, |a, b| islands.joined(a, b));
     let all_verbs = entries().all(|member| member.media.verbs.is_ok());
     let speeds = members.iter().filter_map(|&rank| {

@@ -23,7 +23,7 @@ use crate::driver::Mailbox;
 use crate::settings::{self, Settings};
 
 /// How long a rank that cannot start tries to tell the others why.
-const TELLING_PATIENCE: Duration = Duration::from_secs(3);
+const FAULT_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Node {
     /// Meets the other ranks, learns which hosts reach which, and connects to its neighbours.
@@ -50,7 +50,7 @@ impl Node {
         log: Log,
         in_process: bool,
     ) -> Result<Self, Fault> {
-        let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
+        let Some(address) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
             let roster = Roster::compile(vec![Profile::alone()]);
             return Self::new(0, Arc::new(roster), &settings?, log, Mailbox::new()?, None);
         };
@@ -59,12 +59,11 @@ impl Node {
         let reactor =
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
-            let loopback_only = in_process || launch.one_host || rendezvous.is_loopback();
-            let (port, profile, adapters) =
-                listen(&settings, loopback_only, rendezvous.port(), &log)?;
+            let loopback_only = in_process || launch.one_host || address.is_loopback();
+            let (port, profile, adapters) = listen(&settings, loopback_only, address.port(), &log)?;
             Ok((settings, port, profile, adapters, Mailbox::new()?))
         });
-        let terms = |timeout, agreed| RendezvousOptions {
+        let options = |timeout, agreed| RendezvousOptions {
             launch,
             key: &key,
             timeout,
@@ -73,16 +72,17 @@ impl Node {
             log: &log,
         };
         let (settings, port, profile, adapters, mailbox) = prepared.inspect_err(|fault| {
-            let terms = terms(Some(TELLING_PATIENCE), Vec::new());
-            drop(Rendezvous::join(terms, Err(fault.clone()), compile));
+            let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new());
+            drop(Rendezvous::join(options, Err(fault.clone()), compile));
         })?;
-        let terms = terms(settings.init_timeout, settings.agreed());
-        let (mut meeting, table) = Rendezvous::join(terms, Ok(codec::encode(&profile)), compile)?;
+        let options = options(settings.init_timeout, settings.agreed());
+        let (mut rendezvous, table) =
+            Rendezvous::join(options, Ok(codec::encode(&profile)), compile)?;
 
         let sink = Arc::clone(&mailbox);
         let post = move |event| sink.post(event);
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
-            let (job, roster) = (meeting.job(), Arc::new(roster));
+            let (job, roster) = (rendezvous.job(), Arc::new(roster));
             let identity = Arc::new(Identity::new(
                 launch.rank,
                 job,
@@ -101,15 +101,15 @@ impl Node {
             )?;
             Ok((identity, control))
         });
-        let (identity, control) = or_tell(&mut meeting, started)?;
-        survey(&mut meeting, &reactor, &identity)?;
-        meeting.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
-        meeting.finish();
+        let (identity, control) = share_fault(&mut rendezvous, started)?;
+        discover_topology(&mut rendezvous, &reactor, &identity)?;
+        rendezvous.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
+        rendezvous.finish();
 
-        let _keeper =
-            (launch.rank == 0).then(|| keep_port(rendezvous, &reactor, &key, &log, post)).flatten();
+        let _status_port =
+            (launch.rank == 0).then(|| keep_port(address, &reactor, &key, &log, post)).flatten();
         let roster = Arc::clone(&identity.roster);
-        let plane = Plane { identity, control, _keeper, reactor };
+        let plane = Plane { identity, control, _status_port, reactor };
         Self::new(launch.rank, roster, &settings, log, mailbox, Some(plane))
     }
 
@@ -122,9 +122,9 @@ impl Node {
 }
 
 /// Rank 0's part in the first exchange: from every rank's profile to the table of members.
-fn compile(offers: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
-    let profiles = (0..).zip(&offers).map(|(rank, offer)| {
-        codec::decode(offer).map_err(|error| {
+fn compile(encoded: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
+    let profiles = (0..).zip(&encoded).map(|(rank, profile)| {
+        codec::decode(profile).map_err(|error| {
             Fault::new(FaultKind::Protocol, format!("rank {rank} sent {error}")).blaming(rank)
         })
     });
@@ -132,23 +132,23 @@ fn compile(offers: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
 }
 
 /// Probes until the picture of the networks is settled, and gives it to `identity`.
-fn survey(
-    meeting: &mut Rendezvous<'_>,
+fn discover_topology(
+    rendezvous: &mut Rendezvous<'_>,
     reactor: &Reactor,
     identity: &Arc<Identity>,
 ) -> Result<(), Fault> {
     let Identity { me, roster, log, .. } = &**identity;
-    let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
-    while picture.is_unsettled() {
-        let report = probe::survey(reactor, identity, &picture);
-        let drawn = meeting.exchange(report, |reports| chart.add(&reports, roster))?;
-        picture = or_tell(meeting, Topology::decode(&drawn, roster))?;
+    let (mut topology, mut builder) = (Topology::blank(roster), TopologyBuilder::default());
+    while topology.is_unsettled() {
+        let report = probe::probe_round(reactor, identity, &topology);
+        let built = rendezvous.exchange(report, |reports| builder.add(&reports, roster))?;
+        topology = share_fault(rendezvous, Topology::decode(&built, roster))?;
     }
-    let picture = identity.topology.get_or_init(|| picture);
-    let summary = picture.describe(roster);
+    let topology = identity.topology.get_or_init(|| topology);
+    let summary = topology.describe(roster);
     if *me == 0 {
         log.info(summary);
-        picture.relay_warning(roster).into_iter().for_each(|warning| log.warn(warning));
+        topology.relay_warning(roster).into_iter().for_each(|warning| log.warn(warning));
     } else {
         log.debug(summary);
     }
@@ -156,6 +156,6 @@ fn survey(
 }
 
 /// Passes `outcome` on, after ending the meeting with it if it is a fault.
-fn or_tell<T>(meeting: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
-    outcome.inspect_err(|fault| drop(meeting.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
+fn share_fault<T>(rendezvous: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
+    outcome.inspect_err(|fault| drop(rendezvous.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
 }

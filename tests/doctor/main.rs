@@ -6,8 +6,8 @@ mod common;
 mod lab;
 
 mod advice;
+mod job;
 mod missing;
 mod page;
 mod paths;
 mod speeds;
-mod visit;

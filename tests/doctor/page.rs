@@ -6,8 +6,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::common::assert_mentions;
+use crate::job::DoctorJob;
 use crate::lab::{Host, Lab};
-use crate::visit::Visit;
 
 const SET_HOST_NAME: i64 = nix::libc::SYS_sethostname;
 const NIC: &str = "'$(id)'<b>";
@@ -59,10 +59,10 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
     );
     // `hostname` refuses such a name, and the kernel does not.
     lab.shell("node02", &format!("perl -e '$name = \"{name}\"; syscall({SET_HOST_NAME}, $name, length $name) == 0 or die $!'"));
-    let visit = Visit::new(&lab, 1..=2);
-    let page = visit.file("report.html");
-    let mut visit = visit.each(|_, command| command.arg("--html").arg(&page)).start();
-    let outcome = visit.outcome(0);
+    let job = DoctorJob::new(&lab, 1..=2);
+    let page = job.file("report.html");
+    let mut job = job.each(|_, command| command.arg("--html").arg(&page)).start();
+    let outcome = job.outcome(0);
     assert!(outcome.text.contains(HOST) && !outcome.text.contains('\x1b'));
 
     let line = outcome.report["exports"]

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use crate::job::{DoctorJob, cluster, node, with_fabric};
 use crate::lab::{Host, Lab};
-use crate::visit::{Visit, cluster, node, with_fabric};
 
 #[test]
 fn a_healthy_cluster_has_no_finding_and_a_decoy_is_none() {
@@ -11,7 +11,7 @@ fn a_healthy_cluster_has_no_finding_and_a_decoy_is_none() {
         with_fabric(host, n).dead_end("docker0", "172.17.0.1/16").dead_end("usb0", "192.168.7.2/24")
     };
     let Some(lab) = cluster(4, equip) else { return };
-    let outcome = Visit::new(&lab, [1, 2, 3, 4, 2]).at("10.0.0.1").run();
+    let outcome = DoctorJob::new(&lab, [1, 2, 3, 4, 2]).at("10.0.0.1").run();
     outcome.assert(0, &[]).says(&[
         "All 4 hosts reach each other",
         "eth0 10.0.0.0/24   12/12",
@@ -35,7 +35,7 @@ fn partitions_in_one_subnet_are_told_from_the_network_that_joins_them() {
     else {
         return;
     };
-    Visit::new(&lab, 1..=5)
+    DoctorJob::new(&lab, 1..=5)
         .at("10.13.0.1")
         .run()
         .assert(3, &["unreachable 4 5", "host_name 1 2 3 4 5"])
@@ -53,7 +53,7 @@ fn hosts_that_nothing_joins_are_split_and_get_no_recommendation() {
         Host::new(format!("node{n:02}")).nic("eth0", "lan", format!("10.{}.0.{n}/24", n / 3))
     };
     let Some(lab) = Lab::new((1..=3).map(host)) else { return };
-    let outcome = Visit::new(&lab, 1..=3).run();
+    let outcome = DoctorJob::new(&lab, 1..=3).run();
     outcome.assert(4, &["cannot_join", "unreachable 3", "host_name 1 2 3"]);
     outcome.says(&[
         "ringway cannot join all 3 ranks.",
@@ -76,7 +76,7 @@ fn a_gateway_joins_ringway_but_no_network_does() {
         side(named(3), "north", 3),
     ];
     let Some(lab) = Lab::new(hosts) else { return };
-    let outcome = Visit::new(&lab, 1..=3).run();
+    let outcome = DoctorJob::new(&lab, 1..=3).run();
     outcome
         .assert(3, &["partial 3", "partial 2", "host_name 1 2 3"])
         .says(&["No network joins all 3", "resolves to loopback"]);
@@ -96,7 +96,7 @@ fn refusals_and_silence_are_told_apart_and_so_is_one_way() {
     }) else {
         return;
     };
-    Visit::new(&lab, 1..=5).run().assert(3, &["unreachable 4 5", "one_way 2"]).says(&[
+    DoctorJob::new(&lab, 1..=5).run().assert(3, &["unreachable 4 5", "one_way 2"]).says(&[
         "ib0 fails on 2 paths among node[04-05]: connection refused, e.g. 10.13.0.4 -> 10.13.0.5:",
         "ib0 works one way only, and fails from node[01,03-05] to node02: no reply",
         "export GLOO_SOCKET_IFNAME=eth0",
@@ -112,10 +112,9 @@ fn the_wrong_process_is_recognised() {
     }) else {
         return;
     };
-    let visit = Visit::new(&lab, [1, 2, 3, 3])
+    let job = DoctorJob::new(&lab, [1, 2, 3, 3])
         .each(|rank, command| command.env("RINGWAY_PORTS", (40000 + rank).to_string()));
-    visit
-        .run()
+    job.run()
         .assert(3, &["one_way 3"])
         .says(&["to node03: the wrong process answered, e.g. 10.13.0.1 -> 10.13.0.3:40002"]);
 }
@@ -130,7 +129,7 @@ fn a_narrow_port_is_found_with_the_size_that_passes() {
         }
     };
     let Some(lab) = cluster(3, equip) else { return };
-    let outcome = Visit::new(&lab, 1..=3).run();
+    let outcome = DoctorJob::new(&lab, 1..=3).run();
     outcome
         .assert(3, &["unreachable 2"])
         .says(&["node02: packets of 1500 bytes pass but large ones stall", "IFNAME=eth0"]);
@@ -170,7 +169,7 @@ fn a_nic_is_recommended_only_for_its_first_address_and_a_services_address_is_no_
     }) else {
         return;
     };
-    Visit::new(&lab, 1..=3)
+    DoctorJob::new(&lab, 1..=3)
         .run()
         .assert(3, &["unreachable 1 2 3"])
         .says(&["GLOO_SOCKET_IFNAME=eth0"]);
@@ -184,7 +183,7 @@ fn a_path_that_stalls_under_load_has_failed() {
     }) else {
         return;
     };
-    let outcome = Visit::new(&lab, 1..=2).run();
+    let outcome = DoctorJob::new(&lab, 1..=2).run();
     outcome.says(&["stalls under load", "GLOO_SOCKET_IFNAME=eth0"]);
     assert_eq!(outcome.code, 3);
 }
@@ -192,6 +191,7 @@ fn a_path_that_stalls_under_load_has_failed() {
 #[test]
 fn nothing_is_claimed_of_a_nic_that_the_user_has_left_out() {
     let Some(lab) = cluster(2, with_fabric) else { return };
-    let visit = Visit::new(&lab, 1..=2).each(|_, command| command.env("GLOO_SOCKET_IFNAME", "ib0"));
-    visit.run().assert(0, &[]).says(&["All 2 hosts reach each other, fastest over ib0"]);
+    let job =
+        DoctorJob::new(&lab, 1..=2).each(|_, command| command.env("GLOO_SOCKET_IFNAME", "ib0"));
+    job.run().assert(0, &[]).says(&["All 2 hosts reach each other, fastest over ib0"]);
 }

@@ -1,12 +1,12 @@
 //! Slow hosts and slow uplinks. Each is ten times as slow as the rest, so that no timing is close.
 
+use crate::job::{DoctorJob, cluster, node};
 use crate::lab::{Lab, Uplink};
-use crate::visit::{Visit, cluster, node};
 
 #[test]
 fn a_slow_host_is_singled_out() {
     let Some(lab) = cluster(5, |host, n| if n == 3 { host.rate(10) } else { host }) else { return };
-    Visit::new(&lab, 1..=5)
+    DoctorJob::new(&lab, 1..=5)
         .run()
         .assert(3, &["slow_host 3"])
         .says(&["eth0 is slow on node03: at best"]);
@@ -20,7 +20,7 @@ fn a_slow_uplink_gives_the_labels_of_its_racks() {
     else {
         return;
     };
-    Visit::new(&lab, 1..=6).run().assert(3, &["slow_uplink 1 3 5 2 4 6"]).says(&[
+    DoctorJob::new(&lab, 1..=6).run().assert(3, &["slow_uplink 1 3 5 2 4 6"]).says(&[
         "eth0 has a slow uplink between node[01,03,05] and node[02,04,06]",
         "case $(hostname) in (node01|node03|node05) export RINGWAY_ISLAND=island1;; esac\n",
         "case $(hostname) in (node02|node04|node06) export RINGWAY_ISLAND=island2;; esac\n",
@@ -29,11 +29,11 @@ fn a_slow_uplink_gives_the_labels_of_its_racks() {
 
 #[test]
 fn the_deadline_cuts_the_measuring_short_and_says_so() {
-    let Some(lab) = cluster(12, crate::visit::with_fabric) else { return };
-    let visit = Visit::new(&lab, 1..=12)
+    let Some(lab) = cluster(12, crate::job::with_fabric) else { return };
+    let job = DoctorJob::new(&lab, 1..=12)
         .at("10.0.0.1")
         .each(|_, command| command.args(["--timeout", "12"]));
-    let outcome = visit.run();
+    let outcome = job.run();
     assert!(
         outcome.report["findings"]
             .as_array()
@@ -48,6 +48,6 @@ fn the_deadline_cuts_the_measuring_short_and_says_so() {
 fn sixty_four_hosts_are_all_paired() {
     let Some(lab) = cluster(64, |host, _| host) else { return };
     let start = std::time::Instant::now();
-    Visit::new(&lab, 1..=64).at("10.0.0.1").run().assert(0, &[]).says(&["4032/4032"]);
+    DoctorJob::new(&lab, 1..=64).at("10.0.0.1").run().assert(0, &[]).says(&["4032/4032"]);
     println!("it took {:.0?}", start.elapsed());
 }

@@ -2,9 +2,9 @@
 //!
 //! ```ignore
 //! let Some(lab) = Lab::new([
-//!     Host::new("west").interface("eth0", "left", "10.1.0.1/24"),
-//!     Host::new("both").interface("eth0", "left", "10.1.0.2/24").interface("ib0", "right", "10.2.0.2/24"),
-//!     Host::new("east").interface("ib0", "right", "10.2.0.3/24").rate(100),
+//!     Host::new("west").nic("eth0", "left", "10.1.0.1/24"),
+//!     Host::new("both").nic("eth0", "left", "10.1.0.2/24").nic("ib0", "right", "10.2.0.2/24"),
+//!     Host::new("east").nic("ib0", "right", "10.2.0.3/24").rate(100),
 //! ]) else { return };
 //! lab.job("10.1.0.2", &["both", "west", "east"]).rank_env(2, "MASTER_ADDR", "10.2.0.2").run(body);
 //! assert!(lab.traffic("both", "ib0").sent > 1 << 20);
@@ -65,7 +65,7 @@ impl Lab {
         if job::in_a_rank() {
             return Some(Self::default());
         }
-        if let Some(why) = obstacle() {
+        if let Some(why) = why_unsupported() {
             assert!(env::var_os("CI").is_none(), "CI is set, but no cluster can be built: {why}");
             let test = thread::current().name().unwrap_or("a test").to_owned();
             // `eprintln` would be captured, and the test would pass in silence.
@@ -160,7 +160,7 @@ impl Traffic {
 
 /// What keeps this machine from building a small cluster that has one of everything. After that, a
 /// cluster that cannot be built is a mistake in its description, and never a reason to skip.
-fn obstacle() -> &'static Option<String> {
+fn why_unsupported() -> &'static Option<String> {
     static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
     OBSTACLE.get_or_init(|| {
         let host = Host::new("trial").nic("eth0", "lan", "10.0.0.1/24").speed(10).rate(10);

@@ -79,7 +79,7 @@ fn strangers_at_the_rendezvous_are_dropped_and_counted() {
     ranks.spawn(0);
     let port = ranks.master_port(0);
     wait_until("the rendezvous is open", || process::ports(ranks.pid(0)).contains(&port));
-    let _crowd = pester(port);
+    let _crowd = scan(port);
     ranks.spawn(1);
     assert_counted(&ranks.finish()[0].stderr);
 }
@@ -94,7 +94,7 @@ fn strangers_at_a_ranks_port_are_dropped_and_counted() {
     });
     wait_until_paused(&mut ranks, 2);
     let ports = (0..2).flat_map(|rank| process::ports(ranks.pid(rank)));
-    let _crowds: Vec<_> = ports.map(pester).collect();
+    let _crowds: Vec<_> = ports.map(scan).collect();
     (0..2).for_each(|rank| ranks.resume(rank));
     ranks.finish().iter().for_each(|exit| assert_counted(&exit.stderr));
 }
@@ -152,7 +152,7 @@ fn mixed_crowd(port: u16) -> Vec<TcpStream> {
 
 /// Knocks as a health check and a scanner would, and sees them dropped. Returns a silent crowd that
 /// is still there.
-fn pester(port: u16) -> Vec<TcpStream> {
+fn scan(port: u16) -> Vec<TcpStream> {
     let http = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nUser-Agent: kube-probe/1.30\r\n\r\n";
     let knock = |bytes: &[u8]| {
         let mut stream = connect(port);

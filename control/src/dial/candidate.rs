@@ -34,9 +34,9 @@ impl Identity {
             let near = candidate.from.map(|from| &self.endpoints()[from]);
             let ends = || near.into_iter().chain(candidate.to.map(|to| &theirs.endpoints[to]));
             (
-                !self.is_surveyed(peer, candidate),
+                !self.is_proven(peer, candidate),
                 near.is_none(),
-                self.dislike(peer, candidate),
+                self.preference(peer, candidate),
                 ends().map(|end| end.class).max().unwrap_or(Class::Plain),
                 Reverse(ends().map(|end| end.mbps).min()),
                 !near.is_some_and(|near| near.subnet().contains(&candidate.target.ip())),
@@ -50,20 +50,20 @@ impl Identity {
     }
 
     /// Whether the survey found a network that joins the two ends of `candidate`, in its direction.
-    pub(crate) fn is_surveyed(&self, peer: u32, candidate: &Candidate) -> bool {
+    pub(crate) fn is_proven(&self, peer: u32, candidate: &Candidate) -> bool {
         let hosts = (self.roster.member(self.me).host, self.roster.member(peer).host);
-        self.topology.get().is_some_and(|topology| topology.carries(hosts, candidate))
+        self.topology.get().is_some_and(|topology| topology.connects(hosts, candidate))
     }
 
     /// How little the user prefers a way to `peer`: 0 is best.
-    pub(crate) fn dislike(&self, peer: u32, candidate: &Candidate) -> u32 {
+    pub(crate) fn preference(&self, peer: u32, candidate: &Candidate) -> u32 {
         let near = candidate.from.map(|from| &self.endpoints()[from]);
         let far = candidate.to.map(|to| &self.roster.host(peer).endpoints[to]);
         near.into_iter().chain(far).map(|end| u32::from(end.preference)).sum()
     }
 
     /// Why the link to `peer` does not use this host's other interfaces, for the log.
-    pub(crate) fn passed_over(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
+    pub(crate) fn unused_nics(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
         let used = self.endpoints().iter().filter(|endpoint| used.contains(&endpoint.ip));
         let mut nics: Vec<_> = used.map(|endpoint| &endpoint.nic).collect();
         if nics.is_empty() {
@@ -76,11 +76,11 @@ impl Identity {
                 continue;
             }
             nics.push(&endpoint.nic);
-            let works = |way: &Candidate| way.from == Some(index) && self.is_surveyed(peer, way);
-            let miss = self.topology.get().and_then(|topology| topology.miss(host, index));
-            let reason = match miss {
+            let works = |way: &Candidate| way.from == Some(index) && self.is_proven(peer, way);
+            let failure = self.topology.get().and_then(|topology| topology.failure(host, index));
+            let reason = match failure {
                 _ if candidates.iter().any(works) => "is not known to be a path of its own".into(),
-                Some(miss) => format!("does not reach it: {miss}"),
+                Some(failure) => format!("does not reach it: {failure}"),
                 None => "does not reach it".into(),
             };
             reasons.push(format!("{} {reason}", endpoint.nic));

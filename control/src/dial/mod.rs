@@ -26,7 +26,7 @@ use tokio::sync::mpsc;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
-use crate::path::{Candidate, Miss};
+use crate::path::{Candidate, DialError};
 use crate::port::Port;
 use crate::status::ClientHello;
 use crate::topology::Topology;
@@ -55,14 +55,14 @@ pub struct Identity {
     /// Its RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
-    pub(crate) junction: Junction,
+    pub(crate) pending_rails: PendingRails,
 }
 
 /// Hands incoming rails to the links that are being set up, by peer and ticket.
 #[derive(Debug, Default)]
-pub(crate) struct Junction(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
+pub(crate) struct PendingRails(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
 
-impl Junction {
+impl PendingRails {
     /// How many links are registered. Some of them may have finished.
     pub(crate) fn count(&self) -> usize {
         self.0.lock().len()
@@ -148,11 +148,11 @@ impl Progress {
     }
 
     /// What it means to have got no further.
-    pub(crate) fn miss(&self) -> Miss {
+    pub(crate) fn timeout_error(&self) -> DialError {
         match self.get() {
-            Stage::Connecting => Miss::NoReply,
-            Stage::Greeting => Miss::NoHandshake,
-            Stage::Proving => Miss::LargePacketsStall,
+            Stage::Connecting => DialError::NoReply,
+            Stage::Greeting => DialError::NoHandshake,
+            Stage::Proving => DialError::LargePacketsStall,
         }
     }
 
@@ -163,7 +163,7 @@ impl Progress {
 
 /// The limits of one dial.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct DialLimits {
     /// How long the TCP connection may take.
     pub connect: Duration,
     /// How long the handshake and the proof may take after that.
@@ -172,7 +172,7 @@ pub struct Limits {
     pub segment_bytes: Option<u32>,
 }
 
-impl Limits {
+impl DialLimits {
     /// These timeouts, and no limit on the size of packets.
     pub const fn new(connect: Duration, handshake: Duration) -> Self {
         Self { connect, handshake, segment_bytes: None }
@@ -189,8 +189,8 @@ impl Identity {
         log: Log,
         adapters: Option<Arc<Adapters>>,
     ) -> Self {
-        let (topology, junction) = Default::default();
-        Self { me, job, key, roster, log, topology, adapters, junction }
+        let (topology, pending_rails) = Default::default();
+        Self { me, job, key, roster, log, topology, adapters, pending_rails }
     }
 
     /// Starts accepting connections at `port`. It must be called on a reactor.
@@ -215,16 +215,16 @@ impl Identity {
         peer: u32,
         purpose: Purpose,
         candidate: &Candidate,
-        limits: Limits,
+        limits: DialLimits,
         progress: &Progress,
-    ) -> Result<Proven, Miss> {
+    ) -> Result<Proven, DialError> {
         let target = candidate.target;
         let near = candidate.from.map(|from| &self.endpoints()[from]);
         if near.is_none() && !self.is_local(peer) {
-            return Err(Miss::NoRoute);
+            return Err(DialError::NoRoute);
         }
         if near.is_some_and(|near| near.ip == target.ip()) {
-            return Err(Miss::OwnAddress);
+            return Err(DialError::OwnAddress);
         }
         let source = near.map(|near| Source {
             device: near.device(),
@@ -236,15 +236,16 @@ impl Identity {
         let mut redials = 0;
         loop {
             let opened = timeout(limits.connect, TcpSocket::open(target, source)).await;
-            let mut connection = opened.map_err(|_| Miss::NoReply)?.map_err(Miss::from_connect)?;
+            let mut connection =
+                opened.map_err(|_| DialError::NoReply)?.map_err(DialError::from_connect)?;
             let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
-            match timeout(limits.handshake, proof).await.map_err(|_| progress.miss())? {
+            match timeout(limits.handshake, proof).await.map_err(|_| progress.timeout_error())? {
                 Ok(true) => {
                     let (path, relays) = (candidate.describe(self.endpoints()), Vec::new());
                     return Ok(Proven { peer, purpose, connection, path, relays, dialled: true });
                 }
-                Ok(false) => return Err(Miss::WrongProcess),
-                Err(error) if redials == REDIALS => return Err(Miss::other(error)),
+                Ok(false) => return Err(DialError::WrongProcess),
+                Err(error) if redials == REDIALS => return Err(DialError::other(error)),
                 Err(_) => sleep(Duration::from_millis(10 << redials)).await,
             }
             redials += 1;
@@ -278,11 +279,11 @@ impl Identity {
     pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
         let Hello { job, from, to, purpose, proof_bytes } = hello;
-        let welcome = (job, to) == (self.job, self.me)
+        let accepted = (job, to) == (self.job, self.me)
             && from < self.roster.size()
             && from != self.me
             && proof_bytes <= MAX_PROOF_BYTES;
-        session.answer(&mut connection, &welcome).await.ok().filter(|()| welcome)?;
+        session.answer(&mut connection, &accepted).await.ok().filter(|()| accepted)?;
         skip(&mut connection, proof_bytes).await.ok()?;
         pad(&mut connection, proof_bytes).await.ok()?;
         let (local, remote) = (connection.local, connection.remote.ip());

@@ -7,8 +7,8 @@ use futures_util::stream::FuturesUnordered;
 use ringway_base::clock;
 use ringway_base::timer::sleep_until;
 
-use super::{Identity, Limits, Progress, Proven, Purpose, Stage};
-use crate::path::{Candidate, Miss};
+use super::{DialLimits, Identity, Progress, Proven, Purpose, Stage};
+use crate::path::{Candidate, DialError};
 
 /// A candidate's head start over the next, while nothing speaks for it.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -23,26 +23,26 @@ impl Identity {
         &self,
         peer: u32,
         purpose: Purpose,
-        limits: Limits,
-    ) -> Result<Proven, Vec<(Candidate, Miss)>> {
+        limits: DialLimits,
+    ) -> Result<Proven, Vec<(Candidate, DialError)>> {
         let candidates = self.candidates(peer);
         let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
-        let (mut running, mut misses) = (FuturesUnordered::new(), Vec::new());
+        let (mut running, mut failures) = (FuturesUnordered::new(), Vec::new());
         for (index, (candidate, progress)) in candidates.iter().zip(&progress).enumerate() {
             running.push(async move {
                 (index, self.dial(peer, purpose, candidate, limits, progress).await)
             });
             let (started, last) = (clock::now(), index + 1 == candidates.len());
             let promising =
-                || self.is_surveyed(peer, candidate) || progress.get() != Stage::Connecting;
+                || self.is_proven(peer, candidate) || progress.get() != Stage::Connecting;
             loop {
                 let stagger = if promising() { LONG_STAGGER } else { STAGGER };
                 tokio::select! {
                     biased;
                     finished = running.next() => match finished {
                         Some((_, Ok(proven))) => return Ok(proven),
-                        Some((loser, Err(miss))) => {
-                            misses.push((candidates[loser], miss));
+                        Some((loser, Err(failure))) => {
+                            failures.push((candidates[loser], failure));
                             if loser == index && !last {
                                 break;
                             }
@@ -57,6 +57,6 @@ impl Identity {
                 }
             }
         }
-        Err(misses)
+        Err(failures)
     }
 }

@@ -41,13 +41,13 @@ impl Requests {
         }
     }
 
-    /// Waits up to `patience` for a new [cause](Request::Cause) to be written, with all that was asked before
+    /// Waits up to `limit` for a new [cause](Request::Cause) to be written, with all that was asked before
     /// it. The kernel then delivers it even if the process exits.
-    pub fn flush(&self, patience: Duration) {
+    pub fn flush(&self, limit: Duration) {
         if self.unflushed.load(SeqCst) {
             let (done, flushed) = std::sync::mpsc::channel();
             let _ = self.commands.send(Command::Flush(done));
-            let _ = flushed.recv_timeout(patience);
+            let _ = flushed.recv_timeout(limit);
             self.unflushed.store(false, SeqCst);
         }
     }
@@ -86,9 +86,9 @@ impl Control {
         self.ask(reactor, |done| Command::Linger(Linger { deadline, for_neighbours, done }))
     }
 
-    /// Says goodbye, and waits at most `patience` for the neighbours to have heard it.
-    pub fn leave(&self, reactor: &Reactor, patience: Duration) {
-        self.ask(reactor, |done| Command::Leave(patience, done));
+    /// Says goodbye, and waits at most `limit` for the neighbours to have heard it.
+    pub fn leave(&self, reactor: &Reactor, limit: Duration) {
+        self.ask(reactor, |done| Command::Leave(limit, done));
     }
 
     fn ask<T: Send + 'static>(

@@ -6,7 +6,7 @@ use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::mpsc;
 
 use super::detector::message::Message;
-use super::task::Happening;
+use super::task::TaskEvent;
 
 /// The longest control message.
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
@@ -21,14 +21,14 @@ pub(super) async fn serve(
     (peer, attempt): (u32, u32),
     connection: TcpSocket,
     mut outbox: mpsc::Receiver<Message>,
-    happenings: mpsc::Sender<Happening>,
+    events: mpsc::Sender<TaskEvent>,
 ) {
     let (reader, writer) = tokio::io::split(connection);
     let mut reader = BufReader::with_capacity(1024, reader);
     let mut writer = BufWriter::with_capacity(1024, writer);
     let read = async {
         while let Ok(message) = codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
-            let _ = happenings.send(Happening::Heard(peer, attempt, message)).await;
+            let _ = events.send(TaskEvent::Received(peer, attempt, message)).await;
         }
     };
     let write = async {
@@ -45,5 +45,5 @@ pub(super) async fn serve(
         // A failed write says nothing yet: a goodbye may still be unread.
         () = async { drop(write.await); std::future::pending().await } => {}
     }
-    let _ = happenings.send(Happening::Closed(peer, attempt)).await;
+    let _ = events.send(TaskEvent::Closed(peer, attempt)).await;
 }

@@ -18,25 +18,25 @@ use tokio::task::JoinSet;
 use super::detector::FailureDetector;
 use super::detector::message::Unicast;
 use super::relay;
-use super::task::{Context, Happening, HopReply, Step, Tried};
+use super::task::{Context, DialEvent, HopReply, TaskEvent, Tried};
 use crate::acceptor::Accepted;
-use crate::dial::{Hello, Identity, Limits, Proven, Purpose};
-use crate::path::Miss;
+use crate::dial::{DialLimits, Hello, Identity, Proven, Purpose};
+use crate::path::DialError;
 use crate::reactor::Task;
 use crate::topology::Topology;
 
 /// How long an address may take to accept a connection: long enough for three lost packets.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long our own dials have before the other end is asked to try.
-const CALL_ME_AFTER: Duration = Duration::from_millis(300);
+const DIAL_BACK_AFTER: Duration = Duration::from_millis(300);
 /// How long after they have all failed the other end still has.
-const CALL_BACK_PATIENCE: Duration = Duration::from_secs(12);
+const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(12);
 /// The most proven connections that may be waiting for their proof or to be kept.
 const MAX_UNDECIDED: usize = 4096;
 /// The most connections that may run through one rank.
 const MAX_CIRCUITS: usize = 4096;
 /// How many of a rank's failed tries an error lists.
-const MAX_MISSES: usize = 8;
+const MAX_FAILURES: usize = 8;
 const KEEP: u8 = 1;
 
 pub(super) struct Pairing {
@@ -65,7 +65,7 @@ struct Attempt {
     /// What failed before this attempt, which is then the detour.
     earlier: Option<Fault>,
     /// Whether a closed port is enough to give up on.
-    hasty: bool,
+    fail_on_refusal: bool,
 }
 
 /// How a pairing ended: the peer, the purpose, and the connection or the reason why there is none.
@@ -75,14 +75,14 @@ impl Pairing {
     pub(super) fn new(
         identity: Arc<Identity>,
         dead_after: Option<Duration>,
-        happenings: mpsc::Sender<Happening>,
+        events: mpsc::Sender<TaskEvent>,
     ) -> Self {
         // A rank that accepts but does not answer is paused, and it is for the watch to give it up.
         let handshake =
-            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_PATIENCE));
-        let limits = Limits::new(CONNECT_PATIENCE, handshake);
+            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_TIMEOUT));
+        let limits = DialLimits::new(CONNECT_TIMEOUT, handshake);
         Self {
-            context: Context { identity, limits, happenings },
+            context: Context { identity, limits, events },
             pairs: FxHashMap::default(),
             hops: FxHashMap::default(),
             gone: FxHashSet::default(),
@@ -93,7 +93,7 @@ impl Pairing {
     }
 
     /// How long a rank that is alive may take to answer.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn handshake_timeout(&self) -> Duration {
         self.context.limits.handshake
     }
 
@@ -119,10 +119,10 @@ impl Pairing {
     }
 
     /// Starts a connection to a rank that may well have left.
-    pub(super) fn mend(&mut self, peer: u32, purpose: Purpose) {
+    pub(super) fn reconnect(&mut self, peer: u32, purpose: Purpose) {
         self.start(peer, purpose, Duration::ZERO);
         if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, purpose)) {
-            attempt.hasty = true;
+            attempt.fail_on_refusal = true;
         }
     }
 
@@ -138,64 +138,69 @@ impl Pairing {
     /// Answers a rank that has dialled us.
     pub(super) fn answer(&mut self, arrival: Accepted<Hello>) {
         let identity = Arc::clone(&self.context.identity);
-        self.await_step(async move { identity.answer(arrival).await.map(Step::Proven) });
+        self.spawn_handshake(async move { identity.answer(arrival).await.map(DialEvent::Proven) });
     }
 
-    pub(super) fn letter(
+    pub(super) fn on_unicast(
         &mut self,
         from: u32,
-        letter: Unicast,
-        watch: &mut FailureDetector,
+        unicast: Unicast,
+        detector: &mut FailureDetector,
     ) -> Option<Paired> {
-        match letter {
-            Unicast::CallMe(purpose) => {
+        match unicast {
+            Unicast::DialBack(purpose) => {
                 self.start(from, purpose, Duration::ZERO);
-                let misses = self.dialling(from, purpose)?.ours.clone()?;
-                watch.unicast(from, Unicast::CannotCall(purpose, misses));
+                let failures = self.dialling(from, purpose)?.ours.clone()?;
+                detector.unicast(from, Unicast::DialFailed(purpose, failures));
                 None
             }
-            Unicast::CannotCall(purpose, misses) => {
+            Unicast::DialFailed(purpose, failures) => {
                 let attempt =
                     self.dialling(from, purpose).filter(|attempt| attempt.earlier.is_none())?;
-                let misses = misses.iter().take(MAX_MISSES).map(|miss| text::printable(miss, 512));
-                attempt.theirs = Some(misses.collect());
+                let failures =
+                    failures.iter().take(MAX_FAILURES).map(|failure| text::printable(failure, 512));
+                attempt.theirs = Some(failures.collect());
                 attempt.ours.is_some().then(|| self.give_up(from, purpose))?
             }
             Unicast::Notice(_) => None,
         }
     }
 
-    pub(super) fn step(&mut self, step: Step, watch: &mut FailureDetector) -> Option<Paired> {
-        match step {
-            Step::Proven(proven) => self.decide(proven),
-            Step::Kept(proven) => {
+    pub(super) fn on_event(
+        &mut self,
+        event: DialEvent,
+        detector: &mut FailureDetector,
+    ) -> Option<Paired> {
+        match event {
+            DialEvent::Proven(proven) => self.decide(proven),
+            DialEvent::Chosen(proven) => {
                 self.pairs.insert((proven.peer, proven.purpose), Pair::Decided);
                 return self.deliver(proven.peer, proven.purpose, Ok(proven));
             }
-            Step::Slow(peer, purpose) => watch.unicast(peer, Unicast::CallMe(purpose)),
-            Step::Missed(peer, purpose, Tried { misses, refused }) => {
+            DialEvent::Slow(peer, purpose) => detector.unicast(peer, Unicast::DialBack(purpose)),
+            DialEvent::Failed(peer, purpose, Tried { failures, refused }) => {
                 let attempt = self.dialling(peer, purpose)?;
-                attempt.ours = Some(misses.clone());
-                if attempt.earlier.is_some() || (attempt.hasty && refused) {
+                attempt.ours = Some(failures.clone());
+                if attempt.earlier.is_some() || (attempt.fail_on_refusal && refused) {
                     return self.give_up(peer, purpose);
                 }
-                watch.inquire(peer);
-                watch.unicast(peer, Unicast::CallMe(purpose));
-                watch.unicast(peer, Unicast::CannotCall(purpose, misses));
+                detector.inquire(peer);
+                detector.unicast(peer, Unicast::DialBack(purpose));
+                detector.unicast(peer, Unicast::DialFailed(purpose, failures));
                 return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
             }
-            Step::Expired(peer, purpose) => return self.give_up(peer, purpose),
-            Step::Exhausted(peer, purpose, fault) => {
+            DialEvent::Expired(peer, purpose) => return self.give_up(peer, purpose),
+            DialEvent::Exhausted(peer, purpose, fault) => {
                 self.dialling(peer, purpose)?;
                 self.pairs.insert((peer, purpose), Pair::Decided);
                 return self.deliver(peer, purpose, Err(fault));
             }
-            Step::WantHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
+            DialEvent::NeedHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
                 self.hops.insert((peer, purpose), reply);
                 self.start(peer, purpose, Duration::ZERO);
             }
-            Step::WantHop(..) => {}
-            Step::HopServed => self.circuits -= 1,
+            DialEvent::NeedHop(..) => {}
+            DialEvent::HopServed => self.circuits -= 1,
         }
         None
     }
@@ -216,7 +221,8 @@ impl Pairing {
         earlier: Option<Fault>,
     ) {
         let task = Task::spawn(self.context.clone().dial(peer, purpose, delay, relays));
-        let attempt = Attempt { _task: task, ours: None, theirs: None, earlier, hasty: false };
+        let attempt =
+            Attempt { _task: task, ours: None, theirs: None, earlier, fail_on_refusal: false };
         self.pairs.insert((peer, purpose), Pair::Dialling(attempt));
     }
 
@@ -225,31 +231,31 @@ impl Pairing {
         match proven.purpose {
             Purpose::Probe => return,
             Purpose::Rail(ticket, _) => {
-                return self.context.identity.junction.deliver(ticket, proven);
+                return self.context.identity.pending_rails.deliver(ticket, proven);
             }
             _ => {}
         }
         if self.context.identity.me > proven.peer {
-            self.await_step(async move {
+            self.spawn_handshake(async move {
                 let kept = proven.connection.read_u8().await.ok()? == KEEP;
-                kept.then_some(Step::Kept(proven))
+                kept.then_some(DialEvent::Chosen(proven))
             });
         } else if !matches!(self.pairs.insert(key, Pair::Decided), Some(Pair::Decided)) {
-            self.await_step(async move {
+            self.spawn_handshake(async move {
                 // If this fails, the connection's user finds it broken.
                 let _ = proven.connection.write_u8(KEEP).await;
-                Some(Step::Kept(proven))
+                Some(DialEvent::Chosen(proven))
             });
         }
     }
 
-    fn await_step(&mut self, work: impl Future<Output = Option<Step>> + Send + 'static) {
+    fn spawn_handshake(&mut self, work: impl Future<Output = Option<DialEvent>> + Send + 'static) {
         while self.undecided.try_join_next().is_some() {}
         let context = self.context.clone();
         if self.undecided.len() < MAX_UNDECIDED {
             self.undecided.spawn(async move {
-                if let Ok(Some(step)) = timeout(context.limits.handshake, work).await {
-                    context.report(step).await;
+                if let Ok(Some(event)) = timeout(context.limits.handshake, work).await {
+                    context.report(event).await;
                 }
             });
         }
@@ -272,7 +278,7 @@ impl Pairing {
                 let context = self.context.clone();
                 self.relaying.spawn(async move {
                     relay::serve(&context, hop).await;
-                    context.report(Step::HopServed).await;
+                    context.report(DialEvent::HopServed).await;
                 });
             }
             _ => {}
@@ -289,9 +295,9 @@ impl Pairing {
         let is_detour = attempt.earlier.is_some();
         let mut fault =
             attempt.earlier.unwrap_or(Fault::new(FaultKind::Network, text).blaming(peer));
-        for (rank, misses) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
-            for miss in misses.iter().flatten() {
-                fault = fault.note(format_args!("rank {rank} tried {miss}"));
+        for (rank, failures) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
+            for failure in failures.iter().flatten() {
+                fault = fault.note(format_args!("rank {rank} tried {failure}"));
             }
         }
         // A peer that has answered is alive, so another rank may be able to reach it.
@@ -323,39 +329,40 @@ impl Context {
             let Identity { me, roster, .. } = &*self.identity;
             let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
             let fault = Fault::new(fault.kind, text).blaming(*me);
-            return self.report(Step::Exhausted(peer, purpose, fault)).await;
+            return self.report(DialEvent::Exhausted(peer, purpose, fault)).await;
         }
         let outcome = if relays.is_empty() {
             self.race(peer, purpose).await
         } else {
-            let tried = |miss| Tried { misses: vec![miss], refused: false };
+            let tried = |failure| Tried { failures: vec![failure], refused: false };
             relay::dial(&self, peer, purpose, &relays).await.map_err(tried)
         };
-        let (step, wait) = match outcome {
-            Ok(proven) => (Step::Proven(proven), self.limits.handshake),
-            Err(tried) => (Step::Missed(peer, purpose, tried), CALL_BACK_PATIENCE),
+        let (event, wait) = match outcome {
+            Ok(proven) => (DialEvent::Proven(proven), self.limits.handshake),
+            Err(tried) => (DialEvent::Failed(peer, purpose, tried), DIAL_BACK_TIMEOUT),
         };
-        self.report(step).await;
+        self.report(event).await;
         sleep(wait).await;
-        self.report(Step::Expired(peer, purpose)).await;
+        self.report(DialEvent::Expired(peer, purpose)).await;
     }
 
     /// Races the direct paths, and reports `Slow` if none is proven soon.
     async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, Tried> {
         let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.limits));
-        let outcome = match timeout(CALL_ME_AFTER, &mut race).await {
+        let outcome = match timeout(DIAL_BACK_AFTER, &mut race).await {
             Ok(outcome) => outcome,
             Err(_) => {
-                self.report(Step::Slow(peer, purpose)).await;
+                self.report(DialEvent::Slow(peer, purpose)).await;
                 race.await
             }
         };
-        outcome.map_err(|misses| {
+        outcome.map_err(|failures| {
             let endpoints = self.identity.endpoints();
-            let lines =
-                misses.iter().map(|(way, miss)| format!("{}: {miss}", way.describe(endpoints)));
-            let refused = misses.iter().any(|(_, miss)| *miss == Miss::Refused);
-            Tried { misses: lines.take(MAX_MISSES).collect(), refused }
+            let lines = failures
+                .iter()
+                .map(|(way, failure)| format!("{}: {failure}", way.describe(endpoints)));
+            let refused = failures.iter().any(|(_, failure)| *failure == DialError::Refused);
+            Tried { failures: lines.take(MAX_FAILURES).collect(), refused }
         })
     }
 }

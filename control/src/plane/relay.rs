@@ -18,7 +18,7 @@ use ringway_base::{codec, os, text};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
 
-use super::task::{Context, Step};
+use super::task::{Context, DialEvent};
 use crate::acceptor::Accepted;
 use crate::dial::{Progress, Proven, Purpose};
 use crate::handshake;
@@ -28,7 +28,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// The longest route or refusal.
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
 /// How long a hop may lie open before it says where it leads.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(60);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The relays of a connection and its far end, and how many of them it has passed.
 #[derive(Encode, Decode)]
@@ -65,7 +65,7 @@ pub(super) async fn dial(
 
 /// Takes a hop that another rank has made: as its end, or as a relay for as long as it is used.
 pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
-    let route = timeout(ROUTE_PATIENCE, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
+    let route = timeout(ROUTE_TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
     let mut route: Route = route.await.ok()?.ok()?;
     let size = context.identity.roster.size();
     if route.ranks.get(route.reached) != Some(&context.identity.me)
@@ -78,7 +78,7 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
         let relays = route.ranks.into_iter().rev().skip(1).collect();
         let proven =
             timeout(context.limits.handshake, answer(context, hop, relays)).await.ok()??;
-        context.report(Step::Proven(proven)).await;
+        context.report(DialEvent::Proven(proven)).await;
         return Some(());
     }
     let onward = match os::reserve_descriptors(8) {
@@ -103,7 +103,7 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
     }
     let number = u64::from_le_bytes(os::random().map_err(|error| error.to_string())?);
     let (reply, hop) = oneshot::channel();
-    context.report(Step::WantHop(next, Purpose::Hop(number), reply)).await;
+    context.report(DialEvent::NeedHop(next, Purpose::Hop(number), reply)).await;
     let hop = hop.await.map_err(|_| format!("{} has died or left", identity.roster.name(next)))?;
     let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
     codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;

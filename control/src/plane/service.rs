@@ -14,7 +14,7 @@ use super::detector::message::Message;
 use super::detector::{FailureDetector, Output};
 use super::neighbour;
 use super::pairing::{Paired, Pairing};
-use super::task::Happening;
+use super::task::TaskEvent;
 use crate::acceptor::Acceptor;
 use crate::dial::{Hello, Identity, Proven, Purpose};
 use crate::event::{Event, Request};
@@ -25,18 +25,18 @@ use crate::status::{ClientHello, StatusServer};
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
 /// How long trying the kinds of link may take, beyond what a handshake may.
-const UPGRADE_PATIENCE: Duration = Duration::from_secs(30);
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many reports may wait for the service before its tasks have to.
-const MAX_HAPPENINGS: usize = 256;
+const MAX_TASK_EVENTS: usize = 256;
 
-type Verdict = oneshot::Sender<Result<(), Fault>>;
+type ConnectReply = oneshot::Sender<Result<(), Fault>>;
 
 /// What other threads ask.
 #[derive(Debug)]
 pub(super) enum Command {
     Request(Request),
     Flush(std::sync::mpsc::Sender<()>),
-    Connect(Verdict),
+    Connect(ConnectReply),
     Linger(Linger),
     Leave(Duration, oneshot::Sender<()>),
 }
@@ -51,18 +51,18 @@ pub(super) struct Linger {
 pub(super) struct Service {
     identity: Arc<Identity>,
     acceptor: Acceptor<ClientHello<Hello>>,
-    desk: StatusServer,
-    watch: FailureDetector,
+    status_server: StatusServer,
+    detector: FailureDetector,
     pairing: Pairing,
     report: Box<dyn Fn(Event) + Send>,
-    happenings: (mpsc::Sender<Happening>, mpsc::Receiver<Happening>),
+    events: (mpsc::Sender<TaskEvent>, mpsc::Receiver<TaskEvent>),
     connections: FxHashMap<u32, ControlConnection>,
     /// For each rank, the number of the control connection that is up or is to be made next.
     attempts: FxHashMap<u32, u32>,
     /// The links that are being made, by peer and attempt.
     upgrades: FxHashMap<(u32, u32), Task>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
-    connecting: Option<(BTreeSet<u32>, Verdict)>,
+    connecting: Option<(BTreeSet<u32>, ConnectReply)>,
     lingering: Option<Linger>,
     leaving: Option<(std::time::Instant, oneshot::Sender<()>)>,
 }
@@ -71,7 +71,7 @@ struct ControlConnection {
     /// `None` once we have finished speaking.
     outbox: Option<mpsc::Sender<Message>>,
     /// Whether the peer has been declared dead, so that nobody waits for its end to close.
-    lost: bool,
+    dead: bool,
     _task: Task,
 }
 
@@ -82,16 +82,21 @@ impl Service {
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
     ) -> Result<Self, Fault> {
-        let happenings = mpsc::channel(MAX_HAPPENINGS);
+        let events = mpsc::channel(MAX_TASK_EVENTS);
         let roster = Arc::clone(&identity.roster);
         Ok(Self {
             acceptor: identity.listen(port)?,
-            desk: StatusServer::default(),
-            watch: FailureDetector::new(identity.me, roster, dead_after, Instant::now().into_std()),
-            pairing: Pairing::new(Arc::clone(&identity), dead_after, happenings.0.clone()),
+            status_server: StatusServer::default(),
+            detector: FailureDetector::new(
+                identity.me,
+                roster,
+                dead_after,
+                Instant::now().into_std(),
+            ),
+            pairing: Pairing::new(Arc::clone(&identity), dead_after, events.0.clone()),
             identity,
             report,
-            happenings,
+            events,
             connections: FxHashMap::default(),
             attempts: FxHashMap::default(),
             upgrades: FxHashMap::default(),
@@ -103,7 +108,7 @@ impl Service {
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let tick = Instant::from_std(self.watch.next_tick());
+            let tick = Instant::from_std(self.detector.next_tick());
             let deadlines =
                 [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
             // The watch goes by the monotonic clock, and itself leaves out the time that it overslept.
@@ -113,14 +118,14 @@ impl Service {
             tokio::select! {
                 arrival = self.acceptor.next() => match arrival.into_rank() {
                     Ok(arrival) => self.pairing.answer(arrival),
-                    Err(asker) => self.desk.report(asker, &self.report),
+                    Err(client) => self.status_server.report(client, &self.report),
                 },
-                Some(command) = commands.recv() => self.command(command),
-                Some(happening) = self.happenings.1.recv() => self.happening(happening),
-                () = sleep_until(wake) => self.watch.tick(Instant::now().into_std()),
+                Some(command) = commands.recv() => self.on_command(command),
+                Some(event) = self.events.1.recv() => self.on_task_event(event),
+                () = sleep_until(wake) => self.detector.tick(Instant::now().into_std()),
             }
-            while let Some(output) = self.watch.output() {
-                self.output(output);
+            while let Some(output) = self.detector.output() {
+                self.on_output(output);
             }
             self.answer_waiters();
         }
@@ -129,28 +134,30 @@ impl Service {
     fn answer_waiters(&mut self) {
         let now = clock::now();
         if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
-            self.watch.started();
+            self.detector.started();
             let _ = done.send(Ok(()));
         }
         let circuits = self.pairing.circuits();
         let over = |linger: &mut Linger| {
-            let needed = circuits > 0 || (linger.for_neighbours && !self.watch.is_last());
+            let needed = circuits > 0 || (linger.for_neighbours && !self.detector.is_last());
             !needed || linger.deadline <= now
         };
         if let Some(linger) = self.lingering.take_if(over) {
             let _ = linger.done.send(circuits);
         }
-        let heard = || self.connections.values().all(|connection| connection.lost);
-        if let Some((_, done)) = self.leaving.take_if(|(by, _)| heard() || *by <= now) {
+        let all_closed = || self.connections.values().all(|connection| connection.dead);
+        if let Some((_, done)) = self.leaving.take_if(|(by, _)| all_closed() || *by <= now) {
             let _ = done.send(());
         }
     }
 
-    fn command(&mut self, command: Command) {
+    fn on_command(&mut self, command: Command) {
         match command {
             Command::Request(request) => {
-                let link = self.watch.request(request, Instant::now().into_std());
-                if let Some((peer, attempt)) = link.filter(|(peer, _)| !self.watch.is_gone(*peer)) {
+                let link = self.detector.request(request, Instant::now().into_std());
+                if let Some((peer, attempt)) =
+                    link.filter(|(peer, _)| !self.detector.is_gone(*peer))
+                {
                     self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
                 }
             }
@@ -162,7 +169,7 @@ impl Service {
                 let mut missing =
                     topology.get().map(|t| t.neighbours(me, roster)).unwrap_or_default();
                 missing.retain(|peer| {
-                    !self.connections.contains_key(peer) && !self.watch.is_gone(*peer)
+                    !self.connections.contains_key(peer) && !self.detector.is_gone(*peer)
                 });
                 for &peer in &missing {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
@@ -172,37 +179,37 @@ impl Service {
             }
             Command::Linger(linger) => {
                 if linger.for_neighbours || self.pairing.circuits() > 0 {
-                    self.watch.linger();
+                    self.detector.linger();
                 }
                 self.lingering = Some(linger);
             }
-            Command::Leave(patience, done) => {
-                self.watch.leave();
-                self.leaving = Some((clock::now() + patience, done));
+            Command::Leave(limit, done) => {
+                self.detector.leave();
+                self.leaving = Some((clock::now() + limit, done));
             }
         }
     }
 
-    fn happening(&mut self, happening: Happening) {
-        match happening {
-            Happening::Pairing(step) => {
-                let paired = self.pairing.step(step, &mut self.watch);
-                self.paired(paired);
+    fn on_task_event(&mut self, event: TaskEvent) {
+        match event {
+            TaskEvent::Pairing(event) => {
+                let paired = self.pairing.on_event(event, &mut self.detector);
+                self.on_paired(paired);
             }
-            Happening::Heard(peer, attempt, message) if attempt == self.attempt(peer) => {
-                self.watch.received(peer, message, Instant::now().into_std());
+            TaskEvent::Received(peer, attempt, message) if attempt == self.attempt(peer) => {
+                self.detector.received(peer, message, Instant::now().into_std());
             }
-            Happening::Closed(peer, attempt) if attempt == self.attempt(peer) => {
+            TaskEvent::Closed(peer, attempt) if attempt == self.attempt(peer) => {
                 self.connections.remove(&peer);
                 self.attempts.insert(peer, attempt.saturating_add(1));
-                self.watch.disconnected(peer, Instant::now().into_std());
+                self.detector.disconnected(peer, Instant::now().into_std());
             }
-            Happening::Upgraded(peer, attempt, event) => {
+            TaskEvent::Upgraded(peer, attempt, event) => {
                 self.upgrades.remove(&(peer, attempt));
                 (self.report)(event);
             }
             // The other end saw that connection end before we did, and has replaced it.
-            Happening::Heard(..) | Happening::Closed(..) => {}
+            TaskEvent::Received(..) | TaskEvent::Closed(..) => {}
         }
     }
 
@@ -210,7 +217,7 @@ impl Service {
         self.attempts.get(&peer).copied().unwrap_or(0)
     }
 
-    fn output(&mut self, output: Output) {
+    fn on_output(&mut self, output: Output) {
         match output {
             Output::Send(peer, message) => {
                 let outbox = self.connections.get(&peer).and_then(|c| c.outbox.as_ref());
@@ -221,10 +228,12 @@ impl Service {
                     connection.outbox = None;
                 }
             }
-            Output::Connect(peer) => self.pairing.mend(peer, Purpose::Control(self.attempt(peer))),
-            Output::Unicast(from, letter) => {
-                let paired = self.pairing.letter(from, letter, &mut self.watch);
-                self.paired(paired);
+            Output::Connect(peer) => {
+                self.pairing.reconnect(peer, Purpose::Control(self.attempt(peer)))
+            }
+            Output::Unicast(from, unicast) => {
+                let paired = self.pairing.on_unicast(from, unicast, &mut self.detector);
+                self.on_paired(paired);
             }
             Output::Event(event) => {
                 if let Event::Left { peer, .. } | Event::Lost { peer, .. } = event {
@@ -233,7 +242,7 @@ impl Service {
                 }
                 if let Event::Lost { peer, fault } = &event {
                     self.upgrades.retain(|(rank, _), _| rank != peer);
-                    self.connections.entry(*peer).and_modify(|connection| connection.lost = true);
+                    self.connections.entry(*peer).and_modify(|connection| connection.dead = true);
                     self.fail_start_up(fault);
                 }
                 (self.report)(event);
@@ -241,7 +250,7 @@ impl Service {
         }
     }
 
-    fn paired(&mut self, paired: Option<Paired>) {
+    fn on_paired(&mut self, paired: Option<Paired>) {
         match paired {
             Some((peer, Purpose::Control(attempt), _)) if attempt < self.attempt(peer) => {}
             Some((
@@ -251,21 +260,21 @@ impl Service {
             )) => {
                 self.attempts.insert(peer, attempt);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
-                let happenings = self.happenings.0.clone();
+                let events = self.events.0.clone();
                 let _task =
-                    Task::spawn(neighbour::serve((peer, attempt), connection, queued, happenings));
-                let connection = ControlConnection { outbox: Some(outbox), lost: false, _task };
+                    Task::spawn(neighbour::serve((peer, attempt), connection, queued, events));
+                let connection = ControlConnection { outbox: Some(outbox), dead: false, _task };
                 self.connections.insert(peer, connection);
                 let log = &self.identity.log;
                 log.debug(format_args!("control connection to rank {peer} over {path}"));
-                self.watch.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
+                self.detector.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
                 self.no_longer_missing(peer);
             }
             Some((peer, Purpose::Control(_), Err(fault))) => {
                 if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
                     self.fail_start_up(&fault);
                 }
-                self.watch.unreachable(peer);
+                self.detector.unreachable(peer);
             }
             Some((peer, Purpose::Link(attempt), Ok(proven))) => self.link(peer, attempt, proven),
             Some((peer, Purpose::Link(attempt), Err(fault))) => {
@@ -285,12 +294,12 @@ impl Service {
         if !self.identity.may_upgrade(&proven) {
             return (self.report)(event(self.identity.plain(proven)));
         }
-        let (identity, happenings) = (Arc::clone(&self.identity), self.happenings.0.clone());
-        let patience = self.pairing.patience().saturating_add(UPGRADE_PATIENCE);
+        let (identity, events) = (Arc::clone(&self.identity), self.events.0.clone());
+        let limit = self.pairing.handshake_timeout().saturating_add(UPGRADE_TIMEOUT);
         let task = Task::spawn(async move {
             let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
-            let outcome = timeout(patience, identity.upgrade(proven)).await.unwrap_or(Err(late));
-            let _ = happenings.send(Happening::Upgraded(peer, attempt, event(outcome))).await;
+            let outcome = timeout(limit, identity.upgrade(proven)).await.unwrap_or(Err(late));
+            let _ = events.send(TaskEvent::Upgraded(peer, attempt, event(outcome))).await;
         });
         self.upgrades.insert((peer, attempt), task);
     }

@@ -6,36 +6,36 @@ use ringway_base::Fault;
 use tokio::sync::{mpsc, oneshot};
 
 use super::detector::message::Message;
-use crate::dial::{Identity, Limits, Proven, Purpose};
+use crate::dial::{DialLimits, Identity, Proven, Purpose};
 use crate::event::Event;
 
 /// A report from a task to the service.
-pub(super) enum Happening {
-    Pairing(Step),
+pub(super) enum TaskEvent {
+    Pairing(DialEvent),
     /// A neighbour sent a message. The second number says which of its control connections carried it.
-    Heard(u32, u32, Message),
-    /// A control connection has ended. The numbers are as in `Heard`.
+    Received(u32, u32, Message),
+    /// A control connection has ended. The numbers are as in `Received`.
     Closed(u32, u32),
     /// A peer, which attempt at a link it was, and how the attempt ended.
     Upgraded(u32, u32, Event),
 }
 
 /// A report from a task that dials, answers or relays. A number and a purpose say which peer and connection it concerns.
-pub(super) enum Step {
+pub(super) enum DialEvent {
     /// A connection has passed its handshake, and may be one of several for its purpose.
     Proven(Proven),
     /// The lower rank has chosen this connection.
-    Kept(Proven),
+    Chosen(Proven),
     /// Our dials have not succeeded yet, so the peer should dial too.
     Slow(u32, Purpose),
     /// All our dials have failed.
-    Missed(u32, Purpose, Tried),
+    Failed(u32, Purpose, Tried),
     /// The time for the peer to dial back, or to choose a connection, is over.
     Expired(u32, Purpose),
     /// This host has no file descriptor for another connection.
     Exhausted(u32, Purpose, Fault),
     /// A relayed connection needs a hop to this peer.
-    WantHop(u32, Purpose, HopReply),
+    NeedHop(u32, Purpose, HopReply),
     /// This rank has finished serving a hop.
     HopServed,
 }
@@ -43,7 +43,7 @@ pub(super) enum Step {
 /// The failed dials of one attempt.
 pub(super) struct Tried {
     /// A line of text for each.
-    pub(super) misses: Vec<String>,
+    pub(super) failures: Vec<String>,
     /// Whether any of them found the port closed.
     pub(super) refused: bool,
 }
@@ -54,12 +54,12 @@ pub(super) type HopReply = oneshot::Sender<Result<Proven, Fault>>;
 #[derive(Clone)]
 pub(super) struct Context {
     pub(super) identity: Arc<Identity>,
-    pub(super) limits: Limits,
-    pub(super) happenings: mpsc::Sender<Happening>,
+    pub(super) limits: DialLimits,
+    pub(super) events: mpsc::Sender<TaskEvent>,
 }
 
 impl Context {
-    pub(super) async fn report(&self, step: Step) {
-        let _ = self.happenings.send(Happening::Pairing(step)).await;
+    pub(super) async fn report(&self, event: DialEvent) {
+        let _ = self.events.send(TaskEvent::Pairing(event)).await;
     }
 }

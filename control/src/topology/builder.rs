@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ringway_base::{Fault, FaultKind, codec};
 
-use super::graph::{ALL_PAIRS, Place, Probe, Topology};
+use super::graph::{ALL_PAIRS, Probe, Topology, Vertex};
 use crate::Roster;
 
 /// Every probe so far, with the host that made it.
@@ -36,42 +36,45 @@ impl TopologyBuilder {
             self.probes.extend(probes.into_iter().map(|probe| (host, probe)));
         }
         self.rounds += 1;
-        let topology = self.draw(roster);
+        let topology = self.build(roster);
         if topology.is_split() && !topology.unsettled {
             return Err(topology.explain_split(&self.probes, roster));
         }
         Ok(codec::encode(&topology))
     }
 
-    fn draw(&self, roster: &Roster) -> Topology {
+    fn build(&self, roster: &Roster) -> Topology {
         let mut topology = Topology { rounds: self.rounds, ..Topology::blank(roster) };
         let mut starts = vec![0];
-        starts.extend(topology.places.iter().scan(0, |sum, places| {
-            *sum += places.len();
+        starts.extend(topology.vertices.iter().scan(0, |sum, vertices| {
+            *sum += vertices.len();
             Some(*sum)
         }));
         let node = |host: u32, endpoint: Option<usize>| {
             endpoint.map_or(starts[host as usize + 1] - 1, |index| starts[host as usize] + index)
         };
-        let mut nodes = vec![Place::default(); starts[starts.len() - 1]];
-        let mut leaders: Vec<usize> = (0..nodes.len()).collect();
+        let mut nodes = vec![Vertex::default(); starts[starts.len() - 1]];
+        let mut sets: Vec<usize> = (0..nodes.len()).collect();
         let mut joined = BTreeMap::<(u32, u32), bool>::new();
-        for (host, Probe { host: peer, candidate, miss }) in &self.probes {
-            *joined.entry((*host.min(peer), *host.max(peer))).or_default() |= miss.is_none();
+        for (host, Probe { host: peer, candidate, failure }) in &self.probes {
+            *joined.entry((*host.min(peer), *host.max(peer))).or_default() |= failure.is_none();
             let (from, to) = (node(*host, candidate.from), node(*peer, candidate.to));
-            match miss {
-                Some(miss) => drop(nodes[from].miss.get_or_insert_with(|| miss.clone())),
+            match failure {
+                Some(failure) => drop(nodes[from].failure.get_or_insert_with(|| failure.clone())),
                 None => {
                     (nodes[from].network, nodes[to].network, nodes[to].accepts) =
                         (Some(0), Some(0), true);
-                    let (a, b) = (leader(&mut leaders, from), leader(&mut leaders, to));
-                    leaders[a.max(b)] = a.min(b);
+                    let (a, b) = (find_root(&mut sets, from), find_root(&mut sets, to));
+                    sets[a.max(b)] = a.min(b);
                 }
             }
         }
-        for (index, (place, node)) in topology.places.iter_mut().flatten().zip(nodes).enumerate() {
-            *place =
-                Place { network: node.network.map(|_| leader(&mut leaders, index) as u32), ..node };
+        for (index, (vertex, node)) in topology.vertices.iter_mut().flatten().zip(nodes).enumerate()
+        {
+            *vertex = Vertex {
+                network: node.network.map(|_| find_root(&mut sets, index) as u32),
+                ..node
+            };
         }
         topology.cut =
             joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();
@@ -80,8 +83,8 @@ impl TopologyBuilder {
             topology.parents = topology.forest(roster);
         }
         // A sample that shows any gap is looked at again, lest pairs be relayed for nothing.
-        let doubtful = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
-        topology.unsettled = doubtful || (topology.is_split() && topology.rounds_left() > 0);
+        let has_gaps = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
+        topology.unsettled = has_gaps || (topology.is_split() && topology.rounds_left() > 0);
         topology
     }
 }
@@ -89,20 +92,21 @@ impl TopologyBuilder {
 fn all_reach_each_other(topology: &Topology, roster: &Roster) -> bool {
     // The usual reason takes one pass over the hosts, where the general test takes one for each.
     let whole = |network| {
-        let on =
-            |places: &Vec<Place>| places.iter().any(|p| p.accepts && p.network == Some(network));
-        topology.places.iter().all(on)
+        let on = |vertices: &Vec<Vertex>| {
+            vertices.iter().any(|p| p.accepts && p.network == Some(network))
+        };
+        topology.vertices.iter().all(on)
     };
     topology.cut.is_empty()
-        && (topology.places[0].iter().filter_map(|place| place.network).any(whole)
+        && (topology.vertices[0].iter().filter_map(|vertex| vertex.network).any(whole)
             || topology.hosts().all(|a| (0..a).all(|b| topology.direct(a, b, roster))))
 }
 
 /// Union-find's root of `node`.
-fn leader(leaders: &mut [usize], mut node: usize) -> usize {
-    while leaders[node] != node {
-        leaders[node] = leaders[leaders[node]];
-        node = leaders[node];
+fn find_root(sets: &mut [usize], mut node: usize) -> usize {
+    while sets[node] != node {
+        sets[node] = sets[sets[node]];
+        node = sets[node];
     }
     node
 }
@@ -110,14 +114,14 @@ fn leader(leaders: &mut [usize], mut node: usize) -> usize {
 /// A well-formed report for the fuzz target to start from, with a probe for every four bytes.
 #[cfg(fuzzing)]
 pub fn fuzz_report(bytes: &[u8]) -> Vec<u8> {
-    use crate::path::Miss;
-    let probe = |&[host, from, to, miss]: &[u8; 4]| {
+    use crate::path::DialError;
+    let probe = |&[host, from, to, failure]: &[u8; 4]| {
         let [from, to] = [from, to].map(|index| usize::from(index % 3).checked_sub(1));
-        let misses = [Miss::NoRoute, Miss::Refused, Miss::Other("\x1b".into())];
+        let failures = [DialError::NoRoute, DialError::Refused, DialError::Other("\x1b".into())];
         Probe {
             host: u32::from(host % 4),
             candidate: crate::path::Candidate { from, to, target: ([10, 0, 0, 1], 1).into() },
-            miss: misses.get(usize::from(miss % 6)).cloned(),
+            failure: failures.get(usize::from(failure % 6)).cloned(),
         }
     };
     codec::encode(&bytes.as_chunks().0.iter().map(probe).collect::<Vec<_>>())

@@ -9,7 +9,7 @@ use crate::roster::Host;
 use ringway_base::{Fault, FaultKind, codec};
 
 use crate::Roster;
-use crate::path::{Candidate, Miss};
+use crate::path::{Candidate, DialError};
 
 /// Up to this many hosts, every pair is probed. Beyond, a host probes at most this many a round.
 pub(super) const ALL_PAIRS: usize = 32;
@@ -21,14 +21,14 @@ const MAX_ROUNDS: u32 = 4;
 pub(crate) struct Probe {
     pub(crate) host: u32,
     pub(crate) candidate: Candidate,
-    pub(crate) miss: Option<Miss>,
+    pub(crate) failure: Option<DialError>,
 }
 
 /// The picture. Hosts are numbered as in [`Roster::hosts`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Topology {
     /// For each host, one for each endpoint, and a last one for its advertised addresses.
-    pub(super) places: Vec<Vec<Place>>,
+    pub(super) vertices: Vec<Vec<Vertex>>,
     /// Pairs, lower host first, that were probed and have no path either way.
     pub(super) cut: BTreeSet<(u32, u32)>,
     /// Unless all hosts reach each other, a tree of pairs that do: each host's parent, or the host
@@ -42,38 +42,39 @@ pub struct Topology {
 
 /// What is known of one endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
-pub(super) struct Place {
+pub(super) struct Vertex {
     pub(super) network: Option<u32>,
     /// Whether a probe has got through to it. One behind NAT can only dial out.
     pub(super) accepts: bool,
     /// Why a probe from it failed, if one did.
-    pub(super) miss: Option<Miss>,
+    pub(super) failure: Option<DialError>,
 }
 
 impl Topology {
     /// The picture before any probe. It is already settled if all ranks are on one host.
     pub fn blank(roster: &Roster) -> Self {
-        let places =
-            roster.hosts.iter().map(|host| vec![Place::default(); host.endpoints.len() + 1]);
+        let vertices =
+            roster.hosts.iter().map(|host| vec![Vertex::default(); host.endpoints.len() + 1]);
         let unsettled = roster.hosts.iter().any(|host| host.stack != roster.hosts[0].stack);
-        Self { places: places.collect(), unsettled, ..Self::default() }
+        Self { vertices: vertices.collect(), unsettled, ..Self::default() }
     }
 
     /// Reads a picture of `roster`, and makes it safe to use.
     pub fn decode(bytes: &[u8], roster: &Roster) -> Result<Self, Fault> {
         let hosts = &roster.hosts;
-        let fits = |(places, host): (&Vec<Place>, &Host)| places.len() == host.endpoints.len() + 1;
+        let fits =
+            |(vertices, host): (&Vec<Vertex>, &Host)| vertices.len() == host.endpoints.len() + 1;
         let sound = |topology: &Self| {
-            topology.places.len() == hosts.len()
-                && topology.places.iter().zip(hosts).all(fits)
+            topology.vertices.len() == hosts.len()
+                && topology.vertices.iter().zip(hosts).all(fits)
                 && [0, hosts.len()].contains(&topology.parents.len())
                 && topology.parents.iter().all(|&parent| (parent as usize) < hosts.len())
                 && !(topology.unsettled && topology.rounds >= MAX_ROUNDS)
         };
         let malformed = || Fault::new(FaultKind::Protocol, "the topology is malformed");
         let mut topology = codec::decode(bytes).ok().filter(sound).ok_or_else(malformed)?;
-        for place in topology.places.iter_mut().flatten() {
-            place.miss = place.miss.take().map(Miss::sanitized);
+        for vertex in topology.vertices.iter_mut().flatten() {
+            vertex.failure = vertex.failure.take().map(DialError::sanitized);
         }
         Ok(topology)
     }
@@ -95,41 +96,41 @@ impl Topology {
 
     /// How many more rounds of probes are allowed. A small job needs a second round only to confirm that it is split.
     pub(crate) fn rounds_left(&self) -> u32 {
-        let most = if self.places.len() <= ALL_PAIRS { 2 } else { MAX_ROUNDS };
+        let most = if self.vertices.len() <= ALL_PAIRS { 2 } else { MAX_ROUNDS };
         most.saturating_sub(self.rounds)
     }
 
     /// Whether one network joins the two ends of a candidate between `hosts`, in its direction.
-    pub(crate) fn carries(&self, (near, far): (u32, u32), candidate: &Candidate) -> bool {
+    pub(crate) fn connects(&self, (near, far): (u32, u32), candidate: &Candidate) -> bool {
         let Some(from) = candidate.from else { return false };
-        let (from, to) = (self.place(near, Some(from)), self.place(far, candidate.to));
+        let (from, to) = (self.vertex(near, Some(from)), self.vertex(far, candidate.to));
         to.accepts
             && from.network == to.network
             && !self.cut.contains(&(near.min(far), near.max(far)))
     }
 
     /// Why a probe from a host's endpoint failed, if one did.
-    pub(crate) fn miss(&self, host: u32, endpoint: usize) -> Option<&Miss> {
-        self.place(host, Some(endpoint)).miss.as_ref()
+    pub(crate) fn failure(&self, host: u32, endpoint: usize) -> Option<&DialError> {
+        self.vertex(host, Some(endpoint)).failure.as_ref()
     }
 
-    fn place(&self, host: u32, endpoint: Option<usize>) -> &Place {
-        let places = &self.places[host as usize];
-        &places[endpoint.unwrap_or(places.len() - 1)]
+    fn vertex(&self, host: u32, endpoint: Option<usize>) -> &Vertex {
+        let vertices = &self.vertices[host as usize];
+        &vertices[endpoint.unwrap_or(vertices.len() - 1)]
     }
 
     /// Whether two hosts have a path between them, in either direction.
     pub(super) fn direct(&self, a: u32, b: u32, roster: &Roster) -> bool {
-        let joins = |near: &Place| {
-            let same = |far: &Place| far.network == near.network && (near.accepts || far.accepts);
-            near.network.is_some() && self.places[b as usize].iter().any(same)
+        let joins = |near: &Vertex| {
+            let same = |far: &Vertex| far.network == near.network && (near.accepts || far.accepts);
+            near.network.is_some() && self.vertices[b as usize].iter().any(same)
         };
         roster.hosts[a as usize].stack == roster.hosts[b as usize].stack
-            || (self.places[a as usize].iter().any(joins)
+            || (self.vertices[a as usize].iter().any(joins)
                 && !self.cut.contains(&(a.min(b), a.max(b))))
     }
 
     pub(super) fn hosts(&self) -> std::ops::Range<u32> {
-        0..self.places.len() as u32
+        0..self.vertices.len() as u32
     }
 }

@@ -67,15 +67,16 @@ impl Topology {
     pub(crate) fn shared_nics(&self, [a, b]: [u32; 2], roster: &Roster) -> usize {
         let nics = |host: u32, other: BTreeSet<u32>| {
             let ends =
-                self.places[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
-            let shared = ends
-                .filter(|(place, _)| place.network.is_some_and(|network| other.contains(&network)));
+                self.vertices[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
+            let shared = ends.filter(|(vertex, _)| {
+                vertex.network.is_some_and(|network| other.contains(&network))
+            });
             BTreeSet::from_iter(shared.map(|(_, end)| &end.nic)).len()
         };
         nics(a, self.networks(b)).min(nics(b, self.networks(a)))
     }
 
     fn networks(&self, host: u32) -> BTreeSet<u32> {
-        self.places[host as usize].iter().filter_map(|place| place.network).collect()
+        self.vertices[host as usize].iter().filter_map(|vertex| vertex.network).collect()
     }
 }

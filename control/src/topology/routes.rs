@@ -55,9 +55,9 @@ impl Topology {
         }
         let salt = salt(from, to);
         let ranks = (0..roster.size()).filter(|&rank| usable(rank));
-        let staffed = BTreeSet::from_iter(ranks.map(|rank| roster.member(rank).host));
+        let usable_hosts = BTreeSet::from_iter(ranks.map(|rank| roster.member(rank).host));
         let mut unseen: Vec<u32> =
-            staffed.into_iter().filter(|&host| host != start && host != goal).collect();
+            usable_hosts.into_iter().filter(|&host| host != start && host != goal).collect();
         let turn = salt % unseen.len().max(1);
         unseen.rotate_left(turn);
         let relay_on =

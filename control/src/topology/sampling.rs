@@ -13,7 +13,7 @@ impl Topology {
     /// order, so such a sample may leave one network in pieces: later rounds take one host of each
     /// network, and each host that is on none, unless `host` is known to reach it.
     pub(crate) fn targets(&self, host: u32, roster: &Roster) -> Vec<u32> {
-        let count = self.places.len();
+        let count = self.vertices.len();
         let mut hosts: Vec<u32> = match self.rounds {
             _ if count <= ALL_PAIRS => self.hosts().collect(),
             0 => neighbours(host, count as u32),
@@ -33,13 +33,14 @@ impl Topology {
     fn representatives(&self) -> Vec<u32> {
         let mut networks = BTreeMap::<u32, (usize, Option<u32>)>::new();
         let mut alone = Vec::new();
-        for (host, places) in (0..).zip(&self.places) {
-            for place in places {
-                if let Some((size, first)) = place.network.map(|n| networks.entry(n).or_default()) {
-                    (*size, *first) = (*size + 1, first.or(place.accepts.then_some(host)));
+        for (host, vertices) in (0..).zip(&self.vertices) {
+            for vertex in vertices {
+                if let Some((size, first)) = vertex.network.map(|n| networks.entry(n).or_default())
+                {
+                    (*size, *first) = (*size + 1, first.or(vertex.accepts.then_some(host)));
                 }
             }
-            if places.iter().all(|place| place.network.is_none()) {
+            if vertices.iter().all(|vertex| vertex.network.is_none()) {
                 alone.push(host);
             }
         }

@@ -6,7 +6,7 @@ use ringway_base::{Fault, FaultKind, text};
 
 use super::graph::{Probe, Topology};
 use crate::Roster;
-use crate::path::Miss;
+use crate::path::DialError;
 
 /// How many networks, partitions or failed tries are listed.
 const MAX_LINES: usize = 8;
@@ -16,10 +16,10 @@ impl Topology {
     pub fn describe(&self, roster: &Roster) -> String {
         let mut networks = BTreeMap::<u32, (BTreeSet<&str>, BTreeSet<u32>)>::new();
         let mut partitions = BTreeMap::<BTreeSet<u32>, Vec<u32>>::new();
-        for (host, (places, entry)) in (0..).zip(self.places.iter().zip(&roster.hosts)) {
+        for (host, (vertices, entry)) in (0..).zip(self.vertices.iter().zip(&roster.hosts)) {
             let mut own = BTreeSet::new();
-            for (place, endpoint) in places.iter().zip(&entry.endpoints) {
-                if let Some(network) = place.network {
+            for (vertex, endpoint) in vertices.iter().zip(&entry.endpoints) {
+                if let Some(network) = vertex.network {
                     let (nics, hosts) = networks.entry(network).or_default();
                     nics.insert(endpoint.way());
                     hosts.insert(host);
@@ -88,24 +88,26 @@ impl Topology {
         let mut tries = BTreeMap::new();
         for (host, probe) in probes {
             let root = roots[*host as usize];
-            let Some(miss) = probe.miss.clone().filter(|_| root != roots[probe.host as usize])
+            let Some(failure) =
+                probe.failure.clone().filter(|_| root != roots[probe.host as usize])
             else {
                 continue;
             };
             let (near, far) = (&roster.hosts[*host as usize], &roster.hosts[probe.host as usize]);
             let nic = probe.candidate.from.map(|from| &near.endpoints[from].nic);
             let way = probe.candidate.describe(&near.endpoints);
-            let miss = miss.sanitized();
-            let is_vague = matches!(miss, Miss::NoRoute | Miss::OwnAddress);
-            tries
-                .entry((is_vague, root, nic, miss.to_string()))
-                .or_insert_with(|| format!("{} to {}: tried {way}: {miss}", near.name, far.name));
+            let failure = failure.sanitized();
+            let is_vague = matches!(failure, DialError::NoRoute | DialError::OwnAddress);
+            tries.entry((is_vague, root, nic, failure.to_string())).or_insert_with(|| {
+                format!("{} to {}: tried {way}: {failure}", near.name, far.name)
+            });
         }
-        let bare = self.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
-        let bare = names(bare, roster);
-        if !bare.is_empty() {
+        let without_nics =
+            self.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
+        let without_nics = names(without_nics, roster);
+        if !without_nics.is_empty() {
             fault = fault.note(format_args!(
-                "no interface is usable on {bare}: is it up, with an address and a carrier?"
+                "no interface is usable on {without_nics}: is it up, with an address and a carrier?"
             ));
         }
         tries.values().take(MAX_LINES).fold(fault, Fault::note).note(

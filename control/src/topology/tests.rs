@@ -12,7 +12,7 @@ use ringway_transport::interface::{Class, Endpoint};
 use super::graph::ALL_PAIRS;
 use super::*;
 use crate::Roster;
-use crate::path::{Candidate, Miss};
+use crate::path::{Candidate, DialError};
 use crate::roster::{Host, Member};
 
 /// For each host, the switch that each of its interfaces is plugged into.
@@ -55,52 +55,53 @@ impl Cluster {
             for (far, b) in self.switches[host as usize].iter().enumerate() {
                 let target = (self.roster.hosts[host as usize].endpoints[far].ip, 4000).into();
                 let candidate = Candidate { from: Some(near), to: Some(far), target };
-                let miss = (a != b || self.hidden.contains(&host)).then_some(Miss::NoReply);
-                probes.push(Probe { host, candidate, miss });
+                let failure = (a != b || self.hidden.contains(&host)).then_some(DialError::NoReply);
+                probes.push(Probe { host, candidate, failure });
             }
         }
         probes
     }
 
     fn joined(&self, a: u32, b: u32) -> bool {
-        let works = |a, b| self.probes(a, b).iter().any(|probe| probe.miss.is_none());
+        let works = |a, b| self.probes(a, b).iter().any(|probe| probe.failure.is_none());
         a == b || works(a, b) || works(b, a)
     }
 
-    fn survey(&self) -> Result<Topology, Fault> {
-        let (mut picture, mut chart) = (Topology::blank(&self.roster), TopologyBuilder::default());
-        while picture.is_unsettled() {
+    fn discover(&self) -> Result<Topology, Fault> {
+        let (mut topology, mut builder) =
+            (Topology::blank(&self.roster), TopologyBuilder::default());
+        while topology.is_unsettled() {
             let report = |rank: u32| {
-                let first = picture.hosts().contains(&rank);
-                let targets = if first { picture.targets(rank, &self.roster) } else { Vec::new() };
+                let first = topology.hosts().contains(&rank);
+                let targets = if first { topology.targets(rank, &self.roster) } else { Vec::new() };
                 assert!(targets.len() <= ALL_PAIRS);
                 codec::encode(
                     &targets.iter().flat_map(|&to| self.probes(rank, to)).collect::<Vec<_>>(),
                 )
             };
             let reports: Vec<_> = (0..self.roster.size()).map(report).collect();
-            picture = Topology::decode(&chart.add(&reports, &self.roster)?, &self.roster)?;
+            topology = Topology::decode(&builder.add(&reports, &self.roster)?, &self.roster)?;
         }
-        Ok(picture)
+        Ok(topology)
     }
 
     /// Every pair is joined as the picture says, and so is the control plane.
-    fn check(&self, picture: &Topology) {
-        let (roster, hosts) = (&self.roster, picture.hosts().end);
+    fn check(&self, topology: &Topology) {
+        let (roster, hosts) = (&self.roster, topology.hosts().end);
         for (a, b) in
-            picture.hosts().flat_map(|a| (0..a).step_by(1 + a as usize / 20).map(move |b| (a, b)))
+            topology.hosts().flat_map(|a| (0..a).step_by(1 + a as usize / 20).map(move |b| (a, b)))
         {
-            let relays = picture.relays(a, b, roster, |_| true);
+            let relays = topology.relays(a, b, roster, |_| true);
             assert_eq!(relays.is_empty(), self.joined(a, b), "hosts {a} and {b}");
             let chain: Vec<u32> = [&[a], &relays[..], &[b]].concat();
             assert!(
                 chain.windows(2).all(|hop| self.joined(hop[0] % hosts, hop[1] % hosts)),
                 "{chain:?}"
             );
-            assert!(relays.iter().all(|&relay| picture.may_relay(relay, roster)));
+            assert!(relays.iter().all(|&relay| topology.may_relay(relay, roster)));
         }
         let neighbours: Vec<_> =
-            (0..roster.size()).map(|rank| picture.neighbours(rank, roster)).collect();
+            (0..roster.size()).map(|rank| topology.neighbours(rank, roster)).collect();
         let (mut reached, mut queue) = (BTreeSet::from([0]), vec![0]);
         while let Some(rank) = queue.pop() {
             for &peer in &neighbours[rank as usize] {
@@ -129,12 +130,12 @@ proptest! {
         let mut switches: Vec<_> = partitions.iter().map(|&partition| vec![partition]).collect();
         *gateway.get_mut(&mut switches) = (0..5).collect();
         let cluster = Cluster::new(switches);
-        cluster.check(&cluster.survey().unwrap());
+        cluster.check(&cluster.discover().unwrap());
     }
 
     /// A small job is probed pair by pair, so any cluster at all is drawn exactly.
     #[test]
-    fn any_small_cluster_is_drawn_exactly(
+    fn any_small_cluster_is_mapped_exactly(
         switches in prop::collection::vec(prop::collection::vec(0..5u32, 1..4), 2..12),
         hidden in prop::collection::vec(0..12u32, 0..4),
     ) {
@@ -146,8 +147,8 @@ proptest! {
                 reached.insert(host);
             }
         }
-        match cluster.survey() {
-            Ok(picture) => cluster.check(&picture),
+        match cluster.discover() {
+            Ok(topology) => cluster.check(&topology),
             Err(fault) => prop_assert!(reached.len() < hosts.len(), "{}", fault),
         }
     }
@@ -156,20 +157,20 @@ proptest! {
 #[test]
 fn a_whole_network_takes_one_round_whatever_else_there_is() {
     let cluster = Cluster::new((0..300).map(|host| vec![1 + host / 150, 0, 10 + host]).collect());
-    let picture = cluster.survey().unwrap();
+    let topology = cluster.discover().unwrap();
     assert!(
-        picture.is_flat()
-            && picture.rounds == 1
-            && picture.relay_warning(&cluster.roster).is_none()
+        topology.is_flat()
+            && topology.rounds == 1
+            && topology.relay_warning(&cluster.roster).is_none()
     );
-    let text = picture.describe(&cluster.roster);
+    let text = topology.describe(&cluster.roster);
     assert!(text.starts_with("600 ranks, 300 hosts, 3 networks, 2 partitions\n"), "{text}");
     assert_eq!(text.lines().count(), 6);
 }
 
 #[test]
 fn a_split_job_is_shown_its_partitions_and_what_was_tried() {
-    let fault = Cluster::new(vec![vec![0], vec![1], vec![0], vec![1]]).survey().unwrap_err();
+    let fault = Cluster::new(vec![vec![0], vec![1], vec![0], vec![1]]).discover().unwrap_err();
     let lines: Vec<_> = fault.text.lines().map(str::trim).collect();
     assert_eq!(
         lines[..4],
@@ -183,21 +184,21 @@ fn a_split_job_is_shown_its_partitions_and_what_was_tried() {
 }
 
 #[test]
-fn a_report_or_picture_that_does_not_fit_the_job_is_refused() {
+fn a_report_or_topology_that_does_not_fit_the_job_is_refused() {
     let (small, large) = (Cluster::new(vec![vec![0]; 2]), Cluster::new(vec![vec![0, 1]; 3]));
     let reports = vec![codec::encode(&large.probes(0, 2)); 4];
     assert_eq!(
         TopologyBuilder::default().add(&reports, &small.roster).unwrap_err().kind,
         FaultKind::Protocol
     );
-    assert!(Topology::decode(&codec::encode(&large.survey().unwrap()), &small.roster).is_err());
+    assert!(Topology::decode(&codec::encode(&large.discover().unwrap()), &small.roster).is_err());
 }
 
 #[test]
 fn a_relay_that_is_gone_is_passed_over() {
     let cluster = Cluster::new(vec![vec![0], vec![1], vec![0, 1], vec![0, 1]]);
-    let picture = cluster.survey().unwrap();
+    let topology = cluster.discover().unwrap();
     for survivor in [2, 3, 6, 7] {
-        assert_eq!(picture.relays(0, 1, &cluster.roster, |rank| rank == survivor), [survivor]);
+        assert_eq!(topology.relays(0, 1, &cluster.roster, |rank| rank == survivor), [survivor]);
     }
 }

@@ -37,14 +37,14 @@ pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
 
 pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let mut add = |kind, groups: HostsByValue, say: &dyn Fn(&str, String) -> String| {
+    let mut add = |kind, groups: HostsByValue, describe: &dyn Fn(&str, String) -> String| {
         for (what, hosts) in groups.into_iter().take(8) {
-            let text = say(&what, cluster.names(&hosts));
+            let text = describe(&what, cluster.names(&hosts));
             findings.push(Finding::new(kind, None, hosts, text));
         }
     };
-    let is_whole = |network| reach::is_whole(cluster, evidence, network);
-    let whole: Vec<_> = (0..cluster.networks()).map(is_whole).collect();
+    let joins_all_hosts = |network| reach::joins_all_hosts(cluster, evidence, network);
+    let whole: Vec<_> = (0..cluster.networks()).map(joins_all_hosts).collect();
     let resolved = group(cluster, |host, _, facts| {
         match (facts.resolved.first(), default_network(cluster, host)) {
             _ if cluster.hosts.len() == 1 || facts.settings.contains_key("GLOO_SOCKET_IFNAME") => {
@@ -54,8 +54,9 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
             (Some(address), _) if address.is_loopback() => Some("loopback".into()),
             (_, None) if default_is_untried(cluster, host) => None,
             (_, None) => Some("an address that is on none of these networks".into()),
-            (_, Some(network)) => (!whole[network])
-                .then(|| format!("{}, which does not join all hosts", cluster.title(network))),
+            (_, Some(network)) => (!whole[network]).then(|| {
+                format!("{}, which does not join all hosts", cluster.network_name(network))
+            }),
         }
     });
     add(FindingKind::HostName, resolved, &|what, hosts| {
@@ -98,7 +99,7 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
         let mtus = group(cluster, |host, _, _| {
             cluster.endpoint(network, host).map(|end| end.mtu.to_string())
         });
-        let what = format!("the MTU of {}", cluster.title(network));
+        let what = format!("the MTU of {}", cluster.network_name(network));
         findings.extend(differences(cluster, FindingKind::Mtu, Some(network), &what, mtus));
     }
     findings.extend(shared_gpus(cluster));
@@ -136,9 +137,9 @@ fn differences(
 fn shared_gpus(cluster: &Cluster) -> Option<Finding> {
     let mut users = BTreeMap::<(usize, u64), Vec<u32>>::new();
     for (host, ranks) in cluster.hosts.iter().enumerate() {
-        for (place, &rank) in ranks.iter().enumerate() {
+        for (local_rank, &rank) in ranks.iter().enumerate() {
             let gpus = cluster.facts[rank as usize].iter().flat_map(|facts| &facts.gpus);
-            if let Some(&gpu) = gpus.cycle().nth(place) {
+            if let Some(&gpu) = gpus.cycle().nth(local_rank) {
                 users.entry((host, gpu)).or_default().push(rank);
             }
         }

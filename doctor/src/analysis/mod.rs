@@ -20,7 +20,7 @@ use crate::report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, 
 
 /// What the doctor would recommend, if an allreduce then works.
 #[derive(Clone, Debug, Default)]
-pub struct Plan {
+pub struct Recommendation {
     /// The fastest of the networks that join all hosts.
     network: Option<usize>,
     /// The sets of hosts behind one slow uplink of it, if there are several.
@@ -40,14 +40,14 @@ pub enum Check {
     CutOff(Fault),
 }
 
-impl Plan {
+impl Recommendation {
     /// The plan that `evidence` supports.
     pub fn new(cluster: &Cluster, evidence: &Evidence) -> Self {
         let speed = |&network: &usize| {
             median(evidence.of(network).filter_map(|(_, sample)| sample.mbps())).unwrap_or(0.0)
         };
         let whole = (0..cluster.networks()).filter(|&network| {
-            !cluster.is_verbs(network) && reach::is_whole(cluster, evidence, network)
+            !cluster.is_verbs(network) && reach::joins_all_hosts(cluster, evidence, network)
         });
         // That is the address which an interface's name stands for.
         let is_first = |&network: &usize| {
@@ -63,8 +63,8 @@ impl Plan {
     }
 
     /// The pairs to time again, one at a time, before anything is called slow.
-    pub fn doubts(cluster: &Cluster, evidence: &Evidence, network: usize) -> Vec<Pair> {
-        Speeds::new(cluster, evidence, network).doubts()
+    pub fn slow_pairs(cluster: &Cluster, evidence: &Evidence, network: usize) -> Vec<Pair> {
+        Speeds::new(cluster, evidence, network).slow_pairs()
     }
 
     /// The address that `rank` should use, and its island's label.
@@ -111,9 +111,9 @@ fn label(island: usize) -> String {
 
 /// The report that rank `me` makes.
 pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) -> Report {
-    let plan = Plan::new(cluster, evidence);
-    let (missing, ending) = ending(cluster, check);
-    let (mut findings, mut networks) = (Vec::from_iter(ending), Vec::new());
+    let recommended = Recommendation::new(cluster, evidence);
+    let (missing, finding) = explain_check(cluster, check);
+    let (mut findings, mut networks) = (Vec::from_iter(finding), Vec::new());
     for network in 0..cluster.networks() {
         let speeds = Speeds::new(cluster, evidence, network);
         findings.extend(reach::findings(cluster, evidence, network, &missing));
@@ -144,7 +144,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         version: 1,
         ringway: env!("CARGO_PKG_VERSION"),
         verdict,
-        summary: summary(cluster, &plan, &networks, verdict, &missing),
+        summary: summary(cluster, &recommended, &networks, verdict, &missing),
         ranks: cluster.facts.len(),
         missing_ranks: missing.iter().map(|&rank| rank as usize).collect(),
         sampled: cluster.sampled,
@@ -153,22 +153,22 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         ignored_cards: cluster.ignored.iter().cloned().collect(),
         findings,
         checked,
-        exports: if checked { plan.exports(cluster) } else { Vec::new() },
+        exports: if checked { recommended.exports(cluster) } else { Vec::new() },
         is_spokesman: me == 0 || missing.contains(&0) || matches!(check, Check::CutOff(_)),
     }
 }
 
 /// The ranks that are missing, and the finding about that or about the allreduce.
-fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) {
-    let never = cluster.absent_ranks();
+fn explain_check(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) {
+    let absent = cluster.absent_ranks();
     let (kind, missing, text) = match check {
-        Check::Passed => return (never, None),
+        Check::Passed => return (absent, None),
         Check::Missing(missing) => {
             let gone: Vec<_> =
-                missing.difference(&never).map(|&rank| cluster.roster.name(rank)).collect();
+                missing.difference(&absent).map(|&rank| cluster.roster.name(rank)).collect();
             let parts = [
-                (!never.is_empty())
-                    .then(|| format!("{} never arrived", text::ranks(never.iter().copied()))),
+                (!absent.is_empty())
+                    .then(|| format!("{} never arrived", text::ranks(absent.iter().copied()))),
                 (!gone.is_empty())
                     .then(|| format!("{} died or fell silent midway", names::list(gone))),
             ];
@@ -178,11 +178,11 @@ fn ending(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Finding>) 
         Check::Failed(fault)
             if !matches!(fault.kind, FaultKind::RankLost | FaultKind::RankLeft) =>
         {
-            (FindingKind::CannotJoin, never, fault.clone().sanitized().text)
+            (FindingKind::CannotJoin, absent, fault.clone().sanitized().text)
         }
         Check::Failed(fault) | Check::CutOff(fault) => {
             let blamed = fault.rank.filter(|&rank| rank < cluster.roster.size());
-            let missing = never.into_iter().chain(blamed).collect();
+            let missing = absent.into_iter().chain(blamed).collect();
             (FindingKind::Missing, missing, fault.clone().sanitized().text)
         }
     };
@@ -209,7 +209,7 @@ fn describe(
     let members = cluster.members(network);
     let is_default = |&host: &usize| hosts::default_network(cluster, host) == Some(network);
     Network {
-        name: cluster.title(network),
+        name: cluster.network_name(network),
         subnets: cluster.subnets(network),
         is_default: members.iter().any(is_default),
         islands: if slow_islands.is_empty() {
@@ -223,7 +223,7 @@ fn describe(
 
 fn summary(
     cluster: &Cluster,
-    plan: &Plan,
+    recommended: &Recommendation,
     networks: &[Network],
     verdict: Verdict,
     missing: &BTreeSet<u32>,
@@ -238,7 +238,7 @@ fn summary(
         !network.subnets.is_empty() && network.islands.concat().len() == hosts && works(network)
     };
     let defaults_untried = (0..hosts).any(|host| hosts::default_is_untried(cluster, host));
-    match (verdict, plan.network.map(|network| &networks[network].name)) {
+    match (verdict, recommended.network.map(|network| &networks[network].name)) {
         (Verdict::Incomplete, _) if missing.len() + 1 == ranks && hosts == 1 => {
             format!("This rank met none of the other {}. What follows is its own view.", ranks - 1)
         }

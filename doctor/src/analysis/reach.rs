@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use ringway_control::path::Miss;
+use ringway_control::path::DialError;
 
 use crate::cluster::{Cluster, components};
 use crate::evidence::{Evidence, Pair, Sample};
@@ -11,19 +11,21 @@ use crate::names;
 use crate::report::{Finding, FindingKind, Outcome};
 
 pub(super) fn outcome(sample: &Sample) -> Outcome {
-    match sample.reach.miss {
+    match sample.reach.failure {
         None => Outcome::Works,
-        Some(Miss::NoRoute) => Outcome::NoRoute,
-        Some(Miss::Refused) => Outcome::Refused,
-        Some(Miss::NoReply) => Outcome::NoReply,
-        Some(Miss::WrongProcess | Miss::NoHandshake | Miss::OwnAddress) => Outcome::WrongProcess,
-        Some(Miss::LargePacketsStall) => Outcome::LargePacketsStall,
-        Some(Miss::Other(_)) => Outcome::Failed,
+        Some(DialError::NoRoute) => Outcome::NoRoute,
+        Some(DialError::Refused) => Outcome::Refused,
+        Some(DialError::NoReply) => Outcome::NoReply,
+        Some(DialError::WrongProcess | DialError::NoHandshake | DialError::OwnAddress) => {
+            Outcome::WrongProcess
+        }
+        Some(DialError::LargePacketsStall) => Outcome::LargePacketsStall,
+        Some(DialError::Other(_)) => Outcome::Failed,
     }
 }
 
 /// Whether all hosts are on it, and every pair that was to be tried works.
-pub(super) fn is_whole(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
+pub(super) fn joins_all_hosts(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
     cluster.members(network).len() == cluster.hosts.len()
         && evidence.working(network).count() == cluster.pairs(network).len()
 }
@@ -35,7 +37,7 @@ pub(super) fn findings(
     network: usize,
     missing: &BTreeSet<u32>,
 ) -> Vec<Finding> {
-    let (name, mut members) = (cluster.title(network), cluster.members(network));
+    let (name, mut members) = (cluster.network_name(network), cluster.members(network));
     let mut findings = Vec::new();
     let absent: Vec<_> =
         (0..cluster.hosts.len()).filter(|host| members.binary_search(host).is_err()).collect();
@@ -86,11 +88,11 @@ pub(super) fn findings(
 fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String {
     let ((from, to), sample) = paths[0];
     let mtu = paths.iter().filter_map(|(_, sample)| sample.reach.mtu).min();
-    let why = match (&sample.reach.miss, mtu) {
-        (Some(Miss::LargePacketsStall), Some(mtu)) => {
+    let why = match (&sample.reach.failure, mtu) {
+        (Some(DialError::LargePacketsStall), Some(mtu)) => {
             format!("packets of {mtu} bytes pass but large ones stall")
         }
-        (miss, _) => miss.as_ref().map(Miss::to_string).unwrap_or_default(),
+        (failure, _) => failure.as_ref().map(DialError::to_string).unwrap_or_default(),
     };
     match cluster.endpoint(network, from).zip(cluster.endpoint(network, to)) {
         Some((near, far)) => {

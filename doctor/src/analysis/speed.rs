@@ -13,7 +13,7 @@ use crate::report::{Finding, FindingKind};
 /// Less than this part of the usual speed is slow.
 const SLOW: f32 = 0.4;
 /// The most pairs of a network that are timed again.
-const MAX_DOUBTS: usize = 16;
+const MAX_RETIMED: usize = 16;
 
 pub(super) struct Speeds<'a> {
     cluster: &'a Cluster,
@@ -88,9 +88,9 @@ impl<'a> Speeds<'a> {
         })
     }
 
-    pub(super) fn doubts(&self) -> Vec<Pair> {
+    pub(super) fn slow_pairs(&self) -> Vec<Pair> {
         let paths = self.uplinks().chain(self.slow.values().copied());
-        paths.map(|(pair, _)| pair).take(MAX_DOUBTS).collect()
+        paths.map(|(pair, _)| pair).take(MAX_RETIMED).collect()
     }
 
     pub(super) fn findings(&self) -> Vec<Finding> {
@@ -98,7 +98,8 @@ impl<'a> Speeds<'a> {
         let fastest = |paths: &mut dyn Iterator<Item = (Pair, f32)>| {
             paths.map(|(_, mbps)| mbps).reduce(f32::max).map(names::speed)
         };
-        let (name, slow) = (cluster.title(*network), Vec::from_iter(self.slow.keys().copied()));
+        let (name, slow) =
+            (cluster.network_name(*network), Vec::from_iter(self.slow.keys().copied()));
         let hosts = fastest(&mut self.slow.values().copied()).map(|speed| {
             let text = format!(
                 "{name} is slow on {}: at best {speed}, where other hosts reach {usual}",

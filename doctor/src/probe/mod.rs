@@ -11,8 +11,8 @@ use futures_util::{StreamExt, future, stream};
 use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
 use ringway_control::acceptor::Acceptor;
-use ringway_control::dial::{Hello, Identity, Limits, Progress, Proven, Purpose, Stage};
-use ringway_control::path::{Candidate, Miss};
+use ringway_control::dial::{DialLimits, Hello, Identity, Progress, Proven, Purpose, Stage};
+use ringway_control::path::{Candidate, DialError};
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::status::ClientHello;
@@ -22,11 +22,11 @@ use ringway_transport::tcp::TcpConnection;
 use ringway_transport::verbs;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use crate::cluster::Trial;
+use crate::cluster::Probe;
 use crate::evidence::{Reach, Timing};
 
 /// Time for a first packet to be lost; and for a rank that is busy with a hundred others to answer.
-const LIMITS: Limits = Limits::new(Duration::from_millis(2500), Duration::from_secs(10));
+const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(2500), Duration::from_secs(10));
 /// How long full-size packets may take once small ones have been answered.
 const STALL: Duration = Duration::from_secs(3);
 /// The most that one connection may take, and that are served at once.
@@ -41,7 +41,7 @@ const USUAL_MTUS: [u32; 13] =
     [576, 1280, 1400, 1420, 1450, 1460, 1492, 1500, 2044, 4092, 8000, 8900, 9000];
 
 /// A connection that is ready to be timed, and its MTU if it uses verbs.
-type Opened = Result<(Box<dyn Connection>, Option<u32>), Miss>;
+type Opened = Result<(Box<dyn Connection>, Option<u32>), DialError>;
 
 /// What the dialler asks of a proven connection.
 #[derive(Clone, Copy, Encode, Decode)]
@@ -52,13 +52,13 @@ struct Request {
 
 /// Answers other ranks' trials for as long as it exists, and makes this rank's.
 #[derive(Debug)]
-pub struct Examiner<'a> {
+pub struct Prober<'a> {
     reactor: &'a Reactor,
     identity: Arc<Identity>,
     _serving: Task,
 }
 
-impl<'a> Examiner<'a> {
+impl<'a> Prober<'a> {
     /// Starts answering at `port`.
     pub fn start(reactor: &'a Reactor, identity: Arc<Identity>, port: Port) -> Result<Self, Fault> {
         os::reserve_descriptors(4 * AT_ONCE as u64)?;
@@ -70,18 +70,20 @@ impl<'a> Examiner<'a> {
     }
 
     /// Tries all paths, many at once. Those that `deadline` cuts short have no outcome.
-    pub fn reach(&self, trials: Vec<Trial>, deadline: Instant) -> Vec<Option<Reach>> {
+    pub fn reach(&self, probes: Vec<Probe>, deadline: Instant) -> Vec<Option<Reach>> {
         let identity = Arc::clone(&self.identity);
-        let at_once = if trials.iter().any(|trial| trial.verbs) { VERBS_AT_ONCE } else { AT_ONCE };
+        let at_once = if probes.iter().any(|probe| probe.verbs) { VERBS_AT_ONCE } else { AT_ONCE };
         self.reactor.run(async move {
             let tries: Vec<_> =
-                trials.iter().map(|&trial| within(deadline, reach(&identity, trial))).collect();
+                probes.iter().map(|&probe| within(deadline, reach(&identity, probe))).collect();
             let mut outcomes: Vec<_> = stream::iter(tries).buffered(at_once).collect().await;
             let mut searches = Vec::new();
-            for (outcome, &trial) in outcomes.iter_mut().zip(&trials) {
+            for (outcome, &probe) in outcomes.iter_mut().zip(&probes) {
                 let Some(reach) = outcome else { continue };
-                if reach.miss == Some(Miss::LargePacketsStall) && searches.len() < MAX_SEARCHES {
-                    let search = within(deadline, largest_packet(&identity, trial));
+                if reach.failure == Some(DialError::LargePacketsStall)
+                    && searches.len() < MAX_SEARCHES
+                {
+                    let search = within(deadline, largest_packet(&identity, probe));
                     searches.push(async move { reach.mtu = search.await.flatten() });
                 }
             }
@@ -91,16 +93,16 @@ impl<'a> Examiner<'a> {
     }
 
     /// Times a path that works, sending for `window`.
-    pub fn time(&self, trial: Trial, window: Duration, deadline: Instant) -> Option<Timing> {
+    pub fn time(&self, probe: Probe, window: Duration, deadline: Instant) -> Option<Timing> {
         let identity = Arc::clone(&self.identity);
         let timed = async move {
             let request =
-                Request { verbs: trial.verbs, timed_millis: window.as_millis().try_into().ok() };
-            let proven = dial(&identity, trial, None).await.ok()?;
+                Request { verbs: probe.verbs, timed_millis: window.as_millis().try_into().ok() };
+            let proven = dial(&identity, probe, None).await.ok()?;
             // What is still queued when the time is up would disturb the next pair.
             proven.connection.reset_on_close();
-            let (mut wire, _) = ask(&identity, proven, request).await.ok()?;
-            spawn_blocking(move || timing::lead(&mut *wire, deadline)).await.ok()?.ok()
+            let (mut connection, _) = send_request(&identity, proven, request).await.ok()?;
+            spawn_blocking(move || timing::run_sender(&mut *connection, deadline)).await.ok()?.ok()
         };
         self.reactor.run(within(deadline, timed)).flatten()
     }
@@ -110,27 +112,29 @@ async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T
     timeout_at(deadline, work).await.ok()
 }
 
-async fn reach(identity: &Identity, trial: Trial) -> Reach {
+async fn reach(identity: &Identity, probe: Probe) -> Reach {
     let mtu = async {
-        let proven = dial(identity, trial, None).await?;
-        if trial.verbs {
-            return Ok(ask(identity, proven, Request { verbs: true, timed_millis: None }).await?.1);
+        let proven = dial(identity, probe, None).await?;
+        if probe.verbs {
+            return Ok(send_request(identity, proven, Request { verbs: true, timed_millis: None })
+                .await?
+                .1);
         }
-        let theirs = identity.roster.host(trial.peer).endpoints[trial.ends.1].mtu;
+        let theirs = identity.roster.host(probe.peer).endpoints[probe.ends.1].mtu;
         Ok(proven.connection.path_mtu().map(|mtu| mtu.min(theirs)))
     };
     match mtu.await {
-        Ok(mtu) => Reach { miss: None, mtu },
-        Err(miss) => Reach { miss: Some(Miss::sanitized(miss)), mtu: None },
+        Ok(mtu) => Reach { failure: None, mtu },
+        Err(failure) => Reach { failure: Some(DialError::sanitized(failure)), mtu: None },
     }
 }
 
-async fn largest_packet(identity: &Identity, trial: Trial) -> Option<u32> {
-    let near = &identity.endpoints()[trial.ends.0];
+async fn largest_packet(identity: &Identity, probe: Probe) -> Option<u32> {
+    let near = &identity.endpoints()[probe.ends.0];
     let headers = if near.ip.is_ipv4() { 40 } else { 60 };
     let mut tries = Vec::new();
     for mtu in USUAL_MTUS.into_iter().filter(|&mtu| mtu < near.mtu) {
-        let dialled = dial(identity, trial, Some(mtu - headers));
+        let dialled = dial(identity, probe, Some(mtu - headers));
         tries.push(async move { dialled.await.ok().map(|_| mtu) });
     }
     future::join_all(tries).await.into_iter().flatten().max()
@@ -138,10 +142,10 @@ async fn largest_packet(identity: &Identity, trial: Trial) -> Option<u32> {
 
 async fn dial(
     identity: &Identity,
-    trial: Trial,
+    probe: Probe,
     segment_bytes: Option<u32>,
-) -> Result<Proven, Miss> {
-    let (Trial { peer, ends: (from, to), .. }, roster) = (trial, &identity.roster);
+) -> Result<Proven, DialError> {
+    let (Probe { peer, ends: (from, to), .. }, roster) = (probe, &identity.roster);
     let target = SocketAddr::new(roster.host(peer).endpoints[to].ip, roster.member(peer).port);
     let routed = identity.endpoints()[from].subnet().contains(&target.ip())
         || identity.sources(target).contains(&Some(from));
@@ -153,29 +157,29 @@ async fn dial(
         }
         sleep(STALL).await;
     };
-    let limits = Limits { segment_bytes, ..LIMITS };
+    let limits = DialLimits { segment_bytes, ..LIMITS };
     tokio::select! {
         biased;
         outcome = identity.dial(peer, Purpose::Probe, &candidate, limits, &progress) => outcome,
-        () = stalled => Err(Miss::LargePacketsStall),
+        () = stalled => Err(DialError::LargePacketsStall),
     }
 }
 
-async fn ask(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
-    codec::write(&mut proven.connection, &request).await.map_err(Miss::other)?;
-    timeout(LONGEST, open(identity, proven, request)).await.unwrap_or(Err(Miss::NoReply))
+async fn send_request(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
+    codec::write(&mut proven.connection, &request).await.map_err(DialError::other)?;
+    timeout(LONGEST, open(identity, proven, request)).await.unwrap_or(Err(DialError::NoReply))
 }
 
 /// The wire to time, and for verbs its MTU.
 async fn open(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
     let Some(adapters) = identity.adapters.as_ref().filter(|_| request.verbs) else {
-        let tcp = TcpConnection::new(proven.connection, proven.path).map_err(Miss::other)?;
+        let tcp = TcpConnection::new(proven.connection, proven.path).map_err(DialError::other)?;
         return Ok((Box::new(tcp), None));
     };
-    let mut talk = Negotiation::new(&mut proven.connection, identity.me, proven.peer);
-    let joined = verbs::connect(adapters, &mut talk).await.map_err(Miss::other)?;
+    let mut negotiation = Negotiation::new(&mut proven.connection, identity.me, proven.peer);
+    let joined = verbs::connect(adapters, &mut negotiation).await.map_err(DialError::other)?;
     let mtu = joined.mtu();
-    Ok((Box::new(joined.into_connection(proven.connection).map_err(Miss::other)?), Some(mtu)))
+    Ok((Box::new(joined.into_connection(proven.connection).map_err(DialError::other)?), Some(mtu)))
 }
 
 async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello>>) {
@@ -187,9 +191,9 @@ async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello
         let answer = async move {
             let mut proven = identity.answer(arrival).await?;
             let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;
-            let (mut wire, _) = open(&identity, proven, request).await.ok()?;
+            let (mut connection, _) = open(&identity, proven, request).await.ok()?;
             let window = Duration::from_millis(request.timed_millis?.into());
-            spawn_blocking(move || timing::follow(&mut *wire, window)).await.ok()?.ok()
+            spawn_blocking(move || timing::run_receiver(&mut *connection, window)).await.ok()?.ok()
         };
         if served.len() < MAX_SERVED {
             served.spawn(within(deadline, answer));

@@ -15,23 +15,24 @@ use crate::evidence::Timing;
 const ROUND_TRIPS: usize = 10;
 const CHUNK_BYTES: usize = 128 << 10;
 /// The most that either end waits, beyond the flood's own time.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The sender's part.
-pub(super) fn lead(wire: &mut dyn Connection, deadline: Instant) -> io::Result<Timing> {
+pub(super) fn run_sender(connection: &mut dyn Connection, deadline: Instant) -> io::Result<Timing> {
     let (mut end, mut quickest) =
-        (End::new(wire, deadline.min(clock::now() + PATIENCE)), Duration::MAX);
+        (Blocking::new(connection, deadline.min(clock::now() + TIMEOUT)), Duration::MAX);
     for _ in 0..ROUND_TRIPS {
         let start = Instant::now();
         end.send(&[0])?;
         end.receive(&mut [0])?;
         quickest = quickest.min(start.elapsed());
     }
-    let (chunk, mut answer, mut heard) = (vec![0; CHUNK_BYTES], [0; 4], 0);
-    while heard < answer.len() {
-        let moved = (end.wire.write(&[IoSlice::new(&chunk)])?, end.read(&mut answer[heard..])?);
-        heard += moved.1;
-        end.rest(moved == (0, 0), true)?;
+    let (chunk, mut answer, mut received) = (vec![0; CHUNK_BYTES], [0; 4], 0);
+    while received < answer.len() {
+        let moved =
+            (end.connection.write(&[IoSlice::new(&chunk)])?, end.read(&mut answer[received..])?);
+        received += moved.1;
+        end.wait_if_idle(moved == (0, 0), true)?;
     }
     let mbps = Some(f32::from_le_bytes(answer)).filter(|mbps| mbps.is_normal() && *mbps > 0.0);
     let mbps = mbps.ok_or(io::ErrorKind::InvalidData)?;
@@ -39,9 +40,9 @@ pub(super) fn lead(wire: &mut dyn Connection, deadline: Instant) -> io::Result<T
 }
 
 /// The receiver's part. It ends when the sender hangs up, which is an error like any other.
-pub(super) fn follow(wire: &mut dyn Connection, window: Duration) -> io::Result<()> {
+pub(super) fn run_receiver(connection: &mut dyn Connection, window: Duration) -> io::Result<()> {
     let (mut end, mut chunk) =
-        (End::new(wire, clock::now() + window + PATIENCE), vec![0; CHUNK_BYTES]);
+        (Blocking::new(connection, clock::now() + window + TIMEOUT), vec![0; CHUNK_BYTES]);
     for _ in 0..ROUND_TRIPS {
         end.receive(&mut [0])?;
         end.send(&[0])?;
@@ -57,7 +58,7 @@ pub(super) fn follow(wire: &mut dyn Connection, window: Duration) -> io::Result<
             }
             Some((_, bytes)) => *bytes += len,
         }
-        end.rest(len == 0, false)?;
+        end.wait_if_idle(len == 0, false)?;
     };
     end.send(&mbps.to_le_bytes())?;
     loop {
@@ -65,30 +66,30 @@ pub(super) fn follow(wire: &mut dyn Connection, window: Duration) -> io::Result<
     }
 }
 
-struct End<'a> {
-    wire: &'a mut dyn Connection,
+struct Blocking<'a> {
+    connection: &'a mut dyn Connection,
     deadline: Instant,
     poll_set: PollSet<u8>,
 }
 
-impl<'a> End<'a> {
-    fn new(wire: &'a mut dyn Connection, deadline: Instant) -> Self {
-        Self { wire, deadline, poll_set: PollSet::default() }
+impl<'a> Blocking<'a> {
+    fn new(connection: &'a mut dyn Connection, deadline: Instant) -> Self {
+        Self { connection, deadline, poll_set: PollSet::default() }
     }
 
     /// Returns how many bytes came. A ring may give more than `into` holds, which only a flood has.
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let (placed, lent) = self.wire.read(into, &mut [])?;
+        let (placed, lent) = self.connection.read(into, &mut [])?;
         let len = placed + lent.len();
-        self.wire.recycle();
+        self.connection.recycle();
         Ok(len)
     }
 
     fn send(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            let len = self.wire.write(&[IoSlice::new(bytes)])?;
+            let len = self.connection.write(&[IoSlice::new(bytes)])?;
             bytes = &bytes[len..];
-            self.rest(len == 0, true)?;
+            self.wait_if_idle(len == 0, true)?;
         }
         Ok(())
     }
@@ -97,7 +98,7 @@ impl<'a> End<'a> {
     fn receive(&mut self, into: &mut [u8]) -> io::Result<()> {
         loop {
             let len = self.read(into)?;
-            self.rest(len == 0, false)?;
+            self.wait_if_idle(len == 0, false)?;
             if len > 0 {
                 return Ok(());
             }
@@ -105,16 +106,16 @@ impl<'a> End<'a> {
     }
 
     /// Fails at the deadline, and before that sleeps if `idle`.
-    fn rest(&mut self, idle: bool, has_output: bool) -> io::Result<()> {
+    fn wait_if_idle(&mut self, idle: bool, has_output: bool) -> io::Result<()> {
         let left =
             self.deadline.checked_duration_since(clock::now()).ok_or(io::ErrorKind::TimedOut)?;
-        if idle && !self.wire.arm(has_output) {
+        if idle && !self.connection.arm(has_output) {
             self.poll_set.clear();
-            self.wire.watch(has_output, &mut |cue, descriptor, interest| {
+            self.connection.watch(has_output, &mut |cue, descriptor, interest| {
                 self.poll_set.add(cue, descriptor, interest)
             });
             self.poll_set.wait(Some(left));
-            self.poll_set.ready().for_each(|cue| self.wire.woken(cue));
+            self.poll_set.ready().for_each(|cue| self.connection.woken(cue));
         }
         Ok(())
     }

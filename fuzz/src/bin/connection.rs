@@ -23,14 +23,14 @@ const MAX_WRITTEN_BYTES: usize = 26 + 4 + 1;
 fuzz_target!(|bytes: &[u8]| {
     let (mut input, key) = (Input(bytes), Key::new(Some("secret")));
     match input.below(3) {
-        0 => block_on(stranger(input.0, &key)),
-        1 => block_on(meddler(&mut input, &key)),
+        0 => block_on(unauthenticated(input.0, &key)),
+        1 => block_on(tampering(&mut input, &key)),
         _ => neighbour(&mut input),
     }
 });
 
 /// Bytes that were written without the token pass at neither end, and cost little.
-async fn stranger(bytes: &[u8], key: &Key) {
+async fn unauthenticated(bytes: &[u8], key: &Key) {
     let endless = || bytes.chain(tokio::io::repeat(0)).take(u64::MAX);
     let mut stream = join(endless(), Vec::new());
     assert_printable(handshake::accept::<Vec<u8>>(&mut stream, key).await.unwrap_err());
@@ -42,7 +42,7 @@ async fn stranger(bytes: &[u8], key: &Key) {
 }
 
 /// With bits flipped on the way, each end hears just what the other said, or fails.
-async fn meddler(input: &mut Input<'_>, key: &Key) {
+async fn tampering(input: &mut Input<'_>, key: &Key) {
     let [hello, answer, there, back] = [(); 4].map(|()| input.chunk().to_vec());
     let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
     let (near, far) = (split(near), split(far));
@@ -80,14 +80,14 @@ fn neighbour(input: &mut Input<'_>) {
     let (members, heartbeat) = (vec![Member::default(); SIZE as usize], Duration::from_secs(1));
     let roster = Arc::new(Roster { hosts: vec![Host::default()], members, heartbeat });
     let (mut now, peers) = (Instant::now(), [1, 2, 5]);
-    let mut watch = FailureDetector::new(0, roster, Some(6 * heartbeat), now);
-    peers.into_iter().for_each(|peer| watch.connected(peer, "a pipe".into(), peer == 5, now));
-    watch.started();
+    let mut detector = FailureDetector::new(0, roster, Some(6 * heartbeat), now);
+    peers.into_iter().for_each(|peer| detector.connected(peer, "a pipe".into(), peer == 5, now));
+    detector.started();
     while let Ok(message) = codec::decode(input.message::<Message>()) {
-        watch.received(input.pick(&peers), message, now);
+        detector.received(input.pick(&peers), message, now);
         now += heartbeat / 4;
-        watch.tick(now);
-        while let Some(output) = watch.output() {
+        detector.tick(now);
+        while let Some(output) = detector.output() {
             match output {
                 Output::Event(Event::Lost { peer, fault }) => {
                     assert!(peer < SIZE);

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, codec, digest, text};
 
-use super::message::{News, Said};
-use super::{Doubt, FailureDetector, Fate, Neighbour, Output};
+use super::message::{Body, Gossip};
+use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
 use crate::event::Event;
 
 /// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
@@ -33,8 +33,10 @@ impl FailureDetector {
     pub fn tick(&mut self, now: Instant) {
         let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
         // While this process was not running, it could not have heard anyone.
-        let heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.heard);
-        for since in heard.chain(self.doubts.values_mut().map(|doubt| &mut doubt.since)) {
+        let last_heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.last_heard);
+        for since in
+            last_heard.chain(self.suspicions.values_mut().map(|suspicion| &mut suspicion.since))
+        {
             *since = (*since + overslept).min(now);
         }
         if self.next_beat <= now {
@@ -42,21 +44,21 @@ impl FailureDetector {
             self.detours = 0;
             self.send_to_all(self.heartbeat());
             // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
-            self.mend();
+            self.repair_ring();
         }
         self.next_tick = self.next_beat;
-        self.judge_endings(now);
-        self.judge_silences(now);
+        self.expire_suspicions(now);
+        self.check_silences(now);
     }
 
-    pub(super) fn heartbeat(&self) -> Said {
-        Said::Heartbeat { proofs: self.proofs_of(self.me) }
+    pub(super) fn heartbeat(&self) -> Body {
+        Body::Heartbeat { incarnation: self.incarnation_of(self.me) }
     }
 
     /// The connection to `peer` has ended with no goodbye. It may only have been reset.
-    pub(super) fn doubt_ended(&mut self, peer: u32, path: &str, now: Instant) {
-        let doubted = self.doubts.get(&peer).is_some_and(|doubt| !doubt.second_hand);
-        if self.is_gone(self.me) || doubted {
+    pub(super) fn suspect_disconnected(&mut self, peer: u32, path: &str, now: Instant) {
+        let suspected = self.suspicions.get(&peer).is_some_and(|suspicion| !suspicion.indirect);
+        if self.is_gone(self.me) || suspected {
             return;
         }
         let them = self.roster.name(peer);
@@ -72,107 +74,113 @@ impl FailureDetector {
             .note(format_args!("its connection to rank {} ended, over {path}", self.me))
             .note("see that rank's own output; if it has none, look for the OOM killer in dmesg"),
         };
-        self.begin_doubt(peer, "ended", verdict, now);
+        self.begin_suspicion(peer, "ended", verdict, now);
         self.outputs.push_back(Output::Connect(peer));
     }
 
     /// Another rank's connection to `rank` has ended, when it had seen so many of its proofs of life.
-    pub(super) fn hear_doubt(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
-        if !self.is_gone(rank) && self.proofs_of(rank) <= seen {
+    pub(super) fn on_suspicion(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
+        if !self.is_gone(rank) && self.incarnation_of(rank) <= seen {
             let verdict = verdict.sanitized();
-            self.doubts.entry(rank).or_insert(Doubt { since: now, verdict, second_hand: true });
+            self.suspicions.entry(rank).or_insert(Suspicion {
+                since: now,
+                verdict,
+                indirect: true,
+            });
             self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
         }
     }
 
     /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
     pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
-        let is_monitored = self.neighbours.contains_key(&peer) || self.doubts.contains_key(&peer);
+        let is_monitored =
+            self.neighbours.contains_key(&peer) || self.suspicions.contains_key(&peer);
         if self.is_gone(peer) || is_monitored {
             return;
         }
         match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
-            true => self.doubt_ended(peer, path, now),
+            true => self.suspect_disconnected(peer, path, now),
             false => self.outputs.push_back(Output::Connect(peer)),
         }
     }
 
     /// Some rank doubts this one, having seen so many of its proofs of life.
-    pub(super) fn prove_life(&mut self, seen: u64) {
-        let proofs = self.proofs_of(self.me).max(seen).saturating_add(1);
-        self.proofs.insert(self.me, proofs);
-        self.announce(self.me, News::Alive { proofs });
+    pub(super) fn refute(&mut self, seen: u64) {
+        let incarnation = self.incarnation_of(self.me).max(seen).saturating_add(1);
+        self.incarnations.insert(self.me, incarnation);
+        self.announce(self.me, Gossip::Alive { incarnation });
     }
 
-    pub(super) fn count_proofs(&mut self, rank: u32, proofs: u64) {
-        if proofs > self.proofs_of(rank) {
-            self.proofs.insert(rank, proofs);
+    pub(super) fn note_incarnation(&mut self, rank: u32, incarnation: u64) {
+        if incarnation > self.incarnation_of(rank) {
+            self.incarnations.insert(rank, incarnation);
         }
     }
 
     /// `rank` has shown life, over its own connection or another way.
-    pub(super) fn lives(&mut self, rank: u32, now: Instant) {
-        self.doubts.remove(&rank);
+    pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
+        self.suspicions.remove(&rank);
         if let Some(neighbour) = self.neighbours.get_mut(&rank) {
-            (neighbour.heard, neighbour.doubted) = (now, false);
+            (neighbour.last_heard, neighbour.suspected) = (now, false);
         }
     }
 
     /// Takes the verdict that `rank` is dead.
-    pub(super) fn lost(&mut self, rank: u32, fault: Fault) {
+    pub(super) fn mark_dead(&mut self, rank: u32, fault: Fault) {
         if !self.is_gone(rank) {
             let fault = fault.within(self.roster.size());
-            self.fates.insert(rank, Fate::Lost);
+            self.departed.insert(rank, Departure::Lost);
             self.drop_neighbour(rank);
             self.emit(Event::Lost { peer: rank, fault });
-            self.mend();
+            self.repair_ring();
         }
     }
 
-    fn begin_doubt(&mut self, rank: u32, grounds: &str, verdict: Fault, now: Instant) {
-        self.spread_doubt(rank, grounds, Some(verdict.clone()));
-        self.doubts.insert(rank, Doubt { since: now, verdict, second_hand: false });
+    fn begin_suspicion(&mut self, rank: u32, reason: &str, verdict: Fault, now: Instant) {
+        self.flood_suspicion(rank, reason, Some(verdict.clone()));
+        self.suspicions.insert(rank, Suspicion { since: now, verdict, indirect: false });
         self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
     }
 
-    fn judge_endings(&mut self, now: Instant) {
+    fn expire_suspicions(&mut self, now: Instant) {
         let mut ended = Vec::new();
-        for (&peer, doubt) in &self.doubts {
-            match doubt.since + if doubt.second_hand { TAKE_OVER_AFTER } else { ANSWER_WITHIN } {
+        for (&peer, suspicion) in &self.suspicions {
+            match suspicion.since + if suspicion.indirect { TAKE_OVER_AFTER } else { ANSWER_WITHIN }
+            {
                 due if due <= now => ended.push(peer),
                 due => self.next_tick = self.next_tick.min(due),
             }
         }
         for peer in ended {
-            match self.doubts.remove(&peer) {
-                Some(Doubt { verdict, second_hand: true, .. }) => {
-                    self.begin_doubt(peer, "unjudged", verdict, now)
+            match self.suspicions.remove(&peer) {
+                Some(Suspicion { verdict, indirect: true, .. }) => {
+                    self.begin_suspicion(peer, "unjudged", verdict, now)
                 }
-                Some(Doubt { verdict, .. }) => self.declare_dead(peer, verdict),
+                Some(Suspicion { verdict, .. }) => self.declare_dead(peer, verdict),
                 None => {}
             }
         }
     }
 
-    fn judge_silences(&mut self, now: Instant) {
-        let (mut doubtful, mut silent) = (Vec::new(), Vec::new());
+    fn check_silences(&mut self, now: Instant) {
+        let (mut suspects, mut silent) = (Vec::new(), Vec::new());
         for (&peer, neighbour) in &mut self.neighbours {
-            let silence = now - neighbour.heard;
+            let silence = now - neighbour.last_heard;
             neighbour.stale |= silence >= 2 * self.roster.heartbeat;
             let Some(limit) = self.dead_after else { continue };
             // If the silence is a relay's, its own neighbours should be the first to say so.
             let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
-            if silence >= limit / 2 && !std::mem::replace(&mut neighbour.doubted, true) {
-                doubtful.push(peer);
+            if silence >= limit / 2 && !std::mem::replace(&mut neighbour.suspected, true) {
+                suspects.push(peer);
             }
-            let next = if neighbour.doubted { limit } else { limit / 2 };
+            let next = if neighbour.suspected { limit } else { limit / 2 };
             match next.checked_sub(silence).filter(|left| !left.is_zero()) {
                 Some(left) => self.next_tick = now + left.min(self.next_tick - now),
                 None => silent.push((peer, limit, neighbour.path.clone())),
             }
         }
         let isolated = !silent.is_empty() && self.is_isolated();
-        doubtful.into_iter().for_each(|peer| self.spread_doubt(peer, "silent", None));
+        suspects.into_iter().for_each(|peer| self.flood_suspicion(peer, "silent", None));
         for (peer, limit, path) in silent {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let limit = text::duration(limit);
@@ -203,29 +211,29 @@ impl FailureDetector {
         let hosts: BTreeSet<u64> = remote().map(|(&peer, _)| stack(peer)).collect();
         let elsewhere = (0..self.roster.size()).filter(|&rank| is_remote(rank)).count() as u32;
         let is_silent = |(_, neighbour): (_, &Neighbour)| {
-            neighbour.doubted || (neighbour.relayed && neighbour.stale)
+            neighbour.suspected || (neighbour.relayed && neighbour.stale)
         };
         (self.neighbours.len() > 1 && self.neighbours.iter().all(is_silent))
             || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
     }
 
     /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
-    fn spread_doubt(&mut self, rank: u32, grounds: &str, verdict: Option<Fault>) {
-        let seen = self.proofs_of(rank);
-        let topic = digest(&codec::encode(&(grounds, rank, seen)));
-        self.start_flood(topic, News::Doubt { rank, seen, verdict });
+    fn flood_suspicion(&mut self, rank: u32, reason: &str, verdict: Option<Fault>) {
+        let seen = self.incarnation_of(rank);
+        let topic = digest(&codec::encode(&(reason, rank, seen)));
+        self.start_flood(topic, Gossip::Suspicion { rank, seen, verdict });
     }
 
     pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
         // The word of a rank that has itself been given up counts for nothing.
         if !self.is_gone(rank) && !self.is_gone(self.me) {
             let topic = digest(&codec::encode(&("lost", rank)));
-            self.start_flood(topic, News::Lost { rank, fault: fault.clone() });
-            self.lost(rank, fault);
+            self.start_flood(topic, Gossip::Lost { rank, fault: fault.clone() });
+            self.mark_dead(rank, fault);
         }
     }
 
-    pub(super) fn proofs_of(&self, rank: u32) -> u64 {
-        self.proofs.get(&rank).copied().unwrap_or(0)
+    pub(super) fn incarnation_of(&self, rank: u32) -> u64 {
+        self.incarnations.get(&rank).copied().unwrap_or(0)
     }
 }

@@ -7,12 +7,12 @@ use crate::dial::Purpose;
 
 /// What neighbours say to each other.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Message(pub(super) Said);
+pub struct Message(pub(super) Body);
 
 #[derive(Clone, Debug, Encode, Decode)]
-pub(super) enum Said {
+pub(super) enum Body {
     Heartbeat {
-        proofs: u64,
+        incarnation: u64,
     },
     /// The sender is done, and stays only to relay for those who are not.
     Lingering,
@@ -22,12 +22,12 @@ pub(super) enum Said {
     Flood {
         topic: u64,
         from: u32,
-        news: News,
+        gossip: Gossip,
     },
     Routed {
         from: u32,
         to: u32,
-        letter: Unicast,
+        unicast: Unicast,
     },
     Reply {
         topic: u64,
@@ -38,9 +38,9 @@ pub(super) enum Said {
 
 /// What a flood carries to every rank.
 #[derive(Clone, Debug, Encode, Decode)]
-pub(super) enum News {
+pub(super) enum Gossip {
     /// This rank may be dead. So many of its proofs of life have been seen.
-    Doubt {
+    Suspicion {
         rank: u32,
         seen: u64,
         /// If a connection to it has ended, what is to be announced unless it shows life.
@@ -48,7 +48,7 @@ pub(super) enum News {
     },
     /// The flood's sender lives.
     Alive {
-        proofs: u64,
+        incarnation: u64,
     },
     Lost {
         rank: u32,
@@ -65,7 +65,7 @@ pub(super) enum News {
     Notice(Vec<u8>),
     Unicast {
         to: u32,
-        letter: Unicast,
+        unicast: Unicast,
     },
 }
 
@@ -75,7 +75,7 @@ pub enum Unicast {
     /// A notice from one engine to another.
     Notice(Vec<u8>),
     /// The sender's dials are not getting through, so the receiver should try from its end.
-    CallMe(Purpose),
+    DialBack(Purpose),
     /// It has, and this is what it tried.
-    CannotCall(Purpose, Vec<String>),
+    DialFailed(Purpose, Vec<String>),
 }

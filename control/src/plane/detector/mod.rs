@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use ringway_base::Fault;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::message::{Message, News, Said, Unicast};
+use self::message::{Body, Gossip, Message, Unicast};
 use self::topics::Topics;
 use crate::Roster;
 use crate::event::{Event, Request};
@@ -32,14 +32,14 @@ pub struct FailureDetector {
     roster: Arc<Roster>,
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
-    fates: FxHashMap<u32, Fate>,
+    departed: FxHashMap<u32, Departure>,
     /// The failure that this rank, or a neighbour, has said that it would be leaving because of,
     /// and when it said so.
     causes: FxHashMap<u32, (Fault, Instant)>,
     /// Ranks whose connections have ended, and who have yet to show that they live.
-    doubts: BTreeMap<u32, Doubt>,
+    suspicions: BTreeMap<u32, Suspicion>,
     /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
-    proofs: FxHashMap<u32, u64>,
+    incarnations: FxHashMap<u32, u64>,
     topics: Topics,
     /// How many floods this rank has announced, which makes their topics unique.
     announced: u64,
@@ -56,9 +56,9 @@ pub struct FailureDetector {
 #[derive(Debug)]
 struct Neighbour {
     /// When it last showed life, by any way.
-    heard: Instant,
+    last_heard: Instant,
     /// Whether all ranks have been asked about it since.
-    doubted: bool,
+    suspected: bool,
     /// Whether its own connection is silent, so that letters should go another way.
     stale: bool,
     path: String,
@@ -68,17 +68,17 @@ struct Neighbour {
 }
 
 #[derive(Debug)]
-struct Doubt {
+struct Suspicion {
     since: Instant,
     /// What is announced if the rank shows no life.
     verdict: Fault,
     /// Whether it is still another rank's to judge.
-    second_hand: bool,
+    indirect: bool,
 }
 
 /// How a rank went out of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fate {
+enum Departure {
     Left,
     Lost,
 }
@@ -108,10 +108,10 @@ impl FailureDetector {
             roster,
             dead_after,
             neighbours: BTreeMap::new(),
-            fates: FxHashMap::default(),
+            departed: FxHashMap::default(),
             causes: FxHashMap::default(),
-            doubts: BTreeMap::new(),
-            proofs: FxHashMap::default(),
+            suspicions: BTreeMap::new(),
+            incarnations: FxHashMap::default(),
             topics: Topics::default(),
             announced: 0,
             detours: 0,
@@ -128,31 +128,31 @@ impl FailureDetector {
 
     /// Whether `rank` is known to have died or left.
     pub fn is_gone(&self, rank: u32) -> bool {
-        self.fates.contains_key(&rank)
+        self.departed.contains_key(&rank)
     }
 
     /// A control connection to `peer` is up.
     pub fn connected(&mut self, peer: u32, path: String, relayed: bool, now: Instant) {
-        let (doubted, stale, lingering) = (false, false, false);
-        let neighbour = Neighbour { heard: now, doubted, stale, path, relayed, lingering };
+        let (suspected, stale, lingering) = (false, false, false);
+        let neighbour = Neighbour { last_heard: now, suspected, stale, path, relayed, lingering };
         self.neighbours.insert(peer, neighbour);
         if !self.is_gone(peer) {
             self.causes.remove(&peer);
         }
         if let Some(cause) = self.recent_cause(self.me, now) {
-            self.send(peer, Said::Cause(Some(cause)));
+            self.send(peer, Body::Cause(Some(cause)));
         }
-        if self.fates.get(&self.me) == Some(&Fate::Left) {
-            self.send(peer, Said::Goodbye);
+        if self.departed.get(&self.me) == Some(&Departure::Left) {
+            self.send(peer, Body::Goodbye);
         }
         if self.is_gone(peer) || self.is_gone(self.me) {
             return self.drop_neighbour(peer);
         }
         // A doubt that never reached this rank must not stand in for a later one.
-        self.proofs.insert(self.me, self.proofs_of(self.me).saturating_add(1));
+        self.incarnations.insert(self.me, self.incarnation_of(self.me).saturating_add(1));
         self.send(peer, self.heartbeat());
         if self.lingering {
-            self.send(peer, Said::Lingering);
+            self.send(peer, Body::Lingering);
         }
     }
 
@@ -160,31 +160,31 @@ impl FailureDetector {
     pub fn disconnected(&mut self, peer: u32, now: Instant) {
         match self.neighbours.remove(&peer) {
             Some(Neighbour { relayed: true, .. }) => self.unreachable(peer),
-            Some(Neighbour { path, .. }) => self.doubt_ended(peer, &path, now),
+            Some(Neighbour { path, .. }) => self.suspect_disconnected(peer, &path, now),
             None => {}
         }
     }
 
     /// A neighbour has spoken.
-    pub fn received(&mut self, peer: u32, Message(said): Message, now: Instant) {
+    pub fn received(&mut self, peer: u32, Message(body): Message, now: Instant) {
         let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
         neighbour.stale = false;
-        neighbour.lingering |= matches!(said, Said::Lingering);
-        self.lives(peer, now);
+        neighbour.lingering |= matches!(body, Body::Lingering);
+        self.mark_alive(peer, now);
         let size = self.roster.size();
         // A rank that has been given up may wake, but must not disturb the rest.
-        let counts = |rank: u32| rank < size && self.fates.get(&rank) != Some(&Fate::Lost);
-        match said {
-            Said::Heartbeat { proofs } => self.count_proofs(peer, proofs),
-            Said::Cause(cause) => self.note_cause(peer, cause, now),
-            Said::Goodbye => self.left(peer),
-            Said::Flood { topic, from, news } if counts(from) => {
-                self.hear_flood(topic, from, news, peer, now)
+        let counts = |rank: u32| rank < size && self.departed.get(&rank) != Some(&Departure::Lost);
+        match body {
+            Body::Heartbeat { incarnation } => self.note_incarnation(peer, incarnation),
+            Body::Cause(cause) => self.note_cause(peer, cause, now),
+            Body::Goodbye => self.mark_left(peer),
+            Body::Flood { topic, from, gossip } if counts(from) => {
+                self.on_flood(topic, from, gossip, peer, now)
             }
-            Said::Routed { from, to, letter } if counts(from) && to < size => {
-                self.route(from, to, letter)
+            Body::Routed { from, to, unicast } if counts(from) && to < size => {
+                self.route(from, to, unicast)
             }
-            Said::Reply { topic, from, notice } if counts(from) => self.reply(topic, from, notice),
+            Body::Reply { topic, from, notice } if counts(from) => self.reply(topic, from, notice),
             _ => {}
         }
     }
@@ -194,11 +194,11 @@ impl FailureDetector {
         match request {
             Request::Link { peer, attempt } => return Some((peer, attempt)),
             Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
-            Request::Flood { topic, notice } => self.start_flood(topic, News::Notice(notice)),
+            Request::Flood { topic, notice } => self.start_flood(topic, Gossip::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
             Request::Cause(cause) => {
                 self.note_cause(self.me, cause, now);
-                self.send_to_all(Said::Cause(self.cause(self.me)));
+                self.send_to_all(Body::Cause(self.cause(self.me)));
             }
             Request::Suspect { peer, path } => self.suspect(peer, &path, now),
             Request::Quit(fault) => self.declare_dead(self.me, fault),
@@ -210,7 +210,7 @@ impl FailureDetector {
     /// Asks all ranks whether `rank`, which does not answer, has said goodbye.
     pub fn inquire(&mut self, rank: u32) {
         if !self.is_gone(rank) {
-            self.announce(self.me, News::Inquiry { rank });
+            self.announce(self.me, Gossip::Inquiry { rank });
         }
     }
 
@@ -222,14 +222,14 @@ impl FailureDetector {
     /// No control connection to `peer` could be made.
     pub fn unreachable(&mut self, peer: u32) {
         if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
-            self.mend();
+            self.repair_ring();
         }
     }
 
     /// Tells the neighbours that this rank is waiting only for them to finish.
     pub fn linger(&mut self) {
         self.lingering = true;
-        self.send_to_all(Said::Lingering);
+        self.send_to_all(Body::Lingering);
     }
 
     /// Whether every neighbour has finished.
@@ -239,15 +239,15 @@ impl FailureDetector {
 
     /// Says goodbye to every neighbour.
     pub fn leave(&mut self) {
-        self.fates.entry(self.me).or_insert(Fate::Left);
+        self.departed.entry(self.me).or_insert(Departure::Left);
         for peer in std::mem::take(&mut self.neighbours).into_keys() {
-            self.send(peer, Said::Goodbye);
+            self.send(peer, Body::Goodbye);
             self.outputs.push_back(Output::Close(peer));
         }
     }
 
     /// Connects to the next rank round the circle that may be there, if it is not a neighbour.
-    fn mend(&mut self) {
+    fn repair_ring(&mut self) {
         let Some(unreachable) = &self.unreachable else { return };
         let size = self.roster.size();
         let mut others = (1..size).map(|distance| (self.me + distance) % size);
@@ -270,24 +270,24 @@ impl FailureDetector {
     }
 
     fn recent_cause(&self, rank: u32, now: Instant) -> Option<Fault> {
-        let recent = self.causes.get(&rank).filter(|(_, said)| now < *said + EXITS_WITHIN);
+        let recent = self.causes.get(&rank).filter(|(_, since)| now < *since + EXITS_WITHIN);
         recent.map(|(fault, _)| fault.clone())
     }
 
-    fn left(&mut self, rank: u32) {
+    fn mark_left(&mut self, rank: u32) {
         if rank != self.me && !self.is_gone(rank) {
-            self.fates.insert(rank, Fate::Left);
+            self.departed.insert(rank, Departure::Left);
             self.emit(Event::Left { peer: rank, cause: self.cause(rank) });
         }
         self.drop_neighbour(rank);
     }
 
-    fn send(&mut self, peer: u32, said: Said) {
-        self.outputs.push_back(Output::Send(peer, Message(said)));
+    fn send(&mut self, peer: u32, body: Body) {
+        self.outputs.push_back(Output::Send(peer, Message(body)));
     }
 
-    fn send_to_all(&mut self, said: Said) {
-        let send = |&peer| Output::Send(peer, Message(said.clone()));
+    fn send_to_all(&mut self, body: Body) {
+        let send = |&peer| Output::Send(peer, Message(body.clone()));
         self.outputs.extend(self.neighbours.keys().map(send));
     }
 
@@ -296,7 +296,7 @@ impl FailureDetector {
     }
 
     fn drop_neighbour(&mut self, peer: u32) {
-        self.doubts.remove(&peer);
+        self.suspicions.remove(&peer);
         if self.neighbours.remove(&peer).is_some() {
             self.outputs.push_back(Output::Close(peer));
         }

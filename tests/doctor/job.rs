@@ -31,7 +31,7 @@ pub fn with_fabric(host: Host, n: usize) -> Host {
 }
 
 /// A job that is about to start, or has. Dropping it kills the ranks that are left.
-pub struct Visit {
+pub struct DoctorJob {
     pub commands: Vec<Command>,
     pub children: Vec<Child>,
     pub folder: TempDir,
@@ -44,7 +44,7 @@ pub struct Outcome {
     pub report: Value,
 }
 
-impl Visit {
+impl DoctorJob {
     /// One rank on each of the hosts with these numbers. They meet in a folder, which no fault can keep them from.
     pub fn new(lab: &Lab, hosts: impl IntoIterator<Item = usize>) -> Self {
         let (hosts, folder) = (Vec::from_iter(hosts), TempDir::new().unwrap());
@@ -104,17 +104,17 @@ impl Visit {
 
     /// Runs the job, in which only rank 0 should have anything to say.
     pub fn run(self) -> Outcome {
-        let mut visit = self.start();
-        let outcome = visit.outcome(0);
-        for rank in 1..visit.children.len() {
-            assert_eq!(fs::read_to_string(visit.file(&format!("{rank}.out"))).unwrap(), "");
-            assert!(visit.children[rank].wait().unwrap().success(), "rank {rank}");
+        let mut job = self.start();
+        let outcome = job.outcome(0);
+        for rank in 1..job.children.len() {
+            assert_eq!(fs::read_to_string(job.file(&format!("{rank}.out"))).unwrap(), "");
+            assert!(job.children[rank].wait().unwrap().success(), "rank {rank}");
         }
         outcome
     }
 }
 
-impl Drop for Visit {
+impl Drop for DoctorJob {
     fn drop(&mut self) {
         for child in &mut self.children {
             let _ = (child.kill(), child.wait());
