@@ -1,7 +1,7 @@
-//! Accepting connections, and keeping strangers from using up the port.
+//! Accepting connections, while keeping other programs from exhausting the port.
 //!
-//! A connection counts for nothing until its handshake has proved it. Unproven ones are bounded in
-//! number here, in time here, and in bytes by the handshake.
+//! A connection is handed on only after its handshake has proved that it knows the key. This module limits how many
+//! connections are unproven and for how long. The handshake limits how many bytes they can send.
 
 use std::fmt::Display;
 use std::future::poll_fn;
@@ -24,10 +24,11 @@ use crate::handshake::{self, Greeting, Key, Session};
 pub const MAX_UNPROVEN: usize = 64;
 /// How long a connection may stay unproven.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The same, while all places are taken. A real rank that loses its place dials again.
+/// How long a connection may stay unproven while the acceptor is full. A real rank that is dropped dials again.
 const TIMEOUT_WHEN_FULL: Duration = Duration::from_millis(250);
-/// The same, for one that has not greeted. A rank greets as soon as it is connected, with no round
-/// trip, so this holds on any network. It lets a port shed thousands of idle connections a second.
+/// How long a connection may go without a greeting while the acceptor is full. A rank greets as soon as it is
+/// connected, with no round trip, so this is enough on any network. It lets a port shed thousands of idle connections a
+/// second.
 const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
 /// The pause after the kernel refuses to accept, as it does when descriptors run out.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,9 +38,9 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Accepted<Hello> {
     /// The connection.
     pub connection: TcpSocket,
-    /// What it said.
+    /// The hello that the dialler sent.
     pub hello: Hello,
-    /// The means to answer it.
+    /// The handshake, which still needs its answer.
     pub session: Session,
 }
 
@@ -116,8 +117,8 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             else {
                 return Poll::Pending;
             };
-            // The timer judges, and not the clock: it fires only once the reactor has looked at the
-            // sockets, so a greeting that lay unread while this thread was held up still counts.
+            // Expire connections by the timer and not by the clock. The timer fires only after the reactor has polled
+            // the sockets, so a greeting that arrived while this thread was held up still counts.
             self.timer.as_mut().reset(clock::to_monotonic(wake_at).into());
             ready!(self.timer.as_mut().poll(context));
             if clock::now() < wake_at {
@@ -131,7 +132,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
         }
     }
 
-    /// Takes from the listeners in turn, so that a crowd at one address does not shut the others.
+    /// Accepts from the listeners in turn, so that a flood at one address does not starve the others.
     fn admit(&mut self, context: &mut Context<'_>, now: Instant) {
         let mut idle = 0;
         while idle < self.listeners.len() && !self.is_full(now) {
@@ -152,12 +153,12 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
         }
     }
 
-    /// Whether there is no place, or no descriptor, for another connection.
+    /// Whether there is no slot, or no file descriptor, for another connection.
     fn is_full(&self, now: Instant) -> bool {
         self.unproven.len() == MAX_UNPROVEN || now < self.paused_until
     }
 
-    /// When the next connection loses its place, and its index.
+    /// When the next unproven connection expires, and its index.
     fn next_expiry(&self, now: Instant) -> Option<(Instant, usize)> {
         let limit = |unproven: &Unproven<Hello>| match self.is_full(now) {
             false => HANDSHAKE_TIMEOUT,
@@ -167,9 +168,9 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
         self.unproven.iter().map(|unproven| unproven.since + limit(unproven)).zip(0..).min()
     }
 
-    /// With no `error`, its time ran out.
+    /// Counts and logs a dropped connection. `None` means that its handshake timed out.
     fn log_rejection(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
-        // It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
+        // The dialler is ringway with another token or version, so it may be a misconfigured rank.
         let is_rank = matches!(error, Some(handshake::Error::Token | handshake::Error::Version(_)));
         let why: &dyn Display = match &error {
             None => &"it did not finish its handshake in time",
@@ -179,7 +180,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
         self.rejected += 1;
         let count = self.rejected;
         let message = format_args!("dropped a connection from {remote}: {why} ({count} so far)");
-        // A health check may knock every second for a week.
+        // A health check may connect every second for a week, so log only a few.
         if is_rank && !std::mem::replace(&mut self.warned, true) {
             self.log.warn(message);
         } else if count <= 8 || count.is_power_of_two() {
@@ -216,7 +217,7 @@ mod tests {
 
     use super::*;
 
-    /// A gate with a listener for each list, at which connections wait that have sent those bytes.
+    /// An acceptor with one listener for each list. Each entry is a waiting connection that has sent those bytes.
     fn acceptor(lists: &[&[&[u8]]]) -> (Acceptor<()>, Vec<TcpStream>) {
         let (mut listeners, mut streams) = (Vec::new(), Vec::new());
         for list in lists {
@@ -265,7 +266,7 @@ mod tests {
         acceptor.unproven.remove(7);
         assert_eq!(acceptor.next_expiry(now), Some((now + HANDSHAKE_TIMEOUT, 0)));
 
-        // Out of descriptors, it is as good as full.
+        // An acceptor that is out of descriptors behaves as if it were full.
         acceptor.paused_until = now + PAUSE;
         assert_eq!(acceptor.next_expiry(now), Some((now + SILENCE_WHEN_FULL, 8)));
         acceptor.unproven.remove(8);

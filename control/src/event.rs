@@ -22,7 +22,7 @@ pub enum Request {
         /// The notice.
         notice: Vec<u8>,
     },
-    /// Pass a notice to every other engine. Each hears only the first on a topic.
+    /// Pass a notice to every other engine. Each engine receives only the first notice on a topic.
     Flood {
         /// The topic.
         topic: u64,
@@ -38,11 +38,11 @@ pub enum Request {
         /// What the link ran over.
         path: String,
     },
-    /// If this rank now leaves or dies, it is because of this failure; or no longer because of any.
+    /// Record the failure to blame if this rank now leaves or dies. `None` clears it.
     Cause(Option<Fault>),
-    /// Have all ranks give this one up, for this reason.
+    /// Have all ranks treat this rank as dead, for this reason.
     Quit(Fault),
-    /// Pass a notice to the engine that spread a topic.
+    /// Pass a notice to the engine that flooded this topic.
     Reply {
         /// The topic.
         topic: u64,
@@ -59,7 +59,7 @@ pub enum Event {
         peer: u32,
         /// Which attempt it is.
         attempt: u32,
-        /// Its wire.
+        /// The connection that carries the link.
         wire: Box<dyn Connection>,
         /// The ranks that it runs through.
         relays: Vec<u32>,
@@ -94,7 +94,7 @@ pub enum Event {
         /// The notice, unchecked.
         notice: Vec<u8>,
     },
-    /// Somebody wants to know where each rank is. The function takes the encoded report.
+    /// A client of `ringway status` wants to know where each rank is. The function takes the encoded report.
     Status(Box<dyn FnOnce(Vec<u8>) + Send>),
 }
 

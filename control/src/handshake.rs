@@ -8,9 +8,9 @@
 //!                                        <-    answer, MAC(token, nonces, answer); or a refusal
 //! ```
 //!
-//! The first line's form is the same in every version, so that two versions can tell each other
-//! apart. The token never crosses the wire, and the listener proves nothing to a stranger. With
-//! no token the key is empty, and the exchange is otherwise the same.
+//! The greeting has the same form in every version, so that two versions can recognise each other. The token is never
+//! sent, and the listener signs nothing for a dialler that lacks it. With no token the key is empty, and the exchange
+//! is otherwise the same.
 //!
 //! Nothing here has a deadline: callers set one, and close the stream if they drop a future.
 
@@ -22,7 +22,7 @@ use ringway_base::{codec, os};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The version of everything that crosses a wire or lies in a store. Ranks must have the same.
+/// The version of everything that is sent over a connection or put in a store. All ranks must have the same one.
 pub const VERSION: u16 = 2;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
@@ -124,7 +124,7 @@ pub async fn accept<Hello: Decode<()>>(
     Greeting::read(stream).await?.accept(stream, key).await
 }
 
-/// The other end's first line. It shows that it speaks our protocol, and proves nothing.
+/// The first bytes from the other end. They show that it speaks our protocol, but do not authenticate it.
 pub(crate) struct Greeting {
     version: u16,
     nonce: Nonce,

@@ -29,7 +29,7 @@ impl Candidate {
     }
 }
 
-/// Why a candidate is no path.
+/// Why dialling a candidate failed.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[allow(missing_docs, reason = "`Display` says what each means")]
 pub enum DialError {
@@ -60,7 +60,7 @@ impl DialError {
         Self::Other(why.to_string())
     }
 
-    /// With its text bounded and made safe to print.
+    /// The same error, with its text bounded and made safe to print.
     pub fn sanitized(self) -> Self {
         match self {
             Self::Other(why) => Self::Other(ringway_base::text::printable(&why, 200)),

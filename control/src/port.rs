@@ -1,7 +1,7 @@
 //! A rank's listening port: one number, with a listener for each address.
 //!
-//! A connection can be tied to an interface only before its first packet, so each listener is bound to its
-//! own interface, and what it accepts stays there whatever the routing table prefers.
+//! A connection can be bound to an interface only before its first packet. Each listener is therefore bound to its own
+//! interface, and the connections that it accepts stay there whatever the routing table prefers.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -26,8 +26,8 @@ pub struct Port {
 }
 
 impl Port {
-    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An address
-    /// that has gone since it was discovered, or whose interface has, is left out.
+    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An endpoint is left out if
+    /// its address or interface has disappeared since it was discovered.
     pub fn open(
         endpoints: &[Endpoint],
         range: Option<RangeInclusive<u16>>,

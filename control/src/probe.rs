@@ -1,4 +1,4 @@
-//! A host's probes. Its first rank makes them, to the first ranks of other hosts.
+//! Probing the paths between hosts at start-up. The first rank of each host dials the first ranks of other hosts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,18 +15,19 @@ use crate::topology::{Probe, Topology};
 
 /// About how many probes a host has open at once.
 const MAX_OPEN: usize = 128;
-/// The most failures that a host reports in a round. Successes always are.
+/// The most failures that a host reports in a round. It reports every success.
 const MAX_FAILURES: usize = 256;
-/// How long a pair's other candidates have once one has worked. It is what a dead network costs.
+/// How long a pair's other candidates get once one has worked. A dead network delays start-up by this much.
 const STRAGGLERS: Duration = Duration::from_millis(250);
-/// How long a pair has while none has worked: enough for one lost packet.
+/// How long to wait for a pair while no candidate has worked: enough for one lost packet.
 const SILENCE: Duration = Duration::from_millis(1400);
-/// The same, when the job cannot start unless more paths are found.
+/// The longer wait of the last round, when the job cannot start unless more paths are found.
 const LAST_SILENCE: Duration = Duration::from_millis(3500);
-/// The same, for a candidate at which something is listening: the rank may just be busy.
+/// How long to wait for a candidate that accepted the connection, since its rank may only be busy.
 const BUSY: Duration = Duration::from_secs(20);
 
-/// Makes this rank's probes of the next round, and returns its report for [`TopologyBuilder`](crate::topology::TopologyBuilder).
+/// Makes this rank's probes of the next round, and returns its report for
+/// [`TopologyBuilder`](crate::topology::TopologyBuilder).
 pub fn probe_round(
     reactor: &Reactor,
     identity: &Arc<Identity>,
@@ -42,7 +43,7 @@ pub fn probe_round(
     }
     let widest = plan.iter().map(|(_, candidates)| candidates.len()).max().unwrap_or(0).max(1);
     let at_once = plan.len().min(MAX_OPEN / widest).max(1);
-    // As many again may be arriving.
+    // Other hosts may open as many connections to this one.
     os::reserve_descriptors(2 * (at_once * widest) as u64)?;
     let is_last_chance = so_far.is_split() && so_far.rounds_left() == 1;
     let silence = if is_last_chance { LAST_SILENCE } else { SILENCE };
@@ -53,7 +54,7 @@ pub fn probe_round(
         let pairs: Vec<_> = pairs.collect();
         stream::iter(pairs).buffer_unordered(at_once).collect().await
     });
-    // Every pair keeps its first probe, which says that it was tried.
+    // Always report a pair's first probe, so that rank 0 knows that the pair was tried.
     let mut spare = MAX_FAILURES;
     let mut affordable = || spare.checked_sub(1).map(|left| spare = left).is_some();
     let all = probes.into_iter().flat_map(|pair| pair.into_iter().enumerate());
@@ -86,7 +87,7 @@ async fn probe(
             // One lost packet should not cost the job an interface that the user asked for first.
             (Some(took), _) if Some(preference(index)) < best => SILENCE.max(3 * took),
             (Some(took), Stage::Connecting) => took + STRAGGLERS,
-            // On an overloaded host, everything is as slow as the winner was.
+            // On an overloaded host, the other candidates will be as slow as the first success was.
             (Some(took), _) => took + STRAGGLERS.max(2 * took),
             (None, Stage::Connecting) => silence,
             (None, Stage::Proving) => 2 * silence,

@@ -1,4 +1,4 @@
-//! Adding rails to a link's first connection. The rank that dialled that one dials the others.
+//! Adding rails to a link. The rank that dialled the link's first connection dials the others.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -15,18 +15,18 @@ use crate::dial::{DialLimits, Identity, Progress, Proven, Purpose};
 use crate::path::Candidate;
 use crate::topology::Topology;
 
-/// A link is not kept waiting long for a further rail: time for one lost packet.
+/// Further rails get time for one lost packet and no more, so that they do not hold up the link.
 const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(1500), Duration::from_secs(3));
-/// What an interface that claims no speed is first taken to have.
+/// The initial estimate for an interface that reports no speed.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// The link of `first`, with whatever further rails are proven; and this end's addresses on them.
+/// Opens further rails beside `first`. Returns the combined connection, and this end's address on each rail.
 pub(crate) async fn connect(
     identity: &Identity,
     mut first: Proven,
 ) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
     let (peer, dialled) = (first.peer, first.dialled);
-    // If the limit cannot be raised, some rails are missed.
+    // If the limit cannot be raised, the link has fewer rails.
     let _ = os::reserve_descriptors((MAX_RAILS * (1 + identity.pending_rails.count())) as u64);
     let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
     let ours = u64::from_le_bytes(os::random()?);
@@ -85,7 +85,8 @@ impl Identity {
         self.roster.member(self.me).media.streams.max(self.roster.member(peer).media.streams).into()
     }
 
-    /// One way for each other pair of interfaces that the survey found joined, and then the further streams of all.
+    /// The paths to dial beside `first`: one for each other pair of interfaces that probing found joined, and then the
+    /// extra streams on every path.
     fn further_rails(&self, first: &Proven) -> Vec<Candidate> {
         let (ours, theirs) = (self.endpoints(), &self.roster.host(first.peer).endpoints);
         let ends =
@@ -97,7 +98,7 @@ impl Identity {
         let (mut ways, others): (Vec<_>, Vec<_>) =
             self.candidates(first.peer).into_iter().partition(is_first);
         ways.truncate(1);
-        // Packets for an interface that is not tied may take any other, so its path is not known to be distinct.
+        // A socket that is not bound to its interface may send over any other, so its path may not be distinct.
         let own_path = |end: &Endpoint| end.device().is_some() && end.class == Class::Plain;
         for way in others.into_iter().filter(|way| self.is_proven(first.peer, way)) {
             let apart = |used: &Candidate| {

@@ -1,4 +1,4 @@
-//! Who is in the job, and where. Rank 0 compiles it, and every rank holds the same.
+//! The roster: who is in the job, and where. Rank 0 compiles it, and every rank holds the same copy.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -15,17 +15,17 @@ use crate::port::Port;
 pub const MAX_ADVERTISED: usize = 8;
 /// Heartbeats come at least this often.
 const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(5);
-/// And never more often than this.
+/// Heartbeats come at most this often.
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
-/// The table of members.
+/// The roster.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Roster {
     /// The hosts, in order of their lowest rank.
     pub hosts: Vec<Host>,
     /// The ranks, in order.
     pub members: Vec<Member>,
-    /// How often neighbours hear from each other: often enough for the least patient rank.
+    /// The interval between heartbeats. It suits the rank with the shortest `RINGWAY_DEAD_AFTER`.
     pub heartbeat: Duration,
 }
 
@@ -67,7 +67,7 @@ pub struct Media {
     pub shm: bool,
     /// The speed of its fastest RDMA port in Mbit/s, which may be 0.
     pub verbs: Result<u32, Lack>,
-    /// Whether data may cross TCP. Setting links up and the control plane do in any case.
+    /// Whether data may cross TCP. The control plane and the setting up of links use TCP in any case.
     pub tcp: bool,
     /// How many connections it wants on each pair of interfaces.
     pub streams: u8,
@@ -79,7 +79,7 @@ impl Default for Media {
     }
 }
 
-/// What a rank says of itself at the rendezvous.
+/// What a rank publishes about itself at the rendezvous.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Profile {
     host: Host,
@@ -117,7 +117,7 @@ impl Profile {
         Self { host, member, machine, namespace, addresses, cores: os::cores(), dead_after }
     }
 
-    /// The same, on a host whose island has this label.
+    /// Sets the label of this host's island.
     pub fn in_island(mut self, label: Option<&str>) -> Self {
         self.host.island = label.map_or(0, |label| ringway_base::digest(label.as_bytes()));
         self
@@ -140,8 +140,8 @@ impl Roster {
         let mut stacks = FxHashMap::<(u64, u64), Vec<(u64, Vec<IpAddr>)>>::default();
         for (rank, profile) in (0..).zip(profiles) {
             let Profile { mut host, member, machine, namespace, addresses, cores, .. } = profile;
-            // Guests restored from one snapshot have the same boot id and namespace, but no address in
-            // common. Addresses come and go on a real host too, so one in common is enough.
+            // Virtual machines restored from one snapshot have the same boot id and namespace, but no address in
+            // common. Addresses come and go on a real host too, so one common address is enough to count as one host.
             let known = stacks.entry((machine, namespace)).or_default();
             let same = |(_, theirs): &&(u64, Vec<IpAddr>)| {
                 theirs.is_empty()
@@ -157,7 +157,7 @@ impl Roster {
                 roster.hosts.len() as u32 - 1
             });
             let total: f32 = cores.iter().map(|&core| load[&(machine, core)]).sum();
-            // Rounded, so that shares which add up to one core do not seem to crowd it.
+            // Round, so that shares that add up to exactly one core do not count as oversubscription.
             let ranks_per_core = (total / cores.len().max(1) as f32 * 64.0).round() / 64.0;
             roster.members.push(Member { host, ranks_per_core, ..member });
         }

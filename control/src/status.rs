@@ -1,7 +1,7 @@
-//! Asking a rank where the job stands, and being asked. The report itself is the engine's business.
+//! The client and the server of `ringway status`. The engine makes the report, and this module only carries it.
 //!
 //! ```text
-//! asker                             a rank's port, or the rendezvous
+//! client                            a rank's port, or the rendezvous
 //!   the handshake, as `Status`  ->
 //!                               <-  its answer, once the engine has reported
 //!                               <-  the report's bytes, if the answer announced them
@@ -22,18 +22,18 @@ use crate::acceptor::Accepted;
 use crate::event::Event;
 use crate::handshake::{self, Key, Session};
 
-/// How long an asker waits to connect, and then for an answer.
+/// How long a client waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long the engine has to report. It gives the other ranks less than half of this.
+/// How long the engine has to make its report. The engine waits less than half of this for the other ranks.
 const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a report may take to cross.
+/// How long sending the report may take.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
-/// How many askers one port serves at once. The connections of further ones are closed.
+/// How many clients one port serves at once. The connections of further ones are closed.
 const MAX_CLIENTS: usize = 8;
 /// Room for the largest job, with several groups on every rank.
 const MAX_REPORT_BYTES: usize = 48 << 20;
 
-/// The hello on every port of ours.
+/// The first message at a rank's port or at the rendezvous.
 #[derive(Debug, Encode, Decode)]
 pub enum ClientHello<Hello> {
     /// `ringway status`
@@ -54,20 +54,20 @@ enum Answer {
 pub struct Starting {
     /// How many ranks the job has.
     pub size: u32,
-    /// Whom rank 0 is waiting for, if it has had to wait: `ranks 2-3`. It is not safe to print.
+    /// The ranks that rank 0 is waiting for, if it has had to wait: `ranks 2-3`. The text is not safe to print.
     pub missing: Option<String>,
 }
 
-/// What an asker is told.
+/// What a client is told.
 #[derive(Debug)]
 pub enum Status {
     /// The engine's encoded report.
     Running(Vec<u8>),
-    /// The ranks are still meeting.
+    /// The ranks are still at the rendezvous.
     Starting(Starting),
 }
 
-/// Why an asker is told nothing.
+/// Why a client got no status.
 #[derive(Debug)]
 pub enum Error {
     /// No connection could be made.
@@ -103,7 +103,7 @@ pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
     }
 }
 
-/// The askers that one port is serving. It is used on a reactor, and dropping it drops them.
+/// The clients that one port is serving. It is used on a reactor, and dropping it drops them.
 #[derive(Debug, Default)]
 pub struct StatusServer(JoinSet<io::Result<()>>);
 
@@ -115,7 +115,7 @@ pub struct StatusClient {
 }
 
 impl<Hello> Accepted<ClientHello<Hello>> {
-    /// A rank's arrival, or else an asker.
+    /// Returns the connection of a rank as `Ok`, and that of a status client as `Err`.
     pub fn into_rank(self) -> Result<Accepted<Hello>, Box<StatusClient>> {
         let Self { connection, hello, session } = self;
         match hello {
@@ -126,7 +126,7 @@ impl<Hello> Accepted<ClientHello<Hello>> {
 }
 
 impl StatusServer {
-    /// Serves `client` with what the engine makes of the event that `post` is given.
+    /// Asks the engine for a report through `post`, and sends the report to `client`.
     pub fn report(&mut self, client: Box<StatusClient>, post: impl FnOnce(Event)) {
         let (done, report) = oneshot::channel();
         let serving = async move {
@@ -151,12 +151,12 @@ impl StatusServer {
         });
     }
 
-    /// Waits until every asker has been served.
+    /// Waits until every client has been served.
     pub async fn close(mut self) {
         while self.0.join_next().await.is_some() {}
     }
 
-    /// Whether there was room.
+    /// Starts `serving` unless the server is full, and returns whether it did.
     fn admit(&mut self, serving: impl Future<Output = io::Result<()>> + Send + 'static) -> bool {
         while self.0.try_join_next().is_some() {}
         let has_room = self.0.len() < MAX_CLIENTS;

@@ -1,6 +1,7 @@
-//! From a proven connection to the best wire that both of its ranks can have.
+//! Upgrading a proven TCP connection to the best transport that both ranks have: shared memory, verbs, or several
+//! rails.
 //!
-//! The table of members says what each rank offers, so a pair that has only one TCP path sends nothing here.
+//! The roster says what each rank offers, so a pair that has only one TCP path needs no negotiation.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -18,14 +19,14 @@ use crate::roster::Media;
 type Outcome = Result<Box<dyn Connection>, Fault>;
 
 impl Identity {
-    /// Whether the two ends of a link have more to say to each other. Both get the same answer.
+    /// Whether the two ends of a link have anything to negotiate. Both get the same answer.
     pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
         self.may_use_shm(*peer)
             || self.may_use_verbs(*peer)
             || (relays.is_empty() && self.may_stripe(*peer))
     }
 
-    /// It has no deadline of its own.
+    /// Negotiates the best transport with the peer. The caller must set a deadline.
     pub(crate) async fn upgrade(self: Arc<Self>, mut proven: Proven) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
@@ -61,7 +62,7 @@ impl Identity {
         self.announce(peer, connection, &reasons)
     }
 
-    /// The wire of a link that has nothing better to try.
+    /// Makes a link of `proven` when there is nothing to negotiate.
     pub(crate) fn plain(&self, proven: Proven) -> Outcome {
         let reasons = self.fall_back_to_tcp(proven.peer, &[])?;
         self.single(proven, reasons)
@@ -89,8 +90,8 @@ impl Identity {
         self.is_local(peer) && self.both(peer, |media| media.shm)
     }
 
-    /// Fails unless TCP is allowed. Otherwise it warns of what was tried in vain, once for each kind of
-    /// trouble, and returns the reasons for the log.
+    /// Fails unless TCP is allowed. Otherwise warns, once for each kind of cause, about the transports that failed, and
+    /// returns the reasons for the log.
     fn fall_back_to_tcp(
         &self,
         peer: u32,

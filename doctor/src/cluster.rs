@@ -9,7 +9,7 @@ use ringway_transport::interface::{Class, Endpoint};
 use crate::evidence::{Evidence, Facts, Pair};
 use crate::names;
 
-/// Up to this many hosts, every pair is tried. On request, up to the second.
+/// Up to this many hosts, every pair is probed. `all_pairs` raises the limit to `MOST_ALL_PAIRS`.
 const ALL_PAIRS: usize = 64;
 const MOST_ALL_PAIRS: usize = 256;
 /// The most networks that are tried.
@@ -22,17 +22,17 @@ pub struct Probe {
     pub peer: u32,
     /// An index into the endpoints of this rank's host, and one into the peer's.
     pub ends: (usize, usize),
-    /// Whether the connection is only used to set verbs up, and those are what is tried.
+    /// Whether to probe verbs. The TCP connection then serves only to set them up.
     pub verbs: bool,
 }
 
-/// It is a pure function of what all ranks hold alike.
+/// The hosts and networks of a job. All ranks derive the same value, from the roster and the facts.
 #[derive(Debug)]
 pub struct Cluster {
     pub(crate) roster: Arc<Roster>,
     /// By rank; `None` for one that never came.
     pub(crate) facts: Vec<Option<Facts>>,
-    /// Each host's ranks. The first makes its trials.
+    /// Each host's ranks. The first of them makes the host's probes.
     pub(crate) hosts: Vec<Vec<u32>>,
     pub(crate) networks: Vec<Members>,
     /// Addresses that are not meant to join hosts, in words.
@@ -76,7 +76,7 @@ impl Cluster {
         (0..self.ranks()).filter(|&rank| self.facts[rank as usize].is_none()).collect()
     }
 
-    /// The host for which `rank` makes the trials, if it does.
+    /// The host whose probes `rank` makes, if there is one.
     pub fn host_probed_by(&self, rank: u32) -> Option<usize> {
         self.hosts.iter().position(|ranks| ranks[0] == rank)
     }
@@ -91,7 +91,7 @@ impl Cluster {
         matches!(self.networks[network], Members::Verbs(_))
     }
 
-    /// Whether a pair is one of a network's.
+    /// Whether both hosts of a pair are on `network`.
     pub fn has(&self, network: usize, (from, to): Pair) -> bool {
         let on = |host: &usize| match self.networks.get(network) {
             Some(Members::Tcp(ends)) => ends.contains_key(host),
@@ -115,7 +115,8 @@ impl Cluster {
         pairs
     }
 
-    /// How to try a pair. Verbs are set up over some other network that works for it, and may have none.
+    /// The probe for a pair. Verbs are set up over a TCP network that works for the pair, so without one there is no
+    /// probe.
     pub fn probe(&self, network: usize, pair: Pair, evidence: &Evidence) -> Option<Probe> {
         let works = |&other: &usize| evidence.get(other, pair).is_some_and(|sample| sample.works());
         let verbs = self.is_verbs(network);
@@ -128,7 +129,7 @@ impl Cluster {
     /// Sorts pairs into rounds in which no host takes part twice.
     pub fn rounds(&self, pairs: impl IntoIterator<Item = Pair>) -> Vec<Vec<Pair>> {
         let mut pairs: Vec<_> = pairs.into_iter().collect();
-        // Pairs with one sum have no host in common.
+        // Pairs with the same sum have no host in common, so sorting by sum packs the rounds well.
         pairs.sort_by_key(|&(from, to)| ((from + to) % self.hosts.len(), from > to));
         let mut rounds = Vec::<(Vec<bool>, Vec<Pair>)>::new();
         for (from, to) in pairs {
@@ -184,8 +185,8 @@ impl Cluster {
         subnets.iter().map(ToString::to_string).collect()
     }
 
-    /// A subnet is a network. Subnets with no host in common are one too, across routers, if their interfaces
-    /// have one name or are their hosts' best.
+    /// Each subnet is a network. Routed subnets with no host in common are merged if their interfaces have the same
+    /// name, or if each is its hosts' best interface.
     fn find_networks(&mut self) {
         let mut subnets = BTreeMap::<_, BTreeMap<usize, usize>>::new();
         let mut ignored = BTreeSet::new();

@@ -1,4 +1,4 @@
-//! What the ranks find out.
+//! The data that the ranks gather: facts about their hosts, and samples of their paths.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use ringway_control::path::DialError;
 /// From one host to another, by their indexes.
 pub type Pair = (usize, usize);
 
-/// What a rank says of itself, beyond its profile.
+/// What a rank reports about its host, in addition to its profile.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Facts {
     /// What its host's name resolves to there. It is empty if the lookup failed or was late.
@@ -25,7 +25,7 @@ pub struct Facts {
     pub locked_bytes: Option<u64>,
 }
 
-/// What came of trying a path.
+/// The result of probing a path.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Reach {
     /// Why it does not work, if it does not.
@@ -48,7 +48,7 @@ pub struct Timing {
 pub struct Sample {
     /// Whether it works.
     pub reach: Reach,
-    /// How well, once that has been timed.
+    /// Its latency and speed, once it has been timed.
     pub timing: Option<Timing>,
 }
 
@@ -62,7 +62,7 @@ pub struct Evidence {
 }
 
 impl Facts {
-    /// With its text bounded and made safe to print.
+    /// The same facts, with their text bounded and made safe to print.
     pub(crate) fn sanitized(self) -> Self {
         let clean =
             |(name, value): (&String, &String)| (printable(name, 64), printable(value, 200));
@@ -97,7 +97,7 @@ impl Evidence {
         self.samples.get(&network).into_iter().flatten().map(|(pair, sample)| (*pair, sample))
     }
 
-    /// One of them.
+    /// The sample of one pair on one network.
     pub fn get(&self, network: usize, pair: Pair) -> Option<&Sample> {
         self.samples.get(&network)?.get(&pair)
     }
@@ -108,7 +108,7 @@ impl Evidence {
         self.of(network).filter_map(move |(pair, sample)| is_untimed(sample).then_some(pair))
     }
 
-    /// Takes those for failed, now that each has had its chances.
+    /// Marks as failed the paths that connect, but could not be timed in any round.
     pub fn fail_untimed(&mut self) {
         let samples = self.samples.values_mut().flat_map(BTreeMap::values_mut);
         for sample in samples.filter(|sample| sample.timing.is_none()) {

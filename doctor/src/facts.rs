@@ -1,4 +1,4 @@
-//! What this rank says of its host.
+//! Gathering the facts about this rank's host.
 
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::mpsc;
@@ -30,7 +30,7 @@ const COMPARED: [&str; 13] = [
     "RINGWAY_TRANSPORT",
 ];
 
-/// A job that stays on loopback has no use for the host's name.
+/// Gathers this rank's facts. The host's name is not looked up if the job stays on loopback.
 pub fn gather_facts(variables: &Variables, loopback_only: bool, gpus: Vec<u64>) -> Facts {
     let set = |name: &str| Some((name.to_owned(), variables.text(name).ok()??));
     Facts {
@@ -42,8 +42,8 @@ pub fn gather_facts(variables: &Variables, loopback_only: bool, gpus: Vec<u64>) 
     }
 }
 
-/// The one place where a rank looks up its own name, to see what Gloo would get. A lookup cannot be called
-/// off, so one that is late is left to end on its thread.
+/// Resolves the host's own name, to see what Gloo would get. Nothing else in ringway does this. A lookup cannot be
+/// cancelled, so a late one is left to finish on its thread.
 fn resolve_own_name() -> Vec<IpAddr> {
     let (sender, answer) = mpsc::channel();
     let lookup = move || drop(sender.send((os::host_name(), 0).to_socket_addrs()));

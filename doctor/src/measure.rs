@@ -1,7 +1,7 @@
-//! The ranks' measuring, step by step.
+//! The sequence of measurements that all ranks go through together.
 //!
-//! They keep in step at the rendezvous, since that works even where no two of them reach each other. The
-//! meeting goes on without those that are missing, and rank 0's clock alone says when time is up.
+//! The ranks synchronise through the rendezvous, which works even if no two of them reach each other. They carry on
+//! without ranks that are missing. Only rank 0's clock decides when time is up.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -25,15 +25,15 @@ use crate::probe::Prober;
 pub const TIMEOUTS: RangeInclusive<Duration> =
     Duration::from_secs(10)..=Duration::from_secs(86_400);
 
-/// How long a pair sends for: as long as all rounds fit in the budget, within these bounds.
+/// The least and the most time that a pair sends for. Within these bounds, all rounds share `ROUNDS_BUDGET`.
 const WINDOWS: (Duration, Duration) = (Duration::from_millis(45), Duration::from_millis(180));
 const ROUNDS_BUDGET: Duration = Duration::from_secs(12);
-/// The same for a pair that seemed slow, and is timed again alone.
+/// How long a pair that seemed slow sends for when it is timed again, alone.
 const RETIMING_WINDOW: Duration = Duration::from_millis(450);
-/// The most that trying all of a network's paths may take, and timing one.
+/// How long probing all paths may take, and how long timing one path may take.
 const REACH_TIMEOUT: Duration = Duration::from_secs(40);
 const TIMING_TIMEOUT: Duration = Duration::from_secs(6);
-/// How much later than that a rank may report, before it counts as missing.
+/// How long after those timeouts a rank may still report, before it counts as missing.
 const GRACE: Duration = Duration::from_secs(4);
 
 /// The user's choices. Those of rank 0 hold for all ranks.
@@ -147,9 +147,9 @@ pub fn measure(
 impl Session<'_> {
     fn run(&mut self) -> Result<(), Fault> {
         let (cluster, host) = (self.cluster, self.cluster.host_probed_by(self.me));
-        // Every rank is answering once this has passed.
+        // A barrier: after it, every rank's prober is listening.
         self.share(GRACE, Vec::new())?;
-        // Verbs are set up over the others, so those come first.
+        // Verbs connections are set up over TCP, so probe the TCP networks first.
         for verbs in [false, true] {
             let networks =
                 (0..cluster.networks()).filter(|&network| cluster.is_verbs(network) == verbs);
@@ -175,7 +175,7 @@ impl Session<'_> {
         let rounds = self.rounds(|network| cluster.rounds(self.evidence.working(network)));
         let window = (ROUNDS_BUDGET / rounds.len().max(1) as u32).clamp(WINDOWS.0, WINDOWS.1);
         self.time(window, rounds)?;
-        // A missing rank takes its timings with it, which is no path's fault.
+        // Retry the untimed paths, unless a rank is missing: its timings are lost through no fault of the paths.
         if self.missing.is_empty() {
             let rounds = self.rounds(|network| cluster.rounds(self.evidence.untimed(network)));
             self.time(WINDOWS.0, rounds)?;
@@ -259,7 +259,7 @@ impl Session<'_> {
     }
 }
 
-/// A rank with no offer gets a place in the table, and no facts.
+/// Compiles the roster. A rank that sent nothing gets a placeholder entry, and no facts.
 fn compile(payloads: Vec<Vec<u8>>) -> (Roster, Vec<Option<Facts>>) {
     let read = |payload: &Vec<u8>| match codec::decode::<(Profile, Facts)>(payload) {
         Ok((profile, facts)) => (profile, Some(facts)),

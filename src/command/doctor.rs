@@ -43,7 +43,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
         args.json.iter().chain(&args.html).try_for_each(|path| json::check(path))?;
         return run::Job::of_this_command(ranks)?.launch();
     }
-    // It draws nothing unless stderr is a terminal, or before it is first moved.
+    // The bar is drawn only if stderr is a terminal, and only after its first update.
     let style =
         ProgressStyle::with_template("measuring {bar:40} {pos}/{len}").map_err(Failure::new)?;
     let bar = ProgressBar::new(1).with_style(style);
@@ -60,12 +60,12 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     if bar.position() > 0 {
         bar.finish_and_clear();
     }
-    // A launcher ends all ranks when one fails, so only one that has shown the report may.
+    // A launcher kills all ranks when one fails, so only a rank that has printed the report may exit with an error.
     let Some(report) = Some(report?).filter(|report| report.is_spokesman) else {
         return Ok(0);
     };
     let printed = io::stdout().write_all(report.to_string().as_bytes()).map_err(Failure::output);
-    // A lone rank's view is not to replace the job's report in a folder that they share.
+    // A rank that met no others must not overwrite the job's report in a shared folder.
     let is_lone = report.hosts.iter().all(|host| host.ranks.len() == 1 && host.ranks != [0])
         && report.hosts.len() == 1;
     let save = |path: Option<PathBuf>, text: &dyn Fn() -> String| {
@@ -73,7 +73,7 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     };
     let saved = [save(args.json, &|| report.to_json()), save(args.html, &|| report.to_html())];
     saved.into_iter().chain([printed]).collect::<Result<(), _>>()?;
-    // The others may only now be starting, and a launcher would end them.
+    // The other ranks may still be starting, and a launcher would kill them if this one exited now.
     if is_lone {
         std::thread::sleep(args.timeout.saturating_sub(start.elapsed()));
     }

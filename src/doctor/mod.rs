@@ -51,8 +51,8 @@ impl Doctor {
         Self { config, options: Options { timeout: DEFAULT_TIMEOUT, all_pairs: false, progress } }
     }
 
-    /// How long the whole may take, from 10 seconds to a day. The default is 3 minutes. The ranks have a third
-    /// of it to arrive, and the measuring stops at three quarters.
+    /// How long the whole test may take, from 10 seconds to a day. The default is 3 minutes. The ranks have a third of
+    /// that time to arrive, and measuring stops after three quarters of it.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { options: Options { timeout, ..self.options }, ..self }
     }
@@ -62,7 +62,7 @@ impl Doctor {
         Self { options: Options { all_pairs, ..self.options }, ..self }
     }
 
-    /// Has `progress` called on rank 0 with the number of steps that are done, and of all that are known of.
+    /// Calls `progress` on rank 0 with the number of steps done, and the number known so far.
     pub fn progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
         Self { options: Options { progress: Arc::new(progress), ..self.options }, ..self }
     }
@@ -126,7 +126,7 @@ fn gpus() -> Vec<u64> {
 /// Starts a real group, and checks every element of a sum.
 fn all_reduce(config: Config, deadline: Instant) -> Result<()> {
     let left = || clock::until(deadline).max(Duration::from_secs(2));
-    // Its warnings would only repeat the report.
+    // The group's warnings would only repeat the report.
     let world = config.log("off").init_timeout(left() / 2).build()?;
     let (rank, size) = (world.rank() as u32, world.size() as u32);
     let mut values: Vec<u32> =

@@ -17,7 +17,7 @@ use crate::settings::Settings;
 const TENTATIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
-/// Opens the port, which is never `avoid`, on loopback alone if the job stays there.
+/// Opens this rank's port, at any number but `avoid`, and returns it with the rank's profile and RDMA devices.
 pub(crate) fn listen(
     settings: &Settings,
     loopback_only: bool,
@@ -44,7 +44,8 @@ pub(crate) fn listen(
     Ok((port, profile, adapters))
 }
 
-/// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.
+/// Selects the addresses to use. Waits for tentative IPv6 addresses if without them this rank would have no ordinary
+/// address, or no address at all.
 fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
     let deadline = clock::now() + TENTATIVE_TIMEOUT;
     let best_class = |selection: &Selection| {
@@ -66,9 +67,10 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
 
 /// The selected endpoints, with those marked whose packets may arrive on another interface.
 ///
-/// By default any interface answers ARP for any of the host's addresses. Among two in one subnet, packets
-/// then come in by either, and a socket that is tied to the other is reset. Where the user has chosen
-/// between the two, the tie is what they asked for, and they get a warning instead.
+/// By default, any interface answers ARP for any of the host's addresses. If two interfaces are in one subnet, packets
+/// can then arrive on either, and a socket that is bound to the other one is reset. Such endpoints are marked `loose`,
+/// so that sockets are not bound to them. If the user chose just one of the two, its sockets stay bound and the user
+/// gets a warning.
 fn mark_loose(selection: &Selection, log: &Log) -> Vec<Endpoint> {
     let at_least = |nic: &str, name: &str, least: u8| {
         let read = |nic| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{nic}/{name}"));

@@ -9,7 +9,8 @@ use ringway_transport::verbs::{Adapters, Lack};
 use crate::Transport;
 use crate::settings::Settings;
 
-/// It is an error if the user allows only kinds that this host lacks.
+/// Returns the transports that this rank offers, and its RDMA devices. Fails if the user allows only transports that
+/// this host lacks.
 pub(super) fn offer(
     settings: &Settings,
     loopback_only: bool,

@@ -1,4 +1,4 @@
-//! One rank's share of a job: what all of its groups have in common, from start-up to goodbye.
+//! The state that all of a rank's groups share, from start-up until the rank leaves the job.
 
 mod listen;
 mod media;
@@ -25,8 +25,8 @@ use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
-/// The same after a failure, which may well be a peer that no longer answers. It is also how long
-/// the control plane's goodbye may take.
+/// How long closing waits after a failure, when a peer may no longer answer. It is also how long the control plane's
+/// goodbye may take.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Node {
@@ -74,7 +74,7 @@ impl Node {
         Ok(Self { me, roster, islands, timeout, log, driver, plane })
     }
 
-    /// Its RDMA devices, while it has any in use.
+    /// This rank's RDMA devices, while it has any in use.
     pub(crate) fn adapters(&self) -> Option<Arc<Adapters>> {
         self.driver.check_process().ok()?;
         self.plane.lock().as_ref()?.identity.adapters.clone()
@@ -85,14 +85,14 @@ impl Node {
         shape::shape(members, &self.roster, &self.islands)
     }
 
-    /// Says goodbye, and lets go of every thread and socket. The data links go first, so that
-    /// whoever hears from the control plane that this rank has left already has all that it sent.
+    /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the
+    /// control plane that this rank has left already has all its data.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
         let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT };
         let deadline = clock::now() + limit;
         let unconfirmed = self.driver.leave(deadline);
         if let Some(Plane { identity, control, reactor, _status_port }) = self.plane.lock().take() {
-            // Links are made late, so a relay may yet be needed by a rank that is still in a call.
+            // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
             let relays =
                 identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
             let cut = control.linger(&reactor, deadline, relays);

@@ -8,10 +8,10 @@ use ringway_collectives::schedule::Hierarchy;
 use ringway_control::Roster;
 use ringway_control::topology::Islands;
 
-/// What an interface that reports no speed is taken to have.
+/// The speed assumed for an interface that reports none.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// It depends only on what all ranks hold alike.
+/// The shape of a group. It depends only on the roster and the islands, so all ranks compute the same one.
 pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shape {
     let entries = || members.iter().map(|&rank| roster.member(rank));
     let mut hosts = BTreeMap::new();

@@ -1,7 +1,7 @@
-//! Start-up: from a launcher's word to a connected control plane.
+//! Start-up: from the launcher's variables to a connected control plane.
 //!
-//! Each stage ends in an exchange at the rendezvous, to which a rank brings its result or its fault.
-//! So all ranks succeed, or all fail with the same cause.
+//! Each stage ends in an exchange at the rendezvous, to which every rank sends its result or its fault. All ranks
+//! therefore succeed, or all fail with the same cause.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -121,7 +121,7 @@ impl Node {
     }
 }
 
-/// Rank 0's part in the first exchange: from every rank's profile to the table of members.
+/// Rank 0's part in the first exchange: it compiles the roster from all ranks' profiles.
 fn compile(encoded: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
     let profiles = (0..).zip(&encoded).map(|(rank, profile)| {
         codec::decode(profile).map_err(|error| {
@@ -131,7 +131,7 @@ fn compile(encoded: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
     Ok(codec::encode(&Roster::compile(profiles.collect::<Result<_, _>>()?)))
 }
 
-/// Probes until the picture of the networks is settled, and gives it to `identity`.
+/// Runs rounds of probes until the topology is settled, and stores it in `identity`.
 fn discover_topology(
     rendezvous: &mut Rendezvous<'_>,
     reactor: &Reactor,
@@ -155,7 +155,7 @@ fn discover_topology(
     Ok(())
 }
 
-/// Passes `outcome` on, after ending the meeting with it if it is a fault.
+/// Returns `outcome`. If it is a fault, first sends it to the other ranks, which ends the rendezvous.
 fn share_fault<T>(rendezvous: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
     outcome.inspect_err(|fault| drop(rendezvous.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
 }

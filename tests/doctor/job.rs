@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use crate::common::{assert_mentions, wait_until};
 use crate::lab::{Host, Lab, MASTER_PORT};
 
-/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, which its name resolves to. The interface is shaped, so that
-/// how busy this machine is does not make a host slow.
+/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, and its name resolves to that address. The interface's rate is
+/// limited, so that load on this machine does not make a host look slow.
 pub fn node(n: usize, switch: &str) -> Host {
     let (name, address) = (format!("node{n:02}"), format!("10.0.0.{n}"));
     Host::new(&name)
@@ -37,7 +37,7 @@ pub struct DoctorJob {
     pub folder: TempDir,
 }
 
-/// What the first rank to speak has said.
+/// One rank's exit code and output, and the job's JSON report.
 pub struct Outcome {
     pub code: i32,
     pub text: String,
@@ -45,7 +45,7 @@ pub struct Outcome {
 }
 
 impl DoctorJob {
-    /// One rank on each of the hosts with these numbers. They meet in a folder, which no fault can keep them from.
+    /// One rank on each of the hosts with these numbers. They meet in a folder, which no network fault can block.
     pub fn new(lab: &Lab, hosts: impl IntoIterator<Item = usize>) -> Self {
         let (hosts, folder) = (Vec::from_iter(hosts), TempDir::new().unwrap());
         let command = |(rank, n): (usize, &usize)| {

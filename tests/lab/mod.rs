@@ -13,7 +13,7 @@
 //! An interface is one end of a veth pair. The other end is a port of a bridge, the switch, in a namespace
 //! that has no address. Nothing leads out, and no file is written outside the hosts' own mounts.
 //!
-//! A rank runs its test again up to the job, so in a rank a lab is inert: it builds nothing, and its
+//! Each rank runs its test again from the start, up to the job. In a rank, a lab therefore builds nothing and its
 //! commands do nothing. Put assertions after the job has started.
 
 #![allow(dead_code, reason = "each binary uses a part of this")]
@@ -158,8 +158,8 @@ impl Traffic {
     }
 }
 
-/// What keeps this machine from building a small cluster that has one of everything. After that, a
-/// cluster that cannot be built is a mistake in its description, and never a reason to skip.
+/// Why this machine cannot build a small cluster that uses every feature, if it cannot. If it can, then any other
+/// cluster that fails to build has a mistake in its description, and the test must not be skipped.
 fn why_unsupported() -> &'static Option<String> {
     static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
     OBSTACLE.get_or_init(|| {

@@ -53,7 +53,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         self.0.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-        // mpirun ends its ranks on SIGTERM; after SIGKILL they could spoil the next turn.
+        // mpirun ends its ranks on SIGTERM. After SIGKILL they would survive, and could disturb the next run.
         for child in &self.0 {
             let _ = kill(Pid::from_raw(child.id() as i32), Signal::SIGTERM);
         }

@@ -46,7 +46,7 @@ impl<'a> Wiring<'a> {
             ip.push(format!("link add {} up type bridge mcast_snooping 0", self.bridge(switch)));
         }
         for plug @ Plug { number, host, nic } in &self.plugs {
-            // The kernel may sit on a change of carrier for a second if both ends have one index.
+            // The kernel may delay a change of carrier by a second if both ends have the same index.
             let index = 10_000 + number;
             let (port_mtu, bridge) = (nic.port_mtu.unwrap_or(nic.mtu), self.bridge(&nic.switch));
             // A batch of segments would cross any MTU in one piece.
@@ -100,8 +100,8 @@ impl<'a> Wiring<'a> {
         script.concat()
     }
 
-    /// All namespaces share one ARP table, of 1,024 entries by default, in which permanent ones do
-    /// not count. So a large switch gets those, and a small one real ARP, with all its quirks.
+    /// All namespaces share one ARP table, of 1,024 entries by default. Permanent entries do not count against that
+    /// limit, so hosts on a large switch get permanent entries, and hosts on a small one use real ARP.
     fn neighbours(&self, plug: &Plug<'_>) -> Vec<String> {
         if self.on_switch(&plug.nic.switch).count() <= MAX_NICS_WITH_ARP {
             return Vec::new();
@@ -131,7 +131,7 @@ impl Plug<'_> {
     }
 }
 
-/// The part of a host's script that parts its name and files from the machine's.
+/// The part of a host's script that separates its name and files from the machine's.
 fn files(host: &Host) -> String {
     let names = [&["127.0.0.1 localhost".into(), "::1 localhost".into()], &host.names[..]].concat();
     let resolver = host.resolver.as_deref().unwrap_or("127.0.0.1");

@@ -28,7 +28,7 @@ pub fn world_and_halves(world: Group) -> Result<()> {
     world.close()
 }
 
-/// One place for [`works`] and [`fails`] to start from, so that a test can use both.
+/// The single call site that starts the jobs of [`works`] and [`fails`], so that a test can use both.
 fn start(job: Job) -> Ranks {
     job.start(sum_and_close)
 }

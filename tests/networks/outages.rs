@@ -9,7 +9,7 @@ use crate::common::survival::survive;
 use crate::common::{assert_mentions, check_float_sum};
 use crate::lab::{Host, Lab};
 
-/// One place to start from, for a job whose ranks are all at work when this returns.
+/// The single call site that starts these jobs. All ranks are at work when it returns.
 fn at_work(lab: &Lab, hosts: &[String], masters: impl Fn(usize) -> &'static str) -> Ranks {
     let job = lab.job(masters(0), hosts).env("RINGWAY_DEAD_AFTER", "3s");
     let job = (0..hosts.len()).fold(job, |job, at| job.rank_env(at, "MASTER_ADDR", masters(at)));

@@ -1,4 +1,4 @@
-//! Networks that reach only some hosts, and the topology that the ranks draw of them.
+//! Networks that reach only some hosts, and the topology that the ranks build from their probes.
 
 use ringway::ErrorKind;
 
@@ -71,7 +71,7 @@ fn the_log_names_each_path_and_why_the_others_lost() {
     }
 }
 
-/// More hosts than the survey probes pair by pair.
+/// Too many hosts for start-up to probe every pair.
 const MANY: usize = 40;
 
 /// Odd and even hosts are in different partitions, so most of a sample by powers of two stays in one.

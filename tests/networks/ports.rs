@@ -150,8 +150,8 @@ fn mixed_crowd(port: u16) -> Vec<TcpStream> {
     streams
 }
 
-/// Knocks as a health check and a scanner would, and sees them dropped. Returns a silent crowd that
-/// is still there.
+/// Connects as a health check and a port scanner would, and checks that the connections are dropped. Returns a crowd of
+/// silent connections that are still open.
 fn scan(port: u16) -> Vec<TcpStream> {
     let http = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nUser-Agent: kube-probe/1.30\r\n\r\n";
     let knock = |bytes: &[u8]| {

@@ -1,4 +1,4 @@
-//! The ways to dial a rank, and their order. Only addresses that the rank published are among them.
+//! Listing and ordering the candidate paths to a rank. They lead only to addresses that the rank published.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
@@ -8,12 +8,12 @@ use ringway_transport::interface::{Class, Endpoint};
 use super::Identity;
 use crate::path::Candidate;
 
-/// The most ways that are tried for one pair.
+/// The most candidates that are tried for one pair.
 const MAX_CANDIDATES: usize = 32;
 
 impl Identity {
-    /// The ways to dial `peer`, best first: those that the survey proved, then by the user's
-    /// preference, then by the speed that the interfaces report.
+    /// The candidate paths to `peer`, best first. Paths that a probe proved come first. Ties go by the user's
+    /// preference, and then by the speed that the interfaces report.
     pub(crate) fn candidates(&self, peer: u32) -> Vec<Candidate> {
         let (member, theirs) = (self.roster.member(peer), self.roster.host(peer));
         if self.is_local(peer) {
@@ -49,13 +49,13 @@ impl Identity {
         candidates
     }
 
-    /// Whether the survey found a network that joins the two ends of `candidate`, in its direction.
+    /// Whether probing found a network that joins the two ends of `candidate`, in its direction.
     pub(crate) fn is_proven(&self, peer: u32, candidate: &Candidate) -> bool {
         let hosts = (self.roster.member(self.me).host, self.roster.member(peer).host);
         self.topology.get().is_some_and(|topology| topology.connects(hosts, candidate))
     }
 
-    /// How little the user prefers a way to `peer`: 0 is best.
+    /// Where `candidate` stands in the user's order of interfaces. 0 is best.
     pub(crate) fn preference(&self, peer: u32, candidate: &Candidate) -> u32 {
         let near = candidate.from.map(|from| &self.endpoints()[from]);
         let far = candidate.to.map(|to| &self.roster.host(peer).endpoints[to]);
@@ -88,8 +88,9 @@ impl Identity {
         reasons
     }
 
-    /// The endpoints to dial `target` from, one an interface: those in its subnet, and the one that the routing
-    /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
+    /// The endpoints to dial `target` from, at most one for each interface: those in the target's subnet, and the one
+    /// that the routing table picks. If the target is outside our subnets, routes may depend on the source address, so
+    /// every other endpoint with a route is included too.
     pub fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
         let mut found: Vec<usize> = Vec::new();

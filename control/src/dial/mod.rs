@@ -1,7 +1,7 @@
 //! Dialling a rank, and proving the path.
 //!
-//! A path counts once the right rank of the right job has answered on it, and full-size packets have
-//! crossed it both ways. A peer is known by its handshake, never by its source address.
+//! A path is *proven* once the right rank of the right job has answered on it, and full-size packets have crossed it in
+//! both directions. A peer is identified by its handshake, never by its source address.
 
 mod candidate;
 mod race;
@@ -31,8 +31,8 @@ use crate::port::Port;
 use crate::status::ClientHello;
 use crate::topology::Topology;
 
-/// How often a connection that is closed during the handshake is made again. A port that is
-/// crowded with strangers drops its oldest unproven connections.
+/// How often to dial again when a connection is closed during the handshake. A port that is flooded with connections
+/// drops its oldest unproven ones.
 const REDIALS: u32 = 4;
 /// The most padding that proves a path, each way.
 const MAX_PROOF_BYTES: u32 = 128 << 10;
@@ -42,7 +42,7 @@ const MAX_PROOF_BYTES: u32 = 128 << 10;
 pub struct Identity {
     /// This rank.
     pub me: u32,
-    /// The job, as the rendezvous named this attempt at it.
+    /// The id that the rendezvous gave this run of the job.
     pub job: [u8; 16],
     /// The job's secret.
     pub key: Key,
@@ -50,9 +50,9 @@ pub struct Identity {
     pub roster: Arc<Roster>,
     /// This rank's log.
     pub log: Log,
-    /// Which hosts reach which, once the survey has found out.
+    /// Which hosts reach which. It is set when probing has finished.
     pub topology: OnceLock<Topology>,
-    /// Its RDMA devices, if it offers verbs.
+    /// This rank's RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
     pub(crate) pending_rails: PendingRails,
@@ -87,9 +87,9 @@ impl PendingRails {
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Purpose {
-    /// Heartbeats and news. The number is of the pair's earlier control connections.
+    /// The control plane. The number counts the pair's earlier control connections.
     Control(u32),
-    /// Frames. The number is of the pair's earlier attempts at a link.
+    /// A link for data. The number counts the pair's earlier attempts at a link.
     Link(u32),
     /// Only to see that the path works.
     Probe,
@@ -119,7 +119,7 @@ pub struct Proven {
     pub connection: TcpSocket,
     /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`
     pub path: String,
-    /// The ranks that it runs through.
+    /// The ranks that relay this connection.
     pub(crate) relays: Vec<u32>,
     /// Whether this end dialled it.
     pub(crate) dialled: bool,
@@ -147,7 +147,7 @@ impl Progress {
         *self.0.lock()
     }
 
-    /// What it means to have got no further.
+    /// The error to report if the dial times out at its current stage.
     pub(crate) fn timeout_error(&self) -> DialError {
         match self.get() {
             Stage::Connecting => DialError::NoReply,
@@ -252,7 +252,8 @@ impl Identity {
         }
     }
 
-    /// Whether `peer` is at the other end of `connection`. It has no deadline of its own.
+    /// Runs the dialler's handshake and proof, and returns whether `peer` is at the other end. The caller must set a
+    /// deadline.
     pub(crate) async fn prove(
         &self,
         connection: &mut TcpSocket,
@@ -275,7 +276,7 @@ impl Identity {
         Ok(true)
     }
 
-    /// The listener's half of [`dial`](Self::dial). It has no deadline of its own.
+    /// The listener's half of [`dial`](Self::dial). The caller must set a deadline.
     pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
         let Hello { job, from, to, purpose, proof_bytes } = hello;

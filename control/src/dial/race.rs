@@ -1,4 +1,4 @@
-//! Racing a pair's candidates.
+//! Dialling the candidate paths to a peer with staggered starts, as in Happy Eyeballs (RFC 8305).
 
 use std::time::Duration;
 
@@ -10,15 +10,15 @@ use ringway_base::timer::sleep_until;
 use super::{DialLimits, Identity, Progress, Proven, Purpose, Stage};
 use crate::path::{Candidate, DialError};
 
-/// A candidate's head start over the next, while nothing speaks for it.
+/// A candidate's head start over the next one, while there is no sign that it works.
 const STAGGER: Duration = Duration::from_millis(100);
-/// The same for one that the survey proved, or whose TCP connection is up. The link lasts as long as
-/// the job, so one lost packet or a busy moment should not cost it the better network.
+/// The head start of a candidate that a probe proved, or whose TCP connection is up. A link lasts as long as the job,
+/// so one lost packet or a busy moment should not cost it the better network.
 const LONG_STAGGER: Duration = Duration::from_millis(1500);
 
 impl Identity {
-    /// Tries the ways to `peer` in order, each with a head start, and returns the first to be proven;
-    /// or, when all have failed, why each did.
+    /// Dials the candidates in order, each with a head start, and returns the first to be proven. If all fail, returns
+    /// the reason for each.
     pub(crate) async fn race(
         &self,
         peer: u32,

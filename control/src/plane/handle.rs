@@ -41,8 +41,8 @@ impl Requests {
         }
     }
 
-    /// Waits up to `limit` for a new [cause](Request::Cause) to be written, with all that was asked before
-    /// it. The kernel then delivers it even if the process exits.
+    /// Waits up to `limit` until a new [cause](Request::Cause), and all requests before it, have been written. The
+    /// kernel then delivers them even if the process exits.
     pub fn flush(&self, limit: Duration) {
         if self.unflushed.load(SeqCst) {
             let (done, flushed) = std::sync::mpsc::channel();
@@ -70,7 +70,7 @@ impl Control {
         Ok(Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service })
     }
 
-    /// The way to send it requests.
+    /// A handle for sending it requests.
     pub fn requests(&self) -> Requests {
         self.requests.clone()
     }
@@ -80,8 +80,8 @@ impl Control {
         self.ask(reactor, Command::Connect)
     }
 
-    /// Goes on relaying until no connection runs through this rank and, with `for_neighbours`, until
-    /// they have all finished too; but not past `deadline`. Returns how many connections are left.
+    /// Keeps relaying until no connection runs through this rank, or until `deadline`. With `for_neighbours`, also
+    /// waits for the neighbours to finish. Returns how many relayed connections are left.
     pub fn linger(&self, reactor: &Reactor, deadline: Instant, for_neighbours: bool) -> usize {
         self.ask(reactor, |done| Command::Linger(Linger { deadline, for_neighbours, done }))
     }

@@ -10,13 +10,13 @@ use super::task::TaskEvent;
 
 /// The longest control message.
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
-/// How many messages may wait for one neighbour. One that reads none of them is stopped or cut
-/// off, and further ones are dropped: news has other ways round.
+/// How many messages may wait for one neighbour. A neighbour that reads none of them is stopped or cut off, so further
+/// messages to it are dropped. Floods reach the other ranks by other routes.
 pub(super) const MAX_QUEUED: usize = 4096;
 
-/// Carries messages both ways until the peer's end closes, then reports that. When `outbox` is
-/// closed, what it held is written and our end is shut, but reading goes on: closing a socket with
-/// unread bytes would reset it, and lose our last words.
+/// Carries messages both ways until the peer closes its end, and then reports that. When `outbox` closes, the queued
+/// messages are written and our end is shut down, but reading continues: closing a socket with unread bytes would reset
+/// it and lose our last messages.
 pub(super) async fn serve(
     (peer, attempt): (u32, u32),
     connection: TcpSocket,
@@ -42,7 +42,7 @@ pub(super) async fn serve(
     };
     tokio::select! {
         () = read => {}
-        // A failed write says nothing yet: a goodbye may still be unread.
+        // Keep reading after a failed write, because the peer's goodbye may still be unread.
         () = async { drop(write.await); std::future::pending().await } => {}
     }
     let _ = events.send(TaskEvent::Closed(peer, attempt)).await;

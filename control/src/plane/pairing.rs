@@ -1,9 +1,11 @@
 //! Getting exactly one connection between two ranks for one purpose, by whatever way works.
 //!
-//! Either rank may dial, and both may. The lower rank keeps the first connection that is proven,
-//! says so with one byte, and closes the others; the higher waits for that byte. A rank whose own
-//! dials are slow or fail asks the other, over the control plane, to dial too. A pair that the
-//! survey found no path for goes through relays at once, and any other does when both have failed.
+//! - Either rank may dial, and both may at once. A rank whose dials are slow or fail asks the other, over the control
+//!   plane, to dial too.
+//! - The lower rank chooses the first connection that is proven, sends one byte on it, and closes the others. The
+//!   higher rank waits for that byte.
+//! - A pair for which probing found no path uses relays at once. Any other pair tries a relay when both ends have
+//!   failed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,9 +31,9 @@ use crate::topology::Topology;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long our own dials have before the other end is asked to try.
 const DIAL_BACK_AFTER: Duration = Duration::from_millis(300);
-/// How long after they have all failed the other end still has.
+/// How long the other end may keep dialling after all our dials have failed.
 const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(12);
-/// The most proven connections that may be waiting for their proof or to be kept.
+/// The most connections that may be waiting for their proof, or for the lower rank's choice.
 const MAX_UNDECIDED: usize = 4096;
 /// The most connections that may run through one rank.
 const MAX_CIRCUITS: usize = 4096;
@@ -42,7 +44,7 @@ const KEEP: u8 = 1;
 pub(super) struct Pairing {
     context: Context,
     pairs: FxHashMap<(u32, Purpose), Pair>,
-    /// Who wants the hops that this rank has asked for.
+    /// The tasks that are waiting for the hops that this rank is dialling.
     hops: FxHashMap<(u32, Purpose), HopReply>,
     /// Ranks that have died or left.
     gone: FxHashSet<u32>,
@@ -59,12 +61,12 @@ enum Pair {
 
 struct Attempt {
     _task: Task,
-    /// What failed from each end, once everything has.
+    /// The failed dials of each end, once all of that end's dials have failed.
     ours: Option<Vec<String>>,
     theirs: Option<Vec<String>>,
-    /// What failed before this attempt, which is then the detour.
+    /// The failure of the direct attempt, if this attempt is a detour through a relay.
     earlier: Option<Fault>,
-    /// Whether a closed port is enough to give up on.
+    /// Whether to give up at a refused connection, without waiting for the peer to dial back.
     fail_on_refusal: bool,
 }
 
@@ -77,7 +79,7 @@ impl Pairing {
         dead_after: Option<Duration>,
         events: mpsc::Sender<TaskEvent>,
     ) -> Self {
-        // A rank that accepts but does not answer is paused, and it is for the watch to give it up.
+        // A rank that accepts but does not answer is paused, and only the failure detector may declare it dead.
         let handshake =
             dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_TIMEOUT));
         let limits = DialLimits::new(CONNECT_TIMEOUT, handshake);
@@ -107,7 +109,7 @@ impl Pairing {
         if !self.pairs.contains_key(&(peer, purpose)) {
             let Identity { me, roster, topology, .. } = &*self.context.identity;
             let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
-            // With no living chain left, the dead one at least names the rank that is missed.
+            // If no chain of living relays is left, try a dead one, so that the error names the missing relay.
             let chain = |usable: &dyn Fn(u32) -> bool| {
                 topology.map(|t| t.relays(*me, peer, roster, usable))
             };
@@ -118,7 +120,7 @@ impl Pairing {
         }
     }
 
-    /// Starts a connection to a rank that may well have left.
+    /// Starts a connection to a rank that may have left, and so gives up as soon as its port refuses.
     pub(super) fn reconnect(&mut self, peer: u32, purpose: Purpose) {
         self.start(peer, purpose, Duration::ZERO);
         if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, purpose)) {
@@ -320,7 +322,7 @@ impl Pairing {
 }
 
 impl Context {
-    /// One end's attempt. It is dropped when the pair is decided.
+    /// This end's attempt to connect. The task is cancelled when a connection has been chosen.
     async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
         if !delay.is_zero() {
             sleep(delay).await;

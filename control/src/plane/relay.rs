@@ -7,8 +7,8 @@
 //!   A and B shake hands, and use it as they would any connection
 //! ```
 //!
-//! A relay copies bytes on its control thread and knows nothing of frames. So it works whatever its
-//! own rank is doing, holds two buffers a connection, and passes back-pressure on.
+//! A relay copies bytes on its control thread and knows nothing of frames. It therefore works whatever its own rank is
+//! doing. It holds two buffers for each connection, and passes back-pressure on.
 
 use std::time::Duration;
 
@@ -23,11 +23,11 @@ use crate::acceptor::Accepted;
 use crate::dial::{Progress, Proven, Purpose};
 use crate::handshake;
 
-/// What a relay holds of one direction of one connection.
+/// A relay's buffer for one direction of one connection.
 const BUFFER_BYTES: usize = 64 << 10;
 /// The longest route or refusal.
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
-/// How long a hop may lie open before it says where it leads.
+/// How long a new hop may take to send its route.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The relays of a connection and its far end, and how many of them it has passed.
@@ -63,7 +63,8 @@ pub(super) async fn dial(
     outcome.unwrap_or_else(|_| Err("no reply".into())).map_err(|why| format!("{through}: {why}"))
 }
 
-/// Takes a hop that another rank has made: as its end, or as a relay for as long as it is used.
+/// Serves a hop that another rank has dialled. This rank is either the route's destination, or relays the connection
+/// until it closes.
 pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     let route = timeout(ROUTE_TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
     let mut route: Route = route.await.ok()?.ok()?;

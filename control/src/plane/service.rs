@@ -1,4 +1,4 @@
-//! The task that owns a rank's port and control connections, and runs its watch.
+//! The task that owns a rank's port and control connections, and runs its failure detector.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,14 +24,14 @@ use crate::status::{ClientHello, StatusServer};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
-/// How long trying the kinds of link may take, beyond what a handshake may.
+/// How long negotiating a link's transport may take, in addition to the handshake timeout.
 const UPGRADE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How many reports may wait for the service before its tasks have to.
+/// How many events may be queued for the service before its tasks must wait.
 const MAX_TASK_EVENTS: usize = 256;
 
 type ConnectReply = oneshot::Sender<Result<(), Fault>>;
 
-/// What other threads ask.
+/// What other threads ask of the service.
 #[derive(Debug)]
 pub(super) enum Command {
     Request(Request),
@@ -68,7 +68,7 @@ pub(super) struct Service {
 }
 
 struct ControlConnection {
-    /// `None` once we have finished speaking.
+    /// `None` once this end has been closed for writing.
     outbox: Option<mpsc::Sender<Message>>,
     /// Whether the peer has been declared dead, so that nobody waits for its end to close.
     dead: bool,
@@ -111,7 +111,7 @@ impl Service {
             let tick = Instant::from_std(self.detector.next_tick());
             let deadlines =
                 [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
-            // The watch goes by the monotonic clock, and itself leaves out the time that it overslept.
+            // The failure detector uses the monotonic clock, and discounts by itself any time that it overslept.
             let deadlines =
                 deadlines.into_iter().flatten().map(|by| clock::to_monotonic(by).into());
             let wake = deadlines.fold(tick, Instant::min);
@@ -284,7 +284,7 @@ impl Service {
         }
     }
 
-    /// Makes a wire of a connection, and reports it.
+    /// Upgrades a proven connection to a link, and reports the link to the engine.
     fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
         let relays = proven.relays.clone();
         let event = move |outcome| match outcome {

@@ -20,7 +20,8 @@ pub(super) enum TaskEvent {
     Upgraded(u32, u32, Event),
 }
 
-/// A report from a task that dials, answers or relays. A number and a purpose say which peer and connection it concerns.
+/// A report from a task that dials, answers or relays. A number and a purpose say which peer and connection it
+/// concerns.
 pub(super) enum DialEvent {
     /// A connection has passed its handshake, and may be one of several for its purpose.
     Proven(Proven),

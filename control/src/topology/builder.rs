@@ -1,4 +1,4 @@
-//! Rank 0's part in the survey: from all hosts' probes to the picture.
+//! Building the topology on rank 0, from the probes of all hosts.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,8 @@ pub struct TopologyBuilder {
 }
 
 impl TopologyBuilder {
-    /// Adds a round's reports, one from each rank, and returns the picture for
-    /// [`Topology::decode`]. It is a fault if no round is left and no chain joins all hosts.
+    /// Adds one round's reports, one from each rank, and returns the topology for [`Topology::decode`]. Fails if no
+    /// round is left and the hosts are not all joined, even through relays.
     pub fn add(&mut self, reports: &[Vec<u8>], roster: &Roster) -> Result<Vec<u8>, Fault> {
         for (rank, report) in (0..roster.size()).zip(reports) {
             let host = roster.member(rank).host;
@@ -82,7 +82,7 @@ impl TopologyBuilder {
         if !all_reach_each_other(&topology, roster) {
             topology.parents = topology.forest(roster);
         }
-        // A sample that shows any gap is looked at again, lest pairs be relayed for nothing.
+        // If a sample of the pairs shows any gap, probe again, so that no pair is relayed needlessly.
         let has_gaps = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
         topology.unsettled = has_gaps || (topology.is_split() && topology.rounds_left() > 0);
         topology
@@ -90,7 +90,7 @@ impl TopologyBuilder {
 }
 
 fn all_reach_each_other(topology: &Topology, roster: &Roster) -> bool {
-    // The usual reason takes one pass over the hosts, where the general test takes one for each.
+    // Usually one network joins all hosts. That takes one pass to check, and the general test is quadratic.
     let whole = |network| {
         let on = |vertices: &Vec<Vertex>| {
             vertices.iter().any(|p| p.accepts && p.network == Some(network))

@@ -24,19 +24,19 @@ pub(crate) struct Probe {
     pub(crate) failure: Option<DialError>,
 }
 
-/// The picture. Hosts are numbered as in [`Roster::hosts`].
+/// Which hosts reach which. Hosts are numbered as in [`Roster::hosts`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Topology {
-    /// For each host, one for each endpoint, and a last one for its advertised addresses.
+    /// For each host, a vertex for each endpoint, and a last vertex for its advertised addresses.
     pub(super) vertices: Vec<Vec<Vertex>>,
     /// Pairs, lower host first, that were probed and have no path either way.
     pub(super) cut: BTreeSet<(u32, u32)>,
-    /// Unless all hosts reach each other, a tree of pairs that do: each host's parent, or the host
-    /// itself for a root. The control plane includes it, and so is connected without relays.
+    /// A spanning forest of the pairs that reach each other: each host's parent, or the host itself for a root. It is
+    /// empty if all hosts reach each other. The control plane includes these pairs, so it needs no relays.
     pub(super) parents: Vec<u32>,
-    /// How many rounds of probes it is drawn from.
+    /// How many rounds of probes it was built from.
     pub(super) rounds: u32,
-    /// Whether it takes another.
+    /// Whether another round of probes is needed.
     pub(super) unsettled: bool,
 }
 
@@ -44,14 +44,14 @@ pub struct Topology {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub(super) struct Vertex {
     pub(super) network: Option<u32>,
-    /// Whether a probe has got through to it. One behind NAT can only dial out.
+    /// Whether a probe has reached this endpoint. An endpoint behind NAT can only dial out.
     pub(super) accepts: bool,
     /// Why a probe from it failed, if one did.
     pub(super) failure: Option<DialError>,
 }
 
 impl Topology {
-    /// The picture before any probe. It is already settled if all ranks are on one host.
+    /// The topology before any probe. It is already settled if all ranks are on one host.
     pub fn blank(roster: &Roster) -> Self {
         let vertices =
             roster.hosts.iter().map(|host| vec![Vertex::default(); host.endpoints.len() + 1]);
@@ -59,7 +59,7 @@ impl Topology {
         Self { vertices: vertices.collect(), unsettled, ..Self::default() }
     }
 
-    /// Reads a picture of `roster`, and makes it safe to use.
+    /// Decodes the topology of `roster`, and makes it safe to use.
     pub fn decode(bytes: &[u8], roster: &Roster) -> Result<Self, Fault> {
         let hosts = &roster.hosts;
         let fits =
@@ -79,7 +79,7 @@ impl Topology {
         Ok(topology)
     }
 
-    /// Whether it takes another round of probes.
+    /// Whether another round of probes is needed.
     pub fn is_unsettled(&self) -> bool {
         self.unsettled
     }

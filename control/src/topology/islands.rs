@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::graph::Topology;
 use crate::Roster;
 
-/// Beyond this many islands, the rest of the hosts that could not join one all share the last.
+/// The most islands. Any further hosts that fit in none of them are put in the last one.
 const MAX_ISLANDS: usize = 1024;
 
 /// Hosts share an island if they have the same label and, in a job that needs relays, are on the same networks

@@ -1,4 +1,4 @@
-//! What follows from the picture: a rank's control neighbours, and the relays between two ranks.
+//! Routes derived from the topology: a rank's control neighbours, and the relays between two ranks.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -19,7 +19,7 @@ pub fn neighbours(rank: u32, size: u32) -> Vec<u32> {
 }
 
 impl Topology {
-    /// The ranks that `rank` connects to at start-up. It is among theirs in turn.
+    /// The ranks that `rank` connects to at start-up. The relation is symmetric.
     pub fn neighbours(&self, rank: u32, roster: &Roster) -> BTreeSet<u32> {
         let mut ranks = BTreeSet::from_iter(neighbours(rank, roster.size()));
         if self.is_flat() {
@@ -27,7 +27,7 @@ impl Topology {
         }
         let host = roster.member(rank).host;
         ranks.retain(|&peer| self.direct(host, roster.member(peer).host, roster));
-        // A chain through each host's ranks, and the tree through each host's first.
+        // Chain the ranks of each host together, and join the hosts' first ranks along the spanning tree.
         let local: Vec<u32> = roster.ranks_on(host).collect();
         let pairs = local.windows(2).filter(|pair| pair.contains(&rank));
         ranks.extend(pairs.flatten().filter(|&&peer| peer != rank));
@@ -40,8 +40,8 @@ impl Topology {
         ranks
     }
 
-    /// The fewest `usable` ranks that join `from` to `to`, in order; none if the two reach each other, or no chain does. Pairs
-    /// are spread over the ranks that could serve them.
+    /// The shortest chain of `usable` ranks that joins `from` to `to`. It is empty if the two reach each other, or if
+    /// there is no such chain. Different pairs get different relays where there is a choice.
     pub(crate) fn relays(
         &self,
         from: u32,
@@ -76,8 +76,8 @@ impl Topology {
         Vec::new()
     }
 
-    /// A rank to go through for a pair that the picture shows as joined, but is not: one on a third
-    /// host, or else the first rank of either's host, which is the one that was probed.
+    /// A relay for a pair that the topology shows as joined, but that failed to connect. A rank on a third host is
+    /// preferred. Otherwise it is the first rank of either host, since that is the rank that was probed.
     pub(crate) fn detour(
         &self,
         from: u32,

@@ -9,9 +9,9 @@ use crate::Roster;
 impl Topology {
     /// The hosts that `host` probes in the next round.
     ///
-    /// The first round takes all, or in a large job those a power of two away. Islands can lie in any
-    /// order, so such a sample may leave one network in pieces: later rounds take one host of each
-    /// network, and each host that is on none, unless `host` is known to reach it.
+    /// A small job probes all hosts. In a large job, the first round probes the hosts a power of two away. Partitions
+    /// can be interleaved in any order, so that sample may show one network as several. Later rounds therefore probe
+    /// one host of each network, and each host that is on none. Hosts that `host` is known to reach are skipped.
     pub(crate) fn targets(&self, host: u32, roster: &Roster) -> Vec<u32> {
         let count = self.vertices.len();
         let mut hosts: Vec<u32> = match self.rounds {
@@ -20,7 +20,7 @@ impl Topology {
             _ => self.representatives(),
         };
         hosts.retain(|&other| !self.direct(host, other, roster));
-        // Where there are too many, hosts and rounds take different ones, and all take the first.
+        // If there are too many targets, all hosts keep the first ones, and the rest vary by host and round.
         if let Some(rest) = hosts.get_mut(ALL_PAIRS / 2..).filter(|rest| rest.len() > ALL_PAIRS / 2)
         {
             rest.rotate_left((host + self.rounds) as usize * (ALL_PAIRS / 2) % rest.len());
@@ -29,7 +29,7 @@ impl Topology {
         hosts
     }
 
-    /// Those of the largest networks come first.
+    /// One host of each network, largest network first, and then the hosts that are on no network.
     fn representatives(&self) -> Vec<u32> {
         let mut networks = BTreeMap::<u32, (usize, Option<u32>)>::new();
         let mut alone = Vec::new();

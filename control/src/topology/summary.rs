@@ -1,4 +1,4 @@
-//! The picture in words, for the log and for errors. No list in it grows with the job.
+//! The topology in words, for the log and for errors. Every list has a bounded length, whatever the size of the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -83,8 +83,8 @@ impl Topology {
             fault = fault.note(partition(hosts, roster));
         }
 
-        // One try for each interface and way of failing, from each of the first partitions. The last round
-        // was the most patient, and a try with no route says the least.
+        // List one failed probe for each partition, interface and kind of failure. Those with no route say the least,
+        // so they come last.
         let mut tries = BTreeMap::new();
         for (host, probe) in probes {
             let root = roots[*host as usize];

@@ -1,4 +1,4 @@
-//! The survey's plan and rank 0's chart, over clusters that exist only as tables.
+//! The choice of probes and the topology builder, on clusters that exist only as tables.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -85,7 +85,7 @@ impl Cluster {
         Ok(topology)
     }
 
-    /// Every pair is joined as the picture says, and so is the control plane.
+    /// Every pair is joined as the topology says, and so is the control plane.
     fn check(&self, topology: &Topology) {
         let (roster, hosts) = (&self.roster, topology.hosts().end);
         for (a, b) in

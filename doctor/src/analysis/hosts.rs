@@ -26,7 +26,7 @@ pub(super) fn default_network(cluster: &Cluster, host: usize) -> Option<usize> {
         .find(|&network| cluster.endpoint(network, host).is_some_and(|end| end.ip == address))
 }
 
-/// Whether the user's choice of interfaces may have left that network out.
+/// Whether the user's choice of interfaces may have left the host's default network out.
 pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
     let mut settings = cluster.facts[cluster.hosts[host][0] as usize]
         .iter()
@@ -118,7 +118,7 @@ fn group(cluster: &Cluster, value: impl Fn(usize, u32, &Facts) -> Option<String>
     groups
 }
 
-/// It points at the hosts that differ from most.
+/// A finding, if `what` has several values. It points at the hosts that do not have the most common one.
 fn differences(
     cluster: &Cluster,
     kind: FindingKind,

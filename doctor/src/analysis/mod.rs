@@ -1,4 +1,4 @@
-//! From the evidence to what to check, and then to the report.
+//! Turning the evidence into recommended settings, and then into the report.
 
 mod hosts;
 mod reach;
@@ -18,12 +18,12 @@ use crate::evidence::{Evidence, Pair};
 use crate::names;
 use crate::report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
 
-/// What the doctor would recommend, if an allreduce then works.
+/// The settings that the doctor recommends, provided that an allreduce works with them.
 #[derive(Clone, Debug, Default)]
 pub struct Recommendation {
     /// The fastest of the networks that join all hosts.
     network: Option<usize>,
-    /// The sets of hosts behind one slow uplink of it, if there are several.
+    /// The islands of that network, if it has slow uplinks.
     islands: Vec<Vec<usize>>,
 }
 
@@ -32,16 +32,16 @@ pub struct Recommendation {
 pub enum Check {
     /// The allreduce gave the right result.
     Passed,
-    /// It did not.
+    /// The allreduce failed, or gave a wrong result.
     Failed(Fault),
-    /// These ranks were missing, so there was none.
+    /// These ranks were missing, so no allreduce was run.
     Missing(BTreeSet<u32>),
     /// This rank could not meet the others, or lost rank 0.
     CutOff(Fault),
 }
 
 impl Recommendation {
-    /// The plan that `evidence` supports.
+    /// The recommendation that `evidence` supports.
     pub fn new(cluster: &Cluster, evidence: &Evidence) -> Self {
         let speed = |&network: &usize| {
             median(evidence.of(network).filter_map(|(_, sample)| sample.mbps())).unwrap_or(0.0)
@@ -49,7 +49,7 @@ impl Recommendation {
         let whole = (0..cluster.networks()).filter(|&network| {
             !cluster.is_verbs(network) && reach::joins_all_hosts(cluster, evidence, network)
         });
-        // That is the address which an interface's name stands for.
+        // The recommendation names an interface, and an interface's name stands for its first address.
         let is_first = |&network: &usize| {
             (0..cluster.hosts.len()).all(|host| {
                 let end = cluster.endpoint(network, host);

@@ -1,4 +1,4 @@
-//! Who does not reach whom, and how that fails.
+//! Findings about which hosts do not reach which, and why.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -24,13 +24,14 @@ pub(super) fn outcome(sample: &Sample) -> Outcome {
     }
 }
 
-/// Whether all hosts are on it, and every pair that was to be tried works.
+/// Whether all hosts are on `network`, and every pair that was to be probed works.
 pub(super) fn joins_all_hosts(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
     cluster.members(network).len() == cluster.hosts.len()
         && evidence.working(network).count() == cluster.pairs(network).len()
 }
 
-/// A host whose rank went `missing` fails for that reason, and is left out.
+/// The findings about one network. Hosts whose probing rank is `missing` are left out, since that explains their
+/// failures.
 pub(super) fn findings(
     cluster: &Cluster,
     evidence: &Evidence,

@@ -1,7 +1,7 @@
 //! Slow hosts and slow uplinks.
 //!
-//! A path is only as fast as its slower end, so a host is judged by its best path, each way. Among the hosts
-//! that are not slow, fast paths then join those of one island.
+//! A path is only as fast as its slower end, so a host is judged by its best path in each direction. The hosts that are
+//! not slow are then grouped into islands: two hosts share an island if fast paths join them.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::evidence::{Evidence, Pair};
 use crate::names;
 use crate::report::{Finding, FindingKind};
 
-/// Less than this part of the usual speed is slow.
+/// A speed below this fraction of the usual speed is slow.
 const SLOW: f32 = 0.4;
 /// The most pairs of a network that are timed again.
 const MAX_RETIMED: usize = 16;
@@ -19,7 +19,7 @@ pub(super) struct Speeds<'a> {
     cluster: &'a Cluster,
     network: usize,
     timed: Vec<(Pair, f32)>,
-    /// The upper quartile of the hosts' best.
+    /// The upper quartile of the hosts' best speeds.
     usual: f32,
     /// Each slow host's best path in the direction in which it is slow.
     slow: BTreeMap<usize, (Pair, f32)>,
@@ -43,7 +43,7 @@ impl<'a> Speeds<'a> {
         best.retain(|_, (_, mbps)| *mbps < SLOW * usual);
         let slow = best.into_iter().map(|((host, _), path)| (host, path)).collect();
         let mut speeds = Self { cluster, network, timed, usual, slow, islands: Vec::new() };
-        // A gap in the evidence is no uplink.
+        // Missing timings must not be mistaken for a slow uplink.
         let members = cluster.members(network);
         if !evidence.cut_short
             && components(&members, speeds.timed.iter().map(|(pair, _)| *pair)).len() == 1

@@ -1,4 +1,4 @@
-//! Trying and timing one path at a time, for `ringway doctor`. It dials as links do, and proves as they do.
+//! Probing and timing the paths from this rank. A path is dialled and proven just as it is for a link.
 
 mod timing;
 
@@ -25,17 +25,17 @@ use tokio::task::{JoinSet, spawn_blocking};
 use crate::cluster::Probe;
 use crate::evidence::{Reach, Timing};
 
-/// Time for a first packet to be lost; and for a rank that is busy with a hundred others to answer.
+/// Enough time to lose the first packet, and for an answer from a rank that is serving a hundred others.
 const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(2500), Duration::from_secs(10));
 /// How long full-size packets may take once small ones have been answered.
 const STALL: Duration = Duration::from_secs(3);
-/// The most that one connection may take, and that are served at once.
+/// How long one incoming connection may last, and how many are served at once.
 const LONGEST: Duration = Duration::from_secs(20);
 const MAX_SERVED: usize = 1024;
 /// How many paths are tried at once. Verbs lock memory for each.
 const AT_ONCE: usize = 64;
 const VERBS_AT_ONCE: usize = 4;
-/// For how many of a rank's stalled paths the largest packet is sought, and among which sizes.
+/// How many of a rank's stalled paths get a search for their MTU, and the sizes that the search tries.
 const MAX_SEARCHES: usize = 4;
 const USUAL_MTUS: [u32; 13] =
     [576, 1280, 1400, 1420, 1450, 1460, 1492, 1500, 2044, 4092, 8000, 8900, 9000];
@@ -50,7 +50,7 @@ struct Request {
     timed_millis: Option<u16>,
 }
 
-/// Answers other ranks' trials for as long as it exists, and makes this rank's.
+/// Makes this rank's probes, and answers those of other ranks until it is dropped.
 #[derive(Debug)]
 pub struct Prober<'a> {
     reactor: &'a Reactor,
@@ -170,7 +170,7 @@ async fn send_request(identity: &Identity, mut proven: Proven, request: Request)
     timeout(LONGEST, open(identity, proven, request)).await.unwrap_or(Err(DialError::NoReply))
 }
 
-/// The wire to time, and for verbs its MTU.
+/// Turns a proven socket into the kind of connection that `request` asks for.
 async fn open(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
     let Some(adapters) = identity.adapters.as_ref().filter(|_| request.verbs) else {
         let tcp = TcpConnection::new(proven.connection, proven.path).map_err(DialError::other)?;

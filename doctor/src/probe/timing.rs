@@ -1,7 +1,8 @@
-//! Round trips and then a flood, over any wire. It blocks, so it has a thread of its own.
+//! Timing a connection: first some round trips, then a bulk transfer. These functions block, so they run on a thread of
+//! their own.
 //!
-//! The receiver times the flood, and leaves out its first third: the sender's buffers, slow start and a
-//! shaper's burst would all flatter or wrong it.
+//! The receiver times the transfer. It leaves out the first third, which the sender's buffers, TCP slow start and a
+//! traffic shaper's burst would all distort.
 
 use std::io::{self, IoSlice};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use crate::evidence::Timing;
 
 const ROUND_TRIPS: usize = 10;
 const CHUNK_BYTES: usize = 128 << 10;
-/// The most that either end waits, beyond the flood's own time.
+/// The longest that either end waits, in addition to the time of the transfer.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The sender's part.
@@ -39,7 +40,7 @@ pub(super) fn run_sender(connection: &mut dyn Connection, deadline: Instant) -> 
     Ok(Timing { round_trip_us: quickest.as_secs_f32() * 1e6, mbps })
 }
 
-/// The receiver's part. It ends when the sender hangs up, which is an error like any other.
+/// The receiver's part. It always ends in an error, normally because the sender has closed the connection.
 pub(super) fn run_receiver(connection: &mut dyn Connection, window: Duration) -> io::Result<()> {
     let (mut end, mut chunk) =
         (Blocking::new(connection, clock::now() + window + TIMEOUT), vec![0; CHUNK_BYTES]);
@@ -77,7 +78,7 @@ impl<'a> Blocking<'a> {
         Self { connection, deadline, poll_set: PollSet::default() }
     }
 
-    /// Returns how many bytes came. A ring may give more than `into` holds, which only a flood has.
+    /// Returns how many bytes arrived. During the bulk transfer, verbs may deliver more than `into` holds.
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let (placed, lent) = self.connection.read(into, &mut [])?;
         let len = placed + lent.len();

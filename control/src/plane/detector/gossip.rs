@@ -1,9 +1,9 @@
-//! Three ways for news to travel.
+//! Three ways for a message to travel beyond the neighbours.
 //!
 //! - A flood reaches every rank that any path leads to, once for each topic.
 //! - A reply goes back the way that a flood came, which is known to work.
-//! - A letter for one rank goes to the neighbour nearest to it round the circle of ranks. Where no
-//!   neighbour is nearer, it is flooded.
+//! - A unicast goes to the neighbour that is nearest to its destination in the ring of rank numbers. If no neighbour is
+//!   nearer than this rank, it is flooded.
 
 use std::time::Instant;
 
@@ -13,29 +13,29 @@ use super::message::{Body, Gossip, Message, Unicast};
 use super::{Departure, FailureDetector, Output};
 use crate::event::Event;
 
-/// How many letters for stale neighbours are flooded in one heartbeat. Every rank may be writing to
-/// one that has stopped.
+/// How many unicasts for stale neighbours may be flooded in one heartbeat interval. The limit matters because every
+/// rank may be sending to one that has stopped.
 const MAX_DETOURS: u32 = 16;
 
 impl FailureDetector {
-    /// Sends a letter to `to`.
+    /// Sends a message to the rank `to`.
     pub(in crate::plane) fn unicast(&mut self, to: u32, unicast: Unicast) {
         self.route(self.me, to, unicast);
     }
 
-    /// Floods news of our own, unless its topic has been heard before.
+    /// Starts a flood, unless its topic has been seen before.
     pub(super) fn start_flood(&mut self, topic: u64, gossip: Gossip) {
         self.forward(topic, self.me, &gossip, self.me);
     }
 
-    /// Floods news that no other rank could be flooding too.
+    /// Starts a flood under a topic that is unique to this rank.
     pub(super) fn announce(&mut self, from: u32, gossip: Gossip) {
         self.announced += 1;
         let topic = digest(&codec::encode(&("own", self.me, self.announced)));
         self.forward(topic, from, &gossip, self.me);
     }
 
-    /// Passes news on, then acts on it, unless its topic has been heard before.
+    /// Forwards a flood and then acts on it, unless its topic has been seen before.
     pub(super) fn on_flood(
         &mut self,
         topic: u64,
@@ -66,7 +66,7 @@ impl FailureDetector {
             Gossip::Inquiry { rank } | Gossip::Suspicion { rank, .. }
                 if self.departed.get(&rank) == Some(&Departure::Left) =>
             {
-                // One answer for each inquiry, whoever gives it first.
+                // All answers to one inquiry share a topic, so only the first one spreads.
                 let cause = self.cause(rank);
                 self.start_flood(!topic, Gossip::Left { rank, cause });
             }
@@ -116,7 +116,7 @@ impl FailureDetector {
         }
     }
 
-    /// Returns whether the topic is new.
+    /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
     fn forward(&mut self, topic: u64, from: u32, gossip: &Gossip, upstream: u32) -> bool {
         let new = self.topics.insert(topic, upstream);
         for &peer in self.neighbours.keys().filter(|&&peer| new && peer != upstream) {

@@ -1,12 +1,12 @@
 //! Telling a dead rank from a broken path to it.
 //!
-//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for
-//! half the limit, the doubt is flooded, and a rank that hears itself doubted floods that it lives.
-//! Only one that shows no life by any way is declared dead, and that news is flooded too. A rank
-//! that finds itself cut off gives itself up instead.
+//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for half of
+//! `dead_after`, a suspicion is flooded. As in SWIM, the suspected rank refutes it by flooding a higher incarnation
+//! number. A rank is declared dead only if no sign of life arrives by any route, and that verdict is flooded too. A
+//! rank that finds itself cut off from the others declares itself dead instead.
 //!
-//! When a job falls apart, a rank's neighbours may exit before their verdict. So every rank that hears
-//! of an ended connection keeps that doubt, and takes it over if no verdict or proof of life follows.
+//! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of an
+//! ended connection therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -17,10 +17,10 @@ use super::message::{Body, Gossip};
 use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
 use crate::event::Event;
 
-/// How long a rank whose connection has ended has to show that it lives. It also lets a dying rank's
-/// last data arrive, and news of an earlier cause: a rank that exits on an error is not to blame.
+/// How long a rank whose connection has ended has to refute the suspicion. The wait also lets a dying rank's last data
+/// arrive, and any earlier cause, since a rank that exits on an error is not to blame for it.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
-/// How long another rank's doubt may go without a verdict before this one takes it over.
+/// How long another rank's suspicion may go without a verdict before this one takes it over.
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
 
 impl FailureDetector {
@@ -29,7 +29,7 @@ impl FailureDetector {
         self.next_tick
     }
 
-    /// Sends heartbeats, and judges silences.
+    /// Sends heartbeats, and acts on suspicions and silences that have lasted too long.
     pub fn tick(&mut self, now: Instant) {
         let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
         // While this process was not running, it could not have heard anyone.
@@ -43,7 +43,8 @@ impl FailureDetector {
             self.next_beat = now + self.roster.heartbeat;
             self.detours = 0;
             self.send_to_all(self.heartbeat());
-            // Not at once on a goodbye: at the end of a job, all ranks would dial the ones just leaving.
+            // Repair the ring here and not on each goodbye. Otherwise, at the end of a job, all ranks would dial ranks
+            // that are about to leave.
             self.repair_ring();
         }
         self.next_tick = self.next_beat;
@@ -78,7 +79,7 @@ impl FailureDetector {
         self.outputs.push_back(Output::Connect(peer));
     }
 
-    /// Another rank's connection to `rank` has ended, when it had seen so many of its proofs of life.
+    /// Records another rank's suspicion of `rank` at incarnation `seen`, unless a later incarnation is known.
     pub(super) fn on_suspicion(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
         if !self.is_gone(rank) && self.incarnation_of(rank) <= seen {
             let verdict = verdict.sanitized();
@@ -104,7 +105,7 @@ impl FailureDetector {
         }
     }
 
-    /// Some rank doubts this one, having seen so many of its proofs of life.
+    /// Refutes a suspicion of this rank at incarnation `seen`.
     pub(super) fn refute(&mut self, seen: u64) {
         let incarnation = self.incarnation_of(self.me).max(seen).saturating_add(1);
         self.incarnations.insert(self.me, incarnation);
@@ -117,7 +118,7 @@ impl FailureDetector {
         }
     }
 
-    /// `rank` has shown life, over its own connection or another way.
+    /// `rank` has shown that it is alive, over its own connection or by another route.
     pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
         self.suspicions.remove(&rank);
         if let Some(neighbour) = self.neighbours.get_mut(&rank) {
@@ -125,7 +126,7 @@ impl FailureDetector {
         }
     }
 
-    /// Takes the verdict that `rank` is dead.
+    /// Records the verdict that `rank` is dead.
     pub(super) fn mark_dead(&mut self, rank: u32, fault: Fault) {
         if !self.is_gone(rank) {
             let fault = fault.within(self.roster.size());
@@ -168,7 +169,7 @@ impl FailureDetector {
             let silence = now - neighbour.last_heard;
             neighbour.stale |= silence >= 2 * self.roster.heartbeat;
             let Some(limit) = self.dead_after else { continue };
-            // If the silence is a relay's, its own neighbours should be the first to say so.
+            // The silence may be the relay's. Wait longer, so that the relay's own neighbours report it first.
             let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
             if silence >= limit / 2 && !std::mem::replace(&mut neighbour.suspected, true) {
                 suspects.push(peer);
@@ -185,7 +186,7 @@ impl FailureDetector {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let limit = text::duration(limit);
             if isolated {
-                // The others would believe its verdicts on them if the network came back.
+                // If this rank declared the others dead, they would believe it when the network came back.
                 let text = format!("{me} has been cut off from the other ranks for {limit}");
                 let fault = Fault::new(FaultKind::RankLost, text)
                     .note(format_args!("the first to fall silent was {them}, over {path}"))
@@ -202,8 +203,9 @@ impl FailureDetector {
         }
     }
 
-    /// Whether several neighbours are silent and no other is left; or those on several other hosts
-    /// are, and this host could not go on alone.
+    /// Whether this rank is probably the one that is cut off. That is so if it has several neighbours and all are
+    /// silent. It is also so if its remote neighbours are all silent, they are on several hosts, and most ranks are
+    /// remote.
     fn is_isolated(&self) -> bool {
         let stack = |rank| self.roster.host(rank).stack;
         let is_remote = |rank| stack(rank) != stack(self.me);
@@ -217,7 +219,7 @@ impl FailureDetector {
             || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
     }
 
-    /// All of a rank's neighbours doubt it at about the same time, and make one flood of it.
+    /// All of a rank's neighbours suspect it at about the same time. They derive the same topic, so there is one flood.
     fn flood_suspicion(&mut self, rank: u32, reason: &str, verdict: Option<Fault>) {
         let seen = self.incarnation_of(rank);
         let topic = digest(&codec::encode(&(reason, rank, seen)));
@@ -225,7 +227,7 @@ impl FailureDetector {
     }
 
     pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
-        // The word of a rank that has itself been given up counts for nothing.
+        // A rank that has itself been declared dead may not declare others dead.
         if !self.is_gone(rank) && !self.is_gone(self.me) {
             let topic = digest(&codec::encode(&("lost", rank)));
             self.start_flood(topic, Gossip::Lost { rank, fault: fault.clone() });

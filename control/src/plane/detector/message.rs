@@ -5,7 +5,7 @@ use ringway_base::Fault;
 
 use crate::dial::Purpose;
 
-/// What neighbours say to each other.
+/// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Message(pub(super) Body);
 
@@ -14,7 +14,7 @@ pub(super) enum Body {
     Heartbeat {
         incarnation: u64,
     },
-    /// The sender is done, and stays only to relay for those who are not.
+    /// The sender has finished, and stays only to relay for ranks that have not.
     Lingering,
     /// If the sender now leaves or dies, it is because of this failure.
     Cause(Option<Fault>),
@@ -39,14 +39,14 @@ pub(super) enum Body {
 /// What a flood carries to every rank.
 #[derive(Clone, Debug, Encode, Decode)]
 pub(super) enum Gossip {
-    /// This rank may be dead. So many of its proofs of life have been seen.
+    /// `rank` may be dead. `seen` is the highest of its incarnation numbers that the author has seen.
     Suspicion {
         rank: u32,
         seen: u64,
-        /// If a connection to it has ended, what is to be announced unless it shows life.
+        /// If a connection to the rank has ended, the fault to announce unless the rank refutes the suspicion.
         verdict: Option<Fault>,
     },
-    /// The flood's sender lives.
+    /// The author of the flood is alive.
     Alive {
         incarnation: u64,
     },
@@ -76,6 +76,6 @@ pub enum Unicast {
     Notice(Vec<u8>),
     /// The sender's dials are not getting through, so the receiver should try from its end.
     DialBack(Purpose),
-    /// It has, and this is what it tried.
+    /// All the sender's dials have failed, for these reasons.
     DialFailed(Purpose, Vec<String>),
 }

@@ -1,9 +1,11 @@
-//! The control plane's protocol: who is alive, and the carrying of news.
+//! The failure detector: the control plane's protocol, as a state machine. This file keeps the set of neighbours,
+//! `liveness` decides who is dead, and `gossip` carries messages beyond the neighbours.
 //!
-//! This file keeps the set of neighbours. Each rank stays connected to the next one round the circle
-//! that is still there, so the rest hold together however many leave. A goodbye goes to the
-//! neighbours only, since flooding all n of them would cost n² log n; it is flooded when a rank
-//! inquires. A rank's first fate is its last.
+//! - Each rank stays connected to the next living rank in the ring of rank numbers, so the survivors stay connected
+//!   however many ranks leave.
+//! - A goodbye goes only to the neighbours, since flooding all n goodbyes would cost n² log n messages. It is flooded
+//!   when some rank inquires.
+//! - Once a rank is recorded as dead or as having left, that record never changes.
 
 mod gossip;
 mod liveness;
@@ -22,7 +24,7 @@ use self::topics::Topics;
 use crate::Roster;
 use crate::event::{Event, Request};
 
-/// A rank that dies later than this after a failure is not taken to have exited because of it.
+/// A failure is blamed for a rank's exit only if the exit follows within this time.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
 
 /// One rank's part in the protocol. It has no socket and reads no clock.
@@ -33,17 +35,17 @@ pub struct FailureDetector {
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
     departed: FxHashMap<u32, Departure>,
-    /// The failure that this rank, or a neighbour, has said that it would be leaving because of,
-    /// and when it said so.
+    /// For this rank and its neighbours: the failure to blame if that rank now leaves or dies, and when it was
+    /// recorded.
     causes: FxHashMap<u32, (Fault, Instant)>,
-    /// Ranks whose connections have ended, and who have yet to show that they live.
+    /// Ranks whose connections have ended, and that have not yet shown that they are alive.
     suspicions: BTreeMap<u32, Suspicion>,
-    /// How often each rank has shown that it lives. A doubt cites the count that it has seen.
+    /// The highest incarnation number seen for each rank. A suspicion cites the number that its author had seen.
     incarnations: FxHashMap<u32, u64>,
     topics: Topics,
     /// How many floods this rank has announced, which makes their topics unique.
     announced: u64,
-    /// How many letters for a stale neighbour have been flooded since the last heartbeat.
+    /// How many unicasts for stale neighbours have been flooded since the last heartbeat.
     detours: u32,
     /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
     unreachable: Option<FxHashSet<u32>>,
@@ -55,14 +57,14 @@ pub struct FailureDetector {
 
 #[derive(Debug)]
 struct Neighbour {
-    /// When it last showed life, by any way.
+    /// When the neighbour last showed that it is alive, by any route.
     last_heard: Instant,
-    /// Whether all ranks have been asked about it since.
+    /// Whether a suspicion of it has been flooded since then.
     suspected: bool,
-    /// Whether its own connection is silent, so that letters should go another way.
+    /// Whether its own connection is silent, so that unicasts should take another route.
     stale: bool,
     path: String,
-    /// A relayed connection's end may be the relay's, and so says nothing of the neighbour.
+    /// Whether the connection is relayed. If so, its end may mean only that the relay died.
     relayed: bool,
     lingering: bool,
 }
@@ -70,9 +72,9 @@ struct Neighbour {
 #[derive(Debug)]
 struct Suspicion {
     since: Instant,
-    /// What is announced if the rank shows no life.
+    /// The fault to announce if the rank does not refute the suspicion.
     verdict: Fault,
-    /// Whether it is still another rank's to judge.
+    /// Whether another rank raised the suspicion, and is still expected to decide it.
     indirect: bool,
 }
 
@@ -83,7 +85,7 @@ enum Departure {
     Lost,
 }
 
-/// What the watch wants done.
+/// What the failure detector asks its caller to do.
 #[derive(Debug)]
 pub enum Output {
     /// Send this to a neighbour.
@@ -94,12 +96,12 @@ pub enum Output {
     Connect(u32),
     /// Tell the engine.
     Event(Event),
-    /// Act on a letter about connections, from this rank.
+    /// Act on a message from this rank about dialling.
     Unicast(u32, Unicast),
 }
 
 impl FailureDetector {
-    /// The watch of rank `me`, with no neighbours yet.
+    /// The failure detector of rank `me`, with no neighbours yet.
     pub fn new(me: u32, roster: Arc<Roster>, dead_after: Option<Duration>, now: Instant) -> Self {
         Self {
             me,
@@ -148,7 +150,8 @@ impl FailureDetector {
         if self.is_gone(peer) || self.is_gone(self.me) {
             return self.drop_neighbour(peer);
         }
-        // A doubt that never reached this rank must not stand in for a later one.
+        // Start a new incarnation. Otherwise a later suspicion could have the same topic as one that never reached this
+        // rank, and be dropped as a duplicate.
         self.incarnations.insert(self.me, self.incarnation_of(self.me).saturating_add(1));
         self.send(peer, self.heartbeat());
         if self.lingering {
@@ -165,14 +168,14 @@ impl FailureDetector {
         }
     }
 
-    /// A neighbour has spoken.
+    /// Handles a message from a neighbour.
     pub fn received(&mut self, peer: u32, Message(body): Message, now: Instant) {
         let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
         neighbour.stale = false;
         neighbour.lingering |= matches!(body, Body::Lingering);
         self.mark_alive(peer, now);
         let size = self.roster.size();
-        // A rank that has been given up may wake, but must not disturb the rest.
+        // A rank that was declared dead may wake up, and its messages must then be ignored.
         let counts = |rank: u32| rank < size && self.departed.get(&rank) != Some(&Departure::Lost);
         match body {
             Body::Heartbeat { incarnation } => self.note_incarnation(peer, incarnation),
@@ -189,7 +192,8 @@ impl FailureDetector {
         }
     }
 
-    /// Carries out an engine's request, unless it is for a link, whose peer and attempt are then returned.
+    /// Carries out a request of the engine. A request for a link is not handled here: its peer and attempt are
+    /// returned.
     pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
         match request {
             Request::Link { peer, attempt } => return Some((peer, attempt)),
@@ -214,7 +218,7 @@ impl FailureDetector {
         }
     }
 
-    /// Start-up has made its connections. From now on the watch asks for those that it lacks.
+    /// Start-up has made its connections. From now on the failure detector asks for any that it lacks.
     pub fn started(&mut self) {
         self.unreachable.get_or_insert_default();
     }
@@ -246,7 +250,7 @@ impl FailureDetector {
         }
     }
 
-    /// Connects to the next rank round the circle that may be there, if it is not a neighbour.
+    /// Connects to the next rank in the ring that may be alive and reachable, unless it is already a neighbour.
     fn repair_ring(&mut self) {
         let Some(unreachable) = &self.unreachable else { return };
         let size = self.roster.size();

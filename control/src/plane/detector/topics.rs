@@ -7,7 +7,7 @@ use ringway_base::MAX_WORLD;
 use rustc_hash::FxHashMap;
 
 /// How many topics are remembered, so as not to pass them on twice: enough for every rank of the
-/// largest job to be doubted and then lost at once.
+/// largest job to be suspected and then lost at once.
 const MAX_TOPICS: usize = 2 * MAX_WORLD as usize;
 
 #[derive(Debug, Default)]
