@@ -76,7 +76,7 @@ struct Session<'a> {
     missing: BTreeSet<u32>,
     /// When the measuring stops.
     deadline: Instant,
-    /// The steps that are done, and all that are known of.
+    /// How many steps are done, and how many are known so far.
     steps: (usize, usize),
 }
 

@@ -83,22 +83,11 @@ impl Node {
         let post = move |event| sink.post(event);
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
             let (job, roster) = (rendezvous.job(), Arc::new(roster));
-            let identity = Arc::new(Identity::new(
-                launch.rank,
-                job,
-                key.clone(),
-                roster,
-                log.clone(),
-                adapters,
-            ));
-
-            let control = Control::start(
-                &reactor,
-                Arc::clone(&identity),
-                port,
-                settings.dead_after,
-                post.clone(),
-            )?;
+            let identity =
+                Identity::new(launch.rank, job, key.clone(), roster, log.clone(), adapters);
+            let (identity, post) = (Arc::new(identity), post.clone());
+            let control =
+                Control::start(&reactor, Arc::clone(&identity), port, settings.dead_after, post)?;
             Ok((identity, control))
         });
         let (identity, control) = share_fault(&mut rendezvous, started)?;

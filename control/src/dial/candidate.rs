@@ -90,7 +90,7 @@ impl Identity {
 
     /// The endpoints to dial `target` from, at most one for each interface: those in the target's subnet, and the one
     /// that the routing table picks. If the target is outside our subnets, routes may depend on the source address, so
-    /// every other endpoint with a route is included too.
+    /// other endpoints that have a route are included too.
     pub fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
         let mut found: Vec<usize> = Vec::new();
