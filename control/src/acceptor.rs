@@ -1,7 +1,7 @@
-//! Accepting connections, and keeping strangers from using up the port.
+//! Accepting connections, while keeping other programs from exhausting the port.
 //!
-//! A connection counts for nothing until its handshake has proved it. Unproven ones are bounded in
-//! number here, in time here, and in bytes by the handshake.
+//! A connection is handed on only after its handshake has proved that it knows the key. This module limits how many
+//! connections are unproven and for how long. The handshake limits how many bytes they can send.
 
 use std::fmt::Display;
 use std::future::poll_fn;
@@ -23,11 +23,12 @@ use crate::handshake::{self, Greeting, Key, Session};
 /// The most connections that may be unproven at once. More wait in the kernel's backlog.
 pub const MAX_UNPROVEN: usize = 64;
 /// How long a connection may stay unproven.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// The same, while all places are taken. A real rank that loses its place dials again.
-const PATIENCE_WHEN_FULL: Duration = Duration::from_millis(250);
-/// The same, for one that has not greeted. A rank greets as soon as it is connected, with no round
-/// trip, so this holds on any network. It lets a port shed thousands of idle connections a second.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection may stay unproven while the acceptor is full. A real rank that is dropped dials again.
+const TIMEOUT_WHEN_FULL: Duration = Duration::from_millis(250);
+/// How long a connection may go without a greeting while the acceptor is full. A rank greets as soon as it is
+/// connected, with no round trip, so this is enough on any network. It lets a port shed thousands of idle connections a
+/// second.
 const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
 /// The pause after the kernel refuses to accept, as it does when descriptors run out.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,9 +38,9 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub struct Accepted<Hello> {
     /// The connection.
     pub connection: TcpSocket,
-    /// What it said.
+    /// The hello that the dialler sent.
     pub hello: Hello,
-    /// The means to answer it.
+    /// The handshake, which still needs its answer.
     pub session: Session,
 }
 
@@ -64,7 +65,7 @@ pub struct Acceptor<Hello> {
     unproven: Vec<Unproven<Hello>>,
     paused_until: Instant,
     timer: Pin<Box<Sleep>>,
-    strangers: u64,
+    rejected: u64,
     warned: bool,
 }
 
@@ -79,7 +80,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             unproven: Vec::new(),
             paused_until: now,
             timer: Box::pin(sleep(Duration::ZERO)),
-            strangers: 0,
+            rejected: 0,
             warned: false,
         })
     }
@@ -104,20 +105,20 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
                 let remote = self.unproven.remove(index).remote;
                 match outcome {
                     Ok(arrival) => return Poll::Ready(arrival),
-                    Err(error) => self.count_stranger(remote, Some(error)),
+                    Err(error) => self.log_rejection(remote, Some(error)),
                 }
             }
             if self.unproven.len() < before {
                 continue;
             }
-            let first = self.first_to_go(now);
+            let first = self.next_expiry(now);
             let resume = Some(self.paused_until).filter(|&until| until > now);
             let Some(wake_at) = first.map(|(expiry, _)| expiry).into_iter().chain(resume).min()
             else {
                 return Poll::Pending;
             };
-            // The timer judges, and not the clock: it fires only once the reactor has looked at the
-            // sockets, so a greeting that lay unread while this thread was held up still counts.
+            // Expire connections by the timer and not by the clock. The timer fires only after the reactor has polled
+            // the sockets, so a greeting that arrived while this thread was held up still counts.
             self.timer.as_mut().reset(clock::to_monotonic(wake_at).into());
             ready!(self.timer.as_mut().poll(context));
             if clock::now() < wake_at {
@@ -126,12 +127,12 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             }
             if let Some((_, index)) = first.filter(|&(expiry, _)| expiry == wake_at) {
                 let remote = self.unproven.remove(index).remote;
-                self.count_stranger(remote, None);
+                self.log_rejection(remote, None);
             }
         }
     }
 
-    /// Takes from the listeners in turn, so that a crowd at one address does not shut the others.
+    /// Accepts from the listeners in turn, so that a flood at one address does not starve the others.
     fn admit(&mut self, context: &mut Context<'_>, now: Instant) {
         let mut idle = 0;
         while idle < self.listeners.len() && !self.is_full(now) {
@@ -152,34 +153,34 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
         }
     }
 
-    /// Whether there is no place, or no descriptor, for another connection.
+    /// Whether there is no slot, or no file descriptor, for another connection.
     fn is_full(&self, now: Instant) -> bool {
         self.unproven.len() == MAX_UNPROVEN || now < self.paused_until
     }
 
-    /// When the next connection loses its place, and its index.
-    fn first_to_go(&self, now: Instant) -> Option<(Instant, usize)> {
-        let patience = |unproven: &Unproven<Hello>| match self.is_full(now) {
-            false => PATIENCE,
-            true if unproven.greeted.load(Ordering::Relaxed) => PATIENCE_WHEN_FULL,
+    /// When the next unproven connection expires, and its index.
+    fn next_expiry(&self, now: Instant) -> Option<(Instant, usize)> {
+        let limit = |unproven: &Unproven<Hello>| match self.is_full(now) {
+            false => HANDSHAKE_TIMEOUT,
+            true if unproven.greeted.load(Ordering::Relaxed) => TIMEOUT_WHEN_FULL,
             true => SILENCE_WHEN_FULL,
         };
-        self.unproven.iter().map(|unproven| unproven.since + patience(unproven)).zip(0..).min()
+        self.unproven.iter().map(|unproven| unproven.since + limit(unproven)).zip(0..).min()
     }
 
-    /// With no `error`, its time ran out.
-    fn count_stranger(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
-        // It is ringway, but with another token or version: perhaps a rank that was set up wrongly.
+    /// Counts and logs a dropped connection. `None` means that its handshake timed out.
+    fn log_rejection(&mut self, remote: SocketAddr, error: Option<handshake::Error>) {
+        // The dialler is ringway with another token or version, so it may be a misconfigured rank.
         let is_rank = matches!(error, Some(handshake::Error::Token | handshake::Error::Version(_)));
         let why: &dyn Display = match &error {
             None => &"it did not finish its handshake in time",
             Some(handshake::Error::Stranger) => &"it does not speak ringway's protocol",
             Some(error) => error,
         };
-        self.strangers += 1;
-        let count = self.strangers;
+        self.rejected += 1;
+        let count = self.rejected;
         let message = format_args!("dropped a connection from {remote}: {why} ({count} so far)");
-        // A health check may knock every second for a week.
+        // A health check may connect every second for a week, so log only a few.
         if is_rank && !std::mem::replace(&mut self.warned, true) {
             self.log.warn(message);
         } else if count <= 8 || count.is_power_of_two() {
@@ -216,7 +217,7 @@ mod tests {
 
     use super::*;
 
-    /// A gate with a listener for each list, at which connections wait that have sent those bytes.
+    /// An acceptor with one listener for each list. Each entry is a waiting connection that has sent those bytes.
     fn acceptor(lists: &[&[&[u8]]]) -> (Acceptor<()>, Vec<TcpStream>) {
         let (mut listeners, mut streams) = (Vec::new(), Vec::new());
         for list in lists {
@@ -243,7 +244,7 @@ mod tests {
     ) {
         let mut context = Context::from_waker(std::task::Waker::noop());
         while !done(&acceptor.unproven) {
-            assert!(clock::since(now) < Duration::from_secs(60), "the gate hangs");
+            assert!(clock::since(now) < Duration::from_secs(60), "the acceptor hangs");
             yield_now().await;
             acceptor.admit(&mut context, now);
             for unproven in &mut acceptor.unproven {
@@ -261,19 +262,19 @@ mod tests {
         let ((mut acceptor, _streams), now) = (acceptor(&[&list]), clock::now());
         let greeted = |one: &&Unproven<()>| one.greeted.load(Ordering::Relaxed);
         run(&mut acceptor, now, |all| all.iter().filter(greeted).count() == MAX_UNPROVEN - 2).await;
-        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 7)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + SILENCE_WHEN_FULL, 7)));
         acceptor.unproven.remove(7);
-        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE, 0)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + HANDSHAKE_TIMEOUT, 0)));
 
-        // Out of descriptors, it is as good as full.
+        // An acceptor that is out of descriptors behaves as if it were full.
         acceptor.paused_until = now + PAUSE;
-        assert_eq!(acceptor.first_to_go(now), Some((now + SILENCE_WHEN_FULL, 8)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + SILENCE_WHEN_FULL, 8)));
         acceptor.unproven.remove(8);
-        assert_eq!(acceptor.first_to_go(now), Some((now + PATIENCE_WHEN_FULL, 0)));
+        assert_eq!(acceptor.next_expiry(now), Some((now + TIMEOUT_WHEN_FULL, 0)));
     }
 
     #[tokio::test]
-    async fn a_crowd_at_one_address_does_not_shut_another() {
+    async fn a_flood_at_one_address_does_not_starve_another() {
         let crowd = [&b""[..]; MAX_UNPROVEN];
         let (mut acceptor, streams) = acceptor(&[&crowd, &crowd, &[b""]]);
         run(&mut acceptor, clock::now(), |all| all.len() >= MAX_UNPROVEN).await;

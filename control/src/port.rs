@@ -1,7 +1,7 @@
 //! A rank's listening port: one number, with a listener for each address.
 //!
-//! A connection can be tied to an interface only before its first packet, so each listener is bound to its
-//! own interface, and what it accepts stays there whatever the routing table prefers.
+//! A connection can be bound to an interface only before its first packet. Each listener is therefore bound to its own
+//! interface, and the connections that it accepts stay there whatever the routing table prefers.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,7 +13,7 @@ use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::socket::Bound;
 
 /// How many ports the kernel may offer before we give up finding one that is free on every address.
-const MAX_DRAWS: usize = 64;
+const MAX_TRIES: usize = 64;
 
 /// The listeners, not yet accepting.
 #[derive(Debug)]
@@ -26,14 +26,14 @@ pub struct Port {
 }
 
 impl Port {
-    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An address
-    /// that has gone since it was discovered, or whose interface has, is left out.
+    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An endpoint is left out if
+    /// its address or interface has disappeared since it was discovered.
     pub fn open(
         endpoints: &[Endpoint],
         range: Option<RangeInclusive<u16>>,
         avoid: Option<u16>,
     ) -> Result<Self, Fault> {
-        let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_DRAWS], Iterator::collect);
+        let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_TRIES], Iterator::collect);
         let mut privileged = false;
         for number in numbers {
             match Self::open_at(endpoints, number, avoid) {

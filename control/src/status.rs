@@ -1,7 +1,7 @@
-//! Asking a rank where the job stands, and being asked. The report itself is the engine's business.
+//! The client and the server of `ringway status`. The engine makes the report, and this module only carries it.
 //!
 //! ```text
-//! asker                             a rank's port, or the rendezvous
+//! client                            a rank's port, or the rendezvous
 //!   the handshake, as `Status`  ->
 //!                               <-  its answer, once the engine has reported
 //!                               <-  the report's bytes, if the answer announced them
@@ -19,21 +19,21 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::acceptor::Accepted;
+use crate::event::Event;
 use crate::handshake::{self, Key, Session};
-use crate::plane::Event;
 
-/// How long an asker waits to connect, and then for an answer.
+/// How long a client waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// How long the engine has to report. It gives the other ranks less than half of this.
-const ENGINE_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a report may take to cross.
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(30);
-/// How many askers one port serves at once. The connections of further ones are closed.
-const MAX_ASKERS: usize = 8;
+/// How long the engine has to make its report. The engine waits less than half of this for the other ranks.
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long sending the report may take.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many clients one port serves at once. The connections of further ones are closed.
+const MAX_CLIENTS: usize = 8;
 /// Room for the largest job, with several groups on every rank.
 const MAX_REPORT_BYTES: usize = 48 << 20;
 
-/// The hello on every port of ours.
+/// The first message at a rank's port or at the rendezvous.
 #[derive(Debug, Encode, Decode)]
 pub enum ClientHello<Hello> {
     /// `ringway status`
@@ -54,20 +54,20 @@ enum Answer {
 pub struct Starting {
     /// How many ranks the job has.
     pub size: u32,
-    /// Whom rank 0 is waiting for, if it has had to wait: `ranks 2-3`. It is not safe to print.
+    /// The ranks that rank 0 is waiting for, if it has had to wait: `ranks 2-3`. The text is not safe to print.
     pub missing: Option<String>,
 }
 
-/// What an asker is told.
+/// What a client is told.
 #[derive(Debug)]
 pub enum Status {
     /// The engine's encoded report.
     Running(Vec<u8>),
-    /// The ranks are still meeting.
+    /// The ranks are still at the rendezvous.
     Starting(Starting),
 }
 
-/// Why an asker is told nothing.
+/// Why a client got no status.
 #[derive(Debug)]
 pub enum Error {
     /// No connection could be made.
@@ -97,41 +97,41 @@ pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
         }
         Answer::Report { bytes } => {
             let mut report = vec![0; bytes as usize];
-            let read = within(TRANSFER_PATIENCE, connection.read_exact(&mut report)).await;
+            let read = within(TRANSFER_TIMEOUT, connection.read_exact(&mut report)).await;
             read.map(|_| Status::Running(report)).map_err(Error::Transfer)
         }
     }
 }
 
-/// The askers that one port is serving. It is used on a reactor, and dropping it drops them.
+/// The clients that one port is serving. It is used on a reactor, and dropping it drops them.
 #[derive(Debug, Default)]
 pub struct StatusServer(JoinSet<io::Result<()>>);
 
 /// A proven connection that has asked for the status.
 #[derive(Debug)]
-pub struct Asker {
+pub struct StatusClient {
     connection: TcpSocket,
     session: Session,
 }
 
 impl<Hello> Accepted<ClientHello<Hello>> {
-    /// A rank's arrival, or else an asker.
-    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<Asker>> {
+    /// Returns the connection of a rank as `Ok`, and that of a status client as `Err`.
+    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<StatusClient>> {
         let Self { connection, hello, session } = self;
         match hello {
             ClientHello::Rank(hello) => Ok(Accepted { connection, hello, session }),
-            ClientHello::Status => Err(Box::new(Asker { connection, session })),
+            ClientHello::Status => Err(Box::new(StatusClient { connection, session })),
         }
     }
 }
 
 impl StatusServer {
-    /// Serves `asker` with what the engine makes of the event that `post` is given.
-    pub fn report(&mut self, asker: Box<Asker>, post: impl FnOnce(Event)) {
+    /// Asks the engine for a report through `post`, and sends the report to `client`.
+    pub fn report(&mut self, client: Box<StatusClient>, post: impl FnOnce(Event)) {
         let (done, report) = oneshot::channel();
         let serving = async move {
-            let Asker { mut connection, session } = *asker;
-            let Ok(Ok(report)) = timeout(ENGINE_PATIENCE, report).await else {
+            let StatusClient { mut connection, session } = *client;
+            let Ok(Ok(report)) = timeout(ENGINE_TIMEOUT, report).await else {
                 return session.answer(&mut connection, &Answer::NoReport).await;
             };
             let report: Vec<u8> = report;
@@ -143,25 +143,25 @@ impl StatusServer {
         }
     }
 
-    /// Tells `asker` that the job has not started yet.
-    pub fn starting(&mut self, asker: Box<Asker>, starting: Starting) {
+    /// Tells `client` that the job has not started yet.
+    pub fn starting(&mut self, client: Box<StatusClient>, starting: Starting) {
         self.admit(async move {
-            let Asker { mut connection, session } = *asker;
+            let StatusClient { mut connection, session } = *client;
             session.answer(&mut connection, &Answer::Starting(starting)).await
         });
     }
 
-    /// Waits until every asker has been served.
+    /// Waits until every client has been served.
     pub async fn close(mut self) {
         while self.0.join_next().await.is_some() {}
     }
 
-    /// Whether there was room.
+    /// Starts `serving` unless the server is full, and returns whether it did.
     fn admit(&mut self, serving: impl Future<Output = io::Result<()>> + Send + 'static) -> bool {
         while self.0.try_join_next().is_some() {}
-        let has_room = self.0.len() < MAX_ASKERS;
+        let has_room = self.0.len() < MAX_CLIENTS;
         if has_room {
-            self.0.spawn(within(ENGINE_PATIENCE + TRANSFER_PATIENCE, serving));
+            self.0.spawn(within(ENGINE_TIMEOUT + TRANSFER_TIMEOUT, serving));
         }
         has_room
     }
@@ -183,7 +183,7 @@ mod tests {
 
     type Asking = tokio::task::JoinHandle<Result<Status, Error>>;
 
-    async fn arrive() -> (Asking, Box<Asker>) {
+    async fn arrive() -> (Asking, Box<StatusClient>) {
         let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
         let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
         let log = Log::new(&Default::default(), 0);
@@ -194,29 +194,29 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_full_desk_turns_askers_away_until_one_is_served() {
-        let (mut desk, mut waiting) = (StatusServer::default(), Vec::new());
-        for _ in 0..MAX_ASKERS {
-            let (asking, asker) = arrive().await;
-            desk.report(asker, |event| waiting.push((asking, event)));
+    async fn a_full_server_turns_clients_away_until_one_is_served() {
+        let (mut status_server, mut waiting) = (StatusServer::default(), Vec::new());
+        for _ in 0..MAX_CLIENTS {
+            let (asking, client) = arrive().await;
+            status_server.report(client, |event| waiting.push((asking, event)));
         }
-        let (asking, asker) = arrive().await;
-        desk.report(asker, |_| panic!("the engine was asked"));
+        let (asking, client) = arrive().await;
+        status_server.report(client, |_| panic!("the engine was asked"));
         assert!(matches!(asking.await.unwrap(), Err(Error::Handshake(handshake::Error::Io(_)))));
 
         let Some((asking, Event::Status(reply))) = waiting.pop() else { panic!() };
         reply(vec![7; 1 << 20]);
         assert!(matches!(asking.await.unwrap(), Ok(Status::Running(r)) if r == [7; 1 << 20]));
-        let (asking, asker) = arrive().await;
-        desk.report(asker, drop);
+        let (asking, client) = arrive().await;
+        status_server.report(client, drop);
         assert!(matches!(asking.await.unwrap(), Err(Error::NoReport)));
     }
 
     #[tokio::test]
     async fn a_report_that_is_too_long_or_cut_short_is_an_error() {
         for (bytes, words) in [(u64::MAX, "the limit is"), (9, "early eof")] {
-            let (asking, asker) = arrive().await;
-            let Asker { mut connection, session } = *asker;
+            let (asking, client) = arrive().await;
+            let StatusClient { mut connection, session } = *client;
             session.answer(&mut connection, &Answer::Report { bytes }).await.unwrap();
             drop(connection);
             let Err(Error::Transfer(error)) = asking.await.unwrap() else { panic!() };

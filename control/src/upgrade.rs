@@ -1,6 +1,7 @@
-//! From a proven connection to the best wire that both of its ranks can have.
+//! Upgrading a proven TCP connection to the best transport that both ranks have: shared memory, verbs, or several
+//! rails.
 //!
-//! The table of members says what each rank offers, so a pair that has only one TCP path sends nothing here.
+//! The roster says what each rank offers, so a pair that has only one TCP path needs no negotiation.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -15,96 +16,91 @@ use crate::dial::{Identity, Proven};
 use crate::rails;
 use crate::roster::Media;
 
+type Outcome = Result<Box<dyn Connection>, Fault>;
+
 impl Identity {
-    /// Whether the two ends of a link have more to say to each other. Both get the same answer.
+    /// Whether the two ends of a link have anything to negotiate. Both get the same answer.
     pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
-        self.may_share(*peer)
-            || self.both(*peer, |media| media.verbs.is_ok())
+        self.may_use_shm(*peer)
+            || self.may_use_verbs(*peer)
             || (relays.is_empty() && self.may_stripe(*peer))
     }
 
-    /// It has no deadline of its own.
-    pub(crate) async fn upgrade(
-        self: Arc<Self>,
-        mut proven: Proven,
-    ) -> Result<Box<dyn Connection>, Fault> {
+    /// Negotiates the best transport with the peer. The caller must set a deadline.
+    pub(crate) async fn upgrade(self: Arc<Self>, mut proven: Proven) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
-        let (mut talk, mut setbacks) =
-            (Negotiation::new(&mut proven.connection, self.me, peer), Vec::new());
-        if self.may_share(peer) {
+        let mut negotiation = Negotiation::new(&mut proven.connection, self.me, peer);
+        let mut failures = Vec::new();
+        if self.may_use_shm(peer) {
             let stack = self.roster.host(peer).stack;
             let ranks =
                 (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
-            match shm::connect(&mut talk, ranks.count()).await {
-                Ok(wire) => return Ok(self.announce(peer, Box::new(wire), &[])),
+            match shm::connect(&mut negotiation, ranks.count()).await {
+                Ok(connection) => return self.announce(peer, Box::new(connection), &[]),
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
-                Err(setback) => setbacks.push(("shared memory", setback)),
+                Err(failure) => failures.push(("shared memory", failure)),
             }
         }
-        if let Some(adapters) =
-            self.adapters.as_ref().filter(|_| self.both(peer, |media| media.verbs.is_ok()))
-        {
-            match verbs::connect(adapters, &mut talk).await {
+        if let Some(adapters) = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer)) {
+            match verbs::connect(adapters, &mut negotiation).await {
                 Ok(joined) => {
-                    let wire = joined.into_connection(proven.connection).map_err(refused)?;
-                    return Ok(self.announce(peer, Box::new(wire), &[]));
+                    let connection = joined.into_connection(proven.connection).map_err(refused)?;
+                    return self.announce(peer, Box::new(connection), &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
-                Err(setback) => setbacks.push(("verbs", setback)),
+                Err(failure) => failures.push(("verbs", failure)),
             }
         }
-        let mut reasons = self.settle_for_tcp(peer, &setbacks)?;
+        let mut reasons = self.fall_back_to_tcp(peer, &failures)?;
         if !(proven.relays.is_empty() && self.may_stripe(peer)) {
             return self.single(proven, reasons);
         }
-        let (wire, used) = rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
-        reasons.splice(..0, self.passed_over(peer, &used));
-        Ok(self.announce(peer, wire, &reasons))
+        let (connection, used) =
+            rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
+        reasons.splice(..0, self.unused_nics(peer, &used));
+        self.announce(peer, connection, &reasons)
     }
 
-    /// The wire of a link that has nothing better to try.
-    pub(crate) fn plain(&self, proven: Proven) -> Result<Box<dyn Connection>, Fault> {
-        let reasons = self.settle_for_tcp(proven.peer, &[])?;
+    /// Makes a link of `proven` when there is nothing to negotiate.
+    pub(crate) fn plain(&self, proven: Proven) -> Outcome {
+        let reasons = self.fall_back_to_tcp(proven.peer, &[])?;
         self.single(proven, reasons)
     }
 
-    fn single(
-        &self,
-        proven: Proven,
-        mut reasons: Vec<String>,
-    ) -> Result<Box<dyn Connection>, Fault> {
+    /// Makes a link of one TCP connection.
+    fn single(&self, proven: Proven, mut notes: Vec<String>) -> Outcome {
         let Proven { peer, connection, path, relays, .. } = proven;
         if relays.is_empty() {
-            reasons.splice(..0, self.passed_over(peer, &[connection.local.ip()]));
+            notes.splice(..0, self.unused_nics(peer, &[connection.local.ip()]));
         }
-        Ok(self.announce(
-            peer,
-            Box::new(TcpConnection::new(connection, path).map_err(refused)?),
-            &reasons,
-        ))
+        let tcp = TcpConnection::new(connection, path).map_err(refused)?;
+        self.announce(peer, Box::new(tcp), &notes)
     }
 
     fn both(&self, peer: u32, offer: impl Fn(Media) -> bool) -> bool {
         offer(self.roster.member(self.me).media) && offer(self.roster.member(peer).media)
     }
 
-    fn may_share(&self, peer: u32) -> bool {
-        self.roster.host(self.me).stack == self.roster.host(peer).stack
-            && self.both(peer, |media| media.shm)
+    fn may_use_verbs(&self, peer: u32) -> bool {
+        self.both(peer, |media| media.verbs.is_ok())
     }
 
-    /// Fails unless TCP is allowed. Otherwise it warns of what was tried in vain, once for each kind of
-    /// trouble, and returns the reasons for the log.
-    fn settle_for_tcp(
+    fn may_use_shm(&self, peer: u32) -> bool {
+        self.is_local(peer) && self.both(peer, |media| media.shm)
+    }
+
+    /// Fails unless TCP is allowed. Otherwise warns, once for each kind of cause, about the transports that failed, and
+    /// returns the reasons for the log.
+    fn fall_back_to_tcp(
         &self,
         peer: u32,
-        setbacks: &[(&'static str, SetupError)],
+        failures: &[(&'static str, SetupError)],
     ) -> Result<Vec<String>, Fault> {
         let ranks =
             || [self.me, peer].into_iter().map(|rank| (rank, self.roster.member(rank).media));
         let mut reasons: Vec<_> =
-            setbacks.iter().map(|(kind, why)| format!("no {kind}: {why}")).collect();
+            failures.iter().map(|(kind, why)| format!("no {kind}: {why}")).collect();
         let lacking = ranks().find_map(|(rank, media)| {
             Some(format!("no verbs: on rank {rank}, {}", media.verbs.err()?))
         });
@@ -112,23 +108,19 @@ impl Identity {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let text =
                 format!("there is no link between {me} and {them} that RINGWAY_TRANSPORT allows");
-            let fault = reasons
-                .iter()
-                .chain(&lacking)
-                .fold(Fault::new(FaultKind::Network, text), Fault::note);
-            return Err(fault
-                .note(format_args!("TCP would work, but rank {rank} leaves it out"))
-                .blaming(peer));
+            let fault = Fault::new(FaultKind::Network, text).blaming(peer);
+            let fault = reasons.iter().chain(&lacking).fold(fault, Fault::note);
+            return Err(fault.note(format_args!("TCP would work, but rank {rank} leaves it out")));
         }
-        for ((kind, setback), reason) in setbacks.iter().zip(&reasons) {
-            let (teller, trouble) = match setback {
+        for ((kind, failure), reason) in failures.iter().zip(&reasons) {
+            let (reporter, cause) = match failure {
                 SetupError::Rank(rank, _) => (*rank, "resources"),
                 _ => (self.me.min(peer), "a path"),
             };
-            if teller == self.me {
+            if reporter == self.me {
                 let name = self.roster.name(peer);
                 self.log.warn_once(
-                    (kind, trouble),
+                    (kind, cause),
                     format_args!("using TCP to {name}, and to any others like it; {reason}"),
                 );
             }
@@ -144,15 +136,10 @@ impl Identity {
         Fault::new(FaultKind::Network, text).blaming(peer).note(format_args!("it ran over {path}"))
     }
 
-    fn announce(
-        &self,
-        peer: u32,
-        wire: Box<dyn Connection>,
-        reasons: &[String],
-    ) -> Box<dyn Connection> {
+    fn announce(&self, peer: u32, connection: Box<dyn Connection>, reasons: &[String]) -> Outcome {
         let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
-        self.log.info(format_args!("link to rank {peer} over {}{reasons}", wire.path()));
-        wire
+        self.log.info(format_args!("link to rank {peer} over {}{reasons}", connection.path()));
+        Ok(connection)
     }
 }
 

@@ -1,16 +1,16 @@
-//! What the ranks find out.
+//! The data that the ranks gather: facts about their hosts, and samples of their paths.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bincode::{Decode, Encode};
 use ringway_base::text::printable;
-use ringway_control::dial::Miss;
-use ringway_control::exam::{Reach, Timing};
+use ringway_control::path::DialError;
 
-use crate::Pair;
+/// From one host to another, by their indexes.
+pub type Pair = (usize, usize);
 
-/// What a rank says of itself, beyond its profile.
+/// What a rank reports about its host, in addition to its profile.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Facts {
     /// What its host's name resolves to there. It is empty if the lookup failed or was late.
@@ -25,12 +25,30 @@ pub struct Facts {
     pub locked_bytes: Option<u64>,
 }
 
+/// The result of probing a path.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Reach {
+    /// Why it does not work, if it does not.
+    pub failure: Option<DialError>,
+    /// The largest packet that is known to pass.
+    pub mtu: Option<u32>,
+}
+
+/// What a path delivers in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Timing {
+    /// The quickest of its round trips, in microseconds.
+    pub round_trip_us: f32,
+    /// Payload, in Mbit/s.
+    pub mbps: f32,
+}
+
 /// All that is known of one path.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Sample {
     /// Whether it works.
     pub reach: Reach,
-    /// How well, once that has been timed.
+    /// Its latency and speed, once it has been timed.
     pub timing: Option<Timing>,
 }
 
@@ -44,20 +62,17 @@ pub struct Evidence {
 }
 
 impl Facts {
-    /// With its text bounded and made safe to print.
+    /// The same facts, with their text bounded and made safe to print.
     pub(crate) fn sanitized(self) -> Self {
-        let settings = self
-            .settings
-            .iter()
-            .take(32)
-            .map(|(name, value)| (printable(name, 64), printable(value, 200)));
-        Self { settings: settings.collect(), ..self }
+        let clean =
+            |(name, value): (&String, &String)| (printable(name, 64), printable(value, 200));
+        Self { settings: self.settings.iter().take(32).map(clean).collect(), ..self }
     }
 }
 
 impl Sample {
     pub(crate) fn works(&self) -> bool {
-        self.reach.miss.is_none()
+        self.reach.failure.is_none()
     }
 
     pub(crate) fn mbps(&self) -> Option<f32> {
@@ -68,7 +83,7 @@ impl Sample {
 impl Evidence {
     /// Notes a sample. Of two timings the better counts, since a disturbance can only make one worse.
     pub fn add(&mut self, network: usize, pair: Pair, mut sample: Sample) {
-        sample.reach.miss = sample.reach.miss.map(|miss| miss.sanitized());
+        sample.reach.failure = sample.reach.failure.map(|failure| failure.sanitized());
         let known =
             self.samples.entry(network).or_default().entry(pair).or_insert_with(|| sample.clone());
         known.timing = known.timing.into_iter().chain(sample.timing).reduce(|a, b| Timing {
@@ -82,30 +97,25 @@ impl Evidence {
         self.samples.get(&network).into_iter().flatten().map(|(pair, sample)| (*pair, sample))
     }
 
-    /// One of them.
+    /// The sample of one pair on one network.
     pub fn get(&self, network: usize, pair: Pair) -> Option<&Sample> {
         self.samples.get(&network)?.get(&pair)
     }
 
     /// The pairs that could be dialled, and have no timing.
     pub fn untimed(&self, network: usize) -> impl Iterator<Item = Pair> {
-        self.of(network)
-            .filter(|(_, sample)| sample.works() && sample.timing.is_none())
-            .map(|(pair, _)| pair)
+        let is_untimed = |sample: &Sample| sample.works() && sample.timing.is_none();
+        self.of(network).filter_map(move |(pair, sample)| is_untimed(sample).then_some(pair))
     }
 
-    /// Takes those for failed, now that each has had its chances.
+    /// Marks as failed the paths that connect, but could not be timed in any round.
     pub fn fail_untimed(&mut self) {
-        for sample in self
-            .samples
-            .values_mut()
-            .flat_map(BTreeMap::values_mut)
-            .filter(|sample| sample.timing.is_none())
-        {
+        let samples = self.samples.values_mut().flat_map(BTreeMap::values_mut);
+        for sample in samples.filter(|sample| sample.timing.is_none()) {
             sample
                 .reach
-                .miss
-                .get_or_insert_with(|| Miss::Other("it connects, but stalls under load".into()));
+                .failure
+                .get_or_insert_with(|| DialError::other("it connects, but stalls under load"));
         }
     }
 
@@ -113,4 +123,10 @@ impl Evidence {
     pub fn working(&self, network: usize) -> impl Iterator<Item = Pair> {
         self.of(network).filter(|(_, sample)| sample.works()).map(|(pair, _)| pair)
     }
+}
+
+pub(crate) fn median(values: impl IntoIterator<Item = f32>) -> Option<f32> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied()
 }

@@ -14,10 +14,10 @@ use crate::settings::Settings;
 
 /// The kernel takes up to two seconds to check a new IPv6 address, which a container that has just
 /// started may depend on.
-const TENTATIVE_PATIENCE: Duration = Duration::from_secs(3);
+const TENTATIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
-/// Opens the port, which is never `avoid`, on loopback alone if the job stays there.
+/// Opens this rank's port, at any number but `avoid`, and returns it with the rank's profile and RDMA devices.
 pub(crate) fn listen(
     settings: &Settings,
     loopback_only: bool,
@@ -27,7 +27,7 @@ pub(crate) fn listen(
     let selection = select(&settings.interfaces, loopback_only)?;
     let host = os::host_name();
     selection.check(&host)?;
-    let endpoints = untie(&selection, log);
+    let endpoints = mark_loose(&selection, log);
     let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
@@ -44,10 +44,11 @@ pub(crate) fn listen(
     Ok((port, profile, adapters))
 }
 
-/// Waits for tentative addresses if they would give this rank its only ordinary one, or its only one.
+/// Selects the addresses to use. Waits for tentative IPv6 addresses if without them this rank would have no ordinary
+/// address, or no address at all.
 fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
-    let deadline = clock::now() + TENTATIVE_PATIENCE;
-    let worth = |selection: &Selection| {
+    let deadline = clock::now() + TENTATIVE_TIMEOUT;
+    let best_class = |selection: &Selection| {
         selection.endpoints().iter().map(|endpoint| endpoint.class == Class::Plain).max()
     };
     loop {
@@ -57,7 +58,7 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
             address.unused.take_if(|why| *why == Unused::Tentative);
         }
         let soon = policy.select(addresses, loopback_only);
-        if worth(&soon) <= worth(&now) || clock::now() >= deadline {
+        if best_class(&soon) <= best_class(&now) || clock::now() >= deadline {
             return Ok(now);
         }
         std::thread::sleep(TENTATIVE_POLL);
@@ -66,10 +67,11 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
 
 /// The selected endpoints, with those marked whose packets may arrive on another interface.
 ///
-/// By default any interface answers ARP for any of the host's addresses. Among two in one subnet, packets
-/// then come in by either, and a socket that is tied to the other is reset. Where the user has chosen
-/// between the two, the tie is what they asked for, and they get a warning instead.
-fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
+/// By default, any interface answers ARP for any of the host's addresses. If two interfaces are in one subnet, packets
+/// can then arrive on either, and a socket that is bound to the other one is reset. Such endpoints are marked `loose`,
+/// so that sockets are not bound to them. If the user chose just one of the two, its sockets stay bound and the user
+/// gets a warning.
+fn mark_loose(selection: &Selection, log: &Log) -> Vec<Endpoint> {
     let at_least = |nic: &str, name: &str, least: u8| {
         let read = |nic| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{nic}/{name}"));
         [nic, "all"].into_iter().any(|nic| {
@@ -88,9 +90,11 @@ fn untie(selection: &Selection, log: &Log) -> Vec<Endpoint> {
             !matches!(address.unused, Some(Unused::Down | Unused::NoCarrier))
         };
         let mut all = selection.addresses.iter().filter(up).map(|address| &address.endpoint);
-        let rival =
+        let shares_subnet =
             |other: &&Endpoint| other.nic != endpoint.nic && other.subnet() == endpoint.subnet();
-        let Some(other) = all.find(|other| rival(other) && !strict(&other.nic)) else { continue };
+        let Some(other) = all.find(|other| shares_subnet(other) && !strict(&other.nic)) else {
+            continue;
+        };
         endpoint.loose = used.iter().any(|one| one.nic == other.nic);
         if !endpoint.loose {
             let (nic, other, subnet) = (&endpoint.nic, &other.nic, endpoint.subnet());

@@ -9,7 +9,8 @@ use ringway_transport::verbs::{Adapters, Lack};
 use crate::Transport;
 use crate::settings::Settings;
 
-/// It is an error if the user allows only kinds that this host lacks.
+/// Returns the transports that this rank offers, and its RDMA devices. Fails if the user allows only transports that
+/// this host lacks.
 pub(super) fn offer(
     settings: &Settings,
     loopback_only: bool,
@@ -18,18 +19,16 @@ pub(super) fn offer(
     let allows = |kind| settings.transports.contains(&kind);
     let (shm, tcp) = (allows(Transport::Shm), allows(Transport::Tcp));
     let media = |verbs| Media { shm, verbs, tcp, streams: settings.streams };
-    let passed_over = |lack: Lack| Err((lack, lack.to_string()));
+    let not_tried = |lack: Lack| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
-        passed_over(Lack::Allowed)
+        not_tried(Lack::Allowed)
     } else if loopback_only && (tcp || shm) {
-        passed_over(Lack::LoopbackJob)
+        not_tried(Lack::LoopbackJob)
     } else {
         Adapters::open(&settings.adapters, &settings.interfaces)
     };
     let (lack, why) = match opened {
-        Ok(adapters) => {
-            return Ok((media(Ok(adapters.mbps())), Some(Arc::new(adapters))));
-        }
+        Ok(adapters) => return Ok((media(Ok(adapters.mbps())), Some(Arc::new(adapters)))),
         Err(refusal) => refusal,
     };
     let host = os::host_name();

@@ -1,4 +1,4 @@
-//! One rank's share of a job: what all of its groups have in common, from start-up to goodbye.
+//! The state that all of a rank's groups share, from start-up until the rank leaves the job.
 
 mod listen;
 mod media;
@@ -24,10 +24,10 @@ use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
-/// The same after a failure, which may well be a peer that no longer answers. It is also how long
-/// the control plane's goodbye may take.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long closing waits after a failure, when a peer may no longer answer. It is also how long the control plane's
+/// goodbye may take.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Node {
     pub(crate) me: u32,
@@ -45,7 +45,7 @@ struct Plane {
     identity: Arc<Identity>,
     control: Control,
     /// On rank 0, what answers `ringway status` at the rendezvous address.
-    _keeper: Option<Task>,
+    _status_port: Option<Task>,
     reactor: Reactor,
 }
 
@@ -70,18 +70,11 @@ impl Node {
         if me == 0 && islands.count() > 1 {
             log.info(format_args!("collectives follow {} islands", islands.count()));
         }
-        Ok(Self {
-            me,
-            roster,
-            islands,
-            timeout: settings.timeout,
-            log,
-            driver,
-            plane: Mutex::new(plane),
-        })
+        let (timeout, plane) = (settings.timeout, Mutex::new(plane));
+        Ok(Self { me, roster, islands, timeout, log, driver, plane })
     }
 
-    /// Its RDMA devices, while it has any in use.
+    /// This rank's RDMA devices, while it has any in use.
     pub(crate) fn adapters(&self) -> Option<Arc<Adapters>> {
         self.driver.check_process().ok()?;
         self.plane.lock().as_ref()?.identity.adapters.clone()
@@ -92,36 +85,32 @@ impl Node {
         shape::shape(members, &self.roster, &self.islands)
     }
 
-    /// Says goodbye, and lets go of every thread and socket. The data links go first, so that
-    /// whoever hears from the control plane that this rank has left already has all that it sent.
+    /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the
+    /// control plane that this rank has left already has all its data.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
-        let patience = if after_failure { BRIEF_PATIENCE } else { CLOSING_PATIENCE };
-        let deadline = clock::now() + patience;
-        let unanswered = self.driver.leave(deadline);
-        if let Some(Plane { identity, control, reactor, _keeper }) = self.plane.lock().take() {
-            // Links are made late, so a relay may yet be needed by a rank that is still in a call.
+        let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT };
+        let deadline = clock::now() + limit;
+        let unconfirmed = self.driver.leave(deadline);
+        if let Some(Plane { identity, control, reactor, _status_port }) = self.plane.lock().take() {
+            // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
             let relays =
                 identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
             let cut = control.linger(&reactor, deadline, relays);
             if cut > 0 && !after_failure {
                 self.log.warn(format_args!(
                     "leaving after {}, though {cut} connections between other ranks run through this one",
-                    text::duration(patience)
+                    text::duration(limit)
                 ));
             }
-            control.leave(&reactor, BRIEF_PATIENCE);
+            control.leave(&reactor, GOODBYE_TIMEOUT);
             drop(control);
         }
         self.driver.stop();
         self.log.flush();
-        let unanswered = unanswered?;
-        let Some(&first) = unanswered.first() else { return Ok(()) };
-        let who = match unanswered.len() {
-            1 => self.roster.name(first),
-            _ => text::ranks(unanswered),
-        };
-        let text =
-            format!("{who} did not confirm our last data within {}", text::duration(patience));
+        let unconfirmed = unconfirmed?;
+        let Some(&first) = unconfirmed.first() else { return Ok(()) };
+        let who = self.roster.names(unconfirmed);
+        let text = format!("{who} did not confirm our last data within {}", text::duration(limit));
         Err(Fault::new(FaultKind::Timeout, text).blaming(first))
     }
 }

@@ -1,21 +1,21 @@
-//! Start-up: from a launcher's word to a connected control plane.
+//! Start-up: from the launcher's variables to a connected control plane.
 //!
-//! Each stage ends in an exchange at the rendezvous, to which a rank brings its result or its fault.
-//! So all ranks succeed, or all fail with the same cause.
+//! Each stage ends in an exchange at the rendezvous, to which every rank sends its result or its fault. All ranks
+//! therefore succeed, or all fail with the same cause.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
 use ringway_bootstrap::{Launch, Rendezvous, RendezvousOptions, Variables, keep_port};
-use ringway_control::Roster;
 use ringway_control::dial::Identity;
 use ringway_control::handshake::Key;
 use ringway_control::plane::Control;
 use ringway_control::reactor::Reactor;
 use ringway_control::roster::Profile;
-use ringway_control::topology::{self, Topology, TopologyBuilder};
+use ringway_control::topology::{Topology, TopologyBuilder};
+use ringway_control::{Roster, probe};
 
 use super::{Node, Plane, listen};
 use crate::Config;
@@ -23,7 +23,7 @@ use crate::driver::Mailbox;
 use crate::settings::{self, Settings};
 
 /// How long a rank that cannot start tries to tell the others why.
-const TELLING_PATIENCE: Duration = Duration::from_secs(3);
+const FAULT_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Node {
     /// Meets the other ranks, learns which hosts reach which, and connects to its neighbours.
@@ -50,7 +50,7 @@ impl Node {
         log: Log,
         in_process: bool,
     ) -> Result<Self, Fault> {
-        let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
+        let Some(address) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
             let roster = Roster::compile(vec![Profile::alone()]);
             return Self::new(0, Arc::new(roster), &settings?, log, Mailbox::new()?, None);
         };
@@ -59,12 +59,11 @@ impl Node {
         let reactor =
             Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
         let prepared = descriptors.and(settings).and_then(|settings| {
-            let loopback_only = in_process || launch.one_host || rendezvous.is_loopback();
-            let (port, profile, adapters) =
-                listen(&settings, loopback_only, rendezvous.port(), &log)?;
+            let loopback_only = in_process || launch.one_host || address.is_loopback();
+            let (port, profile, adapters) = listen(&settings, loopback_only, address.port(), &log)?;
             Ok((settings, port, profile, adapters, Mailbox::new()?))
         });
-        let terms = |timeout, agreed| RendezvousOptions {
+        let options = |timeout, agreed| RendezvousOptions {
             launch,
             key: &key,
             timeout,
@@ -73,50 +72,34 @@ impl Node {
             log: &log,
         };
         let (settings, port, profile, adapters, mailbox) = prepared.inspect_err(|fault| {
-            let terms = terms(Some(TELLING_PATIENCE), Vec::new());
-            drop(Rendezvous::join(terms, Err(fault.clone()), compile));
+            let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new());
+            drop(Rendezvous::join(options, Err(fault.clone()), compile));
         })?;
-        let terms = terms(settings.init_timeout, settings.agreed());
-        let (mut meeting, table) = Rendezvous::join(terms, Ok(codec::encode(&profile)), compile)?;
+        let options = options(settings.init_timeout, settings.agreed());
+        let (mut rendezvous, table) =
+            Rendezvous::join(options, Ok(codec::encode(&profile)), compile)?;
 
+        let sink = Arc::clone(&mailbox);
+        let post = move |event| sink.post(event);
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
-            let (me, job, key, log) = (launch.rank, meeting.job(), key.clone(), log.clone());
-            let (roster, topology) = (Arc::new(roster), OnceLock::new());
-            let identity = Arc::new(Identity {
-                me,
-                job,
-                key,
-                roster,
-                log,
-                topology,
-                adapters,
-                junction: Default::default(),
-            });
-            let mailbox = Arc::clone(&mailbox);
-            let report = move |event| mailbox.post(event);
+            let (job, roster) = (rendezvous.job(), Arc::new(roster));
+            let identity =
+                Identity::new(launch.rank, job, key.clone(), roster, log.clone(), adapters);
+            let (identity, post) = (Arc::new(identity), post.clone());
             let control =
-                Control::start(&reactor, Arc::clone(&identity), port, settings.dead_after, report)?;
+                Control::start(&reactor, Arc::clone(&identity), port, settings.dead_after, post)?;
             Ok((identity, control))
         });
-        let (identity, control) = or_tell(&mut meeting, started)?;
-        survey(&mut meeting, &reactor, &identity)?;
-        meeting.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
-        meeting.finish();
-        let post = {
-            let mailbox = Arc::clone(&mailbox);
-            move |event| mailbox.post(event)
-        };
-        let _keeper =
-            (launch.rank == 0).then(|| keep_port(rendezvous, &reactor, &key, &log, post)).flatten();
+        let (identity, control) = share_fault(&mut rendezvous, started)?;
+        discover_topology(&mut rendezvous, &reactor, &identity)?;
+        rendezvous.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
+        rendezvous.finish();
+
+        let _status_port =
+            (launch.rank == 0).then(|| keep_port(address, &reactor, &key, &log, post)).flatten();
         let roster = Arc::clone(&identity.roster);
-        Self::new(
-            launch.rank,
-            roster,
-            &settings,
-            log,
-            mailbox,
-            Some(Plane { identity, control, _keeper, reactor }),
-        )
+        let plane = Plane { identity, control, _status_port, reactor };
+        Self::new(launch.rank, roster, &settings, log, mailbox, Some(plane))
     }
 
     /// About how many descriptors a rank holds in a job of `size`: a few of its own, and a control
@@ -127,41 +110,41 @@ impl Node {
     }
 }
 
-/// Rank 0's part in the first exchange: from every rank's profile to the table of members.
-fn compile(offers: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
-    let profiles = (0..).zip(&offers).map(|(rank, offer)| {
-        codec::decode(offer).map_err(|error| {
+/// Rank 0's part in the first exchange: it compiles the roster from all ranks' profiles.
+fn compile(encoded: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
+    let profiles = (0..).zip(&encoded).map(|(rank, profile)| {
+        codec::decode(profile).map_err(|error| {
             Fault::new(FaultKind::Protocol, format!("rank {rank} sent {error}")).blaming(rank)
         })
     });
     Ok(codec::encode(&Roster::compile(profiles.collect::<Result<_, _>>()?)))
 }
 
-/// Probes until the picture of the networks is settled, and gives it to `identity`.
-fn survey(
-    meeting: &mut Rendezvous<'_>,
+/// Runs rounds of probes until the topology is settled, and stores it in `identity`.
+fn discover_topology(
+    rendezvous: &mut Rendezvous<'_>,
     reactor: &Reactor,
     identity: &Arc<Identity>,
 ) -> Result<(), Fault> {
     let Identity { me, roster, log, .. } = &**identity;
-    let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
-    while picture.is_unsettled() {
-        let report = topology::survey(reactor, identity, &picture);
-        let drawn = meeting.exchange(report, |reports| chart.add(&reports, roster))?;
-        picture = or_tell(meeting, Topology::decode(&drawn, roster))?;
+    let (mut topology, mut builder) = (Topology::blank(roster), TopologyBuilder::default());
+    while topology.is_unsettled() {
+        let report = probe::probe_round(reactor, identity, &topology);
+        let built = rendezvous.exchange(report, |reports| builder.add(&reports, roster))?;
+        topology = share_fault(rendezvous, Topology::decode(&built, roster))?;
     }
-    let picture = identity.topology.get_or_init(|| picture);
-    let summary = picture.describe(roster);
+    let topology = identity.topology.get_or_init(|| topology);
+    let summary = topology.describe(roster);
     if *me == 0 {
         log.info(summary);
-        picture.relay_warning(roster).into_iter().for_each(|warning| log.warn(warning));
+        topology.relay_warning(roster).into_iter().for_each(|warning| log.warn(warning));
     } else {
         log.debug(summary);
     }
     Ok(())
 }
 
-/// Passes `outcome` on, after ending the meeting with it if it is a fault.
-fn or_tell<T>(meeting: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
-    outcome.inspect_err(|fault| drop(meeting.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
+/// Returns `outcome`. If it is a fault, first sends it to the other ranks, which ends the rendezvous.
+fn share_fault<T>(rendezvous: &mut Rendezvous<'_>, outcome: Result<T, Fault>) -> Result<T, Fault> {
+    outcome.inspect_err(|fault| drop(rendezvous.exchange(Err(fault.clone()), |_| Ok(Vec::new()))))
 }

@@ -2,9 +2,9 @@
 //!
 //! ```ignore
 //! let Some(lab) = Lab::new([
-//!     Host::new("west").interface("eth0", "left", "10.1.0.1/24"),
-//!     Host::new("both").interface("eth0", "left", "10.1.0.2/24").interface("ib0", "right", "10.2.0.2/24"),
-//!     Host::new("east").interface("ib0", "right", "10.2.0.3/24").rate(100),
+//!     Host::new("west").nic("eth0", "left", "10.1.0.1/24"),
+//!     Host::new("both").nic("eth0", "left", "10.1.0.2/24").nic("ib0", "right", "10.2.0.2/24"),
+//!     Host::new("east").nic("ib0", "right", "10.2.0.3/24").rate(100),
 //! ]) else { return };
 //! lab.job("10.1.0.2", &["both", "west", "east"]).rank_env(2, "MASTER_ADDR", "10.2.0.2").run(body);
 //! assert!(lab.traffic("both", "ib0").sent > 1 << 20);
@@ -13,7 +13,7 @@
 //! An interface is one end of a veth pair. The other end is a port of a bridge, the switch, in a namespace
 //! that has no address. Nothing leads out, and no file is written outside the hosts' own mounts.
 //!
-//! A rank runs its test again up to the job, so in a rank a lab is inert: it builds nothing, and its
+//! Each rank runs its test again from the start, up to the job. In a rank, a lab therefore builds nothing and its
 //! commands do nothing. Put assertions after the job has started.
 
 #![allow(dead_code, reason = "each binary uses a part of this")]
@@ -65,7 +65,7 @@ impl Lab {
         if job::in_a_rank() {
             return Some(Self::default());
         }
-        if let Some(why) = obstacle() {
+        if let Some(why) = why_unsupported() {
             assert!(env::var_os("CI").is_none(), "CI is set, but no cluster can be built: {why}");
             let test = thread::current().name().unwrap_or("a test").to_owned();
             // `eprintln` would be captured, and the test would pass in silence.
@@ -158,9 +158,9 @@ impl Traffic {
     }
 }
 
-/// What keeps this machine from building a small cluster that has one of everything. After that, a
-/// cluster that cannot be built is a mistake in its description, and never a reason to skip.
-fn obstacle() -> &'static Option<String> {
+/// Why this machine cannot build a small cluster that uses every feature, if it cannot. If it can, then any other
+/// cluster that fails to build has a mistake in its description, and the test must not be skipped.
+fn why_unsupported() -> &'static Option<String> {
     static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
     OBSTACLE.get_or_init(|| {
         let host = Host::new("trial").nic("eth0", "lan", "10.0.0.1/24").speed(10).rate(10);

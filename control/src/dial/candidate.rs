@@ -1,44 +1,22 @@
-//! The ways to dial a rank, and their order. Only addresses that the rank published are among them.
+//! Listing and ordering the candidate paths to a rank. They lead only to addresses that the rank published.
 
 use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
-use bincode::{Decode, Encode};
 use ringway_transport::interface::{Class, Endpoint};
 
 use super::Identity;
+use crate::path::Candidate;
 
-/// The most ways that are tried for one pair.
+/// The most candidates that are tried for one pair.
 const MAX_CANDIDATES: usize = 32;
 
-/// One way to dial a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) struct Candidate {
-    /// An index into our host's endpoints. None on loopback, and where no interface has a route.
-    pub(crate) from: Option<usize>,
-    /// An index into the peer's. None for loopback and for an advertised address.
-    pub(crate) to: Option<usize>,
-    pub(crate) target: SocketAddr,
-}
-
-impl Candidate {
-    /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`, given the dialling host's endpoints.
-    pub(crate) fn describe(&self, endpoints: &[Endpoint]) -> String {
-        let target = self.target;
-        match self.from.and_then(|from| endpoints.get(from)) {
-            Some(near) => format!("{}, {} -> {target}", near.way(), near.ip),
-            None if target.ip().is_loopback() => format!("lo, {} -> {target}", target.ip()),
-            None => target.to_string(),
-        }
-    }
-}
-
 impl Identity {
-    /// The ways to dial `peer`, best first: those that the survey proved, then by the user's
-    /// preference, then by the speed that the interfaces report.
+    /// The candidate paths to `peer`, best first. Paths that a probe proved come first. Ties go by the user's
+    /// preference, and then by the speed that the interfaces report.
     pub(crate) fn candidates(&self, peer: u32) -> Vec<Candidate> {
         let (member, theirs) = (self.roster.member(peer), self.roster.host(peer));
-        if theirs.stack == self.roster.host(self.me).stack {
+        if self.is_local(peer) {
             let target = (Ipv4Addr::LOCALHOST, member.port).into();
             return vec![Candidate { from: None, to: None, target }];
         }
@@ -56,9 +34,9 @@ impl Identity {
             let near = candidate.from.map(|from| &self.endpoints()[from]);
             let ends = || near.into_iter().chain(candidate.to.map(|to| &theirs.endpoints[to]));
             (
-                !self.is_surveyed(peer, candidate),
+                !self.is_proven(peer, candidate),
                 near.is_none(),
-                self.dislike(peer, candidate),
+                self.preference(peer, candidate),
                 ends().map(|end| end.class).max().unwrap_or(Class::Plain),
                 Reverse(ends().map(|end| end.mbps).min()),
                 !near.is_some_and(|near| near.subnet().contains(&candidate.target.ip())),
@@ -71,21 +49,21 @@ impl Identity {
         candidates
     }
 
-    /// Whether the survey found a network that joins the two ends of `candidate`, in its direction.
-    pub(crate) fn is_surveyed(&self, peer: u32, candidate: &Candidate) -> bool {
+    /// Whether probing found a network that joins the two ends of `candidate`, in its direction.
+    pub(crate) fn is_proven(&self, peer: u32, candidate: &Candidate) -> bool {
         let hosts = (self.roster.member(self.me).host, self.roster.member(peer).host);
-        self.topology.get().is_some_and(|topology| topology.carries(hosts, candidate))
+        self.topology.get().is_some_and(|topology| topology.connects(hosts, candidate))
     }
 
-    /// How little the user prefers a way to `peer`: 0 is best.
-    pub(crate) fn dislike(&self, peer: u32, candidate: &Candidate) -> u32 {
+    /// Where `candidate` stands in the user's order of interfaces. 0 is best.
+    pub(crate) fn preference(&self, peer: u32, candidate: &Candidate) -> u32 {
         let near = candidate.from.map(|from| &self.endpoints()[from]);
         let far = candidate.to.map(|to| &self.roster.host(peer).endpoints[to]);
         near.into_iter().chain(far).map(|end| u32::from(end.preference)).sum()
     }
 
     /// Why the link to `peer` does not use this host's other interfaces, for the log.
-    pub(crate) fn passed_over(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
+    pub(crate) fn unused_nics(&self, peer: u32, used: &[IpAddr]) -> Vec<String> {
         let used = self.endpoints().iter().filter(|endpoint| used.contains(&endpoint.ip));
         let mut nics: Vec<_> = used.map(|endpoint| &endpoint.nic).collect();
         if nics.is_empty() {
@@ -98,23 +76,22 @@ impl Identity {
                 continue;
             }
             nics.push(&endpoint.nic);
-            let works = |way: &Candidate| way.from == Some(index) && self.is_surveyed(peer, way);
-            let miss = self.topology.get().and_then(|topology| topology.miss(host, index));
-            let reason = match miss {
-                _ if !candidates.iter().any(works) => miss
-                    .map_or("does not reach it".into(), |miss| {
-                        format!("does not reach it: {miss}")
-                    }),
-                _ => "is not known to be a path of its own".to_owned(),
+            let works = |way: &Candidate| way.from == Some(index) && self.is_proven(peer, way);
+            let failure = self.topology.get().and_then(|topology| topology.failure(host, index));
+            let reason = match failure {
+                _ if candidates.iter().any(works) => "is not known to be a path of its own".into(),
+                Some(failure) => format!("does not reach it: {failure}"),
+                None => "does not reach it".into(),
             };
             reasons.push(format!("{} {reason}", endpoint.nic));
         }
         reasons
     }
 
-    /// The endpoints to dial `target` from, one an interface: those in its subnet, and the one that the routing
-    /// table picks. Beyond our subnets, routes may go by source, so any other that has one counts too.
-    pub(crate) fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
+    /// The endpoints to dial `target` from, at most one for each interface: those in the target's subnet, and the one
+    /// that the routing table picks. If the target is outside our subnets, routes may depend on the source address, so
+    /// other endpoints that have a route are included too.
+    pub fn sources(&self, target: SocketAddr) -> Vec<Option<usize>> {
         let endpoints = self.endpoints();
         let mut found: Vec<usize> = Vec::new();
         let mut add = |test: &dyn Fn(&Endpoint) -> bool| {

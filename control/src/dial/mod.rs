@@ -1,35 +1,38 @@
 //! Dialling a rank, and proving the path.
 //!
-//! A path counts once the right rank of the right job has answered on it, and full-size packets have
-//! crossed it both ways. A peer is known by its handshake, never by its source address.
+//! A path is *proven* once the right rank of the right job has answered on it, and full-size packets have crossed it in
+//! both directions. A peer is identified by its handshake, never by its source address.
 
 mod candidate;
 mod race;
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{fmt, io};
 
 use bincode::{Decode, Encode};
-pub(crate) use candidate::Candidate;
 use parking_lot::Mutex;
-use ringway_base::Log;
 use ringway_base::timer::{sleep, timeout};
+use ringway_base::{Fault, Log, os};
 use ringway_transport::interface::Endpoint;
+use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::socket::{Source, TcpSocket};
 use ringway_transport::verbs::Adapters;
+use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
 
 use crate::Roster;
-use crate::acceptor::Accepted;
+use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
-use crate::rails::Junction;
+use crate::path::{Candidate, DialError};
+use crate::port::Port;
 use crate::status::ClientHello;
 use crate::topology::Topology;
 
-/// How often a connection that is closed during the handshake is made again. A port that is
-/// crowded with strangers drops its oldest unproven connections.
+/// How often to dial again when a connection is closed during the handshake. A port that is flooded with connections
+/// drops its oldest unproven ones.
 const REDIALS: u32 = 4;
 /// The most padding that proves a path, each way.
 const MAX_PROOF_BYTES: u32 = 128 << 10;
@@ -39,7 +42,7 @@ const MAX_PROOF_BYTES: u32 = 128 << 10;
 pub struct Identity {
     /// This rank.
     pub me: u32,
-    /// The job, as the rendezvous named this attempt at it.
+    /// The id that the rendezvous gave this run of the job.
     pub job: [u8; 16],
     /// The job's secret.
     pub key: Key,
@@ -47,20 +50,46 @@ pub struct Identity {
     pub roster: Arc<Roster>,
     /// This rank's log.
     pub log: Log,
-    /// Which hosts reach which, once the survey has found out.
+    /// Which hosts reach which. It is set when probing has finished.
     pub topology: OnceLock<Topology>,
-    /// Its RDMA devices, if it offers verbs.
+    /// This rank's RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
-    pub junction: Junction,
+    pub(crate) pending_rails: PendingRails,
+}
+
+/// Hands incoming rails to the links that are being set up, by peer and ticket.
+#[derive(Debug, Default)]
+pub(crate) struct PendingRails(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
+
+impl PendingRails {
+    /// How many links are registered. Some of them may have finished.
+    pub(crate) fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// Returns the queue on which `peer`'s rails with this ticket will arrive.
+    pub(crate) fn register(&self, peer: u32, ticket: u64) -> mpsc::Receiver<Proven> {
+        let (sender, arrivals) = mpsc::channel(MAX_RAILS);
+        let mut links = self.0.lock();
+        links.retain(|_, link| !link.is_closed());
+        links.insert((peer, ticket), sender);
+        arrivals
+    }
+
+    pub(crate) fn deliver(&self, ticket: u64, rail: Proven) {
+        if let Some(link) = self.0.lock().get(&(rail.peer, ticket)) {
+            let _ = link.try_send(rail);
+        }
+    }
 }
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub(crate) enum Purpose {
-    /// Heartbeats and news. The number is of the pair's earlier control connections.
+pub enum Purpose {
+    /// The control plane. The number counts the pair's earlier control connections.
     Control(u32),
-    /// Frames. The number is of the pair's earlier attempts at a link.
+    /// A link for data. The number counts the pair's earlier attempts at a link.
     Link(u32),
     /// Only to see that the path works.
     Probe,
@@ -70,8 +99,9 @@ pub(crate) enum Purpose {
     Rail(u64, u8),
 }
 
+/// What a rank sends in the handshake when it dials another rank.
 #[derive(Debug, Encode, Decode)]
-pub(crate) struct Hello {
+pub struct Hello {
     job: [u8; 16],
     from: u32,
     to: u32,
@@ -81,13 +111,15 @@ pub(crate) struct Hello {
 
 /// A proven connection.
 #[derive(Debug)]
-pub(crate) struct Proven {
-    pub(crate) peer: u32,
+pub struct Proven {
+    /// The rank at the other end.
+    pub peer: u32,
     pub(crate) purpose: Purpose,
-    pub(crate) connection: TcpSocket,
+    /// The socket.
+    pub connection: TcpSocket,
     /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`
-    pub(crate) path: String,
-    /// The ranks that it runs through.
+    pub path: String,
+    /// The ranks that relay this connection.
     pub(crate) relays: Vec<u32>,
     /// Whether this end dialled it.
     pub(crate) dialled: bool,
@@ -95,28 +127,32 @@ pub(crate) struct Proven {
 
 /// How far a dial has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub enum Stage {
+    /// The TCP connection is not up yet.
     #[default]
     Connecting,
+    /// The handshake is under way.
     Greeting,
+    /// Full-size packets are being exchanged.
     Proving,
 }
 
 /// A dial's [`Stage`], for whoever decides how long to wait for it.
 #[derive(Debug, Default)]
-pub(crate) struct Progress(Mutex<Stage>);
+pub struct Progress(Mutex<Stage>);
 
 impl Progress {
-    pub(crate) fn get(&self) -> Stage {
+    /// The current stage.
+    pub fn get(&self) -> Stage {
         *self.0.lock()
     }
 
-    /// What it means to have got no further.
-    pub(crate) fn miss(&self) -> Miss {
+    /// The error to report if the dial times out at its current stage.
+    pub(crate) fn timeout_error(&self) -> DialError {
         match self.get() {
-            Stage::Connecting => Miss::NoReply,
-            Stage::Greeting => Miss::NoHandshake,
-            Stage::Proving => Miss::LargePacketsStall,
+            Stage::Connecting => DialError::NoReply,
+            Stage::Greeting => DialError::NoHandshake,
+            Stage::Proving => DialError::LargePacketsStall,
         }
     }
 
@@ -125,121 +161,99 @@ impl Progress {
     }
 }
 
-/// Why a candidate is no path.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-#[allow(missing_docs, reason = "`Display` says what each means")]
-pub enum Miss {
-    NoRoute,
-    OwnAddress,
-    Refused,
-    NoReply,
-    NoHandshake,
-    WrongProcess,
-    LargePacketsStall,
-    Other(String),
-}
-
-impl Miss {
-    /// With its text bounded and made safe to print.
-    pub fn sanitized(self) -> Self {
-        match self {
-            Self::Other(why) => Self::Other(ringway_base::text::printable(&why, 200)),
-            miss => miss,
-        }
-    }
-}
-
-impl fmt::Display for Miss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NoRoute => "no route",
-            Self::OwnAddress => "both hosts have this address",
-            Self::Refused => "connection refused",
-            Self::NoReply => "no reply",
-            Self::NoHandshake => "connected, but nothing answered the handshake",
-            Self::WrongProcess => "the wrong process answered",
-            Self::LargePacketsStall => "small packets pass but large ones stall; check the MTUs",
-            Self::Other(why) => why,
-        })
-    }
-}
-
-/// How long a dial may take to connect, and then to be proven.
+/// The limits of one dial.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
-    pub(crate) connect: Duration,
-    pub(crate) handshake: Duration,
+pub struct DialLimits {
+    /// How long the TCP connection may take.
+    pub connect: Duration,
+    /// How long the handshake and the proof may take after that.
+    pub handshake: Duration,
+    /// The most payload that a packet may carry, in either direction.
+    pub segment_bytes: Option<u32>,
+}
+
+impl DialLimits {
+    /// These timeouts, and no limit on the size of packets.
+    pub const fn new(connect: Duration, handshake: Duration) -> Self {
+        Self { connect, handshake, segment_bytes: None }
+    }
 }
 
 impl Identity {
-    pub(crate) fn endpoints(&self) -> &[Endpoint] {
+    /// The identity of rank `me`, whose topology is not known yet.
+    pub fn new(
+        me: u32,
+        job: [u8; 16],
+        key: Key,
+        roster: Arc<Roster>,
+        log: Log,
+        adapters: Option<Arc<Adapters>>,
+    ) -> Self {
+        let (topology, pending_rails) = Default::default();
+        Self { me, job, key, roster, log, topology, adapters, pending_rails }
+    }
+
+    /// Starts accepting connections at `port`. It must be called on a reactor.
+    pub fn listen(&self, port: Port) -> Result<Acceptor<ClientHello<Hello>>, Fault> {
+        Acceptor::new(port.listeners, self.key.clone(), self.log.clone())
+            .map_err(|error| os::refused("listen", &error))
+    }
+
+    /// Whether `peer` shares this rank's network stack, and so is reached over loopback.
+    pub(crate) fn is_local(&self, peer: u32) -> bool {
+        self.roster.host(self.me).stack == self.roster.host(peer).stack
+    }
+
+    /// The endpoints of this rank's host.
+    pub fn endpoints(&self) -> &[Endpoint] {
         &self.roster.host(self.me).endpoints
     }
 
     /// Tries one candidate.
-    pub(crate) async fn dial(
+    pub async fn dial(
         &self,
         peer: u32,
         purpose: Purpose,
         candidate: &Candidate,
-        patience: Patience,
+        limits: DialLimits,
         progress: &Progress,
-    ) -> Result<Proven, Miss> {
-        self.dial_in_segments(peer, purpose, candidate, patience, progress, None).await
-    }
-
-    /// The same, with no packet either way carrying more than `segment_bytes`.
-    pub(crate) async fn dial_in_segments(
-        &self,
-        peer: u32,
-        purpose: Purpose,
-        candidate: &Candidate,
-        patience: Patience,
-        progress: &Progress,
-        segment_bytes: Option<u32>,
-    ) -> Result<Proven, Miss> {
+    ) -> Result<Proven, DialError> {
         let target = candidate.target;
         let near = candidate.from.map(|from| &self.endpoints()[from]);
-        let same_stack = self.roster.host(peer).stack == self.roster.host(self.me).stack;
-        if near.is_none() && !same_stack {
-            return Err(Miss::NoRoute);
+        if near.is_none() && !self.is_local(peer) {
+            return Err(DialError::NoRoute);
         }
         if near.is_some_and(|near| near.ip == target.ip()) {
-            return Err(Miss::OwnAddress);
+            return Err(DialError::OwnAddress);
         }
         let source = near.map(|near| Source {
             device: near.device(),
             address: SocketAddr::new(near.ip, 0),
-            segment_bytes,
+            segment_bytes: limits.segment_bytes,
         });
         // Two packets of the largest size that either interface is likely to send.
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);
         let mut redials = 0;
         loop {
-            let opened = timeout(patience.connect, TcpSocket::open(target, source)).await;
-            let mut connection = opened.map_err(|_| Miss::NoReply)?.map_err(miss)?;
+            let opened = timeout(limits.connect, TcpSocket::open(target, source)).await;
+            let mut connection =
+                opened.map_err(|_| DialError::NoReply)?.map_err(DialError::from_connect)?;
             let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
-            match timeout(patience.handshake, proof).await.map_err(|_| progress.miss())? {
+            match timeout(limits.handshake, proof).await.map_err(|_| progress.timeout_error())? {
                 Ok(true) => {
-                    let path = candidate.describe(self.endpoints());
-                    return Ok(Proven {
-                        peer,
-                        purpose,
-                        connection,
-                        path,
-                        relays: Vec::new(),
-                        dialled: true,
-                    });
+                    let (path, relays) = (candidate.describe(self.endpoints()), Vec::new());
+                    return Ok(Proven { peer, purpose, connection, path, relays, dialled: true });
                 }
-                Ok(false) => return Err(Miss::WrongProcess),
-                Err(error) if redials == REDIALS => return Err(Miss::Other(error.to_string())),
+                Ok(false) => return Err(DialError::WrongProcess),
+                Err(error) if redials == REDIALS => return Err(DialError::other(error)),
                 Err(_) => sleep(Duration::from_millis(10 << redials)).await,
             }
             redials += 1;
         }
     }
 
-    /// Whether `peer` is at the other end of `connection`. It has no deadline of its own.
+    /// Runs the dialler's handshake and proof, and returns whether `peer` is at the other end. The caller must set a
+    /// deadline.
     pub(crate) async fn prove(
         &self,
         connection: &mut TcpSocket,
@@ -262,15 +276,15 @@ impl Identity {
         Ok(true)
     }
 
-    /// The listener's half of [`dial`](Self::dial). It has no deadline of its own.
-    pub(crate) async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
+    /// The listener's half of [`dial`](Self::dial). The caller must set a deadline.
+    pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
         let Hello { job, from, to, purpose, proof_bytes } = hello;
-        let welcome = (job, to) == (self.job, self.me)
+        let accepted = (job, to) == (self.job, self.me)
             && from < self.roster.size()
             && from != self.me
             && proof_bytes <= MAX_PROOF_BYTES;
-        session.answer(&mut connection, &welcome).await.ok().filter(|()| welcome)?;
+        session.answer(&mut connection, &accepted).await.ok().filter(|()| accepted)?;
         skip(&mut connection, proof_bytes).await.ok()?;
         pad(&mut connection, proof_bytes).await.ok()?;
         let (local, remote) = (connection.local, connection.remote.ip());
@@ -287,14 +301,4 @@ async fn pad(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
 
 async fn skip(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
     connection.read_exact(&mut vec![0; bytes as usize]).await.map(drop)
-}
-
-fn miss(error: io::Error) -> Miss {
-    match error.kind() {
-        io::ErrorKind::ConnectionRefused => Miss::Refused,
-        io::ErrorKind::NetworkUnreachable => Miss::NoRoute,
-        // On a host's own subnet, this is what an unanswered ARP request turns into.
-        io::ErrorKind::HostUnreachable | io::ErrorKind::TimedOut => Miss::NoReply,
-        _ => Miss::Other(error.to_string()),
-    }
 }

@@ -1,9 +1,11 @@
 //! Getting exactly one connection between two ranks for one purpose, by whatever way works.
 //!
-//! Either rank may dial, and both may. The lower rank keeps the first connection that is proven,
-//! says so with one byte, and closes the others; the higher waits for that byte. A rank whose own
-//! dials are slow or fail asks the other, over the control plane, to dial too. A pair that the
-//! survey found no path for goes through relays at once, and any other does when both have failed.
+//! - Either rank may dial, and both may at once. A rank whose dials are slow or fail asks the other, over the control
+//!   plane, to dial too.
+//! - The lower rank chooses the first connection that is proven, sends one byte on it, and closes the others. The
+//!   higher rank waits for that byte.
+//! - A pair for which probing found no path uses relays at once. Any other pair tries a relay when both ends have
+//!   failed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,34 +14,37 @@ use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, FaultKind, os, text};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::detector::FailureDetector;
+use super::detector::message::Unicast;
 use super::relay;
-use super::service::Happening;
-use super::watch::{Contents, FailureDetector};
+use super::task::{Context, DialEvent, HopReply, TaskEvent, Tried};
 use crate::acceptor::Accepted;
-use crate::dial::{Hello, Identity, Miss, Patience, Proven, Purpose};
+use crate::dial::{DialLimits, Hello, Identity, Proven, Purpose};
+use crate::path::DialError;
 use crate::reactor::Task;
+use crate::topology::Topology;
 
 /// How long an address may take to accept a connection: long enough for three lost packets.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long our own dials have before the other end is asked to try.
-const CALL_ME_AFTER: Duration = Duration::from_millis(300);
-/// How long after they have all failed the other end still has.
-const CALL_BACK_PATIENCE: Duration = Duration::from_secs(12);
-/// The most proven connections that may be waiting for their proof or to be kept.
+const DIAL_BACK_AFTER: Duration = Duration::from_millis(300);
+/// How long the other end may keep dialling after all our dials have failed.
+const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(12);
+/// The most connections that may be waiting for their proof, or for the lower rank's choice.
 const MAX_UNDECIDED: usize = 4096;
 /// The most connections that may run through one rank.
 const MAX_CIRCUITS: usize = 4096;
 /// How many of a rank's failed tries an error lists.
-const MAX_MISSES: usize = 8;
+const MAX_FAILURES: usize = 8;
 const KEEP: u8 = 1;
 
 pub(super) struct Pairing {
     context: Context,
     pairs: FxHashMap<(u32, Purpose), Pair>,
-    /// Who wants the hops that this rank has asked for.
+    /// The tasks that are waiting for the hops that this rank is dialling.
     hops: FxHashMap<(u32, Purpose), HopReply>,
     /// Ranks that have died or left.
     gone: FxHashSet<u32>,
@@ -49,14 +54,6 @@ pub(super) struct Pairing {
     circuits: usize,
 }
 
-/// What the tasks of [`Pairing`] share.
-#[derive(Clone)]
-pub(super) struct Context {
-    pub(super) identity: Arc<Identity>,
-    pub(super) patience: Patience,
-    happenings: mpsc::Sender<Happening>,
-}
-
 enum Pair {
     Dialling(Attempt),
     Decided,
@@ -64,53 +61,30 @@ enum Pair {
 
 struct Attempt {
     _task: Task,
-    /// What failed from each end, once everything has.
+    /// The failed dials of each end, once all of that end's dials have failed.
     ours: Option<Vec<String>>,
     theirs: Option<Vec<String>>,
-    /// What failed before this attempt, which is then the detour.
+    /// The failure of the direct attempt, if this attempt is a detour through a relay.
     earlier: Option<Fault>,
-    /// Whether a closed port is enough to give up on.
-    hasty: bool,
+    /// Whether to give up at a refused connection, without waiting for the peer to dial back.
+    fail_on_refusal: bool,
 }
 
-type HopReply = oneshot::Sender<Result<Proven, Fault>>;
-
-/// What those tasks report.
-pub(super) enum Step {
-    Proven(Proven),
-    Kept(Proven),
-    Slow(u32, Purpose),
-    Missed {
-        peer: u32,
-        purpose: Purpose,
-        misses: Vec<String>,
-        refused: bool,
-    },
-    Expired(u32, Purpose),
-    /// This host has no room for another connection.
-    Exhausted(u32, Purpose, Fault),
-    WantHop(u32, Purpose, HopReply),
-    HopServed,
-}
-
-/// How a pairing ended: with which rank, and which attempt it was.
-pub(super) enum Paired {
-    Control(u32, u32, Result<Proven, Fault>),
-    Link(u32, u32, Result<Proven, Fault>),
-}
+/// How a pairing ended: the peer, the purpose, and the connection or the reason why there is none.
+pub(super) type Paired = (u32, Purpose, Result<Proven, Fault>);
 
 impl Pairing {
     pub(super) fn new(
         identity: Arc<Identity>,
         dead_after: Option<Duration>,
-        happenings: mpsc::Sender<Happening>,
+        events: mpsc::Sender<TaskEvent>,
     ) -> Self {
-        // A rank that accepts but does not answer is paused, and it is for the watch to give it up.
+        // A rank that accepts but does not answer is paused, and only the failure detector may declare it dead.
         let handshake =
-            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_PATIENCE));
-        let patience = Patience { connect: CONNECT_PATIENCE, handshake };
+            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_TIMEOUT));
+        let limits = DialLimits::new(CONNECT_TIMEOUT, handshake);
         Self {
-            context: Context { identity, patience, happenings },
+            context: Context { identity, limits, events },
             pairs: FxHashMap::default(),
             hops: FxHashMap::default(),
             gone: FxHashSet::default(),
@@ -121,8 +95,8 @@ impl Pairing {
     }
 
     /// How long a rank that is alive may take to answer.
-    pub(super) fn patience(&self) -> Duration {
-        self.context.patience.handshake
+    pub(super) fn handshake_timeout(&self) -> Duration {
+        self.context.limits.handshake
     }
 
     /// How many connections run through this rank.
@@ -135,24 +109,22 @@ impl Pairing {
         if !self.pairs.contains_key(&(peer, purpose)) {
             let Identity { me, roster, topology, .. } = &*self.context.identity;
             let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
-            // With no living chain left, the dead one at least names the rank that is missed.
-            let relays = topology.map(|topology| {
-                let living = topology.relays(*me, peer, roster, |rank| !self.gone.contains(&rank));
-                if living.is_empty() {
-                    topology.relays(*me, peer, roster, |_| true)
-                } else {
-                    living
-                }
-            });
+            // If no chain of living relays is left, try a dead one, so that the error names the missing relay.
+            let chain = |usable: &dyn Fn(u32) -> bool| {
+                topology.map(|t| t.relays(*me, peer, roster, usable))
+            };
+            let living =
+                chain(&|rank| !self.gone.contains(&rank)).filter(|ranks| !ranks.is_empty());
+            let relays = living.or_else(|| chain(&|_| true));
             self.attempt(peer, purpose, delay, relays.unwrap_or_default(), None);
         }
     }
 
-    /// Starts a connection to a rank that may well have left.
-    pub(super) fn mend(&mut self, peer: u32, purpose: Purpose) {
+    /// Starts a connection to a rank that may have left, and so gives up as soon as its port refuses.
+    pub(super) fn reconnect(&mut self, peer: u32, purpose: Purpose) {
         self.start(peer, purpose, Duration::ZERO);
         if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, purpose)) {
-            attempt.hasty = true;
+            attempt.fail_on_refusal = true;
         }
     }
 
@@ -168,64 +140,69 @@ impl Pairing {
     /// Answers a rank that has dialled us.
     pub(super) fn answer(&mut self, arrival: Accepted<Hello>) {
         let identity = Arc::clone(&self.context.identity);
-        self.await_step(async move { identity.answer(arrival).await.map(Step::Proven) });
+        self.spawn_handshake(async move { identity.answer(arrival).await.map(DialEvent::Proven) });
     }
 
-    pub(super) fn letter(
+    pub(super) fn on_unicast(
         &mut self,
         from: u32,
-        contents: Contents,
-        watch: &mut FailureDetector,
+        unicast: Unicast,
+        detector: &mut FailureDetector,
     ) -> Option<Paired> {
-        match contents {
-            Contents::CallMe(purpose) => {
+        match unicast {
+            Unicast::DialBack(purpose) => {
                 self.start(from, purpose, Duration::ZERO);
-                let misses = self.dialling(from, purpose)?.ours.clone()?;
-                watch.write(from, Contents::CannotCall(purpose, misses));
+                let failures = self.dialling(from, purpose)?.ours.clone()?;
+                detector.unicast(from, Unicast::DialFailed(purpose, failures));
                 None
             }
-            Contents::CannotCall(purpose, misses) => {
+            Unicast::DialFailed(purpose, failures) => {
                 let attempt =
                     self.dialling(from, purpose).filter(|attempt| attempt.earlier.is_none())?;
-                let misses = misses.iter().take(MAX_MISSES).map(|miss| text::printable(miss, 512));
-                attempt.theirs = Some(misses.collect());
+                let failures =
+                    failures.iter().take(MAX_FAILURES).map(|failure| text::printable(failure, 512));
+                attempt.theirs = Some(failures.collect());
                 attempt.ours.is_some().then(|| self.give_up(from, purpose))?
             }
-            Contents::Notice(_) => None,
+            Unicast::Notice(_) => None,
         }
     }
 
-    pub(super) fn step(&mut self, step: Step, watch: &mut FailureDetector) -> Option<Paired> {
-        match step {
-            Step::Proven(proven) => self.decide(proven),
-            Step::Kept(proven) => {
+    pub(super) fn on_event(
+        &mut self,
+        event: DialEvent,
+        detector: &mut FailureDetector,
+    ) -> Option<Paired> {
+        match event {
+            DialEvent::Proven(proven) => self.decide(proven),
+            DialEvent::Chosen(proven) => {
                 self.pairs.insert((proven.peer, proven.purpose), Pair::Decided);
                 return self.deliver(proven.peer, proven.purpose, Ok(proven));
             }
-            Step::Slow(peer, purpose) => watch.write(peer, Contents::CallMe(purpose)),
-            Step::Missed { peer, purpose, misses, refused } => {
+            DialEvent::Slow(peer, purpose) => detector.unicast(peer, Unicast::DialBack(purpose)),
+            DialEvent::Failed(peer, purpose, Tried { failures, refused }) => {
                 let attempt = self.dialling(peer, purpose)?;
-                attempt.ours = Some(misses.clone());
-                if attempt.earlier.is_some() || (attempt.hasty && refused) {
+                attempt.ours = Some(failures.clone());
+                if attempt.earlier.is_some() || (attempt.fail_on_refusal && refused) {
                     return self.give_up(peer, purpose);
                 }
-                watch.inquire(peer);
-                watch.write(peer, Contents::CallMe(purpose));
-                watch.write(peer, Contents::CannotCall(purpose, misses));
+                detector.inquire(peer);
+                detector.unicast(peer, Unicast::DialBack(purpose));
+                detector.unicast(peer, Unicast::DialFailed(purpose, failures));
                 return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
             }
-            Step::Expired(peer, purpose) => return self.give_up(peer, purpose),
-            Step::Exhausted(peer, purpose, fault) => {
+            DialEvent::Expired(peer, purpose) => return self.give_up(peer, purpose),
+            DialEvent::Exhausted(peer, purpose, fault) => {
                 self.dialling(peer, purpose)?;
                 self.pairs.insert((peer, purpose), Pair::Decided);
                 return self.deliver(peer, purpose, Err(fault));
             }
-            Step::WantHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
+            DialEvent::NeedHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
                 self.hops.insert((peer, purpose), reply);
                 self.start(peer, purpose, Duration::ZERO);
             }
-            Step::WantHop(..) => {}
-            Step::HopServed => self.circuits -= 1,
+            DialEvent::NeedHop(..) => {}
+            DialEvent::HopServed => self.circuits -= 1,
         }
         None
     }
@@ -246,7 +223,8 @@ impl Pairing {
         earlier: Option<Fault>,
     ) {
         let task = Task::spawn(self.context.clone().dial(peer, purpose, delay, relays));
-        let attempt = Attempt { _task: task, ours: None, theirs: None, earlier, hasty: false };
+        let attempt =
+            Attempt { _task: task, ours: None, theirs: None, earlier, fail_on_refusal: false };
         self.pairs.insert((peer, purpose), Pair::Dialling(attempt));
     }
 
@@ -255,31 +233,31 @@ impl Pairing {
         match proven.purpose {
             Purpose::Probe => return,
             Purpose::Rail(ticket, _) => {
-                return self.context.identity.junction.deliver(ticket, proven);
+                return self.context.identity.pending_rails.deliver(ticket, proven);
             }
             _ => {}
         }
         if self.context.identity.me > proven.peer {
-            self.await_step(async move {
+            self.spawn_handshake(async move {
                 let kept = proven.connection.read_u8().await.ok()? == KEEP;
-                kept.then_some(Step::Kept(proven))
+                kept.then_some(DialEvent::Chosen(proven))
             });
         } else if !matches!(self.pairs.insert(key, Pair::Decided), Some(Pair::Decided)) {
-            self.await_step(async move {
+            self.spawn_handshake(async move {
                 // If this fails, the connection's user finds it broken.
                 let _ = proven.connection.write_u8(KEEP).await;
-                Some(Step::Kept(proven))
+                Some(DialEvent::Chosen(proven))
             });
         }
     }
 
-    fn await_step(&mut self, work: impl Future<Output = Option<Step>> + Send + 'static) {
+    fn spawn_handshake(&mut self, work: impl Future<Output = Option<DialEvent>> + Send + 'static) {
         while self.undecided.try_join_next().is_some() {}
         let context = self.context.clone();
         if self.undecided.len() < MAX_UNDECIDED {
             self.undecided.spawn(async move {
-                if let Ok(Some(step)) = timeout(context.patience.handshake, work).await {
-                    context.report(step).await;
+                if let Ok(Some(event)) = timeout(context.limits.handshake, work).await {
+                    context.report(event).await;
                 }
             });
         }
@@ -292,11 +270,8 @@ impl Pairing {
         outcome: Result<Proven, Fault>,
     ) -> Option<Paired> {
         match (purpose, self.hops.remove(&(peer, purpose)), outcome) {
-            (Purpose::Control(attempt), _, outcome) => {
-                return Some(Paired::Control(peer, attempt, outcome));
-            }
-            (Purpose::Link(attempt), _, outcome) => {
-                return Some(Paired::Link(peer, attempt, outcome));
+            (Purpose::Control(_) | Purpose::Link(_), _, outcome) => {
+                return Some((peer, purpose, outcome));
             }
             (_, Some(reply), outcome) => drop(reply.send(outcome)),
             (Purpose::Hop(_), None, Ok(hop)) if self.circuits < MAX_CIRCUITS => {
@@ -305,7 +280,7 @@ impl Pairing {
                 let context = self.context.clone();
                 self.relaying.spawn(async move {
                     relay::serve(&context, hop).await;
-                    context.report(Step::HopServed).await;
+                    context.report(DialEvent::HopServed).await;
                 });
             }
             _ => {}
@@ -322,24 +297,21 @@ impl Pairing {
         let is_detour = attempt.earlier.is_some();
         let mut fault =
             attempt.earlier.unwrap_or(Fault::new(FaultKind::Network, text).blaming(peer));
-        for (rank, misses) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
-            for miss in misses.iter().flatten() {
-                fault = fault.note(format_args!("rank {rank} tried {miss}"));
+        for (rank, failures) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
+            for failure in failures.iter().flatten() {
+                fault = fault.note(format_args!("rank {rank} tried {failure}"));
             }
         }
         // A peer that has answered is alive, so another rank may be able to reach it.
         let may_detour =
             attempt.theirs.is_some() && !is_detour && !matches!(purpose, Purpose::Hop(_));
-        if let Some(relay) = topology
-            .get()
-            .filter(|_| may_detour)
-            .and_then(|t| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank)))
-        {
+        let detour = |t: &Topology| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank));
+        if let Some(relay) = topology.get().filter(|_| may_detour).and_then(detour) {
             log.warn(format_args!("{fault}\n  going through {} instead", roster.name(relay)));
             self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
             return None;
         }
-        let advice = match roster.host(*me).stack == roster.host(peer).stack {
+        let advice = match self.context.identity.is_local(peer) {
             true => "check that the rank is running, and that loopback is up: `ip link set lo up`",
             false => {
                 "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS"
@@ -350,11 +322,7 @@ impl Pairing {
 }
 
 impl Context {
-    pub(super) async fn report(&self, step: Step) {
-        let _ = self.happenings.send(Happening::Pairing(step)).await;
-    }
-
-    /// One end's attempt. It is dropped when the pair is decided.
+    /// This end's attempt to connect. The task is cancelled when a connection has been chosen.
     async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
         if !delay.is_zero() {
             sleep(delay).await;
@@ -362,44 +330,41 @@ impl Context {
         if let Err(fault) = os::reserve_descriptors(4) {
             let Identity { me, roster, .. } = &*self.identity;
             let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
-            return self
-                .report(Step::Exhausted(peer, purpose, Fault::new(fault.kind, text).blaming(*me)))
-                .await;
+            let fault = Fault::new(fault.kind, text).blaming(*me);
+            return self.report(DialEvent::Exhausted(peer, purpose, fault)).await;
         }
         let outcome = if relays.is_empty() {
             self.race(peer, purpose).await
         } else {
-            relay::dial(&self, peer, purpose, &relays).await.map_err(|miss| (vec![miss], false))
+            let tried = |failure| Tried { failures: vec![failure], refused: false };
+            relay::dial(&self, peer, purpose, &relays).await.map_err(tried)
         };
-        let (step, wait) = match outcome {
-            Ok(proven) => (Step::Proven(proven), self.patience.handshake),
-            Err((misses, refused)) => {
-                (Step::Missed { peer, purpose, misses, refused }, CALL_BACK_PATIENCE)
-            }
+        let (event, wait) = match outcome {
+            Ok(proven) => (DialEvent::Proven(proven), self.limits.handshake),
+            Err(tried) => (DialEvent::Failed(peer, purpose, tried), DIAL_BACK_TIMEOUT),
         };
-        self.report(step).await;
+        self.report(event).await;
         sleep(wait).await;
-        self.report(Step::Expired(peer, purpose)).await;
+        self.report(DialEvent::Expired(peer, purpose)).await;
     }
 
-    /// On failure, returns what was tried and whether any port was closed.
-    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, (Vec<String>, bool)> {
-        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.patience));
-        let outcome = match timeout(CALL_ME_AFTER, &mut race).await {
+    /// Races the direct paths, and reports `Slow` if none is proven soon.
+    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, Tried> {
+        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.limits));
+        let outcome = match timeout(DIAL_BACK_AFTER, &mut race).await {
             Ok(outcome) => outcome,
             Err(_) => {
-                self.report(Step::Slow(peer, purpose)).await;
+                self.report(DialEvent::Slow(peer, purpose)).await;
                 race.await
             }
         };
-        outcome.map_err(|misses| {
+        outcome.map_err(|failures| {
             let endpoints = self.identity.endpoints();
-            let lines =
-                misses.iter().map(|(way, miss)| format!("{}: {miss}", way.describe(endpoints)));
-            (
-                lines.take(MAX_MISSES).collect(),
-                misses.iter().any(|(_, miss)| *miss == Miss::Refused),
-            )
+            let lines = failures
+                .iter()
+                .map(|(way, failure)| format!("{}: {failure}", way.describe(endpoints)));
+            let refused = failures.iter().any(|(_, failure)| *failure == DialError::Refused);
+            Tried { failures: lines.take(MAX_FAILURES).collect(), refused }
         })
     }
 }

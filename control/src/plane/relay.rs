@@ -7,8 +7,8 @@
 //!   A and B shake hands, and use it as they would any connection
 //! ```
 //!
-//! A relay copies bytes on its control thread and knows nothing of frames. So it works whatever its
-//! own rank is doing, holds two buffers a connection, and passes back-pressure on.
+//! A relay copies bytes on its control thread and knows nothing of frames. It therefore works whatever its own rank is
+//! doing. It holds two buffers for each connection, and passes back-pressure on.
 
 use std::time::Duration;
 
@@ -18,17 +18,17 @@ use ringway_base::{codec, os, text};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
 
-use super::pairing::{Context, Step};
+use super::task::{Context, DialEvent};
 use crate::acceptor::Accepted;
 use crate::dial::{Progress, Proven, Purpose};
 use crate::handshake;
 
-/// What a relay holds of one direction of one connection.
+/// A relay's buffer for one direction of one connection.
 const BUFFER_BYTES: usize = 64 << 10;
 /// The longest route or refusal.
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
-/// How long a hop may lie open before it says where it leads.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a new hop may take to send its route.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The relays of a connection and its far end, and how many of them it has passed.
 #[derive(Encode, Decode)]
@@ -52,26 +52,21 @@ pub(super) async fn dial(
         let built: Result<(), String> =
             codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
         built.map_err(|why| text::printable(&why, 1024))?;
-        let progress = Progress::default();
+        let (path, progress) = (format!("{}, {through}", hop.path), Progress::default());
         match context.identity.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
-            Ok(true) => Ok(Proven {
-                peer,
-                purpose,
-                path: format!("{}, {through}", hop.path),
-                relays: relays.to_vec(),
-                ..hop
-            }),
+            Ok(true) => Ok(Proven { peer, purpose, path, relays: relays.to_vec(), ..hop }),
             Ok(false) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
         }
     };
-    let outcome = timeout(context.patience.handshake, dialled).await;
+    let outcome = timeout(context.limits.handshake, dialled).await;
     outcome.unwrap_or_else(|_| Err("no reply".into())).map_err(|why| format!("{through}: {why}"))
 }
 
-/// Takes a hop that another rank has made: as its end, or as a relay for as long as it is used.
+/// Serves a hop that another rank has dialled. This rank is either the route's destination, or relays the connection
+/// until it closes.
 pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
-    let route = timeout(ROUTE_PATIENCE, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
+    let route = timeout(ROUTE_TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
     let mut route: Route = route.await.ok()?.ok()?;
     let size = context.identity.roster.size();
     if route.ranks.get(route.reached) != Some(&context.identity.me)
@@ -83,8 +78,8 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     if route.reached == route.ranks.len() {
         let relays = route.ranks.into_iter().rev().skip(1).collect();
         let proven =
-            timeout(context.patience.handshake, answer(context, hop, relays)).await.ok()??;
-        context.report(Step::Proven(proven)).await;
+            timeout(context.limits.handshake, answer(context, hop, relays)).await.ok()??;
+        context.report(DialEvent::Proven(proven)).await;
         return Some(());
     }
     let onward = match os::reserve_descriptors(8) {
@@ -94,10 +89,8 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     match onward {
         Ok(mut next) => {
             let (near, far) = (&mut hop.connection, &mut next.connection);
-            copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES)
-                .await
-                .ok()
-                .map(drop)
+            let copied = copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES);
+            copied.await.ok().map(drop)
         }
         Err(why) => codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok(),
     }
@@ -111,7 +104,7 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
     }
     let number = u64::from_le_bytes(os::random().map_err(|error| error.to_string())?);
     let (reply, hop) = oneshot::channel();
-    context.report(Step::WantHop(next, Purpose::Hop(number), reply)).await;
+    context.report(DialEvent::NeedHop(next, Purpose::Hop(number), reply)).await;
     let hop = hop.await.map_err(|_| format!("{} has died or left", identity.roster.name(next)))?;
     let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
     codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
 
-use super::Topology;
+use super::graph::Topology;
 use crate::Roster;
 
-/// Beyond this many islands, the rest of the hosts that could not join one all share the last.
+/// The most islands. Any further hosts that fit in none of them are put in the last one.
 const MAX_ISLANDS: usize = 1024;
 
 /// Hosts share an island if they have the same label and, in a job that needs relays, are on the same networks
@@ -46,41 +46,37 @@ impl Topology {
             let networks: Vec<_> =
                 self.networks(host).into_iter().filter(|_| !self.is_flat()).collect();
             let known = alike.entry((roster.hosts[host as usize].island, networks)).or_default();
-            known
-                .iter()
-                .copied()
-                .find(|&island| direct(firsts[island as usize], host))
-                .unwrap_or_else(|| {
-                    if firsts.len() < MAX_ISLANDS {
-                        known.push(firsts.len() as u32);
-                        firsts.push(host);
-                    }
-                    firsts.len() as u32 - 1
-                })
+            if let Some(&island) =
+                known.iter().find(|&&island| direct(firsts[island as usize], host))
+            {
+                return island;
+            }
+            if firsts.len() < MAX_ISLANDS {
+                known.push(firsts.len() as u32);
+                firsts.push(host);
+            }
+            firsts.len() as u32 - 1
         };
         let islands = self.hosts().map(island).collect();
         let pairs = (0..firsts.len() as u32).flat_map(|b| (0..b).map(move |a| (a, b)));
-        Islands {
-            islands,
-            apart: pairs
-                .filter(|&(a, b)| !direct(firsts[a as usize], firsts[b as usize]))
-                .collect(),
-        }
+        let apart = pairs.filter(|&(a, b)| !direct(firsts[a as usize], firsts[b as usize]));
+        Islands { islands, apart: apart.collect() }
     }
 
     /// How many interfaces the poorer of two hosts has on networks that both are on.
     pub(crate) fn shared_nics(&self, [a, b]: [u32; 2], roster: &Roster) -> usize {
         let nics = |host: u32, other: BTreeSet<u32>| {
             let ends =
-                self.places[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
-            let shared = ends
-                .filter(|(place, _)| place.network.is_some_and(|network| other.contains(&network)));
+                self.vertices[host as usize].iter().zip(&roster.hosts[host as usize].endpoints);
+            let shared = ends.filter(|(vertex, _)| {
+                vertex.network.is_some_and(|network| other.contains(&network))
+            });
             BTreeSet::from_iter(shared.map(|(_, end)| &end.nic)).len()
         };
         nics(a, self.networks(b)).min(nics(b, self.networks(a)))
     }
 
     fn networks(&self, host: u32) -> BTreeSet<u32> {
-        self.places[host as usize].iter().filter_map(|place| place.network).collect()
+        self.vertices[host as usize].iter().filter_map(|vertex| vertex.network).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! What this rank says of its host.
+//! Gathering the facts about this rank's host.
 
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::mpsc;
@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use ringway_base::os;
 use ringway_bootstrap::Variables;
-use ringway_doctor::Facts;
 use ringway_transport::verbs;
 
+use crate::evidence::Facts;
+
 /// How long the resolver has.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The variables that are seldom meant to differ between hosts. None is a secret.
 const COMPARED: [&str; 13] = [
     "GLOO_SOCKET_IFNAME",
@@ -29,38 +30,24 @@ const COMPARED: [&str; 13] = [
     "RINGWAY_TRANSPORT",
 ];
 
-/// A job that stays on loopback has no use for the host's name.
-pub(super) fn gather(variables: &Variables, loopback_only: bool) -> Facts {
+/// Gathers this rank's facts. The host's name is not looked up if the job stays on loopback.
+pub fn gather_facts(variables: &Variables, loopback_only: bool, gpus: Vec<u64>) -> Facts {
     let set = |name: &str| Some((name.to_owned(), variables.text(name).ok()??));
     Facts {
         resolved: if loopback_only { Vec::new() } else { resolve_own_name() },
         settings: COMPARED.into_iter().filter_map(set).collect(),
-        gpus: gpus(),
+        gpus,
         descriptors: os::descriptor_limit(),
         locked_bytes: verbs::lock_limit(),
     }
 }
 
-/// The one place where a rank looks up its own name, to see what Gloo would get. A lookup cannot be called
-/// off, so one that is late is left to end on its thread.
+/// Resolves the host's own name, to see what Gloo would get. Nothing else in ringway does this. A lookup cannot be
+/// cancelled, so a late one is left to finish on its thread.
 fn resolve_own_name() -> Vec<IpAddr> {
     let (sender, answer) = mpsc::channel();
     let lookup = move || drop(sender.send((os::host_name(), 0).to_socket_addrs()));
     let _ = thread::Builder::new().name("ringway-lookup".into()).spawn(lookup);
-    let addresses = answer.recv_timeout(LOOKUP_PATIENCE).ok().and_then(Result::ok);
+    let addresses = answer.recv_timeout(LOOKUP_TIMEOUT).ok().and_then(Result::ok);
     addresses.into_iter().flatten().map(|address| address.ip()).take(4).collect()
-}
-
-#[cfg(feature = "cuda")]
-fn gpus() -> Vec<u64> {
-    ringway_cuda::gpus()
-        .into_iter()
-        .flatten()
-        .map(|gpu| ringway_base::digest(gpu.uuid.as_bytes()))
-        .collect()
-}
-
-#[cfg(not(feature = "cuda"))]
-fn gpus() -> Vec<u64> {
-    Vec::new()
 }

@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use crate::common::{assert_mentions, wait_until};
 use crate::lab::{Host, Lab, MASTER_PORT};
 
-/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, which its name resolves to. The interface is shaped, so that
-/// how busy this machine is does not make a host slow.
+/// `node01` and so on. Host n is at 10.0.0.n on `eth0`, and its name resolves to that address. The interface's rate is
+/// limited, so that load on this machine does not make a host look slow.
 pub fn node(n: usize, switch: &str) -> Host {
     let (name, address) = (format!("node{n:02}"), format!("10.0.0.{n}"));
     Host::new(&name)
@@ -31,21 +31,21 @@ pub fn with_fabric(host: Host, n: usize) -> Host {
 }
 
 /// A job that is about to start, or has. Dropping it kills the ranks that are left.
-pub struct Visit {
+pub struct DoctorJob {
     pub commands: Vec<Command>,
     pub children: Vec<Child>,
     pub folder: TempDir,
 }
 
-/// What the first rank to speak has said.
+/// One rank's exit code and output, and the job's JSON report.
 pub struct Outcome {
     pub code: i32,
     pub text: String,
     pub report: Value,
 }
 
-impl Visit {
-    /// One rank on each of the hosts with these numbers. They meet in a folder, which no fault can keep them from.
+impl DoctorJob {
+    /// One rank on each of the hosts with these numbers. They meet in a folder, which no network fault can block.
     pub fn new(lab: &Lab, hosts: impl IntoIterator<Item = usize>) -> Self {
         let (hosts, folder) = (Vec::from_iter(hosts), TempDir::new().unwrap());
         let command = |(rank, n): (usize, &usize)| {
@@ -104,17 +104,17 @@ impl Visit {
 
     /// Runs the job, in which only rank 0 should have anything to say.
     pub fn run(self) -> Outcome {
-        let mut visit = self.start();
-        let outcome = visit.outcome(0);
-        for rank in 1..visit.children.len() {
-            assert_eq!(fs::read_to_string(visit.file(&format!("{rank}.out"))).unwrap(), "");
-            assert!(visit.children[rank].wait().unwrap().success(), "rank {rank}");
+        let mut job = self.start();
+        let outcome = job.outcome(0);
+        for rank in 1..job.children.len() {
+            assert_eq!(fs::read_to_string(job.file(&format!("{rank}.out"))).unwrap(), "");
+            assert!(job.children[rank].wait().unwrap().success(), "rank {rank}");
         }
         outcome
     }
 }
 
-impl Drop for Visit {
+impl Drop for DoctorJob {
     fn drop(&mut self) {
         for child in &mut self.children {
             let _ = (child.kill(), child.wait());

@@ -1,0 +1,128 @@
+//! Three ways for a message to travel beyond the neighbours.
+//!
+//! - A flood reaches every rank that any path leads to, once for each topic.
+//! - A reply goes back the way that a flood came, which is known to work.
+//! - A unicast goes to the neighbour that is nearest to its destination in the ring of rank numbers. If no neighbour is
+//!   nearer than this rank, it is flooded.
+
+use std::time::Instant;
+
+use ringway_base::{codec, digest};
+
+use super::message::{Body, Gossip, Message, Unicast};
+use super::{Departure, FailureDetector, Output};
+use crate::event::Event;
+
+/// How many unicasts for stale neighbours may be flooded in one heartbeat interval. The limit matters because every
+/// rank may be sending to one that has stopped.
+const MAX_DETOURS: u32 = 16;
+
+impl FailureDetector {
+    /// Sends a message to the rank `to`.
+    pub(in crate::plane) fn unicast(&mut self, to: u32, unicast: Unicast) {
+        self.route(self.me, to, unicast);
+    }
+
+    /// Starts a flood, unless its topic has been seen before.
+    pub(super) fn start_flood(&mut self, topic: u64, gossip: Gossip) {
+        self.forward(topic, self.me, &gossip, self.me);
+    }
+
+    /// Starts a flood under a topic that is unique to this rank.
+    pub(super) fn announce(&mut self, from: u32, gossip: Gossip) {
+        self.announced += 1;
+        let topic = digest(&codec::encode(&("own", self.me, self.announced)));
+        self.forward(topic, from, &gossip, self.me);
+    }
+
+    /// Forwards a flood and then acts on it, unless its topic has been seen before.
+    pub(super) fn on_flood(
+        &mut self,
+        topic: u64,
+        from: u32,
+        gossip: Gossip,
+        upstream: u32,
+        now: Instant,
+    ) {
+        if !self.forward(topic, from, &gossip, upstream) {
+            return;
+        }
+        let size = self.roster.size();
+        match gossip {
+            Gossip::Suspicion { rank, seen, .. } if rank == self.me && !self.is_gone(rank) => {
+                self.refute(seen)
+            }
+            Gossip::Alive { incarnation } => {
+                self.note_incarnation(from, incarnation);
+                self.mark_alive(from, now);
+            }
+            Gossip::Lost { rank, fault } if rank < size => self.mark_dead(rank, fault.sanitized()),
+            Gossip::Left { rank, cause } if rank < size => {
+                if !self.is_gone(rank) && rank != self.me {
+                    self.note_cause(rank, cause, now);
+                }
+                self.mark_left(rank);
+            }
+            Gossip::Inquiry { rank } | Gossip::Suspicion { rank, .. }
+                if self.departed.get(&rank) == Some(&Departure::Left) =>
+            {
+                // All answers to one inquiry share a topic, so only the first one spreads.
+                let cause = self.cause(rank);
+                self.start_flood(!topic, Gossip::Left { rank, cause });
+            }
+            Gossip::Suspicion { rank, seen, verdict: Some(verdict) } if rank < size => {
+                self.on_suspicion(rank, seen, verdict, now)
+            }
+            Gossip::Notice(notice) if from != self.me => self.emit(Event::Notice { from, notice }),
+            Gossip::Unicast { to, unicast } if to == self.me => self.route(from, to, unicast),
+            _ => {}
+        }
+    }
+
+    pub(super) fn reply(&mut self, topic: u64, from: u32, notice: Vec<u8>) {
+        match self.topics.upstream(topic) {
+            Some(upstream) if upstream != self.me => {
+                self.send(upstream, Body::Reply { topic, from, notice })
+            }
+            Some(_) if from != self.me => self.emit(Event::Notice { from, notice }),
+            _ => {}
+        }
+    }
+
+    pub(super) fn route(&mut self, from: u32, to: u32, unicast: Unicast) {
+        if to == self.me {
+            if from != self.me {
+                self.outputs.push_back(match unicast {
+                    Unicast::Notice(notice) => Output::Event(Event::Notice { from, notice }),
+                    _ => Output::Unicast(from, unicast),
+                });
+            }
+            return;
+        }
+        if self.is_gone(to) {
+            return;
+        }
+        let distance = |rank: u32| rank.abs_diff(to).min(self.roster.size() - rank.abs_diff(to));
+        let usable = self.neighbours.iter().filter(|(_, neighbour)| !neighbour.stale);
+        let nearest = usable.map(|(&peer, _)| peer).min_by_key(|&peer| distance(peer));
+        match nearest.filter(|&peer| distance(peer) < distance(self.me)) {
+            Some(peer) => self.send(peer, Body::Routed { from, to, unicast }),
+            None => {
+                self.detours += u32::from(self.neighbours.contains_key(&to));
+                if self.detours <= MAX_DETOURS || !self.neighbours.contains_key(&to) {
+                    self.announce(from, Gossip::Unicast { to, unicast });
+                }
+            }
+        }
+    }
+
+    /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
+    fn forward(&mut self, topic: u64, from: u32, gossip: &Gossip, upstream: u32) -> bool {
+        let new = self.topics.insert(topic, upstream);
+        for &peer in self.neighbours.keys().filter(|&&peer| new && peer != upstream) {
+            let body = Body::Flood { topic, from, gossip: gossip.clone() };
+            self.outputs.push_back(Output::Send(peer, Message(body)));
+        }
+        new
+    }
+}

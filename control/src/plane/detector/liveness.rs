@@ -1,0 +1,241 @@
+//! Telling a dead rank from a broken path to it.
+//!
+//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for half of
+//! `dead_after`, a suspicion is flooded. As in SWIM, the suspected rank refutes it by flooding a higher incarnation
+//! number. A rank is declared dead only if no sign of life arrives by any route, and that verdict is flooded too. A
+//! rank that finds itself cut off from the others declares itself dead instead.
+//!
+//! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of an
+//! ended connection therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use ringway_base::{Fault, FaultKind, codec, digest, text};
+
+use super::message::{Body, Gossip};
+use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
+use crate::event::Event;
+
+/// How long a rank whose connection has ended has to refute the suspicion. The wait also lets a dying rank's last data
+/// arrive, and any earlier cause, since a rank that exits on an error is not to blame for it.
+const ANSWER_WITHIN: Duration = Duration::from_millis(400);
+/// How long another rank's suspicion may go without a verdict before this one takes it over.
+const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
+
+impl FailureDetector {
+    /// When [`tick`](Self::tick) should next be called.
+    pub fn next_tick(&self) -> Instant {
+        self.next_tick
+    }
+
+    /// Sends heartbeats, and acts on suspicions and silences that have lasted too long.
+    pub fn tick(&mut self, now: Instant) {
+        let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
+        // While this process was not running, it could not have heard anyone.
+        let last_heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.last_heard);
+        for since in
+            last_heard.chain(self.suspicions.values_mut().map(|suspicion| &mut suspicion.since))
+        {
+            *since = (*since + overslept).min(now);
+        }
+        if self.next_beat <= now {
+            self.next_beat = now + self.roster.heartbeat;
+            self.detours = 0;
+            self.send_to_all(self.heartbeat());
+            // Repair the ring here and not on each goodbye. Otherwise, at the end of a job, all ranks would dial ranks
+            // that are about to leave.
+            self.repair_ring();
+        }
+        self.next_tick = self.next_beat;
+        self.expire_suspicions(now);
+        self.check_silences(now);
+    }
+
+    pub(super) fn heartbeat(&self) -> Body {
+        Body::Heartbeat { incarnation: self.incarnation_of(self.me) }
+    }
+
+    /// The connection to `peer` has ended with no goodbye. It may only have been reset.
+    pub(super) fn suspect_disconnected(&mut self, peer: u32, path: &str, now: Instant) {
+        let suspected = self.suspicions.get(&peer).is_some_and(|suspicion| !suspicion.indirect);
+        if self.is_gone(self.me) || suspected {
+            return;
+        }
+        let them = self.roster.name(peer);
+        let verdict = match self.recent_cause(peer, now) {
+            Some(cause) => {
+                cause.note(format_args!("after that failure, {them} exited or was killed"))
+            }
+            None => Fault::new(
+                FaultKind::RankLost,
+                format!("{them} died, or exited without closing"),
+            )
+            .blaming(peer)
+            .note(format_args!("its connection to rank {} ended, over {path}", self.me))
+            .note("see that rank's own output; if it has none, look for the OOM killer in dmesg"),
+        };
+        self.begin_suspicion(peer, "ended", verdict, now);
+        self.outputs.push_back(Output::Connect(peer));
+    }
+
+    /// Records another rank's suspicion of `rank` at incarnation `seen`, unless a later incarnation is known.
+    pub(super) fn on_suspicion(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
+        if !self.is_gone(rank) && self.incarnation_of(rank) <= seen {
+            let verdict = verdict.sanitized();
+            self.suspicions.entry(rank).or_insert(Suspicion {
+                since: now,
+                verdict,
+                indirect: true,
+            });
+            self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
+        }
+    }
+
+    /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
+    pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
+        let is_monitored =
+            self.neighbours.contains_key(&peer) || self.suspicions.contains_key(&peer);
+        if self.is_gone(peer) || is_monitored {
+            return;
+        }
+        match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
+            true => self.suspect_disconnected(peer, path, now),
+            false => self.outputs.push_back(Output::Connect(peer)),
+        }
+    }
+
+    /// Refutes a suspicion of this rank at incarnation `seen`.
+    pub(super) fn refute(&mut self, seen: u64) {
+        let incarnation = self.incarnation_of(self.me).max(seen).saturating_add(1);
+        self.incarnations.insert(self.me, incarnation);
+        self.announce(self.me, Gossip::Alive { incarnation });
+    }
+
+    pub(super) fn note_incarnation(&mut self, rank: u32, incarnation: u64) {
+        if incarnation > self.incarnation_of(rank) {
+            self.incarnations.insert(rank, incarnation);
+        }
+    }
+
+    /// `rank` has shown that it is alive, over its own connection or by another route.
+    pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
+        self.suspicions.remove(&rank);
+        if let Some(neighbour) = self.neighbours.get_mut(&rank) {
+            (neighbour.last_heard, neighbour.suspected) = (now, false);
+        }
+    }
+
+    /// Records the verdict that `rank` is dead.
+    pub(super) fn mark_dead(&mut self, rank: u32, fault: Fault) {
+        if !self.is_gone(rank) {
+            let fault = fault.within(self.roster.size());
+            self.departed.insert(rank, Departure::Lost);
+            self.drop_neighbour(rank);
+            self.emit(Event::Lost { peer: rank, fault });
+            self.repair_ring();
+        }
+    }
+
+    fn begin_suspicion(&mut self, rank: u32, reason: &str, verdict: Fault, now: Instant) {
+        self.flood_suspicion(rank, reason, Some(verdict.clone()));
+        self.suspicions.insert(rank, Suspicion { since: now, verdict, indirect: false });
+        self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
+    }
+
+    fn expire_suspicions(&mut self, now: Instant) {
+        let mut ended = Vec::new();
+        for (&peer, suspicion) in &self.suspicions {
+            match suspicion.since + if suspicion.indirect { TAKE_OVER_AFTER } else { ANSWER_WITHIN }
+            {
+                due if due <= now => ended.push(peer),
+                due => self.next_tick = self.next_tick.min(due),
+            }
+        }
+        for peer in ended {
+            match self.suspicions.remove(&peer) {
+                Some(Suspicion { verdict, indirect: true, .. }) => {
+                    self.begin_suspicion(peer, "unjudged", verdict, now)
+                }
+                Some(Suspicion { verdict, .. }) => self.declare_dead(peer, verdict),
+                None => {}
+            }
+        }
+    }
+
+    fn check_silences(&mut self, now: Instant) {
+        let (mut suspects, mut silent) = (Vec::new(), Vec::new());
+        for (&peer, neighbour) in &mut self.neighbours {
+            let silence = now - neighbour.last_heard;
+            neighbour.stale |= silence >= 2 * self.roster.heartbeat;
+            let Some(limit) = self.dead_after else { continue };
+            // The silence may be the relay's. Wait longer, so that the relay's own neighbours report it first.
+            let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
+            if silence >= limit / 2 && !std::mem::replace(&mut neighbour.suspected, true) {
+                suspects.push(peer);
+            }
+            let next = if neighbour.suspected { limit } else { limit / 2 };
+            match next.checked_sub(silence).filter(|left| !left.is_zero()) {
+                Some(left) => self.next_tick = now + left.min(self.next_tick - now),
+                None => silent.push((peer, limit, neighbour.path.clone())),
+            }
+        }
+        let isolated = !silent.is_empty() && self.is_isolated();
+        suspects.into_iter().for_each(|peer| self.flood_suspicion(peer, "silent", None));
+        for (peer, limit, path) in silent {
+            let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
+            let limit = text::duration(limit);
+            if isolated {
+                // If this rank declared the others dead, they would believe it when the network came back.
+                let text = format!("{me} has been cut off from the other ranks for {limit}");
+                let fault = Fault::new(FaultKind::RankLost, text)
+                    .note(format_args!("the first to fall silent was {them}, over {path}"))
+                    .note("look at the network of its host, unless all the ranks that it watches are stopped");
+                self.declare_dead(self.me, fault.blaming(self.me));
+            } else {
+                let fault =
+                    Fault::new(FaultKind::RankLost, format!("{them} has been silent for {limit}"))
+                        .note(format_args!("last heard by rank {} over {path}", self.me))
+                        .note("if it is paused in a debugger, set RINGWAY_DEAD_AFTER=none");
+                self.declare_dead(peer, fault.blaming(peer));
+            }
+            self.drop_neighbour(peer);
+        }
+    }
+
+    /// Whether this rank is probably the one that is cut off. That is so if it has several neighbours and all are
+    /// silent. It is also so if its remote neighbours are all silent, they are on several hosts, and most ranks are
+    /// remote.
+    fn is_isolated(&self) -> bool {
+        let stack = |rank| self.roster.host(rank).stack;
+        let is_remote = |rank| stack(rank) != stack(self.me);
+        let remote = || self.neighbours.iter().filter(|(peer, _)| is_remote(**peer));
+        let hosts: BTreeSet<u64> = remote().map(|(&peer, _)| stack(peer)).collect();
+        let elsewhere = (0..self.roster.size()).filter(|&rank| is_remote(rank)).count() as u32;
+        let is_silent = |(_, neighbour): (_, &Neighbour)| {
+            neighbour.suspected || (neighbour.relayed && neighbour.stale)
+        };
+        (self.neighbours.len() > 1 && self.neighbours.iter().all(is_silent))
+            || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
+    }
+
+    /// All of a rank's neighbours suspect it at about the same time. They derive the same topic, so there is one flood.
+    fn flood_suspicion(&mut self, rank: u32, reason: &str, verdict: Option<Fault>) {
+        let seen = self.incarnation_of(rank);
+        let topic = digest(&codec::encode(&(reason, rank, seen)));
+        self.start_flood(topic, Gossip::Suspicion { rank, seen, verdict });
+    }
+
+    pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
+        // A rank that has itself been declared dead may not declare others dead.
+        if !self.is_gone(rank) && !self.is_gone(self.me) {
+            let topic = digest(&codec::encode(&("lost", rank)));
+            self.start_flood(topic, Gossip::Lost { rank, fault: fault.clone() });
+            self.mark_dead(rank, fault);
+        }
+    }
+
+    pub(super) fn incarnation_of(&self, rank: u32) -> u64 {
+        self.incarnations.get(&rank).copied().unwrap_or(0)
+    }
+}

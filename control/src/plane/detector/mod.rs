@@ -1,0 +1,308 @@
+//! The failure detector: the control plane's protocol, as a state machine. This file keeps the set of neighbours,
+//! `liveness` decides who is dead, and `gossip` carries messages beyond the neighbours.
+//!
+//! - Each rank stays connected to the next living rank in the ring of rank numbers, so the survivors stay connected
+//!   however many ranks leave.
+//! - A goodbye goes only to the neighbours, since flooding all n goodbyes would cost n² log n messages. It is flooded
+//!   when some rank inquires.
+//! - Once a rank is recorded as dead or as having left, that record never changes.
+
+mod gossip;
+mod liveness;
+pub(super) mod message;
+mod topics;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ringway_base::Fault;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::message::{Body, Gossip, Message, Unicast};
+use self::topics::Topics;
+use crate::Roster;
+use crate::event::{Event, Request};
+
+/// A failure is blamed for a rank's exit only if the exit follows within this time.
+const EXITS_WITHIN: Duration = Duration::from_secs(10);
+
+/// One rank's part in the protocol. It has no socket and reads no clock.
+#[derive(Debug)]
+pub struct FailureDetector {
+    me: u32,
+    roster: Arc<Roster>,
+    dead_after: Option<Duration>,
+    neighbours: BTreeMap<u32, Neighbour>,
+    departed: FxHashMap<u32, Departure>,
+    /// For this rank and its neighbours: the failure to blame if that rank now leaves or dies, and when it was
+    /// recorded.
+    causes: FxHashMap<u32, (Fault, Instant)>,
+    /// Ranks whose connections have ended, and that have not yet shown that they are alive.
+    suspicions: BTreeMap<u32, Suspicion>,
+    /// The highest incarnation number seen for each rank. A suspicion cites the number that its author had seen.
+    incarnations: FxHashMap<u32, u64>,
+    topics: Topics,
+    /// How many floods this rank has announced, which makes their topics unique.
+    announced: u64,
+    /// How many unicasts for stale neighbours have been flooded since the last heartbeat.
+    detours: u32,
+    /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
+    unreachable: Option<FxHashSet<u32>>,
+    lingering: bool,
+    next_beat: Instant,
+    next_tick: Instant,
+    outputs: VecDeque<Output>,
+}
+
+#[derive(Debug)]
+struct Neighbour {
+    /// When the neighbour last showed that it is alive, by any route.
+    last_heard: Instant,
+    /// Whether a suspicion of it has been flooded since then.
+    suspected: bool,
+    /// Whether its own connection is silent, so that unicasts should take another route.
+    stale: bool,
+    path: String,
+    /// Whether the connection is relayed. If so, its end may mean only that the relay died.
+    relayed: bool,
+    lingering: bool,
+}
+
+#[derive(Debug)]
+struct Suspicion {
+    since: Instant,
+    /// The fault to announce if the rank does not refute the suspicion.
+    verdict: Fault,
+    /// Whether another rank raised the suspicion, and is still expected to decide it.
+    indirect: bool,
+}
+
+/// How a rank went out of the job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Departure {
+    Left,
+    Lost,
+}
+
+/// What the failure detector asks its caller to do.
+#[derive(Debug)]
+pub enum Output {
+    /// Send this to a neighbour.
+    Send(u32, Message),
+    /// Close the connection to a neighbour, once what was sent to it has been written.
+    Close(u32),
+    /// Make a control connection to this rank.
+    Connect(u32),
+    /// Tell the engine.
+    Event(Event),
+    /// Act on a message from this rank about dialling.
+    Unicast(u32, Unicast),
+}
+
+impl FailureDetector {
+    /// The failure detector of rank `me`, with no neighbours yet.
+    pub fn new(me: u32, roster: Arc<Roster>, dead_after: Option<Duration>, now: Instant) -> Self {
+        Self {
+            me,
+            next_beat: now + roster.heartbeat,
+            next_tick: now + roster.heartbeat,
+            roster,
+            dead_after,
+            neighbours: BTreeMap::new(),
+            departed: FxHashMap::default(),
+            causes: FxHashMap::default(),
+            suspicions: BTreeMap::new(),
+            incarnations: FxHashMap::default(),
+            topics: Topics::default(),
+            announced: 0,
+            detours: 0,
+            unreachable: None,
+            lingering: false,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// The next thing to do.
+    pub fn output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// Whether `rank` is known to have died or left.
+    pub fn is_gone(&self, rank: u32) -> bool {
+        self.departed.contains_key(&rank)
+    }
+
+    /// A control connection to `peer` is up.
+    pub fn connected(&mut self, peer: u32, path: String, relayed: bool, now: Instant) {
+        let (suspected, stale, lingering) = (false, false, false);
+        let neighbour = Neighbour { last_heard: now, suspected, stale, path, relayed, lingering };
+        self.neighbours.insert(peer, neighbour);
+        if !self.is_gone(peer) {
+            self.causes.remove(&peer);
+        }
+        if let Some(cause) = self.recent_cause(self.me, now) {
+            self.send(peer, Body::Cause(Some(cause)));
+        }
+        if self.departed.get(&self.me) == Some(&Departure::Left) {
+            self.send(peer, Body::Goodbye);
+        }
+        if self.is_gone(peer) || self.is_gone(self.me) {
+            return self.drop_neighbour(peer);
+        }
+        // Start a new incarnation. Otherwise a later suspicion could have the same topic as one that never reached this
+        // rank, and be dropped as a duplicate.
+        self.incarnations.insert(self.me, self.incarnation_of(self.me).saturating_add(1));
+        self.send(peer, self.heartbeat());
+        if self.lingering {
+            self.send(peer, Body::Lingering);
+        }
+    }
+
+    /// The control connection to `peer` has ended.
+    pub fn disconnected(&mut self, peer: u32, now: Instant) {
+        match self.neighbours.remove(&peer) {
+            Some(Neighbour { relayed: true, .. }) => self.unreachable(peer),
+            Some(Neighbour { path, .. }) => self.suspect_disconnected(peer, &path, now),
+            None => {}
+        }
+    }
+
+    /// Handles a message from a neighbour.
+    pub fn received(&mut self, peer: u32, Message(body): Message, now: Instant) {
+        let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
+        neighbour.stale = false;
+        neighbour.lingering |= matches!(body, Body::Lingering);
+        self.mark_alive(peer, now);
+        let size = self.roster.size();
+        // A rank that was declared dead may wake up, and its messages must then be ignored.
+        let counts = |rank: u32| rank < size && self.departed.get(&rank) != Some(&Departure::Lost);
+        match body {
+            Body::Heartbeat { incarnation } => self.note_incarnation(peer, incarnation),
+            Body::Cause(cause) => self.note_cause(peer, cause, now),
+            Body::Goodbye => self.mark_left(peer),
+            Body::Flood { topic, from, gossip } if counts(from) => {
+                self.on_flood(topic, from, gossip, peer, now)
+            }
+            Body::Routed { from, to, unicast } if counts(from) && to < size => {
+                self.route(from, to, unicast)
+            }
+            Body::Reply { topic, from, notice } if counts(from) => self.reply(topic, from, notice),
+            _ => {}
+        }
+    }
+
+    /// Carries out a request of the engine. A request for a link is not handled here: its peer and attempt are
+    /// returned.
+    pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
+        match request {
+            Request::Link { peer, attempt } => return Some((peer, attempt)),
+            Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
+            Request::Flood { topic, notice } => self.start_flood(topic, Gossip::Notice(notice)),
+            Request::Inquire(rank) => self.inquire(rank),
+            Request::Cause(cause) => {
+                self.note_cause(self.me, cause, now);
+                self.send_to_all(Body::Cause(self.cause(self.me)));
+            }
+            Request::Suspect { peer, path } => self.suspect(peer, &path, now),
+            Request::Quit(fault) => self.declare_dead(self.me, fault),
+            Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
+        }
+        None
+    }
+
+    /// Asks all ranks whether `rank`, which does not answer, has said goodbye.
+    pub fn inquire(&mut self, rank: u32) {
+        if !self.is_gone(rank) {
+            self.announce(self.me, Gossip::Inquiry { rank });
+        }
+    }
+
+    /// Start-up has made its connections. From now on the failure detector asks for any that it lacks.
+    pub fn started(&mut self) {
+        self.unreachable.get_or_insert_default();
+    }
+
+    /// No control connection to `peer` could be made.
+    pub fn unreachable(&mut self, peer: u32) {
+        if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
+            self.repair_ring();
+        }
+    }
+
+    /// Tells the neighbours that this rank is waiting only for them to finish.
+    pub fn linger(&mut self) {
+        self.lingering = true;
+        self.send_to_all(Body::Lingering);
+    }
+
+    /// Whether every neighbour has finished.
+    pub fn is_last(&self) -> bool {
+        self.neighbours.values().all(|neighbour| neighbour.lingering)
+    }
+
+    /// Says goodbye to every neighbour.
+    pub fn leave(&mut self) {
+        self.departed.entry(self.me).or_insert(Departure::Left);
+        for peer in std::mem::take(&mut self.neighbours).into_keys() {
+            self.send(peer, Body::Goodbye);
+            self.outputs.push_back(Output::Close(peer));
+        }
+    }
+
+    /// Connects to the next rank in the ring that may be alive and reachable, unless it is already a neighbour.
+    fn repair_ring(&mut self) {
+        let Some(unreachable) = &self.unreachable else { return };
+        let size = self.roster.size();
+        let mut others = (1..size).map(|distance| (self.me + distance) % size);
+        let next = others.find(|rank| !self.is_gone(*rank) && !unreachable.contains(rank));
+        let active = !self.is_gone(self.me) && !self.lingering;
+        let missing = next.filter(|next| active && !self.neighbours.contains_key(next));
+        self.outputs.extend(missing.map(Output::Connect));
+    }
+
+    fn note_cause(&mut self, rank: u32, cause: Option<Fault>, now: Instant) {
+        let size = self.roster.size();
+        match cause {
+            Some(fault) => self.causes.insert(rank, (fault.sanitized().within(size), now)),
+            None => self.causes.remove(&rank),
+        };
+    }
+
+    fn cause(&self, rank: u32) -> Option<Fault> {
+        self.causes.get(&rank).map(|(fault, _)| fault.clone())
+    }
+
+    fn recent_cause(&self, rank: u32, now: Instant) -> Option<Fault> {
+        let recent = self.causes.get(&rank).filter(|(_, since)| now < *since + EXITS_WITHIN);
+        recent.map(|(fault, _)| fault.clone())
+    }
+
+    fn mark_left(&mut self, rank: u32) {
+        if rank != self.me && !self.is_gone(rank) {
+            self.departed.insert(rank, Departure::Left);
+            self.emit(Event::Left { peer: rank, cause: self.cause(rank) });
+        }
+        self.drop_neighbour(rank);
+    }
+
+    fn send(&mut self, peer: u32, body: Body) {
+        self.outputs.push_back(Output::Send(peer, Message(body)));
+    }
+
+    fn send_to_all(&mut self, body: Body) {
+        let send = |&peer| Output::Send(peer, Message(body.clone()));
+        self.outputs.extend(self.neighbours.keys().map(send));
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.outputs.push_back(Output::Event(event));
+    }
+
+    fn drop_neighbour(&mut self, peer: u32) {
+        self.suspicions.remove(&peer);
+        if self.neighbours.remove(&peer).is_some() {
+            self.outputs.push_back(Output::Close(peer));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Probing the paths between hosts at start-up. The first rank of each host dials the first ranks of other hosts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, FuturesUnordered};
+use ringway_base::timer::sleep_until;
+use ringway_base::{Fault, clock, codec, os};
+
+use crate::dial::{DialLimits, Identity, Progress, Purpose, Stage};
+use crate::path::{Candidate, DialError};
+use crate::reactor::Reactor;
+use crate::topology::{Probe, Topology};
+
+/// About how many probes a host has open at once.
+const MAX_OPEN: usize = 128;
+/// The most failures that a host reports in a round. It reports every success.
+const MAX_FAILURES: usize = 256;
+/// How long a pair's other candidates get once one has worked. A dead network delays start-up by this much.
+const STRAGGLERS: Duration = Duration::from_millis(250);
+/// How long to wait for a pair while no candidate has worked: enough for one lost packet.
+const SILENCE: Duration = Duration::from_millis(1400);
+/// The longer wait of the last round, when the job cannot start unless more paths are found.
+const LAST_SILENCE: Duration = Duration::from_millis(3500);
+/// How long to wait for a candidate that accepted the connection, since its rank may only be busy.
+const BUSY: Duration = Duration::from_secs(20);
+
+/// Makes this rank's probes of the next round, and returns its report for
+/// [`TopologyBuilder`](crate::topology::TopologyBuilder).
+pub fn probe_round(
+    reactor: &Reactor,
+    identity: &Arc<Identity>,
+    so_far: &Topology,
+) -> Result<Vec<u8>, Fault> {
+    let Identity { me, roster, .. } = &**identity;
+    let host = roster.member(*me).host;
+    let mut plan = Vec::new();
+    if roster.ranks_on(host).next() == Some(*me) {
+        let first_rank = |host| roster.ranks_on(host).next();
+        let peers = so_far.targets(host, roster).into_iter().filter_map(first_rank);
+        plan.extend(peers.map(|peer| (peer, identity.candidates(peer))));
+    }
+    let widest = plan.iter().map(|(_, candidates)| candidates.len()).max().unwrap_or(0).max(1);
+    let at_once = plan.len().min(MAX_OPEN / widest).max(1);
+    // Other hosts may open as many connections to this one.
+    os::reserve_descriptors(2 * (at_once * widest) as u64)?;
+    let is_last_chance = so_far.is_split() && so_far.rounds_left() == 1;
+    let silence = if is_last_chance { LAST_SILENCE } else { SILENCE };
+    let identity = Arc::clone(identity);
+    let probes: Vec<Vec<Probe>> = reactor.run(async move {
+        let pairs =
+            plan.into_iter().map(|(peer, ways)| probe(Arc::clone(&identity), peer, ways, silence));
+        let pairs: Vec<_> = pairs.collect();
+        stream::iter(pairs).buffer_unordered(at_once).collect().await
+    });
+    // Always report a pair's first probe, so that rank 0 knows that the pair was tried.
+    let mut spare = MAX_FAILURES;
+    let mut affordable = || spare.checked_sub(1).map(|left| spare = left).is_some();
+    let all = probes.into_iter().flat_map(|pair| pair.into_iter().enumerate());
+    let kept = all.filter(|(index, probe)| *index == 0 || probe.failure.is_none() || affordable());
+    Ok(codec::encode(&kept.map(|(_, probe)| probe).collect::<Vec<_>>()))
+}
+
+/// Tries all of a pair's candidates at once.
+async fn probe(
+    identity: Arc<Identity>,
+    peer: u32,
+    candidates: Vec<Candidate>,
+    silence: Duration,
+) -> Vec<Probe> {
+    let limits = DialLimits::new(BUSY, BUSY);
+    let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
+    let mut outcomes = vec![None; candidates.len()];
+    let mut running = FuturesUnordered::new();
+    for index in 0..candidates.len() {
+        let dial =
+            identity.dial(peer, Purpose::Probe, &candidates[index], limits, &progress[index]);
+        running.push(async move { (index, dial.await.map(drop)) });
+    }
+    let (started, mut first_success) = (clock::now(), None::<Duration>);
+    loop {
+        let preference = |index: usize| identity.preference(peer, &candidates[index]);
+        let working = (0..candidates.len()).filter(|&index| outcomes[index] == Some(Ok(())));
+        let best = working.map(preference).min();
+        let allowance = |index: usize| match (first_success, progress[index].get()) {
+            // One lost packet should not cost the job an interface that the user asked for first.
+            (Some(took), _) if Some(preference(index)) < best => SILENCE.max(3 * took),
+            (Some(took), Stage::Connecting) => took + STRAGGLERS,
+            // On an overloaded host, the other candidates will be as slow as the first success was.
+            (Some(took), _) => took + STRAGGLERS.max(2 * took),
+            (None, Stage::Connecting) => silence,
+            (None, Stage::Proving) => 2 * silence,
+            (None, Stage::Greeting) => BUSY,
+        };
+        let open = (0..candidates.len()).filter(|&index| outcomes[index].is_none());
+        let Some(longest) = open.map(allowance).max() else { break };
+        let now = clock::now();
+        if now >= started + longest {
+            break;
+        }
+        tokio::select! {
+            biased;
+            Some((index, outcome)) = running.next() => {
+                if outcome.is_ok() {
+                    first_success.get_or_insert(clock::since(started));
+                }
+                outcomes[index] = Some(outcome);
+            }
+            // A stage may change meanwhile, and its allowance with it.
+            () = sleep_until((started + longest).min(now + STRAGGLERS)) => {}
+        }
+    }
+    drop(running);
+    let host = identity.roster.member(peer).host;
+    let probes =
+        candidates.iter().zip(outcomes).zip(&progress).map(|((&candidate, outcome), progress)| {
+            let failure = outcome
+                .unwrap_or_else(|| Err(progress.timeout_error()))
+                .err()
+                .map(DialError::sanitized);
+            Probe { host, candidate, failure }
+        });
+    probes.collect()
+}
