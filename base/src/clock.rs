@@ -12,8 +12,8 @@
 //! - While the process has no ticker, the clock runs like the monotonic one.
 //! - Reading the clock takes no lock.
 //!
-//! An `Instant` from here must not meet one from `Instant::now`, nor be given to `elapsed`,
-//! `Condvar::wait_until` or tokio. Sleep for [`until`] and look again, or use [`timer`](crate::timer).
+//! Never compare an `Instant` from this clock with one from `Instant::now`, and never pass it to `elapsed`,
+//! `Condvar::wait_until` or tokio. Sleep for [`until`] and check again, or use [`timer`](crate::timer).
 
 use std::convert::Infallible;
 use std::sync::OnceLock;
@@ -25,7 +25,7 @@ use crate::os::fork::PerProcess;
 
 /// The time between two ticks, and the unit in which stops are measured.
 const PERIOD_MILLIS: u32 = 100;
-/// The next tick is overdue so many periods after the start of the last one's.
+/// The next tick is overdue this many periods after the period of the last tick.
 const OVERDUE_AFTER: u32 = 3;
 
 /// The start of period 0. The first ticker sets it.
@@ -33,7 +33,7 @@ static ORIGIN: OnceLock<Instant> = OnceLock::new();
 static STATE: AtomicU64 = AtomicU64::new(State { stopped: 0, overdue: None }.pack());
 static TICKERS: PerProcess<AtomicUsize> = PerProcess::new();
 
-/// The time.
+/// The current time.
 #[inline]
 pub fn now() -> Instant {
     read(false)
@@ -59,11 +59,10 @@ pub fn to_monotonic(time: Instant) -> Instant {
 pub struct Ticker(());
 
 impl Ticker {
-    /// Makes the first tick. [`run`](Self::run) must follow at once.
-    /// Starts counting overdue ticks as stops.
+    /// Makes the first tick, and starts counting overdue ticks as stops. Call [`run`](Self::run) at once.
     pub fn start() -> Self {
         ORIGIN.get_or_init(Instant::now);
-        // The time since an earlier ticker's last tick was no stop, so this comes before the count.
+        // Tick before counting this ticker, so that the time since an earlier ticker ended is not taken for a stop.
         read(true);
         TICKERS.get().fetch_add(1, SeqCst);
         Self(())
@@ -120,7 +119,7 @@ fn period(since_origin: Duration) -> u32 {
 struct State {
     /// For how many periods the process has been stopped in all.
     stopped: u32,
-    /// The period from which on the next tick is overdue, if a tick is expected. It is never 0.
+    /// The first period in which the next tick is overdue, if a tick is expected. It is never 0.
     overdue: Option<u32>,
 }
 

@@ -6,13 +6,14 @@
 use std::io;
 
 use bincode::{Decode, Encode, config};
+use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The most memory that decoding one message may claim, whatever lengths it states inside.
 const MAX_DECODED_BYTES: usize = 64 << 20;
-/// A message up to this long, as all are that come before the token is proved, may claim much less.
+/// A message up to this long has a much lower memory limit. All messages before authentication are this short.
 pub const SHORT_BYTES: usize = 2 << 10;
-/// No element of ours takes anything like 128 times as much memory as it takes bytes.
+/// None of our types needs anywhere near 128 times its encoded size in memory.
 const MAX_DECODED_SHORT_BYTES: usize = 128 * SHORT_BYTES;
 
 /// The bytes of `message`.
@@ -20,7 +21,7 @@ pub fn encode(message: &impl Encode) -> Vec<u8> {
     bincode::encode_to_vec(message, config::standard()).expect("plain data encodes into memory")
 }
 
-/// The message that is exactly `bytes`.
+/// Decodes one message, which must use all of `bytes`.
 pub fn decode<T: Decode<()>>(bytes: &[u8]) -> io::Result<T> {
     if bytes.len() <= SHORT_BYTES {
         decode_within::<T, MAX_DECODED_SHORT_BYTES>(bytes)
@@ -32,7 +33,7 @@ pub fn decode<T: Decode<()>>(bytes: &[u8]) -> io::Result<T> {
 fn decode_within<T: Decode<()>, const MAX_BYTES: usize>(bytes: &[u8]) -> io::Result<T> {
     match bincode::decode_from_slice(bytes, config::standard().with_limit::<MAX_BYTES>()) {
         Ok((message, used)) if used == bytes.len() => Ok(message),
-        Ok(_) => Err(invalid("a malformed message: it has bytes left over".into())),
+        Ok(_) => Err(invalid("a malformed message: it has bytes left over")),
         Err(error) => Err(invalid(format!("a malformed message: {error}"))),
     }
 }
@@ -43,7 +44,7 @@ pub async fn write(
     message: &impl Encode,
 ) -> io::Result<()> {
     let body = encode(message);
-    let len = u32::try_from(body.len()).map_err(|_| invalid("a message over 4 GiB".into()))?;
+    let len = u32::try_from(body.len()).map_err(|_| invalid("a message over 4 GiB"))?;
     stream.write_all(&[&len.to_le_bytes()[..], &body].concat()).await
 }
 
@@ -54,16 +55,26 @@ pub async fn read<T: Decode<()>>(
     max_bytes: usize,
 ) -> io::Result<T> {
     let len = stream.read_u32_le().await? as usize;
-    if len > max_bytes {
-        return Err(invalid(format!("a message of {len} bytes, where the limit is {max_bytes}")));
-    }
+    check_len("a message", len, max_bytes)?;
     let mut body = vec![0; len];
     stream.read_exact(&mut body).await?;
     decode(&body)
 }
 
-fn invalid(text: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, text)
+/// Refuses a length from a peer that is over the limit. `what` is "a message", for example.
+pub fn check_len(what: &str, len: usize, max_bytes: usize) -> io::Result<()> {
+    let too_long = || invalid(format!("{what} of {len} bytes, where the limit is {max_bytes}"));
+    (len <= max_bytes).then_some(()).ok_or_else(too_long)
+}
+
+/// The error for malformed input.
+pub fn invalid(text: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, text.into())
+}
+
+/// A hash of `bytes` that is the same on every rank and in every release.
+pub fn digest(bytes: &[u8]) -> u64 {
+    bytemuck::pod_read_unaligned(&Sha256::digest(bytes)[..8])
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::text;
 pub enum FaultKind {
     /// A setting is missing or malformed.
     Config,
-    /// A call's arguments are wrong on their face.
+    /// A call's arguments are invalid, whatever the other ranks do.
     Argument,
     /// Ranks disagree: on a call, a setting, the size of the job, or who holds a rank.
     Mismatch,
@@ -31,13 +31,13 @@ pub enum FaultKind {
     Closed,
     /// A rank gave the group up on purpose.
     Aborted,
-    /// The survivors went on without this rank, or those that it reaches are too few to go on.
+    /// The survivors continued without this rank, or this rank reaches too few others to continue.
     Excluded,
     /// A GPU or its driver is missing, or has failed.
     Device,
 }
 
-/// A failure: its kind, the rank at fault if there is one, and the whole story as text.
+/// A failure: its kind, the rank at fault if there is one, and the full message.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Fault {
     /// What sort of failure it is.
@@ -73,12 +73,12 @@ impl Fault {
         self.text.lines().next().unwrap_or_default()
     }
 
-    /// Blames no rank, if the one that it names is outside a job of `size`.
+    /// Clears the rank at fault if it is outside a job of `size` ranks.
     pub fn within(self, size: u32) -> Self {
         Self { rank: self.rank.filter(|&rank| rank < size), ..self }
     }
 
-    /// Bounds the text and escapes its control characters, as befits one that a peer wrote.
+    /// Limits the text's length and escapes its control characters. Use this on any fault that a peer sent.
     pub fn sanitized(self) -> Self {
         Self { text: text::printable_lines(&self.text, Self::MAX_TEXT_BYTES), ..self }
     }

@@ -14,14 +14,9 @@ pub mod os;
 pub mod text;
 pub mod timer;
 
+pub use codec::digest;
 pub use fault::{Fault, FaultKind};
 pub use log::Log;
-use sha2::{Digest, Sha256};
 
 /// The largest number of ranks in a job.
 pub const MAX_WORLD: u32 = 16_384;
-
-/// A name for `bytes` that is the same on every rank and in every release.
-pub fn digest(bytes: &[u8]) -> u64 {
-    bytemuck::pod_read_unaligned(&Sha256::digest(bytes)[..8])
-}

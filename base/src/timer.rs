@@ -1,7 +1,7 @@
 //! tokio's timers, on the [`clock`] that leaves out the time for which the process was stopped.
 //!
-//! A timer that fires early by that clock is set again. A mere pause, whose early end does no harm,
-//! can use tokio's own `sleep`. Dropping one of these futures drops only the work given to it.
+//! A timer that fires early by that clock is set again. Where waking early does no harm, use tokio's own `sleep`.
+//! Dropping one of these futures drops only the work given to it.
 
 use std::future::pending;
 use std::pin::pin;

@@ -31,7 +31,7 @@ pub struct Log {
     fallback: Dispatch,
     filter: Arc<Filter>,
     rank: u32,
-    /// What has been warned of once: a thing, and its trouble.
+    /// The topics that [`warn_once`](Self::warn_once) has reported. A topic is a subject and a problem.
     warned: Arc<Mutex<Vec<Topic>>>,
 }
 
@@ -45,13 +45,13 @@ impl Filter {
     /// Reads a level, or `target=level` directives separated by commas.
     pub fn parse(text: &str) -> Option<Self> {
         let text: String = text.split_whitespace().collect::<String>().to_ascii_lowercase();
-        // A lone word that is no level would count as a target, and so silence our warnings.
-        let sound = |directive: &str| {
+        // A bare word that is not a level would be parsed as a target, which would silence our warnings.
+        let is_valid = |directive: &str| {
             directive.contains('=')
                 || directive == "ringway"
                 || (!directive.is_empty() && directive.parse::<LevelFilter>().is_ok())
         };
-        text.split(',').all(sound).then(|| text.parse().ok().map(Self))?
+        text.split(',').all(is_valid).then(|| text.parse().ok().map(Self))?
     }
 }
 
@@ -76,22 +76,22 @@ impl Log {
         }
     }
 
-    /// Something that the user should act on.
+    /// Logs something that the user should act on.
     pub fn warn(&self, message: impl fmt::Display) {
         self.log(Level::WARN, &message);
     }
 
-    /// A decision that the user may want to check.
+    /// Logs a decision that the user may want to check.
     pub fn info(&self, message: impl fmt::Display) {
         self.log(Level::INFO, &message);
     }
 
-    /// Detail for a bug report.
+    /// Logs detail for a bug report.
     pub fn debug(&self, message: impl fmt::Display) {
         self.log(Level::DEBUG, &message);
     }
 
-    /// Warns, unless this rank has before on the same `topic`.
+    /// Warns, unless this rank has already warned about `topic`.
     pub fn warn_once(&self, topic: Topic, message: impl fmt::Display) {
         let mut warned = self.warned.lock();
         if !warned.contains(&topic) {
@@ -108,7 +108,7 @@ impl Log {
     }
 
     fn log(&self, level: Level, message: &dyn fmt::Display) {
-        // Only the writer asks the program's subscriber whether it wants a line: that too may block.
+        // Asking the program's subscriber whether it wants a line may block, so only the writer thread does that.
         if level > LevelFilter::current() {
             return;
         }

@@ -5,8 +5,8 @@
 //! - No subscriber runs under the lock, and so adding a line never waits for one.
 //! - At most one thread writes, in the order of the queue. It ends when the queue is empty.
 //!
-//! The locks are std's, which unlike `parking_lot`'s share nothing with a lock that another thread
-//! held at a fork, and need no thread-local value at exit.
+//! The locks come from std. `parking_lot`'s share a global table, which another thread may hold at a fork, and they
+//! need thread-local values, which are gone at exit.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,7 +23,7 @@ const MAX_BYTES: usize = 1 << 20;
 /// A subscriber that has spent this long on one line counts as blocked, and no flush waits for it.
 const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 /// The longest that a flush waits for a subscriber that is only slow.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One event, and the subscriber that it is for.
 pub(super) struct Line {
@@ -48,7 +48,7 @@ struct State {
     queued: u64,
     written: u64,
     has_writer: bool,
-    /// When the writer began the line that it is at.
+    /// When the writer began its current line.
     writing_since: Option<Instant>,
 }
 
@@ -70,7 +70,7 @@ impl Queue {
     pub(super) fn flush(&'static self) {
         let mut state = self.lock();
         self.start_writer(&mut state);
-        let (wanted, deadline) = (state.queued, clock::now() + FLUSH_PATIENCE);
+        let (wanted, deadline) = (state.queued, clock::now() + FLUSH_TIMEOUT);
         while state.written < wanted && state.has_writer {
             let blocked = state.writing_since.unwrap_or_else(clock::now) + BLOCKED_AFTER;
             let left = clock::until(deadline.min(blocked));
@@ -82,7 +82,7 @@ impl Queue {
         }
     }
 
-    /// If no thread can be had, the lines wait for the next push or flush.
+    /// If the thread cannot be started, the lines wait for the next push or flush.
     fn start_writer(&'static self, state: &mut State) {
         if !state.has_writer && !state.lines.is_empty() {
             let writer = thread::Builder::new().name("ringway-log".into());

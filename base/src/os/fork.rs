@@ -4,8 +4,8 @@
 //! and go unnoticed until the heartbeats ran out. So the child closes its copies at once, with no
 //! `shutdown`, which would act on the parent's too.
 //!
-//! The values that own those descriptors still exist in the child. They must never be used or
-//! dropped there, and [`Epoch`] is how their owners know.
+//! The values that own those descriptors still exist in the child, where they must never be used or dropped. Their
+//! owners check an [`Epoch`] to find out that they are in a child.
 
 #![allow(unsafe_code)]
 

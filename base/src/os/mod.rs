@@ -14,7 +14,9 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-use crate::{Fault, FaultKind, text};
+use crate::codec::digest;
+use crate::fault::{Fault, FaultKind};
+use crate::text;
 
 /// The kernel's name for this host. No resolver is asked.
 pub fn host_name() -> String {
@@ -22,13 +24,13 @@ pub fn host_name() -> String {
     text::printable(&name.to_string_lossy(), 64)
 }
 
-/// Numbers for the running kernel, and for this thread's network namespace within it. Without
-/// `/proc`, the host's name stands in for both.
+/// Identifiers of the running kernel and of this thread's network namespace. Without `/proc`, both are a hash of
+/// the host's name.
 pub fn identity() -> (u64, u64) {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino());
-    let name = crate::digest(host_name().as_bytes());
-    (boot.map_or(name, |boot| crate::digest(&boot)), namespace.unwrap_or(name))
+    let name = digest(host_name().as_bytes());
+    (boot.map_or(name, |boot| digest(&boot)), namespace.unwrap_or(name))
 }
 
 /// The cores that this thread may run on.
