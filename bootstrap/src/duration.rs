@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::clock::FOREVER;
+use crate::deadline::FOREVER;
 
 /// What [`parse_duration`] accepts, in words for an error message.
 pub const DURATION_FORMS: &str = "a positive duration such as 30, 1.5s, 500ms or 1h30m, or none";

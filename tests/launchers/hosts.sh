@@ -34,7 +34,7 @@ for number in 1 2; do
     ip link add docker0 type veth peer name container
     ip address add 172.17.0.1/16 dev docker0
     ip address add 10.9.0.$number/24 dev eth0
-    for card in lo eth0 docker0 container; do ip link set \$card up; done"
+    for nic in lo eth0 docker0 container; do ip link set \$nic up; done"
 done
 
 # Not by exec: the first process of a pid namespace has to reap its orphans.

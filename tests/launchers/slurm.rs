@@ -4,7 +4,7 @@
 use std::fs;
 
 use crate::common::assert_mentions;
-use crate::rank::{Reach, assert_missed, assert_one_job};
+use crate::rank::{Listens, assert_missed, assert_one_job};
 use crate::sandbox::{self, run, start};
 
 const CONFIGURATION: &str = "
@@ -32,11 +32,11 @@ PartitionName=all Nodes=ALL Default=YES
 fn srun_needs_no_settings() {
     with_slurm(&[], || {
         start_slurm();
-        assert_one_job(&run("srun -N 1 -n 3 $ONE_RANK"), 3, Reach::Loopback);
+        assert_one_job(&run("srun -N 1 -n 3 $ONE_RANK"), 3, Listens::Loopback);
         resolve_node_names();
         let jobs = [3, 4].map(|size| (size, start(&format!("srun -N 2 -n {size} $ONE_RANK"))));
         for (size, job) in jobs {
-            assert_one_job(&job.succeed(), size, Reach::Network);
+            assert_one_job(&job.succeed(), size, Listens::Network);
         }
     });
 }
@@ -45,8 +45,8 @@ fn srun_needs_no_settings() {
 fn srun_with_pmi_needs_no_names_either() {
     with_slurm(&[], || {
         start_slurm();
-        assert_one_job(&run("srun --mpi=pmi2 -N 1 -n 3 $ONE_RANK"), 3, Reach::Loopback);
-        assert_one_job(&run("srun --mpi=pmi2 -N 2 -n 4 $ONE_RANK"), 4, Reach::Network);
+        assert_one_job(&run("srun --mpi=pmi2 -N 1 -n 3 $ONE_RANK"), 3, Listens::Loopback);
+        assert_one_job(&run("srun --mpi=pmi2 -N 2 -n 4 $ONE_RANK"), 4, Listens::Network);
         let jobs = [0, 2].map(|rank| {
             let settings = format!("RINGWAY_INIT_TIMEOUT=5 TEST_ABSENT=PMI_RANK={rank}");
             (rank, start(&format!("{settings} srun --mpi=pmi2 -N 2 -n 3 $ONE_RANK")))
@@ -80,8 +80,8 @@ fn a_batch_script_is_no_rank_but_its_steps_are() {
         let script = "#!/bin/sh -e\n$ONE_RANK 2>alone\nsrun $ONE_RANK 2>step\n";
         fs::write("job.sh", script).unwrap();
         run("sbatch --wait -N 2 -n 4 job.sh");
-        assert_one_job(&run("cat alone"), 1, Reach::Loopback);
-        assert_one_job(&run("cat step"), 4, Reach::Network);
+        assert_one_job(&run("cat alone"), 1, Listens::Loopback);
+        assert_one_job(&run("cat step"), 4, Listens::Network);
     });
 }
 
@@ -91,7 +91,7 @@ fn torchrun_under_srun_has_the_last_word() {
         start_slurm();
         let torchrun = "torchrun --nnodes 2 --nproc-per-node 2 --node-rank $SLURM_PROCID \
                         --master-addr h1 --no-python $ONE_RANK";
-        assert_one_job(&run(&format!("srun -N 2 -n 2 sh -c '{torchrun}'")), 4, Reach::Network);
+        assert_one_job(&run(&format!("srun -N 2 -n 2 sh -c '{torchrun}'")), 4, Listens::Network);
     });
 }
 

@@ -9,7 +9,7 @@ use std::{fs, io, thread};
 use ringway::{Group, Store};
 
 use crate::common::{assert_mentions, check_all_reduce};
-use crate::rank::{Reach, assert_one_job};
+use crate::rank::{Listens, assert_one_job};
 use crate::sandbox::{self, start};
 
 #[test]
@@ -20,12 +20,12 @@ fn a_folder_serves_again_after_a_crash_and_is_left_empty() {
             format!("{settings} ./on h{} exec $ONE_RANK", rank % 2 + 1)
         };
         let job = || [0, 1, 2, 3].map(|one| start(&rank(one))).map(|one| one.succeed()).concat();
-        assert_one_job(&job(), 4, Reach::Network);
+        assert_one_job(&job(), 4, Listens::Network);
         assert_eq!(fs::read_dir("a/b").unwrap().count(), 0);
 
         let opened = "until ls a/b/*/*call 2>/dev/null; do sleep 0.05; done";
         start(&format!("{} & {opened}; kill -KILL $!; wait $!", rank(0))).fail();
-        assert_one_job(&job(), 4, Reach::Network);
+        assert_one_job(&job(), 4, Listens::Network);
     });
 }
 
@@ -84,8 +84,8 @@ impl Store for Client {
         Ok(())
     }
 
-    /// Ranks other than 0 wait as long as it takes, and do not count their looks at the key that
-    /// says whether rank 0 is there. Their counts would otherwise depend on who is quicker.
+    /// Ranks other than 0 wait as long as it takes, and do not count their reads of rank 0's announcement. Their
+    /// counts would otherwise depend on which rank is quicker.
     fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
         self.calls.fetch_add(usize::from(self.rank == 0 || !key.ends_with("/call")), SeqCst);
         let wait = if self.rank == 0 { wait } else { crate::common::DEADLINE };

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::thread;
 
 use crate::common::assert_mentions;
-use crate::rank::{Reach, assert_one_job};
+use crate::rank::{Listens, assert_one_job};
 use crate::sandbox::{self, run, start};
 
 #[test]
@@ -14,7 +14,7 @@ fn every_restart_works_over_the_keys_of_the_last() {
         let torchrun = "torchrun --nproc-per-node 3 --max-restarts 2 --no-python";
         let output = run(&format!("TEST_CRASHES=2 {torchrun} $ONE_RANK"));
         assert_eq!(output.matches("\ncrashing\n").count(), 2);
-        assert_one_job(&output, 3, Reach::Loopback);
+        assert_one_job(&output, 3, Listens::Loopback);
     });
 }
 
@@ -24,7 +24,7 @@ fn agents_on_two_hosts_make_one_job() {
         let torchrun = "torchrun --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d \
                         --rdzv-endpoint h1:29400 --rdzv-id job7 --no-python $ONE_RANK";
         let agents = ["h1", "h2"].map(|host| start(&format!("./on {host} {torchrun}")));
-        assert_one_job(&agents.map(|agent| agent.succeed()).concat(), 4, Reach::Network);
+        assert_one_job(&agents.map(|agent| agent.succeed()).concat(), 4, Listens::Network);
     });
 }
 

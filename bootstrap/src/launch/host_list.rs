@@ -2,7 +2,7 @@
 //!
 //! A list is checked in one pass and never expanded, so its ranges may be of any size.
 
-use crate::rendezvous::parse_host;
+use crate::address::parse_host;
 
 /// The most that Linux lets one environment variable hold.
 const MAX_LIST_BYTES: usize = 128 << 10;
@@ -29,7 +29,7 @@ pub fn parse(list: &str) -> Option<Hosts> {
         .try_fold(hosts, |hosts, next| pattern(next).and(Some(Hosts { is_alone: false, ..hosts })))
 }
 
-/// One name, with any number of brackets.
+/// Parses one name, which may have any number of bracketed ranges.
 fn pattern(mut text: &str) -> Option<Hosts> {
     let (mut first, mut is_alone) = (String::new(), true);
     while let Some((stem, rest)) = text.split_once('[') {

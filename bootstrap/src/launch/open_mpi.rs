@@ -2,8 +2,9 @@
 
 use ringway_base::Fault;
 
-use super::{Claim, derive_port, hint};
-use crate::{RendezvousAddress, Variables};
+use super::claim::{Claim, derive_port, hint};
+use crate::address::RendezvousAddress;
+use crate::variables::Variables;
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];

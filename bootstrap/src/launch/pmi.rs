@@ -2,13 +2,15 @@
 
 use ringway_base::Fault;
 
-use super::{Claim, hint, slurm};
-use crate::{RendezvousAddress, Variables};
+use super::claim::{Claim, hint};
+use super::slurm;
+use crate::address::RendezvousAddress;
+use crate::variables::Variables;
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let Some(claim) = Claim::read(variables, ["PMI_RANK", "PMI_SIZE"])? else { return Ok(None) };
     let local_ranks = hint(variables, "MPI_LOCALNRANKS");
-    // Only Hydra sets that, and any step around Hydra describes its proxies.
+    // Only Hydra sets `MPI_LOCALNRANKS`. A Slurm step around Hydra describes Hydra's proxies, not the ranks.
     let is_ours =
         |step: &Claim| local_ranks.is_none() && (step.rank, step.size) == (claim.rank, claim.size);
     let claim = match slurm::claim(variables).ok().flatten().filter(is_ours) {
@@ -20,12 +22,12 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
             ..claim
         },
     };
-    let number = |text: &str| text.parse().ok().filter(|&number| number >= 0);
-    let own = match variables.parse("PMI_FD", "the number of a file descriptor", number) {
+    let address = |text: &str| {
+        text.parse().ok().filter(|&fd| fd >= 0).map(|fd| RendezvousAddress::Pmi { descriptor: fd })
+    };
+    let own = match variables.parse("PMI_FD", "the number of a file descriptor", address) {
         Ok(None) => claim.own,
-        descriptor => {
-            descriptor.map(|some| some.map(|descriptor| RendezvousAddress::Pmi { descriptor }))
-        }
+        pmi => pmi,
     };
     Ok(Some(Claim { own, ..claim }))
 }

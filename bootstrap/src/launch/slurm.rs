@@ -2,8 +2,10 @@
 
 use ringway_base::Fault;
 
-use super::{Claim, derive_port, hint, host_list};
-use crate::{RendezvousAddress, Variables};
+use super::claim::{Claim, derive_port, hint};
+use super::host_list;
+use crate::address::RendezvousAddress;
+use crate::variables::Variables;
 
 /// Step ids from here up stand for the batch script, salloc's shell and logins to a node.
 const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;

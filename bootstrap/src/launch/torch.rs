@@ -2,14 +2,14 @@
 
 use ringway_base::Fault;
 
-use super::{Claim, hint};
-use crate::rendezvous::{literal, parse_host, parse_port};
-use crate::{RendezvousAddress, Variables};
+use super::claim::{Claim, hint};
+use crate::address::{RendezvousAddress, literal, parse_host, parse_port};
+use crate::variables::Variables;
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let Some(claim) = Claim::read(variables, ["RANK", "WORLD_SIZE"])? else { return Ok(None) };
     let run_id = variables.text("TORCHELASTIC_RUN_ID")?;
-    // Scripts set LOCAL_WORLD_SIZE too, and not always to the truth.
+    // Trust `LOCAL_WORLD_SIZE` only from torchrun: scripts set it too, sometimes wrongly.
     let one_host = run_id.is_some() && hint(variables, "LOCAL_WORLD_SIZE") == Some(claim.size);
     // torchrun writes the word `none` for a job that was given no id.
     let job_label = run_id.filter(|id| id != "none").unwrap_or_default();

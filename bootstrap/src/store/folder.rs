@@ -1,12 +1,12 @@
 //! A store in a folder that all ranks share, written for NFS.
 //!
-//! Nothing is locked. A value appears whole, by `rename`. A counter is a folder of links numbered
-//! from 1, each of which points at the sum so far: creating the next link is the atomic step, and
-//! the server alone decides who wins it. A client caches that a name is missing until it sees the
-//! folder change, and opening the folder makes it ask the server, so every read does that first.
+//! Nothing is locked. A value appears whole, by `rename`. A counter is a folder of symlinks numbered from 1, each
+//! of which holds the sum so far. Creating the next symlink is atomic, because the NFS server lets only one client
+//! do it. A client caches the absence of a name until it sees the folder change. Opening the folder makes the
+//! client ask the server, so every read does that first.
 //!
-//! All of it lies in a subfolder for this user alone. Whoever leaves that empty removes it, so
-//! every write is ready to make it again.
+//! Everything is in a subfolder that only this user can open. A rank that leaves removes the subfolder if it is
+//! empty, so every write must be able to create it again.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
@@ -17,26 +17,29 @@ use std::time::Duration;
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
 use parking_lot::Mutex;
+use ringway_base::codec::invalid;
 use ringway_base::os;
 
-use crate::clock::{Backoff, Deadline};
-use crate::{MAX_RESULT_BYTES, Store};
+use crate::deadline::{Backoff, Deadline};
+use crate::limits::MAX_RESULT_BYTES;
+use crate::store::api::Store;
 
 /// How long a write goes on while the subfolder keeps vanishing, or other ranks keep winning.
-const PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One rank's view of the folder.
 pub struct Folder {
     shared: PathBuf,
     private: PathBuf,
-    /// Whom the file system takes this user for, which under NFS's squashing is someone else.
+    /// This user's id as the file system records it, which NFS's id squashing may change.
     owner: u32,
-    /// The counter that was used last, and its newest link then.
-    known: Mutex<(String, Link)>,
+    /// The counter that was used last, and its newest increment at that time.
+    known: Mutex<(String, Increment)>,
 }
 
+/// One symlink of a counter.
 #[derive(Clone, Copy, Default)]
-struct Link {
+struct Increment {
     number: u64,
     sum: i64,
 }
@@ -54,23 +57,22 @@ impl Folder {
         fs::remove_file(probe)?;
         let private = shared.join(format!("ringway-{}", nix::unistd::geteuid()));
         let folder = Self { shared, private, owner: owner?, known: Mutex::default() };
-        folder.writing(|| Ok(()))?;
+        folder.with_subfolder(|| Ok(()))?;
         Ok(folder)
     }
 
     /// Brings this host's view of the subfolder up to date, and checks that it is ours.
     fn refresh(&self) -> io::Result<()> {
-        let opened = open_folder(&self.private).or_else(|_| {
+        let folder = open_folder(&self.private).or_else(|_| {
             File::open(&self.shared)?;
             open_folder(&self.private)
-        });
-        let folder = opened?;
-        let facts = folder.metadata()?;
-        if facts.uid() != self.owner {
+        })?;
+        let metadata = folder.metadata()?;
+        if metadata.uid() != self.owner {
             let text = format!("{} belongs to another user", self.private.display());
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, text));
         }
-        if facts.mode() & 0o077 != 0 {
+        if metadata.mode() & 0o077 != 0 {
             // Some file systems have no modes to set.
             let _ = folder.set_permissions(Permissions::from_mode(0o700));
         }
@@ -78,8 +80,8 @@ impl Folder {
     }
 
     /// Runs `write` with the subfolder in place.
-    fn writing<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let (deadline, mut pause) = (Deadline::after(PATIENCE), Backoff::millis(1, 250));
+    fn with_subfolder<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let (deadline, mut pause) = (Deadline::after(WRITE_TIMEOUT), Backoff::millis(1, 250));
         loop {
             match self.refresh().and_then(|()| write()) {
                 Err(error) if is_gone(&error) && !deadline.has_passed() => {}
@@ -108,15 +110,15 @@ impl Folder {
 
 impl Store for Folder {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.writing(|| {
-            let draft = self.private.join(unique_name()?);
-            let written = create(&draft).and_then(|mut file| {
+        self.with_subfolder(|| {
+            let temporary = self.private.join(unique_name()?);
+            let written = create(&temporary).and_then(|mut file| {
                 file.write_all(value)?;
                 // NFS sends the bytes only now, so this is where a full disk shows.
                 Ok(nix::unistd::close(file)?)
             });
-            written.and_then(|()| fs::rename(&draft, self.path(key))).inspect_err(|_| {
-                let _ = fs::remove_file(&draft);
+            written.and_then(|()| fs::rename(&temporary, self.path(key))).inspect_err(|_| {
+                let _ = fs::remove_file(&temporary);
             })
         })
     }
@@ -128,14 +130,16 @@ impl Store for Folder {
     fn add(&self, key: &str, amount: i64) -> io::Result<i64> {
         let counter = self.path(key);
         let mut known = self.known.lock();
-        let start = if known.0 == key { known.1 } else { Link::default() };
-        let link = if amount == 0 {
+        let start = if known.0 == key { known.1 } else { Increment::default() };
+        let last = if amount == 0 {
             unless_gone(self.refresh().and_then(|()| newest(&counter, start)))?.unwrap_or(start)
         } else {
-            self.writing(|| make_folder(&counter).and_then(|()| append(&counter, start, amount)))?
+            self.with_subfolder(|| {
+                make_folder(&counter).and_then(|()| append(&counter, start, amount))
+            })?
         };
-        *known = (key.into(), link);
-        Ok(link.sum)
+        *known = (key.into(), last);
+        Ok(last.sum)
     }
 
     fn remove(&self, key: &str) -> io::Result<()> {
@@ -154,9 +158,9 @@ impl Drop for Folder {
     }
 }
 
-/// Adds a link to `counter`, which has `last` at least.
-fn append(counter: &Path, mut last: Link, amount: i64) -> io::Result<Link> {
-    let (deadline, writer) = (Deadline::after(PATIENCE), unique_name()?);
+/// Appends an increment to `counter`, which is known to contain `last`.
+fn append(counter: &Path, mut last: Increment, amount: i64) -> io::Result<Increment> {
+    let (deadline, writer) = (Deadline::after(WRITE_TIMEOUT), unique_name()?);
     while !deadline.has_passed() {
         last = newest(counter, last)?;
         let next = last.number.checked_add(1).zip(last.sum.checked_add(amount));
@@ -164,23 +168,23 @@ fn append(counter: &Path, mut last: Link, amount: i64) -> io::Result<Link> {
         let (path, target) = (counter.join(number.to_string()), format!("{sum} {writer}"));
         match symlink(&target, &path) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-            // NFS repeats a request whose reply was lost, and then finds our own link in the way.
+            // NFS repeats a request whose reply was lost, so the symlink that exists may be our own.
             Err(_) if fs::read_link(&path)? != Path::new(&target) => {}
-            _ => return Ok(Link { number, sum }),
+            _ => return Ok(Increment { number, sum }),
         }
     }
     Err(io::ErrorKind::TimedOut.into())
 }
 
-/// The last link of `counter`, which has `last` at least. Links leave no gaps, so strides that
-/// double and then halve find it in a logarithmic number of reads.
-fn newest(counter: &Path, mut last: Link) -> io::Result<Link> {
+/// The last increment of `counter`, which is known to contain `last`. Increments are numbered without gaps, so an
+/// exponential search finds it in a logarithmic number of reads.
+fn newest(counter: &Path, mut last: Increment) -> io::Result<Increment> {
     open_folder(counter)?;
     let (mut stride, mut growing) = (1u64, true);
     while let Some(number) = last.number.checked_add(stride).filter(|_| stride > 0) {
         match unless_gone(fs::read_link(counter.join(number.to_string())))? {
             Some(target) => {
-                last = Link { number, sum: sum_in(target.as_os_str().as_encoded_bytes())? };
+                last = Increment { number, sum: sum_in(target.as_os_str().as_encoded_bytes())? };
             }
             None => growing = false,
         }
@@ -189,7 +193,7 @@ fn newest(counter: &Path, mut last: Link) -> io::Result<Link> {
     Ok(last)
 }
 
-/// The sum that a counter's link points at.
+/// Parses the sum in the target of a counter's symlink.
 pub fn sum_in(target: &[u8]) -> io::Result<i64> {
     let sum = str::from_utf8(target).ok().and_then(|text| text.split(' ').next()?.parse().ok());
     sum.ok_or_else(|| invalid("a malformed counter"))
@@ -223,10 +227,6 @@ fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if is_gone(&error) => Ok(None),
         outcome => outcome.map(Some),
     }
-}
-
-fn invalid(text: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, text.into())
 }
 
 #[cfg(test)]

@@ -8,10 +8,11 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use parking_lot::{Condvar, Mutex};
+use ringway_base::codec::invalid;
 use tokio::sync::Notify;
 
-use super::Store;
-use crate::clock::FOREVER;
+use crate::deadline::FOREVER;
+use crate::store::api::Store;
 
 /// A [`Store`] for ranks that are threads of one process.
 #[derive(Default)]
@@ -85,9 +86,8 @@ impl Store for MemoryStore {
             Some(value) => value[..].try_into().ok().map(i64::from_le_bytes),
             None => Some(0),
         };
-        let sum = before.and_then(|before| before.checked_add(amount)).ok_or_else(|| {
-            io::Error::new(io::ErrorKind::InvalidData, "the key is no counter, or would overflow")
-        })?;
+        let sum = before.and_then(|before| before.checked_add(amount));
+        let sum = sum.ok_or_else(|| invalid("the key is no counter, or would overflow"))?;
         self.write(&mut state, key, sum.to_le_bytes().into());
         Ok(sum)
     }
@@ -105,7 +105,7 @@ impl fmt::Debug for MemoryStore {
     }
 }
 
-/// One task's share of an entry in `watched`. The last to go removes the entry.
+/// One task's reference to an entry in `watched`. Dropping the last one removes the entry.
 struct Watch<'a> {
     store: &'a MemoryStore,
     key: &'a str,

@@ -3,7 +3,7 @@
 
 #![no_main]
 
-// These parsers are private to the public crate, which gets no door for us.
+// These parsers are private to the `ringway` crate, so their source is included here.
 #[allow(dead_code, reason = "the rest of it is words for errors")]
 #[path = "../../../src/settings/forwarding.rs"]
 mod forwarding;

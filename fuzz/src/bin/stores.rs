@@ -16,8 +16,8 @@ fuzz_target!(|bytes: &[u8]| {
         1 => block_on(fuzzing::tcp_responses(join(bytes, sink()))),
         2 => block_on(fuzzing::agent_replies(join(bytes, sink()))),
         3 => fuzzing::pmi_reply(&text),
-        4 => return fuzzing::pmi_notice(&text),
-        _ => fuzzing::folder_link(bytes).err().into_iter().collect(),
+        4 => return fuzzing::pmi_advertisement(&text),
+        _ => fuzzing::folder_counter(bytes).err().into_iter().collect(),
     };
     errors.iter().for_each(assert_printable);
 });

@@ -1,59 +1,30 @@
 //! A rank's end of the TCP store.
-//!
-//! Every request has a deadline. One that fails on the wire closes the connection, since the stream
-//! may have stopped in the middle of a message.
 
 use std::time::Duration;
 use std::{fmt, io};
 
-use parking_lot::Mutex;
-use ringway_base::timer::timeout;
-use ringway_base::{codec, text};
-use ringway_control::reactor::Reactor;
+use ringway_base::codec::{self, check_len, invalid};
+use ringway_base::text;
 use ringway_transport::socket::TcpSocket;
 use tokio::io::AsyncReadExt;
 
-use super::{Action, MAX_RESPONSE_BYTES, Request, Response};
-use crate::clock::Deadline;
-use crate::store::Stream;
-use crate::{MAX_RESULT_BYTES, Store};
-
-/// How long a response may take beyond the deadline, or beyond the wait that was asked for.
-const GRACE: Duration = Duration::from_secs(2);
+use super::protocol::{Action, MAX_RESPONSE_BYTES, Request, Response};
+use crate::limits::MAX_RESULT_BYTES;
+use crate::store::api::Store;
+use crate::store::remote::{Remote, Stream};
 
 /// A connection to rank 0's store.
-pub struct Client<'a> {
-    reactor: &'a Reactor,
-    connection: Mutex<Option<TcpSocket>>,
-    deadline: Deadline,
-}
+pub type Client<'a> = Remote<'a, TcpSocket>;
 
-impl<'a> Client<'a> {
-    pub fn new(reactor: &'a Reactor, connection: TcpSocket) -> Self {
-        let deadline = Deadline::after(Duration::ZERO);
-        Self { reactor, connection: Mutex::new(Some(connection)), deadline }
-    }
-
-    /// Puts up with a slow server until `deadline`.
-    pub fn bear_until(&mut self, deadline: Deadline) {
-        self.deadline = deadline;
-    }
-
+impl Client<'_> {
     fn ask(&self, key: &str, action: Action, wait: Duration) -> io::Result<(Response, Vec<u8>)> {
-        let mut slot = self.connection.lock();
-        let mut connection = slot.take().ok_or(io::ErrorKind::NotConnected)?;
         let request = Request { key: key.into(), action };
-        let limit = self.deadline.left().max(wait) + GRACE;
-        let (connection, response, value) = self.reactor.run(async move {
-            let trip = timeout(limit, round_trip(&mut connection, &request));
-            let (response, value) = trip.await.map_err(|_| io::ErrorKind::TimedOut)??;
-            io::Result::Ok((connection, response, value))
-        })?;
-        if let Response::Closing = response {
-            return Err(io::Error::other(Closing));
-        }
-        *slot = Some(connection);
-        Ok((response, value))
+        self.run(wait, |mut connection| async move {
+            match round_trip(&mut connection, &request).await? {
+                (Response::Closing, _) => Err(io::Error::other(Closing)),
+                response => Ok((connection, response)),
+            }
+        })
     }
 
     fn write(&self, key: &str, action: Action) -> io::Result<()> {
@@ -91,7 +62,7 @@ impl Store for Client<'_> {
     }
 }
 
-/// Whether `error` is the server's word that its attempt is over.
+/// Whether `error` means that the server closed in good order, because its attempt is over.
 pub fn closed_in_order(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<Closing>())
 }
@@ -115,10 +86,7 @@ async fn round_trip(
     let response = codec::read(connection, MAX_RESPONSE_BYTES).await?;
     let mut value = Vec::new();
     if let Response::Value(len) = response {
-        if len as usize > MAX_RESULT_BYTES {
-            let text = format!("a value of {len} bytes, where the limit is {MAX_RESULT_BYTES}");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, text));
-        }
+        check_len("a value", len as usize, MAX_RESULT_BYTES)?;
         value.resize(len as usize, 0);
         connection.read_exact(&mut value).await?;
     }
@@ -126,11 +94,10 @@ async fn round_trip(
 }
 
 fn unexpected(response: Response) -> io::Error {
-    let text = match response {
-        Response::Refused(why) => format!("a refusal: {}", text::printable(&why, 200)),
-        _ => "a response that does not fit the request".into(),
-    };
-    io::Error::new(io::ErrorKind::InvalidData, text)
+    match response {
+        Response::Refused(why) => invalid(format!("a refusal: {}", text::printable(&why, 200))),
+        _ => invalid("a response that does not fit the request"),
+    }
 }
 
 /// Reads responses from `stream` until one fails.

@@ -20,27 +20,26 @@ use ringway_control::status::ClientHello;
 use ringway_transport::socket::TcpSocket;
 use tokio::sync::oneshot;
 
-use super::{Answer, Client, Credentials, MAX_LABEL_BYTES};
-use crate::clock::Backoff;
-use crate::rendezvous::literal;
+use super::protocol::{Answer, Credentials, MAX_LABEL_BYTES};
+use crate::address::literal;
+use crate::deadline::Backoff;
 use crate::store::agent;
 
 const MAX_ADDRESSES: usize = 16;
-/// After one address of a name refuses us, how long the others have to do better.
-const SECOND_OPINION: Duration = Duration::from_secs(1);
-/// A published address's head start over the next, which spares rank 0 most losers of the race.
+/// When one of several addresses refuses us, the refusal is held back this long in case another accepts.
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+/// The delay between dialling one published address and the next. It saves rank 0 most needless connections.
 const STAGGER: Duration = Duration::from_millis(50);
 const MAX_ERROR_BYTES: usize = 400;
 
 /// Attempts to connect, repeated until one is welcomed or refused.
-pub struct Dialler<'a> {
-    reactor: &'a Reactor,
+pub struct Dialler {
     outcomes: mpsc::Receiver<Result<TcpSocket, Refusal>>,
     shared: Arc<Shared>,
     _tasks: Vec<Task>,
 }
 
-/// Something answered that will never let this rank in.
+/// A server answered, and will never accept this rank.
 #[derive(Debug)]
 pub struct Refusal {
     /// Whether it is ringway at all.
@@ -49,7 +48,7 @@ pub struct Refusal {
 }
 
 /// What is expected at the other end.
-enum Server {
+pub(super) enum Target {
     /// Rank 0, at an address that the user gave.
     Named(Credentials),
     /// Rank 0, at addresses of its own choice. From here, some may lead to another host.
@@ -59,71 +58,58 @@ enum Server {
 }
 
 struct Shared {
-    server: Server,
+    target: Target,
     outcomes: mpsc::Sender<Result<TcpSocket, Refusal>>,
     /// The last error for each address, and under `None` the resolver's.
     errors: Mutex<BTreeMap<Option<SocketAddr>, String>>,
 }
 
-impl<'a> Dialler<'a> {
-    pub fn start(reactor: &'a Reactor, host: &str, port: u16, credentials: &Credentials) -> Self {
-        Self::with_resolver(reactor, host, port, credentials, resolve)
+impl Dialler {
+    /// Dials rank 0 at the address that the user gave.
+    pub fn start(reactor: &Reactor, host: &str, port: u16, credentials: &Credentials) -> Self {
+        Self::by_name(reactor, host, port, Target::Named(credentials.clone()), Arc::new(resolve))
     }
 
-    /// Dials torchrun's agent. Its outcome is for [`connection`](Self::connection).
-    pub fn agent(reactor: &'a Reactor, host: &str, port: u16) -> Self {
-        Self::by_name(reactor, host, port, Server::Agent, resolve)
+    /// Dials torchrun's agent.
+    pub fn agent(reactor: &Reactor, host: &str, port: u16) -> Self {
+        Self::by_name(reactor, host, port, Target::Agent, Arc::new(resolve))
     }
 
     /// Dials all of `addresses`, each a little after the one before.
-    pub fn race(reactor: &'a Reactor, addresses: &[SocketAddr], credentials: &Credentials) -> Self {
-        let (shared, outcomes) = Shared::new(Server::Published(credentials.clone()));
-        let start = |(place, &address): (u32, _)| {
-            let pursuit = shared.clone().pursue(address, SECOND_OPINION);
+    pub fn race(reactor: &Reactor, addresses: &[SocketAddr], credentials: &Credentials) -> Self {
+        let (shared, outcomes) = Shared::new(Target::Published(credentials.clone()));
+        let start = |(index, &address): (u32, _)| {
+            let dialling = shared.clone().dial(address, REFUSAL_DELAY);
             reactor.spawn(async move {
-                sleep(STAGGER * place).await;
-                pursuit.await;
+                sleep(STAGGER * index).await;
+                dialling.await;
             })
         };
         let tasks = (0..).zip(addresses).map(start).collect();
-        Self { reactor, outcomes, shared, _tasks: tasks }
+        Self { outcomes, shared, _tasks: tasks }
     }
 
-    pub(super) fn with_resolver(
-        reactor: &'a Reactor,
+    /// Dials every address of `host`.
+    pub(super) fn by_name(
+        reactor: &Reactor,
         host: &str,
         port: u16,
-        credentials: &Credentials,
-        resolve: impl Resolve,
+        target: Target,
+        resolve: Resolver,
     ) -> Self {
-        Self::by_name(reactor, host, port, Server::Named(credentials.clone()), resolve)
-    }
-
-    fn by_name(
-        reactor: &'a Reactor,
-        host: &str,
-        port: u16,
-        server: Server,
-        resolve: impl Resolve,
-    ) -> Self {
-        let (shared, outcomes) = Shared::new(server);
+        let (shared, outcomes) = Shared::new(target);
         let task = match literal(host) {
-            Some(ip) => reactor.spawn(shared.clone().pursue((ip, port).into(), Duration::ZERO)),
+            Some(ip) => reactor.spawn(shared.clone().dial((ip, port).into(), Duration::ZERO)),
             None => {
                 shared.record(None, "the resolver has not answered".into());
-                reactor.spawn(shared.clone().follow(host.into(), port, resolve))
+                reactor.spawn(shared.clone().resolve_and_dial(host.into(), port, resolve))
             }
         };
-        Self { reactor, outcomes, shared, _tasks: vec![task] }
+        Self { outcomes, shared, _tasks: vec![task] }
     }
 
     /// The outcome, if there is one within `wait`.
-    pub fn wait(&self, wait: Duration) -> Option<Result<Client<'a>, Refusal>> {
-        Some(self.connection(wait)?.map(|connection| Client::new(self.reactor, connection)))
-    }
-
-    /// As [`wait`](Self::wait), but gives the bare connection.
-    pub fn connection(&self, wait: Duration) -> Option<Result<TcpSocket, Refusal>> {
+    pub fn wait(&self, wait: Duration) -> Option<Result<TcpSocket, Refusal>> {
         self.outcomes.recv_timeout(wait).ok()
     }
 
@@ -138,39 +124,31 @@ impl<'a> Dialler<'a> {
 }
 
 /// A blocking forward lookup.
-pub(super) trait Resolve:
-    Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static
-{
-}
-
-impl<F> Resolve for F where
-    F: Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static
-{
-}
+pub(super) type Resolver = Arc<dyn Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync>;
 
 impl Shared {
-    fn new(server: Server) -> (Arc<Self>, mpsc::Receiver<Result<TcpSocket, Refusal>>) {
+    fn new(target: Target) -> (Arc<Self>, mpsc::Receiver<Result<TcpSocket, Refusal>>) {
         let (outcomes, receiver) = mpsc::channel();
-        (Arc::new(Self { server, outcomes, errors: Mutex::default() }), receiver)
+        (Arc::new(Self { target, outcomes, errors: Mutex::default() }), receiver)
     }
 
-    /// Pursues whatever `host` resolves to. That can change: a restarted pod gets a new address.
-    async fn follow(self: Arc<Self>, host: String, port: u16, resolve: impl Resolve) {
-        let mut pursued: BTreeMap<SocketAddr, Task> = BTreeMap::new();
+    /// Dials every address that `host` resolves to, and keeps resolving: a restarted pod gets a new address.
+    async fn resolve_and_dial(self: Arc<Self>, host: String, port: u16, resolve: Resolver) {
+        let mut tasks: BTreeMap<SocketAddr, Task> = BTreeMap::new();
         let mut pause = Backoff::millis(100, 2_000);
         loop {
             match look_up(host.clone(), port, resolve.clone()).await {
                 Ok(mut addresses) => {
                     addresses.truncate(MAX_ADDRESSES);
-                    if pursued.len() >= MAX_ADDRESSES {
-                        pursued.retain(|address, _| addresses.contains(address));
+                    if tasks.len() >= MAX_ADDRESSES {
+                        tasks.retain(|address, _| addresses.contains(address));
                     }
-                    let hold = if addresses.len() > 1 { SECOND_OPINION } else { Duration::ZERO };
+                    let delay = if addresses.len() > 1 { REFUSAL_DELAY } else { Duration::ZERO };
                     for address in addresses {
-                        let start = || Task::spawn(self.clone().pursue(address, hold));
-                        pursued.entry(address).or_insert_with(start);
+                        let start = || Task::spawn(self.clone().dial(address, delay));
+                        tasks.entry(address).or_insert_with(start);
                     }
-                    self.errors.lock().retain(|at, _| at.is_some_and(|a| pursued.contains_key(&a)));
+                    self.errors.lock().retain(|at, _| at.is_some_and(|a| tasks.contains_key(&a)));
                     pause = Backoff::millis(2_000, 2_000);
                 }
                 Err(error) => self.record(None, format!("the name does not resolve: {error}")),
@@ -179,13 +157,13 @@ impl Shared {
         }
     }
 
-    /// Tries `address` until it has an outcome. A refusal is reported after `hold`.
-    async fn pursue(self: Arc<Self>, address: SocketAddr, hold: Duration) {
+    /// Tries `address` until it has an outcome. A refusal is reported after `delay`.
+    async fn dial(self: Arc<Self>, address: SocketAddr, delay: Duration) {
         let mut pause = Backoff::millis(1, 500);
-        let mut patience = Backoff::millis(3_000, 15_000);
+        let mut limit = Backoff::millis(3_000, 15_000);
         self.record(Some(address), "no answer".into());
         let outcome = loop {
-            match timeout(patience.step(), self.attempt(address)).await {
+            match timeout(limit.step(), self.attempt(address)).await {
                 Ok(Ok(outcome)) => break outcome,
                 Ok(Err(error)) => self.record(Some(address), error),
                 Err(_) => self.record(Some(address), "no answer".into()),
@@ -194,28 +172,26 @@ impl Shared {
         };
         if let Err(refusal) = &outcome {
             self.record(Some(address), refusal.why.clone());
-            sleep(hold).await;
+            sleep(delay).await;
         }
         let _ = self.outcomes.send(outcome);
     }
 
-    /// The outer error is one that may pass.
+    /// Connects once. The outer error is temporary, so the caller tries again.
     async fn attempt(&self, address: SocketAddr) -> Result<Result<TcpSocket, Refusal>, String> {
         let mut connection = TcpSocket::open(address, None).await.map_err(|e| e.to_string())?;
-        let (Server::Named(credentials) | Server::Published(credentials)) = &self.server else {
-            let greeted = agent::greet(&mut connection).await;
-            return Ok(greeted
-                .map(|()| connection)
-                .map_err(|why| Refusal { is_ringway: false, why }));
+        let (Target::Named(credentials) | Target::Published(credentials)) = &self.target else {
+            let refusal = |why| Refusal { is_ringway: false, why };
+            return Ok(agent::greet(&mut connection).await.map(|()| connection).map_err(refusal));
         };
         let Credentials { key, hello } = credentials;
-        let visitor = ClientHello::Rank(hello);
-        let (is_ringway, why) = match handshake::dial(&mut connection, key, &visitor).await {
+        let client_hello = ClientHello::Rank(hello);
+        let (is_ringway, why) = match handshake::dial(&mut connection, key, &client_hello).await {
             Ok(Answer::Welcome) => return Ok(Ok(connection)),
             Ok(Answer::Full) => return Err("it has too many connections".into()),
             Err(error @ handshake::Error::Io(_)) => return Err(error.to_string()),
             Ok(Answer::OtherJob { .. }) | Err(handshake::Error::Stranger)
-                if matches!(self.server, Server::Published(_)) =>
+                if matches!(self.target, Target::Published(_)) =>
             {
                 return Err("something other than rank 0 answers there".into());
             }
@@ -237,8 +213,8 @@ fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Ok((host, port).to_socket_addrs()?.collect())
 }
 
-/// Not on tokio's blocking pool, whose shutdown would wait for a resolver that hangs.
-async fn look_up(host: String, port: u16, resolve: impl Resolve) -> io::Result<Vec<SocketAddr>> {
+/// Resolves on a thread of its own. tokio's blocking pool would wait at shutdown for a resolver that hangs.
+async fn look_up(host: String, port: u16, resolve: Resolver) -> io::Result<Vec<SocketAddr>> {
     let (done, outcome) = oneshot::channel();
     let thread = std::thread::Builder::new().name("ringway-resolve".into());
     thread.spawn(move || drop(done.send(resolve(&host, port))))?;

@@ -20,18 +20,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::{
+use super::protocol::{
     Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
 };
-use crate::rendezvous::literal;
-use crate::store::Stream;
-use crate::{MAX_RESULT_BYTES, MemoryStore, Store};
+use crate::address::literal;
+use crate::limits::MAX_RESULT_BYTES;
+use crate::store::api::Store;
+use crate::store::memory::MemoryStore;
+use crate::store::remote::Stream;
 
 /// Connections beyond one for each rank: duplicates, and the losers of a race between addresses.
 const SPARE_CONNECTIONS: usize = 64;
 const KEYS_PER_CONNECTION: usize = 8;
 /// How long clients have to read that the server is closing.
-const FAREWELL: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Binds the port of a rendezvous at `host`: on loopback if `host` is, and otherwise on every
 /// address of both families, so that the name need not resolve here.
@@ -89,8 +91,8 @@ impl Server {
         &self.shared.store
     }
 
-    /// Sets whom `ringway status` is told that rank 0 is waiting for.
-    pub fn show_missing(&self, ranks: Option<String>) {
+    /// Sets the missing ranks that `ringway status` shows.
+    pub fn set_missing(&self, ranks: Option<String>) {
         *self.shared.missing.lock() = ranks;
     }
 
@@ -122,30 +124,31 @@ impl Shared {
     }
 
     async fn serve(self: Arc<Self>, mut acceptor: Acceptor<ClientHello<Hello>>, size: u32) {
-        let (mut clients, mut desk) = (JoinSet::new(), StatusServer::default());
+        let (mut clients, mut status) = (JoinSet::new(), StatusServer::default());
         loop {
-            let arrival = tokio::select! {
+            let accepted = tokio::select! {
                 biased;
                 () = self.until_closing() => break,
                 Some(_) = clients.join_next() => continue,
-                arrival = acceptor.next() => arrival,
+                accepted = acceptor.next() => accepted,
             };
-            match arrival.into_rank() {
-                Ok(mut arrival) => match self.refusal(&arrival, clients.len()) {
-                    None => drop(clients.spawn(self.clone().attend(arrival))),
+            match accepted.into_rank() {
+                Ok(mut accepted) => match self.refusal(&accepted, clients.len()) {
+                    None => drop(clients.spawn(self.clone().serve_client(accepted))),
                     // An answer fits in a new socket's buffer, so this does not wait.
                     Some(answer) => {
-                        let answering = arrival.session.answer(&mut arrival.connection, &answer);
-                        let _ = timeout(FAREWELL, answering).await;
+                        let answering = accepted.session.answer(&mut accepted.connection, &answer);
+                        let _ = timeout(CLOSE_TIMEOUT, answering).await;
                     }
                 },
-                Err(asker) => {
-                    desk.starting(asker, Starting { size, missing: self.missing.lock().clone() })
+                Err(client) => {
+                    status.starting(client, Starting { size, missing: self.missing.lock().clone() })
                 }
             }
         }
         drop(acceptor);
-        let _ = timeout(FAREWELL, async { while clients.join_next().await.is_some() {} }).await;
+        let _ =
+            timeout(CLOSE_TIMEOUT, async { while clients.join_next().await.is_some() {} }).await;
         clients.shutdown().await;
     }
 
@@ -153,21 +156,21 @@ impl Shared {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
-    fn refusal(&self, arrival: &Accepted<Hello>, connections: usize) -> Option<Answer> {
-        if arrival.hello.job != self.hello.job {
-            let from = arrival.connection.remote;
+    fn refusal(&self, accepted: &Accepted<Hello>, connections: usize) -> Option<Answer> {
+        if accepted.hello.job != self.hello.job {
+            let from = accepted.connection.remote;
             self.log.info(format_args!("turned away a rank of another job, from {from}"));
             return Some(Answer::OtherJob { label: self.hello.label.clone() });
         }
         (connections >= self.max_connections).then_some(Answer::Full)
     }
 
-    async fn attend(self: Arc<Self>, arrival: Accepted<Hello>) {
-        let Accepted { mut connection, hello, session } = arrival;
-        // A rank that races several addresses closes the losers unused, and is not gone.
+    async fn serve_client(self: Arc<Self>, accepted: Accepted<Hello>) {
+        let Accepted { mut connection, hello, session } = accepted;
+        // A rank that dials several addresses closes the spare connections unused, which is not a departure.
         let mut wrote = false;
         if session.answer(&mut connection, &Answer::Welcome).await.is_ok()
-            && let Err(error) = self.converse(&mut connection, &mut wrote).await
+            && let Err(error) = self.serve_requests(&mut connection, &mut wrote).await
             && error.kind() != io::ErrorKind::UnexpectedEof
         {
             let from = connection.remote;
@@ -179,7 +182,11 @@ impl Shared {
         }
     }
 
-    async fn converse(&self, connection: &mut impl Stream, wrote: &mut bool) -> io::Result<()> {
+    async fn serve_requests(
+        &self,
+        connection: &mut impl Stream,
+        wrote: &mut bool,
+    ) -> io::Result<()> {
         loop {
             let Request { key, action } = codec::read(connection, MAX_REQUEST_BYTES).await?;
             *wrote |= matches!(action, Action::Set(_));
@@ -202,9 +209,10 @@ impl Shared {
                     () = tokio::time::sleep(Duration::from_millis(wait_millis.into())) => {
                         Response::Nothing
                     }
-                    // A client is silent while it waits, so this is how its death shows.
+                    // A client sends nothing while it waits, so this read ends only if the client dies or breaks
+                    // the protocol.
                     byte = connection.read_u8() => {
-                        return byte.and(Err(io::Error::other("it spoke out of turn")));
+                        return byte.and(Err(io::Error::other("it sent a request before its last was answered")));
                     }
                 }),
             };
@@ -231,7 +239,7 @@ pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
     let hello = Hello { job: [0; 32], label: String::new(), nonce: Nonce::default() };
     let shared = Shared::new(hello, 1, LOG.clone());
     (2..KEYS_PER_CONNECTION).for_each(|key| drop(shared.store.set(&key.to_string(), &[0; 8])));
-    let outcome = shared.converse(&mut stream, &mut false).await;
+    let outcome = shared.serve_requests(&mut stream, &mut false).await;
     assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION);
     outcome.err().into_iter().collect()
 }

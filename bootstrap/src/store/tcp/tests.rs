@@ -11,26 +11,27 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use ringway_base::Log;
 use ringway_base::log::Filter;
-use ringway_control::handshake;
+use ringway_control::handshake::{self, Key};
 use ringway_control::reactor::Reactor;
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::dial::Resolve;
+use super::dial::Target;
+use super::protocol::*;
 use super::*;
-use crate::Store;
-use crate::clock::Deadline;
+use crate::deadline::Deadline;
+use crate::store::api::Store;
 
 const LONG: Duration = Duration::from_secs(60);
 
-struct Scene {
+struct Fixture {
     server: Server,
     address: SocketAddr,
     credentials: Credentials,
     reactor: Reactor,
 }
 
-impl Scene {
+impl Fixture {
     fn new() -> Self {
         let reactor = Reactor::start().unwrap();
         let credentials = Credentials::new(&Key::new(None), "", [7; 16]);
@@ -41,40 +42,43 @@ impl Scene {
         Self { server, address, credentials, reactor }
     }
 
-    fn dial(&self, host: &str, resolve: impl Resolve) -> Dialler<'_> {
-        Dialler::with_resolver(&self.reactor, host, self.address.port(), &self.credentials, resolve)
+    fn dial(
+        &self,
+        host: &str,
+        resolve: impl Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
+    ) -> Dialler {
+        let target = Target::Named(self.credentials.clone());
+        Dialler::by_name(&self.reactor, host, self.address.port(), target, Arc::new(resolve))
     }
 
     fn client(&self) -> Client<'_> {
         let dialler = self.dial("127.0.0.1", |_: &str, _| panic!("an address needs no lookup"));
-        let mut client = dialler.wait(LONG).unwrap().unwrap();
-        client.bear_until(Deadline::after(LONG));
-        client
+        Client::new(&self.reactor, dialler.wait(LONG).unwrap().unwrap(), Deadline::after(LONG))
     }
 }
 
 #[test]
 fn a_client_sees_what_the_server_holds() {
-    let scene = Scene::new();
-    let client = scene.client();
+    let fixture = Fixture::new();
+    let client = fixture.client();
     assert_eq!(client.get("key", Duration::from_millis(1)).unwrap(), None);
-    scene.server.store().set("key", b"value").unwrap();
+    fixture.server.store().set("key", b"value").unwrap();
     assert_eq!(client.get("key", Duration::MAX).unwrap().unwrap(), b"value");
     assert!(client.add("key", 1).is_err());
     assert_eq!(client.add("sum", i64::MAX).unwrap(), i64::MAX);
     assert!(client.add("sum", 1).is_err());
     ["key", "sum"].into_iter().for_each(|key| client.remove(key).unwrap());
-    assert_eq!(scene.server.store().usage(), (0, 0));
+    assert_eq!(fixture.server.store().usage(), (0, 0));
 }
 
 #[test]
 fn keys_values_and_their_totals_are_bounded() {
-    let scene = Scene::new();
-    assert!(scene.client().set(&"k".repeat(MAX_KEY_BYTES + 1), b"").is_err());
-    assert!(scene.client().set("key", &[0; MAX_REQUEST_BYTES]).is_err());
+    let fixture = Fixture::new();
+    assert!(fixture.client().set(&"k".repeat(MAX_KEY_BYTES + 1), b"").is_err());
+    assert!(fixture.client().set("key", &[0; MAX_REQUEST_BYTES]).is_err());
     for (value, most) in [(vec![], 528), (vec![0; crate::MAX_OFFER_BYTES], 211)] {
-        let scene = Scene::new();
-        let client = scene.client();
+        let fixture = Fixture::new();
+        let client = fixture.client();
         let taken = (0..1_000).take_while(|key| client.set(&key.to_string(), &value).is_ok());
         assert_eq!(taken.count(), most);
         assert_eq!(client.get("0", LONG).unwrap(), Some(value));
@@ -83,8 +87,8 @@ fn keys_values_and_their_totals_are_bounded() {
 
 #[test]
 fn garbage_after_the_handshake_ends_only_that_connection() {
-    let scene = Scene::new();
-    let client = scene.client();
+    let fixture = Fixture::new();
+    let client = fixture.client();
     let config = ProptestConfig {
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
@@ -92,8 +96,8 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
     };
     let garbage = (prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..12), any::<bool>());
     let outcome = TestRunner::new(config).run(&garbage, |(bytes, framed)| {
-        let (address, Credentials { key, hello }) = (scene.address, scene.credentials.clone());
-        scene.reactor.run(async move {
+        let (address, Credentials { key, hello }) = (fixture.address, fixture.credentials.clone());
+        fixture.reactor.run(async move {
             let mut peer = TcpSocket::open(address, None).await.unwrap();
             let hello = ringway_control::status::ClientHello::Rank(hello);
             let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
@@ -110,11 +114,11 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
 
 #[test]
 fn a_name_may_resolve_late_and_to_silent_addresses_first() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let silent = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let addresses = vec![silent.local_addr().unwrap(), scene.address];
+    let addresses = vec![silent.local_addr().unwrap(), fixture.address];
     let lookups = Arc::new(AtomicUsize::new(0));
-    let dialler = scene.dial("rank0.test", move |name: &str, _| {
+    let dialler = fixture.dial("rank0.test", move |name: &str, _| {
         assert_eq!(name, "rank0.test");
         match lookups.fetch_add(1, SeqCst) {
             0 | 1 => Err(io::Error::other("not yet")),
@@ -126,10 +130,10 @@ fn a_name_may_resolve_late_and_to_silent_addresses_first() {
 
 #[test]
 fn a_hung_resolver_holds_up_neither_the_caller_nor_the_reactor() {
-    let scene = Scene::new();
+    let fixture = Fixture::new();
     let barrier = Arc::new(Barrier::new(2));
     let hung = barrier.clone();
-    let dialler = scene.dial("rank0.test", move |_: &str, _| {
+    let dialler = fixture.dial("rank0.test", move |_: &str, _| {
         hung.wait();
         hung.wait();
         Ok(vec![])
@@ -138,6 +142,6 @@ fn a_hung_resolver_holds_up_neither_the_caller_nor_the_reactor() {
     assert!(dialler.wait(Duration::from_millis(1)).is_none());
     assert_eq!(dialler.last_errors(), "the resolver has not answered");
     drop(dialler);
-    drop(scene);
+    drop(fixture);
     barrier.wait();
 }

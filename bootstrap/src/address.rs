@@ -1,4 +1,4 @@
-//! Where the ranks of a job find each other. Nothing here asks a resolver.
+//! Parsing and printing the address of a rendezvous. Nothing here asks a resolver.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ringway_base::text;
 
-use crate::Store;
+use crate::store::Store;
 
 const MAX_HOST_BYTES: usize = 254;
 const MAX_PATH_BYTES: usize = 2048;
@@ -32,7 +32,7 @@ pub enum RendezvousAddress {
     },
     /// A folder that all ranks share.
     Folder(PathBuf),
-    /// Wherever rank 0 says, through the launcher's process management interface.
+    /// The addresses that rank 0 publishes through the launcher's process management interface (PMI).
     Pmi {
         /// The socket that the launcher left open.
         descriptor: RawFd,
@@ -54,14 +54,14 @@ impl RendezvousAddress {
     pub fn parse(text: &str) -> Option<Self> {
         let (scheme, rest) = text.trim().split_once("://")?;
         if scheme.eq_ignore_ascii_case("file") {
-            let sound = (1..=MAX_PATH_BYTES).contains(&rest.len()) && !rest.contains('\0');
-            return sound.then(|| Self::Folder(rest.into()));
+            let is_valid = (1..=MAX_PATH_BYTES).contains(&rest.len()) && !rest.contains('\0');
+            return is_valid.then(|| Self::Folder(rest.into()));
         }
         if !scheme.eq_ignore_ascii_case("tcp") {
             return None;
         }
         let (host, port) = rest.trim_end_matches('/').rsplit_once(':')?;
-        // Without brackets, the last group of an address would pass for the port.
+        // Without brackets, the last group of an IPv6 address would be mistaken for the port.
         if host.contains(':') && !host.starts_with('[') {
             return None;
         }
@@ -135,16 +135,16 @@ pub fn parse_host(text: &str) -> Option<String> {
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
     };
     let is_v6 = |address: &str| address.parse::<Ipv6Addr>().is_ok();
-    let sound = match host.split_once('%') {
+    let is_valid = match host.split_once('%') {
         Some((address, zone)) => is_v6(address) && is_name(zone),
         // A mistyped address would otherwise go to the resolver until the timeout.
         None if host.chars().all(|c| c.is_ascii_digit() || c == '.') => literal(host).is_some(),
         None => is_v6(host) || (bracketed.is_none() && is_name(host)),
     };
-    sound.then(|| host.into())
+    is_valid.then(|| host.into())
 }
 
-/// A port that others can be told in advance, so not 0.
+/// Parses a port. It refuses 0, because the other ranks must know the port in advance.
 pub fn parse_port(text: &str) -> Option<u16> {
     text.parse().ok().filter(|&port| port != 0)
 }

@@ -6,35 +6,35 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use nix::net::if_::if_nametoindex;
 use ringway_transport::interface::Address;
 
-use crate::rendezvous::parse_port;
+use crate::address::parse_port;
 
-/// The longest port name in MPICH, which is what the launcher takes a notice for.
-const MAX_NOTICE_BYTES: usize = 255;
+/// The launcher stores the advertisement as a port name, and MPICH allows those this many bytes.
+const MAX_BYTES: usize = 255;
 /// A link-local address is tried through every interface that has only such an address itself.
 const MAX_TARGETS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Notice {
+pub struct Advertisement {
     pub label: u64,
     pub port: u16,
     addresses: Vec<IpAddr>,
 }
 
-impl Notice {
-    /// A notice with as many of `addresses` as fit, from the first.
+impl Advertisement {
+    /// An advertisement with as many of `addresses` as fit, from the first.
     pub fn new(label: u64, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
-        let mut notice = Self { label, port, addresses: Vec::new() };
+        let mut advertisement = Self { label, port, addresses: Vec::new() };
         for address in addresses {
-            notice.addresses.push(address);
-            if notice.to_string().len() > MAX_NOTICE_BYTES {
-                notice.addresses.pop();
+            advertisement.addresses.push(address);
+            if advertisement.to_string().len() > MAX_BYTES {
+                advertisement.addresses.pop();
             }
         }
-        notice
+        advertisement
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let mut words = (text.len() <= MAX_NOTICE_BYTES).then(|| text.split(','))?;
+        let mut words = (text.len() <= MAX_BYTES).then(|| text.split(','))?;
         Some(Self {
             label: u64::from_str_radix(words.next()?, 16).ok()?,
             port: parse_port(words.next()?)?,
@@ -44,8 +44,8 @@ impl Notice {
 
     /// Where a host with the addresses `own` should look for rank 0.
     ///
-    /// An address that both have, such as docker0's, would only lead back here. If they have all in
-    /// common, rank 0 is here.
+    /// An address that both hosts have, such as docker0's, would lead back to this host. If all addresses are
+    /// shared, rank 0 is on this host.
     pub fn targets(&self, own: &[Address]) -> Vec<SocketAddr> {
         let is_foreign = |ip: &&IpAddr| own.iter().all(|address| address.endpoint.ip != **ip);
         let is_scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
@@ -72,18 +72,18 @@ impl Notice {
     }
 }
 
-impl fmt::Display for Notice {
+impl fmt::Display for Advertisement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:x},{}", self.label, self.port)?;
         self.addresses.iter().try_for_each(|address| write!(f, ",{address}"))
     }
 }
 
-/// Reads `text` as a notice. One that is accepted must lead somewhere.
+/// Parses `text` as an advertisement, and checks that a valid one has a target.
 #[cfg(fuzzing)]
-pub fn fuzz_notice(text: &str) {
-    let Some(notice) = Notice::parse(text) else { return };
-    let targets = notice.targets(&[]);
+pub fn fuzz_advertisement(text: &str) {
+    let Some(advertisement) = Advertisement::parse(text) else { return };
+    let targets = advertisement.targets(&[]);
     assert!((1..=MAX_TARGETS).contains(&targets.len()) && targets[0].port() != 0);
 }
 
@@ -92,13 +92,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_notice_keeps_the_best_addresses_that_fit() {
+    fn an_advertisement_keeps_the_best_addresses_that_fit() {
         let many = (1..200).map(|last| IpAddr::from([10, 0, 0, last]));
-        let notice = Notice::new(u64::MAX, 7, many.clone());
-        assert!(notice.addresses.iter().copied().eq(many.take(24)), "{notice}");
-        assert_eq!(Notice::parse(&notice.to_string()), Some(notice));
+        let advertisement = Advertisement::new(u64::MAX, 7, many.clone());
+        assert!(advertisement.addresses.iter().copied().eq(many.take(24)), "{advertisement}");
+        assert_eq!(Advertisement::parse(&advertisement.to_string()), Some(advertisement));
         for text in ["", "a", "a,0", "x,1", "a,1,", "a,1,host", &"1,".repeat(200)] {
-            assert_eq!(Notice::parse(text), None, "{text}");
+            assert_eq!(Advertisement::parse(text), None, "{text}");
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Deadlines and growing pauses. No duration that a caller passes can overflow an `Instant` here.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use ringway_base::clock;
+use ringway_base::{Fault, FaultKind, Log, clock, text};
 
 /// Thirty years: longer than any job, and short enough to add to an `Instant` many times over.
 pub const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
@@ -13,6 +14,10 @@ pub struct Deadline(Instant);
 impl Deadline {
     pub fn after(wait: Duration) -> Self {
         Self(clock::now() + wait.min(FOREVER))
+    }
+
+    pub fn now() -> Self {
+        Self(clock::now())
     }
 
     pub fn left(self) -> Duration {
@@ -43,16 +48,16 @@ impl Backoff {
     }
 }
 
-/// One wait for other ranks: when to warn about it, and when to give up.
+/// Times one wait for other ranks: when to warn about it, and when to give up.
 #[derive(Debug)]
-pub struct Vigil {
+pub struct WaitTimer {
     pub deadline: Deadline,
     began: Instant,
     warning: Deadline,
     interval: Duration,
 }
 
-impl Vigil {
+impl WaitTimer {
     const FIRST_WARNING: Duration = Duration::from_secs(10);
     const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 
@@ -70,7 +75,7 @@ impl Vigil {
     }
 
     /// How long the caller may sleep before a warning or the deadline is due.
-    pub fn quiet(&self) -> Duration {
+    pub fn until_due(&self) -> Duration {
         self.deadline.left().min(self.warning.left())
     }
 
@@ -83,4 +88,14 @@ impl Vigil {
         }
         due
     }
+
+    pub fn warn(&self, log: &Log, whom: impl Display) {
+        log.warn(format_args!("start-up has waited {} for {whom}", text::duration(self.waited())));
+    }
+}
+
+/// The fault for a wait that has run out.
+pub fn timeout(waited: Duration, whom: impl Display) -> Fault {
+    let text = format!("start-up timed out after {}, waiting for {whom}", text::duration(waited));
+    Fault::new(FaultKind::Timeout, text)
 }

@@ -21,7 +21,7 @@ struct Wrapper {
     wait: Option<Duration>,
     keeps_keys: bool,
     breaks_after_set: bool,
-    /// Is waited for after the first `set`.
+    /// The store waits at this barrier after the first `set`.
     wrote: Option<Arc<Barrier>>,
     sets: AtomicUsize,
 }
@@ -31,7 +31,7 @@ impl Wrapper {
         Self { inner: inner.clone(), ..Self::default() }
     }
 
-    fn place(self) -> RendezvousAddress {
+    fn address(self) -> RendezvousAddress {
         RendezvousAddress::Store(Arc::new(self))
     }
 
@@ -66,19 +66,19 @@ impl Store for Wrapper {
 }
 
 #[test]
-fn a_guests_round_trips_do_not_grow_with_the_job_and_no_key_is_left() {
+fn a_participants_round_trips_do_not_grow_with_the_job_and_no_key_is_left() {
     for size in [2, 64] {
         let store = Arc::default();
         together(size, |rank| {
-            // With every wait seen through, the count does not depend on who is quicker.
+            // Every `get` waits until its key exists, so the count does not depend on which rank is quicker.
             let wait = (rank > 0).then_some(Duration::from_secs(60));
             let counted = Arc::new(Wrapper { wait, ..Wrapper::around(&store) });
             let me = Rank::new(rank, size, &RendezvousAddress::Store(counted.clone()));
-            let (mut meeting, _) = me.join().unwrap();
+            let (mut rendezvous, _) = me.join().unwrap();
             let joining = counted.calls.swap(0, SeqCst);
-            meeting.exchange(Ok(vec![]), concat).unwrap();
+            rendezvous.exchange(Ok(vec![]), concat).unwrap();
             let exchanging = counted.calls.swap(0, SeqCst);
-            meeting.finish();
+            rendezvous.finish();
             if rank > 0 {
                 assert_eq!([joining, exchanging, counted.calls.load(SeqCst)], [6, 5, 2]);
             }
@@ -90,50 +90,60 @@ fn a_guests_round_trips_do_not_grow_with_the_job_and_no_key_is_left() {
 #[test]
 fn a_store_need_neither_wait_nor_remove() {
     let least = Wrapper { wait: Some(Duration::ZERO), keeps_keys: true, ..Wrapper::default() };
-    let place = least.place();
+    let address = least.address();
     together(3, |rank| {
-        let me = Rank::new(rank, 3, &place);
-        (0..20).for_each(|_| assert_eq!(me.meet(), Ok(vec![0, 1, 2])));
+        let me = Rank::new(rank, 3, &address);
+        (0..20).for_each(|_| assert_eq!(me.join_and_leave(), Ok(vec![0, 1, 2])));
     });
 }
 
-/// Leaves in `store` the open call of a rank 0 that is gone.
-fn abandon_a_call(store: &Arc<MemoryStore>) {
-    let dying = Wrapper { breaks_after_set: true, ..Wrapper::around(store) }.place();
-    assert_fault(&Rank::new(0, 2, &dying).meet(), Network, None, &["job's store", "disk full"]);
+/// Leaves in `store` the announcement of a rank 0 that is gone.
+fn abandon_an_attempt(store: &Arc<MemoryStore>) {
+    let dying = Wrapper { breaks_after_set: true, ..Wrapper::around(store) }.address();
+    assert_fault(
+        &Rank::new(0, 2, &dying).join_and_leave(),
+        Network,
+        None,
+        &["job's store", "disk full"],
+    );
     assert!(!store.is_empty());
 }
 
 #[test]
-fn a_guest_that_answered_a_stale_call_moves_to_the_new_one() {
+fn a_participant_that_answered_a_stale_announcement_moves_to_the_new_one() {
     let store = Arc::default();
-    abandon_a_call(&store);
+    abandon_an_attempt(&store);
     let answered = Arc::new(Barrier::new(2));
     together(2, |rank| {
         let wrote = (rank == 1).then(|| answered.clone());
         if rank == 0 {
             answered.wait();
         }
-        let place = Wrapper { wrote, ..Wrapper::around(&store) }.place();
-        assert_eq!(Rank::new(rank, 2, &place).meet(), Ok(vec![0, 1]));
+        let address = Wrapper { wrote, ..Wrapper::around(&store) }.address();
+        assert_eq!(Rank::new(rank, 2, &address).join_and_leave(), Ok(vec![0, 1]));
     });
 }
 
 #[test]
-fn a_stale_call_does_not_pass_for_rank_0() {
+fn a_stale_announcement_does_not_pass_for_rank_0() {
     let store = Arc::default();
-    abandon_a_call(&store);
+    abandon_an_attempt(&store);
     let mut me = Rank::new(1, 2, &RendezvousAddress::Store(store));
     me.timeout = Some(Duration::from_millis(1));
-    assert_fault(&me.meet(), Timeout, Some(0), &["waiting for rank 0", "an earlier attempt"]);
+    assert_fault(
+        &me.join_and_leave(),
+        Timeout,
+        Some(0),
+        &["waiting for rank 0", "an earlier attempt"],
+    );
 }
 
 #[test]
 fn jobs_with_different_labels_or_tokens_share_a_store_without_mixing() {
-    let place = RendezvousAddress::Store(Arc::new(MemoryStore::default()));
+    let address = RendezvousAddress::Store(Arc::new(MemoryStore::default()));
     let jobs = together(6, |index| {
         let (label, token) = [("", None), ("other", None), ("", Some("other"))][index as usize / 2];
-        let mut me = Rank::new(index % 2, 2, &place);
+        let mut me = Rank::new(index % 2, 2, &address);
         (me.launch.job_label, me.key) = (label.into(), Key::new(token));
         me.join().unwrap().0.job()
     });

@@ -6,31 +6,32 @@ use std::io::{self, Read};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use ringway_base::codec::invalid;
 use ringway_base::{os, text};
 use socket2::Socket;
 
-use crate::clock::Deadline;
+use crate::deadline::Deadline;
 
 const MAX_LINE_BYTES: usize = 4 << 10;
 /// How long a reply may take beyond the deadline.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// A conversation with the launcher. Dropping it says goodbye, without which Hydra takes this
-/// process's exit for a crash.
-pub struct Launcher {
+/// A PMI session with the launcher. Dropping it sends `finalize`; otherwise Hydra takes this process's exit for a
+/// crash.
+pub struct Client {
     socket: Socket,
     deadline: Deadline,
     /// Whether the last request was answered, so that another may follow.
-    in_step: bool,
+    is_idle: bool,
 }
 
 struct Reply(String);
 
-impl Launcher {
-    pub fn greet(descriptor: RawFd, deadline: Deadline) -> io::Result<Self> {
+impl Client {
+    pub fn init(descriptor: RawFd, deadline: Deadline) -> io::Result<Self> {
         let socket = os::inherited_socket(descriptor)?;
         socket.set_nonblocking(false)?;
-        let mut launcher = Self { socket, deadline, in_step: false };
+        let mut launcher = Self { socket, deadline, is_idle: false };
         launcher.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?.accepted()?;
         Ok(launcher)
     }
@@ -51,11 +52,11 @@ impl Launcher {
     }
 
     fn ask(&mut self, request: &str, expected: &str) -> io::Result<Reply> {
-        self.in_step = false;
+        self.is_idle = false;
         let limit = Deadline::after(self.deadline.left() + GRACE);
         let line = format!("cmd={request}\n");
         self.socket.set_write_timeout(Some(limit.left()))?;
-        // In one piece, which is how Slurm reads it.
+        // Send the line with one call, because Slurm reads it with one.
         if self.socket.send_with_flags(line.as_bytes(), nix::libc::MSG_NOSIGNAL)? < line.len() {
             return Err(io::ErrorKind::WriteZero.into());
         }
@@ -63,7 +64,7 @@ impl Launcher {
         if reply.field("cmd") != Some(expected) {
             return Err(reply.unexpected());
         }
-        self.in_step = true;
+        self.is_idle = true;
         Ok(reply)
     }
 
@@ -71,8 +72,7 @@ impl Launcher {
         let (mut line, mut length) = ([0; MAX_LINE_BYTES], 0);
         while !line[..length].contains(&b'\n') {
             if length == line.len() {
-                let text = format!("a reply of more than {MAX_LINE_BYTES} bytes");
-                return Err(io::Error::new(io::ErrorKind::InvalidData, text));
+                return Err(invalid(format!("a reply of more than {MAX_LINE_BYTES} bytes")));
             }
             if limit.has_passed() {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -91,10 +91,10 @@ impl Launcher {
     }
 }
 
-impl Drop for Launcher {
+impl Drop for Client {
     fn drop(&mut self) {
-        if self.in_step {
-            self.deadline = Deadline::after(Duration::ZERO);
+        if self.is_idle {
+            self.deadline = Deadline::now();
             let _ = self.ask("finalize", "finalize_ack");
         }
     }
@@ -114,8 +114,7 @@ impl Reply {
     }
 
     fn unexpected(&self) -> io::Error {
-        let text = format!("the launcher replied \"{}\"", text::printable(self.0.trim(), 200));
-        io::Error::new(io::ErrorKind::InvalidData, text)
+        invalid(format!("the launcher replied \"{}\"", text::printable(self.0.trim(), 200)))
     }
 }
 

@@ -16,12 +16,12 @@ use crate::harness::*;
 fn rank() {
     let variables = Variables::from_process();
     let launch = detect(&variables, &Explicit::default()).unwrap();
-    let Some(place) = &launch.rendezvous else { return };
+    let Some(address) = &launch.rendezvous else { return };
     if let Some(limit) = variables.parse("NOFILE", "a number", |text| text.parse().ok()).unwrap() {
         setrlimit(Resource::RLIMIT_NOFILE, limit, limit).unwrap();
     }
-    let me = Rank::new(launch.rank, launch.size, place);
-    let _meeting = me.join();
+    let me = Rank::new(launch.rank, launch.size, address);
+    let _rendezvous = me.join();
     let _ = std::io::stdin().read(&mut [0]);
 }
 
@@ -59,29 +59,34 @@ fn a_killed_rank_is_named_by_the_others() {
         let joined = Barrier::new(2);
         together(2, |index| {
             let me = Rank::new(index + u32::from(victim == 0), 3, &port.rendezvous());
-            let (mut meeting, _) = me.join().unwrap();
+            let (mut rendezvous, _) = me.join().unwrap();
             joined.wait();
             drop(process.lock().unwrap().take());
-            assert_fault(&meeting.exchange(Ok(vec![]), concat), RankLost, Some(victim), &[&named]);
+            assert_fault(
+                &rendezvous.exchange(Ok(vec![]), concat),
+                RankLost,
+                Some(victim),
+                &[&named],
+            );
         });
     }
 }
 
 #[test]
-fn rank_0s_want_of_descriptors_reaches_the_others() {
+fn rank_0s_lack_of_descriptors_reaches_the_others() {
     let port = Port::reserve();
-    let _chair = Process::start(0, 40, &port, "24");
+    let _coordinator = Process::start(0, 40, &port, "24");
     together(39, |index| {
-        let outcome = Rank::new(index + 1, 40, &port.rendezvous()).meet();
+        let outcome = Rank::new(index + 1, 40, &port.rendezvous()).join_and_leave();
         assert_fault(&outcome, System, Some(0), &["the limit is 24", "are needed"]);
     });
 }
 
 #[test]
 fn waiting_ranks_say_who_is_missing() {
-    let (port, deserted) = (Port::reserve(), Port::reserve());
+    let (port, unserved) = (Port::reserve(), Port::reserve());
     let ranks =
-        [(0, &port, "ranks 1 and 3"), (2, &port, "ranks 1 and 3"), (1, &deserted, "rank 0")];
+        [(0, &port, "ranks 1 and 3"), (2, &port, "ranks 1 and 3"), (1, &unserved, "rank 0")];
     let mut processes =
         ranks.map(|(rank, port, missing)| (Process::start(rank, 4, port, ""), missing));
     for (process, missing) in &mut processes {

@@ -1,4 +1,4 @@
-//! Start-up: a meeting at a store that answers with the input, and the tables that it hands out.
+//! Start-up: a rendezvous at a store that answers with the input, and the tables that it distributes.
 
 #![no_main]
 
@@ -22,12 +22,12 @@ fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
     let size = 2 + input.below(4) as u32;
     let outcome = match input.below(5) {
-        rank @ (0 | 1) => meet(rank as u32, size, input.0),
+        rank @ (0 | 1) => join(rank as u32, size, input.0),
         source => {
             let mut table = match source {
                 2 => input.message::<Roster>().to_vec(),
                 3 => compile(size, &mut input).unwrap_or_default(),
-                _ => codec::encode(&sound_roster(size, &mut input)),
+                _ => codec::encode(&valid_roster(size, &mut input)),
             };
             input.damage(&mut table);
             Roster::decode(&table, size).and_then(|roster| survey(&roster, &mut input))
@@ -36,13 +36,13 @@ fuzz_target!(|bytes: &[u8]| {
     outcome.err().into_iter().for_each(assert_printable);
 });
 
-fn meet(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
+fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
     static REACTOR: LazyLock<Reactor> = LazyLock::new(|| Reactor::start().unwrap());
     static LOG: LazyLock<Log> = LazyLock::new(|| Log::new(&Filter::parse("off").unwrap(), 0));
-    let store = Script { size, left: Mutex::new(bytes.into()), call: Mutex::default() };
+    let store = Script { size, left: Mutex::new(bytes.into()), announcement: Mutex::default() };
     let rendezvous = Some(RendezvousAddress::Store(Arc::new(store)));
     let launch = Launch { rank, size, rendezvous, job_label: String::new(), one_host: false };
-    let terms = RendezvousOptions {
+    let options = RendezvousOptions {
         launch: &launch,
         key: &Key::new(None),
         timeout: None,
@@ -54,9 +54,9 @@ fn meet(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
         assert_eq!(offers.len(), size as usize);
         Ok(offers.concat())
     };
-    let (mut meeting, _) = Rendezvous::join(terms, Ok(Vec::new()), combine)?;
+    let (mut rendezvous, _) = Rendezvous::join(options, Ok(Vec::new()), combine)?;
     loop {
-        meeting.exchange(Ok(Vec::new()), combine)?;
+        rendezvous.exchange(Ok(Vec::new()), combine)?;
     }
 }
 
@@ -65,13 +65,13 @@ fn meet(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
 struct Script {
     size: u32,
     left: Mutex<Vec<u8>>,
-    /// The chair must find its own call, which is random. A guest pauses after one that it cannot
-    /// read, so it gets just one.
-    call: Mutex<Call>,
+    /// The coordinator must find its own announcement, which is random. A participant pauses after one that it
+    /// cannot decode, so it gets only one.
+    announcement: Mutex<Announcement>,
 }
 
 #[derive(Default)]
-enum Call {
+enum Announcement {
     #[default]
     Unread,
     Read,
@@ -81,17 +81,18 @@ enum Call {
 impl Store for Script {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         if key.ends_with("/call") {
-            *self.call.lock().unwrap() = Call::Set(value.into());
+            *self.announcement.lock().unwrap() = Announcement::Set(value.into());
         }
         Ok(())
     }
 
     fn get(&self, key: &str, _: Duration) -> io::Result<Option<Vec<u8>>> {
-        let (mut left, mut call) = (self.left.lock().unwrap(), self.call.lock().unwrap());
-        match key.ends_with("/call").then_some(&*call) {
-            Some(Call::Set(value)) => return Ok(Some(value.clone())),
-            Some(Call::Read) => left.clear(),
-            Some(Call::Unread) => *call = Call::Read,
+        let (mut left, mut announcement) =
+            (self.left.lock().unwrap(), self.announcement.lock().unwrap());
+        match key.ends_with("/call").then_some(&*announcement) {
+            Some(Announcement::Set(value)) => return Ok(Some(value.clone())),
+            Some(Announcement::Read) => left.clear(),
+            Some(Announcement::Unread) => *announcement = Announcement::Read,
             None => {}
         }
         if left.is_empty() {
@@ -103,7 +104,7 @@ impl Store for Script {
         } else {
             let (kind, rank) = (input.byte(), input.below(self.size as usize) as u32);
             let text = input.pick(&["", "\x1b[2J"]);
-            let mut message = fuzzing::meeting_message(key, kind, rank, self.size, text);
+            let mut message = fuzzing::rendezvous_message(key, kind, rank, self.size, text);
             input.damage(&mut message);
             message
         };
@@ -116,14 +117,14 @@ impl Store for Script {
     }
 }
 
-/// The table that rank 0 makes of the guests' profiles.
+/// The table that rank 0 makes of the participants' profiles.
 fn compile(size: u32, input: &mut Input<'_>) -> Option<Vec<u8>> {
     let profiles = (0..size).map(|_| codec::decode(input.message::<Profile>()).ok());
     Some(codec::encode(&Roster::compile(profiles.collect::<Option<_>>()?)))
 }
 
 /// A host for each rank but the last, so that the input can be spent on what follows.
-fn sound_roster(size: u32, input: &mut Input<'_>) -> Roster {
+fn valid_roster(size: u32, input: &mut Input<'_>) -> Roster {
     let endpoint = |nic: usize| Endpoint {
         nic: format!("eth{nic}"),
         ip: [10, nic as u8, 0, 1].into(),
@@ -148,33 +149,34 @@ fn sound_roster(size: u32, input: &mut Input<'_>) -> Roster {
     }
 }
 
-/// Reads a picture of the networks, or has rank 0 draw one from reports of probes, and uses it.
+/// Decodes a topology, or has rank 0 build one from reports of probes, and then uses it.
 fn survey(roster: &Roster, input: &mut Input<'_>) -> Result<(), Fault> {
-    let (mut picture, mut chart) = (Topology::blank(roster), TopologyBuilder::default());
+    let (mut topology, mut builder) = (Topology::blank(roster), TopologyBuilder::default());
     if input.flag() {
-        picture = Topology::decode(input.message::<Topology>(), roster)?;
+        topology = Topology::decode(input.message::<Topology>(), roster)?;
     }
-    while picture.is_unsettled() {
+    while topology.is_unsettled() {
         let report = |_| {
             let probes = input.below(4);
             let mut report = fuzz_report(input.take(4 * probes));
             input.damage(&mut report);
             report
         };
-        let mut drawn = chart.add(&(0..roster.size()).map(report).collect::<Vec<_>>(), roster)?;
-        picture = Topology::decode(&drawn, roster).expect("rank 0 draws a sound picture");
-        if !picture.is_unsettled() {
-            input.damage(&mut drawn);
-            picture = Topology::decode(&drawn, roster)?;
+        let mut encoded =
+            builder.add(&(0..roster.size()).map(report).collect::<Vec<_>>(), roster)?;
+        topology = Topology::decode(&encoded, roster).expect("rank 0 builds a valid topology");
+        if !topology.is_unsettled() {
+            input.damage(&mut encoded);
+            topology = Topology::decode(&encoded, roster)?;
         }
     }
-    assert_printable(picture.describe(roster));
-    picture.relay_warning(roster).into_iter().for_each(assert_printable);
+    assert_printable(topology.describe(roster));
+    topology.relay_warning(roster).into_iter().for_each(assert_printable);
     for rank in 0..roster.size() {
         assert_printable(roster.name(rank));
-        picture.may_relay(rank, roster);
-        for peer in picture.neighbours(rank, roster) {
-            assert!(peer != rank && picture.neighbours(peer, roster).contains(&rank));
+        topology.may_relay(rank, roster);
+        for peer in topology.neighbours(rank, roster) {
+            assert!(peer != rank && topology.neighbours(peer, roster).contains(&rank));
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Ranks as threads, and places for them to meet.
+//! Ranks as threads, and rendezvous addresses for them.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -37,8 +37,8 @@ impl Port {
 /// Runs `test` over TCP and over a shared store.
 pub fn everywhere(test: impl Fn(&RendezvousAddress) + Sync) {
     let port = Port::reserve();
-    let places = [port.rendezvous(), RendezvousAddress::Store(Arc::new(MemoryStore::default()))];
-    together(2, |index| test(&places[index as usize]));
+    let addresses = [port.rendezvous(), RendezvousAddress::Store(Arc::new(MemoryStore::default()))];
+    together(2, |index| test(&addresses[index as usize]));
 }
 
 pub fn together<T: Send>(count: u32, body: impl Fn(u32) -> T + Sync) -> Vec<T> {
@@ -71,18 +71,18 @@ impl Rank {
         }
     }
 
-    pub fn terms(&self) -> RendezvousOptions<'_> {
+    pub fn options(&self) -> RendezvousOptions<'_> {
         let Self { launch, key, timeout, agreed, reactor, log } = self;
         RendezvousOptions { launch, key, timeout: *timeout, agreed: agreed.clone(), reactor, log }
     }
 
     /// Offers its rank as a byte.
     pub fn join(&self) -> Result<(Rendezvous<'_>, Vec<u8>), Fault> {
-        Rendezvous::join(self.terms(), Ok(vec![self.launch.rank as u8]), concat)
+        Rendezvous::join(self.options(), Ok(vec![self.launch.rank as u8]), concat)
     }
 
     /// Joins and leaves.
-    pub fn meet(&self) -> Outcome {
+    pub fn join_and_leave(&self) -> Outcome {
         self.join().map(|(_, result)| result)
     }
 }

@@ -1,5 +1,5 @@
-//! The rendezvous port after start-up. It is the address that users know, so rank 0 goes on
-//! answering `ringway status` there, until a rank comes that wants to meet.
+//! The rendezvous port after start-up. Users know this address, so rank 0 keeps answering `ringway status` on it,
+//! until a rank connects for a new rendezvous.
 
 use ringway_base::Log;
 use ringway_control::acceptor::Acceptor;
@@ -8,10 +8,11 @@ use ringway_control::plane::Event;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::status::{ClientHello, StatusServer};
 
-use super::{Hello, listen};
-use crate::RendezvousAddress;
+use super::protocol::Hello;
+use super::server::listen;
+use crate::address::RendezvousAddress;
 
-/// For rank 0, once the meeting has finished: listens again where it served the store, if that is
+/// For rank 0, once the rendezvous has finished: listens again where it served the store, if that is
 /// an address that the user gave and is still free. Requests for a report go to `post`.
 pub fn keep_port(
     rendezvous: &RendezvousAddress,
@@ -25,16 +26,16 @@ pub fn keep_port(
         let (key, log) = (key.clone(), log.clone());
         reactor.run(async move { Acceptor::<ClientHello<Hello>>::new(vec![bound], key, log) })
     });
-    let tell = |error: &_| log.info(format_args!("cannot keep port {port} for status: {error}"));
-    let (mut acceptor, log) = (acceptor.inspect_err(tell).ok()?, log.clone());
+    let report = |error: &_| log.info(format_args!("cannot keep port {port} for status: {error}"));
+    let (mut acceptor, log) = (acceptor.inspect_err(report).ok()?, log.clone());
     Some(reactor.spawn(async move {
-        let mut desk = StatusServer::default();
-        // The rank finds its connection closed, and dials again.
-        while let Err(asker) = acceptor.next().await.into_rank() {
-            desk.report(asker, &post);
+        let mut status = StatusServer::default();
+        // When a rank connects, drop the connection and the port. The rank dials again.
+        while let Err(client) = acceptor.next().await.into_rank() {
+            status.report(client, &post);
         }
         drop(acceptor);
         log.info(format_args!("gave up port {port} to another rendezvous"));
-        desk.close().await;
+        status.close().await;
     }))
 }

@@ -15,7 +15,7 @@ fn a_port_held_by_a_silent_program_is_in_use() {
     let port = Port::reserve();
     port.socket.listen(8).unwrap();
     let words = format!("port {} is in use", port.address.port());
-    assert_fault(&Rank::new(0, 2, &port.rendezvous()).meet(), System, Some(0), &[&words]);
+    assert_fault(&Rank::new(0, 2, &port.rendezvous()).join_and_leave(), System, Some(0), &[&words]);
 }
 
 #[test]
@@ -36,9 +36,10 @@ fn another_program_or_version_is_an_error_on_any_rank() {
                     let _ = stream.read_to_end(&mut Vec::new());
                 }
             });
-            let [chair, guest] = [0, 1].map(|rank| Rank::new(rank, 2, &port.rendezvous()).meet());
-            assert_fault(&chair, System, Some(0), &["is in use", words]);
-            assert_fault(&guest, kind, None, &[words]);
+            let [coordinator, participant] =
+                [0, 1].map(|rank| Rank::new(rank, 2, &port.rendezvous()).join_and_leave());
+            assert_fault(&coordinator, System, Some(0), &["is in use", words]);
+            assert_fault(&participant, kind, None, &[words]);
         });
     }
 }
@@ -46,23 +47,23 @@ fn another_program_or_version_is_an_error_on_any_rank() {
 #[test]
 fn other_jobs_and_strangers_are_turned_away_and_the_job_goes_on() {
     let port = Port::reserve();
-    let place = port.rendezvous();
+    let address = port.rendezvous();
     let done = Barrier::new(2);
     together(3, |index| {
         if index == 1 {
             done.wait();
         }
         if index < 2 {
-            return assert_eq!(Rank::new(index, 2, &place).meet(), Ok(vec![0, 1]));
+            return assert_eq!(Rank::new(index, 2, &address).join_and_leave(), Ok(vec![0, 1]));
         }
-        // A guest first, since it waits for the job to be there.
+        // A participant first, since it waits for the job to be there.
         for (rank, kind, blamed) in [(1, Mismatch, None), (0, System, Some(0))] {
-            let mut other = Rank::new(rank, 2, &place);
+            let mut other = Rank::new(rank, 2, &address);
             other.launch.job_label = "other".into();
-            assert_fault(&other.meet(), kind, blamed, &["this rank to job \"other\""]);
-            let mut other = Rank::new(rank, 2, &place);
+            assert_fault(&other.join_and_leave(), kind, blamed, &["this rank to job \"other\""]);
+            let mut other = Rank::new(rank, 2, &address);
             other.key = Key::new(Some("other"));
-            assert_fault(&other.meet(), kind, blamed, &["a different RINGWAY_TOKEN"]);
+            assert_fault(&other.join_and_leave(), kind, blamed, &["a different RINGWAY_TOKEN"]);
         }
         let _strangers = [&b"GET /healthz HTTP/1.1\r\n\r\n"[..], b"abc", b""].map(|bytes| {
             let mut stream = TcpStream::connect(port.address).unwrap();

@@ -6,24 +6,28 @@ use std::thread;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringway_base::log::Filter;
+use ringway_base::{FaultKind, Log, codec};
+use ringway_control::handshake::Key;
+use ringway_control::reactor::Reactor;
 
-use super::board::{Board, Place};
-use super::mailbox::{Event, Mailbox};
-use super::message::{Body, Entry, Letter};
-use super::roll::Roll;
-use super::venue::Venue;
+use super::events::{Event, EventQueue};
+use super::message::{Body, Identity, JoinRequest, Message};
+use super::registry::Registry;
+use super::store::{Backend, Key as StoreKey, TypedStore};
 use super::*;
+use crate::address::RendezvousAddress;
+use crate::launch::Launch;
 use crate::store::tcp::{Server, listen};
-use crate::{MemoryStore, Store};
+use crate::store::{MemoryStore, Store};
 
-struct Scene {
+struct Fixture {
     launch: Launch,
     reactor: Reactor,
     key: Key,
     log: Log,
 }
 
-impl Scene {
+impl Fixture {
     fn new(rendezvous: RendezvousAddress) -> Self {
         Self {
             launch: Launch {
@@ -39,10 +43,10 @@ impl Scene {
         }
     }
 
-    fn party(&self) -> Party<'_> {
+    fn context(&self) -> Context<'_> {
         let Self { launch, reactor, key, log } = self;
         let timeout = Some(Duration::from_secs(60));
-        Party::new(RendezvousOptions { launch, key, timeout, agreed: vec![], reactor, log })
+        Context::new(RendezvousOptions { launch, key, timeout, agreed: vec![], reactor, log })
             .unwrap()
     }
 }
@@ -52,16 +56,16 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
     // Two ports stand for one port on two hosts. The address leads to the first.
     let ports = [(); 2].map(|()| listen("localhost", 0).unwrap());
     let port = ports[0].port().unwrap();
-    let scene = Scene::new(RendezvousAddress::Tcp { host: "localhost".into(), port });
-    let chairs = ports.map(|bound| {
-        let party = scene.party();
-        let server = Server::start(party.reactor, bound, &party.credentials, 2, party.log);
-        Chair::new(Venue::Served(server.unwrap()), party).unwrap()
+    let fixture = Fixture::new(RendezvousAddress::Tcp { host: "localhost".into(), port });
+    let coordinators = ports.map(|bound| {
+        let context = fixture.context();
+        let server = Server::start(context.reactor, bound, &context.credentials, 2, context.log);
+        Coordinator::new(Backend::Served(server.unwrap()), context).unwrap()
     });
     thread::scope(|scope| {
-        for mut chair in chairs {
+        for mut coordinator in coordinators {
             scope.spawn(move || {
-                let fault = chair.exchange(Ok(vec![]), |_| unreachable!()).unwrap_err();
+                let fault = coordinator.exchange(Ok(vec![]), |_| unreachable!()).unwrap_err();
                 assert!(fault.text.starts_with("two processes claim rank 0"), "{fault}");
             });
         }
@@ -70,23 +74,23 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
 
 #[test]
 fn an_empty_slot_holds_up_nobody_and_keeps_its_turn() {
-    let store = Arc::new(MemoryStore::default());
-    let scene = Scene::new(RendezvousAddress::Store(store.clone()));
-    let party = scene.party();
-    let (job, board) = ([0; 16], Board::new(Venue::Shared(&*store), &party));
-    let mut mailbox = Mailbox::new(job);
-    let mut next = || match mailbox.next(&board, Duration::ZERO).unwrap() {
-        Some(Event::Letter(Letter { body: Body::WhoIsMissing { round }, .. })) => Some(round),
+    let memory = Arc::new(MemoryStore::default());
+    let fixture = Fixture::new(RendezvousAddress::Store(memory.clone()));
+    let context = fixture.context();
+    let (id, store) = ([0; 16], TypedStore::new(Backend::Custom(&*memory), &context));
+    let mut events = EventQueue::default();
+    let mut next = || match events.next(&store, Duration::ZERO).unwrap() {
+        Some(Event::Message(Ok(Message { body: Body::WhoIsMissing { round }, .. }))) => Some(round),
         _ => None,
     };
     let body = |round| Body::WhoIsMissing { round };
 
-    store.add(&format!("{}/{}/count", party.prefix, "0".repeat(32)), 1).unwrap();
-    board.post(job, body(2)).unwrap();
+    memory.add(&format!("{}/{}/count", context.prefix, "0".repeat(32)), 1).unwrap();
+    store.send(body(2)).unwrap();
     assert_eq!([next(), next()], [Some(2), None]);
 
-    board.set(Place::Slot(job, 1), &codec::encode(&Letter { from: job, body: body(1) })).unwrap();
-    board.post(job, body(3)).unwrap();
+    store.set(StoreKey::Slot(1), &codec::encode(&Message { from: id, body: body(1) })).unwrap();
+    store.send(body(3)).unwrap();
     assert_eq!([next(), next(), next()], [Some(1), Some(3), None]);
 }
 
@@ -99,22 +103,22 @@ proptest! {
     })]
 
     #[test]
-    fn a_damaged_entry_is_seated_or_refused_in_printable_words(
+    fn a_damaged_request_is_admitted_or_refused_in_printable_words(
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..4),
         failed: bool,
     ) {
         let agreed = vec![("RINGWAY_ALGO".to_owned(), "ring".to_owned())];
         let fault = Fault::new(FaultKind::Config, "no interface");
         let offer = if failed { Err(fault) } else { Ok(vec![1]) };
-        let entry = Entry { who: Who::here(1), size: 2, agreed: agreed.clone(), offer };
-        let mut bytes = codec::encode(&entry);
+        let request = JoinRequest { who: Identity::here(1), size: 2, agreed: agreed.clone(), offer };
+        let mut bytes = codec::encode(&request);
         for (index, byte) in damage {
             *index.get_mut(&mut bytes) = byte;
         }
-        let Ok(entry) = codec::decode::<Entry>(&bytes) else { return Ok(()) };
-        let mut roll = Roll::new(Who::here(0), 2, agreed);
-        prop_assert!(roll.sign_in([0; 16], &entry));
-        if let Err(fault) = roll.seat(entry) {
+        let Ok(request) = codec::decode::<JoinRequest>(&bytes) else { return Ok(()) };
+        let mut registry = Registry::new(Identity::here(0), 2, agreed);
+        prop_assert!(registry.register([0; 16], &request));
+        if let Err(fault) = registry.admit(request) {
             prop_assert!(fault.text.chars().all(|c| c == '\n' || !c.is_control()));
         }
     }

@@ -3,13 +3,13 @@
 use ringway_base::{Fault, FaultKind, codec};
 use ringway_control::handshake::VERSION;
 
-use super::message::{Body, Call, Entry, Letter, Reply, Who};
+use super::message::{Attempt, Body, Identity, JoinRequest, Message, Reply};
 
-/// Something that might lie at `key`, from or for `rank` of `size`. `kind` says which.
+/// A value that `key` might hold, from or for `rank` of `size`. `kind` selects the type of message.
 pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
-    let (who, fault) = (Who::here(rank), Fault::new(FaultKind::Config, text));
+    let (who, fault) = (Identity::here(rank), Fault::new(FaultKind::Config, text));
     if key.ends_with("/call") {
-        return codec::encode(&(VERSION, Call { job: [0; 16], chair: who }));
+        return codec::encode(&(VERSION, Attempt { id: [0; 16], coordinator: who }));
     }
     if !key.contains("/slot/") {
         return codec::encode(&match kind % 3 {
@@ -20,14 +20,14 @@ pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8>
     }
     let (round, agreed) = (u32::from(kind / 8), vec![("a".into(), text.into())]);
     let body = match kind % 8 {
-        0 => Body::Join(Entry { who, size, agreed, offer: Ok(Vec::new()) }),
-        1 => Body::Join(Entry { who, size, agreed, offer: Err(fault) }),
+        0 => Body::Join(JoinRequest { who, size, agreed, offer: Ok(Vec::new()) }),
+        1 => Body::Join(JoinRequest { who, size, agreed, offer: Err(fault) }),
         2 => Body::Offer(Ok(text.into())),
         3 => Body::Offer(Err(fault)),
         4 => Body::WhoIsMissing { round },
-        5 => Body::TimeIsUp { round, waited_millis: u64::MAX },
+        5 => Body::TimedOut { round, waited_millis: u64::MAX },
         6 => Body::Leave,
-        _ => Body::Rival(who),
+        _ => Body::DuplicateRankZero(who),
     };
-    codec::encode(&Letter { from: [rank as u8; 16], body })
+    codec::encode(&Message { from: [rank as u8; 16], body })
 }

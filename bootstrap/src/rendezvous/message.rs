@@ -1,5 +1,4 @@
-//! What ranks write in a store. Text in these types is a peer's own until it is shown: showing it
-//! escapes it.
+//! The messages that ranks write to the store. Their text comes from a peer, so escape it before showing it.
 
 use std::fmt;
 
@@ -8,20 +7,24 @@ use ringway_base::{Fault, os, text};
 
 use crate::store::tcp::Nonce;
 
-pub type Job = [u8; 16];
+/// A random number that the coordinator draws for each attempt.
+pub type AttemptId = [u8; 16];
+/// What a rank contributes to an exchange, or what the exchange returns.
 pub type Offer = Result<Vec<u8>, Fault>;
+/// A rank that has made no offer in this round, and its holder if it has joined.
+pub type Missing<'a> = (u32, Option<&'a Identity>);
 
-/// A claim to a rank.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub struct Who {
+/// The process and thread that claim a rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Identity {
     pub rank: u32,
     host: String,
     pid: u32,
-    /// Tells a rank that tries again from another thread that claims the same rank.
+    /// Distinguishes a rank that tries again from another thread that claims the same rank.
     thread: i32,
 }
 
-impl Who {
+impl Identity {
     pub fn here(rank: u32) -> Self {
         let thread = nix::unistd::gettid().as_raw();
         Self { rank, host: os::host_name(), pid: std::process::id(), thread }
@@ -33,47 +36,47 @@ impl Who {
     }
 }
 
-impl fmt::Display for Who {
+impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} ({})", self.rank, self.process())
     }
 }
 
-/// The chair's invitation to one attempt.
+/// One attempt to start the job, as its coordinator announces it.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Call {
-    pub job: Job,
-    pub chair: Who,
+pub struct Attempt {
+    pub id: AttemptId,
+    pub coordinator: Identity,
 }
 
-/// What a slot holds.
+/// A message from a participant to the coordinator.
 #[derive(Debug, Encode, Decode)]
-pub struct Letter {
+pub struct Message {
     pub from: Nonce,
     pub body: Body,
 }
 
-/// Rounds count exchanges from 0. A question that crossed its round's reply is ignored.
+/// Rounds count exchanges from 0. The coordinator ignores a query about a round that has ended.
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Body {
-    Join(Entry),
+    Join(JoinRequest),
     Offer(Offer),
     WhoIsMissing {
         round: u32,
     },
-    TimeIsUp {
+    TimedOut {
         round: u32,
         waited_millis: u64,
     },
     /// The sender will read nothing more.
     Leave,
     /// The sender is rank 0 as well, and expects no reply.
-    Rival(Who),
+    DuplicateRankZero(Identity),
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Entry {
-    pub who: Who,
+pub struct JoinRequest {
+    pub who: Identity,
     pub size: u32,
     pub agreed: Vec<(String, String)>,
     pub offer: Offer,
@@ -86,4 +89,8 @@ pub enum Reply {
     Failed(Fault),
     /// The ranks that the round is waiting for, in words.
     Missing(String),
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,0 +1,186 @@
+//! Opening the store: everything that differs between kinds of rendezvous address.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ringway_base::{Fault, FaultKind, os};
+use ringway_transport::socket::TcpSocket;
+
+use super::context::Context;
+use super::faults;
+use super::message::AttemptId;
+use super::store::{Backend, TypedStore};
+use crate::address::{RendezvousAddress, literal};
+use crate::deadline::{Deadline, WaitTimer};
+use crate::store::agent::Agent;
+use crate::store::folder::Folder;
+use crate::store::tcp::{self, Client, Dialler, Server};
+
+/// How long rank 0 tries to get a port that is in use, or to learn who holds it.
+const PORT_TIMEOUT: Duration = Duration::from_secs(2);
+const PORT_RETRY: Duration = Duration::from_millis(20);
+/// Descriptors beyond one for each participant: the listener, and connections that prove to be no use.
+const SPARE_DESCRIPTORS: u64 = 8;
+/// However short the timeout, a rank 0 that is there gets this long to answer.
+const MIN_DIAL_TIME: Duration = Duration::from_millis(500);
+
+/// Opens the store as rank 0, which serves it if the address says so.
+pub fn open<'a>(context: &Context<'a>) -> Result<Backend<'a>, Fault> {
+    match context.rendezvous {
+        RendezvousAddress::Tcp { host, port } => serve(context, host, *port).map(Backend::Served),
+        RendezvousAddress::Published { addresses } => {
+            serve(context, "::", addresses.first().map_or(0, SocketAddr::port)).map(Backend::Served)
+        }
+        _ => connect(context, &mut WaitTimer::new(context.timeout)),
+    }
+}
+
+/// Opens the store as a client.
+pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backend<'a>, Fault> {
+    let Context { reactor, credentials, .. } = context;
+    let dialler = match context.rendezvous {
+        RendezvousAddress::Tcp { host, port } => Dialler::start(reactor, host, *port, credentials),
+        RendezvousAddress::Published { addresses } => {
+            Dialler::race(reactor, addresses, credentials)
+        }
+        RendezvousAddress::Agent { host, port } => {
+            let connection = dial(context, &Dialler::agent(reactor, host, *port), timer)?;
+            return Ok(Backend::Agent(Agent::new(reactor, connection, timer.deadline)));
+        }
+        RendezvousAddress::Folder(path) => {
+            let folder = Folder::open(path).map_err(|error| faults::folder(context, &error))?;
+            return Ok(Backend::Folder(folder));
+        }
+        RendezvousAddress::Store(store) => return Ok(Backend::Custom(&**store)),
+        RendezvousAddress::Pmi { .. } => {
+            unreachable!("the context holds the address that PMI led to")
+        }
+    };
+    Ok(Backend::Dialled(Client::new(reactor, dial(context, &dialler, timer)?, Deadline::now())))
+}
+
+/// Makes sure that rank 0 can hold a connection to every participant.
+pub fn reserve_descriptors(context: &Context<'_>) -> Result<(), Fault> {
+    match context.rendezvous {
+        RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
+            os::reserve_descriptors(u64::from(context.size) + SPARE_DESCRIPTORS)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Rank 0 dials the rendezvous address itself, once. It can bind the port on any host, so this is the only way for
+/// it to learn that the address leads the other ranks to a different rank 0.
+pub enum DuplicateCheck {
+    Due(Deadline),
+    Dialling(Dialler, Deadline),
+    Done,
+}
+
+impl DuplicateCheck {
+    const DELAY: Duration = Duration::from_secs(1);
+    const TIMEOUT: Duration = Duration::from_secs(10);
+
+    pub fn new() -> Self {
+        Self::Due(Deadline::after(Self::DELAY))
+    }
+
+    /// Advances the check without blocking. An error names the other rank 0.
+    pub fn poll(&mut self, context: &Context<'_>, id: AttemptId) -> Result<(), Fault> {
+        let RendezvousAddress::Tcp { host, port } = context.rendezvous else { return Ok(()) };
+        match self {
+            Self::Due(due) if due.has_passed() => {
+                let dialler = Dialler::start(context.reactor, host, *port, &context.credentials);
+                *self = Self::Dialling(dialler, Deadline::after(Self::TIMEOUT));
+            }
+            Self::Dialling(dialler, until) => {
+                let outcome = dialler.wait(Duration::ZERO);
+                if outcome.is_some() || until.has_passed() {
+                    *self = Self::Done;
+                }
+                match outcome {
+                    Some(Ok(socket)) => check_server(context, socket, Some(id))?,
+                    Some(Err(refusal)) => context.log.warn(format_args!(
+                        "{} does not lead to this rank: {}",
+                        context.rendezvous, refusal.why
+                    )),
+                    None => {}
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Fails if the server at the other end announces an attempt other than `ours`.
+fn check_server(
+    context: &Context<'_>,
+    socket: TcpSocket,
+    ours: Option<AttemptId>,
+) -> Result<(), Fault> {
+    let client = Client::new(context.reactor, socket, Deadline::now());
+    let mut store = TypedStore::new(Backend::Dialled(client), context);
+    let other = store.attempt(PORT_RETRY).ok().flatten().filter(|open| Some(open.id) != ours);
+    other.map_or(Ok(()), |other| Err(store.report_duplicate(&other)))
+}
+
+fn serve(context: &Context<'_>, host: &str, port: u16) -> Result<Server, Fault> {
+    let Context { reactor, credentials, .. } = context;
+    let deadline = Deadline::after(PORT_TIMEOUT);
+    let local = if literal(host).is_some_and(|ip| ip.is_loopback()) { host } else { "localhost" };
+    let mut probe = None;
+    loop {
+        let start = |bound| Server::start(reactor, bound, credentials, context.size, context.log);
+        match tcp::listen(host, port).and_then(start) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            outcome => {
+                let action = format!("listen on port {port} for the rendezvous");
+                return outcome.map_err(|error| os::refused(&action, &error).blaming(0));
+            }
+        }
+        let dialler =
+            probe.get_or_insert_with(|| Dialler::start(reactor, local, port, credentials));
+        let holder = match dialler.wait(PORT_RETRY) {
+            Some(Err(refusal)) => return Err(faults::port_in_use(context, port, &refusal.why)),
+            Some(Ok(socket)) => {
+                check_server(context, socket, None)?;
+                probe = None;
+                "another rank 0 holds it, whose ranks have all arrived"
+            }
+            None => "whatever holds it does not answer as a ringway rendezvous",
+        };
+        if deadline.has_passed() {
+            return Err(faults::port_in_use(context, port, holder));
+        }
+    }
+}
+
+fn dial(
+    context: &Context<'_>,
+    dialler: &Dialler,
+    timer: &mut WaitTimer,
+) -> Result<TcpSocket, Fault> {
+    let is_agent = matches!(context.rendezvous, RendezvousAddress::Agent { .. });
+    loop {
+        let wait = timer.until_due().max(MIN_DIAL_TIME.saturating_sub(timer.waited()));
+        if let Some(outcome) = dialler.wait(wait) {
+            return outcome.map_err(|refusal| match is_agent {
+                true => faults::no_agent(context, FaultKind::Network, &refusal.why),
+                false => faults::refused(context, &refusal),
+            });
+        }
+        let errors = dialler.last_errors();
+        if timer.deadline.has_passed() && is_agent {
+            return Err(faults::no_agent(context, FaultKind::Timeout, &errors));
+        }
+        if timer.deadline.has_passed() {
+            return Err(faults::no_coordinator(context, timer, format!("last tried: {errors}")));
+        }
+        if timer.should_warn() {
+            let host = if is_agent { "" } else { "rank 0 at " };
+            timer.warn(context.log, format_args!("{host}{} ({errors})", context.rendezvous));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What the coordinator and a participant both know before they open the store.
+
+use std::time::Duration;
+
+use ringway_base::{Fault, FaultKind, Log, codec, os};
+use ringway_control::handshake::Key;
+use ringway_control::reactor::Reactor;
+
+use super::message::{Identity, hex};
+use crate::address::RendezvousAddress;
+use crate::deadline::FOREVER;
+use crate::launch::Launch;
+use crate::limits::MAX_AGREED_BYTES;
+use crate::pmi;
+use crate::store::tcp::{Credentials, Nonce};
+
+/// One rank's settings for a rendezvous.
+#[derive(Debug)]
+pub struct RendezvousOptions<'a> {
+    /// Its rank, in a job of two or more ranks.
+    pub launch: &'a Launch,
+    /// The job's secret.
+    pub key: &'a Key,
+    /// How long each exchange waits for the other ranks: `RINGWAY_INIT_TIMEOUT`.
+    pub timeout: Option<Duration>,
+    /// Names and values of the settings that must be equal on all ranks. Errors show the values.
+    pub agreed: Vec<(String, String)>,
+    /// Where its connections run.
+    pub reactor: &'a Reactor,
+    /// Where it says who it is waiting for.
+    pub log: &'a Log,
+}
+
+/// This rank's identity and its checked options.
+#[derive(Clone)]
+pub struct Context<'a> {
+    pub me: Identity,
+    pub nonce: Nonce,
+    pub size: u32,
+    pub agreed: Vec<(String, String)>,
+    pub rendezvous: &'a RendezvousAddress,
+    pub credentials: Credentials,
+    /// What all of the job's keys begin with. It keeps jobs with different tokens or labels apart in one store.
+    pub prefix: String,
+    pub timeout: Duration,
+    /// Whether the rendezvous continues without the ranks that are missing.
+    pub allow_missing: bool,
+    pub reactor: &'a Reactor,
+    pub log: &'a Log,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(options: RendezvousOptions<'a>) -> Result<Self, Fault> {
+        let RendezvousOptions { launch, key, timeout, agreed, reactor, log } = options;
+        let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.rank < launch.size)
+        else {
+            let text = "a rendezvous needs an address, and a rank inside the world";
+            return Err(Fault::new(FaultKind::Argument, text));
+        };
+        if codec::encode(&agreed).len() > MAX_AGREED_BYTES {
+            let text =
+                format!("the settings that ranks must share exceed {MAX_AGREED_BYTES} bytes");
+            return Err(Fault::new(FaultKind::Config, text));
+        }
+        let timeout = timeout.unwrap_or(FOREVER);
+        let (rendezvous, job_label) = match *rendezvous {
+            RendezvousAddress::Pmi { descriptor } => {
+                let location = pmi::locate(descriptor, launch, timeout, log)?;
+                (&location.rendezvous, &location.job_label)
+            }
+            _ => (rendezvous, &launch.job_label),
+        };
+        let (nonce, digest) = (random()?, key.digest(&[b"store", job_label.as_bytes()]));
+        Ok(Self {
+            me: Identity::here(launch.rank),
+            nonce,
+            size: launch.size,
+            agreed,
+            rendezvous,
+            credentials: Credentials::new(key, job_label, nonce),
+            prefix: format!("ringway/{}", hex(&digest[..12])),
+            timeout,
+            allow_missing: false,
+            reactor,
+            log,
+        })
+    }
+}
+
+pub fn random() -> Result<[u8; 16], Fault> {
+    os::random().map_err(|error| os::refused("draw a random number", &error))
+}

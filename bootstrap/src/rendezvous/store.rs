@@ -1,0 +1,205 @@
+//! The rendezvous's keys, and typed access to them. Every value is checked for length before it is decoded.
+
+use std::time::Duration;
+use std::{io, thread};
+
+use bincode::Decode;
+use ringway_base::{Fault, codec};
+use ringway_control::handshake::VERSION;
+
+use super::context::Context;
+use super::faults;
+use super::message::{Attempt, AttemptId, Body, Identity, Message, Reply, hex};
+use crate::deadline::{Backoff, Deadline};
+use crate::limits::{MAX_AGREED_BYTES, MAX_OFFER_BYTES, MAX_RESULT_BYTES};
+use crate::store::Store;
+use crate::store::agent::Agent;
+use crate::store::folder::Folder;
+use crate::store::tcp::{Client, Nonce, Server};
+
+const MAX_ATTEMPT_BYTES: usize = 1 << 10;
+const MAX_MESSAGE_BYTES: usize = MAX_OFFER_BYTES + MAX_AGREED_BYTES + (1 << 10);
+const MAX_REPLY_BYTES: usize = 2 * Fault::MAX_TEXT_BYTES;
+
+/// A store, as one rank of one job sees it.
+pub struct TypedStore<'a> {
+    pub backend: Backend<'a>,
+    /// The attempt that every key but the announcement belongs to.
+    pub id: AttemptId,
+    prefix: String,
+    me: Identity,
+    nonce: Nonce,
+}
+
+/// The names of the keys.
+#[derive(Clone, Copy)]
+pub enum Key {
+    Attempt,
+    Count,
+    Slot(i64),
+    Result(u32),
+    Reply(Nonce, u32),
+}
+
+/// The store itself, by the way that this rank reaches it.
+pub enum Backend<'a> {
+    Custom(&'a dyn Store),
+    Agent(Agent<'a>),
+    Folder(Folder),
+    Served(Server),
+    Dialled(Client<'a>),
+}
+
+impl<'a> TypedStore<'a> {
+    pub fn new(backend: Backend<'a>, context: &Context<'_>) -> Self {
+        let Context { prefix, me, nonce, .. } = context.clone();
+        Self { backend, id: AttemptId::default(), prefix, me, nonce }
+    }
+
+    pub fn set(&self, key: Key, value: &[u8]) -> io::Result<()> {
+        self.backend.store().set(&self.name(key), value)
+    }
+
+    /// Removes a key. That only saves space, so a failure is ignored.
+    pub fn remove(&self, key: Key) {
+        let _ = self.backend.store().remove(&self.name(key));
+    }
+
+    pub fn announce(&self) -> io::Result<()> {
+        let attempt = Attempt { id: self.id, coordinator: self.me.clone() };
+        self.set(Key::Attempt, &codec::encode(&(VERSION, attempt)))
+    }
+
+    /// Withdraws the announcement. The key is blanked first, because some stores cannot remove keys.
+    pub fn withdraw(&self) -> io::Result<()> {
+        self.set(Key::Attempt, &[0])?;
+        self.remove(Key::Attempt);
+        Ok(())
+    }
+
+    /// The attempt that is announced. An announcement that this version cannot decode counts as none, and then this
+    /// may return before `wait` is over.
+    pub fn attempt(&self, wait: Duration) -> io::Result<Option<Attempt>> {
+        let bytes = self.get(Key::Attempt, wait)?.filter(|bytes| bytes.len() <= MAX_ATTEMPT_BYTES);
+        let attempt = bytes.and_then(|bytes| codec::decode::<(u16, Attempt)>(&bytes).ok());
+        Ok(attempt.and_then(|(version, attempt)| (version == VERSION).then_some(attempt)))
+    }
+
+    /// Sends a message to the coordinator, and returns the key of its slot.
+    pub fn send(&self, body: Body) -> io::Result<Key> {
+        let slot = Key::Slot(self.backend.store().add(&self.name(Key::Count), 1)?);
+        self.set(slot, &codec::encode(&Message { from: self.nonce, body }))?;
+        Ok(slot)
+    }
+
+    /// Tells the coordinator of `other` that this process is rank 0 too, and returns the fault that both report.
+    pub fn report_duplicate(&mut self, other: &Attempt) -> Fault {
+        let ours = std::mem::replace(&mut self.id, other.id);
+        let _ = self.send(Body::DuplicateRankZero(self.me.clone()));
+        self.id = ours;
+        faults::duplicate(&other.coordinator, &self.me)
+    }
+
+    /// How many slots have been taken. They are numbered from 1.
+    pub fn count(&self) -> io::Result<i64> {
+        self.backend.store().add(&self.name(Key::Count), 0)
+    }
+
+    /// Reads and removes the message in `slot`. The inner error means that the message is malformed.
+    pub fn take_message(
+        &self,
+        slot: i64,
+        wait: Duration,
+    ) -> io::Result<Option<io::Result<Message>>> {
+        self.take(Key::Slot(slot), wait, MAX_MESSAGE_BYTES)
+    }
+
+    /// Reads and removes this rank's reply number `index`.
+    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply>> {
+        self.take(Key::Reply(self.nonce, index), wait, MAX_REPLY_BYTES)?.transpose()
+    }
+
+    pub fn result(&self, round: u32, wait: Duration) -> io::Result<Vec<u8>> {
+        let result = self.get(Key::Result(round), wait)?;
+        let result = result.ok_or_else(|| codec::invalid("a reply with no result"))?;
+        codec::check_len("a message", result.len(), MAX_RESULT_BYTES).map(|()| result)
+    }
+
+    fn take<T: Decode<()>>(
+        &self,
+        key: Key,
+        wait: Duration,
+        max_bytes: usize,
+    ) -> io::Result<Option<io::Result<T>>> {
+        let Some(bytes) = self.get(key, wait)? else { return Ok(None) };
+        self.remove(key);
+        let checked = codec::check_len("a message", bytes.len(), max_bytes);
+        Ok(Some(checked.and_then(|()| codec::decode(&bytes))))
+    }
+
+    /// Waits all of `wait` for a value, even on a store that returns early.
+    fn get(&self, key: Key, wait: Duration) -> io::Result<Option<Vec<u8>>> {
+        let (key, deadline) = (self.name(key), Deadline::after(wait));
+        let mut pause = Backoff::millis(1, 250);
+        loop {
+            let value = self.backend.store().get(&key, deadline.left())?;
+            if value.is_some() || deadline.has_passed() {
+                return Ok(value);
+            }
+            thread::sleep(pause.step().min(deadline.left()));
+        }
+    }
+
+    fn name(&self, key: Key) -> String {
+        let rest = match key {
+            Key::Attempt => return format!("{}/call", self.prefix),
+            Key::Count => "count".into(),
+            Key::Slot(slot) => format!("slot/{slot}"),
+            Key::Result(round) => format!("result/{round}"),
+            Key::Reply(nonce, index) => format!("{}/{index}", hex(&nonce)),
+        };
+        format!("{}/{}/{rest}", self.prefix, hex(&self.id))
+    }
+}
+
+impl Backend<'_> {
+    pub fn store(&self) -> &dyn Store {
+        match self {
+            Self::Custom(store) => *store,
+            Self::Agent(agent) => agent,
+            Self::Folder(folder) => folder,
+            Self::Served(server) => server.store(),
+            Self::Dialled(client) => client,
+        }
+    }
+
+    /// Whether the store outlives attempts, so that its announcement may be stale or another coordinator's.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Custom(_) | Self::Agent(_) | Self::Folder(_))
+    }
+
+    /// The participants that have disconnected since the last call, where that can be known.
+    pub fn take_departed(&self) -> Vec<Nonce> {
+        match self {
+            Self::Served(server) => server.take_departed(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Sets the missing ranks that `ringway status` shows. Only a store that rank 0 serves can answer that command.
+    pub fn set_missing(&self, ranks: Option<String>) {
+        if let Self::Served(server) = self {
+            server.set_missing(ranks);
+        }
+    }
+
+    /// Lets requests wait for a slow server until `deadline`. It does nothing for a store with no connection of
+    /// ours.
+    pub fn set_deadline(&mut self, deadline: Deadline) {
+        match self {
+            Self::Dialled(client) => client.deadline = deadline,
+            Self::Agent(agent) => agent.0.deadline = deadline,
+            _ => {}
+        }
+    }
+}

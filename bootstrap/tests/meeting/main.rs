@@ -1,8 +1,0 @@
-//! Meetings of ranks that are threads, over loopback TCP and over shared stores.
-
-mod failing;
-mod harness;
-mod passing;
-mod ports;
-mod processes;
-mod stores;
