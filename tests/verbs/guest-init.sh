@@ -21,7 +21,7 @@ mount -t tmpfs run /new/run
 ln -s /proc/self/fd /dev/fd
 
 echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
-for card in all default; do echo 1 >"/proc/sys/net/ipv4/conf/$card/accept_local"; done
+for nic in all default; do echo 1 >"/proc/sys/net/ipv4/conf/$nic/accept_local"; done
 cat - /job/command >/new/run/command <<'END'
 set -e
 PATH=/usr/sbin:/usr/bin:/sbin:/bin

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: tests/verbs/guest.sh COMMAND...
-# Runs COMMAND as root in an emulated guest that has no network card and two Soft-RoCE devices:
+# Runs COMMAND as root in an emulated guest that has no network interface and two Soft-RoCE devices:
 #
 #   rxe0 on veth0 10.77.0.1/24  <-- veth pair -->  rxe1 on veth1 10.77.0.2/24
 #

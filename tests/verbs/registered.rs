@@ -30,7 +30,7 @@ fn every_collective_works_on_registered_buffers() {
 #[test]
 #[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
 #[allow(unsafe_code, reason = "it takes pages away")]
-fn the_nic_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
+fn the_adapter_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
     job(2).run(|world| {
         const TAKEN: usize = 64 << 10;
         let mut buffer = world.register(vec![7u8; MIB]);

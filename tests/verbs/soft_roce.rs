@@ -38,7 +38,7 @@ fn mixed(size: usize) -> Job {
         .env("RINGWAY_LOG", "info")
 }
 
-/// Runs a rank as an ordinary user's would be, who may lock so many KiB.
+/// Runs a rank as an ordinary user, who may lock `kib` KiB of memory.
 fn limited(job: Job, rank: usize, kib: usize) -> Job {
     job.wrap(
         rank,
@@ -164,7 +164,7 @@ fn the_settings_narrow_the_choice() {
 
 #[test]
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
-fn a_ring_uses_all_the_nics_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
+fn a_ring_uses_all_the_adapters_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
     let job = mixed(4).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
     let exits = job.rank_env(3, "RINGWAY_HCA", "rxe").run(show_links);
     assert_mentions(&exits[1].stdout, &["verbs to 0: rxe0:1", "verbs to 2: rxe1:1", "tcp to 3"]);

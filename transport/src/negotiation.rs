@@ -10,18 +10,18 @@ use crate::socket::TcpSocket;
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const MAX_REASON_BYTES: usize = 512;
 
-/// The connection of two ranks that take the same steps.
+/// One end of a negotiation between two ranks.
 pub struct Negotiation<'a> {
     connection: &'a mut TcpSocket,
     pub(crate) me: u32,
     pub(crate) peer: u32,
 }
 
-/// Why a kind of link could not be made. Both ends get the same, unless it is `Broken`.
+/// Why a connection could not be set up. Both ends get the same error, unless it is `Broken`.
 pub enum SetupError {
     /// This rank lacks something.
     Rank(u32, String),
-    /// Nothing joins the two.
+    /// No path between the two ranks works.
     Path(String),
     /// The socket failed.
     Broken(io::Error),
@@ -33,7 +33,7 @@ impl<'a> Negotiation<'a> {
         Self { connection, me, peer }
     }
 
-    /// Gives the peer `ours`, and returns what it gave.
+    /// Sends `ours` to the peer, and returns what the peer sent.
     pub async fn swap<T: Encode + Decode<()> + Sync>(&mut self, ours: &T) -> io::Result<T> {
         // One at a time, since a long message may not fit in the sockets' buffers.
         if self.me < self.peer {
@@ -44,8 +44,8 @@ impl<'a> Negotiation<'a> {
         codec::write(self.connection, ours).await.map(|()| theirs)
     }
 
-    /// Each end has made something and a description of it, or has failed to. Returns ours, and the
-    /// description of theirs.
+    /// Exchanges the results of a step in which each end creates a resource and a description of it. Returns our
+    /// resource and the peer's description, or the failure of either end.
     pub(crate) async fn offer<T, D: Encode + Decode<()> + Clone + Sync>(
         &mut self,
         made: Result<(T, D), String>,
@@ -60,7 +60,7 @@ impl<'a> Negotiation<'a> {
         }
     }
 
-    /// Succeeds if a test of the path has at both ends.
+    /// Exchanges the results of a test of the path, and succeeds if the test passed at both ends.
     pub(crate) async fn agree(&mut self, ours: Result<(), String>) -> Result<(), SetupError> {
         let theirs = self.swap(&ours).await?;
         let theirs = theirs.map_err(|why| {

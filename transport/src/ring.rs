@@ -1,4 +1,4 @@
-//! What the wires that cut their own records have in common.
+//! What the shared-memory, verbs and striped connections have in common.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -58,32 +58,33 @@ impl<'a> Gather<'a> {
     }
 }
 
-/// Splits a ring's bytes as [`Connection::read`](super::Connection::read) returns them.
+/// Copies the start of a ring's `bytes` to `direct`, and splits them as
+/// [`ByteStream::read`](crate::connection::ByteStream::read) returns them.
 pub(crate) fn place<'a>(bytes: &'a [u8], direct: &mut [u8]) -> (usize, &'a [u8]) {
     let (placed, lent) = bytes.split_at(bytes.len().min(direct.len()));
     copy(&mut direct[..placed.len()], placed);
     (placed.len(), lent)
 }
 
-/// A connection beside a ring, which ends when the peer lets go of the ring or dies.
+/// A socket that stays open beside a ring. It carries wake-ups, and closes when the peer drops the ring or dies.
 #[derive(Debug)]
-pub(crate) struct Lifeline {
+pub(crate) struct PeerSocket {
     stream: Detached,
-    /// Why it ended: `None` within for no error.
+    /// Set once the socket has closed: to `Some(None)` for a clean end, or else to the error.
     end: Option<Option<Errno>>,
 }
 
-impl Lifeline {
+impl PeerSocket {
     pub(crate) fn new(stream: Detached) -> Self {
         Self { stream, end: None }
     }
 
-    /// Wakes the peer. If that cannot be sent, the peer has gone or has a byte to wake for already.
-    pub(crate) fn ring(&self) {
+    /// Wakes the peer. If the byte cannot be sent, the peer has gone or already has a wake-up pending.
+    pub(crate) fn wake_peer(&self) {
         let _ = net::send(&self.stream, &[0], SendFlags::NOSIGNAL);
     }
 
-    /// Discards what has come, and notes if that is the end.
+    /// Discards pending wake-ups, and records whether the socket has closed.
     pub(crate) fn drain(&mut self) {
         let end = match net::recv(&self.stream, &mut [0; 64], RecvFlags::empty()) {
             Ok((0, _)) => None,
@@ -102,7 +103,7 @@ impl Lifeline {
     }
 }
 
-impl AsFd for Lifeline {
+impl AsFd for PeerSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }

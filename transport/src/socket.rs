@@ -7,14 +7,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use ringway_base::os::fork::CloseInChild;
 use rustix::net::sockopt;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 
-/// Keepalives only stop routers from forgetting an idle connection. Who is dead is for the control
-/// plane to say, so the kernel is given as many tries as it accepts.
+/// Keepalives only stop routers from forgetting an idle connection. The control plane decides which ranks are dead,
+/// so the kernel gets as many retries as it accepts.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(15))
     .with_interval(Duration::from_secs(15))
@@ -46,8 +47,8 @@ impl Bound {
         Ok(bound)
     }
 
-    /// Keeps the packets of the connections that it accepts, both ways, small enough for any network.
-    /// That is for connections whose path is never proven.
+    /// Keeps the packets of accepted connections small enough for any network, in both directions. Use it for
+    /// connections whose path is never probed.
     pub fn with_small_packets(self) -> io::Result<Self> {
         self.socket.set_tcp_mss(SAFE_SEGMENT_BYTES).map(|()| self)
     }
@@ -74,10 +75,7 @@ pub struct Listener {
 impl Listener {
     /// The next connection.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<TcpSocket>> {
-        self.inner.poll_accept(context).map(|accepted| {
-            let (stream, _) = accepted?;
-            TcpSocket::new(CloseInChild::mark(&stream), stream)
-        })
+        self.inner.poll_accept(context).map(|accepted| TcpSocket::new(accepted?.0))
     }
 }
 
@@ -110,11 +108,7 @@ impl TcpSocket {
         let socket = open(target, source.and_then(|source| source.device))?;
         if let Some(source) = source {
             // Otherwise `bind` takes a port for itself alone, and a host with many ranks runs out.
-            nix::sys::socket::setsockopt(
-                &socket,
-                nix::sys::socket::sockopt::IpBindAddressNoPort,
-                &true,
-            )?;
+            setsockopt(&socket, IpBindAddressNoPort, &true)?;
             socket.bind(&source.address.into())?;
             source.segment_bytes.map(|bytes| socket.set_tcp_mss(bytes)).transpose()?;
         }
@@ -123,7 +117,7 @@ impl TcpSocket {
         // Unmarked until it is connected, since a failed `connect` closes the descriptor. A child
         // forked just now keeps a copy, and then it takes the heartbeats to notice our death.
         let stream = tokio::net::TcpSocket::from_std_stream(socket.into()).connect(target).await?;
-        let connection = Self::new(CloseInChild::mark(&stream), stream)?;
+        let connection = Self::new(stream)?;
         if connection.local == connection.remote {
             // With nobody listening, TCP connects a socket to itself if it draws the target's port.
             connection.reset_on_close();
@@ -132,36 +126,26 @@ impl TcpSocket {
         Ok(connection)
     }
 
-    fn new(mark: CloseInChild, stream: TcpStream) -> io::Result<Self> {
+    fn new(stream: TcpStream) -> io::Result<Self> {
+        // On an error, this local is dropped before the parameter closes the descriptor.
+        let mark = CloseInChild::mark(&stream);
         let plain = |mut address: SocketAddr| {
             address.set_ip(address.ip().to_canonical());
             address
         };
-        let described = (|| {
-            stream.set_nodelay(true)?;
-            SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-            Ok((plain(stream.local_addr()?), plain(stream.peer_addr()?)))
-        })();
-        match described {
-            Ok((local, remote)) => Ok(Self { mark, stream, local, remote }),
-            Err(error) => {
-                drop(mark);
-                Err(error)
-            }
-        }
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
+        let (local, remote) = (plain(stream.local_addr()?), plain(stream.peer_addr()?));
+        Ok(Self { mark, stream, local, remote })
     }
 
     /// The largest packet that the kernel believes its path to carry.
     pub fn path_mtu(&self) -> Option<u32> {
-        if self.remote.is_ipv4() {
-            sockopt::ip_mtu(&self.stream)
-        } else {
-            sockopt::ipv6_mtu(&self.stream)
-        }
-        .ok()
+        let mtu = if self.remote.is_ipv4() { sockopt::ip_mtu } else { sockopt::ipv6_mtu };
+        mtu(&self.stream).ok()
     }
 
-    /// Has closing it discard what is unsent.
+    /// Makes closing the socket discard unsent bytes.
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
     }

@@ -1,4 +1,4 @@
-//! A TCP connection as a wire.
+//! A connection over one TCP socket.
 //!
 //! It makes its system calls directly. In a threaded process the C library's wrappers handle
 //! cancellation around each one, which shows in a small message's time.
@@ -16,7 +16,7 @@ use crate::sys::Interest;
 /// A write up to this long is gathered into one piece first: `send` is quicker than `sendmsg`.
 const GATHER_BYTES: usize = 2 << 10;
 
-/// A proven connection, driven by whoever holds it.
+/// An authenticated TCP connection. The thread that holds it does its I/O.
 #[derive(Debug)]
 pub struct TcpConnection {
     stream: Detached,
@@ -74,8 +74,8 @@ impl ByteStream for TcpConnection {
 }
 
 impl Batching for TcpConnection {
-    /// This is Nagle's algorithm, which is safe here because the peer does not delay its
-    /// acknowledgements. The kernel sends what waits, so the writer may go away.
+    /// Batching is Nagle's algorithm, which is safe here because the peer does not delay its acknowledgements. The
+    /// kernel sends the delayed bytes, so the writer need not call again.
     fn batch(&mut self, on: bool) {
         if on != self.batching && self.stream.socket.set_tcp_nodelay(!on).is_ok() {
             self.batching = on;

@@ -6,8 +6,8 @@ use nix::libc;
 use ringway_base::{Fault, os};
 use rustc_hash::FxHashMap;
 
+use super::address::{Address, Class, Endpoint, Unused};
 use super::netlink::{self, Assignment, Nic};
-use super::{Address, Class, Endpoint, Unused};
 
 /// Every address of every interface, in the kernel's order.
 pub fn discover() -> Result<Vec<Address>, Fault> {
@@ -17,7 +17,7 @@ pub fn discover() -> Result<Vec<Address>, Fault> {
     let mut speeds = FxHashMap::default();
     let assignments = netlink::assignments().map_err(refused)?;
     let addresses = assignments.into_iter().filter_map(|assignment| {
-        // An interface may have come since they were listed.
+        // Skip an interface that appeared after the interfaces were listed.
         let nic = nics.get(&assignment.nic)?;
         let mbps = *speeds.entry(nic.index).or_insert_with(|| speed(nic).unwrap_or(0));
         Some(describe(nic, mbps, assignment))
@@ -35,7 +35,7 @@ fn describe(nic: &Nic, mbps: u32, assignment: Assignment) -> Address {
     } else if ip.is_loopback() {
         Some(Unused::Loopback)
     } else if !nic_has(libc::IFF_LOWER_UP | libc::IFF_RUNNING) {
-        // Either will do: the second lags behind the first, which an emulated kernel may not have.
+        // Either flag is enough. `IFF_RUNNING` lags behind `IFF_LOWER_UP`, which an emulated kernel may not report.
         Some(Unused::NoCarrier)
     } else if has(libc::IFA_F_DADFAILED) {
         Some(Unused::Conflict)
@@ -55,11 +55,11 @@ fn describe(nic: &Nic, mbps: u32, assignment: Assignment) -> Address {
     }
 }
 
-/// In Mbit/s. An interface that does not know says -1, in a signed or an unsigned type.
+/// The interface's speed in Mbit/s. A driver that does not know it reports -1, as a signed or an unsigned number.
 fn speed(nic: &Nic) -> Option<u32> {
     let folder = Path::new("/sys/class/net").join(&nic.name);
     let read = |name| Some(std::fs::read_to_string(folder.join(name)).ok()?.trim().to_owned());
-    // sysfs shows the interfaces of the namespace that mounted it, whose `eth0` may have our `eth0`'s index.
+    // sysfs shows the namespace that mounted it, which may not be ours. Check that it describes the same interface.
     let bytes: Vec<_> = nic.hardware_address.iter().map(|byte| format!("{byte:02x}")).collect();
     let ours = read("ifindex")? == nic.index.to_string()
         && read("address").is_none_or(|address| address == bytes.join(":"));

@@ -38,7 +38,7 @@ pub(super) struct Assignment {
     pub(super) nic: u32,
     pub(super) ip: IpAddr,
     pub(super) prefix: u8,
-    /// `IFA_F_*`, of which the header has all that we need.
+    /// `IFA_F_*`. Only the flags in the message's header are read.
     pub(super) flags: u32,
     pub(super) label: Option<String>,
 }

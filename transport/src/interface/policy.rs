@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use ringway_base::{Fault, FaultKind, text};
 use rustc_hash::FxHashSet;
 
-use super::selector::{Dialect, Selector, Verdict};
-use super::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused, serves_guests};
+use super::address::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused, is_virtual};
+use super::selector::{Dialect, Match, Selector};
 
 const FORMS: &str = "a list of interface names (eth0, ib0:1), globs (ib*), addresses or CIDRs \
                      (10.13.0.0/16), by preference; ^ excludes";
@@ -75,30 +75,30 @@ impl Policy {
             .collect();
         let mut loopback_wanted = false;
         for address in &mut addresses {
-            let mut place = 0;
+            let mut position = 0;
             if let Some((choice, selector)) = &choice {
-                let verdict = selector.judge(address);
-                match verdict {
-                    Verdict::Wanted(wanted) => place = wanted,
-                    Verdict::NotNamed => address.skip(Unused::NotNamed(choice.source)),
-                    Verdict::Excluded => address.skip(Unused::Excluded(choice.source)),
+                let matched = selector.match_address(address);
+                match matched {
+                    Match::Wanted(wanted) => position = wanted,
+                    Match::NotNamed => address.skip(Unused::NotNamed(choice.source)),
+                    Match::Excluded => address.skip(Unused::Excluded(choice.source)),
                 }
                 loopback_wanted |=
-                    address.endpoint.ip.is_loopback() && matches!(verdict, Verdict::Wanted(_));
+                    address.endpoint.ip.is_loopback() && matches!(matched, Match::Wanted(_));
             }
-            address.endpoint.preference = self.preference(place, address);
+            address.endpoint.preference = self.preference(position, address);
         }
 
         // Every interface has an IPv6 link-local address, and trying each against each would be slow.
         let has_plain = used(&addresses).any(|endpoint| endpoint.class == Class::Plain);
         for address in &mut addresses {
             let Endpoint { nic, ip, class, .. } = &address.endpoint;
-            let spelled_out = || selector.is_some_and(|selector| selector.spells_out(address));
-            if ip.is_ipv4() || *class != Class::LinkLocal || spelled_out() {
+            let is_named = || selector.is_some_and(|selector| selector.names_link_local(address));
+            if ip.is_ipv4() || *class != Class::LinkLocal || is_named() {
                 continue;
             } else if nics_with_better.contains(nic) {
                 address.skip(Unused::BetterOnNic);
-            } else if has_plain && serves_guests(nic) {
+            } else if has_plain && is_virtual(nic) {
                 address.skip(Unused::ServesGuest);
             }
         }
@@ -107,8 +107,8 @@ impl Policy {
         let lo_is_left = loopback_wanted && selector.is_some_and(Selector::names_loopback);
         let loopback_only = loopback_job || only_lo || (nothing && lo_is_left);
         let unmet = self.choice.as_ref().filter(|choice| {
-            let excused = loopback_job && (choice.inherited || loopback_wanted);
-            nothing && !(only_lo || lo_is_left || excused)
+            let is_harmless = loopback_job && (choice.inherited || loopback_wanted);
+            nothing && !(only_lo || lo_is_left || is_harmless)
         });
         if loopback_only {
             addresses.iter_mut().for_each(|address| address.skip(Unused::LoopbackOnly));
@@ -119,24 +119,25 @@ impl Policy {
         Selection { addresses, loopback_only, unmet: unmet.map(|choice| choice.shown.clone()) }
     }
 
-    /// The interfaces and addresses that RoCE is held to, if the user has named any for ringway itself. Gloo's
-    /// list often names an interface that is only meant for TCP.
+    /// The interfaces and addresses that RoCE may use, if the user has named any for ringway itself. Gloo's list
+    /// does not count, because it often names an interface that is meant only for TCP.
     pub(crate) fn admitted(&self, addresses: &[Address]) -> Option<Vec<(String, IpAddr)>> {
         let selector = &self.choice.as_ref().filter(|choice| !choice.inherited)?.selector;
         let wanted =
-            addresses.iter().filter(|one| matches!(selector.judge(one), Verdict::Wanted(_)));
+            addresses.iter().filter(|one| matches!(selector.match_address(one), Match::Wanted(_)));
         Some(wanted.map(|one| (one.endpoint.nic.clone(), one.endpoint.ip)).collect())
     }
 
-    /// It depends on the lists and not on what else this host has, so that hosts can compare theirs.
-    fn preference(&self, place: usize, address: &Address) -> u8 {
-        let preference = self.hint.as_ref().map_or(place, |hint| {
-            let within = match hint.judge(address) {
-                Verdict::Wanted(place) => place,
-                Verdict::NotNamed => hint.places(),
-                Verdict::Excluded => hint.places() + 1,
+    /// An address's position in the user's order. It depends only on the lists, so that hosts can compare their
+    /// values.
+    fn preference(&self, position: usize, address: &Address) -> u8 {
+        let preference = self.hint.as_ref().map_or(position, |hint| {
+            let within = match hint.match_address(address) {
+                Match::Wanted(position) => position,
+                Match::NotNamed => hint.positions(),
+                Match::Excluded => hint.positions() + 1,
             };
-            place * (hint.places() + 2) + within
+            position * (hint.positions() + 2) + within
         });
         preference.try_into().unwrap_or(u8::MAX)
     }
@@ -159,7 +160,7 @@ impl Selection {
         used(&self.addresses).cloned().collect()
     }
 
-    /// The one-line complaint, if the user's list leaves `host` nothing to use.
+    /// A one-line error, if the user's list leaves `host` no address to use.
     pub fn complaint(&self, host: &str) -> Option<String> {
         self.unmet.as_ref().map(|shown| format!("{shown} matches no usable address on {host}"))
     }
@@ -184,7 +185,7 @@ impl Selection {
 }
 
 impl Address {
-    /// The first reason stands.
+    /// Marks the address as unused, unless it has a reason already.
     fn skip(&mut self, why: Unused) {
         self.unused.get_or_insert(why);
     }
@@ -202,8 +203,8 @@ fn sort(addresses: &mut [Address]) {
     });
 }
 
-/// Keeps [`MAX_ENDPOINTS`] of sorted `addresses`. Each interface's first of each family goes before any
-/// interface's second, so that one with many addresses cannot push out the only interface that works.
+/// Keeps at most [`MAX_ENDPOINTS`] of the sorted `addresses`. Every interface's first address of each family is
+/// kept before any second one, so that an interface with many addresses cannot displace the only one that works.
 fn limit(addresses: &mut [Address]) {
     let (mut seen, mut families) = (FxHashSet::default(), FxHashSet::default());
     let mut queue = Vec::new();

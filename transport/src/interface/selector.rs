@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use wildmatch::WildMatch;
 
-use super::{Address, Class};
+use super::address::{Address, Class};
 
 /// Whose variable a list came from. They differ in what a bare name means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +28,8 @@ pub(super) struct Selector {
 
 /// What a list says of an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
-    /// By the item in this place.
+pub(super) enum Match {
+    /// Wanted by the item at this position in the list.
     Wanted(usize),
     NotNamed,
     Excluded,
@@ -78,7 +78,7 @@ impl Selector {
         Some(selector)
     }
 
-    /// The list as it reads on a host with these addresses.
+    /// Decides for each `NameOrPrefix` whether it is an exact name on a host with these addresses.
     pub(super) fn resolved(&self, addresses: &[Address]) -> Self {
         let mut resolved = self.clone();
         for pattern in resolved.wanted.iter_mut().chain(&mut resolved.excluded) {
@@ -92,30 +92,30 @@ impl Selector {
         resolved
     }
 
-    /// An exclusion wins wherever it stands.
-    pub(super) fn judge(&self, address: &Address) -> Verdict {
+    /// Matches `address` against the list. An exclusion wins wherever it is in the list.
+    pub(super) fn match_address(&self, address: &Address) -> Match {
         if self.excluded.iter().any(|pattern| pattern.matches(address)) {
-            return Verdict::Excluded;
+            return Match::Excluded;
         }
         match self.wanted.iter().position(|pattern| pattern.matches(address)) {
-            None if !self.wanted.is_empty() => Verdict::NotNamed,
-            place => Verdict::Wanted(place.unwrap_or(0)),
+            None if !self.wanted.is_empty() => Match::NotNamed,
+            position => Match::Wanted(position.unwrap_or(0)),
         }
     }
 
-    /// One more than the last place that [`judge`](Self::judge) can give.
-    pub(super) fn places(&self) -> usize {
+    /// One more than the highest position that [`match_address`](Self::match_address) can return.
+    pub(super) fn positions(&self) -> usize {
         self.wanted.len().max(1)
     }
 
     /// Whether a link-local address is asked for as such, and not just along with its interface.
-    pub(super) fn spells_out(&self, address: &Address) -> bool {
-        let spelled = |pattern: &&Pattern| match pattern {
+    pub(super) fn names_link_local(&self, address: &Address) -> bool {
+        let is_explicit = |pattern: &&Pattern| match pattern {
             Pattern::Address(..) => true,
             Pattern::Subnet(subnet) => Class::of("", subnet.network()) == Class::LinkLocal,
             _ => false,
         };
-        self.wanted.iter().filter(spelled).any(|pattern| pattern.matches(address))
+        self.wanted.iter().filter(is_explicit).any(|pattern| pattern.matches(address))
     }
 
     pub(super) fn names_loopback(&self) -> bool {
@@ -181,7 +181,7 @@ impl Pattern {
         }
     }
 
-    /// Whether this takes in `other` and more, on any host.
+    /// Whether this pattern matches all that `other` does and more, on any host.
     fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             _ if self == other => false,

@@ -1,7 +1,7 @@
-//! How to share bytes among rails so that all finish together. It is handed its measurements and its clock.
+//! How to divide bytes among rails so that all finish together. The caller supplies the measurements and the time.
 //!
-//! A rail's speed is the bytes that it has delivered over the time that it was busy. One that is given too
-//! little is idle between its records, and so is not taken for slow.
+//! A rail's speed is the bytes that it has delivered divided by the time that it was busy. Idle time does not
+//! count, so a rail that is given little to send is not mistaken for a slow one.
 
 use std::time::{Duration, Instant};
 
@@ -10,45 +10,47 @@ use crate::sys::Delivery;
 /// The most rails of a link.
 pub const MAX_RAILS: usize = 16;
 /// How much busy time a speed is averaged over. The kernel counts it in ticks of up to 10 ms.
-const MEMORY_SECONDS: f64 = 0.25;
-/// How much an interface's own word counts for.
-const CLAIM_SECONDS: f64 = 0.002;
-/// A rail that is this many times slower than the fastest is not worth the wait for it, and rests.
-const RESTING_RATIO: f64 = 16.0;
-/// For how long, before it is tried again. A try holds up the stream, so each rest is four times the last.
-const FIRST_REST: Duration = Duration::from_secs(10);
-const LONGEST_REST: Duration = Duration::from_secs(3600);
-/// What a rail may have on its way before it has delivered anything. That grows by half of what it delivers.
-const FIRST_TRUST_BYTES: f64 = (32 << 10) as f64;
+const AVERAGING_SECONDS: f64 = 0.25;
+/// The speed that an interface reports counts as a measurement over this much time.
+const NOMINAL_SECONDS: f64 = 0.002;
+/// A rail that is this many times slower than the fastest delays more than it helps, and is suspended.
+const SUSPEND_RATIO: f64 = 16.0;
+/// How long a rail stays suspended before it is tried again. A try delays the stream, so each suspension is four
+/// times as long as the last.
+const FIRST_SUSPENSION: Duration = Duration::from_secs(10);
+const LONGEST_SUSPENSION: Duration = Duration::from_secs(3600);
+/// The bytes that a new rail may have in flight. This window grows by half of what the rail delivers.
+const FIRST_WINDOW_BYTES: f64 = (32 << 10) as f64;
 /// A smaller share is not worth its system calls.
 const LEAST_SHARE_BYTES: f64 = (4 << 10) as f64;
 /// The size of message by which the quickest rail is chosen.
 const TYPICAL_BYTES: f64 = (4 << 10) as f64;
 
+/// The measured speed and backlog of one rail.
 #[derive(Debug)]
-pub(super) struct Gauge {
+pub(super) struct Meter {
     last: Delivery,
-    /// What will have been acknowledged when all that was written has.
+    /// The value that `acknowledged` will reach once all that was written is delivered.
     written: u64,
     bytes: f64,
     seconds: f64,
-    trust: f64,
-    resting_since: Option<Instant>,
-    rest: Duration,
+    window: f64,
+    suspended_at: Option<Instant>,
+    suspension: Duration,
 }
 
-impl Gauge {
-    /// `mbps` is what its interfaces claim.
+impl Meter {
+    /// `mbps` is the speed that the rail's interfaces report.
     pub(super) fn new(mbps: u32, now: Delivery) -> Self {
-        let bytes = f64::from(mbps.max(1)) * 125_000.0 * CLAIM_SECONDS;
+        let bytes = f64::from(mbps.max(1)) * 125_000.0 * NOMINAL_SECONDS;
         Self {
             last: now,
             written: now.acknowledged,
             bytes,
-            seconds: CLAIM_SECONDS,
-            trust: FIRST_TRUST_BYTES,
-            resting_since: None,
-            rest: FIRST_REST,
+            seconds: NOMINAL_SECONDS,
+            window: FIRST_WINDOW_BYTES,
+            suspended_at: None,
+            suspension: FIRST_SUSPENSION,
         }
     }
 
@@ -56,15 +58,16 @@ impl Gauge {
         self.written += bytes as u64;
     }
 
-    /// `sparse` says that it has carried many small messages since the last reading. Unless they queue up,
-    /// their time is that of the peer's delayed acknowledgements, and says nothing of speed.
+    /// Takes a new measurement. `sparse` says that the rail has carried many small messages since the last one.
+    /// Unless those queue up, their busy time reflects the peer's delayed acknowledgements, and not the rail's
+    /// speed.
     pub(super) fn read(&mut self, now: Delivery, sparse: bool) {
         let last = std::mem::replace(&mut self.last, now);
         let bytes = now.acknowledged.saturating_sub(last.acknowledged) as f64;
         let seconds = now.busy.saturating_sub(last.busy).as_secs_f64();
-        self.trust += bytes / 2.0;
-        if !sparse || self.queued() >= FIRST_TRUST_BYTES {
-            let kept = (MEMORY_SECONDS / (self.seconds + seconds)).min(1.0);
+        self.window += bytes / 2.0;
+        if !sparse || self.queued() >= FIRST_WINDOW_BYTES {
+            let kept = (AVERAGING_SECONDS / (self.seconds + seconds)).min(1.0);
             (self.bytes, self.seconds) =
                 ((self.bytes + bytes) * kept, (self.seconds + seconds) * kept);
         }
@@ -85,56 +88,54 @@ impl Gauge {
 }
 
 /// The rail for small messages.
-pub(super) fn quickest(gauges: &[Gauge]) -> usize {
-    let time = |gauge: &Gauge| {
-        gauge.last.least_round_trip.as_secs_f64() / 2.0 + TYPICAL_BYTES / gauge.speed()
+pub(super) fn quickest(meters: &[Meter]) -> usize {
+    let time = |meter: &Meter| {
+        meter.last.least_round_trip.as_secs_f64() / 2.0 + TYPICAL_BYTES / meter.speed()
     };
-    let awake = gauges.iter().enumerate().filter(|(_, gauge)| gauge.resting_since.is_none());
-    awake.min_by(|a, b| time(a.1).total_cmp(&time(b.1))).map_or(0, |(index, _)| index)
+    let active = meters.iter().enumerate().filter(|(_, meter)| meter.suspended_at.is_none());
+    active.min_by(|a, b| time(a.1).total_cmp(&time(b.1))).map_or(0, |(index, _)| index)
 }
 
 /// Each rail's share of `bytes`.
-pub(super) fn share(gauges: &mut [Gauge], bytes: usize, now: Instant) -> [usize; MAX_RAILS] {
-    let top = gauges.iter().map(Gauge::speed).fold(1.0, f64::max);
-    for gauge in gauges.iter_mut() {
-        let slow = gauge.speed() * RESTING_RATIO < top;
-        match gauge.resting_since.filter(|_| slow) {
-            Some(since) if now - since >= gauge.rest => {
-                gauge.rest = (4 * gauge.rest).min(LONGEST_REST);
-                (gauge.bytes, gauge.seconds) =
-                    (2.0 * top / RESTING_RATIO * CLAIM_SECONDS, CLAIM_SECONDS);
-                (gauge.trust, gauge.resting_since) = (FIRST_TRUST_BYTES, None);
+pub(super) fn share(meters: &mut [Meter], bytes: usize, now: Instant) -> [usize; MAX_RAILS] {
+    let top = meters.iter().map(Meter::speed).fold(1.0, f64::max);
+    for meter in meters.iter_mut() {
+        let slow = meter.speed() * SUSPEND_RATIO < top;
+        match meter.suspended_at.filter(|_| slow) {
+            Some(since) if now - since >= meter.suspension => {
+                meter.suspension = (4 * meter.suspension).min(LONGEST_SUSPENSION);
+                (meter.bytes, meter.seconds) =
+                    (2.0 * top / SUSPEND_RATIO * NOMINAL_SECONDS, NOMINAL_SECONDS);
+                (meter.window, meter.suspended_at) = (FIRST_WINDOW_BYTES, None);
             }
-            since => gauge.resting_since = since.or(slow.then_some(now)),
+            since => meter.suspended_at = since.or(slow.then_some(now)),
         }
     }
-    // Each takes what it could deliver by some common time, which is found by halving.
-    let room = |gauge: &Gauge| {
-        if gauge.resting_since.is_some() { 0.0 } else { (gauge.trust - gauge.queued()).max(0.0) }
+    // Each rail takes what it could deliver by a common finishing time, which is found by bisection.
+    let room = |meter: &Meter| {
+        if meter.suspended_at.is_some() { 0.0 } else { (meter.window - meter.queued()).max(0.0) }
     };
     let by =
-        |gauge: &Gauge, time: f64| ((time - gauge.delay()) * gauge.speed()).clamp(0.0, room(gauge));
-    let alone = gauges
+        |meter: &Meter, time: f64| ((time - meter.delay()) * meter.speed()).clamp(0.0, room(meter));
+    let alone = meters
         .iter()
-        .filter(|gauge| room(gauge) > 0.0)
-        .map(|gauge| gauge.delay() + bytes as f64 / gauge.speed());
+        .filter(|meter| room(meter) > 0.0)
+        .map(|meter| meter.delay() + bytes as f64 / meter.speed());
     let (mut early, mut late) = (0.0, alone.fold(0.0, f64::max));
     for _ in 0..20 {
         let time = (early + late) / 2.0;
-        *if gauges.iter().map(|gauge| by(gauge, time)).sum::<f64>() <= bytes as f64 {
-            &mut early
-        } else {
-            &mut late
-        } = time;
+        let fits = meters.iter().map(|meter| by(meter, time)).sum::<f64>() <= bytes as f64;
+        (early, late) = if fits { (time, late) } else { (early, time) };
     }
     let mut shares = [0; MAX_RAILS];
-    for (share, gauge) in shares.iter_mut().zip(gauges.iter()) {
-        *share = Some(by(gauge, early)).filter(|&bytes| bytes >= LEAST_SHARE_BYTES).unwrap_or(0.0)
-            as usize;
+    for (share, meter) in shares.iter_mut().zip(meters.iter()) {
+        let bytes = by(meter, early);
+        *share = if bytes >= LEAST_SHARE_BYTES { bytes as usize } else { 0 };
     }
-    // The rest goes to the one that has delivered most, which at first is the one that a link of one rail would have.
-    let awake = (0..gauges.len()).rev().filter(|&index| gauges[index].resting_since.is_none());
-    let proven = awake.max_by(|&a, &b| gauges[a].trust.total_cmp(&gauges[b].trust)).unwrap_or(0);
-    shares[proven] += bytes - shares.iter().sum::<usize>();
+    // The remainder goes to the rail that has delivered most. At first that is rail 0, which a link of one rail
+    // would use.
+    let active = (0..meters.len()).rev().filter(|&index| meters[index].suspended_at.is_none());
+    let best = active.max_by(|&a, &b| meters[a].window.total_cmp(&meters[b].window)).unwrap_or(0);
+    shares[best] += bytes - shares.iter().sum::<usize>();
     shares
 }

@@ -1,8 +1,8 @@
 //! One stream of bytes over several TCP connections.
 //!
-//! The stream is cut into records, each on one rail, and a record's header names the rail of the next. So
-//! the reader watches one socket at a time, bytes that come early wait in the kernel, and the engine sees one
-//! ordered wire. The writer alone decides the cuts, by what it measures, and no result depends on them.
+//! The stream is cut into records. Each travels on one rail, and its header names the rail of the next record. So
+//! the reader polls one socket at a time, bytes that arrive early wait in the kernel, and the link sees one ordered
+//! stream. The writer alone decides the cuts, from its measurements, and no result depends on them.
 
 mod balance;
 mod striped;

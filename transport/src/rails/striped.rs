@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use super::balance::{self, Gauge, MAX_RAILS};
+use super::balance::{self, MAX_RAILS, Meter};
 use crate::connection::{
     Batching, ByteStream, Connection, Medium, PathInfo, RailTraffic, Readiness,
 };
@@ -15,16 +15,17 @@ use crate::tcp::TcpConnection;
 
 /// A record's length in three bytes, and the next record's rail in one.
 const HEADER_BYTES: usize = 4;
-/// The most that is shared out at once, since a reader's kernel must hold what comes before its turn.
+/// The most bytes that are divided at once. The reader's kernel must buffer the records that arrive early.
 const ROUND_BYTES: usize = 256 << 10;
-/// A write this long is shared out. A shorter one is too, when so much has gone by in short ones.
+/// A write of `BULK_BYTES` is divided among the rails. So is a shorter one, after `UNMEASURED_BYTES` of short
+/// writes.
 const BULK_BYTES: usize = 16 << 10;
 const UNMEASURED_BYTES: usize = 64 << 10;
-/// More short writes than this between two long ones are not just the grants of a large transfer.
+/// More short writes than this between two long ones are small messages, and not just a large transfer's credits.
 const SPARSE_WRITES: usize = 16;
 const MAX_PARTS: usize = 33;
 
-/// A wire that says what it has delivered.
+/// A connection that can report what it has delivered.
 pub trait Rail: Connection {
     /// What the kernel has measured of it.
     fn delivery(&self) -> Delivery;
@@ -34,20 +35,20 @@ pub trait Rail: Connection {
 pub struct Striped<R> {
     rails: Vec<R>,
     traffic: Vec<RailTraffic>,
-    gauges: Vec<Gauge>,
+    meters: Vec<Meter>,
     path: String,
 
-    /// The records that have been decided on, of which the first may have been begun.
+    /// The planned records. The first may be partly written.
     planned: VecDeque<Record>,
-    /// How much of that one's header has been written.
+    /// How much of the first planned record's header has been written.
     header_written: usize,
-    /// The rail of the record after those.
+    /// The rail of the record after the planned ones.
     next_out: usize,
     /// The short writes since the rails were measured, and their bytes.
     unmeasured: (usize, usize),
-    /// The rail that was written last. Only there may small writes wait for each other.
+    /// The rail that was written last. Only this rail may batch small writes.
     last_out: usize,
-    /// Why a write failed. The rail that is being read may be another, and show nothing.
+    /// Why a write failed. Reads report it, since the rail that is being read may be a healthy one.
     failure: Option<io::ErrorKind>,
 
     /// The record that is being read. Once it is over, only its `next` counts.
@@ -71,24 +72,18 @@ impl Rail for TcpConnection {
 }
 
 impl<R: Rail> Striped<R> {
-    /// Both ends list the rails in one order. Each comes with the Mbit/s that its interfaces claim.
+    /// Both ends must list the rails in the same order. Each rail comes with its interfaces' reported speed in
+    /// Mbit/s.
     pub fn new(rails: Vec<(R, u32)>) -> Self {
-        let gauges = rails.iter().map(|(rail, mbps)| Gauge::new(*mbps, rail.delivery())).collect();
+        let meters = rails.iter().map(|(rail, mbps)| Meter::new(*mbps, rail.delivery())).collect();
         let rails: Vec<_> = rails.into_iter().map(|(rail, _)| rail).collect();
         let paths: Vec<_> = rails.iter().map(PathInfo::path).collect();
+        let idle = |path| RailTraffic { path, medium: Medium::Tcp, sent: 0, received: 0 };
         Self {
-            traffic: paths
-                .iter()
-                .map(|&path| RailTraffic {
-                    path: path.into(),
-                    medium: Medium::Tcp,
-                    sent: 0,
-                    received: 0,
-                })
-                .collect(),
+            traffic: paths.iter().map(|&path| idle(path.into())).collect(),
             path: paths.join(" and "),
             rails,
-            gauges,
+            meters,
             planned: VecDeque::with_capacity(MAX_RAILS),
             header_written: 0,
             next_out: 0,
@@ -106,20 +101,17 @@ impl<R: Rail> Striped<R> {
         let (first, (writes, unmeasured)) = (self.next_out, self.unmeasured);
         if bytes < BULK_BYTES && unmeasured < UNMEASURED_BYTES {
             self.unmeasured = (writes + 1, unmeasured + bytes);
-            self.next_out = balance::quickest(&self.gauges);
-            return self.planned.push_back(Record {
-                rail: first,
-                left: bytes,
-                next: self.next_out,
-            });
+            self.next_out = balance::quickest(&self.meters);
+            let record = Record { rail: first, left: bytes, next: self.next_out };
+            return self.planned.push_back(record);
         }
         self.unmeasured = (0, 0);
-        for (gauge, rail) in self.gauges.iter_mut().zip(&self.rails) {
-            gauge.read(rail.delivery(), writes > SPARSE_WRITES);
+        for (meter, rail) in self.meters.iter_mut().zip(&self.rails) {
+            meter.read(rail.delivery(), writes > SPARSE_WRITES);
         }
-        let shares = balance::share(&mut self.gauges, bytes, Instant::now());
-        self.next_out = balance::quickest(&self.gauges);
-        // The reader expects the first on that rail, even if it is empty.
+        let shares = balance::share(&mut self.meters, bytes, Instant::now());
+        self.next_out = balance::quickest(&self.meters);
+        // The reader expects the next record on rail `first`, so that rail gets one even if its share is empty.
         let mut record = Record { rail: first, left: shares[first], next: self.next_out };
         for rail in (0..self.rails.len()).filter(|&rail| rail != first && shares[rail] > 0) {
             self.planned.push_back(Record { next: rail, ..record });
@@ -144,7 +136,7 @@ impl<R: Rail> Striped<R> {
         }
         let written = self.rails[*rail].write(&parts[..count]);
         let written = written.inspect_err(|error| self.failure = Some(error.kind()))?;
-        self.gauges[*rail].wrote(written);
+        self.meters[*rail].wrote(written);
         let taken = written.saturating_sub(header.len());
         self.header_written += written - taken;
         self.traffic[*rail].sent += taken as u64;
@@ -159,7 +151,7 @@ impl<R: Rail> Striped<R> {
 
     /// Reads headers until a record has bytes to give, and returns whether one has.
     fn find_record(&mut self) -> io::Result<bool> {
-        // A peer's empty records cannot keep the caller here.
+        // The loop is bounded, so that a peer cannot stall the caller with empty records.
         for _ in 0..MAX_RAILS {
             if self.incoming.left > 0 {
                 break;
@@ -172,10 +164,8 @@ impl<R: Rail> Striped<R> {
             }
             let (word, next) = (u32::from_le_bytes(self.header), usize::from(self.header[3]));
             if next >= self.rails.len() {
-                return Err(io::Error::other(format!(
-                    "the peer named rail {next} of {}",
-                    self.rails.len()
-                )));
+                let text = format!("the peer named rail {next} of {}", self.rails.len());
+                return Err(io::Error::other(text));
             }
             (self.incoming, self.header_read) =
                 (Record { rail, left: word as usize & 0xff_ffff, next }, 0);

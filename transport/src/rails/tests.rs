@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::balance::{Gauge, quickest, share};
+use super::balance::{Meter, quickest, share};
 use super::striped::{Rail, Striped};
 use crate::connection::{Batching, ByteStream, PathInfo, Readiness};
 use crate::sys::Delivery;
@@ -79,19 +79,19 @@ proptest! {
         direct in prop_oneof![Just(0), 1..50_000usize],
     ) {
         let stream: Vec<u8> = (0..300_000u32).map(|at| (at % 251) as u8).collect();
-        let (mut wire, mut sent, mut arrived) = (striped(&capacities), 0, Vec::<u8>::new());
+        let (mut connection, mut sent, mut arrived) = (striped(&capacities), 0, Vec::<u8>::new());
         let (mut direct, mut spare) = (vec![0; direct], [0; 5000]);
         for offer in offers.iter().cycle() {
             let (first, second) = stream[sent..stream.len().min(sent + offer)].split_at(usize::from(sent < 100));
-            sent += wire.write(&[IoSlice::new(first), IoSlice::new(second)]).unwrap();
-            let (placed, lent) = wire.read(&mut direct, &mut spare).unwrap();
+            sent += connection.write(&[IoSlice::new(first), IoSlice::new(second)]).unwrap();
+            let (placed, lent) = connection.read(&mut direct, &mut spare).unwrap();
             arrived.extend(direct[..placed].iter().chain(lent));
             if arrived.len() == stream.len() {
                 break;
             }
         }
         prop_assert!(arrived == stream);
-        prop_assert_eq!(wire.rails().iter().map(|strand| strand.received).sum::<u64>(), 300_000);
+        prop_assert_eq!(connection.rails().iter().map(|rail| rail.received).sum::<u64>(), 300_000);
     }
 }
 
@@ -104,35 +104,35 @@ fn a_rail_that_does_not_exist_is_an_error() {
 }
 
 /// Keeps 1 MiB on its way over rails that all claim 10 Gbit/s, for 2.5 GiB in a model. Returns
-/// the Mbit/s at which the stream arrives in order after the first tenth, and the gauges.
-fn transfer(mbps: &[f64]) -> (f64, Vec<Gauge>) {
+/// the Mbit/s at which the stream arrives in order after the first tenth, and the meters.
+fn transfer(mbps: &[f64]) -> (f64, Vec<Meter>) {
     const ROUND: usize = 256 << 10;
     let (start, mut now) = (Instant::now(), 0.0);
-    let mut gauges: Vec<_> = mbps.iter().map(|_| Gauge::new(10_000, Delivery::default())).collect();
+    let mut meters: Vec<_> = mbps.iter().map(|_| Meter::new(10_000, Delivery::default())).collect();
     // For each rail, its bytes so far and when it will have delivered them.
     let (mut rails, mut arrivals) = (vec![(0.0, 0.0f64); mbps.len()], Vec::<f64>::new());
     while arrivals.len() < 10_000 {
-        for ((gauge, &(bytes, idle_at)), mbps) in gauges.iter_mut().zip(&rails).zip(mbps) {
+        for ((meter, &(bytes, idle_at)), mbps) in meters.iter_mut().zip(&rails).zip(mbps) {
             let delivered = bytes - (idle_at - now).max(0.0) * mbps * 125e3;
             let busy = Duration::from_secs_f64(delivered.max(0.0) / mbps / 125e3);
-            gauge.read(
+            meter.read(
                 Delivery { acknowledged: delivered as u64, busy, ..Delivery::default() },
                 false,
             );
         }
-        let shares = share(&mut gauges, ROUND, start + Duration::from_secs_f64(now));
+        let shares = share(&mut meters, ROUND, start + Duration::from_secs_f64(now));
         assert_eq!(shares.iter().sum::<usize>(), ROUND);
         for (index, (bytes, idle_at)) in
             rails.iter_mut().enumerate().filter(|(index, _)| shares[*index] > 0)
         {
-            gauges[index].wrote(shares[index]);
+            meters[index].wrote(shares[index]);
             *bytes += shares[index] as f64;
             *idle_at = idle_at.max(now) + shares[index] as f64 / mbps[index] / 125e3;
         }
         arrivals.push(rails.iter().map(|rail| rail.1).fold(0.0, f64::max));
         now = arrivals.len().checked_sub(4).map_or(now, |oldest| arrivals[oldest]);
     }
-    ((9000 * ROUND) as f64 / 125e3 / (arrivals[9999] - arrivals[999]), gauges)
+    ((9000 * ROUND) as f64 / 125e3 / (arrivals[9999] - arrivals[999]), meters)
 }
 
 #[test]
@@ -146,8 +146,8 @@ fn rails_add_up_whatever_they_claim() {
 #[test]
 fn a_very_slow_rail_costs_next_to_nothing_and_gets_no_small_messages() {
     for (mbps, fast) in [([1000.0, 10.0], 0), ([10.0, 1000.0], 1), ([100e3, 100.0], 0)] {
-        let (speed, gauges) = transfer(&mbps);
+        let (speed, meters) = transfer(&mbps);
         assert!(speed > 0.97 * mbps[fast], "{speed} of {mbps:?}");
-        assert_eq!(quickest(&gauges), fast);
+        assert_eq!(quickest(&meters), fast);
     }
 }

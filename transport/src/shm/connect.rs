@@ -1,8 +1,8 @@
 //! Handing the memory from the lower rank to the higher.
 //!
-//! The higher rank listens under a random abstract name, and tells the lower that and a secret over their proven
-//! connection. Anyone may connect there, but is given nothing, and is heard only with the secret. Each step is
-//! over before the peer is told of it, so none has to wait.
+//! The higher rank listens under a random abstract name, and sends that name and a secret to the lower rank over
+//! their authenticated socket. Any process may connect to the name, but it is sent nothing, and is ignored unless
+//! it has the secret. Each step completes before the peer is told of it, so no system call here has to wait.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -19,11 +19,12 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::connection::ShmConnection;
 use crate::negotiation::{Negotiation, SetupError};
-use crate::ring::Lifeline;
+use crate::ring::PeerSocket;
 use crate::socket::Detached;
 use crate::sys::Mapping;
 
-/// What a rank's rings to all the others of its host add up to, unless that leaves each less than the least.
+/// The total size of a rank's rings to the other ranks of its host, unless that makes each smaller than the
+/// minimum.
 const BUDGET_BYTES: usize = 2 << 20;
 const LEAST_RING_BYTES: usize = 64 << 10;
 const MOST_RING_BYTES: usize = 1 << 20;
@@ -31,44 +32,42 @@ const BACKLOG: i32 = 64;
 
 type Secret = [u8; 16];
 
-/// `ranks` is how many the host has.
+/// Sets up a connection to a rank of this host. `ranks` is the number of ranks on the host.
 pub async fn connect(
-    talk: &mut Negotiation<'_>,
+    negotiation: &mut Negotiation<'_>,
     ranks: usize,
 ) -> Result<ShmConnection, SetupError> {
     let share =
         (BUDGET_BYTES / ranks.saturating_sub(1).max(1)).clamp(LEAST_RING_BYTES, MOST_RING_BYTES);
-    let (ring, first) = (1 << share.ilog2(), talk.me < talk.peer);
+    let (ring, first) = (1 << share.ilog2(), negotiation.me < negotiation.peer);
     let why = |error: io::Error| error.to_string();
     let (socket, mapping) = if first {
         let made = create(ring).map(|made| (made, <(Secret, Secret)>::default()));
-        let ((file, mapping), (name, secret)) = talk.offer(made.map_err(why)).await?;
+        let ((file, mapping), (name, secret)) = negotiation.offer(made.map_err(why)).await?;
         let given = give(&file, name, secret).map(|socket| (socket, ()));
-        let (socket, ()) = talk.offer(given.map_err(why)).await?;
-        talk.offer(Ok(((), ()))).await?;
+        let (socket, ()) = negotiation.offer(given.map_err(why)).await?;
+        negotiation.offer(Ok(((), ()))).await?;
         (socket, mapping)
     } else {
-        let ((listener, secret), _) = talk.offer(listen().map_err(why)).await?;
-        talk.offer(Ok(((), ()))).await?;
+        let ((listener, secret), _) = negotiation.offer(listen().map_err(why)).await?;
+        negotiation.offer(Ok(((), ()))).await?;
         let taken = take(&listener, secret, ring).map(|taken| (taken, ()));
-        talk.offer(taken.map_err(why)).await?.0
+        negotiation.offer(taken.map_err(why)).await?.0
     };
-    Ok(ShmConnection::new(mapping, ring, first, Lifeline::new(socket)))
+    Ok(ShmConnection::new(mapping, ring, first, PeerSocket::new(socket)))
 }
 
 fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
-    // The limit on files holds for this one too, and exceeding it is a signal.
-    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < ShmConnection::bytes(ring) as u64 {
-        return Err(io::Error::other(format!(
-            "`ulimit -f` does not allow {} bytes",
-            ShmConnection::bytes(ring)
-        )));
+    let len = ShmConnection::bytes(ring);
+    // The limit on file sizes applies to a `memfd` too, and exceeding it raises `SIGXFSZ`.
+    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < len as u64 {
+        return Err(io::Error::other(format!("`ulimit -f` does not allow {len} bytes")));
     }
     let file = fs::memfd_create("ringway", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    // A page that could not be had later, or was taken away, would be a SIGBUS.
-    fs::fallocate(&file, FallocateFlags::empty(), 0, ShmConnection::bytes(ring) as u64)?;
+    // Allocate every page now and seal the size: touching a page that is missing would raise `SIGBUS`.
+    fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    let mapping = Mapping::shared(&file, ShmConnection::bytes(ring))?;
+    let mapping = Mapping::shared(&file, len)?;
     Ok((file, mapping))
 }
 
@@ -97,12 +96,8 @@ fn take(listener: &Socket, secret: Secret, ring: usize) -> io::Result<(Detached,
         let (mut said, mut room) =
             (Secret::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut attached = RecvAncillaryBuffer::new(&mut room);
-        let _ = net::recvmsg(
-            &socket,
-            &mut [IoSliceMut::new(&mut said)],
-            &mut attached,
-            RecvFlags::CMSG_CLOEXEC,
-        );
+        let parts = &mut [IoSliceMut::new(&mut said)];
+        let _ = net::recvmsg(&socket, parts, &mut attached, RecvFlags::CMSG_CLOEXEC);
         let file = attached.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,

@@ -2,16 +2,15 @@
 
 #![allow(unsafe_code)]
 
+use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{self, Ordering};
 
 use super::queue::{CONTROL_BYTES, Memory, Reader, Writer};
-use crate::connection::{
-    Medium, {Batching, ByteStream, PathInfo, Readiness},
-};
-use crate::ring::{Gather, Lifeline, place};
+use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
+use crate::ring::{Gather, PeerSocket, place};
 use crate::sys::{Interest, Mapping};
 
 pub struct ShmConnection {
@@ -21,7 +20,7 @@ pub struct ShmConnection {
     incoming: usize,
     writer: Writer,
     reader: Reader,
-    lifeline: Lifeline,
+    socket: PeerSocket,
 }
 
 /// One queue's part of the mapping.
@@ -33,18 +32,12 @@ impl ShmConnection {
         2 * (CONTROL_BYTES + ring)
     }
 
-    /// The two ends differ in `first`.
-    pub(super) fn new(mapping: Mapping, ring: usize, first: bool, lifeline: Lifeline) -> Self {
+    /// Exactly one of the two ends passes `first` as true.
+    pub(super) fn new(mapping: Mapping, ring: usize, first: bool, socket: PeerSocket) -> Self {
         let second = Self::bytes(ring) / 2;
         let (outgoing, incoming) = if first { (0, second) } else { (second, 0) };
-        Self {
-            mapping,
-            outgoing,
-            incoming,
-            writer: Writer::new(ring),
-            reader: Reader::new(ring),
-            lifeline,
-        }
+        let (writer, reader) = (Writer::new(ring), Reader::new(ring));
+        Self { mapping, outgoing, incoming, writer, reader, socket }
     }
 }
 
@@ -56,7 +49,7 @@ impl ByteStream for ShmConnection {
             && self.writer.push(half, total - rest.taken(), |to| _ = rest.copy_to(to)) > 0
         {
             if self.writer.must_wake(half) {
-                self.lifeline.ring();
+                self.socket.wake_peer();
             }
         }
         Ok(rest.taken())
@@ -66,15 +59,10 @@ impl ByteStream for ShmConnection {
         let record = self.reader.peek(&Half(&mut self.mapping, self.incoming));
         let record = record
             .map_err(|len| io::Error::other(format!("the peer wrote a record of {len} bytes")))?;
-        if record.is_empty() && self.lifeline.check().is_err() {
+        if record.is_empty() && self.socket.check().is_err() {
             // As with a socket, the end is clean only if the peer had read everything.
             let drained = self.writer.is_drained(&Half(&mut self.mapping, self.outgoing));
-            return Err(if drained {
-                io::ErrorKind::UnexpectedEof
-            } else {
-                io::ErrorKind::ConnectionReset
-            }
-            .into());
+            return Err(if drained { UnexpectedEof } else { ConnectionReset }.into());
         }
         // SAFETY: the writer has published the record, and leaves it alone until `recycle` ends the borrow.
         let bytes =
@@ -84,7 +72,7 @@ impl ByteStream for ShmConnection {
 
     fn recycle(&mut self) {
         if self.reader.pop(&Half(&mut self.mapping, self.incoming)) {
-            self.lifeline.ring();
+            self.socket.wake_peer();
         }
     }
 }
@@ -93,7 +81,7 @@ impl Batching for ShmConnection {}
 
 impl Readiness for ShmConnection {
     fn watch(&self, _: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
-        add(0, self.lifeline.as_fd(), Interest::READ);
+        add(0, self.socket.as_fd(), Interest::READ);
     }
 
     fn arm(&mut self, has_output: bool) -> bool {
@@ -102,7 +90,7 @@ impl Readiness for ShmConnection {
     }
 
     fn woken(&mut self, _: u8) {
-        self.lifeline.drain();
+        self.socket.drain();
     }
 }
 

@@ -4,24 +4,24 @@
 //! | consumed | reader asleep | writer asleep | length, bytes … | length, bytes … | 0 | …
 //! ```
 //!
-//! A record begins a cache line, and its first word is its length. The reader watches that word, so a small
-//! message costs it one transfer between cores. The writer clears the word after a record before it
-//! publishes the record, so the reader never takes old bytes for a length.
+//! A record starts on a cache line, and its first word is its length. The reader polls that word, so a small
+//! message costs one transfer between cores. The writer clears the word after a record before it publishes the
+//! record, so the reader never mistakes old bytes for a length.
 //!
-//! An end that is about to sleep raises its flag and then looks once more; the other publishes and then
-//! looks at the flag. With a full fence in between at both, one of them sees what the other did.
+//! An end that is about to sleep sets its flag and then checks the queue again. The other end publishes and then
+//! checks the flag. Both have a full fence between their two steps, so at least one sees what the other did.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 pub(super) const LINE_BYTES: usize = 64;
-/// Processors fetch lines in pairs.
+/// The offsets of the control words. They are two lines apart, because processors fetch lines in pairs.
 const CONSUMED: usize = 0;
 const READER_ASLEEP: usize = 2 * LINE_BYTES;
 const WRITER_ASLEEP: usize = 4 * LINE_BYTES;
 /// Where the ring begins.
 pub(super) const CONTROL_BYTES: usize = 6 * LINE_BYTES;
-/// A record is at most this part of the ring, so that the two ends work at once.
+/// A record takes at most this fraction of the ring, so that both ends can work at the same time.
 const RECORDS: usize = 8;
 
 /// The memory of one queue. Offsets of words are multiples of [`LINE_BYTES`].
@@ -29,9 +29,9 @@ pub(super) trait Memory {
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
     fn swap(&self, offset: usize, value: u64) -> u64;
-    /// Orders all that comes before ahead of all that comes after.
+    /// A sequentially consistent fence.
     fn fence(&self);
-    /// Only for bytes that the queue has given to the writer.
+    /// Lets `write` fill `range`, which the writer must own.
     fn fill(&mut self, range: Range<usize>, write: impl FnOnce(&mut [u8]));
 }
 
@@ -52,7 +52,7 @@ pub(super) struct Reader {
     len: usize,
 }
 
-/// Where a record's bytes begin. A long one's are placed so that what follows a frame's header is aligned.
+/// The offset of a record's bytes within the record. A long record's is such that a frame's payload is aligned.
 fn lead(len: usize) -> usize {
     if len <= 2 * LINE_BYTES - 8 { 8 } else { 32 }
 }
@@ -71,8 +71,8 @@ impl Writer {
         Self { ring, head: 0, consumed: 0 }
     }
 
-    /// Adds one record of at most `wanted` bytes, which `write` fills. Returns its length: 0 if there is no room.
-    /// [`must_wake`](Self::must_wake) follows the last.
+    /// Adds one record of at most `wanted` bytes, which `write` fills. Returns its length, or 0 if there is no
+    /// room. Call [`must_wake`](Self::must_wake) after the last record.
     pub(super) fn push(
         &mut self,
         memory: &mut impl Memory,
@@ -109,7 +109,7 @@ impl Writer {
         memory.load(CONSUMED, Acquire) == self.head
     }
 
-    /// For the longest record, and the word after it.
+    /// Whether there is room for the longest record, and the word after it.
     fn has_room(&mut self, memory: &impl Memory) -> bool {
         let fits = |consumed: u64| {
             self.head.wrapping_sub(consumed) < (self.ring - self.ring / RECORDS) as u64
@@ -126,7 +126,8 @@ impl Reader {
         Self { ring, tail: 0, published: 0, len: 0 }
     }
 
-    /// Where the next record's bytes lie, which is nowhere if there is none. `Err` is a length that cannot be.
+    /// The range of the next record's bytes, which is empty if there is no record. `Err` holds an impossible
+    /// length.
     pub(super) fn peek(&mut self, memory: &impl Memory) -> Result<Range<usize>, u64> {
         let start = offset(self.tail, self.ring);
         let len = memory.load(CONTROL_BYTES + start, Acquire);
@@ -138,7 +139,7 @@ impl Reader {
         Ok(first..first + self.len)
     }
 
-    /// Lets go of the record that was seen, and returns whether the writer has to be woken.
+    /// Releases the record that `peek` returned, and returns whether the writer has to be woken.
     pub(super) fn pop(&mut self, memory: &impl Memory) -> bool {
         if self.len > 0 {
             self.tail += span(std::mem::take(&mut self.len)) as u64;

@@ -1,4 +1,4 @@
-//! Pages that something beside this process's threads may write: an interface, or another process.
+//! Pages that an RDMA adapter or another process may write.
 
 #![allow(unsafe_code)]
 
@@ -23,7 +23,7 @@ pub(crate) struct Mapping(NonNull<[u8]>);
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    /// Zeroes.
+    /// Maps `len` bytes of zeroes.
     pub(crate) fn private(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks an address that nothing uses.
         Self::new(len, |size| unsafe {
@@ -31,7 +31,7 @@ impl Mapping {
         })
     }
 
-    /// The start of a file, which is sealed so that it cannot become shorter.
+    /// Maps the start of `file`, which must be sealed so that it cannot shrink.
     pub(crate) fn shared(file: &impl AsFd, len: usize) -> io::Result<Self> {
         // SAFETY: as above.
         Self::new(len, |size| unsafe {

@@ -9,9 +9,9 @@ use nix::libc;
 
 /// Descriptors to wait for, each with a key.
 ///
-/// It keeps their numbers only, so that a thread can sleep without holding their owner's lock. If
-/// one is closed meanwhile, the worst that happens is a needless wake-up. Unlike `epoll`, `poll`
-/// costs arriving packets nothing while nobody sleeps.
+/// The set keeps only the descriptors' numbers, so that a thread can sleep without holding their owner's lock. If
+/// one is closed meanwhile, the worst result is a needless wake-up. Unlike `epoll`, `poll` adds no cost to arriving
+/// packets while no thread sleeps.
 #[derive(Debug)]
 pub struct PollSet<K> {
     descriptors: Vec<libc::pollfd>,

@@ -11,7 +11,7 @@ use nix::libc;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delivery {
     pub(crate) acknowledged: u64,
-    /// For how long it has had bytes on their way, and was not waiting for the peer to read.
+    /// For how long the connection has had bytes in flight, excluding waits for the peer to read.
     pub(crate) busy: Duration,
     pub(crate) least_round_trip: Duration,
 }
@@ -21,16 +21,9 @@ impl Delivery {
         // `struct tcp_info` as far as Linux 4.10 has it. The C library's stops short of these fields.
         let mut info = [0u64; 24];
         let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        let buffer = info.as_mut_ptr().cast();
         // SAFETY: it writes at most `len` bytes, and then `len`.
-        unsafe {
-            libc::getsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                info.as_mut_ptr().cast(),
-                &mut len,
-            )
-        };
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, buffer, &mut len) };
         let (bytes_acked, min_rtt, busy_time, rwnd_limited) =
             (info[15], info[18] >> 32, info[21], info[22]);
         Self {

@@ -1,85 +1,52 @@
-//! One rank's RDMA devices, and the memory that it locks for them.
+//! One rank's RDMA adapters, and the memory that it locks for them.
 
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use bincode::{Decode, Encode};
 use nix::libc;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use ringway_base::os::fork::Epoch;
 
-use super::device::{Device, Region};
+use super::adapter::{Adapter, Sizes, addresses};
+use super::device::Device;
+use super::filter::Filter;
 use super::library::library;
 use super::port::Port;
-use super::queue::{ENTRY_BYTES, Queue, Seat};
 use super::stream::{Address, Stream};
-use super::{Filter, survey};
+use super::survey::{Lack, survey};
 use crate::interface::Policy;
 use crate::sys::page_bytes;
 
-/// The most links of a rank. Each has a buffer of its own.
+/// The most verbs connections that a rank may have. Each has buffers of its own.
 const MAX_LINKS: usize = 256;
-/// Ports go down and GID tables change, so a link that is made later than this looks again.
-const SURVEY_LASTS: Duration = Duration::from_secs(5);
-/// About what an adapter pins for a queue pair.
-const PAIR_BYTES: usize = 64 << 10;
-/// With these, 16 links over eight adapters fit in the usual limit of 8 MiB.
-const FRUGAL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
-/// This ring holds 20 µs of 400 Gbit/s, several round trips, and takes writes of a whole segment. A rank's first
-/// links get it, if the limit is high.
-const ROOMY: Sizes = Sizes { ring: 1 << 20, staging: 512 << 10, queue: 4096 };
-const ROOMY_LINKS: usize = 16;
-const ROOMY_LIMIT_BYTES: u64 = 64 << 20;
+/// How long the list of ports is cached. Ports go down, and GID tables change.
+const PORTS_TTL: Duration = Duration::from_secs(5);
+/// With these sizes, 16 links over eight adapters fit in the usual `ulimit -l` of 8 MiB.
+const SMALL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
+/// This ring holds 20 µs of 400 Gbit/s, which is several round trips, and takes a whole segment in one write. A
+/// rank's first `LARGE_LINKS` links get these sizes, if `ulimit -l` is at least `LARGE_LIMIT_BYTES`.
+const LARGE: Sizes = Sizes { ring: 1 << 20, staging: 512 << 10, queue: 4096 };
+const LARGE_LINKS: usize = 16;
+const LARGE_LIMIT_BYTES: u64 = 64 << 20;
 
-/// Why a rank offers no verbs, in a form that all ranks can hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
-#[allow(missing_docs, reason = "`Display` says what each means")]
-pub enum Lack {
-    #[default]
-    Device,
-    Library,
-    Driver,
-    Port,
-    LockedMemory,
-    Allowed,
-    LoopbackJob,
-}
-
-/// The devices that a rank may use. They are opened as they are needed.
+/// The adapters that a rank may use. Each is opened when it is first needed.
 pub struct Adapters {
     pub(super) filter: Filter,
     interfaces: Policy,
     sizes: Sizes,
     ports: Mutex<(Instant, Vec<Port>)>,
     adapters: Mutex<BTreeMap<String, Arc<Adapter>>>,
-    /// It has a clone for each link.
+    /// Each stream holds a clone, so the reference count gives the number of links.
     links: Arc<()>,
 }
 
-/// The buffers of one link.
-#[derive(Clone, Copy)]
-pub(super) struct Sizes {
-    pub(super) ring: usize,
-    pub(super) staging: usize,
-    /// The entries of a completion queue, which several links share.
-    pub(super) queue: usize,
-}
-
-/// An open device, and what its links share.
-pub(super) struct Adapter {
-    pub(super) device: Arc<Device>,
-    queues: Mutex<Vec<Weak<Queue>>>,
-    /// The users' buffers by their end, with their start.
-    buffers: RwLock<BTreeMap<usize, (usize, Region)>>,
-}
-
-/// While this exists, links send a buffer from where it lies.
+/// While this exists, the adapters send from the buffer directly, without a copy.
 pub struct Registration {
     adapters: Vec<Arc<Adapter>>,
     end: usize,
@@ -87,14 +54,15 @@ pub struct Registration {
 }
 
 impl Adapters {
-    /// Finds the ports, and checks that a link can be made on one. An error says why not, in short and in full.
+    /// Finds the ports, and checks that a stream can be created on one. An error has the reason's kind and its full
+    /// text.
     pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Lack, String)> {
         let ports = survey(filter, interfaces)?;
-        let roomy = lock_limit().is_none_or(|limit| limit >= ROOMY_LIMIT_BYTES);
+        let large = lock_limit().is_none_or(|limit| limit >= LARGE_LIMIT_BYTES);
         let adapters = Self {
             filter: filter.clone(),
             interfaces: interfaces.clone(),
-            sizes: if roomy { ROOMY } else { FRUGAL },
+            sizes: if large { LARGE } else { SMALL },
             ports: Mutex::new((Instant::now(), ports.clone())),
             adapters: Mutex::default(),
             links: Arc::default(),
@@ -116,9 +84,9 @@ impl Adapters {
         self.ports().iter().map(|port| port.mbps).max().unwrap_or(0)
     }
 
-    /// Pins a buffer for every device that links may use. Only the pages that lie wholly within it are
-    /// taken, so that its neighbours are not kept from a forked child. `None` if there are none.
-    /// It leaves room for so many `links`.
+    /// Registers a buffer with every adapter that links may use. Only the pages that lie wholly within the buffer
+    /// are registered, so that a forked child keeps the data around it. Returns `None` if there is no such page. It
+    /// fails if too little locked memory would remain for `links` links.
     ///
     /// # Safety
     ///
@@ -137,7 +105,7 @@ impl Adapters {
             Registration { adapters: Vec::new(), end: pages.end, epoch: Epoch::now() };
         let mut devices: Vec<_> = self.ports().into_iter().map(|port| port.device).collect();
         devices.dedup();
-        // Links are made late, and matter more.
+        // Links are opened on demand and matter more than a registration, so leave room for them.
         let need = self.need(links.max(Arc::strong_count(&self.links) - 1))
             + (pages.len() * devices.len()) as u64;
         if lock_limit().is_some_and(|limit| need > limit) && !may_exceed_lock_limit() {
@@ -158,7 +126,7 @@ impl Adapters {
     /// The ports that may be used now, with only the GIDs that may. It may block.
     pub(super) fn ports(&self) -> Vec<Port> {
         let mut known = self.ports.lock();
-        if known.0.elapsed() > SURVEY_LASTS {
+        if known.0.elapsed() > PORTS_TTL {
             *known = (Instant::now(), survey(&self.filter, &self.interfaces).unwrap_or_default());
         }
         let mut ports: Vec<_> =
@@ -167,7 +135,7 @@ impl Adapters {
         ports
     }
 
-    /// A link's end that is not connected yet. It may block.
+    /// Creates a stream that is not connected yet. It may block.
     pub(super) fn stream(
         &self,
         device: &str,
@@ -178,17 +146,14 @@ impl Adapters {
         if links > MAX_LINKS {
             return Err((Lack::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
         }
-        let sizes = if links <= ROOMY_LINKS {
-            self.sizes
-        } else {
-            Sizes { queue: self.sizes.queue, ..FRUGAL }
-        };
+        let small = Sizes { queue: self.sizes.queue, ..SMALL };
+        let sizes = if links <= LARGE_LINKS { self.sizes } else { small };
         let made =
             self.adapter(device).and_then(|adapter| Stream::new(adapter, port, sizes, count));
         made.map_err(|error| refusal(device, &error, self.need(links)))
     }
 
-    /// About how much locked memory so many links take, with the buffers that are registered.
+    /// An estimate of the locked memory that `links` links and the registered buffers need.
     fn need(&self, links: usize) -> u64 {
         let adapters = self.adapters.lock();
         let buffers: usize = adapters.values().map(|adapter| adapter.registered_bytes()).sum();
@@ -199,44 +164,9 @@ impl Adapters {
         let mut adapters = self.adapters.lock();
         if !adapters.contains_key(name) {
             let device = Device::open(library().map_err(io::Error::other)?, name)?;
-            let adapter = Adapter { device, queues: Mutex::default(), buffers: RwLock::default() };
-            adapters.insert(name.into(), Arc::new(adapter));
+            adapters.insert(name.into(), Arc::new(Adapter::new(device)));
         }
         Ok(Arc::clone(&adapters[name]))
-    }
-}
-
-impl Sizes {
-    /// About how much memory so many links lock, over so many adapters.
-    fn locked(self, links: usize, adapters: usize) -> u64 {
-        let queues = links.min(adapters + links / Queue::seats(self.queue));
-        (queues * self.queue * ENTRY_BYTES + links * (self.ring + self.staging + PAIR_BYTES)) as u64
-    }
-}
-
-impl Adapter {
-    /// A seat at one of its queues, which is made if all are full.
-    pub(super) fn seat(&self, entries: usize) -> io::Result<Seat> {
-        let mut queues = self.queues.lock();
-        queues.retain(|queue| queue.strong_count() > 0);
-        if let Some(seat) = queues.iter().find_map(|queue| queue.upgrade()?.seat()) {
-            return Ok(seat);
-        }
-        let queue = Queue::new(&self.device, entries)?;
-        queues.push(Arc::downgrade(&queue));
-        queue.seat().ok_or_else(|| io::Error::other("a new completion queue has no room"))
-    }
-
-    /// The first run of `bytes` that the user has registered, and its key.
-    pub(super) fn registered(&self, bytes: &[u8]) -> Option<(Range<usize>, u32)> {
-        let (Range { start, end }, buffers) = (addresses(bytes), self.buffers.read());
-        let (&last, (first, region)) = buffers.range(start + 1..).next()?;
-        (*first < end)
-            .then(|| (first.saturating_sub(start)..last.min(end) - start, region.local_key))
-    }
-
-    fn registered_bytes(&self) -> usize {
-        self.buffers.read().iter().map(|(end, (start, _))| end - start).sum()
     }
 }
 
@@ -247,7 +177,7 @@ impl Drop for Registration {
             return std::mem::forget(adapters);
         }
         for adapter in adapters {
-            // Unpinning takes long, and is not to keep the links from the lock.
+            // Deregistering is slow, so release the lock first: the streams need it to write.
             let buffer = adapter.buffers.write().remove(&self.end);
             drop(buffer);
         }
@@ -256,26 +186,18 @@ impl Drop for Registration {
 
 /// How many bytes this process may lock, unless there is no limit.
 pub fn lock_limit() -> Option<u64> {
-    getrlimit(Resource::RLIMIT_MEMLOCK)
-        .ok()
-        .map(|(soft, _)| soft)
-        .filter(|&soft| soft != RLIM_INFINITY)
+    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    (soft != RLIM_INFINITY).then_some(soft)
 }
 
 /// Whether this process has `CAP_IPC_LOCK`.
 fn may_exceed_lock_limit() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> 14 & 1 == 1)
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    mask.is_some_and(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|m| m >> 14 & 1 == 1))
 }
 
-fn addresses(bytes: &[u8]) -> Range<usize> {
-    bytes.as_ptr() as usize..bytes.as_ptr() as usize + bytes.len()
-}
-
-/// Why a device would not give what takes `need` bytes of locked memory in all.
+/// Explains an adapter's `error`, given that the rank needs `need` bytes of locked memory in all.
 fn refusal(device: &str, error: &io::Error, need: u64) -> (Lack, String) {
     match (error.raw_os_error(), lock_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
@@ -289,22 +211,6 @@ fn refusal(device: &str, error: &io::Error, need: u64) -> (Lack, String) {
     }
 }
 
-impl fmt::Display for Lack {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Device => "there is no RDMA device",
-            Self::Library => "libibverbs cannot be loaded",
-            Self::Driver => {
-                "libibverbs finds no device: it lacks their provider, or /dev/infiniband"
-            }
-            Self::Port => "no RDMA port can be used",
-            Self::LockedMemory => "`ulimit -l` is too low",
-            Self::Allowed => "RINGWAY_TRANSPORT leaves verbs out",
-            Self::LoopbackJob => "the job stays on loopback",
-        })
-    }
-}
-
 impl fmt::Debug for Adapters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Adapters").finish_non_exhaustive()
@@ -313,5 +219,5 @@ impl fmt::Debug for Adapters {
 
 #[test]
 fn sixteen_links_fit_in_the_usual_limit() {
-    assert!(FRUGAL.locked(16, 8) <= 8 << 20);
+    assert!(SMALL.locked(16, 8) <= 8 << 20);
 }

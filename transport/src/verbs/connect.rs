@@ -1,7 +1,7 @@
-//! Making a stream over a proven connection, and proving that too.
+//! Setting up a stream over an authenticated socket, and testing it with a transfer in each direction.
 //!
-//! Both ends take the same steps and tell each other how each went, so they agree on the outcome. No step's
-//! outcome depends on how promptly the peer's software runs.
+//! Both ends take the same steps and exchange the result of each, so they agree on the outcome. No step's result
+//! depends on how promptly the peer's software runs.
 
 use std::io::{self, IoSlice};
 use std::sync::Arc;
@@ -11,145 +11,142 @@ use ringway_base::{clock, text};
 
 use super::adapters::Adapters;
 use super::connection::VerbsConnection;
-use super::ledger::SIGNAL_BYTES;
+use super::credits::SIGNAL_BYTES;
 use super::port::Port;
 use super::route::{Route, routes};
 use super::stream::Stream;
 use crate::negotiation::{Negotiation, SetupError};
-use crate::ring::Lifeline;
+use crate::ring::PeerSocket;
 use crate::socket::TcpSocket;
 
-/// How long the proof may take to be acknowledged: time for one packet to be lost.
-const PROOF_PATIENCE: Duration = Duration::from_millis(1500);
-/// Many packets of the largest MTU, and enough that the adapter reports their completion.
-const PROOF_BYTES: usize = SIGNAL_BYTES as usize;
+/// How long the test pattern may take to be acknowledged. It allows for one lost packet.
+const TEST_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The test pattern is many packets of the largest MTU, and long enough that its write is signalled.
+const PATTERN_BYTES: usize = SIGNAL_BYTES as usize;
 /// The most ports that a rank offers a peer, and GIDs of each.
 const MAX_PORTS: usize = 32;
 const MAX_GIDS: usize = 32;
 
-/// A stream that has been proven.
-pub struct Joined(Stream, Route);
+/// A stream that has passed its test, and its route.
+pub struct Tested(Stream, Route);
 
-impl Joined {
+impl Tested {
     /// The MTU of its route.
     pub fn mtu(&self) -> u32 {
         self.1.mtu
     }
 
-    /// The socket stays open beside the stream, and ends when the peer does.
+    /// Makes the connection. The socket stays open beside the stream, so that the peer's exit is noticed.
     pub fn into_connection(self, connection: TcpSocket) -> io::Result<VerbsConnection> {
-        Ok(VerbsConnection::new(self.0, Lifeline::new(connection.detach()?), self.1))
+        Ok(VerbsConnection::new(self.0, PeerSocket::new(connection.detach()?), self.1))
     }
 }
 
-/// Tries the routes between the two ranks until one is proven.
+/// Tries the routes between the two ranks until one passes the test.
 pub async fn connect(
     adapters: &Arc<Adapters>,
-    talk: &mut Negotiation<'_>,
-) -> Result<Joined, SetupError> {
+    negotiation: &mut Negotiation<'_>,
+) -> Result<Tested, SetupError> {
     let shared = Arc::clone(adapters);
     let ours = bounded(blocking(move || shared.ports()).await?);
-    let theirs = bounded(talk.swap(&ours).await?);
-    // The pairs of a ring, and those of any one distance, take all adapters in turn.
-    let turn = (talk.me.min(talk.peer) + talk.me.abs_diff(talk.peer).ilog2()) as usize;
-    let routes = match talk.me < talk.peer {
-        true => routes(&ours, &theirs, turn),
-        false => routes(&theirs, &ours, turn).into_iter().map(Route::reversed).collect(),
+    let theirs = bounded(negotiation.swap(&ours).await?);
+    let Negotiation { me, peer, .. } = *negotiation;
+    // This spreads the pairs of ranks at any one distance, such as a ring's, over all adapters.
+    let rotation = (me.min(peer) + me.abs_diff(peer).ilog2()) as usize;
+    let routes = match me < peer {
+        true => routes(&ours, &theirs, rotation),
+        false => routes(&theirs, &ours, rotation).into_iter().map(Route::reversed).collect(),
     };
     let mut failures = Vec::new();
     for route in routes {
-        match attempt(adapters, talk, &route).await {
-            Ok(stream) => return Ok(Joined(stream, route)),
+        match attempt(adapters, negotiation, &route).await {
+            Ok(stream) => return Ok(Tested(stream, route)),
             Err(SetupError::Path(why)) => failures.push(format!("{route}: {why}")),
-            Err(setback) => return Err(setback),
+            Err(error) => return Err(error),
         }
     }
     if failures.is_empty() {
         let list = |ports: &[Port]| {
-            let names: Vec<_> = ports
-                .iter()
-                .take(4)
-                .map(|port| format!("{} {}", port.name(), port.layer))
-                .collect();
+            let name = |port: &Port| format!("{} {}", port.name(), port.layer);
+            let names: Vec<_> = ports.iter().take(4).map(name).collect();
             if names.is_empty() { "none".into() } else { names.join(", ") }
         };
-        let (ours, theirs) = (list(&ours), list(&theirs));
-        failures
-            .push(format!("their ports have no kind of address in common ({ours}; and {theirs})"));
+        let lists = format!("{}; and {}", list(&ours), list(&theirs));
+        failures.push(format!("their ports have no kind of address in common ({lists})"));
     }
     Err(SetupError::Path(failures.join("; ")))
 }
 
 async fn attempt(
     adapters: &Arc<Adapters>,
-    talk: &mut Negotiation<'_>,
+    negotiation: &mut Negotiation<'_>,
     route: &Route,
 ) -> Result<Stream, SetupError> {
     let (shared, near) = (Arc::clone(adapters), route.near.clone());
     let made = blocking(move || shared.stream(&near.device, near.port)).await?;
-    let (mut stream, peer) = talk.offer(made.map_err(|(_, why)| why)).await?;
+    let (mut stream, peer) = negotiation.offer(made.map_err(|(_, why)| why)).await?;
 
     let (route, priority) = (route.clone(), adapters.filter.priority);
     let (connected, mut stream) =
         blocking(move || (stream.connect(&route, priority, peer), stream)).await?;
-    talk.agree(connected.map_err(|error| format!("cannot address the peer: {error}"))).await?;
+    negotiation
+        .agree(connected.map_err(|error| format!("cannot address the peer: {error}")))
+        .await?;
 
-    let sent = send_proof(&mut stream, talk.me).await;
-    talk.agree(sent.map_err(|error| error.to_string())).await?;
-    let read = read_proof(&mut stream, talk.peer).await;
-    talk.agree(read.map_err(|error| error.to_string())).await.map(|()| stream)
+    let sent = send_pattern(&mut stream, negotiation.me).await;
+    negotiation.agree(sent.map_err(|error| error.to_string())).await?;
+    let read = read_pattern(&mut stream, negotiation.peer).await;
+    negotiation.agree(read.map_err(|error| error.to_string())).await.map(|()| stream)
 }
 
-async fn send_proof(stream: &mut Stream, me: u32) -> io::Result<()> {
-    let (proof, mut sent) = (proof(me), 0);
+async fn send_pattern(stream: &mut Stream, me: u32) -> io::Result<()> {
+    let (pattern, mut sent) = (pattern(me), 0);
     until(|| {
-        sent += stream.write(&[IoSlice::new(&proof[sent..])])?;
-        Ok(stream.poll_settled()? && sent == proof.len())
+        sent += stream.write(&[IoSlice::new(&pattern[sent..])])?;
+        Ok(stream.poll_settled()? && sent == pattern.len())
     })
     .await
 }
 
-async fn read_proof(stream: &mut Stream, peer: u32) -> io::Result<()> {
+async fn read_pattern(stream: &mut Stream, peer: u32) -> io::Result<()> {
     let mut arrived = Vec::new();
     until(|| {
-        // What follows the proof is not written until both ends have read it.
-        while stream.has_input() && arrived.len() < PROOF_BYTES {
+        // Neither end writes anything else until both have read the pattern.
+        while stream.has_input() && arrived.len() < PATTERN_BYTES {
             arrived.extend_from_slice(stream.read());
             stream.recycle();
         }
-        stream.check().map(|()| arrived.len() >= PROOF_BYTES)
+        stream.check().map(|()| arrived.len() >= PATTERN_BYTES)
     })
     .await?;
-    if arrived == proof(peer) { Ok(()) } else { Err(io::Error::other("the wrong bytes arrived")) }
+    if arrived == pattern(peer) { Ok(()) } else { Err(io::Error::other("the wrong bytes arrived")) }
 }
 
-fn proof(rank: u32) -> Vec<u8> {
-    (0..PROOF_BYTES as u32 / 4).flat_map(|index| (index << 16 ^ rank).to_le_bytes()).collect()
+fn pattern(rank: u32) -> Vec<u8> {
+    (0..PATTERN_BYTES as u32 / 4).flat_map(|index| (index << 16 ^ rank).to_le_bytes()).collect()
 }
 
-/// Polls by the clock: the completion channel is the engine's to sleep on.
+/// Polls `done` on a timer, because only the engine may sleep on the completion channel.
 async fn until(mut done: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
-    let deadline = clock::now() + PROOF_PATIENCE;
+    let deadline = clock::now() + TEST_TIMEOUT;
     loop {
         let late = clock::now() >= deadline;
         if done()? {
             return Ok(());
         } else if late {
-            return Err(io::Error::other(format!(
-                "no reply within {}",
-                text::duration(PROOF_PATIENCE)
-            )));
+            let limit = text::duration(TEST_TIMEOUT);
+            return Err(io::Error::other(format!("no reply within {limit}")));
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }
 
-/// Runs a call into the kernel that may take long, away from the heartbeats.
+/// Runs a slow system call on another thread, so that it does not delay the heartbeats.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::other)
 }
 
-/// Within our limits, and fit to print.
+/// Cuts a list of ports to our limits, and makes its names safe to print.
 fn bounded(mut ports: Vec<Port>) -> Vec<Port> {
     ports.truncate(MAX_PORTS);
     for port in &mut ports {

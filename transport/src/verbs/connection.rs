@@ -1,40 +1,33 @@
-//! A stream as a wire.
+//! A verbs stream as a `Connection`.
 //!
-//! The TCP connection that it was set up over stays open, and carries nothing. An adapter tells a rank that
-//! only receives nothing of its peer's end, but the kernel closes that connection.
+//! The TCP socket over which the stream was set up stays open, and carries nothing. An adapter does not tell a rank
+//! that only receives that its peer has died, but the peer's kernel closes that socket.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
-
-use ringway_base::clock;
 
 use super::route::{End, Route};
 use super::stream::Stream;
 use super::survey::Carrier;
-use crate::connection::{
-    Medium, {Batching, ByteStream, PathInfo, Readiness},
-};
-use crate::ring::{Lifeline, place};
-use crate::sys::{Interest, PollSet};
+use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
+use crate::ring::{PeerSocket, place};
+use crate::sys::Interest;
 
-/// How long the adapter has to finish with a failed call's buffer, before it is stopped and the link lost.
-const RECALL_PATIENCE: Duration = Duration::from_secs(2);
 const COMPLETIONS: u8 = 0;
-const LIFELINE: u8 = 1;
+const SOCKET: u8 = 1;
 
 pub struct VerbsConnection {
     stream: Stream,
-    lifeline: Lifeline,
+    socket: PeerSocket,
     route: Route,
     path: String,
     carrier: Option<Carrier>,
 }
 
 impl VerbsConnection {
-    pub(super) fn new(stream: Stream, lifeline: Lifeline, route: Route) -> Self {
+    pub(super) fn new(stream: Stream, socket: PeerSocket, route: Route) -> Self {
         let carrier = Carrier::under(&route.near);
-        Self { stream, lifeline, path: route.to_string(), route, carrier }
+        Self { stream, socket, path: route.to_string(), route, carrier }
     }
 }
 
@@ -53,11 +46,11 @@ impl ByteStream for VerbsConnection {
         if self.stream.has_input() {
             return Ok(place(self.stream.read(), direct));
         }
-        // Writes fail when the peer has gone, and then that is the cause.
+        // The stream also fails when the peer has gone, so report a closed socket first: it is the real cause.
         if self.stream.check().is_err() {
-            self.lifeline.drain();
+            self.socket.drain();
         }
-        self.lifeline.check().and(self.stream.check()).map(|()| (0, &[][..]))
+        self.socket.check().and(self.stream.check()).map(|()| (0, &[][..]))
     }
 
     fn recycle(&mut self) {
@@ -67,35 +60,14 @@ impl ByteStream for VerbsConnection {
     fn borrowed(&self) -> usize {
         self.stream.borrowed()
     }
-
-    fn recall(&mut self) {
-        let (deadline, mut poll_set) = (clock::now() + RECALL_PATIENCE, PollSet::default());
-        self.watch(false, &mut |token, descriptor, interest| {
-            poll_set.add(token, descriptor, interest)
-        });
-        loop {
-            let armed = self.stream.seat.arm();
-            if self.stream.poll_settled().is_err() || self.stream.borrowed() == 0 {
-                return;
-            }
-            let left = clock::until(deadline);
-            if left.is_zero() || armed.is_err() || self.lifeline.check().is_err() {
-                return self
-                    .stream
-                    .fail("the adapter could not finish sending a failed call's data".into());
-            }
-            poll_set.wait(Some(left));
-            poll_set.ready().for_each(|token| self.woken(token));
-        }
-    }
 }
 
 impl Batching for VerbsConnection {}
 
 impl Readiness for VerbsConnection {
     fn watch(&self, _: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
-        add(COMPLETIONS, self.stream.seat.as_fd(), Interest::READ);
-        add(LIFELINE, self.lifeline.as_fd(), Interest::READ);
+        add(COMPLETIONS, self.stream.slot.queue.completions.as_fd(), Interest::READ);
+        add(SOCKET, self.socket.as_fd(), Interest::READ);
     }
 
     fn arm(&mut self, has_output: bool) -> bool {
@@ -104,8 +76,8 @@ impl Readiness for VerbsConnection {
 
     fn woken(&mut self, token: u8) {
         match token {
-            COMPLETIONS => self.stream.seat.woken(),
-            _ => self.lifeline.drain(),
+            COMPLETIONS => self.stream.slot.woken(),
+            _ => self.socket.drain(),
         }
     }
 }

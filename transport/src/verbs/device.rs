@@ -1,4 +1,4 @@
-//! An open device, and the memory and completion queues that belong to it.
+//! libibverbs' objects for one adapter: its context, memory regions and completion queues.
 //!
 //! Each object keeps alive what it depends on, and is released on drop. libibverbs' calls may be made
 //! from any thread.
@@ -19,11 +19,11 @@ use ringway_base::os::fork::CloseInChild;
 use super::abi;
 use super::library::Library;
 
-/// A device that is listed, and need not be open.
+/// An adapter in the library's list. It need not be open.
 pub(super) struct Listing {
     pub(super) name: String,
     /// False for iWARP, EFA and others that have no reliable connections of InfiniBand's kind.
-    pub(super) speaks_ib: bool,
+    pub(super) is_ib_transport: bool,
 }
 
 /// A context and its protection domain.
@@ -36,7 +36,7 @@ pub(super) struct Device {
     marks: Vec<CloseInChild>,
 }
 
-/// Memory that a device may use.
+/// A memory region that is registered with an adapter.
 pub(super) struct Region {
     device: Arc<Device>,
     raw: NonNull<abi::Mr>,
@@ -45,7 +45,7 @@ pub(super) struct Region {
 }
 
 /// A completion queue, and the channel on which a thread can sleep for it.
-pub(super) struct Completions {
+pub(super) struct CompletionQueue {
     pub(super) device: Arc<Device>,
     channel: NonNull<abi::CompChannel>,
     /// Null only while it is being made.
@@ -61,9 +61,9 @@ macro_rules! thread_safe {
         unsafe impl Sync for $type {}
     )*};
 }
-thread_safe!(Device, Region, Completions);
+thread_safe!(Device, Region, CompletionQueue);
 
-/// The devices that the library has a driver for. No kernel support is the same as none.
+/// The adapters that the library has a driver for. The list is empty if the kernel has no RDMA support.
 pub(super) fn list(library: &Library) -> Vec<Listing> {
     with_list(library, |devices| devices.iter().map(|&device| describe(device)).collect())
 }
@@ -72,7 +72,7 @@ fn describe(device: *mut abi::Device) -> Listing {
     // SAFETY: it is from a list that has not been freed, and its name ends in a zero.
     unsafe {
         let name = CStr::from_ptr((&raw const (*device).name).cast()).to_string_lossy().into();
-        Listing { name, speaks_ib: (*device).transport_type == abi::TRANSPORT_IB }
+        Listing { name, is_ib_transport: (*device).transport_type == abi::TRANSPORT_IB }
     }
 }
 
@@ -111,7 +111,7 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    /// Ports are numbered from 1, with no gaps.
+    /// Queries a port. Ports are numbered from 1, with no gaps.
     pub(super) fn port(&self, number: u8) -> Option<abi::PortAttr> {
         let mut port = abi::PortAttr::zeroed();
         // SAFETY: the context is open, and the structure is longer than any release's.
@@ -120,28 +120,29 @@ impl Device {
         (code == 0).then_some(port)
     }
 
-    /// `None` for a hole in the table.
+    /// Queries a GID. It returns `None` for an unused entry of the table.
     pub(super) fn gid(&self, port: u8, index: u8) -> Option<[u8; 16]> {
         let (mut gid, query) = (abi::Gid::zeroed(), self.library.ibv_query_gid);
         // SAFETY: the context is open, and it writes one GID.
         let code = unsafe { query(self.context.as_ptr(), port, index.into(), &mut gid) };
-        // An unused entry of InfiniBand's keeps the subnet's prefix.
+        // On InfiniBand, an unused entry still has the subnet's prefix.
         let unused = gid.0 == [0; 16] || (gid.0[..2] == [0xfe, 0x80] && gid.0[8..] == [0; 8]);
         (code == 0 && !unused).then_some(gid.0)
     }
 
-    /// The library's words for the status of a completion.
+    /// The library's description of a completion's status.
     pub(super) fn explain(&self, status: u32) -> String {
         // SAFETY: it returns a static string for any number.
         unsafe { CStr::from_ptr((self.library.ibv_wc_status_str)(status)) }.to_string_lossy().into()
     }
 
-    /// Pins the pages at these addresses. The device then uses those pages, whatever becomes of the
-    /// mapping.
+    /// Registers the pages at these addresses. The adapter keeps using those physical pages even if the mapping
+    /// changes.
     ///
     /// # Safety
     ///
-    /// If `writable`, the memory is only used as that of a peer may be, until the region is dropped.
+    /// If `writable`, the caller must treat the memory as the peer may write it at any time, until the region is
+    /// dropped.
     pub(super) unsafe fn register(
         self: &Arc<Self>,
         bytes: Range<usize>,
@@ -168,7 +169,7 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         self.marks.clear();
-        // SAFETY: all that was made of it held it alive, and so is gone.
+        // SAFETY: every object created from this context held a reference to it, so all of them are gone.
         unsafe {
             if !self.domain.is_null() {
                 (self.library.ibv_dealloc_pd)(self.domain);
@@ -185,7 +186,7 @@ impl Drop for Region {
     }
 }
 
-impl Completions {
+impl CompletionQueue {
     pub(super) fn new(device: &Arc<Device>, entries: usize) -> io::Result<Self> {
         let (library, context) = (device.library, device.context.as_ptr());
         // SAFETY: the context is open.
@@ -211,7 +212,7 @@ impl Completions {
         Ok(&room[..usize::try_from(count).map_err(failed)?])
     }
 
-    /// Has the next completion make the channel readable.
+    /// Arms the queue, so that the next completion makes the channel readable.
     pub(super) fn notify(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
         done(unsafe { (self.device.ops.req_notify_cq)(self.raw, 0) })
@@ -233,14 +234,14 @@ impl Completions {
     }
 }
 
-impl AsFd for Completions {
+impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel and its descriptor last until we are dropped.
         unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
     }
 }
 
-impl Drop for Completions {
+impl Drop for CompletionQueue {
     fn drop(&mut self) {
         self.mark = None;
         // SAFETY: its queue pairs held it alive and so are gone, and every event has been acknowledged.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ringway_base::{Fault, FaultKind, text};
 use wildmatch::WildMatch;
 
-use super::port::{Layer, Port};
+use super::port::{Gid, Layer, Port};
 
 const FORMS: &str =
     "a list of DEVICE[:PORT[:GID_INDEX]], by preference, such as mlx5_0:1,mlx5_*; ^ excludes";
@@ -17,7 +17,7 @@ pub struct Filter {
     source: &'static str,
     wanted: Vec<Item>,
     excluded: Vec<Item>,
-    /// To NCCL a list is a set.
+    /// Whether the list's order is a preference. NCCL's list is unordered.
     ordered: bool,
     gid_index: Option<u8>,
     pub(super) priority: Priority,
@@ -38,21 +38,17 @@ struct Item {
 }
 
 impl Filter {
-    /// The builder's list if it has one, or else the environment's, which `variable` reads. Ours
-    /// replaces NCCL's list and GID index.
+    /// Reads the builder's list if there is one, or else the environment's through `variable`. `RINGWAY_HCA`
+    /// replaces both NCCL's list and its GID index.
     pub fn read(
         set: Option<&str>,
         variable: impl Fn(&str) -> Result<Option<String>, Fault>,
     ) -> Result<Self, Fault> {
-        let invalid = |name: &str, value: &str, accepts: &str| {
-            let text = format!("{name}=\"{}\" is not valid", text::printable(value, 200));
-            Fault::new(FaultKind::Config, text).note(format_args!("it accepts {accepts}"))
-        };
         let ours = match set {
             Some(list) => Some(("the builder's value for RINGWAY_HCA", list.into())),
             None => variable("RINGWAY_HCA")?.map(|list| ("RINGWAY_HCA", list)),
         };
-        // NCCL passes over what it cannot read, and a job that it accepts should start.
+        // NCCL ignores values that it cannot parse, and a job that NCCL accepts should start here too.
         let nccl = |name| variable(name).ok().flatten();
         let number = |name| nccl(name).and_then(|text| text.parse::<u8>().ok());
         let priority = Priority {
@@ -60,8 +56,10 @@ impl Filter {
             service_level: number("NCCL_IB_SL").filter(|&level| level < 16).unwrap_or(0),
         };
         if let Some((source, list)) = ours {
-            let filter =
-                Self::parse(source, &list, false).ok_or_else(|| invalid(source, &list, FORMS))?;
+            let Some(filter) = Self::parse(source, &list, false) else {
+                let text = format!("{source}=\"{}\" is not valid", text::printable(&list, 200));
+                return Err(Fault::new(FaultKind::Config, text).note(format!("it accepts {FORMS}")));
+            };
             return Ok(Self { priority, ..filter });
         }
         let filter = nccl("NCCL_IB_HCA").and_then(|list| Self::parse("NCCL_IB_HCA", &list, true));
@@ -91,7 +89,7 @@ impl Filter {
             let device =
                 fields.next().filter(|name| !name.is_empty() && !name.contains(['^', '=']))?;
             let mut number = || fields.next().map(str::parse::<u8>).transpose().ok();
-            // What follows the port means something else to NCCL.
+            // In NCCL's list, the field after the port is not a GID index.
             let (port, gid_index) = (number()?, if nccl { None } else { number()? });
             if port == Some(0) || (!nccl && fields.next().is_some()) {
                 return None;
@@ -103,8 +101,8 @@ impl Filter {
         (filter.wanted.len() + filter.excluded.len() > 0).then_some(filter)
     }
 
-    /// Marks what is not to be used. `admitted` has the adapters and addresses that `RINGWAY_IFNAME` allows,
-    /// if it is set.
+    /// Marks the port and its GIDs as unused where the settings exclude them. `admitted` has the interfaces and
+    /// addresses that `RINGWAY_IFNAME` allows, if it is set.
     pub(super) fn apply(&self, port: &mut Port, admitted: Option<&[(String, IpAddr)]>) {
         let names = |item: &&Item| {
             item.device.matches(&port.device)
@@ -113,8 +111,9 @@ impl Filter {
         let excluded: Vec<_> =
             self.excluded.iter().filter(names).map(|item| item.gid_index).collect();
         let wanted: Vec<_> = self.wanted.iter().filter(names).map(|item| item.gid_index).collect();
-        let place = self.wanted.iter().position(|item| names(&item));
-        port.preference = place.filter(|_| self.ordered).unwrap_or(0).try_into().unwrap_or(u8::MAX);
+        let position = self.wanted.iter().position(|item| names(&item));
+        port.preference =
+            position.filter(|_| self.ordered).unwrap_or(0).try_into().unwrap_or(u8::MAX);
         if excluded.contains(&None) {
             port.skip(format_args!("excluded by {}", self.source));
         } else if wanted.is_empty() && !self.wanted.is_empty() {
@@ -123,7 +122,7 @@ impl Filter {
         if port.gids.is_empty() {
             port.skip("it has no GID");
         }
-        let mut narrow = |source: &str, roce_only: bool, allows: &dyn Fn(&super::Gid) -> bool| {
+        let mut narrow = |source: &str, roce_only: bool, allows: &dyn Fn(&Gid) -> bool| {
             if port.layer == Layer::Ethernet || !roce_only {
                 port.gids.iter_mut().for_each(|gid| gid.allowed &= allows(gid));
             }

@@ -63,13 +63,13 @@ table! {
     ibv_wc_status_str(u32) -> *const c_char;
 }
 
-/// The table, or what the loader said.
+/// The table of functions, or the loader's error.
 pub(super) fn library() -> Result<&'static Library, &'static str> {
     static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
     let ready = |library: &Library| {
-        // It has every registered page in the process kept from children, so it is called only where a fork
-        // would otherwise part the parent from the pages that an adapter uses. It fails only if the program has
-        // registered memory already, and so made its own choice.
+        // `ibv_fork_init` hides every registered page of the process from children. Call it only on a kernel where
+        // a fork would otherwise leave the adapter with pages that the parent no longer maps. It fails only if the
+        // program has already registered memory, and so has made its own choice.
         if !kernel_copies_pinned_pages() {
             // SAFETY: it takes no arguments, and may be called at any time.
             unsafe { (library.ibv_fork_init)() };

@@ -1,6 +1,6 @@
-//! Holds every size, offset and constant of [`abi`](super::abi) against rdma-sys, which is generated
-//! from the installed header. A difference fails the build. The crate lacks the two constants that the
-//! header gives no type to: `LINK_LAYER_ETHERNET` and `GRH_REQUIRED`.
+//! Checks every size, offset and constant of [`abi`](super::abi) against rdma-sys, which is generated from the
+//! installed header. A difference fails the build. rdma-sys lacks the two constants that have no type in the
+//! header: `LINK_LAYER_ETHERNET` and `GRH_REQUIRED`.
 
 use std::mem::offset_of;
 

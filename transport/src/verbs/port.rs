@@ -5,12 +5,12 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use bincode::{Decode, Encode};
 
-/// One port of one device.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+/// One port of one adapter.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Port {
-    /// The device's name, such as `mlx5_0`.
+    /// The adapter's name, such as `mlx5_0`.
     pub device: String,
-    /// Its number on the device, from 1.
+    /// Its number on the adapter, from 1.
     pub number: u8,
     /// `active`, `down`, or `starting` while it waits for a subnet manager.
     pub state: String,
@@ -22,14 +22,14 @@ pub struct Port {
     pub mtu: u32,
     /// Its addresses.
     pub gids: Vec<Gid>,
-    /// Its place in the user's order of preference; lower is better.
+    /// Its position in the user's order of preference; lower is better.
     pub preference: u8,
     /// Why it is not used, if it is not.
     pub unused: Option<String>,
 }
 
 /// A port's link layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub enum Layer {
     /// InfiniBand.
     InfiniBand {
@@ -39,13 +39,14 @@ pub enum Layer {
         needs_gid: bool,
     },
     /// RoCE.
+    #[default]
     Ethernet,
 }
 
 /// An entry of a port's GID table.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Gid {
-    /// Its place in the table.
+    /// Its index in the table.
     pub index: u8,
     /// On RoCE v2 an IP address, with IPv4 mapped.
     pub address: Ipv6Addr,
@@ -63,7 +64,7 @@ impl Port {
         format!("{}:{}", self.device, self.number)
     }
 
-    /// The first reason stands.
+    /// Marks the port as unused, unless it has a reason already.
     pub(super) fn skip(&mut self, why: impl fmt::Display) {
         self.unused.get_or_insert_with(|| why.to_string());
     }

@@ -10,12 +10,12 @@ use super::port::{Gid, Layer, Port};
 /// The most routes that a pair tries.
 pub(super) const MAX_ROUTES: usize = 4;
 
-/// One way to join two ranks.
+/// One pair of ports and addresses that may connect two ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Route {
     pub(super) near: End,
     pub(super) far: End,
-    /// The smaller of the two ports'.
+    /// The smaller of the two ports' MTUs.
     pub(super) mtu: u32,
     /// Whether packets are addressed by GID.
     pub(super) global: bool,
@@ -35,46 +35,47 @@ pub(super) struct End {
 
 /// How far packets between two GIDs can go; the first is best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum Scope {
     Subnet,
     Routed,
     LinkLocal,
     Unrouted,
 }
 
-/// The routes from the lower rank's ports to the higher's, best first. Among those that are equally good,
-/// `turn` picks the first, which spreads a host's links over its interfaces.
-pub(super) fn routes(lower: &[Port], higher: &[Port], turn: usize) -> Vec<Route> {
+/// The routes from the lower rank's ports to the higher's, best first. Among routes that are equally good,
+/// `rotation` picks the first, which spreads a host's links over its adapters.
+pub(super) fn routes(lower: &[Port], higher: &[Port], rotation: usize) -> Vec<Route> {
     let mut all = Vec::new();
     for (near, far) in
         pairs(lower, higher).filter(|(a, b)| a.unused.is_none() && b.unused.is_none())
     {
         let mut ways: Vec<_> = pairs(&near.gids, &far.gids)
             .filter(|(a, b)| a.allowed && b.allowed)
-            .filter_map(|(a, b)| Some((reach((near.layer, a), (far.layer, b))?, a, b)))
+            .filter_map(|(a, b)| Some((scope((near.layer, a), (far.layer, b))?, a, b)))
             .collect();
-        ways.sort_by_key(|&(reach, a, b)| (reach, Reverse(nearness(a, b)), a.ip().is_ipv6()));
+        ways.sort_by_key(|&(scope, a, b)| (scope, Reverse(nearness(a, b)), a.ip().is_ipv6()));
         // Another address of the same two ports is tried only after the other ports.
-        for (choice, (reach, a, b)) in ways.into_iter().take(2).enumerate() {
-            let merit = (
+        for (choice, (scope, a, b)) in ways.into_iter().take(2).enumerate() {
+            let order = (
                 choice,
                 u32::from(near.preference) + u32::from(far.preference),
-                reach,
+                scope,
                 Reverse(near.mbps.min(far.mbps)),
                 Reverse(nearness(a, b)),
-                // Where each interface of a host has a switch of its own, those of one name share it.
+                // In a rail-optimised fabric each adapter of a host has its own switch, shared by the adapters of
+                // that name.
                 (&near.device, near.number) != (&far.device, far.number),
             );
-            all.push((merit, Route::new((near, a), (far, b))));
+            all.push((order, Route::new((near, a), (far, b))));
         }
     }
-    all.sort_by_key(|(merit, _)| *merit);
+    all.sort_by_key(|(order, _)| *order);
     for equals in all.chunk_by_mut(|a, b| a.0 == b.0) {
-        equals.rotate_left(turn % equals.len());
+        equals.rotate_left(rotation % equals.len());
     }
-    // The last try goes to another kind of network if there is one: a host's eight interfaces may all be on a
-    // fabric that the peer is not.
-    let kind = |(merit, _): &((_, _, Reach, _, _, _), Route)| (merit.2, merit.3);
+    // The last try goes to another kind of network, if there is one: all eight adapters of a host may be on a
+    // fabric that the peer is not on.
+    let kind = |(order, _): &((_, _, Scope, _, _, _), Route)| (order.2, order.3);
     let other = all.iter().position(|route| route.0.0 == 0 && kind(route) != kind(&all[0]));
     if let Some(other) = other.filter(|&other| other >= MAX_ROUTES) {
         all.swap(MAX_ROUTES - 1, other);
@@ -86,29 +87,29 @@ fn pairs<'a, T>(near: &'a [T], far: &'a [T]) -> impl Iterator<Item = (&'a T, &'a
     near.iter().flat_map(move |a| far.iter().map(move |b| (a, b)))
 }
 
-fn reach((near, a): (Layer, &Gid), (far, b): (Layer, &Gid)) -> Option<Reach> {
+fn scope((near, a): (Layer, &Gid), (far, b): (Layer, &Gid)) -> Option<Scope> {
     let link_local = |gid: &Gid| match gid.ip() {
         IpAddr::V4(ip) => ip.is_link_local(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
     };
     match (near, far) {
         (Layer::InfiniBand { .. }, Layer::InfiniBand { .. }) => {
-            (a.address.octets()[..8] == b.address.octets()[..8]).then_some(Reach::Subnet)
+            (a.address.octets()[..8] == b.address.octets()[..8]).then_some(Scope::Subnet)
         }
         (Layer::Ethernet, Layer::Ethernet) => {
             let kind = |gid: &Gid| (gid.v2, gid.ip().is_ipv4(), link_local(gid));
             (kind(a) == kind(b)).then_some(match kind(a) {
-                (true, _, false) => Reach::Routed,
-                (true, _, true) => Reach::LinkLocal,
-                (false, ..) => Reach::Unrouted,
+                (true, _, false) => Scope::Routed,
+                (true, _, true) => Scope::LinkLocal,
+                (false, ..) => Scope::Unrouted,
             })
         }
         _ => None,
     }
 }
 
-/// How likely two addresses are to share a subnet, whose length a GID does not tell: how many leading
-/// bytes they have in common, up to a /24 or a /64, on one scale.
+/// How likely two addresses are to share a subnet, from 0 to 3. A GID has no prefix length, so this counts their
+/// common leading bytes, up to a /24 or a /64.
 fn nearness(a: &Gid, b: &Gid) -> usize {
     let (near, far) = (a.address.octets(), b.address.octets());
     let common = near.iter().zip(far).take_while(|(a, b)| *a == b).count();
@@ -134,7 +135,7 @@ impl Route {
         Self { near: end(near), far: end(far), mtu, global, kind }
     }
 
-    /// The same, as the other end sees it.
+    /// The same route, as the other end sees it.
     pub(super) fn reversed(self) -> Self {
         Self { near: self.far, far: self.near, ..self }
     }

@@ -1,7 +1,7 @@
-//! A stream of bytes over one queue pair, by the rules of the [`Ledger`].
+//! A stream of bytes over one queue pair, with flow control by [`Credits`].
 //!
-//! A small write goes inline, a large one from registered memory goes from where it lies, and the rest
-//! is gathered in a staging buffer first. The reader is lent the ring itself.
+//! A small write is sent inline, a large one from registered memory is sent without a copy, and any other is copied
+//! to a staging buffer first. The reader borrows the ring's own bytes.
 
 #![allow(unsafe_code)]
 
@@ -11,44 +11,44 @@ use std::sync::Arc;
 use bincode::{Decode, Encode};
 
 use super::abi;
-use super::adapters::{Adapter, Sizes};
+use super::adapter::{Adapter, Sizes};
+use super::credits::{Credits, RECEIVE_DEPTH, RING_BYTES, Source};
 use super::device::Region;
 use super::filter::Priority;
-use super::ledger::{Ledger, RECEIVE_DEPTH, RING_BYTES, Source};
-use super::pair::{MAX_INLINE_BYTES, Name, Pair, Write};
-use super::queue::{Report, Seat};
+use super::queue_pair::{MAX_INLINE_BYTES, QueuePair, QueuePairId, Write};
 use super::route::Route;
+use super::shared_queue::{Report, Slot};
 use crate::ring::Gather;
 use crate::sys::Mapping;
 
-/// Less than this is copied sooner than a completion comes back.
+/// Copying fewer bytes than this is quicker than waiting for a completion.
 const LEAST_BORROWED_BYTES: usize = 16 << 10;
 
 /// The fields are dropped in this order: the adapter lets go of the memory before it is unmapped.
 pub(super) struct Stream {
     /// `None` after a failure.
-    pair: Option<Pair>,
-    pub(super) seat: Seat,
+    pair: Option<QueuePair>,
+    pub(super) slot: Slot,
     region: Region,
     /// The ring, and then the staging buffer.
     memory: Mapping,
     adapter: Arc<Adapter>,
     sizes: Sizes,
     peer: Option<Address>,
-    ledger: Ledger,
+    credits: Credits,
     /// How much of the ring the reader has been lent.
     lent: usize,
-    /// Whether anything has happened since the last write.
-    stirred: bool,
+    /// Whether any completion has arrived since the last write.
+    progressed: bool,
     failure: Option<String>,
-    /// Counts it among its rank's links.
+    /// Counts this stream among its rank's links.
     _count: Arc<()>,
 }
 
 /// What the other end must know of a stream.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
 pub(super) struct Address {
-    pair: Name,
+    pair: QueuePairId,
     ring: u64,
     ring_bytes: u32,
     key: u32,
@@ -62,32 +62,32 @@ impl Stream {
         _count: Arc<()>,
     ) -> io::Result<(Self, Address)> {
         let memory = Mapping::private(sizes.ring + sizes.staging)?;
-        // SAFETY: the mapping outlives the region, and is only read where the ledger says that the
-        // peer has finished.
+        // SAFETY: the mapping outlives the region, and is read only where the credits say that the peer has
+        // finished.
         let region = unsafe { adapter.device.register(memory.addresses(), true) }?;
-        let seat = adapter.seat(sizes.queue)?;
-        let pair = Pair::new(&seat.queue.completions, port)?;
-        (0..RECEIVE_DEPTH).try_for_each(|_| pair.expect(seat.id))?;
+        let slot = adapter.slot(sizes.queue)?;
+        let pair = QueuePair::new(&slot.queue.completions, port)?;
+        (0..RECEIVE_DEPTH).try_for_each(|_| pair.post_receive(slot.id))?;
         let (ring, ring_bytes) = (memory.addresses().start as u64, sizes.ring as u32);
-        let address = Address { pair: pair.name, ring, ring_bytes, key: region.remote_key };
+        let address = Address { pair: pair.id, ring, ring_bytes, key: region.remote_key };
         let stream = Self {
             pair: Some(pair),
-            seat,
+            slot,
             region,
             memory,
             adapter,
             sizes,
             peer: None,
-            ledger: Ledger::new(sizes.ring, sizes.ring, sizes.staging),
+            credits: Credits::new(sizes.ring, sizes.ring, sizes.staging),
             lent: 0,
-            stirred: false,
+            progressed: false,
             failure: None,
             _count,
         };
         Ok((stream, address))
     }
 
-    /// It may block for seconds.
+    /// Connects the stream to `peer`. It may block for seconds.
     pub(super) fn connect(
         &mut self,
         route: &Route,
@@ -97,7 +97,7 @@ impl Stream {
         if !RING_BYTES.contains(&(peer.ring_bytes as usize)) {
             return Err(io::Error::other(format!("the peer's ring has {} bytes", peer.ring_bytes)));
         }
-        self.ledger = Ledger::new(self.sizes.ring, peer.ring_bytes as usize, self.sizes.staging);
+        self.credits = Credits::new(self.sizes.ring, peer.ring_bytes as usize, self.sizes.staging);
         self.peer = Some(peer);
         self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, priority, peer.pair))
     }
@@ -108,80 +108,78 @@ impl Stream {
         unsafe { self.write_from(parts, false) }
     }
 
-    /// The same; but with `zero_copy`, long registered parts are sent from where they lie.
+    /// Like [`write`](Self::write), but with `zero_copy` the adapter reads long registered parts in place.
     ///
     /// # Safety
     ///
-    /// Those must stay unchanged until [`borrowed`](Self::borrowed) no longer covers them, or the stream
-    /// has failed or been dropped.
+    /// Those parts must stay unchanged until [`borrowed`](Self::borrowed) no longer covers them, or the stream has
+    /// failed or been dropped.
     pub(super) unsafe fn write_from(
         &mut self,
         parts: &[IoSlice<'_>],
         zero_copy: bool,
     ) -> io::Result<usize> {
-        // A small message is not kept waiting for news that it does not need.
-        if self.ledger.room(Source::Staging) < LEAST_BORROWED_BYTES || self.ledger.borrowed() > 0 {
-            self.listen();
+        // Poll for completions only if the write may need them, so that a small message is not delayed.
+        if self.credits.room(Source::Staging) < LEAST_BORROWED_BYTES || self.credits.borrowed() > 0
+        {
+            self.poll();
         }
         let mut rest = Gather::new(parts);
         while self.failure.is_none() && !rest.is_empty() && self.write_once(&mut rest, zero_copy) {}
-        self.stirred = false;
+        self.progressed = false;
         self.check().map(|()| rest.taken())
     }
 
-    /// Lends the next bytes that have arrived. [`recycle`](Self::recycle) must follow.
+    /// Lends the bytes that [`has_input`](Self::has_input) found. Call [`recycle`](Self::recycle) next.
     pub(super) fn read(&mut self) -> &[u8] {
-        if self.ledger.unread().is_empty() {
-            self.listen();
-        }
-        let unread = self.ledger.unread();
+        let unread = self.credits.unread();
         self.lent = unread.len();
         // SAFETY: the range is within the ring. Its completion has been seen, and the peer has no credit
         // to write there again until `recycle`, which ends the borrow.
         unsafe { self.memory.bytes(unread) }
     }
 
-    /// Gives the peer the room of what was lent.
+    /// Releases the bytes that were lent, so that the peer can reuse their room.
     pub(super) fn recycle(&mut self) {
-        self.ledger.consume(std::mem::take(&mut self.lent));
+        self.credits.consume(std::mem::take(&mut self.lent));
         self.refund();
     }
 
     /// Gets ready to sleep, and returns whether there is something to do instead.
     pub(super) fn arm(&mut self, has_output: bool) -> bool {
-        let armed = self.seat.arm();
+        let armed = self.slot.arm();
         self.fail_on(armed);
-        self.has_input() || self.failure.is_some() || (has_output && self.stirred)
+        self.has_input() || self.failure.is_some() || (has_output && self.progressed)
     }
 
     pub(super) fn has_input(&mut self) -> bool {
-        if self.ledger.unread().is_empty() {
-            self.listen();
+        if self.credits.unread().is_empty() {
+            self.poll();
         }
-        !self.ledger.unread().is_empty()
+        !self.credits.unread().is_empty()
     }
 
     pub(super) fn is_active(&self, port: u8) -> bool {
         self.adapter.device.port(port).is_some_and(|port| port.state >= abi::PORT_ACTIVE)
     }
 
-    /// See [`Ledger::borrowed`].
+    /// See [`Credits::borrowed`].
     pub(super) fn borrowed(&self) -> usize {
-        self.ledger.borrowed()
+        self.credits.borrowed()
     }
 
-    /// Whether the adapter has finished with every write that it was to report.
+    /// Polls, and returns whether every signalled write has completed.
     pub(super) fn poll_settled(&mut self) -> io::Result<bool> {
-        self.listen();
-        self.check().map(|()| self.ledger.is_settled())
+        self.poll();
+        self.check().map(|()| self.credits.is_settled())
     }
 
     pub(super) fn check(&self) -> io::Result<()> {
         self.failure.as_ref().map_or(Ok(()), |why| Err(io::Error::other(why.clone())))
     }
 
-    /// Stops the adapter. What has arrived can still be read.
-    pub(super) fn fail(&mut self, why: String) {
+    /// Destroys the queue pair, which stops the adapter. What has arrived can still be read.
+    fn fail(&mut self, why: String) {
         self.pair = None;
         self.failure.get_or_insert(why);
     }
@@ -206,7 +204,7 @@ impl Stream {
             _ if copied <= inline_bytes => (Source::Inline, copied),
             _ => (Source::Staging, copied),
         };
-        let (len, mut small) = (wanted.min(self.ledger.room(source)), [0; MAX_INLINE_BYTES]);
+        let (len, mut small) = (wanted.min(self.credits.room(source)), [0; MAX_INLINE_BYTES]);
         let (from, key) = match (source, borrowed) {
             _ if len == 0 => return false,
             (Source::Caller, Some((run, key))) => {
@@ -218,7 +216,7 @@ impl Stream {
                 (small.as_ptr(), None)
             }
             _ => {
-                let start = self.sizes.ring + self.ledger.staging_offset();
+                let start = self.sizes.ring + self.credits.staging_offset();
                 // SAFETY: the range is within the staging buffer, and the adapter has finished with it.
                 let staged = unsafe { self.memory.bytes_mut(start..start + len) };
                 rest.copy_to(staged);
@@ -232,12 +230,12 @@ impl Stream {
 
     /// # Safety
     ///
-    /// As for [`Pair::write`].
+    /// As for [`QueuePair::write`].
     unsafe fn post(&mut self, source: Source, from: *const u8, len: usize, local_key: Option<u32>) {
         let (Some(pair), Some(peer)) = (&self.pair, &self.peer) else { return };
-        let entry = self.ledger.post(source, len);
+        let entry = self.credits.post(source, len);
         let write = Write {
-            id: self.seat.id,
+            id: self.slot.id,
             from,
             len,
             local_key,
@@ -252,29 +250,31 @@ impl Stream {
     }
 
     fn refund(&mut self) {
-        if self.ledger.should_refund() {
+        if self.credits.should_refund() {
             // SAFETY: it has no bytes.
             unsafe { self.post(Source::Inline, std::ptr::null(), 0, None) };
         }
     }
 
-    /// Takes the news from the completion queue.
-    fn listen(&mut self) {
-        let Report { news, failure } = match self.seat.poll() {
+    /// Polls the completion queue, and applies what it reports for this stream.
+    fn poll(&mut self) {
+        let Report { progress, failure } = match self.slot.poll() {
             Ok(report) if report == Report::default() => return,
             Ok(report) => report,
             Err(error) => return self.fail(error.to_string()),
         };
-        self.stirred = true;
-        if let Err(rule) = self.ledger.hear(news) {
+        self.progressed = true;
+        if let Err(rule) = self.credits.update(progress) {
             self.fail(rule.into());
         }
         if let Some(status) = failure {
             let words = self.adapter.device.explain(status);
             self.fail(format!("the adapter reports \"{words}\" (status {status})"));
         }
-        let expect = |pair: &Pair| (0..news.writes).try_for_each(|_| pair.expect(self.seat.id));
-        let posted = self.pair.as_ref().map_or(Ok(()), expect);
+        let repost = |pair: &QueuePair| {
+            (0..progress.writes).try_for_each(|_| pair.post_receive(self.slot.id))
+        };
+        let posted = self.pair.as_ref().map_or(Ok(()), repost);
         self.fail_on(posted);
         self.refund();
     }

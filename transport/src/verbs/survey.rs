@@ -1,23 +1,55 @@
 //! Asking this host for its RDMA ports.
 
+use std::fmt;
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+use bincode::{Decode, Encode};
 use ringway_base::text;
 
-use super::adapters::Lack;
+use super::abi;
 use super::device::{self, Device};
+use super::filter::Filter;
 use super::library::library;
 use super::port::{Gid, Layer, Port};
 use super::route::End;
-use super::{Filter, abi};
 use crate::interface::{self, Policy};
 
 const CLASS: &str = "/sys/class/infiniband";
 const MAX_PORTS_OF_A_DEVICE: u8 = 8;
 
-/// Every port, used or not; or why there is none, in short and in full.
+/// Why a rank cannot use verbs, in a form that can be sent to other ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[allow(missing_docs, reason = "`Display` says what each means")]
+pub enum Lack {
+    #[default]
+    Device,
+    Library,
+    Driver,
+    Port,
+    LockedMemory,
+    Allowed,
+    LoopbackJob,
+}
+
+impl fmt::Display for Lack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Device => "there is no RDMA device",
+            Self::Library => "libibverbs cannot be loaded",
+            Self::Driver => {
+                "libibverbs finds no device: it lacks their provider, or /dev/infiniband"
+            }
+            Self::Port => "no RDMA port can be used",
+            Self::LockedMemory => "`ulimit -l` is too low",
+            Self::Allowed => "RINGWAY_TRANSPORT leaves verbs out",
+            Self::LoopbackJob => "the job stays on loopback",
+        })
+    }
+}
+
+/// Lists every port, used or not. If there is none, the error has the reason's kind and its full text.
 pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Lack, String)> {
     let lack = |lack: Lack| (lack, lack.to_string());
     // The library is not even loaded on the many hosts where it would find nothing.
@@ -31,29 +63,21 @@ pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Lack, 
     let mut ports = Vec::new();
     for listing in device::list(library) {
         let name = text::printable(&listing.name, 64);
-        match Device::open(library, &listing.name) {
-            Ok(device) => {
-                for mut port in
-                    (1..=MAX_PORTS_OF_A_DEVICE).map_while(|n| describe(&device, &name, n))
-                {
-                    if !listing.speaks_ib {
-                        port.skip("it is neither InfiniBand nor RoCE");
-                    }
-                    filter.apply(&mut port, admitted.as_deref());
-                    ports.push(port);
-                }
+        let device = match Device::open(library, &listing.name) {
+            Ok(device) => device,
+            Err(error) => {
+                let (state, unused) =
+                    ("-".into(), Some(format!("cannot open the device: {error}")));
+                ports.push(Port { device: name, number: 1, state, unused, ..Port::default() });
+                continue;
             }
-            Err(error) => ports.push(Port {
-                device: name,
-                number: 1,
-                state: "-".into(),
-                layer: Layer::Ethernet,
-                mbps: 0,
-                mtu: 0,
-                gids: Vec::new(),
-                preference: 0,
-                unused: Some(format!("cannot open the device: {error}")),
-            }),
+        };
+        for mut port in (1..=MAX_PORTS_OF_A_DEVICE).map_while(|n| describe(&device, &name, n)) {
+            if !listing.is_ib_transport {
+                port.skip("it is neither InfiniBand nor RoCE");
+            }
+            filter.apply(&mut port, admitted.as_deref());
+            ports.push(port);
         }
     }
     if ports.is_empty() { Err(lack(Lack::Driver)) } else { Ok(ports) }
@@ -98,8 +122,8 @@ fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {
     })
 }
 
-/// The carrier of the interface under a RoCE port. When the interface goes down, transfers can fail before the
-/// port's state has changed, but not before this has.
+/// The `carrier` file of the interface under a RoCE port. When the interface goes down, transfers can fail before
+/// the port's state changes, but the carrier changes first.
 pub(super) struct Carrier(PathBuf);
 
 impl Carrier {
@@ -110,7 +134,7 @@ impl Carrier {
             .filter(|it| !it.is_lost())
     }
 
-    /// The file of an interface that is down or gone cannot be read.
+    /// Whether the carrier is off. Reading the file fails if the interface is down or gone.
     pub(super) fn is_lost(&self) -> bool {
         match std::fs::read(&self.0) {
             Ok(state) => state.starts_with(b"0"),

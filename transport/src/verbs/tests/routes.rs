@@ -94,13 +94,14 @@ fn a_port_that_is_down_or_of_another_kind_is_passed_over() {
 }
 
 #[test]
-fn the_links_of_two_hosts_with_eight_nics_keep_to_their_rails_and_use_them_all() {
+fn the_links_of_two_hosts_with_eight_adapters_keep_to_their_rails_and_use_them_all() {
     let host = |n: u8| -> Vec<_> {
         (0..8)
             .map(|rail| roce(&format!("mlx5_{}", (rail + n) % 8), &[&format!("10.{rail}.0.{n}")]))
             .collect()
     };
-    let mut used: Vec<_> = (0..8).map(|turn| routes(&host(1), &host(2), turn).remove(0)).collect();
+    let mut used: Vec<_> =
+        (0..8).map(|rotation| routes(&host(1), &host(2), rotation).remove(0)).collect();
     assert!(used.iter().all(|route| route.near.gid.octets()[13] == route.far.gid.octets()[13]));
     used.dedup_by_key(|route| route.near.device.clone());
     assert_eq!(used.len(), 8);

@@ -1,0 +1,127 @@
+//! A completion queue that several streams share. The stream that polls it records each completion for its owner.
+
+use std::io;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::abi;
+use super::credits::{Progress, RECEIVE_DEPTH, SEND_DEPTH};
+use super::device::{CompletionQueue, Device};
+
+/// What an adapter pins for an entry.
+pub(super) const ENTRY_BYTES: usize = 64;
+
+pub(super) struct SharedQueue {
+    pub(super) completions: Arc<CompletionQueue>,
+    slots: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    slots: FxHashMap<u64, Report>,
+    /// Ids are never reused, since a stream's completions may arrive after it is dropped.
+    next_id: u64,
+    /// Whether an event has been asked for and not yet taken.
+    armed: bool,
+    batch: [abi::Wc; 32],
+}
+
+/// All that has happened to a stream since it last asked.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Report {
+    pub(super) progress: Progress,
+    /// The status of a request that failed.
+    pub(super) failure: Option<u32>,
+}
+
+/// One stream's share of a queue. Its requests carry its `id`.
+pub(super) struct Slot {
+    pub(super) queue: Arc<SharedQueue>,
+    pub(super) id: u64,
+}
+
+impl SharedQueue {
+    /// How many streams may share a queue of `entries`. It then cannot overflow, even if all fail and flush every
+    /// request.
+    pub(super) fn slots(entries: usize) -> usize {
+        (entries - 1) / (SEND_DEPTH + RECEIVE_DEPTH) as usize
+    }
+
+    /// `entries` is a power of two. Adapters round up to one, after adding an entry of their own.
+    pub(super) fn new(device: &Arc<Device>, entries: usize) -> io::Result<Arc<Self>> {
+        let completions = Arc::new(CompletionQueue::new(device, entries - 1)?);
+        let batch = [abi::Wc::zeroed(); 32];
+        let state = State { slots: FxHashMap::default(), next_id: 0, armed: false, batch };
+        Ok(Arc::new(Self { completions, slots: Self::slots(entries), state: Mutex::new(state) }))
+    }
+
+    /// Takes a slot, unless all are taken.
+    pub(super) fn slot(self: Arc<Self>) -> Option<Slot> {
+        let mut state = self.state.lock();
+        let id = (state.slots.len() < self.slots).then_some(state.next_id)?;
+        state.next_id += 1;
+        state.slots.insert(id, Report::default());
+        drop(state);
+        Some(Slot { queue: self, id })
+    }
+
+    fn drain(&self, State { slots, batch, .. }: &mut State) -> io::Result<()> {
+        loop {
+            let room = batch.len();
+            let completions = self.completions.poll(batch)?;
+            for completion in completions {
+                let Some(Report { progress, failure }) = slots.get_mut(&completion.wr_id) else {
+                    continue;
+                };
+                match (completion.status, completion.opcode) {
+                    (abi::WC_SUCCESS, abi::WC_RECV_RDMA_WITH_IMM) => {
+                        progress.arrived(completion.byte_len, u32::from_be(completion.imm_data));
+                    }
+                    (abi::WC_SUCCESS, _) => progress.completions += 1,
+                    // The other requests are flushed after the one that failed, and may be reported before it.
+                    (status, _) if failure.is_none_or(|first| first == abi::WC_WR_FLUSH_ERR) => {
+                        *failure = Some(status);
+                    }
+                    _ => {}
+                }
+            }
+            if completions.len() < room {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Slot {
+    pub(super) fn poll(&self) -> io::Result<Report> {
+        let mut state = self.queue.state.lock();
+        self.queue.drain(&mut state)?;
+        Ok(state.slots.get_mut(&self.id).map(std::mem::take).unwrap_or_default())
+    }
+
+    /// Makes the descriptor readable at the next completion of any stream, even if another stream polls that
+    /// completion. Poll once more before sleeping.
+    pub(super) fn arm(&self) -> io::Result<()> {
+        let mut state = self.queue.state.lock();
+        let was_armed = std::mem::replace(&mut state.armed, true);
+        if was_armed { Ok(()) } else { self.queue.completions.notify() }
+    }
+
+    /// Takes the event that made the descriptor readable.
+    pub(super) fn woken(&self) {
+        let mut state = self.queue.state.lock();
+        state.armed = state.armed && !self.queue.completions.take_event();
+    }
+}
+
+impl Drop for Slot {
+    /// The stream's queue pair must be dropped first, so that its last completions can be drained here.
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        let _ = self.queue.drain(&mut state);
+        state.slots.remove(&self.id);
+    }
+}
