@@ -10,7 +10,7 @@ usage: tests/gpu.sh build DIR   gather all that a run needs, this script include
 PROFILE=release   Cargo's profile, for build
 PYTHON=python3    one with PyTorch, for the comparison with Gloo
 LARGEST_MIB=256   the sizes go from 1 MiB to this, four times as large at each step
-TEST_CUDA=real    `double` tries this script with no GPU, and its figures then mean nothing
+TEST_CUDA=real    `mock` tries this script with no GPU, and its figures then mean nothing
 
 A failed test or a wrong result fails the run. A missed goal is only reported.
 END
@@ -75,8 +75,8 @@ run() {
   # Each rank of each test makes a context, which takes hundreds of MiB on the device.
   "$dir/cuda-tests" --test-threads 2 || status=1
 
-  if [ "$TEST_CUDA" = double ]; then
-    export LD_LIBRARY_PATH=$dir/double${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+  if [ "$TEST_CUDA" = mock ]; then
+    export LD_LIBRARY_PATH=$dir/mock${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     torch_device=cpu
   fi
   export CUDA_VISIBLE_DEVICES=${visible%%,*}

@@ -1,6 +1,6 @@
 //! How well staging overlaps with the network: `cargo bench --bench cuda`.
 //!
-//! The test double's copies are slowed to the speed of a shaped network. Copying out, exchanging and
+//! The mock driver's copies are slowed to the speed of a shaped network. Copying out, exchanging and
 //! copying back, one after the other, would then take two ranks three times as long as the network
 //! alone.
 
@@ -57,14 +57,14 @@ fn run() {
             .env("LD_LIBRARY_PATH", ringway_cuda_mock::folder().display())
             .env("CUDA_DOUBLE_MB_S", COPY_MB_S)
             .env("BYTES", mib * MIB);
-        let exits = job.quiet().run(take_turns);
+        let exits = job.quiet().run(alternate);
         let [alone, staged] = ["host", "device"].map(|name| median_ms(largest(&exits, name)));
         let (ratio, met) = (staged / alone, verdict(staged <= TARGET * alone));
         println!("| {ranks} | {mib} | {alone:.0} | {staged:.0} | {ratio:.2} | {met} |");
     }
 }
 
-fn take_turns(world: Group) -> Result<()> {
+fn alternate(world: Group) -> Result<()> {
     let count = parameter("BYTES") / size_of::<u32>();
     let stream = CudaContext::new(0).unwrap().default_stream();
     let mut on_host = words(world.rank(), count, 0);

@@ -7,30 +7,30 @@ use ringway_base::Fault;
 
 use crate::driver::{Context, Current, Event, Stream, check};
 use crate::pool::{MAX_SLABS, SLAB_BYTES};
-use crate::traffic::{Pass, Piece, Traffic};
+use crate::shared::{Piece, Shared, total_bytes};
 use crate::worker::Workers;
 
-static TO_HOST: Workers<Context, Errand> = Workers::new("ringway-fetch");
-static TO_DEVICE: Workers<Context, Errand> = Workers::new("ringway-store");
+static TO_HOST: Workers<Context, CopyRequest> = Workers::new("ringway-fetch");
+static TO_DEVICE: Workers<Context, CopyRequest> = Workers::new("ringway-store");
 
 /// One window's copies in one direction.
-pub(crate) struct Errand {
+pub(crate) struct CopyRequest {
     pub(crate) context: Context,
-    pub(crate) traffic: Arc<Traffic>,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) pieces: Vec<Piece>,
     /// The window to fetch, or `None` to store the pieces.
     pub(crate) fetch: Option<u64>,
 }
 
-/// What a copier holds in its context.
-struct Lane {
+/// The stream and the spare events that a copier thread keeps in its context.
+struct Copier {
     stream: Stream,
     events: Vec<Event>,
-    /// The slabs that it has seen to be pinned.
+    /// The slabs that this thread has already tried to pin.
     pinned: [bool; MAX_SLABS],
 }
 
-impl Errand {
+impl CopyRequest {
     pub(crate) fn send(self) -> Result<(), Fault> {
         let workers = if self.fetch.is_some() { &TO_HOST } else { &TO_DEVICE };
         workers.push(self.context, self, run)
@@ -41,75 +41,73 @@ impl Errand {
     }
 
     fn end(self, result: Result<(), Fault>) {
-        let Self { traffic, pieces, fetch, .. } = self;
-        traffic.report(result, |state| match fetch {
+        let Self { shared, pieces, fetch, .. } = self;
+        shared.report(result, |state| match fetch {
             Some(window) => drop(state.fetched.insert(window, pieces)),
-            None => state.storing -= pieces.iter().map(|piece| piece.host.len()).sum::<usize>(),
+            None => state.storing -= total_bytes(&pieces),
         });
     }
 }
 
-/// Starts all the errands, so that the GPU is never idle, and then ends each as soon as it is done.
-fn run(kept: &mut Option<Lane>, errands: Vec<Errand>) {
-    let admit = |errand: Errand| Some((errand.traffic.pass()?, errand));
-    let (passes, errands): (Vec<Pass>, Vec<Errand>) = errands.into_iter().filter_map(admit).unzip();
-    let Some(context) = errands.first().map(|errand| errand.context) else { return };
+/// Starts all the requests, so that the GPU is never idle, and then completes each as soon as it is done.
+fn run(kept: &mut Option<Copier>, requests: Vec<CopyRequest>) {
+    let admit = |request: CopyRequest| Some((request.shared.begin_copy()?, request));
+    let (guards, requests): (Vec<_>, Vec<_>) = requests.into_iter().filter_map(admit).unzip();
+    let Some(context) = requests.first().map(|request| request.context) else { return };
     let entered = context.enter().and_then(|current| {
-        let lane = kept.take().map_or_else(|| Lane::new(&current), Ok)?;
-        Ok((current, lane))
+        let copier = kept.take().map_or_else(|| Copier::new(&current), Ok)?;
+        Ok((current, copier))
     });
-    let (current, mut lane) = match entered {
+    let (current, mut copier) = match entered {
         Ok(entered) => entered,
-        Err(fault) => return errands.into_iter().for_each(|errand| errand.end(Err(fault.clone()))),
+        Err(fault) => {
+            return requests.into_iter().for_each(|request| request.end(Err(fault.clone())));
+        }
     };
-    let started: Vec<_> = errands.iter().map(|errand| lane.start(errand, &current)).collect();
-    // A context that may be destroyed keeps all its calls from returning until we have left it.
-    let (lasting, mut passes) = (context.is_lasting(), passes.into_iter());
-    for (errand, event) in errands.into_iter().zip(started) {
+    let started: Vec<_> = requests.iter().map(|request| copier.start(request, &current)).collect();
+    // The program may destroy a non-primary context once its calls return. So in such a context, keep all the
+    // guards until this thread has left it.
+    let (is_primary, mut guards) = (context.is_primary(), guards.into_iter());
+    for (request, event) in requests.into_iter().zip(started) {
         let result = event.and_then(|event| {
-            errand.check(event.wait())?;
-            lane.events.push(event);
+            request.check(event.wait())?;
+            copier.events.push(event);
             Ok(())
         });
         if result.is_err() {
-            lane.stream.drain();
+            copier.stream.drain();
         }
-        if lasting {
-            passes.next();
+        if is_primary {
+            guards.next();
         }
-        errand.end(result);
+        request.end(result);
     }
-    *kept = Some(lane).filter(|_| lasting);
-    drop((current, passes));
+    *kept = Some(copier).filter(|_| is_primary);
+    drop((current, guards));
 }
 
-impl Lane {
+impl Copier {
     fn new(current: &Current) -> Result<Self, Fault> {
         Ok(Self { stream: Stream::new(current)?, events: Vec::new(), pinned: [false; MAX_SLABS] })
     }
 
-    /// Queues an errand's copies, and returns the event that follows them.
-    fn start(&mut self, errand: &Errand, current: &Current) -> Result<Event, Fault> {
+    /// Queues a request's copies, and returns the event that follows them.
+    fn start(&mut self, request: &CopyRequest, current: &Current) -> Result<Event, Fault> {
         let event = self.events.pop().map_or_else(|| Event::new(current), Ok)?;
-        for Piece { address, host, read, .. } in &errand.pieces {
+        for Piece { address, host, read, .. } in &request.pieces {
             if let Some((index, slab)) = host.slab()
                 && !std::mem::replace(&mut self.pinned[index], true)
             {
-                // Another lane may have pinned it. If it cannot be, the copies are only slower.
+                // Another copier may have pinned the slab already. If pinning fails, the copies are only slower.
+                let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
                 // SAFETY: the slab is that long, and is never freed.
-                let _ = unsafe {
-                    sys::cuMemHostRegister_v2(
-                        slab as *mut _,
-                        SLAB_BYTES,
-                        sys::CU_MEMHOSTREGISTER_PORTABLE,
-                    )
-                };
+                let _ = unsafe { sys::cuMemHostRegister_v2(slab as *mut _, SLAB_BYTES, flags) };
             }
             let (len, start, stream) = (host.len(), host.start().cast(), self.stream.0);
-            // SAFETY: the errand holds the host's bytes and its pass the device's, until the event has
+            // SAFETY: the request holds the host's bytes and its guard the device's, until the event has
             // happened or the stream has been drained. Both ranges are `len` long.
-            errand.check(unsafe {
-                match errand.fetch {
+            request.check(unsafe {
+                match request.fetch {
                     None => sys::cuMemcpyHtoDAsync_v2(*address, start, len, stream),
                     Some(_) if *read => sys::cuMemcpyDtoHAsync_v2(start, *address, len, stream),
                     Some(_) => continue,
@@ -117,6 +115,6 @@ impl Lane {
             })?;
         }
         // SAFETY: the stream is alive.
-        errand.check(unsafe { event.record(self.stream.0) }).map(|()| event)
+        request.check(unsafe { event.record(self.stream.0) }).map(|()| event)
     }
 }

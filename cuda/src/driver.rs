@@ -13,10 +13,11 @@ use ringway_base::{Fault, FaultKind, text};
 /// The primary context of each device that has been used. They are never released.
 static PRIMARIES: Mutex<Vec<(i32, Context)>> = Mutex::new(Vec::new());
 
-/// Loads and starts the driver, if that has not been done. Nothing else may call it before.
+/// Loads and initialises the driver, if that has not been done. It must come before any other call to the driver.
 pub(crate) fn start() -> Result<(), Fault> {
     static LOADED: AtomicBool = AtomicBool::new(false);
-    // Without this check, cudarc would panic. Its own is missing where a framework has it link to the driver.
+    // cudarc panics if the driver is missing, and its own check is absent when a framework makes it link to the
+    // driver.
     // SAFETY: it runs the driver's initialisers, which is what the caller has asked for.
     let load = |name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok();
     if !LOADED.load(Relaxed) && !load("libcuda.so") && !load("libcuda.so.1") {
@@ -29,7 +30,7 @@ pub(crate) fn start() -> Result<(), Fault> {
     check("start the CUDA driver", unsafe { sys::cuInit(0) })
 }
 
-/// `action` follows the word "cannot".
+/// Turns the driver's `result` into a fault. `action` follows the word "cannot".
 pub(crate) fn check(action: &str, result: CUresult) -> Result<(), Fault> {
     if result == CUresult::CUDA_SUCCESS {
         return Ok(());
@@ -41,18 +42,16 @@ pub(crate) fn check(action: &str, result: CUresult) -> Result<(), Fault> {
         if words.is_null() { c"unknown error" } else { CStr::from_ptr(words) }
     };
     let words = text::printable(&words.to_string_lossy(), 200);
-    Err(Fault::new(
-        FaultKind::Device,
-        format!("cannot {action}: {words} (CUDA error {})", result as u32),
-    ))
+    let text = format!("cannot {action}: {words} (CUDA error {})", result as u32);
+    Err(Fault::new(FaultKind::Device, text))
 }
 
-/// The handle of a context. Whoever holds one has been promised that it is alive.
+/// The handle of a context. The caller that supplied the buffer keeps the context alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Context(usize);
 
 /// While this lives, its context is current on this thread. Its capture mode is relaxed too: otherwise
-/// waiting for an event would spoil a graph that the program is capturing on any other stream.
+/// waiting for an event would invalidate a graph that the program is capturing on any other stream.
 pub(crate) struct Current(CUstreamCaptureMode, PhantomData<*const ()>);
 
 impl Context {
@@ -60,7 +59,7 @@ impl Context {
         (!handle.is_null()).then_some(Self(handle as usize))
     }
 
-    /// This thread's, if it is on `device`.
+    /// This thread's current context, if it is on `device`.
     pub(crate) fn current_on(device: i32) -> Option<Self> {
         let (mut handle, mut its) = (null_mut(), -1);
         // SAFETY: each writes one value. With no context they fail, and write nothing.
@@ -87,8 +86,8 @@ impl Context {
         Ok(Self::of(handle))
     }
 
-    /// Whether it outlives every call. Any other may be destroyed as soon as its call has ended.
-    pub(crate) fn is_lasting(self) -> bool {
+    /// Whether this is a primary context that we retain. Any other may be destroyed as soon as its call has ended.
+    pub(crate) fn is_primary(self) -> bool {
         PRIMARIES.lock().iter().any(|(_, primary)| *primary == self)
     }
 
@@ -106,16 +105,14 @@ impl Context {
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: they restore what this thread has changed, and each writes one value.
-        let _ = unsafe {
-            (
-                sys::cuThreadExchangeStreamCaptureMode(&mut self.0),
-                sys::cuCtxPopCurrent_v2(&mut null_mut()),
-            )
-        };
+        unsafe {
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
+            let _ = sys::cuCtxPopCurrent_v2(&mut null_mut());
+        }
     }
 }
 
-/// An event that is waited for by sleeping.
+/// An event that a thread waits for by sleeping, and not by spinning.
 pub(crate) struct Event(usize);
 
 impl Event {
@@ -136,7 +133,7 @@ impl Event {
         unsafe { sys::cuEventRecord(self.0 as CUevent, stream) }
     }
 
-    pub(crate) fn has_happened(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         // SAFETY: the event is alive.
         unsafe { sys::cuEventQuery(self.0 as CUevent) == CUresult::CUDA_SUCCESS }
     }
@@ -165,7 +162,7 @@ impl Stream {
         Ok(Self(handle))
     }
 
-    /// Returns when nothing on it can run any more. It may spin, so it is for after a failure.
+    /// Waits until the stream is idle. It may spin, so use it only after a failure.
     pub(crate) fn drain(&self) {
         // SAFETY: the stream is alive.
         let _ = unsafe { sys::cuStreamSynchronize(self.0) };

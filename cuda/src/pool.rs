@@ -27,8 +27,8 @@ static SLABS: Mutex<Vec<(Allocator, usize)>> = Mutex::new(Vec::new());
 /// Initialised bytes that nothing else refers to.
 pub(crate) struct Buffer {
     bytes: NonNull<[u8]>,
-    /// Its slab's index and address, and its place there. Without one it is a `Box`.
-    lease: Option<(usize, usize, Allocation)>,
+    /// Its slab's index and address, and its allocation within the slab. A buffer without these is a `Box`.
+    in_slab: Option<(usize, usize, Allocation)>,
 }
 
 // SAFETY: it owns its bytes.
@@ -44,10 +44,8 @@ impl Buffer {
                 let layout = Layout::from_size_align(SLAB_BYTES, PAGE_BYTES).ok()?;
                 // SAFETY: the size is not zero.
                 let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-                let space = Allocator::with_max_allocs(
-                    (SLAB_BYTES / UNIT_BYTES) as u32,
-                    MAX_BUFFERS_PER_SLAB,
-                );
+                let units = (SLAB_BYTES / UNIT_BYTES) as u32;
+                let space = Allocator::with_max_allocs(units, MAX_BUFFERS_PER_SLAB);
                 slabs.push((space, start.as_ptr() as usize));
             }
             let (space, slab) = &mut slabs[index];
@@ -55,7 +53,7 @@ impl Buffer {
                 let start =
                     NonNull::new((*slab + allocation.offset as usize * UNIT_BYTES) as *mut u8)?;
                 let bytes = NonNull::slice_from_raw_parts(start, len);
-                return Some(Self { bytes, lease: Some((index, *slab, allocation)) });
+                return Some(Self { bytes, in_slab: Some((index, *slab, allocation)) });
             }
         }
         None
@@ -67,15 +65,15 @@ impl Buffer {
         let refused = |_| Fault::new(FaultKind::System, format!("cannot allocate {len} bytes"));
         bytes.try_reserve_exact(len).map_err(refused)?;
         bytes.resize(len, 0);
-        Ok(Self { bytes: Box::leak(bytes.into_boxed_slice()).into(), lease: None })
+        Ok(Self { bytes: Box::leak(bytes.into_boxed_slice()).into(), in_slab: None })
     }
 
     /// The index and the address of its slab.
     pub(crate) fn slab(&self) -> Option<(usize, usize)> {
-        self.lease.as_ref().map(|(index, address, _)| (*index, *address))
+        self.in_slab.as_ref().map(|(index, address, _)| (*index, *address))
     }
 
-    /// For the driver, which reads and writes it behind any reference.
+    /// The buffer's address for the driver, which reads and writes it without a reference.
     pub(crate) fn start(&self) -> *mut u8 {
         self.bytes.as_ptr().cast()
     }
@@ -99,7 +97,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        match self.lease.take() {
+        match self.in_slab.take() {
             Some((index, _, allocation)) => SLABS.lock()[index].0.free(allocation),
             // SAFETY: it was leaked from a `Box`, and is not used again.
             None => drop(unsafe { Box::from_raw(self.bytes.as_ptr()) }),

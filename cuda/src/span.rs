@@ -12,24 +12,25 @@ use crate::driver::{Context, check};
 /// Stream handles up to this one stand for a default stream of whatever context is current.
 pub(crate) const PER_THREAD_STREAM: usize = 2;
 
-/// Elements that are said to lie on a device, and the stream whose order they are used in.
+/// Elements that the caller says are on a device, and the stream that orders their use.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub(crate) address: u64,
     len: usize,
-    element_bytes: usize,
+    pub(crate) element_bytes: usize,
     pub(crate) stream: usize,
-    /// Keeps the context alive for a gate that outlasts its call.
+    /// Keeps the context alive for a wait on the stream that outlasts its call.
     pub(crate) owner: Option<Arc<CudaStream>>,
 }
 
 impl Span {
-    /// Memory that somebody else keeps alive.
+    /// A span of memory that the caller keeps alive.
     pub fn raw<T>(address: u64, len: usize, stream: usize) -> Self {
         Self { address, len, element_bytes: size_of::<T>(), stream, owner: None }
     }
 
-    /// Memory of cudarc's. Asking for its `address` makes its context current, which is undone here.
+    /// A span of memory that cudarc owns. Asking cudarc for the `address` makes its context current, which this
+    /// undoes.
     pub fn of<T>(stream: &Arc<CudaStream>, len: usize, address: impl FnOnce() -> u64) -> Self {
         // If this fails, so does the check of the span.
         let _current = Context::of(stream.context().cu_ctx()).map(Context::enter);
@@ -47,11 +48,7 @@ impl Span {
         self.len.saturating_mul(self.element_bytes)
     }
 
-    pub(crate) fn element_bytes(&self) -> usize {
-        self.element_bytes
-    }
-
-    /// Checks it, and returns its context.
+    /// Checks that the span and its stream are valid and belong together, and returns their context.
     ///
     /// # Safety
     ///
@@ -98,7 +95,8 @@ impl Span {
         })
     }
 
-    /// `None` if the driver does not know the address. A value of four bytes fills the low half.
+    /// Queries an attribute of the address, or returns `None` if the driver does not know the address. A value of
+    /// four bytes fills the low half of the result.
     fn attribute(&self, which: Attribute) -> Result<Option<u64>, Fault> {
         let mut value = 0u64;
         // SAFETY: it writes one value of at most eight bytes, and only looks the address up.

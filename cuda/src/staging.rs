@@ -1,10 +1,10 @@
 //! One buffer's pipeline: windows are fetched ahead of the engine, and stored behind it.
 //!
 //! ```text
-//! | back on the device | being stored | in the engine's reach | being fetched | untouched |
+//! | back on the device | being stored | used by the engine | being fetched | untouched |
 //! ```
 //!
-//! The window that the engine needs next always gets memory, pageable if the pool is used up. Calls
+//! The window that the engine needs next always gets host memory, which is pageable if the pool is used up. Calls
 //! hold their windows while they wait for peers, so waiting for the pool could deadlock two groups.
 
 use std::collections::BTreeMap;
@@ -17,38 +17,39 @@ use ringway_base::os::fork::Epoch;
 use ringway_collectives::{Extent, Touch};
 use ringway_engine::Stage;
 
-use crate::copier::Errand;
+use crate::copier::CopyRequest;
 use crate::driver::{self, Context};
-use crate::gate;
 use crate::pool::{Buffer, MAX_BUFFER_BYTES};
+use crate::shared::{Fence, Piece, Shared, State, total_bytes};
 use crate::span::{Span, refusal};
-use crate::traffic::{Fence, Piece, State, Traffic};
+use crate::stream_wait;
 
 /// How far fetching runs ahead, and how far storing may fall behind.
 const SLACK_BYTES: usize = 4 << 20;
 
 /// An input or an output on a device.
 pub struct Staging {
-    /// Each span's bytes in the whole, and its address.
+    /// Each span's byte range within the whole buffer, and its device address.
     spans: Vec<(Range<usize>, u64)>,
     /// The longest piece that holds whole elements.
     piece_bytes: usize,
     output: bool,
     context: Context,
-    traffic: Arc<Traffic>,
-    /// How many windows have been asked for, have come in reach, and have been finished.
-    asked: u64,
-    reached: u64,
+    shared: Arc<Shared>,
+    /// How many windows have been requested, have become available to the engine, and have been finished.
+    requested: u64,
+    available: u64,
     finished: u64,
-    /// The bytes of those that have been asked for and are not in reach.
+    /// The bytes of the windows that have been requested, and are not yet available to the engine.
     ahead: usize,
-    /// The pieces in reach, by offset; and those offsets, by window.
+    /// The pieces that are available to the engine, by offset; and those offsets, by window.
     pieces: BTreeMap<usize, Piece>,
     windows: BTreeMap<u64, Vec<usize>>,
 }
 
 impl Staging {
-    /// Checks `spans`, which count as one buffer that is not empty, and marks their streams.
+    /// Checks `spans`, which together are one buffer that is not empty, and records an event on each of their
+    /// streams.
     ///
     /// # Safety
     ///
@@ -56,34 +57,33 @@ impl Staging {
     /// work now on those streams writes the memory or, for an output, reads it.
     pub unsafe fn open(spans: &[Span], output: bool) -> Result<(Self, Fence), Fault> {
         driver::start()?;
-        let traffic = Arc::<Traffic>::default();
-        let (mut ranges, mut streams, mut shared, mut end) = (Vec::new(), Vec::new(), None, 0);
+        let shared = Arc::<Shared>::default();
+        let (mut ranges, mut streams, mut common, mut end) = (Vec::new(), Vec::new(), None, 0);
         for span in spans.iter().filter(|span| span.bytes() > 0) {
             // SAFETY: the driver has been started, and the stream is alive.
             let context = unsafe { span.locate() }?;
-            if *shared.get_or_insert(context) != context {
-                return Err(refusal(
-                    "the joined slices lie on different GPUs, or in different contexts",
-                ));
+            if *common.get_or_insert(context) != context {
+                let text = "the joined slices lie on different GPUs, or in different contexts";
+                return Err(refusal(text));
             }
             if !streams.contains(&span.stream) {
                 streams.push(span.stream);
                 // SAFETY: as above, and `locate` has checked its context.
-                unsafe { gate::close(span, context, &traffic) }?;
+                unsafe { stream_wait::start(span, context, &shared) }?;
             }
             ranges.push((end..end + span.bytes(), span.address));
             end += span.bytes();
         }
-        let context = shared.ok_or_else(|| refusal("an empty buffer needs no staging"))?;
-        let fence = Fence(Arc::clone(&traffic), Epoch::now());
+        let context = common.ok_or_else(|| refusal("an empty buffer needs no staging"))?;
+        let fence = Fence(Arc::clone(&shared), Epoch::now());
         let staging = Self {
             spans: ranges,
-            piece_bytes: MAX_BUFFER_BYTES - MAX_BUFFER_BYTES % spans[0].element_bytes(),
+            piece_bytes: MAX_BUFFER_BYTES - MAX_BUFFER_BYTES % spans[0].element_bytes,
             output,
             context,
-            traffic,
-            asked: 0,
-            reached: 0,
+            shared,
+            requested: 0,
+            available: 0,
             finished: 0,
             ahead: 0,
             pieces: BTreeMap::new(),
@@ -93,25 +93,26 @@ impl Staging {
     }
 
     /// Asks for the window that is `needed`, and for those after it as far as the pool allows.
-    fn ask(&mut self, needed: Extent<'_>) -> Result<(), Fault> {
-        while self.asked < needed.windows()
-            && (self.asked <= needed.window || self.ahead < SLACK_BYTES)
+    fn request(&mut self, needed: Extent<'_>) -> Result<(), Fault> {
+        while self.requested < needed.windows()
+            && (self.requested <= needed.window || self.ahead < SLACK_BYTES)
         {
-            let urgent = self.asked <= needed.window;
-            let Some(pieces) = self.cut(needed.at(self.asked), urgent)? else { break };
+            let urgent = self.requested <= needed.window;
+            let Some(pieces) = self.allocate(needed.at(self.requested), urgent)? else { break };
             self.ahead += weight(&pieces);
             if pieces.iter().any(|piece| piece.read) {
-                self.errand(pieces, Some(self.asked)).send()?;
+                self.copy_request(pieces, Some(self.requested)).send()?;
             } else {
-                self.traffic.lock().fetched.insert(self.asked, pieces);
+                self.shared.lock().fetched.insert(self.requested, pieces);
             }
-            self.asked += 1;
+            self.requested += 1;
         }
         Ok(())
     }
 
-    /// Host memory for what a window touches, or `None` if it can wait for the pool.
-    fn cut(&self, window: Extent<'_>, urgent: bool) -> Result<Option<Vec<Piece>>, Fault> {
+    /// Allocates host memory for what a window touches. It returns `None` if the pool is used up and the window can
+    /// wait.
+    fn allocate(&self, window: Extent<'_>, urgent: bool) -> Result<Option<Vec<Piece>>, Fault> {
         let mut pieces = Vec::new();
         for Touch { mut bytes, read, written } in window.touches(self.output) {
             while !bytes.is_empty() {
@@ -133,44 +134,42 @@ impl Staging {
         Ok(Some(pieces))
     }
 
-    fn errand(&self, pieces: Vec<Piece>, fetch: Option<u64>) -> Errand {
-        Errand { context: self.context, traffic: Arc::clone(&self.traffic), pieces, fetch }
+    fn copy_request(&self, pieces: Vec<Piece>, fetch: Option<u64>) -> CopyRequest {
+        CopyRequest { context: self.context, shared: Arc::clone(&self.shared), pieces, fetch }
     }
 
-    /// What `look` finds; or if nothing, a wake-up when that may have changed.
+    /// Returns what `look` finds in the state. If it finds nothing, the task is woken when the state changes.
     fn poll<T>(
         &self,
         context: &task::Context<'_>,
         look: impl FnOnce(&mut State) -> Option<T>,
     ) -> Poll<Result<T, Fault>> {
-        let mut state = self.traffic.lock();
+        let mut state = self.shared.lock();
         if let Some(fault) = &state.failure {
             return Poll::Ready(Err(fault.clone()));
         }
-        look(&mut state).map(Ok).map_or_else(
-            || {
-                state.waker = Some(context.waker().clone());
-                Poll::Pending
-            },
-            Poll::Ready,
-        )
+        if let Some(found) = look(&mut state) {
+            return Poll::Ready(Ok(found));
+        }
+        state.waker = Some(context.waker().clone());
+        Poll::Pending
     }
 }
 
 impl Stage for Staging {
     fn bytes(&self, range: Range<usize>) -> &[u8] {
-        let (offset, piece) = self.pieces.range(..=range.start).next_back().expect(IN_REACH);
+        let (offset, piece) = self.pieces.range(..=range.start).next_back().expect(NOT_FETCHED);
         &piece.host[within(range, *offset, piece)]
     }
 
     fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        let (offset, piece) = self.pieces.range_mut(..=range.start).next_back().expect(IN_REACH);
+        let (offset, piece) = self.pieces.range_mut(..=range.start).next_back().expect(NOT_FETCHED);
         let range = within(range, *offset, piece);
         &mut piece.host[range]
     }
 
     fn rewind(&mut self) {
-        (self.asked, self.reached, self.finished) = (0, 0, 0);
+        (self.requested, self.available, self.finished) = (0, 0, 0);
     }
 
     fn poll_fetch(
@@ -178,16 +177,17 @@ impl Stage for Staging {
         extent: Extent<'_>,
         context: &mut task::Context<'_>,
     ) -> Poll<Result<(), Fault>> {
-        if extent.window < self.reached {
+        if extent.window < self.available {
             return Poll::Ready(Ok(()));
         }
-        let may_go_on =
-            |state: &mut State| (state.gates == 0 && state.storing <= SLACK_BYTES).then_some(());
+        let may_go_on = |state: &mut State| {
+            (state.busy_streams == 0 && state.storing <= SLACK_BYTES).then_some(())
+        };
         task::ready!(self.poll(context, may_go_on))?;
-        self.ask(extent)?;
+        self.request(extent)?;
         let pieces =
             task::ready!(self.poll(context, |state| state.fetched.remove(&extent.window)))?;
-        (self.reached, self.ahead) = (extent.window + 1, self.ahead - weight(&pieces));
+        (self.available, self.ahead) = (extent.window + 1, self.ahead - weight(&pieces));
         self.windows.insert(extent.window, pieces.iter().map(|piece| piece.offset).collect());
         self.pieces.extend(pieces.into_iter().map(|piece| (piece.offset, piece)));
         Poll::Ready(Ok(()))
@@ -203,9 +203,8 @@ impl Stage for Staging {
             let pieces = offsets.iter().filter_map(|offset| self.pieces.remove(offset));
             let pieces: Vec<_> = pieces.filter(|piece| piece.written).collect();
             if !pieces.is_empty() {
-                self.traffic.lock().storing +=
-                    pieces.iter().map(|piece| piece.host.len()).sum::<usize>();
-                self.errand(pieces, None).send()?;
+                self.shared.lock().storing += total_bytes(&pieces);
+                self.copy_request(pieces, None).send()?;
             }
         }
         let last = self.finished == extent.windows();
@@ -213,15 +212,15 @@ impl Stage for Staging {
     }
 }
 
-const IN_REACH: &str = "the engine touches only the windows that it has fetched";
+const NOT_FETCHED: &str = "the engine touches only the windows that it has fetched";
 
 /// The part of `range` that lies in a piece that begins at `offset`.
 fn within(range: Range<usize>, offset: usize, piece: &Piece) -> Range<usize> {
-    assert!(range.start - offset < piece.host.len(), "{IN_REACH}");
+    assert!(range.start - offset < piece.host.len(), "{NOT_FETCHED}");
     range.start - offset..piece.host.len().min(range.end - offset)
 }
 
-/// What a window counts for against [`SLACK_BYTES`]. A short one counts for more, to bound their number.
+/// A window's cost against [`SLACK_BYTES`]. There is a minimum, to limit the number of short windows.
 fn weight(pieces: &[Piece]) -> usize {
-    pieces.iter().map(|piece| piece.host.len()).sum::<usize>().max(SLACK_BYTES / 64)
+    total_bytes(pieces).max(SLACK_BYTES / 64)
 }

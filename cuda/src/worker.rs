@@ -8,48 +8,48 @@ use ringway_base::{Fault, os};
 
 const IDLE: Duration = Duration::from_secs(5);
 
-/// A queue of jobs `J` for each key `K`, and a thread for each queue.
-pub(crate) struct Workers<K, J> {
+/// A queue of tasks `T` for each key `K`, and a thread for each queue.
+pub(crate) struct Workers<K, T> {
     name: &'static str,
-    queues: Mutex<Vec<(K, Vec<J>)>>,
+    queues: Mutex<Vec<(K, Vec<T>)>>,
     changed: Condvar,
 }
 
-impl<K: Copy + PartialEq + Send + Sync, J: Send> Workers<K, J> {
+impl<K: Copy + PartialEq + Send + Sync, T: Send> Workers<K, T> {
     pub(crate) const fn new(name: &'static str) -> Self {
         Self { name, queues: Mutex::new(Vec::new()), changed: Condvar::new() }
     }
 
-    /// Queues `job`. A thread hands all that have gathered to `work`, with a state of its own.
+    /// Queues `task`. The queue's thread passes all waiting tasks to `work`, with a state that the thread keeps.
     pub(crate) fn push<S: Default + 'static>(
         &'static self,
         key: K,
-        job: J,
-        work: fn(&mut S, Vec<J>),
+        task: T,
+        work: fn(&mut S, Vec<T>),
     ) -> Result<(), Fault> {
         let mut queues = self.queues.lock();
-        if let Some((_, jobs)) = queues.iter_mut().find(|(known, _)| *known == key) {
-            jobs.push(job);
+        if let Some((_, tasks)) = queues.iter_mut().find(|(known, _)| *known == key) {
+            tasks.push(task);
             drop(queues);
             self.changed.notify_all();
             return Ok(());
         }
         let serve = move || {
             let mut state = S::default();
-            while let Some(jobs) = self.next(key) {
-                work(&mut state, jobs);
+            while let Some(tasks) = self.next(key) {
+                work(&mut state, tasks);
             }
         };
         let started = thread::Builder::new().name(self.name.into()).spawn(serve);
         started.map_err(|error| os::refused("start a thread", &error))?;
-        queues.push((key, vec![job]));
+        queues.push((key, vec![task]));
         Ok(())
     }
 
-    fn next(&self, key: K) -> Option<Vec<J>> {
+    fn next(&self, key: K) -> Option<Vec<T>> {
         let mut queues = self.queues.lock();
-        let idle = |queues: &mut Vec<(K, Vec<J>)>| {
-            queues.iter().any(|(k, jobs)| *k == key && jobs.is_empty())
+        let idle = |queues: &mut Vec<(K, Vec<T>)>| {
+            queues.iter().any(|(k, tasks)| *k == key && tasks.is_empty())
         };
         self.changed.wait_while_for(&mut queues, idle, IDLE);
         let index = queues.iter().position(|(known, _)| *known == key)?;

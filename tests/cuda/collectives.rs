@@ -52,7 +52,7 @@ impl Collective {
         }
     }
 
-    /// The elements of this rank's input and output. In place, the buffer is as the longer.
+    /// The lengths of this rank's input and output. In place, the buffer has the greater length.
     fn lengths(self, world: &Group, block: usize, whole: usize) -> (usize, usize) {
         let on_root = if world.rank() == root(world) { whole } else { 0 };
         match self {

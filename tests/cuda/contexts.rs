@@ -8,7 +8,7 @@ use ringway::{ErrorKind, Op, OutOfPlace};
 use ringway_cuda_mock::{Counter, count};
 
 use crate::common::{assert_mentions, assert_same, check_all_reduce, sum_of_words, words};
-use crate::driver::{double_job, is_real, job};
+use crate::driver::{is_real, job, mock_job};
 use crate::gpu::{Gpu, current_context};
 
 const COUNT: usize = 100_000;
@@ -34,7 +34,7 @@ fn the_driver_is_not_even_loaded_before_the_first_device_buffer() {
 
 #[test]
 fn devices_may_be_chosen_after_the_group_is_made() {
-    let Some(job) = double_job(2) else { return };
+    let Some(job) = mock_job(2) else { return };
     job.run(|world| {
         check_all_reduce(&world, COUNT, 0)?;
         assert_eq!(count(Counter::Inits), 0);
@@ -48,7 +48,7 @@ fn devices_may_be_chosen_after_the_group_is_made() {
 
 #[test]
 fn no_context_is_made_on_a_device_that_holds_no_buffer() {
-    let Some(job) = double_job(2) else { return };
+    let Some(job) = mock_job(2) else { return };
     job.run(|world| {
         Gpu::of(&CudaContext::new(1).unwrap()).check_all_reduce(&world, COUNT, 0)?;
         assert_eq!(count(Counter::Contexts), 1);

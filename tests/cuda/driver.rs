@@ -10,8 +10,8 @@ const CHOICE: &str = "TEST_CUDA";
 pub fn is_real() -> bool {
     match env::var(CHOICE).as_deref() {
         Ok("real") => true,
-        Ok("double") | Err(_) => false,
-        Ok(other) => panic!("{CHOICE} is {other:?}, not \"real\" or \"double\""),
+        Ok("mock") | Err(_) => false,
+        Ok(other) => panic!("{CHOICE} is {other:?}, not \"real\" or \"mock\""),
     }
 }
 
@@ -25,10 +25,10 @@ pub fn job(size: usize) -> Job {
     variables.fold(Job::new(size).env(CHOICE, "real"), |job, (name, value)| job.env(&name, value))
 }
 
-/// A job for a test that only the double can serve.
-pub fn double_job(size: usize) -> Option<Job> {
+/// A job for a test that only the mock driver can serve.
+pub fn mock_job(size: usize) -> Option<Job> {
     if is_real() {
-        skip("it needs the double");
+        skip("it needs the mock driver");
         return None;
     }
     Some(job(size))

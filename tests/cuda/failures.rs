@@ -7,7 +7,7 @@ use ringway_cuda_mock::{Counter, Failure, count, fail_stream, inject};
 
 use crate::common::job::{parameter, pause};
 use crate::common::{MIB, assert_mentions, check_all_reduce, wait_until};
-use crate::driver::double_job;
+use crate::driver::mock_job;
 use crate::gpu::Gpu;
 
 /// So slow that copies are under way whenever the failure comes.
@@ -27,11 +27,11 @@ fn assert_failed(error: &Error, kind: ErrorKind, part: &str) {
     assert_mentions(error, &[part]);
 }
 
-/// No rank leaves and no call has a near deadline, so only the failed rank's word can end the others'.
+/// No rank leaves and no deadline is near, so only the failed rank's report can end the other ranks' calls.
 #[test]
 fn a_failed_copy_fails_every_rank() {
     for index in 0..FAILURES.len() {
-        let Some(job) = double_job(3) else { return };
+        let Some(job) = mock_job(3) else { return };
         job.env("CUDA_DOUBLE_MB_S", SLOW_MB_S).env("FAILURE", index).run(|world| {
             let (failure, name) = FAILURES[parameter("FAILURE")];
             let (gpu, group) = (Gpu::new(), world.subgroup(&[0, 1, 2])?);
@@ -48,7 +48,7 @@ fn a_failed_copy_fails_every_rank() {
 
 #[test]
 fn a_failed_copy_of_a_message_fails_its_peer() {
-    let Some(job) = double_job(2) else { return };
+    let Some(job) = mock_job(2) else { return };
     job.run(|world| {
         let (gpu, group) = (Gpu::new(), world.subgroup(&[0, 1])?);
         let mut values = gpu.upload(&[0u32; 10]);
@@ -64,7 +64,7 @@ fn a_failed_copy_of_a_message_fails_its_peer() {
 
 #[test]
 fn a_failure_of_the_work_before_a_call_fails_every_rank() {
-    let Some(job) = double_job(3) else { return };
+    let Some(job) = mock_job(3) else { return };
     job.run(|world| {
         let (gpu, group) = (Gpu::new(), world.subgroup(&[0, 1, 2])?);
         let values = gpu.upload(&[0u32; 1000]);
@@ -82,7 +82,7 @@ fn a_failure_of_the_work_before_a_call_fails_every_rank() {
 
 #[test]
 fn a_context_that_had_failed_before_the_call_fails_every_rank() {
-    let Some(job) = double_job(2) else { return };
+    let Some(job) = mock_job(2) else { return };
     job.run(|world| {
         let (gpu, group) = (Gpu::new(), world.subgroup(&[0, 1])?);
         let mut values = gpu.upload(&[0u32; 1000]);
@@ -99,7 +99,7 @@ fn a_context_that_had_failed_before_the_call_fails_every_rank() {
 
 #[test]
 fn a_call_that_loses_a_rank_ends_its_copies_and_the_survivors_go_on() {
-    let Some(job) = double_job(3) else { return };
+    let Some(job) = mock_job(3) else { return };
     let mut ranks = job.env("CUDA_DOUBLE_MB_S", SLOW_MB_S).start(|world| {
         let gpu = Gpu::new();
         let values = gpu.0.alloc_zeros::<u32>(16 * MIB).unwrap();

@@ -1,4 +1,4 @@
-//! Calls on CUDA memory, with ranks as processes. They run on the test double of the driver, or with
+//! Calls on CUDA memory, with ranks as processes. They run on the mock driver, or with
 //! `TEST_CUDA=real` on this machine's first GPU.
 
 #![cfg(feature = "cuda")]
@@ -11,9 +11,9 @@ mod gpu;
 
 mod collectives;
 mod contexts;
-mod double;
 mod failures;
 mod messages;
+mod mock;
 mod order;
 mod refusals;
 mod resources;

@@ -1,4 +1,4 @@
-//! Buffers that are wrong on their face. All ranks are refused, so the group goes on.
+//! Invalid buffers. The call is refused on all ranks, so the group stays usable.
 
 use std::ptr;
 

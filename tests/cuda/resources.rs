@@ -9,7 +9,7 @@ use ringway_cuda_mock::{Counter, Failure, count, inject};
 
 use crate::common::process::processor_time;
 use crate::common::{MIB, words};
-use crate::driver::{double_job, is_real, job};
+use crate::driver::{is_real, job, mock_job};
 use crate::gpu::Gpu;
 
 const MOST_PINNED: usize = 64 * MIB;
@@ -31,8 +31,8 @@ fn a_buffer_larger_than_the_pool_goes_through_pinned_memory() {
     });
 }
 
-/// The ranks start their groups in opposite orders, so each gives its pool to calls that the other
-/// comes to last.
+/// The ranks start their groups in opposite orders, so each rank's pool goes to the calls that the other starts
+/// last.
 #[test]
 fn calls_that_find_the_pool_empty_do_not_starve() {
     const GROUPS: usize = 10;
@@ -57,7 +57,7 @@ fn calls_that_find_the_pool_empty_do_not_starve() {
 
 #[test]
 fn a_host_that_will_not_pin_memory_is_no_obstacle() {
-    let Some(job) = double_job(2) else { return };
+    let Some(job) = mock_job(2) else { return };
     job.run(|world| {
         let gpu = Gpu::new();
         inject(Failure::Pinning, 0);

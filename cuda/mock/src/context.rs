@@ -23,18 +23,19 @@ thread_local! {
 pub struct Context {
     pub handle: Handle,
     pub device: c_int,
-    pub streams: Mutex<stream::Family>,
-    spoilt: OnceLock<Error>,
+    pub streams: Mutex<stream::Streams>,
+    sticky_error: OnceLock<Error>,
 }
 
 impl Context {
     pub fn check(&self) -> Result {
-        self.spoilt.get().map_or(Ok(()), |&error| Err(error))
+        self.sticky_error.get().map_or(Ok(()), |&error| Err(error))
     }
 
-    /// Queued work is skipped from now on, and calls fail with the first such error.
-    pub fn spoil(&self, error: Error) {
-        let _ = self.spoilt.set(error);
+    /// Sets the context's sticky error. From now on queued work is skipped, and calls fail with the first such
+    /// error.
+    pub fn fail(&self, error: Error) {
+        let _ = self.sticky_error.set(error);
     }
 
     pub fn synchronize(&self) -> Result {
@@ -47,11 +48,11 @@ impl Context {
 
 /// The calling thread's context, if it can still be used.
 pub fn current() -> Result<Arc<Context>> {
-    let context = current_even_if_spoilt()?;
+    let context = current_even_if_failed()?;
     context.check().map(|()| context)
 }
 
-pub fn current_even_if_spoilt() -> Result<Arc<Context>> {
+pub fn current_even_if_failed() -> Result<Arc<Context>> {
     CONTEXTS.get(top().ok_or(Error::InvalidContext)?).ok_or(Error::ContextDestroyed)
 }
 
@@ -65,13 +66,13 @@ fn create(device: c_int) -> Handle {
         handle,
         device,
         streams: Mutex::default(),
-        spoilt: OnceLock::new(),
+        sticky_error: OnceLock::new(),
     })
 }
 
 fn destroy(handle: Handle) -> Result {
     let context = CONTEXTS.remove(handle).ok_or(Error::InvalidContext)?;
-    context.spoil(Error::ContextDestroyed);
+    context.fail(Error::ContextDestroyed);
     memory::forget(handle);
     *context.streams.lock() = Default::default();
     Ok(())
@@ -80,7 +81,7 @@ fn destroy(handle: Handle) -> Result {
 #[unsafe(no_mangle)]
 extern "C" fn cuDevicePrimaryCtxRetain(out: Out<Handle>, device: c_int) -> Status {
     call(|| {
-        device::place(device)?;
+        device::physical_index(device)?;
         let mut primary = PRIMARY.lock();
         let (handle, holders) = primary.entry(device).or_insert_with(|| (create(device), 0));
         *holders += 1;
@@ -107,7 +108,7 @@ extern "C" fn cuDevicePrimaryCtxGetState(
     active: Out<c_int>,
 ) -> Status {
     call(|| {
-        device::place(device)?;
+        device::physical_index(device)?;
         put(flags, 0)?;
         put(active, PRIMARY.lock().contains_key(&device).into())
     })
@@ -122,7 +123,7 @@ extern "C" fn cuCtxCreate_v3(
     device: c_int,
 ) -> Status {
     call(|| {
-        let handle = device::place(device).map(|_| create(device))?;
+        let handle = device::physical_index(device).map(|_| create(device))?;
         STACK.with_borrow_mut(|stack| stack.push(handle));
         put(out, handle)
     })
@@ -174,7 +175,7 @@ extern "C" fn cuCtxPopCurrent_v2(out: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(out: Out<c_int>) -> Status {
-    call(|| put(out, current_even_if_spoilt()?.device))
+    call(|| put(out, current_even_if_failed()?.device))
 }
 
 #[unsafe(no_mangle)]

@@ -1,4 +1,4 @@
-//! The side that is linked into a test. The state is in the copy that was loaded as `libcuda.so`, so
+//! The part of the mock that is linked into a test. The state is in the copy that was loaded as `libcuda.so`, so
 //! these functions reach it through the loader.
 
 use std::ffi::CStr;
@@ -11,12 +11,12 @@ use crate::probes::{Counter, Failure};
 
 const LIBRARY: &str = "libringway_cuda_mock.so";
 
-/// A folder in which the double is `libcuda.so`. It is made beside the running test, which is where
+/// A folder in which the mock driver is `libcuda.so`. It is made beside the running test, which is where
 /// Cargo puts the library.
 pub fn folder() -> PathBuf {
     let library = env::current_exe().unwrap().with_file_name(LIBRARY);
     assert!(library.exists(), "{} is missing", library.display());
-    let folder = library.with_file_name("double");
+    let folder = library.with_file_name("mock");
     fs::create_dir_all(&folder).unwrap();
     match symlink(Path::new("..").join(LIBRARY), folder.join("libcuda.so")) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("{folder:?}: {error}"),
@@ -24,22 +24,22 @@ pub fn folder() -> PathBuf {
     }
 }
 
-/// Reads a counter. This loads the double, but does not initialise it.
+/// Reads a counter. This loads the mock driver, but does not initialise it.
 pub fn count(counter: Counter) -> usize {
     // SAFETY: this is the function's type.
-    unsafe { function::<extern "C" fn(Counter) -> usize>(c"cuDoubleCount")(counter) }
+    unsafe { function::<extern "C" fn(Counter) -> usize>(c"cuMockCount")(counter) }
 }
 
-/// Lets `spared` more calls succeed, and makes the one after them fail.
-pub fn inject(failure: Failure, spared: usize) {
+/// Lets `successes` more calls succeed, and makes the one after them fail.
+pub fn inject(failure: Failure, successes: usize) {
     // SAFETY: this is the function's type.
-    unsafe { function::<extern "C" fn(Failure, usize)>(c"cuDoubleInject")(failure, spared) }
+    unsafe { function::<extern "C" fn(Failure, usize)>(c"cuMockInject")(failure, successes) }
 }
 
 /// Queues work on a `CUstream` that fails as a kernel with an illegal address does.
 pub fn fail_stream(stream: usize) {
     // SAFETY: this is the function's type.
-    let fail = unsafe { function::<extern "C" fn(usize) -> u32>(c"cuDoubleFailStream") };
+    let fail = unsafe { function::<extern "C" fn(usize) -> u32>(c"cuMockFailStream") };
     assert_eq!(fail(stream), 0);
 }
 
@@ -49,10 +49,10 @@ unsafe fn function<F>(name: &CStr) -> F {
     // SAFETY: both names end in a zero, and the library is never closed.
     let address = unsafe {
         let library = libc::dlopen(c"libcuda.so".as_ptr(), libc::RTLD_NOW);
-        assert!(!library.is_null(), "the double is not in LD_LIBRARY_PATH");
+        assert!(!library.is_null(), "the mock driver is not in LD_LIBRARY_PATH");
         libc::dlsym(library, name.as_ptr())
     };
-    assert!(!address.is_null(), "this libcuda.so is not the double");
+    assert!(!address.is_null(), "this libcuda.so is not the mock driver");
     // SAFETY: the caller names the type.
     unsafe { mem::transmute_copy(&address) }
 }

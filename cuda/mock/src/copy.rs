@@ -1,4 +1,4 @@
-//! Copies and fills. Only a copy of pinned memory lets its caller go on at once.
+//! Copies and fills. Only a copy of pinned memory is asynchronous.
 
 use std::time::{Duration, Instant};
 use std::{ptr, slice, thread};
@@ -16,20 +16,20 @@ use crate::stream::{self, Mark, Stream};
 /// the bytes would leave copies that are queued back to back slower than was asked for.
 const SLACK: Duration = Duration::from_millis(2);
 
-/// One for each direction, so that more streams give no more bandwidth.
+/// A copy engine. There is one for each direction, so that more streams give no more bandwidth.
 struct Engine {
     /// When its last copy was due to end. Locked during a copy.
     due: Mutex<Option<Instant>>,
-    refusal: Failure,
-    breakdown: Failure,
+    issue_failure: Failure,
+    execution_failure: Failure,
 }
 
 static TO_HOST: Engine = Engine::new(Failure::IssueToHost, Failure::CopyToHost);
 static TO_DEVICE: Engine = Engine::new(Failure::IssueToDevice, Failure::CopyToDevice);
 
 impl Engine {
-    const fn new(refusal: Failure, breakdown: Failure) -> Self {
-        Self { due: Mutex::new(None), refusal, breakdown }
+    const fn new(issue_failure: Failure, execution_failure: Failure) -> Self {
+        Self { due: Mutex::new(None), issue_failure, execution_failure }
     }
 
     fn submit(
@@ -38,8 +38,9 @@ impl Engine {
         bytes: usize,
         copy: impl FnOnce() -> Result + Send + 'static,
     ) -> Result<Mark> {
-        require(!self.refusal.is_due(), Error::Unknown)?;
-        let (time, breaks) = (device::machine()?.time_to_copy(bytes), self.breakdown.is_due());
+        require(!self.issue_failure.is_due(), Error::Unknown)?;
+        let (time, breaks) =
+            (device::machine()?.time_to_copy(bytes), self.execution_failure.is_due());
         let (unfinished, issued) = (Unfinished::new(), Instant::now());
         stream.submit(move || {
             let (_unfinished, mut due) = (unfinished, self.due.lock());

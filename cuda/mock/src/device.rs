@@ -13,7 +13,7 @@ pub const MEMORY_BYTES: usize = 16 << 30;
 static MACHINE: OnceLock<Machine> = OnceLock::new();
 
 pub struct Machine {
-    /// For each ordinal, the GPU's place in the machine.
+    /// For each ordinal, the GPU's index in the machine.
     visible: Vec<u8>,
     bytes_per_second: f64,
     latency: Duration,
@@ -45,8 +45,8 @@ pub fn machine() -> Result<&'static Machine> {
     MACHINE.get().filter(|machine| !machine.visible.is_empty()).ok_or(Error::NotInitialized)
 }
 
-/// The place in the machine of the GPU with this ordinal.
-pub fn place(device: c_int) -> Result<u8> {
+/// The index in the machine of the GPU with this ordinal.
+pub fn physical_index(device: c_int) -> Result<u8> {
     machine()?.visible.get(device as usize).copied().ok_or(Error::InvalidDevice)
 }
 
@@ -66,7 +66,7 @@ extern "C" fn cuDeviceGetCount(out: Out<c_int>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(out: Out<c_int>, ordinal: c_int) -> Status {
-    call(|| place(ordinal).and_then(|_| put(out, ordinal)))
+    call(|| physical_index(ordinal).and_then(|_| put(out, ordinal)))
 }
 
 #[unsafe(no_mangle)]
@@ -74,7 +74,7 @@ extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: u32, device: c_in
     const UNIFIED_ADDRESSING: u32 = 41;
     const HOST_REGISTER_SUPPORTED: u32 = 99;
     const MEMORY_POOLS_SUPPORTED: u32 = 115;
-    call(|| match place(device).map(|_| attribute)? {
+    call(|| match physical_index(device).map(|_| attribute)? {
         UNIFIED_ADDRESSING | HOST_REGISTER_SUPPORTED | MEMORY_POOLS_SUPPORTED => put(out, 1),
         _ => Err(Error::NotSupported),
     })
@@ -82,12 +82,12 @@ extern "C" fn cuDeviceGetAttribute(out: Out<c_int>, attribute: u32, device: c_in
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(out: Out<usize>, device: c_int) -> Status {
-    call(|| place(device).and_then(|_| put(out, MEMORY_BYTES)))
+    call(|| physical_index(device).and_then(|_| put(out, MEMORY_BYTES)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: c_int) -> Status {
-    call(|| put(out, [0xd0 + place(device)?; 16]))
+    call(|| put(out, [0xd0 + physical_index(device)?; 16]))
 }
 
 #[unsafe(no_mangle)]
@@ -98,13 +98,15 @@ extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetName(out: *mut c_char, room: c_int, device: c_int) -> Status {
     // SAFETY: the caller gives `room` bytes at `out`.
-    call(|| unsafe { put_text(out, room, &format!("Test Double {}", place(device)?)) })
+    call(|| unsafe { put_text(out, room, &format!("Test Double {}", physical_index(device)?)) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetPCIBusId(out: *mut c_char, room: c_int, device: c_int) -> Status {
     // SAFETY: the caller gives `room` bytes at `out`.
-    call(|| unsafe { put_text(out, room, &format!("0000:{:02X}:00.0", 0x10 + place(device)?)) })
+    call(|| unsafe {
+        put_text(out, room, &format!("0000:{:02X}:00.0", 0x10 + physical_index(device)?))
+    })
 }
 
 /// # Safety

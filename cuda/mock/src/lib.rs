@@ -1,13 +1,13 @@
-//! A test double of `libcuda.so`, so that the staging code runs unchanged where there is no GPU.
+//! A mock of `libcuda.so`, so that the staging code runs unchanged where there is no GPU.
 //!
 //! It is built to make mistakes show:
 //!
 //! - A device address faults when the host touches it, and new device memory holds junk.
 //! - Each stream is a thread. A copy moves its bytes at the end of the time that it takes.
 //! - A call with no current context, the wrong one, or a stale handle fails.
-//! - An error in queued work spoils its context for good, as an illegal address does.
+//! - An error in queued work fails its context for good, as an illegal address does.
 //!
-//! A process gets the double by having [`folder`] in `LD_LIBRARY_PATH`, and can then [`count`] what
+//! A process gets the mock driver by having [`folder`] in `LD_LIBRARY_PATH`, and can then [`count`] what
 //! was asked of it and [`inject`] failures. These variables are read at `cuInit`:
 //!
 //! | Variable | Meaning | Default |

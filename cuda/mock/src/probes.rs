@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 static COUNTS: [AtomicUsize; Counter::UnfinishedCopies as usize + 1] =
     [const { AtomicUsize::new(0) }; _];
 /// How many more calls until the one that fails, counting that one. Zero if none is to.
-static FUSES: [AtomicUsize; Failure::Pinning as usize + 1] = [const { AtomicUsize::new(0) }; _];
+static COUNTDOWNS: [AtomicUsize; Failure::Pinning as usize + 1] =
+    [const { AtomicUsize::new(0) }; _];
 
-/// Something that the double counts, over the whole process.
+/// Something that the mock driver counts, over the whole process.
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum Counter {
@@ -34,7 +35,7 @@ pub enum Counter {
     UnfinishedCopies,
 }
 
-/// Something that the double can make fail.
+/// Something that the mock driver can make fail.
 #[derive(Clone, Copy, Debug)]
 #[repr(u32)]
 pub enum Failure {
@@ -42,7 +43,7 @@ pub enum Failure {
     IssueToHost,
     /// The same, to the device.
     IssueToDevice,
-    /// A copy to the host is accepted, and then spoils its context with `CUDA_ERROR_ECC_UNCORRECTABLE`.
+    /// A copy to the host is accepted, and then fails its context with `CUDA_ERROR_ECC_UNCORRECTABLE`.
     CopyToHost,
     /// The same, to the device.
     CopyToDevice,
@@ -63,16 +64,16 @@ impl Counter {
 impl Failure {
     /// Counts a call, and says whether it is the one to fail.
     pub(crate) fn is_due(self) -> bool {
-        FUSES[self as usize].fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) == Ok(1)
+        COUNTDOWNS[self as usize].fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) == Ok(1)
     }
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDoubleCount(counter: Counter) -> usize {
+extern "C" fn cuMockCount(counter: Counter) -> usize {
     COUNTS[counter as usize].load(SeqCst)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDoubleInject(failure: Failure, spared: usize) {
-    FUSES[failure as usize].store(spared + 1, SeqCst);
+extern "C" fn cuMockInject(failure: Failure, successes: usize) {
+    COUNTDOWNS[failure as usize].store(successes + 1, SeqCst);
 }

@@ -41,13 +41,13 @@ type Task = Box<dyn FnOnce() + Send>;
 
 /// The streams of one context.
 #[derive(Default)]
-pub struct Family {
+pub struct Streams {
     all: Vec<Weak<Stream>>,
     /// The legacy stream, under no thread, and each thread's own.
     defaults: HashMap<Option<ThreadId>, Arc<Stream>>,
 }
 
-impl Family {
+impl Streams {
     pub fn ends(&self) -> Vec<Mark> {
         self.streams().map(|stream| stream.end.lock().clone()).collect()
     }
@@ -57,7 +57,7 @@ impl Family {
     }
 }
 
-/// A place in a stream.
+/// A position in a stream.
 #[derive(Clone, Default)]
 pub struct Mark(Arc<OnceLock<()>>);
 
@@ -89,7 +89,7 @@ impl Stream {
         Self { context: context.clone(), kind, queue, end, capturing: false.into() }
     }
 
-    /// Queues `work`. An error from it spoils the context, and in a spoilt context it is skipped.
+    /// Queues `work`. An error from it fails the context, and in a failed context it is skipped.
     pub fn submit(&self, work: impl FnOnce() -> Result + Send + 'static) -> Result<Mark> {
         self.context.check()?;
         require(!self.capturing.load(Ordering::Relaxed), Error::Capturing)?;
@@ -106,7 +106,7 @@ impl Stream {
         let task = move || {
             earlier.iter().for_each(Mark::wait);
             if let Err(error) = context.check().and_then(|()| work()) {
-                context.spoil(error);
+                context.fail(error);
             }
             let _ = end.0.set(());
         };
@@ -130,8 +130,8 @@ pub fn find(handle: Handle) -> Result<Arc<Stream>> {
         PER_THREAD => (Some(thread::current().id()), Kind::Blocking),
         _ => return STREAMS.get(handle).ok_or(Error::InvalidHandle),
     };
-    let context = context::current_even_if_spoilt()?;
-    let Family { all, defaults } = &mut *context.streams.lock();
+    let context = context::current_even_if_failed()?;
+    let Streams { all, defaults } = &mut *context.streams.lock();
     let create = || {
         let stream = Arc::new(Stream::new(&context, kind));
         all.push(Arc::downgrade(&stream));
@@ -228,6 +228,6 @@ extern "C" fn cuLaunchKernel() -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuDoubleFailStream(handle: Handle) -> Status {
+extern "C" fn cuMockFailStream(handle: Handle) -> Status {
     call(|| find(handle)?.submit(|| Err(Error::IllegalAddress)).map(drop))
 }

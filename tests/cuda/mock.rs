@@ -1,4 +1,4 @@
-//! The double has the traps that the other tests count on.
+//! The mock driver catches the mistakes that the other tests rely on it to catch.
 
 use std::os::unix::process::ExitStatusExt;
 use std::ptr;
@@ -8,12 +8,12 @@ use nix::sys::signal::Signal;
 use ringway::cuda::cudarc::driver::sys::CUresult;
 use ringway::cuda::cudarc::driver::{CudaContext, result, sys};
 
-use crate::driver::{double_job, job};
+use crate::driver::{job, mock_job};
 use crate::gpu::Gpu;
 
 #[test]
 fn the_host_cannot_read_device_memory() {
-    let Some(job) = double_job(1) else { return };
+    let Some(job) = mock_job(1) else { return };
     let ranks = job.start(|_| {
         setrlimit(Resource::RLIMIT_CORE, 0, 0).unwrap();
         let gpu = Gpu::new();
@@ -25,7 +25,7 @@ fn the_host_cannot_read_device_memory() {
     assert_eq!(ranks.wait_for_all()[0].status.signal(), Some(Signal::SIGSEGV as i32));
 }
 
-/// On the real driver, this shows that the double has these rules right.
+/// On the real driver, this shows that the mock driver has these rules right.
 #[test]
 fn only_blocking_streams_wait_for_the_legacy_stream() {
     job(1).run(|_| {

@@ -14,7 +14,7 @@ use crate::pool::Buffer;
 pub(crate) struct Piece {
     /// Where it begins in the buffer.
     pub(crate) offset: usize,
-    /// The same on the device.
+    /// Its address on the device.
     pub(crate) address: u64,
     pub(crate) host: Buffer,
     /// Whether it is copied to the host, and whether it is copied back.
@@ -22,16 +22,20 @@ pub(crate) struct Piece {
     pub(crate) written: bool,
 }
 
+pub(crate) fn total_bytes(pieces: &[Piece]) -> usize {
+    pieces.iter().map(|piece| piece.host.len()).sum()
+}
+
 #[derive(Default)]
-pub(crate) struct Traffic {
+pub(crate) struct Shared {
     state: Mutex<State>,
     idle: Condvar,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// How many of its streams still have earlier work.
-    pub(crate) gates: usize,
+    /// How many of the buffer's streams are still running earlier work.
+    pub(crate) busy_streams: usize,
     /// The windows that have reached the host.
     pub(crate) fetched: BTreeMap<u64, Vec<Piece>>,
     /// The bytes that have yet to get back to the device.
@@ -44,13 +48,13 @@ pub(crate) struct State {
     fenced: bool,
 }
 
-/// Dropping this ends a buffer's staging: it waits for the copies that have begun, and no more do.
-pub struct Fence(pub(crate) Arc<Traffic>, pub(crate) Epoch);
+/// Dropping this ends a buffer's staging: it waits for the copies that have begun, and prevents new ones.
+pub struct Fence(pub(crate) Arc<Shared>, pub(crate) Epoch);
 
-/// Leave to touch the device's memory, until it is dropped.
-pub(crate) struct Pass(Arc<Traffic>);
+/// While this exists, a copy may touch the device's memory, and dropping the [`Fence`] waits.
+pub(crate) struct CopyGuard(Arc<Shared>);
 
-impl Traffic {
+impl Shared {
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
@@ -67,17 +71,17 @@ impl Traffic {
         waker.into_iter().for_each(Waker::wake);
     }
 
-    /// `None` once the call has ended or failed.
-    pub(crate) fn pass(self: &Arc<Self>) -> Option<Pass> {
+    /// Allows a copy to start, unless the call has ended or failed.
+    pub(crate) fn begin_copy(self: &Arc<Self>) -> Option<CopyGuard> {
         let mut state = self.lock();
         (!state.fenced && state.failure.is_none()).then(|| {
             state.copying += 1;
-            Pass(Arc::clone(self))
+            CopyGuard(Arc::clone(self))
         })
     }
 }
 
-impl Drop for Pass {
+impl Drop for CopyGuard {
     fn drop(&mut self) {
         self.0.lock().copying -= 1;
         self.0.idle.notify_all();
