@@ -1,0 +1,33 @@
+//! Well-formed messages for the fuzz target to start from. By chance it would seldom find one.
+
+use ringway_base::{Fault, FaultKind, codec};
+use ringway_control::handshake::VERSION;
+
+use super::message::{Attempt, Body, Identity, JoinRequest, Message, Reply};
+
+/// A value that `key` might hold, from or for `rank` of `size`. `kind` selects the type of message.
+pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
+    let (who, fault) = (Identity::here(rank), Fault::new(FaultKind::Config, text));
+    if key.ends_with("/call") {
+        return codec::encode(&(VERSION, Attempt { id: [0; 16], coordinator: who }));
+    }
+    if !key.contains("/slot/") {
+        return codec::encode(&match kind % 3 {
+            0 => Reply::Passed,
+            1 => Reply::Failed(fault),
+            _ => Reply::Missing(text.into()),
+        });
+    }
+    let (round, agreed) = (u32::from(kind / 8), vec![("a".into(), text.into())]);
+    let body = match kind % 8 {
+        0 => Body::Join(JoinRequest { who, size, agreed, offer: Ok(Vec::new()) }),
+        1 => Body::Join(JoinRequest { who, size, agreed, offer: Err(fault) }),
+        2 => Body::Offer(Ok(text.into())),
+        3 => Body::Offer(Err(fault)),
+        4 => Body::WhoIsMissing { round },
+        5 => Body::TimedOut { round, waited_millis: u64::MAX },
+        6 => Body::Leave,
+        _ => Body::DuplicateRankZero(who),
+    };
+    codec::encode(&Message { from: [rank as u8; 16], body })
+}

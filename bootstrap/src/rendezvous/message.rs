@@ -1,0 +1,96 @@
+//! The messages that ranks write to the store. Their text comes from a peer, so escape it before showing it.
+
+use std::fmt;
+
+use bincode::{Decode, Encode};
+use ringway_base::{Fault, os, text};
+
+use crate::store::tcp::Nonce;
+
+/// A random number that the coordinator draws for each attempt.
+pub type AttemptId = [u8; 16];
+/// What a rank contributes to an exchange, or what the exchange returns.
+pub type Offer = Result<Vec<u8>, Fault>;
+/// A rank that has made no offer in this round, and its holder if it has joined.
+pub type Missing<'a> = (u32, Option<&'a Identity>);
+
+/// The process and thread that claim a rank.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Identity {
+    pub rank: u32,
+    host: String,
+    pid: u32,
+    /// Distinguishes a rank that tries again from another thread that claims the same rank.
+    thread: i32,
+}
+
+impl Identity {
+    pub fn here(rank: u32) -> Self {
+        let thread = nix::unistd::gettid().as_raw();
+        Self { rank, host: os::host_name(), pid: std::process::id(), thread }
+    }
+
+    /// `node247, pid 9114`.
+    pub fn process(&self) -> String {
+        format!("{}, pid {}", text::printable(&self.host, 80), self.pid)
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} ({})", self.rank, self.process())
+    }
+}
+
+/// One attempt to start the job, as its coordinator announces it.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub coordinator: Identity,
+}
+
+/// A message from a participant to the coordinator.
+#[derive(Debug, Encode, Decode)]
+pub struct Message {
+    pub from: Nonce,
+    pub body: Body,
+}
+
+/// Rounds count exchanges from 0. The coordinator ignores a query about a round that has ended.
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Body {
+    Join(JoinRequest),
+    Offer(Offer),
+    WhoIsMissing {
+        round: u32,
+    },
+    TimedOut {
+        round: u32,
+        waited_millis: u64,
+    },
+    /// The sender will read nothing more.
+    Leave,
+    /// The sender is rank 0 as well, and expects no reply.
+    DuplicateRankZero(Identity),
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct JoinRequest {
+    pub who: Identity,
+    pub size: u32,
+    pub agreed: Vec<(String, String)>,
+    pub offer: Offer,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Reply {
+    /// The round's result is in the store.
+    Passed,
+    Failed(Fault),
+    /// The ranks that the round is waiting for, in words.
+    Missing(String),
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
