@@ -31,18 +31,18 @@ plant() {
 
 plant_for_simulation() {
   suite=(-p ringway-engine --lib random_jobs)
-  plant "either half of a partition may go on" engine/src/shrink/mod.rs \
+  plant "either half of a partition may go on" engine/src/supervise/shrink/instance.rs \
     'usize::from(has_lowest)' '1' 'went on|two groups came of one'
-  plant "a proof of life is ignored" control/src/plane/watch/news.rs \
-    'self.lives(from, now);' '' 'a wrong RankLost'
+  plant "a proof of life is ignored" control/src/plane/detector/gossip.rs \
+    'self.mark_alive(from, now);' '' 'a wrong RankLost'
   plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
     'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'
 }
 
 plant_for_cuda() {
   suite=(--no-default-features --features cuda --test cuda a_call_waits_for_the_work_on_its_stream)
-  plant "staging does not wait for the caller's stream" cuda/src/gate.rs \
-    'if event.has_happened() {' 'if true {' 'element [0-9]+ is'
+  plant "staging does not wait for the caller's stream" cuda/src/stream_wait.rs \
+    'if event.is_complete() {' 'if true {' 'element [0-9]+ is'
 }
 
 # plant_in_protocol MODEL NAME FILE RIGHT WRONG SYMPTOM, where FILE is one of the hand-over protocol's

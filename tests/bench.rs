@@ -267,7 +267,7 @@ mod on_gpus {
     #[test]
     fn ranks_take_the_gpus_in_turn_and_sharing_is_pointed_out() {
         let apart = table(&mut bench("--ranks 2 -e 8"));
-        assert!(apart.contains("device  1 [0000:11:00.0] Test Double 1 GPU-d1d1"), "{apart}");
+        assert!(apart.contains("device  1 [0000:11:00.0] Example GPU 1 GPU-d1d1"), "{apart}");
         assert!(!apart.contains("share"), "{apart}");
 
         let folder = tempfile::tempdir().unwrap();
@@ -278,7 +278,7 @@ mod on_gpus {
         let report: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
         assert_eq!(report["device"], "cuda");
         assert_eq!([0, 1, 2].map(|rank| &report["ranks"][rank]["gpu"]["ordinal"]), [0, 1, 0]);
-        assert_eq!(report["ranks"][1]["gpu"]["name"], "Test Double 1");
+        assert_eq!(report["ranks"][1]["gpu"]["name"], "Example GPU 1");
     }
 
     #[test]

@@ -162,7 +162,7 @@ fn gpus_are_listed_or_their_absence_is_explained() {
     let mock = format!("LD_LIBRARY_PATH='{}'", ringway_cuda_mock::folder().display());
     let list = |variables: &str| on_host(&format!("{variables} \"$0\" interfaces"));
     let Some(outcome) = list(&format!("{mock} CUDA_VISIBLE_DEVICES=1")) else { return };
-    outcome.assert(0, &["GPU NAME MEMORY", "0 Test Double 1 16384 MiB 0000:11:00.0 GPU-d1d1"]);
+    outcome.assert(0, &["GPU NAME MEMORY", "0 Example GPU 1 16384 MiB 0000:11:00.0 GPU-d1d1"]);
     list(&format!("{mock} CUDA_VISIBLE_DEVICES="))
         .unwrap()
         .assert(0, &["no GPU: ", "no CUDA-capable device"]);

@@ -55,7 +55,7 @@ fn run() {
         let job = lab
             .job("10.0.0.1", &names[..ranks])
             .env("LD_LIBRARY_PATH", ringway_cuda_mock::folder().display())
-            .env("CUDA_DOUBLE_MB_S", COPY_MB_S)
+            .env("CUDA_MOCK_MB_S", COPY_MB_S)
             .env("BYTES", mib * MIB);
         let exits = job.quiet().run(alternate);
         let [alone, staged] = ["host", "device"].map(|name| median_ms(largest(&exits, name)));

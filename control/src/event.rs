@@ -60,7 +60,7 @@ pub enum Event {
         /// Which attempt it is.
         attempt: u32,
         /// The connection that carries the link.
-        wire: Box<dyn Connection>,
+        connection: Box<dyn Connection>,
         /// The ranks that it runs through.
         relays: Vec<u32>,
     },

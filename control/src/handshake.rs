@@ -257,9 +257,12 @@ mod tests {
     async fn no_part_of_the_token_crosses_the_wire() {
         let token = "correct horse battery staple";
         let (there, back) = overhear(token).await;
-        let wire = [there, back].concat();
+        let connection = [there, back].concat();
         for part in token.as_bytes().windows(8) {
-            assert!(!wire.windows(8).any(|heard| heard == part), "{part:?} is in {wire:?}");
+            assert!(
+                !connection.windows(8).any(|heard| heard == part),
+                "{part:?} is in {connection:?}"
+            );
         }
     }
 

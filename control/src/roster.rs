@@ -6,7 +6,7 @@ use std::time::Duration;
 use bincode::{Decode, Encode};
 use ringway_base::{Fault, FaultKind, codec, os, text};
 use ringway_transport::interface::{Endpoint, MAX_ENDPOINTS};
-use ringway_transport::verbs::Lack;
+use ringway_transport::verbs::Unavailable;
 use rustc_hash::FxHashMap;
 
 use crate::port::Port;
@@ -66,7 +66,7 @@ pub struct Media {
     /// Whether it shares memory with the ranks of its host.
     pub shm: bool,
     /// The speed of its fastest RDMA port in Mbit/s, which may be 0.
-    pub verbs: Result<u32, Lack>,
+    pub verbs: Result<u32, Unavailable>,
     /// Whether data may cross TCP. The control plane and the setting up of links use TCP in any case.
     pub tcp: bool,
     /// How many connections it wants on each pair of interfaces.
@@ -75,7 +75,7 @@ pub struct Media {
 
 impl Default for Media {
     fn default() -> Self {
-        Self { shm: false, verbs: Err(Lack::default()), tcp: true, streams: 1 }
+        Self { shm: false, verbs: Err(Unavailable::default()), tcp: true, streams: 1 }
     }
 }
 

@@ -110,11 +110,10 @@ pub fn measure(
     let left = || timeout.saturating_sub(clock::since(start));
     let table =
         |payloads| Ok(codec::encode(&(compile(payloads), options.all_pairs, left(), timeout)));
-    let (rendezvous, table) =
-        match Rendezvous::join_whoever_comes(rendezvous, payload.clone(), table) {
-            Ok(joined) => joined,
-            Err(fault) => return alone(Some(Check::CutOff(fault))),
-        };
+    let (rendezvous, table) = match Rendezvous::join_partial(rendezvous, payload.clone(), table) {
+        Ok(joined) => joined,
+        Err(fault) => return alone(Some(Check::CutOff(fault))),
+    };
     let ((roster, facts), all_pairs, left, timeout): Table =
         codec::decode(&table).map_err(malformed)?;
     let roster = Arc::new(Roster::decode(&codec::encode(&roster), launch.size)?);

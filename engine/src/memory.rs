@@ -13,7 +13,7 @@ use ringway_collectives::Extent;
 /// that ends on an element. Nor need it all be at hand: the engine touches a window's bytes only
 /// after [`poll_fetch`](Self::poll_fetch) for it is ready and before its first
 /// [`poll_store`](Self::poll_store), so a device can stage them through a small pool. Windows are
-/// fetched in order and stored in any, and each method is called until it is ready. A task that
+/// fetched in order and stored in any, and each method is called until it is ready. An operation that
 /// fails calls neither again.
 ///
 /// # Safety
@@ -40,7 +40,7 @@ pub unsafe trait Memory: Send {
         false
     }
 
-    /// Forgets the windows of a task that has stored them all, so that they can be fetched again.
+    /// Forgets the windows of an operation that has stored them all, so that they can be fetched again.
     fn rewind(&mut self) {}
 
     /// Brings a window within reach.

@@ -4,21 +4,21 @@ use bincode::{Decode, Encode};
 
 /// Ranks by their numbers in the world, one bit each.
 #[derive(Clone, Debug, Default, Encode, Decode)]
-pub(super) struct RankSet(Vec<u64>);
+pub struct RankSet(Vec<u64>);
 
 impl RankSet {
-    pub(super) fn contains(&self, rank: u32) -> bool {
+    pub fn contains(&self, rank: u32) -> bool {
         self.0.get(rank as usize / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
     }
 
-    pub(super) fn insert(&mut self, rank: u32) {
+    pub fn insert(&mut self, rank: u32) {
         let word = rank as usize / 64;
         self.0.resize(self.0.len().max(word + 1), 0);
         self.0[word] |= 1 << (rank % 64);
     }
 
     /// Returns whether it was there.
-    pub(super) fn remove(&mut self, rank: u32) -> bool {
+    pub fn remove(&mut self, rank: u32) -> bool {
         let was_there = self.contains(rank);
         if was_there {
             self.0[rank as usize / 64] &= !(1 << (rank % 64));
@@ -26,20 +26,20 @@ impl RankSet {
         was_there
     }
 
-    pub(super) fn retain(&mut self, keep: impl Fn(u32) -> bool) {
+    pub fn retain(&mut self, keep: impl Fn(u32) -> bool) {
         *self = self.iter().filter(|&rank| keep(rank)).collect();
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.iter().all(|&word| word == 0)
     }
 
     /// In ascending order.
-    pub(super) fn iter(&self) -> impl Iterator<Item = u32> + Clone {
+    pub fn iter(&self) -> impl Iterator<Item = u32> + Clone {
         (0..).zip(&self.0).flat_map(|(index, &word): (u32, _)| {
             let words = std::iter::successors(Some(word), |word| Some(word & word.wrapping_sub(1)));
             words.take_while(|&word| word != 0).map(move |word| 64 * index + word.trailing_zeros())

@@ -9,7 +9,7 @@ use ringway_collectives::kernel::{ReduceOp, Scalar};
 use ringway_collectives::schedule::Collective;
 use ringway_collectives::{ByteFormat, Content};
 
-use crate::{Call, Combine, Sizing};
+use crate::operation::{Call, Combine, Sizing};
 
 /// The arguments on which all ranks of a call must agree. A peer's may hold any bits.
 #[repr(C)]
@@ -47,13 +47,13 @@ const LENGTH_PAIRWISE: u8 = 2;
 const LENGTH_UNKNOWN: u8 = 3;
 
 impl Signature {
-    /// Stands in the order of calls for one whose arguments were wrong on their face.
-    pub(crate) fn refused() -> Self {
+    /// Stands in the order of calls for one whose arguments were invalid.
+    pub fn refused() -> Self {
         Self::default()
     }
 
     #[inline]
-    pub(crate) fn of(call: &Call, order: u32) -> Self {
+    pub fn of(call: &Call, order: u32) -> Self {
         let (operation, mut detail) = match &call.combine {
             None => (0, 0),
             Some(Combine::Kernel(operation, _)) => (*operation as u8, 0),
@@ -76,7 +76,7 @@ impl Signature {
 
     /// That of a message between two ranks.
     #[inline]
-    pub(crate) fn message(content: Content, order: u32) -> Self {
+    pub fn message(content: Content, order: u32) -> Self {
         Self {
             collective: MESSAGE,
             scalar: match (content.format, content.scalar) {
@@ -91,39 +91,39 @@ impl Signature {
     }
 
     /// Whether its count differs from one pair of ranks to the next.
-    pub(crate) fn is_pairwise(&self) -> bool {
+    pub fn is_pairwise(&self) -> bool {
         self.length == LENGTH_PAIRWISE
     }
 
-    pub(crate) fn collective(&self) -> Option<Collective> {
+    pub fn collective(&self) -> Option<Collective> {
         Collective::from_code(self.collective)
     }
 
-    pub(crate) fn count(&self) -> u64 {
+    pub fn count(&self) -> u64 {
         self.count
     }
 
-    pub(crate) fn with_count(self, count: u64) -> Self {
+    pub fn with_count(self, count: u64) -> Self {
         Self { count, ..self }
     }
 
     #[inline]
-    pub(crate) fn to_words(self) -> [u64; 4] {
+    pub fn to_words(self) -> [u64; 4] {
         bytemuck::cast(self)
     }
 
     #[inline]
-    pub(crate) fn from_words(words: [u64; 4]) -> Self {
+    pub fn from_words(words: [u64; 4]) -> Self {
         bytemuck::cast(words)
     }
 
     /// Whether both are real calls, made on lists of the same members in different orders.
-    pub(crate) fn differs_in_order(&self, other: &Self) -> bool {
+    pub fn differs_in_order(&self, other: &Self) -> bool {
         self.order != other.order && self.collective != 0 && other.collective != 0
     }
 
-    /// The weightiest thing in which two signatures differ.
-    pub(crate) fn difference(&self, other: &Self) -> &'static str {
+    /// The most important thing in which two signatures differ.
+    pub fn difference(&self, other: &Self) -> &'static str {
         if self.collective != other.collective {
             "collective"
         } else if (self.scalar, self.element_bytes) != (other.scalar, other.element_bytes) {

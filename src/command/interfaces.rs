@@ -32,8 +32,8 @@ pub fn main() -> Result<ExitCode, Failure> {
     write!(io::stdout(), "\n{ports}").map_err(Failure::output)?;
     // On its own, since starting the driver can take seconds.
     write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
-    match selection.complaint(&os::host_name()) {
-        Some(complaint) => Err(Failure::new(complaint)),
+    match selection.error_line(&os::host_name()) {
+        Some(error_line) => Err(Failure::new(error_line)),
         None => Ok(0),
     }
 }

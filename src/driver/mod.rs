@@ -11,6 +11,7 @@ mod submit;
 mod trace;
 mod tracker;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
@@ -22,7 +23,8 @@ use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_collectives::choice::Shape;
 use ringway_control::plane::Requests;
-use ringway_engine::{BusyKey, GroupKey, Health, Origin, RailTraffic};
+use ringway_engine::{BusyKey, GroupKey, Health, Origin};
+use ringway_transport::connection::RailTraffic;
 use submit::RawBuffers;
 pub(crate) use submit::{Continuation, InFlight, Options, Part, Parts};
 use tracker::OperationIds;
@@ -208,11 +210,11 @@ impl Driver {
     }
 
     /// Starts the closing handshake on every link, and returns the peers that have not answered by `deadline`.
-    pub(crate) fn leave(&self, deadline: Instant) -> Result<Vec<u32>, Fault> {
+    pub(crate) fn leave(&self, deadline: Instant) -> Result<BTreeSet<u32>, Fault> {
         self.lock.with(|guard| {
             guard.engine().leave();
-            guard.wait(|engine| engine.rails().len() == 0, Some(deadline))?;
-            Ok(guard.engine().linked())
+            guard.wait(|engine| engine.links().is_empty(), Some(deadline))?;
+            Ok(BTreeSet::from_iter(guard.engine().links().iter().map(|&(peer, _)| peer)))
         })
     }
 

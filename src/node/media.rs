@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_control::roster::Media;
-use ringway_transport::verbs::{Adapters, Lack};
+use ringway_transport::verbs::{Adapters, Unavailable};
 
 use crate::Transport;
 use crate::settings::Settings;
@@ -19,11 +19,11 @@ pub(super) fn offer(
     let allows = |kind| settings.transports.contains(&kind);
     let (shm, tcp) = (allows(Transport::Shm), allows(Transport::Tcp));
     let media = |verbs| Media { shm, verbs, tcp, streams: settings.streams };
-    let not_tried = |lack: Lack| Err((lack, lack.to_string()));
+    let not_tried = |lack: Unavailable| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
-        not_tried(Lack::Allowed)
+        not_tried(Unavailable::Allowed)
     } else if loopback_only && (tcp || shm) {
-        not_tried(Lack::LoopbackJob)
+        not_tried(Unavailable::LoopbackJob)
     } else {
         Adapters::open(&settings.adapters, &settings.interfaces)
     };
@@ -33,17 +33,21 @@ pub(super) fn offer(
     };
     let host = os::host_name();
     match lack {
-        Lack::Allowed | Lack::LoopbackJob => {}
+        Unavailable::Allowed | Unavailable::LoopbackJob => {}
         _ if !tcp && !shm => {
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
         }
-        Lack::LockedMemory => log.warn(format_args!("using TCP instead of verbs: on {host} {why}")),
+        Unavailable::LockedMemory => {
+            log.warn(format_args!("using TCP instead of verbs: on {host} {why}"))
+        }
         _ if settings.adapters.is_explicit() => {
             log.warn(format_args!("RINGWAY_HCA is set, but on {host} {why}"))
         }
-        Lack::Library | Lack::Driver | Lack::Port => log.info(format_args!("no verbs: {why}")),
-        Lack::Device => {}
+        Unavailable::Library | Unavailable::Driver | Unavailable::Port => {
+            log.info(format_args!("no verbs: {why}"))
+        }
+        Unavailable::Device => {}
     }
     Ok((media(Err(lack)), None))
 }

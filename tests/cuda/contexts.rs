@@ -41,7 +41,7 @@ fn devices_may_be_chosen_after_the_group_is_made() {
         // SAFETY: as above.
         unsafe { env::set_var("CUDA_VISIBLE_DEVICES", world.rank().to_string()) };
         let gpu = Gpu::new();
-        assert_eq!(gpu.0.context().name().unwrap(), format!("Test Double {}", world.rank()));
+        assert_eq!(gpu.0.context().name().unwrap(), format!("Example GPU {}", world.rank()));
         gpu.check_all_reduce(&world, COUNT, 1)
     });
 }

@@ -32,7 +32,7 @@ fn assert_failed(error: &Error, kind: ErrorKind, part: &str) {
 fn a_failed_copy_fails_every_rank() {
     for index in 0..FAILURES.len() {
         let Some(job) = mock_job(3) else { return };
-        job.env("CUDA_DOUBLE_MB_S", SLOW_MB_S).env("FAILURE", index).run(|world| {
+        job.env("CUDA_MOCK_MB_S", SLOW_MB_S).env("FAILURE", index).run(|world| {
             let (failure, name) = FAILURES[parameter("FAILURE")];
             let (gpu, group) = (Gpu::new(), world.subgroup(&[0, 1, 2])?);
             let mut values = gpu.0.alloc_zeros::<u32>(16 * MIB).unwrap();
@@ -100,7 +100,7 @@ fn a_context_that_had_failed_before_the_call_fails_every_rank() {
 #[test]
 fn a_call_that_loses_a_rank_ends_its_copies_and_the_survivors_go_on() {
     let Some(job) = mock_job(3) else { return };
-    let mut ranks = job.env("CUDA_DOUBLE_MB_S", SLOW_MB_S).start(|world| {
+    let mut ranks = job.env("CUDA_MOCK_MB_S", SLOW_MB_S).start(|world| {
         let gpu = Gpu::new();
         let values = gpu.0.alloc_zeros::<u32>(16 * MIB).unwrap();
         let hold = (world.rank() == 1).then(|| gpu.hold());

@@ -65,7 +65,7 @@ fn a_call_waits_for_what_cudarc_queued_on_another_stream() {
 
 #[test]
 fn any_stream_sees_the_result_once_the_call_has_returned() {
-    job(2).env("CUDA_DOUBLE_MB_S", 100).run(|world| {
+    job(2).env("CUDA_MOCK_MB_S", 100).run(|world| {
         let (gpu, other) = (Gpu::new(), Gpu::new());
         for started in [false, true] {
             let (values, copy) = (gpu.upload(&words(world.rank(), MIB, 0)), gpu.upload(&[0u32; 9]));

@@ -112,7 +112,8 @@ fn shrinking_a_successor_wakes_the_subgroups_of_the_group_before_it() {
     Job::new(3).run(|world| {
         let pair = (world.rank() < 2).then(|| world.subgroup(&[0, 1])).transpose()?;
         let group = world.shrink()?.group;
-        group.barrier()?;
+        // A quicker rank's second shrink may already fail this.
+        group.barrier().err().inspect(|error| assert_mentions(error, &["is shrinking the group"]));
         if world.rank() == 0 {
             assert_mentions(pair.as_ref().unwrap().barrier().unwrap_err(), &["being shrunk"]);
         }

@@ -43,9 +43,6 @@ pub trait ByteStream {
 
     /// Gives back the bytes that the last read returned.
     fn recycle(&mut self) {}
-
-    /// Blocks until the adapter will read no more of what it has borrowed.
-    fn recall(&mut self) {}
 }
 
 /// Gathering small writes into fewer packets. A connection on which a write is cheap need not.

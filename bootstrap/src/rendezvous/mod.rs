@@ -69,7 +69,7 @@ impl<'a> Rendezvous<'a> {
 
     /// Like [`join`](Self::join), but the rendezvous continues without ranks that are late or have gone. `combine`
     /// gets empty offers for those ranks, and one that arrives later is told that it was left out.
-    pub fn join_whoever_comes(
+    pub fn join_partial(
         options: RendezvousOptions<'a>,
         offer: Vec<u8>,
         combine: impl FnOnce(Vec<Vec<u8>>) -> Offer,

@@ -288,7 +288,7 @@ impl Service {
     fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
         let relays = proven.relays.clone();
         let event = move |outcome| match outcome {
-            Ok(wire) => Event::Linked { peer, attempt, wire, relays },
+            Ok(connection) => Event::Linked { peer, attempt, connection, relays },
             Err(fault) => Event::Unreachable { peer, attempt, fault },
         };
         if !self.identity.may_upgrade(&proven) {

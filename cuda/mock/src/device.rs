@@ -22,7 +22,7 @@ pub struct Machine {
 impl Machine {
     fn from_env() -> Self {
         let number = |name, default| env::var(name).map_or(default, |n| n.parse().expect(name));
-        let devices = number("CUDA_DOUBLE_DEVICES", 2u64) as u8;
+        let devices = number("CUDA_MOCK_DEVICES", 2u64) as u8;
         // The driver stops at the first entry that names no GPU.
         let index = |entry: &str| entry.trim().parse().ok().filter(|&index| index < devices);
         let visible = match env::var("CUDA_VISIBLE_DEVICES") {
@@ -31,8 +31,8 @@ impl Machine {
         };
         Self {
             visible,
-            bytes_per_second: number("CUDA_DOUBLE_MB_S", 8000) as f64 * 1e6,
-            latency: Duration::from_micros(number("CUDA_DOUBLE_LATENCY_US", 50)),
+            bytes_per_second: number("CUDA_MOCK_MB_S", 8000) as f64 * 1e6,
+            latency: Duration::from_micros(number("CUDA_MOCK_LATENCY_US", 50)),
         }
     }
 
@@ -98,7 +98,7 @@ extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: c_int) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetName(out: *mut c_char, room: c_int, device: c_int) -> Status {
     // SAFETY: the caller gives `room` bytes at `out`.
-    call(|| unsafe { put_text(out, room, &format!("Test Double {}", physical_index(device)?)) })
+    call(|| unsafe { put_text(out, room, &format!("Example GPU {}", physical_index(device)?)) })
 }
 
 #[unsafe(no_mangle)]

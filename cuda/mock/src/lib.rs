@@ -12,10 +12,10 @@
 //!
 //! | Variable | Meaning | Default |
 //! |---|---|---|
-//! | `CUDA_DOUBLE_DEVICES` | how many GPUs there are | 2 |
+//! | `CUDA_MOCK_DEVICES` | how many GPUs there are | 2 |
 //! | `CUDA_VISIBLE_DEVICES` | which of them are seen, by index | all |
-//! | `CUDA_DOUBLE_MB_S` | the speed of copies in each direction, in 10⁶ bytes a second | 8000 |
-//! | `CUDA_DOUBLE_LATENCY_US` | what each copy takes beyond that | 50 |
+//! | `CUDA_MOCK_MB_S` | the speed of copies in each direction, in 10⁶ bytes a second | 8000 |
+//! | `CUDA_MOCK_LATENCY_US` | what each copy takes beyond that | 50 |
 
 #![allow(unsafe_code, reason = "it exports a C interface")]
 #![allow(non_snake_case, reason = "the names are the driver's")]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ringway_base::text;
-use ringway_transport::verbs::Lack;
+use ringway_transport::verbs::Unavailable;
 
 use super::reach;
 use crate::cluster::Cluster;
@@ -73,7 +73,7 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     });
     let verbs = |rank| cluster.roster.member(rank).media.verbs;
     let locked = group(cluster, |_, rank, facts| {
-        let matters = matches!(verbs(rank), Ok(_) | Err(Lack::LockedMemory));
+        let matters = matches!(verbs(rank), Ok(_) | Err(Unavailable::LockedMemory));
         let bytes = facts.locked_bytes?;
         (matters && bytes < LEAST_LOCKED_BYTES).then(|| (bytes >> 10).to_string())
     });
@@ -82,7 +82,8 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
     });
     let unusable = group(cluster, |_, rank, _| {
         let lack = verbs(rank).err()?;
-        matches!(lack, Lack::Library | Lack::Driver | Lack::Port).then(|| lack.to_string())
+        matches!(lack, Unavailable::Library | Unavailable::Driver | Unavailable::Port)
+            .then(|| lack.to_string())
     });
     add(FindingKind::NoVerbs, unusable, &|why, hosts| {
         format!("there are RDMA devices on {hosts}, but {why}")

@@ -73,7 +73,7 @@ fn what_was_sent_survives_leaving() {
     sim.rank(0).engine.close(groups[0]);
     sim.rank(0).engine.leave();
     sim.run_for(Duration::from_secs(1));
-    assert_eq!(sim.rank(0).engine.linked(), [], "the goodbye is acknowledged outside any call");
+    assert_eq!(sim.rank(0).engine.links(), [], "the goodbye is acknowledged outside any call");
     sim.rank(0).detector.leave();
     sim.run_for(Duration::from_secs(60));
 

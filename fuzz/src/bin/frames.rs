@@ -11,14 +11,14 @@ fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
     let (step_bytes, piece_bytes) = (1 + input.below(256), 1 + input.below(256));
     let mut spare = vec![0; 1 + input.below(256)];
-    let mut wire =
+    let mut connection =
         PipeConnection { incoming: Pipe::default(), outgoing: Pipe::default(), step_bytes };
-    wire.incoming.bytes().extend(input.0);
+    connection.incoming.bytes().extend(input.0);
 
     let mut sink = Collect { piece_bytes, payload: Vec::new(), frames: Vec::new() };
     let mut reader = Reader::default();
     let refused = loop {
-        match reader.read(&mut wire, &mut spare, &mut sink) {
+        match reader.read(&mut connection, &mut spare, &mut sink) {
             Ok(0) => break false,
             Ok(_) => {}
             Err(_) => break true,

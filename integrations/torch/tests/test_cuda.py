@@ -1,6 +1,6 @@
 """Tensors on a GPU.
 
-With `TEST_CUDA=real` these are PyTorch's own. With `double` they are mock tensors whose memory is on the mock driver,
+With `TEST_CUDA=real` these are PyTorch's own. With `mock` they are mock tensors whose memory is on the mock driver,
 which `run.sh` provides: that checks all from the process group down, but not what PyTorch says of a tensor.
 """
 
@@ -86,7 +86,7 @@ def test_calls_on_a_device_meet_calls_on_the_host():
         same(download(received), sum(all)[rank - 1])
         sending.wait()
 
-    run(3, body, env={"CUDA_DOUBLE_MB_S": "200"})
+    run(3, body, env={"CUDA_MOCK_MB_S": "200"})
 
 
 def test_calls_on_one_tensor_run_in_order_and_dropped_ones_keep_their_memory():
@@ -117,4 +117,4 @@ def test_calls_on_one_tensor_run_in_order_and_dropped_ones_keep_their_memory():
             # The storage is released by the next call after the receive has ended.
             until(lambda: bytes_sent() and storage() is None)
 
-    run(2, body, env={"CUDA_DOUBLE_MB_S": "200"})
+    run(2, body, env={"CUDA_MOCK_MB_S": "200"})

@@ -3,7 +3,6 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use ringway_engine::LinkKey;
 use ringway_transport::connection::Medium;
 use ringway_transport::sys::{Interest, PollSet};
 
@@ -15,9 +14,9 @@ const FEW_SOCKETS: usize = 2;
 /// Scratch space for polling. It is kept between calls, so that polling allocates nothing.
 #[derive(Default)]
 pub(in crate::driver) struct Connections {
-    links: Vec<(LinkKey, Medium)>,
-    /// Each entry is a link and its connection's token, or `None` for an eventfd.
-    poll_set: PollSet<Option<(LinkKey, u8)>>,
+    links: Vec<(u32, Medium)>,
+    /// Each entry is a link's peer and its connection's token, or `None` for an eventfd.
+    poll_set: PollSet<Option<(u32, u8)>>,
 }
 
 impl Connections {
@@ -26,16 +25,16 @@ impl Connections {
         self.list(engine);
         let sockets = self.links.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
         let mut moved = false;
-        for &(key, medium) in &self.links {
+        for &(peer, medium) in &self.links {
             if medium == Medium::Tcp && sockets > FEW_SOCKETS {
-                watch(&mut self.poll_set, engine, key);
+                watch(&mut self.poll_set, engine, peer);
             } else {
-                moved |= engine.pump(key, now);
+                moved |= engine.pump(peer, now);
             }
         }
         if sockets > FEW_SOCKETS {
             self.poll_set.wait(Some(Duration::ZERO));
-            self.poll_set.ready().flatten().for_each(|(key, _)| moved |= engine.pump(key, now));
+            self.poll_set.ready().flatten().for_each(|(peer, _)| moved |= engine.pump(peer, now));
         }
         moved
     }
@@ -44,9 +43,11 @@ impl Connections {
     /// not sleep.
     pub(super) fn arm(&mut self, engine: &mut Engine) -> bool {
         self.list(engine);
-        self.links.iter().any(|&(key, _)| {
-            watch(&mut self.poll_set, engine, key);
-            engine.wire(key).is_some_and(|(connection, has_output)| connection.arm(has_output))
+        self.links.iter().any(|&(peer, _)| {
+            watch(&mut self.poll_set, engine, peer);
+            engine
+                .readiness(peer)
+                .is_some_and(|(connection, has_output)| connection.arm(has_output))
         })
     }
 
@@ -61,23 +62,23 @@ impl Connections {
 
     /// Tells the connections what ended the wait, and returns whether an eventfd was readable.
     pub(super) fn wake(&self, engine: &mut Engine) -> bool {
-        for (key, token) in self.poll_set.ready().flatten() {
-            engine.wire(key).into_iter().for_each(|(connection, _)| connection.woken(token));
+        for (peer, token) in self.poll_set.ready().flatten() {
+            engine.readiness(peer).into_iter().for_each(|(connection, _)| connection.woken(token));
         }
-        self.poll_set.ready().any(|key| key.is_none())
+        self.poll_set.ready().any(|peer| peer.is_none())
     }
 
     fn list(&mut self, engine: &Engine) {
         self.poll_set.clear();
         self.links.clear();
-        self.links.extend(engine.rails());
+        self.links.extend_from_slice(engine.links());
     }
 }
 
-fn watch(poll_set: &mut PollSet<Option<(LinkKey, u8)>>, engine: &mut Engine, key: LinkKey) {
-    if let Some((connection, has_output)) = engine.wire(key) {
+fn watch(poll_set: &mut PollSet<Option<(u32, u8)>>, engine: &mut Engine, peer: u32) {
+    if let Some((connection, has_output)) = engine.readiness(peer) {
         connection.watch(has_output, &mut |token, fd, interest| {
-            poll_set.add(Some((key, token)), fd, interest)
+            poll_set.add(Some((peer, token)), fd, interest)
         });
     }
 }

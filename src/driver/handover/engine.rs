@@ -157,8 +157,7 @@ impl Guard<'_> {
     pub(in crate::driver) fn begin_trace(&mut self) -> Clocks {
         let state = &mut self.state.driven;
         state.traced += 1;
-        state.engine.time_reductions(Some(System::now));
-        state.reducing = state.engine.reducing();
+        state.reducing = state.engine.time_reductions(Some(System::now));
         state.clocks()
     }
 
@@ -286,10 +285,7 @@ impl EngineState {
 
     fn end_trace(&mut self) -> Clocks {
         self.traced -= 1;
-        if self.traced == 0 {
-            self.engine.time_reductions(None);
-        }
-        self.reducing = self.engine.reducing();
+        self.reducing = self.engine.time_reductions((self.traced > 0).then_some(System::now));
         self.clocks()
     }
 

@@ -229,8 +229,8 @@ impl Driver {
     /// Starts the lazy deadline of a message. Only the first call has an effect.
     pub(crate) fn start_deadline(&self, slot: &GroupSlot, op: &InFlight) {
         if let (Ok(op_ids), true) = (&op.op_ids, op.lazy.swap(false, Relaxed)) {
-            self.with_group(slot, |engine, key, now| {
-                op_ids.iter().for_each(|op_id| engine.start_deadline(key, op_id, now));
+            self.with_group(slot, |engine, _, now| {
+                op_ids.iter().for_each(|op_id| engine.start_deadline(op_id, now));
             });
         }
     }

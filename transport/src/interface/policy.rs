@@ -161,14 +161,14 @@ impl Selection {
     }
 
     /// A one-line error, if the user's list leaves `host` no address to use.
-    pub fn complaint(&self, host: &str) -> Option<String> {
+    pub fn error_line(&self, host: &str) -> Option<String> {
         self.unmet.as_ref().map(|shown| format!("{shown} matches no usable address on {host}"))
     }
 
-    /// Fails with the [`complaint`](Self::complaint), and what `host` has.
+    /// Fails with the [`error_line`](Self::error_line), and what `host` has.
     pub fn check(&self, host: &str) -> Result<(), Fault> {
-        let Some(complaint) = self.complaint(host) else { return Ok(()) };
-        let mut fault = Fault::new(FaultKind::Config, complaint + ", which has:");
+        let Some(error_line) = self.error_line(host) else { return Ok(()) };
+        let mut fault = Fault::new(FaultKind::Config, error_line + ", which has:");
         for Address { endpoint, label, unused, .. } in self.addresses.iter().take(MAX_LISTED) {
             let (label, Endpoint { ip, prefix, .. }) = (text::printable(label, 64), endpoint);
             let why = unused.map(|why| why.to_string()).unwrap_or_default();

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 /// The length of a header on the wire. It keeps payloads as aligned as the vectors that reduce them.
 pub const HEADER_BYTES: usize = size_of::<Header>();
-/// The longest payload. It bounds how long one group can keep a wire from another, and how much a
+/// The longest payload. It bounds how long one group can keep a link from another, and how much a
 /// failed call must copy to finish a half-written frame.
 pub const MAX_PAYLOAD_BYTES: usize = 512 << 10;
 
@@ -13,9 +13,9 @@ pub const MAX_PAYLOAD_BYTES: usize = 512 << 10;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable, Encode, Decode)]
 pub struct GroupId {
-    /// A digest of the set of members.
+    /// A digest of the parent group's id and of the set of members.
     pub family: u64,
-    /// How many groups of that set came before.
+    /// How many groups of that family came before.
     pub generation: u64,
 }
 
@@ -45,20 +45,20 @@ pub enum Kind {
     /// A whole small message, paid for from the sender's credit.
     Eager,
     /// The sender has no credit left, and wants to hear when `position` is open.
-    Ask,
+    RequestGrant,
     /// Nothing but `credit` and `grant`.
     Update,
     /// The sender has closed the group, and this follows all that it sent in it.
     Closed,
-    /// The sender is leaving, and this is its last frame. Closing the wire acknowledges it.
+    /// The sender is leaving, and this is its last frame. Closing the connection acknowledges it.
     Goodbye,
     /// A whole small message between two ranks, paid for from the sender's credit.
     EagerMessage,
-    /// The sender has such a message, and waits for it to be accepted.
+    /// The sender has a message for which it has no credit, and waits to be cleared to send it.
     RequestToSend,
-    /// A receive has taken that offer, and has room for as many bytes as `position.window` says.
+    /// A receive has matched that request, and has room for as many bytes as `position.window` says.
     ClearToSend,
-    /// Part of an accepted message.
+    /// Part of a message that was cleared to send.
     MessageData,
 }
 
@@ -107,14 +107,11 @@ impl Header {
     /// The kind, unless a peer sent one that does not exist.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {
-        use Kind::{
-            Ask, ClearToSend, Closed, Eager, EagerMessage, Goodbye, Granted, MessageData,
-            RequestToSend, Update,
-        };
+        use Kind::*;
         let kinds = [
             Granted,
             Eager,
-            Ask,
+            RequestGrant,
             Update,
             Closed,
             Goodbye,

@@ -1,4 +1,4 @@
-//! Cutting a wire's bytes into frames.
+//! Cutting a connection's bytes into frames.
 //!
 //! Every byte that is read has somewhere to go at once, so a link needs no buffer of its own beyond
 //! an unfinished header or element, and one group's frames never wait behind another's.
@@ -34,7 +34,7 @@ pub trait Sink {
     fn end(&mut self, header: &Header, cursor: Self::Cursor) -> Result<(), String>;
 }
 
-/// Why a wire can be read no further.
+/// Why a connection can be read no further.
 #[derive(Debug)]
 pub enum ReadError {
     /// It broke or ended.
@@ -43,7 +43,7 @@ pub enum ReadError {
     Violation(String),
 }
 
-/// The reading end of one wire.
+/// The reading end of one connection.
 #[derive(Debug)]
 pub struct Reader<C> {
     /// The current frame's header, or as much of it as `carried` says while there is no cursor.
@@ -56,18 +56,19 @@ pub struct Reader<C> {
     carried: usize,
     /// The lengths of the last two frames, newest first; 0 for one that the sink had a place for.
     taken: [usize; 2],
+    streaming: bool,
 }
 
 impl<C> Default for Reader<C> {
     fn default() -> Self {
-        let granule = [0; GRANULE_BYTES];
         Self {
             header: Header::default(),
             cursor: None,
             delivered: 0,
-            granule,
+            granule: [0; GRANULE_BYTES],
             carried: 0,
             taken: [0; 2],
+            streaming: false,
         }
     }
 }
@@ -103,6 +104,11 @@ impl<C> Reader<C> {
             stream.recycle();
         }
         Ok(len)
+    }
+
+    /// Whether the latest frame asked to be acknowledged at once.
+    pub(super) fn is_streaming(&self) -> bool {
+        self.streaming
     }
 
     /// The cursor of a frame that will never be finished.
@@ -142,14 +148,15 @@ impl<C> Reader<C> {
                 ));
             }
             (self.carried, self.delivered) = (0, 0);
-            self.taken = [0, self.taken[0]];
+            (self.taken, self.streaming) = ([0, self.taken[0]], self.header.streaming != 0);
             self.cursor = Some(sink.begin(&self.header)?);
         }
         Ok(used)
     }
 
     fn feed_payload(&mut self, bytes: &[u8], sink: &mut impl Sink<Cursor = C>) -> usize {
-        let Self { header, cursor: Some(cursor), delivered, granule, carried, taken } = self else {
+        let Self { header, cursor: Some(cursor), delivered, granule, carried, taken, .. } = self
+        else {
             return 0;
         };
         let left = header.len as usize - *delivered;

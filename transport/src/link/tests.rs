@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::connection::ByteStream;
+use crate::connection::{Batching, ByteStream};
 
 /// Moves a varying number of bytes at a time.
 struct Trickle {
@@ -54,6 +54,14 @@ impl ByteStream for Trickle {
     }
 }
 
+impl Batching for Trickle {}
+impl Readiness for Trickle {}
+impl PathInfo for Trickle {
+    fn path(&self) -> &str {
+        "trickle"
+    }
+}
+
 /// Places frames with an even ordinal, in pieces, and takes the others.
 #[derive(Default)]
 struct Collect {
@@ -85,10 +93,16 @@ impl Sink for Collect {
     }
 }
 
-fn read_all(wire: &mut Trickle) -> Result<Vec<(u32, Vec<u8>)>, ReadError> {
+impl Payloads<usize> for Vec<Vec<u8>> {
+    fn bytes<'a>(&'a self, &index: &usize, offset: usize) -> &'a [u8] {
+        self[index][offset..].chunks(11).next().unwrap()
+    }
+}
+
+fn read_all(stream: &mut Trickle) -> Result<Vec<(u32, Vec<u8>)>, ReadError> {
     let (mut reader, mut sink) = (Reader::default(), Collect::default());
-    while !wire.bytes.is_empty() {
-        reader.read(wire, &mut [0; 300], &mut sink)?;
+    while !stream.bytes.is_empty() {
+        reader.read(stream, &mut [0; 300], &mut sink)?;
     }
     Ok(sink.frames)
 }
@@ -105,14 +119,14 @@ proptest! {
         cancel_after in 0..12usize,
         pace in prop_oneof![Just(usize::MAX), 1..200usize],
     ) {
-        let (mut wire, mut writer) = (Trickle { pace, ..Trickle::new(steps) }, Writer::default());
+        let (mut stream, mut writer) = (Trickle { pace, ..Trickle::new(steps) }, Writer::default());
         let mut finished = 0;
         for (index, payload) in payloads.iter().enumerate() {
             let mut header = Header::new(Kind::Granted);
             (header.len, header.ordinal) = (payload.len() as u32, index as u32);
             writer.push(header, index);
         }
-        let bytes = |&index: &usize, at: usize| payloads[index][at..].chunks(11).next().unwrap();
+        let bytes = &payloads;
         for turn in 0.. {
             if turn == cancel_after {
                 writer.cancel(|header| header.ordinal % 3 == 0, bytes);
@@ -122,13 +136,13 @@ proptest! {
             }
             // SAFETY: nothing is registered.
             #[allow(unsafe_code)]
-            unsafe { writer.write(&mut wire, bytes) }.unwrap();
+            unsafe { writer.write(&mut stream, bytes) }.unwrap();
             while let Some((header, _)) = writer.pop_written() {
                 finished += header.frame_bytes();
-                prop_assert!(finished + wire.borrowed <= wire.bytes.len(), "a borrowed frame was let go");
+                prop_assert!(finished + stream.borrowed <= stream.bytes.len(), "a borrowed frame was let go");
             }
         }
-        let frames = read_all(&mut wire).unwrap();
+        let frames = read_all(&mut stream).unwrap();
         for (ordinal, payload) in &frames {
             prop_assert_eq!(payload, &payloads[*ordinal as usize]);
         }
@@ -142,8 +156,49 @@ proptest! {
 fn an_overlong_frame_is_refused() {
     let mut header = Header::new(Kind::Granted);
     header.len = MAX_PAYLOAD_BYTES as u32 + 1;
-    let mut wire = Trickle::new(vec![999]);
-    wire.bytes.extend(bytemuck::bytes_of(&header));
-    let Err(ReadError::Violation(why)) = read_all(&mut wire) else { panic!("it was accepted") };
+    let mut stream = Trickle::new(vec![999]);
+    stream.bytes.extend(bytemuck::bytes_of(&header));
+    let Err(ReadError::Violation(why)) = read_all(&mut stream) else { panic!("it was accepted") };
     assert!(why.contains("over the limit"), "{why}");
+}
+
+/// A link that has been given one frame of 400 bytes, and a connection whose adapter reads 100 bytes a write.
+fn link_with_a_frame() -> (Link<usize, bool>, impl Fn(&mut Link<usize, bool>), Vec<Vec<u8>>) {
+    let (mut link, mut header) = (Link::default(), Header::new(Kind::Granted));
+    header.len = 400;
+    link.push(header, 0, 0);
+    assert!(link.attach(Box::new(Trickle { pace: 100, ..Trickle::new(vec![999]) }), false));
+    // SAFETY: nothing is registered.
+    #[allow(unsafe_code)]
+    let write = |link: &mut Link<_, _>| _ = unsafe { link.write(&vec![vec![7; 400]], |_, _| ()) };
+    (link, write, vec![vec![7; 400]])
+}
+
+#[test]
+fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
+    let ((mut link, write, payloads), now) = (link_with_a_frame(), Instant::now());
+    write(&mut link);
+    link.cancel(GroupId::default(), &payloads, now);
+    let mut writes = 1;
+    while link.has_output() {
+        assert_eq!(link.reads_cancelled(), Some(now));
+        write(&mut link);
+        writes += 1;
+    }
+    assert_eq!((writes, link.reads_cancelled(), link.offsets().sent), (6, None, 504));
+}
+
+#[test]
+fn a_link_outlives_its_connection_and_counts_each_generation_from_zero() {
+    let (mut link, write, _) = link_with_a_frame();
+    (0..6).for_each(|_| write(&mut link));
+    link.close();
+    link.push(Header::new(Kind::Update), 0, 0);
+    assert!(link.is_flushed() && !link.attach(Box::new(Trickle::new(vec![999])), false));
+    link.reopen(1);
+    assert!(link.request() && link.attach(Box::new(Trickle::new(vec![999])), false));
+    link.push(Header::new(Kind::Update), 0, 0);
+    write(&mut link);
+    assert_eq!((link.offsets().generation, link.offsets().sent), (1, HEADER_BYTES as u64));
+    assert_eq!(link.traffic().unwrap()[0].sent, 504 + HEADER_BYTES as u64);
 }

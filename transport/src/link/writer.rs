@@ -1,4 +1,4 @@
-//! The frames that wait for a wire.
+//! The frames that wait for a connection.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -11,14 +11,17 @@ const MAX_PARTS: usize = 32;
 /// A write takes no further frame once it has this much, so that reading gets its turn.
 const ENOUGH_BYTES: usize = 256 << 10;
 
+/// Finds the bytes of queued frames, whose payloads are tokens of type `P`.
+pub trait Payloads<P> {
+    /// A non-empty run of a payload's bytes that starts at `offset`. It may reach past the frame's end.
+    fn bytes<'a>(&'a self, payload: &'a P, offset: usize) -> &'a [u8];
+}
+
 /// A queue of frames whose payloads stay where they are until they are written.
-///
-/// A payload is a token of type `P`. Methods that need its bytes take a function from the token and
-/// an offset to some non-empty run of bytes that starts there; the run may reach past the frame.
 #[derive(Debug)]
-pub struct Writer<P> {
+pub(super) struct Writer<P> {
     queue: VecDeque<(Header, P)>,
-    /// How much of the queue the wire has taken.
+    /// How much of the queue the connection has taken.
     written: usize,
     /// How many of the last bytes that it took it may still be reading.
     borrowed: usize,
@@ -53,13 +56,13 @@ impl<P> Writer<P> {
     ///
     /// # Safety
     ///
-    /// A payload in registered memory must stay unchanged until its frame has been popped, or
-    /// [cancelled](Self::cancel) as that method says, or until `stream` has been dropped.
+    /// A payload in registered memory must stay unchanged until its frame has been popped; or has been
+    /// [cancelled](Self::cancel), and `stream` no longer borrows it; or `stream` has been dropped.
     #[allow(unsafe_code)]
-    pub unsafe fn write<'a>(
+    pub unsafe fn write(
         &mut self,
         stream: &mut dyn ByteStream,
-        bytes: impl Fn(&P, usize) -> &'a [u8],
+        payloads: &impl Payloads<P>,
     ) -> io::Result<(usize, bool)> {
         if !self.leftover.is_empty() {
             let taken = stream.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
@@ -74,7 +77,9 @@ impl<P> Writer<P> {
                 skip = beyond;
                 continue;
             }
-            for piece in pieces(header, skip, |at| bytes(payload, at)).take(MAX_PARTS - count) {
+            for piece in
+                pieces(header, skip, |at| payloads.bytes(payload, at)).take(MAX_PARTS - count)
+            {
                 parts[count] = IoSlice::new(piece);
                 count += 1;
                 offered += piece.len();
@@ -85,13 +90,13 @@ impl<P> Writer<P> {
             }
         }
         // SAFETY: the headers are not registered. The caller keeps each payload until it is popped, which
-        // waits for `borrowed`, or cancelled, which asks for a recall.
+        // waits for `borrowed`, or cancelled, which reports what is still borrowed.
         let taken = unsafe { stream.write_zero_copy(&parts[..count]) }?;
         (self.written, self.borrowed) = (self.written + taken, stream.borrowed());
         Ok((taken, taken == offered && taken > 0))
     }
 
-    /// The oldest frame, if the wire has finished with all of it.
+    /// The oldest frame, if the connection has finished with all of it.
     pub fn pop_written(&mut self) -> Option<(Header, P)> {
         let (header, _) = self.queue.front()?;
         self.written =
@@ -100,19 +105,19 @@ impl<P> Writer<P> {
     }
 
     /// Forgets the frames that `doomed` picks. One that is half written is finished from a copy, which
-    /// keeps the stream whole for the others. Their payloads may then go away; but if this returns
-    /// true, only after the wire's [`recall`](ByteStream::recall).
-    pub fn cancel<'a>(
+    /// keeps the stream whole for the others. Returns whether an adapter may still be
+    /// reading one of their payloads.
+    pub fn cancel(
         &mut self,
         doomed: impl Fn(&Header) -> bool,
-        bytes: impl Fn(&P, usize) -> &'a [u8],
+        payloads: &impl Payloads<P>,
     ) -> bool {
         let (before, mut ahead) = (self.written, self.written);
         self.queue.retain(|(header, payload)| {
             let taken = ahead.min(header.frame_bytes());
             ahead -= taken;
             if doomed(header) && taken > 0 {
-                for piece in pieces(header, taken, |at| bytes(payload, at)) {
+                for piece in pieces(header, taken, |at| payloads.bytes(payload, at)) {
                     self.leftover.extend(piece);
                 }
                 self.written -= taken;

@@ -19,7 +19,7 @@ use super::filter::Filter;
 use super::library::library;
 use super::port::Port;
 use super::stream::{Address, Stream};
-use super::survey::{Lack, survey};
+use super::survey::{Unavailable, survey};
 use crate::interface::Policy;
 use crate::sys::page_bytes;
 
@@ -56,7 +56,7 @@ pub struct Registration {
 impl Adapters {
     /// Finds the ports, and checks that a stream can be created on one. An error has the reason's kind and its full
     /// text.
-    pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Lack, String)> {
+    pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Unavailable, String)> {
         let ports = survey(filter, interfaces)?;
         let large = lock_limit().is_none_or(|limit| limit >= LARGE_LIMIT_BYTES);
         let adapters = Self {
@@ -71,12 +71,12 @@ impl Adapters {
         for port in &ports {
             match port.unused.clone().ok_or_else(|| adapters.stream(&port.device, port.number)) {
                 Err(Ok(_)) => return Ok(adapters),
-                Err(Err(refusal @ (Lack::LockedMemory, _))) => return Err(refusal),
+                Err(Err(refusal @ (Unavailable::LockedMemory, _))) => return Err(refusal),
                 Ok(why) | Err(Err((_, why))) => reasons.push(format!("{}: {why}", port.name())),
             }
         }
         reasons.truncate(8);
-        Err((Lack::Port, format!("{} ({})", Lack::Port, reasons.join("; "))))
+        Err((Unavailable::Port, format!("{} ({})", Unavailable::Port, reasons.join("; "))))
     }
 
     /// The speed of the fastest port in Mbit/s, or 0.
@@ -140,11 +140,11 @@ impl Adapters {
         &self,
         device: &str,
         port: u8,
-    ) -> Result<(Stream, Address), (Lack, String)> {
+    ) -> Result<(Stream, Address), (Unavailable, String)> {
         let count = Arc::clone(&self.links);
         let links = Arc::strong_count(&count) - 1;
         if links > MAX_LINKS {
-            return Err((Lack::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
+            return Err((Unavailable::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
         }
         let small = Sizes { queue: self.sizes.queue, ..SMALL };
         let sizes = if links <= LARGE_LINKS { self.sizes } else { small };
@@ -198,16 +198,16 @@ fn may_exceed_lock_limit() -> bool {
 }
 
 /// Explains an adapter's `error`, given that the rank needs `need` bytes of locked memory in all.
-fn refusal(device: &str, error: &io::Error, need: u64) -> (Lack, String) {
+fn refusal(device: &str, error: &io::Error, need: u64) -> (Unavailable, String) {
     match (error.raw_os_error(), lock_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
             let (limit, need) = (limit >> 10, need.div_ceil(1 << 10));
             let text = format!(
                 "`ulimit -l` allows {limit} KiB of locked memory, and about {need} KiB are needed"
             );
-            (Lack::LockedMemory, text)
+            (Unavailable::LockedMemory, text)
         }
-        _ => (Lack::Port, format!("{device} refused: {error}")),
+        _ => (Unavailable::Port, format!("{device} refused: {error}")),
     }
 }
 

@@ -35,4 +35,4 @@ pub use adapters::{Adapters, Registration, lock_limit};
 pub use connect::connect;
 pub use filter::Filter;
 pub use port::{Gid, Layer, Port};
-pub use survey::{Lack, survey};
+pub use survey::{Unavailable, survey};

@@ -22,7 +22,7 @@ const MAX_PORTS_OF_A_DEVICE: u8 = 8;
 /// Why a rank cannot use verbs, in a form that can be sent to other ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 #[allow(missing_docs, reason = "`Display` says what each means")]
-pub enum Lack {
+pub enum Unavailable {
     #[default]
     Device,
     Library,
@@ -33,7 +33,7 @@ pub enum Lack {
     LoopbackJob,
 }
 
-impl fmt::Display for Lack {
+impl fmt::Display for Unavailable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Device => "there is no RDMA device",
@@ -50,14 +50,14 @@ impl fmt::Display for Lack {
 }
 
 /// Lists every port, used or not. If there is none, the error has the reason's kind and its full text.
-pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Lack, String)> {
-    let lack = |lack: Lack| (lack, lack.to_string());
+pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Unavailable, String)> {
+    let lack = |lack: Unavailable| (lack, lack.to_string());
     // The library is not even loaded on the many hosts where it would find nothing.
     if !std::fs::read_dir(CLASS).is_ok_and(|mut devices| devices.next().is_some()) {
-        return Err(lack(Lack::Device));
+        return Err(lack(Unavailable::Device));
     }
     let library = library().map_err(|why| {
-        (Lack::Library, format!("{}: {}", Lack::Library, text::printable(why, 200)))
+        (Unavailable::Library, format!("{}: {}", Unavailable::Library, text::printable(why, 200)))
     })?;
     let admitted = interfaces.admitted(&interface::discover().unwrap_or_default());
     let mut ports = Vec::new();
@@ -80,7 +80,7 @@ pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Lack, 
             ports.push(port);
         }
     }
-    if ports.is_empty() { Err(lack(Lack::Driver)) } else { Ok(ports) }
+    if ports.is_empty() { Err(lack(Unavailable::Driver)) } else { Ok(ports) }
 }
 
 fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {

@@ -293,8 +293,8 @@ impl Simulator {
             engine.tick(now);
             warnings.extend(engine.take_warnings().into_iter().map(|warning| (now, warning)));
         }
-        for key in engine.rails().map(|(key, ..)| key).collect::<Vec<_>>() {
-            busy |= engine.pump(key, now);
+        for (peer, _) in engine.links().to_vec() {
+            busy |= engine.pump(peer, now);
         }
         let requests = std::iter::from_fn(|| engine.request());
         let mut links: Vec<_> =

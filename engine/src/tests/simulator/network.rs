@@ -246,7 +246,7 @@ impl Simulator {
         }
         let pipes: [Arc<Mutex<Pipe>>; 2] = Default::default();
         for (end, (me, peer, route)) in both_ways(route).into_iter().enumerate() {
-            let wire = Box::new(SimConnection {
+            let connection = Box::new(SimConnection {
                 incoming: Arc::clone(&pipes[1 - end]),
                 outgoing: Arc::clone(&pipes[end]),
                 capacity: self.network.capacity,
@@ -254,7 +254,7 @@ impl Simulator {
                 peer: self.waker(peer),
             });
             let relays = relays(&route).to_vec();
-            self.rank(me).events.push_back(Event::Linked { peer, attempt, wire, relays });
+            self.rank(me).events.push_back(Event::Linked { peer, attempt, connection, relays });
             self.network.pipes.insert((me, peer, attempt), (Arc::clone(&pipes[end]), route));
         }
     }

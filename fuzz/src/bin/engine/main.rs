@@ -73,9 +73,9 @@ impl Job {
             let mut engine = Engine::new(me as u32, Arc::clone(&roster), tuning, None, waker, now);
             for peer in (0..size).filter(|&peer| peer != me) {
                 let (incoming, outgoing) = (pipes[me][peer].clone(), pipes[peer][me].clone());
-                let wire = Box::new(PipeConnection { incoming, outgoing, step_bytes });
+                let connection = Box::new(PipeConnection { incoming, outgoing, step_bytes });
                 engine.handle(
-                    Event::Linked { peer: peer as u32, attempt: 0, wire, relays: Vec::new() },
+                    Event::Linked { peer: peer as u32, attempt: 0, connection, relays: Vec::new() },
                     now,
                 );
             }
@@ -131,8 +131,8 @@ impl Job {
         if engine.next_tick().is_some_and(|due| due <= now) {
             engine.tick(now);
         }
-        for key in engine.rails().map(|(key, ..)| key).collect::<Vec<_>>() {
-            busy |= engine.pump(key, now);
+        for (peer, _) in engine.links().to_vec() {
+            busy |= engine.pump(peer, now);
         }
         while let Some(request) = self.ranks[me].engine.request() {
             let (only, notice) = match request {

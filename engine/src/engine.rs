@@ -1,0 +1,319 @@
+//! The engine's interface. Each method passes its call to the executor or to the supervisor.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use ringway_base::Fault;
+use ringway_collectives::choice::{Shape, Tuning};
+use ringway_control::Roster;
+use ringway_control::plane::{Event, Request};
+use ringway_transport::connection::{Medium, RailTraffic, Readiness};
+
+use crate::exec::Executor;
+use crate::memory::Memory;
+use crate::operation::{Call, GroupKey, Operation, OperationId, Origin, Outcome};
+use crate::supervise::{BusyKey, Health, Supervisor};
+
+/// One rank's links, groups and operations. `M` is how the operations hold their buffers.
+pub struct Engine<M> {
+    exec: Executor<M>,
+    supervisor: Supervisor,
+    submitted: u64,
+}
+
+impl<M: Memory> Engine<M> {
+    /// The engine of rank `me`. Memory that was not ready wakes `waker`, whose owner then calls
+    /// [`poll_memory`](Self::poll_memory). A link that lets nothing through for `dead_after` is broken.
+    pub fn new(
+        me: u32,
+        roster: Arc<Roster>,
+        tuning: Tuning,
+        dead_after: Option<Duration>,
+        waker: Waker,
+        now: Instant,
+    ) -> Self {
+        let exec = Executor::new(me, roster.size(), tuning, waker, now);
+        Self { exec, supervisor: Supervisor::new(me, roster, dead_after, now), submitted: 0 }
+    }
+
+    // Groups
+
+    /// Makes a group of `members`, in which this rank is number `rank`. Its n-th group of the same
+    /// origin and members is the other members' n-th.
+    pub fn open(
+        &mut self,
+        origin: Origin,
+        members: Arc<[u32]>,
+        rank: u32,
+        shape: Shape,
+    ) -> GroupKey {
+        self.supervisor.open(origin, members, rank, shape, &mut self.exec)
+    }
+
+    /// Fails a group on every rank.
+    pub fn abort(&mut self, key: GroupKey, fault: Fault) {
+        self.supervisor.abort(key, fault, &mut self.exec);
+    }
+
+    /// Fails a group, if it has not failed, and joins the others in deciding who goes on. When the
+    /// operation has ended well, [`survivors`](Self::survivors) says who. `memory` is only given back.
+    pub fn shrink(
+        &mut self,
+        key: GroupKey,
+        timeout: Option<Duration>,
+        memory: M,
+        now: Instant,
+    ) -> OperationId {
+        self.set_time(now);
+        self.supervisor.shrink(key, timeout, memory, &mut self.exec)
+    }
+
+    /// The members of a group's successor in their old order: each one's number in the old group, and
+    /// how many of its calls it has completed.
+    pub fn survivors(&self, key: GroupKey) -> Vec<(u32, u64)> {
+        let in_group =
+            |(rank, completed)| Some((self.exec.view(key).members()?.rank_of(rank)?, completed));
+        let mut survivors: Vec<_> = self.supervisor.survivors(key).filter_map(in_group).collect();
+        survivors.sort_unstable();
+        survivors
+    }
+
+    /// Notes that a shrink has failed. If the rank now leaves, that is because of the group's failure.
+    pub fn give_up(&mut self, key: GroupKey) {
+        self.supervisor.give_up(key);
+    }
+
+    /// Notes that this rank is waiting for a group's operations to end, in order to close it.
+    pub fn begin_closing(&mut self, key: GroupKey, now: Instant) {
+        self.set_time(now);
+        self.supervisor.begin_closing(key, &self.exec);
+    }
+
+    /// Whether that wait should be given up.
+    pub fn should_abandon_closing(&self, key: GroupKey, now: Instant) -> bool {
+        self.supervisor.should_abandon_closing(key, now, &self.exec)
+    }
+
+    /// Notes that this rank will make no more calls in a group, and ends any that it still has. The
+    /// group goes on comparing what arrives with what it did, until it is closed.
+    pub fn retire(&mut self, key: GroupKey, panicking: bool) -> Health {
+        self.supervisor.retire(key, panicking, &mut self.exec)
+    }
+
+    /// Ends a group. Returns its failure, or else why what it sent may not have arrived.
+    pub fn close(&mut self, key: GroupKey) -> Option<Fault> {
+        self.supervisor.close(key, &mut self.exec)
+    }
+
+    // Operations
+
+    /// Starts an operation, and writes what can be written of it at once.
+    pub fn submit(
+        &mut self,
+        key: GroupKey,
+        operation: Operation,
+        memory: M,
+        now: Instant,
+    ) -> OperationId {
+        self.set_time(now);
+        self.submitted += 1;
+        let id = self.supervisor.submit(key, operation, memory, &mut self.exec);
+        self.flush();
+        id
+    }
+
+    /// Gives a [deferred](crate::Sizing::Deferred) call that has not ended its lengths and its memory.
+    pub fn resume(&mut self, key: GroupKey, id: OperationId, call: Call, memory: M) {
+        self.exec.resume(key, id, call, memory);
+        self.flush();
+    }
+
+    /// Withdraws a receive, even one that has ended. A message that it has taken goes to the next receive,
+    /// and the operation ends once that no longer needs its memory. Any other operation is left as it is.
+    pub fn withdraw(&mut self, key: GroupKey, id: OperationId) {
+        self.supervisor.withdraw(key, id, &mut self.exec);
+        self.flush();
+    }
+
+    /// Starts the timer of a message whose deadline is [lazy](crate::Message::lazy_deadline).
+    pub fn start_deadline(&mut self, id: OperationId, now: Instant) {
+        self.set_time(now);
+        self.supervisor.start_deadline(id);
+    }
+
+    /// Whether an operation is a message that no other rank is counting on.
+    pub fn is_unmatched(&self, key: GroupKey, id: OperationId) -> bool {
+        self.exec.is_unmatched(key, id)
+    }
+
+    /// Has [`next_report`](Self::next_report) return `report_as` once, when an operation has ended.
+    pub fn watch(&mut self, id: OperationId, report_as: OperationId) {
+        self.supervisor.set_awaited(id, false);
+        self.exec.completions_mut().watch(id, report_as);
+    }
+
+    /// Notes that the program is waiting for an operation that is being watched. One that is not watched
+    /// counts as waited for from its start.
+    pub fn note_waiting(&mut self, id: OperationId) {
+        self.supervisor.set_awaited(id, true);
+    }
+
+    /// The next watched operation to have ended.
+    pub fn next_report(&mut self) -> Option<OperationId> {
+        self.exec.completions_mut().next_report()
+    }
+
+    /// An operation's outcome, if it has ended.
+    pub fn peek(&self, id: OperationId) -> Option<&Outcome<M>> {
+        self.exec.completions().get(id)
+    }
+
+    /// Whether an operation has ended.
+    pub fn has_ended(&self, id: OperationId) -> bool {
+        self.peek(id).is_some()
+    }
+
+    /// Claims an operation's outcome for the program, if it has ended. The id may then be given out again.
+    pub fn outcome(&mut self, id: OperationId) -> Option<Outcome<M>> {
+        self.discard(id).inspect(|outcome| self.supervisor.note_result(&outcome.result))
+    }
+
+    /// The same, for an operation whose result nobody will read.
+    pub fn discard(&mut self, id: OperationId) -> Option<Outcome<M>> {
+        self.exec.completions_mut().claim(id)
+    }
+
+    /// Declares long work, in all of this rank's groups. Nothing is sent until a rank asks.
+    pub fn begin_busy(&mut self, label: &str) -> BusyKey {
+        self.supervisor.cx.busy.begin(label)
+    }
+
+    /// Ends that work. The deadlines of the ranks that wait for this one run from now.
+    pub fn end_busy(&mut self, key: BusyKey, now: Instant) {
+        self.supervisor.cx.busy.end(key, now);
+    }
+
+    // Driving
+
+    /// The peers whose links have a connection, and what each connection is made of.
+    pub fn links(&self) -> &[(u32, Medium)] {
+        self.exec.links().connected()
+    }
+
+    /// A link's connection to sleep on, and whether the link has anything to write.
+    pub fn readiness(&mut self, peer: u32) -> Option<(&mut dyn Readiness, bool)> {
+        self.exec.links_mut().readiness(peer)
+    }
+
+    /// Reads the link to `peer` once, then writes what there is to write. Returns whether any byte moved.
+    pub fn pump(&mut self, peer: u32, now: Instant) -> bool {
+        self.set_time(now);
+        self.exec.read(peer) | self.flush()
+    }
+
+    /// Goes on with the operations that were waiting for their memory.
+    pub fn poll_memory(&mut self) {
+        self.exec.poll_memory();
+        self.flush();
+    }
+
+    /// Takes what the control plane reports.
+    pub fn handle(&mut self, event: Event, now: Instant) {
+        self.set_time(now);
+        self.supervisor.take_control_event(event, &mut self.exec);
+        self.flush();
+    }
+
+    /// The next thing that the control plane should do.
+    pub fn request(&mut self) -> Option<Request> {
+        let link = self.exec.links_mut().next_wanted();
+        link.map(|(peer, attempt)| Request::Link { peer, attempt })
+            .or_else(|| self.supervisor.cx.next_request())
+    }
+
+    /// When [`tick`](Self::tick) should next be called.
+    pub fn next_tick(&self) -> Option<Instant> {
+        self.supervisor.cx.next_tick()
+    }
+
+    /// Acts on the passing of time.
+    pub fn tick(&mut self, now: Instant) {
+        self.set_time(now);
+        self.supervisor.tick(&mut self.exec);
+        self.flush();
+    }
+
+    /// What should be logged as warnings. They arise in [`tick`](Self::tick).
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.supervisor.cx.take_warnings()
+    }
+
+    // Leaving
+
+    /// The failure that this rank's program was told of, unless it has gone on since.
+    pub fn cause(&self) -> Option<&Fault> {
+        self.supervisor.exit_cause()
+    }
+
+    /// Says goodbye on every link, now and as connections arrive. A peer that has read all that came
+    /// before closes its end, so the goodbyes have been acknowledged when no [link](Self::links) is left.
+    pub fn leave(&mut self) {
+        self.supervisor.leave(&mut self.exec);
+        self.flush();
+    }
+
+    /// Closes the links that are left, with no more waiting.
+    pub fn hang_up(&mut self) {
+        self.supervisor.hang_up(&mut self.exec);
+    }
+
+    /// Drops every connection, so that no adapter touches an operation's memory and the peers see the links
+    /// end. It relies on no other state, and so may follow a panic. The engine must not be used afterwards.
+    /// Returns what the peers should be told.
+    pub fn halt(&mut self) -> Fault {
+        std::mem::take(self.exec.links_mut());
+        self.supervisor.panic_fault()
+    }
+
+    // Counters
+
+    /// How many operations have been started.
+    pub fn submitted(&self) -> u64 {
+        self.submitted
+    }
+
+    /// How many operations have ended.
+    pub fn ended(&self) -> u64 {
+        self.exec.completions().ended()
+    }
+
+    /// What each link's rails have carried, in order of peer.
+    pub fn traffic(&self) -> Vec<(u32, Vec<RailTraffic>)> {
+        self.exec.links().traffic()
+    }
+
+    /// Has reductions timed by this clock, or not at all. Returns how long the timed ones have taken so far.
+    pub fn time_reductions(&mut self, clock: Option<fn() -> Instant>) -> Duration {
+        self.exec.reductions().set_clock(clock)
+    }
+
+    #[inline]
+    fn set_time(&mut self, now: Instant) {
+        self.exec.set_time(now);
+        self.supervisor.cx.now = now;
+    }
+
+    /// Lets the supervisor act on the executor's events, and writes. Returns whether any byte moved.
+    #[inline]
+    fn flush(&mut self) -> bool {
+        let mut moved = false;
+        loop {
+            self.supervisor.take_events(&mut self.exec);
+            moved |= self.exec.flush();
+            if !self.exec.has_events() {
+                return moved;
+            }
+        }
+    }
+}

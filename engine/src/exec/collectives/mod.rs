@@ -1,0 +1,399 @@
+//! Running a group's collective calls.
+//!
+//! Calls are numbered as they are made, and cut into windows. Each window runs the call's plan once.
+//! Windows open strictly in order, as far as the limits here allow, and finish in any order.
+
+mod calls;
+mod planner;
+mod running;
+mod window;
+
+use std::collections::VecDeque;
+
+pub use calls::Calls;
+use planner::Planner;
+use ringway_collectives::choice::Shape;
+use ringway_collectives::layout::Side;
+use ringway_collectives::plan::{Step, Work};
+use ringway_collectives::schedule::Collective;
+use ringway_transport::link::{Header, Kind, Position};
+use running::Running;
+use window::{Ready, Window};
+
+use super::arena::Room;
+use super::event::{Error, Result, Subject, require_same};
+use super::flow_control::FlowControl;
+use super::links::{Payload, Route};
+use super::members::Members;
+use super::resources::Io;
+use crate::memory::Memory;
+use crate::operation::{Call, OperationId, Outcome};
+use crate::signature::Signature;
+
+/// The most windows that a group has open.
+const MAX_WINDOWS: usize = 32;
+/// The most that its open windows can make this rank hold, unless one alone exceeds it.
+const MAX_EXPOSURE_BYTES: usize = 6 << 20;
+
+pub struct Collectives<M> {
+    /// `None` until this rank makes the group. Peers that were quicker may already be sending.
+    planner: Option<Planner>,
+    calls: Calls<M>,
+    windows: VecDeque<Window>,
+    /// Finished windows, for reuse.
+    spare: Vec<Window>,
+    ready: Ready,
+    /// Whether the next window to open waits for its memory.
+    fetching: bool,
+}
+
+impl<M: Memory> Collectives<M> {
+    pub fn new() -> Self {
+        let (windows, spare, ready) = Default::default();
+        Self { planner: None, calls: Calls::new(), windows, spare, ready, fetching: false }
+    }
+
+    pub fn join(&mut self, members: Members, shape: Shape) {
+        self.planner = Some(Planner::new(members, shape));
+    }
+
+    pub fn members(&self) -> Option<&Members> {
+        self.planner.as_ref().map(Planner::members)
+    }
+
+    pub fn calls(&self) -> &Calls<M> {
+        &self.calls
+    }
+
+    /// The steps to start at the next [`advance`](Self::advance).
+    pub fn ready(&mut self) -> &mut Ready {
+        &mut self.ready
+    }
+
+    /// Adds a call. Its first window opens in [`advance`](Self::advance).
+    #[inline]
+    pub fn submit(&mut self, id: OperationId, call: Call, memory: M, io: &mut Io<M>) -> Result {
+        let running = self.planner().prepare(id, call, memory, io.res);
+        self.calls.push(running.signature(), Some(running));
+        self.compare_held(io.flow)
+    }
+
+    /// Numbers a call that will not run, and returns its number from 1.
+    pub fn skip(&mut self, call: std::result::Result<&Call, &str>) -> u64 {
+        let order = self.planner().members().order();
+        match call {
+            Ok(call) => self.calls.push(Signature::of(call, order), None),
+            Err(refusal) => self.calls.push_refused(refusal),
+        }
+    }
+
+    /// Gives a deferred call its lengths and its memory.
+    pub fn resume(&mut self, id: OperationId, call: Call, memory: M, io: &mut Io<M>) -> Result {
+        let resumed = self.planner().prepare(id, call, memory, io.res);
+        let number = self.calls.iter().find(|(_, call)| call.id() == id).map(|(number, _)| number);
+        if let Some(running) = number.and_then(|number| self.calls.get_mut(number)) {
+            running.resume(resumed);
+        }
+        Ok(())
+    }
+
+    /// Opens the windows and starts the steps that need not wait for a peer.
+    #[inline]
+    pub fn advance(&mut self, io: &mut Io<M>) -> Result {
+        loop {
+            // Opening comes first, so that the frames queued below carry the newest grant.
+            while io.flow.frontier().call < self.calls.made() && self.open_window(io)? {}
+            let Some((position, step)) = self.ready.pop_front() else { break };
+            self.start_step(position, step, io)?;
+        }
+        self.calls.trim();
+        Ok(())
+    }
+
+    /// Looks again at the windows that wait for their memory.
+    pub fn poll_memory(&mut self, io: &mut Io<M>) -> Result {
+        (0..self.windows.len()).rev().try_for_each(|index| self.close_window(index, io))
+    }
+
+    /// Takes the header of a data frame, and says where its payload goes. Nothing in it is trusted.
+    #[inline]
+    pub fn begin_frame(&mut self, peer: u32, header: &Header, io: &mut Io<M>) -> Result<Route> {
+        if header.kind() == Some(Kind::Granted) && header.position >= io.flow.frontier() {
+            return Err(Error::Violation(peer, "data that had not been granted"));
+        }
+        let ready = self.ready_step(peer, header, io.flow)?;
+        Ok(match ready.filter(|(step, call)| !call.needs_whole_frames(*step)) {
+            Some((step, call)) if call.step(step).work == Work::Receive => Route::Place(step),
+            Some((step, _)) => Route::Reduce(step),
+            None => Route::Hold(io.res.arena.reserve(header.len as usize)),
+        })
+    }
+
+    /// Where bytes on [`Route::Place`] go, unless the call has ended meanwhile.
+    pub fn place(&mut self, header: &Header, step: u32, offset: usize) -> Option<&mut [u8]> {
+        let Position { call, window } = header.position;
+        Some(self.calls.get_mut(call)?.place(window, step, header.offset as usize + offset))
+    }
+
+    /// Copies or reduces bytes into a step's blocks. Returns false if the user's function panicked.
+    pub fn absorb(&mut self, header: &Header, step: u32, offset: usize, bytes: &[u8]) -> bool {
+        let (Position { call, window }, offset) =
+            (header.position, header.offset as usize + offset);
+        self.calls.get_mut(call).is_none_or(|call| call.absorb(window, step, offset, bytes))
+    }
+
+    /// Takes the end of a data frame that went into the arena.
+    pub fn hold(&mut self, peer: u32, header: &Header, room: Room, io: &mut Io<M>) -> Result {
+        // It is held first, so that stopping the group releases the room.
+        io.flow.hold(peer, *header, room);
+        match self.ready_step(peer, header, io.flow)? {
+            Some(_) => self.take_held(peer, (header.position, header.ordinal), io),
+            None => Ok(()),
+        }
+    }
+
+    /// Counts `len` bytes of a step as sent or received.
+    #[inline]
+    pub fn moved(&mut self, position: Position, step: u32, len: usize, io: &mut Io<M>) -> Result {
+        let index = self.windows.iter().position(|window| window.position() == position);
+        let Some((index, call)) = index.zip(self.calls.get(position.call)) else { return Ok(()) };
+        match self.windows[index].count(step, len, call.plan(), &mut self.ready) {
+            true => self.close_window(index, io),
+            false => Ok(()),
+        }
+    }
+
+    /// Some bytes of the data that a step sends, from `offset` on.
+    #[inline]
+    pub fn source(&self, position: Position, step: u32, offset: usize) -> &[u8] {
+        let call =
+            self.calls.get(position.call).expect("a call's frames leave the queue before it ends");
+        call.source(position.window, step, offset)
+    }
+
+    /// Compares a peer's call with ours of the same number, if we have made it.
+    #[inline]
+    pub fn compare(&self, peer: u32, call: u64, theirs: Signature) -> Result {
+        let ours = match self.calls.get(call) {
+            Some(running) => running.signature_with(peer, Side::Output, self.members()),
+            None => match self.calls.signature(call) {
+                // A finished call has had this peer's block, and compared its length then.
+                Some(ours) if ours.is_pairwise() => ours.with_count(theirs.count()),
+                ours => ours.unwrap_or(theirs),
+            },
+        };
+        require_same(peer, Subject::Call(call), ours, theirs)
+    }
+
+    /// Compares the latest call with the frames that came ahead of it. The frames of a rank that disagrees
+    /// may be for no step of ours, and would otherwise never be looked at.
+    #[inline]
+    pub fn compare_held(&self, flow: &FlowControl) -> Result {
+        let call = self.calls.made() - 1;
+        let compare =
+            |(peer, h): (_, &Header)| self.compare(peer, call, Signature::from_words(h.signature));
+        flow.held_for(call).try_for_each(compare)
+    }
+
+    /// The calls in progress, with their numbers.
+    pub fn in_progress(&self) -> impl Iterator<Item = (OperationId, u64, Collective)> {
+        self.calls.iter().map(|(number, call)| (call.id(), number, call.collective()))
+    }
+
+    /// For each open window, its call and the peers that it [needs](Window::needed_peers).
+    pub fn needs(
+        &self,
+        flow: &FlowControl,
+        ready_only: bool,
+    ) -> impl Iterator<Item = (u64, Vec<u32>)> {
+        self.windows.iter().filter_map(move |window| {
+            let call = window.position().call;
+            Some((call, window.needed_peers(self.calls.get(call)?.plan(), flow, ready_only)))
+        })
+    }
+
+    /// The signature that a call in progress has in its frames to `peer`.
+    pub fn signature_to(&self, call: u64, peer: u32) -> Option<Signature> {
+        Some(self.calls.get(call)?.signature_with(peer, Side::Input, self.members()))
+    }
+
+    /// Whether no window is open, and the next one waits for this rank's own memory.
+    pub fn awaits_memory(&self) -> bool {
+        self.fetching && self.windows.is_empty()
+    }
+
+    /// Drops the windows, and returns the calls in progress with their numbers from 1.
+    pub fn stop(&mut self) -> impl Iterator<Item = (OperationId, u64, M)> {
+        self.fetching = false;
+        self.windows.clear();
+        self.ready.clear();
+        self.calls.stop().map(|(number, call)| (call.id(), number + 1, call.into_memory().0))
+    }
+
+    /// Opens the window at the frontier, and returns whether the frontier has moved.
+    fn open_window(&mut self, io: &mut Io<M>) -> Result<bool> {
+        let position = io.flow.frontier();
+        let next_call = Position { call: position.call + 1, window: 0 };
+        let Some(call) = self.calls.get_mut(position.call) else {
+            io.flow.grant(next_call);
+            return Ok(true);
+        };
+        let exposed: usize = self.windows.iter().map(Window::exposure).sum();
+        if call.is_deferred()
+            || self.windows.len() == MAX_WINDOWS
+            || self.windows.iter().any(|open| call.must_wait_for(position, open.position()))
+            || (exposed > 0 && exposed + call.exposure() > MAX_EXPOSURE_BYTES)
+        {
+            return Ok(false);
+        }
+        // Opening a window grants it, so its memory comes first.
+        self.fetching = !call.fetch(position.window, io.res)?;
+        if self.fetching {
+            return Ok(false);
+        }
+        io.flow.grant(if position.window + 1 == call.layout().windows() {
+            next_call
+        } else {
+            position.next()
+        });
+        let mut window = self.spare.pop().unwrap_or_default();
+        window.open(position, call, &mut self.ready, io.flow);
+        self.windows.push_back(window);
+        self.close_window(self.windows.len() - 1, io).map(|()| true)
+    }
+
+    /// Closes a window if its steps are done and its output has been stored. A call ends with its last one.
+    fn close_window(&mut self, index: usize, io: &mut Io<M>) -> Result {
+        if !self.windows[index].is_finished() {
+            return Ok(());
+        }
+        let position = self.windows[index].position();
+        let call = self.calls.get_mut(position.call).expect("an open window has a call");
+        if !call.store(position.window, io.res)? {
+            return Ok(());
+        }
+        self.spare.extend(self.windows.remove(index));
+        if call.is_finished()
+            && let Some(call) = self.calls.finish(position.call, io.res.now)
+        {
+            let (id, (memory, scratch)) = (call.id(), call.into_memory());
+            let kept: usize = io.res.scratch.iter().map(Vec::len).sum();
+            if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_EXPOSURE_BYTES) {
+                io.res.scratch.push(scratch);
+            }
+            io.res
+                .completions
+                .end(id, Outcome { number: position.call + 1, result: Ok(()), memory });
+        }
+        Ok(())
+    }
+
+    fn start_step(&mut self, position: Position, step: u32, io: &mut Io<M>) -> Result {
+        // A receive may have finished, and its window with it, while it was listed as ready.
+        let Some((window, call)) = self.window(position) else { return Ok(()) };
+        let (len, &Step { work, peer, ordinal, .. }) = (window.bytes_left(step), call.step(step));
+        match work {
+            // The first window's empty frames are sent, since they carry the signature.
+            _ if len == 0 && position.window > 0 => self.moved(position, step, 0, io),
+            Work::Receive | Work::Reduce(_) => self.take_held(peer, (position, ordinal), io),
+            Work::Copy => {
+                let call = self.calls.get_mut(position.call).expect("an open window has a call");
+                call.copy(position.window, step, len);
+                self.moved(position, step, len, io)
+            }
+            Work::Send => {
+                let mut header = Header::new(Kind::RequestGrant);
+                (header.position, header.ordinal) = (position, ordinal);
+                header.signature =
+                    call.signature_with(peer, Side::Input, self.members()).to_words();
+                send(
+                    peer,
+                    header,
+                    step,
+                    len,
+                    io.res.frame_bytes(call.layout().element_bytes()),
+                    io,
+                );
+                Ok(())
+            }
+        }
+    }
+
+    /// Gives a ready step the frames that have been waiting for it.
+    fn take_held(&mut self, peer: u32, transfer: (Position, u32), io: &mut Io<M>) -> Result {
+        while let Some((header, room)) = io.flow.unhold(peer, transfer) {
+            let step = self.absorb_held(peer, &header, &room, io);
+            io.res.arena.release(room);
+            io.flow.consumed(peer, &header);
+            self.moved(header.position, step?, header.len as usize, io)?;
+        }
+        Ok(())
+    }
+
+    fn absorb_held(
+        &mut self,
+        peer: u32,
+        header: &Header,
+        room: &Room,
+        io: &mut Io<M>,
+    ) -> Result<u32> {
+        let (step, call) = self.ready_step(peer, header, io.flow)?.expect("the step was ready");
+        let (bytes, reduces) = (io.res.arena.bytes(room), call.step(step).work != Work::Receive);
+        if !call.is_valid(bytes) {
+            return Err(Error::Violation(peer, "bytes that are not values of the call's type"));
+        }
+        let mut absorb = || self.absorb(header, step, 0, bytes);
+        let absorbed = if reduces { io.res.reductions.time(absorb) } else { absorb() };
+        absorbed.then_some(step).ok_or(Error::ReductionPanicked)
+    }
+
+    /// The step that a data frame is for, if that can take the frame now. The frame then fits the step.
+    #[inline]
+    fn ready_step(
+        &self,
+        peer: u32,
+        header: &Header,
+        flow: &FlowControl,
+    ) -> Result<Option<(u32, &Running<M>)>> {
+        self.compare(peer, header.position.call, Signature::from_words(header.signature))?;
+        if header.position >= flow.frontier() {
+            return Ok(None);
+        }
+        let stray = || Error::Violation(peer, "data that is no part of the call");
+        let (window, call) = self.window(header.position).ok_or_else(stray)?;
+        let step = window.step_for(peer, header, call).ok_or_else(stray)?;
+        Ok(window.is_ready(step).then_some((step, call)))
+    }
+
+    #[inline]
+    fn window(&self, position: Position) -> Option<(&Window, &Running<M>)> {
+        let window = self.windows.iter().find(|window| window.position() == position)?;
+        Some((window, self.calls.get(position.call)?))
+    }
+
+    fn planner(&mut self) -> &mut Planner {
+        self.planner.as_mut().expect("only a member has the group's key")
+    }
+}
+
+/// Queues a step's `len` bytes in frames of `frame_bytes`, if flow control lets them go. `request` is the
+/// frame that would ask for their grant.
+#[inline]
+fn send<M>(peer: u32, request: Header, step: u32, len: usize, frame_bytes: usize, io: &mut Io<M>) {
+    let (group, position) = (io.group, request.position);
+    let kind = match io.flow.admit(peer, (position, step), len) {
+        Ok(kind) => kind,
+        Err(true) => return io.send(peer, request, Payload::Empty),
+        Err(false) => return,
+    };
+    let mut offset = 0;
+    loop {
+        let mut header = request.with_kind(kind);
+        (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
+        io.send(peer, header, Payload::Step { group, position, step, offset });
+        offset += frame_bytes;
+        if offset >= len {
+            return;
+        }
+    }
+}

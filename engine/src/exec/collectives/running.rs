@@ -1,0 +1,299 @@
+//! One collective call in progress, and the movement of its bytes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringway_base::copy::copy;
+use ringway_collectives::Extent;
+use ringway_collectives::kernel::{IntegerMean, Weights, in_default_float_mode};
+use ringway_collectives::layout::{BlockRange, Layout, Side};
+use ringway_collectives::plan::{Part, Plan, Step, Work};
+use ringway_collectives::schedule::{Collective, Order};
+use ringway_transport::link::Position;
+
+use crate::exec::event::Result;
+use crate::exec::members::Members;
+use crate::exec::resources::Resources;
+use crate::memory::Memory;
+use crate::operation::{Call, Combine, OperationId, Sizing};
+use crate::signature::Signature;
+
+pub struct Running<M> {
+    id: OperationId,
+    call: Call,
+    signature: Signature,
+    memory: M,
+    /// Room for `depth` windows, from when the first opens, if the plan needs any.
+    scratch: Vec<u8>,
+    plan: Arc<Plan>,
+    /// For an average of integers, the layout counts in wide elements, also in the user's buffers.
+    layout: Layout,
+    mean: Option<IntegerMean>,
+    ranks: u32,
+    /// A window opens only once the one this many before it has finished.
+    depth: u64,
+    /// How many windows have yet to be stored.
+    unfinished: u64,
+}
+
+/// Bytes on one side.
+type Span = (Side, Range<usize>);
+
+impl<M: Memory> Running<M> {
+    #[inline]
+    pub fn new(
+        id: OperationId,
+        call: Call,
+        memory: M,
+        (plan, layout, mean): (Arc<Plan>, Layout, Option<IntegerMean>),
+        depth: u64,
+        members: &Members,
+    ) -> Self {
+        let (signature, ranks) = (Signature::of(&call, members.order()), members.size());
+        let (depth, unfinished, scratch) =
+            (depth.min(layout.windows()), layout.windows(), Vec::new());
+        Self { id, call, signature, memory, scratch, plan, layout, mean, ranks, depth, unfinished }
+    }
+
+    pub fn id(&self) -> OperationId {
+        self.id
+    }
+
+    pub fn collective(&self) -> Collective {
+        self.call.collective
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn step(&self, step: u32) -> &Step {
+        &self.plan.steps[step as usize]
+    }
+
+    pub fn signature(&self) -> Signature {
+        self.signature
+    }
+
+    /// The signature in frames to `peer`; or, for [`Side::Output`], in frames from it.
+    #[inline]
+    pub fn signature_with(&self, peer: u32, side: Side, members: Option<&Members>) -> Signature {
+        match members.filter(|_| self.signature.is_pairwise()).and_then(|all| all.rank_of(peer)) {
+            Some(rank) => self.signature.with_count(self.layout.count(side, rank) as u64),
+            None => self.signature,
+        }
+    }
+
+    /// Whether it is still waiting to be told its lengths.
+    pub fn is_deferred(&self) -> bool {
+        self.call.sizing == Sizing::Deferred
+    }
+
+    /// Replaces a deferred call by the same call with its lengths. The signature stays as it was made.
+    pub fn resume(&mut self, resumed: Self) {
+        *self = resumed;
+        self.call.sizing = Sizing::Known;
+    }
+
+    /// Whether its window at `next` cannot open while the window at `open` is.
+    pub fn must_wait_for(&self, next: Position, open: Position) -> bool {
+        // A barrier completes the calls before it, so it begins only once they have ended here.
+        self.call.collective == Collective::Barrier
+            || (open.call == next.call && open.window + self.depth <= next.window)
+    }
+
+    /// Whether a step's frames must arrive whole before they are used. A user's elements may be longer than
+    /// the pieces in which a frame arrives.
+    pub fn needs_whole_frames(&self, step: u32) -> bool {
+        let is_custom = matches!(self.call.combine, Some(Combine::Custom(_)));
+        self.call.check.is_some() || (is_custom && self.step(step).work != Work::Receive)
+    }
+
+    /// Whether a peer's bytes are values of the call's type.
+    pub fn is_valid(&self, bytes: &[u8]) -> bool {
+        self.call.check.is_none_or(|valid| valid(bytes))
+    }
+
+    /// Brings a window's memory within reach, and returns whether it is there.
+    #[inline]
+    pub fn fetch(&mut self, window: u64, res: &mut Resources<M>) -> Result<bool> {
+        let fetch = |memory: &mut M, extent: Extent| res.poll(|cx| memory.poll_fetch(extent, cx));
+        let fetched = !self.memory.is_staged() || self.stage(window, fetch)?;
+        if fetched && self.plan.needs_scratch && window == 0 {
+            self.scratch = res.scratch.pop().unwrap_or_default();
+            let needed = self.depth as usize * self.layout.window_bytes();
+            self.scratch.resize(needed.max(self.scratch.len()), 0);
+        }
+        Ok(fetched)
+    }
+
+    /// Puts a finished window's output where it belongs, and returns whether that is done.
+    #[inline]
+    pub fn store(&mut self, window: u64, res: &Resources<M>) -> Result<bool> {
+        let store = |memory: &mut M, extent: Extent| res.poll(|cx| memory.poll_store(extent, cx));
+        let stored = !self.memory.is_staged() || self.stage(window, store)?;
+        self.unfinished -= u64::from(stored);
+        Ok(stored)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// The user's memory, and the scratch.
+    pub fn into_memory(self) -> (M, Vec<u8>) {
+        (self.memory, self.scratch)
+    }
+
+    /// The length of a step's message.
+    pub fn len(&self, window: u64, step: u32) -> usize {
+        self.plan.parts(step).iter().map(|part| self.layout.len(window, &part.to)).sum()
+    }
+
+    /// The most of our own memory that a window can take up.
+    pub fn exposure(&self) -> usize {
+        let Plan { blocks, exposed_blocks, needs_scratch, .. } = *self.plan;
+        let window = self.layout.window_bytes();
+        let block = if blocks == 1 { window } else { window.div_ceil(blocks as usize) };
+        block * exposed_blocks + if needs_scratch { window } else { 0 }
+    }
+
+    /// Some bytes of a message that is being sent, from `offset` on.
+    pub fn source(&self, window: u64, step: u32, offset: usize) -> &[u8] {
+        match self.locate(window, step, offset).1 {
+            (Side::Input, range) => self.memory.input(range),
+            (Side::Output, range) => self.memory.output(range),
+            (Side::Scratch, range) => &self.scratch[range],
+        }
+    }
+
+    /// Where some bytes of a message that is being received go, from `offset` on.
+    pub fn place(&mut self, window: u64, step: u32, offset: usize) -> &mut [u8] {
+        let (_, from, to) = self.locate(window, step, offset);
+        operands(&mut self.memory, &mut self.scratch, from, to).1
+    }
+
+    /// Copies or reduces whole elements of an incoming message into place. Returns false if the
+    /// user's function panicked.
+    pub fn absorb(&mut self, window: u64, step: u32, mut offset: usize, mut bytes: &[u8]) -> bool {
+        let work = self.step(step).work;
+        while !bytes.is_empty() {
+            let (&Part { weights: (mine, theirs), .. }, from, to) =
+                self.locate(window, step, offset);
+            let weights = Weights { mine, theirs, ranks: self.ranks };
+            let (mine, out) = operands(&mut self.memory, &mut self.scratch, from, to);
+            let len = bytes.len().min(out.len());
+            let (out, mine, (theirs, rest)) =
+                (&mut out[..len], mine.map(|m| &m[..len]), bytes.split_at(len));
+            match (work, &self.call.combine) {
+                (Work::Reduce(_), Some(Combine::Kernel(_, kernel))) => {
+                    kernel.reduce(out, mine, theirs, weights)
+                }
+                (Work::Reduce(_), Some(Combine::Scaled(kernel, factor))) => {
+                    kernel.reduce(out, mine, theirs, weights);
+                    if weights.mine + weights.theirs == self.ranks {
+                        kernel.scale(out, *factor, self.ranks);
+                    }
+                }
+                (Work::Reduce(order), Some(Combine::Custom(custom))) => {
+                    let theirs_first = order == Order::TheirsFirst;
+                    if !in_default_float_mode(|| custom(out, mine, theirs, theirs_first)) {
+                        return false;
+                    }
+                }
+                _ => copy(out, theirs),
+            }
+            (offset, bytes) = (offset + len, rest);
+        }
+        true
+    }
+
+    /// Runs a step that copies `len` bytes within this rank.
+    pub fn copy(&mut self, window: u64, step: u32, len: usize) {
+        let mut offset = 0;
+        while offset < len {
+            let (_, from, to) = self.locate(window, step, offset);
+            if let Some(mean) = self.mean {
+                offset += self.convert(mean, from, to);
+                continue;
+            }
+            let (source, out) = operands(&mut self.memory, &mut self.scratch, from, to);
+            if let Some(source) = source {
+                copy(out, source);
+            }
+            if let (1, Some(Combine::Scaled(kernel, factor))) = (self.ranks, &self.call.combine) {
+                kernel.scale(out, *factor, 1);
+            }
+            offset += out.len();
+        }
+    }
+
+    /// Lets staged memory act on a window.
+    fn stage<T>(&mut self, window: u64, act: impl FnOnce(&mut M, Extent<'_>) -> T) -> T {
+        let layout = &self.layout.with_element_bytes(self.call.content.element_bytes);
+        act(&mut self.memory, Extent { layout, uses: &self.plan.uses, window })
+    }
+
+    /// Widens elements into scratch, or divides their totals out of it. Returns the wide bytes done.
+    fn convert(&mut self, mean: IntegerMean, (side, from): Span, (_, to): Span) -> usize {
+        let ratio = mean.wide_bytes() / self.call.content.element_bytes;
+        let narrow = |wide: Range<usize>| wide.start / ratio..wide.end / ratio;
+        let Self { memory, scratch, ranks, .. } = self;
+        match side {
+            Side::Input => mean.widen(&mut scratch[to], memory.input(narrow(from))),
+            Side::Output => mean.widen(&mut scratch[to], memory.output(narrow(from))),
+            Side::Scratch => mean.divide(memory.output_mut(narrow(to)), &scratch[from], *ranks),
+        }
+    }
+
+    /// The part that holds byte `offset` of a step, and its old and new bytes from there on.
+    fn locate(&self, window: u64, step: u32, mut offset: usize) -> (&Part, Span, Span) {
+        for part in self.plan.parts(step) {
+            match offset.checked_sub(self.layout.len(window, &part.to)) {
+                Some(further) => offset = further,
+                None => {
+                    let span = |place: &BlockRange| {
+                        let range = self.layout.span(window, place, offset);
+                        let shift = match place.side {
+                            Side::Scratch => {
+                                (window % self.depth) as usize * self.layout.window_bytes()
+                            }
+                            _ => 0,
+                        };
+                        (place.side, range.start + shift..range.end + shift)
+                    };
+                    let to = span(&part.to);
+                    return (
+                        part,
+                        if part.from == part.to { to.clone() } else { span(&part.from) },
+                        to,
+                    );
+                }
+            }
+        }
+        unreachable!("offsets are checked against their message before they are used")
+    }
+}
+
+/// The bytes to read, unless they are the ones to be written, and as many to write.
+fn operands<'a>(
+    memory: &'a mut impl Memory,
+    scratch: &'a mut [u8],
+    (from, source): Span,
+    (to, target): Span,
+) -> (Option<&'a [u8]>, &'a mut [u8]) {
+    let (read, write) = match (from, to) {
+        (Side::Scratch, Side::Scratch) => return (None, &mut scratch[target]),
+        (Side::Input, Side::Scratch) => (memory.input(source), &mut scratch[target]),
+        (Side::Output, Side::Scratch) => (memory.output(source), &mut scratch[target]),
+        (Side::Input, _) => memory.both(source, target),
+        (Side::Scratch, _) => (&scratch[source], memory.output_mut(target)),
+        (Side::Output, _) => return (None, memory.output_mut(target)),
+    };
+    let len = read.len().min(write.len());
+    (Some(&read[..len]), &mut write[..len])
+}

@@ -1,0 +1,137 @@
+//! One open window of a call: how far each step of the plan has got.
+
+use std::collections::VecDeque;
+
+use ringway_collectives::plan::{Plan, Work};
+use ringway_transport::link::{Header, Position};
+
+use super::running::Running;
+use crate::exec::flow_control::FlowControl;
+use crate::memory::Memory;
+
+/// Steps that wait for no other step, and have not started.
+pub type Ready = VecDeque<(Position, u32)>;
+
+#[derive(Default)]
+pub struct Window {
+    position: Position,
+    steps: Vec<Progress>,
+    unfinished: usize,
+    /// The most of this rank's own memory that the window can take up.
+    exposure: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Progress {
+    /// How many of the steps that it follows are unfinished.
+    waits: u32,
+    /// How many bytes it has yet to send or receive.
+    left: usize,
+    done: bool,
+}
+
+impl Window {
+    /// Begins the window at `position`, in the table of one that has finished.
+    #[inline]
+    pub fn open(
+        &mut self,
+        position: Position,
+        call: &Running<impl Memory>,
+        ready: &mut Ready,
+        flow: &mut FlowControl,
+    ) {
+        let needs_grant =
+            call.layout().windows() > 1 || call.layout().window_bytes() > flow.eager_bytes();
+        self.steps.clear();
+        for (index, step) in (0..).zip(&call.plan().steps) {
+            let left = call.len(position.window, index);
+            self.steps.push(Progress { waits: step.waits, left, done: false });
+            if step.waits == 0 {
+                ready.push_back((position, index));
+            }
+            if step.work.takes_a_message() && (left > 0 || position.window == 0) {
+                flow.expect(step.peer, position, needs_grant);
+            }
+        }
+        (self.position, self.unfinished, self.exposure) =
+            (position, self.steps.len(), call.exposure());
+    }
+
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
+    pub fn exposure(&self) -> usize {
+        self.exposure
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    pub fn bytes_left(&self, step: u32) -> usize {
+        self.steps[step as usize].left
+    }
+
+    pub fn is_ready(&self, step: u32) -> bool {
+        self.steps[step as usize].waits == 0
+    }
+
+    /// Counts `len` bytes of a step as moved. Returns whether that finished the step.
+    #[inline]
+    pub fn count(&mut self, step: u32, len: usize, plan: &Plan, ready: &mut Ready) -> bool {
+        let progress = &mut self.steps[step as usize];
+        progress.left = progress.left.saturating_sub(len);
+        if progress.left > 0 || std::mem::replace(&mut progress.done, true) {
+            return false;
+        }
+        for &follower in plan.followers(step) {
+            let waits = &mut self.steps[follower as usize].waits;
+            *waits -= 1;
+            if *waits == 0 {
+                ready.push_back((self.position, follower));
+            }
+        }
+        self.unfinished -= 1;
+        true
+    }
+
+    /// The step that a peer's frame is for, if there is one and the frame fits within it.
+    #[inline]
+    pub fn step_for(&self, peer: u32, header: &Header, call: &Running<impl Memory>) -> Option<u32> {
+        let step = call.plan().receiver(peer, header.ordinal)?;
+        let Progress { left, done, .. } = self.steps[step as usize];
+        let (len, element) = (u64::from(header.len), call.layout().element_bytes() as u64);
+        let total = call.len(self.position.window, step) as u64;
+        let fits = !done
+            && len <= left as u64
+            && header.offset <= total - len
+            && (len == total
+                || header.offset.is_multiple_of(element) && len.is_multiple_of(element));
+        fits.then_some(step)
+    }
+
+    /// The peers that still have to send or read something for the window to finish, in order. With
+    /// `ready_only`, only those that it is waiting for at present.
+    pub fn needed_peers(&self, plan: &Plan, flow: &FlowControl, ready_only: bool) -> Vec<u32> {
+        let steps = plan.steps.iter().zip(&self.steps);
+        let mut peers: Vec<u32> = steps
+            .filter(|(_, progress)| !progress.done && (progress.waits == 0 || !ready_only))
+            .filter(|(_, progress)| progress.left > 0 || self.position.window == 0)
+            .filter(|(step, progress)| match step.work {
+                Work::Send => true,
+                Work::Copy => false,
+                Work::Receive | Work::Reduce(_) => {
+                    let is_ours =
+                        |h: &&Header| (h.position, h.ordinal) == (self.position, step.ordinal);
+                    let lengths = flow.held_from(step.peer).filter(is_ours).map(|h| h.len as usize);
+                    lengths.reduce(|sum, len| sum + len) != Some(progress.left)
+                }
+            })
+            .map(|(step, _)| step.peer)
+            .collect();
+        peers.sort_unstable();
+        peers.dedup();
+        peers
+    }
+}

@@ -1,0 +1,273 @@
+//! The executor's interface: starting operations, moving their bytes, and stopping groups.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use ringway_base::Fault;
+use ringway_collectives::choice::{Shape, Tuning};
+use ringway_transport::link::{GroupId, HEADER_BYTES, Header};
+
+use super::completions::Completions;
+use super::event::Event;
+use super::groups::{Found, Groups};
+use super::inbox;
+use super::links::{Links, Payload};
+use super::resources::{Resources, Stopwatch};
+use super::view::GroupView;
+use crate::memory::Memory;
+use crate::operation::{Call, GroupKey, Operation, OperationId, Origin};
+use crate::signature::Signature;
+
+const CACHE_LINE_BYTES: usize = 64;
+
+pub struct Executor<M> {
+    res: Resources<M>,
+    groups: Groups<M>,
+    /// What every link is read into, unless it can be read into place.
+    spare: Box<[u8]>,
+    /// Scratch for the frames that one write finished, with their lengths.
+    written: Vec<(Payload, usize)>,
+    /// Operations that have failed, but whose memory an adapter may still be reading.
+    quarantined: Vec<(OperationId, Fault)>,
+}
+
+impl<M: Memory> Executor<M> {
+    pub fn new(me: u32, ranks: u32, tuning: Tuning, waker: Waker, now: Instant) -> Self {
+        let (links, completions) = (Links::new(ranks), Completions::new());
+        let (arena, events, scratch, reductions) = Default::default();
+        Self {
+            res: Resources {
+                links,
+                arena,
+                completions,
+                events,
+                scratch,
+                reductions,
+                me,
+                tuning,
+                waker,
+                now,
+            },
+            groups: Groups::new(),
+            spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
+            written: Vec::new(),
+            quarantined: Vec::new(),
+        }
+    }
+
+    pub fn set_time(&mut self, now: Instant) {
+        self.res.now = now;
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.res.events.is_empty()
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.res.events.pop_front()
+    }
+
+    pub fn links(&self) -> &Links {
+        &self.res.links
+    }
+
+    pub fn links_mut(&mut self) -> &mut Links {
+        &mut self.res.links
+    }
+
+    pub fn completions(&self) -> &Completions<M> {
+        &self.res.completions
+    }
+
+    pub fn completions_mut(&mut self) -> &mut Completions<M> {
+        &mut self.res.completions
+    }
+
+    pub fn reductions(&mut self) -> &mut Stopwatch {
+        &mut self.res.reductions
+    }
+
+    #[inline]
+    pub fn view(&self, key: GroupKey) -> GroupView<'_, M> {
+        GroupView::new(self.groups.get(key), &self.res.links)
+    }
+
+    /// The key of a group that this rank or a peer has begun to use, and that is not closed.
+    pub fn key(&self, id: GroupId) -> Option<GroupKey> {
+        self.groups.key(id)
+    }
+
+    /// The same, but a group that this rank has yet to make gets a key.
+    pub fn find(&mut self, id: GroupId) -> Found {
+        self.groups.find(id)
+    }
+
+    /// The groups that have exchanged frames with `peer`, or expect to.
+    pub fn users_of(&mut self, peer: u32) -> Vec<GroupKey> {
+        let keys = self.groups.keys();
+        keys.filter(|&key| {
+            self.groups.live(key).is_some_and(|group| group.parts().2.has_used(peer))
+        })
+        .collect()
+    }
+
+    pub fn open(
+        &mut self,
+        origin: Origin,
+        members: Arc<[u32]>,
+        rank: u32,
+        shape: Shape,
+    ) -> GroupKey {
+        let key = self.groups.make(origin, &members);
+        self.groups.get_mut(key).join(members, rank, shape, self.res.tuning.segment_bytes);
+        key
+    }
+
+    /// Forgets a group that has stopped and has no operations left.
+    pub fn close(&mut self, key: GroupKey) {
+        self.groups.remove(key);
+    }
+
+    /// Starts an operation. Its frames are only queued, until [`flush`](Self::flush).
+    #[inline]
+    pub fn submit(&mut self, key: GroupKey, operation: Operation, memory: M) -> OperationId {
+        let id = self.res.completions.issue();
+        let result = self.groups.get_mut(key).submit(id, operation, memory, &mut self.res);
+        self.groups.check(key, result, &mut self.res);
+        id
+    }
+
+    /// Gives a deferred call its lengths and its memory.
+    pub fn resume(&mut self, key: GroupKey, id: OperationId, call: Call, memory: M) {
+        self.groups.run(key, &mut self.res, |group, res| {
+            group.act(res, |collectives, _, io| collectives.resume(id, call, memory, io))
+        });
+    }
+
+    pub fn withdraw(&mut self, key: GroupKey, id: OperationId) {
+        self.groups.run(key, &mut self.res, |group, res| {
+            group.act(res, |_, messages, io| messages.withdraw(id, io))
+        });
+    }
+
+    /// Goes on with the operations that were waiting for their memory.
+    pub fn poll_memory(&mut self) {
+        for key in self.groups.keys() {
+            self.groups.run(key, &mut self.res, |group, res| {
+                group.act(res, |collectives, messages, io| {
+                    collectives.poll_memory(io).and_then(|()| messages.poll_memory(io))
+                })
+            });
+        }
+    }
+
+    /// Compares a peer's call with this rank's of the same number, and stops the group if they differ.
+    pub fn compare(&mut self, key: GroupKey, peer: u32, call: u64, theirs: Signature) -> bool {
+        let result = self.groups.get(key).parts().0.compare(peer, call, theirs);
+        self.groups.check(key, result, &mut self.res).is_some()
+    }
+
+    /// Whether no other rank is counting on an operation. It is then a receive that no message has matched,
+    /// or a message to this rank itself that no receive has.
+    pub fn is_unmatched(&self, key: GroupKey, id: OperationId) -> bool {
+        let transfer = self.res.completions.transfer(id);
+        let message = transfer.and_then(|transfer| self.groups.get(key).parts().1.get(transfer));
+        message.is_some_and(|one| !one.matched && (one.receiving || one.peer == Some(self.res.me)))
+    }
+
+    /// Ends a receive that no message has matched. The group goes on.
+    pub fn fail_receive(&mut self, key: GroupKey, id: OperationId, fault: Fault) {
+        if let Some(transfer) = self.res.completions.transfer(id) {
+            self.groups.get_mut(key).parts_mut().1.end(
+                transfer,
+                Err(fault),
+                &mut self.res.completions,
+            );
+        }
+    }
+
+    /// Stops a group: its queued frames are cancelled, and later ones for it are discarded. Its operations,
+    /// and any later ones, wait for [`fail_cancelled`](Self::fail_cancelled).
+    pub fn stop(&mut self, key: GroupKey) {
+        self.groups.stop(key, &mut self.res);
+    }
+
+    /// Ends the operations of a group that has stopped, as soon as no adapter can be reading their memory.
+    pub fn fail_cancelled(&mut self, key: GroupKey, fault: &Fault) {
+        let cancelled = self.groups.get_mut(key).take_cancelled();
+        self.quarantined.extend(cancelled.into_iter().map(|id| (id, fault.clone())));
+        self.release_quarantined();
+    }
+
+    /// Drops the connection to `peer` and the frames that wait for it.
+    pub fn close_link(&mut self, peer: u32) {
+        self.res.links.close(peer, &mut self.res.arena);
+        self.release_quarantined();
+    }
+
+    /// Reads the link to `peer` once, and returns whether anything came of that.
+    #[inline]
+    pub fn read(&mut self, peer: u32) -> bool {
+        let aligned = self.spare.as_ptr().align_offset(CACHE_LINE_BYTES).min(CACHE_LINE_BYTES);
+        // The length must not depend on the address, or a simulated job could not be replayed.
+        let end = self.spare.len() - CACHE_LINE_BYTES + aligned;
+        inbox::read(peer, &mut self.groups, &mut self.res, &mut self.spare[aligned..end])
+    }
+
+    /// Writes to the links that have frames, until each is empty or full, or there is an event. Returns
+    /// whether anything moved.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        let mut moved = false;
+        while self.res.events.is_empty()
+            && let Some((peer, link)) = self.res.links.pop_dirty()
+        {
+            // All frames leave the queue before any is acted on, since acting may change the queue.
+            let note = |header: &Header, payload| self.written.push((payload, header.len as usize));
+            // SAFETY: only an operation's memory can be registered, and `Memory` keeps its bytes in place. A
+            // step that overwrites them waits until their frame has been written. If the group stops instead,
+            // its frames are cancelled, and its operations stay quarantined while a link reads cancelled frames.
+            #[allow(unsafe_code)]
+            let (changed, has_room) = unsafe { link.write(&self.groups, note) };
+            if has_room {
+                self.res.links.mark_dirty(peer);
+            }
+            moved |= changed;
+            self.count_written();
+            self.release_quarantined();
+        }
+        moved
+    }
+
+    #[inline]
+    fn count_written(&mut self) {
+        for (payload, len) in self.written.drain(..) {
+            match payload {
+                Payload::Step { group, position, step, .. } => {
+                    self.groups.run(group, &mut self.res, |group, res| {
+                        group.act(res, |collectives, _, io| {
+                            collectives.moved(position, step, len, io)
+                        })
+                    })
+                }
+                Payload::Transfer { group, key, .. } => {
+                    self.groups.run(group, &mut self.res, |group, res| {
+                        group.note_movement(res.now);
+                        group.act(res, |_, messages, io| messages.moved(key, len, io))
+                    })
+                }
+                Payload::Owned(_) | Payload::Empty => None,
+            };
+        }
+    }
+
+    #[inline]
+    fn release_quarantined(&mut self) {
+        if !self.quarantined.is_empty() && !self.res.links.reads_cancelled() {
+            self.quarantined
+                .drain(..)
+                .for_each(|(id, fault)| self.res.completions.unpark(id, Err(fault)));
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! All of a rank's groups, by key and by id.
+
+use ringway_transport::link::{GroupId, Payloads};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::event::{Event, Result};
+use super::group::Group;
+use super::group_ids::GroupIds;
+use super::links::Payload;
+use super::resources::Resources;
+use crate::memory::Memory;
+use crate::operation::{GroupKey, Origin};
+
+/// The most groups that peers may be using before this rank has made them.
+pub const MAX_UNJOINED: usize = 65_536;
+
+pub struct Groups<M> {
+    by_key: Slab<Group<M>>,
+    keys: FxHashMap<GroupId, GroupKey>,
+    /// A group that was made here and is not in `keys` has been closed.
+    ids: GroupIds,
+    /// How many of the groups this rank has made. Peers are already using the others.
+    joined: usize,
+}
+
+/// What a group's id means on this rank.
+pub enum Found {
+    Key(GroupKey),
+    Closed,
+    /// It is new, and there is no room for it.
+    TooMany,
+}
+
+impl<M: Memory> Groups<M> {
+    pub fn new() -> Self {
+        Self {
+            by_key: Slab::new(),
+            keys: FxHashMap::default(),
+            ids: GroupIds::default(),
+            joined: 0,
+        }
+    }
+
+    /// The key of the next group of `members`.
+    pub fn make(&mut self, origin: Origin, members: &[u32]) -> GroupKey {
+        let (parent, way) = match origin {
+            Origin::World => (None, 0),
+            Origin::Subgroup(parent) => (Some(parent), 1),
+            Origin::Split(parent) => (Some(parent), 2),
+            Origin::After(parent) => (Some(parent), 3),
+        };
+        let id = self.ids.make(parent.map(|parent| self.get(parent).id()), way, members);
+        self.joined += 1;
+        self.key(id).unwrap_or_else(|| self.insert(id))
+    }
+
+    /// The group that a peer names. A group that this rank has yet to make gets a place to wait in.
+    #[inline]
+    pub fn find(&mut self, id: GroupId) -> Found {
+        match self.key(id) {
+            Some(key) => Found::Key(key),
+            None if self.ids.was_made(id) => Found::Closed,
+            None if self.by_key.len() - self.joined >= MAX_UNJOINED => Found::TooMany,
+            None => Found::Key(self.insert(id)),
+        }
+    }
+
+    #[inline]
+    pub fn key(&self, id: GroupId) -> Option<GroupKey> {
+        self.keys.get(&id).copied()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = GroupKey> + use<M> {
+        (0..self.by_key.capacity()).map(GroupKey)
+    }
+
+    pub fn get(&self, key: GroupKey) -> &Group<M> {
+        &self.by_key[key.0]
+    }
+
+    pub fn get_mut(&mut self, key: GroupKey) -> &mut Group<M> {
+        &mut self.by_key[key.0]
+    }
+
+    /// The group with this key, unless there is none or it has stopped.
+    #[inline]
+    pub fn live(&mut self, key: GroupKey) -> Option<&mut Group<M>> {
+        self.by_key.get_mut(key.0).filter(|group| group.cancelled().is_none())
+    }
+
+    /// Lets a live group act. If the group finds that it cannot go on, it is stopped, and that is reported.
+    #[inline]
+    pub fn run<T>(
+        &mut self,
+        key: GroupKey,
+        res: &mut Resources<M>,
+        act: impl FnOnce(&mut Group<M>, &mut Resources<M>) -> Result<T>,
+    ) -> Option<T> {
+        let result = act(self.live(key)?, res);
+        self.check(key, result, res)
+    }
+
+    /// Stops a group for the error in `result`, if there is one.
+    #[inline]
+    pub fn check<T>(
+        &mut self,
+        key: GroupKey,
+        result: Result<T>,
+        res: &mut Resources<M>,
+    ) -> Option<T> {
+        let stop = |error| {
+            self.stop(key, res);
+            res.events.push_back(Event::Stopped(key, error));
+        };
+        result.map_err(stop).ok()
+    }
+
+    #[cold]
+    pub fn stop(&mut self, key: GroupKey, res: &mut Resources<M>) {
+        if self.live(key).is_some() {
+            res.links.cancel(self.get(key).id(), self, res.now);
+            self.get_mut(key).stop(res);
+        }
+    }
+
+    pub fn remove(&mut self, key: GroupKey) {
+        let id = self.by_key.remove(key.0).id();
+        self.keys.remove(&id);
+        self.ids.close(id);
+        self.joined -= 1;
+    }
+
+    fn insert(&mut self, id: GroupId) -> GroupKey {
+        let key = GroupKey(self.by_key.vacant_key());
+        self.by_key.insert(Group::new(id, key));
+        self.keys.insert(id, key);
+        key
+    }
+}
+
+impl<M: Memory> Payloads<Payload> for Groups<M> {
+    #[inline]
+    fn bytes<'a>(&'a self, payload: &'a Payload, from: usize) -> &'a [u8] {
+        match *payload {
+            Payload::Step { group, position, step, offset } => {
+                self.get(group).parts().0.source(position, step, offset + from)
+            }
+            Payload::Transfer { group, key, offset } => {
+                self.get(group).parts().1.source(key, offset + from)
+            }
+            Payload::Owned(ref bytes) => &bytes[from..],
+            Payload::Empty => &[],
+        }
+    }
+}

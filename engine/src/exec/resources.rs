@@ -1,0 +1,91 @@
+//! What the groups of one rank share. Each part guards its own state.
+
+use std::collections::VecDeque;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use ringway_base::Fault;
+use ringway_collectives::choice::Tuning;
+use ringway_transport::link::{Header, MAX_PAYLOAD_BYTES};
+
+use super::arena::Arena;
+use super::completions::Completions;
+use super::event::{Error, Event, Result};
+use super::flow_control::FlowControl;
+use super::links::{Links, Payload};
+use crate::operation::GroupKey;
+
+pub struct Resources<M> {
+    /// It is dropped first, so that no adapter outlasts an operation's memory.
+    pub links: Links,
+    pub arena: Arena,
+    pub completions: Completions<M>,
+    pub events: VecDeque<Event>,
+    /// The scratch buffers of finished calls, for reuse.
+    pub scratch: Vec<Vec<u8>>,
+    pub reductions: Stopwatch,
+    pub me: u32,
+    pub tuning: Tuning,
+    pub waker: Waker,
+    /// The latest time that the executor was given.
+    pub now: Instant,
+}
+
+impl<M> Resources<M> {
+    /// Whether an operation's memory has done what `act` asks of it. If not, it wakes the engine later.
+    pub fn poll(
+        &self,
+        act: impl FnOnce(&mut Context<'_>) -> Poll<std::result::Result<(), Fault>>,
+    ) -> Result<bool> {
+        Ok(act(&mut Context::from_waker(&self.waker)).map_err(Error::Memory)?.is_ready())
+    }
+
+    /// The longest frame that holds whole elements.
+    pub fn frame_bytes(&self, element_bytes: usize) -> usize {
+        let frame = MAX_PAYLOAD_BYTES.min(2 * self.tuning.segment_bytes).max(element_bytes);
+        if element_bytes.is_power_of_two() {
+            frame & !(element_bytes - 1)
+        } else {
+            frame - frame % element_bytes
+        }
+    }
+}
+
+/// What a group's collectives and messages work with.
+pub struct Io<'a, M> {
+    pub group: GroupKey,
+    pub flow: &'a mut FlowControl,
+    pub res: &'a mut Resources<M>,
+}
+
+impl<M> Io<'_, M> {
+    #[inline]
+    pub fn send(&mut self, peer: u32, header: Header, payload: Payload) {
+        self.flow.send(peer, header, payload, &mut self.res.links);
+    }
+}
+
+/// Adds up the time that some work takes, while it has a clock.
+#[derive(Default)]
+pub struct Stopwatch {
+    clock: Option<fn() -> Instant>,
+    total: Duration,
+}
+
+impl Stopwatch {
+    /// Returns the total so far.
+    pub fn set_clock(&mut self, clock: Option<fn() -> Instant>) -> Duration {
+        self.clock = clock;
+        self.total
+    }
+
+    #[inline]
+    pub fn time<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let start = self.clock.map(|clock| (clock, clock()));
+        let result = work();
+        if let Some((clock, start)) = start {
+            self.total += clock() - start;
+        }
+        result
+    }
+}

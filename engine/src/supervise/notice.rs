@@ -1,0 +1,70 @@
+//! What supervisors tell each other through the control plane.
+
+use bincode::{Decode, Encode};
+use ringway_base::Fault;
+use ringway_transport::link::{GroupId, Offsets};
+
+use super::progress::{ProgressReport, RankProgress};
+use super::shrink::message::PaxosMessage;
+use crate::rank_set::RankSet;
+use crate::signature::Signature;
+use crate::status::Activity;
+
+#[derive(Debug, Encode, Decode)]
+pub enum Notice {
+    /// The sender has been waiting for the receiver: in this call, or for a message.
+    Waiting {
+        group: GroupId,
+        call: Option<(u64, Signature)>,
+        /// Whether its program is waiting too, and not doing something else.
+        blocked: bool,
+        /// Its end of their link, if that is connected.
+        offsets: Option<Offsets>,
+    },
+    /// The sender has given up this generation of their link. An `echo` needs no answer.
+    Broken {
+        generation: u32,
+        fault: Fault,
+        echo: bool,
+    },
+    /// The sender has closed the group without making this call, for this reason.
+    ClosedEarly {
+        group: GroupId,
+        call: u64,
+        why: String,
+    },
+    /// The group has failed. If that is for want of a member, so many of its calls may still complete.
+    Failed {
+        group: GroupId,
+        fault: Fault,
+        unaffected: Option<u64>,
+    },
+    /// These ranks are to give their progress in the group, with the signature of `call` if that is given.
+    AskProgress {
+        topic: u64,
+        whom: RankSet,
+        group: GroupId,
+        call: Option<u64>,
+    },
+    Progress {
+        topic: u64,
+        group: GroupId,
+        progress: RankProgress,
+    },
+    Report {
+        group: GroupId,
+        report: ProgressReport,
+    },
+    /// All ranks are to say what they are doing, for `ringway status`.
+    AskActivity {
+        topic: u64,
+    },
+    Activity {
+        topic: u64,
+        activity: Activity,
+    },
+    Shrink {
+        group: GroupId,
+        message: PaxosMessage,
+    },
+}

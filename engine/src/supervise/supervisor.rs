@@ -1,0 +1,452 @@
+//! The supervisor's interface: the life of groups and operations, and the events that it passes to its parts.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ringway_base::{Fault, FaultKind, codec};
+use ringway_collectives::choice::Shape;
+use ringway_control::Roster;
+use ringway_control::plane;
+use ringway_transport::link::GroupId;
+
+use super::context::{Context, GRACE, INQUIRY_AFTER};
+use super::exit_cause::ExitCause;
+use super::group::Health;
+use super::groups::GroupMonitors;
+use super::links::{self, LinkMonitor};
+use super::notice::Notice;
+use super::peers::Gone;
+use super::shrink::shrinks::{self, Shrinks};
+use super::survey::{self, Survey};
+use super::timers::{Mode, Timer};
+use crate::exec::{Event, Executor, Found};
+use crate::memory::Memory;
+use crate::operation::{GroupKey, Operation, OperationId, Origin};
+use crate::signature::Signature;
+use crate::status::Activity;
+
+pub struct Supervisor {
+    pub(crate) cx: Context,
+    groups: GroupMonitors,
+    links: LinkMonitor,
+    shrinks: Shrinks,
+    survey: Survey,
+    cause: ExitCause,
+    /// When a peer last said that it is blocked on a message, or on a call that this rank has not made.
+    blocked_peer: Option<Instant>,
+}
+
+impl Supervisor {
+    pub fn new(me: u32, roster: Arc<Roster>, dead_after: Option<Duration>, now: Instant) -> Self {
+        let (groups, links, shrinks, survey, cause, blocked_peer) = Default::default();
+        let cx = Context::new(me, roster, dead_after, now);
+        Self { cx, groups, links, shrinks, survey, cause, blocked_peer }
+    }
+
+    pub fn open<M: Memory>(
+        &mut self,
+        origin: Origin,
+        members: Arc<[u32]>,
+        rank: u32,
+        shape: Shape,
+        exec: &mut Executor<M>,
+    ) -> GroupKey {
+        if let Origin::After(_) = origin {
+            self.links.renew_confirmed(&members, exec, &mut self.cx);
+            self.take_events(exec);
+        }
+        let key = exec.open(origin, members, rank, shape);
+        self.cause.note_new_group(self.cx.now);
+        self.shrinks.open(key, exec.view(key).id(), origin);
+        self.groups.open(key, exec, &mut self.cx);
+        key
+    }
+
+    /// Submits an operation and starts its timer. It fails the group if the operation cannot complete.
+    #[inline]
+    pub fn submit<M: Memory>(
+        &mut self,
+        key: GroupKey,
+        operation: Operation,
+        memory: M,
+        exec: &mut Executor<M>,
+    ) -> OperationId {
+        let (timeout, mode) = match &operation {
+            Operation::Collective(call) if call.lazy_deadline => {
+                (call.timeout, Mode::SinceLastCall)
+            }
+            Operation::Collective(call) => (call.timeout, Mode::Running),
+            Operation::Send(message) | Operation::Receive(message) => (
+                message.timeout,
+                if message.lazy_deadline { Mode::NotStarted } else { Mode::Running },
+            ),
+            Operation::Refused(_) => (None, Mode::Running),
+        };
+        self.shrinks.interrupt(key, &mut self.groups, exec, &mut self.cx);
+        let admit = || {
+            self.groups.get_mut(key).departures().admit(&operation, &exec.view(key), self.cx.now)
+        };
+        let refusal = self.cx.is_troubled().then(admit).and_then(Result::err);
+        let id = exec.submit(key, operation, memory);
+        self.cx.timers.set(id, Timer::new(self.cx.now, timeout, mode));
+        self.cx.tick_for(timeout);
+        // A mismatch that the executor has just found comes before a departure.
+        if refusal.is_some() || exec.view(key).cancelled().is_some() {
+            self.take_events(exec);
+            match refusal {
+                Some(fault) => {
+                    self.groups.get_mut(key).fail_for_departure(fault, exec, &mut self.cx)
+                }
+                None => self.groups.get_mut(key).end_cancelled(exec, &self.cx),
+            }
+        }
+        id
+    }
+
+    pub fn withdraw(&mut self, key: GroupKey, id: OperationId, exec: &mut Executor<impl Memory>) {
+        // A receive that has ended is in progress again while its message is saved.
+        if exec.completions().get(id).is_some() {
+            let timer = self.cx.timers.get_mut(id);
+            timer.restart(self.cx.now, timer.mode());
+        }
+        if !self.groups.get(key).is_retired() {
+            exec.withdraw(key, id);
+        }
+    }
+
+    /// Starts the timer of a message whose deadline is lazy, unless it is running.
+    pub fn start_deadline(&mut self, id: OperationId) {
+        let timer = self.cx.timers.get_mut(id);
+        if timer.mode() == Mode::NotStarted {
+            timer.restart(self.cx.now, Mode::Running);
+            let timeout = timer.timeout();
+            self.cx.tick_for(timeout);
+        }
+    }
+
+    #[inline]
+    pub fn set_awaited(&mut self, id: OperationId, awaited: bool) {
+        self.cx.timers.get_mut(id).set_awaited(awaited);
+    }
+
+    /// Notes a result that the program is being given.
+    #[inline]
+    pub fn note_result(&mut self, result: &Result<(), Fault>) {
+        self.cause.note_result(result, &mut self.cx);
+    }
+
+    pub fn exit_cause(&self) -> Option<&Fault> {
+        self.cause.get()
+    }
+
+    pub fn abort(&mut self, key: GroupKey, fault: Fault, exec: &mut Executor<impl Memory>) {
+        let monitor = self.groups.get_mut(key);
+        monitor.fail_and_announce(fault, exec, &mut self.cx);
+        monitor.end_mismatch_check(None, exec, &mut self.cx);
+    }
+
+    pub fn shrink<M: Memory>(
+        &mut self,
+        key: GroupKey,
+        timeout: Option<Duration>,
+        memory: M,
+        exec: &mut Executor<M>,
+    ) -> OperationId {
+        self.abort(key, shrinks::cause(key, self.cx.me, &self.groups, &self.cx), exec);
+        let id = exec.completions_mut().issue();
+        exec.completions_mut().park(id, 0, memory);
+        self.cx.timers.set(id, Timer::new(self.cx.now, None, Mode::Running));
+        self.cause.recover(self.groups.get(key).failure(), &mut self.cx);
+        self.shrinks.join(key, id, timeout, &mut self.groups, exec, &mut self.cx);
+        id
+    }
+
+    pub fn give_up(&mut self, key: GroupKey) {
+        self.groups
+            .get(key)
+            .failure()
+            .inspect(|&fault| self.cause.set(fault.clone(), &mut self.cx));
+    }
+
+    pub fn survivors(&self, key: GroupKey) -> impl Iterator<Item = (u32, u64)> {
+        self.shrinks.survivors(key)
+    }
+
+    /// Other ranks count on the operations that were started, so closing waits for them until their own deadlines.
+    pub fn begin_closing(&mut self, key: GroupKey, exec: &Executor<impl Memory>) {
+        self.groups.get_mut(key).begin_closing(self.cx.now);
+        for (id, _) in exec.view(key).waits().filter(|&(id, _)| !exec.is_unmatched(key, id)) {
+            self.set_awaited(id, true);
+            self.start_deadline(id);
+        }
+    }
+
+    /// That wait is likely to be futile if this rank is leaving after a failure, or if a peer is blocked on
+    /// something that this rank will never do.
+    pub fn should_abandon_closing(
+        &self,
+        key: GroupKey,
+        now: Instant,
+        exec: &Executor<impl Memory>,
+    ) -> bool {
+        let blocks_a_peer = self.blocked_peer.is_some_and(|told| now < told + 3 * INQUIRY_AFTER);
+        (blocks_a_peer || self.cause.get().is_some())
+            && self.groups.get(key).is_stuck_closing(&exec.view(key), now)
+    }
+
+    pub fn retire(
+        &mut self,
+        key: GroupKey,
+        panicking: bool,
+        exec: &mut Executor<impl Memory>,
+    ) -> Health {
+        let closed = Fault::new(FaultKind::Closed, "the group was closed during a call");
+        self.shrinks.abandon(key, closed.clone(), exec, &mut self.cx);
+        // A panic after a failure is most likely an `unwrap`, and the goodbye passes that failure on.
+        let panicked = panicking && self.cause.get().is_none();
+        self.groups.get_mut(key).retire(closed, panicked, exec, &mut self.cx)
+    }
+
+    pub fn close(&mut self, key: GroupKey, exec: &mut Executor<impl Memory>) -> Option<Fault> {
+        let (id, monitor) = (exec.view(key).id(), self.groups.get_mut(key));
+        let failure = monitor.first_cause().or(self.links.unacknowledged()).cloned();
+        monitor.fail(Fault::new(FaultKind::Closed, "the group was closed"), exec, &self.cx);
+        self.cause.note_closing(id);
+        self.shrinks.close(key, id);
+        self.groups.remove(key);
+        exec.close(key);
+        failure
+    }
+
+    pub fn leave(&mut self, exec: &mut Executor<impl Memory>) {
+        self.links.begin_leaving();
+        self.cause.get().cloned().into_iter().for_each(|cause| self.cause.set(cause, &mut self.cx));
+        for (peer, _) in exec.links().connected().to_vec() {
+            exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
+        }
+    }
+
+    pub fn hang_up(&mut self, exec: &mut Executor<impl Memory>) {
+        for (peer, _) in exec.links().connected().to_vec() {
+            links::close(peer, Gone::Left, Duration::ZERO, exec, &mut self.cx);
+        }
+    }
+
+    /// What the peers are told when this rank's engine has panicked.
+    pub fn panic_fault(&self) -> Fault {
+        let text = format!("{} has stopped after a panic within ringway", self.cx.my_name());
+        let fault = Fault::new(FaultKind::RankLost, text).blaming(self.cx.me);
+        fault.note("see that rank's own output, and please report it")
+    }
+
+    pub fn tick(&mut self, exec: &mut Executor<impl Memory>) {
+        self.cx.begin_tick();
+        self.links.close_overdue(exec, &mut self.cx);
+        self.groups.tick(exec, &mut self.cx);
+        self.shrinks.tick(exec, &mut self.cx);
+        if self.cx.is_troubled() {
+            self.links.renew_overdue(exec, &mut self.cx);
+        }
+        self.survey.tick(&self.cx);
+    }
+
+    /// Acts on all that the executor has reported, and on the links that have lost frames.
+    #[inline]
+    pub fn take_events(&mut self, exec: &mut Executor<impl Memory>) {
+        while let Some(event) = exec.next_event() {
+            self.take_event(event, exec);
+        }
+        while let Some((peer, fault)) = self.links.next_lossy() {
+            for key in exec.users_of(peer) {
+                self.groups.get_mut(key).fail_and_announce(fault.clone(), exec, &mut self.cx);
+            }
+        }
+    }
+
+    #[cold]
+    fn take_event(&mut self, event: Event, exec: &mut Executor<impl Memory>) {
+        let Self { cx, groups, links, .. } = self;
+        let decode_cause =
+            |bytes: &[u8], cx: &Context| codec::decode(bytes).ok().map(|fault| trusted(fault, cx));
+        match event {
+            Event::Stopped(key, error) => groups.get_mut(key).take_error(error, exec, cx),
+            Event::GroupClosed { peer, group, cause } => {
+                if let Some(key) = exec.key(group) {
+                    groups.get_mut(key).departures().note_closed(
+                        peer,
+                        decode_cause(&cause, cx),
+                        cx,
+                    );
+                }
+            }
+            Event::Goodbye { peer, cause } => {
+                cx.peers.set_cause(peer, decode_cause(&cause, cx));
+                links::close(peer, Gone::Left, GRACE, exec, cx);
+            }
+            Event::LinkFailed(peer, error) => links.failed(peer, error, exec, cx),
+        }
+    }
+
+    /// Acts on what the control plane reports.
+    pub fn take_control_event(&mut self, event: plane::Event, exec: &mut Executor<impl Memory>) {
+        let Self { cx, links, .. } = self;
+        match event {
+            plane::Event::Linked { peer, attempt, connection, relays } => {
+                if links.connected((peer, attempt), connection, relays, exec, cx)
+                    && links.is_leaving()
+                {
+                    exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
+                }
+            }
+            plane::Event::Unreachable { peer, attempt, fault } => {
+                links.unreachable((peer, attempt), fault, exec, cx)
+            }
+            // An open link still holds data to read, and ends in a goodbye of its own.
+            plane::Event::Left { peer, .. } if exec.links().is_connected(peer) => {
+                cx.peers.set_ended_at(peer, cx.now);
+                cx.note_trouble();
+            }
+            plane::Event::Left { peer, cause } => {
+                cx.peers.set_cause(peer, cx.peers.cause(peer).cloned().or(cause));
+                links::close(peer, Gone::Left, GRACE, exec, cx);
+            }
+            plane::Event::Lost { peer, fault } => self.take_death(peer, fault, exec),
+            plane::Event::Status(client) => {
+                let own = self.activity(exec);
+                self.survey.serve(client, own, &mut self.cx);
+            }
+            plane::Event::Notice { from, notice } => {
+                codec::decode(&notice)
+                    .into_iter()
+                    .for_each(|notice| self.take_notice(from, notice, exec));
+            }
+        }
+    }
+
+    /// Nothing more is sent to a rank that has died, but what it sent is read for as long as that arrives.
+    fn take_death(&mut self, rank: u32, death: Fault, exec: &mut Executor<impl Memory>) {
+        self.links.close_relayed_by(rank, &death, exec, &mut self.cx);
+        // The last bytes may have come while this rank was not looking.
+        exec.read(rank);
+        self.take_events(exec);
+        let cx = &mut self.cx;
+        if exec.links().is_connected(rank) {
+            exec.links_mut().stop_sending(rank);
+            cx.peers.set_gone(rank, Gone::Dead(death), cx.now);
+            cx.peers.set_ended_at(rank, cx.now);
+            cx.note_trouble();
+        } else {
+            links::close(rank, Gone::Dead(death), Duration::ZERO, exec, cx);
+        }
+        self.groups.take_death(rank, exec, cx);
+    }
+
+    fn take_notice(&mut self, from: u32, notice: Notice, exec: &mut Executor<impl Memory>) {
+        let Self { cx, groups, links, .. } = self;
+        match notice {
+            Notice::Waiting { group, call, blocked, offsets } => {
+                self.take_waiting(from, group, call, blocked, exec);
+                offsets
+                    .inspect(|&offsets| self.links.take_offsets(from, offsets, exec, &mut self.cx));
+            }
+            Notice::Broken { generation, fault, echo } => {
+                let fault = trusted(fault, cx);
+                if !echo && !links.is_leaving() {
+                    cx.tell(from, &Notice::Broken { generation, fault: fault.clone(), echo: true });
+                }
+                links.take_broken((from, generation), fault, exec, cx);
+            }
+            Notice::ClosedEarly { group, call, why } => {
+                exec.key(group).inspect(|&key| {
+                    groups.get_mut(key).departures().note_closed_early(from, call, &why)
+                });
+            }
+            Notice::Failed { group, fault, unaffected } => {
+                match (exec.key(group), trusted(fault, cx)) {
+                    (Some(key), fault) => {
+                        groups.get_mut(key).take_failure(fault, unaffected, exec, cx)
+                    }
+                    (None, fault) => groups.keep_foreign_failure(group, fault, unaffected),
+                }
+            }
+            Notice::AskProgress { topic, whom, group, call } if whom.contains(cx.me) => {
+                let progress = groups.progress(exec.key(group), call, exec, cx);
+                cx.reply(topic, &Notice::Progress { topic, group, progress });
+                exec.key(group).inspect(|&key| groups.get_mut(key).note_asked(call, cx.now));
+            }
+            Notice::AskProgress { .. } => {}
+            Notice::Progress { topic, group, progress } => {
+                exec.key(group)
+                    .inspect(|&key| groups.get_mut(key).take_progress(from, topic, progress, cx));
+            }
+            Notice::Report { group, report } => {
+                let report = report.sanitized(cx.roster.size());
+                exec.key(group)
+                    .inspect(|&key| groups.get_mut(key).take_report(report, &exec.view(key), cx));
+            }
+            Notice::AskActivity { topic } => {
+                let activity = self.activity(exec);
+                self.cx.reply(topic, &Notice::Activity { topic, activity });
+            }
+            Notice::Activity { topic, activity } => {
+                self.survey.take_answer(from, topic, activity, cx)
+            }
+            Notice::Shrink { group, message } => {
+                self.shrinks.take_message(from, group, message, groups, exec, cx)
+            }
+        }
+    }
+
+    /// Takes a peer's word that it waits for this rank in a group: in `call`, or for a message.
+    fn take_waiting(
+        &mut self,
+        peer: u32,
+        id: GroupId,
+        call: Option<(u64, Signature)>,
+        blocked: bool,
+        exec: &mut Executor<impl Memory>,
+    ) {
+        let made = exec.key(id).map_or(0, |key| exec.view(key).calls().made());
+        if blocked && call.is_none_or(|(call, _)| call >= made) {
+            self.blocked_peer = Some(self.cx.now);
+        }
+        match exec.find(id) {
+            Found::Key(key) => {
+                call.inspect(|&call| {
+                    self.groups.get_mut(key).take_waiting(peer, call, exec, &mut self.cx)
+                });
+                self.take_events(exec);
+                // The flood of a failure can miss ranks while others are coming and going.
+                let notice = self.groups.get_mut(key).failure_notice(&exec.view(key));
+                notice.inspect(|notice| self.cx.tell(peer, notice));
+            }
+            // The answer goes over the link, so that it cannot overtake this rank's last data.
+            Found::Closed if !self.links.is_leaving() => {
+                exec.links_mut().send_closed(peer, id, encode_cause(self.cause.of_closing(id)));
+            }
+            Found::Closed | Found::TooMany => {}
+        }
+    }
+
+    fn activity(&self, exec: &Executor<impl Memory>) -> Activity {
+        let reports = self.groups.iter().filter_map(|(key, monitor)| {
+            survey::report(
+                &exec.view(key),
+                monitor.first_cause(),
+                self.shrinks.waiting(key),
+                &self.cx,
+            )
+        });
+        survey::activity(reports.collect(), &self.cx)
+    }
+}
+
+/// A peer's fault, made safe to use and to print.
+fn trusted(fault: Fault, cx: &Context) -> Fault {
+    fault.sanitized().within(cx.roster.size())
+}
+
+/// The payload of a frame that closes a group or a link after a failure.
+fn encode_cause(cause: Option<&Fault>) -> Vec<u8> {
+    cause.map(|fault| codec::encode(&fault.clone().sanitized())).unwrap_or_default()
+}
