@@ -28,6 +28,10 @@ EXCEPTIONS = dict.fromkeys(
     "it expects the words of Gloo's error",
 )
 
+# How many cases pass with no GPU, by back end and number of ranks. PyTorch skips a case without failing it, so a run
+# that passes fewer has lost cases.
+PASSES = {("ringway", 4): 67}
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
@@ -42,7 +46,8 @@ def main():
         names = unittest.defaultTestLoader.getTestCaseNames(cases)
         names = [name for name in names if any(fnmatch.fnmatch(name, one) for one in options.patterns)]
         runner = unittest.TextTestRunner(verbosity=2)
-        return report(runner.run(unittest.TestSuite(map(cases, names))), names)
+        least = PASSES.get((options.cases_of, options.ranks), 1) if options.patterns == ["*"] else 1
+        return report(runner.run(unittest.TestSuite(map(cases, names))), names, least)
 
 
 def load():
@@ -68,7 +73,7 @@ def load():
     return Cases
 
 
-def report(result, names):
+def report(result, names, least):
     failed = {case._testMethodName for case, _ in result.failures + result.errors}
     skipped = {case._testMethodName: why for case, why in result.skipped}
     passed = set(names) - failed - skipped.keys()
@@ -82,7 +87,9 @@ def report(result, names):
     surprises = len(failed - EXCEPTIONS.keys()) + len(passed & EXCEPTIONS.keys())
     excepted = len(failed & EXCEPTIONS.keys())
     print(f"{len(passed)} passed, {surprises} failed, {excepted} failed as listed, {len(skipped)} skipped")
-    return 1 if surprises or not passed else 0
+    if len(passed) < least:
+        print(f"at least {least} should have passed")
+    return 1 if surprises or len(passed) < least else 0
 
 
 if __name__ == "__main__":
