@@ -186,12 +186,12 @@ impl<M: Memory> Engine<M> {
 
     /// Declares long work, in all of this rank's groups. Nothing is sent until a rank asks.
     pub fn begin_busy(&mut self, label: &str) -> BusyKey {
-        self.supervisor.cx.busy.begin(label)
+        self.supervisor.cx.busy().begin(label)
     }
 
     /// Ends that work. The deadlines of the ranks that wait for this one run from now.
     pub fn end_busy(&mut self, key: BusyKey, now: Instant) {
-        self.supervisor.cx.busy.end(key, now);
+        self.supervisor.cx.busy().end(key, now);
     }
 
     // Driving
@@ -301,19 +301,11 @@ impl<M: Memory> Engine<M> {
     #[inline]
     fn set_time(&mut self, now: Instant) {
         self.exec.set_time(now);
-        self.supervisor.cx.now = now;
+        self.supervisor.cx.set_time(now);
     }
 
-    /// Lets the supervisor act on the executor's events, and writes. Returns whether any byte moved.
     #[inline]
     fn flush(&mut self) -> bool {
-        let mut moved = false;
-        loop {
-            self.supervisor.take_events(&mut self.exec);
-            moved |= self.exec.flush();
-            if !self.exec.has_events() {
-                return moved;
-            }
-        }
+        self.supervisor.flush(&mut self.exec)
     }
 }

@@ -99,8 +99,9 @@ impl Signature {
         Collective::from_code(self.collective)
     }
 
-    pub fn count(&self) -> u64 {
-        self.count
+    /// Takes the count of `theirs`, if counts differ from one pair of ranks to the next.
+    pub fn against(self, theirs: Self) -> Self {
+        if self.is_pairwise() { self.with_count(theirs.count) } else { self }
     }
 
     pub fn with_count(self, count: u64) -> Self {

@@ -133,6 +133,7 @@ impl<M: Memory> Executor<M> {
     #[inline]
     pub fn submit(&mut self, key: GroupKey, operation: Operation, memory: M) -> OperationId {
         let id = self.res.completions.issue();
+        self.groups.check(key, self.groups.get(key).check_limit(), &mut self.res);
         let result = self.groups.get_mut(key).submit(id, operation, memory, &mut self.res);
         self.groups.check(key, result, &mut self.res);
         id
@@ -166,6 +167,12 @@ impl<M: Memory> Executor<M> {
     pub fn compare(&mut self, key: GroupKey, peer: u32, call: u64, theirs: Signature) -> bool {
         let result = self.groups.get(key).parts().0.compare(peer, call, theirs);
         self.groups.check(key, result, &mut self.res).is_some()
+    }
+
+    /// The same for a call that is about to be submitted, and the frames that have come ahead of it.
+    pub fn compare_next(&mut self, key: GroupKey, call: &Call) {
+        let (collectives, _, flow) = self.groups.get(key).parts();
+        self.groups.check(key, collectives.compare_next(call, flow), &mut self.res);
     }
 
     /// Whether no other rank is counting on an operation. It is then a receive that no message has matched,

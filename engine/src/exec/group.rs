@@ -57,6 +57,12 @@ impl<M: Memory> Group<M> {
         (&mut self.collectives, &mut self.messages)
     }
 
+    #[inline]
+    pub fn check_limit(&self) -> Result {
+        let in_progress = self.collectives.calls().in_progress() + self.messages.len();
+        if in_progress < MAX_IN_FLIGHT { Ok(()) } else { Err(Error::TooManyOperations) }
+    }
+
     pub fn moved_at(&self) -> Option<Instant> {
         self.moved_at
     }
@@ -102,26 +108,23 @@ impl<M: Memory> Group<M> {
                 self.act(res, |collectives, _, io| collectives.compare_held(io.flow))
             }
             (operation, Some(cancelled)) => {
-                let call =
-                    if let Operation::Collective(call) = &operation { Some(call) } else { None };
-                res.completions.park(
-                    id,
-                    call.map_or(0, |call| self.collectives.skip(Ok(call))),
-                    memory,
-                );
+                let number = match operation {
+                    Operation::Collective(call) => self.collectives.skip(Ok(&call)),
+                    _ => 0,
+                };
+                res.completions.park(id, number, memory);
                 cancelled.push(id);
                 Ok(())
             }
-            (operation, None) => self.act(res, |collectives, messages, io| {
-                let is_full = collectives.calls().in_progress() + messages.len() >= MAX_IN_FLIGHT;
-                let started = match operation {
-                    Operation::Collective(call) => collectives.submit(id, call, memory, io),
-                    Operation::Send(message) => messages.send(id, message, memory, io),
-                    Operation::Receive(message) => messages.receive(id, message, memory, io),
-                    Operation::Refused(_) => unreachable!("it was matched above"),
-                };
-                if is_full { Err(Error::TooManyOperations) } else { started }
-            }),
+            (Operation::Collective(call), None) => {
+                self.act(res, |collectives, _, io| collectives.submit(id, call, memory, io))
+            }
+            (Operation::Send(send), None) => {
+                self.act(res, |_, messages, io| messages.send(id, send, memory, io))
+            }
+            (Operation::Receive(receive), None) => {
+                self.act(res, |_, messages, io| messages.receive(id, receive, memory, io))
+            }
         }
     }
 

@@ -28,7 +28,7 @@ pub struct Groups<M> {
 pub enum Found {
     Key(GroupKey),
     Closed,
-    /// It is new, and there is no room for it.
+    /// The group is new, and this rank has no room for another.
     TooMany,
 }
 
@@ -119,7 +119,7 @@ impl<M: Memory> Groups<M> {
     #[cold]
     pub fn stop(&mut self, key: GroupKey, res: &mut Resources<M>) {
         if self.live(key).is_some() {
-            res.links.cancel(self.get(key).id(), self, res.now);
+            res.links.cancel(self.get(key).id(), self);
             self.get_mut(key).stop(res);
         }
     }

@@ -144,10 +144,14 @@ impl Links {
     /// Queues a frame. A closed link drops it, and its operation then waits until its group is stopped.
     #[inline]
     pub(super) fn send(&mut self, peer: u32, header: Header, payload: Payload) {
-        self.need(peer);
         let frames_received = self.frames_received;
-        self.link(peer).push(header, payload, frames_received);
-        self.mark_dirty(peer);
+        let (link, dirty) = self.entry(peer);
+        let wanted = link.request().then(|| (peer, link.offsets().generation));
+        link.push(header, payload, frames_received);
+        if !std::mem::replace(dirty, true) {
+            self.dirty.push_back(peer);
+        }
+        wanted.inspect(|&wanted| self.wanted.push_back(wanted));
     }
 
     /// Asks for a connection to `peer`, if this is the link's first use.
@@ -166,14 +170,9 @@ impl Links {
     }
 
     /// Forgets a group's queued frames on every link.
-    pub(super) fn cancel(
-        &mut self,
-        group: GroupId,
-        payloads: &impl Payloads<Payload>,
-        now: Instant,
-    ) {
+    pub(super) fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<Payload>) {
         for index in 0..self.used.len() {
-            self.link(self.used[index]).cancel(group, payloads, now);
+            self.link(self.used[index]).cancel(group, payloads);
         }
     }
 
@@ -182,8 +181,9 @@ impl Links {
         self.frames_received += u64::from(kind != Kind::Update);
     }
 
+    /// Has the next flush write to a link, if it has anything to write.
     #[inline]
-    pub(super) fn mark_dirty(&mut self, peer: u32) {
+    pub fn mark_dirty(&mut self, peer: u32) {
         let (link, dirty) = self.entry(peer);
         if link.has_output() && !std::mem::replace(dirty, true) {
             self.dirty.push_back(peer);

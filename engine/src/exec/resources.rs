@@ -16,7 +16,7 @@ use super::links::{Links, Payload};
 use crate::operation::GroupKey;
 
 pub struct Resources<M> {
-    /// It is dropped first, so that no adapter outlasts an operation's memory.
+    /// The links are dropped first, so that no adapter outlasts an operation's memory.
     pub links: Links,
     pub arena: Arena,
     pub completions: Completions<M>,

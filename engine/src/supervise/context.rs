@@ -31,10 +31,10 @@ pub struct Context {
     pub(super) me: u32,
     pub(super) roster: Arc<Roster>,
     pub(super) dead_after: Option<Duration>,
-    pub(crate) now: Instant,
+    pub(super) now: Instant,
     pub(super) peers: Peers,
     pub(super) timers: Timers,
-    pub(crate) busy: Busy,
+    pub(super) busy: Busy,
     next_tick: Cell<Option<Instant>>,
     /// Whether any peer is gone or has closed a group. Until then, operations need no check for that.
     troubled: bool,
@@ -62,6 +62,15 @@ impl Context {
             topics,
             warnings,
         }
+    }
+
+    #[inline]
+    pub fn set_time(&mut self, now: Instant) {
+        self.now = now;
+    }
+
+    pub fn busy(&mut self) -> &mut Busy {
+        &mut self.busy
     }
 
     /// `rank 6 (node247, pid 9114)`, for this rank.

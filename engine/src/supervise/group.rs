@@ -177,19 +177,19 @@ impl GroupMonitor {
         }
         self.failure.get_or_insert(fault);
         self.watchdog = Watchdog::default();
-        self.end_cancelled(exec, cx);
+        self.end_cancelled(None, exec, cx);
     }
 
-    /// Gives the failure to the operations of a group that has failed, or soon will if its wording is not final.
-    pub fn end_cancelled(&mut self, exec: &mut Executor<impl Memory>, cx: &Context) {
-        let group = &exec.view(self.key);
+    /// Gives the failure to the operations that the executor has cancelled. During a mismatch check they wait,
+    /// but for no longer than `timeout`.
+    pub fn end_cancelled(
+        &mut self,
+        timeout: Option<Duration>,
+        exec: &mut Executor<impl Memory>,
+        cx: &Context,
+    ) {
         match (&mut self.mismatch, &self.failure) {
-            (Some(check), _) => {
-                let cancelled = group.cancelled().into_iter().flatten();
-                let deadline =
-                    cancelled.filter_map(|&id| cx.timers.get(id, group).deadline()).min();
-                deadline.inspect(|&deadline| check.end_by(deadline, cx));
-            }
+            (Some(check), _) => check.end_within(timeout.unwrap_or(Duration::MAX), cx),
             (None, Some(fault)) => exec.fail_cancelled(self.key, fault),
             (None, None) => {}
         }
@@ -206,7 +206,7 @@ impl GroupMonitor {
         let theirs = theirs.filter(|fault| fault.kind == FaultKind::Mismatch).cloned();
         self.failure = theirs.or_else(|| check.finding(group, cx)).or(self.failure.take());
         self.failure.iter().for_each(|fault| self.announce(fault, self.unaffected, group, cx));
-        self.end_cancelled(exec, cx);
+        self.end_cancelled(None, exec, cx);
     }
 
     /// Takes another rank's word that the group has failed, leaving `unaffected` calls alone if that is given.

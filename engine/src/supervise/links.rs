@@ -26,7 +26,7 @@ const BREAK_GRACE: Duration = Duration::from_secs(1);
 /// The grace of a break that the peer has yet to confirm. That wait is bounded by the number of times that
 /// the peer is asked, so that time for which this rank was paused does not count.
 const UNCONFIRMED_GRACE: Duration = Duration::from_secs(365 * 86_400);
-/// That number of times, where silence never means death.
+/// How many times the peer is asked if `RINGWAY_DEAD_AFTER` is `none`.
 const DEFAULT_ASKS: u64 = 30;
 /// How long a link may let nothing through while its port is down. An adapter gives up about then, but
 /// Soft-RoCE does not.
@@ -56,6 +56,8 @@ struct History {
     last_break: Option<Fault>,
     /// When next to ask the peer whether it has seen this generation break too, and how many more times.
     ask_at: Option<(Instant, u64)>,
+    /// The offset of the cancelled frames that an adapter is still reading, and when a tick first saw that.
+    cancelled: Option<(u64, Instant)>,
     /// To the peer, and from it.
     stalls: [Option<Stall>; 2],
 }
@@ -256,28 +258,23 @@ impl LinkMonitor {
     /// Closes the links whose time is up: those of ranks that have ended, once nothing more arrives, and
     /// those whose adapters do not let go of a failed operation's buffer.
     pub fn close_overdue(&mut self, exec: &mut Executor<impl Memory>, cx: &mut Context) {
-        let mut overdue = Vec::new();
-        for (peer, link) in exec.links().iter().filter(|(_, link)| link.is_connected()) {
+        for (peer, _) in exec.links().connected().to_vec() {
+            let Some(link) = exec.links().get(peer) else { continue };
             let last_bytes = cx.peers.ended_at(peer).map(|ended| {
                 match (cx.peers.gone(peer), link.last_read()) {
                     (None, last) => last.map_or(ended, |last| last.max(ended)) + LAST_BYTES,
                     (Some(_), last) => last.map_or(ended, |last| last + LAST_BYTES_OF_THE_DEAD),
                 }
             });
+            let cancelled = &mut self.by_peer.entry(peer).or_default().cancelled;
+            *cancelled = link.reads_cancelled().map(|offset| {
+                cancelled.filter(|seen| seen.0 == offset).unwrap_or((offset, cx.now))
+            });
             if last_bytes.is_some_and(|due| cx.is_due(due)) {
-                overdue.push((peer, None));
-            } else if link.reads_cancelled().is_some_and(|since| cx.is_due(since + CANCEL_PATIENCE))
-            {
-                overdue.push((
-                    peer,
-                    Some("the adapter could not finish sending a failed call's data"),
-                ));
-            }
-        }
-        for (peer, why) in overdue {
-            match why {
-                Some(why) => self.failed(peer, ReadError::Io(io::Error::other(why)), exec, cx),
-                None => close(peer, Gone::Left, Duration::ZERO, exec, cx),
+                close(peer, Gone::Left, Duration::ZERO, exec, cx);
+            } else if cancelled.is_some_and(|(_, since)| cx.is_due(since + CANCEL_PATIENCE)) {
+                let why = "the adapter could not finish sending a failed call's data";
+                self.failed(peer, ReadError::Io(io::Error::other(why)), exec, cx);
             }
         }
     }

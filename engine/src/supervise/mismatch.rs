@@ -40,13 +40,16 @@ impl MismatchCheck {
     pub fn open(call: u64, group: &GroupView<impl Memory>, cx: &Context) -> Option<Self> {
         let members = group.members().filter(|members| members.size() > 2)?;
         let ask_at = Some(cx.now + poll::stagger(members.rank(), members.size(), LONGEST / 4));
+        let cancelled = group.cancelled().into_iter().flatten();
+        let deadlines = cancelled.filter_map(|&id| cx.timers.get(id, group).deadline());
+        let until = deadlines.fold(cx.now + LONGEST, Instant::min);
         cx.tick_soon();
-        Some(Self { call, ask_at, poll: None, asked_before: false, until: cx.now + LONGEST })
+        Some(Self { call, ask_at, poll: None, asked_before: false, until })
     }
 
-    /// Makes sure that no operation is held back beyond `deadline`.
-    pub fn end_by(&mut self, deadline: Instant, cx: &Context) {
-        self.until = self.until.min(deadline);
+    /// Makes sure that an operation that begins now is not held back beyond its timeout.
+    pub fn end_within(&mut self, timeout: Duration, cx: &Context) {
+        self.until = self.until.min(cx.now + timeout.min(LONGEST));
         cx.tick_at(self.until);
     }
 
@@ -147,7 +150,7 @@ pub fn describe(
                 .blaming(cx.me)
                 .note(format_args!("{them} called {theirs}"))
         }
-        Subject::Call(call) if ours.is_pairwise() && ours.with_count(theirs.count()) == theirs => {
+        Subject::Call(call) if ours.against(theirs) == theirs => {
             fault(format!("the ranks differ in the counts of call #{}", call + 1))
                 .note(format_args!("{them} sends {theirs}"))
                 .note(format_args!("{me} expects {ours}"))

@@ -83,24 +83,30 @@ impl Supervisor {
             Operation::Refused(_) => (None, Mode::Running),
         };
         self.shrinks.interrupt(key, &mut self.groups, exec, &mut self.cx);
-        let admit = || {
-            self.groups.get_mut(key).departures().admit(&operation, &exec.view(key), self.cx.now)
-        };
-        let refusal = self.cx.is_troubled().then(admit).and_then(Result::err);
+        if self.cx.is_troubled() {
+            self.admit(key, &operation, exec);
+        }
         let id = exec.submit(key, operation, memory);
         self.cx.timers.set(id, Timer::new(self.cx.now, timeout, mode));
         self.cx.tick_for(timeout);
-        // A mismatch that the executor has just found comes before a departure.
-        if refusal.is_some() || exec.view(key).cancelled().is_some() {
+        if exec.view(key).cancelled().is_some() {
             self.take_events(exec);
-            match refusal {
-                Some(fault) => {
-                    self.groups.get_mut(key).fail_for_departure(fault, exec, &mut self.cx)
-                }
-                None => self.groups.get_mut(key).end_cancelled(exec, &self.cx),
-            }
+            self.groups.get_mut(key).end_cancelled(timeout, exec, &self.cx);
         }
         id
+    }
+
+    /// Fails the group if a member's departure would keep `operation` from completing.
+    #[cold]
+    fn admit(&mut self, key: GroupKey, operation: &Operation, exec: &mut Executor<impl Memory>) {
+        let departures = self.groups.get_mut(key).departures();
+        let Err(fault) = departures.admit(operation, &exec.view(key), self.cx.now) else { return };
+        // If the member made a different call before it went, that is the first cause.
+        if let Operation::Collective(call) = operation {
+            exec.compare_next(key, call);
+        }
+        self.take_events(exec);
+        self.groups.get_mut(key).fail_for_departure(fault, exec, &mut self.cx);
     }
 
     pub fn withdraw(&mut self, key: GroupKey, id: OperationId, exec: &mut Executor<impl Memory>) {
@@ -241,7 +247,19 @@ impl Supervisor {
 
     pub fn tick(&mut self, exec: &mut Executor<impl Memory>) {
         self.cx.begin_tick();
-        self.links.close_overdue(exec, &mut self.cx);
+        // Only a write shows whether an adapter has finished with cancelled frames.
+        let reads_cancelled = exec.links().reads_cancelled();
+        if reads_cancelled {
+            exec.links()
+                .connected()
+                .to_vec()
+                .iter()
+                .for_each(|link| exec.links_mut().mark_dirty(link.0));
+            self.flush(exec);
+        }
+        if reads_cancelled || self.cx.is_troubled() {
+            self.links.close_overdue(exec, &mut self.cx);
+        }
         self.groups.tick(exec, &mut self.cx);
         self.shrinks.tick(exec, &mut self.cx);
         if self.cx.is_troubled() {
@@ -250,9 +268,22 @@ impl Supervisor {
         self.survey.tick(&self.cx);
     }
 
+    /// Acts on the executor's events, and has it write. Returns whether any byte moved.
+    #[inline]
+    pub fn flush(&mut self, exec: &mut Executor<impl Memory>) -> bool {
+        let mut moved = false;
+        loop {
+            self.take_events(exec);
+            moved |= exec.flush();
+            if !exec.has_events() {
+                return moved;
+            }
+        }
+    }
+
     /// Acts on all that the executor has reported, and on the links that have lost frames.
     #[inline]
-    pub fn take_events(&mut self, exec: &mut Executor<impl Memory>) {
+    fn take_events(&mut self, exec: &mut Executor<impl Memory>) {
         while let Some(event) = exec.next_event() {
             self.take_event(event, exec);
         }
@@ -328,7 +359,7 @@ impl Supervisor {
         self.links.close_relayed_by(rank, &death, exec, &mut self.cx);
         // The last bytes may have come while this rank was not looking.
         exec.read(rank);
-        self.take_events(exec);
+        self.flush(exec);
         let cx = &mut self.cx;
         if exec.links().is_connected(rank) {
             exec.links_mut().stop_sending(rank);

@@ -23,7 +23,7 @@ const REPORTED: usize = 4;
 /// How many clients one survey serves. Further ones get no report.
 const MAX_CLIENTS: usize = 16;
 
-/// It is called with an encoded [`Report`].
+/// A client is called with an encoded [`Report`].
 type Client = Box<dyn FnOnce(Vec<u8>) + Send>;
 
 #[derive(Default)]
@@ -76,7 +76,8 @@ pub fn activity(mut groups: Vec<GroupReport>, cx: &Context) -> Activity {
     Activity { work: cx.busy.label().map(String::from), groups }
 }
 
-/// `None` if this rank has not made the group. `shrink` is the timer of its call of that, and whom it awaits.
+/// `None` if this rank has not made the group. If it is shrinking the group, `shrink` has that
+/// call's timer and the ranks that it waits for.
 pub fn report(
     group: &GroupView<impl Memory>,
     failure: Option<&Fault>,

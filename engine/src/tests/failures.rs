@@ -229,3 +229,60 @@ fn frames_do_not_wait_behind_a_stream_that_a_failure_has_cancelled() {
         submit(&mut sim, 0, kept[0]);
     }
 }
+
+/// Rank 0 aborts a call whose frames its adapter has yet to deliver to the stopped rank 1. A second group of
+/// the two has used the same link. Returns that group's keys, and the aborted call.
+fn abort_while_an_adapter_reads(sim: &mut Simulator) -> (Vec<GroupKey>, OperationId) {
+    let (doomed, other) = (sim.world(), sim.world());
+    for (rank, call) in (0..).zip(start_all(sim, &other, sum(1))) {
+        sim.wait(rank, call).result.unwrap();
+    }
+    sim.use_zero_copy();
+    sim.stop(1);
+    let call = start(sim, 0, doomed[0], sum(4), 0);
+    sim.run_for(Duration::from_millis(100));
+    sim.rank(0).engine.abort(doomed[0], Fault::new(FaultKind::Aborted, "enough"));
+    sim.run_for(Duration::from_secs(1));
+    assert!(sim.outcome(0, call).is_none(), "the buffer came back while it was being read");
+    (other, call)
+}
+
+#[test]
+fn a_failed_call_ends_when_the_adapter_lets_go_however_long_its_rank_was_paused() {
+    let mut sim = Simulator::new(1, 2, tiny(None), 5000);
+    let (other, call) = abort_while_an_adapter_reads(&mut sim);
+    sim.stop(0);
+    sim.resume(1);
+    sim.run_for(Duration::from_secs(5));
+    sim.resume(0);
+    assert_eq!(sim.wait(0, call).result.unwrap_err().kind, FaultKind::Aborted);
+    for (rank, call) in (0..).zip(start_all(&mut sim, &other, sum(1))) {
+        sim.wait(rank, call).result.unwrap();
+    }
+}
+
+#[test]
+fn an_adapter_that_does_not_let_go_loses_its_link_after_two_seconds() {
+    let mut sim = Simulator::new(1, 2, tiny(None), 5000);
+    let (_, call) = abort_while_an_adapter_reads(&mut sim);
+    sim.run_for(Duration::from_millis(1100));
+    assert_eq!(sim.outcome(0, call).unwrap().result.unwrap_err().kind, FaultKind::Aborted);
+    assert_eq!(sim.rank(0).engine.links(), []);
+}
+
+#[test]
+fn a_send_that_the_adapter_delivered_succeeds_although_the_receiver_then_died() {
+    let mut sim = Simulator::new(1, 2, tiny(None), 5000);
+    let groups = sim.world();
+    for (rank, call) in (0..).zip(start_all(&mut sim, &groups, sum(1))) {
+        sim.wait(rank, call).result.unwrap();
+    }
+    sim.use_zero_copy();
+    let calls = start_all(&mut sim, &groups, broadcast(4, 0));
+    sim.stop(0);
+    sim.wait(1, calls[1]).result.unwrap();
+    let (fault, now) = (Fault::new(FaultKind::RankLost, "it died"), sim.now);
+    sim.rank(0).engine.handle(ringway_control::plane::Event::Lost { peer: 1, fault }, now);
+    sim.resume(0);
+    sim.wait(0, calls[0]).result.unwrap();
+}

@@ -44,8 +44,8 @@ pub struct Link<P, C> {
     connection: Option<Box<dyn Connection>>,
     /// A connection on which a write has failed is still read to its end, which may hold a goodbye.
     writable: bool,
-    /// An adapter may still be reading cancelled frames that lie before this offset. They were cancelled then.
-    cancelled: Option<(u64, Instant)>,
+    /// While an adapter may be reading cancelled frames, the offsets sent by the first cancellation and by the last.
+    cancelled: Option<(u64, u64)>,
     batching: BatchState,
     last_read: Option<Instant>,
     /// The latest connection's path, and what the earlier generations carried.
@@ -197,7 +197,7 @@ impl<P, C> Link<P, C> {
         };
         self.offsets.sent += taken as u64;
         let is_read =
-            |(until, _): &mut (u64, _)| *until + connection.borrowed() as u64 <= self.offsets.sent;
+            |(_, until): &mut (_, u64)| *until + connection.borrowed() as u64 <= self.offsets.sent;
         let mut changed = self.cancelled.take_if(is_read).is_some() || taken > 0;
         let mut asked_for_ack = false;
         while let Some((header, payload)) = self.writer.pop_written() {
@@ -239,16 +239,17 @@ impl<P, C> Link<P, C> {
     }
 
     /// Forgets a group's queued frames. One that is half written is finished from a copy.
-    pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>, now: Instant) {
+    pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>) {
         if self.writer.cancel(|header| header.group == group, payloads) {
-            self.cancelled = Some((self.offsets.sent, now));
+            self.cancelled =
+                Some((self.reads_cancelled().unwrap_or(self.offsets.sent), self.offsets.sent));
         }
     }
 
-    /// If an adapter may still be reading the payload of a cancelled frame, when that frame was cancelled.
-    /// Each write finds out anew.
-    pub fn reads_cancelled(&self) -> Option<Instant> {
-        self.cancelled.map(|(_, when)| when)
+    /// If an adapter may still be reading the payload of a cancelled frame, the offset at which frames were
+    /// first cancelled. Each write finds out anew.
+    pub fn reads_cancelled(&self) -> Option<u64> {
+        self.cancelled.map(|(first, _)| first)
     }
 
     /// Whether a write could get anything done.

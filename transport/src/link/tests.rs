@@ -176,12 +176,12 @@ fn link_with_a_frame() -> (Link<usize, bool>, impl Fn(&mut Link<usize, bool>), V
 
 #[test]
 fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
-    let ((mut link, write, payloads), now) = (link_with_a_frame(), Instant::now());
+    let (mut link, write, payloads) = link_with_a_frame();
     write(&mut link);
-    link.cancel(GroupId::default(), &payloads, now);
+    link.cancel(GroupId::default(), &payloads);
     let mut writes = 1;
     while link.has_output() {
-        assert_eq!(link.reads_cancelled(), Some(now));
+        assert_eq!(link.reads_cancelled(), Some(504));
         write(&mut link);
         writes += 1;
     }

@@ -176,11 +176,8 @@ impl<M: Memory> Collectives<M> {
     pub fn compare(&self, peer: u32, call: u64, theirs: Signature) -> Result {
         let ours = match self.calls.get(call) {
             Some(running) => running.signature_with(peer, Side::Output, self.members()),
-            None => match self.calls.signature(call) {
-                // A finished call has had this peer's block, and compared its length then.
-                Some(ours) if ours.is_pairwise() => ours.with_count(theirs.count()),
-                ours => ours.unwrap_or(theirs),
-            },
+            // A finished call has had this peer's block, and compared its length then.
+            None => self.calls.signature(call).map_or(theirs, |ours| ours.against(theirs)),
         };
         require_same(peer, Subject::Call(call), ours, theirs)
     }
@@ -193,6 +190,16 @@ impl<M: Memory> Collectives<M> {
         let compare =
             |(peer, h): (_, &Header)| self.compare(peer, call, Signature::from_words(h.signature));
         flow.held_for(call).try_for_each(compare)
+    }
+
+    /// The same for a call that has not been submitted, apart from the lengths of uneven blocks.
+    pub fn compare_next(&self, call: &Call, flow: &FlowControl) -> Result {
+        let (number, ours) =
+            (self.calls.made(), Signature::of(call, self.members().map_or(0, Members::order)));
+        flow.held_for(number).try_for_each(|(peer, header)| {
+            let theirs = Signature::from_words(header.signature);
+            require_same(peer, Subject::Call(number), ours.against(theirs), theirs)
+        })
     }
 
     /// The calls in progress, with their numbers.

@@ -93,7 +93,8 @@ impl<M: Memory> Running<M> {
         self.call.sizing == Sizing::Deferred
     }
 
-    /// Replaces a deferred call by the same call with its lengths. The signature stays as it was made.
+    /// Replaces a deferred call by the same call with its lengths. That call is marked as deferred too,
+    /// so its signature is the one that the peers already have.
     pub fn resume(&mut self, resumed: Self) {
         *self = resumed;
         self.call.sizing = Sizing::Known;

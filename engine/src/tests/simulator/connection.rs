@@ -16,6 +16,8 @@ pub struct Pipe {
     pub closed: bool,
     /// Nothing gets through, not even the end of the stream.
     pub blocked: bool,
+    /// An adapter sends from the writer's memory, and is done with the bytes once they have been read.
+    pub zero_copy: bool,
     /// Nagle's algorithm at its worst: nothing is acknowledged unless the reader says so.
     batching: bool,
     unacknowledged: bool,
@@ -49,6 +51,11 @@ impl ByteStream for SimConnection {
             self.peer.wake_by_ref();
         }
         Ok(written)
+    }
+
+    fn borrowed(&self) -> usize {
+        let pipe = self.outgoing.lock().unwrap();
+        if pipe.zero_copy { pipe.bytes.len() } else { 0 }
     }
 
     fn read<'a>(

@@ -138,6 +138,11 @@ impl Simulator {
         }
     }
 
+    /// Has the links that exist send from the callers' memory, as an RDMA adapter does.
+    pub fn use_zero_copy(&mut self) {
+        self.network.pipes.values().for_each(|(pipe, _)| pipe.lock().unwrap().zero_copy = true);
+    }
+
     /// For each hit, runs so many steps and then flips one bit in every pipe.
     pub fn corrupt(&mut self, hits: &[(i32, usize, u8)]) {
         for &(steps, place, bit) in hits {
