@@ -163,22 +163,25 @@ fn an_overlong_frame_is_refused() {
 }
 
 /// A link that has been given one frame of 400 bytes, and a connection whose adapter reads 100 bytes a write.
-fn link_with_a_frame() -> (Link<usize, bool>, impl Fn(&mut Link<usize, bool>), Vec<Vec<u8>>) {
+fn link_with_a_frame() -> Link<usize, bool> {
     let (mut link, mut header) = (Link::default(), Header::new(Kind::Granted));
     header.len = 400;
     link.push(header, 0, 0);
     assert!(link.attach(Box::new(Trickle { pace: 100, ..Trickle::new(vec![999]) }), false));
+    link
+}
+
+#[allow(unsafe_code)]
+fn write(link: &mut Link<usize, bool>) {
     // SAFETY: nothing is registered.
-    #[allow(unsafe_code)]
-    let write = |link: &mut Link<_, _>| _ = unsafe { link.write(&vec![vec![7; 400]], |_, _| ()) };
-    (link, write, vec![vec![7; 400]])
+    unsafe { link.write(&vec![vec![7; 400]], |_, _| ()) };
 }
 
 #[test]
 fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
-    let (mut link, write, payloads) = link_with_a_frame();
+    let mut link = link_with_a_frame();
     write(&mut link);
-    link.cancel(GroupId::default(), &payloads);
+    link.cancel(GroupId::default(), &vec![vec![7; 400]]);
     let mut writes = 1;
     while link.has_output() {
         assert_eq!(link.reads_cancelled(), Some(504));
@@ -190,7 +193,7 @@ fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
 
 #[test]
 fn a_link_outlives_its_connection_and_counts_each_generation_from_zero() {
-    let (mut link, write, _) = link_with_a_frame();
+    let mut link = link_with_a_frame();
     (0..6).for_each(|_| write(&mut link));
     link.close();
     link.push(Header::new(Kind::Update), 0, 0);
