@@ -13,7 +13,7 @@ pub enum Request {
         /// The rank at the other end.
         peer: u32,
         /// How many links to it have broken, or could not be made.
-        attempt: u32,
+        generation: u32,
     },
     /// Pass a notice to one rank's engine. It may be lost while ranks are failing.
     Unicast {
@@ -57,8 +57,8 @@ pub enum Event {
     Linked {
         /// The rank at the other end.
         peer: u32,
-        /// Which attempt it is.
-        attempt: u32,
+        /// How many earlier links to it have broken, or could not be made.
+        generation: u32,
         /// The connection that carries the link.
         connection: Box<dyn Connection>,
         /// The ranks that it runs through.
@@ -68,8 +68,8 @@ pub enum Event {
     Unreachable {
         /// The rank at the other end.
         peer: u32,
-        /// Which attempt it was.
-        attempt: u32,
+        /// The generation of that link.
+        generation: u32,
         /// What was tried.
         fault: Fault,
     },

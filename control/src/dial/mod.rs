@@ -87,9 +87,9 @@ impl PendingRails {
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Purpose {
-    /// The control plane. The number counts the pair's earlier control connections.
+    /// The control plane. The number is the generation: it counts the pair's earlier control connections.
     Control(u32),
-    /// A link for data. The number counts the pair's earlier attempts at a link.
+    /// A link for data. The number is the generation: it counts the pair's earlier links, made or not.
     Link(u32),
     /// Only to see that the path works.
     Probe,

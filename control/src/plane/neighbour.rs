@@ -18,7 +18,7 @@ pub const MAX_QUEUED: usize = 4096;
 /// messages are written and our end is shut down, but reading continues: closing a socket with unread bytes would reset
 /// it and lose our last messages.
 pub(super) async fn serve(
-    (peer, attempt): (u32, u32),
+    (peer, generation): (u32, u32),
     connection: TcpSocket,
     mut outbox: mpsc::Receiver<Message>,
     events: mpsc::Sender<TaskEvent>,
@@ -28,7 +28,7 @@ pub(super) async fn serve(
     let mut writer = BufWriter::with_capacity(1024, writer);
     let read = async {
         while let Ok(message) = codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
-            let _ = events.send(TaskEvent::Received(peer, attempt, message)).await;
+            let _ = events.send(TaskEvent::Received(peer, generation, message)).await;
         }
     };
     let write = async {
@@ -45,5 +45,5 @@ pub(super) async fn serve(
         // Keep reading after a failed write, because the peer's goodbye may still be unread.
         () = async { drop(write.await); std::future::pending().await } => {}
     }
-    let _ = events.send(TaskEvent::Closed(peer, attempt)).await;
+    let _ = events.send(TaskEvent::Closed(peer, generation)).await;
 }

@@ -57,9 +57,9 @@ pub(super) struct Service {
     report: Box<dyn Fn(Event) + Send>,
     events: (mpsc::Sender<TaskEvent>, mpsc::Receiver<TaskEvent>),
     connections: FxHashMap<u32, ControlConnection>,
-    /// For each rank, the number of the control connection that is up or is to be made next.
-    attempts: FxHashMap<u32, u32>,
-    /// The links that are being made, by peer and attempt.
+    /// For each rank, the generation of the control connection that is up or is to be made next.
+    generations: FxHashMap<u32, u32>,
+    /// The links that are being made, by peer and generation.
     upgrades: FxHashMap<(u32, u32), Task>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, ConnectReply)>,
@@ -98,7 +98,7 @@ impl Service {
             report,
             events,
             connections: FxHashMap::default(),
-            attempts: FxHashMap::default(),
+            generations: FxHashMap::default(),
             upgrades: FxHashMap::default(),
             connecting: None,
             lingering: None,
@@ -155,10 +155,10 @@ impl Service {
         match command {
             Command::Request(request) => {
                 let link = self.detector.request(request, Instant::now().into_std());
-                if let Some((peer, attempt)) =
+                if let Some((peer, generation)) =
                     link.filter(|(peer, _)| !self.detector.is_gone(*peer))
                 {
-                    self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
+                    self.pairing.start(peer, Purpose::Link(generation), Duration::ZERO);
                 }
             }
             // The runtime has one queue, so this task runs after those that were woken to write.
@@ -173,7 +173,7 @@ impl Service {
                 });
                 for &peer in &missing {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
-                    self.pairing.start(peer, Purpose::Control(self.attempt(peer)), delay);
+                    self.pairing.start(peer, Purpose::Control(self.generation(peer)), delay);
                 }
                 self.connecting = Some((missing, done));
             }
@@ -196,16 +196,18 @@ impl Service {
                 let paired = self.pairing.on_event(event, &mut self.detector);
                 self.on_paired(paired);
             }
-            TaskEvent::Received(peer, attempt, message) if attempt == self.attempt(peer) => {
+            TaskEvent::Received(peer, generation, message)
+                if generation == self.generation(peer) =>
+            {
                 self.detector.received(peer, message, Instant::now().into_std());
             }
-            TaskEvent::Closed(peer, attempt) if attempt == self.attempt(peer) => {
+            TaskEvent::Closed(peer, generation) if generation == self.generation(peer) => {
                 self.connections.remove(&peer);
-                self.attempts.insert(peer, attempt.saturating_add(1));
+                self.generations.insert(peer, generation.saturating_add(1));
                 self.detector.disconnected(peer, Instant::now().into_std());
             }
-            TaskEvent::Upgraded(peer, attempt, event) => {
-                self.upgrades.remove(&(peer, attempt));
+            TaskEvent::Upgraded(peer, generation, event) => {
+                self.upgrades.remove(&(peer, generation));
                 (self.report)(event);
             }
             // The other end saw that connection end before we did, and has replaced it.
@@ -213,8 +215,8 @@ impl Service {
         }
     }
 
-    fn attempt(&self, peer: u32) -> u32 {
-        self.attempts.get(&peer).copied().unwrap_or(0)
+    fn generation(&self, peer: u32) -> u32 {
+        self.generations.get(&peer).copied().unwrap_or(0)
     }
 
     fn on_output(&mut self, output: Output) {
@@ -229,7 +231,7 @@ impl Service {
                 }
             }
             Output::Connect(peer) => {
-                self.pairing.reconnect(peer, Purpose::Control(self.attempt(peer)))
+                self.pairing.reconnect(peer, Purpose::Control(self.generation(peer)))
             }
             Output::Unicast(from, unicast) => {
                 let paired = self.pairing.on_unicast(from, unicast, &mut self.detector);
@@ -252,17 +254,18 @@ impl Service {
 
     fn on_paired(&mut self, paired: Option<Paired>) {
         match paired {
-            Some((peer, Purpose::Control(attempt), _)) if attempt < self.attempt(peer) => {}
+            Some((peer, Purpose::Control(generation), _)) if generation < self.generation(peer) => {
+            }
             Some((
                 peer,
-                Purpose::Control(attempt),
+                Purpose::Control(generation),
                 Ok(Proven { connection, path, relays, .. }),
             )) => {
-                self.attempts.insert(peer, attempt);
+                self.generations.insert(peer, generation);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
                 let events = self.events.0.clone();
                 let _task =
-                    Task::spawn(neighbour::serve((peer, attempt), connection, queued, events));
+                    Task::spawn(neighbour::serve((peer, generation), connection, queued, events));
                 let connection = ControlConnection { outbox: Some(outbox), dead: false, _task };
                 self.connections.insert(peer, connection);
                 let log = &self.identity.log;
@@ -276,20 +279,22 @@ impl Service {
                 }
                 self.detector.unreachable(peer);
             }
-            Some((peer, Purpose::Link(attempt), Ok(proven))) => self.link(peer, attempt, proven),
-            Some((peer, Purpose::Link(attempt), Err(fault))) => {
-                (self.report)(Event::Unreachable { peer, attempt, fault });
+            Some((peer, Purpose::Link(generation), Ok(proven))) => {
+                self.link(peer, generation, proven)
+            }
+            Some((peer, Purpose::Link(generation), Err(fault))) => {
+                (self.report)(Event::Unreachable { peer, generation, fault });
             }
             _ => {}
         }
     }
 
     /// Upgrades a proven connection to a link, and reports the link to the engine.
-    fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
+    fn link(&mut self, peer: u32, generation: u32, proven: Proven) {
         let relays = proven.relays.clone();
         let event = move |outcome| match outcome {
-            Ok(connection) => Event::Linked { peer, attempt, connection, relays },
-            Err(fault) => Event::Unreachable { peer, attempt, fault },
+            Ok(connection) => Event::Linked { peer, generation, connection, relays },
+            Err(fault) => Event::Unreachable { peer, generation, fault },
         };
         if !self.identity.may_upgrade(&proven) {
             return (self.report)(event(self.identity.plain(proven)));
@@ -299,9 +304,9 @@ impl Service {
         let task = Task::spawn(async move {
             let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
             let outcome = timeout(limit, identity.upgrade(proven)).await.unwrap_or(Err(late));
-            let _ = events.send(TaskEvent::Upgraded(peer, attempt, event(outcome))).await;
+            let _ = events.send(TaskEvent::Upgraded(peer, generation, event(outcome))).await;
         });
-        self.upgrades.insert((peer, attempt), task);
+        self.upgrades.insert((peer, generation), task);
     }
 
     fn no_longer_missing(&mut self, peer: u32) {

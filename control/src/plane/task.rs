@@ -12,11 +12,11 @@ use crate::event::Event;
 /// A report from a task to the service.
 pub(super) enum TaskEvent {
     Pairing(DialEvent),
-    /// A neighbour sent a message. The second number says which of its control connections carried it.
+    /// A neighbour sent a message. The second number is the generation of the connection that carried it.
     Received(u32, u32, Message),
     /// A control connection has ended. The numbers are as in `Received`.
     Closed(u32, u32),
-    /// A peer, which attempt at a link it was, and how the attempt ended.
+    /// A peer, the generation of a link to it, and how that link's upgrade ended.
     Upgraded(u32, u32, Event),
 }
 

@@ -192,11 +192,11 @@ impl FailureDetector {
         }
     }
 
-    /// Carries out a request of the engine. A request for a link is not handled here: its peer and attempt are
+    /// Carries out a request of the engine. A request for a link is not handled here: its peer and generation are
     /// returned.
     pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
         match request {
-            Request::Link { peer, attempt } => return Some((peer, attempt)),
+            Request::Link { peer, generation } => return Some((peer, generation)),
             Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
             Request::Flood { topic, notice } => self.start_flood(topic, Gossip::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
