@@ -228,7 +228,7 @@ impl<M: Memory> Engine<M> {
     /// The next thing that the control plane should do.
     pub fn request(&mut self) -> Option<Request> {
         let link = self.exec.links_mut().next_wanted();
-        link.map(|(peer, attempt)| Request::Link { peer, attempt })
+        link.map(|(peer, generation)| Request::Link { peer, generation })
             .or_else(|| self.supervisor.cx.next_request())
     }
 

@@ -291,15 +291,15 @@ impl Supervisor {
     pub fn take_control_event(&mut self, event: plane::Event, exec: &mut Executor<impl Memory>) {
         let Self { cx, links, .. } = self;
         match event {
-            plane::Event::Linked { peer, attempt, connection, relays } => {
-                if links.connected((peer, attempt), connection, relays, exec, cx)
+            plane::Event::Linked { peer, generation, connection, relays } => {
+                if links.connected((peer, generation), connection, relays, exec, cx)
                     && links.is_leaving()
                 {
                     exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
                 }
             }
-            plane::Event::Unreachable { peer, attempt, fault } => {
-                links.unreachable((peer, attempt), fault, exec, cx)
+            plane::Event::Unreachable { peer, generation, fault } => {
+                links.unreachable((peer, generation), fault, exec, cx)
             }
             // An open link still holds data to read, and ends in a goodbye of its own.
             plane::Event::Left { peer, .. } if exec.links().is_connected(peer) => {

@@ -220,7 +220,7 @@ impl Simulator {
                 let fault =
                     Fault::new(FaultKind::Network, format!("there is no path to rank {to}"))
                         .blaming(to);
-                rank.events.push_back(Event::Unreachable { peer: to, attempt, fault });
+                rank.events.push_back(Event::Unreachable { peer: to, generation: attempt, fault });
             }
         }
         self.wake(from);
@@ -254,7 +254,12 @@ impl Simulator {
                 peer: self.waker(peer),
             });
             let relays = relays(&route).to_vec();
-            self.rank(me).events.push_back(Event::Linked { peer, attempt, connection, relays });
+            self.rank(me).events.push_back(Event::Linked {
+                peer,
+                generation: attempt,
+                connection,
+                relays,
+            });
             self.network.pipes.insert((me, peer, attempt), (Arc::clone(&pipes[end]), route));
         }
     }

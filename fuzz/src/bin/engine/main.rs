@@ -75,7 +75,12 @@ impl Job {
                 let (incoming, outgoing) = (pipes[me][peer].clone(), pipes[peer][me].clone());
                 let connection = Box::new(PipeConnection { incoming, outgoing, step_bytes });
                 engine.handle(
-                    Event::Linked { peer: peer as u32, attempt: 0, connection, relays: Vec::new() },
+                    Event::Linked {
+                        peer: peer as u32,
+                        generation: 0,
+                        connection,
+                        relays: Vec::new(),
+                    },
                     now,
                 );
             }
