@@ -136,8 +136,13 @@ impl Case {
         if self.collective.reduces() { self.op } else { Reduction::Max }
     }
 
+    /// The size of the whole buffer.
+    pub fn bytes(&self) -> usize {
+        self.whole() * self.datatype.bytes()
+    }
+
     /// The elements in the whole buffer.
-    pub fn whole(&self) -> usize {
+    fn whole(&self) -> usize {
         self.count * self.collective.blocks(self.ranks)
     }
 

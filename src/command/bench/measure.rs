@@ -9,7 +9,7 @@ use super::collective::{Block, Calls, Case, Placement, Source};
 use super::memory::{self, Buffers};
 use super::number::{ForType, Number};
 use super::pattern::{Pattern, count_nonzero};
-use super::report::{Row, Sample};
+use super::report::{Row, Timing};
 use crate::command::failure::Failure;
 
 pub struct Bench<'a, C> {
@@ -40,122 +40,106 @@ impl<'a, C: Calls> Bench<'a, C> {
         case.datatype.dispatch(Measure(self, case))
     }
 
-    fn out_of_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Failure> {
-        let mut pattern = self.prepare_out_of_place::<T>(case);
-        let seconds = self.time::<T>(case, Placement::Out)?;
-        let mut wrong = 0;
-        if self.args.checks > 0 {
-            wrong += self.check_out_of_place(case, &pattern);
-        }
-        for _ in 0..self.args.checks {
-            pattern = self.prepare_out_of_place(case);
-            self.call_once::<T>(case, Placement::Out)?;
-            wrong += self.check_out_of_place(case, &pattern);
-        }
-        self.agree(seconds, wrong)
-    }
+    fn measure_in<T: Number>(
+        &mut self,
+        case: &Case,
+        placement: Placement,
+    ) -> Result<Timing, Failure> {
+        let Self { args, world, calls, .. } = *self;
+        let rank = world.rank();
+        let expected = case.expected(rank, placement);
+        let outputs = expected.iter().map(|block| block.count).sum();
+        let (input, output) = self.buffers.view::<T>(case.input(rank).len(), outputs);
+        let mut trial = Trial { calls, case, rank, placement, expected, input, output };
+        let mut next_pattern = || {
+            self.seed += 1;
+            Pattern::new(case.inputs_for(), world.size(), self.seed)
+        };
 
-    fn prepare_out_of_place<T: Number>(&mut self, case: &Case) -> Pattern<T> {
-        let pattern = self.next_pattern(case);
-        let rank = self.world.rank();
-        let (input, output) = self.view(case, Placement::Out);
-        pattern.fill(rank, input);
-        pattern.poison(&case.expected(rank, Placement::Out), output);
-        pattern
-    }
-
-    /// An element of the input that has changed is wrong too.
-    fn check_out_of_place<T: Number>(&mut self, case: &Case, pattern: &Pattern<T>) -> u64 {
-        let rank = self.world.rank();
-        let (input, output) = self.view(case, Placement::Out);
-        let own = Block { source: Source::Rank(rank), start: 0, count: input.len() };
-        pattern.count_wrong(&case.expected(rank, Placement::Out), output)
-            + pattern.count_wrong(&[own], input)
-    }
-
-    fn in_place<T: Number>(&mut self, case: &Case) -> Result<Sample, Failure> {
-        // Each timed call reads the last one's result. Zero is the one value that every operation
+        // In place, each timed call reads the last one's result. Zero is the one value that every operation
         // maps to itself, where others would drift to infinity or to slow subnormals.
-        self.output(case).fill(T::zeroed());
-        let seconds = self.time::<T>(case, Placement::In)?;
-        let mut wrong = 0;
-        if self.args.checks > 0 {
-            wrong += count_nonzero::<T>(self.output(case));
+        let timed_pattern = matches!(placement, Placement::Out).then(&mut next_pattern);
+        match &timed_pattern {
+            Some(pattern) => trial.prepare(pattern),
+            None => trial.output.fill(T::zeroed()),
         }
-        let rank = self.world.rank();
-        let expected = case.expected(rank, Placement::In);
-        for _ in 0..self.args.checks {
-            let pattern = self.next_pattern::<T>(case);
-            pattern.poison(&expected, self.output(case));
-            pattern.fill(rank, &mut self.output(case)[case.input(rank)]);
-            self.call_once::<T>(case, Placement::In)?;
-            wrong += pattern.count_wrong(&expected, self.output(case));
+        let seconds = trial.time(args, world)?;
+        let mut wrong = match &timed_pattern {
+            _ if args.checks == 0 => 0,
+            Some(pattern) => trial.count_wrong(pattern),
+            None => count_nonzero(trial.output),
+        };
+
+        for _ in 0..args.checks {
+            let pattern = next_pattern();
+            trial.prepare(&pattern);
+            calls.load([trial.input, trial.output])?;
+            trial.repeat(1)?;
+            calls.store([trial.input, trial.output])?;
+            wrong += trial.count_wrong(&pattern);
         }
-        self.agree(seconds, wrong)
-    }
-
-    /// This rank's mean seconds per call.
-    fn time<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<f64, Failure> {
-        self.load::<T>(case, placement)?;
-        self.repeat::<T>(case, placement, self.args.warmups)?;
-        self.world.barrier()?;
-        let start = Instant::now();
-        self.repeat::<T>(case, placement, self.args.iterations)?;
-        let elapsed = start.elapsed();
-        // A rank that began to check now would take a core from those that are still timing.
-        self.world.barrier()?;
-        self.store::<T>(case, placement)?;
-        Ok(elapsed.as_secs_f64() / self.args.iterations as f64)
-    }
-
-    fn call_once<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
-        self.load::<T>(case, placement)?;
-        self.repeat::<T>(case, placement, 1)?;
-        self.store::<T>(case, placement)
-    }
-
-    fn load<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
-        let under_test = self.calls;
-        let (input, output) = self.view::<T>(case, placement);
-        under_test.load([input, output])
-    }
-
-    fn store<T: Number>(&mut self, case: &Case, placement: Placement) -> Result<(), Failure> {
-        let under_test = self.calls;
-        under_test.store(self.view::<T>(case, placement).into())
-    }
-
-    fn repeat<T: Number>(&mut self, case: &Case, placement: Placement, calls: usize) -> Result<()> {
-        let under_test = self.calls;
-        let (input, output) = self.view::<T>(case, placement);
-        let input = matches!(placement, Placement::Out).then_some(&*input);
-        (0..calls).try_for_each(|_| under_test.call(case, input, output))
+        self.agree(case, seconds, wrong)
     }
 
     /// The slowest rank's time, and the wrong elements of all.
-    fn agree(&self, seconds: f64, wrong: u64) -> Result<Sample, Failure> {
+    fn agree(&self, case: &Case, seconds: f64, wrong: u64) -> Result<Timing, Failure> {
         let (mut slowest, mut total) = ([seconds], [wrong]);
         self.world.all_reduce(&mut slowest[..], Op::Max)?;
         self.world.all_reduce(&mut total[..], Op::Sum)?;
         // The total comes from the code under test, so a faulty allreduce must not hide this rank's own count.
         let wrong = (self.args.checks > 0).then_some(total[0].max(wrong));
-        Ok(Sample { seconds: slowest[0], wrong })
+        Ok(Timing::new(case, slowest[0], wrong))
+    }
+}
+
+/// One rank's buffers for one case in one placement.
+struct Trial<'a, C, T> {
+    calls: &'a C,
+    case: &'a Case,
+    rank: usize,
+    placement: Placement,
+    expected: Vec<Block>,
+    /// A call in place uses only the output.
+    input: &'a mut [T],
+    output: &'a mut [T],
+}
+
+impl<C: Calls, T: Number> Trial<'_, C, T> {
+    fn prepare(&mut self, pattern: &Pattern<T>) {
+        pattern.poison(&self.expected, self.output);
+        match self.placement {
+            Placement::Out => pattern.fill(self.rank, self.input),
+            Placement::In => pattern.fill(self.rank, &mut self.output[self.case.input(self.rank)]),
+        }
     }
 
-    fn next_pattern<T: Number>(&mut self, case: &Case) -> Pattern<T> {
-        self.seed += 1;
-        Pattern::new(case.inputs_for(), self.world.size(), self.seed)
+    /// Out of place, an element of the input that has changed is wrong too.
+    fn count_wrong(&self, pattern: &Pattern<T>) -> u64 {
+        let in_output = pattern.count_wrong(&self.expected, self.output);
+        let own = Block { source: Source::Rank(self.rank), start: 0, count: self.input.len() };
+        match self.placement {
+            Placement::Out => in_output + pattern.count_wrong(&[own], self.input),
+            Placement::In => in_output,
+        }
     }
 
-    /// The buffer of a call in place.
-    fn output<T: Number>(&mut self, case: &Case) -> &mut [T] {
-        self.view(case, Placement::In).1
+    /// This rank's mean seconds per call.
+    fn time(&mut self, args: &Args, world: &Group) -> Result<f64, Failure> {
+        self.calls.load([self.input, self.output])?;
+        self.repeat(args.warmups)?;
+        world.barrier()?;
+        let start = Instant::now();
+        self.repeat(args.iterations)?;
+        let elapsed = start.elapsed();
+        // A rank that began to check now would take a core from those that are still timing.
+        world.barrier()?;
+        self.calls.store([self.input, self.output])?;
+        Ok(elapsed.as_secs_f64() / args.iterations as f64)
     }
 
-    fn view<T: Number>(&mut self, case: &Case, placement: Placement) -> (&mut [T], &mut [T]) {
-        let rank = self.world.rank();
-        let outputs = case.expected(rank, placement).iter().map(|block| block.count).sum();
-        self.buffers.view(case.input(rank).len(), outputs)
+    fn repeat(&mut self, count: usize) -> Result<()> {
+        let input = matches!(self.placement, Placement::Out).then_some(&*self.input);
+        (0..count).try_for_each(|_| self.calls.call(self.case, input, self.output))
     }
 }
 
@@ -166,8 +150,9 @@ impl<C: Calls> ForType for Measure<'_, '_, C> {
 
     fn run<T: Number>(self) -> Self::Output {
         let Self(bench, case) = self;
-        let out_of_place = bench.out_of_place::<T>(case)?;
-        let in_place = case.collective.has_in_place().then(|| bench.in_place::<T>(case));
+        let out_of_place = bench.measure_in::<T>(case, Placement::Out)?;
+        let in_place =
+            case.collective.has_in_place().then(|| bench.measure_in::<T>(case, Placement::In));
         Ok(Row::new(case, out_of_place, in_place.transpose()?))
     }
 }

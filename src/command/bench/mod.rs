@@ -30,20 +30,16 @@ const WRONG_ELEMENTS: u8 = 3;
 
 pub fn main(args: Args) -> Result<ExitCode, Failure> {
     args.validate()?;
-    match args.ranks {
-        Some(ranks) if !args.launched => launch(&args, ranks),
-        _ => {
-            let world = Group::from_env()?;
-            let outcome = match world.rank() {
-                0 => on_device(&args, &world, &mut io::stdout()),
-                _ => on_device(&args, &world, &mut io::sink()),
-            };
-            let closed = world.close();
-            outcome?;
-            closed?;
-            Ok(0)
-        }
+    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
+        return launch(&args, ranks);
     }
+    let world = Group::from_env()?;
+    let out: &mut dyn Write = if world.rank() == 0 { &mut io::stdout() } else { &mut io::sink() };
+    let outcome = on_device(&args, &world, out);
+    let closed = world.close();
+    outcome?;
+    closed?;
+    Ok(0)
 }
 
 fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {

@@ -140,29 +140,26 @@ pub struct Timing {
     pub wrong: Option<u64>,
 }
 
-/// What all ranks together measured.
-pub struct Sample {
-    pub seconds: f64,
-    pub wrong: Option<u64>,
+impl Timing {
+    /// From what all ranks together measured.
+    pub fn new(case: &Case, seconds: f64, wrong: Option<u64>) -> Self {
+        // A coarse clock can miss a call altogether.
+        let algbw_gb_s = if seconds > 0.0 { case.bytes() as f64 / seconds / 1e9 } else { 0.0 };
+        let busbw_gb_s = algbw_gb_s * case.collective.bus_factor(case.ranks);
+        Self { time_us: seconds * 1e6, algbw_gb_s, busbw_gb_s, wrong }
+    }
 }
 
 impl Row {
-    pub fn new(case: &Case, out_of_place: Sample, in_place: Option<Sample>) -> Self {
-        let bytes = case.whole() * case.datatype.bytes();
-        let timing = |Sample { seconds, wrong }| {
-            // A coarse clock can miss a call altogether.
-            let algbw_gb_s = if seconds > 0.0 { bytes as f64 / seconds / 1e9 } else { 0.0 };
-            let busbw_gb_s = algbw_gb_s * case.collective.bus_factor(case.ranks);
-            Timing { time_us: seconds * 1e6, algbw_gb_s, busbw_gb_s, wrong }
-        };
+    pub fn new(case: &Case, out_of_place: Timing, in_place: Option<Timing>) -> Self {
         Self {
-            bytes,
+            bytes: case.bytes(),
             count: case.count,
             datatype: name_of(case.datatype),
             op: case.collective.reduces().then(|| name_of(case.op)),
             root: case.collective.has_root().then_some(case.root),
-            out_of_place: timing(out_of_place),
-            in_place: in_place.map(timing),
+            out_of_place,
+            in_place,
         }
     }
 }
