@@ -1,6 +1,5 @@
 //! Text for messages: other people's strings made safe for a terminal, lists of ranks, durations.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 /// `text` on one line, with control characters escaped, cut to about `max_bytes`.
@@ -30,33 +29,54 @@ fn escape(text: &str, max_bytes: usize, keep_lines: bool) -> String {
     out
 }
 
+/// The items of a list as people type it: separated by commas or spaces, and perhaps in quotes.
+pub fn list_items(list: &str) -> impl Iterator<Item = &str> {
+    let words = list.split(|c: char| c == ',' || c.is_whitespace());
+    words.map(|word| word.trim_matches(['"', '\''])).filter(|word| !word.is_empty())
+}
+
+/// A line for the headings and for each row, in columns that are aligned left and have `gap` between them.
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    gap: &str,
+) -> String {
+    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        format!("{}\n", cells.collect::<Vec<_>>().join(gap).trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
 /// `rank 3`, or `ranks 0-5, 7 and 9`. The ranks must ascend. A long list ends in a count.
 pub fn ranks(ranks: impl IntoIterator<Item = u32>) -> String {
     const MAX_SPANS: usize = 12;
-    let mut spans: Vec<(u32, u32)> = Vec::new();
-    for rank in ranks {
-        match spans.last_mut() {
-            Some((_, last)) if last.checked_add(1) == Some(rank) => *last = rank,
-            _ => spans.push((rank, rank)),
-        }
-    }
-    let mut out = match spans[..] {
-        [] => return "no rank".into(),
-        [(first, last)] if first == last => return format!("rank {first}"),
-        _ => String::from("ranks "),
+    let ranks = Vec::from_iter(ranks);
+    let mut spans = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b));
+    let show = |span: &[u32]| match span {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => span[0].to_string(),
     };
-    let (shown, hidden) = spans.split_at(spans.len().min(MAX_SPANS));
-    for (index, &(first, last)) in shown.iter().enumerate() {
-        if index > 0 {
-            out += if index + 1 == spans.len() { " and " } else { ", " };
-        }
-        let _ = if first == last { write!(out, "{first}") } else { write!(out, "{first}-{last}") };
+    let mut items: Vec<_> = spans.by_ref().take(MAX_SPANS).map(show).collect();
+    if let more @ 1.. = spans.flatten().count() {
+        items.push(format!("{more} more"));
     }
-    if !hidden.is_empty() {
-        let more: u32 = hidden.iter().map(|(first, last)| last - first + 1).sum();
-        let _ = write!(out, " and {more} more");
+    match ranks[..] {
+        [] => "no rank".into(),
+        [rank] => format!("rank {rank}"),
+        _ => format!("ranks {}", list(&items)),
     }
-    out
+}
+
+/// `a, b and c`
+pub fn list(items: &[String]) -> String {
+    match items.split_last() {
+        Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
+        _ => items.concat(),
+    }
 }
 
 /// A duration as a person would say it: `250ms`, `1.5s`, `30s`, `5m`, `1h30m`.

@@ -52,10 +52,7 @@ pub(crate) fn list(items: impl IntoIterator<Item = String>) -> String {
         let more = items.split_off(5).len();
         items.push(format!("{more} more"));
     }
-    match items.split_last() {
-        Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
-        _ => items.concat(),
-    }
+    ringway_base::text::list(&items)
 }
 
 pub(crate) fn speed(mbps: f32) -> String {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use ringway_base::text;
+
 use crate::evidence::median;
 use crate::names;
 use crate::report::{Network, Outcome, Report, Verdict};
@@ -11,14 +13,8 @@ const HEADINGS: [&str; 6] = ["network", "pairs", "rtt p50/max", "slowest", "mtu"
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.summary)?;
-        let rows: Vec<_> =
-            [HEADINGS.map(String::from)].into_iter().chain(self.networks.iter().map(row)).collect();
-        let width =
-            |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        for row in rows.iter().filter(|_| !self.networks.is_empty()) {
-            let cells =
-                row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
-            writeln!(f, "{}", cells.collect::<Vec<_>>().join("   ").trim_end())?;
+        if !self.networks.is_empty() {
+            f.write_str(&text::table(HEADINGS, self.networks.iter().map(row), "   "))?;
         }
         if let ([host], Verdict::Incomplete) = (&self.hosts[..], self.verdict) {
             let addresses = if host.addresses.is_empty() {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use ringway_base::{os, text};
 use ringway_bootstrap::{Explicit, Variables};
-use ringway_transport::interface::{self, Address, Endpoint, Policy, Selection, Unused};
+use ringway_transport::interface::{self, Address, Endpoint, Policy, Unused};
 use ringway_transport::verbs::{self, Gid, Layer, Port};
 
 use crate::Group;
@@ -15,6 +15,7 @@ use crate::command::gpus::{self, Gpu};
 const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
 const PORT_HEADINGS: [&str; 6] = ["RDMA PORT", "STATE", "LINK", "SPEED", "MTU", "STATUS"];
 const GPU_HEADINGS: [&str; 5] = ["GPU", "NAME", "MEMORY", "PCI", "UUID"];
+const GAP: &str = "  ";
 
 pub fn main() -> Result<ExitCode, Failure> {
     let variables = Variables::from_process();
@@ -25,7 +26,8 @@ pub fn main() -> Result<ExitCode, Failure> {
     let launch = ringway_bootstrap::detect(&variables, &Explicit::default()).ok();
     let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
     let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
-    io::stdout().write_all(table(&selection).as_bytes()).map_err(Failure::output)?;
+    let rows = (1..).zip(&selection.addresses).map(|(order, address)| row(order, address));
+    io::stdout().write_all(text::table(HEADINGS, rows, GAP).as_bytes()).map_err(Failure::output)?;
     let filter = verbs::Filter::read(None, |name| variables.text(name)).map_err(Failure::new)?;
     let ports = verbs::survey(&filter, &policy)
         .map_or_else(|(_, why)| format!("no RDMA: {why}\n"), |ports| port_table(&ports));
@@ -36,10 +38,6 @@ pub fn main() -> Result<ExitCode, Failure> {
         Some(error_line) => Err(Failure::new(error_line)),
         None => Ok(0),
     }
-}
-
-fn table(selection: &Selection) -> String {
-    align(HEADINGS, (1..).zip(&selection.addresses).map(|(order, address)| row(order, address)))
 }
 
 /// A line for each port, with its GIDs below it, and then the limit on locked memory.
@@ -62,7 +60,7 @@ fn port_table(ports: &[Port]) -> String {
 
     let gids =
         ports.iter().map(|port| port.gids.iter().map(|one| gid(port, one)).collect::<String>());
-    let table = align(PORT_HEADINGS, ports.iter().map(row));
+    let table = text::table(PORT_HEADINGS, ports.iter().map(row), GAP);
     let below = [String::new()].into_iter().chain(gids);
     let table: String =
         table.lines().zip(below).map(|(line, gids)| format!("{line}\n{gids}")).collect();
@@ -84,21 +82,9 @@ fn gpu_table() -> String {
         [ordinal.to_string(), name, format!("{} MiB", memory_bytes >> 20), pci, uuid]
     };
     match gpus::list() {
-        Ok(gpus) => align(GPU_HEADINGS, gpus.into_iter().map(row)),
+        Ok(gpus) => text::table(GPU_HEADINGS, gpus.into_iter().map(row), GAP),
         Err(why) => format!("no GPU: {why}\n"),
     }
-}
-
-fn align<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
-        format!("{}\n", cells.collect::<Vec<_>>().join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
 }
 
 fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {

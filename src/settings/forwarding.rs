@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
+use ringway_base::text::list_items;
 use ringway_control::roster::MAX_ADVERTISED;
 
 pub(super) const PORTS_FORMS: &str =
@@ -29,9 +30,7 @@ impl Advertised {
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        let words = text.split(|c: char| c == ',' || c.is_whitespace());
-        let words = words.map(|word| word.trim_matches(['"', '\''])).filter(|w| !w.is_empty());
-        let all: Vec<_> = words.map(parse_address).collect::<Option<_>>()?;
+        let all: Vec<_> = list_items(text).map(parse_address).collect::<Option<_>>()?;
         (1..=MAX_ADVERTISED).contains(&all.len()).then_some(Self(all))
     }
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use ringway_base::text::list_items;
 use wildmatch::WildMatch;
 
 use super::address::{Address, Class};
@@ -50,11 +51,9 @@ enum Pattern {
 
 impl Selector {
     pub(super) fn parse(text: &str, dialect: Dialect) -> Option<Self> {
-        let words = text.split(|c: char| c == ',' || c.is_whitespace());
         let mut items = Vec::new();
         let (mut excludes, mut exact) = (false, dialect == Dialect::Ringway);
-        for word in words {
-            let mut word = word.trim_matches(['"', '\'']);
+        for mut word in list_items(text) {
             if let Some(rest) = word.strip_prefix('^').filter(|_| !excludes) {
                 (word, excludes) = (rest, true);
             }

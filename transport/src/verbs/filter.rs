@@ -78,11 +78,7 @@ impl Filter {
         let list = if negated { &list[1..] } else { list };
         let (list, exact) = list.strip_prefix('=').map_or((list, !nccl), |rest| (rest, true));
         let mut filter = Self { source, ordered: !nccl, ..Self::default() };
-        for word in list.split(|c: char| c == ',' || c.is_whitespace()) {
-            let word = word.trim_matches(['"', '\'']);
-            if word.is_empty() {
-                continue;
-            }
+        for word in text::list_items(list) {
             let (word, excludes) =
                 word.strip_prefix('^').map_or((word, negated), |rest| (rest, true));
             let mut fields = word.split(':');
