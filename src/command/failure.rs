@@ -36,6 +36,12 @@ impl Failure {
         Self { code, message: message.to_string() }
     }
 
+    /// Prints the failure, and returns its exit code.
+    pub fn report(self) -> ExitCode {
+        self.print();
+        self.code
+    }
+
     pub fn print(&self) {
         if !self.message.is_empty() {
             // One write, so that ranks sharing a terminal do not mix their words. If stderr is

@@ -12,9 +12,9 @@ use crate::command::failure::{Context, Failure};
 
 /// Fails now if [`write`] would fail after a long run. It leaves nothing behind.
 pub fn check(path: &Path) -> Result<(), Failure> {
-    let probe = || match destination(path)? {
-        Destination::File(file) => fs::remove_file(create_beside(&file)?.1),
-        Destination::Stream => Ok(()),
+    let probe = || match file_to_replace(path)? {
+        Some(file) => fs::remove_file(create_beside(&file)?.1),
+        None => Ok(()),
     };
     probe().context(format_args!("cannot write {path:?}"))
 }
@@ -24,33 +24,25 @@ pub fn write(path: &Path, document: &impl Serialize) -> Result<(), Failure> {
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<(), Failure> {
-    let save = || match destination(path)? {
-        Destination::File(file) => replace(&file, text),
-        Destination::Stream => fs::write(path, text),
+    let save = || match file_to_replace(path)? {
+        Some(file) => replace(&file, text),
+        None => fs::write(path, text),
     };
     save().context(format_args!("cannot write {path:?}"))
 }
 
-enum Destination {
-    /// With links followed, so that they stay links.
-    File(PathBuf),
-    /// A device or a pipe, which must be written in place.
-    Stream,
-}
-
-fn destination(path: &Path) -> io::Result<Destination> {
+/// The file at `path`, with links followed so that they stay links. `None` stands for a device or a pipe, which must
+/// be written in place.
+fn file_to_replace(path: &Path) -> io::Result<Option<PathBuf>> {
     let names_a_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
     match fs::metadata(path) {
         Ok(found) if found.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
         Ok(found) => {
             access(path, AccessFlags::W_OK)?;
-            Ok(match found.is_file() {
-                true => Destination::File(path.canonicalize()?),
-                false => Destination::Stream,
-            })
+            found.is_file().then(|| path.canonicalize()).transpose()
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound && !names_a_folder => {
-            Ok(Destination::File(path.to_owned()))
+            Ok(Some(path.to_owned()))
         }
         Err(error) => Err(error),
     }

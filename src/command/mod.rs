@@ -14,6 +14,8 @@ use std::sync::OnceLock;
 
 use clap::Parser;
 
+use self::failure::Failure;
+
 /// How this process was started, for the commands that start ranks of themselves.
 static INVOCATION: OnceLock<Invocation> = OnceLock::new();
 
@@ -30,7 +32,7 @@ pub struct Invocation {
 #[command(name = "ringway", version)]
 enum Command {
     /// Start N ranks of a program on this host
-    Run(run::Args),
+    Run(run::Job),
     /// Time a collective and check its results, as nccl-tests does
     Bench(bench::Args),
     /// Find out which hosts reach which, how well, and what to set
@@ -46,14 +48,11 @@ enum Command {
 pub fn main(invocation: Invocation) -> u8 {
     let args = INVOCATION.get_or_init(|| invocation).args.iter().cloned();
     let outcome = match Command::parse_from(std::iter::once("ringway".into()).chain(args)) {
-        Command::Run(args) => run::main(args),
+        Command::Run(job) => job.launch(),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Interfaces => interfaces::main(),
         Command::Status(args) => status::main(args),
     };
-    outcome.unwrap_or_else(|failure| {
-        failure.print();
-        failure.code
-    })
+    outcome.unwrap_or_else(Failure::report)
 }

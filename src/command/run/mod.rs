@@ -31,7 +31,7 @@ use crate::command::{INVOCATION, Invocation};
 const MAX_RANKS: usize = 1024;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct Job {
     /// How many ranks to start
     #[arg(long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
     ranks: usize,
@@ -43,11 +43,9 @@ pub struct Args {
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-pub fn main(Args { ranks, keep_going, mut command }: Args) -> Result<ExitCode, Failure> {
-    let program = command.remove(0);
-    Job { ranks, program, args: command, prefix_stdout: true, keep_going }.launch()
+    /// Whether lines of stdout name their rank. Those of stderr always do.
+    #[arg(skip = true)]
+    prefix_stdout: bool,
 }
 
 pub fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -57,27 +55,18 @@ pub fn parse_ranks(text: &str) -> Result<usize, String> {
     }
 }
 
-pub struct Job {
-    pub ranks: usize,
-    pub program: OsString,
-    pub args: Vec<OsString>,
-    /// Whether lines of stdout name their rank. Those of stderr always do.
-    pub prefix_stdout: bool,
-    /// Whether the other ranks outlive one that fails.
-    pub keep_going: bool,
-}
-
 impl Job {
     /// Ranks that each run this very command line, with `--launched` added.
     pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
         let Invocation { interpreter, args } = INVOCATION.get().expect("`main` has set it");
-        let program = match interpreter.first() {
-            Some(program) => program.clone(),
-            None => std::env::current_exe().context("cannot find this program's own file")?.into(),
-        };
-        let lead = interpreter.get(1..).unwrap_or_default();
-        let args = [lead, &args[..1], &["--launched".into()], &args[1..]].concat();
-        Ok(Self { ranks, program, args, prefix_stdout: false, keep_going: false })
+        let mut command = interpreter.clone();
+        if command.is_empty() {
+            command.push(
+                std::env::current_exe().context("cannot find this program's own file")?.into(),
+            );
+        }
+        command.extend([&args[..1], &["--launched".into()], &args[1..]].concat());
+        Ok(Self { ranks, keep_going: false, command, prefix_stdout: false })
     }
 
     /// Runs the job to its end. It forks, so the process must not have started a thread yet.
@@ -86,7 +75,10 @@ impl Job {
         let launcher = getpid();
         match sys::fork().context("cannot start the supervisor")? {
             Some(supervisor) => wait_for(supervisor, &signals),
-            None => std::process::exit(supervisor::main(self, launcher, &signals).into()),
+            None => {
+                let outcome = supervisor::main(self, launcher, &signals);
+                std::process::exit(outcome.unwrap_or_else(Failure::report).into())
+            }
         }
     }
 }

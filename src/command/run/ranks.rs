@@ -56,8 +56,8 @@ pub fn start(job: &Job, rank: usize, rendezvous: &Rendezvous) -> Result<Rank, Fa
     let pipe = || io::pipe().context(format_args!("cannot make a pipe for rank {rank}"));
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
 
-    let mut command = Command::new(&job.program);
-    command.args(&job.args).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
+    let mut command = Command::new(&job.command[0]);
+    command.args(&job.command[1..]).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
     // Ranks are outside the terminal's job control, so a rank that read the terminal could take the shell's
     // input.
     if rank != 0 || io::stdin().is_terminal() {
@@ -89,7 +89,7 @@ fn set_environment(command: &mut Command, rank: usize, ranks: usize, rendezvous:
 
 /// The exit codes are those that a shell gives for a program that it cannot start.
 fn cannot_start(job: &Job, rank: usize, error: &io::Error) -> Failure {
-    let program = &job.program;
+    let program = &job.command[0];
     let searched = !program.as_encoded_bytes().contains(&b'/');
     let (code, advice) = match error.kind() {
         io::ErrorKind::NotFound if searched => {

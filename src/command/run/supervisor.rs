@@ -29,14 +29,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Runs the job in the forked process, and returns the exit code.
-pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> u8 {
-    supervise(job, launcher, signals).unwrap_or_else(|failure| {
-        failure.print();
-        failure.code
-    })
-}
-
-fn supervise(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> {
+pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> {
     setsid().context("cannot start a session")?;
     prctl::set_child_subreaper(true).context("cannot adopt orphans")?;
     prctl::set_pdeathsig(Signal::SIGTERM).context("cannot watch the launcher")?;
