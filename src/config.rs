@@ -304,18 +304,6 @@ fn start_up(fault: Fault) -> Error {
 }
 
 impl Algorithm {
-    pub(crate) const ALL: [Self; 9] = [
-        Self::Auto,
-        Self::Ring,
-        Self::Tree,
-        Self::Doubling,
-        Self::Circulant,
-        Self::Star,
-        Self::Direct,
-        Self::Nested,
-        Self::Leaders,
-    ];
-
     pub(crate) fn forced(self) -> Option<schedule::Algorithm> {
         match self {
             Self::Auto => None,
@@ -328,10 +316,6 @@ impl Algorithm {
             Self::Nested => Some(schedule::Algorithm::Nested),
             Self::Leaders => Some(schedule::Algorithm::Leaders),
         }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        self.forced().map_or("auto", schedule::Algorithm::name)
     }
 }
 

@@ -109,7 +109,7 @@ impl<T> fmt::Debug for Custom<T> {
 
 pub(crate) mod sealed {
     /// The engine's form of a reduction, or why there is none.
-    pub struct Combining(pub(crate) Result<super::Combine, String>);
+    pub type Combining = Result<super::Combine, String>;
 
     pub trait Reduce<T> {
         fn combining(&self, _: super::Token) -> Combining;
@@ -123,7 +123,7 @@ fn scalar<T: Element>() -> Scalar {
 impl<T: Element> sealed::Reduce<T> for Op {
     fn combining(&self, _: Token) -> sealed::Combining {
         let kernel = Kernel::new(scalar::<T>(), self.operation()).map_err(|pair| pair.to_string());
-        sealed::Combining(kernel.map(|kernel| Combine::Kernel(self.operation(), kernel)))
+        kernel.map(|kernel| Combine::Kernel(self.operation(), kernel))
     }
 }
 
@@ -131,13 +131,13 @@ impl<T: Element> sealed::Reduce<T> for ScaledSum {
     fn combining(&self, _: Token) -> sealed::Combining {
         let kernel = Kernel::for_scaling(scalar::<T>());
         let refusal = || format!("a scaled sum is for floats, not {}", scalar::<T>().name());
-        sealed::Combining(kernel.map(|kernel| Combine::Scaled(kernel, self.0)).ok_or_else(refusal))
+        kernel.map(|kernel| Combine::Scaled(kernel, self.0)).ok_or_else(refusal)
     }
 }
 
 impl<T: Plain> sealed::Reduce<T> for Custom<T> {
     fn combining(&self, _: Token) -> sealed::Combining {
-        sealed::Combining(Ok(Combine::Custom(Arc::clone(&self.0))))
+        Ok(Combine::Custom(Arc::clone(&self.0)))
     }
 }
 

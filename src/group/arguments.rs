@@ -45,7 +45,7 @@ impl Spec {
     }
 
     pub(super) fn reducing<T>(self, how: &impl Reduction<T>) -> Self {
-        Self { combine: Some(how.combining(Token).0), ..self }
+        Self { combine: Some(how.combining(Token)), ..self }
     }
 
     pub(super) fn sizing(self, sizing: Sizing) -> Self {

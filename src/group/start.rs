@@ -320,13 +320,10 @@ impl Start<'_> {
         tag: u64,
     ) -> Pending<(B, usize)> {
         let unpack = |owner, sender| (unbox(owner, sender), sender);
-        self.messages(
-            "recv_any",
-            [Some(MatchKey::Receive { tag }), None],
-            target,
-            unpack,
-            |target| Ok((self.group.context.prepare_recv(target.target(Token), None, tag)?, None)),
-        )
+        let keys = [Some(MatchKey::Receive { tag }), None];
+        self.messages("recv_any", keys, target, unpack, |target| {
+            Ok((self.group.context.prepare_recv(target.target(Token), None, tag)?, None))
+        })
     }
 
     /// Starts [`Group::send_recv`].

@@ -58,7 +58,7 @@ impl Node {
         mailbox: Arc<Mailbox>,
         plane: Option<Plane>,
     ) -> Result<Self, Fault> {
-        let tuning = Tuning { algorithm: settings.algorithm.forced(), ..Tuning::default() };
+        let tuning = Tuning { algorithm: settings.algorithm, ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
         let waker = Arc::clone(&mailbox).into();
         let engine =

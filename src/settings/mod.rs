@@ -9,12 +9,13 @@ use forwarding::{Advertised, PORTS_FORMS, parse_ports};
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, text};
 use ringway_bootstrap::{DURATION_FORMS, RendezvousAddress, Variables, parse_duration};
+use ringway_collectives::schedule::Algorithm;
 use ringway_control::handshake::Key;
 use ringway_transport::interface::Policy;
 use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::verbs;
 
-use crate::{Algorithm, Config, Transport};
+use crate::{Config, Transport};
 
 /// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
 pub(crate) const VARIABLES: [&str; 14] = [
@@ -36,7 +37,8 @@ pub(crate) const VARIABLES: [&str; 14] = [
 
 pub(crate) struct Settings {
     pub(crate) log: Filter,
-    pub(crate) algorithm: Algorithm,
+    /// `None` leaves the choice to the cost model.
+    pub(crate) algorithm: Option<Algorithm>,
     pub(crate) transports: Vec<Transport>,
     pub(crate) interfaces: Policy,
     pub(crate) adapters: verbs::Filter,
@@ -52,9 +54,11 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn read(config: &Config, variables: &Variables) -> Result<Self, Fault> {
         let names = Algorithm::ALL.map(Algorithm::name).join(", ");
-        let algorithm = or_read(config.algorithm, || {
-            variables.parse("RINGWAY_ALGO", &format!("one of {names}"), |text| {
-                Algorithm::ALL.into_iter().find(|one| one.name().eq_ignore_ascii_case(text))
+        let algorithm = or_read(config.algorithm.map(crate::Algorithm::forced), || {
+            variables.parse("RINGWAY_ALGO", &format!("one of auto, {names}"), |text| {
+                let named =
+                    Algorithm::ALL.into_iter().find(|one| one.name().eq_ignore_ascii_case(text));
+                (named.is_some() || text.eq_ignore_ascii_case("auto")).then_some(named)
             })
         })?;
         let limit = |set: Option<Option<Duration>>, name: &str, default_seconds| {
@@ -83,7 +87,7 @@ impl Settings {
         }
         Ok(Self {
             log: log.unwrap_or_default(),
-            algorithm: algorithm.unwrap_or_default(),
+            algorithm: algorithm.flatten(),
             interfaces: Policy::read(config.interfaces.as_deref(), |name| variables.text(name))?,
             transports: transports(config, variables)?,
             adapters: verbs::Filter::read(config.adapters.as_deref(), |name| variables.text(name))?,
@@ -99,7 +103,7 @@ impl Settings {
 
     /// The settings that must be the same on every rank.
     pub(crate) fn agreed(&self) -> Vec<(String, String)> {
-        vec![("RINGWAY_ALGO".into(), self.algorithm.name().into())]
+        vec![("RINGWAY_ALGO".into(), self.algorithm.map_or("auto", Algorithm::name).into())]
     }
 }
 
