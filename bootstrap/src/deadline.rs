@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 
@@ -87,6 +88,26 @@ impl WaitTimer {
             self.warning = Deadline::after(self.interval);
         }
         due
+    }
+
+    /// Calls `look` until it finds something, and returns `None` at the deadline. `look` is told how long it may block.
+    pub fn poll<T>(
+        &mut self,
+        log: &Log,
+        whom: &str,
+        mut pause: Backoff,
+        mut look: impl FnMut(Duration) -> io::Result<Option<T>>,
+    ) -> io::Result<Option<T>> {
+        loop {
+            let found = look(self.until_due())?;
+            if found.is_some() || self.deadline.has_passed() {
+                return Ok(found);
+            }
+            if self.should_warn() {
+                self.warn(log, whom);
+            }
+            thread::sleep(pause.step().min(self.until_due()));
+        }
     }
 
     pub fn warn(&self, log: &Log, whom: impl Display) {

@@ -9,11 +9,11 @@
 mod advertisement;
 mod client;
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
 use std::time::Duration;
-use std::{io, thread};
 
 use ringway_base::codec::invalid;
 use ringway_base::{Fault, FaultKind, Log, digest, os};
@@ -72,8 +72,10 @@ fn ask_launcher(
         launcher.publish(&name, &advertisement.to_string()).map_err(failed)?;
         (advertisement, Some(socket))
     } else {
-        let found = await_advertisement(&mut launcher, &name, &mut timer, log).map_err(failed)?;
-        (found.ok_or_else(|| no_advertisement(&timer))?, None)
+        let (whom, pause) = ("rank 0 to give its address", Backoff::millis(5, 1_000));
+        let found = timer.poll(log, whom, pause, |_| launcher.look_up(&name)).map_err(failed)?;
+        let text = found.ok_or_else(|| no_advertisement(&timer))?;
+        (Advertisement::parse(&text).ok_or_else(|| failed(invalid("a malformed address")))?, None)
     };
     let rendezvous = if launch.one_host {
         RendezvousAddress::Tcp { host: Ipv4Addr::LOCALHOST.to_string(), port: advertisement.port }
@@ -84,28 +86,6 @@ fn ask_launcher(
     };
     let job_label = format!("pmi {:x}", advertisement.label);
     Ok(Location { rendezvous, job_label, _reservation: reservation })
-}
-
-/// Waits for what rank 0 publishes. It returns `None` at the deadline.
-fn await_advertisement(
-    launcher: &mut Client,
-    name: &str,
-    timer: &mut WaitTimer,
-    log: &Log,
-) -> io::Result<Option<Advertisement>> {
-    let mut pause = Backoff::millis(5, 1_000);
-    loop {
-        if let Some(text) = launcher.look_up(name)? {
-            return Ok(Some(Advertisement::parse(&text).ok_or(invalid("a malformed address"))?));
-        }
-        if timer.deadline.has_passed() {
-            return Ok(None);
-        }
-        if timer.should_warn() {
-            timer.warn(log, "rank 0 to give its address");
-        }
-        thread::sleep(pause.step().min(timer.until_due()));
-    }
 }
 
 /// Reserves a port with a socket that is bound but does not listen. The kernel assigns the port to nobody else, yet

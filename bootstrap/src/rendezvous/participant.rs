@@ -45,8 +45,12 @@ impl<'a> Participant<'a> {
         loop {
             let mut store = TypedStore::new(connect::connect(&context, &mut timer)?, &context);
             store.backend.set_deadline(timer.deadline);
+            // A withdrawn announcement may still exist as a blank key, and then `attempt` returns at once.
+            let whom = format!("rank 0 at {}", context.rendezvous);
+            let found =
+                timer.poll(context.log, &whom, Backoff::millis(1, 500), |wait| store.attempt(wait));
             // A server that goes away before we have joined is the previous attempt's.
-            let error = match await_attempt(&context, &store, &mut timer) {
+            let error = match found {
                 Ok(Some(Attempt { id, coordinator })) => {
                     store.id = id;
                     let (context, unanswered) = (context.clone(), Vec::new());
@@ -178,25 +182,5 @@ impl Drop for Participant<'_> {
     fn drop(&mut self) {
         self.store.backend.set_deadline(Deadline::now());
         let _ = self.store.send(Body::Leave);
-    }
-}
-
-/// Waits for an attempt to be announced. It returns `None` at the deadline.
-fn await_attempt(
-    context: &Context<'_>,
-    store: &TypedStore<'_>,
-    timer: &mut WaitTimer,
-) -> io::Result<Option<Attempt>> {
-    let mut pause = Backoff::millis(1, 500);
-    loop {
-        let attempt = store.attempt(timer.until_due())?;
-        if attempt.is_some() || timer.deadline.has_passed() {
-            return Ok(attempt);
-        }
-        if timer.should_warn() {
-            timer.warn(context.log, format!("rank 0 at {}", context.rendezvous));
-        }
-        // A withdrawn announcement may still exist as a blank key, and then `get` returns at once.
-        thread::sleep(pause.step().min(timer.until_due()));
     }
 }
