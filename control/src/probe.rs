@@ -113,13 +113,9 @@ async fn probe(
     }
     drop(running);
     let host = identity.roster.member(peer).host;
-    let probes =
-        candidates.iter().zip(outcomes).zip(&progress).map(|((&candidate, outcome), progress)| {
-            let failure = outcome
-                .unwrap_or_else(|| Err(progress.timeout_error()))
-                .err()
-                .map(DialError::sanitized);
-            Probe { host, candidate, failure }
-        });
-    probes.collect()
+    let conclude = |(index, outcome): (usize, Option<Result<(), DialError>>)| {
+        let failure = outcome.map_or_else(|| Some(progress[index].timeout_error()), Result::err);
+        Probe { host, candidate: candidates[index], failure: failure.map(DialError::sanitized) }
+    };
+    outcomes.into_iter().enumerate().map(conclude).collect()
 }

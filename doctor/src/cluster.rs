@@ -66,14 +66,9 @@ impl Cluster {
         cluster
     }
 
-    /// How many ranks the job has.
-    pub fn ranks(&self) -> u32 {
-        self.roster.size()
-    }
-
     /// The ranks that never arrived at the rendezvous.
     pub fn absent_ranks(&self) -> BTreeSet<u32> {
-        (0..self.ranks()).filter(|&rank| self.facts[rank as usize].is_none()).collect()
+        (0..self.roster.size()).filter(|&rank| self.facts[rank as usize].is_none()).collect()
     }
 
     /// The host whose probes `rank` makes, if there is one.

@@ -112,10 +112,8 @@ impl Evidence {
     pub fn fail_untimed(&mut self) {
         let samples = self.samples.values_mut().flat_map(BTreeMap::values_mut);
         for sample in samples.filter(|sample| sample.timing.is_none()) {
-            sample
-                .reach
-                .failure
-                .get_or_insert_with(|| DialError::other("it connects, but stalls under load"));
+            let stalls = || DialError::other("it connects, but stalls under load");
+            sample.reach.failure.get_or_insert_with(stalls);
         }
     }
 

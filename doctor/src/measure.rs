@@ -241,7 +241,7 @@ impl Session<'_> {
         {
             self.evidence.add(network, pair, sample);
         }
-        self.missing.extend(missing.into_iter().filter(|&rank| rank < cluster.ranks()));
+        self.missing.extend(missing.into_iter().filter(|&rank| rank < cluster.roster.size()));
         self.evidence.cut_short |= late;
         Ok(())
     }

@@ -1,7 +1,6 @@
 //! What the shared-memory, verbs and striped connections have in common.
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
 
 use ringway_base::copy::copy;
 use rustix::io::Errno;
@@ -69,7 +68,7 @@ pub(crate) fn place<'a>(bytes: &'a [u8], direct: &mut [u8]) -> (usize, &'a [u8])
 /// A socket that stays open beside a ring. It carries wake-ups, and closes when the peer drops the ring or dies.
 #[derive(Debug)]
 pub(crate) struct PeerSocket {
-    stream: Detached,
+    pub(crate) stream: Detached,
     /// Set once the socket has closed: to `Some(None)` for a clean end, or else to the error.
     end: Option<Option<Errno>>,
 }
@@ -100,11 +99,5 @@ impl PeerSocket {
             None => Ok(()),
             Some(error) => Err(error.map_or(io::ErrorKind::UnexpectedEof.into(), Into::into)),
         }
-    }
-}
-
-impl AsFd for PeerSocket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
     }
 }

@@ -19,7 +19,7 @@ const GATHER_BYTES: usize = 2 << 10;
 /// An authenticated TCP connection. The thread that holds it does its I/O.
 #[derive(Debug)]
 pub struct TcpConnection {
-    stream: Detached,
+    pub(crate) stream: Detached,
     path: String,
     gathered: Vec<u8>,
     batching: bool,
@@ -96,12 +96,6 @@ impl Readiness for TcpConnection {
 impl PathInfo for TcpConnection {
     fn path(&self) -> &str {
         &self.path
-    }
-}
-
-impl AsFd for TcpConnection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
     }
 }
 

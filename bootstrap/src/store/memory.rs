@@ -3,9 +3,9 @@
 //! Values are shared, not copied, so that a server can send one to thousands of ranks at once.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use parking_lot::{Condvar, Mutex};
 use ringway_base::codec::invalid;
@@ -96,12 +96,6 @@ impl Store for MemoryStore {
         let mut state = self.state.lock();
         state.value_bytes -= state.values.remove(key).map_or(0, |old| old.len());
         Ok(())
-    }
-}
-
-impl fmt::Debug for MemoryStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryStore").field("keys", &self.usage().0).finish_non_exhaustive()
     }
 }
 

@@ -168,11 +168,9 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         // island's is a bottleneck however fast the interfaces are, or nobody would have named it.
         let shared_us = if shape.hierarchy.widths()[2] > 1 { byte_us } else { network_byte_us };
         byte_us = byte_us.max(shared_us * f64::from(shape.hierarchy.sharers()));
-        byte_us *= if network_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
-            SEVERAL_FLOWS
-        } else {
-            1.0
-        };
+        if network_byte_us > 0.0 && choice.algorithm != Algorithm::Ring {
+            byte_us *= SEVERAL_FLOWS;
+        }
         hop_us *= if shape.hierarchy.is_bridged() { RELAYED_HOPS } else { 1.0 };
         traffic(collective, choice.algorithm, shape.ranks)
     };

@@ -50,7 +50,9 @@ impl Kernel {
     ///
     /// If the pair makes no sense: a bitwise operation on floats, or arithmetic on `bool`.
     pub fn new(scalar: Scalar, operation: ReduceOp) -> Result<Self, Unsupported> {
-        pair::check(scalar, operation)?;
+        if !scalar.operations().contains(&operation) {
+            return Err(Unsupported { scalar, operation });
+        }
         let (scalar, operation) = IntegerMean::of(scalar, operation)
             .map_or((scalar, operation), |mean| (mean.sum_type(), ReduceOp::Sum));
         Ok(Self {

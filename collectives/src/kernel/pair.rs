@@ -86,7 +86,7 @@ impl Scalar {
         Self::ALL.into_iter().find(|&scalar| scalar as u8 == code)
     }
 
-    fn operations(self) -> &'static [ReduceOp] {
+    pub(super) fn operations(self) -> &'static [ReduceOp] {
         use ReduceOp::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
         match self {
             Self::F32 | Self::F64 | Self::F16 | Self::Bf16 => &[Sum, Prod, Min, Max, Avg],
@@ -174,11 +174,3 @@ impl fmt::Display for Unsupported {
 }
 
 impl std::error::Error for Unsupported {}
-
-pub(super) fn check(scalar: Scalar, operation: ReduceOp) -> Result<(), Unsupported> {
-    if scalar.operations().contains(&operation) {
-        Ok(())
-    } else {
-        Err(Unsupported { scalar, operation })
-    }
-}

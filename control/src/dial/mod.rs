@@ -38,7 +38,6 @@ const REDIALS: u32 = 4;
 const MAX_PROOF_BYTES: u32 = 128 << 10;
 
 /// What a rank needs to dial and to answer.
-#[derive(Debug)]
 pub struct Identity {
     /// This rank.
     pub me: u32,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringway_base::timer::timeout;
 use ringway_base::{Fault, clock};
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::detector::message::Message;
 use super::detector::{FailureDetector, Output};
@@ -43,7 +43,7 @@ pub(super) enum Command {
 
 #[derive(Debug)]
 pub(super) struct Linger {
-    pub(super) deadline: std::time::Instant,
+    pub(super) deadline: Instant,
     pub(super) for_neighbours: bool,
     pub(super) done: oneshot::Sender<usize>,
 }
@@ -64,7 +64,7 @@ pub(super) struct Service {
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, ConnectReply)>,
     lingering: Option<Linger>,
-    leaving: Option<(std::time::Instant, oneshot::Sender<()>)>,
+    leaving: Option<(Instant, oneshot::Sender<()>)>,
 }
 
 struct ControlConnection {
@@ -87,12 +87,7 @@ impl Service {
         Ok(Self {
             acceptor: identity.listen(port)?,
             status_server: StatusServer::default(),
-            detector: FailureDetector::new(
-                identity.me,
-                roster,
-                dead_after,
-                Instant::now().into_std(),
-            ),
+            detector: FailureDetector::new(identity.me, roster, dead_after, Instant::now()),
             pairing: Pairing::new(Arc::clone(&identity), dead_after, events.0.clone()),
             identity,
             report,
@@ -108,13 +103,11 @@ impl Service {
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let tick = Instant::from_std(self.detector.next_tick());
             let deadlines =
                 [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
             // The failure detector uses the monotonic clock, and discounts by itself any time that it overslept.
-            let deadlines =
-                deadlines.into_iter().flatten().map(|by| clock::to_monotonic(by).into());
-            let wake = deadlines.fold(tick, Instant::min);
+            let deadlines = deadlines.into_iter().flatten().map(clock::to_monotonic);
+            let wake = deadlines.fold(self.detector.next_tick(), Instant::min);
             tokio::select! {
                 arrival = self.acceptor.next() => match arrival.into_rank() {
                     Ok(arrival) => self.pairing.answer(arrival),
@@ -122,7 +115,7 @@ impl Service {
                 },
                 Some(command) = commands.recv() => self.on_command(command),
                 Some(event) = self.events.1.recv() => self.on_task_event(event),
-                () = sleep_until(wake) => self.detector.tick(Instant::now().into_std()),
+                () = sleep_until(wake.into()) => self.detector.tick(Instant::now()),
             }
             while let Some(output) = self.detector.output() {
                 self.on_output(output);
@@ -154,7 +147,7 @@ impl Service {
     fn on_command(&mut self, command: Command) {
         match command {
             Command::Request(request) => {
-                let link = self.detector.request(request, Instant::now().into_std());
+                let link = self.detector.request(request, Instant::now());
                 if let Some((peer, generation)) =
                     link.filter(|(peer, _)| !self.detector.is_gone(*peer))
                 {
@@ -199,12 +192,12 @@ impl Service {
             TaskEvent::Received(peer, generation, message)
                 if generation == self.generation(peer) =>
             {
-                self.detector.received(peer, message, Instant::now().into_std());
+                self.detector.received(peer, message, Instant::now());
             }
             TaskEvent::Closed(peer, generation) if generation == self.generation(peer) => {
                 self.connections.remove(&peer);
                 self.generations.insert(peer, generation.saturating_add(1));
-                self.detector.disconnected(peer, Instant::now().into_std());
+                self.detector.disconnected(peer, Instant::now());
             }
             TaskEvent::Upgraded(peer, generation, event) => {
                 self.upgrades.remove(&(peer, generation));
@@ -253,14 +246,10 @@ impl Service {
     }
 
     fn on_paired(&mut self, paired: Option<Paired>) {
-        match paired {
-            Some((peer, Purpose::Control(generation), _)) if generation < self.generation(peer) => {
-            }
-            Some((
-                peer,
-                Purpose::Control(generation),
-                Ok(Proven { connection, path, relays, .. }),
-            )) => {
+        let Some((peer, purpose, outcome)) = paired else { return };
+        match (purpose, outcome) {
+            (Purpose::Control(generation), _) if generation < self.generation(peer) => {}
+            (Purpose::Control(generation), Ok(Proven { connection, path, relays, .. })) => {
                 self.generations.insert(peer, generation);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
                 let events = self.events.0.clone();
@@ -270,19 +259,17 @@ impl Service {
                 self.connections.insert(peer, connection);
                 let log = &self.identity.log;
                 log.debug(format_args!("control connection to rank {peer} over {path}"));
-                self.detector.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
+                self.detector.connected(peer, path, !relays.is_empty(), Instant::now());
                 self.no_longer_missing(peer);
             }
-            Some((peer, Purpose::Control(_), Err(fault))) => {
+            (Purpose::Control(_), Err(fault)) => {
                 if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
                     self.fail_start_up(&fault);
                 }
                 self.detector.unreachable(peer);
             }
-            Some((peer, Purpose::Link(generation), Ok(proven))) => {
-                self.link(peer, generation, proven)
-            }
-            Some((peer, Purpose::Link(generation), Err(fault))) => {
+            (Purpose::Link(generation), Ok(proven)) => self.link(peer, generation, proven),
+            (Purpose::Link(generation), Err(fault)) => {
                 (self.report)(Event::Unreachable { peer, generation, fault });
             }
             _ => {}

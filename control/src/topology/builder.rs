@@ -46,10 +46,9 @@ impl TopologyBuilder {
     fn build(&self, roster: &Roster) -> Topology {
         let mut topology = Topology { rounds: self.rounds, ..Topology::blank(roster) };
         let mut starts = vec![0];
-        starts.extend(topology.vertices.iter().scan(0, |sum, vertices| {
-            *sum += vertices.len();
-            Some(*sum)
-        }));
+        for vertices in &topology.vertices {
+            starts.push(starts[starts.len() - 1] + vertices.len());
+        }
         let node = |host: u32, endpoint: Option<usize>| {
             endpoint.map_or(starts[host as usize + 1] - 1, |index| starts[host as usize] + index)
         };
@@ -69,12 +68,10 @@ impl TopologyBuilder {
                 }
             }
         }
-        for (index, (vertex, node)) in topology.vertices.iter_mut().flatten().zip(nodes).enumerate()
-        {
-            *vertex = Vertex {
-                network: node.network.map(|_| find_root(&mut sets, index) as u32),
-                ..node
-            };
+        let vertices = topology.vertices.iter_mut().flatten();
+        for (index, (vertex, node)) in vertices.zip(nodes).enumerate() {
+            let network = node.network.map(|_| find_root(&mut sets, index) as u32);
+            *vertex = Vertex { network, ..node };
         }
         topology.cut =
             joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();

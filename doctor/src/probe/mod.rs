@@ -51,7 +51,6 @@ struct Request {
 }
 
 /// Makes this rank's probes, and answers those of other ranks until it is dropped.
-#[derive(Debug)]
 pub struct Prober<'a> {
     reactor: &'a Reactor,
     identity: Arc<Identity>,

@@ -67,7 +67,7 @@ struct Record {
 
 impl Rail for TcpConnection {
     fn delivery(&self) -> Delivery {
-        Delivery::of(self)
+        Delivery::of(&self.stream)
     }
 }
 

@@ -81,7 +81,7 @@ impl Batching for ShmConnection {}
 
 impl Readiness for ShmConnection {
     fn watch(&self, _: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
-        add(0, self.socket.as_fd(), Interest::READ);
+        add(0, self.socket.stream.as_fd(), Interest::READ);
     }
 
     fn arm(&mut self, has_output: bool) -> bool {

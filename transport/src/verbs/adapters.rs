@@ -3,10 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use nix::libc;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -208,12 +208,6 @@ fn refusal(device: &str, error: &io::Error, need: u64) -> (Unavailable, String) 
             (Unavailable::LockedMemory, text)
         }
         _ => (Unavailable::Port, format!("{device} refused: {error}")),
-    }
-}
-
-impl fmt::Debug for Adapters {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Adapters").finish_non_exhaustive()
     }
 }
 

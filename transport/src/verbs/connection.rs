@@ -67,7 +67,7 @@ impl Batching for VerbsConnection {}
 impl Readiness for VerbsConnection {
     fn watch(&self, _: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
         add(COMPLETIONS, self.stream.slot.queue.completions.as_fd(), Interest::READ);
-        add(SOCKET, self.socket.as_fd(), Interest::READ);
+        add(SOCKET, self.socket.stream.as_fd(), Interest::READ);
     }
 
     fn arm(&mut self, has_output: bool) -> bool {

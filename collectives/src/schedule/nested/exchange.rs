@@ -95,10 +95,8 @@ impl<'a> Exchange<'a> {
                 let mut messages = BTreeMap::<u32, BTreeMap<u32, u32>>::new();
                 for (owner, weight) in dealt {
                     for &block in held.get(&owner).into_iter().flatten() {
-                        messages
-                            .entry(self.holder(level, unit, block))
-                            .or_default()
-                            .insert(block, weight);
+                        let peer = self.holder(level, unit, block);
+                        messages.entry(peer).or_default().insert(block, weight);
                     }
                 }
                 let action = match (sends, backwards) {
@@ -107,13 +105,8 @@ impl<'a> Exchange<'a> {
                     (false, false) => Action::Reduce(Order::MineFirst),
                 };
                 for (peer, blocks) in messages {
-                    schedule.push(
-                        action,
-                        peer,
-                        blocks
-                            .into_iter()
-                            .map(|(block, weight)| Run::single(block).weighing(weight)),
-                    );
+                    let run = |(block, weight)| Run::single(block).weighing(weight);
+                    schedule.push(action, peer, blocks.into_iter().map(run));
                 }
             }
             schedule.end_round();
