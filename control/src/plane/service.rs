@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringway_base::timer::timeout;
 use ringway_base::{Fault, clock};
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::detector::message::Message;
 use super::detector::{FailureDetector, Output};
@@ -43,7 +43,7 @@ pub(super) enum Command {
 
 #[derive(Debug)]
 pub(super) struct Linger {
-    pub(super) deadline: std::time::Instant,
+    pub(super) deadline: Instant,
     pub(super) for_neighbours: bool,
     pub(super) done: oneshot::Sender<usize>,
 }
@@ -57,14 +57,14 @@ pub(super) struct Service {
     report: Box<dyn Fn(Event) + Send>,
     events: (mpsc::Sender<TaskEvent>, mpsc::Receiver<TaskEvent>),
     connections: FxHashMap<u32, ControlConnection>,
-    /// For each rank, the number of the control connection that is up or is to be made next.
-    attempts: FxHashMap<u32, u32>,
-    /// The links that are being made, by peer and attempt.
+    /// For each rank, the generation of the control connection that is up or is to be made next.
+    generations: FxHashMap<u32, u32>,
+    /// The links that are being made, by peer and generation.
     upgrades: FxHashMap<(u32, u32), Task>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, ConnectReply)>,
     lingering: Option<Linger>,
-    leaving: Option<(std::time::Instant, oneshot::Sender<()>)>,
+    leaving: Option<(Instant, oneshot::Sender<()>)>,
 }
 
 struct ControlConnection {
@@ -87,18 +87,13 @@ impl Service {
         Ok(Self {
             acceptor: identity.listen(port)?,
             status_server: StatusServer::default(),
-            detector: FailureDetector::new(
-                identity.me,
-                roster,
-                dead_after,
-                Instant::now().into_std(),
-            ),
+            detector: FailureDetector::new(identity.me, roster, dead_after, Instant::now()),
             pairing: Pairing::new(Arc::clone(&identity), dead_after, events.0.clone()),
             identity,
             report,
             events,
             connections: FxHashMap::default(),
-            attempts: FxHashMap::default(),
+            generations: FxHashMap::default(),
             upgrades: FxHashMap::default(),
             connecting: None,
             lingering: None,
@@ -108,13 +103,11 @@ impl Service {
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let tick = Instant::from_std(self.detector.next_tick());
             let deadlines =
                 [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
             // The failure detector uses the monotonic clock, and discounts by itself any time that it overslept.
-            let deadlines =
-                deadlines.into_iter().flatten().map(|by| clock::to_monotonic(by).into());
-            let wake = deadlines.fold(tick, Instant::min);
+            let deadlines = deadlines.into_iter().flatten().map(clock::to_monotonic);
+            let wake = deadlines.fold(self.detector.next_tick(), Instant::min);
             tokio::select! {
                 arrival = self.acceptor.next() => match arrival.into_rank() {
                     Ok(arrival) => self.pairing.answer(arrival),
@@ -122,7 +115,7 @@ impl Service {
                 },
                 Some(command) = commands.recv() => self.on_command(command),
                 Some(event) = self.events.1.recv() => self.on_task_event(event),
-                () = sleep_until(wake) => self.detector.tick(Instant::now().into_std()),
+                () = sleep_until(wake.into()) => self.detector.tick(Instant::now()),
             }
             while let Some(output) = self.detector.output() {
                 self.on_output(output);
@@ -154,11 +147,11 @@ impl Service {
     fn on_command(&mut self, command: Command) {
         match command {
             Command::Request(request) => {
-                let link = self.detector.request(request, Instant::now().into_std());
-                if let Some((peer, attempt)) =
+                let link = self.detector.request(request, Instant::now());
+                if let Some((peer, generation)) =
                     link.filter(|(peer, _)| !self.detector.is_gone(*peer))
                 {
-                    self.pairing.start(peer, Purpose::Link(attempt), Duration::ZERO);
+                    self.pairing.start(peer, Purpose::Link(generation), Duration::ZERO);
                 }
             }
             // The runtime has one queue, so this task runs after those that were woken to write.
@@ -173,7 +166,7 @@ impl Service {
                 });
                 for &peer in &missing {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
-                    self.pairing.start(peer, Purpose::Control(self.attempt(peer)), delay);
+                    self.pairing.start(peer, Purpose::Control(self.generation(peer)), delay);
                 }
                 self.connecting = Some((missing, done));
             }
@@ -196,16 +189,18 @@ impl Service {
                 let paired = self.pairing.on_event(event, &mut self.detector);
                 self.on_paired(paired);
             }
-            TaskEvent::Received(peer, attempt, message) if attempt == self.attempt(peer) => {
-                self.detector.received(peer, message, Instant::now().into_std());
+            TaskEvent::Received(peer, generation, message)
+                if generation == self.generation(peer) =>
+            {
+                self.detector.received(peer, message, Instant::now());
             }
-            TaskEvent::Closed(peer, attempt) if attempt == self.attempt(peer) => {
+            TaskEvent::Closed(peer, generation) if generation == self.generation(peer) => {
                 self.connections.remove(&peer);
-                self.attempts.insert(peer, attempt.saturating_add(1));
-                self.detector.disconnected(peer, Instant::now().into_std());
+                self.generations.insert(peer, generation.saturating_add(1));
+                self.detector.disconnected(peer, Instant::now());
             }
-            TaskEvent::Upgraded(peer, attempt, event) => {
-                self.upgrades.remove(&(peer, attempt));
+            TaskEvent::Upgraded(peer, generation, event) => {
+                self.upgrades.remove(&(peer, generation));
                 (self.report)(event);
             }
             // The other end saw that connection end before we did, and has replaced it.
@@ -213,8 +208,8 @@ impl Service {
         }
     }
 
-    fn attempt(&self, peer: u32) -> u32 {
-        self.attempts.get(&peer).copied().unwrap_or(0)
+    fn generation(&self, peer: u32) -> u32 {
+        self.generations.get(&peer).copied().unwrap_or(0)
     }
 
     fn on_output(&mut self, output: Output) {
@@ -229,7 +224,7 @@ impl Service {
                 }
             }
             Output::Connect(peer) => {
-                self.pairing.reconnect(peer, Purpose::Control(self.attempt(peer)))
+                self.pairing.reconnect(peer, Purpose::Control(self.generation(peer)))
             }
             Output::Unicast(from, unicast) => {
                 let paired = self.pairing.on_unicast(from, unicast, &mut self.detector);
@@ -251,45 +246,42 @@ impl Service {
     }
 
     fn on_paired(&mut self, paired: Option<Paired>) {
-        match paired {
-            Some((peer, Purpose::Control(attempt), _)) if attempt < self.attempt(peer) => {}
-            Some((
-                peer,
-                Purpose::Control(attempt),
-                Ok(Proven { connection, path, relays, .. }),
-            )) => {
-                self.attempts.insert(peer, attempt);
+        let Some((peer, purpose, outcome)) = paired else { return };
+        match (purpose, outcome) {
+            (Purpose::Control(generation), _) if generation < self.generation(peer) => {}
+            (Purpose::Control(generation), Ok(Proven { connection, path, relays, .. })) => {
+                self.generations.insert(peer, generation);
                 let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
                 let events = self.events.0.clone();
                 let _task =
-                    Task::spawn(neighbour::serve((peer, attempt), connection, queued, events));
+                    Task::spawn(neighbour::serve((peer, generation), connection, queued, events));
                 let connection = ControlConnection { outbox: Some(outbox), dead: false, _task };
                 self.connections.insert(peer, connection);
                 let log = &self.identity.log;
                 log.debug(format_args!("control connection to rank {peer} over {path}"));
-                self.detector.connected(peer, path, !relays.is_empty(), Instant::now().into_std());
+                self.detector.connected(peer, path, !relays.is_empty(), Instant::now());
                 self.no_longer_missing(peer);
             }
-            Some((peer, Purpose::Control(_), Err(fault))) => {
+            (Purpose::Control(_), Err(fault)) => {
                 if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
                     self.fail_start_up(&fault);
                 }
                 self.detector.unreachable(peer);
             }
-            Some((peer, Purpose::Link(attempt), Ok(proven))) => self.link(peer, attempt, proven),
-            Some((peer, Purpose::Link(attempt), Err(fault))) => {
-                (self.report)(Event::Unreachable { peer, attempt, fault });
+            (Purpose::Link(generation), Ok(proven)) => self.link(peer, generation, proven),
+            (Purpose::Link(generation), Err(fault)) => {
+                (self.report)(Event::Unreachable { peer, generation, fault });
             }
             _ => {}
         }
     }
 
     /// Upgrades a proven connection to a link, and reports the link to the engine.
-    fn link(&mut self, peer: u32, attempt: u32, proven: Proven) {
+    fn link(&mut self, peer: u32, generation: u32, proven: Proven) {
         let relays = proven.relays.clone();
         let event = move |outcome| match outcome {
-            Ok(connection) => Event::Linked { peer, attempt, connection, relays },
-            Err(fault) => Event::Unreachable { peer, attempt, fault },
+            Ok(connection) => Event::Linked { peer, generation, connection, relays },
+            Err(fault) => Event::Unreachable { peer, generation, fault },
         };
         if !self.identity.may_upgrade(&proven) {
             return (self.report)(event(self.identity.plain(proven)));
@@ -299,9 +291,9 @@ impl Service {
         let task = Task::spawn(async move {
             let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
             let outcome = timeout(limit, identity.upgrade(proven)).await.unwrap_or(Err(late));
-            let _ = events.send(TaskEvent::Upgraded(peer, attempt, event(outcome))).await;
+            let _ = events.send(TaskEvent::Upgraded(peer, generation, event(outcome))).await;
         });
-        self.upgrades.insert((peer, attempt), task);
+        self.upgrades.insert((peer, generation), task);
     }
 
     fn no_longer_missing(&mut self, peer: u32) {
