@@ -226,6 +226,7 @@ impl<M: Memory> Engine<M> {
     }
 
     /// The next thing that the control plane should do.
+    #[inline]
     pub fn request(&mut self) -> Option<Request> {
         let link = self.exec.links_mut().next_wanted();
         link.map(|(peer, generation)| Request::Link { peer, generation })

@@ -17,8 +17,8 @@ pub struct Completions<M> {
 
 struct Slot<M> {
     outcome: Option<Outcome<M>>,
-    /// The number and the memory of an operation that waits only to be given its result.
-    parked: Option<(u64, M)>,
+    /// Whether `outcome` only holds the memory, and the operation still waits for its result.
+    parked: bool,
     /// The key of a message's transfer, while it has one.
     transfer: Option<usize>,
     receipt: Option<Receipt>,
@@ -43,7 +43,8 @@ impl<M> Completions<M> {
     }
 
     pub fn get(&self, id: OperationId) -> Option<&Outcome<M>> {
-        self.slots[id.0].outcome.as_ref()
+        let slot = &self.slots[id.0];
+        slot.outcome.as_ref().filter(|_| !slot.parked)
     }
 
     /// Frees an operation's slot, if the operation has ended.
@@ -55,7 +56,7 @@ impl<M> Completions<M> {
     /// Has [`next_report`](Self::next_report) return `report_as` once the operation has ended.
     pub fn watch(&mut self, id: OperationId, report_as: OperationId) {
         match &mut self.slots[id.0] {
-            Slot { outcome: Some(_), .. } => self.reports.push_back(report_as),
+            Slot { outcome: Some(_), parked: false, .. } => self.reports.push_back(report_as),
             slot => slot.report_as = Some(report_as),
         }
     }
@@ -66,24 +67,26 @@ impl<M> Completions<M> {
 
     pub fn issue(&mut self) -> OperationId {
         let slot =
-            Slot { outcome: None, parked: None, transfer: None, receipt: None, report_as: None };
+            Slot { outcome: None, parked: false, transfer: None, receipt: None, report_as: None };
         OperationId(self.slots.insert(slot))
     }
 
     /// Keeps an operation's memory until [`unpark`](Self::unpark) gives it a result.
     pub fn park(&mut self, id: OperationId, number: u64, memory: M) {
         let slot = &mut self.slots[id.0];
-        (slot.parked, slot.transfer) = (Some((number, memory)), None);
+        slot.outcome = Some(Outcome { number, result: Ok(()), memory });
+        (slot.parked, slot.transfer) = (true, None);
     }
 
     pub fn unpark(&mut self, id: OperationId, result: Result<(), Fault>) {
-        let (number, memory) = self.slots[id.0].parked.take().expect("an operation ends once");
-        self.end(id, Outcome { number, result, memory });
+        let outcome = self.slots[id.0].outcome.take().expect("it was parked");
+        self.end(id, Outcome { result, ..outcome });
     }
 
+    #[inline]
     pub(super) fn end(&mut self, id: OperationId, outcome: Outcome<M>) {
         let slot = &mut self.slots[id.0];
-        (slot.outcome, slot.transfer) = (Some(outcome), None);
+        (slot.outcome, slot.parked, slot.transfer) = (Some(outcome), false, None);
         self.reports.extend(slot.report_as.take());
         self.ended += 1;
     }

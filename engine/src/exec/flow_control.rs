@@ -38,8 +38,11 @@ pub struct FlowControl {
     eager_bytes: usize,
     /// The next window to open. This rank grants every window before it.
     frontier: Position,
-    /// By the peer's number in the job.
-    channels: FxHashMap<u32, Channel>,
+    /// Each with its peer's number in the job.
+    channels: Vec<(u32, Channel)>,
+    /// Each peer's index in `channels`, and the index that was last looked up.
+    indexes: FxHashMap<u32, usize>,
+    last: usize,
     /// Peers that may be owed an update.
     touched: Vec<u32>,
 }
@@ -76,8 +79,8 @@ struct Channel {
 impl FlowControl {
     /// Until the group's size is known here, peers get the credit of the smallest group.
     pub fn new(group: GroupId) -> Self {
-        let (frontier, channels, touched) = Default::default();
-        Self { group, eager_bytes: MAX_EAGER_BYTES, frontier, channels, touched }
+        let (frontier, channels, indexes, last, touched) = Default::default();
+        Self { group, eager_bytes: MAX_EAGER_BYTES, frontier, channels, indexes, last, touched }
     }
 
     pub fn set_size(&mut self, ranks: usize, segment_bytes: usize) {
@@ -104,7 +107,7 @@ impl FlowControl {
 
     /// Whether anything has passed between this rank and `peer`, or is expected to.
     pub fn has_used(&self, peer: u32) -> bool {
-        self.channels.contains_key(&peer)
+        self.indexes.contains_key(&peer)
     }
 
     /// Queues a frame, with our grant and the credit that we owe.
@@ -212,7 +215,8 @@ impl FlowControl {
     #[inline]
     pub fn send_updates(&mut self, links: &mut Links) {
         while let Some(peer) = self.touched.pop() {
-            if self.channels[&peer].owes_update(self.frontier, self.eager_bytes) {
+            let (frontier, eager_bytes) = (self.frontier, self.eager_bytes);
+            if self.channel(peer).owes_update(frontier, eager_bytes) {
                 self.send(peer, Header::new(Kind::Update), Payload::Empty, links);
             }
         }
@@ -234,20 +238,22 @@ impl FlowControl {
     }
 
     pub fn held_from(&self, peer: u32) -> impl Iterator<Item = &Header> {
-        self.channels.get(&peer).into_iter().flat_map(|one| &one.held).map(|(header, _)| header)
+        let channel = self.indexes.get(&peer).map(|&index| &self.channels[index].1);
+        channel.into_iter().flat_map(|one| &one.held).map(|(header, _)| header)
     }
 
     /// For each peer that has sent frames ahead for `call`, the first of them.
     #[inline]
     pub fn held_for(&self, call: u64) -> impl Iterator<Item = (u32, &Header)> {
-        self.channels.iter().filter_map(move |(&peer, channel)| {
-            Some((peer, &channel.held.iter().find(|(header, _)| header.position.call == call)?.0))
+        self.channels.iter().filter_map(move |(peer, channel)| {
+            Some((*peer, &channel.held.iter().find(|(header, _)| header.position.call == call)?.0))
         })
     }
 
     pub fn clear(&mut self, arena: &mut Arena) {
-        let held = self.channels.drain().flat_map(|(_, channel)| channel.held);
+        let held = self.channels.drain(..).flat_map(|(_, channel)| channel.held);
         held.for_each(|(_, room)| arena.release(room));
+        self.indexes.clear();
         self.touched.clear();
     }
 
@@ -265,11 +271,21 @@ impl FlowControl {
 
     #[inline]
     fn channel(&mut self, peer: u32) -> &mut Channel {
-        self.channels.entry(peer).or_insert_with(|| Channel {
-            parked: VecDeque::with_capacity(8),
-            held: VecDeque::with_capacity(credit(self.eager_bytes) / FRAME_COST),
-            ..Channel::default()
-        })
+        if self.channels.get(self.last).is_none_or(|(last, _)| *last != peer) {
+            self.look_up(peer);
+        }
+        &mut self.channels[self.last].1
+    }
+
+    /// Points `last` at a peer's channel, which is made at its first use.
+    #[inline(never)]
+    fn look_up(&mut self, peer: u32) {
+        self.last = *self.indexes.entry(peer).or_insert_with(|| {
+            let parked = VecDeque::with_capacity(8);
+            let held = VecDeque::with_capacity(credit(self.eager_bytes) / FRAME_COST);
+            self.channels.push((peer, Channel { parked, held, ..Channel::default() }));
+            self.channels.len() - 1
+        });
     }
 }
 

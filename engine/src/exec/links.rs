@@ -108,6 +108,7 @@ impl Links {
     }
 
     /// The next link that needs a connection: its peer and its generation.
+    #[inline]
     pub fn next_wanted(&mut self) -> Option<(u32, u32)> {
         self.wanted.pop_front()
     }

@@ -41,6 +41,7 @@ impl<M> Resources<M> {
     }
 
     /// The longest frame that holds whole elements.
+    #[inline]
     pub fn frame_bytes(&self, element_bytes: usize) -> usize {
         let frame = MAX_PAYLOAD_BYTES.min(2 * self.tuning.segment_bytes).max(element_bytes);
         if element_bytes.is_power_of_two() {

@@ -132,6 +132,7 @@ impl Context {
         self.requests.push_back(request);
     }
 
+    #[inline]
     pub fn next_request(&mut self) -> Option<Request> {
         self.requests.pop_front()
     }

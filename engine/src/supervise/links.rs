@@ -84,6 +84,11 @@ impl LinkMonitor {
         self.unacknowledged.as_ref()
     }
 
+    #[inline]
+    pub fn has_lossy(&self) -> bool {
+        !self.lossy.is_empty()
+    }
+
     /// The next link that has lost frames.
     pub fn next_lossy(&mut self) -> Option<(u32, Fault)> {
         self.lossy.pop()

@@ -273,7 +273,9 @@ impl Supervisor {
     pub fn flush(&mut self, exec: &mut Executor<impl Memory>) -> bool {
         let mut moved = false;
         loop {
-            self.take_events(exec);
+            if exec.has_events() || self.links.has_lossy() {
+                self.take_events(exec);
+            }
             moved |= exec.flush();
             if !exec.has_events() {
                 return moved;
@@ -282,7 +284,7 @@ impl Supervisor {
     }
 
     /// Acts on all that the executor has reported, and on the links that have lost frames.
-    #[inline]
+    #[cold]
     fn take_events(&mut self, exec: &mut Executor<impl Memory>) {
         while let Some(event) = exec.next_event() {
             self.take_event(event, exec);
@@ -294,7 +296,6 @@ impl Supervisor {
         }
     }
 
-    #[cold]
     fn take_event(&mut self, event: Event, exec: &mut Executor<impl Memory>) {
         let Self { cx, groups, links, .. } = self;
         let decode_cause =

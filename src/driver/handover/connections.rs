@@ -71,7 +71,7 @@ impl Connections {
     fn list(&mut self, engine: &Engine) {
         self.poll_set.clear();
         self.links.clear();
-        self.links.extend_from_slice(engine.links());
+        self.links.extend(engine.links().iter().copied());
     }
 }
 

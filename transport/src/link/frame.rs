@@ -89,6 +89,7 @@ pub struct Header {
 
 impl Header {
     /// A header with every other field zero.
+    #[inline]
     pub fn new(kind: Kind) -> Self {
         Self { kind: kind as u16, ..Self::default() }
     }

@@ -182,13 +182,14 @@ fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
     let mut link = link_with_a_frame();
     write(&mut link);
     link.cancel(GroupId::default(), &vec![vec![7; 400]]);
-    let mut writes = 1;
+    let (cancelled_at, mut writes) = (link.offsets().sent, 1);
     while link.has_output() {
-        assert_eq!(link.reads_cancelled(), Some(504));
+        assert_eq!(link.reads_cancelled(), Some(cancelled_at));
         write(&mut link);
         writes += 1;
     }
-    assert_eq!((writes, link.reads_cancelled(), link.offsets().sent), (6, None, 504));
+    assert_eq!((writes, link.reads_cancelled()), (cancelled_at.div_ceil(100), None));
+    assert_eq!(link.offsets().sent, 504, "the frame is finished from a copy");
 }
 
 #[test]

@@ -146,6 +146,7 @@ impl<M: Memory> Running<M> {
     }
 
     /// The user's memory, and the scratch.
+    #[inline]
     pub fn into_memory(self) -> (M, Vec<u8>) {
         (self.memory, self.scratch)
     }
