@@ -105,8 +105,10 @@ pub struct Timers(Vec<Timer>);
 impl Timers {
     #[inline]
     pub fn set(&mut self, id: OperationId, timer: Timer) {
-        self.0.resize(self.0.len().max(id.index() + 1), timer);
-        self.0[id.index()] = timer;
+        match self.0.get_mut(id.index()) {
+            Some(slot) => *slot = timer,
+            None => self.0.resize(id.index() + 1, timer),
+        }
     }
 
     #[inline]

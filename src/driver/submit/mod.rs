@@ -330,14 +330,17 @@ fn take_fences((first, second): &mut Parts<'_>) -> Vec<Fence> {
     std::mem::take(&mut first.fences)
 }
 
+// The parts are some hundreds of bytes, and each call that is not inlined copies them.
+#[inline(always)]
 fn submit_to_engine(
     guard: &mut Guard<'_>,
     slot: &GroupSlot,
     (first, second): Parts<'_>,
 ) -> Result<OperationIds, Fault> {
     let (key, now) = (slot.key()?, guard.now());
-    Ok(guard.timed(|engine| {
-        let mut submit = |part: Part<'_>| engine.submit(key, part.operation, part.buffers, now);
-        OperationIds(submit(first), second.map(submit))
-    }))
+    let first = guard.timed(|engine| engine.submit(key, first.operation, first.buffers, now));
+    let submit = |part: Part<'_>| {
+        guard.timed(|engine| engine.submit(key, part.operation, part.buffers, now))
+    };
+    Ok(OperationIds(first, second.map(submit)))
 }
