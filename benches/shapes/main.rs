@@ -10,11 +10,11 @@ mod chart;
 mod checks;
 mod cluster;
 mod contender;
-mod guest;
 mod launch;
 mod programs;
 mod race;
 mod tables;
+mod user_program;
 
 use std::fs;
 use std::path::PathBuf;
@@ -68,7 +68,7 @@ fn main() -> ExitCode {
 fn run(options: &Options) -> Result<Vec<String>, String> {
     if !options.run.is_empty() {
         for shape in chosen(&options.clusters) {
-            print!("{}", guest::run(&shape.cluster(), &options.run)?);
+            print!("{}", user_program::run(&shape.cluster(), &options.run)?);
         }
         return Ok(Vec::new());
     }

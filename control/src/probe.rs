@@ -8,7 +8,7 @@ use futures_util::stream::{self, FuturesUnordered};
 use ringway_base::timer::sleep_until;
 use ringway_base::{Fault, clock, codec, os};
 
-use crate::dial::{DialLimits, Identity, Progress, Purpose, Stage};
+use crate::dial::{DialLimits, Dialler, Progress, Purpose, Stage};
 use crate::path::{Candidate, DialError};
 use crate::reactor::Reactor;
 use crate::topology::{Probe, Topology};
@@ -30,16 +30,16 @@ const BUSY: Duration = Duration::from_secs(20);
 /// [`TopologyBuilder`](crate::topology::TopologyBuilder).
 pub fn probe_round(
     reactor: &Reactor,
-    identity: &Arc<Identity>,
+    dialler: &Arc<Dialler>,
     so_far: &Topology,
 ) -> Result<Vec<u8>, Fault> {
-    let Identity { me, roster, .. } = &**identity;
+    let Dialler { me, roster, .. } = &**dialler;
     let host = roster.member(*me).host;
     let mut plan = Vec::new();
     if roster.ranks_on(host).next() == Some(*me) {
         let first_rank = |host| roster.ranks_on(host).next();
         let peers = so_far.targets(host, roster).into_iter().filter_map(first_rank);
-        plan.extend(peers.map(|peer| (peer, identity.candidates(peer))));
+        plan.extend(peers.map(|peer| (peer, dialler.candidates(peer))));
     }
     let widest = plan.iter().map(|(_, candidates)| candidates.len()).max().unwrap_or(0).max(1);
     let at_once = plan.len().min(MAX_OPEN / widest).max(1);
@@ -47,10 +47,10 @@ pub fn probe_round(
     os::reserve_descriptors(2 * (at_once * widest) as u64)?;
     let is_last_chance = so_far.is_split() && so_far.rounds_left() == 1;
     let silence = if is_last_chance { LAST_SILENCE } else { SILENCE };
-    let identity = Arc::clone(identity);
+    let dialler = Arc::clone(dialler);
     let probes: Vec<Vec<Probe>> = reactor.run(async move {
         let pairs =
-            plan.into_iter().map(|(peer, ways)| probe(Arc::clone(&identity), peer, ways, silence));
+            plan.into_iter().map(|(peer, ways)| probe(Arc::clone(&dialler), peer, ways, silence));
         let pairs: Vec<_> = pairs.collect();
         stream::iter(pairs).buffer_unordered(at_once).collect().await
     });
@@ -64,7 +64,7 @@ pub fn probe_round(
 
 /// Tries all of a pair's candidates at once.
 async fn probe(
-    identity: Arc<Identity>,
+    dialler: Arc<Dialler>,
     peer: u32,
     candidates: Vec<Candidate>,
     silence: Duration,
@@ -74,13 +74,12 @@ async fn probe(
     let mut outcomes = vec![None; candidates.len()];
     let mut running = FuturesUnordered::new();
     for index in 0..candidates.len() {
-        let dial =
-            identity.dial(peer, Purpose::Probe, &candidates[index], limits, &progress[index]);
+        let dial = dialler.dial(peer, Purpose::Probe, &candidates[index], limits, &progress[index]);
         running.push(async move { (index, dial.await.map(drop)) });
     }
     let (started, mut first_success) = (clock::now(), None::<Duration>);
     loop {
-        let preference = |index: usize| identity.preference(peer, &candidates[index]);
+        let preference = |index: usize| dialler.preference(peer, &candidates[index]);
         let working = (0..candidates.len()).filter(|&index| outcomes[index] == Some(Ok(())));
         let best = working.map(preference).min();
         let allowance = |index: usize| match (first_success, progress[index].get()) {
@@ -112,7 +111,7 @@ async fn probe(
         }
     }
     drop(running);
-    let host = identity.roster.member(peer).host;
+    let host = dialler.roster.member(peer).host;
     let conclude = |(index, outcome): (usize, Option<Result<(), DialError>>)| {
         let failure = outcome.map_or_else(|| Some(progress[index].timeout_error()), Result::err);
         Probe { host, candidate: candidates[index], failure: failure.map(DialError::sanitized) }

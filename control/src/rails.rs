@@ -11,7 +11,7 @@ use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
 
-use crate::dial::{DialLimits, Identity, Progress, Proven, Purpose};
+use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
 use crate::path::Candidate;
 use crate::topology::Topology;
 
@@ -22,27 +22,27 @@ const ASSUMED_MBPS: u32 = 10_000;
 
 /// Opens further rails beside `first`. Returns the combined connection, and this end's address on each rail.
 pub(crate) async fn connect(
-    identity: &Identity,
+    dialler: &Dialler,
     mut first: Proven,
 ) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
     let (peer, dialled) = (first.peer, first.dialled);
     // If the limit cannot be raised, the link has fewer rails.
-    let _ = os::reserve_descriptors((MAX_RAILS * (1 + identity.pending_rails.count())) as u64);
-    let ways = if dialled { identity.further_rails(&first) } else { Vec::new() };
+    let _ = os::reserve_descriptors((MAX_RAILS * (1 + dialler.pending_rails.count())) as u64);
+    let ways = if dialled { dialler.further_rails(&first) } else { Vec::new() };
     let ours = u64::from_le_bytes(os::random()?);
-    let mut arrivals = identity.pending_rails.register(peer, ours);
-    let mut negotiation = Negotiation::new(&mut first.connection, identity.me, peer);
-    let ticket = negotiation.swap(&ours).await?;
+    let mut arrivals = dialler.pending_rails.register(peer, ours);
+    let mut negotiation = Negotiation::new(&mut first.connection, dialler.me, peer);
+    let nonce = negotiation.swap(&ours).await?;
     let dial = async |(number, way)| {
-        let purpose = Purpose::Rail(ticket, number);
-        identity.dial(peer, purpose, way, LIMITS, &Progress::default()).await.ok()
+        let purpose = Purpose::Rail(nonce, number);
+        dialler.dial(peer, purpose, way, LIMITS, &Progress::default()).await.ok()
     };
     let mut further: Vec<_> =
         join_all((0..).zip(&ways).map(dial)).await.into_iter().flatten().collect();
     if further.len() < ways.len() {
-        let (got, wanted, name) = (further.len() + 1, ways.len() + 1, identity.roster.name(peer));
+        let (got, wanted, name) = (further.len() + 1, ways.len() + 1, dialler.roster.name(peer));
         let warning = format_args!("only {got} of the {wanted} rails to {name} could be opened");
-        identity.log.warn_once(("rails", "a path"), warning);
+        dialler.log.warn_once(("rails", "a path"), warning);
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
     let mut early = Vec::<Proven>::new();
@@ -57,9 +57,9 @@ pub(crate) async fn connect(
 
     let used =
         [&first].into_iter().chain(&further).map(|rail| rail.connection.local.ip()).collect();
-    let theirs = &identity.roster.host(peer).endpoints;
+    let theirs = &dialler.roster.host(peer).endpoints;
     let rails = [first].into_iter().chain(further).map(|Proven { connection, path, .. }| {
-        let ends = [(identity.endpoints(), connection.local), (theirs, connection.remote)];
+        let ends = [(dialler.endpoints(), connection.local), (theirs, connection.remote)];
         let claims =
             ends.iter().filter_map(|(all, address)| all.iter().find(|end| end.ip == address.ip()));
         let mbps =
@@ -73,7 +73,7 @@ pub(crate) async fn connect(
     Ok((Box::new(Striped::new(rails)), used))
 }
 
-impl Identity {
+impl Dialler {
     /// Whether a direct link to `peer` could have several rails. Both ends get the same answer.
     pub(crate) fn may_stripe(&self, peer: u32) -> bool {
         let hosts = [self.me, peer].map(|rank| self.roster.member(rank).host);

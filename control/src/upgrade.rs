@@ -12,13 +12,13 @@ use ringway_transport::negotiation::{Negotiation, SetupError};
 use ringway_transport::tcp::TcpConnection;
 use ringway_transport::{shm, verbs};
 
-use crate::dial::{Identity, Proven};
+use crate::dial::{Dialler, Proven};
 use crate::rails;
 use crate::roster::Media;
 
 type Outcome = Result<Box<dyn Connection>, Fault>;
 
-impl Identity {
+impl Dialler {
     /// Whether the two ends of a link have anything to negotiate. Both get the same answer.
     pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
         self.may_use_shm(*peer)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use ringway_base::{Fault, FaultKind, clock, codec};
 use ringway_bootstrap::{Rendezvous, RendezvousOptions};
 use ringway_control::Roster;
-use ringway_control::dial::Identity;
+use ringway_control::dial::Dialler;
 use ringway_control::port::Port;
 use ringway_control::roster::Profile;
 use ringway_transport::verbs::Adapters;
@@ -122,11 +122,11 @@ pub fn measure(
     }
     let (now, left) = (clock::now(), left.min(*TIMEOUTS.end()));
     let cluster = Cluster::new(Arc::clone(&roster), facts, all_pairs);
-    let identity = Identity::new(me, rendezvous.job(), key.clone(), roster, log.clone(), adapters);
+    let dialler = Dialler::new(me, rendezvous.job(), key.clone(), roster, log.clone(), adapters);
     let mut session = Session {
         options,
         rendezvous,
-        prober: Prober::start(reactor, Arc::new(identity), port)?,
+        prober: Prober::start(reactor, Arc::new(dialler), port)?,
         cluster: &cluster,
         me,
         evidence: Evidence::default(),

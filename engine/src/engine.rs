@@ -179,7 +179,7 @@ impl<M: Memory> Engine<M> {
         self.discard(id).inspect(|outcome| self.supervisor.note_result(&outcome.result))
     }
 
-    /// The same, for an operation whose result nobody will read.
+    /// Claims the outcome of an operation whose result nobody will read.
     pub fn discard(&mut self, id: OperationId) -> Option<Outcome<M>> {
         self.exec.completions_mut().claim(id)
     }
@@ -221,7 +221,7 @@ impl<M: Memory> Engine<M> {
     /// Takes what the control plane reports.
     pub fn handle(&mut self, event: Event, now: Instant) {
         self.set_time(now);
-        self.supervisor.take_control_event(event, &mut self.exec);
+        self.supervisor.on_control_event(event, &mut self.exec);
         self.flush();
     }
 

@@ -1,12 +1,12 @@
-//! Wires in memory.
+//! Connections in memory.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use ringway_transport::connection::{Batching, ByteStream, PathInfo, Readiness};
+use ringway_transport::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
 
-/// One direction of a wire. Its clones share its bytes.
+/// One direction of a connection. Its clones share its bytes.
 #[derive(Clone, Default)]
 pub struct Pipe(Arc<Mutex<VecDeque<u8>>>);
 
@@ -16,7 +16,7 @@ impl Pipe {
     }
 }
 
-/// A wire that moves at most `step_bytes` at a time.
+/// A connection that moves at most `step_bytes` at a time.
 pub struct PipeConnection {
     pub incoming: Pipe,
     pub outgoing: Pipe,
@@ -53,6 +53,10 @@ impl Batching for PipeConnection {}
 impl Readiness for PipeConnection {}
 
 impl PathInfo for PipeConnection {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn path(&self) -> &str {
         "a pipe"
     }

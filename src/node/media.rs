@@ -21,7 +21,7 @@ pub(super) fn offer(
     let media = |verbs| Media { shm, verbs, tcp, streams: settings.streams };
     let not_tried = |lack: Unavailable| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
-        not_tried(Unavailable::Allowed)
+        not_tried(Unavailable::NotAllowed)
     } else if loopback_only && (tcp || shm) {
         not_tried(Unavailable::LoopbackJob)
     } else {
@@ -33,7 +33,7 @@ pub(super) fn offer(
     };
     let host = os::host_name();
     match lack {
-        Unavailable::Allowed | Unavailable::LoopbackJob => {}
+        Unavailable::NotAllowed | Unavailable::LoopbackJob => {}
         _ if !tcp && !shm => {
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::Roster;
-use ringway_control::dial::Identity;
+use ringway_control::dial::Dialler;
 use ringway_control::plane::Control;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::topology::Islands;
@@ -42,7 +42,7 @@ pub(crate) struct Node {
 
 /// The control plane.
 struct Plane {
-    identity: Arc<Identity>,
+    dialler: Arc<Dialler>,
     control: Control,
     /// On rank 0, what answers `ringway status` at the rendezvous address.
     _status_port: Option<Task>,
@@ -65,7 +65,7 @@ impl Node {
             Engine::new(me, Arc::clone(&roster), tuning, settings.dead_after, waker, clock::now());
         let crowded = roster.member(me).ranks_per_core > 1.0;
         let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
-        let topology = plane.as_ref().and_then(|plane| plane.identity.topology.get());
+        let topology = plane.as_ref().and_then(|plane| plane.dialler.topology.get());
         let islands = topology.map(|topology| topology.islands(&roster)).unwrap_or_default();
         if me == 0 && islands.count() > 1 {
             log.info(format_args!("collectives follow {} islands", islands.count()));
@@ -77,7 +77,7 @@ impl Node {
     /// This rank's RDMA devices, while it has any in use.
     pub(crate) fn adapters(&self) -> Option<Arc<Adapters>> {
         self.driver.check_process().ok()?;
-        self.plane.lock().as_ref()?.identity.adapters.clone()
+        self.plane.lock().as_ref()?.dialler.adapters.clone()
     }
 
     /// What the cost model needs to know of a group of `members`.
@@ -91,10 +91,9 @@ impl Node {
         let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT };
         let deadline = clock::now() + limit;
         let unconfirmed = self.driver.leave(deadline);
-        if let Some(Plane { identity, control, reactor, _status_port }) = self.plane.lock().take() {
+        if let Some(Plane { dialler, control, reactor, _status_port }) = self.plane.lock().take() {
             // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
-            let relays =
-                identity.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
+            let relays = dialler.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
             let cut = control.linger(&reactor, deadline, relays);
             if cut > 0 && !after_failure {
                 self.log.warn(format_args!(

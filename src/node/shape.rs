@@ -29,7 +29,7 @@ pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shap
     Shape {
         ranks: members.len() as u32,
         ranks_per_core: entries().map(|member| member.ranks_per_core).fold(1.0, f32::max).into(),
-        wire_mbps: (hierarchy.hosts() > 1)
+        network_mbps: (hierarchy.hosts() > 1)
             .then(|| speeds.filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS)),
         shared_memory: entries().all(|member| member.media.shm),
         hierarchy: Arc::new(hierarchy),

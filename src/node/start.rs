@@ -9,7 +9,7 @@ use std::time::Duration;
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
 use ringway_bootstrap::{Launch, Rendezvous, RendezvousOptions, Variables, keep_port};
-use ringway_control::dial::Identity;
+use ringway_control::dial::Dialler;
 use ringway_control::handshake::Key;
 use ringway_control::plane::Control;
 use ringway_control::reactor::Reactor;
@@ -83,22 +83,22 @@ impl Node {
         let post = move |event| sink.post(event);
         let started = Roster::decode(&table, launch.size).and_then(|roster| {
             let (job, roster) = (rendezvous.job(), Arc::new(roster));
-            let identity =
-                Identity::new(launch.rank, job, key.clone(), roster, log.clone(), adapters);
-            let (identity, post) = (Arc::new(identity), post.clone());
+            let dialler =
+                Dialler::new(launch.rank, job, key.clone(), roster, log.clone(), adapters);
+            let (dialler, post) = (Arc::new(dialler), post.clone());
             let control =
-                Control::start(&reactor, Arc::clone(&identity), port, settings.dead_after, post)?;
-            Ok((identity, control))
+                Control::start(&reactor, Arc::clone(&dialler), port, settings.dead_after, post)?;
+            Ok((dialler, control))
         });
-        let (identity, control) = share_fault(&mut rendezvous, started)?;
-        discover_topology(&mut rendezvous, &reactor, &identity)?;
+        let (dialler, control) = share_fault(&mut rendezvous, started)?;
+        discover_topology(&mut rendezvous, &reactor, &dialler)?;
         rendezvous.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
         rendezvous.finish();
 
         let _status_port =
             (launch.rank == 0).then(|| keep_port(address, &reactor, &key, &log, post)).flatten();
-        let roster = Arc::clone(&identity.roster);
-        let plane = Plane { identity, control, _status_port, reactor };
+        let roster = Arc::clone(&dialler.roster);
+        let plane = Plane { dialler, control, _status_port, reactor };
         Self::new(launch.rank, roster, &settings, log, mailbox, Some(plane))
     }
 
@@ -120,20 +120,20 @@ fn compile(encoded: Vec<Vec<u8>>) -> Result<Vec<u8>, Fault> {
     Ok(codec::encode(&Roster::compile(profiles.collect::<Result<_, _>>()?)))
 }
 
-/// Runs rounds of probes until the topology is settled, and stores it in `identity`.
+/// Runs rounds of probes until the topology is settled, and stores it in `dialler`.
 fn discover_topology(
     rendezvous: &mut Rendezvous<'_>,
     reactor: &Reactor,
-    identity: &Arc<Identity>,
+    dialler: &Arc<Dialler>,
 ) -> Result<(), Fault> {
-    let Identity { me, roster, log, .. } = &**identity;
+    let Dialler { me, roster, log, .. } = &**dialler;
     let (mut topology, mut builder) = (Topology::blank(roster), TopologyBuilder::default());
     while topology.is_unsettled() {
-        let report = probe::probe_round(reactor, identity, &topology);
+        let report = probe::probe_round(reactor, dialler, &topology);
         let built = rendezvous.exchange(report, |reports| builder.add(&reports, roster))?;
         topology = share_fault(rendezvous, Topology::decode(&built, roster))?;
     }
-    let topology = identity.topology.get_or_init(|| topology);
+    let topology = dialler.topology.get_or_init(|| topology);
     let summary = topology.describe(roster);
     if *me == 0 {
         log.info(summary);

@@ -53,8 +53,10 @@ impl DoctorJob {
             let file = |name: String| fs::File::create(folder.path().join(name)).unwrap();
             command.env_clear().env("PATH", std::env::var("PATH").unwrap()).current_dir("/");
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", hosts.len().to_string());
-            command
-                .env("RINGWAY_RENDEZVOUS", format!("file://{}/meeting", folder.path().display()));
+            command.env(
+                "RINGWAY_RENDEZVOUS",
+                format!("file://{}/rendezvous", folder.path().display()),
+            );
             command.arg("doctor").arg("--json").arg(folder.path().join("report.json"));
             command
                 .stdin(Stdio::null())

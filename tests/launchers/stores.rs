@@ -43,7 +43,7 @@ fn ones_own_store_works_over_stale_keys_in_constant_round_trips() {
         let table = Arc::default();
         let calls = [4, 4, 16, 16].map(|size| meet(&table, size));
         println!("calls by rank 0, and by each other rank: {calls:?}");
-        assert!(calls.iter().all(|(_, guests)| guests.iter().all(|&n| n == calls[0].1[0])));
+        assert!(calls.iter().all(|(_, others)| others.iter().all(|&n| n == calls[0].1[0])));
     });
 }
 
@@ -57,8 +57,8 @@ fn meet(table: &Arc<Table>, size: usize) -> (usize, Vec<usize>) {
         client.calls.load(SeqCst)
     };
     thread::scope(|scope| {
-        let guests: Vec<_> = (1..size).map(|rank| scope.spawn(move || be(rank))).collect();
-        (be(0), guests.into_iter().map(|guest| guest.join().unwrap()).collect())
+        let others: Vec<_> = (1..size).map(|rank| scope.spawn(move || be(rank))).collect();
+        (be(0), others.into_iter().map(|other| other.join().unwrap()).collect())
     })
 }
 

@@ -103,10 +103,10 @@ fn a_lazy_deadline_runs_from_the_wait() {
 #[test]
 fn a_lazy_receive_that_nobody_waits_for_does_not_fail_the_group_when_its_peer_leaves() {
     let mut groups = local(3);
-    let standing = groups[0].start().lazy_deadline().recv([0u8], 2, 0);
+    let posted = groups[0].start().lazy_deadline().recv([0u8], 2, 0);
     groups.pop().unwrap().close().unwrap();
-    assert!(standing.wait_for(DEADLINE));
+    assert!(posted.wait_for(DEADLINE));
     groups[1].send(&[5u8], 0, 0).unwrap();
     assert_eq!(groups[0].start().recv([0u8], 1, 0).wait().unwrap(), [5]);
-    assert_error(&standing.wait().unwrap_err(), ErrorKind::RankLeft, &["rank 2"]);
+    assert_error(&posted.wait().unwrap_err(), ErrorKind::RankLeft, &["rank 2"]);
 }

@@ -182,10 +182,10 @@ fn a_group_of_one_keeps_a_deadline_while_it_is_only_awaited() {
 #[test]
 fn a_receive_that_nothing_met_does_not_spoil_closing() {
     each(local(2), |group| {
-        let standing = group.start().recv_any([0u8], 3);
+        let posted = group.start().recv_any([0u8], 3);
         group.barrier().unwrap();
         group.close().unwrap();
-        assert_error(&standing.wait().unwrap_err(), ErrorKind::Closed, &[]);
+        assert_error(&posted.wait().unwrap_err(), ErrorKind::Closed, &[]);
     });
 }
 

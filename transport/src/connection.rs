@@ -75,9 +75,7 @@ pub trait PathInfo {
     fn path(&self) -> &str;
 
     /// What it is made of.
-    fn medium(&self) -> Medium {
-        Medium::Tcp
-    }
+    fn medium(&self) -> Medium;
 
     /// What is known to be wrong with this end's own hardware.
     fn outage(&self) -> Option<String> {

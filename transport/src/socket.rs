@@ -98,7 +98,7 @@ pub struct Source<'a> {
     /// The address, with port 0.
     pub address: SocketAddr,
     /// The most that a packet may carry, if that is to be less than the interface allows.
-    pub segment_bytes: Option<u32>,
+    pub mss_bytes: Option<u32>,
 }
 
 impl TcpSocket {
@@ -110,7 +110,7 @@ impl TcpSocket {
             // Otherwise `bind` takes a port for itself alone, and a host with many ranks runs out.
             setsockopt(&socket, IpBindAddressNoPort, &true)?;
             socket.bind(&source.address.into())?;
-            source.segment_bytes.map(|bytes| socket.set_tcp_mss(bytes)).transpose()?;
+            source.mss_bytes.map(|bytes| socket.set_tcp_mss(bytes)).transpose()?;
         }
         // Lets a listener take this port later, while it lingers in TIME_WAIT.
         socket.set_reuse_address(true)?;

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
-use crate::connection::{Batching, ByteStream, PathInfo, Readiness};
+use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
 use crate::socket::{Detached, TcpSocket};
 use crate::sys::Interest;
 
@@ -94,6 +94,10 @@ impl Readiness for TcpConnection {
 }
 
 impl PathInfo for TcpConnection {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn path(&self) -> &str {
         &self.path
     }

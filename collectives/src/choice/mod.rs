@@ -20,7 +20,7 @@ pub struct Shape {
     /// The most of them that have to share one core; at least 1.
     pub ranks_per_core: f64,
     /// The slowest of their interfaces in Mbit/s, or `None` if they are all on one host.
-    pub wire_mbps: Option<u32>,
+    pub network_mbps: Option<u32>,
     /// Whether those of one host share memory.
     pub shared_memory: bool,
     /// The ranks' hosts and islands.
@@ -31,7 +31,7 @@ impl Shape {
     /// So many ranks on one host, with a core each, over sockets.
     pub fn flat(ranks: u32) -> Self {
         let hierarchy = Arc::new(Hierarchy::flat(ranks));
-        Self { ranks, ranks_per_core: 1.0, wire_mbps: None, shared_memory: false, hierarchy }
+        Self { ranks, ranks_per_core: 1.0, network_mbps: None, shared_memory: false, hierarchy }
     }
 
     /// Whether it matters which ranks talk to which.
@@ -138,12 +138,12 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
         (_, Algorithm::Direct) => (ranks.min(8).max(ranks / 32), 2),
         (Collective::AllToAll, _) => (2, 2),
         // Its longest message is half a window. On one host the cache matters more than the hops.
-        (_, Algorithm::Circulant) if shape.wire_mbps.is_none() => (2, 2),
+        (_, Algorithm::Circulant) if shape.network_mbps.is_none() => (2, 2),
         (_, Algorithm::Ring | Algorithm::Circulant) => (ranks.min(8), 2),
         (_, Algorithm::Tree) => (2, 2 * levels),
         (_, Algorithm::Doubling | Algorithm::Star) => (1, 2),
     };
-    let in_transit = if shape.wire_mbps.is_some() { 2 } else { 0 };
+    let in_transit = if shape.network_mbps.is_some() { 2 } else { 0 };
     Choice { algorithm, window_bytes: segments * segment, depth: depth.max(2) + in_transit }
 }
 
@@ -152,13 +152,13 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
 fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) -> f64 {
     let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
     let window = bytes as f64 / windows;
-    let in_memory = shape.shared_memory && shape.wire_mbps.is_none();
+    let in_memory = shape.shared_memory && shape.network_mbps.is_none();
     let (message_us, copy_us) =
         if in_memory { (SHARED_MESSAGE_US, SHARED_BYTE_US) } else { (MESSAGE_US, BYTE_US) };
     let local_hop_us =
         if in_memory && shape.ranks_per_core <= 1.0 { SHARED_HOP_US } else { LOCAL_HOP_US };
     let (mut hop_us, network_byte_us) =
-        shape.wire_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
+        shape.network_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
     let mut byte_us = network_byte_us.max(2.0 * copy_us);
     let traffic = if choice.algorithm.follows_the_hierarchy() {
         let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
@@ -190,7 +190,7 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         return path;
     }
     // Sharing a core hides neither time on the network nor the busiest rank's steady load.
-    let waiting = if shape.wire_mbps.is_some() { path } else { path - (1.0 - UNHIDDEN) * chain };
+    let waiting = if shape.network_mbps.is_some() { path } else { path - (1.0 - UNHIDDEN) * chain };
     (waiting * waiting + work * work).sqrt()
 }
 
@@ -209,7 +209,7 @@ mod tests {
     fn ranks_that_share_a_nic_follow_the_hierarchy() {
         for (ranks, each) in [(6, 2), (64, 8), (1024, 8)] {
             let shape = Shape {
-                wire_mbps: Some(10_000),
+                network_mbps: Some(10_000),
                 hierarchy: hosts(ranks, each),
                 ..Shape::flat(ranks)
             };
@@ -235,7 +235,7 @@ mod tests {
         let chosen = |ranks: u32, each, collective, bytes| {
             let places = Vec::from_iter((0..ranks).map(|rank| (rank / each, rank)));
             let hierarchy = Arc::new(Hierarchy::new(&places, |_, _| true));
-            let shape = Shape { wire_mbps: Some(200_000), hierarchy, ..Shape::flat(ranks) };
+            let shape = Shape { network_mbps: Some(200_000), hierarchy, ..Shape::flat(ranks) };
             choose(collective, Some(bytes), &shape, &Tuning::default()).algorithm
         };
         assert_eq!(chosen(4, 2, Collective::AllReduce, 16 << 20), Algorithm::Nested);
@@ -243,11 +243,16 @@ mod tests {
         assert_eq!(chosen(1024, 32, Collective::Broadcast, 64 << 20), Algorithm::Leaders);
     }
 
-    fn chosen(ranks: u32, ranks_per_core: f64, wire_mbps: Option<u32>, bytes: usize) -> Algorithm {
+    fn chosen(
+        ranks: u32,
+        ranks_per_core: f64,
+        network_mbps: Option<u32>,
+        bytes: usize,
+    ) -> Algorithm {
         let shape = Shape {
             ranks_per_core,
-            wire_mbps,
-            hierarchy: hosts(ranks, if wire_mbps.is_some() { 1 } else { ranks }),
+            network_mbps,
+            hierarchy: hosts(ranks, if network_mbps.is_some() { 1 } else { ranks }),
             ..Shape::flat(ranks)
         };
         choose(Collective::AllReduce, Some(bytes), &shape, &Tuning::default()).algorithm

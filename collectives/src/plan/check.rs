@@ -161,7 +161,7 @@ impl<'a> Rank<'a> {
         for (index, step) in self.steps() {
             let receiver = self.plan.receiver(step.peer, step.ordinal);
             require(!step.work.takes_a_message() || receiver == Some(index), Defect::Unmatched)?;
-            for super::Part { from, to, .. } in self.plan.parts(index) {
+            for super::StepPart { from, to, .. } in self.plan.parts(index) {
                 // The engine takes two places on one side to be the same place, and changes the width
                 // of elements only in a copy to or from scratch.
                 let in_scratch = [from, to].iter().filter(|one| one.side == Side::Scratch).count();

@@ -35,7 +35,7 @@ pub struct Plan {
     pub uses: Vec<Use>,
     /// Every rank that the steps exchange messages with, numbered within the world.
     pub peers: Vec<u32>,
-    parts: Vec<Part>,
+    parts: Vec<StepPart>,
     followers: Vec<Vec<u32>>,
     /// From a peer and an ordinal to the step that takes that message.
     receives: FxHashMap<(u32, u32), u32>,
@@ -70,7 +70,7 @@ pub enum Work {
 
 /// Adjacent blocks of a step that have the same sides and weights.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct StepPart {
     /// Where this rank's value lies before the step. For a receive, it is the same as `to`.
     pub from: BlockRange,
     /// Where the value lies after the step. For a send, it is the same as `from`.
@@ -178,7 +178,7 @@ impl Plan {
 
     /// The blocks of a step, in the order in which its message carries them.
     #[inline]
-    pub fn parts(&self, step: u32) -> &[Part] {
+    pub fn parts(&self, step: u32) -> &[StepPart] {
         &self.parts[self.steps[step as usize].parts.clone()]
     }
 
@@ -272,7 +272,7 @@ impl Compiler {
                 }
                 _ => {
                     let place = |(side, block): Cell| BlockRange { side, blocks: block..block + 1 };
-                    self.plan.parts.push(Part { from: place(from), to: place(to), weights });
+                    self.plan.parts.push(StepPart { from: place(from), to: place(to), weights });
                 }
             }
         }

@@ -97,7 +97,7 @@ fn wrong_cells_are_found() {
     assert_eq!(find(false, |plan| plan.held[0] = 0..2), Defect::OutsideBuffer);
     assert_eq!(find(false, |plan| plan.parts[1].to.side = Side::Input), Defect::ForbiddenWrite);
     let stale = |plan: &mut Plan| {
-        plan.parts[4] = Part { to: plan.parts[3].from.clone(), ..plan.parts[3].clone() }
+        plan.parts[4] = StepPart { to: plan.parts[3].from.clone(), ..plan.parts[3].clone() }
     };
     assert!(matches!(find(false, stale), Defect::Data(Fault::LostContribution { .. })));
     assert_eq!(find(false, |plan| plan.parts[1].from.blocks = 0..1), Defect::WrongBlock);

@@ -106,12 +106,11 @@ impl Collective {
     }
 }
 
-/// Who talks to whom. The discriminant is its code in frames.
+/// Who talks to whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(u8)]
 pub enum Algorithm {
     /// Neighbours only: the least volume, in the most rounds.
-    Ring = 1,
+    Ring,
     /// Two binary trees that carry half of the buffer each.
     Tree,
     /// The whole buffer in each of ceil(log2 n) rounds: the least latency.
@@ -129,7 +128,7 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Every algorithm, in order of code.
+    /// Every algorithm.
     pub const ALL: [Self; 8] = [
         Self::Ring,
         Self::Tree,
@@ -158,11 +157,6 @@ impl Algorithm {
     /// Whether its schedules depend on where the ranks are.
     pub const fn follows_the_hierarchy(self) -> bool {
         matches!(self, Self::Nested | Self::Leaders)
-    }
-
-    /// The inverse of `as u8`.
-    pub fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.into_iter().find(|&algorithm| algorithm as u8 == code)
     }
 }
 

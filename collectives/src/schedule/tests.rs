@@ -264,8 +264,8 @@ fn codes_and_names_are_fixed() {
         "all_reduce broadcast barrier reduce all_gather reduce_scatter gather scatter all_to_all"
     );
     assert_eq!(
-        names(|code| Algorithm::from_code(code).map(Algorithm::name)),
+        Algorithm::ALL.map(Algorithm::name).join(" "),
         "ring tree doubling circulant star direct nested leaders"
     );
-    assert_eq!((Collective::from_code(0), Algorithm::from_code(0)), (None, None));
+    assert_eq!(Collective::from_code(0), None);
 }

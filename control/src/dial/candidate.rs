@@ -5,13 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
 use ringway_transport::interface::{Class, Endpoint};
 
-use super::Identity;
+use super::Dialler;
 use crate::path::Candidate;
 
 /// The most candidates that are tried for one pair.
 const MAX_CANDIDATES: usize = 32;
 
-impl Identity {
+impl Dialler {
     /// The candidate paths to `peer`, best first. Paths that a probe proved come first. Ties go by the user's
     /// preference, and then by the speed that the interfaces report.
     pub(crate) fn candidates(&self, peer: u32) -> Vec<Candidate> {

@@ -38,7 +38,7 @@ const REDIALS: u32 = 4;
 const MAX_PROOF_BYTES: u32 = 128 << 10;
 
 /// What a rank needs to dial and to answer.
-pub struct Identity {
+pub struct Dialler {
     /// This rank.
     pub me: u32,
     /// The id that the rendezvous gave this run of the job.
@@ -57,7 +57,7 @@ pub struct Identity {
     pub(crate) pending_rails: PendingRails,
 }
 
-/// Hands incoming rails to the links that are being set up, by peer and ticket.
+/// Hands incoming rails to the links that are being set up, by peer and nonce.
 #[derive(Debug, Default)]
 pub(crate) struct PendingRails(Mutex<FxHashMap<(u32, u64), mpsc::Sender<Proven>>>);
 
@@ -67,17 +67,17 @@ impl PendingRails {
         self.0.lock().len()
     }
 
-    /// Returns the queue on which `peer`'s rails with this ticket will arrive.
-    pub(crate) fn register(&self, peer: u32, ticket: u64) -> mpsc::Receiver<Proven> {
+    /// Returns the queue on which `peer`'s rails with this nonce will arrive.
+    pub(crate) fn register(&self, peer: u32, nonce: u64) -> mpsc::Receiver<Proven> {
         let (sender, arrivals) = mpsc::channel(MAX_RAILS);
         let mut links = self.0.lock();
         links.retain(|_, link| !link.is_closed());
-        links.insert((peer, ticket), sender);
+        links.insert((peer, nonce), sender);
         arrivals
     }
 
-    pub(crate) fn deliver(&self, ticket: u64, rail: Proven) {
-        if let Some(link) = self.0.lock().get(&(rail.peer, ticket)) {
+    pub(crate) fn deliver(&self, nonce: u64, rail: Proven) {
+        if let Some(link) = self.0.lock().get(&(rail.peer, nonce)) {
             let _ = link.try_send(rail);
         }
     }
@@ -94,7 +94,7 @@ pub enum Purpose {
     Probe,
     /// One leg of a relayed connection, with a random number to tell it from the others.
     Hop(u64),
-    /// A further rail of a link: the ticket that the other end gave, and its number.
+    /// A further rail of a link: the nonce that the other end gave, and its number.
     Rail(u64, u8),
 }
 
@@ -168,18 +168,18 @@ pub struct DialLimits {
     /// How long the handshake and the proof may take after that.
     pub handshake: Duration,
     /// The most payload that a packet may carry, in either direction.
-    pub segment_bytes: Option<u32>,
+    pub mss_bytes: Option<u32>,
 }
 
 impl DialLimits {
     /// These timeouts, and no limit on the size of packets.
     pub const fn new(connect: Duration, handshake: Duration) -> Self {
-        Self { connect, handshake, segment_bytes: None }
+        Self { connect, handshake, mss_bytes: None }
     }
 }
 
-impl Identity {
-    /// The identity of rank `me`, whose topology is not known yet.
+impl Dialler {
+    /// The dialler of rank `me`, whose topology is not known yet.
     pub fn new(
         me: u32,
         job: [u8; 16],
@@ -228,7 +228,7 @@ impl Identity {
         let source = near.map(|near| Source {
             device: near.device(),
             address: SocketAddr::new(near.ip, 0),
-            segment_bytes: limits.segment_bytes,
+            mss_bytes: limits.mss_bytes,
         });
         // Two packets of the largest size that either interface is likely to send.
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);

@@ -7,7 +7,7 @@ use futures_util::stream::FuturesUnordered;
 use ringway_base::clock;
 use ringway_base::timer::sleep_until;
 
-use super::{DialLimits, Identity, Progress, Proven, Purpose, Stage};
+use super::{DialLimits, Dialler, Progress, Proven, Purpose, Stage};
 use crate::path::{Candidate, DialError};
 
 /// A candidate's head start over the next one, while there is no sign that it works.
@@ -16,7 +16,7 @@ const STAGGER: Duration = Duration::from_millis(100);
 /// so one lost packet or a busy moment should not cost it the better network.
 const LONG_STAGGER: Duration = Duration::from_millis(1500);
 
-impl Identity {
+impl Dialler {
     /// Dials the candidates in order, each with a head start, and returns the first to be proven. If all fail, returns
     /// the reason for each.
     pub(crate) async fn race(

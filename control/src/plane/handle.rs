@@ -12,7 +12,7 @@ use crate::event::{Event, Request};
 
 use ringway_base::Fault;
 
-use crate::dial::Identity;
+use crate::dial::Dialler;
 use crate::port::Port;
 use crate::reactor::{Reactor, Task};
 
@@ -57,14 +57,14 @@ impl Control {
     /// Starts answering at `port`. Events go to `report`, which must not block.
     pub fn start(
         reactor: &Reactor,
-        identity: Arc<Identity>,
+        dialler: Arc<Dialler>,
         port: Port,
         dead_after: Option<Duration>,
         report: impl Fn(Event) + Send + 'static,
     ) -> Result<Self, Fault> {
         let (commands, inbox) = mpsc::unbounded_channel();
         let service = reactor.run(async move {
-            let service = Service::new(identity, port, dead_after, Box::new(report));
+            let service = Service::new(dialler, port, dead_after, Box::new(report));
             service.map(|service| Task::spawn(service.run(inbox)))
         })?;
         Ok(Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service })

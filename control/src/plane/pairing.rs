@@ -22,7 +22,7 @@ use super::detector::message::Unicast;
 use super::relay;
 use super::task::{Context, DialEvent, HopReply, TaskEvent, Tried};
 use crate::acceptor::Accepted;
-use crate::dial::{DialLimits, Hello, Identity, Proven, Purpose};
+use crate::dial::{DialLimits, Dialler, Hello, Proven, Purpose};
 use crate::path::DialError;
 use crate::reactor::Task;
 use crate::topology::Topology;
@@ -75,7 +75,7 @@ pub(super) type Paired = (u32, Purpose, Result<Proven, Fault>);
 
 impl Pairing {
     pub(super) fn new(
-        identity: Arc<Identity>,
+        dialler: Arc<Dialler>,
         dead_after: Option<Duration>,
         events: mpsc::Sender<TaskEvent>,
     ) -> Self {
@@ -84,7 +84,7 @@ impl Pairing {
             dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_TIMEOUT));
         let limits = DialLimits::new(CONNECT_TIMEOUT, handshake);
         Self {
-            context: Context { identity, limits, events },
+            context: Context { dialler, limits, events },
             pairs: FxHashMap::default(),
             hops: FxHashMap::default(),
             gone: FxHashSet::default(),
@@ -107,7 +107,7 @@ impl Pairing {
     /// Starts dialling after `delay`, unless this pair is already being made or has been.
     pub(super) fn start(&mut self, peer: u32, purpose: Purpose, delay: Duration) {
         if !self.pairs.contains_key(&(peer, purpose)) {
-            let Identity { me, roster, topology, .. } = &*self.context.identity;
+            let Dialler { me, roster, topology, .. } = &*self.context.dialler;
             let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
             // If no chain of living relays is left, try a dead one, so that the error names the missing relay.
             let chain = |usable: &dyn Fn(u32) -> bool| {
@@ -139,8 +139,8 @@ impl Pairing {
 
     /// Answers a rank that has dialled us.
     pub(super) fn answer(&mut self, arrival: Accepted<Hello>) {
-        let identity = Arc::clone(&self.context.identity);
-        self.spawn_handshake(async move { identity.answer(arrival).await.map(DialEvent::Proven) });
+        let dialler = Arc::clone(&self.context.dialler);
+        self.spawn_handshake(async move { dialler.answer(arrival).await.map(DialEvent::Proven) });
     }
 
     pub(super) fn on_unicast(
@@ -232,12 +232,12 @@ impl Pairing {
         let key = (proven.peer, proven.purpose);
         match proven.purpose {
             Purpose::Probe => return,
-            Purpose::Rail(ticket, _) => {
-                return self.context.identity.pending_rails.deliver(ticket, proven);
+            Purpose::Rail(nonce, _) => {
+                return self.context.dialler.pending_rails.deliver(nonce, proven);
             }
             _ => {}
         }
-        if self.context.identity.me > proven.peer {
+        if self.context.dialler.me > proven.peer {
             self.spawn_handshake(async move {
                 let kept = proven.connection.read_u8().await.ok()? == KEEP;
                 kept.then_some(DialEvent::Chosen(proven))
@@ -292,7 +292,7 @@ impl Pairing {
         let Pair::Dialling(attempt) = self.pairs.insert((peer, purpose), Pair::Decided)? else {
             return None;
         };
-        let Identity { me, roster, topology, log, .. } = &*self.context.identity;
+        let Dialler { me, roster, topology, log, .. } = &*self.context.dialler;
         let text = format!("there is no path from {} to {}", roster.name(*me), roster.name(peer));
         let is_detour = attempt.earlier.is_some();
         let mut fault =
@@ -311,7 +311,7 @@ impl Pairing {
             self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
             return None;
         }
-        let advice = match self.context.identity.is_local(peer) {
+        let advice = match self.context.dialler.is_local(peer) {
             true => "check that the rank is running, and that loopback is up: `ip link set lo up`",
             false => {
                 "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS"
@@ -328,7 +328,7 @@ impl Context {
             sleep(delay).await;
         }
         if let Err(fault) = os::reserve_descriptors(4) {
-            let Identity { me, roster, .. } = &*self.identity;
+            let Dialler { me, roster, .. } = &*self.dialler;
             let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
             let fault = Fault::new(fault.kind, text).blaming(*me);
             return self.report(DialEvent::Exhausted(peer, purpose, fault)).await;
@@ -350,7 +350,7 @@ impl Context {
 
     /// Races the direct paths, and reports `Slow` if none is proven soon.
     async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, Tried> {
-        let mut race = std::pin::pin!(self.identity.race(peer, purpose, self.limits));
+        let mut race = std::pin::pin!(self.dialler.race(peer, purpose, self.limits));
         let outcome = match timeout(DIAL_BACK_AFTER, &mut race).await {
             Ok(outcome) => outcome,
             Err(_) => {
@@ -359,7 +359,7 @@ impl Context {
             }
         };
         outcome.map_err(|failures| {
-            let endpoints = self.identity.endpoints();
+            let endpoints = self.dialler.endpoints();
             let lines = failures
                 .iter()
                 .map(|(way, failure)| format!("{}: {failure}", way.describe(endpoints)));

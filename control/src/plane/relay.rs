@@ -53,7 +53,7 @@ pub(super) async fn dial(
             codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
         built.map_err(|why| text::printable(&why, 1024))?;
         let (path, progress) = (format!("{}, {through}", hop.path), Progress::default());
-        match context.identity.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
+        match context.dialler.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
             Ok(true) => Ok(Proven { peer, purpose, path, relays: relays.to_vec(), ..hop }),
             Ok(false) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
@@ -68,8 +68,8 @@ pub(super) async fn dial(
 pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
     let route = timeout(ROUTE_TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
     let mut route: Route = route.await.ok()?.ok()?;
-    let size = context.identity.roster.size();
-    if route.ranks.get(route.reached) != Some(&context.identity.me)
+    let size = context.dialler.roster.size();
+    if route.ranks.get(route.reached) != Some(&context.dialler.me)
         || route.ranks.iter().any(|&rank| rank >= size)
     {
         return None;
@@ -98,14 +98,14 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
 
 /// Makes the next hop of `route`, and passes the route on.
 async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
-    let (identity, next) = (&context.identity, route.ranks[route.reached]);
-    if next == identity.me {
+    let (dialler, next) = (&context.dialler, route.ranks[route.reached]);
+    if next == dialler.me {
         return Err("a malformed route".into());
     }
     let number = u64::from_le_bytes(os::random().map_err(|error| error.to_string())?);
     let (reply, hop) = oneshot::channel();
     context.report(DialEvent::NeedHop(next, Purpose::Hop(number), reply)).await;
-    let hop = hop.await.map_err(|_| format!("{} has died or left", identity.roster.name(next)))?;
+    let hop = hop.await.map_err(|_| format!("{} has died or left", dialler.roster.name(next)))?;
     let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
     codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;
     Ok(hop)
@@ -114,9 +114,9 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
 async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
     let mut connection = hop.connection;
     codec::write(&mut connection, &Ok::<(), String>(())).await.ok()?;
-    let (hello, session) = handshake::accept(&mut connection, &context.identity.key).await.ok()?;
+    let (hello, session) = handshake::accept(&mut connection, &context.dialler.key).await.ok()?;
     let arrival = Accepted { connection, hello, session }.into_rank().ok()?;
-    let proven = context.identity.answer(arrival).await?;
+    let proven = context.dialler.answer(arrival).await?;
     Some(Proven { path: format!("{}, {}", hop.path, describe(&relays)), relays, ..proven })
 }
 

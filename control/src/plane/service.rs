@@ -16,7 +16,7 @@ use super::neighbour;
 use super::pairing::{Paired, Pairing};
 use super::task::TaskEvent;
 use crate::acceptor::Acceptor;
-use crate::dial::{Hello, Identity, Proven, Purpose};
+use crate::dial::{Dialler, Hello, Proven, Purpose};
 use crate::event::{Event, Request};
 use crate::port::Port;
 use crate::reactor::Task;
@@ -49,7 +49,7 @@ pub(super) struct Linger {
 }
 
 pub(super) struct Service {
-    identity: Arc<Identity>,
+    dialler: Arc<Dialler>,
     acceptor: Acceptor<ClientHello<Hello>>,
     status_server: StatusServer,
     detector: FailureDetector,
@@ -77,19 +77,19 @@ struct ControlConnection {
 
 impl Service {
     pub(super) fn new(
-        identity: Arc<Identity>,
+        dialler: Arc<Dialler>,
         port: Port,
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
     ) -> Result<Self, Fault> {
         let events = mpsc::channel(MAX_TASK_EVENTS);
-        let roster = Arc::clone(&identity.roster);
+        let roster = Arc::clone(&dialler.roster);
         Ok(Self {
-            acceptor: identity.listen(port)?,
+            acceptor: dialler.listen(port)?,
             status_server: StatusServer::default(),
-            detector: FailureDetector::new(identity.me, roster, dead_after, Instant::now()),
-            pairing: Pairing::new(Arc::clone(&identity), dead_after, events.0.clone()),
-            identity,
+            detector: FailureDetector::new(dialler.me, roster, dead_after, Instant::now()),
+            pairing: Pairing::new(Arc::clone(&dialler), dead_after, events.0.clone()),
+            dialler,
             report,
             events,
             connections: FxHashMap::default(),
@@ -157,7 +157,7 @@ impl Service {
             // The runtime has one queue, so this task runs after those that were woken to write.
             Command::Flush(done) => drop(tokio::spawn(async move { done.send(()) })),
             Command::Connect(done) => {
-                let Identity { me, roster, topology, .. } = &*self.identity;
+                let Dialler { me, roster, topology, .. } = &*self.dialler;
                 let me = *me;
                 let mut missing =
                     topology.get().map(|t| t.neighbours(me, roster)).unwrap_or_default();
@@ -257,7 +257,7 @@ impl Service {
                     Task::spawn(neighbour::serve((peer, generation), connection, queued, events));
                 let connection = ControlConnection { outbox: Some(outbox), dead: false, _task };
                 self.connections.insert(peer, connection);
-                let log = &self.identity.log;
+                let log = &self.dialler.log;
                 log.debug(format_args!("control connection to rank {peer} over {path}"));
                 self.detector.connected(peer, path, !relays.is_empty(), Instant::now());
                 self.no_longer_missing(peer);
@@ -283,14 +283,14 @@ impl Service {
             Ok(connection) => Event::Linked { peer, generation, connection, relays },
             Err(fault) => Event::Unreachable { peer, generation, fault },
         };
-        if !self.identity.may_upgrade(&proven) {
-            return (self.report)(event(self.identity.plain(proven)));
+        if !self.dialler.may_upgrade(&proven) {
+            return (self.report)(event(self.dialler.plain(proven)));
         }
-        let (identity, events) = (Arc::clone(&self.identity), self.events.0.clone());
+        let (dialler, events) = (Arc::clone(&self.dialler), self.events.0.clone());
         let limit = self.pairing.handshake_timeout().saturating_add(UPGRADE_TIMEOUT);
         let task = Task::spawn(async move {
-            let late = identity.broken(peer, &proven.path, &"the peer stopped answering");
-            let outcome = timeout(limit, identity.upgrade(proven)).await.unwrap_or(Err(late));
+            let late = dialler.broken(peer, &proven.path, &"the peer stopped answering");
+            let outcome = timeout(limit, dialler.upgrade(proven)).await.unwrap_or(Err(late));
             let _ = events.send(TaskEvent::Upgraded(peer, generation, event(outcome))).await;
         });
         self.upgrades.insert((peer, generation), task);

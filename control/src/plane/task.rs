@@ -6,7 +6,7 @@ use ringway_base::Fault;
 use tokio::sync::{mpsc, oneshot};
 
 use super::detector::message::Message;
-use crate::dial::{DialLimits, Identity, Proven, Purpose};
+use crate::dial::{DialLimits, Dialler, Proven, Purpose};
 use crate::event::Event;
 
 /// A report from a task to the service.
@@ -54,7 +54,7 @@ pub(super) type HopReply = oneshot::Sender<Result<Proven, Fault>>;
 /// What the tasks that dial, answer and relay share.
 #[derive(Clone)]
 pub(super) struct Context {
-    pub(super) identity: Arc<Identity>,
+    pub(super) dialler: Arc<Dialler>,
     pub(super) limits: DialLimits,
     pub(super) events: mpsc::Sender<TaskEvent>,
 }

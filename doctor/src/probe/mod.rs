@@ -11,7 +11,7 @@ use futures_util::{StreamExt, future, stream};
 use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
 use ringway_control::acceptor::Acceptor;
-use ringway_control::dial::{DialLimits, Hello, Identity, Progress, Proven, Purpose, Stage};
+use ringway_control::dial::{DialLimits, Dialler, Hello, Progress, Proven, Purpose, Stage};
 use ringway_control::path::{Candidate, DialError};
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
@@ -53,28 +53,28 @@ struct Request {
 /// Makes this rank's probes, and answers those of other ranks until it is dropped.
 pub struct Prober<'a> {
     reactor: &'a Reactor,
-    identity: Arc<Identity>,
+    dialler: Arc<Dialler>,
     _serving: Task,
 }
 
 impl<'a> Prober<'a> {
     /// Starts answering at `port`.
-    pub fn start(reactor: &'a Reactor, identity: Arc<Identity>, port: Port) -> Result<Self, Fault> {
+    pub fn start(reactor: &'a Reactor, dialler: Arc<Dialler>, port: Port) -> Result<Self, Fault> {
         os::reserve_descriptors(4 * AT_ONCE as u64)?;
-        let shared = Arc::clone(&identity);
+        let shared = Arc::clone(&dialler);
         let _serving = reactor.run(async move {
             shared.listen(port).map(|acceptor| Task::spawn(serve(shared, acceptor)))
         })?;
-        Ok(Self { reactor, identity, _serving })
+        Ok(Self { reactor, dialler, _serving })
     }
 
     /// Tries all paths, many at once. Those that `deadline` cuts short have no outcome.
     pub fn reach(&self, probes: Vec<Probe>, deadline: Instant) -> Vec<Option<Reach>> {
-        let identity = Arc::clone(&self.identity);
+        let dialler = Arc::clone(&self.dialler);
         let at_once = if probes.iter().any(|probe| probe.verbs) { VERBS_AT_ONCE } else { AT_ONCE };
         self.reactor.run(async move {
             let tries: Vec<_> =
-                probes.iter().map(|&probe| within(deadline, reach(&identity, probe))).collect();
+                probes.iter().map(|&probe| within(deadline, reach(&dialler, probe))).collect();
             let mut outcomes: Vec<_> = stream::iter(tries).buffered(at_once).collect().await;
             let mut searches = Vec::new();
             for (outcome, &probe) in outcomes.iter_mut().zip(&probes) {
@@ -82,7 +82,7 @@ impl<'a> Prober<'a> {
                 if reach.failure == Some(DialError::LargePacketsStall)
                     && searches.len() < MAX_SEARCHES
                 {
-                    let search = within(deadline, largest_packet(&identity, probe));
+                    let search = within(deadline, largest_packet(&dialler, probe));
                     searches.push(async move { reach.mtu = search.await.flatten() });
                 }
             }
@@ -93,14 +93,14 @@ impl<'a> Prober<'a> {
 
     /// Times a path that works, sending for `window`.
     pub fn time(&self, probe: Probe, window: Duration, deadline: Instant) -> Option<Timing> {
-        let identity = Arc::clone(&self.identity);
+        let dialler = Arc::clone(&self.dialler);
         let timed = async move {
             let request =
                 Request { verbs: probe.verbs, timed_millis: window.as_millis().try_into().ok() };
-            let proven = dial(&identity, probe, None).await.ok()?;
+            let proven = dial(&dialler, probe, None).await.ok()?;
             // What is still queued when the time is up would disturb the next pair.
             proven.connection.reset_on_close();
-            let (mut connection, _) = send_request(&identity, proven, request).await.ok()?;
+            let (mut connection, _) = send_request(&dialler, proven, request).await.ok()?;
             spawn_blocking(move || timing::run_sender(&mut *connection, deadline)).await.ok()?.ok()
         };
         self.reactor.run(within(deadline, timed)).flatten()
@@ -111,15 +111,15 @@ async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T
     timeout_at(deadline, work).await.ok()
 }
 
-async fn reach(identity: &Identity, probe: Probe) -> Reach {
+async fn reach(dialler: &Dialler, probe: Probe) -> Reach {
     let mtu = async {
-        let proven = dial(identity, probe, None).await?;
+        let proven = dial(dialler, probe, None).await?;
         if probe.verbs {
-            return Ok(send_request(identity, proven, Request { verbs: true, timed_millis: None })
+            return Ok(send_request(dialler, proven, Request { verbs: true, timed_millis: None })
                 .await?
                 .1);
         }
-        let theirs = identity.roster.host(probe.peer).endpoints[probe.ends.1].mtu;
+        let theirs = dialler.roster.host(probe.peer).endpoints[probe.ends.1].mtu;
         Ok(proven.connection.path_mtu().map(|mtu| mtu.min(theirs)))
     };
     match mtu.await {
@@ -128,26 +128,26 @@ async fn reach(identity: &Identity, probe: Probe) -> Reach {
     }
 }
 
-async fn largest_packet(identity: &Identity, probe: Probe) -> Option<u32> {
-    let near = &identity.endpoints()[probe.ends.0];
+async fn largest_packet(dialler: &Dialler, probe: Probe) -> Option<u32> {
+    let near = &dialler.endpoints()[probe.ends.0];
     let headers = if near.ip.is_ipv4() { 40 } else { 60 };
     let mut tries = Vec::new();
     for mtu in USUAL_MTUS.into_iter().filter(|&mtu| mtu < near.mtu) {
-        let dialled = dial(identity, probe, Some(mtu - headers));
+        let dialled = dial(dialler, probe, Some(mtu - headers));
         tries.push(async move { dialled.await.ok().map(|_| mtu) });
     }
     future::join_all(tries).await.into_iter().flatten().max()
 }
 
 async fn dial(
-    identity: &Identity,
+    dialler: &Dialler,
     probe: Probe,
-    segment_bytes: Option<u32>,
+    mss_bytes: Option<u32>,
 ) -> Result<Proven, DialError> {
-    let (Probe { peer, ends: (from, to), .. }, roster) = (probe, &identity.roster);
+    let (Probe { peer, ends: (from, to), .. }, roster) = (probe, &dialler.roster);
     let target = SocketAddr::new(roster.host(peer).endpoints[to].ip, roster.member(peer).port);
-    let routed = identity.endpoints()[from].subnet().contains(&target.ip())
-        || identity.sources(target).contains(&Some(from));
+    let routed = dialler.endpoints()[from].subnet().contains(&target.ip())
+        || dialler.sources(target).contains(&Some(from));
     let (candidate, progress) =
         (Candidate { from: routed.then_some(from), to: Some(to), target }, Progress::default());
     let stalled = async {
@@ -156,41 +156,41 @@ async fn dial(
         }
         sleep(STALL).await;
     };
-    let limits = DialLimits { segment_bytes, ..LIMITS };
+    let limits = DialLimits { mss_bytes, ..LIMITS };
     tokio::select! {
         biased;
-        outcome = identity.dial(peer, Purpose::Probe, &candidate, limits, &progress) => outcome,
+        outcome = dialler.dial(peer, Purpose::Probe, &candidate, limits, &progress) => outcome,
         () = stalled => Err(DialError::LargePacketsStall),
     }
 }
 
-async fn send_request(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
+async fn send_request(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened {
     codec::write(&mut proven.connection, &request).await.map_err(DialError::other)?;
-    timeout(LONGEST, open(identity, proven, request)).await.unwrap_or(Err(DialError::NoReply))
+    timeout(LONGEST, open(dialler, proven, request)).await.unwrap_or(Err(DialError::NoReply))
 }
 
 /// Turns a proven socket into the kind of connection that `request` asks for.
-async fn open(identity: &Identity, mut proven: Proven, request: Request) -> Opened {
-    let Some(adapters) = identity.adapters.as_ref().filter(|_| request.verbs) else {
+async fn open(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened {
+    let Some(adapters) = dialler.adapters.as_ref().filter(|_| request.verbs) else {
         let tcp = TcpConnection::new(proven.connection, proven.path).map_err(DialError::other)?;
         return Ok((Box::new(tcp), None));
     };
-    let mut negotiation = Negotiation::new(&mut proven.connection, identity.me, proven.peer);
+    let mut negotiation = Negotiation::new(&mut proven.connection, dialler.me, proven.peer);
     let joined = verbs::connect(adapters, &mut negotiation).await.map_err(DialError::other)?;
     let mtu = joined.mtu();
     Ok((Box::new(joined.into_connection(proven.connection).map_err(DialError::other)?), Some(mtu)))
 }
 
-async fn serve(identity: Arc<Identity>, mut acceptor: Acceptor<ClientHello<Hello>>) {
+async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor<ClientHello<Hello>>) {
     let mut served = JoinSet::new();
     loop {
         let Ok(arrival) = acceptor.next().await.into_rank() else { continue };
         while served.try_join_next().is_some() {}
-        let (identity, deadline) = (Arc::clone(&identity), clock::now() + LONGEST);
+        let (dialler, deadline) = (Arc::clone(&dialler), clock::now() + LONGEST);
         let answer = async move {
-            let mut proven = identity.answer(arrival).await?;
+            let mut proven = dialler.answer(arrival).await?;
             let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;
-            let (mut connection, _) = open(&identity, proven, request).await.ok()?;
+            let (mut connection, _) = open(&dialler, proven, request).await.ok()?;
             let window = Duration::from_millis(request.timed_millis?.into());
             spawn_blocking(move || timing::run_receiver(&mut *connection, window)).await.ok()?.ok()
         };

@@ -6,7 +6,7 @@ use ringway_transport::link::{GroupId, ReadError};
 use crate::operation::GroupKey;
 use crate::signature::Signature;
 
-pub enum Event {
+pub enum ExecEvent {
     /// A group has stopped. Its operations end when the owner gives them a fault.
     Stopped(GroupKey, Error),
     /// A peer has closed a group. `cause` is what it gave [`Links::send_closed`](super::Links::send_closed).

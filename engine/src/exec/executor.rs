@@ -9,7 +9,7 @@ use ringway_collectives::choice::{Shape, Tuning};
 use ringway_transport::link::{GroupId, HEADER_BYTES, Header};
 
 use super::completions::Completions;
-use super::event::Event;
+use super::event::ExecEvent;
 use super::groups::{Found, Groups};
 use super::inbox;
 use super::links::{Links, Payload};
@@ -64,7 +64,7 @@ impl<M: Memory> Executor<M> {
         !self.res.events.is_empty()
     }
 
-    pub fn next_event(&mut self) -> Option<Event> {
+    pub fn next_event(&mut self) -> Option<ExecEvent> {
         self.res.events.pop_front()
     }
 
@@ -98,7 +98,7 @@ impl<M: Memory> Executor<M> {
         self.groups.key(id)
     }
 
-    /// The same, but a group that this rank has yet to make gets a key.
+    /// Looks a group up, and gives it a key if this rank has yet to make it.
     pub fn find(&mut self, id: GroupId) -> Found {
         self.groups.find(id)
     }
@@ -106,10 +106,8 @@ impl<M: Memory> Executor<M> {
     /// The groups that have exchanged frames with `peer`, or expect to.
     pub fn users_of(&mut self, peer: u32) -> Vec<GroupKey> {
         let keys = self.groups.keys();
-        keys.filter(|&key| {
-            self.groups.live(key).is_some_and(|group| group.parts().2.has_used(peer))
-        })
-        .collect()
+        keys.filter(|&key| self.groups.live(key).is_some_and(|group| group.flow().has_used(peer)))
+            .collect()
     }
 
     pub fn open(
@@ -165,28 +163,28 @@ impl<M: Memory> Executor<M> {
 
     /// Compares a peer's call with this rank's of the same number, and stops the group if they differ.
     pub fn compare(&mut self, key: GroupKey, peer: u32, call: u64, theirs: Signature) -> bool {
-        let result = self.groups.get(key).parts().0.compare(peer, call, theirs);
+        let result = self.groups.get(key).collectives().compare(peer, call, theirs);
         self.groups.check(key, result, &mut self.res).is_some()
     }
 
-    /// The same for a call that is about to be submitted, and the frames that have come ahead of it.
+    /// Compares a call that is about to be submitted with the frames that have come ahead of it.
     pub fn compare_next(&mut self, key: GroupKey, call: &Call) {
-        let (collectives, _, flow) = self.groups.get(key).parts();
-        self.groups.check(key, collectives.compare_next(call, flow), &mut self.res);
+        let group = self.groups.get(key);
+        self.groups.check(key, group.collectives().compare_next(call, group.flow()), &mut self.res);
     }
 
     /// Whether no other rank is counting on an operation. It is then a receive that no message has matched,
     /// or a message to this rank itself that no receive has.
     pub fn is_unmatched(&self, key: GroupKey, id: OperationId) -> bool {
         let transfer = self.res.completions.transfer(id);
-        let message = transfer.and_then(|transfer| self.groups.get(key).parts().1.get(transfer));
+        let message = transfer.and_then(|transfer| self.groups.get(key).messages().get(transfer));
         message.is_some_and(|one| !one.matched && (one.receiving || one.peer == Some(self.res.me)))
     }
 
     /// Ends a receive that no message has matched. The group goes on.
     pub fn fail_receive(&mut self, key: GroupKey, id: OperationId, fault: Fault) {
         if let Some(transfer) = self.res.completions.transfer(id) {
-            self.groups.get_mut(key).parts_mut().1.end(
+            self.groups.get_mut(key).messages_mut().end(
                 transfer,
                 Err(fault),
                 &mut self.res.completions,

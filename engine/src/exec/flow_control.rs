@@ -38,13 +38,23 @@ pub struct FlowControl {
     eager_bytes: usize,
     /// The next window to open. This rank grants every window before it.
     frontier: Position,
-    /// Each with its peer's number in the job.
+    /// One channel for each peer that has been used, with that peer's number in the job.
     channels: Vec<(u32, Channel)>,
     /// Each peer's index in `channels`, and the index that was last looked up.
     indexes: FxHashMap<u32, usize>,
     last: usize,
     /// Peers that may be owed an update.
     touched: Vec<u32>,
+}
+
+/// What may be done with a step's data.
+pub enum Admission {
+    /// It may go now, in frames of this kind.
+    Send(Kind),
+    /// The step is parked until the peer's next frame, and the peer must be asked for a grant.
+    RequestGrant,
+    /// The step is parked, and the grant or the credit will come unasked.
+    Wait,
 }
 
 #[derive(Default)]
@@ -120,32 +130,26 @@ impl FlowControl {
         links.send(peer, header, payload);
     }
 
-    /// How a step's `len` bytes may go now. If they may not, the step is parked until the peer's next frame,
-    /// and the error says whether the peer must be asked for a grant.
+    /// Decides whether a step's `len` bytes may go now. If they go eagerly, this pays for them.
     #[inline]
-    pub fn admit(
-        &mut self,
-        peer: u32,
-        (position, step): (Position, u32),
-        len: usize,
-    ) -> std::result::Result<Kind, bool> {
+    pub fn admit(&mut self, peer: u32, position: Position, step: u32, len: usize) -> Admission {
         let eager_bytes = self.eager_bytes;
         let channel = self.channel(peer);
         if position < channel.granted {
-            return Ok(Kind::Granted);
+            return Admission::Send(Kind::Granted);
         } else if channel.pay(position, len, eager_bytes) {
-            return Ok(Kind::Eager);
+            return Admission::Send(Kind::Eager);
         }
         channel.parked.push_back((position, step));
         let comes_unasked = position.window > 0 || len > eager_bytes;
         // Earlier windows end without this one, and then return over half of the credit at once. Asking
         // would bring the credit back in ever smaller pieces.
         let credit_is_coming = channel.spent_on < position;
-        let must_ask = !comes_unasked && !credit_is_coming && position >= channel.asked;
-        if must_ask {
-            channel.asked = position.next();
+        if comes_unasked || credit_is_coming || position < channel.asked {
+            return Admission::Wait;
         }
-        Err(must_ask)
+        channel.asked = position.next();
+        Admission::RequestGrant
     }
 
     /// Pays for a point-to-point message of `len` bytes to go eagerly, and returns whether it may.

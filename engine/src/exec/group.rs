@@ -19,7 +19,7 @@ use crate::memory::Memory;
 use crate::operation::{GroupKey, MAX_IN_FLIGHT, Operation, OperationId, Outcome};
 use crate::signature::Signature;
 
-pub struct Group<M> {
+pub struct GroupState<M> {
     key: GroupKey,
     collectives: Collectives<M>,
     messages: Messages<M>,
@@ -30,7 +30,7 @@ pub struct Group<M> {
     cancelled: Option<Vec<OperationId>>,
 }
 
-impl<M: Memory> Group<M> {
+impl<M: Memory> GroupState<M> {
     pub fn new(id: GroupId, key: GroupKey) -> Self {
         let (collectives, messages, flow) =
             (Collectives::new(), Messages::new(), FlowControl::new(id));
@@ -49,12 +49,24 @@ impl<M: Memory> Group<M> {
         self.flow.group()
     }
 
-    pub fn parts(&self) -> (&Collectives<M>, &Messages<M>, &FlowControl) {
-        (&self.collectives, &self.messages, &self.flow)
+    pub fn collectives(&self) -> &Collectives<M> {
+        &self.collectives
     }
 
-    pub fn parts_mut(&mut self) -> (&mut Collectives<M>, &mut Messages<M>) {
-        (&mut self.collectives, &mut self.messages)
+    pub fn collectives_mut(&mut self) -> &mut Collectives<M> {
+        &mut self.collectives
+    }
+
+    pub fn messages(&self) -> &Messages<M> {
+        &self.messages
+    }
+
+    pub fn messages_mut(&mut self) -> &mut Messages<M> {
+        &mut self.messages
+    }
+
+    pub fn flow(&self) -> &FlowControl {
+        &self.flow
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! The ids of groups, on which the members agree without conferring.
 //!
-//! A group's family is a digest of its parent's id and of its set of members, and its generation says
+//! A group's family is a digest of its parent's id and of its set of members, and its serial number says
 //! how many groups of that family came before. So threads that make groups from different parents need
 //! keep no order among themselves.
 
@@ -39,11 +39,11 @@ impl GroupIds {
             Family { made: 0, open: 1 }
         });
         (entry.made, entry.open) = (entry.made + 1, entry.open + 1);
-        GroupId { family, generation: entry.made - 1 }
+        GroupId { family, serial: entry.made - 1 }
     }
 
     pub fn was_made(&self, id: GroupId) -> bool {
-        self.families.get(&id.family).is_some_and(|family| id.generation < family.made)
+        self.families.get(&id.family).is_some_and(|family| id.serial < family.made)
     }
 
     /// Notes that a group that was made here has been closed.

@@ -4,8 +4,8 @@ use ringway_transport::link::{GroupId, Payloads};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::event::{Event, Result};
-use super::group::Group;
+use super::event::{ExecEvent, Result};
+use super::group::GroupState;
 use super::group_ids::GroupIds;
 use super::links::Payload;
 use super::resources::Resources;
@@ -16,7 +16,7 @@ use crate::operation::{GroupKey, Origin};
 pub const MAX_UNJOINED: usize = 65_536;
 
 pub struct Groups<M> {
-    by_key: Slab<Group<M>>,
+    by_key: Slab<GroupState<M>>,
     keys: FxHashMap<GroupId, GroupKey>,
     /// A group that was made here and is not in `keys` has been closed.
     ids: GroupIds,
@@ -75,17 +75,17 @@ impl<M: Memory> Groups<M> {
         (0..self.by_key.capacity()).map(GroupKey)
     }
 
-    pub fn get(&self, key: GroupKey) -> &Group<M> {
+    pub fn get(&self, key: GroupKey) -> &GroupState<M> {
         &self.by_key[key.0]
     }
 
-    pub fn get_mut(&mut self, key: GroupKey) -> &mut Group<M> {
+    pub fn get_mut(&mut self, key: GroupKey) -> &mut GroupState<M> {
         &mut self.by_key[key.0]
     }
 
     /// The group with this key, unless there is none or it has stopped.
     #[inline]
-    pub fn live(&mut self, key: GroupKey) -> Option<&mut Group<M>> {
+    pub fn live(&mut self, key: GroupKey) -> Option<&mut GroupState<M>> {
         self.by_key.get_mut(key.0).filter(|group| group.cancelled().is_none())
     }
 
@@ -95,7 +95,7 @@ impl<M: Memory> Groups<M> {
         &mut self,
         key: GroupKey,
         res: &mut Resources<M>,
-        act: impl FnOnce(&mut Group<M>, &mut Resources<M>) -> Result<T>,
+        act: impl FnOnce(&mut GroupState<M>, &mut Resources<M>) -> Result<T>,
     ) -> Option<T> {
         let result = act(self.live(key)?, res);
         self.check(key, result, res)
@@ -111,7 +111,7 @@ impl<M: Memory> Groups<M> {
     ) -> Option<T> {
         let stop = |error| {
             self.stop(key, res);
-            res.events.push_back(Event::Stopped(key, error));
+            res.events.push_back(ExecEvent::Stopped(key, error));
         };
         result.map_err(stop).ok()
     }
@@ -133,7 +133,7 @@ impl<M: Memory> Groups<M> {
 
     fn insert(&mut self, id: GroupId) -> GroupKey {
         let key = GroupKey(self.by_key.vacant_key());
-        self.by_key.insert(Group::new(id, key));
+        self.by_key.insert(GroupState::new(id, key));
         self.keys.insert(id, key);
         key
     }
@@ -144,10 +144,10 @@ impl<M: Memory> Payloads<Payload> for Groups<M> {
     fn bytes<'a>(&'a self, payload: &'a Payload, from: usize) -> &'a [u8] {
         match *payload {
             Payload::Step { group, position, step, offset } => {
-                self.get(group).parts().0.source(position, step, offset + from)
+                self.get(group).collectives().source(position, step, offset + from)
             }
             Payload::Transfer { group, key, offset } => {
-                self.get(group).parts().1.source(key, offset + from)
+                self.get(group).messages().source(key, offset + from)
             }
             Payload::Owned(ref bytes) => &bytes[from..],
             Payload::Empty => &[],

@@ -2,8 +2,8 @@
 
 use ringway_transport::link::{Header, Kind, Sink};
 
-use super::event::Event;
-use super::group::Group;
+use super::event::ExecEvent;
+use super::group::GroupState;
 use super::groups::{Found, Groups, MAX_UNJOINED};
 use super::links::{Link, Route};
 use super::resources::Resources;
@@ -34,8 +34,8 @@ pub fn read<M: Memory>(
     let result = Link::read(&mut inbox, |inbox| inbox.res.links.link(peer), spare, now);
     let moved = !matches!(result, Ok(0));
     match (inbox.goodbye, result) {
-        (Some(cause), _) => res.events.push_back(Event::Goodbye { peer, cause }),
-        (None, Err(error)) => res.events.push_back(Event::LinkFailed(peer, error)),
+        (Some(cause), _) => res.events.push_back(ExecEvent::Goodbye { peer, cause }),
+        (None, Err(error)) => res.events.push_back(ExecEvent::LinkFailed(peer, error)),
         (None, Ok(_)) => res.links.mark_dirty(peer),
     }
     moved
@@ -44,7 +44,7 @@ pub fn read<M: Memory>(
 impl<M: Memory> Inbox<'_, M> {
     /// A frame's group, unless that has stopped or been closed since the frame began.
     #[inline]
-    fn live(&mut self, key: GroupKey, header: &Header) -> Option<&mut Group<M>> {
+    fn live(&mut self, key: GroupKey, header: &Header) -> Option<&mut GroupState<M>> {
         self.groups.live(key).filter(|group| group.id() == header.group)
     }
 }
@@ -85,10 +85,10 @@ impl<M: Memory> Sink for Inbox<'_, M> {
     ) -> Option<&mut [u8]> {
         match route {
             Route::Place(step) => {
-                self.live(*key, header)?.parts_mut().0.place(header, *step, offset)
+                self.live(*key, header)?.collectives_mut().place(header, *step, offset)
             }
             Route::Deliver(transfer) => {
-                self.live(*key, header)?.parts_mut().1.place(*transfer, offset)
+                self.live(*key, header)?.messages_mut().place(*transfer, offset)
             }
             Route::Hold(room) => Some(&mut self.res.arena.bytes(room)[offset..]),
             Route::Discard | Route::Reduce(_) => None,
@@ -99,7 +99,9 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         let group = self.groups.live(*key).filter(|group| group.id() == header.group);
         if let (Route::Reduce(step), Some(group)) = (route, group) {
             // Only a user's function can fail, and the frames for one are held instead.
-            self.res.reductions.time(|| group.parts_mut().0.absorb(header, *step, offset, bytes));
+            self.res
+                .reductions
+                .time(|| group.collectives_mut().absorb(header, *step, offset, bytes));
         }
     }
 
@@ -118,9 +120,11 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         }
         match header.kind() {
             Some(Kind::Goodbye) => self.goodbye = Some(cause),
-            Some(Kind::Closed) => {
-                self.res.events.push_back(Event::GroupClosed { peer, group: header.group, cause })
-            }
+            Some(Kind::Closed) => self.res.events.push_back(ExecEvent::GroupClosed {
+                peer,
+                group: header.group,
+                cause,
+            }),
             _ => {}
         }
         Ok(())

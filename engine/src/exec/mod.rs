@@ -1,7 +1,7 @@
 //! The executor: it moves the data of every operation of every group over the links of one rank.
 //!
 //! It keeps no deadlines, and does not know why a peer is late or gone. When something goes wrong it stops
-//! the group concerned and reports an [`Event`]. Its owner reads its state through [`GroupView`] and [`Links`].
+//! the group concerned and reports an [`ExecEvent`]. Its owner reads its state through [`GroupView`] and [`Links`].
 //!
 //! Invariants:
 //!
@@ -27,7 +27,7 @@ mod messages;
 mod resources;
 mod view;
 
-pub use event::{Error, Event, Mismatch, Subject};
+pub use event::{Error, ExecEvent, Mismatch, Subject};
 pub use executor::Executor;
 pub use groups::Found;
 pub use links::Links;

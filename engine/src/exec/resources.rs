@@ -10,7 +10,7 @@ use ringway_transport::link::{Header, MAX_PAYLOAD_BYTES};
 
 use super::arena::Arena;
 use super::completions::Completions;
-use super::event::{Error, Event, Result};
+use super::event::{Error, ExecEvent, Result};
 use super::flow_control::FlowControl;
 use super::links::{Links, Payload};
 use crate::operation::GroupKey;
@@ -20,7 +20,7 @@ pub struct Resources<M> {
     pub links: Links,
     pub arena: Arena,
     pub completions: Completions<M>,
-    pub events: VecDeque<Event>,
+    pub events: VecDeque<ExecEvent>,
     /// The scratch buffers of finished calls, for reuse.
     pub scratch: Vec<Vec<u8>>,
     pub reductions: Stopwatch,

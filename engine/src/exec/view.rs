@@ -6,21 +6,17 @@ use std::time::Instant;
 use ringway_collectives::schedule::Collective;
 use ringway_transport::link::GroupId;
 
-use super::collectives::{Calls, Collectives};
-use super::flow_control::FlowControl;
-use super::group::Group;
+use super::collectives::Calls;
+use super::group::GroupState;
 use super::links::Links;
 use super::members::Members;
-use super::messages::{MessageWait, Messages};
+use super::messages::MessageWait;
 use crate::memory::Memory;
 use crate::operation::{Operation, OperationId};
 use crate::signature::Signature;
 
 pub struct GroupView<'a, M> {
-    group: &'a Group<M>,
-    collectives: &'a Collectives<M>,
-    messages: &'a Messages<M>,
-    flow: &'a FlowControl,
+    group: &'a GroupState<M>,
     links: &'a Links,
 }
 
@@ -34,9 +30,8 @@ pub enum Wait {
 
 impl<'a, M: Memory> GroupView<'a, M> {
     #[inline]
-    pub(super) fn new(group: &'a Group<M>, links: &'a Links) -> Self {
-        let (collectives, messages, flow) = group.parts();
-        Self { group, collectives, messages, flow, links }
+    pub(super) fn new(group: &'a GroupState<M>, links: &'a Links) -> Self {
+        Self { group, links }
     }
 
     pub fn id(&self) -> GroupId {
@@ -45,7 +40,7 @@ impl<'a, M: Memory> GroupView<'a, M> {
 
     /// `None` until this rank has made the group.
     pub fn members(&self) -> Option<&'a Members> {
-        self.collectives.members()
+        self.group.collectives().members()
     }
 
     pub fn has_member(&self, peer: u32) -> bool {
@@ -53,7 +48,7 @@ impl<'a, M: Memory> GroupView<'a, M> {
     }
 
     pub fn calls(&self) -> &'a Calls<M> {
-        self.collectives.calls()
+        self.group.collectives().calls()
     }
 
     /// The rank's links, which all its groups share.
@@ -63,9 +58,14 @@ impl<'a, M: Memory> GroupView<'a, M> {
 
     /// The calls in progress in their order, and then the messages.
     pub fn waits(&self) -> impl Iterator<Item = (OperationId, Wait)> + use<'a, M> {
-        let calls =
-            self.collectives.in_progress().map(|(id, call, what)| (id, Wait::Call(call, what)));
-        calls.chain(self.messages.in_progress().map(|(id, message)| (id, Wait::Message(message))))
+        let calls = self
+            .group
+            .collectives()
+            .in_progress()
+            .map(|(id, call, what)| (id, Wait::Call(call, what)));
+        calls.chain(
+            self.group.messages().in_progress().map(|(id, message)| (id, Wait::Message(message))),
+        )
     }
 
     /// Once the group has stopped, the operations that have yet to be given its fault.
@@ -76,8 +76,10 @@ impl<'a, M: Memory> GroupView<'a, M> {
     /// Whether data has arrived ahead for an operation that is about to be submitted.
     pub fn has_data_for(&self, operation: &Operation) -> bool {
         match operation {
-            Operation::Collective(_) => self.flow.held_for(self.calls().made()).next().is_some(),
-            Operation::Receive(message) => self.messages.has_data_for(message),
+            Operation::Collective(_) => {
+                self.group.flow().held_for(self.calls().made()).next().is_some()
+            }
+            Operation::Receive(message) => self.group.messages().has_data_for(message),
             Operation::Send(_) | Operation::Refused(_) => false,
         }
     }
@@ -89,27 +91,27 @@ impl<'a, M: Memory> GroupView<'a, M> {
 
     /// For each open window, its call and the peers that have yet to do their part in it.
     pub fn needed_peers(&self) -> impl Iterator<Item = (u64, Vec<u32>)> {
-        self.collectives.needs(self.flow, false)
+        self.group.collectives().needs(self.group.flow(), false)
     }
 
     /// The call of the oldest open window, and the peers that the window is waiting for at present.
     pub fn awaited_peers(&self) -> Option<(u64, Vec<u32>)> {
-        self.collectives.needs(self.flow, true).next()
+        self.group.collectives().needs(self.group.flow(), true).next()
     }
 
     /// The signature that a call in progress has in its frames to `peer`.
     pub fn signature_to(&self, call: u64, peer: u32) -> Option<Signature> {
-        self.collectives.signature_to(call, peer)
+        self.group.collectives().signature_to(call, peer)
     }
 
     /// The call that waits for nothing but this rank's own memory, if one does.
     pub fn call_awaiting_memory(&self) -> Option<u64> {
-        self.collectives.awaits_memory().then_some(self.flow.frontier().call)
+        self.group.collectives().awaits_memory().then_some(self.group.flow().frontier().call)
     }
 
     /// Whether a message waits for nothing but this rank's own memory.
     pub fn message_awaits_memory(&self) -> bool {
-        self.messages.awaits_memory()
+        self.group.messages().awaits_memory()
     }
 }
 

@@ -115,6 +115,8 @@ impl Context {
         self.troubled
     }
 
+    /// Notes that a peer is gone, or that a group is closed or has failed elsewhere. From now on, each tick
+    /// and each new operation checks for operations that cannot complete.
     pub fn note_trouble(&mut self) {
         self.troubled = true;
         self.tick_soon();

@@ -35,7 +35,7 @@ pub struct Departures {
 struct FailureElsewhere {
     fault: Fault,
     /// How many calls it leaves alone.
-    unaffected: u64,
+    completed: u64,
     /// When the other operations that are in progress here fail.
     due: Instant,
 }
@@ -47,7 +47,7 @@ impl Departures {
 
     /// The failure on another rank, and how many calls it leaves alone.
     pub fn elsewhere(&self) -> Option<(&Fault, u64)> {
-        self.elsewhere.as_ref().map(|known| (&known.fault, known.unaffected))
+        self.elsewhere.as_ref().map(|known| (&known.fault, known.completed))
     }
 
     /// Notes a member's death, and returns whether it is the first.
@@ -57,10 +57,10 @@ impl Departures {
         is_first
     }
 
-    pub fn note_failure_elsewhere(&mut self, fault: Fault, unaffected: u64, cx: &mut Context) {
+    pub fn note_failure_elsewhere(&mut self, fault: Fault, completed: u64, cx: &mut Context) {
         let known =
-            self.elsewhere.get_or_insert(FailureElsewhere { fault, unaffected, due: cx.now });
-        known.unaffected = known.unaffected.min(unaffected);
+            self.elsewhere.get_or_insert(FailureElsewhere { fault, completed, due: cx.now });
+        known.completed = known.completed.min(completed);
         cx.note_trouble();
     }
 
@@ -88,7 +88,7 @@ impl Departures {
     }
 
     /// Fails if a departure would keep an operation that is about to be submitted from completing.
-    pub fn admit(
+    pub fn check_next(
         &mut self,
         operation: &Operation,
         group: &GroupView<impl Memory>,
@@ -97,8 +97,8 @@ impl Departures {
         let (is_affected, needs_all) = match operation {
             Operation::Refused(_) => return Ok(()),
             Operation::Collective(call) => {
-                let unaffected = self.elsewhere.as_ref().map_or(0, |known| known.unaffected);
-                (group.calls().made() >= unaffected, !call.collective.has_root())
+                let completed = self.elsewhere.as_ref().map_or(0, |known| known.completed);
+                (group.calls().made() >= completed, !call.collective.has_root())
             }
             Operation::Send(_) | Operation::Receive(_) => (true, false),
         };
@@ -124,7 +124,7 @@ impl Departures {
         if let Some(known) = &self.elsewhere
             && group
                 .waits()
-                .any(|(_, wait)| matches!(wait, Wait::Call(call, _) if call >= known.unaffected))
+                .any(|(_, wait)| matches!(wait, Wait::Call(call, _) if call >= known.completed))
             && cx.is_due(known.due)
         {
             return Err(known.fault.clone());

@@ -25,7 +25,7 @@ pub struct GroupMonitor {
     key: GroupKey,
     failure: Option<Fault>,
     /// If the group has failed here for want of a member, how many calls it had done its part in.
-    unaffected: Option<u64>,
+    completed: Option<u64>,
     departures: Departures,
     watchdog: Watchdog,
     /// While this lasts, the wording of the failure is not final.
@@ -48,8 +48,8 @@ pub enum Health {
 
 impl GroupMonitor {
     pub fn new(key: GroupKey) -> Self {
-        let (failure, unaffected, departures, watchdog, mismatch, closing) = Default::default();
-        Self { key, failure, unaffected, departures, watchdog, mismatch, closing, retired: false }
+        let (failure, completed, departures, watchdog, mismatch, closing) = Default::default();
+        Self { key, failure, completed, departures, watchdog, mismatch, closing, retired: false }
     }
 
     pub fn failure(&self) -> Option<&Fault> {
@@ -93,7 +93,7 @@ impl GroupMonitor {
         if self.failure.is_none() {
             self.watchdog.inquire(group, cx);
             if let Some(report) = self.watchdog.finish_report(group, cx) {
-                self.take_report(report, group, cx);
+                self.on_report(report, group, cx);
             }
             if let Err(timeout) =
                 self.watchdog.tick(self.departures.death().is_some(), reason, group, cx)
@@ -106,7 +106,7 @@ impl GroupMonitor {
     }
 
     /// Fails the group for an error at which the executor has stopped it.
-    pub fn take_error(&mut self, error: Error, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+    pub fn on_error(&mut self, error: Error, exec: &mut Executor<impl Memory>, cx: &mut Context) {
         let (me, group) = (cx.my_name(), &exec.view(self.key));
         let own = |kind, text| Fault::new(kind, text).blaming(cx.me);
         let fault = match error {
@@ -149,7 +149,7 @@ impl GroupMonitor {
     ) {
         // A broken link has lost frames of any call.
         if self.failure.is_none() && fault.kind != FaultKind::Network {
-            self.unaffected = Some(exec.view(self.key).calls().ended());
+            self.completed = Some(exec.view(self.key).calls().ended());
         }
         self.fail_and_announce(fault, exec, cx);
     }
@@ -163,7 +163,7 @@ impl GroupMonitor {
     ) {
         let fault = self.departures.explain(fault);
         if self.failure.is_none() && self.mismatch.is_none() {
-            self.announce(&fault, self.unaffected, &exec.view(self.key), cx);
+            self.announce(&fault, self.completed, &exec.view(self.key), cx);
         }
         self.fail(fault, exec, cx);
     }
@@ -205,27 +205,27 @@ impl GroupMonitor {
         let (Some(check), group) = (self.mismatch.take(), &exec.view(self.key)) else { return };
         let theirs = theirs.filter(|fault| fault.kind == FaultKind::Mismatch).cloned();
         self.failure = theirs.or_else(|| check.finding(group, cx)).or(self.failure.take());
-        self.failure.iter().for_each(|fault| self.announce(fault, self.unaffected, group, cx));
+        self.failure.iter().for_each(|fault| self.announce(fault, self.completed, group, cx));
         self.end_cancelled(None, exec, cx);
     }
 
-    /// Takes another rank's word that the group has failed, leaving `unaffected` calls alone if that is given.
-    pub fn take_failure(
+    /// Takes another rank's word that the group has failed, leaving `completed` calls alone if that is given.
+    pub fn on_failure(
         &mut self,
         fault: Fault,
-        unaffected: Option<u64>,
+        completed: Option<u64>,
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
-        if let Some(unaffected) = unaffected {
-            return self.departures.note_failure_elsewhere(fault, unaffected, cx);
+        if let Some(completed) = completed {
+            return self.departures.note_failure_elsewhere(fault, completed, cx);
         }
         self.end_mismatch_check(Some(&fault), exec, cx);
         self.fail(self.departures.explain(fault), exec, cx);
     }
 
     /// Takes the news that `rank` is dead, if it is a member.
-    pub fn take_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+    pub fn on_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
         let group = &exec.view(self.key);
         let Some(death) = cx.peers.death(rank).filter(|_| group.has_member(rank)) else { return };
         if rank == cx.me {
@@ -238,7 +238,7 @@ impl GroupMonitor {
     }
 
     /// Takes a peer's word that it waits for this rank in `call`, which it made with `signature`.
-    pub fn take_waiting(
+    pub fn on_waiting(
         &mut self,
         peer: u32,
         (call, signature): (u64, Signature),
@@ -261,11 +261,11 @@ impl GroupMonitor {
 
     /// What a waiting rank must be told, if it has missed the news of a failure.
     pub fn failure_notice(&self, group: &GroupView<impl Memory>) -> Option<Notice> {
-        let (fault, unaffected) = match (self.failure(), self.departures.elsewhere()) {
-            (None, Some((fault, unaffected))) => (fault, Some(unaffected)),
-            (failure, _) => (failure.filter(|_| self.mismatch.is_none())?, self.unaffected),
+        let (fault, completed) = match (self.failure(), self.departures.elsewhere()) {
+            (None, Some((fault, completed))) => (fault, Some(completed)),
+            (failure, _) => (failure.filter(|_| self.mismatch.is_none())?, self.completed),
         };
-        Some(Notice::Failed { group: group.id(), fault: fault.clone(), unaffected })
+        Some(Notice::Failed { group: group.id(), fault: fault.clone(), completed })
     }
 
     /// Notes that another rank is asking the members for their progress, or about one call.
@@ -277,14 +277,14 @@ impl GroupMonitor {
     }
 
     /// Takes a member's answer to such a question of this rank's.
-    pub fn take_progress(&mut self, from: u32, topic: u64, progress: RankProgress, cx: &Context) {
+    pub fn on_progress(&mut self, from: u32, topic: u64, progress: RankProgress, cx: &Context) {
         let poll = self.mismatch.as_mut().and_then(MismatchCheck::poll).or(self.watchdog.poll());
         poll.into_iter().for_each(|poll| poll.answer(from, topic, progress.clone(), cx));
     }
 
     /// Takes a progress report. After a death, ranks may be waiting only for each other, as they do in a
     /// circle of receives. So if the report finds every living member stalled, the group fails with the death.
-    pub fn take_report(
+    pub fn on_report(
         &mut self,
         report: ProgressReport,
         group: &GroupView<impl Memory>,
@@ -298,7 +298,7 @@ impl GroupMonitor {
         {
             self.departures.note_failure_elsewhere(death.clone(), group.calls().ended(), cx);
         }
-        self.watchdog.take_report(report, group, cx);
+        self.watchdog.on_report(report, group, cx);
     }
 
     pub fn begin_closing(&mut self, now: Instant) {
@@ -348,14 +348,14 @@ impl GroupMonitor {
     fn announce(
         &self,
         fault: &Fault,
-        unaffected: Option<u64>,
+        completed: Option<u64>,
         group: &GroupView<impl Memory>,
         cx: &mut Context,
     ) {
-        if self.departures.elsewhere().zip(unaffected).is_none_or(|((_, known), ours)| ours < known)
+        if self.departures.elsewhere().zip(completed).is_none_or(|((_, known), ours)| ours < known)
         {
-            let notice = Notice::Failed { group: group.id(), fault: fault.clone(), unaffected };
-            cx.flood(topic(&(group.id(), unaffected)), &notice);
+            let notice = Notice::Failed { group: group.id(), fault: fault.clone(), completed };
+            cx.flood(topic(&(group.id(), completed)), &notice);
         }
     }
 }

@@ -46,8 +46,8 @@ impl GroupMonitors {
         let (failures, monitor) = (Vec::from_iter(failures.cloned()), self.get_mut(key));
         failures
             .into_iter()
-            .for_each(|(_, fault, unaffected)| monitor.take_failure(fault, unaffected, exec, cx));
-        cx.peers.dead().to_vec().into_iter().for_each(|rank| monitor.take_death(rank, exec, cx));
+            .for_each(|(_, fault, completed)| monitor.on_failure(fault, completed, exec, cx));
+        cx.peers.dead().to_vec().into_iter().for_each(|rank| monitor.on_death(rank, exec, cx));
     }
 
     pub fn remove(&mut self, key: GroupKey) {
@@ -62,16 +62,16 @@ impl GroupMonitors {
         self.by_key.values_mut().for_each(|monitor| monitor.tick(reason.as_ref(), exec, cx));
     }
 
-    pub fn take_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
-        self.by_key.values_mut().for_each(|monitor| monitor.take_death(rank, exec, cx));
+    pub fn on_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        self.by_key.values_mut().for_each(|monitor| monitor.on_death(rank, exec, cx));
     }
 
     /// Keeps the failure of a group that is not known here.
-    pub fn keep_foreign_failure(&mut self, id: GroupId, fault: Fault, unaffected: Option<u64>) {
+    pub fn keep_foreign_failure(&mut self, id: GroupId, fault: Fault, completed: Option<u64>) {
         if self.foreign_failures.len() == MAX_FOREIGN_FAILURES {
             self.foreign_failures.pop_front();
         }
-        self.foreign_failures.push_back((id, fault, unaffected));
+        self.foreign_failures.push_back((id, fault, completed));
     }
 
     /// Why this rank may be late: its own work, or that of a rank that it waits for.

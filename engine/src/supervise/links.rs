@@ -23,7 +23,8 @@ use crate::memory::Memory;
 
 /// How long a broken link waits for the control plane to name a deeper cause.
 const BREAK_GRACE: Duration = Duration::from_secs(1);
-/// The grace of a break that the peer has yet to confirm. That wait is bounded by the number of times that
+/// The grace of a break that the peer has yet to confirm, which never runs out. That wait is bounded instead by
+/// the number of times that
 /// the peer is asked, so that time for which this rank was paused does not count.
 const UNCONFIRMED_GRACE: Duration = Duration::from_secs(365 * 86_400);
 /// How many times the peer is asked if `RINGWAY_DEAD_AFTER` is `none`.
@@ -167,7 +168,7 @@ impl LinkMonitor {
     }
 
     /// Takes the peer's word that it has given a generation up.
-    pub fn take_broken(
+    pub fn on_broken(
         &mut self,
         (peer, generation): (u32, u32),
         fault: Fault,
@@ -182,7 +183,7 @@ impl LinkMonitor {
     }
 
     /// Compares the peer's offsets with ours, and closes a link that has let nothing through for too long.
-    pub fn take_offsets(
+    pub fn on_offsets(
         &mut self,
         peer: u32,
         theirs: Offsets,
@@ -306,7 +307,7 @@ impl LinkMonitor {
                     cx.request(Request::Suspect { peer, path: path.into() });
                 }
                 if left == 0 {
-                    self.take_broken((peer, generation), fault, exec, cx);
+                    self.on_broken((peer, generation), fault, exec, cx);
                 }
             }
         }

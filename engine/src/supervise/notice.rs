@@ -37,7 +37,7 @@ pub enum Notice {
     Failed {
         group: GroupId,
         fault: Fault,
-        unaffected: Option<u64>,
+        completed: Option<u64>,
     },
     /// These ranks are to give their progress in the group, with the signature of `call` if that is given.
     AskProgress {

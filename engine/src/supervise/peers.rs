@@ -37,7 +37,8 @@ impl Peers {
         self.by_rank.get(&rank)?.gone.as_ref()
     }
 
-    /// Notes that a rank is gone, unless a deeper reason for that is known.
+    /// Notes that a rank is gone, unless a deeper reason for that is known. So a dead rank stays `Dead` when
+    /// its link is later closed as `Left`.
     pub fn set_gone(&mut self, rank: u32, why: Gone, due: Instant) {
         let gone = &mut self.by_rank.entry(rank).or_default().gone;
         self.dead.extend(matches!(why, Gone::Dead(_)).then_some(rank));

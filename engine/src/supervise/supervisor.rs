@@ -19,7 +19,7 @@ use super::peers::Gone;
 use super::shrink::shrinks::{self, Shrinks};
 use super::survey::{self, Survey};
 use super::timers::{Mode, Timer};
-use crate::exec::{Event, Executor, Found};
+use crate::exec::{ExecEvent, Executor, Found};
 use crate::memory::Memory;
 use crate::operation::{GroupKey, Operation, OperationId, Origin};
 use crate::signature::Signature;
@@ -53,7 +53,7 @@ impl Supervisor {
     ) -> GroupKey {
         if let Origin::After(_) = origin {
             self.links.renew_confirmed(&members, exec, &mut self.cx);
-            self.take_events(exec);
+            self.handle_events(exec);
         }
         let key = exec.open(origin, members, rank, shape);
         self.cause.note_new_group(self.cx.now);
@@ -90,7 +90,7 @@ impl Supervisor {
         self.cx.timers.set(id, Timer::new(self.cx.now, timeout, mode));
         self.cx.tick_for(timeout);
         if exec.view(key).cancelled().is_some() {
-            self.take_events(exec);
+            self.handle_events(exec);
             self.groups.get_mut(key).end_cancelled(timeout, exec, &self.cx);
         }
         id
@@ -100,12 +100,14 @@ impl Supervisor {
     #[cold]
     fn admit(&mut self, key: GroupKey, operation: &Operation, exec: &mut Executor<impl Memory>) {
         let departures = self.groups.get_mut(key).departures();
-        let Err(fault) = departures.admit(operation, &exec.view(key), self.cx.now) else { return };
+        let Err(fault) = departures.check_next(operation, &exec.view(key), self.cx.now) else {
+            return;
+        };
         // If the member made a different call before it went, that is the first cause.
         if let Operation::Collective(call) = operation {
             exec.compare_next(key, call);
         }
-        self.take_events(exec);
+        self.handle_events(exec);
         self.groups.get_mut(key).fail_for_departure(fault, exec, &mut self.cx);
     }
 
@@ -274,7 +276,7 @@ impl Supervisor {
         let mut moved = false;
         loop {
             if exec.has_events() || self.links.has_lossy() {
-                self.take_events(exec);
+                self.handle_events(exec);
             }
             moved |= exec.flush();
             if !exec.has_events() {
@@ -285,9 +287,9 @@ impl Supervisor {
 
     /// Acts on all that the executor has reported, and on the links that have lost frames.
     #[cold]
-    fn take_events(&mut self, exec: &mut Executor<impl Memory>) {
+    fn handle_events(&mut self, exec: &mut Executor<impl Memory>) {
         while let Some(event) = exec.next_event() {
-            self.take_event(event, exec);
+            self.on_event(event, exec);
         }
         while let Some((peer, fault)) = self.links.next_lossy() {
             for key in exec.users_of(peer) {
@@ -296,13 +298,13 @@ impl Supervisor {
         }
     }
 
-    fn take_event(&mut self, event: Event, exec: &mut Executor<impl Memory>) {
+    fn on_event(&mut self, event: ExecEvent, exec: &mut Executor<impl Memory>) {
         let Self { cx, groups, links, .. } = self;
         let decode_cause =
             |bytes: &[u8], cx: &Context| codec::decode(bytes).ok().map(|fault| trusted(fault, cx));
         match event {
-            Event::Stopped(key, error) => groups.get_mut(key).take_error(error, exec, cx),
-            Event::GroupClosed { peer, group, cause } => {
+            ExecEvent::Stopped(key, error) => groups.get_mut(key).on_error(error, exec, cx),
+            ExecEvent::GroupClosed { peer, group, cause } => {
                 if let Some(key) = exec.key(group) {
                     groups.get_mut(key).departures().note_closed(
                         peer,
@@ -311,16 +313,16 @@ impl Supervisor {
                     );
                 }
             }
-            Event::Goodbye { peer, cause } => {
+            ExecEvent::Goodbye { peer, cause } => {
                 cx.peers.set_cause(peer, decode_cause(&cause, cx));
                 links::close(peer, Gone::Left, GRACE, exec, cx);
             }
-            Event::LinkFailed(peer, error) => links.failed(peer, error, exec, cx),
+            ExecEvent::LinkFailed(peer, error) => links.failed(peer, error, exec, cx),
         }
     }
 
     /// Acts on what the control plane reports.
-    pub fn take_control_event(&mut self, event: plane::Event, exec: &mut Executor<impl Memory>) {
+    pub fn on_control_event(&mut self, event: plane::Event, exec: &mut Executor<impl Memory>) {
         let Self { cx, links, .. } = self;
         match event {
             plane::Event::Linked { peer, generation, connection, relays } => {
@@ -342,7 +344,7 @@ impl Supervisor {
                 cx.peers.set_cause(peer, cx.peers.cause(peer).cloned().or(cause));
                 links::close(peer, Gone::Left, GRACE, exec, cx);
             }
-            plane::Event::Lost { peer, fault } => self.take_death(peer, fault, exec),
+            plane::Event::Lost { peer, fault } => self.on_death(peer, fault, exec),
             plane::Event::Status(client) => {
                 let own = self.activity(exec);
                 self.survey.serve(client, own, &mut self.cx);
@@ -350,13 +352,13 @@ impl Supervisor {
             plane::Event::Notice { from, notice } => {
                 codec::decode(&notice)
                     .into_iter()
-                    .for_each(|notice| self.take_notice(from, notice, exec));
+                    .for_each(|notice| self.on_notice(from, notice, exec));
             }
         }
     }
 
     /// Nothing more is sent to a rank that has died, but what it sent is read for as long as that arrives.
-    fn take_death(&mut self, rank: u32, death: Fault, exec: &mut Executor<impl Memory>) {
+    fn on_death(&mut self, rank: u32, death: Fault, exec: &mut Executor<impl Memory>) {
         self.links.close_relayed_by(rank, &death, exec, &mut self.cx);
         // The last bytes may have come while this rank was not looking.
         exec.read(rank);
@@ -370,35 +372,35 @@ impl Supervisor {
         } else {
             links::close(rank, Gone::Dead(death), Duration::ZERO, exec, cx);
         }
-        self.groups.take_death(rank, exec, cx);
+        self.groups.on_death(rank, exec, cx);
     }
 
-    fn take_notice(&mut self, from: u32, notice: Notice, exec: &mut Executor<impl Memory>) {
+    fn on_notice(&mut self, from: u32, notice: Notice, exec: &mut Executor<impl Memory>) {
         let Self { cx, groups, links, .. } = self;
         match notice {
             Notice::Waiting { group, call, blocked, offsets } => {
-                self.take_waiting(from, group, call, blocked, exec);
+                self.on_waiting(from, group, call, blocked, exec);
                 offsets
-                    .inspect(|&offsets| self.links.take_offsets(from, offsets, exec, &mut self.cx));
+                    .inspect(|&offsets| self.links.on_offsets(from, offsets, exec, &mut self.cx));
             }
             Notice::Broken { generation, fault, echo } => {
                 let fault = trusted(fault, cx);
                 if !echo && !links.is_leaving() {
                     cx.tell(from, &Notice::Broken { generation, fault: fault.clone(), echo: true });
                 }
-                links.take_broken((from, generation), fault, exec, cx);
+                links.on_broken((from, generation), fault, exec, cx);
             }
             Notice::ClosedEarly { group, call, why } => {
                 exec.key(group).inspect(|&key| {
                     groups.get_mut(key).departures().note_closed_early(from, call, &why)
                 });
             }
-            Notice::Failed { group, fault, unaffected } => {
+            Notice::Failed { group, fault, completed } => {
                 match (exec.key(group), trusted(fault, cx)) {
                     (Some(key), fault) => {
-                        groups.get_mut(key).take_failure(fault, unaffected, exec, cx)
+                        groups.get_mut(key).on_failure(fault, completed, exec, cx)
                     }
-                    (None, fault) => groups.keep_foreign_failure(group, fault, unaffected),
+                    (None, fault) => groups.keep_foreign_failure(group, fault, completed),
                 }
             }
             Notice::AskProgress { topic, whom, group, call } if whom.contains(cx.me) => {
@@ -409,28 +411,28 @@ impl Supervisor {
             Notice::AskProgress { .. } => {}
             Notice::Progress { topic, group, progress } => {
                 exec.key(group)
-                    .inspect(|&key| groups.get_mut(key).take_progress(from, topic, progress, cx));
+                    .inspect(|&key| groups.get_mut(key).on_progress(from, topic, progress, cx));
             }
             Notice::Report { group, report } => {
                 let report = report.sanitized(cx.roster.size());
                 exec.key(group)
-                    .inspect(|&key| groups.get_mut(key).take_report(report, &exec.view(key), cx));
+                    .inspect(|&key| groups.get_mut(key).on_report(report, &exec.view(key), cx));
             }
             Notice::AskActivity { topic } => {
                 let activity = self.activity(exec);
                 self.cx.reply(topic, &Notice::Activity { topic, activity });
             }
             Notice::Activity { topic, activity } => {
-                self.survey.take_answer(from, topic, activity, cx)
+                self.survey.on_answer(from, topic, activity, cx)
             }
             Notice::Shrink { group, message } => {
-                self.shrinks.take_message(from, group, message, groups, exec, cx)
+                self.shrinks.on_message(from, group, message, groups, exec, cx)
             }
         }
     }
 
     /// Takes a peer's word that it waits for this rank in a group: in `call`, or for a message.
-    fn take_waiting(
+    fn on_waiting(
         &mut self,
         peer: u32,
         id: GroupId,
@@ -445,9 +447,9 @@ impl Supervisor {
         match exec.find(id) {
             Found::Key(key) => {
                 call.inspect(|&call| {
-                    self.groups.get_mut(key).take_waiting(peer, call, exec, &mut self.cx)
+                    self.groups.get_mut(key).on_waiting(peer, call, exec, &mut self.cx)
                 });
-                self.take_events(exec);
+                self.handle_events(exec);
                 // The flood of a failure can miss ranks while others are coming and going.
                 let notice = self.groups.get_mut(key).failure_notice(&exec.view(key));
                 notice.inspect(|notice| self.cx.tell(peer, notice));

@@ -42,7 +42,7 @@ impl Survey {
         cx.tick_soon();
     }
 
-    pub fn take_answer(&mut self, from: u32, topic: u64, activity: Activity, cx: &Context) {
+    pub fn on_answer(&mut self, from: u32, topic: u64, activity: Activity, cx: &Context) {
         if let Some(poll) = &mut self.poll {
             poll.answer(from, topic, activity, cx);
         }

@@ -109,7 +109,7 @@ impl Watchdog {
     }
 
     /// Takes a report, and extends the deadlines of the operations that wait for a busy rank.
-    pub fn take_report(
+    pub fn on_report(
         &mut self,
         report: ProgressReport,
         group: &GroupView<impl Memory>,

@@ -33,7 +33,7 @@ impl<'a> Diagnosis<'a> {
         for (rank, one) in (0..).zip(&report.ranks) {
             let RankState::Alive(activity) = &one.state else { continue };
             for view in &activity.groups {
-                views.entry((view.id.generation, view.id.family)).or_default().push((rank, view));
+                views.entry((view.id.serial, view.id.family)).or_default().push((rank, view));
                 // A rank that has declared work is not blocked: the operation that it reports is a started one.
                 waiters.extend(long_wait(view).filter(|_| activity.work.is_none()).map(|_| rank));
             }

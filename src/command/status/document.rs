@@ -59,7 +59,7 @@ fn group(group: &GroupReport) -> Value {
         })
     });
     json!({
-        "id": format!("{:016x}-{}", group.id.family, group.id.generation),
+        "id": format!("{:016x}-{}", group.id.family, group.id.serial),
         "size": group.size,
         "members": group.members,
         "made": group.made,

@@ -99,7 +99,7 @@ enum Position<'a> {
 
 fn describe(report: &Report, group: &Group) -> Vec<String> {
     let first = group.views[0].1;
-    let mut lines = vec![match first.id.generation {
+    let mut lines = vec![match first.id.serial {
         0 => format!("group of {}", first.members),
         earlier => format!("group {} of {}", earlier.saturating_add(1), first.members),
     }];

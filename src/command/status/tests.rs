@@ -10,7 +10,7 @@ use super::*;
 /// A member of group `family` that has made `made` barriers, and may have waited 20 s in the last.
 fn view(family: u64, members: &[u32], made: u64, peer: Option<u32>) -> GroupReport {
     GroupReport {
-        id: GroupId { family, generation: 0 },
+        id: GroupId { family, serial: 0 },
         size: members.len() as u32,
         members: text::ranks(members.iter().copied()),
         made,

@@ -14,7 +14,7 @@ use ringway_control::plane::{Event, Request, Requests};
 use ringway_engine::GroupKey;
 use ringway_transport::sys::Waker;
 
-use super::connections::Connections;
+use super::poller::Poller;
 use super::{Driven, EngineLock, Guard, Primitives, System};
 use crate::driver::trace::Clocks;
 use crate::driver::tracker::{OperationIds, Tracker};
@@ -22,7 +22,7 @@ use crate::driver::{Ended, Engine, Mailbox};
 
 pub(in crate::driver) struct EngineState {
     engine: Engine,
-    connections: Connections,
+    poller: Poller,
     tracker: Tracker,
     requests: Option<Requests>,
     log: Log,
@@ -47,7 +47,7 @@ impl EngineLock {
     ) -> io::Result<Self> {
         let state = EngineState {
             engine,
-            connections: Connections::default(),
+            poller: Poller::default(),
             tracker: Tracker::default(),
             requests,
             log,
@@ -179,7 +179,7 @@ impl Guard<'_> {
 impl Driven<System> for EngineState {
     type Event = Event;
     type Callback = Box<dyn FnOnce() + Send>;
-    type PollSet = Connections;
+    type PollSet = Poller;
 
     fn handle(&mut self, events: impl Iterator<Item = Event>, now: Instant) {
         events.for_each(|event| self.engine.handle(event, now));
@@ -199,7 +199,7 @@ impl Driven<System> for EngineState {
     #[inline]
     fn pump(&mut self, now: Instant) -> bool {
         let start = self.start_timer();
-        let moved = self.connections.pump(&mut self.engine, now);
+        let moved = self.poller.pump(&mut self.engine, now);
         self.stop_timer(start.filter(|_| moved));
         moved
     }
@@ -244,22 +244,22 @@ impl Driven<System> for EngineState {
         std::mem::take(&mut self.tracker.callbacks)
     }
 
-    fn arm(&mut self, eventfd: &Waker, interrupt: Option<&Waker>) -> Option<Connections> {
-        if self.connections.arm(&mut self.engine) {
+    fn arm(&mut self, eventfd: &Waker, interrupt: Option<&Waker>) -> Option<Poller> {
+        if self.poller.arm(&mut self.engine) {
             return None;
         }
-        self.connections.add_eventfd(eventfd.as_fd());
-        interrupt.into_iter().for_each(|fd| self.connections.add_eventfd(fd.as_fd()));
-        Some(std::mem::take(&mut self.connections))
+        self.poller.add_eventfd(eventfd.as_fd());
+        interrupt.into_iter().for_each(|fd| self.poller.add_eventfd(fd.as_fd()));
+        Some(std::mem::take(&mut self.poller))
     }
 
-    fn poll(connections: &mut Connections, timeout: Option<Duration>) {
-        connections.wait(timeout);
+    fn poll(poller: &mut Poller, timeout: Option<Duration>) {
+        poller.wait(timeout);
     }
 
-    fn disarm(&mut self, connections: Connections) -> bool {
-        self.connections = connections;
-        self.connections.wake(&mut self.engine)
+    fn disarm(&mut self, poller: Poller) -> bool {
+        self.poller = poller;
+        self.poller.wake(&mut self.engine)
     }
 
     fn on_panic(&mut self) {

@@ -18,10 +18,10 @@
 //! - After a panic under the lock, [`Driven::on_panic`] runs once, every waiter returns an error, and
 //!   the engine is never touched again.
 
-mod connections;
 mod driven;
 mod engine;
 mod guard;
+mod poller;
 mod primitives;
 mod progress;
 #[cfg(test)]

@@ -16,7 +16,7 @@ pub struct GroupId {
     /// A digest of the parent group's id and of the set of members.
     pub family: u64,
     /// How many groups of that family came before.
-    pub generation: u64,
+    pub serial: u64,
 }
 
 /// A window's place in its group's stream of work. All ranks open windows in this order.
@@ -40,9 +40,9 @@ impl Position {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
-    /// Part of a message in a window that the receiver has granted.
+    /// Part of a step's data, in a window that the receiver has granted.
     Granted = 1,
-    /// A whole small message, paid for from the sender's credit.
+    /// All of a step's data, paid for from the sender's credit.
     Eager,
     /// The sender has no credit left, and wants to hear when `position` is open.
     RequestGrant,
@@ -52,7 +52,7 @@ pub enum Kind {
     Closed,
     /// The sender is leaving, and this is its last frame. Closing the connection acknowledges it.
     Goodbye,
-    /// A whole small message between two ranks, paid for from the sender's credit.
+    /// A whole point-to-point message, paid for from the sender's credit.
     EagerMessage,
     /// The sender has a message for which it has no credit, and waits to be cleared to send it.
     RequestToSend,
@@ -73,13 +73,13 @@ pub struct Header {
     pub streaming: u16,
     /// The group.
     pub group: GroupId,
-    /// The window that the payload belongs to; or a two-rank message's number and tag.
+    /// The window that the payload belongs to; or a point-to-point message's number and tag.
     pub position: Position,
-    /// Which of that window's messages from this sender to this receiver it belongs to.
+    /// Which of that window's sends from this sender to this receiver it belongs to; or a transfer's key.
     pub ordinal: u32,
     /// Bytes of the eager budget that the sender gives back.
     pub credit: u32,
-    /// Where in its message the payload starts.
+    /// Where in its step's data or its message the payload starts.
     pub offset: u64,
     /// The sender has opened every window before this one, and can take their messages.
     pub grant: Position,

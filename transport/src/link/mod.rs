@@ -39,7 +39,7 @@ pub struct Link<P, C> {
     state: State,
     offsets: Offsets,
     writer: Writer<P>,
-    /// These two are taken out for the length of a read, while the sink queues frames on the link.
+    /// `reader` and `connection` are taken out during a read, so that the sink can queue frames on the link.
     reader: Option<Box<Reader<C>>>,
     connection: Option<Box<dyn Connection>>,
     /// A connection on which a write has failed is still read to its end, which may hold a goodbye.

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::connection::{Batching, ByteStream};
+use crate::connection::{Batching, ByteStream, Medium};
 
 /// Moves a varying number of bytes at a time.
 struct Trickle {
@@ -57,6 +57,10 @@ impl ByteStream for Trickle {
 impl Batching for Trickle {}
 impl Readiness for Trickle {}
 impl PathInfo for Trickle {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn path(&self) -> &str {
         "trickle"
     }

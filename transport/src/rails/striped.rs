@@ -240,6 +240,10 @@ impl<R: Rail> Readiness for Striped<R> {
 }
 
 impl<R: Rail> PathInfo for Striped<R> {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn rails(&self) -> &[RailTraffic] {
         &self.traffic
     }

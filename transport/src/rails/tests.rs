@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 
 use super::balance::{Meter, quickest, share};
 use super::striped::{Rail, Striped};
-use crate::connection::{Batching, ByteStream, PathInfo, Readiness};
+use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
 use crate::sys::Delivery;
 
 /// Reads back what it was given, a few bytes at a time.
@@ -46,6 +46,10 @@ impl Batching for Pipe {}
 impl Readiness for Pipe {}
 
 impl PathInfo for Pipe {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn path(&self) -> &str {
         "a pipe"
     }

@@ -29,7 +29,7 @@ pub enum Unavailable {
     Driver,
     Port,
     LockedMemory,
-    Allowed,
+    NotAllowed,
     LoopbackJob,
 }
 
@@ -43,7 +43,7 @@ impl fmt::Display for Unavailable {
             }
             Self::Port => "no RDMA port can be used",
             Self::LockedMemory => "`ulimit -l` is too low",
-            Self::Allowed => "RINGWAY_TRANSPORT leaves verbs out",
+            Self::NotAllowed => "RINGWAY_TRANSPORT leaves verbs out",
             Self::LoopbackJob => "the job stays on loopback",
         })
     }

@@ -22,7 +22,7 @@ use window::{Ready, Window};
 
 use super::arena::Room;
 use super::event::{Error, Result, Subject, require_same};
-use super::flow_control::FlowControl;
+use super::flow_control::{Admission, FlowControl};
 use super::links::{Payload, Route};
 use super::members::Members;
 use super::resources::Io;
@@ -33,7 +33,7 @@ use crate::signature::Signature;
 /// The most windows that a group has open.
 const MAX_WINDOWS: usize = 32;
 /// The most that its open windows can make this rank hold, unless one alone exceeds it.
-const MAX_EXPOSURE_BYTES: usize = 6 << 20;
+const MAX_OPEN_BYTES: usize = 6 << 20;
 
 pub struct Collectives<M> {
     /// `None` until this rank makes the group. Peers that were quicker may already be sending.
@@ -192,7 +192,7 @@ impl<M: Memory> Collectives<M> {
         flow.held_for(call).try_for_each(compare)
     }
 
-    /// The same for a call that has not been submitted, apart from the lengths of uneven blocks.
+    /// Compares a call that has not been submitted with those frames, apart from the lengths of uneven blocks.
     pub fn compare_next(&self, call: &Call, flow: &FlowControl) -> Result {
         let (number, ours) =
             (self.calls.made(), Signature::of(call, self.members().map_or(0, Members::order)));
@@ -245,11 +245,11 @@ impl<M: Memory> Collectives<M> {
             io.flow.grant(next_call);
             return Ok(true);
         };
-        let exposed: usize = self.windows.iter().map(Window::exposure).sum();
+        let open_bytes: usize = self.windows.iter().map(Window::max_held_bytes).sum();
         if call.is_deferred()
             || self.windows.len() == MAX_WINDOWS
             || self.windows.iter().any(|open| call.must_wait_for(position, open.position()))
-            || (exposed > 0 && exposed + call.exposure() > MAX_EXPOSURE_BYTES)
+            || (open_bytes > 0 && open_bytes + call.max_held_bytes() > MAX_OPEN_BYTES)
         {
             return Ok(false);
         }
@@ -285,7 +285,7 @@ impl<M: Memory> Collectives<M> {
         {
             let (id, (memory, scratch)) = (call.id(), call.into_memory());
             let kept: usize = io.res.scratch.iter().map(Vec::len).sum();
-            if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_EXPOSURE_BYTES) {
+            if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_OPEN_BYTES) {
                 io.res.scratch.push(scratch);
             }
             io.res
@@ -384,14 +384,14 @@ impl<M: Memory> Collectives<M> {
 }
 
 /// Queues a step's `len` bytes in frames of `frame_bytes`, if flow control lets them go. `request` is the
-/// frame that would ask for their grant.
+/// frame that would ask for their grant, and the data frames are copies of it with another kind.
 #[inline]
 fn send<M>(peer: u32, request: Header, step: u32, len: usize, frame_bytes: usize, io: &mut Io<M>) {
     let (group, position) = (io.group, request.position);
-    let kind = match io.flow.admit(peer, (position, step), len) {
-        Ok(kind) => kind,
-        Err(true) => return io.send(peer, request, Payload::Empty),
-        Err(false) => return,
+    let kind = match io.flow.admit(peer, position, step, len) {
+        Admission::Send(kind) => kind,
+        Admission::RequestGrant => return io.send(peer, request, Payload::Empty),
+        Admission::Wait => return,
     };
     let mut offset = 0;
     loop {

@@ -7,7 +7,7 @@ use ringway_base::copy::copy;
 use ringway_collectives::Extent;
 use ringway_collectives::kernel::{IntegerMean, Weights, in_default_float_mode};
 use ringway_collectives::layout::{BlockRange, Layout, Side};
-use ringway_collectives::plan::{Part, Plan, Step, Work};
+use ringway_collectives::plan::{Plan, Step, StepPart, Work};
 use ringway_collectives::schedule::{Collective, Order};
 use ringway_transport::link::Position;
 
@@ -151,20 +151,20 @@ impl<M: Memory> Running<M> {
         (self.memory, self.scratch)
     }
 
-    /// The length of a step's message.
+    /// The length of a step's data.
     pub fn len(&self, window: u64, step: u32) -> usize {
         self.plan.parts(step).iter().map(|part| self.layout.len(window, &part.to)).sum()
     }
 
     /// The most of our own memory that a window can take up.
-    pub fn exposure(&self) -> usize {
+    pub fn max_held_bytes(&self) -> usize {
         let Plan { blocks, exposed_blocks, needs_scratch, .. } = *self.plan;
         let window = self.layout.window_bytes();
         let block = if blocks == 1 { window } else { window.div_ceil(blocks as usize) };
         block * exposed_blocks + if needs_scratch { window } else { 0 }
     }
 
-    /// Some bytes of a message that is being sent, from `offset` on.
+    /// Some bytes of the data that a step sends, from `offset` on.
     pub fn source(&self, window: u64, step: u32, offset: usize) -> &[u8] {
         match self.locate(window, step, offset).1 {
             (Side::Input, range) => self.memory.input(range),
@@ -173,18 +173,18 @@ impl<M: Memory> Running<M> {
         }
     }
 
-    /// Where some bytes of a message that is being received go, from `offset` on.
+    /// Where some bytes of the data that a step receives go, from `offset` on.
     pub fn place(&mut self, window: u64, step: u32, offset: usize) -> &mut [u8] {
         let (_, from, to) = self.locate(window, step, offset);
         operands(&mut self.memory, &mut self.scratch, from, to).1
     }
 
-    /// Copies or reduces whole elements of an incoming message into place. Returns false if the
+    /// Copies or reduces whole elements of incoming data into place. Returns false if the
     /// user's function panicked.
     pub fn absorb(&mut self, window: u64, step: u32, mut offset: usize, mut bytes: &[u8]) -> bool {
         let work = self.step(step).work;
         while !bytes.is_empty() {
-            let (&Part { weights: (mine, theirs), .. }, from, to) =
+            let (&StepPart { weights: (mine, theirs), .. }, from, to) =
                 self.locate(window, step, offset);
             let weights = Weights { mine, theirs, ranks: self.ranks };
             let (mine, out) = operands(&mut self.memory, &mut self.scratch, from, to);
@@ -253,7 +253,7 @@ impl<M: Memory> Running<M> {
     }
 
     /// The part that holds byte `offset` of a step, and its old and new bytes from there on.
-    fn locate(&self, window: u64, step: u32, mut offset: usize) -> (&Part, Span, Span) {
+    fn locate(&self, window: u64, step: u32, mut offset: usize) -> (&StepPart, Span, Span) {
         for part in self.plan.parts(step) {
             match offset.checked_sub(self.layout.len(window, &part.to)) {
                 Some(further) => offset = further,
@@ -277,7 +277,7 @@ impl<M: Memory> Running<M> {
                 }
             }
         }
-        unreachable!("offsets are checked against their message before they are used")
+        unreachable!("offsets are checked against their step before they are used")
     }
 }
 

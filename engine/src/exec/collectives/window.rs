@@ -18,7 +18,7 @@ pub struct Window {
     steps: Vec<Progress>,
     unfinished: usize,
     /// The most of this rank's own memory that the window can take up.
-    exposure: usize,
+    max_held_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -53,16 +53,16 @@ impl Window {
                 flow.expect(step.peer, position, needs_grant);
             }
         }
-        (self.position, self.unfinished, self.exposure) =
-            (position, self.steps.len(), call.exposure());
+        (self.position, self.unfinished, self.max_held_bytes) =
+            (position, self.steps.len(), call.max_held_bytes());
     }
 
     pub fn position(&self) -> Position {
         self.position
     }
 
-    pub fn exposure(&self) -> usize {
-        self.exposure
+    pub fn max_held_bytes(&self) -> usize {
+        self.max_held_bytes
     }
 
     pub fn is_finished(&self) -> bool {

@@ -106,7 +106,7 @@ impl Paxos {
     }
 
     /// Takes a member's message. `busy` is whether this rank has a reason to be late.
-    pub fn take_message(
+    pub fn on_message(
         &mut self,
         from: u32,
         message: PaxosMessage,

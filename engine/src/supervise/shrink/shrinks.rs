@@ -108,7 +108,7 @@ impl Shrinks {
         }
     }
 
-    pub fn take_message(
+    pub fn on_message(
         &mut self,
         from: u32,
         id: GroupId,
@@ -128,7 +128,7 @@ impl Shrinks {
                 (*round, !entry.paxos.is_joined() && entry.paxos.decided().is_none());
             if entry.paxos.note_proposer() {
                 let fault = cause(key, from, groups, cx);
-                groups.get_mut(key).take_failure(fault, None, exec, cx);
+                groups.get_mut(key).on_failure(fault, None, exec, cx);
                 self.begin(key, groups, exec, cx);
             }
             // This rank is in the shrink of a group above, and the two shrinks would wait for each other.
@@ -141,9 +141,7 @@ impl Shrinks {
                 );
             }
         }
-        self.run(key, exec, cx, |paxos, instance| {
-            paxos.take_message(from, message, busy, instance)
-        });
+        self.run(key, exec, cx, |paxos, instance| paxos.on_message(from, message, busy, instance));
     }
 
     /// Fails a group if one that it was made from is being shrunk, since its members are wanted there.

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use ringway_transport::connection::{Batching, ByteStream, PathInfo, Readiness};
+use ringway_transport::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
 
 use super::Rng;
 
@@ -100,6 +100,10 @@ impl Batching for SimConnection {
 impl Readiness for SimConnection {}
 
 impl PathInfo for SimConnection {
+    fn medium(&self) -> Medium {
+        Medium::Tcp
+    }
+
     fn path(&self) -> &str {
         "a simulated link"
     }

@@ -4,14 +4,15 @@
 
 #![no_main]
 
-mod tasks;
+mod operations;
 
 use std::collections::VecDeque;
+use std::operation::Waker;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;
+use operations::{Buffers, TIMEOUT, Work};
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_collectives::schedule::Algorithm;
 use ringway_control::Roster;
@@ -21,10 +22,9 @@ use ringway_engine::{Engine, GroupKey, Operation, OperationId, Origin};
 use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::link::HEADER_BYTES;
-use tasks::{Buffers, TIMEOUT, Work};
 
 const MAX_STEPS: usize = 64;
-const MAX_TASKS: usize = 6;
+const MAX_OPERATIONS: usize = 6;
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
@@ -40,7 +40,7 @@ fuzz_target!(|bytes: &[u8]| {
 struct Job {
     ranks: Vec<Rank>,
     now: Instant,
-    tasks: usize,
+    operations: usize,
     meddled: bool,
 }
 
@@ -94,7 +94,7 @@ impl Job {
                 op_ids: Vec::new(),
             }
         };
-        Self { ranks: (0..size).map(rank).collect(), now, tasks: 0, meddled: false }
+        Self { ranks: (0..size).map(rank).collect(), now, operations: 0, meddled: false }
     }
 
     fn step(&mut self, input: &mut Input<'_>) {
@@ -103,8 +103,8 @@ impl Job {
         let peer = |input: &mut Input<'_>| (me + 1 + input.below(size - 1)) % size;
         self.meddled |= action >= 5;
         match action {
-            0 => self.plan(tasks::collective(input, size as u32)),
-            1 => self.plan(tasks::message(input, size as u32)),
+            0 => self.plan(operations::collective(input, size as u32)),
+            1 => self.plan(operations::message(input, size as u32)),
             2 => self.ranks[me].start(1, self.now),
             3 | 4 => drop(self.turn(me)),
             5 => meddle(&mut self.ranks[me].incoming[peer(input)].bytes(), input),
@@ -120,9 +120,11 @@ impl Job {
     }
 
     fn plan(&mut self, work: Vec<Work>) {
-        self.tasks += 1;
-        for (rank, task, buffers) in work.into_iter().filter(|_| self.tasks <= MAX_TASKS) {
-            self.ranks[rank as usize].to_do.push_back((task, buffers));
+        self.operations += 1;
+        for (rank, operation, buffers) in
+            work.into_iter().filter(|_| self.operations <= MAX_OPERATIONS)
+        {
+            self.ranks[rank as usize].to_do.push_back((operation, buffers));
         }
     }
 
@@ -180,8 +182,8 @@ impl Job {
 
 impl Rank {
     fn start(&mut self, count: usize, now: Instant) {
-        for (task, buffers) in self.to_do.drain(..count.min(self.to_do.len())) {
-            self.op_ids.push(self.engine.submit(self.group, task, buffers, now));
+        for (operation, buffers) in self.to_do.drain(..count.min(self.to_do.len())) {
+            self.op_ids.push(self.engine.submit(self.group, operation, buffers, now));
         }
     }
 

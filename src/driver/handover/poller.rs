@@ -13,13 +13,13 @@ const FEW_SOCKETS: usize = 2;
 
 /// Scratch space for polling. It is kept between calls, so that polling allocates nothing.
 #[derive(Default)]
-pub(in crate::driver) struct Connections {
+pub(in crate::driver) struct Poller {
     links: Vec<(u32, Medium)>,
     /// Each entry is a link's peer and its connection's token, or `None` for an eventfd.
     poll_set: PollSet<Option<(u32, u8)>>,
 }
 
-impl Connections {
+impl Poller {
     /// Reads and writes what it can without waiting, and returns whether anything moved.
     pub(super) fn pump(&mut self, engine: &mut Engine, now: Instant) -> bool {
         self.list(engine);
