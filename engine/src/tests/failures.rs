@@ -278,11 +278,16 @@ fn a_send_that_the_adapter_delivered_succeeds_although_the_receiver_then_died() 
         sim.wait(rank, call).result.unwrap();
     }
     sim.use_zero_copy();
-    let calls = start_all(&mut sim, &groups, broadcast(4, 0));
+    sim.stop(1);
+    let sending = start(&mut sim, 0, groups[0], broadcast(4, 0), 0);
+    sim.run_for(Duration::from_millis(100));
     sim.stop(0);
-    sim.wait(1, calls[1]).result.unwrap();
+    sim.resume(1);
+    let receiving = start(&mut sim, 1, groups[1], broadcast(4, 0), 0);
+    sim.wait(1, receiving).result.unwrap();
+    assert!(sim.outcome(0, sending).is_none());
     let (fault, now) = (Fault::new(FaultKind::RankLost, "it died"), sim.now);
     sim.rank(0).engine.handle(ringway_control::plane::Event::Lost { peer: 1, fault }, now);
     sim.resume(0);
-    sim.wait(0, calls[0]).result.unwrap();
+    sim.wait(0, sending).result.unwrap();
 }
