@@ -7,8 +7,8 @@
 mod operations;
 
 use std::collections::VecDeque;
-use std::operation::Waker;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;

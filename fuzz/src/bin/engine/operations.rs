@@ -18,6 +18,7 @@ pub struct Buffers {
 }
 
 // SAFETY: the bytes are on the heap, and nothing else touches them.
+#[allow(unsafe_code)]
 unsafe impl Memory for Buffers {
     fn input(&self, range: Range<usize>) -> &[u8] {
         &self.input[range]
