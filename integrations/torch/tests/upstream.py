@@ -30,7 +30,7 @@ EXCEPTIONS = dict.fromkeys(
 
 # How many cases pass with no GPU, by back end and number of ranks. PyTorch skips a case without failing it, so a run
 # that passes fewer has lost cases.
-PASSES = {("ringway", 4): 67}
+PASSES = {("ringway", 4): 67, ("gloo", 4): 89, ("gloo", 8): 104, ("mpi", 4): 91, ("mpi", 8): 91}
 
 
 def main():
