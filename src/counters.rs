@@ -39,8 +39,10 @@ pub struct Counters {
 pub struct LinkCounters {
     /// The rank at the other end, numbered within the whole job.
     pub peer: usize,
-    /// The paths that make up the link.
+    /// The paths that make up the link, and then those that it has dropped.
     pub rails: Vec<RailCounters>,
+    /// How often the link has moved to new connections: after a failure, or to take a rail back.
+    pub repairs: u64,
 }
 
 /// What has crossed one path: payload and ringway's headers, but not TCP's.
@@ -59,8 +61,27 @@ pub struct RailCounters {
     pub path: String,
     /// What kind of path it is.
     pub transport: Transport,
+    /// Whether the link is using it.
+    pub state: RailState,
     /// Bytes to the peer.
     pub sent: u64,
     /// Bytes from the peer.
     pub received: u64,
+}
+
+/// Whether a link is using a rail.
+///
+/// ```
+/// let links = ringway::Group::from_env()?.counters()?.links;
+/// let mut rails = links.iter().flat_map(|link| &link.rails);
+/// assert!(rails.all(|rail| rail.state == ringway::RailState::Up));
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RailState {
+    /// The link is using the rail.
+    Up,
+    /// The link has dropped the rail: it has failed, or it stood in for a better one that is back.
+    Down,
 }

@@ -52,7 +52,7 @@ mod settings;
 
 pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
 pub use config::{Algorithm, Config, Transport};
-pub use counters::{Counters, LinkCounters, RailCounters};
+pub use counters::{Counters, LinkCounters, RailCounters, RailState};
 pub use element::{Element, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Busy, Group, Pending, Shrunk, Start, Survivor};

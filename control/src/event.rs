@@ -1,6 +1,7 @@
 //! What the engine asks of the control plane, and what it is told. [`plane`](crate::plane) exports both types.
 
 use std::fmt;
+use std::time::Duration;
 
 use ringway_base::Fault;
 use ringway_transport::connection::Connection;
@@ -8,13 +9,24 @@ use ringway_transport::connection::Connection;
 /// What the engine asks of the control plane.
 #[derive(Debug)]
 pub enum Request {
-    /// Make a link.
+    /// Make a connection for a link, unless one of this generation or a later one is made or being made.
     Link {
         /// The rank at the other end.
         peer: u32,
-        /// How many links to it have broken, or could not be made.
+        /// The least generation that the link can take.
         generation: u32,
     },
+    /// Probe the paths of a link that has fallen silent, and make its next connection if one does not work.
+    ProbeLink {
+        /// The rank at the other end.
+        peer: u32,
+        /// The generation of the silent connection.
+        generation: u32,
+        /// The usual time for an answer on it.
+        round_trip: Duration,
+    },
+    /// Make no more connections for the link to this rank, which is closed.
+    Unlink(u32),
     /// Pass a notice to one rank's engine. It may be lost while ranks are failing.
     Unicast {
         /// The rank.
@@ -31,7 +43,7 @@ pub enum Request {
     },
     /// Find out whether this rank has left. Only its neighbours are told when it does.
     Inquire(u32),
-    /// Find out whether a rank has died, since its link has ended and it does not answer.
+    /// Find out whether a rank has died, since it has closed its link with no goodbye.
     Suspect {
         /// The rank.
         peer: u32,
@@ -53,22 +65,23 @@ pub enum Request {
 
 /// What the control plane tells the engine. Every rank in it is within the world.
 pub enum Event {
-    /// A link is up, whichever end asked for it.
+    /// A link has a new connection, whichever end asked for it.
     Linked {
         /// The rank at the other end.
         peer: u32,
-        /// How many earlier links to it have broken, or could not be made.
+        /// The connection's generation.
         generation: u32,
         /// The connection that carries the link.
         connection: Box<dyn Connection>,
         /// The ranks that it runs through.
         relays: Vec<u32>,
     },
-    /// A link could not be made.
+    /// No connection can be made for a link, or none has been possible for too long. The control plane goes on
+    /// trying.
     Unreachable {
         /// The rank at the other end.
         peer: u32,
-        /// The generation of that link.
+        /// The generation that it is trying to make.
         generation: u32,
         /// What was tried.
         fault: Fault,

@@ -40,6 +40,7 @@ pub enum DialError {
     NoHandshake,
     WrongProcess,
     LargePacketsStall,
+    Dropped(String),
     Other(String),
 }
 
@@ -55,6 +56,12 @@ impl DialError {
         }
     }
 
+    /// Whether the peer's address answers, but its process no longer does. A proxy in front of a closed port takes
+    /// the connection, and then drops it.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Refused | Self::WrongProcess | Self::Dropped(_))
+    }
+
     /// A failure that fits no other variant.
     pub fn other(why: impl fmt::Display) -> Self {
         Self::Other(why.to_string())
@@ -64,6 +71,7 @@ impl DialError {
     pub fn sanitized(self) -> Self {
         match self {
             Self::Other(why) => Self::Other(ringway_base::text::printable(&why, 200)),
+            Self::Dropped(why) => Self::Dropped(ringway_base::text::printable(&why, 200)),
             failure => failure,
         }
     }
@@ -79,7 +87,7 @@ impl fmt::Display for DialError {
             Self::NoHandshake => "connected, but nothing answered the handshake",
             Self::WrongProcess => "the wrong process answered",
             Self::LargePacketsStall => "small packets pass but large ones stall; check the MTUs",
-            Self::Other(why) => why,
+            Self::Dropped(why) | Self::Other(why) => why,
         })
     }
 }

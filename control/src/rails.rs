@@ -1,11 +1,9 @@
 //! Adding rails to a link. The rank that dialled the link's first connection dials the others.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use ringway_base::os;
-use ringway_transport::connection::Connection;
 use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
@@ -14,35 +12,44 @@ use ringway_transport::tcp::TcpConnection;
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
 use crate::path::Candidate;
 use crate::topology::Topology;
+use crate::upgrade::Upgraded;
 
-/// Further rails get time for one lost packet and no more, so that they do not hold up the link.
-const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(1500), Duration::from_secs(3));
+/// How long a further rail may take to connect and to be proven, beyond a few round trips. One that is late does not
+/// hold up the link, and is taken in later.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(600);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The initial estimate for an interface that reports no speed.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// Opens further rails beside `first`. Returns the combined connection, and this end's address on each rail.
-pub(crate) async fn connect(
-    dialler: &Dialler,
-    mut first: Proven,
-) -> std::io::Result<(Box<dyn Connection>, Vec<IpAddr>)> {
+/// Opens further rails beside `first`.
+pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Result<Upgraded> {
     let (peer, dialled) = (first.peer, first.dialled);
     // If the limit cannot be raised, the link has fewer rails.
     let _ = os::reserve_descriptors((MAX_RAILS * (1 + dialler.pending_rails.count())) as u64);
     let ways = if dialled { dialler.further_rails(&first) } else { Vec::new() };
+    let limits = DialLimits::new(
+        CONNECT_TIMEOUT + 3 * first.round_trip,
+        HANDSHAKE_TIMEOUT + 10 * first.round_trip,
+    );
+    let limits = DialLimits { hedged: true, ..limits };
     let ours = u64::from_le_bytes(os::random()?);
     let mut arrivals = dialler.pending_rails.register(peer, ours);
     let mut negotiation = Negotiation::new(&mut first.connection, dialler.me, peer);
     let nonce = negotiation.swap(&ours).await?;
     let dial = async |(number, way)| {
         let purpose = Purpose::Rail(nonce, number);
-        dialler.dial(peer, purpose, way, LIMITS, &Progress::default()).await.ok()
+        dialler.dial(peer, purpose, way, limits, &Progress::default()).await
     };
-    let mut further: Vec<_> =
-        join_all((0..).zip(&ways).map(dial)).await.into_iter().flatten().collect();
-    if further.len() < ways.len() {
-        let (got, wanted, name) = (further.len() + 1, ways.len() + 1, dialler.roster.name(peer));
-        let warning = format_args!("only {got} of the {wanted} rails to {name} could be opened");
-        dialler.log.warn_once(("rails", "a path"), warning);
+    let mut further = Vec::new();
+    for (way, outcome) in ways.iter().zip(join_all((0..).zip(&ways).map(dial)).await) {
+        match (outcome, dialler.near(way)) {
+            (Ok(rail), _) => further.push(rail),
+            (Err(failure), Some(near)) if !first.rail.leaves_from(&near.nic) => {
+                let why = format_args!("{}: {failure}", way.describe(dialler.endpoints()));
+                dialler.fail_path(&dialler.path(peer, &near.nic), why);
+            }
+            (Err(_), _) => {}
+        }
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
     let mut early = Vec::<Proven>::new();
@@ -55,8 +62,7 @@ pub(crate) async fn connect(
         further.extend(early.extract_if(.., |rail| rail.purpose == purpose).take(1));
     }
 
-    let used =
-        [&first].into_iter().chain(&further).map(|rail| rail.connection.local.ip()).collect();
+    let used = [&first].into_iter().chain(&further).map(|rail| rail.rail.clone()).collect();
     let theirs = &dialler.roster.host(peer).endpoints;
     let rails = [first].into_iter().chain(further).map(|Proven { connection, path, .. }| {
         let ends = [(dialler.endpoints(), connection.local), (theirs, connection.remote)];
@@ -68,9 +74,9 @@ pub(crate) async fn connect(
     });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
     if rails.len() == 1 {
-        return Ok((Box::new(rails.remove(0).0), used));
+        return Ok(Upgraded { connection: Box::new(rails.remove(0).0), rails: used });
     }
-    Ok((Box::new(Striped::new(rails)), used))
+    Ok(Upgraded { connection: Box::new(Striped::new(rails)), rails: used })
 }
 
 impl Dialler {
@@ -85,22 +91,25 @@ impl Dialler {
         self.roster.member(self.me).media.streams.max(self.roster.member(peer).media.streams).into()
     }
 
-    /// The paths to dial beside `first`: one for each other pair of interfaces that probing found joined, and then the
+    /// The paths to dial beside `first`: one for each other pair of interfaces that probing found joined and that is not down, and then the
     /// extra streams on every path.
     fn further_rails(&self, first: &Proven) -> Vec<Candidate> {
         let (ours, theirs) = (self.endpoints(), &self.roster.host(first.peer).endpoints);
         let ends =
             |way: &Candidate| way.from.map(|from| &ours[from]).zip(way.to.map(|to| &theirs[to]));
-        let (near, far) = (first.connection.local.ip(), first.connection.remote);
         let is_first = |way: &Candidate| {
-            way.target.ip() == far.ip() && way.from.is_some_and(|from| ours[from].ip == near)
+            way.target.ip() == first.rail.remote
+                && self.near(way).is_some_and(|near| first.rail.leaves_from(&near.nic))
         };
         let (mut ways, others): (Vec<_>, Vec<_>) =
             self.candidates(first.peer).into_iter().partition(is_first);
         ways.truncate(1);
         // A socket that is not bound to its interface may send over any other, so its path may not be distinct.
         let own_path = |end: &Endpoint| end.device().is_some() && end.class == Class::Plain;
-        for way in others.into_iter().filter(|way| self.is_proven(first.peer, way)) {
+        for way in others
+            .into_iter()
+            .filter(|way| self.is_proven(first.peer, way) && !self.is_down(first.peer, way))
+        {
             let apart = |used: &Candidate| {
                 ends(used).zip(ends(&way)).is_some_and(|((a, b), (c, d))| {
                     a.nic != c.nic && b.nic != d.nic && own_path(c) && own_path(d)

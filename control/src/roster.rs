@@ -13,8 +13,8 @@ use crate::port::Port;
 
 /// The most addresses that a rank may advertise beyond its own.
 pub const MAX_ADVERTISED: usize = 8;
-/// Heartbeats come at least this often.
-const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(5);
+/// Heartbeats come at least this often, so that a silent control connection is soon replaced.
+const SLOWEST_HEARTBEAT: Duration = Duration::from_secs(1);
 /// Heartbeats come at most this often.
 const FASTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 
@@ -50,6 +50,8 @@ pub struct Member {
     pub host: u32,
     /// Its process id.
     pub pid: u32,
+    /// The namespace of that id, if it is known.
+    pub pid_namespace: Option<u64>,
     /// The port that it listens on, at each of its host's addresses.
     pub port: u16,
     /// Other addresses that are forwarded to that port.
@@ -112,7 +114,13 @@ impl Profile {
         let (machine, namespace) = os::identity();
         let Self { host, member, .. } = Self::alone();
         let host = Host { endpoints: port.endpoints.clone(), ..host };
-        let member = Member { port: port.number, advertised, media, ..member };
+        let member = Member {
+            pid_namespace: os::pid_namespace(),
+            port: port.number,
+            advertised,
+            media,
+            ..member
+        };
         let addresses = all.take(MAX_ENDPOINTS).collect();
         Self { host, member, machine, namespace, addresses, cores: os::cores(), dead_after }
     }

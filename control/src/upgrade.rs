@@ -3,7 +3,6 @@
 //!
 //! The roster says what each rank offers, so a pair that has only one TCP path needs no negotiation.
 
-use std::sync::Arc;
 use std::{fmt, io};
 
 use ringway_base::{Fault, FaultKind, os};
@@ -12,22 +11,35 @@ use ringway_transport::negotiation::{Negotiation, SetupError};
 use ringway_transport::tcp::TcpConnection;
 use ringway_transport::{shm, verbs};
 
-use crate::dial::{Dialler, Proven};
+use crate::dial::{Dialler, Proven, Rail};
 use crate::rails;
 use crate::roster::Media;
 
-type Outcome = Result<Box<dyn Connection>, Fault>;
+/// A connection for a link.
+pub(crate) struct Upgraded {
+    pub(crate) connection: Box<dyn Connection>,
+    /// The sockets that carry its data. Shared memory and verbs have none.
+    pub(crate) rails: Vec<Rail>,
+}
+
+impl Upgraded {
+    fn without_rails(connection: impl Connection + 'static) -> Self {
+        Self { connection: Box::new(connection), rails: Vec::new() }
+    }
+}
+
+pub(crate) enum UpgradeError {
+    /// The socket failed.
+    Broken(Fault),
+    /// No transport that both ranks allow works.
+    Impossible(Fault),
+}
+
+type Outcome = Result<Upgraded, UpgradeError>;
 
 impl Dialler {
-    /// Whether the two ends of a link have anything to negotiate. Both get the same answer.
-    pub(crate) fn may_upgrade(&self, Proven { peer, relays, .. }: &Proven) -> bool {
-        self.may_use_shm(*peer)
-            || self.may_use_verbs(*peer)
-            || (relays.is_empty() && self.may_stripe(*peer))
-    }
-
     /// Negotiates the best transport with the peer. The caller must set a deadline.
-    pub(crate) async fn upgrade(self: Arc<Self>, mut proven: Proven) -> Outcome {
+    pub(crate) async fn upgrade(&self, mut proven: Proven) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
         let mut negotiation = Negotiation::new(&mut proven.connection, self.me, peer);
@@ -37,7 +49,9 @@ impl Dialler {
             let ranks =
                 (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
             match shm::connect(&mut negotiation, ranks.count()).await {
-                Ok(connection) => return self.announce(peer, Box::new(connection), &[]),
+                Ok(connection) => {
+                    return self.announce(peer, Upgraded::without_rails(connection), &[]);
+                }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(failure) => failures.push(("shared memory", failure)),
             }
@@ -46,43 +60,33 @@ impl Dialler {
             match verbs::connect(adapters, &mut negotiation).await {
                 Ok(joined) => {
                     let connection = joined.into_connection(proven.connection).map_err(refused)?;
-                    return self.announce(peer, Box::new(connection), &[]);
+                    return self.announce(peer, Upgraded::without_rails(connection), &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(failure) => failures.push(("verbs", failure)),
             }
         }
-        let mut reasons = self.fall_back_to_tcp(peer, &failures)?;
-        if !(proven.relays.is_empty() && self.may_stripe(peer)) {
-            return self.single(proven, reasons);
+        let mut reasons =
+            self.fall_back_to_tcp(peer, &failures).map_err(UpgradeError::Impossible)?;
+        let is_direct = proven.relays.is_empty();
+        let upgraded = if is_direct && self.may_stripe(peer) {
+            rails::connect(self, proven).await.map_err(|error| broken(&error))?
+        } else {
+            let tcp = TcpConnection::new(proven.connection, proven.path).map_err(refused)?;
+            Upgraded { connection: Box::new(tcp), rails: vec![proven.rail] }
+        };
+        if is_direct {
+            let used = Vec::from_iter(upgraded.rails.iter().map(|rail| rail.local));
+            reasons.splice(..0, self.unused_nics(peer, &used));
         }
-        let (connection, used) =
-            rails::connect(&self, proven).await.map_err(|error| broken(&error))?;
-        reasons.splice(..0, self.unused_nics(peer, &used));
-        self.announce(peer, connection, &reasons)
-    }
-
-    /// Makes a link of `proven` when there is nothing to negotiate.
-    pub(crate) fn plain(&self, proven: Proven) -> Outcome {
-        let reasons = self.fall_back_to_tcp(proven.peer, &[])?;
-        self.single(proven, reasons)
-    }
-
-    /// Makes a link of one TCP connection.
-    fn single(&self, proven: Proven, mut notes: Vec<String>) -> Outcome {
-        let Proven { peer, connection, path, relays, .. } = proven;
-        if relays.is_empty() {
-            notes.splice(..0, self.unused_nics(peer, &[connection.local.ip()]));
-        }
-        let tcp = TcpConnection::new(connection, path).map_err(refused)?;
-        self.announce(peer, Box::new(tcp), &notes)
+        self.announce(peer, upgraded, &reasons)
     }
 
     fn both(&self, peer: u32, offer: impl Fn(Media) -> bool) -> bool {
         offer(self.roster.member(self.me).media) && offer(self.roster.member(peer).media)
     }
 
-    fn may_use_verbs(&self, peer: u32) -> bool {
+    pub(crate) fn may_use_verbs(&self, peer: u32) -> bool {
         self.both(peer, |media| media.verbs.is_ok())
     }
 
@@ -129,20 +133,22 @@ impl Dialler {
         Ok(reasons)
     }
 
-    pub(crate) fn broken(&self, peer: u32, path: &str, error: &dyn fmt::Display) -> Fault {
+    pub(crate) fn broken(&self, peer: u32, path: &str, error: &dyn fmt::Display) -> UpgradeError {
         let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
         let text =
             format!("the link between {me} and {them} broke while it was being made: {error}");
-        Fault::new(FaultKind::Network, text).blaming(peer).note(format_args!("it ran over {path}"))
+        let fault = Fault::new(FaultKind::Network, text).blaming(peer);
+        UpgradeError::Broken(fault.note(format_args!("it ran over {path}")))
     }
 
-    fn announce(&self, peer: u32, connection: Box<dyn Connection>, reasons: &[String]) -> Outcome {
+    fn announce(&self, peer: u32, upgraded: Upgraded, reasons: &[String]) -> Outcome {
         let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
-        self.log.info(format_args!("link to rank {peer} over {}{reasons}", connection.path()));
-        Ok(connection)
+        self.log
+            .info(format_args!("link to rank {peer} over {}{reasons}", upgraded.connection.path()));
+        Ok(upgraded)
     }
 }
 
-fn refused(error: io::Error) -> Fault {
-    os::refused("make a link", &error)
+fn refused(error: io::Error) -> UpgradeError {
+    UpgradeError::Impossible(os::refused("make a link", &error))
 }

@@ -8,7 +8,8 @@ use ringway_base::Fault;
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::Roster;
 use ringway_control::plane::{Event, Request};
-use ringway_transport::connection::{Medium, RailTraffic, Readiness};
+use ringway_transport::connection::{Medium, Readiness};
+use ringway_transport::link::Traffic;
 
 use crate::exec::Executor;
 use crate::memory::Memory;
@@ -24,7 +25,7 @@ pub struct Engine<M> {
 
 impl<M: Memory> Engine<M> {
     /// The engine of rank `me`. Memory that was not ready wakes `waker`, whose owner then calls
-    /// [`poll_memory`](Self::poll_memory). A link that lets nothing through for `dead_after` is broken.
+    /// [`poll_memory`](Self::poll_memory). A shrink goes on without a rank that is silent for `dead_after`.
     pub fn new(
         me: u32,
         roster: Arc<Roster>,
@@ -209,7 +210,11 @@ impl<M: Memory> Engine<M> {
     /// Reads the link to `peer` once, then writes what there is to write. Returns whether any byte moved.
     pub fn pump(&mut self, peer: u32, now: Instant) -> bool {
         self.set_time(now);
-        self.exec.read(peer) | self.flush()
+        let has_read = self.exec.read(peer);
+        if has_read {
+            self.supervisor.note_traffic();
+        }
+        has_read | self.flush()
     }
 
     /// Goes on with the operations that were waiting for their memory.
@@ -235,7 +240,7 @@ impl<M: Memory> Engine<M> {
 
     /// When [`tick`](Self::tick) should next be called.
     pub fn next_tick(&self) -> Option<Instant> {
-        self.supervisor.cx.next_tick()
+        self.supervisor.next_tick()
     }
 
     /// Acts on the passing of time.
@@ -257,11 +262,16 @@ impl<M: Memory> Engine<M> {
         self.supervisor.exit_cause()
     }
 
-    /// Says goodbye on every link, now and as connections arrive. A peer that has read all that came
-    /// before closes its end, so the goodbyes have been acknowledged when no [link](Self::links) is left.
+    /// Says goodbye on every link, now and as connections arrive. A link closes once its goodbye has been
+    /// acknowledged, and until then it is among the [open ones](Self::open_links).
     pub fn leave(&mut self) {
         self.supervisor.leave(&mut self.exec);
         self.flush();
+    }
+
+    /// The peers whose links have had a connection, and are not closed.
+    pub fn open_links(&self) -> impl Iterator<Item = u32> {
+        self.exec.links().open()
     }
 
     /// Closes the links that are left, with no more waiting.
@@ -290,7 +300,7 @@ impl<M: Memory> Engine<M> {
     }
 
     /// What each link's rails have carried, in order of peer.
-    pub fn traffic(&self) -> Vec<(u32, Vec<RailTraffic>)> {
+    pub fn traffic(&self) -> Vec<(u32, Traffic)> {
         self.exec.links().traffic()
     }
 

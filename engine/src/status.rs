@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
-use ringway_transport::link::GroupId;
+use ringway_transport::link::{GroupId, Traffic};
 
 /// The answer to `ringway status`. Its text is the ranks' own, and is not yet safe to print.
 #[derive(Clone, Debug, Encode, Decode)]
@@ -42,12 +42,16 @@ pub enum RankState {
 }
 
 /// What a rank is doing.
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Activity {
     /// The label of the long work that it has declared.
     pub work: Option<String>,
     /// Its groups, or the first few.
     pub groups: Vec<GroupReport>,
+    /// Its links with their peers, or the first few.
+    pub links: Vec<(u32, Traffic)>,
+    /// How often its links have moved to new connections, in all.
+    pub repairs: u64,
 }
 
 /// A group, as one of its members sees it.

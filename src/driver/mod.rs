@@ -29,7 +29,7 @@ use submit::RawBuffers;
 pub(crate) use submit::{Continuation, InFlight, Options, Part, Parts};
 use tracker::OperationIds;
 
-use crate::{Counters, LinkCounters, RailCounters, Transport};
+use crate::{Counters, LinkCounters, RailCounters, RailState, Transport};
 
 /// How long a failed call waits for the control plane to send the failure to the other ranks.
 const FAILURE_FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
@@ -186,15 +186,17 @@ impl Driver {
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {
         self.lock.with(|guard| {
-            let rail = |RailTraffic { path, medium, sent, received }| RailCounters {
+            let rail = |RailTraffic { path, medium, sent, received, is_up }| RailCounters {
+                state: if is_up { RailState::Up } else { RailState::Down },
                 path,
                 transport: Transport::of(medium),
                 sent,
                 received,
             };
-            let links = guard.engine().traffic().into_iter().map(|(peer, rails)| LinkCounters {
+            let links = guard.engine().traffic().into_iter().map(|(peer, link)| LinkCounters {
+                repairs: link.repairs,
                 peer: peer as usize,
-                rails: rails.into_iter().map(rail).collect(),
+                rails: link.rails.into_iter().map(rail).collect(),
             });
             Ok(Counters {
                 calls: guard.engine().submitted(),
@@ -213,8 +215,8 @@ impl Driver {
     pub(crate) fn leave(&self, deadline: Instant) -> Result<BTreeSet<u32>, Fault> {
         self.lock.with(|guard| {
             guard.engine().leave();
-            guard.wait(|engine| engine.links().is_empty(), Some(deadline))?;
-            Ok(BTreeSet::from_iter(guard.engine().links().iter().map(|&(peer, _)| peer)))
+            guard.wait(|engine| engine.open_links().next().is_none(), Some(deadline))?;
+            Ok(guard.engine().open_links().collect())
         })
     }
 

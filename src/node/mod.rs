@@ -23,8 +23,10 @@ use ringway_transport::verbs::Adapters;
 use crate::driver::{Driver, Mailbox};
 use crate::settings::Settings;
 
-/// How long closing waits for the peers to acknowledge that they have all our data.
+/// How long closing waits for the peers to acknowledge that they have all our data. It waits longer if an outage of
+/// `RINGWAY_DEAD_AFTER` and the repair after it take longer.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
+const REPAIR_TIME: Duration = Duration::from_secs(2);
 /// How long closing waits after a failure, when a peer may no longer answer. It is also how long the control plane's
 /// goodbye may take.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -33,6 +35,7 @@ pub(crate) struct Node {
     pub(crate) me: u32,
     pub(crate) roster: Arc<Roster>,
     islands: Islands,
+    dead_after: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) log: Log,
     pub(crate) driver: Driver,
@@ -71,7 +74,16 @@ impl Node {
             log.info(format_args!("collectives follow {} islands", islands.count()));
         }
         let (timeout, plane) = (settings.timeout, Mutex::new(plane));
-        Ok(Self { me, roster, islands, timeout, log, driver, plane })
+        Ok(Self {
+            me,
+            roster,
+            islands,
+            dead_after: settings.dead_after,
+            timeout,
+            log,
+            driver,
+            plane,
+        })
     }
 
     /// This rank's RDMA devices, while it has any in use.
@@ -88,7 +100,8 @@ impl Node {
     /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the
     /// control plane that this rank has left already has all its data.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
-        let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT };
+        let outage = self.dead_after.map_or(Duration::ZERO, |limit| limit + REPAIR_TIME);
+        let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT.max(outage) };
         let deadline = clock::now() + limit;
         let unconfirmed = self.driver.leave(deadline);
         if let Some(Plane { dialler, control, reactor, _status_port }) = self.plane.lock().take() {

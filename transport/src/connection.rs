@@ -2,6 +2,9 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use bincode::{Decode, Encode};
 
 use crate::sys::Interest;
 
@@ -43,6 +46,9 @@ pub trait ByteStream {
 
     /// Gives back the bytes that the last read returned.
     fn recycle(&mut self) {}
+
+    /// Makes dropping the stream reset it. The peer would take an orderly end for a sign that this rank has exited.
+    fn abort(&mut self) {}
 }
 
 /// Gathering small writes into fewer packets. A connection on which a write is cheap need not.
@@ -77,9 +83,14 @@ pub trait PathInfo {
     /// What it is made of.
     fn medium(&self) -> Medium;
 
-    /// What is known to be wrong with this end's own hardware.
-    fn outage(&self) -> Option<String> {
-        None
+    /// Whether this end's RDMA port is down. The control plane watches the other interfaces.
+    fn is_port_down(&self) -> bool {
+        false
+    }
+
+    /// What the kernel knows of the path.
+    fn health(&self) -> PathHealth {
+        PathHealth::default()
     }
 
     /// Its rails, if it has several.
@@ -88,8 +99,17 @@ pub trait PathInfo {
     }
 }
 
+/// What the kernel knows of a connection's path, or of the worst of its rails.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PathHealth {
+    /// Whether packets are unanswered. They are not if the peer has merely stopped reading.
+    pub is_waiting: bool,
+    /// The usual time for an answer, or zero if that is not known.
+    pub round_trip: Duration,
+}
+
 /// What a connection is made of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Medium {
     /// Memory that two ranks of one host share.
     Shm,
@@ -100,7 +120,7 @@ pub enum Medium {
 }
 
 /// The bytes that have crossed one rail, frame headers included.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct RailTraffic {
     /// As [`PathInfo::path`].
     pub path: String,
@@ -110,4 +130,14 @@ pub struct RailTraffic {
     pub sent: u64,
     /// From the peer.
     pub received: u64,
+    /// Whether the link is using it.
+    pub is_up: bool,
+}
+
+impl RailTraffic {
+    /// The name of this end's interface or RDMA port, with which its path begins.
+    pub fn interface(&self) -> &str {
+        let end = if self.medium == Medium::Verbs { ' ' } else { ',' };
+        self.path.split(end).next().unwrap_or_default()
+    }
 }

@@ -145,7 +145,12 @@ impl TcpSocket {
         mtu(&self.stream).ok()
     }
 
-    /// Makes closing the socket discard unsent bytes.
+    /// The time that the kernel has measured for a round trip.
+    pub fn round_trip(&self) -> Duration {
+        crate::sys::path_health(&self.stream).round_trip
+    }
+
+    /// Makes closing the socket reset the connection, and discard unsent bytes.
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
     }
@@ -195,6 +200,11 @@ pub struct Detached {
 impl Detached {
     pub(crate) fn new(socket: Socket) -> Self {
         Self { _mark: CloseInChild::mark(&socket), socket }
+    }
+
+    /// As [`TcpSocket::reset_on_close`].
+    pub fn reset_on_close(&self) {
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
     }
 }
 

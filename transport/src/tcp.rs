@@ -9,9 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
-use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
+use crate::connection::{Batching, ByteStream, Medium, PathHealth, PathInfo, Readiness};
 use crate::socket::{Detached, TcpSocket};
-use crate::sys::Interest;
+use crate::sys::{self, Interest};
 
 /// A write up to this long is gathered into one piece first: `send` is quicker than `sendmsg`.
 const GATHER_BYTES: usize = 2 << 10;
@@ -71,6 +71,10 @@ impl ByteStream for TcpConnection {
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
     }
+
+    fn abort(&mut self) {
+        self.stream.reset_on_close();
+    }
 }
 
 impl Batching for TcpConnection {
@@ -96,6 +100,10 @@ impl Readiness for TcpConnection {
 impl PathInfo for TcpConnection {
     fn medium(&self) -> Medium {
         Medium::Tcp
+    }
+
+    fn health(&self) -> PathHealth {
+        sys::path_health(&self.stream)
     }
 
     fn path(&self) -> &str {

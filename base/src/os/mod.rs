@@ -33,6 +33,11 @@ pub fn identity() -> (u64, u64) {
     (boot.map_or(name, |boot| digest(&boot)), namespace.unwrap_or(name))
 }
 
+/// An identifier of the namespace in which this process has its id, among those of the running kernel.
+pub fn pid_namespace() -> Option<u64> {
+    std::fs::metadata("/proc/self/ns/pid").ok().map(|file| file.ino())
+}
+
 /// The cores that this thread may run on.
 pub fn cores() -> Vec<u16> {
     let set = sched_getaffinity(Pid::from_raw(0));

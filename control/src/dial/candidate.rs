@@ -55,6 +55,12 @@ impl Dialler {
         self.topology.get().is_some_and(|topology| topology.connects(hosts, candidate))
     }
 
+    /// Whether the path that `candidate` takes has failed, and is not back yet.
+    pub(crate) fn is_down(&self, peer: u32, candidate: &Candidate) -> bool {
+        self.near(candidate)
+            .is_some_and(|near| self.failed_paths.is_down(&self.path(peer, &near.nic)))
+    }
+
     /// Where `candidate` stands in the user's order of interfaces. 0 is best.
     pub(crate) fn preference(&self, peer: u32, candidate: &Candidate) -> u32 {
         let near = candidate.from.map(|from| &self.endpoints()[from]);
@@ -79,6 +85,9 @@ impl Dialler {
             let works = |way: &Candidate| way.from == Some(index) && self.is_proven(peer, way);
             let failure = self.topology.get().and_then(|topology| topology.failure(host, index));
             let reason = match failure {
+                _ if self.failed_paths.is_down(&self.path(peer, &endpoint.nic)) => {
+                    "has failed".into()
+                }
                 _ if candidates.iter().any(works) => "is not known to be a path of its own".into(),
                 Some(failure) => format!("does not reach it: {failure}"),
                 None => "does not reach it".into(),

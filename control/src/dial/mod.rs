@@ -4,10 +4,12 @@
 //! both directions. A peer is identified by its handshake, never by its source address.
 
 mod candidate;
+mod connect;
+mod failed_paths;
 mod race;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -17,12 +19,15 @@ use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, Log, os};
 use ringway_transport::interface::Endpoint;
 use ringway_transport::rails::MAX_RAILS;
-use ringway_transport::socket::{Source, TcpSocket};
+use ringway_transport::socket::TcpSocket;
 use ringway_transport::verbs::Adapters;
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 
+use self::failed_paths::FailedPaths;
+pub(crate) use self::failed_paths::Path;
+pub(crate) use self::race::Race;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
@@ -55,6 +60,7 @@ pub struct Dialler {
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
     pub(crate) pending_rails: PendingRails,
+    pub(crate) failed_paths: FailedPaths,
 }
 
 /// Hands incoming rails to the links that are being set up, by peer and nonce.
@@ -86,9 +92,9 @@ impl PendingRails {
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub enum Purpose {
-    /// The control plane. The number is the generation: it counts the pair's earlier control connections.
+    /// The control plane. The number is the generation, which is higher than that of any earlier connection.
     Control(u32),
-    /// A link for data. The number is the generation: it counts the pair's earlier links, made or not.
+    /// A link for data. The number is the generation.
     Link(u32),
     /// Only to see that the path works.
     Probe,
@@ -96,6 +102,37 @@ pub enum Purpose {
     Hop(u64),
     /// A further rail of a link: the nonce that the other end gave, and its number.
     Rail(u64, u8),
+    /// Only to see how it ends.
+    Sentinel,
+    /// Only to see that an RDMA route works.
+    VerbsTrial,
+}
+
+impl Purpose {
+    /// Whether the two ranks must agree on one connection for it.
+    pub(crate) fn is_paired(self) -> bool {
+        matches!(self, Self::Control(_) | Self::Link(_) | Self::Hop(_))
+    }
+
+    /// Whether it is the first of a pair's connections, and so no repair.
+    pub(crate) fn is_first(self) -> bool {
+        matches!(self, Self::Control(0) | Self::Link(0))
+    }
+
+    pub(crate) fn generation(self) -> u32 {
+        match self {
+            Self::Control(generation) | Self::Link(generation) => generation,
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn without_generation(self) -> Self {
+        match self {
+            Self::Control(_) => Self::Control(0),
+            Self::Link(_) => Self::Link(0),
+            other => other,
+        }
+    }
 }
 
 /// What a rank sends in the handshake when it dials another rank.
@@ -122,6 +159,45 @@ pub struct Proven {
     pub(crate) relays: Vec<u32>,
     /// Whether this end dialled it.
     pub(crate) dialled: bool,
+    pub(crate) rail: Rail,
+    /// About how long a round trip to the peer takes.
+    pub(crate) round_trip: Duration,
+}
+
+/// The two ends of a socket.
+#[derive(Clone, Debug)]
+pub(crate) struct Rail {
+    /// The interface that it leaves from, unless it is on loopback.
+    pub(crate) nic: Option<String>,
+    pub(crate) local: IpAddr,
+    pub(crate) remote: IpAddr,
+}
+
+impl Rail {
+    pub(crate) fn leaves_from(&self, nic: &str) -> bool {
+        self.nic.as_deref() == Some(nic)
+    }
+}
+
+impl Proven {
+    fn direct(
+        peer: u32,
+        purpose: Purpose,
+        connection: TcpSocket,
+        near: Option<&Endpoint>,
+        dialled: bool,
+    ) -> Self {
+        let (local, remote, way) =
+            (connection.local, connection.remote, near.map_or("lo", Endpoint::way));
+        let path = match dialled {
+            true => format!("{way}, {} -> {remote}", local.ip()),
+            false => format!("{way}, {local} <- {}", remote.ip()),
+        };
+        let rail =
+            Rail { nic: near.map(|near| near.nic.clone()), local: local.ip(), remote: remote.ip() };
+        let round_trip = connection.round_trip();
+        Self { peer, purpose, connection, path, relays: Vec::new(), dialled, rail, round_trip }
+    }
 }
 
 /// How far a dial has got.
@@ -169,12 +245,14 @@ pub struct DialLimits {
     pub handshake: Duration,
     /// The most payload that a packet may carry, in either direction.
     pub mss_bytes: Option<u32>,
+    /// Whether further sockets are tried while the first has had no answer.
+    pub hedged: bool,
 }
 
 impl DialLimits {
     /// These timeouts, and no limit on the size of packets.
     pub const fn new(connect: Duration, handshake: Duration) -> Self {
-        Self { connect, handshake, mss_bytes: None }
+        Self { connect, handshake, mss_bytes: None, hedged: false }
     }
 }
 
@@ -188,8 +266,8 @@ impl Dialler {
         log: Log,
         adapters: Option<Arc<Adapters>>,
     ) -> Self {
-        let (topology, pending_rails) = Default::default();
-        Self { me, job, key, roster, log, topology, adapters, pending_rails }
+        let (topology, pending_rails, failed_paths) = Default::default();
+        Self { me, job, key, roster, log, topology, adapters, pending_rails, failed_paths }
     }
 
     /// Starts accepting connections at `port`. It must be called on a reactor.
@@ -201,6 +279,12 @@ impl Dialler {
     /// Whether `peer` shares this rank's network stack, and so is reached over loopback.
     pub(crate) fn is_local(&self, peer: u32) -> bool {
         self.roster.host(self.me).stack == self.roster.host(peer).stack
+    }
+
+    /// Whether probing found a path to the host of `peer`, in either direction. Before it has finished, any host may
+    /// have one.
+    pub(crate) fn is_direct(&self, peer: u32) -> bool {
+        self.topology.get().is_none_or(|topology| topology.joins(self.me, peer, &self.roster))
     }
 
     /// The endpoints of this rank's host.
@@ -217,34 +301,19 @@ impl Dialler {
         limits: DialLimits,
         progress: &Progress,
     ) -> Result<Proven, DialError> {
-        let target = candidate.target;
-        let near = candidate.from.map(|from| &self.endpoints()[from]);
-        if near.is_none() && !self.is_local(peer) {
-            return Err(DialError::NoRoute);
-        }
-        if near.is_some_and(|near| near.ip == target.ip()) {
-            return Err(DialError::OwnAddress);
-        }
-        let source = near.map(|near| Source {
-            device: near.device(),
-            address: SocketAddr::new(near.ip, 0),
-            mss_bytes: limits.mss_bytes,
-        });
+        let near = self.near(candidate);
         // Two packets of the largest size that either interface is likely to send.
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);
         let mut redials = 0;
         loop {
-            let opened = timeout(limits.connect, TcpSocket::open(target, source)).await;
-            let mut connection =
-                opened.map_err(|_| DialError::NoReply)?.map_err(DialError::from_connect)?;
+            let mut connection = self.connect(peer, candidate, limits).await?;
             let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
             match timeout(limits.handshake, proof).await.map_err(|_| progress.timeout_error())? {
-                Ok(true) => {
-                    let (path, relays) = (candidate.describe(self.endpoints()), Vec::new());
-                    return Ok(Proven { peer, purpose, connection, path, relays, dialled: true });
-                }
+                Ok(true) => return Ok(Proven::direct(peer, purpose, connection, near, true)),
                 Ok(false) => return Err(DialError::WrongProcess),
-                Err(error) if redials == REDIALS => return Err(DialError::other(error)),
+                Err(error) if redials == REDIALS => {
+                    return Err(DialError::Dropped(error.to_string()));
+                }
                 Err(_) => sleep(Duration::from_millis(10 << redials)).await,
             }
             redials += 1;
@@ -286,11 +355,8 @@ impl Dialler {
         session.answer(&mut connection, &accepted).await.ok().filter(|()| accepted)?;
         skip(&mut connection, proof_bytes).await.ok()?;
         pad(&mut connection, proof_bytes).await.ok()?;
-        let (local, remote) = (connection.local, connection.remote.ip());
-        let near = self.endpoints().iter().find(|endpoint| endpoint.ip == local.ip());
-        let nic = near.map_or("lo", Endpoint::way);
-        let path = format!("{nic}, {local} <- {remote}");
-        Some(Proven { peer: from, purpose, connection, path, relays: Vec::new(), dialled: false })
+        let near = self.endpoints().iter().find(|endpoint| endpoint.ip == connection.local.ip());
+        Some(Proven::direct(from, purpose, connection, near, false))
     }
 }
 

@@ -4,11 +4,18 @@
 //! no rank has a special role. [`FailureDetector`] is the protocol, as a state machine with no I/O. The service around
 //! it owns the sockets.
 
+mod attempt;
+mod connections;
+mod death;
 mod detector;
 mod handle;
+mod healing;
+mod links;
 mod neighbour;
 mod pairing;
+mod path_probes;
 mod relay;
+mod relay_search;
 mod service;
 mod task;
 

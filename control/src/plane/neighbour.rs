@@ -1,5 +1,10 @@
 //! One control connection.
 
+use std::future::pending;
+use std::io::ErrorKind;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use ringway_base::codec;
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
@@ -26,9 +31,15 @@ pub(super) async fn serve(
     let (reader, writer) = tokio::io::split(connection);
     let mut reader = BufReader::with_capacity(1024, reader);
     let mut writer = BufWriter::with_capacity(1024, writer);
+    let was_reset = AtomicBool::new(false);
     let read = async {
-        while let Ok(message) = codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
-            let _ = events.send(TaskEvent::Received(peer, generation, message)).await;
+        loop {
+            match codec::read(&mut reader, MAX_MESSAGE_BYTES).await {
+                Ok(message) => {
+                    drop(events.send(TaskEvent::Received(peer, generation, message)).await)
+                }
+                Err(error) => break error.kind() == ErrorKind::UnexpectedEof,
+            }
         }
     };
     let write = async {
@@ -40,10 +51,13 @@ pub(super) async fn serve(
         }
         writer.shutdown().await
     };
-    tokio::select! {
-        () = read => {}
+    let is_orderly = tokio::select! {
+        is_orderly = read => is_orderly,
         // Keep reading after a failed write, because the peer's goodbye may still be unread.
-        () = async { drop(write.await); std::future::pending().await } => {}
-    }
-    let _ = events.send(TaskEvent::Closed(peer, generation)).await;
+        never = async { was_reset.store(write.await.is_err(), Relaxed); pending().await } => never,
+    };
+    // The kernel reports a reset only once. If a write has taken that report, the read sees an orderly end.
+    let _ = events
+        .send(TaskEvent::Ended(peer, generation, is_orderly && !was_reset.into_inner()))
+        .await;
 }

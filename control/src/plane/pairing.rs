@@ -1,102 +1,93 @@
-//! Getting exactly one connection between two ranks for one purpose, by whatever way works.
+//! Getting exactly one connection between two ranks for one purpose.
 //!
-//! - Either rank may dial, and both may at once. A rank whose dials are slow or fail asks the other, over the control
-//!   plane, to dial too.
+//! - Either rank may dial, and both may at once. A rank whose dials are slow asks the other, over the control plane,
+//!   to dial too.
 //! - The lower rank chooses the first connection that is proven, sends one byte on it, and closes the others. The
 //!   higher rank waits for that byte.
-//! - A pair for which probing found no path uses relays at once. Any other pair tries a relay when both ends have
-//!   failed.
+//! - A pair's connections for its link, and those for the control plane, have ascending generations. Either rank may
+//!   begin a later generation at any time, and both then drop the earlier one. So the two ends agree in the end,
+//!   whichever of their messages are lost.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use ringway_base::timer::{sleep, timeout};
-use ringway_base::{Fault, FaultKind, os, text};
-use rustc_hash::{FxHashMap, FxHashSet};
+use ringway_base::timer::timeout;
+use ringway_base::{Fault, FaultKind, clock, text};
+use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::attempt::Attempt;
 use super::detector::FailureDetector;
 use super::detector::message::Unicast;
 use super::relay;
-use super::task::{Context, DialEvent, HopReply, TaskEvent, Tried};
+use super::relay_search::Hop;
+use super::task::{Context, DialEvent, HopReply, Setback};
 use crate::acceptor::Accepted;
-use crate::dial::{DialLimits, Dialler, Hello, Proven, Purpose};
-use crate::path::DialError;
+use crate::dial::{Hello, Proven, Purpose};
 use crate::reactor::Task;
-use crate::topology::Topology;
 
-/// How long an address may take to accept a connection: long enough for three lost packets.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long our own dials have before the other end is asked to try.
-const DIAL_BACK_AFTER: Duration = Duration::from_millis(300);
-/// How long the other end may keep dialling after all our dials have failed.
-const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(12);
-/// The most connections that may be waiting for their proof, or for the lower rank's choice.
+/// How long a connection may wait for its proof, or for the lower rank's choice.
+const UNDECIDED_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most connections that may be waiting in that way.
 const MAX_UNDECIDED: usize = 4096;
-/// The most connections that may run through one rank.
+/// The most connections that may run through one rank. As many hops are remembered after their choice.
 const MAX_CIRCUITS: usize = 4096;
+/// Generations that follow each other within this time are spaced out, up to this far apart. A path that resets
+/// every connection would otherwise keep both ranks busy.
+const LONGEST_PACE: Duration = Duration::from_millis(500);
+const FIRST_PACE: Duration = Duration::from_millis(5);
 /// How many of a rank's failed tries an error lists.
-const MAX_FAILURES: usize = 8;
+const MAX_FAILURES: usize = 11;
 const KEEP: u8 = 1;
 
 pub(super) struct Pairing {
     context: Context,
+    /// By peer and purpose, with the generation left out.
     pairs: FxHashMap<(u32, Purpose), Pair>,
-    /// The tasks that are waiting for the hops that this rank is dialling.
-    hops: FxHashMap<(u32, Purpose), HopReply>,
-    /// Ranks that have died or left.
-    gone: FxHashSet<u32>,
+    /// The hops among them, oldest first.
+    hops: VecDeque<(u32, Purpose)>,
     undecided: JoinSet<()>,
-    /// Hops that other ranks have asked for.
+    /// Hops that other ranks have asked for, and whether any more are served.
     relaying: JoinSet<()>,
     circuits: usize,
+    is_closing: bool,
 }
 
-enum Pair {
-    Dialling(Attempt),
+struct Pair {
+    /// The latest generation.
+    purpose: Purpose,
+    state: State,
+    since: Instant,
+    pace: Duration,
+    /// The task that is waiting for this hop.
+    reply: Option<HopReply>,
+}
+
+enum State {
+    Idle,
+    /// This holds the other end's failed dials, once it has told them.
+    Dialling(#[allow(dead_code, reason = "dropping it cancels the attempt")] Task, Vec<String>),
     Decided,
 }
 
-struct Attempt {
-    _task: Task,
-    /// The failed dials of each end, once all of that end's dials have failed.
-    ours: Option<Vec<String>>,
-    theirs: Option<Vec<String>>,
-    /// The failure of the direct attempt, if this attempt is a detour through a relay.
-    earlier: Option<Fault>,
-    /// Whether to give up at a refused connection, without waiting for the peer to dial back.
-    fail_on_refusal: bool,
+/// News of a pair's link or control connection.
+pub(super) enum Paired {
+    Connected(Proven),
+    /// Every direct path has failed at least once.
+    Failing(u32, Purpose),
+    /// The peer's port turns connections away.
+    Refused(u32, Purpose),
+    /// No connection has been possible for too long. The attempt goes on until it is cancelled.
+    Overdue(u32, Purpose, Fault),
+    /// Waiting is unlikely to help, although the attempt goes on.
+    Hopeless(u32, Purpose, Fault),
 }
 
-/// How a pairing ended: the peer, the purpose, and the connection or the reason why there is none.
-pub(super) type Paired = (u32, Purpose, Result<Proven, Fault>);
-
 impl Pairing {
-    pub(super) fn new(
-        dialler: Arc<Dialler>,
-        dead_after: Option<Duration>,
-        events: mpsc::Sender<TaskEvent>,
-    ) -> Self {
-        // A rank that accepts but does not answer is paused, and only the failure detector may declare it dead.
-        let handshake =
-            dead_after.map_or(Duration::MAX, |limit| limit.saturating_add(CONNECT_TIMEOUT));
-        let limits = DialLimits::new(CONNECT_TIMEOUT, handshake);
-        Self {
-            context: Context { dialler, limits, events },
-            pairs: FxHashMap::default(),
-            hops: FxHashMap::default(),
-            gone: FxHashSet::default(),
-            undecided: JoinSet::new(),
-            relaying: JoinSet::new(),
-            circuits: 0,
-        }
-    }
-
-    /// How long a rank that is alive may take to answer.
-    pub(super) fn handshake_timeout(&self) -> Duration {
-        self.context.limits.handshake
+    pub(super) fn new(context: Context) -> Self {
+        let (pairs, hops, undecided, relaying) = Default::default();
+        Self { context, pairs, hops, undecided, relaying, circuits: 0, is_closing: false }
     }
 
     /// How many connections run through this rank.
@@ -104,67 +95,69 @@ impl Pairing {
         self.circuits
     }
 
-    /// Starts dialling after `delay`, unless this pair is already being made or has been.
-    pub(super) fn start(&mut self, peer: u32, purpose: Purpose, delay: Duration) {
-        if !self.pairs.contains_key(&(peer, purpose)) {
-            let Dialler { me, roster, topology, .. } = &*self.context.dialler;
-            let topology = topology.get().filter(|_| !matches!(purpose, Purpose::Hop(_)));
-            // If no chain of living relays is left, try a dead one, so that the error names the missing relay.
-            let chain = |usable: &dyn Fn(u32) -> bool| {
-                topology.map(|t| t.relays(*me, peer, roster, usable))
-            };
-            let living =
-                chain(&|rank| !self.gone.contains(&rank)).filter(|ranks| !ranks.is_empty());
-            let relays = living.or_else(|| chain(&|_| true));
-            self.attempt(peer, purpose, delay, relays.unwrap_or_default(), None);
+    /// Relays no new connections, since this rank is about to leave.
+    pub(super) fn stop_relaying(&mut self) {
+        self.is_closing = true;
+    }
+
+    /// Starts dialling after `delay`, unless this generation or a later one is being made or has been.
+    pub(super) fn start(
+        &mut self,
+        peer: u32,
+        purpose: Purpose,
+        delay: Duration,
+        failed_hop: Option<Hop>,
+    ) {
+        let context = self.context.clone();
+        if context.is_gone(peer) || context.is_gone(context.dialler.me) {
+            return;
+        }
+        if let Some(pair) =
+            self.advance(peer, purpose).filter(|pair| matches!(pair.state, State::Idle))
+        {
+            let attempt = Attempt { context, peer, purpose, failed_hop };
+            pair.state =
+                State::Dialling(Task::spawn(attempt.run(delay.max(pair.pace))), Vec::new());
         }
     }
 
-    /// Starts a connection to a rank that may have left, and so gives up as soon as its port refuses.
-    pub(super) fn reconnect(&mut self, peer: u32, purpose: Purpose) {
-        self.start(peer, purpose, Duration::ZERO);
-        if let Some(Pair::Dialling(attempt)) = self.pairs.get_mut(&(peer, purpose)) {
-            attempt.fail_on_refusal = true;
+    /// Stops dialling for a purpose, in whatever generation.
+    pub(super) fn cancel(&mut self, peer: u32, purpose: Purpose) {
+        let pair = self.pairs.get_mut(&(peer, purpose.without_generation()));
+        if let Some(pair) = pair.filter(|pair| matches!(pair.state, State::Dialling(..))) {
+            pair.state = State::Idle;
         }
     }
 
-    /// Stops dialling a rank that is gone.
-    pub(super) fn forget(&mut self, peer: u32) {
-        for (_, pair) in self.pairs.iter_mut().filter(|((rank, _), _)| *rank == peer) {
-            *pair = Pair::Decided;
+    /// Stops dialling a rank that has died or left. If that is this rank, all dialling stops.
+    pub(super) fn forget(&mut self, rank: u32, death: Option<Fault>) {
+        self.context.gone.lock().insert(rank, death);
+        let me = self.context.dialler.me;
+        for (_, pair) in self.pairs.iter_mut().filter(|((peer, _), _)| [*peer, me].contains(&rank))
+        {
+            (pair.state, pair.reply) = (State::Decided, None);
         }
-        self.gone.insert(peer);
-        self.hops.retain(|(rank, _), _| *rank != peer);
     }
 
     /// Answers a rank that has dialled us.
     pub(super) fn answer(&mut self, arrival: Accepted<Hello>) {
-        let dialler = Arc::clone(&self.context.dialler);
+        let dialler = self.context.dialler.clone();
         self.spawn_handshake(async move { dialler.answer(arrival).await.map(DialEvent::Proven) });
     }
 
-    pub(super) fn on_unicast(
-        &mut self,
-        from: u32,
-        unicast: Unicast,
-        detector: &mut FailureDetector,
-    ) -> Option<Paired> {
+    pub(super) fn on_unicast(&mut self, from: u32, unicast: Unicast) {
         match unicast {
-            Unicast::DialBack(purpose) => {
-                self.start(from, purpose, Duration::ZERO);
-                let failures = self.dialling(from, purpose)?.ours.clone()?;
-                detector.unicast(from, Unicast::DialFailed(purpose, failures));
-                None
+            Unicast::DialBack(purpose) if purpose.is_paired() => {
+                self.start(from, purpose, Duration::ZERO, None)
             }
             Unicast::DialFailed(purpose, failures) => {
-                let attempt =
-                    self.dialling(from, purpose).filter(|attempt| attempt.earlier.is_none())?;
-                let failures =
-                    failures.iter().take(MAX_FAILURES).map(|failure| text::printable(failure, 512));
-                attempt.theirs = Some(failures.collect());
-                attempt.ours.is_some().then(|| self.give_up(from, purpose))?
+                let safe =
+                    failures.iter().take(MAX_FAILURES).map(|line| text::printable(line, 512));
+                self.their_failures(from, purpose)
+                    .into_iter()
+                    .for_each(|theirs| *theirs = safe.clone().collect());
             }
-            Unicast::Notice(_) => None,
+            Unicast::DialBack(_) | Unicast::Notice(_) => {}
         }
     }
 
@@ -174,32 +167,18 @@ impl Pairing {
         detector: &mut FailureDetector,
     ) -> Option<Paired> {
         match event {
-            DialEvent::Proven(proven) => self.decide(proven),
+            DialEvent::Proven(proven) if proven.purpose.is_paired() => self.decide(proven),
+            DialEvent::Proven(proven) => return Some(Paired::Connected(proven)),
             DialEvent::Chosen(proven) => {
-                self.pairs.insert((proven.peer, proven.purpose), Pair::Decided);
-                return self.deliver(proven.peer, proven.purpose, Ok(proven));
+                self.advance(proven.peer, proven.purpose)?.state = State::Decided;
+                return self.deliver(proven);
             }
-            DialEvent::Slow(peer, purpose) => detector.unicast(peer, Unicast::DialBack(purpose)),
-            DialEvent::Failed(peer, purpose, Tried { failures, refused }) => {
-                let attempt = self.dialling(peer, purpose)?;
-                attempt.ours = Some(failures.clone());
-                if attempt.earlier.is_some() || (attempt.fail_on_refusal && refused) {
-                    return self.give_up(peer, purpose);
-                }
-                detector.inquire(peer);
-                detector.unicast(peer, Unicast::DialBack(purpose));
-                detector.unicast(peer, Unicast::DialFailed(purpose, failures));
-                return attempt.theirs.is_some().then(|| self.give_up(peer, purpose))?;
+            DialEvent::Setback(peer, purpose, setback) => {
+                return self.on_setback(peer, purpose, setback, detector);
             }
-            DialEvent::Expired(peer, purpose) => return self.give_up(peer, purpose),
-            DialEvent::Exhausted(peer, purpose, fault) => {
-                self.dialling(peer, purpose)?;
-                self.pairs.insert((peer, purpose), Pair::Decided);
-                return self.deliver(peer, purpose, Err(fault));
-            }
-            DialEvent::NeedHop(peer, purpose, reply) if !self.gone.contains(&peer) => {
-                self.hops.insert((peer, purpose), reply);
-                self.start(peer, purpose, Duration::ZERO);
+            DialEvent::NeedHop(peer, purpose, reply) if !self.context.is_gone(peer) => {
+                self.advance(peer, purpose)?.reply = Some(reply);
+                self.start(peer, purpose, Duration::ZERO, None);
             }
             DialEvent::NeedHop(..) => {}
             DialEvent::HopServed => self.circuits -= 1,
@@ -207,42 +186,93 @@ impl Pairing {
         None
     }
 
-    fn dialling(&mut self, peer: u32, purpose: Purpose) -> Option<&mut Attempt> {
-        match self.pairs.get_mut(&(peer, purpose))? {
-            Pair::Dialling(attempt) => Some(attempt),
-            Pair::Decided => None,
-        }
-    }
-
-    fn attempt(
+    fn on_setback(
         &mut self,
         peer: u32,
         purpose: Purpose,
-        delay: Duration,
-        relays: Vec<u32>,
-        earlier: Option<Fault>,
-    ) {
-        let task = Task::spawn(self.context.clone().dial(peer, purpose, delay, relays));
-        let attempt =
-            Attempt { _task: task, ours: None, theirs: None, earlier, fail_on_refusal: false };
-        self.pairs.insert((peer, purpose), Pair::Dialling(attempt));
+        setback: Setback,
+        detector: &mut FailureDetector,
+    ) -> Option<Paired> {
+        let theirs = self.their_failures(peer, purpose)?.clone();
+        let paired = match setback {
+            Setback::Slow => {
+                let pair = self.pairs.get_mut(&(peer, purpose.without_generation()))?;
+                match &pair.reply {
+                    Some(reply) if reply.is_closed() => pair.state = State::Decided,
+                    // Only the rank that needs a hop knows whether it still does.
+                    None if matches!(purpose, Purpose::Hop(_)) => {}
+                    _ => detector.unicast(peer, Unicast::DialBack(purpose)),
+                }
+                return None;
+            }
+            Setback::Refused => Paired::Refused(peer, purpose),
+            Setback::Failed(ours) => {
+                detector.inquire(peer);
+                detector.unicast(peer, Unicast::DialFailed(purpose, ours));
+                Paired::Failing(peer, purpose)
+            }
+            Setback::Overdue(ours) => {
+                Paired::Overdue(peer, purpose, self.no_path(peer, &ours, &theirs))
+            }
+            Setback::NoRoute(fault) | Setback::Exhausted(fault) => {
+                Paired::Hopeless(peer, purpose, fault)
+            }
+        };
+        match (purpose, paired) {
+            (Purpose::Hop(_), Paired::Overdue(.., fault) | Paired::Hopeless(.., fault)) => {
+                let pair = self.pairs.get_mut(&(peer, purpose))?;
+                pair.state = State::Decided;
+                let _ = pair.reply.take()?.send(Err(fault));
+                None
+            }
+            (Purpose::Hop(_), _) => None,
+            (_, paired) => Some(paired),
+        }
+    }
+
+    /// The pair's record at the generation of `purpose`, unless it has gone past that.
+    fn advance(&mut self, peer: u32, purpose: Purpose) -> Option<&mut Pair> {
+        let (key, now) = ((peer, purpose.without_generation()), clock::now());
+        if matches!(purpose, Purpose::Hop(_)) && !self.pairs.contains_key(&key) {
+            self.hops.push_back(key);
+            if self.hops.len() > MAX_CIRCUITS {
+                self.hops.pop_front().map(|oldest| self.pairs.remove(&oldest));
+            }
+        }
+        let new = |pace| Pair { purpose, state: State::Idle, since: now, pace, reply: None };
+        let pair = self.pairs.entry(key).or_insert_with(|| new(Duration::ZERO));
+        if purpose.generation() > pair.purpose.generation() {
+            let is_soon = now < pair.since + pair.pace + LONGEST_PACE;
+            *pair = new(if is_soon {
+                (2 * pair.pace).clamp(FIRST_PACE, LONGEST_PACE)
+            } else {
+                Duration::ZERO
+            });
+        }
+        (pair.purpose == purpose).then_some(pair)
+    }
+
+    /// The other end's failed dials, if this end is dialling for `purpose`.
+    fn their_failures(&mut self, peer: u32, purpose: Purpose) -> Option<&mut Vec<String>> {
+        match self.pairs.get_mut(&(peer, purpose.without_generation()))? {
+            Pair { purpose: latest, state: State::Dialling(_, theirs), .. }
+                if *latest == purpose =>
+            {
+                Some(theirs)
+            }
+            _ => None,
+        }
     }
 
     fn decide(&mut self, mut proven: Proven) {
-        let key = (proven.peer, proven.purpose);
-        match proven.purpose {
-            Purpose::Probe => return,
-            Purpose::Rail(nonce, _) => {
-                return self.context.dialler.pending_rails.deliver(nonce, proven);
-            }
-            _ => {}
-        }
         if self.context.dialler.me > proven.peer {
-            self.spawn_handshake(async move {
+            return self.spawn_handshake(async move {
                 let kept = proven.connection.read_u8().await.ok()? == KEEP;
                 kept.then_some(DialEvent::Chosen(proven))
             });
-        } else if !matches!(self.pairs.insert(key, Pair::Decided), Some(Pair::Decided)) {
+        }
+        let Some(pair) = self.advance(proven.peer, proven.purpose) else { return };
+        if !matches!(std::mem::replace(&mut pair.state, State::Decided), State::Decided) {
             self.spawn_handshake(async move {
                 // If this fails, the connection's user finds it broken.
                 let _ = proven.connection.write_u8(KEEP).await;
@@ -256,115 +286,43 @@ impl Pairing {
         let context = self.context.clone();
         if self.undecided.len() < MAX_UNDECIDED {
             self.undecided.spawn(async move {
-                if let Ok(Some(event)) = timeout(context.limits.handshake, work).await {
+                if let Ok(Some(event)) = timeout(UNDECIDED_TIMEOUT, work).await {
                     context.report(event).await;
                 }
             });
         }
     }
 
-    fn deliver(
-        &mut self,
-        peer: u32,
-        purpose: Purpose,
-        outcome: Result<Proven, Fault>,
-    ) -> Option<Paired> {
-        match (purpose, self.hops.remove(&(peer, purpose)), outcome) {
-            (Purpose::Control(_) | Purpose::Link(_), _, outcome) => {
-                return Some((peer, purpose, outcome));
-            }
-            (_, Some(reply), outcome) => drop(reply.send(outcome)),
-            (Purpose::Hop(_), None, Ok(hop)) if self.circuits < MAX_CIRCUITS => {
-                while self.relaying.try_join_next().is_some() {}
-                self.circuits += 1;
-                let context = self.context.clone();
-                self.relaying.spawn(async move {
-                    relay::serve(&context, hop).await;
-                    context.report(DialEvent::HopServed).await;
-                });
-            }
-            _ => {}
+    fn deliver(&mut self, proven: Proven) -> Option<Paired> {
+        if !matches!(proven.purpose, Purpose::Hop(_)) {
+            return Some(Paired::Connected(proven));
+        }
+        if let Some(reply) = self.pairs.get_mut(&(proven.peer, proven.purpose))?.reply.take() {
+            drop(reply.send(Ok(proven)));
+        } else if self.circuits < MAX_CIRCUITS {
+            while self.relaying.try_join_next().is_some() {}
+            self.circuits += 1;
+            let (context, may_relay) = (self.context.clone(), !self.is_closing);
+            self.relaying.spawn(async move {
+                relay::serve(&context, proven, may_relay).await;
+                context.report(DialEvent::HopServed).await;
+            });
         }
         None
     }
 
-    fn give_up(&mut self, peer: u32, purpose: Purpose) -> Option<Paired> {
-        let Pair::Dialling(attempt) = self.pairs.insert((peer, purpose), Pair::Decided)? else {
-            return None;
-        };
-        let Dialler { me, roster, topology, log, .. } = &*self.context.dialler;
-        let text = format!("there is no path from {} to {}", roster.name(*me), roster.name(peer));
-        let is_detour = attempt.earlier.is_some();
-        let mut fault =
-            attempt.earlier.unwrap_or(Fault::new(FaultKind::Network, text).blaming(peer));
-        for (rank, failures) in [(*me, &attempt.ours), (peer, &attempt.theirs)] {
-            for failure in failures.iter().flatten() {
+    fn no_path(&self, peer: u32, ours: &[String], theirs: &[String]) -> Fault {
+        let mut fault = Fault::new(FaultKind::Network, self.context.no_path(peer)).blaming(peer);
+        for (rank, failures) in [(self.context.dialler.me, ours), (peer, theirs)] {
+            for failure in failures {
                 fault = fault.note(format_args!("rank {rank} tried {failure}"));
             }
         }
-        // A peer that has answered is alive, so another rank may be able to reach it.
-        let may_detour =
-            attempt.theirs.is_some() && !is_detour && !matches!(purpose, Purpose::Hop(_));
-        let detour = |t: &Topology| t.detour(*me, peer, roster, |rank| !self.gone.contains(&rank));
-        if let Some(relay) = topology.get().filter(|_| may_detour).and_then(detour) {
-            log.warn(format_args!("{fault}\n  going through {} instead", roster.name(relay)));
-            self.attempt(peer, purpose, Duration::ZERO, vec![relay], Some(fault));
-            return None;
-        }
-        let advice = match self.context.dialler.is_local(peer) {
+        fault.note(match self.context.dialler.is_local(peer) {
             true => "check that the rank is running, and that loopback is up: `ip link set lo up`",
             false => {
                 "check that the rank is running; if a firewall is in the way, set RINGWAY_PORTS"
             }
-        };
-        self.deliver(peer, purpose, Err(fault.note(advice)))
-    }
-}
-
-impl Context {
-    /// This end's attempt to connect. The task is cancelled when a connection has been chosen.
-    async fn dial(self, peer: u32, purpose: Purpose, delay: Duration, relays: Vec<u32>) {
-        if !delay.is_zero() {
-            sleep(delay).await;
-        }
-        if let Err(fault) = os::reserve_descriptors(4) {
-            let Dialler { me, roster, .. } = &*self.dialler;
-            let text = format!("{} cannot connect to rank {peer}: {fault}", roster.name(*me));
-            let fault = Fault::new(fault.kind, text).blaming(*me);
-            return self.report(DialEvent::Exhausted(peer, purpose, fault)).await;
-        }
-        let outcome = if relays.is_empty() {
-            self.race(peer, purpose).await
-        } else {
-            let tried = |failure| Tried { failures: vec![failure], refused: false };
-            relay::dial(&self, peer, purpose, &relays).await.map_err(tried)
-        };
-        let (event, wait) = match outcome {
-            Ok(proven) => (DialEvent::Proven(proven), self.limits.handshake),
-            Err(tried) => (DialEvent::Failed(peer, purpose, tried), DIAL_BACK_TIMEOUT),
-        };
-        self.report(event).await;
-        sleep(wait).await;
-        self.report(DialEvent::Expired(peer, purpose)).await;
-    }
-
-    /// Races the direct paths, and reports `Slow` if none is proven soon.
-    async fn race(&self, peer: u32, purpose: Purpose) -> Result<Proven, Tried> {
-        let mut race = std::pin::pin!(self.dialler.race(peer, purpose, self.limits));
-        let outcome = match timeout(DIAL_BACK_AFTER, &mut race).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                self.report(DialEvent::Slow(peer, purpose)).await;
-                race.await
-            }
-        };
-        outcome.map_err(|failures| {
-            let endpoints = self.dialler.endpoints();
-            let lines = failures
-                .iter()
-                .map(|(way, failure)| format!("{}: {failure}", way.describe(endpoints)));
-            let refused = failures.iter().any(|(_, failure)| *failure == DialError::Refused);
-            Tried { failures: lines.take(MAX_FAILURES).collect(), refused }
         })
     }
 }

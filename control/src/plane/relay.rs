@@ -3,18 +3,20 @@
 //! ```text
 //! A ---- hop ----> R ---- hop ----> B
 //!   route     ->     route     ->
-//!             <-               <-   ok   or why a hop could not be made
+//!             <-    ok         <-   ok   or, from either, why the next hop could not be made
 //!   A and B shake hands, and use it as they would any connection
 //! ```
 //!
 //! A relay copies bytes on its control thread and knows nothing of frames. It therefore works whatever its own rank is
 //! doing. It holds two buffers for each connection, and passes back-pressure on.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
 use ringway_base::timer::timeout;
-use ringway_base::{codec, os, text};
+use ringway_base::{clock, codec, os, text};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::sync::oneshot;
 
@@ -27,8 +29,10 @@ use crate::handshake;
 const BUFFER_BYTES: usize = 64 << 10;
 /// The longest route or refusal.
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
-/// How long a new hop may take to send its route.
-const ROUTE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a connection may take to be built, and each end to shake hands over it.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// The most time for a round trip that is inferred from a handshake, during which a rank may have been paused.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 
 /// The relays of a connection and its far end, and how many of them it has passed.
 #[derive(Encode, Decode)]
@@ -37,36 +41,47 @@ struct Route {
     reached: usize,
 }
 
-/// Reaches `peer` through `relays`, or says what went wrong.
+/// Reaches `peer` through `relays`, or says what went wrong. It counts the hops that are up in `reached`.
 pub(super) async fn dial(
     context: &Context,
     peer: u32,
     purpose: Purpose,
     relays: &[u32],
+    reached: &AtomicUsize,
 ) -> Result<Proven, String> {
     let through = describe(relays);
     let dialled = async {
         let mut hop =
             extend(context, Route { ranks: [relays, &[peer]].concat(), reached: 0 }).await?;
         let broke = |error: &dyn std::fmt::Display| format!("the relay broke off: {error}");
-        let built: Result<(), String> =
-            codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
-        built.map_err(|why| text::printable(&why, 1024))?;
-        let (path, progress) = (format!("{}, {through}", hop.path), Progress::default());
-        match context.dialler.prove(&mut hop.connection, peer, purpose, 0, &progress).await {
-            Ok(true) => Ok(Proven { peer, purpose, path, relays: relays.to_vec(), ..hop }),
+        for _ in 0..=relays.len() {
+            let built: Result<(), String> =
+                codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
+            built.map_err(|why| text::printable(&why, 1024))?;
+            reached.fetch_add(1, Relaxed);
+        }
+        let (path, began) = (format!("{}, {through}", hop.path), clock::now());
+        match context
+            .dialler
+            .prove(&mut hop.connection, peer, purpose, 0, &Progress::default())
+            .await
+        {
+            Ok(true) => {
+                let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);
+                Ok(Proven { peer, purpose, path, relays: relays.to_vec(), round_trip, ..hop })
+            }
             Ok(false) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
         }
     };
-    let outcome = timeout(context.limits.handshake, dialled).await;
+    let outcome = timeout(TIMEOUT, dialled).await;
     outcome.unwrap_or_else(|_| Err("no reply".into())).map_err(|why| format!("{through}: {why}"))
 }
 
 /// Serves a hop that another rank has dialled. This rank is either the route's destination, or relays the connection
-/// until it closes.
-pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
-    let route = timeout(ROUTE_TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
+/// until it closes if it `may_relay`.
+pub(super) async fn serve(context: &Context, mut hop: Proven, may_relay: bool) -> Option<()> {
+    let route = timeout(TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
     let mut route: Route = route.await.ok()?.ok()?;
     let size = context.dialler.roster.size();
     if route.ranks.get(route.reached) != Some(&context.dialler.me)
@@ -75,11 +90,15 @@ pub(super) async fn serve(context: &Context, mut hop: Proven) -> Option<()> {
         return None;
     }
     route.reached += 1;
+    if route.reached < route.ranks.len() && !may_relay {
+        let why = format!("rank {} is leaving", context.dialler.me);
+        return codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok();
+    }
+    codec::write(&mut hop.connection, &Ok::<(), String>(())).await.ok()?;
     if route.reached == route.ranks.len() {
         let relays = route.ranks.into_iter().rev().skip(1).collect();
-        let proven =
-            timeout(context.limits.handshake, answer(context, hop, relays)).await.ok()??;
-        context.report(DialEvent::Proven(proven)).await;
+        let proven = timeout(TIMEOUT, answer(context, hop, relays)).await.ok()??;
+        context.proven(proven).await;
         return Some(());
     }
     let onward = match os::reserve_descriptors(8) {
@@ -112,12 +131,13 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
 }
 
 async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
-    let mut connection = hop.connection;
-    codec::write(&mut connection, &Ok::<(), String>(())).await.ok()?;
+    let (mut connection, began) = (hop.connection, clock::now());
     let (hello, session) = handshake::accept(&mut connection, &context.dialler.key).await.ok()?;
     let arrival = Accepted { connection, hello, session }.into_rank().ok()?;
     let proven = context.dialler.answer(arrival).await?;
-    Some(Proven { path: format!("{}, {}", hop.path, describe(&relays)), relays, ..proven })
+    let path = format!("{}, {}", hop.path, describe(&relays));
+    let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);
+    Some(Proven { path, relays, rail: hop.rail, round_trip, ..proven })
 }
 
 fn describe(relays: &[u32]) -> String {

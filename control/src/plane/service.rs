@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::timer::timeout;
-use ringway_base::{Fault, clock};
+use ringway_base::{Fault, FaultKind, clock};
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 
-use super::detector::message::Message;
+use super::connections::Connections;
 use super::detector::{FailureDetector, Output};
-use super::neighbour;
+use super::links::Links;
 use super::pairing::{Paired, Pairing};
-use super::task::TaskEvent;
+use super::path_probes;
+use super::task::{Context, TaskEvent};
 use crate::acceptor::Acceptor;
-use crate::dial::{Dialler, Hello, Proven, Purpose};
+use crate::dial::{Dialler, Hello, Path, Proven, Purpose};
 use crate::event::{Event, Request};
 use crate::port::Port;
 use crate::reactor::Task;
@@ -24,8 +24,8 @@ use crate::status::{ClientHello, StatusServer};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
-/// How long negotiating a link's transport may take, in addition to the handshake timeout.
-const UPGRADE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How much longer than `dead_after` a peer may be out of reach, so that its death is reported first if it has died.
+const VERDICT_TIME: Duration = Duration::from_secs(6);
 /// How many events may be queued for the service before its tasks must wait.
 const MAX_TASK_EVENTS: usize = 256;
 
@@ -49,30 +49,24 @@ pub(super) struct Linger {
 }
 
 pub(super) struct Service {
-    dialler: Arc<Dialler>,
+    pub(super) context: Context,
     acceptor: Acceptor<ClientHello<Hello>>,
     status_server: StatusServer,
     detector: FailureDetector,
-    pairing: Pairing,
+    pub(super) pairing: Pairing,
+    pub(super) connections: Connections,
+    pub(super) links: Links,
+    /// For each path that is down, the task that probes it.
+    pub(super) awaited_paths: FxHashMap<Path, Task>,
+    /// For each peer, this end of its latest trial of an RDMA route.
+    verbs_trials: FxHashMap<u32, Task>,
+    _interfaces: Option<Task>,
     report: Box<dyn Fn(Event) + Send>,
-    events: (mpsc::Sender<TaskEvent>, mpsc::Receiver<TaskEvent>),
-    connections: FxHashMap<u32, ControlConnection>,
-    /// For each rank, the generation of the control connection that is up or is to be made next.
-    generations: FxHashMap<u32, u32>,
-    /// The links that are being made, by peer and generation.
-    upgrades: FxHashMap<(u32, u32), Task>,
+    events: mpsc::Receiver<TaskEvent>,
     /// The neighbours that start-up is still waiting for, and whom to tell.
     connecting: Option<(BTreeSet<u32>, ConnectReply)>,
     lingering: Option<Linger>,
     leaving: Option<(Instant, oneshot::Sender<()>)>,
-}
-
-struct ControlConnection {
-    /// `None` once this end has been closed for writing.
-    outbox: Option<mpsc::Sender<Message>>,
-    /// Whether the peer has been declared dead, so that nobody waits for its end to close.
-    dead: bool,
-    _task: Task,
 }
 
 impl Service {
@@ -82,19 +76,25 @@ impl Service {
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
     ) -> Result<Self, Fault> {
-        let events = mpsc::channel(MAX_TASK_EVENTS);
-        let roster = Arc::clone(&dialler.roster);
+        let (sender, events) = mpsc::channel(MAX_TASK_EVENTS);
+        let patience = dead_after.map(|limit| limit + VERDICT_TIME);
+        let context = Context { dialler, patience, gone: Arc::default(), events: sender };
+        let Dialler { me, roster, .. } = &*context.dialler;
+        let has_remote_peers = (0..roster.size()).any(|peer| !context.dialler.is_local(peer));
         Ok(Self {
-            acceptor: dialler.listen(port)?,
+            acceptor: context.dialler.listen(port)?,
             status_server: StatusServer::default(),
-            detector: FailureDetector::new(dialler.me, roster, dead_after, Instant::now()),
-            pairing: Pairing::new(Arc::clone(&dialler), dead_after, events.0.clone()),
-            dialler,
+            detector: FailureDetector::new(*me, Arc::clone(roster), dead_after, Instant::now()),
+            pairing: Pairing::new(context.clone()),
+            connections: Connections::new(context.clone()),
+            links: Links::new(context.clone()),
+            awaited_paths: FxHashMap::default(),
+            verbs_trials: FxHashMap::default(),
+            _interfaces: has_remote_peers
+                .then(|| Task::spawn(path_probes::watch_interfaces(context.clone()))),
+            context,
             report,
             events,
-            connections: FxHashMap::default(),
-            generations: FxHashMap::default(),
-            upgrades: FxHashMap::default(),
             connecting: None,
             lingering: None,
             leaving: None,
@@ -114,7 +114,10 @@ impl Service {
                     Err(client) => self.status_server.report(client, &self.report),
                 },
                 Some(command) = commands.recv() => self.on_command(command),
-                Some(event) = self.events.1.recv() => self.on_task_event(event),
+                Some(event) = self.events.recv() => self.on_task_event(event),
+                failed = self.context.dialler.failed_paths.news() => {
+                    failed.into_iter().for_each(|(path, hold_off)| self.on_path_down(path, hold_off));
+                }
                 () = sleep_until(wake.into()) => self.detector.tick(Instant::now()),
             }
             while let Some(output) = self.detector.output() {
@@ -138,7 +141,7 @@ impl Service {
         if let Some(linger) = self.lingering.take_if(over) {
             let _ = linger.done.send(circuits);
         }
-        let all_closed = || self.connections.values().all(|connection| connection.dead);
+        let all_closed = || self.connections.have_ended();
         if let Some((_, done)) = self.leaving.take_if(|(by, _)| all_closed() || *by <= now) {
             let _ = done.send(());
         }
@@ -146,33 +149,28 @@ impl Service {
 
     fn on_command(&mut self, command: Command) {
         match command {
-            Command::Request(request) => {
-                let link = self.detector.request(request, Instant::now());
-                if let Some((peer, generation)) =
-                    link.filter(|(peer, _)| !self.detector.is_gone(*peer))
-                {
-                    self.pairing.start(peer, Purpose::Link(generation), Duration::ZERO);
-                }
-            }
+            Command::Request(request) => self.on_request(request),
             // The runtime has one queue, so this task runs after those that were woken to write.
             Command::Flush(done) => drop(tokio::spawn(async move { done.send(()) })),
             Command::Connect(done) => {
-                let Dialler { me, roster, topology, .. } = &*self.dialler;
+                let Dialler { me, roster, topology, .. } = &*self.context.dialler;
                 let me = *me;
                 let mut missing =
                     topology.get().map(|t| t.neighbours(me, roster)).unwrap_or_default();
-                missing.retain(|peer| {
-                    !self.connections.contains_key(peer) && !self.detector.is_gone(*peer)
-                });
+                missing
+                    .retain(|peer| !self.connections.has(*peer) && !self.detector.is_gone(*peer));
                 for &peer in &missing {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
-                    self.pairing.start(peer, Purpose::Control(self.generation(peer)), delay);
+                    self.connections.renew(peer, delay, &mut self.pairing);
                 }
                 self.connecting = Some((missing, done));
             }
             Command::Linger(linger) => {
                 if linger.for_neighbours || self.pairing.circuits() > 0 {
                     self.detector.linger();
+                }
+                if !linger.for_neighbours {
+                    self.pairing.stop_relaying();
                 }
                 self.lingering = Some(linger);
             }
@@ -183,117 +181,149 @@ impl Service {
         }
     }
 
-    fn on_task_event(&mut self, event: TaskEvent) {
-        match event {
-            TaskEvent::Pairing(event) => {
-                let paired = self.pairing.on_event(event, &mut self.detector);
-                self.on_paired(paired);
+    fn on_request(&mut self, request: Request) {
+        match self.detector.request(request, Instant::now()) {
+            Some(Request::Link { peer, generation }) => {
+                self.pairing.start(peer, Purpose::Link(generation), Duration::ZERO, None)
             }
-            TaskEvent::Received(peer, generation, message)
-                if generation == self.generation(peer) =>
-            {
-                self.detector.received(peer, message, Instant::now());
+            Some(Request::ProbeLink { peer, generation, round_trip }) => {
+                self.links.probe((peer, generation), round_trip)
             }
-            TaskEvent::Closed(peer, generation) if generation == self.generation(peer) => {
-                self.connections.remove(&peer);
-                self.generations.insert(peer, generation.saturating_add(1));
-                self.detector.disconnected(peer, Instant::now());
-            }
-            TaskEvent::Upgraded(peer, generation, event) => {
-                self.upgrades.remove(&(peer, generation));
-                (self.report)(event);
-            }
-            // The other end saw that connection end before we did, and has replaced it.
-            TaskEvent::Received(..) | TaskEvent::Closed(..) => {}
-        }
-    }
-
-    fn generation(&self, peer: u32) -> u32 {
-        self.generations.get(&peer).copied().unwrap_or(0)
-    }
-
-    fn on_output(&mut self, output: Output) {
-        match output {
-            Output::Send(peer, message) => {
-                let outbox = self.connections.get(&peer).and_then(|c| c.outbox.as_ref());
-                let _ = outbox.map(|outbox| outbox.try_send(message));
-            }
-            Output::Close(peer) => {
-                if let Some(connection) = self.connections.get_mut(&peer) {
-                    connection.outbox = None;
-                }
-            }
-            Output::Connect(peer) => {
-                self.pairing.reconnect(peer, Purpose::Control(self.generation(peer)))
-            }
-            Output::Unicast(from, unicast) => {
-                let paired = self.pairing.on_unicast(from, unicast, &mut self.detector);
-                self.on_paired(paired);
-            }
-            Output::Event(event) => {
-                if let Event::Left { peer, .. } | Event::Lost { peer, .. } = event {
-                    self.pairing.forget(peer);
-                    self.no_longer_missing(peer);
-                }
-                if let Event::Lost { peer, fault } = &event {
-                    self.upgrades.retain(|(rank, _), _| rank != peer);
-                    self.connections.entry(*peer).and_modify(|connection| connection.dead = true);
-                    self.fail_start_up(fault);
-                }
-                (self.report)(event);
-            }
-        }
-    }
-
-    fn on_paired(&mut self, paired: Option<Paired>) {
-        let Some((peer, purpose, outcome)) = paired else { return };
-        match (purpose, outcome) {
-            (Purpose::Control(generation), _) if generation < self.generation(peer) => {}
-            (Purpose::Control(generation), Ok(Proven { connection, path, relays, .. })) => {
-                self.generations.insert(peer, generation);
-                let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
-                let events = self.events.0.clone();
-                let _task =
-                    Task::spawn(neighbour::serve((peer, generation), connection, queued, events));
-                let connection = ControlConnection { outbox: Some(outbox), dead: false, _task };
-                self.connections.insert(peer, connection);
-                let log = &self.dialler.log;
-                log.debug(format_args!("control connection to rank {peer} over {path}"));
-                self.detector.connected(peer, path, !relays.is_empty(), Instant::now());
-                self.no_longer_missing(peer);
-            }
-            (Purpose::Control(_), Err(fault)) => {
-                if self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer)) {
-                    self.fail_start_up(&fault);
-                }
-                self.detector.unreachable(peer);
-            }
-            (Purpose::Link(generation), Ok(proven)) => self.link(peer, generation, proven),
-            (Purpose::Link(generation), Err(fault)) => {
-                (self.report)(Event::Unreachable { peer, generation, fault });
-            }
+            Some(Request::Unlink(peer)) => self.links.remove(peer, &mut self.pairing),
             _ => {}
         }
     }
 
-    /// Upgrades a proven connection to a link, and reports the link to the engine.
-    fn link(&mut self, peer: u32, generation: u32, proven: Proven) {
-        let relays = proven.relays.clone();
-        let event = move |outcome| match outcome {
-            Ok(connection) => Event::Linked { peer, generation, connection, relays },
-            Err(fault) => Event::Unreachable { peer, generation, fault },
-        };
-        if !self.dialler.may_upgrade(&proven) {
-            return (self.report)(event(self.dialler.plain(proven)));
+    fn on_task_event(&mut self, event: TaskEvent) {
+        match event {
+            TaskEvent::Pairing(event) => {
+                let paired = self.pairing.on_event(event, &mut self.detector);
+                paired.into_iter().for_each(|paired| self.on_paired(paired));
+            }
+            // What the replaced connection did not deliver comes again on the new one.
+            TaskEvent::Received(peer, generation, _) | TaskEvent::Ended(peer, generation, _)
+                if !self.connections.is_current(peer, generation) => {}
+            TaskEvent::Received(peer, _, message) => {
+                self.detector.received(peer, message, Instant::now())
+            }
+            TaskEvent::Ended(peer, _, is_orderly) => {
+                self.connections.remove(peer);
+                self.detector.disconnected(peer, is_orderly);
+            }
+            TaskEvent::SentinelClosed(peer, path) => {
+                self.detector.closed(peer, path, Instant::now())
+            }
+            TaskEvent::Exited(peer) => self.detector.exited(peer, Instant::now()),
+            TaskEvent::Upgraded(peer, generation, outcome) => {
+                if let Some((event, paths)) =
+                    self.links.upgraded((peer, generation), outcome, &mut self.pairing)
+                {
+                    (self.report)(event);
+                    paths.iter().for_each(|path| self.take_back(path));
+                }
+            }
+            TaskEvent::Probed(peer, generation, failed_hop) => {
+                self.links.probed((peer, generation), failed_hop, &mut self.pairing)
+            }
+            TaskEvent::PathBack(path) => self.on_path_back(&path),
+            TaskEvent::Addresses(working) => self.on_addresses(&working),
         }
-        let (dialler, events) = (Arc::clone(&self.dialler), self.events.0.clone());
-        let limit = self.pairing.handshake_timeout().saturating_add(UPGRADE_TIMEOUT);
-        let task = Task::spawn(async move {
-            let late = dialler.broken(peer, &proven.path, &"the peer stopped answering");
-            let outcome = timeout(limit, dialler.upgrade(proven)).await.unwrap_or(Err(late));
-            let _ = events.send(TaskEvent::Upgraded(peer, generation, event(outcome))).await;
-        });
-        self.upgrades.insert((peer, generation), task);
+    }
+
+    fn on_output(&mut self, output: Output) {
+        match output {
+            Output::Send(peer, message) => self.connections.send(peer, message),
+            Output::Close(peer) => self.connections.close(peer),
+            Output::Connect(peer) => {
+                self.connections.renew(peer, Duration::ZERO, &mut self.pairing)
+            }
+            Output::GiveUp(peer) => self.pairing.cancel(peer, Purpose::Control(0)),
+            Output::Unicast(from, unicast) => self.pairing.on_unicast(from, unicast),
+            Output::Event(event) => {
+                match &event {
+                    Event::Left { peer, .. } => self.forget(*peer, None),
+                    Event::Lost { peer, fault } => {
+                        self.forget(*peer, Some(fault.clone()));
+                        self.fail_start_up(fault);
+                    }
+                    _ => {}
+                }
+                (self.report)(event);
+            }
+        }
+    }
+
+    fn on_paired(&mut self, paired: Paired) {
+        let now = Instant::now();
+        match paired {
+            Paired::Connected(proven) => self.on_connected(proven),
+            // A peer that cannot be linked may have died together with all its neighbours.
+            Paired::Failing(peer, Purpose::Link(_)) => {
+                self.detector.monitor(peer, !self.context.dialler.is_direct(peer), now)
+            }
+            Paired::Refused(peer, Purpose::Control(_)) if !self.is_awaited(peer) => {
+                self.detector.refused(peer, now)
+            }
+            Paired::Overdue(peer, Purpose::Control(_), fault) => {
+                self.on_unreachable(peer, &fault, false)
+            }
+            Paired::Hopeless(peer, Purpose::Control(_), fault) => {
+                self.on_unreachable(peer, &fault, true)
+            }
+            // Descriptors may be free again by the time that an outage would be over.
+            Paired::Hopeless(peer, _, fault)
+                if fault.kind == FaultKind::System && self.links.has_worked(peer) =>
+            {
+                self.context.dialler.log.warn_once(("links", "descriptors"), fault)
+            }
+            Paired::Overdue(peer, purpose, fault) | Paired::Hopeless(peer, purpose, fault) => {
+                (self.report)(Event::Unreachable { peer, generation: purpose.generation(), fault })
+            }
+            Paired::Failing(..) | Paired::Refused(..) => {}
+        }
+    }
+
+    fn on_connected(&mut self, proven: Proven) {
+        let (peer, dialler) = (proven.peer, Arc::clone(&self.context.dialler));
+        match proven.purpose {
+            Purpose::Control(generation) => {
+                let (path, is_relayed) = (proven.path.clone(), !proven.relays.is_empty());
+                dialler.log.debug(format_args!("control connection to rank {peer} over {path}"));
+                self.connections.insert(generation, proven);
+                self.detector.connected(peer, path, is_relayed, Instant::now());
+                self.no_longer_missing(peer);
+            }
+            Purpose::Link(generation) => self.links.upgrade(generation, proven),
+            Purpose::Rail(nonce, _) => dialler.pending_rails.deliver(nonce, proven),
+            Purpose::Sentinel => self.connections.insert_sentinel(proven),
+            Purpose::VerbsTrial => {
+                let trial =
+                    async move { drop(path_probes::run_verbs_trial(&dialler, proven).await) };
+                self.verbs_trials.insert(peer, Task::spawn(trial));
+            }
+            Purpose::Probe | Purpose::Hop(_) => {}
+        }
+    }
+
+    fn on_unreachable(&mut self, peer: u32, fault: &Fault, is_hopeless: bool) {
+        if self.is_awaited(peer) {
+            self.fail_start_up(fault);
+        }
+        self.detector.unreachable(peer, is_hopeless);
+    }
+
+    /// Stops all work for a rank that has died or left.
+    fn forget(&mut self, rank: u32, death: Option<Fault>) {
+        self.pairing.forget(rank, death);
+        self.links.remove(rank, &mut self.pairing);
+        self.connections.forget(rank);
+        self.forget_paths(rank);
+        self.no_longer_missing(rank);
+    }
+
+    /// Whether start-up is waiting for a connection to `peer`.
+    fn is_awaited(&self, peer: u32) -> bool {
+        self.connecting.as_ref().is_some_and(|(missing, _)| missing.contains(&peer))
     }
 
     fn no_longer_missing(&mut self, peer: u32) {

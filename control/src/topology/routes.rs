@@ -1,6 +1,6 @@
 //! Routes derived from the topology: a rank's control neighbours, and the relays between two ranks.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use ringway_base::{codec, digest};
 
@@ -22,15 +22,16 @@ impl Topology {
     /// The ranks that `rank` connects to at start-up. The relation is symmetric.
     pub fn neighbours(&self, rank: u32, roster: &Roster) -> BTreeSet<u32> {
         let mut ranks = BTreeSet::from_iter(neighbours(rank, roster.size()));
-        if self.is_flat() {
-            return ranks;
-        }
         let host = roster.member(rank).host;
-        ranks.retain(|&peer| self.direct(host, roster.member(peer).host, roster));
-        // Chain the ranks of each host together, and join the hosts' first ranks along the spanning tree.
+        // Chain the ranks of each host together, so that every death has a witness that can prove it.
         let local: Vec<u32> = roster.ranks_on(host).collect();
         let pairs = local.windows(2).filter(|pair| pair.contains(&rank));
         ranks.extend(pairs.flatten().filter(|&&peer| peer != rank));
+        if self.is_flat() {
+            return ranks;
+        }
+        ranks.retain(|&peer| self.joins(rank, peer, roster));
+        // Join the hosts' first ranks along the spanning tree.
         if local[0] == rank {
             let is_parent = |a: u32, b: u32| a != b && self.parents[b as usize] == a;
             let joined =
@@ -40,8 +41,13 @@ impl Topology {
         ranks
     }
 
-    /// The shortest chain of `usable` ranks that joins `from` to `to`. It is empty if the two reach each other, or if
-    /// there is no such chain. Different pairs get different relays where there is a choice.
+    /// Whether two ranks have a path between them, in either direction.
+    pub(crate) fn joins(&self, a: u32, b: u32, roster: &Roster) -> bool {
+        self.is_flat() || self.direct(roster.member(a).host, roster.member(b).host, roster)
+    }
+
+    /// The relays that join `from` to `to` while all is well. There are none if the two reach each other, or if no
+    /// chain of `usable` ranks joins them.
     pub(crate) fn relays(
         &self,
         from: u32,
@@ -49,48 +55,51 @@ impl Topology {
         roster: &Roster,
         usable: impl Fn(u32) -> bool,
     ) -> Vec<u32> {
-        let (start, goal) = (roster.member(from).host, roster.member(to).host);
-        if self.is_flat() || self.direct(start, goal, roster) {
-            return Vec::new();
-        }
-        let salt = salt(from, to);
-        let ranks = (0..roster.size()).filter(|&rank| usable(rank));
-        let usable_hosts = BTreeSet::from_iter(ranks.map(|rank| roster.member(rank).host));
-        let mut unseen: Vec<u32> =
-            usable_hosts.into_iter().filter(|&host| host != start && host != goal).collect();
-        let turn = salt % unseen.len().max(1);
-        unseen.rotate_left(turn);
-        let relay_on =
-            |&host: &u32| pick(roster.ranks_on(host).filter(|&rank| usable(rank)), salt >> 16);
-        let mut queue = VecDeque::from([vec![start]]);
-        while let Some(path) = queue.pop_front() {
-            let last = path[path.len() - 1];
-            for host in unseen.extract_if(.., |host| self.direct(last, *host, roster)) {
-                let path = [&path[..], &[host]].concat();
-                if self.direct(host, goal, roster) {
-                    return path[1..].iter().filter_map(relay_on).collect();
-                }
-                queue.push_back(path);
-            }
-        }
-        Vec::new()
+        let chain = || self.chain(from, to, roster, usable, &BTreeSet::new());
+        (!self.joins(from, to, roster)).then(chain).flatten().unwrap_or_default()
     }
 
-    /// A relay for a pair that the topology shows as joined, but that failed to connect. A rank on a third host is
-    /// preferred. Otherwise it is the first rank of either host, since that is the rank that was probed.
-    pub(crate) fn detour(
+    /// The shortest chain of one or more `usable` ranks that joins `from` to `to`, with no hop that is `ruled_out`.
+    /// Different pairs get different relays where there is a choice.
+    pub(crate) fn chain(
         &self,
         from: u32,
         to: u32,
         roster: &Roster,
         usable: impl Fn(u32) -> bool,
-    ) -> Option<u32> {
-        let (a, b) = (roster.member(from).host, roster.member(to).host);
-        let between = |&host: &u32| self.direct(a, host, roster) && self.direct(host, b, roster);
-        let is_third = |rank: &u32| ![from, to].contains(rank);
-        let first = |host| roster.ranks_on(host).find(|&rank| usable(rank)).filter(is_third);
-        let third = self.hosts().filter(|host| ![a, b].contains(host)).filter(between);
-        pick(third.filter_map(first), salt(from, to)).or_else(|| first(b)).or_else(|| first(a))
+        ruled_out: &BTreeSet<(u32, u32)>,
+    ) -> Option<Vec<u32>> {
+        // One rank stands for all of a host's ranks that no hop has ruled out.
+        let (salt, tried) =
+            (salt(from, to), BTreeSet::from_iter(ruled_out.iter().flat_map(|&(a, b)| [a, b])));
+        let relays = (0..roster.size()).filter(|&rank| ![from, to].contains(&rank) && usable(rank));
+        let (tried, fresh): (Vec<u32>, Vec<u32>) = relays.partition(|rank| tried.contains(rank));
+        let mut by_host = BTreeMap::<u32, Vec<u32>>::new();
+        fresh
+            .into_iter()
+            .for_each(|rank| by_host.entry(roster.member(rank).host).or_default().push(rank));
+        let mut unseen =
+            Vec::from_iter(by_host.values().map(|ranks| ranks[(salt >> 16) % ranks.len()]));
+        let turn = salt % unseen.len().max(1);
+        unseen.rotate_left(turn);
+        unseen.extend(tried);
+        // A rank on either end's own host helps only if a firewall tells the ports of a host apart.
+        unseen.sort_by_key(|&rank| {
+            [from, to].map(|end| roster.member(end).host).contains(&roster.member(rank).host)
+        });
+        let is_open = |a, b| self.joins(a, b, roster) && !ruled_out.contains(&(a, b));
+        let mut queue = VecDeque::from([vec![from]]);
+        while let Some(path) = queue.pop_front() {
+            let last = path[path.len() - 1];
+            for rank in unseen.extract_if(.., |rank| is_open(last, *rank)) {
+                let path = [&path[..], &[rank]].concat();
+                if is_open(rank, to) {
+                    return Some(path[1..].to_vec());
+                }
+                queue.push_back(path);
+            }
+        }
+        None
     }
 
     /// Whether other ranks may need `rank` as a relay: its host reaches two that do not reach each other.
@@ -128,9 +137,4 @@ impl Topology {
 /// The same number at both ends of a pair.
 fn salt(a: u32, b: u32) -> usize {
     digest(&codec::encode(&(a.min(b), a.max(b)))) as usize
-}
-
-fn pick(choices: impl Iterator<Item = u32>, salt: usize) -> Option<u32> {
-    let choices: Vec<u32> = choices.collect();
-    choices.get(salt % choices.len().max(1)).copied()
 }

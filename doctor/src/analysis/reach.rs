@@ -20,7 +20,7 @@ pub(super) fn outcome(sample: &Sample) -> Outcome {
             Outcome::WrongProcess
         }
         Some(DialError::LargePacketsStall) => Outcome::LargePacketsStall,
-        Some(DialError::Other(_)) => Outcome::Failed,
+        Some(DialError::Dropped(_) | DialError::Other(_)) => Outcome::Failed,
     }
 }
 

@@ -9,11 +9,13 @@ use crate::signature::Signature;
 pub enum ExecEvent {
     /// A group has stopped. Its operations end when the owner gives them a fault.
     Stopped(GroupKey, Error),
-    /// A peer has closed a group. `cause` is what it gave [`Links::send_closed`](super::Links::send_closed).
+    /// A peer has closed a group. `cause` is what it gave [`Links::send_closed`](super::links::Links::send_closed).
     GroupClosed { peer: u32, group: GroupId, cause: Vec<u8> },
     /// A peer has sent its last frame.
     Goodbye { peer: u32, cause: Vec<u8> },
-    /// The link to a peer can be read no further.
+    /// A peer has read all that this rank has sent it, up to and including the goodbye.
+    GoodbyeAcknowledged(u32),
+    /// The connection to a peer can be read no further.
     LinkFailed(u32, ReadError),
 }
 

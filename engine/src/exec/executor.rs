@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use ringway_base::Fault;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_transport::link::{GroupId, HEADER_BYTES, Header};
+use ringway_transport::connection::Connection;
+use ringway_transport::link::{Fate, GroupId, HEADER_BYTES};
 
 use super::completions::Completions;
 use super::event::ExecEvent;
@@ -27,14 +28,14 @@ pub struct Executor<M> {
     /// What every link is read into, unless it can be read into place.
     spare: Box<[u8]>,
     /// Scratch for the frames that one write finished, with their lengths.
-    written: Vec<(Payload, usize)>,
+    written: Vec<(Payload, usize, Fate)>,
     /// Operations that have failed, but whose memory an adapter may still be reading.
     quarantined: Vec<(OperationId, Fault)>,
 }
 
 impl<M: Memory> Executor<M> {
     pub fn new(me: u32, ranks: u32, tuning: Tuning, waker: Waker, now: Instant) -> Self {
-        let (links, completions) = (Links::new(ranks), Completions::new());
+        let (links, completions) = (Links::new(ranks, tuning.segment_bytes), Completions::new());
         let (arena, events, scratch, reductions) = Default::default();
         Self {
             res: Resources {
@@ -101,13 +102,6 @@ impl<M: Memory> Executor<M> {
     /// Looks a group up, and gives it a key if this rank has yet to make it.
     pub fn find(&mut self, id: GroupId) -> Found {
         self.groups.find(id)
-    }
-
-    /// The groups that have exchanged frames with `peer`, or expect to.
-    pub fn users_of(&mut self, peer: u32) -> Vec<GroupKey> {
-        let keys = self.groups.keys();
-        keys.filter(|&key| self.groups.live(key).is_some_and(|group| group.flow().has_used(peer)))
-            .collect()
     }
 
     pub fn open(
@@ -205,9 +199,32 @@ impl<M: Memory> Executor<M> {
         self.release_quarantined();
     }
 
-    /// Drops the connection to `peer` and the frames that wait for it.
-    pub fn close_link(&mut self, peer: u32) {
-        self.res.links.close(peer, &mut self.res.arena);
+    /// Moves the link to `peer` to a new connection, and returns whether the link took it.
+    pub fn attach(
+        &mut self,
+        peer: u32,
+        connection: Box<dyn Connection>,
+        generation: u32,
+        relayed: bool,
+    ) -> bool {
+        let attached = self.res.links.attach(peer, connection, generation, relayed);
+        self.release_quarantined();
+        attached
+    }
+
+    /// Drops the connection to `peer`. The link's frames wait for the next.
+    pub fn disconnect(&mut self, peer: u32) {
+        self.res.links.disconnect(peer);
+        self.release_quarantined();
+    }
+
+    /// Closes the link to `peer` for good. If the peer `has_ended`, the frames that were written count as sent: it
+    /// may have read them and exited before its acknowledgement got out.
+    pub fn close_link(&mut self, peer: u32, has_ended: bool) {
+        let note =
+            |payload, len, fate| self.written.extend(has_ended.then_some((payload, len, fate)));
+        self.res.links.close(peer, &mut self.res.arena, note);
+        self.count_written();
         self.release_quarantined();
     }
 
@@ -226,15 +243,16 @@ impl<M: Memory> Executor<M> {
     pub fn flush(&mut self) -> bool {
         let mut moved = false;
         while self.res.events.is_empty()
-            && let Some((peer, link)) = self.res.links.pop_dirty()
+            && let Some(peer) = self.res.links.pop_dirty()
         {
+            let (link, pool) = self.res.links.with_pool(peer);
             // All frames leave the queue before any is acted on, since acting may change the queue.
-            let note = |header: &Header, payload| self.written.push((payload, header.len as usize));
+            let note = |payload, len, fate| self.written.push((payload, len, fate));
             // SAFETY: only an operation's memory can be registered, and `Memory` keeps its bytes in place. A
-            // step that overwrites them waits until their frame has been written. If the group stops instead,
+            // step that overwrites them waits until the link has let go of them. If the group stops instead,
             // its frames are cancelled, and its operations stay quarantined while a link reads cancelled frames.
             #[allow(unsafe_code)]
-            let (changed, has_room) = unsafe { link.write(&self.groups, note) };
+            let (changed, has_room) = unsafe { link.write(&self.groups, pool, note) };
             if has_room {
                 self.res.links.mark_dirty(peer);
             }
@@ -247,24 +265,7 @@ impl<M: Memory> Executor<M> {
 
     #[inline]
     fn count_written(&mut self) {
-        for (payload, len) in self.written.drain(..) {
-            match payload {
-                Payload::Step { group, position, step, .. } => {
-                    self.groups.run(group, &mut self.res, |group, res| {
-                        group.act(res, |collectives, _, io| {
-                            collectives.moved(position, step, len, io)
-                        })
-                    })
-                }
-                Payload::Transfer { group, key, .. } => {
-                    self.groups.run(group, &mut self.res, |group, res| {
-                        group.note_movement(res.now);
-                        group.act(res, |_, messages, io| messages.moved(key, len, io))
-                    })
-                }
-                Payload::Owned(_) | Payload::Empty => None,
-            };
-        }
+        self.written.drain(..).for_each(|frame| self.groups.sent(frame, &mut self.res));
     }
 
     #[inline]

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use super::arena::{Arena, Room};
 use super::event::{Error, Result};
-use super::links::{Links, Payload};
+use super::links::{Body, Links};
 use crate::operation::MAX_IN_FLIGHT;
 
 /// What an eager frame costs beyond its payload. It bounds their number as well as their bytes.
@@ -115,19 +115,14 @@ impl FlowControl {
         self.frontier = frontier;
     }
 
-    /// Whether anything has passed between this rank and `peer`, or is expected to.
-    pub fn has_used(&self, peer: u32) -> bool {
-        self.indexes.contains_key(&peer)
-    }
-
     /// Queues a frame, with our grant and the credit that we owe.
     #[inline]
-    pub fn send(&mut self, peer: u32, mut header: Header, payload: Payload, links: &mut Links) {
+    pub fn send(&mut self, peer: u32, mut header: Header, body: Body, links: &mut Links) {
         (header.group, header.grant) = (self.group, self.frontier);
         let channel = self.channel(peer);
         (channel.told, header.credit) = (header.grant, channel.freed as u32);
         channel.owed -= std::mem::take(&mut channel.freed);
-        links.send(peer, header, payload);
+        links.send(peer, header, body);
     }
 
     /// Decides whether a step's `len` bytes may go now. If they go eagerly, this pays for them.
@@ -221,7 +216,7 @@ impl FlowControl {
         while let Some(peer) = self.touched.pop() {
             let (frontier, eager_bytes) = (self.frontier, self.eager_bytes);
             if self.channel(peer).owes_update(frontier, eager_bytes) {
-                self.send(peer, Header::new(Kind::Update), Payload::Empty, links);
+                self.send(peer, Header::new(Kind::Update), Body::EMPTY, links);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! All of a rank's groups, by key and by id.
 
-use ringway_transport::link::{GroupId, Payloads};
+use ringway_transport::link::{Fate, GroupId, Payloads};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -101,6 +101,21 @@ impl<M: Memory> Groups<M> {
         self.check(key, result, res)
     }
 
+    /// Tells an operation what has become of one of its frames.
+    #[inline]
+    pub fn sent(&mut self, (payload, len, fate): (Payload, usize, Fate), res: &mut Resources<M>) {
+        match payload {
+            Payload::Step { .. } if fate == Fate::Held => None,
+            Payload::Step { group, position, step, .. } => self.run(group, res, |group, res| {
+                group.act(res, |collectives, _, io| collectives.moved(position, step, len, io))
+            }),
+            Payload::Transfer { group, key, .. } => self.run(group, res, |group, res| {
+                group.note_movement(res.now);
+                group.act(res, |_, messages, io| messages.sent(key, len, fate, io))
+            }),
+        };
+    }
+
     /// Stops a group for the error in `result`, if there is one.
     #[inline]
     pub fn check<T>(
@@ -149,8 +164,6 @@ impl<M: Memory> Payloads<Payload> for Groups<M> {
             Payload::Transfer { group, key, offset } => {
                 self.get(group).messages().source(key, offset + from)
             }
-            Payload::Owned(ref bytes) => &bytes[from..],
-            Payload::Empty => &[],
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Taking one peer's frames off its link, and passing each to its group.
 
-use ringway_transport::link::{Header, Kind, Sink};
+use ringway_transport::link::{Fate, Header, Kind, Sink};
 
 use super::event::ExecEvent;
 use super::group::GroupState;
@@ -33,15 +33,32 @@ pub fn read<M: Memory>(
     let (now, mut inbox) = (res.now, Inbox { peer, groups, res, goodbye: None });
     let result = Link::read(&mut inbox, |inbox| inbox.res.links.link(peer), spare, now);
     let moved = !matches!(result, Ok(0));
-    match (inbox.goodbye, result) {
-        (Some(cause), _) => res.events.push_back(ExecEvent::Goodbye { peer, cause }),
-        (None, Err(error)) => res.events.push_back(ExecEvent::LinkFailed(peer, error)),
-        (None, Ok(_)) => res.links.mark_dirty(peer),
+    if moved {
+        inbox.release_acknowledged();
+    }
+    let goodbye = inbox.goodbye.map(|cause| ExecEvent::Goodbye { peer, cause });
+    res.events.extend(goodbye);
+    match result {
+        Err(error) => res.events.push_back(ExecEvent::LinkFailed(peer, error)),
+        Ok(1..) if res.links.awaits_goodbye_ack(peer) && res.links.link(peer).is_delivered() => {
+            res.events.push_back(ExecEvent::GoodbyeAcknowledged(peer));
+        }
+        Ok(_) => res.links.mark_dirty(peer),
     }
     moved
 }
 
 impl<M: Memory> Inbox<'_, M> {
+    /// Finishes the sends that the peer has acknowledged.
+    #[inline]
+    fn release_acknowledged(&mut self) {
+        loop {
+            let (link, pool) = self.res.links.with_pool(self.peer);
+            let Some((payload, len)) = link.pop_acknowledged(pool) else { return };
+            self.groups.sent((payload, len, Fate::Acknowledged), self.res);
+        }
+    }
+
     /// A frame's group, unless that has stopped or been closed since the frame began.
     #[inline]
     fn live(&mut self, key: GroupKey, header: &Header) -> Option<&mut GroupState<M>> {
@@ -55,7 +72,10 @@ impl<M: Memory> Sink for Inbox<'_, M> {
     fn begin(&mut self, header: &Header) -> Result<Self::Cursor, String> {
         let kind = header.kind().ok_or("a frame of an unknown kind")?;
         self.res.links.count_frame(kind);
-        if let Kind::Goodbye | Kind::Closed = kind {
+        // This comes first, since the frame's data may overwrite what it acknowledges.
+        self.res.links.link(self.peer).note_acknowledged(header)?;
+        self.release_acknowledged();
+        if let Kind::Goodbye | Kind::Closed | Kind::Ack = kind {
             let cause = (header.len > 0).then(|| self.res.arena.reserve(header.len as usize));
             return Ok((NO_GROUP, cause.map_or(Route::Discard, Route::Hold)));
         }

@@ -1,33 +1,30 @@
 //! A rank's links, by peer.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
-use ringway_transport::connection::{Connection, Medium, RailTraffic, Readiness};
-use ringway_transport::link::{self, GroupId, Header, Kind, Payloads, Position};
+use ringway_transport::connection::{Connection, Medium, Readiness};
+use ringway_transport::link::{
+    self, Fate, GroupId, Header, Kind, Payloads, Position, ReplayPool, Traffic,
+};
 
 use super::arena::{Arena, Room};
 use crate::operation::GroupKey;
 
+/// The replay pool holds this many segments.
+const POOL_SEGMENTS: usize = 8;
+const LEAST_POOL_BYTES: usize = 4 << 10;
+
+pub type Body = link::Body<Payload>;
 pub type Link = link::Link<Payload, (GroupKey, Route)>;
 
 /// Where a queued frame's payload lies.
+#[derive(Clone, Copy)]
 pub enum Payload {
     /// From `offset` on in the data that a step of a collective sends.
-    Step {
-        group: GroupKey,
-        position: Position,
-        step: u32,
-        offset: usize,
-    },
+    Step { group: GroupKey, position: Position, step: u32, offset: usize },
     /// From `offset` on in the buffer of a point-to-point transfer.
-    Transfer {
-        group: GroupKey,
-        key: usize,
-        offset: usize,
-    },
-    Owned(Vec<u8>),
-    Empty,
+    Transfer { group: GroupKey, key: usize, offset: usize },
 }
 
 /// Where an incoming frame's payload goes.
@@ -53,13 +50,19 @@ pub struct Links {
     dirty: VecDeque<u32>,
     /// The links that need a connection, and its generation.
     wanted: VecDeque<(u32, u32)>,
-    /// How many frames have arrived from all peers, apart from mere updates.
+    /// How many frames have arrived from all peers, apart from mere updates and acknowledgements.
     frames_received: u64,
+    pool: ReplayPool,
+    /// The peers that have been sent a goodbye, and have yet to acknowledge it.
+    farewells: BTreeSet<u32>,
 }
 
 impl Links {
-    pub(super) fn new(ranks: u32) -> Self {
-        Self { by_peer: (0..ranks).map(|_| None).collect(), ..Self::default() }
+    /// Frames of up to `segment_bytes`, which include all eager ones, are copied until they are acknowledged.
+    pub(super) fn new(ranks: u32, segment_bytes: usize) -> Self {
+        let pool_bytes = (POOL_SEGMENTS * segment_bytes).max(LEAST_POOL_BYTES);
+        let pool = ReplayPool::new(pool_bytes, segment_bytes);
+        Self { by_peer: (0..ranks).map(|_| None).collect(), pool, ..Self::default() }
     }
 
     #[inline]
@@ -74,6 +77,12 @@ impl Links {
 
     pub fn connected(&self) -> &[(u32, Medium)] {
         &self.connected
+    }
+
+    /// The peers whose links have had a connection, and are not closed.
+    pub fn open(&self) -> impl Iterator<Item = u32> {
+        let is_open = |(_, link): &(_, &Link)| link.has_been_connected() && !link.is_closed();
+        self.iter().filter(is_open).map(|(peer, _)| peer)
     }
 
     pub fn is_connected(&self, peer: u32) -> bool {
@@ -95,7 +104,7 @@ impl Links {
     }
 
     /// What each link's rails have carried, in order of peer.
-    pub fn traffic(&self) -> Vec<(u32, Vec<RailTraffic>)> {
+    pub fn traffic(&self) -> Vec<(u32, Traffic)> {
         let peers = 0..self.by_peer.len() as u32;
         peers.filter_map(|peer| Some((peer, self.get(peer)?.traffic()?))).collect()
     }
@@ -113,26 +122,37 @@ impl Links {
         self.wanted.pop_front()
     }
 
-    /// As [`link::Link::attach`].
-    pub fn attach(&mut self, peer: u32, connection: Box<dyn Connection>, relayed: bool) -> bool {
-        let medium = connection.medium();
-        let attached = self.link(peer).attach(connection, relayed);
-        self.connected.extend(attached.then_some((peer, medium)));
+    /// As [`link::Link::drain`].
+    pub fn drain(&mut self, peer: u32) {
+        self.link(peer).drain();
+    }
+
+    /// As [`link::Link::acknowledge`].
+    pub fn acknowledge(&mut self, peer: u32) {
+        self.link(peer).acknowledge();
         self.mark_dirty(peer);
-        attached
     }
 
-    pub fn stop_sending(&mut self, peer: u32) {
-        self.link(peer).stop_sending();
+    /// As [`link::Link::request_acknowledgement`].
+    pub fn request_acknowledgement(&mut self, peer: u32) {
+        self.link(peer).request_acknowledgement();
+        self.mark_dirty(peer);
     }
 
-    pub fn reopen(&mut self, peer: u32, generation: u32) {
-        self.link(peer).reopen(generation);
-    }
-
-    /// Queues this rank's last frame to `peer`.
+    /// Queues this rank's last frame to `peer`, unless the link takes no more frames.
     pub fn send_goodbye(&mut self, peer: u32, cause: Vec<u8>) {
-        self.send_owned(peer, Header::new(Kind::Goodbye), cause);
+        if !self.link(peer).is_draining() {
+            let mut header = Header::new(Kind::Goodbye);
+            header.wants_ack = 1;
+            self.send_owned(peer, header, cause);
+            self.drain(peer);
+            self.farewells.insert(peer);
+        }
+    }
+
+    #[inline]
+    pub fn awaits_goodbye_ack(&self, peer: u32) -> bool {
+        self.farewells.contains(&peer)
     }
 
     /// Tells `peer` that this rank has closed a group. The frame follows all that was sent in the group.
@@ -144,11 +164,11 @@ impl Links {
 
     /// Queues a frame. A closed link drops it, and its operation then waits until its group is stopped.
     #[inline]
-    pub(super) fn send(&mut self, peer: u32, header: Header, payload: Payload) {
+    pub(super) fn send(&mut self, peer: u32, header: Header, body: Body) {
         let frames_received = self.frames_received;
         let (link, dirty) = self.entry(peer);
         let wanted = link.request().then(|| (peer, link.offsets().generation));
-        link.push(header, payload, frames_received);
+        link.push(header, body, frames_received);
         if !std::mem::replace(dirty, true) {
             self.dirty.push_back(peer);
         }
@@ -163,23 +183,55 @@ impl Links {
         }
     }
 
-    pub(super) fn close(&mut self, peer: u32, arena: &mut Arena) {
+    /// As [`link::Link::attach`].
+    pub(super) fn attach(
+        &mut self,
+        peer: u32,
+        connection: Box<dyn Connection>,
+        generation: u32,
+        relayed: bool,
+    ) -> bool {
+        let medium = connection.medium();
+        let attached = self.link(peer).attach(connection, generation, relayed);
+        if attached {
+            self.connected.retain(|&(other, _)| other != peer);
+            self.connected.push((peer, medium));
+            self.mark_dirty(peer);
+        }
+        attached
+    }
+
+    pub(super) fn disconnect(&mut self, peer: u32) {
         self.connected.retain(|&(other, _)| other != peer);
-        if let Some((_, Route::Hold(room))) = self.link(peer).close() {
+        self.link(peer).disconnect();
+    }
+
+    /// As [`link::Link::close`].
+    pub(super) fn close(
+        &mut self,
+        peer: u32,
+        arena: &mut Arena,
+        report: impl FnMut(Payload, usize, Fate),
+    ) {
+        self.connected.retain(|&(other, _)| other != peer);
+        self.farewells.remove(&peer);
+        let (link, pool) = self.with_pool(peer);
+        if let Some((_, Route::Hold(room))) = link.close(pool, report) {
             arena.release(room);
         }
     }
 
-    /// Forgets a group's queued frames on every link.
+    /// Has every link let go of a group's payloads.
     pub(super) fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<Payload>) {
         for index in 0..self.used.len() {
             self.link(self.used[index]).cancel(group, payloads);
+            self.mark_dirty(self.used[index]);
         }
     }
 
     #[inline]
     pub(super) fn count_frame(&mut self, kind: Kind) {
-        self.frames_received += u64::from(kind != Kind::Update);
+        self.frames_received += u64::from(!matches!(kind, Kind::Update | Kind::Ack));
     }
 
     /// Has the next flush write to a link, if it has anything to write.
@@ -192,11 +244,17 @@ impl Links {
     }
 
     #[inline]
-    pub(super) fn pop_dirty(&mut self) -> Option<(u32, &mut Link)> {
+    pub(super) fn pop_dirty(&mut self) -> Option<u32> {
         let peer = self.dirty.pop_front()?;
-        let (link, dirty) = self.entry(peer);
-        *dirty = false;
-        Some((peer, link))
+        self.entry(peer).1 = false;
+        Some(peer)
+    }
+
+    #[inline]
+    pub(super) fn with_pool(&mut self, peer: u32) -> (&mut Link, &mut ReplayPool) {
+        self.entry(peer);
+        let entry = self.by_peer[peer as usize].as_mut().expect("it has just been made");
+        (&mut entry.0, &mut self.pool)
     }
 
     #[inline]
@@ -214,6 +272,6 @@ impl Links {
 
     fn send_owned(&mut self, peer: u32, mut header: Header, bytes: Vec<u8>) {
         header.len = bytes.len() as u32;
-        self.send(peer, header, Payload::Owned(bytes));
+        self.send(peer, header, Body::Owned(bytes));
     }
 }

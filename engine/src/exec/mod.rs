@@ -1,13 +1,13 @@
 //! The executor: it moves the data of every operation of every group over the links of one rank.
 //!
 //! It keeps no deadlines, and does not know why a peer is late or gone. When something goes wrong it stops
-//! the group concerned and reports an [`ExecEvent`]. Its owner reads its state through [`GroupView`] and [`Links`].
+//! the group concerned and reports an [`ExecEvent`]. Its owner reads its state through [`GroupView`] and [`Executor::links`].
 //!
 //! Invariants:
 //!
 //! - Every operation ends in exactly one outcome, which gives its memory back. From then on nothing here
 //!   refers to that memory, and no adapter reads it.
-//! - An operation succeeds only once the connections have finished with all that it sent.
+//! - An operation succeeds only once the links have copied all that it sent, or have had it acknowledged.
 //! - A group that has stopped stays stopped. It leaves the links fit for the other groups.
 //! - Nothing is allocated for an operation that is like an earlier one.
 
@@ -30,6 +30,5 @@ mod view;
 pub use event::{Error, ExecEvent, Mismatch, Subject};
 pub use executor::Executor;
 pub use groups::Found;
-pub use links::Links;
 pub use messages::MessageWait;
 pub use view::{GroupView, Wait};

@@ -12,7 +12,7 @@ use super::arena::Arena;
 use super::completions::Completions;
 use super::event::{Error, ExecEvent, Result};
 use super::flow_control::FlowControl;
-use super::links::{Links, Payload};
+use super::links::{Body, Links};
 use crate::operation::GroupKey;
 
 pub struct Resources<M> {
@@ -61,8 +61,8 @@ pub struct Io<'a, M> {
 
 impl<M> Io<'_, M> {
     #[inline]
-    pub fn send(&mut self, peer: u32, header: Header, payload: Payload) {
-        self.flow.send(peer, header, payload, &mut self.res.links);
+    pub fn send(&mut self, peer: u32, header: Header, body: Body) {
+        self.flow.send(peer, header, body, &mut self.res.links);
     }
 }
 

@@ -24,6 +24,7 @@ pub const GRACE: Duration = Duration::from_millis(200);
 /// How long an operation runs before the peers that it waits for are told so, and how often they are told
 /// from then on. Ranks that disagree on a call may never send each other a frame.
 pub const INQUIRY_AFTER: Duration = Duration::from_secs(1);
+const FIRST_CHECK: Duration = Duration::from_millis(10);
 /// The most warnings that wait to be logged.
 const MAX_WARNINGS: usize = 64;
 
@@ -36,8 +37,8 @@ pub struct Context {
     pub(super) timers: Timers,
     pub(super) busy: Busy,
     next_tick: Cell<Option<Instant>>,
-    /// Whether any peer is gone or has closed a group. Until then, operations need no check for that.
-    troubled: bool,
+    /// When a peer was last found to be gone or to have closed a group. Until one is, operations need no check.
+    troubled: Option<Instant>,
     requests: VecDeque<Request>,
     /// How many topics of its own this rank has flooded.
     topics: u64,
@@ -99,7 +100,7 @@ impl Context {
     /// Asks for the first tick of an operation that begins now.
     #[inline]
     pub fn tick_for(&self, timeout: Option<Duration>) {
-        let usual = if self.troubled { GRACE } else { INQUIRY_AFTER };
+        let usual = self.check_interval().map_or(INQUIRY_AFTER, |interval| interval.min(GRACE));
         self.tick_at(self.now + timeout.map_or(usual, |timeout| usual.min(timeout / 4)));
     }
 
@@ -112,13 +113,20 @@ impl Context {
     }
 
     pub fn is_troubled(&self) -> bool {
-        self.troubled
+        self.troubled.is_some()
+    }
+
+    /// How soon operations should be checked again for a need of a peer that is gone. Those that were running at the
+    /// time may come to need it a moment later, so the checks are frequent at first.
+    #[inline]
+    pub fn check_interval(&self) -> Option<Duration> {
+        self.troubled.map(|since| ((self.now - since) / 2).clamp(FIRST_CHECK, INQUIRY_AFTER))
     }
 
     /// Notes that a peer is gone, or that a group is closed or has failed elsewhere. From now on, each tick
     /// and each new operation checks for operations that cannot complete.
     pub fn note_trouble(&mut self) {
-        self.troubled = true;
+        self.troubled = Some(self.now);
         self.tick_soon();
     }
 

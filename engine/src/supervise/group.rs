@@ -81,7 +81,10 @@ impl GroupMonitor {
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
-        if self.failure.is_none() && cx.is_troubled() {
+        if let Some(interval) = cx.check_interval().filter(|_| self.failure.is_none()) {
+            if exec.view(self.key).waits().next().is_some() {
+                cx.tick_at(cx.now + interval);
+            }
             match self.departures.check(&exec.view(self.key), cx) {
                 Ok(idle) => {
                     idle.into_iter().for_each(|(id, fault)| exec.fail_receive(self.key, id, fault))
@@ -147,7 +150,7 @@ impl GroupMonitor {
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
-        // A broken link has lost frames of any call.
+        // Frames of any call may still be waiting in a link to an unreachable rank.
         if self.failure.is_none() && fault.kind != FaultKind::Network {
             self.completed = Some(exec.view(self.key).calls().ended());
         }
@@ -227,7 +230,10 @@ impl GroupMonitor {
     /// Takes the news that `rank` is dead, if it is a member.
     pub fn on_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
         let group = &exec.view(self.key);
-        let Some(death) = cx.peers.death(rank).filter(|_| group.has_member(rank)) else { return };
+        let Some(death) = cx.peers.death(rank).filter(|_| group.has_member(rank) && !self.retired)
+        else {
+            return;
+        };
         if rank == cx.me {
             // Every rank has heard that this one is given up, so the failure need not be announced.
             self.fail(self.first_cause().unwrap_or(death).clone(), exec, cx);

@@ -25,6 +25,7 @@ mod peers;
 mod poll;
 mod progress;
 mod shrink;
+mod silence;
 mod supervisor;
 mod survey;
 mod timers;

@@ -18,15 +18,11 @@ pub enum Notice {
         call: Option<(u64, Signature)>,
         /// Whether its program is waiting too, and not doing something else.
         blocked: bool,
-        /// Its end of their link, if that is connected.
-        offsets: Option<Offsets>,
     },
-    /// The sender has given up this generation of their link. An `echo` needs no answer.
-    Broken {
-        generation: u32,
-        fault: Fault,
-        echo: bool,
-    },
+    /// The sender's end of their link is waiting for an answer, and has got this far.
+    Stalled(Offsets),
+    /// The sender has closed their link for good: for this fault, or else on reading the receiver's goodbye.
+    LinkClosed(Option<Fault>),
     /// The sender has closed the group without making this call, for this reason.
     ClosedEarly {
         group: GroupId,

@@ -28,7 +28,7 @@ pub enum Gone {
     Left,
     /// It has been declared dead.
     Dead(Fault),
-    /// The link broke, or could not be made. It can be made again once its grace period is over.
+    /// No connection to it has been possible for too long, or it has broken the protocol.
     Unreachable(Fault),
 }
 
@@ -49,18 +49,10 @@ impl Peers {
         }
     }
 
-    /// Has the operations that need a rank that is gone fail by `due`.
-    pub fn hasten(&mut self, rank: u32, due: Instant) {
-        let gone = self.by_rank.get_mut(&rank).and_then(|peer| peer.gone.as_mut());
-        gone.into_iter().for_each(|(_, when)| *when = due.min(*when));
-    }
-
-    /// Forgets that a rank is unreachable, and returns why it was.
-    pub fn take_unreachable(&mut self, rank: u32) -> Option<Fault> {
-        let gone = &mut self.by_rank.get_mut(&rank)?.gone;
-        match gone.take_if(|(why, _)| matches!(why, Gone::Unreachable(_)))? {
-            (Gone::Unreachable(fault), _) => Some(fault),
-            _ => None,
+    /// Forgets that a rank is unreachable.
+    pub fn set_reachable(&mut self, rank: u32) {
+        if let Some(peer) = self.by_rank.get_mut(&rank) {
+            peer.gone.take_if(|(why, _)| matches!(why, Gone::Unreachable(_)));
         }
     }
 

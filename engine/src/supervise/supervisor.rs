@@ -13,10 +13,11 @@ use super::context::{Context, GRACE, INQUIRY_AFTER};
 use super::exit_cause::ExitCause;
 use super::group::Health;
 use super::groups::GroupMonitors;
-use super::links::{self, LinkMonitor};
+use super::links::LinkMonitor;
 use super::notice::Notice;
 use super::peers::Gone;
 use super::shrink::shrinks::{self, Shrinks};
+use super::silence::SilenceMonitor;
 use super::survey::{self, Survey};
 use super::timers::{Mode, Timer};
 use crate::exec::{ExecEvent, Executor, Found};
@@ -29,6 +30,7 @@ pub struct Supervisor {
     pub(crate) cx: Context,
     groups: GroupMonitors,
     links: LinkMonitor,
+    silence: SilenceMonitor,
     shrinks: Shrinks,
     survey: Survey,
     cause: ExitCause,
@@ -38,9 +40,9 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(me: u32, roster: Arc<Roster>, dead_after: Option<Duration>, now: Instant) -> Self {
-        let (groups, links, shrinks, survey, cause, blocked_peer) = Default::default();
+        let (groups, links, silence, shrinks, survey, cause, blocked_peer) = Default::default();
         let cx = Context::new(me, roster, dead_after, now);
-        Self { cx, groups, links, shrinks, survey, cause, blocked_peer }
+        Self { cx, groups, links, silence, shrinks, survey, cause, blocked_peer }
     }
 
     pub fn open<M: Memory>(
@@ -51,10 +53,6 @@ impl Supervisor {
         shape: Shape,
         exec: &mut Executor<M>,
     ) -> GroupKey {
-        if let Origin::After(_) = origin {
-            self.links.renew_confirmed(&members, exec, &mut self.cx);
-            self.handle_events(exec);
-        }
         let key = exec.open(origin, members, rank, shape);
         self.cause.note_new_group(self.cx.now);
         self.shrinks.open(key, exec.view(key).id(), origin);
@@ -229,14 +227,14 @@ impl Supervisor {
     pub fn leave(&mut self, exec: &mut Executor<impl Memory>) {
         self.links.begin_leaving();
         self.cause.get().cloned().into_iter().for_each(|cause| self.cause.set(cause, &mut self.cx));
-        for (peer, _) in exec.links().connected().to_vec() {
+        for peer in Vec::from_iter(exec.links().open()) {
             exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
         }
     }
 
     pub fn hang_up(&mut self, exec: &mut Executor<impl Memory>) {
-        for (peer, _) in exec.links().connected().to_vec() {
-            links::close(peer, Gone::Left, Duration::ZERO, exec, &mut self.cx);
+        for peer in Vec::from_iter(exec.links().open()) {
+            self.links.close(peer, Gone::Left, Duration::ZERO, exec, &mut self.cx);
         }
     }
 
@@ -247,7 +245,26 @@ impl Supervisor {
         fault.note("see that rank's own output, and please report it")
     }
 
+    #[inline]
+    pub fn next_tick(&self) -> Option<Instant> {
+        match (self.cx.next_tick(), self.silence.next_tick()) {
+            (Some(one), Some(other)) => Some(one.min(other)),
+            (one, other) => one.or(other),
+        }
+    }
+
+    /// Notes that bytes have moved on some link.
+    #[inline]
+    pub fn note_traffic(&mut self) {
+        self.silence.note_traffic(self.cx.now);
+    }
+
     pub fn tick(&mut self, exec: &mut Executor<impl Memory>) {
+        self.silence.tick(&self.links, exec, &mut self.cx);
+        // The rest takes time in proportion to the number of operations, so it keeps its own, slower pace.
+        if self.cx.next_tick().is_none_or(|due| self.cx.now < due) {
+            return;
+        }
         self.cx.begin_tick();
         // Only a write shows whether an adapter has finished with cancelled frames.
         let reads_cancelled = exec.links().reads_cancelled();
@@ -260,13 +277,10 @@ impl Supervisor {
             self.flush(exec);
         }
         if reads_cancelled || self.cx.is_troubled() {
-            self.links.close_overdue(exec, &mut self.cx);
+            self.links.check_overdue(exec, &mut self.cx);
         }
         self.groups.tick(exec, &mut self.cx);
         self.shrinks.tick(exec, &mut self.cx);
-        if self.cx.is_troubled() {
-            self.links.renew_overdue(exec, &mut self.cx);
-        }
         self.survey.tick(&self.cx);
     }
 
@@ -275,26 +289,24 @@ impl Supervisor {
     pub fn flush(&mut self, exec: &mut Executor<impl Memory>) -> bool {
         let mut moved = false;
         loop {
-            if exec.has_events() || self.links.has_lossy() {
+            if exec.has_events() {
                 self.handle_events(exec);
             }
             moved |= exec.flush();
             if !exec.has_events() {
+                if moved {
+                    self.note_traffic();
+                }
                 return moved;
             }
         }
     }
 
-    /// Acts on all that the executor has reported, and on the links that have lost frames.
+    /// Acts on all that the executor has reported.
     #[cold]
     fn handle_events(&mut self, exec: &mut Executor<impl Memory>) {
         while let Some(event) = exec.next_event() {
             self.on_event(event, exec);
-        }
-        while let Some((peer, fault)) = self.links.next_lossy() {
-            for key in exec.users_of(peer) {
-                self.groups.get_mut(key).fail_and_announce(fault.clone(), exec, &mut self.cx);
-            }
         }
     }
 
@@ -315,8 +327,9 @@ impl Supervisor {
             }
             ExecEvent::Goodbye { peer, cause } => {
                 cx.peers.set_cause(peer, decode_cause(&cause, cx));
-                links::close(peer, Gone::Left, GRACE, exec, cx);
+                links.on_goodbye(peer, exec, cx);
             }
+            ExecEvent::GoodbyeAcknowledged(peer) => links.close(peer, Gone::Left, GRACE, exec, cx),
             ExecEvent::LinkFailed(peer, error) => links.failed(peer, error, exec, cx),
         }
     }
@@ -326,10 +339,11 @@ impl Supervisor {
         let Self { cx, links, .. } = self;
         match event {
             plane::Event::Linked { peer, generation, connection, relays } => {
-                if links.connected((peer, generation), connection, relays, exec, cx)
-                    && links.is_leaving()
-                {
-                    exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
+                if links.connected((peer, generation), connection, relays, exec, cx) {
+                    self.silence.connected(peer, cx.now);
+                    if links.is_leaving() {
+                        exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
+                    }
                 }
             }
             plane::Event::Unreachable { peer, generation, fault } => {
@@ -342,7 +356,7 @@ impl Supervisor {
             }
             plane::Event::Left { peer, cause } => {
                 cx.peers.set_cause(peer, cx.peers.cause(peer).cloned().or(cause));
-                links::close(peer, Gone::Left, GRACE, exec, cx);
+                links.close(peer, Gone::Left, GRACE, exec, cx);
             }
             plane::Event::Lost { peer, fault } => self.on_death(peer, fault, exec),
             plane::Event::Status(client) => {
@@ -359,18 +373,18 @@ impl Supervisor {
 
     /// Nothing more is sent to a rank that has died, but what it sent is read for as long as that arrives.
     fn on_death(&mut self, rank: u32, death: Fault, exec: &mut Executor<impl Memory>) {
-        self.links.close_relayed_by(rank, &death, exec, &mut self.cx);
+        self.links.avoid_relay(rank, exec, &mut self.cx);
         // The last bytes may have come while this rank was not looking.
         exec.read(rank);
         self.flush(exec);
         let cx = &mut self.cx;
         if exec.links().is_connected(rank) {
-            exec.links_mut().stop_sending(rank);
+            exec.links_mut().drain(rank);
             cx.peers.set_gone(rank, Gone::Dead(death), cx.now);
             cx.peers.set_ended_at(rank, cx.now);
             cx.note_trouble();
         } else {
-            links::close(rank, Gone::Dead(death), Duration::ZERO, exec, cx);
+            self.links.close(rank, Gone::Dead(death), Duration::ZERO, exec, cx);
         }
         self.groups.on_death(rank, exec, cx);
     }
@@ -378,17 +392,17 @@ impl Supervisor {
     fn on_notice(&mut self, from: u32, notice: Notice, exec: &mut Executor<impl Memory>) {
         let Self { cx, groups, links, .. } = self;
         match notice {
-            Notice::Waiting { group, call, blocked, offsets } => {
-                self.on_waiting(from, group, call, blocked, exec);
-                offsets
-                    .inspect(|&offsets| self.links.on_offsets(from, offsets, exec, &mut self.cx));
+            Notice::Waiting { group, call, blocked } => {
+                self.on_waiting(from, group, call, blocked, exec)
             }
-            Notice::Broken { generation, fault, echo } => {
-                let fault = trusted(fault, cx);
-                if !echo && !links.is_leaving() {
-                    cx.tell(from, &Notice::Broken { generation, fault: fault.clone(), echo: true });
-                }
-                links.on_broken((from, generation), fault, exec, cx);
+            Notice::Stalled(offsets) => {
+                // The bytes that the peer is waiting on may have come while this rank was not looking.
+                exec.read(from);
+                self.flush(exec);
+                self.silence.on_stalled(from, offsets, exec, &mut self.cx);
+            }
+            Notice::LinkClosed(fault) => {
+                links.on_closed(from, fault.map(|fault| trusted(fault, cx)), exec, cx)
             }
             Notice::ClosedEarly { group, call, why } => {
                 exec.key(group).inspect(|&key| {
@@ -471,7 +485,7 @@ impl Supervisor {
                 &self.cx,
             )
         });
-        survey::activity(reports.collect(), &self.cx)
+        survey::activity(reports.collect(), exec.links().traffic(), &self.cx)
     }
 }
 

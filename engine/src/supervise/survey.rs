@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ringway_base::{Fault, codec, text};
+use ringway_transport::link::Traffic;
 
 use super::context::Context;
 use super::lateness;
@@ -18,6 +19,8 @@ use crate::status::{Activity, GroupReport, RankReport, RankState, Report, Waitin
 const PATIENCE: Duration = Duration::from_secs(2);
 /// How many of a rank's groups are reported. Those that wait come first.
 const MAX_GROUPS: usize = 8;
+/// How many of its links are reported. Those with a rail that is down come first, and then those with repairs.
+const MAX_LINKS: usize = 8;
 /// How many of its last calls, and of the peers that it waits for, a rank reports.
 const REPORTED: usize = 4;
 /// How many clients one survey serves. Further ones get no report.
@@ -69,11 +72,18 @@ impl Survey {
     }
 }
 
-/// What this rank is doing, given the reports on all its groups.
-pub fn activity(mut groups: Vec<GroupReport>, cx: &Context) -> Activity {
+/// What this rank is doing, given the reports on all its groups and links.
+pub fn activity(
+    mut groups: Vec<GroupReport>,
+    mut links: Vec<(u32, Traffic)>,
+    cx: &Context,
+) -> Activity {
+    let repairs = links.iter().map(|(_, link)| link.repairs).sum();
+    links.sort_by_key(|(_, link)| (link.rails.iter().all(|rail| rail.is_up), link.repairs == 0));
+    links.truncate(MAX_LINKS);
     groups.sort_by_key(|group| (group.waiting.is_none(), u32::MAX - group.size));
     groups.truncate(MAX_GROUPS);
-    Activity { work: cx.busy.label().map(String::from), groups }
+    Activity { work: cx.busy.label().map(String::from), groups, links, repairs }
 }
 
 /// `None` if this rank has not made the group. If it is shrinking the group, `shrink` has that

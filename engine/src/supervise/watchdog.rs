@@ -63,7 +63,7 @@ impl Watchdog {
         }
     }
 
-    /// Tells the peers that have been awaited for at least `least`. They compare calls and link offsets,
+    /// Tells the peers that have been awaited for at least `least`. They compare calls,
     /// and answer if they have closed the group or it has failed.
     pub fn tell_awaited(
         &mut self,
@@ -90,9 +90,7 @@ impl Watchdog {
         awaited.dedup_by_key(|(peer, _)| *peer);
         let blocked = cx.timers.of(group).any(|(_, timer)| timer.is_awaited());
         for (peer, call) in awaited {
-            let link = group.links().get(peer).filter(|link| link.is_connected());
-            let offsets = link.map(|link| link.offsets());
-            cx.tell(peer, &Notice::Waiting { group: group.id(), call, blocked, offsets });
+            cx.tell(peer, &Notice::Waiting { group: group.id(), call, blocked });
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod failures;
+mod healing;
 mod lateness;
 mod messages;
 mod random;

@@ -20,17 +20,17 @@ fn far_pair(sim: &mut Simulator) -> [(u32, GroupKey); 2] {
 }
 
 #[test]
-fn a_lost_relay_is_named_and_another_takes_its_place() {
+fn another_relay_takes_the_place_of_a_lost_one() {
     for lose in
         [Simulator::kill, Simulator::stop, |sim: &mut Simulator, rank| sim.partition([rank])]
     {
         let (mut sim, mut ranks) = job_on(1, two_gateways());
         let pair = far_pair(&mut sim);
+        call(&mut sim, &pair).into_iter().for_each(Result::unwrap);
         lose(&mut sim, 2);
-        for fault in call(&mut sim, &pair).into_iter().map(Result::unwrap_err) {
-            assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(2)), "{fault}");
-            assert!(fault.text.contains("it was relaying between ranks"), "{fault}");
-        }
+        let since = sim.now;
+        call(&mut sim, &pair).into_iter().for_each(Result::unwrap);
+        assert!(sim.now - since < Duration::from_secs(3));
         ranks.remove(2);
         let survivors = shrink(&mut sim, &ranks, None);
         assert_go_on(&mut sim, &survivors, &[0, 1, 3]);
@@ -38,10 +38,20 @@ fn a_lost_relay_is_named_and_another_takes_its_place() {
 }
 
 #[test]
-fn a_paused_relay_only_delays_a_call() {
+fn the_loss_of_the_last_relay_is_named() {
+    let (mut sim, _) = job_on(1, two_gateways());
+    let pair = far_pair(&mut sim);
+    [1, 2].into_iter().for_each(|gateway| sim.kill(gateway));
+    for fault in call(&mut sim, &pair).into_iter().map(Result::unwrap_err) {
+        assert!(matches!((fault.kind, fault.rank), (FaultKind::RankLost, Some(1 | 2))), "{fault}");
+    }
+}
+
+#[test]
+fn paused_relays_only_delay_a_call() {
     let (mut sim, _) = job_on(2, two_gateways());
     let pair = far_pair(&mut sim);
-    sim.stop(2);
+    [1, 2].into_iter().for_each(|gateway| sim.stop(gateway));
     let op_ids = pair.map(|(rank, group)| (rank, start(&mut sim, rank, group, sum(1), 0)));
     sim.run_for(DEAD_AFTER / 3);
     assert!(op_ids.iter().all(|&(rank, op_id)| sim.outcome(rank, op_id).is_none()));
@@ -62,7 +72,6 @@ fn a_host_that_is_cut_off_is_named_by_its_own_ranks_too() {
 /// Rank 0 reaches only the gateways, ranks 1 and 6. Its control connections are one to rank 1, and one to
 /// rank 10 that rank 1 relays. Its path to rank 6 stays open.
 #[test]
-#[ignore = "fails: rank 0 is declared dead, since nothing tries its path to the other gateway"]
 fn one_severed_path_to_a_gateway_costs_no_rank() {
     let hosts = vec![0, 1, 2, 2, 2, 2, 1, 2, 2, 2, 2];
     let mut sim = Simulator::on(6, Cluster { hosts, islands: vec![0, 1, 2] }, tiny(None), 500);
@@ -98,10 +107,10 @@ fn news_that_a_full_queue_drops_arrives_another_way() {
 }
 
 #[test]
-fn a_message_over_the_limit_costs_a_connection_but_no_rank() {
+fn a_message_over_the_limit_costs_no_connection() {
     let (mut sim, ranks) = job(5, 2);
     send_junk(&mut sim, MAX_MESSAGE_BYTES);
     sim.run_for(3 * DEAD_AFTER);
-    assert_eq!(sim.reconnections(), 1);
+    assert_eq!(sim.reconnections(), 0);
     assert_go_on(&mut sim, &ranks, &[0, 1]);
 }

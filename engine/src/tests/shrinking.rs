@@ -57,40 +57,6 @@ pub fn assert_go_on(sim: &mut Simulator, survivors: &[(u32, GroupKey)], ranks: &
 }
 
 #[test]
-fn a_reset_path_is_reported_as_that_and_costs_no_rank() {
-    for size in [2, 3, 8] {
-        let (mut sim, ranks) = job(1, size);
-        sim.reset(0, 1);
-        for fault in call(&mut sim, &ranks).into_iter().map(Result::unwrap_err) {
-            assert_eq!((fault.kind, fault.rank), (FaultKind::Network, None), "{fault}");
-        }
-        let survivors = shrink(&mut sim, &ranks, None);
-        assert_go_on(&mut sim, &survivors, &Vec::from_iter(0..size));
-    }
-}
-
-#[test]
-fn a_path_that_swallows_bytes_is_reported_as_that() {
-    for size in [3, 4, 9] {
-        let (mut sim, ranks) = job(2, size);
-        let since = sim.now;
-        sim.sever(1, 2);
-        for fault in call(&mut sim, &ranks).into_iter().map(Result::unwrap_err) {
-            assert_eq!(fault.kind, FaultKind::Network, "{fault}");
-            assert!(
-                ["rank 1 (", "rank 2 (", "both ranks are alive"]
-                    .iter()
-                    .all(|part| fault.text.contains(part))
-            );
-        }
-        assert!(sim.now - since < DEAD_AFTER * 5 / 3);
-        sim.heal();
-        let survivors = shrink(&mut sim, &ranks, None);
-        assert_go_on(&mut sim, &survivors, &Vec::from_iter(0..size));
-    }
-}
-
-#[test]
 fn a_rank_that_is_cut_off_is_named_by_all_and_by_itself() {
     let (mut sim, ranks) = job(3, 8);
     sim.partition([5]);

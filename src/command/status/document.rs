@@ -1,6 +1,7 @@
 //! The status for programs: what `--json` writes.
 
 use ringway_engine::status::{GroupReport, RankReport, RankState};
+use ringway_transport::link::Traffic;
 use serde_json::{Value, json};
 
 use super::diagnosis::Diagnosis;
@@ -37,6 +38,7 @@ fn rank((rank, RankReport { host, pid, address, state }): (usize, &RankReport)) 
         RankState::Lost(cause) => (Some(cause), None, &[][..]),
         RankState::Silent | RankState::Left => (None, None, &[][..]),
     };
+    let activity = if let RankState::Alive(activity) = state { Some(activity) } else { None };
     json!({
         "rank": rank,
         "host": host,
@@ -46,7 +48,21 @@ fn rank((rank, RankReport { host, pid, address, state }): (usize, &RankReport)) 
         "cause": cause,
         "work": work,
         "groups": Value::from_iter(groups.iter().map(group)),
+        "repairs": activity.map(|activity| activity.repairs),
+        "links": Value::from_iter(activity.iter().flat_map(|activity| &activity.links).map(link)),
     })
+}
+
+fn link((peer, Traffic { rails, repairs }): &(u32, Traffic)) -> Value {
+    let rails = rails.iter().map(|rail| {
+        json!({
+            "path": rail.path,
+            "state": if rail.is_up { "up" } else { "down" },
+            "sent": rail.sent,
+            "received": rail.received,
+        })
+    });
+    json!({"peer": peer, "repairs": repairs, "rails": Value::from_iter(rails)})
 }
 
 fn group(group: &GroupReport) -> Value {

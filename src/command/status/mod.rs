@@ -65,6 +65,8 @@ fn decode(bytes: &[u8]) -> io::Result<Report> {
         match &mut rank.state {
             RankState::Alive(activity) => {
                 activity.work.iter_mut().for_each(make_printable);
+                let rails = activity.links.iter_mut().flat_map(|(_, link)| &mut link.rails);
+                rails.for_each(|rail| make_printable(&mut rail.path));
                 for group in &mut activity.groups {
                     make_printable(&mut group.members);
                     group.calls.iter_mut().for_each(|(_, call)| make_printable(call));

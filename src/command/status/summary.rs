@@ -1,14 +1,15 @@
 //! The status for people. Its length is bounded whatever the size of the job: ranks in the same state share a
 //! row, and every list ends in a count.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringway_base::text;
-use ringway_engine::status::{GroupReport, RankState, Report};
+use ringway_engine::status::{Activity, GroupReport, RankState, Report};
 
 use super::diagnosis::{Diagnosis, Group, long_wait};
 
 const MAX_ROWS: usize = 8;
+const MAX_INTERFACES: usize = 16;
 const MAX_GROUPS: usize = 12;
 
 pub fn starting(size: u32, missing: Option<&str>) -> String {
@@ -40,6 +41,7 @@ pub fn running(diagnosis: &Diagnosis) -> String {
         Some(((!is_culprit, order, words), rank))
     });
     lines.extend(rows(report, notable, |(.., words), _| words.clone()));
+    lines.extend(repaired_links(report));
     for group in groups.iter().take(MAX_GROUPS) {
         lines.push(String::new());
         lines.extend(describe(report, group));
@@ -48,6 +50,32 @@ pub fn running(diagnosis: &Diagnosis) -> String {
         lines.push(format!("\nand {more} more groups, which --json lists"));
     }
     lines.join("\n") + "\n"
+}
+
+/// The ranks whose links have been repaired or have a rail that is down, with the state of each interface.
+fn repaired_links(report: &Report) -> Vec<String> {
+    let ranks = (0..).zip(&report.ranks).filter_map(|(rank, one)| {
+        let RankState::Alive(Activity { links, repairs, .. }) = &one.state else { return None };
+        let mut down = BTreeMap::<&str, BTreeSet<u32>>::new();
+        for (peer, link) in links {
+            for rail in &link.rails {
+                down.entry(rail.interface()).or_default().extend((!rail.is_up).then_some(peer));
+            }
+        }
+        let is_whole = down.values().all(BTreeSet::is_empty);
+        let states =
+            down.into_iter().take(MAX_INTERFACES).map(|(name, peers)| match peers.is_empty() {
+                true => format!("{name} up"),
+                false => format!("{name} DOWN to {}", text::ranks(peers)),
+            });
+        let plural = if *repairs == 1 { "" } else { "s" };
+        let words = format!("{}; {repairs} repair{plural}", Vec::from_iter(states).join(", "));
+        (*repairs > 0 || !is_whole).then_some(((is_whole, words), rank))
+    });
+    match rows(report, ranks, |(_, words), _| words.clone()) {
+        rows if rows.is_empty() => rows,
+        rows => [vec![String::new(), "rails".into()], rows].concat(),
+    }
 }
 
 /// `8 ranks, as rank 0 sees them: 7 alive, 1 silent`

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use ringway_engine::status::{Activity, GroupReport, RankReport, Waiting};
-use ringway_transport::link::GroupId;
+use ringway_transport::connection::{Medium, RailTraffic};
+use ringway_transport::link::{GroupId, Traffic};
 
 use super::*;
 
@@ -27,7 +28,7 @@ fn view(family: u64, members: &[u32], made: u64, peer: Option<u32>) -> GroupRepo
 }
 
 fn alive(groups: impl Into<Vec<GroupReport>>) -> RankState {
-    RankState::Alive(Activity { work: None, groups: groups.into() })
+    RankState::Alive(Activity { work: None, groups: groups.into(), ..Activity::default() })
 }
 
 fn shown(states: impl IntoIterator<Item = RankState>) -> String {
@@ -97,7 +98,38 @@ fn no_field_of_a_report_can_reach_the_terminal_or_a_rank_that_is_not_there() {
     let mut ahead = view(0, &[0, 1, 2], 2, Some(u32::MAX));
     (ahead.members, ahead.failure) = (evil(), Some(evil()));
     ahead.waiting.as_mut().unwrap().operation = evil();
-    let busy = RankState::Alive(Activity { work: Some(evil()), groups: vec![behind] });
+    let busy = RankState::Alive(Activity {
+        work: Some(evil()),
+        groups: vec![behind],
+        ..Activity::default()..Activity::default()
+    });
     let text = shown([alive([ahead]), busy, RankState::Lost(evil())]);
     assert_eq!((text.matches("\\u{1b}[2J").count(), text.find('\x1b')), (6, None), "{text}");
+}
+
+#[test]
+fn rails_that_are_down_come_before_links_that_have_healed() {
+    let rank = |peer, second_is_up, repairs| {
+        let rail = |path: &str, is_up| RailTraffic {
+            path: path.into(),
+            medium: Medium::Tcp,
+            sent: 0,
+            received: 0,
+            is_up,
+        };
+        let rails =
+            vec![rail("eth0, here -> there", true), rail("eth1\x1b, here -> there", second_is_up)];
+        RankState::Alive(Activity {
+            links: vec![(peer, Traffic { rails, repairs })],
+            repairs,
+            ..Activity::default()
+        })
+    };
+    let text = shown([rank(1, true, 2), rank(0, true, 2), rank(3, false, 1), rank(2, true, 0)]);
+    let expected = r"
+rails
+  rank 2 (node, pid 7): eth0 up, eth1\u{1b} DOWN to rank 3; 1 repair
+  ranks 0-1: eth0 up, eth1\u{1b} up; 2 repairs
+";
+    assert!(text.ends_with(expected), "{text}");
 }

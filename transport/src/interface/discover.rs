@@ -1,5 +1,7 @@
 //! What the kernel says of this host's addresses: which exist, and which cannot work.
 
+use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 
 use nix::libc;
@@ -21,6 +23,17 @@ pub fn discover() -> Result<Vec<Address>, Fault> {
         let nic = nics.get(&assignment.nic)?;
         let mbps = *speeds.entry(nic.index).or_insert_with(|| speed(nic).unwrap_or(0));
         Some(describe(nic, mbps, assignment))
+    });
+    Ok(addresses.collect())
+}
+
+/// The addresses of the interfaces that are up and have a carrier.
+pub fn working_addresses() -> io::Result<Vec<IpAddr>> {
+    let nics: FxHashMap<_, _> = netlink::nics()?.into_iter().map(|nic| (nic.index, nic)).collect();
+    let addresses = netlink::assignments()?.into_iter().filter_map(|assignment| {
+        let address = describe(nics.get(&assignment.nic)?, 0, assignment);
+        (!matches!(address.unused, Some(Unused::Down | Unused::NoCarrier)))
+            .then_some(address.endpoint.ip)
     });
     Ok(addresses.collect())
 }

@@ -3,6 +3,7 @@
 //! [`discover`] reports what the kernel has. [`Policy::select`] is a pure function of that list.
 
 mod address;
+mod changes;
 mod discover;
 mod netlink;
 mod policy;
@@ -11,7 +12,8 @@ mod selector;
 mod tests;
 
 pub use address::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused};
-pub use discover::discover;
+pub use changes::Changes;
+pub use discover::{discover, working_addresses};
 #[cfg(fuzzing)]
 pub use netlink::fuzz_row;
 pub use policy::{Policy, Selection};

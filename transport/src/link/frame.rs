@@ -50,7 +50,7 @@ pub enum Kind {
     Update,
     /// The sender has closed the group, and this follows all that it sent in it.
     Closed,
-    /// The sender is leaving, and this is its last frame. Closing the connection acknowledges it.
+    /// The sender is leaving, and only acknowledgements follow this frame.
     Goodbye,
     /// A whole point-to-point message, paid for from the sender's credit.
     EagerMessage,
@@ -60,6 +60,8 @@ pub enum Kind {
     ClearToSend,
     /// Part of a message that was cleared to send.
     MessageData,
+    /// Nothing but `acknowledged`, and perhaps `wants_ack`. It belongs to no group.
+    Ack,
 }
 
 /// A frame's header, as it lies on the wire.
@@ -69,8 +71,12 @@ pub struct Header {
     /// The length of the payload that follows.
     pub len: u32,
     kind: u16,
-    /// Not 0 if the frames after this one may be held back until it has been acknowledged.
-    pub streaming: u16,
+    /// Not 0 if the frames after this one may be held back until TCP has acknowledged it.
+    pub streaming: u8,
+    /// Not 0 if the sender is waiting for this frame to be acknowledged.
+    pub wants_ack: u8,
+    /// How many bytes of the stream in the other direction the sender has read.
+    pub acknowledged: u64,
     /// The group.
     pub group: GroupId,
     /// The window that the payload belongs to; or a point-to-point message's number and tag.
@@ -120,6 +126,7 @@ impl Header {
             RequestToSend,
             ClearToSend,
             MessageData,
+            Ack,
         ];
         kinds.get(self.kind.wrapping_sub(1) as usize).copied()
     }

@@ -1,55 +1,75 @@
 //! A link: all that joins this rank to one peer.
 //!
-//! A link is one numbered stream of bytes in each direction, cut into frames. It owns the frames that
-//! wait to be written, the frame that is being read, and the offset of each stream. A [`Connection`] only
-//! carries the bytes, and the link outlives it.
+//! A link is one numbered stream of bytes in each direction, cut into frames. A [`Connection`] only carries the
+//! bytes, and the link outlives it:
+//!
+//! - Every header says how many bytes its sender has read. The link keeps what it has written until the peer has
+//!   acknowledged it in that way. It copies a small frame, and holds the payload of a large one.
+//! - On a new connection, each end first sends how many bytes it has read, and writes nothing more until it has the
+//!   other's count. Each stream then goes on from that byte, even in the middle of a header.
+//! - An end stops reading the old connection before it sends its count, so the count is exact. A repair that is cut
+//!   short therefore changes nothing.
 //!
 //! ```text
-//! Unused --request--> Connecting --attach--> Open --stop_sending--> Draining
-//!    ^                                         |                       |
-//!    +------reopen------ Closed <----close-----+-----------------------+
+//! Unused --request--> Connecting --attach--> Resuming --the peer's count--> Open
+//!                         ^                   ^    |                          |
+//!                         |                   +----+---------attach-----------+
+//!                         +------------------------+-------disconnect---------+
 //! ```
 //!
-//! Closing discards both streams, so the next connection begins a new generation at offset 0. No method
-//! blocks or reads a clock.
+//! Closing is final. No method blocks or reads a clock.
 
 mod frame;
+mod outgoing;
 mod reader;
+mod replay;
+mod retained;
 #[cfg(test)]
 mod tests;
+mod traffic;
 mod writer;
 
+use std::io::IoSlice;
 use std::time::Instant;
 
 use bincode::{Decode, Encode};
 pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position};
+pub use outgoing::{Body, Payloads};
 pub use reader::{ReadError, Reader, Sink};
-pub use writer::Payloads;
+pub use replay::ReplayPool;
+pub use traffic::Traffic;
+pub use writer::Fate;
 use writer::Writer;
 
-use crate::connection::{Connection, PathInfo, RailTraffic, Readiness};
+use crate::connection::{Connection, Medium, PathInfo, RailTraffic, Readiness};
 
 /// So many small frames for one peer, with no frame from any rank in between, make a stream. A rank
 /// that streams is not waiting for answers, so its frames are worth gathering into fewer packets.
 const STREAM_FRAMES: u32 = 4;
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
+/// The length of the count that begins a connection.
+const COUNT_BYTES: usize = size_of::<u64>();
 
 /// One end of a link. `P` says where a queued frame's payload lies, and `C` where an incoming one goes.
 pub struct Link<P, C> {
     state: State,
-    offsets: Offsets,
+    /// The least generation that its next connection may have.
+    generation: u32,
+    received: u64,
     writer: Writer<P>,
-    /// `reader` and `connection` are taken out during a read, so that the sink can queue frames on the link.
+    /// Whether new frames are dropped, apart from acknowledgements.
+    is_draining: bool,
+    /// `reader` and `attached` are taken out during a read, so that the sink can queue frames on the link.
     reader: Option<Box<Reader<C>>>,
-    connection: Option<Box<dyn Connection>>,
+    attached: Option<Box<Attached>>,
     /// A connection on which a write has failed is still read to its end, which may hold a goodbye.
     writable: bool,
     /// While an adapter may be reading cancelled frames, the offsets sent by the first cancellation and by the last.
     cancelled: Option<(u64, u64)>,
     batching: BatchState,
     last_read: Option<Instant>,
-    /// The latest connection's path, and what the earlier generations carried.
-    earlier: Option<RailTraffic>,
+    /// What the earlier connections carried.
+    earlier: Traffic,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,20 +77,27 @@ enum State {
     Unused,
     /// Frames are queued until a connection comes.
     Connecting,
+    /// The ends are exchanging their counts. This says whether ours has yet to be written.
+    Resuming(bool),
     Open,
-    /// The connection is only read, and new frames are dropped.
-    Draining,
-    /// There is no connection, and new frames are dropped.
     Closed,
 }
 
-/// How far one end of a link has got in the two streams.
-#[derive(Clone, Copy, Debug, Default, Encode, Decode)]
+/// A connection, and how far it has got.
+struct Attached {
+    connection: Box<dyn Connection>,
+    /// The count that each end begins with. `sent` and `received` say how much of it has crossed.
+    ours: [u8; COUNT_BYTES],
+    theirs: [u8; COUNT_BYTES],
+    sent: u64,
+    received: u64,
+}
+
+/// How far one end of a link has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Offsets {
-    /// How many earlier connections have broken, or could not be made.
+    /// The least generation that its next connection may have. A pair's connections have ascending generations.
     pub generation: u32,
-    /// The bytes that this end has written.
-    pub sent: u64,
     /// The bytes that this end has read.
     pub received: u64,
 }
@@ -90,20 +117,22 @@ impl<P, C> Default for Link<P, C> {
     fn default() -> Self {
         Self {
             state: State::Unused,
-            offsets: Offsets::default(),
+            generation: 0,
+            received: 0,
             writer: Writer::default(),
+            is_draining: false,
             reader: None,
-            connection: None,
+            attached: None,
             writable: false,
             cancelled: None,
             batching: BatchState::default(),
             last_read: None,
-            earlier: None,
+            earlier: Traffic::default(),
         }
     }
 }
 
-impl<P, C> Link<P, C> {
+impl<P: Copy, C> Link<P, C> {
     /// Notes that the link is needed. Returns true if a connection should now be asked for.
     #[inline]
     pub fn request(&mut self) -> bool {
@@ -114,48 +143,59 @@ impl<P, C> Link<P, C> {
         unused
     }
 
-    /// Takes a connection, and returns true. A link that has one or is closed drops it instead.
-    pub fn attach(&mut self, connection: Box<dyn Connection>, relayed: bool) -> bool {
-        if !matches!(self.state, State::Unused | State::Connecting) {
+    /// Moves to `connection`, and returns true. A link that is closed or has had a later one drops it instead.
+    pub fn attach(
+        &mut self,
+        mut connection: Box<dyn Connection>,
+        generation: u32,
+        relayed: bool,
+    ) -> bool {
+        if self.state == State::Closed || generation < self.generation {
+            connection.abort();
             return false;
         }
-        let (sent, received) = self.earlier.as_ref().map_or((0, 0), |t| (t.sent, t.received));
-        let (path, medium) = (connection.path().into(), connection.medium());
-        self.earlier = Some(RailTraffic { path, medium, sent, received });
+        self.disconnect();
+        self.earlier.repairs += u64::from(self.has_been_connected());
+        let (ours, theirs) = (self.received.to_le_bytes(), [0; COUNT_BYTES]);
+        self.attached = Some(Box::new(Attached { connection, ours, theirs, sent: 0, received: 0 }));
         self.batching = BatchState { possible: !relayed, ..BatchState::default() };
-        (self.state, self.connection, self.writable) = (State::Open, Some(connection), true);
+        (self.state, self.writable) = (State::Resuming(true), true);
+        self.generation = generation.saturating_add(1);
         true
     }
 
-    /// Writes no more to the connection, which can still be read.
-    pub fn stop_sending(&mut self) {
-        (self.state, self.writable) = (State::Draining, false);
+    /// Resets the connection, if there is one. Both streams wait for the next.
+    pub fn disconnect(&mut self) {
+        if let Some(mut attached) = self.attached.take() {
+            attached.connection.abort();
+            self.earlier.add(attached.rails(), false);
+            (self.state, self.writable, self.cancelled) = (State::Connecting, false, None);
+        }
     }
 
-    /// Drops the connection and the queued frames. Returns the cursor of a frame that was half read.
-    pub fn close(&mut self) -> Option<C> {
-        let Self { offsets, reader, earlier, last_read, .. } = std::mem::take(self);
-        let Offsets { generation, sent, received } = offsets;
-        let add = |t: RailTraffic| RailTraffic {
-            sent: t.sent + sent,
-            received: t.received + received,
-            ..t
-        };
-        (self.state, self.offsets.generation) = (State::Closed, generation);
-        (self.earlier, self.last_read) = (earlier.map(add), last_read);
-        reader?.abandon()
+    /// Drops the frames that are queued from now on. The link still reads, and acknowledges what it reads.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
     }
 
-    /// Lets a link that has no connection take one of `generation`.
-    pub fn reopen(&mut self, generation: u32) {
-        debug_assert!(!self.is_connected());
-        (self.state, self.offsets.generation) = (State::Unused, generation);
+    /// Ends the connection in good order, and drops both streams. Each held payload goes to `report`. Returns the
+    /// cursor of a frame that was half read.
+    pub fn close(
+        &mut self,
+        pool: &mut ReplayPool,
+        report: impl FnMut(P, usize, Fate),
+    ) -> Option<C> {
+        self.attached.take().inspect(|attached| self.earlier.add(attached.rails(), true));
+        self.writer.clear(pool, report);
+        (self.state, self.is_draining) = (State::Closed, true);
+        (self.writable, self.cancelled) = (false, None);
+        self.reader.take()?.abandon()
     }
 
     /// Queues a frame, unless the link is closed or draining. `frames_received` counts those from all peers.
     #[inline]
-    pub fn push(&mut self, mut header: Header, payload: P, frames_received: u64) {
-        if matches!(self.state, State::Draining | State::Closed) {
+    pub fn push(&mut self, mut header: Header, body: Body<P>, frames_received: u64) {
+        if self.is_draining {
             return;
         }
         let BatchState { run: (frames, since), .. } = self.batching;
@@ -163,58 +203,79 @@ impl<P, C> Link<P, C> {
         self.batching.run = (if goes_on { frames.saturating_add(1) } else { 1 }, frames_received);
         header.streaming = self.is_streaming().into();
         self.batching.wanted &= header.streaming != 0;
-        self.writer.push(header, payload);
+        self.writer.push(header, body);
     }
 
-    /// Writes once, and gives `written` each frame that the connection has finished with. Returns whether
+    /// Has the link tell the peer how much it has read.
+    pub fn acknowledge(&mut self) {
+        if self.state != State::Closed {
+            self.batching.wanted = false;
+            self.writer.push_acknowledgement();
+        }
+    }
+
+    /// Has the link ask the peer how much that has read.
+    pub fn request_acknowledgement(&mut self) {
+        if self.state != State::Closed {
+            let mut header = Header::new(Kind::Ack);
+            (header.wants_ack, self.batching.wanted) = (1, false);
+            self.writer.push(header, Body::EMPTY);
+        }
+    }
+
+    /// Writes once, and tells `report` of each lent payload that the connection has finished with. Returns whether
     /// anything changed, and whether the connection may have room for more.
     ///
     /// # Safety
     ///
-    /// A payload in registered memory must stay unchanged until its frame has been given to `written`; or
-    /// has been [cancelled](Self::cancel), and the link no longer [reads it](Self::reads_cancelled); or the
-    /// link has been closed or dropped.
+    /// A payload in registered memory must stay unchanged until it has been released or acknowledged; or has been
+    /// [cancelled](Self::cancel), and the link no longer [reads it](Self::reads_cancelled); or the link has been
+    /// closed or dropped.
     #[allow(unsafe_code)]
     #[inline]
     pub unsafe fn write(
         &mut self,
         payloads: &impl Payloads<P>,
-        mut written: impl FnMut(&Header, P),
+        pool: &mut ReplayPool,
+        report: impl FnMut(P, usize, Fate),
     ) -> (bool, bool) {
         let has_output = self.has_output();
-        let Some(connection) = self.connection.as_mut().filter(|_| has_output) else {
+        let Some(attached) = self.attached.as_mut().filter(|_| has_output) else {
             return (false, false);
         };
+        if attached.sent < COUNT_BYTES as u64 {
+            return self.write_count();
+        }
+        let connection = &mut *attached.connection;
         if self.batching.on && !self.batching.wanted {
             self.batching.on = false;
             connection.batch(false);
         }
         // SAFETY: the caller keeps the payloads as the writer requires.
-        let Ok((taken, had_room)) = (unsafe { self.writer.write(&mut **connection, payloads) })
-        else {
+        let written = unsafe { self.writer.write(connection, self.received, payloads, pool) };
+        let Ok((taken, had_room)) = written else {
             self.writable = false;
             return (true, false);
         };
-        self.offsets.sent += taken as u64;
+        attached.sent += taken as u64;
         let is_read =
-            |(_, until): &mut (_, u64)| *until + connection.borrowed() as u64 <= self.offsets.sent;
-        let mut changed = self.cancelled.take_if(is_read).is_some() || taken > 0;
-        let mut asked_for_ack = false;
-        while let Some((header, payload)) = self.writer.pop_written() {
-            (changed, asked_for_ack) = (true, header.streaming != 0);
-            written(&header, payload);
-        }
-        // Later frames may wait only behind one that asks to be acknowledged. The last frame that was
+            |(_, until): &mut (_, u64)| *until + connection.borrowed() as u64 <= self.writer.sent();
+        let changed = self.cancelled.take_if(is_read).is_some() || taken > 0;
+        let streaming = self.writer.retire(payloads, pool, report);
+        // Later frames may wait only behind one that asks TCP to acknowledge it. The last frame that was
         // queued may have been cancelled, so this looks at the last that was written.
-        if asked_for_ack && !self.batching.on && self.is_streaming() && self.writer.is_empty() {
+        let may_batch = self.batching.possible && self.batching.run.0 >= STREAM_FRAMES;
+        if streaming == Some(true) && !self.batching.on && may_batch && self.writer.is_empty() {
             (self.batching.on, self.batching.wanted) = (true, true);
-            self.connection.iter_mut().for_each(|connection| connection.batch(true));
+            connection.batch(true);
         }
-        (changed, had_room)
+        (changed || streaming.is_some(), had_room)
     }
 
     /// Reads once from the link that `link` finds in `sink`, and returns how many bytes came. The sink owns
     /// the link so that it can queue frames as it takes others. `spare` is only scratch.
+    ///
+    /// The sink must pass each header to [`note_acknowledged`](Self::note_acknowledged).
     #[inline]
     pub fn read<S: Sink<Cursor = C>>(
         sink: &mut S,
@@ -223,26 +284,50 @@ impl<P, C> Link<P, C> {
         now: Instant,
     ) -> Result<usize, ReadError> {
         let this = link(sink);
-        let Some(mut connection) = this.connection.take() else { return Ok(0) };
+        let Some(mut attached) = this.attached.take() else { return Ok(0) };
         let mut reader = this.reader.take().unwrap_or_default();
-        let result = reader.read(&mut *connection, spare, sink);
+        let result = match this.state {
+            State::Open => reader.read(&mut *attached.connection, spare, sink).map(|len| (0, len)),
+            _ => Self::read_count(&mut attached, &mut reader, sink, &link),
+        };
         let this = link(sink);
+        let result = result.map(|(count, stream)| {
+            this.received += stream as u64;
+            count + stream
+        });
         if let Ok(len @ 1..) = result {
-            this.offsets.received += len as u64;
+            attached.received += len as u64;
             this.last_read = Some(now);
             if reader.is_streaming() {
-                connection.acknowledge();
+                attached.connection.acknowledge();
+            }
+            if reader.take_owed_ack() {
+                this.acknowledge();
             }
         }
-        (this.connection, this.reader) = (Some(connection), Some(reader));
+        (this.attached, this.reader) = (Some(attached), Some(reader));
         result
     }
 
-    /// Forgets a group's queued frames. One that is half written is finished from a copy.
+    /// Takes the acknowledgement in a header from the peer. An error says which rule the peer broke.
+    #[inline]
+    pub fn note_acknowledged(&mut self, header: &Header) -> Result<(), String> {
+        self.writer.acknowledge(header.acknowledged)
+    }
+
+    /// The next held payload that the peer has acknowledged, and its length. Call this until it returns nothing
+    /// after [`note_acknowledged`](Self::note_acknowledged), and after each read.
+    #[inline]
+    pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
+        self.writer.pop_acknowledged(pool)
+    }
+
+    /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies.
     pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>) {
-        if self.writer.cancel(|header| header.group == group, payloads) {
-            self.cancelled =
-                Some((self.reads_cancelled().unwrap_or(self.offsets.sent), self.offsets.sent));
+        let doomed = |header: &Header| header.group == group && header.kind() != Some(Kind::Ack);
+        if self.writer.cancel(doomed, payloads) && self.state == State::Open {
+            let sent = self.writer.sent();
+            self.cancelled = Some((self.reads_cancelled().unwrap_or(sent), sent));
         }
     }
 
@@ -255,7 +340,17 @@ impl<P, C> Link<P, C> {
     /// Whether a write could get anything done.
     #[inline]
     pub fn has_output(&self) -> bool {
-        self.writable && (!self.writer.is_empty() || self.cancelled.is_some())
+        self.writable
+            && match self.state {
+                State::Open => !self.writer.is_empty() || self.cancelled.is_some(),
+                state => state == State::Resuming(true),
+            }
+    }
+
+    /// Whether a write on its connection has failed. The kernel reports a reset only once, so the read after such a
+    /// write may see what looks like an orderly end.
+    pub fn has_failed_to_write(&self) -> bool {
+        !self.writable
     }
 
     /// Whether every queued frame has been written.
@@ -263,14 +358,39 @@ impl<P, C> Link<P, C> {
         self.writer.is_empty()
     }
 
+    /// Whether the peer has acknowledged every frame that was queued.
+    pub fn is_delivered(&self) -> bool {
+        self.writer.is_delivered()
+    }
+
+    /// Whether the peer owes this end an answer: an acknowledgement, or the count that begins a connection.
+    pub fn awaits_answer(&self) -> bool {
+        matches!(self.state, State::Resuming(_)) || !self.is_delivered()
+    }
+
     /// Whether it has a connection.
     pub fn is_connected(&self) -> bool {
-        matches!(self.state, State::Open | State::Draining)
+        matches!(self.state, State::Resuming(_) | State::Open)
+    }
+
+    /// Whether it drops new frames.
+    pub fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Whether it has ever had a connection.
+    pub fn has_been_connected(&self) -> bool {
+        self.generation > 0
     }
 
     /// How far this end has got.
     pub fn offsets(&self) -> Offsets {
-        self.offsets
+        Offsets { generation: self.generation, received: self.received }
     }
 
     /// When a byte last arrived.
@@ -280,30 +400,93 @@ impl<P, C> Link<P, C> {
 
     /// Its connection, to sleep on.
     pub fn readiness(&mut self) -> Option<&mut dyn Readiness> {
-        Some(&mut **self.connection.as_mut()?)
+        Some(&mut *self.attached.as_mut()?.connection)
+    }
+
+    /// Facts about its connection.
+    pub fn path_info(&self) -> Option<&dyn PathInfo> {
+        Some(&*self.attached.as_ref()?.connection)
     }
 
     /// The path of its latest connection, if it has had one.
     pub fn path(&self) -> Option<&str> {
-        self.earlier.as_ref().map(|traffic| &*traffic.path)
+        let earlier = || self.earlier.rails.first().map(|rail| &*rail.path);
+        self.path_info().map(PathInfo::path).or_else(earlier)
     }
 
-    /// As [`PathInfo::outage`].
-    pub fn outage(&self) -> Option<String> {
-        self.connection.as_deref().and_then(PathInfo::outage)
+    /// What it has carried, if it has had a connection.
+    pub fn traffic(&self) -> Option<Traffic> {
+        let mut traffic = self.earlier.clone();
+        self.attached.iter().for_each(|attached| traffic.add(attached.rails(), true));
+        self.has_been_connected().then_some(traffic)
     }
 
-    /// What each rail has carried. The first rail's figures include all earlier connections.
-    pub fn traffic(&self) -> Option<Vec<RailTraffic>> {
-        let (earlier, Offsets { sent, received, .. }) = (self.earlier.as_ref()?, self.offsets);
-        let mut rails = self.connection.as_deref().map_or(&[][..], PathInfo::rails).to_vec();
-        rails.extend(rails.is_empty().then(|| RailTraffic { sent, received, ..earlier.clone() }));
-        rails[0].sent += earlier.sent;
-        rails[0].received += earlier.received;
-        Some(rails)
+    #[cold]
+    fn write_count(&mut self) -> (bool, bool) {
+        let Some(attached) = &mut self.attached else { return (false, false) };
+        let rest = IoSlice::new(&attached.ours[attached.sent as usize..]);
+        let Ok(taken) = attached.connection.write(&[rest]) else {
+            self.writable = false;
+            return (true, false);
+        };
+        attached.sent += taken as u64;
+        self.state = attached.state();
+        (taken > 0, taken > 0)
+    }
+
+    /// Reads the peer's count, and returns how many bytes of it came, and how many of the stream after it.
+    #[cold]
+    fn read_count<S: Sink<Cursor = C>>(
+        attached: &mut Attached,
+        reader: &mut Reader<C>,
+        sink: &mut S,
+        link: impl Fn(&mut S) -> &mut Self,
+    ) -> Result<(usize, usize), ReadError> {
+        let lossless = attached.connection.medium() == Medium::Shm;
+        let Attached { connection, theirs, sent, received, .. } = attached;
+        let missing = &mut theirs[COUNT_BYTES.min(*received as usize)..];
+        let wanted = missing.len();
+        // The peer writes nothing after its count until it has all of ours, unless it breaks the rules.
+        let mut spare = [0];
+        let spare = &mut spare[..usize::from(wanted == 0)];
+        let (len, stream) = connection.read(missing, spare).map_err(ReadError::Io)?;
+        if len > 0 && len == wanted {
+            let resumed = link(sink).writer.resume(u64::from_le_bytes(*theirs), lossless);
+            resumed.map_err(ReadError::Violation)?;
+            if *sent == COUNT_BYTES as u64 {
+                link(sink).state = State::Open;
+            }
+        }
+        let stream_len = stream.len();
+        if stream_len > 0 && link(sink).state != State::Open {
+            return Err(ReadError::Violation("frames before it knew where to resume".into()));
+        }
+        reader.feed(stream, sink).map_err(ReadError::Violation)?;
+        if len + stream_len > 0 {
+            connection.recycle();
+        }
+        Ok((len, stream_len))
     }
 
     fn is_streaming(&self) -> bool {
         self.batching.possible && self.batching.run.0 >= STREAM_FRAMES
+    }
+}
+
+impl Attached {
+    fn state(&self) -> State {
+        match [self.sent, self.received].map(|bytes| bytes >= COUNT_BYTES as u64) {
+            [true, true] => State::Open,
+            [has_sent, _] => State::Resuming(!has_sent),
+        }
+    }
+
+    fn rails(&self) -> Vec<RailTraffic> {
+        let Self { connection, sent, received, .. } = self;
+        let (path, medium) = (connection.path().into(), connection.medium());
+        match connection.rails() {
+            [] => vec![RailTraffic { path, medium, sent: *sent, received: *received, is_up: true }],
+            rails => rails.to_vec(),
+        }
     }
 }

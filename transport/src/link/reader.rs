@@ -43,7 +43,7 @@ pub enum ReadError {
     Violation(String),
 }
 
-/// The reading end of one connection.
+/// The reading end of a link. It keeps its place in a frame while connections come and go.
 #[derive(Debug)]
 pub struct Reader<C> {
     /// The current frame's header, or as much of it as `carried` says while there is no cursor.
@@ -57,6 +57,8 @@ pub struct Reader<C> {
     /// The lengths of the last two frames, newest first; 0 for one that the sink had a place for.
     taken: [usize; 2],
     streaming: bool,
+    /// Whether a frame has ended whose sender waits for it to be acknowledged.
+    owes_ack: bool,
 }
 
 impl<C> Default for Reader<C> {
@@ -69,6 +71,7 @@ impl<C> Default for Reader<C> {
             carried: 0,
             taken: [0; 2],
             streaming: false,
+            owes_ack: false,
         }
     }
 }
@@ -111,15 +114,27 @@ impl<C> Reader<C> {
         self.streaming
     }
 
+    /// Whether a frame that wants an acknowledgement has ended since the last call.
+    #[inline]
+    pub(super) fn take_owed_ack(&mut self) -> bool {
+        std::mem::take(&mut self.owes_ack)
+    }
+
     /// The cursor of a frame that will never be finished.
     pub fn abandon(self) -> Option<C> {
         self.cursor
     }
 
-    fn feed(&mut self, mut bytes: &[u8], sink: &mut impl Sink<Cursor = C>) -> Result<(), String> {
+    /// Takes bytes that have been read already.
+    pub(super) fn feed(
+        &mut self,
+        mut bytes: &[u8],
+        sink: &mut impl Sink<Cursor = C>,
+    ) -> Result<(), String> {
         loop {
             let len = self.header.len as usize;
             if let Some(cursor) = self.cursor.take_if(|_| self.delivered == len) {
+                self.owes_ack |= self.header.wants_ack != 0;
                 sink.end(&self.header, cursor)?;
             }
             if bytes.is_empty() {

@@ -1,39 +1,32 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
+use std::sync::{Arc, Mutex};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::connection::{Batching, ByteStream, Medium};
+use crate::connection::{Batching, ByteStream};
 
-/// Moves a varying number of bytes at a time.
+type Pipe = Arc<Mutex<VecDeque<u8>>>;
+
+/// One end of a connection that moves a varying number of bytes at a time.
 struct Trickle {
-    bytes: VecDeque<u8>,
+    incoming: Pipe,
+    outgoing: Pipe,
     steps: std::iter::Cycle<std::vec::IntoIter<usize>>,
     /// How many of the last bytes it claims to be reading still, and how many it gets through at each write.
     borrowed: usize,
     pace: usize,
 }
 
-impl Trickle {
-    fn new(steps: Vec<usize>) -> Self {
-        Self {
-            bytes: VecDeque::new(),
-            steps: steps.into_iter().cycle(),
-            borrowed: 0,
-            pace: usize::MAX,
-        }
-    }
-}
-
 impl ByteStream for Trickle {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let before = self.bytes.len();
-        let step = self.steps.next().unwrap();
-        self.bytes.extend(parts.iter().flat_map(|part| part.iter()).take(step));
-        self.borrowed = (self.borrowed + self.bytes.len() - before).saturating_sub(self.pace);
-        Ok(self.bytes.len() - before)
+        let mut bytes = self.outgoing.lock().unwrap();
+        let before = bytes.len();
+        bytes.extend(parts.iter().flat_map(|part| part.iter()).take(self.steps.next().unwrap()));
+        self.borrowed = (self.borrowed + bytes.len() - before).saturating_sub(self.pace);
+        Ok(bytes.len() - before)
     }
 
     fn borrowed(&self) -> usize {
@@ -45,8 +38,9 @@ impl ByteStream for Trickle {
         direct: &mut [u8],
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])> {
-        let len = self.steps.next().unwrap().min(self.bytes.len()).min(direct.len() + spare.len());
-        for (to, from) in direct.iter_mut().chain(&mut *spare).zip(self.bytes.drain(..len)) {
+        let mut bytes = self.incoming.lock().unwrap();
+        let len = self.steps.next().unwrap().min(bytes.len()).min(direct.len() + spare.len());
+        for (to, from) in direct.iter_mut().chain(&mut *spare).zip(bytes.drain(..len)) {
             *to = from;
         }
         let placed = len.min(direct.len());
@@ -66,17 +60,22 @@ impl PathInfo for Trickle {
     }
 }
 
-/// Places frames with an even ordinal, in pieces, and takes the others.
-#[derive(Default)]
-struct Collect {
+/// One end of a link. It overwrites each payload as soon as the link lets go of it, as a schedule may.
+struct End {
+    link: Link<usize, bool>,
+    pool: ReplayPool,
+    payloads: Vec<Vec<u8>>,
+    released: Vec<usize>,
     current: Vec<u8>,
     frames: Vec<(u32, Vec<u8>)>,
 }
 
-impl Sink for Collect {
+/// It places frames with an even ordinal, in pieces, and takes the others.
+impl Sink for End {
     type Cursor = bool;
 
     fn begin(&mut self, header: &Header) -> Result<bool, String> {
+        self.link.note_acknowledged(header)?;
         self.current = vec![0; header.len as usize];
         Ok(header.ordinal.is_multiple_of(2))
     }
@@ -92,7 +91,9 @@ impl Sink for Collect {
     }
 
     fn end(&mut self, header: &Header, _: bool) -> Result<(), String> {
-        self.frames.push((header.ordinal, std::mem::take(&mut self.current)));
+        if header.kind() != Some(Kind::Ack) {
+            self.frames.push((header.ordinal, std::mem::take(&mut self.current)));
+        }
         Ok(())
     }
 }
@@ -103,110 +104,177 @@ impl Payloads<usize> for Vec<Vec<u8>> {
     }
 }
 
-fn read_all(stream: &mut Trickle) -> Result<Vec<(u32, Vec<u8>)>, ReadError> {
-    let (mut reader, mut sink) = (Reader::default(), Collect::default());
-    while !stream.bytes.is_empty() {
-        reader.read(stream, &mut [0; 300], &mut sink)?;
+/// Every third frame is in the group that gets cancelled.
+fn group(index: usize) -> GroupId {
+    GroupId { family: 1, serial: index as u64 % 3 }
+}
+
+impl End {
+    /// An end that copies payloads of up to 200 bytes, with `payloads` queued.
+    fn new(payloads: &[Vec<u8>]) -> Self {
+        let (mut link, pool) = (Link::default(), ReplayPool::new(1024, 200));
+        for (index, payload) in payloads.iter().enumerate() {
+            let mut header = Header::new(Kind::Granted);
+            (header.len, header.ordinal, header.group) =
+                (payload.len() as u32, index as u32, group(index));
+            link.push(header, Body::Lent(index), 0);
+        }
+        let (released, current, frames) = Default::default();
+        Self { link, pool, payloads: payloads.to_vec(), released, current, frames }
     }
-    Ok(sink.frames)
+
+    #[allow(unsafe_code)]
+    fn write(&mut self) {
+        let mut released = Vec::new();
+        let note = |index, _, fate| released.extend((fate != Fate::Held).then_some(index));
+        // SAFETY: nothing is registered.
+        unsafe { self.link.write(&self.payloads, &mut self.pool, note) };
+        released.into_iter().for_each(|index| self.release(index));
+    }
+
+    fn read(&mut self) -> Result<usize, ReadError> {
+        let len = Link::read(self, |end| &mut end.link, &mut [0; 300], Instant::now())?;
+        while let Some((index, _)) = self.link.pop_acknowledged(&mut self.pool) {
+            self.release(index);
+        }
+        Ok(len)
+    }
+
+    fn release(&mut self, index: usize) {
+        self.payloads[index].fill(0xdd);
+        self.released.push(index);
+    }
+
+    fn cancel(&mut self) {
+        self.link.cancel(group(0), &self.payloads);
+        self.payloads.iter_mut().step_by(3).for_each(|payload| payload.fill(0xcc));
+    }
+}
+
+/// Gives both ends a new connection, and returns the pipe that leads to the first.
+fn connect(ends: &mut [End; 2], steps: &[usize], pace: usize) -> Pipe {
+    let pipes: [Pipe; 2] = Default::default();
+    for (index, end) in ends.iter_mut().enumerate() {
+        let (incoming, outgoing) = (pipes[index].clone(), pipes[1 - index].clone());
+        let steps = Vec::from(steps).into_iter().cycle();
+        let connection = Box::new(Trickle { incoming, outgoing, steps, borrowed: 0, pace });
+        assert!(end.link.attach(connection, end.link.offsets().generation, false));
+    }
+    pipes[0].clone()
+}
+
+fn exchange(ends: &mut [End; 2], turns: usize) {
+    for turn in 0..2 * turns {
+        ends[turn % 2].write();
+        ends[turn % 2].read().unwrap();
+    }
+}
+
+fn payloads() -> impl Strategy<Value = Vec<Vec<u8>>> {
+    prop::collection::vec(prop::collection::vec(any::<u8>(), 0..400), 0..8)
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
     })]
 
     #[test]
-    fn frames_survive_any_cutting_and_any_cancellation(
-        payloads in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..400), 1..8),
+    fn frames_arrive_once_through_any_cutting_cancellation_and_loss_of_connections(
+        sent in [payloads(), payloads()],
         steps in prop::collection::vec(1..500usize, 1..9),
-        cancel_after in 0..12usize,
+        lifetimes in prop::collection::vec(0..12usize, 0..8),
+        cancel_at in 0..10usize,
         pace in prop_oneof![Just(usize::MAX), 1..200usize],
     ) {
-        let (mut stream, mut writer) = (Trickle { pace, ..Trickle::new(steps) }, Writer::default());
-        let mut finished = 0;
-        for (index, payload) in payloads.iter().enumerate() {
-            let mut header = Header::new(Kind::Granted);
-            (header.len, header.ordinal) = (payload.len() as u32, index as u32);
-            writer.push(header, index);
-        }
-        let bytes = &payloads;
-        for turn in 0.. {
-            if turn == cancel_after {
-                writer.cancel(|header| header.ordinal % 3 == 0, bytes);
-            }
-            if writer.is_empty() {
-                break;
-            }
-            // SAFETY: nothing is registered.
-            #[allow(unsafe_code)]
-            unsafe { writer.write(&mut stream, bytes) }.unwrap();
-            while let Some((header, _)) = writer.pop_written() {
-                finished += header.frame_bytes();
-                prop_assert!(finished + stream.borrowed <= stream.bytes.len(), "a borrowed frame was let go");
+        let mut ends = [End::new(&sent[0]), End::new(&sent[1])];
+        for (number, turns) in lifetimes.iter().enumerate() {
+            connect(&mut ends, &steps, pace);
+            exchange(&mut ends, *turns);
+            if number == cancel_at {
+                ends[0].cancel();
             }
         }
-        let frames = read_all(&mut stream).unwrap();
-        for (ordinal, payload) in &frames {
-            prop_assert_eq!(payload, &payloads[*ordinal as usize]);
+        connect(&mut ends, &steps, pace);
+        exchange(&mut ends, 12_000 / steps.iter().min().unwrap().min(&pace).min(&11));
+        for (side, end) in ends.iter().enumerate() {
+            let arrived = &ends[1 - side].frames;
+            for (ordinal, payload) in arrived {
+                prop_assert_eq!(payload, &sent[side][*ordinal as usize]);
+            }
+            let is_kept = |index: &usize| side == 1 || cancel_at >= lifetimes.len() || !index.is_multiple_of(3);
+            let kept = Vec::from_iter((0..sent[side].len()).filter(is_kept));
+            prop_assert_eq!(&Vec::from_iter(arrived.iter().map(|frame| frame.0 as usize).filter(is_kept)), &kept);
+            let mut released = Vec::from_iter(end.released.iter().copied().filter(is_kept));
+            released.sort_unstable();
+            prop_assert_eq!(released, kept);
         }
-        let kept = |ordinal: &u32| !ordinal.is_multiple_of(3);
-        let arrived: Vec<_> = frames.iter().map(|frame| frame.0).filter(kept).collect();
-        prop_assert_eq!(arrived, (0..payloads.len() as u32).filter(kept).collect::<Vec<_>>());
     }
 }
 
 #[test]
-fn an_overlong_frame_is_refused() {
-    let mut header = Header::new(Kind::Granted);
-    header.len = MAX_PAYLOAD_BYTES as u32 + 1;
-    let mut stream = Trickle::new(vec![999]);
-    stream.bytes.extend(bytemuck::bytes_of(&header));
-    let Err(ReadError::Violation(why)) = read_all(&mut stream) else { panic!("it was accepted") };
-    assert!(why.contains("over the limit"), "{why}");
-}
-
-/// A link that has been given one frame of 400 bytes, and a connection whose adapter reads 100 bytes a write.
-fn link_with_a_frame() -> Link<usize, bool> {
-    let (mut link, mut header) = (Link::default(), Header::new(Kind::Granted));
-    header.len = 400;
-    link.push(header, 0, 0);
-    assert!(link.attach(Box::new(Trickle { pace: 100, ..Trickle::new(vec![999]) }), false));
-    link
-}
-
-#[allow(unsafe_code)]
-fn write(link: &mut Link<usize, bool>) {
-    // SAFETY: nothing is registered.
-    unsafe { link.write(&vec![vec![7; 400]], |_, _| ()) };
+fn a_small_payload_is_released_when_it_is_written_and_a_large_one_when_it_has_been_read() {
+    let mut ends = [End::new(&[vec![1; 400], vec![2; 200]]), End::new(&[])];
+    connect(&mut ends, &[999], usize::MAX);
+    ends[1].write();
+    ends[0].read().unwrap();
+    (0..9).for_each(|_| ends[0].write());
+    assert_eq!(ends[0].released, [1]);
+    exchange(&mut ends, 30);
+    assert_eq!(ends[0].released, [1, 0]);
 }
 
 #[test]
 fn a_link_reports_a_cancelled_frame_until_the_adapter_has_read_it() {
-    let mut link = link_with_a_frame();
-    write(&mut link);
-    link.cancel(GroupId::default(), &vec![vec![7; 400]]);
-    let (cancelled_at, mut writes) = (link.offsets().sent, 1);
-    while link.has_output() {
-        assert_eq!(link.reads_cancelled(), Some(cancelled_at));
-        write(&mut link);
+    let mut ends = [End::new(&[vec![7; 400]]), End::new(&[])];
+    connect(&mut ends, &[999], 100);
+    exchange(&mut ends, 3);
+    ends[0].cancel();
+    let mut writes = 0;
+    while ends[0].link.reads_cancelled().is_some() {
+        ends[0].write();
         writes += 1;
     }
-    assert_eq!((writes, link.reads_cancelled()), (cancelled_at.div_ceil(100), None));
-    assert_eq!(link.offsets().sent, 504, "the frame is finished from a copy");
+    assert_eq!((writes, &ends[0].released[..]), (4, &[][..]));
+    exchange(&mut ends, 30);
+    assert_eq!(ends[1].frames, [(0, vec![7; 400])], "the frame is finished from a copy");
 }
 
 #[test]
-fn a_link_outlives_its_connection_and_counts_each_generation_from_zero() {
-    let mut link = link_with_a_frame();
-    (0..6).for_each(|_| write(&mut link));
-    link.close();
-    link.push(Header::new(Kind::Update), 0, 0);
-    assert!(link.is_flushed() && !link.attach(Box::new(Trickle::new(vec![999])), false));
-    link.reopen(1);
-    assert!(link.request() && link.attach(Box::new(Trickle::new(vec![999])), false));
-    link.push(Header::new(Kind::Update), 0, 0);
-    write(&mut link);
-    assert_eq!((link.offsets().generation, link.offsets().sent), (1, HEADER_BYTES as u64));
-    assert_eq!(link.traffic().unwrap()[0].sent, 504 + HEADER_BYTES as u64);
+fn a_link_refuses_an_earlier_generation_and_counts_its_repairs() {
+    let mut ends = [End::new(&[vec![7; 100]]), End::new(&[])];
+    for _ in 0..3 {
+        connect(&mut ends, &[999], usize::MAX);
+        exchange(&mut ends, 5);
+    }
+    let (incoming, outgoing) = Default::default();
+    let stale =
+        Trickle { incoming, outgoing, steps: vec![1].into_iter().cycle(), borrowed: 0, pace: 0 };
+    assert!(!ends[0].link.attach(Box::new(stale), 2, false));
+    let Traffic { rails, repairs } = ends[0].link.traffic().unwrap();
+    assert_eq!((repairs, rails.len(), rails[0].is_up), (2, 1, true));
+    assert_eq!(rails[0].sent as usize, 3 * COUNT_BYTES + HEADER_BYTES + 100);
+}
+
+#[test]
+fn a_peer_that_breaks_the_rules_is_refused() {
+    let (mut overlong, mut too_far) = (Header::new(Kind::Granted), Header::new(Kind::Ack));
+    (overlong.len, too_far.acknowledged) = (MAX_PAYLOAD_BYTES as u32 + 1, 1);
+    let cases = [
+        (0u64, overlong, "over the limit"),
+        (0, too_far, "an acknowledgement of 1 bytes"),
+        (1, Header::new(Kind::Ack), "resume at byte 1"),
+    ];
+    for (count, header, rule) in cases {
+        let mut ends = [End::new(&[]), End::new(&[])];
+        let pipe = connect(&mut ends, &[999], usize::MAX);
+        pipe.lock().unwrap().extend(count.to_le_bytes().iter().chain(bytemuck::bytes_of(&header)));
+        ends[0].write();
+        let Err(ReadError::Violation(why)) = ends[0].read().and_then(|_| ends[0].read()) else {
+            panic!("it was accepted")
+        };
+        assert!(why.contains(rule), "{why}");
+    }
 }

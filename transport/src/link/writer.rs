@@ -1,85 +1,181 @@
-//! The frames that wait for a connection.
+//! The stream that a link sends: the frames that wait for a connection, and those that wait to be acknowledged.
+//!
+//! ```text
+//!   forgotten |      retained      |        queue
+//!  -----------+--------------------+------+-------------->
+//!        acknowledged                    sent
+//! ```
+//!
+//! Invariants:
+//!
+//! - A byte that has been written never changes, so any connection can take the stream up at any offset that the
+//!   peer has not acknowledged. `sent` then moves back, possibly into the retained frames.
+//! - A lent payload is released once: when it has been copied or acknowledged, and no adapter is reading it.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
-use super::frame::{HEADER_BYTES, Header};
+use super::frame::{Header, Kind};
+use super::outgoing::{Body, Frame, Payloads};
+use super::replay::ReplayPool;
+use super::retained::Retained;
 use crate::connection::ByteStream;
 
 /// The most pieces in one write.
 const MAX_PARTS: usize = 32;
 /// A write takes no further frame once it has this much, so that reading gets its turn.
 const ENOUGH_BYTES: usize = 256 << 10;
+/// About how many frames a busy link holds.
+const USUAL_RUNS: usize = 64;
+/// A peer that leaves this many frames unacknowledged gets no more acknowledgements, which would add to them.
+const MAX_RUNS: usize = 1 << 18;
 
-/// Finds the bytes of queued frames, whose payloads are tokens of type `P`.
-pub trait Payloads<P> {
-    /// A non-empty run of a payload's bytes that starts at `offset`. It may reach past the frame's end.
-    fn bytes<'a>(&'a self, payload: &'a P, offset: usize) -> &'a [u8];
+/// What has become of a frame whose payload was lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It has been written, but the link needs the payload until the peer acknowledges it.
+    Held,
+    /// It has been written, and the link is done with the payload.
+    Released,
+    /// It was held, and the link is done with the payload.
+    Acknowledged,
 }
 
-/// A queue of frames whose payloads stay where they are until they are written.
 #[derive(Debug)]
 pub(super) struct Writer<P> {
-    queue: VecDeque<(Header, P)>,
-    /// How much of the queue the connection has taken.
-    written: usize,
-    /// How many of the last bytes that it took it may still be reading.
+    retained: Retained<P>,
+    /// The frames after the retained ones. The first few may be written in part or in whole.
+    queue: VecDeque<Frame<P>>,
+    /// The offset of the next byte to write.
+    sent: u64,
+    /// How many bytes the peer is known to have read.
+    acknowledged: u64,
+    /// The offset after the last written frame that is not a mere acknowledgement.
+    data_end: u64,
+    /// How many of the last bytes that the connection took it may still be reading.
     borrowed: usize,
-    /// The rest of a frame that was cancelled half-way. It goes before the queue.
-    leftover: VecDeque<u8>,
+    /// Whether the connection can lose nothing, so that no frame need be retained.
+    lossless: bool,
 }
 
 impl<P> Default for Writer<P> {
     fn default() -> Self {
         Self {
+            retained: Retained::default(),
             queue: VecDeque::with_capacity(16),
-            written: 0,
+            sent: 0,
+            acknowledged: 0,
+            data_end: 0,
             borrowed: 0,
-            leftover: VecDeque::new(),
+            lossless: false,
         }
     }
 }
 
-impl<P> Writer<P> {
-    /// Adds a frame.
-    pub fn push(&mut self, header: Header, payload: P) {
-        self.queue.push_back((header, payload));
+impl<P: Copy> Writer<P> {
+    #[inline]
+    pub fn push(&mut self, header: Header, body: Body<P>) {
+        self.queue.push_back(Frame { header, body });
+    }
+
+    /// Makes sure that a frame will tell the peer how much has been read by the time that it is written.
+    pub fn push_acknowledgement(&mut self) {
+        let queued: usize = self.queue.iter().rev().skip(1).take(MAX_PARTS * 4).map(len).sum();
+        let last_is_fresh = !self.queue.is_empty() && queued >= self.written();
+        if !last_is_fresh && self.retained.runs() < MAX_RUNS {
+            self.push(Header::new(Kind::Ack), Body::EMPTY);
+        }
     }
 
     /// Whether nothing is left to write.
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.leftover.is_empty()
+        self.queue.is_empty() && self.sent == self.retained.end()
     }
 
-    /// Writes once, and returns how many bytes went and whether that was all that it offered. Call
-    /// [`pop_written`](Self::pop_written) until it returns nothing before any other method.
+    /// Whether the peer has read every frame, apart from mere acknowledgements.
+    pub fn is_delivered(&self) -> bool {
+        self.data_end <= self.acknowledged && self.queue.iter().all(is_acknowledgement)
+    }
+
+    #[inline]
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Takes the stream up on a new connection, at the offset that the peer asks for.
+    pub fn resume(&mut self, offset: u64, lossless: bool) -> Result<(), String> {
+        let first = self.acknowledged.max(self.retained.start());
+        if !(first..=self.sent).contains(&offset) {
+            return Err(format!(
+                "a request to resume at byte {offset}, not in {first}-{}",
+                self.sent
+            ));
+        }
+        self.lossless = lossless && self.sent == 0;
+        self.retained.reserve(if self.lossless { 0 } else { USUAL_RUNS });
+        (self.sent, self.acknowledged, self.borrowed) = (offset, offset, 0);
+        Ok(())
+    }
+
+    /// Takes the peer's count of the bytes that it has read. A frame that is sent again has an old count.
+    #[inline]
+    pub fn acknowledge(&mut self, offset: u64) -> Result<(), String> {
+        if offset > self.sent {
+            return Err(format!("an acknowledgement of {offset} bytes, of {} sent", self.sent));
+        }
+        self.acknowledged = self.acknowledged.max(offset);
+        Ok(())
+    }
+
+    /// The next held payload that has been acknowledged, and its length.
+    #[inline]
+    pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
+        loop {
+            let Frame { header, body } = self.retained.pop(self.acknowledged, pool)?;
+            if let Some(payload) = body.into_token() {
+                return Some((payload, header.len as usize));
+            }
+        }
+    }
+
+    /// Writes once, and returns how many bytes went and whether that was all that it offered. Each frame that it
+    /// begins acknowledges `received` bytes. Call [`retire`](Self::retire) before any other method.
     ///
     /// # Safety
     ///
-    /// A payload in registered memory must stay unchanged until its frame has been popped; or has been
+    /// A payload in registered memory must stay unchanged until it has been released; or has been
     /// [cancelled](Self::cancel), and `stream` no longer borrows it; or `stream` has been dropped.
     #[allow(unsafe_code)]
+    #[inline]
     pub unsafe fn write(
         &mut self,
         stream: &mut dyn ByteStream,
+        received: u64,
         payloads: &impl Payloads<P>,
+        pool: &ReplayPool,
     ) -> io::Result<(usize, bool)> {
-        if !self.leftover.is_empty() {
-            let taken = stream.write(&[IoSlice::new(self.leftover.make_contiguous())])?;
-            self.leftover.drain(..taken);
-            self.borrowed = stream.borrowed();
-            return Ok((taken, self.leftover.is_empty()));
+        if self.sent < self.retained.end() {
+            let bytes = self.retained.bytes(self.sent, payloads, pool);
+            let taken = stream.write(&[IoSlice::new(bytes)])?;
+            self.sent += taken as u64;
+            return Ok((taken, taken == bytes.len()));
         }
         let mut parts = [IoSlice::new(&[]); MAX_PARTS];
-        let (mut count, mut offered, mut skip) = (0, 0, self.written);
-        for (header, payload) in &self.queue {
-            if let Some(beyond) = skip.checked_sub(header.frame_bytes()) {
+        let (mut count, mut offered, mut skip) = (0, 0, self.written());
+        for frame in &mut self.queue {
+            if let Some(beyond) = skip.checked_sub(len(frame)) {
                 skip = beyond;
                 continue;
             }
-            for piece in
-                pieces(header, skip, |at| payloads.bytes(payload, at)).take(MAX_PARTS - count)
-            {
+            if skip == 0 {
+                frame.header.acknowledged = received;
+                if !self.lossless && !is_acknowledgement(frame) {
+                    let is_copied = pool.has_plenty_for(frame.header.len as usize);
+                    frame.header.wants_ack |= u8::from(!is_copied);
+                }
+            }
+            for piece in Frame::pieces(frame, skip, payloads).take(MAX_PARTS - count) {
                 parts[count] = IoSlice::new(piece);
                 count += 1;
                 offered += piece.len();
@@ -89,60 +185,104 @@ impl<P> Writer<P> {
                 break;
             }
         }
-        // SAFETY: the headers are not registered. The caller keeps each payload until it is popped, which
-        // waits for `borrowed`, or cancelled, which reports what is still borrowed.
+        // SAFETY: the headers and the owned payloads are not registered. The caller keeps each lent payload until
+        // `retire` releases it, which waits for `borrowed`, or until `cancel` reports what is still borrowed.
         let taken = unsafe { stream.write_zero_copy(&parts[..count]) }?;
-        (self.written, self.borrowed) = (self.written + taken, stream.borrowed());
+        (self.sent, self.borrowed) = (self.sent + taken as u64, stream.borrowed());
         Ok((taken, taken == offered && taken > 0))
     }
 
-    /// The oldest frame, if the connection has finished with all of it.
-    pub fn pop_written(&mut self) -> Option<(Header, P)> {
-        let (header, _) = self.queue.front()?;
-        self.written =
-            self.written.checked_sub(header.frame_bytes()).filter(|&rest| rest >= self.borrowed)?;
-        self.queue.pop_front()
+    /// Takes the frames that the connection has finished with off the queue, and reports their payloads. Returns
+    /// whether the last of them was streaming, if there was any.
+    #[inline]
+    pub fn retire(
+        &mut self,
+        payloads: &impl Payloads<P>,
+        pool: &mut ReplayPool,
+        mut report: impl FnMut(P, usize, Fate),
+    ) -> Option<bool> {
+        let mut streaming = None;
+        while let Some(frame) = self.queue.front()
+            && len(frame) + self.borrowed <= self.written()
+        {
+            let (header, end) = (&frame.header, self.retained.end() + len(frame) as u64);
+            let (payload_len, is_data) = (header.len as usize, !is_acknowledgement(frame));
+            streaming = Some(header.streaming != 0);
+            self.data_end = if is_data { end } else { self.data_end };
+            let is_known = end <= self.acknowledged && self.retained.runs() == 0;
+            let fate = if self.lossless || is_known {
+                self.retained.skip(header);
+                Fate::Released
+            } else if is_data && (header.wants_ack == 0 || pool.has_room_for(payload_len)) {
+                self.retained.copy(frame, payloads, pool);
+                Fate::Released
+            } else {
+                Fate::Held
+            };
+            if let Body::Lent(payload) = frame.body {
+                report(payload, payload_len, fate);
+            }
+            match fate {
+                Fate::Held => {
+                    self.queue.pop_front().into_iter().for_each(|f| self.retained.hold(f))
+                }
+                _ => drop(self.queue.pop_front()),
+            }
+        }
+        streaming
     }
 
-    /// Forgets the frames that `doomed` picks. One that is half written is finished from a copy, which
-    /// keeps the stream whole for the others. Returns whether an adapter may still be
-    /// reading one of their payloads.
+    /// Lets go of the payloads of the frames that `doomed` picks. A frame that has begun to be written stays in
+    /// the stream as a copy, and any other is dropped. Returns whether an adapter may still be reading one of them.
     pub fn cancel(
         &mut self,
         doomed: impl Fn(&Header) -> bool,
         payloads: &impl Payloads<P>,
     ) -> bool {
-        let (before, mut ahead) = (self.written, self.written);
-        self.queue.retain(|(header, payload)| {
-            let taken = ahead.min(header.frame_bytes());
-            ahead -= taken;
-            if doomed(header) && taken > 0 {
-                for piece in pieces(header, taken, |at| payloads.bytes(payload, at)) {
-                    self.leftover.extend(piece);
-                }
-                self.written -= taken;
+        for frame in self.retained.held().filter(|frame| doomed(&frame.header)) {
+            frame.copy_payload(payloads);
+        }
+        let (mut ahead, mut was_begun, queued) = (self.written(), false, self.queue.len());
+        self.queue.retain_mut(|frame| {
+            let is_begun = ahead > 0;
+            ahead = ahead.saturating_sub(len(frame));
+            if is_begun && doomed(&frame.header) {
+                was_begun |= frame.copy_payload(payloads).is_some();
             }
-            !doomed(header)
+            is_begun || !doomed(&frame.header)
         });
-        self.borrowed > 0 && self.written < before
+        // The peer may be waiting for the acknowledgement that a dropped frame would have carried.
+        if self.queue.len() < queued && !self.lossless {
+            self.push_acknowledgement();
+        }
+        self.borrowed > 0 && was_begun
+    }
+
+    /// Forgets every frame. Reports the held payloads, which were written in whole, as acknowledged.
+    pub fn clear(&mut self, pool: &mut ReplayPool, mut report: impl FnMut(P, usize, Fate)) {
+        for Frame { header, body } in self.retained.held() {
+            if let Body::Lent(payload) = *body {
+                report(payload, header.len as usize, Fate::Acknowledged);
+            }
+        }
+        self.retained.clear(pool);
+        self.queue.clear();
+        (self.sent, self.borrowed) = (self.retained.end(), 0);
+    }
+
+    /// How much of the queue the connection has taken.
+    #[inline]
+    fn written(&self) -> usize {
+        self.sent.saturating_sub(self.retained.end()) as usize
     }
 }
 
-/// The bytes of one frame, after the first `skip`.
-fn pieces<'a>(
-    header: &'a Header,
-    mut skip: usize,
-    payload: impl Fn(usize) -> &'a [u8],
-) -> impl Iterator<Item = &'a [u8]> {
-    let total = header.frame_bytes();
-    std::iter::from_fn(move || {
-        let run = match skip.checked_sub(HEADER_BYTES) {
-            None => &bytemuck::bytes_of(header)[skip..],
-            Some(_) if skip == total => return None,
-            Some(offset) => payload(offset),
-        };
-        let piece = &run[..run.len().min(total - skip)];
-        skip += piece.len();
-        Some(piece)
-    })
+#[inline]
+fn len<P>(frame: &Frame<P>) -> usize {
+    frame.header.frame_bytes()
+}
+
+#[inline]
+fn is_acknowledgement<P>(frame: &Frame<P>) -> bool {
+    frame.header.kind() == Some(Kind::Ack)
 }

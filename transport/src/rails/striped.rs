@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::balance::{self, MAX_RAILS, Meter};
 use crate::connection::{
-    Batching, ByteStream, Connection, Medium, PathInfo, RailTraffic, Readiness,
+    Batching, ByteStream, Connection, Medium, PathHealth, PathInfo, RailTraffic, Readiness,
 };
 use crate::ring::Gather;
 use crate::sys::{Delivery, Interest};
@@ -78,7 +78,8 @@ impl<R: Rail> Striped<R> {
         let meters = rails.iter().map(|(rail, mbps)| Meter::new(*mbps, rail.delivery())).collect();
         let rails: Vec<_> = rails.into_iter().map(|(rail, _)| rail).collect();
         let paths: Vec<_> = rails.iter().map(PathInfo::path).collect();
-        let idle = |path| RailTraffic { path, medium: Medium::Tcp, sent: 0, received: 0 };
+        let idle =
+            |path| RailTraffic { path, medium: Medium::Tcp, sent: 0, received: 0, is_up: true };
         Self {
             traffic: paths.iter().map(|&path| idle(path.into())).collect(),
             path: paths.join(" and "),
@@ -210,6 +211,10 @@ impl<R: Rail> ByteStream for Striped<R> {
             _ => Ok((placed, lent)),
         }
     }
+
+    fn abort(&mut self) {
+        self.rails.iter_mut().for_each(ByteStream::abort);
+    }
 }
 
 impl<R: Rail> Batching for Striped<R> {
@@ -242,6 +247,14 @@ impl<R: Rail> Readiness for Striped<R> {
 impl<R: Rail> PathInfo for Striped<R> {
     fn medium(&self) -> Medium {
         Medium::Tcp
+    }
+
+    fn health(&self) -> PathHealth {
+        let worse = |a: PathHealth, b: PathHealth| PathHealth {
+            is_waiting: a.is_waiting || b.is_waiting,
+            round_trip: a.round_trip.max(b.round_trip),
+        };
+        self.rails.iter().map(PathInfo::health).fold(PathHealth::default(), worse)
     }
 
     fn rails(&self) -> &[RailTraffic] {

@@ -2,10 +2,12 @@
 
 mod mapping;
 mod poll;
+mod reactor;
 mod tcp_info;
 mod waker;
 
 pub(crate) use mapping::{Mapping, page_bytes};
 pub use poll::{Interest, PollSet};
-pub(crate) use tcp_info::Delivery;
+pub use reactor::attach;
+pub(crate) use tcp_info::{Delivery, path_health};
 pub use waker::Waker;

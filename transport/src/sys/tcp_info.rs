@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use nix::libc;
 
+use crate::connection::PathHealth;
+
 /// Totals since the connection was made. What an old kernel does not report is zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delivery {
@@ -18,12 +20,7 @@ pub struct Delivery {
 
 impl Delivery {
     pub(crate) fn of(socket: &impl AsFd) -> Self {
-        // `struct tcp_info` as far as Linux 4.10 has it. The C library's stops short of these fields.
-        let mut info = [0u64; 24];
-        let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
-        let buffer = info.as_mut_ptr().cast();
-        // SAFETY: it writes at most `len` bytes, and then `len`.
-        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, buffer, &mut len) };
+        let info = read(socket);
         let (bytes_acked, min_rtt, busy_time, rwnd_limited) =
             (info[15], info[18] >> 32, info[21], info[22]);
         Self {
@@ -32,4 +29,26 @@ impl Delivery {
             least_round_trip: Duration::from_micros(min_rtt),
         }
     }
+}
+
+pub(crate) fn path_health(socket: &impl AsFd) -> PathHealth {
+    let info = read(socket);
+    let (bytes, words): (&[u8], &[u32]) =
+        (bytemuck::cast_slice(&info), bytemuck::cast_slice(&info));
+    // Probes go out in place of data while the peer's window is shut, and while the host has no route.
+    let (probes, unacked, rtt) = (bytes[3], words[6], words[17]);
+    PathHealth {
+        is_waiting: unacked > 0 || probes > 0,
+        round_trip: Duration::from_micros(rtt.into()),
+    }
+}
+
+fn read(socket: &impl AsFd) -> [u64; 24] {
+    // `struct tcp_info` as far as Linux 4.10 has it. The C library's stops short of these fields.
+    let mut info = [0u64; 24];
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    let buffer = info.as_mut_ptr().cast();
+    // SAFETY: it writes at most `len` bytes, and then `len`.
+    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, buffer, &mut len) };
+    info
 }

@@ -36,6 +36,11 @@ impl Tested {
         self.1.mtu
     }
 
+    /// Its route, as the connection would describe it.
+    pub fn path(&self) -> String {
+        self.1.to_string()
+    }
+
     /// Makes the connection. The socket stays open beside the stream, so that the peer's exit is noticed.
     pub fn into_connection(self, connection: TcpSocket) -> io::Result<VerbsConnection> {
         Ok(VerbsConnection::new(self.0, PeerSocket::new(connection.detach()?), self.1))

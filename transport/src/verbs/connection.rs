@@ -6,7 +6,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::route::{End, Route};
+use super::route::Route;
 use super::stream::Stream;
 use super::survey::Carrier;
 use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
@@ -19,7 +19,7 @@ const SOCKET: u8 = 1;
 pub struct VerbsConnection {
     stream: Stream,
     socket: PeerSocket,
-    route: Route,
+    port: u8,
     path: String,
     carrier: Option<Carrier>,
 }
@@ -27,7 +27,7 @@ pub struct VerbsConnection {
 impl VerbsConnection {
     pub(super) fn new(stream: Stream, socket: PeerSocket, route: Route) -> Self {
         let carrier = Carrier::under(&route.near);
-        Self { stream, socket, path: route.to_string(), route, carrier }
+        Self { stream, socket, path: route.to_string(), port: route.near.port, carrier }
     }
 }
 
@@ -57,6 +57,10 @@ impl ByteStream for VerbsConnection {
         self.stream.recycle();
     }
 
+    fn abort(&mut self) {
+        self.socket.stream.reset_on_close();
+    }
+
     fn borrowed(&self) -> usize {
         self.stream.borrowed()
     }
@@ -83,11 +87,8 @@ impl Readiness for VerbsConnection {
 }
 
 impl PathInfo for VerbsConnection {
-    fn outage(&self) -> Option<String> {
-        let End { device, port, .. } = &self.route.near;
-        let down =
-            self.carrier.as_ref().is_some_and(Carrier::is_lost) || !self.stream.is_active(*port);
-        down.then(|| format!("port {device}:{port} is down"))
+    fn is_port_down(&self) -> bool {
+        self.carrier.as_ref().is_some_and(Carrier::is_lost) || !self.stream.is_active(self.port)
     }
 
     fn medium(&self) -> Medium {

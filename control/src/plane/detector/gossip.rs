@@ -9,13 +9,13 @@ use std::time::Instant;
 
 use ringway_base::{codec, digest};
 
-use super::message::{Body, Gossip, Message, Unicast};
+use super::message::{Body, Gossip, Unicast};
 use super::{Departure, FailureDetector, Output};
 use crate::event::Event;
 
 /// How many unicasts for stale neighbours may be flooded in one heartbeat interval. The limit matters because every
 /// rank may be sending to one that has stopped.
-const MAX_DETOURS: u32 = 16;
+const MAX_FLOODED_UNICASTS: u32 = 8;
 
 impl FailureDetector {
     /// Sends a message to the rank `to`.
@@ -108,8 +108,10 @@ impl FailureDetector {
         match nearest.filter(|&peer| distance(peer) < distance(self.me)) {
             Some(peer) => self.send(peer, Body::Routed { from, to, unicast }),
             None => {
-                self.detours += u32::from(self.neighbours.contains_key(&to));
-                if self.detours <= MAX_DETOURS || !self.neighbours.contains_key(&to) {
+                self.flooded_unicasts += u32::from(self.neighbours.contains_key(&to));
+                if self.flooded_unicasts <= MAX_FLOODED_UNICASTS
+                    || !self.neighbours.contains_key(&to)
+                {
                     self.announce(from, Gossip::Unicast { to, unicast });
                 }
             }
@@ -119,9 +121,9 @@ impl FailureDetector {
     /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
     fn forward(&mut self, topic: u64, from: u32, gossip: &Gossip, upstream: u32) -> bool {
         let new = self.topics.insert(topic, upstream);
-        for &peer in self.neighbours.keys().filter(|&&peer| new && peer != upstream) {
-            let body = Body::Flood { topic, from, gossip: gossip.clone() };
-            self.outputs.push_back(Output::Send(peer, Message(body)));
+        let peers = self.neighbours.keys().filter(|&&peer| new && peer != upstream);
+        for peer in Vec::from_iter(peers.copied()) {
+            self.send(peer, Body::Flood { topic, from, gossip: gossip.clone() });
         }
         new
     }

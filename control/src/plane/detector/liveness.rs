@@ -1,19 +1,25 @@
 //! Telling a dead rank from a broken path to it.
 //!
-//! Neighbours exchange heartbeats. When a connection ends without a goodbye, or has been silent for half of
-//! `dead_after`, a suspicion is flooded. As in SWIM, the suspected rank refutes it by flooding a higher incarnation
-//! number. A rank is declared dead only if no sign of life arrives by any route, and that verdict is flooded too. A
-//! rank that finds itself cut off from the others declares itself dead instead.
+//! Neighbours exchange heartbeats. When a connection ends or misses two of them, every path and then the relays are
+//! dialled, and that alone suspects nobody. A rank is declared dead on one of three grounds, and the verdict is flooded:
 //!
-//! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of an
-//! ended connection therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
+//! - Its own host says that its process has exited.
+//! - A connection to it has ended in good order with no goodbye, its port turns new ones away, and it does not refute
+//!   the suspicion that is then flooded. A firewall resets connections, and does not end them in good order.
+//! - No sign of life has arrived by any route for `dead_after`. A suspicion is flooded half-way. A rank that finds
+//!   itself cut off from the others declares itself dead instead.
+//!
+//! As in SWIM, a rank refutes a suspicion by flooding a higher incarnation number.
+//!
+//! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of a
+//! closed port therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, codec, digest, text};
 
-use super::message::{Body, Gossip};
+use super::message::Gossip;
 use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
 use crate::event::Event;
 
@@ -33,7 +39,10 @@ impl FailureDetector {
     pub fn tick(&mut self, now: Instant) {
         let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
         // While this process was not running, it could not have heard anyone.
-        let last_heard = self.neighbours.values_mut().map(|neighbour| &mut neighbour.last_heard);
+        let last_heard = self
+            .neighbours
+            .values_mut()
+            .flat_map(|one| [&mut one.last_heard, &mut one.last_received]);
         for since in
             last_heard.chain(self.suspicions.values_mut().map(|suspicion| &mut suspicion.since))
         {
@@ -41,8 +50,12 @@ impl FailureDetector {
         }
         if self.next_beat <= now {
             self.next_beat = now + self.roster.heartbeat;
-            self.detours = 0;
-            self.send_to_all(self.heartbeat());
+            self.flooded_unicasts = 0;
+            let mut next = self.neighbours.keys().next().copied();
+            while let Some(peer) = next {
+                self.send_heartbeat(peer);
+                next = self.neighbours.range(peer + 1..).next().map(|(&peer, _)| peer);
+            }
             // Repair the ring here and not on each goodbye. Otherwise, at the end of a job, all ranks would dial ranks
             // that are about to leave.
             self.repair_ring();
@@ -52,18 +65,52 @@ impl FailureDetector {
         self.check_silences(now);
     }
 
-    pub(super) fn heartbeat(&self) -> Body {
-        Body::Heartbeat { incarnation: self.incarnation_of(self.me) }
+    /// Watches a rank that cannot be reached as if it were a neighbour, and tries to make it one.
+    pub fn monitor(&mut self, peer: u32, relayed: bool, now: Instant) {
+        if !self.is_gone(peer) && !self.is_gone(self.me) && !self.neighbours.contains_key(&peer) {
+            let unconnected = Neighbour::new("their link".into(), relayed, now);
+            // No firewall stands between the ranks of one host.
+            self.neighbours.insert(
+                peer,
+                Neighbour { stale: true, closed: self.is_local(peer), ..unconnected },
+            );
+            self.outputs.push_back(Output::Connect(peer));
+        }
     }
 
-    /// The connection to `peer` has ended with no goodbye. It may only have been reset.
-    pub(super) fn suspect_disconnected(&mut self, peer: u32, path: &str, now: Instant) {
-        let suspected = self.suspicions.get(&peer).is_some_and(|suspicion| !suspicion.indirect);
-        if self.is_gone(self.me) || suspected {
-            return;
+    /// Some other direct connection to `peer` has ended as one does when its process exits.
+    pub fn closed(&mut self, peer: u32, path: String, now: Instant) {
+        let is_new = !self.neighbours.contains_key(&peer);
+        self.monitor(peer, false, now);
+        // On one host the control connection ends too, and only its end shows that no goodbye is still unread.
+        let is_evidence = is_new || !self.is_local(peer);
+        if let Some(neighbour) = self.neighbours.get_mut(&peer).filter(|_| is_evidence) {
+            (neighbour.closed, neighbour.path) = (true, path);
+            self.outputs.push_back(Output::Connect(peer));
         }
+    }
+
+    /// The port of `peer` has turned a control connection away.
+    pub fn refused(&mut self, peer: u32, now: Instant) {
+        let suspected = self.suspicions.get(&peer).is_some_and(|suspicion| !suspicion.indirect);
+        match self.neighbours.get(&peer) {
+            Some(neighbour) if neighbour.closed && !suspected && !self.is_gone(self.me) => self
+                .begin_suspicion(peer, "ended", self.exit_fault(peer, &neighbour.path, now), now),
+            Some(_) => {}
+            None => self.unreachable(peer, false),
+        }
+    }
+
+    /// The process of `peer` has exited, and its control connection held no goodbye.
+    pub fn exited(&mut self, peer: u32, now: Instant) {
+        if let Some(neighbour) = self.neighbours.get(&peer) {
+            self.declare_dead(peer, self.exit_fault(peer, &neighbour.path, now));
+        }
+    }
+
+    fn exit_fault(&self, peer: u32, path: &str, now: Instant) -> Fault {
         let them = self.roster.name(peer);
-        let verdict = match self.recent_cause(peer, now) {
+        match self.recent_cause(peer, now) {
             Some(cause) => {
                 cause.note(format_args!("after that failure, {them} exited or was killed"))
             }
@@ -74,9 +121,7 @@ impl FailureDetector {
             .blaming(peer)
             .note(format_args!("its connection to rank {} ended, over {path}", self.me))
             .note("see that rank's own output; if it has none, look for the OOM killer in dmesg"),
-        };
-        self.begin_suspicion(peer, "ended", verdict, now);
-        self.outputs.push_back(Output::Connect(peer));
+        }
     }
 
     /// Records another rank's suspicion of `rank` at incarnation `seen`, unless a later incarnation is known.
@@ -89,19 +134,6 @@ impl FailureDetector {
                 indirect: true,
             });
             self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
-        }
-    }
-
-    /// The link to `peer` has ended, and it does not answer. It may have died with all its neighbours.
-    pub(super) fn suspect(&mut self, peer: u32, path: &str, now: Instant) {
-        let is_monitored =
-            self.neighbours.contains_key(&peer) || self.suspicions.contains_key(&peer);
-        if self.is_gone(peer) || is_monitored {
-            return;
-        }
-        match self.unreachable.as_ref().is_some_and(|ranks| ranks.contains(&peer)) {
-            true => self.suspect_disconnected(peer, path, now),
-            false => self.outputs.push_back(Output::Connect(peer)),
         }
     }
 
@@ -122,7 +154,7 @@ impl FailureDetector {
     pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
         self.suspicions.remove(&rank);
         if let Some(neighbour) = self.neighbours.get_mut(&rank) {
-            (neighbour.last_heard, neighbour.suspected) = (now, false);
+            (neighbour.last_heard, neighbour.suspected, neighbour.closed) = (now, false, false);
         }
     }
 
@@ -130,7 +162,7 @@ impl FailureDetector {
     pub(super) fn mark_dead(&mut self, rank: u32, fault: Fault) {
         if !self.is_gone(rank) {
             let fault = fault.within(self.roster.size());
-            self.departed.insert(rank, Departure::Lost);
+            self.departed.insert(rank, Departure::Lost(fault.clone()));
             self.drop_neighbour(rank);
             self.emit(Event::Lost { peer: rank, fault });
             self.repair_ring();
@@ -165,9 +197,17 @@ impl FailureDetector {
 
     fn check_silences(&mut self, now: Instant) {
         let (mut suspects, mut silent) = (Vec::new(), Vec::new());
+        let (heartbeat, stack) = (self.roster.heartbeat, self.roster.host(self.me).stack);
         for (&peer, neighbour) in &mut self.neighbours {
-            let silence = now - neighbour.last_heard;
-            neighbour.stale |= silence >= 2 * self.roster.heartbeat;
+            // The last heartbeat may have come a whole interval before an outage began.
+            let silence = (now - neighbour.last_heard).saturating_sub(heartbeat);
+            let is_silent = now - neighbour.last_received >= 2 * heartbeat;
+            if is_silent
+                && !std::mem::replace(&mut neighbour.stale, true)
+                && self.roster.host(peer).stack != stack
+            {
+                self.outputs.push_back(Output::Connect(peer));
+            }
             let Some(limit) = self.dead_after else { continue };
             // The silence may be the relay's. Wait longer, so that the relay's own neighbours report it first.
             let limit = if neighbour.relayed { limit.saturating_mul(2) } else { limit };
@@ -229,8 +269,7 @@ impl FailureDetector {
     pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
         // A rank that has itself been declared dead may not declare others dead.
         if !self.is_gone(rank) && !self.is_gone(self.me) {
-            let topic = digest(&codec::encode(&("lost", rank)));
-            self.start_flood(topic, Gossip::Lost { rank, fault: fault.clone() });
+            self.start_flood(lost_topic(rank), Gossip::Lost { rank, fault: fault.clone() });
             self.mark_dead(rank, fault);
         }
     }
@@ -238,4 +277,9 @@ impl FailureDetector {
     pub(super) fn incarnation_of(&self, rank: u32) -> u64 {
         self.incarnations.get(&rank).copied().unwrap_or(0)
     }
+}
+
+/// All verdicts on one rank share a topic, so there is one flood.
+pub(super) fn lost_topic(rank: u32) -> u64 {
+    digest(&codec::encode(&("lost", rank)))
 }

@@ -7,12 +7,18 @@ use crate::dial::Purpose;
 
 /// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Message(pub(super) Body);
+pub struct Message {
+    /// Its place among the sender's messages to this neighbour, from 1.
+    pub(super) number: u64,
+    pub(super) body: Body,
+}
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub(super) enum Body {
     Heartbeat {
         incarnation: u64,
+        /// The number of the last message that the sender has received.
+        received: u64,
     },
     /// The sender has finished, and stays only to relay for ranks that have not.
     Lingering,

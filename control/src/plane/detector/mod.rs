@@ -3,6 +3,7 @@
 //!
 //! - Each rank stays connected to the next living rank in the ring of rank numbers, so the survivors stay connected
 //!   however many ranks leave.
+//! - A neighbour stays one while its connection is broken. Its messages are kept, and go over the next connection.
 //! - A goodbye goes only to the neighbours, since flooding all n goodbyes would cost n² log n messages. It is flooded
 //!   when some rank inquires.
 //! - Once a rank is recorded as dead or as having left, that record never changes.
@@ -10,6 +11,7 @@
 mod gossip;
 mod liveness;
 pub(super) mod message;
+mod session;
 mod topics;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -20,12 +22,15 @@ use ringway_base::Fault;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::message::{Body, Gossip, Message, Unicast};
+use self::session::Session;
 use self::topics::Topics;
 use crate::Roster;
 use crate::event::{Event, Request};
 
 /// A failure is blamed for a rank's exit only if the exit follows within this time.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
+/// The longest notice leaves room in a message for its address.
+const MAX_NOTICE_BYTES: usize = super::MAX_MESSAGE_BYTES - 64;
 
 /// One rank's part in the protocol. It has no socket and reads no clock.
 #[derive(Debug)]
@@ -34,11 +39,12 @@ pub struct FailureDetector {
     roster: Arc<Roster>,
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
+    sessions: FxHashMap<u32, Session>,
     departed: FxHashMap<u32, Departure>,
     /// For this rank and its neighbours: the failure to blame if that rank now leaves or dies, and when it was
     /// recorded.
     causes: FxHashMap<u32, (Fault, Instant)>,
-    /// Ranks whose connections have ended, and that have not yet shown that they are alive.
+    /// Ranks that seem to have exited, and that have not yet shown that they are alive.
     suspicions: BTreeMap<u32, Suspicion>,
     /// The highest incarnation number seen for each rank. A suspicion cites the number that its author had seen.
     incarnations: FxHashMap<u32, u64>,
@@ -46,7 +52,7 @@ pub struct FailureDetector {
     /// How many floods this rank has announced, which makes their topics unique.
     announced: u64,
     /// How many unicasts for stale neighbours have been flooded since the last heartbeat.
-    detours: u32,
+    flooded_unicasts: u32,
     /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
     unreachable: Option<FxHashSet<u32>>,
     lingering: bool,
@@ -61,12 +67,32 @@ struct Neighbour {
     last_heard: Instant,
     /// Whether a suspicion of it has been flooded since then.
     suspected: bool,
-    /// Whether its own connection is silent, so that unicasts should take another route.
+    /// When its own connection last delivered a message.
+    last_received: Instant,
+    /// Whether that connection is silent or has ended. Unicasts then take another route, and another is dialled.
     stale: bool,
+    /// Whether a connection to it has ended as one does when its process exits, and nothing has been heard since.
+    closed: bool,
     path: String,
     /// Whether the connection is relayed. If so, its end may mean only that the relay died.
     relayed: bool,
     lingering: bool,
+}
+
+impl Neighbour {
+    fn new(path: String, relayed: bool, now: Instant) -> Self {
+        let (suspected, stale, closed, lingering) = Default::default();
+        Self {
+            last_heard: now,
+            suspected,
+            last_received: now,
+            stale,
+            closed,
+            path,
+            relayed,
+            lingering,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -79,10 +105,10 @@ struct Suspicion {
 }
 
 /// How a rank went out of the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Departure {
     Left,
-    Lost,
+    Lost(Fault),
 }
 
 /// What the failure detector asks its caller to do.
@@ -92,8 +118,10 @@ pub enum Output {
     Send(u32, Message),
     /// Close the connection to a neighbour, once what was sent to it has been written.
     Close(u32),
-    /// Make a control connection to this rank.
+    /// Make a control connection to this rank, in place of any that there is, and go on trying.
     Connect(u32),
+    /// Stop trying.
+    GiveUp(u32),
     /// Tell the engine.
     Event(Event),
     /// Act on a message from this rank about dialling.
@@ -110,13 +138,14 @@ impl FailureDetector {
             roster,
             dead_after,
             neighbours: BTreeMap::new(),
+            sessions: FxHashMap::default(),
             departed: FxHashMap::default(),
             causes: FxHashMap::default(),
             suspicions: BTreeMap::new(),
             incarnations: FxHashMap::default(),
             topics: Topics::default(),
             announced: 0,
-            detours: 0,
+            flooded_unicasts: 0,
             unreachable: None,
             lingering: false,
             outputs: VecDeque::new(),
@@ -135,17 +164,26 @@ impl FailureDetector {
 
     /// A control connection to `peer` is up.
     pub fn connected(&mut self, peer: u32, path: String, relayed: bool, now: Instant) {
-        let (suspected, stale, lingering) = (false, false, false);
-        let neighbour = Neighbour { last_heard: now, suspected, stale, path, relayed, lingering };
-        self.neighbours.insert(peer, neighbour);
-        if !self.is_gone(peer) {
-            self.causes.remove(&peer);
-        }
+        let lingering = self.neighbours.get(&peer).is_some_and(|known| known.lingering);
+        self.neighbours.insert(peer, Neighbour { lingering, ..Neighbour::new(path, relayed, now) });
+        self.suspicions.remove(&peer);
+        let again = self.sessions.entry(peer).or_default().unacknowledged();
+        self.outputs.extend(again.map(|message| Output::Send(peer, message)));
         if let Some(cause) = self.recent_cause(self.me, now) {
             self.send(peer, Body::Cause(Some(cause)));
         }
         if self.departed.get(&self.me) == Some(&Departure::Left) {
             self.send(peer, Body::Goodbye);
+        }
+        // A rank that was cut off may not know of a verdict on either of the two.
+        for rank in [peer, self.me] {
+            if let Some(Departure::Lost(fault)) = self.departed.get(&rank) {
+                let gossip = Gossip::Lost { rank, fault: fault.clone() };
+                self.send(
+                    peer,
+                    Body::Flood { topic: liveness::lost_topic(rank), from: self.me, gossip },
+                );
+            }
         }
         if self.is_gone(peer) || self.is_gone(self.me) {
             return self.drop_neighbour(peer);
@@ -153,32 +191,36 @@ impl FailureDetector {
         // Start a new incarnation. Otherwise a later suspicion could have the same topic as one that never reached this
         // rank, and be dropped as a duplicate.
         self.incarnations.insert(self.me, self.incarnation_of(self.me).saturating_add(1));
-        self.send(peer, self.heartbeat());
+        self.send_heartbeat(peer);
         if self.lingering {
             self.send(peer, Body::Lingering);
         }
     }
 
-    /// The control connection to `peer` has ended.
-    pub fn disconnected(&mut self, peer: u32, now: Instant) {
-        match self.neighbours.remove(&peer) {
-            Some(Neighbour { relayed: true, .. }) => self.unreachable(peer),
-            Some(Neighbour { path, .. }) => self.suspect_disconnected(peer, &path, now),
-            None => {}
+    /// The control connection to `peer` has ended, in good order or with a reset.
+    pub fn disconnected(&mut self, peer: u32, is_orderly: bool) {
+        let (is_local, is_active) = (self.is_local(peer), !self.is_gone(self.me));
+        if let Some(neighbour) = self.neighbours.get_mut(&peer) {
+            neighbour.stale = true;
+            neighbour.closed |= !neighbour.relayed && (is_orderly || is_local);
+            self.outputs.extend(is_active.then_some(Output::Connect(peer)));
         }
     }
 
     /// Handles a message from a neighbour.
-    pub fn received(&mut self, peer: u32, Message(body): Message, now: Instant) {
+    pub fn received(&mut self, peer: u32, message: Message, now: Instant) {
         let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
-        neighbour.stale = false;
-        neighbour.lingering |= matches!(body, Body::Lingering);
+        (neighbour.stale, neighbour.last_received) = (false, now);
+        neighbour.lingering |= matches!(message.body, Body::Lingering);
         self.mark_alive(peer, now);
+        let Some(body) = self.sessions.entry(peer).or_default().receive(message) else { return };
         let size = self.roster.size();
         // A rank that was declared dead may wake up, and its messages must then be ignored.
-        let counts = |rank: u32| rank < size && self.departed.get(&rank) != Some(&Departure::Lost);
+        let counts = |rank: u32| {
+            rank < size && !matches!(self.departed.get(&rank), Some(Departure::Lost(_)))
+        };
         match body {
-            Body::Heartbeat { incarnation } => self.note_incarnation(peer, incarnation),
+            Body::Heartbeat { incarnation, .. } => self.note_incarnation(peer, incarnation),
             Body::Cause(cause) => self.note_cause(peer, cause, now),
             Body::Goodbye => self.mark_left(peer),
             Body::Flood { topic, from, gossip } if counts(from) => {
@@ -192,11 +234,17 @@ impl FailureDetector {
         }
     }
 
-    /// Carries out a request of the engine. A request for a link is not handled here: its peer and generation are
-    /// returned.
-    pub fn request(&mut self, request: Request, now: Instant) -> Option<(u32, u32)> {
+    /// Carries out a request of the engine, or returns it if it is about a link's connections.
+    pub fn request(&mut self, request: Request, now: Instant) -> Option<Request> {
         match request {
-            Request::Link { peer, generation } => return Some((peer, generation)),
+            Request::Link { .. } | Request::ProbeLink { .. } | Request::Unlink(_) => {
+                return Some(request);
+            }
+            // The receiver would end the connection, and each new one would carry the notice again.
+            Request::Unicast { notice, .. }
+            | Request::Flood { notice, .. }
+            | Request::Reply { notice, .. }
+                if notice.len() > MAX_NOTICE_BYTES => {}
             Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
             Request::Flood { topic, notice } => self.start_flood(topic, Gossip::Notice(notice)),
             Request::Inquire(rank) => self.inquire(rank),
@@ -204,7 +252,7 @@ impl FailureDetector {
                 self.note_cause(self.me, cause, now);
                 self.send_to_all(Body::Cause(self.cause(self.me)));
             }
-            Request::Suspect { peer, path } => self.suspect(peer, &path, now),
+            Request::Suspect { peer, path } => self.closed(peer, path, now),
             Request::Quit(fault) => self.declare_dead(self.me, fault),
             Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
         }
@@ -223,10 +271,17 @@ impl FailureDetector {
         self.unreachable.get_or_insert_default();
     }
 
-    /// No control connection to `peer` could be made.
-    pub fn unreachable(&mut self, peer: u32) {
-        if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
-            self.repair_ring();
+    /// No control connection to `peer` has been possible for too long. It `is_hopeless` if that will not change.
+    pub fn unreachable(&mut self, peer: u32, is_hopeless: bool) {
+        // The silence of a rank whose relays are gone says nothing about that rank.
+        if is_hopeless && self.neighbours.get(&peer).is_some_and(|neighbour| neighbour.relayed) {
+            self.drop_neighbour(peer);
+        }
+        if !self.neighbours.contains_key(&peer) {
+            self.outputs.push_back(Output::GiveUp(peer));
+            if self.unreachable.as_mut().is_some_and(|unreachable| unreachable.insert(peer)) {
+                self.repair_ring();
+            }
         }
     }
 
@@ -286,13 +341,27 @@ impl FailureDetector {
         self.drop_neighbour(rank);
     }
 
+    fn is_local(&self, peer: u32) -> bool {
+        self.roster.host(peer).stack == self.roster.host(self.me).stack
+    }
+
     fn send(&mut self, peer: u32, body: Body) {
-        self.outputs.push_back(Output::Send(peer, Message(body)));
+        self.outputs
+            .push_back(Output::Send(peer, self.sessions.entry(peer).or_default().send(body)));
+    }
+
+    fn send_heartbeat(&mut self, peer: u32) {
+        let incarnation = self.incarnation_of(self.me);
+        self.outputs.push_back(Output::Send(
+            peer,
+            self.sessions.entry(peer).or_default().heartbeat(incarnation),
+        ));
     }
 
     fn send_to_all(&mut self, body: Body) {
-        let send = |&peer| Output::Send(peer, Message(body.clone()));
-        self.outputs.extend(self.neighbours.keys().map(send));
+        for peer in Vec::from_iter(self.neighbours.keys().copied()) {
+            self.send(peer, body.clone());
+        }
     }
 
     fn emit(&mut self, event: Event) {
@@ -301,6 +370,7 @@ impl FailureDetector {
 
     fn drop_neighbour(&mut self, peer: u32) {
         self.suspicions.remove(&peer);
+        self.sessions.entry(peer).and_modify(Session::clear);
         if self.neighbours.remove(&peer).is_some() {
             self.outputs.push_back(Output::Close(peer));
         }

@@ -23,7 +23,7 @@ use window::{Ready, Window};
 use super::arena::Room;
 use super::event::{Error, Result, Subject, require_same};
 use super::flow_control::{Admission, FlowControl};
-use super::links::{Payload, Route};
+use super::links::{Body, Payload, Route};
 use super::members::Members;
 use super::resources::Io;
 use crate::memory::Memory;
@@ -390,14 +390,14 @@ fn send<M>(peer: u32, request: Header, step: u32, len: usize, frame_bytes: usize
     let (group, position) = (io.group, request.position);
     let kind = match io.flow.admit(peer, position, step, len) {
         Admission::Send(kind) => kind,
-        Admission::RequestGrant => return io.send(peer, request, Payload::Empty),
+        Admission::RequestGrant => return io.send(peer, request, Body::EMPTY),
         Admission::Wait => return,
     };
     let mut offset = 0;
     loop {
         let mut header = request.with_kind(kind);
         (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
-        io.send(peer, header, Payload::Step { group, position, step, offset });
+        io.send(peer, header, Body::Lent(Payload::Step { group, position, step, offset }));
         offset += frame_bytes;
         if offset >= len {
             return;

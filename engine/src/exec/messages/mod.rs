@@ -22,20 +22,20 @@ mod transfer;
 
 use matching::{Data, Envelope, Matcher};
 use ringway_base::{Fault, FaultKind};
-use ringway_transport::link::{Header, Kind, Position};
+use ringway_transport::link::{Fate, Header, Kind, Position};
 use slab::Slab;
 use transfer::{State, Transfer};
 
 use super::arena::{Arena, Room};
 use super::completions::{Completions, Receipt};
 use super::event::{Error, Result, Subject, require_same};
-use super::links::{Payload, Route};
+use super::links::{Body, Payload, Route};
 use super::resources::Io;
 use crate::memory::Memory;
 use crate::operation::{Message, OperationId, Outcome};
 use crate::signature::Signature;
 
-/// How many frames of one message are queued at a time, so that other messages get their turn.
+/// How many frames of one message wait to be written at a time, so that other messages get their turn.
 const FRAMES_QUEUED: usize = 2;
 
 pub struct Messages<M> {
@@ -115,10 +115,10 @@ impl<M: Memory> Messages<M> {
             return self.arrive(peer, &header, Data::AtSender, io);
         }
         // An eager message that waited for its memory could be overtaken. A request keeps its place.
-        let mut payload = Payload::Empty;
+        let mut payload = Body::EMPTY;
         if transfer.buffer.is_all_in_reach() && io.flow.admit_message(peer, len) {
             (transfer.state, transfer.queued) = (State::Sending(0), len);
-            payload = Payload::Transfer { group: io.group, key, offset: 0 };
+            payload = Body::Lent(Payload::Transfer { group: io.group, key, offset: 0 });
             header = header.with_kind(Kind::EagerMessage);
             header.len = len as u32;
         }
@@ -236,7 +236,17 @@ impl<M: Memory> Messages<M> {
         self.transfers[key].buffer.source(offset)
     }
 
-    /// Counts `len` bytes of a transfer as written or as received.
+    /// Notes what has become of a frame of a send. Its bytes count as moved once the link has let go of them, and of
+    /// all before them.
+    pub fn sent(&mut self, key: usize, len: usize, fate: Fate, io: &mut Io<M>) -> Result {
+        let Some(transfer) = self.transfers.get_mut(key) else { return Ok(()) };
+        match transfer.unacknowledged.note(len, fate) {
+            Some(released) => self.moved(key, released, io),
+            None => self.advance(key, io),
+        }
+    }
+
+    /// Counts `len` bytes of a transfer as sent or as received.
     pub fn moved(&mut self, key: usize, len: usize, io: &mut Io<M>) -> Result {
         let Some(transfer) = self.transfers.get_mut(key) else { return Ok(()) };
         transfer.buffer.advance(len);
@@ -344,7 +354,7 @@ impl<M: Memory> Messages<M> {
                 let mut clear = Header::new(Kind::ClearToSend);
                 clear.position = Position { call: transfer.number, window: reach as u64 };
                 (clear.ordinal, clear.offset) = (sender, key as u64);
-                io.send(peer, clear, Payload::Empty);
+                io.send(peer, clear, Body::EMPTY);
             }
             _ => {
                 if let Some((header, room)) =
@@ -523,7 +533,8 @@ fn queue_data<M: Memory>(
         let len = frame.min(cleared.min(available.end).saturating_sub(offset));
         // An empty message has one empty frame, and is over as soon as that is written.
         let is_empty = content.bytes() == 0;
-        if (len == 0 && !is_empty) || offset - available.start >= FRAMES_QUEUED * frame {
+        let unwritten = offset - available.start - transfer.unacknowledged.bytes();
+        if (len == 0 && !is_empty) || unwritten >= FRAMES_QUEUED * frame {
             return;
         }
         let mut header = Header::new(Kind::MessageData);
@@ -531,7 +542,7 @@ fn queue_data<M: Memory>(
         (header.offset, header.len) = (offset as u64, len as u32);
         transfer.queued += len;
         transfer.cleared.take_if(|_| is_empty);
-        io.send(peer, header, Payload::Transfer { group: io.group, key, offset });
+        io.send(peer, header, Body::Lent(Payload::Transfer { group: io.group, key, offset }));
     }
 }
 

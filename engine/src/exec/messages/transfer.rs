@@ -6,7 +6,7 @@ use ringway_base::copy::copy;
 use ringway_collectives::Extent;
 use ringway_collectives::extent::Use;
 use ringway_collectives::layout::{BlockRange, Cut, Layout, Side};
-use ringway_transport::link::Header;
+use ringway_transport::link::{Fate, Header};
 
 use super::matching::Posting;
 use crate::exec::arena::Room;
@@ -31,6 +31,7 @@ pub struct Transfer<M> {
     /// How many bytes have been queued, and how many the receiver has cleared, once it has.
     pub queued: usize,
     pub cleared: Option<usize>,
+    pub unacknowledged: Unacknowledged,
     /// An eager message that waits for this receive's memory.
     pub held: Option<(Header, Room)>,
     /// The key of the saved message that a withdrawn receive fills, or that a receive is filled from.
@@ -65,6 +66,36 @@ impl State {
     }
 }
 
+/// The bytes of a send that have been written, and do not count as moved yet.
+#[derive(Default)]
+pub struct Unacknowledged {
+    /// Those that the link holds, and those that it has released although it holds earlier ones.
+    held: usize,
+    behind: usize,
+}
+
+impl Unacknowledged {
+    pub fn bytes(&self) -> usize {
+        self.held + self.behind
+    }
+
+    /// Notes a frame's fate, and returns how many more bytes now count as moved.
+    pub fn note(&mut self, len: usize, fate: Fate) -> Option<usize> {
+        match fate {
+            Fate::Held => self.held += len,
+            Fate::Released if self.held > 0 => self.behind += len,
+            Fate::Released => return Some(len),
+            Fate::Acknowledged => {
+                self.held -= len;
+                return Some(
+                    len + if self.held == 0 { std::mem::take(&mut self.behind) } else { 0 },
+                );
+            }
+        }
+        None
+    }
+}
+
 /// A message's memory, which is passed through once from its start.
 pub struct Buffer<M> {
     memory: M,
@@ -85,7 +116,21 @@ impl<M: Memory> Transfer<M> {
         let reach = if memory.is_staged() { 0 } else { len };
         let buffer = Buffer { memory, len, moved: 0, ended: false, reach, windows: [0; 2] };
         let (number, sequence, queued, cleared, held, saved, listed) = Default::default();
-        Self { id, message, state, buffer, number, sequence, queued, cleared, held, saved, listed }
+        let unacknowledged = Unacknowledged::default();
+        Self {
+            id,
+            message,
+            state,
+            buffer,
+            number,
+            sequence,
+            queued,
+            cleared,
+            unacknowledged,
+            held,
+            saved,
+            listed,
+        }
     }
 
     /// Stores the windows that are done with, and fetches the next. Returns whether the transfer is over,

@@ -16,6 +16,8 @@ const MAX_SHRINKS: usize = 5;
 const TIMEOUT: Duration = Duration::from_secs(100);
 /// No wait may outlast this: the deadline, plus all the declared work that can suspend it.
 const HANG: Duration = Duration::from_secs(1500);
+/// No call may fail if the ranks are apart for up to this long in all. The rest of the limit is for finding a relay.
+const LONGEST_OUTAGE: Duration = DEAD_AFTER.saturating_sub(Duration::from_millis(1500));
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
@@ -23,6 +25,7 @@ pub struct Totals {
     pub errors: u64,
     pub shrinks: u64,
     pub refused_shrinks: u64,
+    pub repairs: u64,
     /// Ranks that made all their calls in the end.
     pub finished: u64,
 }
@@ -33,6 +36,7 @@ impl Totals {
         self.errors += other.errors;
         self.shrinks += other.shrinks;
         self.refused_shrinks += other.refused_shrinks;
+        self.repairs += other.repairs;
         self.finished += other.finished;
     }
 }
@@ -81,6 +85,8 @@ pub struct Job<'a> {
     /// Ranks that have been killed or stopped for good.
     halted: BTreeSet<u32>,
     shrinking: bool,
+    /// For how long in all the ranks have not been joined, and since when they have not been again.
+    apart: (Duration, Option<Instant>),
     /// The ranks that have not ended, been killed or been stopped for good.
     active: BTreeSet<u32>,
     totals: Totals,
@@ -95,6 +101,7 @@ impl<'a> Job<'a> {
             scenario.capacity,
         );
         sim.latency = scenario.latency;
+        sim.cut_new_links(scenario.cuts.0, scenario.cuts.1);
         let (began, members) = (sim.now, Rc::<[u32]>::from_iter(0..scenario.cluster.size()));
         let program = |group| {
             let state = State::Computing { until: began, failed: false, work: None };
@@ -114,6 +121,7 @@ impl<'a> Job<'a> {
             disconnected: false,
             halted: BTreeSet::new(),
             shrinking: false,
+            apart: (Duration::ZERO, None),
             active: (0..scenario.cluster.size()).collect(),
             totals: Totals::default(),
         };
@@ -133,7 +141,8 @@ impl<'a> Job<'a> {
             progress = if seen == progress.0 { progress } else { (seen, job.sim.now) };
             assert!(job.sim.now - progress.1 < HANG, "these ranks hang: {:?}", job.active);
         }
-        job.totals
+        let links = job.sim.ranks.iter().flatten().flat_map(|rank| rank.engine.traffic());
+        Totals { repairs: links.map(|(_, link)| link.repairs).sum(), ..job.totals }
     }
 
     fn inject_later(&mut self, injections: &[(Duration, Injection)]) {
@@ -176,14 +185,13 @@ impl<'a> Job<'a> {
                 self.severed.extend([[a, b], [b, a]]);
                 (self.network_faulty, healing) = (true, length);
             }
-            Injection::Reset(a, b) => {
-                self.sim.reset(a, b);
-                self.network_faulty = true;
-            }
+            Injection::Cut(a, b, cut) => self.sim.cut(a, b, cut),
+            Injection::Renew(a, b) => self.sim.renew(a, b),
             Injection::Heal => self.sim.heal(),
         }
         self.disconnected |= self.scenario.cluster.has_relays() && self.is_disconnected();
         self.network_faulty |= self.disconnected;
+        self.apart = (self.time_apart(), (!self.is_joined()).then_some(self.sim.now));
         healing
             .into_iter()
             .for_each(|length| self.set_timer(length, Timer::Injection(Injection::Heal)));
@@ -202,6 +210,19 @@ impl<'a> Job<'a> {
             relays.extend(unseen.extract_if(.., joined).filter(is_sound));
         }
         !unseen.is_empty()
+    }
+
+    /// Whether all ranks are running, and chains of working paths join them.
+    fn is_joined(&self) -> bool {
+        let (mut unseen, mut reached) = (Vec::from_iter(1..self.scenario.cluster.size()), vec![0]);
+        while let Some(rank) = reached.pop() {
+            reached.extend(unseen.extract_if(.., |other| self.sim.joins(rank, *other)));
+        }
+        unseen.is_empty() && (0..self.scenario.cluster.size()).all(|rank| self.sim.runs(rank))
+    }
+
+    fn time_apart(&self) -> Duration {
+        self.apart.0 + self.apart.1.map_or(Duration::ZERO, |since| self.sim.now - since)
     }
 
     /// The call that all ranks make at one point of the job.
@@ -339,10 +360,19 @@ impl<'a> Job<'a> {
 
     /// An error must have a real cause, and name the right rank if it names any.
     fn check_blame(&self, fault: &Fault) {
+        let may_fail = !self.halted.is_empty()
+            || self.scenario.mismatch.is_some()
+            || self.time_apart() > LONGEST_OUTAGE;
+        assert!(may_fail, "a call failed although the ranks stayed joined: {fault}");
         let blames = |is_right: &dyn Fn(u32) -> bool| fault.rank.is_some_and(is_right);
         let plain_paths =
             self.scenario.injections.iter().chain(&self.scenario.shrink_injections).all(
-                |(_, injection)| matches!(injection, Injection::Sever(..) | Injection::Reset(..)),
+                |(_, injection)| {
+                    matches!(
+                        injection,
+                        Injection::Sever(..) | Injection::Cut(..) | Injection::Renew(..)
+                    )
+                },
             );
         let right = match fault.kind {
             // With two paths gone, or only two ranks, a rank may be out of all reach.

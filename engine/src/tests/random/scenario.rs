@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ringway_collectives::schedule::Algorithm;
 
-use crate::tests::simulator::{Cluster, DEAD_AFTER, Rng};
+use crate::tests::simulator::{Cluster, Cut, DEAD_AFTER, Rng};
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -19,6 +19,8 @@ pub struct Scenario {
     pub stragglers: bool,
     /// A rank that makes another call than the rest, and which call of the first group that is.
     pub mismatch: Option<(u32, u64)>,
+    /// How many of the links' connections are cut, and after how many bytes at most.
+    pub cuts: (usize, usize),
     /// Failures, each with its time from the start of the job.
     pub injections: Vec<(Duration, Injection)>,
     /// Failures, each with its time from when a rank first calls `shrink`.
@@ -36,7 +38,9 @@ pub enum Injection {
     Partition(Vec<u32>, Option<Duration>),
     Sever(u32, u32, Option<Duration>),
     Heal,
-    Reset(u32, u32),
+    Cut(u32, u32, Cut),
+    /// A link moves to a new connection although its old one works, as it does when a rail is back.
+    Renew(u32, u32),
 }
 
 impl Scenario {
@@ -49,6 +53,7 @@ impl Scenario {
             count: 4,
             stragglers: false,
             mismatch: None,
+            cuts: (0, 0),
             injections: Vec::new(),
             shrink_injections: Vec::new(),
         }
@@ -82,6 +87,14 @@ impl Scenario {
         }
         if size <= 64 && rng.below(2) == 0 {
             scenario.spread_over_hosts(rng);
+        }
+        if rng.below(2) == 0 {
+            scenario.cuts = (1 + rng.below(8), 20 << rng.below(9));
+            for _ in 0..rng.below(6) {
+                scenario
+                    .injections
+                    .push((rng.delay(300 * scenario.latency), Injection::healing(size, rng)));
+            }
         }
         scenario
     }
@@ -121,7 +134,18 @@ impl Injection {
             5 => Self::Partition(vec![rank], lasting),
             6 => Self::Partition((0..size).filter(|_| rng.below(2) == 0).collect(), lasting),
             7 => Self::Sever(rank, other, lasting),
-            _ => Self::Reset(rank, other),
+            _ => Self::Cut(rank, other, Cut::Reset),
+        }
+    }
+
+    /// Something that happens to one pair's connections, and leaves its path open.
+    fn healing(size: u32, rng: &mut Rng) -> Self {
+        let rank = rng.below(size as usize) as u32;
+        // Most links join ranks that are close in the ring.
+        let other = (rank + 1 + rng.below(size.min(3) as usize - 1) as u32) % size;
+        match [Cut::Reset, Cut::Rail, Cut::Connection].get(rng.below(5)) {
+            Some(&cut) => Self::Cut(rank, other, cut),
+            None => Self::Renew(rank, other),
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Where the ranks are, and the control neighbours and relays that follow from that.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use ringway_collectives::schedule::Hierarchy;
 use ringway_control::roster::{Host, Member};
 use ringway_control::{Roster, plane};
-
-use super::DEAD_AFTER;
 
 /// Hosts in a chain of islands. A host reaches its own island and the two beside it, so a connection
 /// to any other island runs through one relay in each island between.
@@ -64,14 +63,12 @@ impl Cluster {
     /// A rank's control neighbours at start-up, by the rule of `Topology::neighbours`.
     pub(super) fn neighbours(&self, me: u32) -> BTreeSet<u32> {
         let mut ranks = BTreeSet::from_iter(plane::neighbours(me, self.size()));
-        if self.has_relays() {
-            ranks.retain(|&peer| self.is_direct(me, peer));
-            let hosts = 0..self.islands.len() as u32;
-            let firsts = Vec::from_iter(hosts.filter_map(|host| self.ranks_on(host).next()));
-            let local = Vec::from_iter(self.ranks_on(self.hosts[me as usize]));
-            let pairs = firsts.windows(2).chain(local.windows(2)).filter(|pair| pair.contains(&me));
-            ranks.extend(pairs.flatten().filter(|&&peer| peer != me));
-        }
+        ranks.retain(|&peer| self.is_direct(me, peer));
+        let hosts = (0..self.islands.len() as u32).filter(|_| self.has_relays());
+        let firsts = Vec::from_iter(hosts.filter_map(|host| self.ranks_on(host).next()));
+        let local = Vec::from_iter(self.ranks_on(self.hosts[me as usize]));
+        let pairs = firsts.windows(2).chain(local.windows(2)).filter(|pair| pair.contains(&me));
+        ranks.extend(pairs.flatten().filter(|&&peer| peer != me));
         ranks
     }
 
@@ -82,7 +79,8 @@ impl Cluster {
         Roster {
             hosts: (0..self.islands.len() as u64).map(host).collect(),
             members: (100..).zip(&self.hosts).map(member).collect(),
-            heartbeat: DEAD_AFTER / 6,
+            // The heartbeats of a large job would take most of the simulator's time.
+            heartbeat: Duration::from_secs(if self.size() <= 16 { 1 } else { 5 }),
         }
     }
 

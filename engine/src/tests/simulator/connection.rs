@@ -5,7 +5,9 @@ use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use ringway_transport::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
+use ringway_transport::connection::{
+    Batching, ByteStream, Medium, PathHealth, PathInfo, Readiness,
+};
 
 use super::Rng;
 
@@ -14,6 +16,10 @@ use super::Rng;
 pub struct Pipe {
     pub bytes: VecDeque<u8>,
     pub closed: bool,
+    /// Whether it has ended with a reset, and not in good order.
+    pub reset: bool,
+    /// How it is cut once so many more bytes have been read.
+    pub cut: Option<(usize, Cut)>,
     /// Nothing gets through, not even the end of the stream.
     pub blocked: bool,
     /// An adapter sends from the writer's memory, and is done with the bytes once they have been read.
@@ -23,6 +29,27 @@ pub struct Pipe {
     unacknowledged: bool,
     /// How many of the last bytes wait for an acknowledgement.
     withheld: usize,
+}
+
+/// How a connection is lost while new ones can still be made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    Reset,
+    /// It falls silent, and so does a probe of its path.
+    Rail,
+    /// It falls silent, but a probe of its path is answered.
+    Connection,
+}
+
+impl Pipe {
+    pub fn is_silent(&self) -> bool {
+        self.blocked || matches!(self.cut, Some((0, Cut::Rail | Cut::Connection)))
+    }
+
+    pub fn reset(&mut self) {
+        self.bytes.clear();
+        (self.closed, self.reset) = (true, true);
+    }
 }
 
 /// One end of a connection. Each read or write moves a random number of bytes.
@@ -64,15 +91,25 @@ impl ByteStream for SimConnection {
         spare: &'a mut [u8],
     ) -> io::Result<(usize, &'a [u8])> {
         let mut pipe = self.incoming.lock().unwrap();
-        if pipe.blocked {
+        if pipe.is_silent() {
             return Ok((0, &[]));
         }
+        if pipe.cut == Some((0, Cut::Reset)) {
+            pipe.reset();
+        }
         if pipe.bytes.is_empty() && pipe.closed {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+            let kind = if pipe.reset {
+                io::ErrorKind::ConnectionReset
+            } else {
+                io::ErrorKind::UnexpectedEof
+            };
+            return Err(kind.into());
         }
         let most = 1 + self.rng.below(2 * self.capacity);
         let sent = pipe.bytes.len().saturating_sub(if pipe.closed { 0 } else { pipe.withheld });
         let len = sent.min(direct.len() + spare.len()).min(most);
+        let len = pipe.cut.map_or(len, |(left, _)| left.min(len));
+        pipe.cut.iter_mut().for_each(|(left, _)| *left -= len);
         for (to, from) in direct.iter_mut().chain(&mut *spare).zip(pipe.bytes.drain(..len)) {
             *to = from;
         }
@@ -81,6 +118,10 @@ impl ByteStream for SimConnection {
         }
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
+    }
+
+    fn abort(&mut self) {
+        self.outgoing.lock().unwrap().reset();
     }
 }
 
@@ -102,6 +143,12 @@ impl Readiness for SimConnection {}
 impl PathInfo for SimConnection {
     fn medium(&self) -> Medium {
         Medium::Tcp
+    }
+
+    fn health(&self) -> PathHealth {
+        let is_waiting =
+            [&self.incoming, &self.outgoing].iter().any(|pipe| pipe.lock().unwrap().is_silent());
+        PathHealth { is_waiting, ..PathHealth::default() }
     }
 
     fn path(&self) -> &str {

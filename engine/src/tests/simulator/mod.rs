@@ -5,6 +5,7 @@
 
 mod cluster;
 mod connection;
+mod dialling;
 mod memory;
 mod network;
 
@@ -14,11 +15,13 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use connection::Cut;
+use dialling::{DialKey, Dials, Purpose};
 pub use memory::SimMemory;
-use network::{Dial, Network, Packet};
-use ringway_base::codec;
+use network::{Network, Packet};
+use ringway_base::{Fault, codec};
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_control::plane::{Event, FailureDetector, MAX_MESSAGE_BYTES, Output};
+use ringway_control::plane::{Event, FailureDetector, MAX_MESSAGE_BYTES, Output, Request};
 
 use crate::{Engine, GroupKey, Operation, OperationId, Origin, Outcome};
 
@@ -50,6 +53,9 @@ pub struct Rank {
     inbox: VecDeque<(u32, u64, Packet)>,
     /// The control connection that it has to each rank.
     connections: BTreeMap<u32, u64>,
+    /// For each rank, the generation after that of its latest control connection.
+    generations: BTreeMap<u32, u32>,
+    deaths: BTreeMap<u32, Fault>,
     /// A stopped rank does nothing, and its connections stay open.
     stopped: bool,
     next_poll: Option<Instant>,
@@ -57,8 +63,15 @@ pub struct Rank {
 
 enum Step {
     Poll(u32),
-    Arrive { from: u32, to: u32, connection: u64, packet: Packet },
-    Dial(Dial),
+    Arrive {
+        from: u32,
+        to: u32,
+        connection: u64,
+        packet: Packet,
+    },
+    Dial(DialKey),
+    /// A rank, its peer, and the generation of the link's connection whose paths it has probed.
+    Probe(u32, u32, u32),
 }
 
 /// Adds its rank to the list of ranks that must be polled.
@@ -79,6 +92,9 @@ pub struct Simulator {
     pub latency: Duration,
     cluster: Cluster,
     network: Network,
+    dials: Dials,
+    /// Whether a rank's kernel tells it when a neighbour on its host exits.
+    has_pidfds: bool,
     timeline: BTreeMap<(Instant, u64), Step>,
     steps: u64,
     woken: Arc<Mutex<Vec<u32>>>,
@@ -100,6 +116,8 @@ impl Simulator {
             latency: Duration::from_millis(1),
             cluster,
             network: Network::new(capacity),
+            dials: Dials::default(),
+            has_pidfds: seed.is_multiple_of(2),
             timeline: BTreeMap::new(),
             steps: 0,
             woken: Arc::default(),
@@ -126,6 +144,8 @@ impl Simulator {
                 events: VecDeque::new(),
                 inbox: VecDeque::new(),
                 connections: neighbours.into_iter().map(|peer| (peer, 0)).collect(),
+                generations: BTreeMap::new(),
+                deaths: BTreeMap::new(),
                 stopped: false,
                 next_poll: None,
             }));
@@ -232,7 +252,8 @@ impl Simulator {
             Step::Arrive { from, to, connection, packet } => {
                 self.arrive(from, to, connection, packet)
             }
-            Step::Dial(dial) => self.try_dial(dial),
+            Step::Dial(key) => self.try_dial(key, when),
+            Step::Probe(from, to, generation) => self.probe(from, to, generation),
         }
         None
     }
@@ -240,20 +261,25 @@ impl Simulator {
     pub fn kill(&mut self, rank: u32) {
         let connections = self.ranks[rank as usize].take().map(|rank| rank.connections);
         for (peer, connection) in connections.into_iter().flatten() {
-            self.send(rank, peer, connection, Packet::End);
+            self.send(rank, peer, connection, Packet::End(true));
+            if self.has_pidfds
+                && self.cluster.hosts[rank as usize] == self.cluster.hosts[peer as usize]
+            {
+                self.send(rank, peer, connection, Packet::Exited);
+            }
         }
         self.end_connections(|route| network::relays(route).contains(&rank));
-        self.update_relayed_paths();
+        self.update_paths();
     }
 
     pub fn stop(&mut self, rank: u32) {
         self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = true);
-        self.update_relayed_paths();
+        self.update_paths();
     }
 
     pub fn resume(&mut self, rank: u32) {
         self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = false);
-        self.update_relayed_paths();
+        self.update_paths();
         self.wake(rank);
     }
 
@@ -261,7 +287,16 @@ impl Simulator {
         let now = self.now;
         let rank = self.ranks[me as usize].as_mut().unwrap();
         let Rank {
-            engine, warnings, detector, events, inbox, connections, control_stalled, ..
+            engine,
+            warnings,
+            detector,
+            events,
+            inbox,
+            connections,
+            generations,
+            deaths,
+            control_stalled,
+            ..
         } = rank;
         let mut ended = Vec::new();
         detector.tick(now);
@@ -270,19 +305,21 @@ impl Simulator {
         {
             self.network.note_read(peer, me, connection, &packet);
             match packet {
-                Packet::Connected => {
-                    connections.insert(peer, connection);
-                    let relayed = !self.cluster.is_direct(me, peer);
+                Packet::Connected(generation, _) if generations.get(&peer) > Some(&generation) => {}
+                Packet::Connected(generation, relayed) => {
+                    ended.extend(connections.insert(peer, connection).map(|old| (peer, old)));
+                    generations.insert(peer, generation + 1);
                     detector.connected(peer, network::PATH.into(), relayed, now);
                 }
-                Packet::Unreachable => detector.unreachable(peer),
+                Packet::Refused => detector.refused(peer, now),
+                Packet::Exited => detector.exited(peer, now),
                 _ if connections.get(&peer) != Some(&connection) => {}
                 Packet::Message(message) if codec::encode(&message).len() <= MAX_MESSAGE_BYTES => {
                     detector.received(peer, message, now)
                 }
-                Packet::Message(_) | Packet::End => {
+                Packet::Message(_) | Packet::End(_) => {
                     ended.extend(connections.remove_entry(&peer));
-                    detector.disconnected(peer, now);
+                    detector.disconnected(peer, matches!(packet, Packet::End(true)));
                 }
             }
         }
@@ -297,30 +334,60 @@ impl Simulator {
             busy |= engine.pump(peer, now);
         }
         let requests = std::iter::from_fn(|| engine.request());
-        let mut links: Vec<_> =
-            requests.filter_map(|request| detector.request(request, now)).collect();
-        links.retain(|(peer, _)| !detector.is_gone(*peer));
+        let link_requests =
+            Vec::from_iter(requests.filter_map(|request| detector.request(request, now)));
+        let known_deaths = deaths.len();
         let (mut sends, mut dials) = (Vec::new(), Vec::new());
         while let Some(output) = detector.output() {
             let mut send =
                 |peer, packet| sends.extend(connections.get(&peer).map(|&id| (peer, id, packet)));
             match output {
                 Output::Send(peer, message) => send(peer, Packet::Message(message)),
-                Output::Close(peer) => send(peer, Packet::End),
-                Output::Connect(peer) => dials.push((peer, None)),
-                Output::Event(event) => events.push_back(event),
+                Output::Close(peer) => send(peer, Packet::End(true)),
+                Output::Connect(peer) => {
+                    dials.push((peer, Some(generations.get(&peer).copied().unwrap_or(0))))
+                }
+                Output::GiveUp(peer) => dials.push((peer, None)),
+                Output::Event(event) => {
+                    if let Event::Lost { peer, fault } = &event {
+                        deaths.insert(*peer, fault.clone());
+                    }
+                    events.push_back(event);
+                }
                 Output::Unicast(..) => unreachable!("only real dialling sends unicasts of its own"),
             }
         }
         let due =
             engine.next_tick().map_or(detector.next_tick(), |due| due.min(detector.next_tick()));
         busy |= !events.is_empty();
-        sends.extend(ended.into_iter().map(|(peer, connection)| (peer, connection, Packet::End)));
+        let has_news = deaths.len() > known_deaths;
+        sends.extend(
+            ended.into_iter().map(|(peer, connection)| (peer, connection, Packet::End(true))),
+        );
         sends
             .into_iter()
             .for_each(|(peer, connection, packet)| self.send(me, peer, connection, packet));
-        dials.extend(links.into_iter().map(|(peer, attempt)| (peer, Some(attempt))));
-        dials.into_iter().for_each(|(peer, link)| self.dial(me, peer, link));
+        for (peer, generation) in dials {
+            match generation {
+                Some(generation) => self.dial((me, peer, Purpose::Control), generation),
+                None => self.cancel_dial((me, peer, Purpose::Control)),
+            }
+        }
+        for request in link_requests {
+            match request {
+                Request::Link { peer, generation } => {
+                    self.dial((me, peer, Purpose::Link), generation)
+                }
+                Request::ProbeLink { peer, generation, .. } => {
+                    self.probe_later(me, peer, generation)
+                }
+                Request::Unlink(peer) => self.cancel_dial((me, peer, Purpose::Link)),
+                _ => unreachable!("the failure detector carries out every other request"),
+            }
+        }
+        if has_news {
+            self.retry_dials(Some(me));
+        }
         self.wake_at(me, due);
         if busy {
             self.wake(me);

@@ -2,35 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ringway_base::{Fault, FaultKind};
 use ringway_control::plane::{Event, MAX_QUEUED, Message};
 
-use super::connection::{Pipe, SimConnection};
+use super::connection::{Cut, Pipe, SimConnection};
 use super::{Rng, Simulator, Step};
 
 pub const PATH: &str = "a simulated connection";
-/// How long a dial goes on, and how often it tries.
-const DIAL_PATIENCE: Duration = Duration::from_secs(45);
-const REDIAL: Duration = Duration::from_secs(1);
 
 /// One direction of a link, and its route.
 type RoutedPipe = (Arc<Mutex<Pipe>>, Vec<u32>);
 
 pub enum Packet {
-    Connected,
-    Unreachable,
+    /// A connection of this generation is up, and whether it is relayed.
+    Connected(u32, bool),
+    Refused,
     Message(Message),
-    End,
-}
-
-pub struct Dial {
-    from: u32,
-    to: u32,
-    /// Which attempt at a link it is for; or none for a control connection.
-    link: Option<u32>,
-    until: Instant,
+    /// The connection has ended, in good order or not.
+    End(bool),
+    /// The sender's process has exited, as the receiver's own kernel says.
+    Exited,
 }
 
 #[derive(Default)]
@@ -45,14 +37,15 @@ pub struct Network {
     /// By sender, receiver and connection: how many messages the receiver has yet to read.
     queued: BTreeMap<(u32, u32, u64), usize>,
     dropped: u64,
-    /// By sender, receiver and attempt.
+    /// By sender, receiver and generation.
     pipes: BTreeMap<(u32, u32, u32), RoutedPipe>,
     /// By sender, receiver and connection: the routes of the control connections that have relays.
     routes: BTreeMap<(u32, u32, u64), Vec<u32>>,
-    dialling: BTreeSet<(u32, u32, Option<u32>)>,
+    /// By sender, receiver and connection: the control connections that have fallen silent for good.
+    silent: BTreeSet<(u32, u32, u64)>,
     connections: u64,
-    /// Until when a pair's newest control connection is on its way to them.
-    fresh: BTreeMap<(u32, u32), Instant>,
+    /// How many more of the links' connections are to be cut, and after how many bytes at most.
+    cuts: (usize, usize),
 }
 
 impl Network {
@@ -115,26 +108,75 @@ impl Simulator {
     /// Resets every connection that crosses the path between two ranks, as a firewall that forgets them does.
     pub fn reset(&mut self, a: u32, b: u32) {
         self.end_connections(|route| route.windows(2).any(|hop| hop == [a, b] || hop == [b, a]));
-        for (from, to) in [(a, b), (b, a)] {
-            let rank = self.ranks[to as usize].as_ref().filter(|_| self.cluster.is_direct(a, b));
-            if let Some(&connection) = rank.and_then(|rank| rank.connections.get(&from)) {
-                self.send(from, to, connection, Packet::End);
-            }
+        for (from, to, connection) in self.direct_connections(a, b) {
+            self.send(from, to, connection, Packet::End(false));
         }
+    }
+
+    /// Loses the connections between two ranks, although new ones work.
+    pub fn cut(&mut self, a: u32, b: u32, cut: Cut) {
+        if cut == Cut::Reset {
+            return self.reset(a, b);
+        }
+        for (from, to) in [(a, b), (b, a)] {
+            let pipes = self.network.pipes.range((from, to, 0)..=(from, to, u32::MAX));
+            pipes.for_each(|(_, (pipe, _))| pipe.lock().unwrap().cut = Some((0, cut)));
+        }
+        // Loopback loses nothing, so the ranks of one host do not replace a silent control connection.
+        if self.cluster.hosts[a as usize] != self.cluster.hosts[b as usize] {
+            let connections = self.direct_connections(a, b);
+            self.network.silent.extend(connections);
+        }
+    }
+
+    /// Has the next `count` connections of links cut in some way, each after at most `bytes` in one direction.
+    pub fn cut_new_links(&mut self, count: usize, bytes: usize) {
+        self.network.cuts = (count, bytes);
+    }
+
+    /// Whether two ranks can reach each other now, with no relay.
+    pub fn joins(&self, a: u32, b: u32) -> bool {
+        self.cluster.is_direct(a, b) && self.network.is_open(a, b)
+    }
+
+    pub(super) fn is_on_same_side(&self, a: u32, b: u32) -> bool {
+        self.network.partition.contains(&a) == self.network.partition.contains(&b)
+    }
+
+    /// Whether a new connection along `route` would reach its end.
+    pub(super) fn works(&self, route: &[u32]) -> bool {
+        relays(route).iter().all(|&relay| self.runs(relay)) && self.delivers(route)
+    }
+
+    /// Whether a probe would find that a path of a link's connection does not work.
+    pub(super) fn fails_probe(&self, a: u32, b: u32, generation: u32) -> bool {
+        [(a, b), (b, a)]
+            .iter()
+            .filter_map(|&(from, to)| self.network.pipes.get(&(from, to, generation)))
+            .any(|(pipe, route)| {
+                pipe.lock().unwrap().cut == Some((0, Cut::Rail)) || !self.works(route)
+            })
+    }
+
+    /// Each direction of the control connection between two ranks, unless it is relayed.
+    fn direct_connections(&self, a: u32, b: u32) -> Vec<(u32, u32, u64)> {
+        let direction = |(from, to): (u32, u32)| {
+            Some((from, to, *self.ranks[to as usize].as_ref()?.connections.get(&from)?))
+        };
+        let all = [(a, b), (b, a)].into_iter().filter_map(direction);
+        all.filter(|key| !self.network.routes.contains_key(key)).collect()
     }
 
     /// Ends the links and the relayed control connections whose routes are `chosen`. The links lose the
     /// bytes that were on their way.
     pub(super) fn end_connections(&mut self, chosen: impl Fn(&[u32]) -> bool) {
         for (&(_, to, _), (pipe, _)) in self.network.pipes.iter().filter(|(_, (_, r))| chosen(r)) {
-            let mut pipe = pipe.lock().unwrap();
-            pipe.bytes.clear();
-            pipe.closed = true;
+            pipe.lock().unwrap().reset();
             self.waker(to).wake();
         }
         let ended = self.network.routes.iter().filter(|(_, route)| chosen(route));
         for (from, to, connection) in Vec::from_iter(ended.map(|(key, _)| *key)) {
-            self.send(from, to, connection, Packet::End);
+            self.send(from, to, connection, Packet::End(true));
         }
     }
 
@@ -176,80 +218,43 @@ impl Simulator {
         let direct = [from, to];
         let route = self.network.routes.get(&(from, to, connection)).map_or(&direct[..], |r| r);
         let is_dead = |&relay: &u32| self.ranks[relay as usize].is_none();
-        if matches!(packet, Packet::Message(_)) && relays(route).iter().any(is_dead) {
-            // The message is lost with the relay.
+        let is_silent = self.network.silent.contains(&(from, to, connection));
+        if is_silent || (matches!(packet, Packet::Message(_)) && relays(route).iter().any(is_dead))
+        {
+            // The packet is lost.
         } else if !self.delivers(route) {
             self.network.held.entry((from, to)).or_default().push((connection, packet));
         } else if let Some(rank) = &mut self.ranks[to as usize] {
             rank.inbox.push_back((from, connection, packet));
             self.wake(to);
-        } else if matches!(packet, Packet::Connected) {
-            self.send(to, from, connection, Packet::End);
+        } else if matches!(packet, Packet::Connected(..)) {
+            self.send(to, from, connection, Packet::End(true));
         }
     }
 
-    pub(super) fn dial(&mut self, from: u32, to: u32, link: Option<u32>) {
-        if self.network.dialling.insert((from, to, link)) {
-            let when = self.now + self.rng.delay(self.latency);
-            self.enqueue(
-                when,
-                Step::Dial(Dial { from, to, link, until: self.now + DIAL_PATIENCE }),
+    pub(super) fn connect(&mut self, generation: u32, route: &[u32]) {
+        self.network.connections += 1;
+        for (from, to, route) in both_ways(route) {
+            let is_relayed = !relays(&route).is_empty();
+            if is_relayed {
+                self.network.routes.insert((from, to, self.network.connections), route);
+            }
+            self.send(
+                from,
+                to,
+                self.network.connections,
+                Packet::Connected(generation, is_relayed),
             );
         }
     }
 
-    pub(super) fn try_dial(&mut self, dial: Dial) {
-        let Dial { from, to, link, until } = dial;
-        // As in the product, a rank avoids only those relays that it knows to be gone.
-        let dialler = self.ranks[from as usize].as_ref();
-        let usable = |relay| dialler.is_some_and(|rank| !rank.detector.is_gone(relay));
-        let route = self.cluster.route(from, to, usable);
-        let open = route.as_ref().is_some_and(|route| {
-            relays(route).iter().all(|&relay| self.runs(relay)) && self.delivers(route)
-        });
-        let is_closed = self.cluster.is_direct(from, to) && self.ranks[to as usize].is_none();
-        let refused = route.is_none() || (open && is_closed && link.is_none());
-        let works = open && self.runs(from) && self.runs(to);
-        if !works && !refused && self.now < until {
-            return self.enqueue(self.now + REDIAL, Step::Dial(dial));
-        }
-        self.network.dialling.remove(&(from, to, link));
-        let Some(rank) = &mut self.ranks[from as usize] else { return };
-        let route = route.unwrap_or_default();
-        match link {
-            None if !works => rank.inbox.push_back((to, 0, Packet::Unreachable)),
-            None if rank.connections.contains_key(&to) => {}
-            None => self.connect(from, to, &route),
-            Some(attempt) if works => self.link(from, to, attempt, &route),
-            Some(attempt) => {
-                let fault =
-                    Fault::new(FaultKind::Network, format!("there is no path to rank {to}"))
-                        .blaming(to);
-                rank.events.push_back(Event::Unreachable { peer: to, generation: attempt, fault });
-            }
-        }
-        self.wake(from);
-    }
-
-    fn connect(&mut self, a: u32, b: u32, route: &[u32]) {
-        let fresh = self.network.fresh.entry((a.min(b), a.max(b))).or_insert(self.now);
-        if *fresh <= self.now {
-            *fresh = self.now + 2 * self.latency;
-            self.network.connections += 1;
-            for (from, to, route) in both_ways(route) {
-                if !relays(&route).is_empty() {
-                    self.network.routes.insert((from, to, self.network.connections), route);
-                }
-                self.send(from, to, self.network.connections, Packet::Connected);
-            }
-        }
-    }
-
-    fn link(&mut self, a: u32, b: u32, attempt: u32, route: &[u32]) {
-        if self.network.pipes.contains_key(&(a, b, attempt)) {
-            return;
-        }
+    pub(super) fn link(&mut self, generation: u32, route: &[u32]) {
         let pipes: [Arc<Mutex<Pipe>>; 2] = Default::default();
+        if let (count @ 1.., bytes) = self.network.cuts {
+            let cut = [Cut::Reset, Cut::Reset, Cut::Rail, Cut::Connection][self.rng.below(4)];
+            pipes[self.rng.below(2)].lock().unwrap().cut = Some((self.rng.below(bytes), cut));
+            self.network.cuts.0 = count - 1;
+        }
         for (end, (me, peer, route)) in both_ways(route).into_iter().enumerate() {
             let connection = Box::new(SimConnection {
                 incoming: Arc::clone(&pipes[1 - end]),
@@ -259,13 +264,8 @@ impl Simulator {
                 peer: self.waker(peer),
             });
             let relays = relays(&route).to_vec();
-            self.rank(me).events.push_back(Event::Linked {
-                peer,
-                generation: attempt,
-                connection,
-                relays,
-            });
-            self.network.pipes.insert((me, peer, attempt), (Arc::clone(&pipes[end]), route));
+            self.rank(me).events.push_back(Event::Linked { peer, generation, connection, relays });
+            self.network.pipes.insert((me, peer, generation), (Arc::clone(&pipes[end]), route));
         }
     }
 
@@ -278,14 +278,9 @@ impl Simulator {
             && relays(route).iter().all(|&relay| self.runs(relay))
     }
 
-    /// Acts on a change to a rank that may be a relay.
-    pub(super) fn update_relayed_paths(&mut self) {
-        if self.cluster.has_relays() {
-            self.update_paths();
-        }
-    }
-
-    fn update_paths(&mut self) {
+    /// Acts on a change to the network, or to a rank, which may be a relay.
+    pub(super) fn update_paths(&mut self) {
+        self.retry_dials(None);
         for (pipe, route) in self.network.pipes.values() {
             pipe.lock().unwrap().blocked = !self.delivers(route);
         }

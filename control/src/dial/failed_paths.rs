@@ -1,0 +1,179 @@
+//! Which of this host's interfaces have stopped reaching which hosts.
+//!
+//! A path that is down is dialled last, and is not used as a further rail. The control plane probes it, after a
+//! hold-off that doubles with each failure, and takes it back once it works.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ringway_base::clock;
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+
+use super::Dialler;
+
+const FIRST_HOLD_OFF: Duration = Duration::from_secs(1);
+const LONGEST_HOLD_OFF: Duration = Duration::from_secs(256);
+/// A path that has worked for this long, and for twice its last hold-off, starts again from the first hold-off.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
+/// An interface that stops reaching several hosts within this time gets one warning.
+const SAME_FAILURE: Duration = Duration::from_secs(10);
+
+/// The way from one of this host's interfaces, or RDMA ports, to another host.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Path {
+    pub(crate) host: u32,
+    pub(crate) nic: String,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct FailedPaths {
+    table: Mutex<Table>,
+    changed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    records: FxHashMap<Path, Record>,
+    /// The paths that have gone down since the control plane last looked, with their hold-offs.
+    news: Vec<(Path, Duration)>,
+}
+
+#[derive(Debug)]
+struct Record {
+    is_down: bool,
+    /// When it went down or came back.
+    since: Instant,
+    hold_off: Duration,
+    warned: bool,
+}
+
+impl FailedPaths {
+    pub(crate) fn is_down(&self, path: &Path) -> bool {
+        self.table.lock().records.get(path).is_some_and(|record| record.is_down)
+    }
+
+    /// Waits for paths to go down, and returns each with the time for which it should be left alone.
+    pub(crate) async fn news(&self) -> Vec<(Path, Duration)> {
+        self.changed.notified().await;
+        std::mem::take(&mut self.table.lock().news)
+    }
+
+    /// Forgets the paths to a host that has no rank left.
+    pub(crate) fn forget(&self, host: u32) {
+        self.table.lock().records.retain(|path, _| path.host != host);
+    }
+
+    /// Notes a failure. Unless the path was down already, returns whether the failure deserves a warning.
+    fn fail(&self, path: &Path, now: Instant) -> Option<bool> {
+        let Table { records, news } = &mut *self.table.lock();
+        let hold_off = match records.get(path) {
+            Some(record) if record.is_down => return None,
+            Some(record) if now < record.since + STABLE_AFTER.max(2 * record.hold_off) => {
+                (2 * record.hold_off).min(LONGEST_HOLD_OFF)
+            }
+            _ => FIRST_HOLD_OFF,
+        };
+        let warned = !records.iter().any(|(other, record)| {
+            other.nic == path.nic
+                && record.is_down
+                && record.warned
+                && now < record.since + SAME_FAILURE
+        });
+        records.insert(path.clone(), Record { is_down: true, since: now, hold_off, warned });
+        news.push((path.clone(), hold_off));
+        self.changed.notify_one();
+        Some(warned)
+    }
+
+    /// Notes that the path worked at `when`. If it was down by then, returns whether that had a warning.
+    fn restore(&self, path: &Path, when: Instant, now: Instant) -> Option<bool> {
+        let mut table = self.table.lock();
+        let record = table.records.get_mut(path).filter(|one| one.is_down && one.since <= when)?;
+        (record.is_down, record.since) = (false, now);
+        Some(record.warned)
+    }
+}
+
+impl Dialler {
+    /// The path from `nic` to the host of `peer`.
+    pub(crate) fn path(&self, peer: u32, nic: &str) -> Path {
+        Path { host: self.roster.member(peer).host, nic: nic.into() }
+    }
+
+    /// Marks a path as down.
+    pub(crate) fn fail_path(&self, path: &Path, why: impl Display) {
+        let (nic, us, them) = (&path.nic, &self.roster.host(self.me).name, self.host_name(path));
+        let message = format_args!(
+            "the rail over {nic} has failed, from {us} to {them}: {why}\n  \
+             calls go on over any other path, and the rail is used again once it works"
+        );
+        match self.failed_paths.fail(path, clock::now()) {
+            Some(true) => self.log.warn(message),
+            Some(false) => self.log.info(message),
+            None => {}
+        }
+    }
+
+    /// Marks a path as up if it has worked at `when`, after it went down. Returns whether that is news.
+    pub(crate) fn restore_path(&self, path: &Path, when: Instant) -> bool {
+        let (nic, us, them) = (&path.nic, &self.roster.host(self.me).name, self.host_name(path));
+        let message = format_args!("the rail over {nic} is back, from {us} to {them}");
+        let restored = self.failed_paths.restore(path, when, clock::now());
+        match restored {
+            Some(true) => self.log.warn(message),
+            Some(false) => self.log.info(message),
+            None => {}
+        }
+        restored.is_some()
+    }
+
+    fn host_name(&self, path: &Path) -> &str {
+        &self.roster.hosts[path.host as usize].name
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn path(host: u32, nic: &str) -> Path {
+        Path { host, nic: nic.into() }
+    }
+
+    #[test]
+    fn a_flapping_path_is_held_off_for_longer_each_time_until_it_has_been_stable() {
+        let (paths, rail, mut now) = (FailedPaths::default(), path(1, "eth1"), Instant::now());
+        for up_seconds in [0, 5, 5, 5, 70, 5] {
+            now += Duration::from_secs(up_seconds);
+            paths.fail(&rail, now).unwrap();
+            assert_eq!(paths.fail(&rail, now), None);
+            paths.restore(&rail, now, now).unwrap();
+        }
+        let hold_offs = Vec::from_iter(paths.table.lock().news.iter().map(|news| news.1.as_secs()));
+        assert_eq!(hold_offs, [1, 2, 4, 8, 1, 2]);
+    }
+
+    #[test]
+    fn an_interface_that_loses_many_hosts_at_once_gets_one_warning_each_way() {
+        let (paths, now) = (FailedPaths::default(), Instant::now());
+        let failed = [path(1, "eth1"), path(2, "eth1"), path(2, "eth0")];
+        assert_eq!(
+            failed.each_ref().map(|one| paths.fail(one, now)),
+            [true, false, true].map(Some)
+        );
+        assert_eq!(paths.fail(&path(3, "eth1"), now + SAME_FAILURE), Some(true));
+        let restored = failed.each_ref().map(|one| paths.restore(one, now, now));
+        assert_eq!(restored, [true, false, true].map(Some));
+    }
+
+    #[test]
+    fn a_connection_from_before_the_failure_does_not_restore_a_path() {
+        let (paths, rail, before) = (FailedPaths::default(), path(1, "eth1"), Instant::now());
+        let now = before + Duration::from_millis(1);
+        paths.fail(&rail, now);
+        assert_eq!(paths.restore(&rail, before, now), None);
+        assert!(paths.is_down(&rail));
+    }
+}

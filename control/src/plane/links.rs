@@ -1,0 +1,261 @@
+//! The control plane's side of the links: upgrading their connections, and knowing which paths each one uses.
+
+use std::time::{Duration, Instant};
+
+use ringway_base::clock;
+use ringway_base::timer::timeout;
+use ringway_transport::connection::Medium;
+use rustc_hash::FxHashMap;
+
+use super::pairing::Pairing;
+use super::path_probes;
+use super::relay_search::Hop;
+use super::task::{Context, TaskEvent};
+use crate::dial::{Path, Proven, Purpose, Rail};
+use crate::event::Event;
+use crate::reactor::Task;
+use crate::upgrade::{UpgradeError, Upgraded};
+
+/// How long an upgrade may take, beyond a number of round trips. After that its path has probably failed, and the
+/// next generation is dialled. The limit doubles each time, since the peer may be paused.
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(3);
+const UPGRADE_ROUND_TRIPS: u32 = 20;
+/// The further time of a link's first upgrade, and of one that may try several RDMA routes.
+const SLOW_UPGRADE: Duration = Duration::from_secs(10);
+/// The pause before an upgrade that found no allowed transport is tried again. It doubles up to 64 times this.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+pub(super) struct Links {
+    context: Context,
+    by_peer: FxHashMap<u32, Link>,
+}
+
+/// A link's latest connection.
+struct Link {
+    generation: u32,
+    chosen_at: Instant,
+    /// The sockets that carry its data, or that its upgrade is using.
+    rails: Vec<Rail>,
+    relays: Vec<u32>,
+    round_trip: Duration,
+    /// Its upgrade, or a probe of its paths.
+    work: Option<Task>,
+    history: History,
+}
+
+/// What outlasts a connection.
+#[derive(Default)]
+struct History {
+    has_worked: bool,
+    /// How many upgrades in a row have failed, and when the first of them did.
+    failures: Option<(u32, Instant)>,
+    /// The route of its first RDMA connection, which is the best one, and whether it is using that.
+    verbs: Option<(String, bool)>,
+}
+
+impl Links {
+    pub(super) fn new(context: Context) -> Self {
+        Self { context, by_peer: FxHashMap::default() }
+    }
+
+    pub(super) fn has_worked(&self, peer: u32) -> bool {
+        self.by_peer.get(&peer).is_some_and(|link| link.history.has_worked)
+    }
+
+    pub(super) fn is_relayed(&self, peer: u32) -> bool {
+        self.first_hop(peer) != peer
+    }
+
+    /// The rank at the other end of the link's sockets.
+    pub(super) fn first_hop(&self, peer: u32) -> u32 {
+        self.by_peer.get(&peer).and_then(|link| link.relays.first().copied()).unwrap_or(peer)
+    }
+
+    /// Forgets a link that is closed, or whose peer is gone.
+    pub(super) fn remove(&mut self, peer: u32, pairing: &mut Pairing) {
+        self.by_peer.remove(&peer);
+        pairing.cancel(peer, Purpose::Link(0));
+    }
+
+    /// Every link's peer, with each of its rails.
+    pub(super) fn rails(&self) -> impl Iterator<Item = (u32, &Rail)> {
+        self.by_peer
+            .iter()
+            .flat_map(|(&peer, link)| link.rails.iter().map(move |rail| (peer, rail)))
+    }
+
+    /// A peer whose link has left its RDMA route over `path`, and that route.
+    pub(super) fn lost_verbs_route(&self, path: &Path) -> Option<(u32, String)> {
+        self.by_peer.iter().find_map(|(&peer, link)| match &link.history.verbs {
+            Some((route, false)) if self.verbs_path(peer, route) == *path => {
+                Some((peer, route.clone()))
+            }
+            _ => None,
+        })
+    }
+
+    /// Starts making the next connection of the link to `peer`. The present one is used until then.
+    pub(super) fn renew(&self, peer: u32, failed_hop: Option<Hop>, pairing: &mut Pairing) {
+        if let Some(link) = self.by_peer.get(&peer) {
+            pairing.start(
+                peer,
+                Purpose::Link(link.generation.saturating_add(1)),
+                Duration::ZERO,
+                failed_hop,
+            );
+        }
+    }
+
+    /// Renews the links that do without a path that has come back.
+    pub(super) fn take_back(&self, path: &Path, pairing: &mut Pairing) {
+        let roster = &self.context.dialler.roster;
+        for (&peer, link) in
+            self.by_peer.iter().filter(|(peer, _)| roster.member(**peer).host == path.host)
+        {
+            let uses_it =
+                link.relays.is_empty() && link.rails.iter().any(|rail| rail.leaves_from(&path.nic));
+            let is_better = match &link.history.verbs {
+                Some((route, is_used)) if self.verbs_path(peer, route) == *path => !is_used,
+                // Shared memory and RDMA have no rails, and gain nothing from an interface.
+                _ => !uses_it && !link.rails.is_empty(),
+            };
+            if is_better {
+                self.renew(peer, None, pairing);
+            }
+        }
+    }
+
+    /// Begins to upgrade a connection that the pair has chosen.
+    pub(super) fn upgrade(&mut self, generation: u32, proven: Proven) {
+        let (peer, context) = (proven.peer, self.context.clone());
+        let history = self.by_peer.remove(&peer).map(|link| link.history).unwrap_or_default();
+        let is_slow = !history.has_worked || context.dialler.may_use_verbs(peer);
+        let limit = UPGRADE_TIMEOUT
+            + UPGRADE_ROUND_TRIPS * proven.round_trip
+            + SLOW_UPGRADE * u32::from(is_slow);
+        let limit = match history.failures {
+            // Loopback loses nothing.
+            _ if context.dialler.is_local(peer) => Duration::MAX,
+            failures => limit.saturating_mul(1 << failures.map_or(0, |(count, _)| count.min(16))),
+        };
+        let (rails, relays, round_trip) =
+            (vec![proven.rail.clone()], proven.relays.clone(), proven.round_trip);
+        let work = Some(Task::spawn(async move {
+            let late = context.dialler.broken(peer, &proven.path, &"the peer stopped answering");
+            let outcome =
+                timeout(limit, context.dialler.upgrade(proven)).await.unwrap_or(Err(late));
+            context.send(TaskEvent::Upgraded(peer, generation, outcome)).await;
+        }));
+        let link =
+            Link { generation, chosen_at: clock::now(), rails, relays, round_trip, work, history };
+        self.by_peer.insert(peer, link);
+    }
+
+    /// Takes the outcome of an upgrade. Returns what the engine should be told, and the paths that are thereby back.
+    pub(super) fn upgraded(
+        &mut self,
+        (peer, generation): (u32, u32),
+        outcome: Result<Upgraded, UpgradeError>,
+        pairing: &mut Pairing,
+    ) -> Option<(Event, Vec<Path>)> {
+        let link = self.by_peer.get_mut(&peer).filter(|link| link.generation == generation)?;
+        link.work = None;
+        let Upgraded { connection, rails } = match outcome {
+            Ok(upgraded) => upgraded,
+            Err(error) => return Some((self.retry(peer, error, pairing)?, Vec::new())),
+        };
+        (link.rails, link.history.has_worked, link.history.failures) = (rails, true, None);
+        let (dialler, relays, chosen_at) =
+            (&self.context.dialler, link.relays.clone(), link.chosen_at);
+        let nics =
+            link.rails.iter().filter(|_| relays.is_empty()).filter_map(|rail| rail.nic.as_ref());
+        let mut used = Vec::from_iter(nics.map(|nic| dialler.path(peer, nic)));
+        if connection.medium() == Medium::Verbs {
+            link.history.verbs.get_or_insert_with(|| (connection.path().into(), true));
+        }
+        if let Some((route, is_used)) = &mut link.history.verbs {
+            *is_used = route == connection.path();
+            let (route, is_used) = (route.clone(), *is_used);
+            match self.verbs_path(peer, &route) {
+                path if is_used => used.push(path),
+                path => dialler.fail_path(&path, format_args!("{route} no longer works")),
+            }
+        }
+        used.retain(|path| dialler.restore_path(path, chosen_at));
+        Some((Event::Linked { peer, generation, connection, relays }, used))
+    }
+
+    /// Probes the paths of a link that has fallen silent, unless that is under way.
+    pub(super) fn probe(&mut self, (peer, generation): (u32, u32), round_trip: Duration) {
+        let link = self.by_peer.get_mut(&peer);
+        let Some(link) = link.filter(|link| link.generation == generation && link.work.is_none())
+        else {
+            return;
+        };
+        let (context, rails, relays) =
+            (self.context.clone(), link.rails.clone(), link.relays.clone());
+        let round_trip =
+            if relays.is_empty() { round_trip } else { round_trip.max(link.round_trip) };
+        link.work = Some(Task::spawn(async move {
+            let mut failed_hop = None;
+            match &relays[..] {
+                [] => path_probes::probe_rails(&context.dialler, peer, &rails, round_trip).await,
+                // A link with no rails runs over RDMA, and only its setting up was relayed.
+                _ if rails.is_empty() => {}
+                _ => {
+                    failed_hop =
+                        path_probes::probe_relays(&context, peer, &relays, round_trip).await
+                }
+            }
+            context.send(TaskEvent::Probed(peer, generation, failed_hop)).await;
+        }));
+    }
+
+    /// Renews a link if its probe has found a path that does not work.
+    pub(super) fn probed(
+        &mut self,
+        (peer, generation): (u32, u32),
+        failed_hop: Option<Hop>,
+        pairing: &mut Pairing,
+    ) {
+        let Some(link) = self.by_peer.get_mut(&peer).filter(|link| link.generation == generation)
+        else {
+            return;
+        };
+        link.work = None;
+        let dialler = &self.context.dialler;
+        let mut nics = link
+            .rails
+            .iter()
+            .filter(|_| link.relays.is_empty())
+            .filter_map(|rail| rail.nic.as_ref());
+        if failed_hop.is_some()
+            || nics.any(|nic| dialler.failed_paths.is_down(&dialler.path(peer, nic)))
+        {
+            self.renew(peer, failed_hop, pairing);
+        }
+    }
+
+    /// Dials again after a failed upgrade. Returns the failure if the engine should hear of it: at once if the link
+    /// has never worked and its ranks lack a transport, and otherwise once an outage would be over.
+    fn retry(&mut self, peer: u32, error: UpgradeError, pairing: &mut Pairing) -> Option<Event> {
+        let Link { generation, history, .. } = self.by_peer.get_mut(&peer)?;
+        let (now, next) = (clock::now(), generation.saturating_add(1));
+        let (count, since) = history.failures.get_or_insert((0, now));
+        let (fault, is_lasting, delay) = match error {
+            UpgradeError::Broken(fault) => (fault, false, Duration::ZERO),
+            UpgradeError::Impossible(fault) => {
+                (fault, !history.has_worked, RETRY_AFTER * (1 << (*count).min(6)))
+            }
+        };
+        *count = count.saturating_add(1);
+        pairing.start(peer, Purpose::Link(next), delay, None);
+        let is_overdue = self.context.patience.is_some_and(|patience| now - *since >= patience);
+        (is_lasting || is_overdue).then_some(Event::Unreachable { peer, generation: next, fault })
+    }
+
+    /// A route's description begins with the name of this end's port.
+    fn verbs_path(&self, peer: u32, route: &str) -> Path {
+        self.context.dialler.path(peer, route.split(' ').next().unwrap_or_default())
+    }
+}
