@@ -66,6 +66,18 @@ impl Host {
         self.last_nic(|nic| nic.rate_mbps = Some(mbps))
     }
 
+    /// Makes the last interface send each TCP segment as a packet of its own, and not in batches.
+    pub fn no_offload(self) -> Self {
+        let nic = self.nics.last().expect("an interface comes before its properties");
+        let command = format!("link set {} gso_max_segs 1", nic.name);
+        self.ip(command)
+    }
+
+    /// Removes its IPv6 addresses, the link-local ones included.
+    pub fn ipv4_only(self) -> Self {
+        self.sysctl("net.ipv6.conf.all.disable_ipv6", 1)
+    }
+
     /// Adds a route, in the words of `ip route add`: `default via 10.0.0.1`.
     pub fn route(self, route: impl AsRef<str>) -> Self {
         self.ip(format!("route add {}", route.as_ref()))

@@ -18,6 +18,8 @@
 
 #![allow(dead_code, reason = "each binary uses a part of this")]
 
+pub mod delay;
+pub mod faults;
 mod host;
 mod namespace;
 pub mod processes;
@@ -32,7 +34,7 @@ use std::{env, fs, thread};
 pub use host::Host;
 use namespace::Namespace;
 pub use wiring::Uplink;
-use wiring::Wiring;
+use wiring::{Port, Wiring};
 
 use crate::common::job::{self, Job};
 use crate::common::wait_until;
@@ -45,6 +47,7 @@ pub const MASTER_PORT: u16 = 29500;
 pub struct Lab {
     hosts: BTreeMap<String, Namespace>,
     switches: Option<Namespace>,
+    ports: Vec<Port>,
 }
 
 /// Bytes through an interface since it was made, headers included.
@@ -66,10 +69,7 @@ impl Lab {
             return Some(Self::default());
         }
         if let Some(why) = why_unsupported() {
-            assert!(env::var_os("CI").is_none(), "CI is set, but no cluster can be built: {why}");
-            let test = thread::current().name().unwrap_or("a test").to_owned();
-            // `eprintln` would be captured, and the test would pass in silence.
-            let _ = writeln!(io::stderr(), "SKIPPED {test}: no cluster can be built: {why}");
+            skip(&format!("no cluster can be built: {why}"));
             return None;
         }
         let hosts: Vec<_> = hosts.into_iter().collect();
@@ -144,7 +144,7 @@ impl Lab {
         ports?;
         let named: BTreeMap<_, _> = hosts.iter().map(|h| h.name.clone()).zip(spaces).collect();
         assert_eq!(named.len(), hosts.len(), "two hosts have the same name");
-        Ok(Self { hosts: named, switches: Some(switches) })
+        Ok(Self { hosts: named, switches: Some(switches), ports: wiring.ports() })
     }
 }
 
@@ -156,6 +156,14 @@ impl Traffic {
         let columns: Vec<usize> = row.split_whitespace().map(|n| n.parse().unwrap()).collect();
         Some(Self { received: columns[0], sent: columns[8] })
     }
+}
+
+/// Says that the current test is skipped, or fails if `CI` is set.
+fn skip(why: &str) {
+    assert!(env::var_os("CI").is_none(), "CI is set, but {why}");
+    let test = thread::current().name().unwrap_or("a test").to_owned();
+    // `eprintln` would be captured, and the test would pass in silence.
+    let _ = writeln!(io::stderr(), "SKIPPED {test}: {why}");
 }
 
 /// Why this machine cannot build a small cluster that uses every feature, if it cannot. If it can, then any other

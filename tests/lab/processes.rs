@@ -1,4 +1,4 @@
-//! Running a job's processes together, within a time limit.
+//! Running a job's processes together, within a time limit, and telling what state one is in.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -28,6 +28,21 @@ pub fn run(commands: Vec<Command>, limit: Duration, scratch: &Path) -> Result<St
         let stderr = read(&stderr).replace('\0', "");
         stderr.lines().take(ERROR_LINES).fold(why, |text, line| text + "\n  " + line)
     })
+}
+
+/// Whether a process has ended, even if nobody has waited for it yet.
+pub fn has_ended(pid: u32) -> bool {
+    matches!(state(pid), None | Some('Z' | 'X'))
+}
+
+/// Whether a signal has stopped a process.
+pub fn is_stopped(pid: u32) -> bool {
+    state(pid) == Some('T')
+}
+
+fn state(pid: u32) -> Option<char> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next()
 }
 
 /// Dropping it ends the processes that are left.

@@ -11,6 +11,16 @@ pub struct Uplink {
     pub rate_mbps: u32,
 }
 
+/// A port of a switch, and the interface that is plugged into it.
+pub struct Port {
+    pub name: String,
+    pub bridge: String,
+    pub host: String,
+    pub nic: String,
+    /// The interface's addresses, without their prefix lengths.
+    pub addresses: Vec<String>,
+}
+
 pub struct Wiring<'a> {
     hosts: &'a [Host],
     uplinks: &'a [Uplink],
@@ -37,6 +47,17 @@ impl<'a> Wiring<'a> {
         let switches = plugs.iter().map(|plug| plug.nic.switch.as_str());
         let switches = switches.chain(uplinks.iter().flat_map(|uplink| uplink.switches)).collect();
         Self { hosts, uplinks, plugs, switches }
+    }
+
+    pub fn ports(&self) -> Vec<Port> {
+        let port = |plug: &Plug<'_>| Port {
+            name: format!("port{}", plug.number),
+            bridge: self.bridge(&plug.nic.switch),
+            host: self.hosts[plug.host].name.clone(),
+            nic: plug.nic.name.clone(),
+            addresses: plug.cidrs().map(|cidr| cidr.split('/').next().unwrap().into()).collect(),
+        };
+        self.plugs.iter().map(port).collect()
     }
 
     /// Makes the switches and cables, and hands each interface to the process `pid` gives for its host.
@@ -78,12 +99,12 @@ impl<'a> Wiring<'a> {
     pub fn host_script(&self, index: usize) -> String {
         let host = &self.hosts[index];
         let (mut ip, mut tc) = (vec!["link set lo up".to_owned()], Vec::new());
-        for plug @ Plug { number, nic, .. } in self.plugs.iter().filter(|plug| plug.host == index) {
+        for plug @ Plug { nic, .. } in self.plugs.iter().filter(|plug| plug.host == index) {
             let name = &nic.name;
             // The kernel's own link-local address would appear some time after the host is ready.
             ip.push(format!("link set {name} addrgenmode none"));
             ip.push(format!("link set {name} up"));
-            for address in nic.addresses.iter().chain([&format!("fe80::{number:x}/64")]) {
+            for address in plug.cidrs() {
                 let at_once = if address.contains(':') { "nodad" } else { "" };
                 ip.push(format!("address add {address} dev {name} {at_once}"));
             }
@@ -126,6 +147,11 @@ impl<'a> Wiring<'a> {
 }
 
 impl Plug<'_> {
+    /// The addresses that the interface was given, and its link-local one.
+    fn cidrs(&self) -> impl Iterator<Item = String> {
+        self.nic.addresses.iter().cloned().chain([format!("fe80::{:x}/64", self.number)])
+    }
+
     fn mac(&self) -> String {
         format!("02:00:00:00:{:02x}:{:02x}", self.number >> 8, self.number & 0xff)
     }
