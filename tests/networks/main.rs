@@ -8,6 +8,7 @@ mod lab;
 mod addresses;
 mod checks;
 mod harness;
+mod healing;
 mod hierarchy;
 mod ifname;
 mod leaks;

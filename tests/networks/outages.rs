@@ -1,12 +1,13 @@
-//! Networks that fail, or are merely slow, under a running job.
+//! Network failures that cost a running job some of its ranks.
 
 use nix::sys::signal::Signal;
 use ringway::ErrorKind;
 
-use crate::checks::{assert_quiet, cluster, nodes, on_lan};
+use crate::checks::{cluster, nodes, on_lan};
+use crate::common::assert_mentions;
 use crate::common::job::Ranks;
 use crate::common::survival::survive;
-use crate::common::{assert_mentions, check_float_sum};
+use crate::lab::faults::Fault;
 use crate::lab::{Host, Lab};
 
 /// The single call site that starts these jobs. All ranks are at work when it returns.
@@ -24,39 +25,11 @@ fn on_one_lan(size: usize) -> Option<(Lab, Ranks)> {
     Some((lab, ranks))
 }
 
-/// Makes the hosts of `near` apply `verdict` to all TCP between them and those of `far`.
-fn sever(lab: &Lab, near: &[usize], far: &[usize], verdict: &str) {
-    let set = |address: fn(usize) -> String| {
-        far.iter().map(|rank| address(rank + 1)).collect::<Vec<_>>().join(", ")
-    };
-    let (v4, v6) = (set(|n| format!("10.0.0.{n}")), set(|n| format!("fe80::{n:x}")));
-    let rules = format!(
-        "nft -f - <<END
-        table inet outage {{
-            chain arriving {{
-                type filter hook input priority 0
-                ip saddr {{ {v4} }} meta l4proto tcp {verdict}
-                ip6 saddr {{ {v6} }} meta l4proto tcp {verdict}
-            }}
-        }}\nEND"
-    );
-    near.iter().for_each(|rank| drop(lab.shell(&format!("node{rank}"), &rules)));
-}
-
-fn part(lab: &Lab, one: &[usize], other: &[usize]) {
-    sever(lab, one, other, "drop");
-    sever(lab, other, one, "drop");
-}
-
-#[test]
-fn a_saturated_link_raises_no_alarm_and_no_warning() {
-    let Some(lab) = cluster(3, |host, n| on_lan(host, n).rate(10)) else { return };
-    // Each rank sends 16 MB, which takes longer than the first warning does.
-    let job = lab.job("10.0.0.1", &nodes(3)).env("RINGWAY_DEAD_AFTER", "3s");
-    assert_quiet(&job.run(|world| {
-        check_float_sum(&world, 3_000_000)?;
-        world.close()
-    }));
+/// Splits the cluster in two. Each of its hosts must be in `near` or in `far`.
+fn part<'a>(lab: &'a Lab, near: &[usize], far: &[usize]) -> Fault<'a> {
+    let hosts = nodes(near.len() + far.len());
+    let names = |side: &[usize]| side.iter().map(|&at| hosts[at].as_str()).collect::<Vec<_>>();
+    lab.partition(&names(near), &names(far))
 }
 
 #[test]
@@ -77,9 +50,9 @@ fn a_host_of_several_ranks_that_comes_back_too_late_disturbs_nobody() {
     let Some(lab) = cluster(3, on_lan) else { return };
     let hosts: Vec<_> = (0..9).map(|rank| format!("node{}", rank / 3)).collect();
     let mut ranks = at_work(&lab, &hosts, |_| "10.0.0.1");
-    part(&lab, &[1], &[0, 2]);
+    let outage = part(&lab, &[1], &[0, 2]);
     ranks.all_say(0..9, "paused");
-    nodes(3).iter().for_each(|host| drop(lab.shell(host, "nft delete table inet outage")));
+    outage.lift();
     ranks.release(&Vec::from_iter(0..9));
     for exit in ranks.went_on(&[0, 1, 2, 6, 7, 8]) {
         assert_mentions(exit.stdout, &["met RankLost", "(node1, pid", "silent for 3s"]);
@@ -87,36 +60,6 @@ fn a_host_of_several_ranks_that_comes_back_too_late_disturbs_nobody() {
     for rank in 3..6 {
         ranks.wait(rank).assert_error(ErrorKind::Excluded, &[]);
     }
-}
-
-fn assert_all_go_on_after_a_broken_path(mut ranks: Ranks) {
-    ranks.release(&[0, 1, 2, 3]);
-    for exit in ranks.went_on(&[0, 1, 2, 3]) {
-        exit.assert_met(ErrorKind::Network, None, &["rank 1 (node1", "rank 2 (node2"]);
-    }
-}
-
-#[test]
-fn a_path_that_is_reset_for_a_while_costs_no_rank() {
-    let Some((lab, mut ranks)) = on_one_lan(4) else { return };
-    sever(&lab, &[1], &[2], "reject with tcp reset");
-    ranks.all_say(0..4, "paused");
-    lab.shell("node1", "nft delete table inet outage");
-    assert_all_go_on_after_a_broken_path(ranks);
-}
-
-#[test]
-fn a_path_that_is_reset_for_good_costs_no_rank() {
-    let Some((lab, ranks)) = on_one_lan(4) else { return };
-    sever(&lab, &[1], &[2], "reject with tcp reset");
-    assert_all_go_on_after_a_broken_path(ranks);
-}
-
-#[test]
-fn a_path_that_drops_every_packet_costs_no_rank() {
-    let Some((lab, ranks)) = on_one_lan(4) else { return };
-    part(&lab, &[1], &[2]);
-    assert_all_go_on_after_a_broken_path(ranks);
 }
 
 fn assert_only_one_side_goes_on(winners: &[usize], losers: &[usize]) {

@@ -1,15 +1,11 @@
 //! One link over several interfaces, or several connections on one.
 
-use ringway::{ErrorKind, Group, Result};
+use ringway::{Group, Result};
 
 use crate::checks::{BYTES, assert_spared, cluster, nodes, on_lan, only_the_rendezvous, sum};
+use crate::common::assert_mentions;
 use crate::common::every::check_every_collective;
-use crate::common::{MIB, assert_mentions};
 use crate::lab::{Host, Lab};
-
-fn on_two_networks(host: Host, n: usize) -> Host {
-    on_lan(host, n).nic("eth1", "second", format!("10.1.0.{n}/24"))
-}
 
 /// Prints the interfaces of its rails to the next rank, in order of name.
 fn show_rails(world: Group) -> Result<()> {
@@ -70,26 +66,6 @@ fn only_proven_and_distinct_paths_that_the_settings_allow_are_rails() {
         if index == 0 {
             assert_spared(&lab, "node1", "eth1");
         }
-    }
-}
-
-#[test]
-fn a_rail_that_is_reset_breaks_its_link_and_is_named() {
-    let Some(lab) = cluster(2, on_two_networks) else { return };
-    let mut ranks =
-        lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
-            sum(&world)?;
-            println!("ready");
-            loop {
-                world.broadcast(&mut vec![0u8; 4 * MIB], 0)?;
-            }
-        });
-    (0..2).for_each(|rank| ranks.wait_for(rank, "ready"));
-    let rules = "add table inet cut; add chain inet cut input { type filter hook input priority 0; }; \
-                 add rule inet cut input iifname eth1 meta l4proto tcp reject with tcp reset";
-    lab.shell("node1", &format!("nft '{rules}'"));
-    for exit in ranks.wait_for_all() {
-        exit.assert_error(ErrorKind::Network, &["the link between", "eth1, 10.1.0."]);
     }
 }
 
