@@ -1,5 +1,6 @@
 //! One job makes every kind of call for a long time, and holds no more at the end than early on.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use ringway::{Group, Op, OutOfPlace, Result};
@@ -12,10 +13,10 @@ use crate::{Rng, setting};
 const RANKS: usize = 8;
 /// A whole buffer has under `2^BITS` words, which is 2 MiB.
 const BITS: usize = 19;
-const ROUNDS_PER_LAP: usize = 40;
+pub const ROUNDS_PER_LAP: usize = 40;
 const WARM_UP_LAPS: usize = 4;
 /// A rank's own buffers become resident as far as the timing of its peers makes it use them.
-const RESIDENT_SLACK_KIB: usize = 8 << 10;
+pub const RESIDENT_SLACK_KIB: usize = 8 << 10;
 const HEAP_SLACK_KIB: usize = 512;
 
 #[test]
@@ -32,15 +33,12 @@ fn mixed_calls_stay_right_and_hold_no_more_as_time_passes() {
 
 fn soak(world: Group) -> Result<()> {
     let mut rng = Rng::new(parameter("SEED"));
-    // At the largest size they make every link.
-    (0..KINDS).try_for_each(|kind| call(&world, kind, 1 << BITS, &mut rng))?;
-    (0..WARM_UP_LAPS).try_for_each(|_| lap(&world, &mut rng).map(drop))?;
-    let warm = lap(&world, &mut rng)?;
+    let warm = warm_up(&world, &mut rng, Duration::ZERO)?;
     println!("warm: {warm:?}");
 
     let (began, length) = (Instant::now(), Duration::from_secs(parameter("SECONDS") as u64));
     for laps in 1usize.. {
-        let now = lap(&world, &mut rng)?;
+        let now = lap(&world, &mut rng, Duration::ZERO)?;
         let mut over = [u8::from(began.elapsed() >= length)];
         world.broadcast(&mut over, 0)?;
         if over == [1] || laps.is_power_of_two() {
@@ -56,17 +54,28 @@ fn soak(world: Group) -> Result<()> {
     world.close()
 }
 
-/// Returns what the rank holds after it, while no other rank is ahead.
-fn lap(world: &Group, rng: &mut Rng) -> Result<Holdings> {
+/// Returns what the rank holds once its links and buffers exist.
+pub fn warm_up(world: &Group, rng: &mut Rng, rest: Duration) -> Result<Holdings> {
+    // At the largest size they make every link.
+    (0..KINDS).try_for_each(|kind| call(world, kind, 1 << BITS, rng))?;
+    (0..WARM_UP_LAPS).try_for_each(|_| lap(world, rng, rest).map(drop))?;
+    lap(world, rng, rest)
+}
+
+/// Makes random calls, and sleeps for `rest` before each. Returns what the rank holds after them, while no other
+/// rank is ahead.
+pub fn lap(world: &Group, rng: &mut Rng, rest: Duration) -> Result<Holdings> {
+    let size = world.size();
     for _ in 0..ROUNDS_PER_LAP {
+        thread::sleep(rest);
         let (kind, count) = (rng.below(KINDS), rng.count(BITS));
         let mut own = Rng::new(rng.below(1 << 30));
         if rng.below(3) > 0 {
             call(world, kind, count, &mut own)?;
             continue;
         }
-        let colors: Vec<_> = (0..RANKS).map(|_| rng.below(3)).collect();
-        let keys: Vec<_> = (0..RANKS).map(|_| rng.below(RANKS)).collect();
+        let colors: Vec<_> = (0..size).map(|_| rng.below(3)).collect();
+        let keys: Vec<_> = (0..size).map(|_| rng.below(size)).collect();
         let part = world.split(colors[world.rank()], keys[world.rank()])?;
         call(&part, kind, count, &mut own)?;
         if rng.below(2) == 0 {
