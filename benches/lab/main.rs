@@ -1,10 +1,13 @@
-//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|overlap]`.
+//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|overlap|healing]`.
+//!
+//! A name such as `healing/carrier` runs one row of that benchmark.
 
 #[path = "../../tests/common/mod.rs"]
 mod common;
 #[path = "../../tests/lab/mod.rs"]
 mod lab;
 
+mod healing;
 mod overlap;
 mod samples;
 mod startup;
@@ -13,7 +16,8 @@ mod work;
 use std::process::ExitCode;
 use std::{env, thread};
 
-const BENCHMARKS: [(&str, fn()); 2] = [("startup", startup::run), ("overlap", overlap::run)];
+const BENCHMARKS: [(&str, fn()); 3] =
+    [("startup", startup::run), ("overlap", overlap::run), ("healing", healing::run)];
 
 fn main() -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|a| a.starts_with('-'));
@@ -21,13 +25,14 @@ fn main() -> ExitCode {
     if !flags.iter().any(|flag| flag == "--bench") && !common::job::in_a_rank() {
         return ExitCode::SUCCESS;
     }
-    let known = BENCHMARKS.map(|(name, _)| name);
+    let known: Vec<_> =
+        BENCHMARKS.into_iter().map(|(name, _)| name).chain(healing::row_names()).collect();
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
-        eprintln!("the lab has no benchmark {name:?}, only {}", known.join(" and "));
+        eprintln!("the lab has no benchmark {name:?}, only {}", known.join(", "));
         return ExitCode::FAILURE;
     }
     for (name, run) in BENCHMARKS {
-        if !names.is_empty() && !names.iter().any(|wanted| wanted == name) {
+        if !names.is_empty() && !names.iter().any(|wanted| wanted.split('/').next() == Some(name)) {
             continue;
         }
         // A job passes its thread's name to its ranks, which leads them back here.

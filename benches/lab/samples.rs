@@ -26,7 +26,8 @@ pub fn verdict(met: bool) -> &'static str {
     if met { "met" } else { "missed" }
 }
 
-fn reported(exit: &Exit, name: &str) -> Vec<Duration> {
+/// One rank's samples of `name`, in order.
+pub fn reported(exit: &Exit, name: &str) -> Vec<Duration> {
     let values = exit.stdout.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
     values.map(|nanos| Duration::from_nanos(nanos.parse().unwrap())).collect()
 }
