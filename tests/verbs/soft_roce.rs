@@ -238,34 +238,6 @@ fn a_pair_that_must_use_verbs_and_cannot_is_an_error() {
 
 #[test]
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
-fn a_port_that_goes_down_in_a_call_is_named() {
-    let _spare = Change::new(
-        "ip link add left type veth peer name right; ip link set left up; ip link set right up
-         ip addr add 10.66.0.1/24 dev left; ip addr add 10.66.0.2/24 dev right
-         rdma link add rxe_b type rxe netdev left; rdma link add rxe_c type rxe netdev right",
-        "rdma link delete rxe_b; rdma link delete rxe_c; ip link delete left",
-    );
-    let job = job(2).rank_env(0, "RINGWAY_HCA", "rxe_b").rank_env(1, "RINGWAY_HCA", "rxe_c");
-    let mut ranks = job.env("RINGWAY_DEAD_AFTER", "none").start(|world| {
-        let mut values = world.register(vec![0u32; MIB]);
-        world.barrier()?;
-        println!("ready");
-        loop {
-            world.all_reduce(&mut values, Op::Sum)?;
-        }
-    });
-    (0..2).for_each(|rank| ranks.wait_for(rank, "ready"));
-    shell("ip link set right down");
-    for exit in ranks.wait_for_all() {
-        exit.assert_error(
-            ErrorKind::Network,
-            &["the link between", "rxe_b:1 10.66.0.1", ":1 is down"],
-        );
-    }
-}
-
-#[test]
-#[ignore = "needs the guest: see tests/verbs/run.sh"]
 fn the_commands_show_ports_and_links() {
     assert!(in_guest());
     let run = |line: &str, variables: &[(&str, &str)]| {

@@ -244,6 +244,11 @@ impl Links {
     }
 
     #[inline]
+    pub fn has_dirty(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
+    #[inline]
     pub(super) fn pop_dirty(&mut self) -> Option<u32> {
         let peer = self.dirty.pop_front()?;
         self.entry(peer).1 = false;

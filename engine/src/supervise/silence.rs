@@ -63,7 +63,7 @@ impl SilenceMonitor {
         self.next_tick
     }
 
-    /// Notes that bytes have moved. The ticks stop again once every link is idle.
+    /// Notes that a link is in use. The ticks stop again once every link is idle.
     #[inline]
     pub fn note_traffic(&mut self, now: Instant) {
         if self.next_tick.is_none() {

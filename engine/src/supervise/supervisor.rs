@@ -253,7 +253,7 @@ impl Supervisor {
         }
     }
 
-    /// Notes that bytes have moved on some link.
+    /// Notes that some link has read bytes, or has some to write.
     #[inline]
     pub fn note_traffic(&mut self) {
         self.silence.note_traffic(self.cx.now);
@@ -292,11 +292,11 @@ impl Supervisor {
             if exec.has_events() {
                 self.handle_events(exec);
             }
+            if exec.links().has_dirty() {
+ self.note_traffic();
+ }
             moved |= exec.flush();
             if !exec.has_events() {
-                if moved {
-                    self.note_traffic();
-                }
                 return moved;
             }
         }

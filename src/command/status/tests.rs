@@ -64,7 +64,7 @@ fn ranks_that_all_differ_still_fit_on_a_page_with_the_culprit_first() {
         let pair = [rank / 2 * 2, rank / 2 * 2 + 1];
         let peer = (rank == 3998).then_some(3999);
         let groups = vec![view(pair[0].into(), &pair, 1 + u64::from(peer.is_some()), peer)];
-        RankState::Alive(Activity { work: Some(format!("shard {rank}")), groups })
+        RankState::Alive(Activity { work: Some(format!("shard {rank}")), groups, ..Activity::default() })
     }));
     assert!(text.contains("by rank 3999\n  rank 3999 (node, pid 7): busy with"), "{text}");
     assert!(text.contains("--json\n\ngroup of ranks 3998-3999\n"), "{text}");
@@ -101,7 +101,7 @@ fn no_field_of_a_report_can_reach_the_terminal_or_a_rank_that_is_not_there() {
     let busy = RankState::Alive(Activity {
         work: Some(evil()),
         groups: vec![behind],
-        ..Activity::default()..Activity::default()
+        ..Activity::default()
     });
     let text = shown([alive([ahead]), busy, RankState::Lost(evil())]);
     assert_eq!((text.matches("\\u{1b}[2J").count(), text.find('\x1b')), (6, None), "{text}");

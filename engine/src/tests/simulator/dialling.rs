@@ -129,9 +129,6 @@ impl Simulator {
                         self.cancel_dial(key);
                     }
                 }
-                if std::env::var_os("DBG").is_some() {
-                    eprintln!("{:?} {key:?} {generation}", self.now);
-                }
                 match purpose {
                     Purpose::Control => self.connect(generation, &route),
                     Purpose::Link => self.link(generation, &route),
