@@ -23,6 +23,8 @@ pub use detector::message::Message;
 pub use detector::{FailureDetector, Output};
 pub use handle::{Control, Requests};
 pub use neighbour::{MAX_MESSAGE_BYTES, MAX_QUEUED};
+#[cfg(fuzzing)]
+pub use relay::{fuzz_replies, fuzz_route};
 
 pub use crate::event::{Event, Request};
 pub use crate::topology::neighbours;

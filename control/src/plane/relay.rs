@@ -10,6 +10,7 @@
 //! A relay copies bytes on its control thread and knows nothing of frames. It therefore works whatever its own rank is
 //! doing. It holds two buffers for each connection, and passes back-pressure on.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use bincode::{Decode, Encode};
 use ringway_base::timer::timeout;
 use ringway_base::{clock, codec, os, text};
-use tokio::io::copy_bidirectional_with_sizes;
+use tokio::io::{AsyncRead, copy_bidirectional_with_sizes};
 use tokio::sync::oneshot;
 
 use super::task::{Context, DialEvent};
@@ -41,6 +42,28 @@ struct Route {
     reached: usize,
 }
 
+impl Route {
+    /// Reads a route that leads to rank `me` next, in a job of `size` ranks, and counts `me` as passed.
+    async fn read(stream: &mut (impl AsyncRead + Unpin), me: u32, size: u32) -> Option<Self> {
+        let Self { ranks, reached } = codec::read(stream, MAX_MESSAGE_BYTES).await.ok()?;
+        // A route that went round in a circle would take a relay's buffers again on each lap.
+        let mut seen = BTreeSet::new();
+        let is_sound = ranks.get(reached) == Some(&me)
+            && ranks.iter().all(|&rank| rank < size && seen.insert(rank));
+        is_sound.then(|| Self { ranks, reached: reached + 1 })
+    }
+
+    /// The rank that comes next, unless this rank is the far end.
+    fn next(&self) -> Option<u32> {
+        self.ranks.get(self.reached).copied()
+    }
+
+    /// The relays, as the far end sees them.
+    fn into_relays(self) -> Vec<u32> {
+        self.ranks.into_iter().rev().skip(1).collect()
+    }
+}
+
 /// Reaches `peer` through `relays`, or says what went wrong. It counts the hops that are up in `reached`.
 pub(super) async fn dial(
     context: &Context,
@@ -53,13 +76,7 @@ pub(super) async fn dial(
     let dialled = async {
         let mut hop =
             extend(context, Route { ranks: [relays, &[peer]].concat(), reached: 0 }).await?;
-        let broke = |error: &dyn std::fmt::Display| format!("the relay broke off: {error}");
-        for _ in 0..=relays.len() {
-            let built: Result<(), String> =
-                codec::read(&mut hop.connection, MAX_MESSAGE_BYTES).await.map_err(|e| broke(&e))?;
-            built.map_err(|why| text::printable(&why, 1024))?;
-            reached.fetch_add(1, Relaxed);
-        }
+        await_hops(&mut hop.connection, relays.len() + 1, reached).await?;
         let (path, began) = (format!("{}, {through}", hop.path), clock::now());
         match context
             .dialler
@@ -81,23 +98,15 @@ pub(super) async fn dial(
 /// Serves a hop that another rank has dialled. This rank is either the route's destination, or relays the connection
 /// until it closes if it `may_relay`.
 pub(super) async fn serve(context: &Context, mut hop: Proven, may_relay: bool) -> Option<()> {
-    let route = timeout(TIMEOUT, codec::read(&mut hop.connection, MAX_MESSAGE_BYTES));
-    let mut route: Route = route.await.ok()?.ok()?;
-    let size = context.dialler.roster.size();
-    if route.ranks.get(route.reached) != Some(&context.dialler.me)
-        || route.ranks.iter().any(|&rank| rank >= size)
-    {
-        return None;
-    }
-    route.reached += 1;
-    if route.reached < route.ranks.len() && !may_relay {
+    let route = Route::read(&mut hop.connection, context.dialler.me, context.dialler.roster.size());
+    let route = timeout(TIMEOUT, route).await.ok()??;
+    if route.next().is_some() && !may_relay {
         let why = format!("rank {} is leaving", context.dialler.me);
         return codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok();
     }
     codec::write(&mut hop.connection, &Ok::<(), String>(())).await.ok()?;
-    if route.reached == route.ranks.len() {
-        let relays = route.ranks.into_iter().rev().skip(1).collect();
-        let proven = timeout(TIMEOUT, answer(context, hop, relays)).await.ok()??;
+    if route.next().is_none() {
+        let proven = timeout(TIMEOUT, answer(context, hop, route.into_relays())).await.ok()??;
         context.proven(proven).await;
         return Some(());
     }
@@ -117,10 +126,8 @@ pub(super) async fn serve(context: &Context, mut hop: Proven, may_relay: bool) -
 
 /// Makes the next hop of `route`, and passes the route on.
 async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
-    let (dialler, next) = (&context.dialler, route.ranks[route.reached]);
-    if next == dialler.me {
-        return Err("a malformed route".into());
-    }
+    let dialler = &context.dialler;
+    let next = route.next().filter(|&next| next != dialler.me).ok_or("a malformed route")?;
     let number = u64::from_le_bytes(os::random().map_err(|error| error.to_string())?);
     let (reply, hop) = oneshot::channel();
     context.report(DialEvent::NeedHop(next, Purpose::Hop(number), reply)).await;
@@ -128,6 +135,25 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
     let mut hop = hop.map_err(|fault| text::printable(&fault.text.replace("\n  ", "; "), 1024))?;
     codec::write(&mut hop.connection, &route).await.map_err(|error| error.to_string())?;
     Ok(hop)
+}
+
+/// Reads the word of each of `hops` that it is up, and counts them in `reached`.
+async fn await_hops(
+    stream: &mut (impl AsyncRead + Unpin),
+    hops: usize,
+    reached: &AtomicUsize,
+) -> Result<(), String> {
+    for _ in 0..hops {
+        let built: Result<(), String> =
+            codec::read(stream, MAX_MESSAGE_BYTES).await.map_err(|error| broke(&error))?;
+        built.map_err(|why| text::printable(&why, 1024))?;
+        reached.fetch_add(1, Relaxed);
+    }
+    Ok(())
+}
+
+fn broke(error: &dyn std::fmt::Display) -> String {
+    format!("the relay broke off: {error}")
 }
 
 async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
@@ -143,4 +169,40 @@ async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Prov
 fn describe(relays: &[u32]) -> String {
     let ranks: Vec<_> = relays.iter().map(|rank| format!("rank {rank}")).collect();
     format!("through {}", ranks.join(" and "))
+}
+
+/// What rank `me` makes of the route in `stream`: the next rank, or else the relays that it came through.
+#[cfg(fuzzing)]
+pub async fn fuzz_route(mut stream: &[u8], me: u32, size: u32) -> Option<Result<u32, Vec<u32>>> {
+    let route = Route::read(&mut stream, me, size).await?;
+    Some(route.next().ok_or_else(|| route.into_relays()))
+}
+
+/// What a dialler makes of the replies in `stream`, and how many of its `hops` are up.
+#[cfg(fuzzing)]
+pub async fn fuzz_replies(mut stream: &[u8], hops: usize) -> (Result<(), String>, usize) {
+    let reached = AtomicUsize::new(0);
+    (await_hops(&mut stream, hops, &reached).await, reached.into_inner())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_route_is_refused_unless_it_leads_here_through_distinct_ranks_of_the_job() {
+        let cases = [
+            (vec![1, 2, 3], 1, Some(Some(3))),
+            (vec![1, 2], 1, Some(None)),
+            (vec![1, 2, 3], 0, None),
+            (vec![2], usize::MAX, None),
+            (vec![2, 4], 0, None),
+            (vec![2, 1, 2, 3], 0, None),
+        ];
+        for (ranks, reached, next) in cases {
+            let mut bytes = Vec::new();
+            codec::write(&mut bytes, &Route { ranks, reached }).await.unwrap();
+            assert_eq!(Route::read(&mut &bytes[..], 2, 4).await.map(|route| route.next()), next);
+        }
+    }
 }
