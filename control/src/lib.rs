@@ -17,4 +17,6 @@ pub mod status;
 pub mod topology;
 mod upgrade;
 
+#[cfg(fuzzing)]
+pub use rails::fuzz_rails;
 pub use roster::Roster;

@@ -8,6 +8,7 @@ use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
+use tokio::sync::mpsc;
 
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
 use crate::path::Candidate;
@@ -52,14 +53,9 @@ pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Re
         }
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
-    let mut early = Vec::<Proven>::new();
-    for purpose in
-        negotiation.swap(&purposes).await?.into_iter().take(MAX_RAILS - 1).filter(|_| !dialled)
-    {
-        while !early.iter().any(|rail| rail.purpose == purpose) && early.len() < MAX_RAILS {
-            early.extend(arrivals.recv().await);
-        }
-        further.extend(early.extract_if(.., |rail| rail.purpose == purpose).take(1));
+    let listed = negotiation.swap(&purposes).await?;
+    if !dialled {
+        further = collect(listed, &mut arrivals, |rail| rail.purpose).await;
     }
 
     let used = [&first].into_iter().chain(&further).map(|rail| rail.rail.clone()).collect();
@@ -77,6 +73,31 @@ pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Re
         return Ok(Upgraded { connection: Box::new(rails.remove(0).0), rails: used });
     }
     Ok(Upgraded { connection: Box::new(Striped::new(rails)), rails: used })
+}
+
+/// Waits for the rails that the peer has `listed`, and returns them in that order.
+async fn collect<R>(
+    listed: Vec<Purpose>,
+    arrivals: &mut mpsc::Receiver<R>,
+    purpose_of: impl Fn(&R) -> Purpose,
+) -> Vec<R> {
+    let (mut early, mut rails) = (Vec::new(), Vec::new());
+    for purpose in listed.into_iter().take(MAX_RAILS - 1) {
+        while !early.iter().any(|rail| purpose_of(rail) == purpose) && early.len() < MAX_RAILS {
+            let Some(rail) = arrivals.recv().await else { break };
+            early.push(rail);
+        }
+        rails.extend(early.extract_if(.., |rail| purpose_of(rail) == purpose).take(1));
+    }
+    rails
+}
+
+/// The further rails that a link gets, if the peer has `listed` these and those have `arrived`.
+#[cfg(fuzzing)]
+pub async fn fuzz_rails(listed: Vec<Purpose>, arrived: &[Purpose]) -> Vec<Purpose> {
+    let (sender, mut arrivals) = mpsc::channel(arrived.len() + 1);
+    arrived.iter().for_each(move |&purpose| _ = sender.try_send(purpose));
+    collect(listed, &mut arrivals, |&purpose| purpose).await
 }
 
 impl Dialler {

@@ -145,6 +145,22 @@ pub struct Hello {
     proof_bytes: u32,
 }
 
+impl Hello {
+    /// Whether rank `me` of this job of `size` ranks should answer it.
+    fn is_acceptable(&self, job: [u8; 16], me: u32, size: u32) -> bool {
+        (self.job, self.to) == (job, me)
+            && self.from < size
+            && self.from != me
+            && self.proof_bytes <= MAX_PROOF_BYTES
+    }
+
+    /// Its sender and the length of its proof, if it is acceptable.
+    #[cfg(fuzzing)]
+    pub fn fuzz_accept(&self, job: [u8; 16], me: u32, size: u32) -> Option<(u32, u32)> {
+        self.is_acceptable(job, me, size).then_some((self.from, self.proof_bytes))
+    }
+}
+
 /// A proven connection.
 #[derive(Debug)]
 pub struct Proven {
@@ -347,11 +363,8 @@ impl Dialler {
     /// The listener's half of [`dial`](Self::dial). The caller must set a deadline.
     pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
-        let Hello { job, from, to, purpose, proof_bytes } = hello;
-        let accepted = (job, to) == (self.job, self.me)
-            && from < self.roster.size()
-            && from != self.me
-            && proof_bytes <= MAX_PROOF_BYTES;
+        let accepted = hello.is_acceptable(self.job, self.me, self.roster.size());
+        let Hello { from, purpose, proof_bytes, .. } = hello;
         session.answer(&mut connection, &accepted).await.ok().filter(|()| accepted)?;
         skip(&mut connection, proof_bytes).await.ok()?;
         pad(&mut connection, proof_bytes).await.ok()?;
