@@ -4,18 +4,21 @@ use std::{fmt, io};
 
 use bincode::{Decode, Encode};
 use ringway_base::{codec, text};
-
-use crate::socket::TcpSocket;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 const MAX_REASON_BYTES: usize = 512;
 
 /// One end of a negotiation between two ranks.
 pub struct Negotiation<'a> {
-    connection: &'a mut TcpSocket,
+    connection: &'a mut dyn Socket,
     pub(crate) me: u32,
     pub(crate) peer: u32,
 }
+
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 /// Why a connection could not be set up. Both ends get the same error, unless it is `Broken`.
 pub enum SetupError {
@@ -29,7 +32,11 @@ pub enum SetupError {
 
 impl<'a> Negotiation<'a> {
     /// The end of rank `me`.
-    pub fn new(connection: &'a mut TcpSocket, me: u32, peer: u32) -> Self {
+    pub fn new(
+        connection: &'a mut (impl AsyncRead + AsyncWrite + Unpin + Send),
+        me: u32,
+        peer: u32,
+    ) -> Self {
         Self { connection, me, peer }
     }
 
@@ -37,11 +44,11 @@ impl<'a> Negotiation<'a> {
     pub async fn swap<T: Encode + Decode<()> + Sync>(&mut self, ours: &T) -> io::Result<T> {
         // One at a time, since a long message may not fit in the sockets' buffers.
         if self.me < self.peer {
-            codec::write(self.connection, ours).await?;
-            return codec::read(self.connection, MAX_MESSAGE_BYTES).await;
+            codec::write(&mut self.connection, ours).await?;
+            return codec::read(&mut self.connection, MAX_MESSAGE_BYTES).await;
         }
-        let theirs = codec::read(self.connection, MAX_MESSAGE_BYTES).await?;
-        codec::write(self.connection, ours).await.map(|()| theirs)
+        let theirs = codec::read(&mut self.connection, MAX_MESSAGE_BYTES).await?;
+        codec::write(&mut self.connection, ours).await.map(|()| theirs)
     }
 
     /// Exchanges the results of a step in which each end creates a resource and a description of it. Returns our

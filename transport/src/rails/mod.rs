@@ -10,4 +10,6 @@ mod striped;
 mod tests;
 
 pub use balance::MAX_RAILS;
+#[cfg(fuzzing)]
+pub use striped::Rail;
 pub use striped::Striped;

@@ -30,7 +30,7 @@ const LEAST_RING_BYTES: usize = 64 << 10;
 const MOST_RING_BYTES: usize = 1 << 20;
 const BACKLOG: i32 = 64;
 
-type Secret = [u8; 16];
+pub(super) type Secret = [u8; 16];
 
 /// Sets up a connection to a rank of this host. `ranks` is the number of ranks on the host.
 pub async fn connect(
@@ -57,7 +57,7 @@ pub async fn connect(
     Ok(ShmConnection::new(mapping, ring, first, PeerSocket::new(socket)))
 }
 
-fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
+pub(super) fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
     let len = ShmConnection::bytes(ring);
     // The limit on file sizes applies to a `memfd` too, and exceeding it raises `SIGXFSZ`.
     if getrlimit(Resource::RLIMIT_FSIZE)?.0 < len as u64 {
@@ -118,7 +118,7 @@ fn open() -> io::Result<Socket> {
     Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
 }
 
-fn address(name: Secret) -> io::Result<SockAddr> {
+pub(super) fn address(name: Secret) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0ringway-{:032x}", u128::from_le_bytes(name)))
 }
 

@@ -6,6 +6,8 @@
 
 mod connect;
 mod connection;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod queue;
 #[cfg(test)]
 mod tests;

@@ -9,5 +9,6 @@ mod waker;
 pub(crate) use mapping::{Mapping, page_bytes};
 pub use poll::{Interest, PollSet};
 pub use reactor::attach;
-pub(crate) use tcp_info::{Delivery, path_health};
+pub use tcp_info::Delivery;
+pub(crate) use tcp_info::path_health;
 pub use waker::Waker;

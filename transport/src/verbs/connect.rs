@@ -54,14 +54,7 @@ pub async fn connect(
 ) -> Result<Tested, SetupError> {
     let shared = Arc::clone(adapters);
     let ours = bounded(blocking(move || shared.ports()).await?);
-    let theirs = bounded(negotiation.swap(&ours).await?);
-    let Negotiation { me, peer, .. } = *negotiation;
-    // This spreads the pairs of ranks at any one distance, such as a ring's, over all adapters.
-    let rotation = (me.min(peer) + me.abs_diff(peer).ilog2()) as usize;
-    let routes = match me < peer {
-        true => routes(&ours, &theirs, rotation),
-        false => routes(&theirs, &ours, rotation).into_iter().map(Route::reversed).collect(),
-    };
+    let (theirs, routes) = swap_ports(&ours, negotiation).await?;
     let mut failures = Vec::new();
     for route in routes {
         match attempt(adapters, negotiation, &route).await {
@@ -71,15 +64,34 @@ pub async fn connect(
         }
     }
     if failures.is_empty() {
-        let list = |ports: &[Port]| {
-            let name = |port: &Port| format!("{} {}", port.name(), port.layer);
-            let names: Vec<_> = ports.iter().take(4).map(name).collect();
-            if names.is_empty() { "none".into() } else { names.join(", ") }
-        };
-        let lists = format!("{}; and {}", list(&ours), list(&theirs));
-        failures.push(format!("their ports have no kind of address in common ({lists})"));
+        failures.push(no_route(&ours, &theirs));
     }
     Err(SetupError::Path(failures.join("; ")))
+}
+
+/// Returns the peer's ports, and the routes to try.
+pub(super) async fn swap_ports(
+    ours: &Vec<Port>,
+    negotiation: &mut Negotiation<'_>,
+) -> io::Result<(Vec<Port>, Vec<Route>)> {
+    let theirs = bounded(negotiation.swap(ours).await?);
+    let Negotiation { me, peer, .. } = *negotiation;
+    // This spreads the pairs of ranks at any one distance, such as a ring's, over all adapters.
+    let rotation = (me.min(peer) + me.abs_diff(peer).ilog2()) as usize;
+    let routes = match me < peer {
+        true => routes(ours, &theirs, rotation),
+        false => routes(&theirs, ours, rotation).into_iter().map(Route::reversed).collect(),
+    };
+    Ok((theirs, routes))
+}
+
+pub(super) fn no_route(ours: &[Port], theirs: &[Port]) -> String {
+    let list = |ports: &[Port]| {
+        let name = |port: &Port| format!("{} {}", port.name(), port.layer);
+        let names: Vec<_> = ports.iter().take(4).map(name).collect();
+        if names.is_empty() { "none".into() } else { names.join(", ") }
+    };
+    format!("their ports have no kind of address in common ({}; and {})", list(ours), list(theirs))
 }
 
 async fn attempt(

@@ -19,6 +19,8 @@ mod connection;
 mod credits;
 mod device;
 mod filter;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod library;
 #[cfg(feature = "rdma-sys")]
 mod linked;

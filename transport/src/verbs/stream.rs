@@ -54,6 +54,15 @@ pub(super) struct Address {
     key: u32,
 }
 
+impl Address {
+    /// The length of its ring, unless no ring may have that length.
+    pub(super) fn ring_bytes(&self) -> io::Result<usize> {
+        let bytes = self.ring_bytes as usize;
+        let refusal = || io::Error::other(format!("the peer's ring has {bytes} bytes"));
+        RING_BYTES.contains(&bytes).then_some(bytes).ok_or_else(refusal)
+    }
+}
+
 impl Stream {
     pub(super) fn new(
         adapter: Arc<Adapter>,
@@ -94,10 +103,7 @@ impl Stream {
         priority: Priority,
         peer: Address,
     ) -> io::Result<()> {
-        if !RING_BYTES.contains(&(peer.ring_bytes as usize)) {
-            return Err(io::Error::other(format!("the peer's ring has {} bytes", peer.ring_bytes)));
-        }
-        self.credits = Credits::new(self.sizes.ring, peer.ring_bytes as usize, self.sizes.staging);
+        self.credits = Credits::new(self.sizes.ring, peer.ring_bytes()?, self.sizes.staging);
         self.peer = Some(peer);
         self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, priority, peer.pair))
     }
