@@ -10,7 +10,8 @@ use ringway_control::handshake::{self, Key};
 use ringway_control::reactor::Reactor;
 use ringway_control::status::{self, ANSWER_PATIENCE, Error, Status};
 
-use super::{MAX_TEXT_BYTES, local};
+use super::local;
+use super::report::MAX_TEXT_BYTES;
 use crate::command::failure::{Context, Failure};
 
 /// How many addresses of a name, or ports of a process, are tried.

@@ -8,6 +8,8 @@ use ringway_engine::status::{GroupReport, RankState, Report, Waiting};
 
 /// Ranks answer at different moments, so a shorter wait is no sign that anyone is late.
 const LONG_WAIT: Duration = Duration::from_secs(1);
+/// Of how many groups as large as the job the absent members are worked out. Each takes memory for every rank.
+const MAX_WORLD_GROUPS: usize = 64;
 
 pub struct Diagnosis<'a> {
     pub report: &'a Report,
@@ -38,7 +40,14 @@ impl<'a> Diagnosis<'a> {
                 waiters.extend(long_wait(view).filter(|_| activity.work.is_none()).map(|_| rank));
             }
         }
-        let mut groups: Vec<_> = views.into_values().map(|v| Group::of(v, report)).collect();
+        let mut world_groups = 0;
+        let group = |views: Vec<(u32, &'a GroupReport)>| {
+            // Members are reported in words only, but a group as large as the job has all its ranks.
+            let is_world = views[0].1.size as usize == report.ranks.len();
+            world_groups += usize::from(is_world);
+            Group::of(views, is_world && world_groups <= MAX_WORLD_GROUPS, report)
+        };
+        let mut groups: Vec<_> = views.into_values().map(group).collect();
         groups.sort_by_key(|group| {
             let (lowest, view) = group.views[0];
             (Reverse(group.longest_wait), group.failure().is_none(), Reverse(view.size), lowest)
@@ -50,13 +59,11 @@ impl<'a> Diagnosis<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn of(views: Vec<(u32, &'a GroupReport)>, report: &Report) -> Self {
+    fn of(views: Vec<(u32, &'a GroupReport)>, has_all_ranks: bool, report: &Report) -> Self {
         let view_of = |rank| views.binary_search_by_key(&rank, |&(rank, _)| rank).ok();
         let waits = || views.iter().filter_map(|(_, view)| long_wait(view));
         let peers = || waits().flat_map(|wait| wait.peers.iter().copied());
-        // Members are reported in words only, but a group as large as the job has all its ranks.
-        let world = Some(report.ranks.len() as u32).filter(|&size| size == views[0].1.size);
-        let known = (0..world.unwrap_or(0)).chain(peers());
+        let known = (0..report.ranks.len() as u32).take_while(|_| has_all_ranks).chain(peers());
         let absent: BTreeSet<_> = known.filter(|&rank| view_of(rank).is_none()).collect();
 
         let others = waits().filter(|wait| wait.call.is_none());

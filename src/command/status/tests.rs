@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ringway_engine::status::{Activity, GroupReport, RankReport, Waiting};
+use ringway_base::{MAX_WORLD, codec, text};
+use ringway_engine::status::{Activity, GroupReport, RankReport, RankState, Report, Waiting};
 use ringway_transport::connection::{Medium, RailTraffic};
 use ringway_transport::link::{GroupId, Traffic};
 
@@ -69,6 +70,18 @@ fn ranks_that_all_differ_still_fit_on_a_page_with_the_culprit_first() {
     assert!(text.contains("by rank 3999\n  rank 3999 (node, pid 7): busy with"), "{text}");
     assert!(text.contains("--json\n\ngroup of ranks 3998-3999\n"), "{text}");
     assert!(text.lines().count() < 60 && text.contains("1988 more groups"), "{text}");
+}
+
+#[test]
+fn ranks_that_each_report_a_world_of_their_own_take_little_memory() {
+    let address = ([127, 0, 0, 1], 1).into();
+    let rank = |family| {
+        let state = alive([GroupReport { size: 1000, ..view(family, &[], 0, None) }]);
+        RankReport { host: "node".into(), pid: 7, address, state }
+    };
+    let report = Report { asked: 0, ranks: (0..1000).map(rank).collect() };
+    let absent: usize = Diagnosis::of(&report).groups.iter().map(|group| group.absent.len()).sum();
+    assert!(absent < 100_000, "{absent}");
 }
 
 #[test]
