@@ -24,3 +24,12 @@ pub use analysis::{Check, Recommendation, report};
 pub use facts::gather_facts;
 pub use measure::{LocalHost, Measurements, Options, TIMEOUTS, measure};
 pub use report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
+
+/// What the targets in `fuzz/` need.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::cluster::Cluster;
+    pub use crate::evidence::{Evidence, Facts, Reach, Sample, Timing};
+    pub use crate::measure::{combine, compile, read_combined, read_table};
+    pub use crate::probe::fuzz::{receive, send};
+}

@@ -114,14 +114,8 @@ pub fn measure(
         Ok(joined) => joined,
         Err(fault) => return alone(Some(Check::CutOff(fault))),
     };
-    let ((roster, facts), all_pairs, left, timeout): Table =
-        codec::decode(&table).map_err(malformed)?;
-    let roster = Arc::new(Roster::decode(&codec::encode(&roster), launch.size)?);
-    if facts.len() != launch.size as usize {
-        return Err(malformed("facts of the wrong number of ranks"));
-    }
-    let (now, left) = (clock::now(), left.min(*TIMEOUTS.end()));
-    let cluster = Cluster::new(Arc::clone(&roster), facts, all_pairs);
+    let (cluster, left, timeout) = read_table(&table, launch.size)?;
+    let (now, roster) = (clock::now(), Arc::clone(&cluster.roster));
     let dialler = Dialler::new(me, rendezvous.job(), key.clone(), roster, log.clone(), adapters);
     let mut session = Session {
         options,
@@ -221,29 +215,11 @@ impl Session<'_> {
 
     /// Waits for all ranks that are left, and adds their samples to the evidence.
     fn share(&mut self, limit: Duration, samples: Samples) -> Result<(), Fault> {
-        let (cluster, deadline) = (self.cluster, self.deadline);
-        let combine = |payloads: Vec<Vec<u8>>| {
-            let (mut all, mut missing) = (Samples::new(), Vec::new());
-            for (rank, payload) in (0u32..).zip(payloads) {
-                match codec::decode::<Samples>(&payload) {
-                    Ok(samples) => all.extend(samples),
-                    Err(_) => missing.push(rank),
-                }
-            }
-            Ok(codec::encode(&(all, missing, clock::now() >= deadline)))
-        };
+        let deadline = self.deadline;
+        let combine = |payloads| Ok(combine(payloads, clock::now() >= deadline));
         self.rendezvous.set_timeout(limit);
         let result = self.rendezvous.exchange(Ok(codec::encode(&samples)), combine)?;
-        let (samples, missing, late): (Samples, Vec<u32>, bool) =
-            codec::decode(&result).map_err(malformed)?;
-        for (network, pair, sample) in
-            samples.into_iter().filter(|(network, pair, _)| cluster.has(*network, *pair))
-        {
-            self.evidence.add(network, pair, sample);
-        }
-        self.missing.extend(missing.into_iter().filter(|&rank| rank < cluster.roster.size()));
-        self.evidence.cut_short |= late;
-        Ok(())
+        read_combined(&result, self.cluster, &mut self.evidence, &mut self.missing)
     }
 
     fn left(&self) -> Duration {
@@ -259,13 +235,55 @@ impl Session<'_> {
 }
 
 /// Compiles the roster. A rank that sent nothing gets a placeholder entry, and no facts.
-fn compile(payloads: Vec<Vec<u8>>) -> (Roster, Vec<Option<Facts>>) {
+pub fn compile(payloads: Vec<Vec<u8>>) -> (Roster, Vec<Option<Facts>>) {
     let read = |payload: &Vec<u8>| match codec::decode::<(Profile, Facts)>(payload) {
         Ok((profile, facts)) => (profile, Some(facts)),
         Err(_) => (Profile::alone(), None),
     };
     let (profiles, facts) = payloads.iter().map(read).unzip();
     (Roster::compile(profiles), facts)
+}
+
+/// The cluster in rank 0's table for a job of `size` ranks, the time left, and the whole timeout.
+pub fn read_table(table: &[u8], size: u32) -> Result<(Cluster, Duration, Duration), Fault> {
+    let ((roster, facts), all_pairs, left, timeout): Table =
+        codec::decode(table).map_err(malformed)?;
+    let roster = Arc::new(Roster::decode(&codec::encode(&roster), size)?);
+    if facts.len() != size as usize {
+        return Err(malformed("facts of the wrong number of ranks"));
+    }
+    Ok((Cluster::new(roster, facts, all_pairs), left.min(*TIMEOUTS.end()), timeout))
+}
+
+/// What rank 0 sends to all after a step: their samples, the ranks that sent none, and whether time is up.
+pub fn combine(payloads: Vec<Vec<u8>>, is_late: bool) -> Vec<u8> {
+    let (mut all, mut missing) = (Samples::new(), Vec::new());
+    for (rank, payload) in (0u32..).zip(payloads) {
+        match codec::decode::<Samples>(&payload) {
+            Ok(samples) => all.extend(samples),
+            Err(_) => missing.push(rank),
+        }
+    }
+    codec::encode(&(all, missing, is_late))
+}
+
+/// Takes in what [`combine`] made, apart from the paths and ranks that `cluster` does not have.
+pub fn read_combined(
+    combined: &[u8],
+    cluster: &Cluster,
+    evidence: &mut Evidence,
+    missing: &mut BTreeSet<u32>,
+) -> Result<(), Fault> {
+    let (samples, ranks, is_late): (Samples, Vec<u32>, bool) =
+        codec::decode(combined).map_err(malformed)?;
+    for (network, pair, sample) in
+        samples.into_iter().filter(|(network, pair, _)| cluster.has(*network, *pair))
+    {
+        evidence.add(network, pair, sample);
+    }
+    missing.extend(ranks.into_iter().filter(|&rank| rank < cluster.roster.size()));
+    evidence.cut_short |= is_late;
+    Ok(())
 }
 
 fn malformed(what: impl std::fmt::Display) -> Fault {

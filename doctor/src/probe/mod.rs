@@ -1,5 +1,7 @@
 //! Probing and timing the paths from this rank. A path is dialled and proven just as it is for a link.
 
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod timing;
 
 use std::net::SocketAddr;
