@@ -38,6 +38,20 @@ impl<'a> Input<'a> {
         choices[self.below(choices.len())]
     }
 
+    /// A number under 256, or seldom any number.
+    pub fn number(&mut self) -> u64 {
+        match self.byte() {
+            u8::MAX => u64::from_le_bytes([(); 8].map(|()| self.byte())),
+            small => small.into(),
+        }
+    }
+
+    /// Text that is plain, empty, numbered or unsafe for a terminal.
+    pub fn text(&mut self) -> String {
+        self.pick(&["eth0", "", "node07", "node08", "lo", "\x1b[2J", "é\u{202e}1", "</script>\r'"])
+            .into()
+    }
+
     /// As many bytes as the next byte says.
     pub fn chunk(&mut self) -> &'a [u8] {
         let len = self.byte();
@@ -65,7 +79,8 @@ impl<'a> Input<'a> {
 #[track_caller]
 pub fn assert_printable(text: impl ToString) {
     let text = text.to_string();
-    assert!(text.chars().all(|c| c == '\n' || !c.is_control()), "{text:?}");
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    assert!(text.chars().all(|c| c == '\n' || !(c.is_control() || reorders(c))), "{text:?}");
 }
 
 /// Runs `task` on a clock that jumps to the next timer whenever all is idle.

@@ -5,6 +5,8 @@ use std::io::{self, IoSlice};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ringway_transport::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
+use ringway_transport::rails::Rail;
+use ringway_transport::sys::Delivery;
 
 /// One direction of a connection. Its clones share its bytes.
 #[derive(Clone, Default)]
@@ -21,6 +23,19 @@ pub struct PipeConnection {
     pub incoming: Pipe,
     pub outgoing: Pipe,
     pub step_bytes: usize,
+    pub medium: Medium,
+    /// How many of the bytes that it has taken it gets through at each write. It claims to be reading the rest
+    /// still, as an RDMA adapter may.
+    pub pace_bytes: usize,
+    borrowed: usize,
+}
+
+impl PipeConnection {
+    /// A connection that behaves as TCP does.
+    pub fn new(incoming: &Pipe, outgoing: &Pipe, step_bytes: usize) -> Self {
+        let (incoming, outgoing, medium) = (incoming.clone(), outgoing.clone(), Medium::Tcp);
+        Self { incoming, outgoing, step_bytes, medium, pace_bytes: usize::MAX, borrowed: 0 }
+    }
 }
 
 impl ByteStream for PipeConnection {
@@ -31,7 +46,12 @@ impl ByteStream for PipeConnection {
             bytes.extend(part);
             taken += part.len();
         }
+        self.borrowed = (self.borrowed + taken).saturating_sub(self.pace_bytes);
         Ok(taken)
+    }
+
+    fn borrowed(&self) -> usize {
+        self.borrowed
     }
 
     fn read<'a>(
@@ -54,10 +74,16 @@ impl Readiness for PipeConnection {}
 
 impl PathInfo for PipeConnection {
     fn medium(&self) -> Medium {
-        Medium::Tcp
+        self.medium
     }
 
     fn path(&self) -> &str {
         "a pipe"
+    }
+}
+
+impl Rail for PipeConnection {
+    fn delivery(&self) -> Delivery {
+        Delivery::default()
     }
 }

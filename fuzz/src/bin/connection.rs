@@ -2,11 +2,12 @@
 
 #![no_main]
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use libfuzzer_sys::fuzz_target;
-use ringway_base::codec;
+use ringway_base::{Fault, codec};
 use ringway_control::Roster;
 use ringway_control::handshake::{self, Key};
 use ringway_control::plane::{Event, FailureDetector, Message, Output};
@@ -74,32 +75,64 @@ async fn flip(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin,
     }
 }
 
-/// Whatever neighbours say, the engine hears only of ranks within the world.
+/// Whatever neighbours say and however their connections end, the engine hears only of ranks within the world, and
+/// of each one's end only once.
 fn neighbour(input: &mut Input<'_>) {
     const SIZE: u32 = 6;
-    let (members, heartbeat) = (vec![Member::default(); SIZE as usize], Duration::from_secs(1));
-    let roster = Arc::new(Roster { hosts: vec![Host::default()], members, heartbeat });
-    let (mut now, peers) = (Instant::now(), [1, 2, 5]);
+    let hosts = (0..3).map(|stack| Host { stack, ..Host::default() }).collect();
+    let members = (0..SIZE).map(|rank| Member { host: rank / 2, ..Member::default() }).collect();
+    let (mut now, heartbeat) = (Instant::now(), Duration::from_secs(1));
+    let roster = Arc::new(Roster { hosts, members, heartbeat });
     let mut detector = FailureDetector::new(0, roster, Some(6 * heartbeat), now);
-    peers.into_iter().for_each(|peer| detector.connected(peer, "a pipe".into(), peer == 5, now));
+    for peer in [1, 2, 5] {
+        detector.connected(peer, "a pipe".into(), peer == 5, now);
+    }
     detector.started();
-    while let Ok(message) = codec::decode(input.message::<Message>()) {
-        detector.received(input.pick(&peers), message, now);
+    let mut ended = BTreeSet::new();
+    while !input.is_empty() {
+        let peer = 1 + input.below(SIZE as usize - 1) as u32;
+        match input.below(16) {
+            0 => detector.connected(peer, "a pipe".into(), input.flag(), now),
+            1 => detector.disconnected(peer, input.flag()),
+            2 => detector.closed(peer, "a pipe".into(), now),
+            3 => detector.refused(peer, now),
+            4 => detector.exited(peer, now),
+            5 => detector.monitor(peer, input.flag(), now),
+            6 => detector.unreachable(peer, input.flag()),
+            7 => detector.inquire(peer),
+            _ => match codec::decode(input.message::<Message>()) {
+                Ok(message) => detector.received(peer, message, now),
+                Err(error) => assert_printable(error),
+            },
+        }
         now += heartbeat / 4;
-        detector.tick(now);
+        // The detector would discount the time by which a tick is late.
+        while detector.next_tick() <= now {
+            detector.tick(detector.next_tick());
+        }
         while let Some(output) = detector.output() {
             match output {
                 Output::Event(Event::Lost { peer, fault }) => {
-                    assert!(peer < SIZE);
-                    assert_printable(fault);
+                    assert!(peer < SIZE && ended.insert(peer));
+                    assert_fault(fault, SIZE);
                 }
-                Output::Event(Event::Left { peer, .. } | Event::Notice { from: peer, .. })
+                Output::Event(Event::Left { peer, cause }) => {
+                    assert!(peer < SIZE && ended.insert(peer));
+                    cause.into_iter().for_each(|fault| assert_fault(fault, SIZE));
+                }
+                Output::Event(Event::Notice { from: peer, .. })
                 | Output::Send(peer, _)
                 | Output::Close(peer)
                 | Output::Connect(peer)
-                | Output::Unicast(peer, _) => assert!(peer < SIZE),
-                _ => {}
+                | Output::GiveUp(peer)
+                | Output::Unicast(peer, _) => assert!((1..SIZE).contains(&peer)),
+                Output::Event(_) => {}
             }
         }
     }
+}
+
+fn assert_fault(fault: Fault, size: u32) {
+    assert!(fault.rank.is_none_or(|rank| rank < size));
+    assert_printable(fault);
 }

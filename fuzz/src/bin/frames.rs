@@ -11,8 +11,7 @@ fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
     let (step_bytes, piece_bytes) = (1 + input.below(256), 1 + input.below(256));
     let mut spare = vec![0; 1 + input.below(256)];
-    let mut connection =
-        PipeConnection { incoming: Pipe::default(), outgoing: Pipe::default(), step_bytes };
+    let mut connection = PipeConnection::new(&Pipe::default(), &Pipe::default(), step_bytes);
     connection.incoming.bytes().extend(input.0);
 
     let mut sink = Collect { piece_bytes, payload: Vec::new(), frames: Vec::new() };
