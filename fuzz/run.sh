@@ -11,7 +11,7 @@ export RUSTFLAGS="--cfg fuzzing -Cpasses=sancov-module \
 -Cllvm-args=-sanitizer-coverage-pc-table -Cllvm-args=-sanitizer-coverage-trace-compares"
 
 # Fuzz the versions that the workspace is locked to.
-if [ ../Cargo.lock -nt Cargo.lock ]; then cp ../Cargo.lock .; fi
+if [ ../Cargo.lock -nt Cargo.lock ] || [ Cargo.toml -nt Cargo.lock ]; then cp ../Cargo.lock .; fi
 
 fuzz() {
   local name=$1
@@ -24,7 +24,7 @@ fuzz() {
 
 case ${1:-} in
   '')
-    echo "usage: $0 lint | check | TARGET [FILE | LIBFUZZER_OPTION]..." >&2
+    echo "usage: $0 lint | check | all SECONDS | TARGET [FILE | LIBFUZZER_OPTION]..." >&2
     exit 2
     ;;
   lint)
@@ -38,6 +38,21 @@ case ${1:-} in
       echo "== $name"
       fuzz "$name" -seed=1 -max_total_time=4 -verbosity=0
     done
+    ;;
+  all)
+    seconds=${2:?give the seconds for each target}
+    cargo build
+    failed=()
+    for source in src/bin/*; do
+      name=$(basename "$source" .rs)
+      echo "== $name"
+      mkdir -p "corpus/$name"
+      fuzz "$name" -max_total_time="$seconds" -verbosity=0 "corpus/$name" || failed+=("$name")
+    done
+    if [ ${#failed[@]} -gt 0 ]; then
+      echo "failed: ${failed[*]}; the inputs are in fuzz/findings/" >&2
+      exit 1
+    fi
     ;;
   *)
     cargo build --bin "$1"
