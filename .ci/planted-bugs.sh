@@ -36,7 +36,9 @@ plant_for_simulation() {
   plant "a proof of life is ignored" control/src/plane/detector/gossip.rs \
     'self.mark_alive(from, now);' '' 'a wrong RankLost'
   plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
-    'self.leftover.extend(piece);' '' 'a wrong|wrong result|hang'
+    'is_begun || !doomed(&frame.header)' '!doomed(&frame.header)' 'a wrong|wrong result|hang|stayed joined'
+  plant "a stream resumes one byte early" transport/src/link/writer.rs \
+    '= (offset, offset, 0);' '= (offset - u64::from(offset > first), offset, 0);' 'wrong result|stayed joined'
 }
 
 plant_for_cuda() {

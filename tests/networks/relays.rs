@@ -178,7 +178,7 @@ fn only_a_blocked_pair_is_relayed_in_a_network_that_is_otherwise_whole() {
 }
 
 #[test]
-fn a_blocked_pair_that_the_probing_of_a_large_job_misses_finds_a_detour() {
+fn a_blocked_pair_that_the_probing_of_a_large_job_misses_finds_a_relay() {
     let Some(logs) = with_a_blocked_pair(34) else { return };
-    assert_mentions(logs, &["WARN", "no path", "going through rank"]);
+    assert_mentions(logs, &["WARN", "rail over eth0 has failed", "through rank"]);
 }

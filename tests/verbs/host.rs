@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use ringway::{Group, Transport};
 
-use crate::common::job::Job;
+use crate::common::job::{Job, in_a_rank};
 
 /// Whether this is the guest, whose devices the tests may rearrange.
 pub fn in_guest() -> bool {
@@ -49,4 +49,24 @@ pub fn link(world: &Group, peer: usize) -> (Transport, String) {
     let links = world.counters().unwrap().links;
     let rail = &links.iter().find(|link| link.peer == peer).expect("a link").rails[0];
     (rail.transport, rail.path.clone())
+}
+
+/// A change to the guest, which is undone on drop.
+pub struct Change(&'static str);
+
+impl Change {
+    pub fn new(make: &str, undo: &'static str) -> Option<Self> {
+        assert!(in_guest(), "this test rearranges RDMA devices, and runs only in the guest");
+        (!in_a_rank()).then(|| {
+            let change = Self(undo);
+            shell(make);
+            change
+        })
+    }
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        shell(self.0);
+    }
 }

@@ -5,29 +5,9 @@ use std::process::Command;
 use ringway::{ErrorKind, Group, Op, Result, Transport};
 
 use crate::common::every::check_every_collective;
-use crate::common::job::{Exit, Job, in_a_rank};
+use crate::common::job::{Exit, Job};
 use crate::common::{MIB, assert_mentions, check_all_reduce};
-use crate::host::{in_guest, job, link, shell};
-
-/// A change to the guest, which is undone on drop.
-struct Change(&'static str);
-
-impl Change {
-    fn new(make: &str, undo: &'static str) -> Option<Self> {
-        assert!(in_guest(), "this test rearranges RDMA devices, and runs only in the guest");
-        (!in_a_rank()).then(|| {
-            let change = Self(undo);
-            shell(make);
-            change
-        })
-    }
-}
-
-impl Drop for Change {
-    fn drop(&mut self) {
-        shell(self.0);
-    }
-}
+use crate::host::{Change, in_guest, job, link, shell};
 
 /// A job that may fall back to TCP. One that meets on loopback would not even try verbs.
 fn mixed(size: usize) -> Job {

@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use ringway_base::clock;
 use ringway_base::timer::sleep;
 use ringway_transport::socket::TcpSocket;
 use ringway_transport::sys;
@@ -18,8 +19,8 @@ use super::task::{Context, TaskEvent};
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
 
 const LIMITS: DialLimits = DialLimits::new(Duration::from_secs(3), Duration::from_secs(30));
-/// The pause before a sentinel is dialled again. It doubles while dials fail.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// The pause before a sentinel is dialled again. It doubles while dials fail or sentinels are soon reset.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Whether this rank's kernel can tell it when `peer` exits.
@@ -56,8 +57,9 @@ pub(super) async fn keep_sentinel(context: Context, peer: u32) {
             && let Ok(proven) =
                 dialler.dial(peer, Purpose::Sentinel, &way, LIMITS, &Progress::default()).await
         {
-            pause = FIRST_PAUSE;
+            let began = clock::now();
             watch_sentinel(context.clone(), proven).await;
+            pause = if clock::since(began) > pause { FIRST_PAUSE } else { pause };
         }
         sleep(pause).await;
         pause = (2 * pause).min(LONGEST_PAUSE);

@@ -293,8 +293,8 @@ impl Supervisor {
                 self.handle_events(exec);
             }
             if exec.links().has_dirty() {
- self.note_traffic();
- }
+                self.note_traffic();
+            }
             moved |= exec.flush();
             if !exec.has_events() {
                 return moved;

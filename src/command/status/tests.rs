@@ -65,7 +65,11 @@ fn ranks_that_all_differ_still_fit_on_a_page_with_the_culprit_first() {
         let pair = [rank / 2 * 2, rank / 2 * 2 + 1];
         let peer = (rank == 3998).then_some(3999);
         let groups = vec![view(pair[0].into(), &pair, 1 + u64::from(peer.is_some()), peer)];
-        RankState::Alive(Activity { work: Some(format!("shard {rank}")), groups, ..Activity::default() })
+        RankState::Alive(Activity {
+            work: Some(format!("shard {rank}")),
+            groups,
+            ..Activity::default()
+        })
     }));
     assert!(text.contains("by rank 3999\n  rank 3999 (node, pid 7): busy with"), "{text}");
     assert!(text.contains("--json\n\ngroup of ranks 3998-3999\n"), "{text}");

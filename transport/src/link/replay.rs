@@ -33,7 +33,7 @@ impl ReplayPool {
     /// A pool of about `bytes`, for frames whose payloads are at most `longest_payload` bytes long.
     pub fn new(bytes: usize, longest_payload: usize) -> Self {
         let chunk_bytes = bytes.div_ceil(CHUNKS);
-        let (bytes, next) = (Vec::with_capacity(CHUNKS * chunk_bytes), Vec::with_capacity(CHUNKS));
+        let (bytes, next) = Default::default();
         Self { bytes, chunk_bytes, next, free: NONE, used_chunks: 0, longest_payload }
     }
 
@@ -57,6 +57,9 @@ impl ReplayPool {
     fn allocate(&mut self) -> u32 {
         self.used_chunks += 1;
         if self.free == NONE {
+            // A rank that has only shared memory never comes here. Pages that are reserved cost nothing until used.
+            self.bytes.reserve((CHUNKS * self.chunk_bytes).saturating_sub(self.bytes.len()));
+            self.next.reserve(CHUNKS.saturating_sub(self.next.len()));
             self.next.push(NONE);
             self.bytes.resize(self.next.len() * self.chunk_bytes, 0);
             return self.next.len() as u32 - 1;

@@ -8,7 +8,7 @@
 //!
 //! Invariants:
 //!
-//! - A byte that has been written never changes, so any connection can take the stream up at any offset that the
+//! - A byte that the peer may have read never changes, so any connection can take the stream up at any offset that the
 //!   peer has not acknowledged. `sent` then moves back, possibly into the retained frames.
 //! - A lent payload is released once: when it has been copied or acknowledged, and no adapter is reading it.
 
@@ -80,9 +80,13 @@ impl<P: Copy> Writer<P> {
 
     /// Makes sure that a frame will tell the peer how much has been read by the time that it is written.
     pub fn push_acknowledgement(&mut self) {
-        let queued: usize = self.queue.iter().rev().skip(1).take(MAX_PARTS * 4).map(len).sum();
-        let last_is_fresh = !self.queue.is_empty() && queued >= self.written();
-        if !last_is_fresh && self.retained.runs() < MAX_RUNS {
+        let mut ahead = self.written();
+        let has_fresh_frame = self.queue.iter().any(|frame| {
+            let is_fresh = ahead == 0;
+            ahead = ahead.saturating_sub(len(frame));
+            is_fresh
+        });
+        if !has_fresh_frame && self.retained.runs() < MAX_RUNS {
             self.push(Header::new(Kind::Ack), Body::EMPTY);
         }
     }
@@ -112,7 +116,7 @@ impl<P: Copy> Writer<P> {
                 self.sent
             ));
         }
-        self.lossless = lossless && self.sent == 0;
+        self.lossless = lossless && self.retained.end() == 0;
         self.retained.reserve(if self.lossless { 0 } else { USUAL_RUNS });
         (self.sent, self.acknowledged, self.borrowed) = (offset, offset, 0);
         Ok(())

@@ -55,6 +55,7 @@ impl FailureDetector {
             Gossip::Alive { incarnation } => {
                 self.note_incarnation(from, incarnation);
                 self.mark_alive(from, now);
+                self.neighbours.entry(from).and_modify(|neighbour| neighbour.closed = false);
             }
             Gossip::Lost { rank, fault } if rank < size => self.mark_dead(rank, fault.sanitized()),
             Gossip::Left { rank, cause } if rank < size => {

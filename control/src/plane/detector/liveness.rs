@@ -154,7 +154,7 @@ impl FailureDetector {
     pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
         self.suspicions.remove(&rank);
         if let Some(neighbour) = self.neighbours.get_mut(&rank) {
-            (neighbour.last_heard, neighbour.suspected, neighbour.closed) = (now, false, false);
+            (neighbour.last_heard, neighbour.suspected) = (now, false);
         }
     }
 

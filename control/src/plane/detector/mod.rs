@@ -71,7 +71,8 @@ struct Neighbour {
     last_received: Instant,
     /// Whether that connection is silent or has ended. Unicasts then take another route, and another is dialled.
     stale: bool,
-    /// Whether a connection to it has ended as one does when its process exits, and nothing has been heard since.
+    /// Whether a connection to it has ended as one does when its process exits. A new connection or a refutation
+    /// clears this. Any other message does not, since it may have been sent before the exit.
     closed: bool,
     path: String,
     /// Whether the connection is relayed. If so, its end may mean only that the relay died.
