@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use ringway::{ErrorKind, Group, Op, Result, Transport};
+use ringway::{ErrorKind, Group, Result, Transport};
 
 use crate::common::every::check_every_collective;
 use crate::common::job::{Exit, Job};

@@ -16,6 +16,7 @@ impl<T: ByteStream + Batching + Readiness + PathInfo + Send> Connection for T {}
 /// Moving bytes. A socket copies into the buffers that it is given, while a ring lends its own bytes.
 pub trait ByteStream {
     /// Takes a prefix of `parts`, and returns its length: 0 when the stream is full. It keeps no pointer.
+    /// After an error, no byte of `parts` has gone: the link must know of every byte that the peer may read.
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// As [`write`](Self::write), but an adapter may go on reading registered bytes where they lie.

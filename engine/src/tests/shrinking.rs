@@ -192,7 +192,7 @@ fn a_rank_that_wakes_to_closed_links_does_not_blame_the_network() {
     sim.rank(2).control_stalled = true;
     sim.resume(2);
     sim.run_for(Duration::from_millis(100));
-    assert_eq!(sim.rank(2).engine.links(), []);
+    assert_ne!(sim.rank(2).engine.traffic()[0].1.repairs, 0);
     let group = sim.open_from(Origin::After(ranks[2].1), 2, &[0, 1, 2]);
     sim.rank(2).control_stalled = false;
     let fault = call(&mut sim, &[(2, group)]).remove(0).unwrap_err();

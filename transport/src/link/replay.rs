@@ -3,6 +3,8 @@
 //! All of a rank's links share one pool of chunks, so the memory does not grow with their number. The chunk
 //! that was freed last is used first, which keeps the copies in the cache.
 
+use ringway_base::copy::copy;
+
 const CHUNKS: usize = 256;
 const NONE: u32 = u32::MAX;
 
@@ -90,7 +92,7 @@ impl Copies {
             }
             let (piece, rest) = bytes.split_at(bytes.len().min(pool.chunk_bytes - self.end));
             let at = self.last as usize * pool.chunk_bytes + self.end;
-            pool.bytes[at..at + piece.len()].copy_from_slice(piece);
+            copy(&mut pool.bytes[at..at + piece.len()], piece);
             (self.end, self.len, bytes) = (self.end + piece.len(), self.len + piece.len(), rest);
         }
     }

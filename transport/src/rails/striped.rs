@@ -184,9 +184,12 @@ impl<R: Rail> ByteStream for Striped<R> {
                 let left = total - rest.taken();
                 self.plan(if left < ROUND_BYTES + BULK_BYTES { left } else { ROUND_BYTES });
             }
-            if !self.write_record(&mut rest)? {
-                break;
-            }
+            match self.write_record(&mut rest) {
+ Ok(true) => {}
+ Err(error) if rest.taken() == 0 => return Err(error),
+ // The next write or read reports the failure.
+ Ok(false) | Err(_) => break,
+ }
         }
         Ok(rest.taken())
     }

@@ -133,7 +133,8 @@ impl Stream {
         let mut rest = Gather::new(parts);
         while self.failure.is_none() && !rest.is_empty() && self.write_once(&mut rest, zero_copy) {}
         self.progressed = false;
-        self.check().map(|()| rest.taken())
+        // If some bytes were posted before a failure, the next write or read reports that.
+        if rest.taken() > 0 { Ok(rest.taken()) } else { self.check().map(|()| 0) }
     }
 
     /// Lends the bytes that [`has_input`](Self::has_input) found. Call [`recycle`](Self::recycle) next.
