@@ -217,6 +217,14 @@ impl<M: Memory> Engine<M> {
         has_read | self.flush()
     }
 
+    /// Sends the acknowledgements that were put off. The driver calls this when it has pumped every link, and no
+    /// byte has moved. Returns whether any has now.
+    #[inline]
+    pub fn idle(&mut self) -> bool {
+        self.exec.links_mut().acknowledge_owed();
+        self.exec.links().has_dirty() && self.flush()
+    }
+
     /// Goes on with the operations that were waiting for their memory.
     pub fn poll_memory(&mut self) {
         self.exec.poll_memory();

@@ -5,7 +5,7 @@
 //!
 //! The engine is a state machine. It has no thread, reads no clock and never blocks, and its only I/O is
 //! through the connections that it is handed. Its driver calls [`pump`](Engine::pump) when a link may be
-//! ready, [`handle`](Engine::handle) with what the control plane reports, and [`tick`](Engine::tick) when
+//! ready, [`idle`](Engine::idle) when none is, [`handle`](Engine::handle) with what the control plane reports, and [`tick`](Engine::tick) when
 //! [`next_tick`](Engine::next_tick) has come. It passes each [`request`](Engine::request) to the control plane.
 //!
 //! This crate is internal to `ringway`, and its interface may change in any release.

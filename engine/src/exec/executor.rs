@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ringway_base::Fault;
 use ringway_collectives::choice::{Shape, Tuning};
@@ -21,6 +21,8 @@ use crate::operation::{Call, GroupKey, Operation, OperationId, Origin};
 use crate::signature::Signature;
 
 const CACHE_LINE_BYTES: usize = 64;
+/// How long a rank that keeps moving bytes may put an acknowledgement off.
+const LONGEST_ACK_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Executor<M> {
     res: Resources<M>,
@@ -31,6 +33,8 @@ pub struct Executor<M> {
     written: Vec<(Payload, usize, Fate)>,
     /// Operations that have failed, but whose memory an adapter may still be reading.
     quarantined: Vec<(OperationId, Fault)>,
+    /// How many operations had ended at the last flush.
+    ended: u64,
 }
 
 impl<M: Memory> Executor<M> {
@@ -54,6 +58,7 @@ impl<M: Memory> Executor<M> {
             spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
             written: Vec::new(),
             quarantined: Vec::new(),
+            ended: 0,
         }
     }
 
@@ -239,8 +244,28 @@ impl<M: Memory> Executor<M> {
 
     /// Writes to the links that have frames, until each is empty or full, or there is an event. Returns
     /// whether anything moved.
+    ///
+    /// An acknowledgement costs both ranks a system call unless it rides on another frame, so it is put off while
+    /// the rank is busy. It goes once an operation ends, since the program may then stay away or exit.
     #[inline]
     pub fn flush(&mut self) -> bool {
+        let moved = self.write();
+        let ended = self.res.completions.ended();
+        let has_ended = std::mem::replace(&mut self.ended, ended) != ended;
+        if self
+            .res
+            .links
+            .owing_since()
+            .is_some_and(|since| has_ended || self.res.now >= since + LONGEST_ACK_DELAY)
+        {
+            self.res.links.acknowledge_owed();
+            return self.write() | moved;
+        }
+        moved
+    }
+
+    #[inline]
+    fn write(&mut self) -> bool {
         let mut moved = false;
         while self.res.events.is_empty()
             && let Some(peer) = self.res.links.pop_dirty()

@@ -105,9 +105,8 @@ impl<M: Memory> Groups<M> {
     #[inline]
     pub fn sent(&mut self, (payload, len, fate): (Payload, usize, Fate), res: &mut Resources<M>) {
         match payload {
-            Payload::Step { .. } if fate == Fate::Held => None,
             Payload::Step { group, position, step, .. } => self.run(group, res, |group, res| {
-                group.act(res, |collectives, _, io| collectives.moved(position, step, len, io))
+                group.act(res, |collectives, _, io| collectives.sent(position, step, len, fate, io))
             }),
             Payload::Transfer { group, key, .. } => self.run(group, res, |group, res| {
                 group.note_movement(res.now);

@@ -35,6 +35,7 @@ pub fn read<M: Memory>(
     let moved = !matches!(result, Ok(0));
     if moved {
         inbox.release_acknowledged();
+        inbox.res.links.note_owing(peer, now);
     }
     let goodbye = inbox.goodbye.map(|cause| ExecEvent::Goodbye { peer, cause });
     res.events.extend(goodbye);

@@ -53,6 +53,9 @@ pub struct Links {
     /// How many frames have arrived from all peers, apart from mere updates and acknowledgements.
     frames_received: u64,
     pool: ReplayPool,
+    /// The links that may owe an acknowledgement, and since when the first of them has.
+    owing: Vec<u32>,
+    owing_since: Option<Instant>,
     /// The peers that have been sent a goodbye, and have yet to acknowledge it.
     farewells: BTreeSet<u32>,
 }
@@ -131,6 +134,30 @@ impl Links {
     pub fn acknowledge(&mut self, peer: u32) {
         self.link(peer).acknowledge();
         self.mark_dirty(peer);
+    }
+
+    /// Notes that a link may have come to owe an acknowledgement.
+    #[inline]
+    pub(super) fn note_owing(&mut self, peer: u32, now: Instant) {
+        if self.link(peer).owes_acknowledgement() && !self.owing.contains(&peer) {
+            self.owing.push(peer);
+            self.owing_since.get_or_insert(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn owing_since(&self) -> Option<Instant> {
+        self.owing_since
+    }
+
+    /// Queues the acknowledgements that are owed, and that no other frame has carried meanwhile.
+    pub fn acknowledge_owed(&mut self) {
+        self.owing_since = None;
+        while let Some(peer) = self.owing.pop() {
+            if self.link(peer).owes_acknowledgement() {
+                self.acknowledge(peer);
+            }
+        }
     }
 
     /// As [`link::Link::request_acknowledgement`].

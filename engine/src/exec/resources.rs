@@ -40,6 +40,12 @@ impl<M> Resources<M> {
         Ok(act(&mut Context::from_waker(&self.waker)).map_err(Error::Memory)?.is_ready())
     }
 
+    /// Up to this length, copying a payload costs less than waiting for its acknowledgement.
+    #[inline]
+    pub fn copied_bytes(&self) -> usize {
+        self.tuning.segment_bytes / 4
+    }
+
     /// The longest frame that holds whole elements.
     #[inline]
     pub fn frame_bytes(&self, element_bytes: usize) -> usize {

@@ -36,7 +36,7 @@ impl Poller {
             self.poll_set.wait(Some(Duration::ZERO));
             self.poll_set.ready().flatten().for_each(|(peer, _)| moved |= engine.pump(peer, now));
         }
-        moved
+        moved || engine.idle()
     }
 
     /// Gets ready to [`wait`](Self::wait). Returns true if a connection has work already, so the driver must

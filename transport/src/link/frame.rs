@@ -73,7 +73,7 @@ pub struct Header {
     kind: u16,
     /// Not 0 if the frames after this one may be held back until TCP has acknowledged it.
     pub streaming: u8,
-    /// Not 0 if the sender is waiting for this frame to be acknowledged.
+    /// Not 0 if the sender wants this frame to be acknowledged soon.
     pub wants_ack: u8,
     /// How many bytes of the stream in the other direction the sender has read.
     pub acknowledged: u64,

@@ -56,6 +56,8 @@ pub struct Link<P, C> {
     /// The least generation that its next connection may have.
     generation: u32,
     received: u64,
+    /// How many of those bytes the peer wants to have acknowledged.
+    wanted: u64,
     writer: Writer<P>,
     /// Whether new frames are dropped, apart from acknowledgements.
     is_draining: bool,
@@ -119,6 +121,7 @@ impl<P, C> Default for Link<P, C> {
             state: State::Unused,
             generation: 0,
             received: 0,
+            wanted: 0,
             writer: Writer::default(),
             is_draining: false,
             reader: None,
@@ -206,10 +209,17 @@ impl<P: Copy, C> Link<P, C> {
         self.writer.push(header, body);
     }
 
+    /// Whether the peer wants an acknowledgement that no frame has carried yet. The owner must then call
+    /// [`acknowledge`](Self::acknowledge) soon.
+    #[inline]
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.writer.told() < self.wanted
+    }
+
     /// Has the link tell the peer how much it has read.
     pub fn acknowledge(&mut self) {
         if self.state != State::Closed {
-            self.batching.wanted = false;
+            (self.wanted, self.batching.wanted) = (0, false);
             self.writer.push_acknowledgement();
         }
     }
@@ -302,7 +312,7 @@ impl<P: Copy, C> Link<P, C> {
                 attached.connection.acknowledge();
             }
             if reader.take_owed_ack() {
-                this.acknowledge();
+                this.wanted = this.received;
             }
         }
         (this.attached, this.reader) = (Some(attached), Some(reader));

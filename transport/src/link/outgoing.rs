@@ -13,6 +13,8 @@ pub trait Payloads<P> {
 pub enum Body<P> {
     /// The bytes stay with the link's owner, until the link releases this token.
     Lent(P),
+    /// The same, but the owner would rather wait for the acknowledgement than have the bytes copied.
+    Held(P),
     /// The link has the bytes.
     Owned(Vec<u8>),
 }
@@ -23,7 +25,7 @@ pub(super) struct Frame<P> {
     pub(super) body: Body<P>,
 }
 
-impl<P> Frame<P> {
+impl<P: Copy> Frame<P> {
     /// The frame's bytes on the wire, after the first `skip`.
     #[inline]
     pub(super) fn pieces<'a>(
@@ -36,7 +38,9 @@ impl<P> Frame<P> {
             let run = match (skip.checked_sub(HEADER_BYTES), &self.body) {
                 (None, _) => &bytemuck::bytes_of(&self.header)[skip..],
                 _ if skip == total => return None,
-                (Some(offset), Body::Lent(payload)) => payloads.bytes(payload, offset),
+                (Some(offset), Body::Lent(payload) | Body::Held(payload)) => {
+                    payloads.bytes(payload, offset)
+                }
                 (Some(offset), Body::Owned(bytes)) => &bytes[offset..],
             };
             let piece = &run[..run.len().min(total - skip)];
@@ -47,20 +51,21 @@ impl<P> Frame<P> {
 
     /// Replaces a lent payload by a copy, and returns its token.
     pub(super) fn copy_payload(&mut self, payloads: &impl Payloads<P>) -> Option<P> {
-        let Body::Lent(_) = self.body else { return None };
+        let payload = self.body.token()?;
         let mut bytes = Vec::with_capacity(self.header.len as usize);
         self.pieces(HEADER_BYTES, payloads).for_each(|piece| bytes.extend_from_slice(piece));
-        std::mem::replace(&mut self.body, Body::Owned(bytes)).into_token()
+        self.body = Body::Owned(bytes);
+        Some(payload)
     }
 }
 
-impl<P> Body<P> {
+impl<P: Copy> Body<P> {
     /// No payload.
     pub const EMPTY: Self = Self::Owned(Vec::new());
 
-    pub(super) fn into_token(self) -> Option<P> {
-        match self {
-            Self::Lent(payload) => Some(payload),
+    pub(super) fn token(&self) -> Option<P> {
+        match *self {
+            Self::Lent(payload) | Self::Held(payload) => Some(payload),
             Self::Owned(_) => None,
         }
     }

@@ -30,7 +30,7 @@ impl<P> Default for Retained<P> {
     }
 }
 
-impl<P> Retained<P> {
+impl<P: Copy> Retained<P> {
     #[inline]
     pub(super) fn end(&self) -> u64 {
         self.end

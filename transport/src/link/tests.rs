@@ -137,6 +137,9 @@ impl End {
         while let Some((index, _)) = self.link.pop_acknowledged(&mut self.pool) {
             self.release(index);
         }
+        if self.link.owes_acknowledgement() {
+            self.link.acknowledge();
+        }
         Ok(len)
     }
 

@@ -54,6 +54,8 @@ pub(super) struct Writer<P> {
     data_end: u64,
     /// How many of the last bytes that the connection took it may still be reading.
     borrowed: usize,
+    /// How many bytes the last frame that was written acknowledges.
+    told: u64,
     /// Whether the connection can lose nothing, so that no frame need be retained.
     lossless: bool,
 }
@@ -67,6 +69,7 @@ impl<P> Default for Writer<P> {
             acknowledged: 0,
             data_end: 0,
             borrowed: 0,
+            told: 0,
             lossless: false,
         }
     }
@@ -107,6 +110,11 @@ impl<P: Copy> Writer<P> {
         self.sent
     }
 
+    #[inline]
+    pub fn told(&self) -> u64 {
+        self.told
+    }
+
     /// Takes the stream up on a new connection, at the offset that the peer asks for.
     pub fn resume(&mut self, offset: u64, lossless: bool) -> Result<(), String> {
         let first = self.acknowledged.max(self.retained.start());
@@ -137,7 +145,7 @@ impl<P: Copy> Writer<P> {
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
         loop {
             let Frame { header, body } = self.retained.pop(self.acknowledged, pool)?;
-            if let Some(payload) = body.into_token() {
+            if let Some(payload) = body.token() {
                 return Some((payload, header.len as usize));
             }
         }
@@ -175,7 +183,8 @@ impl<P: Copy> Writer<P> {
             if skip == 0 {
                 frame.header.acknowledged = received;
                 if !self.lossless && !is_acknowledgement(frame) {
-                    let is_copied = pool.has_plenty_for(frame.header.len as usize);
+                    let is_copied =
+                        may_copy(frame) && pool.has_plenty_for(frame.header.len as usize);
                     frame.header.wants_ack |= u8::from(!is_copied);
                 }
             }
@@ -211,19 +220,20 @@ impl<P: Copy> Writer<P> {
         {
             let (header, end) = (&frame.header, self.retained.end() + len(frame) as u64);
             let (payload_len, is_data) = (header.len as usize, !is_acknowledgement(frame));
+            self.told = header.acknowledged;
             streaming = Some(header.streaming != 0);
             self.data_end = if is_data { end } else { self.data_end };
             let is_known = end <= self.acknowledged && self.retained.runs() == 0;
             let fate = if self.lossless || is_known {
                 self.retained.skip(header);
                 Fate::Released
-            } else if is_data && (header.wants_ack == 0 || pool.has_room_for(payload_len)) {
+            } else if may_copy(frame) && (header.wants_ack == 0 || pool.has_room_for(payload_len)) {
                 self.retained.copy(frame, payloads, pool);
                 Fate::Released
             } else {
                 Fate::Held
             };
-            if let Body::Lent(payload) = frame.body {
+            if let Some(payload) = frame.body.token() {
                 report(payload, payload_len, fate);
             }
             match fate {
@@ -265,7 +275,7 @@ impl<P: Copy> Writer<P> {
     /// Forgets every frame. Reports the held payloads, which were written in whole, as acknowledged.
     pub fn clear(&mut self, pool: &mut ReplayPool, mut report: impl FnMut(P, usize, Fate)) {
         for Frame { header, body } in self.retained.held() {
-            if let Body::Lent(payload) = *body {
+            if let Some(payload) = body.token() {
                 report(payload, header.len as usize, Fate::Acknowledged);
             }
         }
@@ -289,4 +299,10 @@ fn len<P>(frame: &Frame<P>) -> usize {
 #[inline]
 fn is_acknowledgement<P>(frame: &Frame<P>) -> bool {
     frame.header.kind() == Some(Kind::Ack)
+}
+
+/// A copy of an acknowledgement could keep a chunk of the pool for as long as the link is idle.
+#[inline]
+fn may_copy<P>(frame: &Frame<P>) -> bool {
+    !matches!(frame.body, Body::Held(_)) && !is_acknowledgement(frame)
 }

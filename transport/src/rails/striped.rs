@@ -185,11 +185,11 @@ impl<R: Rail> ByteStream for Striped<R> {
                 self.plan(if left < ROUND_BYTES + BULK_BYTES { left } else { ROUND_BYTES });
             }
             match self.write_record(&mut rest) {
- Ok(true) => {}
- Err(error) if rest.taken() == 0 => return Err(error),
- // The next write or read reports the failure.
- Ok(false) | Err(_) => break,
- }
+                Ok(true) => {}
+                Err(error) if rest.taken() == 0 => return Err(error),
+                // The next write or read reports the failure.
+                Ok(false) | Err(_) => break,
+            }
         }
         Ok(rest.taken())
     }

@@ -16,7 +16,7 @@ use ringway_collectives::choice::Shape;
 use ringway_collectives::layout::Side;
 use ringway_collectives::plan::{Step, Work};
 use ringway_collectives::schedule::Collective;
-use ringway_transport::link::{Header, Kind, Position};
+use ringway_transport::link::{Fate, Header, Kind, Position};
 use running::Running;
 use window::{Ready, Window};
 
@@ -152,6 +152,21 @@ impl<M: Memory> Collectives<M> {
         }
     }
 
+    /// Notes what has become of a frame that a step sends.
+    #[inline]
+    pub fn sent(
+        &mut self,
+        position: Position,
+        step: u32,
+        len: usize,
+        fate: Fate,
+        io: &mut Io<M>,
+    ) -> Result {
+        let window = self.windows.iter_mut().find(|window| window.position() == position);
+        window.into_iter().for_each(|window| window.note_sent(step, len, fate));
+        if fate == Fate::Held { Ok(()) } else { self.moved(position, step, len, io) }
+    }
+
     /// Counts `len` bytes of a step as sent or received.
     #[inline]
     pub fn moved(&mut self, position: Position, step: u32, len: usize, io: &mut Io<M>) -> Result {
@@ -241,18 +256,26 @@ impl<M: Memory> Collectives<M> {
     fn open_window(&mut self, io: &mut Io<M>) -> Result<bool> {
         let position = io.flow.frontier();
         let next_call = Position { call: position.call + 1, window: 0 };
-        let Some(call) = self.calls.get_mut(position.call) else {
+        let Some(call) = self.calls.get(position.call) else {
             io.flow.grant(next_call);
             return Ok(true);
         };
-        let open_bytes: usize = self.windows.iter().map(Window::max_held_bytes).sum();
+        // A window that waits only for acknowledgements holds no other back, unless it has this rank's own memory.
+        let is_active = |open: &&Window| {
+            !open.is_written()
+                || call.collective() == Collective::Barrier
+                || self.calls.get(open.position().call).is_some_and(Running::has_own_memory)
+        };
+        let active = || self.windows.iter().filter(is_active);
+        let open_bytes: usize = active().map(Window::max_held_bytes).sum();
         if call.is_deferred()
             || self.windows.len() == MAX_WINDOWS
-            || self.windows.iter().any(|open| call.must_wait_for(position, open.position()))
+            || active().any(|open| call.must_wait_for(position, open.position()))
             || (open_bytes > 0 && open_bytes + call.max_held_bytes() > MAX_OPEN_BYTES)
         {
             return Ok(false);
         }
+        let call = self.calls.get_mut(position.call).expect("it was just found");
         // Opening a window grants it, so its memory comes first.
         self.fetching = !call.fetch(position.window, io.res)?;
         if self.fetching {
@@ -313,14 +336,8 @@ impl<M: Memory> Collectives<M> {
                 (header.position, header.ordinal) = (position, ordinal);
                 header.signature =
                     call.signature_with(peer, Side::Input, self.members()).to_words();
-                send(
-                    peer,
-                    header,
-                    step,
-                    len,
-                    io.res.frame_bytes(call.layout().element_bytes()),
-                    io,
-                );
+                let frame_bytes = io.res.frame_bytes(call.layout().element_bytes());
+                send(peer, header, (step, len), frame_bytes, call.waits_for_all(), io);
                 Ok(())
             }
         }
@@ -384,20 +401,30 @@ impl<M: Memory> Collectives<M> {
 }
 
 /// Queues a step's `len` bytes in frames of `frame_bytes`, if flow control lets them go. `request` is the
-/// frame that would ask for their grant, and the data frames are copies of it with another kind.
+/// frame that would ask for their grant, and the data frames are copies of it with another kind. If the call
+/// `waits_for_all` its peers in any case, waiting for their acknowledgements costs it little.
 #[inline]
-fn send<M>(peer: u32, request: Header, step: u32, len: usize, frame_bytes: usize, io: &mut Io<M>) {
+fn send<M>(
+    peer: u32,
+    request: Header,
+    (step, len): (u32, usize),
+    frame_bytes: usize,
+    waits_for_all: bool,
+    io: &mut Io<M>,
+) {
     let (group, position) = (io.group, request.position);
     let kind = match io.flow.admit(peer, position, step, len) {
         Admission::Send(kind) => kind,
         Admission::RequestGrant => return io.send(peer, request, Body::EMPTY),
         Admission::Wait => return,
     };
+    let is_held = len > io.res.copied_bytes() && (waits_for_all || kind == Kind::Granted);
     let mut offset = 0;
     loop {
         let mut header = request.with_kind(kind);
         (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
-        io.send(peer, header, Body::Lent(Payload::Step { group, position, step, offset }));
+        let payload = Payload::Step { group, position, step, offset };
+        io.send(peer, header, if is_held { Body::Held(payload) } else { Body::Lent(payload) });
         offset += frame_bytes;
         if offset >= len {
             return;

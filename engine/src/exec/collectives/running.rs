@@ -107,6 +107,16 @@ impl<M: Memory> Running<M> {
             || (open.call == next.call && open.window + self.depth <= next.window)
     }
 
+    /// Whether its windows use scratch or staging memory, of which there is only enough for `depth` of them.
+    pub fn has_own_memory(&self) -> bool {
+        self.plan.needs_scratch || self.memory.is_staged()
+    }
+
+    /// Whether it cannot end before the ranks that it sends to have made the call.
+    pub fn waits_for_all(&self) -> bool {
+        !self.call.collective.has_root() || self.layout.windows() > 1
+    }
+
     /// Whether a step's frames must arrive whole before they are used. A user's elements may be longer than
     /// the pieces in which a frame arrives.
     pub fn needs_whole_frames(&self, step: u32) -> bool {

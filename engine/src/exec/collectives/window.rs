@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use ringway_collectives::plan::{Plan, Work};
-use ringway_transport::link::{Header, Position};
+use ringway_transport::link::{Fate, Header, Position};
 
 use super::running::Running;
 use crate::exec::flow_control::FlowControl;
@@ -17,6 +17,8 @@ pub struct Window {
     position: Position,
     steps: Vec<Progress>,
     unfinished: usize,
+    /// How many of the unfinished steps are sends that wait only to be acknowledged.
+    written: usize,
     /// The most of this rank's own memory that the window can take up.
     max_held_bytes: usize,
 }
@@ -27,6 +29,8 @@ struct Progress {
     waits: u32,
     /// How many bytes it has yet to send or receive.
     left: usize,
+    /// How many of those have been written, and wait to be acknowledged.
+    held: usize,
     done: bool,
 }
 
@@ -45,7 +49,7 @@ impl Window {
         self.steps.clear();
         for (index, step) in (0..).zip(&call.plan().steps) {
             let left = call.len(position.window, index);
-            self.steps.push(Progress { waits: step.waits, left, done: false });
+            self.steps.push(Progress { waits: step.waits, left, held: 0, done: false });
             if step.waits == 0 {
                 ready.push_back((position, index));
             }
@@ -53,12 +57,18 @@ impl Window {
                 flow.expect(step.peer, position, needs_grant);
             }
         }
+        self.written = 0;
         (self.position, self.unfinished, self.max_held_bytes) =
             (position, self.steps.len(), call.max_held_bytes());
     }
 
     pub fn position(&self) -> Position {
         self.position
+    }
+
+    /// Whether it waits for nothing but acknowledgements.
+    pub fn is_written(&self) -> bool {
+        self.written > 0 && self.written == self.unfinished
     }
 
     pub fn max_held_bytes(&self) -> usize {
@@ -75,6 +85,23 @@ impl Window {
 
     pub fn is_ready(&self, step: u32) -> bool {
         self.steps[step as usize].waits == 0
+    }
+
+    /// Notes what has become of `len` bytes that a step sends. Unless they are held, [`count`](Self::count) follows.
+    #[inline]
+    pub fn note_sent(&mut self, step: u32, len: usize, fate: Fate) {
+        let Progress { left, held, .. } = &mut self.steps[step as usize];
+        self.written -= usize::from(*held > 0 && held == left);
+        let left = match fate {
+            Fate::Held => *left,
+            Fate::Released | Fate::Acknowledged => *left - len,
+        };
+        match fate {
+            Fate::Held => *held += len,
+            Fate::Acknowledged => *held -= len,
+            Fate::Released => {}
+        }
+        self.written += usize::from(*held > 0 && *held == left);
     }
 
     /// Counts `len` bytes of a step as moved. Returns whether that finished the step.

@@ -542,7 +542,9 @@ fn queue_data<M: Memory>(
         (header.offset, header.len) = (offset as u64, len as u32);
         transfer.queued += len;
         transfer.cleared.take_if(|_| is_empty);
-        io.send(peer, header, Body::Lent(Payload::Transfer { group: io.group, key, offset }));
+        let payload = Payload::Transfer { group: io.group, key, offset };
+        let is_held = content.bytes() > io.res.copied_bytes();
+        io.send(peer, header, if is_held { Body::Held(payload) } else { Body::Lent(payload) });
     }
 }
 

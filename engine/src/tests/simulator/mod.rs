@@ -333,6 +333,7 @@ impl Simulator {
         for (peer, _) in engine.links().to_vec() {
             busy |= engine.pump(peer, now);
         }
+        busy = busy || engine.idle();
         let requests = std::iter::from_fn(|| engine.request());
         let link_requests =
             Vec::from_iter(requests.filter_map(|request| detector.request(request, now)));

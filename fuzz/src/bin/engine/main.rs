@@ -172,6 +172,7 @@ impl Job {
         for (peer, _) in engine.links().to_vec() {
             busy |= engine.pump(peer, now);
         }
+        busy = busy || engine.idle();
         while let Some(request) = self.ranks[me].engine.request() {
             let (only, notice) = match request {
                 Request::Unicast { peer, notice } => (Some(peer as usize), notice),
