@@ -32,26 +32,34 @@ pub fn read<M: Memory>(
 ) -> bool {
     let (now, mut inbox) = (res.now, Inbox { peer, groups, res, goodbye: None });
     let result = Link::read(&mut inbox, |inbox| inbox.res.links.link(peer), spare, now);
-    let moved = !matches!(result, Ok(0));
-    if moved {
+    let link = inbox.res.links.link(peer);
+    if let Ok(0) = result {
+        if link.has_output() {
+            res.links.mark_dirty(peer);
+        }
+        return false;
+    }
+    let (has_acknowledged, owes) = (link.has_acknowledged(), link.owes_acknowledgement());
+    if has_acknowledged {
         inbox.release_acknowledged();
+    }
+    if owes {
         inbox.res.links.note_owing(peer, now);
     }
     let goodbye = inbox.goodbye.map(|cause| ExecEvent::Goodbye { peer, cause });
     res.events.extend(goodbye);
     match result {
         Err(error) => res.events.push_back(ExecEvent::LinkFailed(peer, error)),
-        Ok(1..) if res.links.awaits_goodbye_ack(peer) && res.links.link(peer).is_delivered() => {
+        Ok(_) if res.links.awaits_goodbye_ack(peer) && res.links.link(peer).is_delivered() => {
             res.events.push_back(ExecEvent::GoodbyeAcknowledged(peer));
         }
         Ok(_) => res.links.mark_dirty(peer),
     }
-    moved
+    true
 }
 
 impl<M: Memory> Inbox<'_, M> {
     /// Finishes the sends that the peer has acknowledged.
-    #[inline]
     fn release_acknowledged(&mut self) {
         loop {
             let (link, pool) = self.res.links.with_pool(self.peer);
@@ -74,8 +82,11 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         let kind = header.kind().ok_or("a frame of an unknown kind")?;
         self.res.links.count_frame(kind);
         // This comes first, since the frame's data may overwrite what it acknowledges.
-        self.res.links.link(self.peer).note_acknowledged(header)?;
-        self.release_acknowledged();
+        let link = self.res.links.link(self.peer);
+        link.note_acknowledged(header)?;
+        if link.has_acknowledged() {
+            self.release_acknowledged();
+        }
         if let Kind::Goodbye | Kind::Closed | Kind::Ack = kind {
             let cause = (header.len > 0).then(|| self.res.arena.reserve(header.len as usize));
             return Ok((NO_GROUP, cause.map_or(Route::Discard, Route::Hold)));

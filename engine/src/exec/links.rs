@@ -57,7 +57,7 @@ pub struct Links {
     owing: Vec<u32>,
     owing_since: Option<Instant>,
     /// The peers that have been sent a goodbye, and have yet to acknowledge it.
-    farewells: BTreeSet<u32>,
+    unacknowledged_goodbyes: BTreeSet<u32>,
 }
 
 impl Links {
@@ -136,10 +136,10 @@ impl Links {
         self.mark_dirty(peer);
     }
 
-    /// Notes that a link may have come to owe an acknowledgement.
+    /// Notes that a link has come to owe an acknowledgement.
     #[inline]
     pub(super) fn note_owing(&mut self, peer: u32, now: Instant) {
-        if self.link(peer).owes_acknowledgement() && !self.owing.contains(&peer) {
+        if !self.owing.contains(&peer) {
             self.owing.push(peer);
             self.owing_since.get_or_insert(now);
         }
@@ -151,6 +151,7 @@ impl Links {
     }
 
     /// Queues the acknowledgements that are owed, and that no other frame has carried meanwhile.
+    #[inline]
     pub fn acknowledge_owed(&mut self) {
         self.owing_since = None;
         while let Some(peer) = self.owing.pop() {
@@ -173,13 +174,13 @@ impl Links {
             header.wants_ack = 1;
             self.send_owned(peer, header, cause);
             self.drain(peer);
-            self.farewells.insert(peer);
+            self.unacknowledged_goodbyes.insert(peer);
         }
     }
 
     #[inline]
     pub fn awaits_goodbye_ack(&self, peer: u32) -> bool {
-        self.farewells.contains(&peer)
+        !self.unacknowledged_goodbyes.is_empty() && self.unacknowledged_goodbyes.contains(&peer)
     }
 
     /// Tells `peer` that this rank has closed a group. The frame follows all that was sent in the group.
@@ -241,7 +242,7 @@ impl Links {
         report: impl FnMut(Payload, usize, Fate),
     ) {
         self.connected.retain(|&(other, _)| other != peer);
-        self.farewells.remove(&peer);
+        self.unacknowledged_goodbyes.remove(&peer);
         let (link, pool) = self.with_pool(peer);
         if let Some((_, Route::Hold(room))) = link.close(pool, report) {
             arena.release(room);

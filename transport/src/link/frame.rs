@@ -111,6 +111,12 @@ impl Header {
         HEADER_BYTES + self.len as usize
     }
 
+    /// Whether it is of this kind.
+    #[inline]
+    pub fn is(&self, kind: Kind) -> bool {
+        self.kind == kind as u16
+    }
+
     /// The kind, unless a peer sent one that does not exist.
     #[inline]
     pub fn kind(&self) -> Option<Kind> {

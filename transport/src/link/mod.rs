@@ -325,6 +325,12 @@ impl<P: Copy, C> Link<P, C> {
         self.writer.acknowledge(header.acknowledged)
     }
 
+    /// Whether [`pop_acknowledged`](Self::pop_acknowledged) has anything to do.
+    #[inline]
+    pub fn has_acknowledged(&self) -> bool {
+        self.writer.can_forget()
+    }
+
     /// The next held payload that the peer has acknowledged, and its length. Call this until it returns nothing
     /// after [`note_acknowledged`](Self::note_acknowledged), and after each read.
     #[inline]
@@ -334,7 +340,7 @@ impl<P: Copy, C> Link<P, C> {
 
     /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies.
     pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>) {
-        let doomed = |header: &Header| header.group == group && header.kind() != Some(Kind::Ack);
+        let doomed = |header: &Header| header.group == group && !header.is(Kind::Ack);
         if self.writer.cancel(doomed, payloads) && self.state == State::Open {
             let sent = self.writer.sent();
             self.cancelled = Some((self.reads_cancelled().unwrap_or(sent), sent));

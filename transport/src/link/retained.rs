@@ -36,6 +36,7 @@ impl<P: Copy> Retained<P> {
         self.end
     }
 
+    #[inline]
     pub(super) fn start(&self) -> u64 {
         self.start
     }

@@ -140,6 +140,12 @@ impl<P: Copy> Writer<P> {
         Ok(())
     }
 
+    /// Whether the peer has acknowledged bytes that are still retained.
+    #[inline]
+    pub fn can_forget(&self) -> bool {
+        self.retained.start() < self.acknowledged
+    }
+
     /// The next held payload that has been acknowledged, and its length.
     #[inline]
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
@@ -298,7 +304,7 @@ fn len<P>(frame: &Frame<P>) -> usize {
 
 #[inline]
 fn is_acknowledgement<P>(frame: &Frame<P>) -> bool {
-    frame.header.kind() == Some(Kind::Ack)
+    frame.header.is(Kind::Ack)
 }
 
 /// A copy of an acknowledgement could keep a chunk of the pool for as long as the link is idle.

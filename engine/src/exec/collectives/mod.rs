@@ -162,16 +162,25 @@ impl<M: Memory> Collectives<M> {
         fate: Fate,
         io: &mut Io<M>,
     ) -> Result {
-        let window = self.windows.iter_mut().find(|window| window.position() == position);
-        window.into_iter().for_each(|window| window.note_sent(step, len, fate));
-        if fate == Fate::Held { Ok(()) } else { self.moved(position, step, len, io) }
+        let Some(index) = self.window_index(position) else { return Ok(()) };
+        self.windows[index].note_sent(step, len, fate);
+        if fate == Fate::Held { Ok(()) } else { self.count(index, step, len, io) }
     }
 
     /// Counts `len` bytes of a step as sent or received.
     #[inline]
     pub fn moved(&mut self, position: Position, step: u32, len: usize, io: &mut Io<M>) -> Result {
-        let index = self.windows.iter().position(|window| window.position() == position);
-        let Some((index, call)) = index.zip(self.calls.get(position.call)) else { return Ok(()) };
+        self.window_index(position).map_or(Ok(()), |index| self.count(index, step, len, io))
+    }
+
+    #[inline]
+    fn window_index(&self, position: Position) -> Option<usize> {
+        self.windows.iter().position(|window| window.position() == position)
+    }
+
+    #[inline]
+    fn count(&mut self, index: usize, step: u32, len: usize, io: &mut Io<M>) -> Result {
+        let Some(call) = self.calls.get(self.windows[index].position().call) else { return Ok(()) };
         match self.windows[index].count(step, len, call.plan(), &mut self.ready) {
             true => self.close_window(index, io),
             false => Ok(()),
@@ -337,7 +346,7 @@ impl<M: Memory> Collectives<M> {
                 header.signature =
                     call.signature_with(peer, Side::Input, self.members()).to_words();
                 let frame_bytes = io.res.frame_bytes(call.layout().element_bytes());
-                send(peer, header, (step, len), frame_bytes, call.waits_for_all(), io);
+                send(peer, header, (step, len), frame_bytes, call, io);
                 Ok(())
             }
         }
@@ -401,15 +410,14 @@ impl<M: Memory> Collectives<M> {
 }
 
 /// Queues a step's `len` bytes in frames of `frame_bytes`, if flow control lets them go. `request` is the
-/// frame that would ask for their grant, and the data frames are copies of it with another kind. If the call
-/// `waits_for_all` its peers in any case, waiting for their acknowledgements costs it little.
+/// frame that would ask for their grant, and the data frames are copies of it with another kind.
 #[inline]
-fn send<M>(
+fn send<M: Memory>(
     peer: u32,
     request: Header,
     (step, len): (u32, usize),
     frame_bytes: usize,
-    waits_for_all: bool,
+    call: &Running<M>,
     io: &mut Io<M>,
 ) {
     let (group, position) = (io.group, request.position);
@@ -418,7 +426,8 @@ fn send<M>(
         Admission::RequestGrant => return io.send(peer, request, Body::EMPTY),
         Admission::Wait => return,
     };
-    let is_held = len > io.res.copied_bytes() && (waits_for_all || kind == Kind::Granted);
+    // A call that waits for its receiver in any case loses little by waiting for the acknowledgement too.
+    let is_held = len > io.res.copied_bytes() && (kind == Kind::Granted || call.waits_for_all());
     let mut offset = 0;
     loop {
         let mut header = request.with_kind(kind);
