@@ -19,6 +19,7 @@ mod store;
 mod variables;
 
 pub use address::RendezvousAddress;
+pub use deadline::FOREVER;
 pub use duration::{DURATION_FORMS, parse_duration};
 pub use launch::{Explicit, Launch, detect};
 pub use limits::{MAX_OFFER_BYTES, MAX_RESULT_BYTES};

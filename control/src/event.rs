@@ -43,7 +43,7 @@ pub enum Request {
     },
     /// Find out whether this rank has left. Only its neighbours are told when it does.
     Inquire(u32),
-    /// Find out whether a rank has died, since it has closed its link with no goodbye.
+    /// Find out whether a rank has died, since its link's connection has ended as it would then, with no goodbye.
     Suspect {
         /// The rank.
         peer: u32,

@@ -15,8 +15,8 @@ use crate::path::Candidate;
 use crate::topology::Topology;
 use crate::upgrade::Upgraded;
 
-/// How long a further rail may take to connect and to be proven, beyond a few round trips. One that is late does not
-/// hold up the link, and is taken in later.
+/// How long a further rail may take to connect and to be proven, beyond a few round trips. The link begins without
+/// one that takes longer, and takes it in later.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(600);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The initial estimate for an interface that reports no speed.
@@ -43,13 +43,10 @@ pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Re
     };
     let mut further = Vec::new();
     for (way, outcome) in ways.iter().zip(join_all((0..).zip(&ways).map(dial)).await) {
-        match (outcome, dialler.near(way)) {
-            (Ok(rail), _) => further.push(rail),
-            (Err(failure), Some(near)) if !first.rail.leaves_from(&near.nic) => {
-                let why = format_args!("{}: {failure}", way.describe(dialler.endpoints()));
-                dialler.fail_path(&dialler.path(peer, &near.nic), why);
-            }
-            (Err(_), _) => {}
+        match outcome {
+            Ok(rail) => further.push(rail),
+            Err(_) if dialler.near(way).is_some_and(|near| first.rail.leaves_from(&near.nic)) => {}
+            Err(failure) => dialler.fail_dial(peer, way, &failure),
         }
     }
     let purposes: Vec<_> = further.iter().map(|rail| rail.purpose).collect();
@@ -112,8 +109,8 @@ impl Dialler {
         self.roster.member(self.me).media.streams.max(self.roster.member(peer).media.streams).into()
     }
 
-    /// The paths to dial beside `first`: one for each other pair of interfaces that probing found joined and that is not down, and then the
-    /// extra streams on every path.
+    /// The paths to dial beside `first`: one for each other pair of interfaces that probing found joined and that is
+    /// not down, and then the extra streams on every path.
     fn further_rails(&self, first: &Proven) -> Vec<Candidate> {
         let (ours, theirs) = (self.endpoints(), &self.roster.host(first.peer).endpoints);
         let ends =

@@ -242,7 +242,7 @@ impl<M: Memory> Engine<M> {
     #[inline]
     pub fn request(&mut self) -> Option<Request> {
         let link = self.exec.links_mut().next_wanted();
-        link.map(|(peer, generation)| Request::Link { peer, generation })
+        link.map(|peer| Request::Link { peer, generation: 0 })
             .or_else(|| self.supervisor.cx.next_request())
     }
 
@@ -272,7 +272,8 @@ impl<M: Memory> Engine<M> {
 
     /// Says goodbye on every link, now and as connections arrive. A link closes once its goodbye has been
     /// acknowledged, and until then it is among the [open ones](Self::open_links).
-    pub fn leave(&mut self) {
+    pub fn leave(&mut self, now: Instant) {
+        self.set_time(now);
         self.supervisor.leave(&mut self.exec);
         self.flush();
     }

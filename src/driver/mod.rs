@@ -214,7 +214,8 @@ impl Driver {
     /// Starts the closing handshake on every link, and returns the peers that have not answered by `deadline`.
     pub(crate) fn leave(&self, deadline: Instant) -> Result<BTreeSet<u32>, Fault> {
         self.lock.with(|guard| {
-            guard.engine().leave();
+            let now = guard.now();
+            guard.engine().leave(now);
             guard.wait(|engine| engine.open_links().next().is_none(), Some(deadline))?;
             Ok(guard.engine().open_links().collect())
         })

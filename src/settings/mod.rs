@@ -8,7 +8,7 @@ use std::time::Duration;
 use forwarding::{Advertised, PORTS_FORMS, parse_ports};
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, text};
-use ringway_bootstrap::{DURATION_FORMS, RendezvousAddress, Variables, parse_duration};
+use ringway_bootstrap::{DURATION_FORMS, FOREVER, RendezvousAddress, Variables, parse_duration};
 use ringway_collectives::schedule::Algorithm;
 use ringway_control::handshake::Key;
 use ringway_transport::interface::Policy;
@@ -66,6 +66,7 @@ impl Settings {
                 let text = format!("the builder's value for {name} is zero; give more, or None");
                 return Err(Fault::new(FaultKind::Config, text));
             }
+            let set = set.map(|limit| limit.map(|limit| limit.min(FOREVER)));
             let limit = or_read(set, || variables.parse(name, DURATION_FORMS, parse_duration))?;
             Ok(limit.unwrap_or(Some(Duration::from_secs(default_seconds))))
         };

@@ -58,3 +58,14 @@ fn closing_waits_for_a_peer_that_is_over_30_s_late() {
         assert_eq!(world.start().recv(vec![0u8; 1 << 20], 0, 0).wait().unwrap(), vec![7; 1 << 20]);
     });
 }
+
+#[test]
+fn the_longest_limits_overflow_no_deadline() {
+    let config = ringway::Group::builder().dead_after(Some(std::time::Duration::MAX));
+    let ranks = config.build_local(2).unwrap();
+    std::thread::scope(|scope| {
+        for rank in ranks {
+            scope.spawn(|| rank.barrier().and_then(|()| rank.close()).unwrap());
+        }
+    });
+}

@@ -1,6 +1,7 @@
 //! Verbs links, with ranks as processes. They need an RDMA port, and so run only with `--ignored`.
 //!
-//! `tests/verbs/run.sh` runs all of them in a guest with Soft-RoCE. Those in [`soft_roce`] and [`healing`] rearrange that
+//! `tests/verbs/run.sh` runs all of them in a guest with Soft-RoCE. Those in [`soft_roce`] and [`soft_roce_outages`]
+//! rearrange that
 //! guest's devices; the others run on any host with an active port.
 
 #[path = "../common/mod.rs"]
@@ -9,6 +10,6 @@ mod host;
 
 mod collectives;
 mod failures;
-mod healing;
 mod registered;
 mod soft_roce;
+mod soft_roce_outages;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
 use ringway_transport::interface::{Class, Endpoint};
 
-use super::Dialler;
+use super::{Dialler, Path};
 use crate::path::Candidate;
 
 /// The most candidates that are tried for one pair.
@@ -58,7 +58,7 @@ impl Dialler {
     /// Whether the path that `candidate` takes has failed, and is not back yet.
     pub(crate) fn is_down(&self, peer: u32, candidate: &Candidate) -> bool {
         self.near(candidate)
-            .is_some_and(|near| self.failed_paths.is_down(&self.path(peer, &near.nic)))
+            .is_some_and(|near| self.failed_paths.is_down(&Path::new(peer, &near.nic)))
     }
 
     /// Where `candidate` stands in the user's order of interfaces. 0 is best.
@@ -85,7 +85,7 @@ impl Dialler {
             let works = |way: &Candidate| way.from == Some(index) && self.is_proven(peer, way);
             let failure = self.topology.get().and_then(|topology| topology.failure(host, index));
             let reason = match failure {
-                _ if self.failed_paths.is_down(&self.path(peer, &endpoint.nic)) => {
+                _ if self.failed_paths.is_down(&Path::new(peer, &endpoint.nic)) => {
                     "has failed".into()
                 }
                 _ if candidates.iter().any(works) => "is not known to be a path of its own".into(),

@@ -1,4 +1,4 @@
-//! Which of this host's interfaces have stopped reaching which hosts.
+//! Which of this host's interfaces have stopped reaching which ranks.
 //!
 //! A path that is down is dialled last, and is not used as a further rail. The control plane probes it, after a
 //! hold-off that doubles with each failure, and takes it back once it works.
@@ -12,19 +12,26 @@ use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use super::Dialler;
+use crate::path::{Candidate, DialError};
 
 const FIRST_HOLD_OFF: Duration = Duration::from_secs(1);
 const LONGEST_HOLD_OFF: Duration = Duration::from_secs(256);
 /// A path that has worked for this long, and for twice its last hold-off, starts again from the first hold-off.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
-/// An interface that stops reaching several hosts within this time gets one warning.
+/// An interface that stops reaching several ranks within this time gets one warning.
 const SAME_FAILURE: Duration = Duration::from_secs(10);
 
-/// The way from one of this host's interfaces, or RDMA ports, to another host.
+/// The way from one of this host's interfaces, or RDMA ports, to another rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Path {
-    pub(crate) host: u32,
+    pub(crate) peer: u32,
     pub(crate) nic: String,
+}
+
+impl Path {
+    pub(crate) fn new(peer: u32, nic: &str) -> Self {
+        Self { peer, nic: nic.into() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -36,8 +43,18 @@ pub(crate) struct FailedPaths {
 #[derive(Debug, Default)]
 struct Table {
     records: FxHashMap<Path, Record>,
-    /// The paths that have gone down since the control plane last looked, with their hold-offs.
-    news: Vec<(Path, Duration)>,
+    /// The paths that have gone down since the control plane last looked.
+    news: Vec<Outage>,
+}
+
+/// A path has gone down.
+#[derive(Debug)]
+pub(crate) struct Outage {
+    pub(crate) path: Path,
+    /// For how long it should be left alone.
+    pub(crate) hold_off: Duration,
+    /// Whether it has failed. Otherwise a dial over it was only late, as it is when the peer is paused or overloaded.
+    pub(crate) is_failure: bool,
 }
 
 #[derive(Debug)]
@@ -54,19 +71,19 @@ impl FailedPaths {
         self.table.lock().records.get(path).is_some_and(|record| record.is_down)
     }
 
-    /// Waits for paths to go down, and returns each with the time for which it should be left alone.
-    pub(crate) async fn news(&self) -> Vec<(Path, Duration)> {
+    /// Waits for paths to go down.
+    pub(crate) async fn news(&self) -> Vec<Outage> {
         self.changed.notified().await;
         std::mem::take(&mut self.table.lock().news)
     }
 
-    /// Forgets the paths to a host that has no rank left.
-    pub(crate) fn forget(&self, host: u32) {
-        self.table.lock().records.retain(|path, _| path.host != host);
+    /// Forgets the paths to a rank that needs none any more.
+    pub(crate) fn forget(&self, peer: u32) {
+        self.table.lock().records.retain(|path, _| path.peer != peer);
     }
 
     /// Notes a failure. Unless the path was down already, returns whether the failure deserves a warning.
-    fn fail(&self, path: &Path, now: Instant) -> Option<bool> {
+    fn fail(&self, path: &Path, is_failure: bool, now: Instant) -> Option<bool> {
         let Table { records, news } = &mut *self.table.lock();
         let hold_off = match records.get(path) {
             Some(record) if record.is_down => return None,
@@ -75,14 +92,15 @@ impl FailedPaths {
             }
             _ => FIRST_HOLD_OFF,
         };
-        let warned = !records.iter().any(|(other, record)| {
-            other.nic == path.nic
-                && record.is_down
-                && record.warned
-                && now < record.since + SAME_FAILURE
-        });
+        let warned = is_failure
+            && !records.iter().any(|(other, record)| {
+                other.nic == path.nic
+                    && record.is_down
+                    && record.warned
+                    && now < record.since + SAME_FAILURE
+            });
         records.insert(path.clone(), Record { is_down: true, since: now, hold_off, warned });
-        news.push((path.clone(), hold_off));
+        news.push(Outage { path: path.clone(), hold_off, is_failure });
         self.changed.notify_one();
         Some(warned)
     }
@@ -97,9 +115,23 @@ impl FailedPaths {
 }
 
 impl Dialler {
-    /// The path from `nic` to the host of `peer`.
-    pub(crate) fn path(&self, peer: u32, nic: &str) -> Path {
-        Path { host: self.roster.member(peer).host, nic: nic.into() }
+    /// Marks a path as down because a dial over it has had this outcome, while another path has reached the peer.
+    pub(crate) fn fail_dial(&self, peer: u32, candidate: &Candidate, failure: &DialError) {
+        let Some(path) = self.near(candidate).map(|near| Path::new(peer, &near.nic)) else {
+            return;
+        };
+        match failure {
+            DialError::NoHandshake | DialError::Dropped(_) => self.skip_path(&path),
+            _ => self.fail_path(
+                &path,
+                format_args!("{}: {failure}", candidate.describe(self.endpoints())),
+            ),
+        }
+    }
+
+    /// Marks a path as down although it is not known to have failed, so that it is probed and taken back.
+    pub(crate) fn skip_path(&self, path: &Path) {
+        self.failed_paths.fail(path, false, clock::now());
     }
 
     /// Marks a path as down.
@@ -109,7 +141,7 @@ impl Dialler {
             "the rail over {nic} has failed, from {us} to {them}: {why}\n  \
              calls go on over any other path, and the rail is used again once it works"
         );
-        match self.failed_paths.fail(path, clock::now()) {
+        match self.failed_paths.fail(path, true, clock::now()) {
             Some(true) => self.log.warn(message),
             Some(false) => self.log.info(message),
             None => {}
@@ -130,7 +162,7 @@ impl Dialler {
     }
 
     fn host_name(&self, path: &Path) -> &str {
-        &self.roster.hosts[path.host as usize].name
+        &self.roster.host(path.peer).name
     }
 }
 
@@ -138,41 +170,38 @@ impl Dialler {
 mod tests {
     use super::*;
 
-    fn path(host: u32, nic: &str) -> Path {
-        Path { host, nic: nic.into() }
-    }
-
     #[test]
     fn a_flapping_path_is_held_off_for_longer_each_time_until_it_has_been_stable() {
-        let (paths, rail, mut now) = (FailedPaths::default(), path(1, "eth1"), Instant::now());
+        let (paths, rail, mut now) = (FailedPaths::default(), Path::new(1, "eth1"), Instant::now());
         for up_seconds in [0, 5, 5, 5, 70, 5] {
             now += Duration::from_secs(up_seconds);
-            paths.fail(&rail, now).unwrap();
-            assert_eq!(paths.fail(&rail, now), None);
+            paths.fail(&rail, true, now).unwrap();
+            assert_eq!(paths.fail(&rail, true, now), None);
             paths.restore(&rail, now, now).unwrap();
         }
-        let hold_offs = Vec::from_iter(paths.table.lock().news.iter().map(|news| news.1.as_secs()));
+        let hold_offs =
+            Vec::from_iter(paths.table.lock().news.iter().map(|news| news.hold_off.as_secs()));
         assert_eq!(hold_offs, [1, 2, 4, 8, 1, 2]);
     }
 
     #[test]
-    fn an_interface_that_loses_many_hosts_at_once_gets_one_warning_each_way() {
+    fn an_interface_that_loses_many_ranks_at_once_gets_one_warning_each_way() {
         let (paths, now) = (FailedPaths::default(), Instant::now());
-        let failed = [path(1, "eth1"), path(2, "eth1"), path(2, "eth0")];
+        let failed = [Path::new(1, "eth1"), Path::new(2, "eth1"), Path::new(2, "eth0")];
         assert_eq!(
-            failed.each_ref().map(|one| paths.fail(one, now)),
+            failed.each_ref().map(|one| paths.fail(one, true, now)),
             [true, false, true].map(Some)
         );
-        assert_eq!(paths.fail(&path(3, "eth1"), now + SAME_FAILURE), Some(true));
+        assert_eq!(paths.fail(&Path::new(3, "eth1"), true, now + SAME_FAILURE), Some(true));
         let restored = failed.each_ref().map(|one| paths.restore(one, now, now));
         assert_eq!(restored, [true, false, true].map(Some));
     }
 
     #[test]
     fn a_connection_from_before_the_failure_does_not_restore_a_path() {
-        let (paths, rail, before) = (FailedPaths::default(), path(1, "eth1"), Instant::now());
+        let (paths, rail, before) = (FailedPaths::default(), Path::new(1, "eth1"), Instant::now());
         let now = before + Duration::from_millis(1);
-        paths.fail(&rail, now);
+        paths.fail(&rail, true, now);
         assert_eq!(paths.restore(&rail, before, now), None);
         assert!(paths.is_down(&rail));
     }

@@ -26,7 +26,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use self::failed_paths::FailedPaths;
-pub(crate) use self::failed_paths::Path;
+pub(crate) use self::failed_paths::{Outage, Path};
 pub(crate) use self::race::Race;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};

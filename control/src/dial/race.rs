@@ -47,6 +47,18 @@ struct Lane {
     failure: Mutex<Option<DialError>>,
 }
 
+impl Lane {
+    /// Why it has not got through so far.
+    fn latest_failure(&self) -> DialError {
+        match (self.progress.get(), &*self.failure.lock()) {
+            (Stage::Connecting, Some(failure)) => failure.clone(),
+            (Stage::Connecting, None) => DialError::NoReply,
+            (_, Some(DialError::LargePacketsStall)) => DialError::LargePacketsStall,
+            (Stage::Greeting | Stage::Proving, _) => DialError::NoHandshake,
+        }
+    }
+}
+
 impl<'a> Race<'a> {
     pub(crate) fn new(dialler: &'a Dialler, peer: u32, purpose: Purpose) -> Self {
         let lane = |candidate| Lane {
@@ -116,7 +128,7 @@ impl<'a> Race<'a> {
 
     /// Whether the peer's host has taken a connection, on which the peer has yet to answer.
     pub(crate) fn is_greeting(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.progress.get() != Stage::Connecting)
+        self.lanes.iter().any(|lane| lane.latest_failure() == DialError::NoHandshake)
     }
 
     /// Whether every proven candidate has failed at least once; or every candidate, if none is proven.
@@ -127,7 +139,14 @@ impl<'a> Race<'a> {
 
     /// A line of text for each candidate's latest failure.
     pub(crate) fn failures(&self) -> Vec<String> {
-        self.lanes.iter().take(MAX_FAILURES).map(|lane| self.describe(lane)).collect()
+        let describe = |lane: &Lane| {
+            format!(
+                "{}: {}",
+                lane.candidate.describe(self.dialler.endpoints()),
+                lane.latest_failure()
+            )
+        };
+        self.lanes.iter().take(MAX_FAILURES).map(describe).collect()
     }
 
     /// Marks every proven path as down, because a relay has got through first.
@@ -138,16 +157,10 @@ impl<'a> Race<'a> {
     /// Marks as down the proven paths that had a head start and did not use it, so that they are taken back later.
     fn fail_paths_before(&self, winner: usize, its_nic: Option<&str>) {
         for lane in self.lanes[..winner].iter().filter(|lane| lane.is_proven) {
-            let nic = self.dialler.near(&lane.candidate).map(|near| &*near.nic);
-            if let Some(nic) = nic.filter(|&nic| Some(nic) != its_nic) {
-                self.dialler.fail_path(&self.dialler.path(self.peer, nic), self.describe(lane));
+            if self.dialler.near(&lane.candidate).map(|near| &*near.nic) != its_nic {
+                self.dialler.fail_dial(self.peer, &lane.candidate, &lane.latest_failure());
             }
         }
-    }
-
-    fn describe(&self, lane: &Lane) -> String {
-        let failure = lane.failure.lock().clone().unwrap_or_else(|| lane.progress.timeout_error());
-        format!("{}: {failure}", lane.candidate.describe(self.dialler.endpoints()))
     }
 
     fn stagger(&self, lane: &Lane) -> Duration {

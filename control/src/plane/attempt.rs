@@ -4,11 +4,12 @@
 
 use std::convert::Infallible;
 use std::future::pending;
+use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ringway_base::timer::{sleep, sleep_until};
+use ringway_base::timer::{sleep, sleep_until, timeout};
 use ringway_base::{Fault, FaultKind, clock, os};
 
 use super::relay_search::{Hop, RelaySearch};
@@ -23,6 +24,9 @@ const LONGEST_DIAL_BACK: Duration = Duration::from_secs(5);
 const RELAY_REPAIR_AFTER: Duration = Duration::from_millis(1000);
 const RELAY_FIRST_AFTER: Duration = Duration::from_secs(4);
 const RELAY_PAUSED_AFTER: Duration = Duration::from_secs(10);
+const LONGEST_RELAY_PAUSE: Duration = Duration::from_secs(3600);
+/// How long start-up waits for a neighbour that is out of reach, and not merely paused.
+const START_UP_PATIENCE: Duration = Duration::from_secs(12);
 /// How long the lower rank has to choose a proven connection, before another is dialled. It doubles each time.
 const CHOICE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often the dials' progress is looked at.
@@ -83,13 +87,25 @@ impl Attempt {
             if matches!(self.purpose, Purpose::Hop(_)) || self.context.dialler.is_local(self.peer) {
                 return pending().await;
             }
-            let paused_by = clock::now() + RELAY_PAUSED_AFTER;
             sleep(if self.purpose.is_first() { RELAY_FIRST_AFTER } else { RELAY_REPAIR_AFTER })
                 .await;
-            while race.is_greeting() && clock::now() < paused_by {
-                sleep(LOOK_EVERY).await;
+            // A paused peer accepts nothing, so each try adds to its backlog. The tries therefore become rarer.
+            let mut pause = RELAY_PAUSED_AFTER;
+            loop {
+                let until = clock::now() + pause;
+                while race.is_greeting() && clock::now() < until {
+                    sleep(LOOK_EVERY).await;
+                }
+                let mut search = pin!(search.run());
+                loop {
+                    match timeout(RELAY_PAUSED_AFTER, &mut search).await {
+                        Ok(proven) => return proven,
+                        Err(_) if race.is_greeting() => break,
+                        Err(_) => {}
+                    }
+                }
+                pause = (2 * pause).min(LONGEST_RELAY_PAUSE);
             }
-            search.run().await
         };
         tokio::select! {
             biased;
@@ -108,13 +124,13 @@ impl Attempt {
         refused: &AtomicBool,
     ) -> Infallible {
         let (began, is_direct) = (clock::now(), self.is_direct());
-        let patience = match self.purpose {
+        let patience = || match self.purpose {
             Purpose::Hop(_) => Some(HOP_TIMEOUT),
+            Purpose::Control(0) if !race.is_greeting() => Some(START_UP_PATIENCE),
             _ => self.context.patience,
         };
         let (mut dial_back, mut interval) = (began + DIAL_BACK_AFTER, DIAL_BACK_AFTER);
-        let mut overdue = patience.and_then(|patience| began.checked_add(patience));
-        let (mut has_failed, mut has_no_route) = (false, false);
+        let (mut has_failed, mut quiet_until) = (false, began);
         let failures =
             || [if is_direct { race.failures() } else { Vec::new() }, search.failures()].concat();
         // Most attempts succeed before the first look.
@@ -123,8 +139,10 @@ impl Attempt {
             sleep_until(look).await;
             let now = clock::now();
             look = now + LOOK_EVERY;
-            // A peer behind NAT can only dial in, so nothing tells its closed port from an open one.
-            if refused.swap(false, Relaxed) || (is_direct && !race.has_proven_candidate()) {
+            // A peer behind NAT can only dial in. If it has not done so when asked, that counts as a refusal.
+            let is_unanswered =
+                is_direct && !race.has_proven_candidate() && now >= began + 2 * DIAL_BACK_AFTER;
+            if refused.swap(false, Relaxed) || is_unanswered {
                 self.report(Setback::Refused).await;
             }
             if now >= dial_back {
@@ -136,12 +154,13 @@ impl Attempt {
                 has_failed = true;
                 self.report(Setback::Failed(failures())).await;
             }
-            if !is_direct && !has_no_route && search.has_no_route() {
-                has_no_route = true;
+            if now < quiet_until {
+                continue;
+            } else if !is_direct && search.has_no_route() {
+                quiet_until = now + REPEAT_AFTER;
                 self.report(Setback::NoRoute(self.missing_relay())).await;
-            }
-            if overdue.is_some_and(|due| due <= now) && !has_no_route {
-                overdue = Some(now + REPEAT_AFTER);
+            } else if patience().is_some_and(|patience| now - began >= patience) {
+                quiet_until = now + REPEAT_AFTER;
                 self.report(Setback::Overdue(failures())).await;
             }
         }

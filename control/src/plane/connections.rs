@@ -54,11 +54,14 @@ impl Connections {
         self.generations.get(&peer) == Some(&generation)
     }
 
-    /// The peers whose connections `chosen` picks, by peer, rail and whether they are relayed.
-    pub(super) fn find(&self, chosen: impl Fn(u32, &Rail, bool) -> bool) -> Vec<(u32, Rail)> {
-        let found =
-            self.by_peer.iter().filter(|(peer, one)| chosen(**peer, &one.rail, one.is_relayed));
-        found.map(|(&peer, one)| (peer, one.rail.clone())).collect()
+    /// The socket of the connection to `peer`, and whether it leads to a relay.
+    pub(super) fn rail(&self, peer: u32) -> Option<(&Rail, bool)> {
+        self.by_peer.get(&peer).map(|one| (&one.rail, one.is_relayed))
+    }
+
+    /// The same for every connection, after its peer.
+    pub(super) fn rails(&self) -> impl Iterator<Item = (u32, &Rail, bool)> {
+        self.by_peer.iter().map(|(&peer, one)| (peer, &one.rail, one.is_relayed))
     }
 
     /// Starts making the next connection to `peer`. Any present one is used until then.
@@ -114,15 +117,22 @@ impl Connections {
         self.by_peer.entry(peer).and_modify(|one| one.outbox = None);
     }
 
-    fn ensure_sentinel(&mut self) {
+    /// Starts this rank's sentinel, if it has none and can reach a neighbour on another host.
+    pub(super) fn ensure_sentinel(&mut self) {
         if self.sentinel.is_none() {
             let Context { dialler, .. } = &self.context;
-            let suits = |peer, _: &Rail, is_relayed: bool| {
-                !is_relayed && !dialler.is_local(peer) && !self.context.is_gone(peer)
+            let suits = |&peer: &u32| {
+                let can_dial =
+                    || dialler.candidates(peer).iter().any(|way| dialler.is_proven(peer, way));
+                !dialler.is_local(peer) && !self.context.is_gone(peer) && can_dial()
             };
-            self.sentinel = self.find(suits).first().map(|&(peer, _)| {
-                (peer, Task::spawn(death::keep_sentinel(self.context.clone(), peer)))
-            });
+            let peer = self
+                .rails()
+                .filter(|(.., is_relayed)| !is_relayed)
+                .map(|(peer, ..)| peer)
+                .find(suits);
+            self.sentinel = peer
+                .map(|peer| (peer, Task::spawn(death::keep_sentinel(self.context.clone(), peer))));
         }
     }
 }

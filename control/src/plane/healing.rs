@@ -7,29 +7,36 @@ use ringway_base::clock;
 
 use super::path_probes;
 use super::service::Service;
-use crate::dial::{Path, Rail};
+use crate::dial::{Outage, Path, Rail};
 use crate::reactor::Task;
 
 impl Service {
-    /// Renews the connections that use a path that has gone down, and starts waiting for its return.
-    pub(super) fn on_path_down(&mut self, path: Path, hold_off: Duration) {
-        let roster = &self.context.dialler.roster;
-        let uses_it = |peer, rail: &Rail| {
-            roster.member(peer).host == path.host && rail.leaves_from(&path.nic)
-        };
-        for (peer, _) in self.links.rails().filter(|(peer, rail)| uses_it(*peer, rail)) {
-            if !self.links.is_relayed(peer) {
-                self.links.renew(peer, None, &mut self.pairing);
-            }
+    /// Renews the connections that use a path that has failed, and starts waiting for its return.
+    pub(super) fn on_path_down(&mut self, Outage { path, hold_off, is_failure }: Outage) {
+        if is_failure && self.links.uses(&path) {
+            self.links.renew(path.peer, None, &mut self.pairing);
         }
-        for (peer, _) in
-            self.connections.find(|peer, rail, relayed| !relayed && uses_it(peer, rail))
+        let rail = self.connections.rail(path.peer);
+        if is_failure
+            && rail.is_some_and(|(rail, is_relayed)| !is_relayed && rail.leaves_from(&path.nic))
         {
-            self.connections.renew(peer, Duration::ZERO, &mut self.pairing);
+            self.connections.renew(path.peer, Duration::ZERO, &mut self.pairing);
         }
         let verbs = self.links.lost_verbs_route(&path);
         let wait = path_probes::await_return(self.context.clone(), path.clone(), hold_off, verbs);
         self.awaited_paths.insert(path, Task::spawn(wait));
+    }
+
+    /// Has the direct paths to a peer probed, since a connection to it has gone to relays. The other end may be unable
+    /// to dial them.
+    pub(super) fn on_relayed(&self, peer: u32) {
+        let dialler = &self.context.dialler;
+        for way in dialler.candidates(peer).iter().filter(|way| dialler.is_proven(peer, way)) {
+            dialler
+                .near(way)
+                .into_iter()
+                .for_each(|near| dialler.skip_path(&Path::new(peer, &near.nic)));
+        }
     }
 
     /// Takes a probe's word that a path works again.
@@ -39,47 +46,42 @@ impl Service {
         }
     }
 
-    /// Renews the links that do without a path that is back, and the control connections that went to relays.
+    /// Renews the link if it does without a path that is back, and the control connection if that went to relays.
     pub(super) fn take_back(&mut self, path: &Path) {
         self.awaited_paths.remove(path);
         self.links.take_back(path, &mut self.pairing);
-        let roster = &self.context.dialler.roster;
-        for (peer, _) in self
-            .connections
-            .find(|peer, _, relayed| relayed && roster.member(peer).host == path.host)
-        {
-            self.connections.renew(peer, Duration::ZERO, &mut self.pairing);
+        if self.connections.rail(path.peer).is_some_and(|(_, is_relayed)| is_relayed) {
+            self.connections.renew(path.peer, Duration::ZERO, &mut self.pairing);
         }
     }
 
     /// Renews the connections that leave from any other address than those that are `working`.
     pub(super) fn on_addresses(&mut self, working: &[IpAddr]) {
         let dialler = &self.context.dialler;
-        let is_lost = |rail: &Rail| rail.nic.is_some() && !working.contains(&rail.local);
-        let fail = |peer, rail: &Rail| {
-            let why =
-                format_args!("the interface is down, has no carrier, or has lost {}", rail.local);
-            rail.nic.iter().for_each(|nic| dialler.fail_path(&dialler.path(peer, nic), why));
+        let is_lost = |&(peer, rail, is_relayed): &(u32, &Rail, bool)| {
+            let Some(nic) = rail.nic.as_ref().filter(|_| !working.contains(&rail.local)) else {
+                return false;
+            };
+            if !is_relayed {
+                let why = format_args!(
+                    "the interface is down, has no carrier, or has lost {}",
+                    rail.local
+                );
+                dialler.fail_path(&Path::new(peer, nic), why);
+            }
+            true
         };
-        for (peer, rail) in self.links.rails().filter(|(_, rail)| is_lost(rail)) {
-            fail(self.links.first_hop(peer), rail);
+        for (peer, ..) in self.links.rails().filter(is_lost) {
             self.links.renew(peer, None, &mut self.pairing);
         }
-        for (peer, rail) in self.connections.find(|_, rail, _| is_lost(rail)) {
-            if dialler.is_direct(peer) {
-                fail(peer, &rail);
-            }
+        for (peer, ..) in self.connections.rails().filter(is_lost) {
             self.connections.renew(peer, Duration::ZERO, &mut self.pairing);
         }
     }
 
-    /// Stops waiting for the paths to the host of a rank that is gone, if no rank is left there.
+    /// Stops waiting for the paths to a rank.
     pub(super) fn forget_paths(&mut self, rank: u32) {
-        let dialler = &self.context.dialler;
-        let host = dialler.roster.member(rank).host;
-        if dialler.roster.ranks_on(host).all(|rank| self.context.is_gone(rank)) {
-            dialler.failed_paths.forget(host);
-            self.awaited_paths.retain(|path, _| path.host != host);
-        }
+        self.context.dialler.failed_paths.forget(rank);
+        self.awaited_paths.retain(|path, _| path.peer != rank);
     }
 }

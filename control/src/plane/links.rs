@@ -62,13 +62,10 @@ impl Links {
         self.by_peer.get(&peer).is_some_and(|link| link.history.has_worked)
     }
 
-    pub(super) fn is_relayed(&self, peer: u32) -> bool {
-        self.first_hop(peer) != peer
-    }
-
-    /// The rank at the other end of the link's sockets.
-    pub(super) fn first_hop(&self, peer: u32) -> u32 {
-        self.by_peer.get(&peer).and_then(|link| link.relays.first().copied()).unwrap_or(peer)
+    /// Whether a link runs straight over `path`.
+    pub(super) fn uses(&self, path: &Path) -> bool {
+        let link = self.by_peer.get(&path.peer).filter(|link| link.relays.is_empty());
+        link.is_some_and(|link| link.rails.iter().any(|rail| rail.leaves_from(&path.nic)))
     }
 
     /// Forgets a link that is closed, or whose peer is gone.
@@ -77,21 +74,17 @@ impl Links {
         pairing.cancel(peer, Purpose::Link(0));
     }
 
-    /// Every link's peer, with each of its rails.
-    pub(super) fn rails(&self) -> impl Iterator<Item = (u32, &Rail)> {
-        self.by_peer
-            .iter()
-            .flat_map(|(&peer, link)| link.rails.iter().map(move |rail| (peer, rail)))
+    /// The sockets of every link: each with its peer, and with whether it leads to a relay.
+    pub(super) fn rails(&self) -> impl Iterator<Item = (u32, &Rail, bool)> {
+        self.by_peer.iter().flat_map(|(&peer, link)| {
+            link.rails.iter().map(move |rail| (peer, rail, !link.relays.is_empty()))
+        })
     }
 
-    /// A peer whose link has left its RDMA route over `path`, and that route.
-    pub(super) fn lost_verbs_route(&self, path: &Path) -> Option<(u32, String)> {
-        self.by_peer.iter().find_map(|(&peer, link)| match &link.history.verbs {
-            Some((route, false)) if self.verbs_path(peer, route) == *path => {
-                Some((peer, route.clone()))
-            }
-            _ => None,
-        })
+    /// The RDMA route over `path`, if the link has had to leave it.
+    pub(super) fn lost_verbs_route(&self, path: &Path) -> Option<String> {
+        let (route, is_used) = self.by_peer.get(&path.peer)?.history.verbs.as_ref()?;
+        (!is_used && verbs_path(path.peer, route) == *path).then(|| route.clone())
     }
 
     /// Starts making the next connection of the link to `peer`. The present one is used until then.
@@ -106,22 +99,16 @@ impl Links {
         }
     }
 
-    /// Renews the links that do without a path that has come back.
+    /// Renews a link that does without a path that has come back.
     pub(super) fn take_back(&self, path: &Path, pairing: &mut Pairing) {
-        let roster = &self.context.dialler.roster;
-        for (&peer, link) in
-            self.by_peer.iter().filter(|(peer, _)| roster.member(**peer).host == path.host)
-        {
-            let uses_it =
-                link.relays.is_empty() && link.rails.iter().any(|rail| rail.leaves_from(&path.nic));
-            let is_better = match &link.history.verbs {
-                Some((route, is_used)) if self.verbs_path(peer, route) == *path => !is_used,
-                // Shared memory and RDMA have no rails, and gain nothing from an interface.
-                _ => !uses_it && !link.rails.is_empty(),
-            };
-            if is_better {
-                self.renew(peer, None, pairing);
-            }
+        let Some(link) = self.by_peer.get(&path.peer) else { return };
+        let is_better = match &link.history.verbs {
+            Some((route, is_used)) if verbs_path(path.peer, route) == *path => !is_used,
+            // Shared memory and RDMA have no rails, and gain nothing from an interface.
+            _ => !self.uses(path) && !link.rails.is_empty(),
+        };
+        if is_better {
+            self.renew(path.peer, None, pairing);
         }
     }
 
@@ -169,14 +156,14 @@ impl Links {
             (&self.context.dialler, link.relays.clone(), link.chosen_at);
         let nics =
             link.rails.iter().filter(|_| relays.is_empty()).filter_map(|rail| rail.nic.as_ref());
-        let mut used = Vec::from_iter(nics.map(|nic| dialler.path(peer, nic)));
+        let mut used = Vec::from_iter(nics.map(|nic| Path::new(peer, nic)));
         if connection.medium() == Medium::Verbs {
             link.history.verbs.get_or_insert_with(|| (connection.path().into(), true));
         }
         if let Some((route, is_used)) = &mut link.history.verbs {
             *is_used = route == connection.path();
             let (route, is_used) = (route.clone(), *is_used);
-            match self.verbs_path(peer, &route) {
+            match verbs_path(peer, &route) {
                 path if is_used => used.push(path),
                 path => dialler.fail_path(&path, format_args!("{route} no longer works")),
             }
@@ -230,7 +217,7 @@ impl Links {
             .filter(|_| link.relays.is_empty())
             .filter_map(|rail| rail.nic.as_ref());
         if failed_hop.is_some()
-            || nics.any(|nic| dialler.failed_paths.is_down(&dialler.path(peer, nic)))
+            || nics.any(|nic| dialler.failed_paths.is_down(&Path::new(peer, nic)))
         {
             self.renew(peer, failed_hop, pairing);
         }
@@ -253,9 +240,9 @@ impl Links {
         let is_overdue = self.context.patience.is_some_and(|patience| now - *since >= patience);
         (is_lasting || is_overdue).then_some(Event::Unreachable { peer, generation: next, fault })
     }
+}
 
-    /// A route's description begins with the name of this end's port.
-    fn verbs_path(&self, peer: u32, route: &str) -> Path {
-        self.context.dialler.path(peer, route.split(' ').next().unwrap_or_default())
-    }
+/// A route's description begins with the name of this end's port.
+fn verbs_path(peer: u32, route: &str) -> Path {
+    Path::new(peer, route.split(' ').next().unwrap_or_default())
 }

@@ -60,6 +60,7 @@ struct Pair {
     state: State,
     since: Instant,
     pace: Duration,
+    was_refused: bool,
     /// The task that is waiting for this hop.
     reply: Option<HopReply>,
 }
@@ -80,7 +81,7 @@ pub(super) enum Paired {
     Refused(u32, Purpose),
     /// No connection has been possible for too long. The attempt goes on until it is cancelled.
     Overdue(u32, Purpose, Fault),
-    /// Waiting is unlikely to help, although the attempt goes on.
+    /// Waiting is unlikely to help: the pair's relays are gone, or this host has no descriptor to spare.
     Hopeless(u32, Purpose, Fault),
 }
 
@@ -205,9 +206,18 @@ impl Pairing {
                 }
                 return None;
             }
-            Setback::Refused => Paired::Refused(peer, purpose),
+            Setback::Refused => {
+                let pair = self.pairs.get_mut(&(peer, purpose.without_generation()))?;
+                // A rank that has left refuses too, and only its neighbours know that it has.
+                if !std::mem::replace(&mut pair.was_refused, true)
+                    && !matches!(purpose, Purpose::Control(_))
+                {
+                    detector.inquire(peer);
+                }
+                Paired::Refused(peer, purpose)
+            }
             Setback::Failed(ours) => {
-                detector.inquire(peer);
+                detector.inquire_once(peer);
                 detector.unicast(peer, Unicast::DialFailed(purpose, ours));
                 Paired::Failing(peer, purpose)
             }
@@ -239,7 +249,14 @@ impl Pairing {
                 self.hops.pop_front().map(|oldest| self.pairs.remove(&oldest));
             }
         }
-        let new = |pace| Pair { purpose, state: State::Idle, since: now, pace, reply: None };
+        let new = |pace| Pair {
+            purpose,
+            state: State::Idle,
+            since: now,
+            pace,
+            was_refused: false,
+            reply: None,
+        };
         let pair = self.pairs.entry(key).or_insert_with(|| new(Duration::ZERO));
         if purpose.generation() > pair.purpose.generation() {
             let is_soon = now < pair.since + pair.pace + LONGEST_PACE;

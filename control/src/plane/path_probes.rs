@@ -48,8 +48,7 @@ pub(super) async fn probe_rails(
         // A refusal is an answer. If it comes from a firewall, that resets the link's connection too.
         let failure =
             dialler.connect(peer, way, limits).await.err().filter(|e| *e != DialError::Refused)?;
-        let why = format_args!("{}: {failure}", way.describe(dialler.endpoints()));
-        dialler.fail_path(&dialler.path(peer, nic), why);
+        dialler.fail_dial(peer, way, &failure);
         Some(())
     };
     join_all(rails.iter().map(probe)).await;
@@ -70,20 +69,20 @@ pub(super) async fn probe_relays(
     }
 }
 
-/// Tries a failed path after `hold_off`, and then again until it works. If the path is an RDMA port's, `verbs` has
-/// a peer and the route to it that must work.
+/// Tries a failed path after `hold_off`, and then again until it works. If the path is an RDMA port's, `verbs` is
+/// the route that must work.
 pub(super) async fn await_return(
     context: Context,
     path: Path,
     hold_off: Duration,
-    verbs: Option<(u32, String)>,
+    verbs: Option<String>,
 ) {
     sleep(hold_off).await;
     let since = clock::now();
     loop {
         let works = match &verbs {
-            Some((peer, route)) => try_verbs(&context.dialler, *peer).await.as_ref() == Some(route),
-            None => try_interface(&context, &path).await,
+            Some(route) => try_verbs(&context.dialler, path.peer).await.as_ref() == Some(route),
+            None => try_interface(&context.dialler, &path).await,
         };
         if works {
             return context.send(TaskEvent::PathBack(path)).await;
@@ -105,7 +104,8 @@ pub(super) async fn run_verbs_trial(dialler: &Dialler, mut proven: Proven) -> Op
 pub(super) async fn watch_interfaces(context: Context) {
     let Ok(changes) = Changes::subscribe() else { return };
     while changes.next().await.is_ok() {
-        if let Ok(addresses) = working_addresses() {
+        // The kernel may keep a reader of its tables waiting, and this thread must go on sending heartbeats.
+        if let Ok(Ok(addresses)) = tokio::task::spawn_blocking(working_addresses).await {
             context.send(TaskEvent::Addresses(addresses)).await;
         }
         sleep(INTERFACES_PAUSE).await;
@@ -117,11 +117,8 @@ async fn try_verbs(dialler: &Dialler, peer: u32) -> Option<String> {
     run_verbs_trial(dialler, timeout(TRIAL_LIMITS.handshake, race.run(|| ())).await.ok()?).await
 }
 
-async fn try_interface(context: &Context, path: &Path) -> bool {
-    let dialler = &context.dialler;
-    let Some(peer) = dialler.roster.ranks_on(path.host).find(|&rank| !context.is_gone(rank)) else {
-        return false;
-    };
+async fn try_interface(dialler: &Dialler, path: &Path) -> bool {
+    let peer = path.peer;
     let dial = async |way: Candidate| {
         dialler.dial(peer, Purpose::Probe, &way, TRIAL_LIMITS, &Progress::default()).await.is_ok()
     };

@@ -77,7 +77,7 @@ impl Service {
         report: Box<dyn Fn(Event) + Send>,
     ) -> Result<Self, Fault> {
         let (sender, events) = mpsc::channel(MAX_TASK_EVENTS);
-        let patience = dead_after.map(|limit| limit + VERDICT_TIME);
+        let patience = dead_after.map(|limit| limit.saturating_add(VERDICT_TIME));
         let context = Context { dialler, patience, gone: Arc::default(), events: sender };
         let Dialler { me, roster, .. } = &*context.dialler;
         let has_remote_peers = (0..roster.size()).any(|peer| !context.dialler.is_local(peer));
@@ -116,7 +116,7 @@ impl Service {
                 Some(command) = commands.recv() => self.on_command(command),
                 Some(event) = self.events.recv() => self.on_task_event(event),
                 failed = self.context.dialler.failed_paths.news() => {
-                    failed.into_iter().for_each(|(path, hold_off)| self.on_path_down(path, hold_off));
+                    failed.into_iter().for_each(|outage| self.on_path_down(outage));
                 }
                 () = sleep_until(wake.into()) => self.detector.tick(Instant::now()),
             }
@@ -163,6 +163,7 @@ impl Service {
                     let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
                     self.connections.renew(peer, delay, &mut self.pairing);
                 }
+                self.connections.ensure_sentinel();
                 self.connecting = Some((missing, done));
             }
             Command::Linger(linger) => {
@@ -189,7 +190,12 @@ impl Service {
             Some(Request::ProbeLink { peer, generation, round_trip }) => {
                 self.links.probe((peer, generation), round_trip)
             }
-            Some(Request::Unlink(peer)) => self.links.remove(peer, &mut self.pairing),
+            Some(Request::Unlink(peer)) => {
+                self.links.remove(peer, &mut self.pairing);
+                if !self.connections.has(peer) {
+                    self.forget_paths(peer);
+                }
+            }
             _ => {}
         }
     }
@@ -264,6 +270,7 @@ impl Service {
             Paired::Refused(peer, Purpose::Control(_)) if !self.is_awaited(peer) => {
                 self.detector.refused(peer, now)
             }
+            Paired::Refused(peer, Purpose::Link(_)) => self.detector.link_refused(peer, now),
             Paired::Overdue(peer, Purpose::Control(_), fault) => {
                 self.on_unreachable(peer, &fault, false)
             }
@@ -285,15 +292,23 @@ impl Service {
 
     fn on_connected(&mut self, proven: Proven) {
         let (peer, dialler) = (proven.peer, Arc::clone(&self.context.dialler));
+        if proven.purpose.is_paired() && !proven.relays.is_empty() {
+            self.on_relayed(peer);
+        }
         match proven.purpose {
             Purpose::Control(generation) => {
                 let (path, is_relayed) = (proven.path.clone(), !proven.relays.is_empty());
                 dialler.log.debug(format_args!("control connection to rank {peer} over {path}"));
+                let round_trip = proven.round_trip;
                 self.connections.insert(generation, proven);
                 self.detector.connected(peer, path, is_relayed, Instant::now());
+                self.detector.set_round_trip(peer, round_trip);
                 self.no_longer_missing(peer);
             }
-            Purpose::Link(generation) => self.links.upgrade(generation, proven),
+            Purpose::Link(generation) => {
+                self.detector.linked(peer, Instant::now());
+                self.links.upgrade(generation, proven);
+            }
             Purpose::Rail(nonce, _) => dialler.pending_rails.deliver(nonce, proven),
             Purpose::Sentinel => self.connections.insert_sentinel(proven),
             Purpose::VerbsTrial => {

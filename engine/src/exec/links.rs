@@ -11,8 +11,8 @@ use ringway_transport::link::{
 use super::arena::{Arena, Room};
 use crate::operation::GroupKey;
 
-/// The replay pool holds this many segments.
-const POOL_SEGMENTS: usize = 8;
+/// The replay pool holds this many segments, which is a little more than all of one group's eager credit.
+const POOL_SEGMENTS: usize = 18;
 const LEAST_POOL_BYTES: usize = 4 << 10;
 
 pub type Body = link::Body<Payload>;
@@ -48,8 +48,8 @@ pub struct Links {
     connected: Vec<(u32, Medium)>,
     /// The links that may have something to write.
     dirty: VecDeque<u32>,
-    /// The links that need a connection, and its generation.
-    wanted: VecDeque<(u32, u32)>,
+    /// The links that need their first connection.
+    wanted: VecDeque<u32>,
     /// How many frames have arrived from all peers, apart from mere updates and acknowledgements.
     frames_received: u64,
     pool: ReplayPool,
@@ -61,7 +61,7 @@ pub struct Links {
 }
 
 impl Links {
-    /// Frames of up to `segment_bytes`, which include all eager ones, are copied until they are acknowledged.
+    /// Frames of up to `segment_bytes`, which include all eager ones, may be copied until they are acknowledged.
     pub(super) fn new(ranks: u32, segment_bytes: usize) -> Self {
         let pool_bytes = (POOL_SEGMENTS * segment_bytes).max(LEAST_POOL_BYTES);
         let pool = ReplayPool::new(pool_bytes, segment_bytes);
@@ -119,15 +119,20 @@ impl Links {
         Some((link.readiness()?, has_output))
     }
 
-    /// The next link that needs a connection: its peer and its generation.
+    /// The next link that needs its first connection.
     #[inline]
-    pub fn next_wanted(&mut self) -> Option<(u32, u32)> {
+    pub fn next_wanted(&mut self) -> Option<u32> {
         self.wanted.pop_front()
     }
 
     /// As [`link::Link::drain`].
     pub fn drain(&mut self, peer: u32) {
         self.link(peer).drain();
+    }
+
+    /// As [`link::Link::stop_sending`].
+    pub fn stop_sending(&mut self, peer: u32) {
+        self.link(peer).stop_sending();
     }
 
     /// As [`link::Link::acknowledge`].
@@ -195,7 +200,7 @@ impl Links {
     pub(super) fn send(&mut self, peer: u32, header: Header, body: Body) {
         let frames_received = self.frames_received;
         let (link, dirty) = self.entry(peer);
-        let wanted = link.request().then(|| (peer, link.offsets().generation));
+        let wanted = link.request().then_some(peer);
         link.push(header, body, frames_received);
         if !std::mem::replace(dirty, true) {
             self.dirty.push_back(peer);
@@ -207,7 +212,7 @@ impl Links {
     #[inline]
     pub(super) fn need(&mut self, peer: u32) {
         if self.link(peer).request() {
-            self.wanted.push_back((peer, self.generation(peer)));
+            self.wanted.push_back(peer);
         }
     }
 

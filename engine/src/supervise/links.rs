@@ -3,7 +3,7 @@
 //! A connection that ends fails nothing. Its link keeps both streams, and the control plane is asked for another.
 //! Operations fail only when the control plane reports that the peer is gone, or has long been out of reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
@@ -20,8 +20,8 @@ use crate::memory::Memory;
 
 /// How long operations wait for a deeper cause, once their peer is known to be out of reach.
 const UNREACHABLE_GRACE: Duration = Duration::from_millis(50);
-/// A connection that has delivered bytes within this time is kept, even if no other can be made.
-const RECENTLY: Duration = Duration::from_secs(3);
+/// A rank that has exited is known to be dead within this time.
+const EXIT_KNOWN_WITHIN: Duration = Duration::from_secs(2);
 /// How long an adapter has to finish with a failed operation's buffer, before its connection is replaced.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the link of a rank that has left stays open while nothing arrives.
@@ -34,28 +34,41 @@ const IN_FLIGHT: Duration = Duration::from_millis(400);
 #[derive(Default)]
 pub struct LinkMonitor {
     by_peer: BTreeMap<u32, History>,
-    /// Whether this rank has said goodbye, and why the first peer that has not acknowledged that never will.
-    leaving: bool,
+    /// When this rank said goodbye, and why the first peer that has not acknowledged its data never will.
+    leaving: Option<Instant>,
     unacknowledged: Option<Fault>,
+    /// The peers that had yet to acknowledge some data then.
+    undelivered: BTreeSet<u32>,
 }
 
 #[derive(Default)]
 struct History {
     /// The ranks that the connection runs through.
     relays: Vec<u32>,
-    /// Whether the last connection ended as it does when the peer exits after reading everything.
-    ended_cleanly: bool,
+    /// Whether the peer may have exited with nothing left to read: its connection ended in good order, or before this
+    /// rank's goodbye.
+    may_be_done: bool,
     /// The offset of the cancelled frames that an adapter is still reading, and when a tick first saw that.
     cancelled: Option<(u64, Instant)>,
 }
 
 impl LinkMonitor {
-    pub fn begin_leaving(&mut self) {
-        self.leaving = true;
+    /// Says goodbye on every link, with `cause` as its payload.
+    pub fn leave(&mut self, cause: &[u8], exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        self.leaving = Some(cx.now);
+        for peer in Vec::from_iter(exec.links().open()) {
+            let is_delivered = exec.links().get(peer).is_some_and(|link| link.is_delivered());
+            self.undelivered.extend((!is_delivered).then_some(peer));
+            self.by_peer.entry(peer).or_default().may_be_done = !exec.links().is_connected(peer);
+            exec.links_mut().send_goodbye(peer, cause.to_vec());
+            if let Some((why @ Gone::Unreachable(_), _)) = cx.peers.gone(peer).cloned() {
+                self.close(peer, why, Duration::ZERO, exec, cx);
+            }
+        }
     }
 
     pub fn is_leaving(&self) -> bool {
-        self.leaving
+        self.leaving.is_some()
     }
 
     /// Why some of what this rank sent before its goodbye may not have arrived.
@@ -91,16 +104,15 @@ impl LinkMonitor {
         &mut self,
         (peer, generation): (u32, u32),
         fault: Fault,
+        is_long_silent: bool,
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
         let Some(link) = exec.links().get(peer).filter(|link| !link.is_closed()) else { return };
-        let is_recent = |last: Instant| cx.now < last + RECENTLY;
-        let works = !link.awaits_answer() || link.last_read().is_some_and(is_recent);
-        if generation < link.offsets().generation || (link.is_connected() && works) {
+        if generation < link.offsets().generation || (link.is_connected() && !is_long_silent) {
             return;
         }
-        if self.leaving && link.has_been_connected() {
+        if self.is_leaving() && link.has_been_connected() {
             return self.close(peer, Gone::Unreachable(fault), Duration::ZERO, exec, cx);
         }
         exec.disconnect(peer);
@@ -129,9 +141,11 @@ impl LinkMonitor {
             }
         };
         let history = self.by_peer.entry(peer).or_default();
-        let is_orderly = error.kind() == ErrorKind::UnexpectedEof && !link.has_failed_to_write();
-        history.ended_cleanly = is_orderly && link.is_flushed();
-        if cx.peers.ended_at(peer).is_some() {
+        let has_ended = cx.peers.ended_at(peer).is_some();
+        let is_orderly =
+            error.kind() == ErrorKind::UnexpectedEof && (has_ended || !link.has_failed_to_write());
+        history.may_be_done = is_orderly && link.is_flushed();
+        if has_ended {
             return self.close(peer, Gone::Left, GRACE, exec, cx);
         }
         // A relay ends a connection in good order whatever has happened beyond it.
@@ -158,7 +172,7 @@ impl LinkMonitor {
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
-        if fault.is_some() || self.leaving {
+        if fault.is_some() || self.is_leaving() {
             self.close(peer, fault.map_or(Gone::Left, Gone::Unreachable), Duration::ZERO, exec, cx);
         }
     }
@@ -210,14 +224,14 @@ impl LinkMonitor {
         cx.peers.set_gone(peer, why, cx.now + grace);
         cx.note_trouble();
         let was_open = exec.links().get(peer).is_some_and(|link| !link.is_closed());
-        let is_owed = exec.links().awaits_goodbye_ack(peer)
-            && self.by_peer.get(&peer).is_some_and(|history| !history.ended_cleanly);
-        match cx.peers.gone(peer) {
-            Some((Gone::Dead(fault) | Gone::Unreachable(fault), _)) if is_owed => {
-                self.unacknowledged.get_or_insert_with(|| fault.clone());
-            }
-            _ => {}
-        }
+        let is_soon = self.leaving.is_some_and(|since| cx.now < since + EXIT_KNOWN_WITHIN);
+        let is_done = is_soon && self.by_peer.get(&peer).is_some_and(|history| history.may_be_done);
+        let fault = match cx.peers.gone(peer).filter(|_| self.undelivered.remove(&peer)) {
+            Some((Gone::Dead(_), _)) if is_done => None,
+            Some((Gone::Dead(fault) | Gone::Unreachable(fault), _)) => Some(fault.clone()),
+            Some((Gone::Left, _)) | None => None,
+        };
+        self.unacknowledged = self.unacknowledged.take().or(fault);
         exec.close_link(peer, cx.peers.has_ended(peer));
         if was_open {
             cx.request(Request::Unlink(peer));

@@ -4,7 +4,8 @@
 //! a round trip, since its progress thread reads even while its program computes. Silence has two remedies:
 //!
 //! - If the kernel's packets are unanswered too, the control plane soon probes the link's paths. It replaces the
-//!   connection only if a probe fails, so lost packets and a peer that is paused set off no repair.
+//!   connection only if a probe fails, so lost packets and a peer that is paused set off no repair. Through a relay,
+//!   though, a paused peer looks like a dead path.
 //! - The peer is told once a second. If the link has not moved at either end after a few such notices, then both
 //!   ranks are running and the connection is at fault. That finds what a probe cannot, such as a firewall that has
 //!   forgotten one connection, or a dead RDMA fabric.
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use ringway_control::plane::Request;
 use ringway_transport::connection::{Medium, PathInfo};
-use ringway_transport::link::{HEADER_BYTES, Offsets};
+use ringway_transport::link::Offsets;
 
 use super::context::Context;
 use super::links::{self, LinkMonitor};
@@ -32,8 +33,8 @@ const REPEAT_TICKS: u32 = 5;
 /// How many notices of one stall it takes to replace the connection, beyond one for each tenth of a second of the
 /// round trip. TCP has then sent a lost packet again at least five times.
 const NOTICES: u32 = 5;
-/// More than this within a tick is data, and not just acknowledgements.
-const ACKS_BYTES: u64 = 4 * HEADER_BYTES as u64;
+/// A connection that has been silent for less than this is kept, even if no other can be made.
+const LONG_SILENCE_TICKS: u32 = 15;
 
 #[derive(Default)]
 pub struct SilenceMonitor {
@@ -92,6 +93,10 @@ impl SilenceMonitor {
         }
     }
 
+    pub fn is_long_silent(&self, peer: u32) -> bool {
+        self.by_peer.get(&peer).is_some_and(|watch| watch.silent_ticks >= LONG_SILENCE_TICKS)
+    }
+
     /// Takes a peer's word that its end of the link is silent.
     pub fn on_stalled(
         &mut self,
@@ -147,8 +152,9 @@ impl Watch {
         let arrived = offsets.received - std::mem::replace(&mut self.offsets, offsets).received;
         if arrived > 0 || !awaits_answer || cx.peers.has_ended(peer) {
             self.silent_ticks = 0;
-            // On a slow path the peer's request for an acknowledgement may be seconds behind its data.
-            if arrived > ACKS_BYTES {
+            // On a slow path a frame takes long, and its sender must not take that for silence. Any other sender
+            // may have exited, and an answer would make its kernel discard what it has yet to send.
+            if arrived > 0 && link.is_in_awaited_frame() {
                 exec.links_mut().acknowledge(peer);
             }
             return arrived > 0;

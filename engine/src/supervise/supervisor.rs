@@ -225,11 +225,8 @@ impl Supervisor {
     }
 
     pub fn leave(&mut self, exec: &mut Executor<impl Memory>) {
-        self.links.begin_leaving();
         self.cause.get().cloned().into_iter().for_each(|cause| self.cause.set(cause, &mut self.cx));
-        for peer in Vec::from_iter(exec.links().open()) {
-            exec.links_mut().send_goodbye(peer, encode_cause(self.cause.get()));
-        }
+        self.links.leave(&encode_cause(self.cause.get()), exec, &mut self.cx);
     }
 
     pub fn hang_up(&mut self, exec: &mut Executor<impl Memory>) {
@@ -346,9 +343,13 @@ impl Supervisor {
                     }
                 }
             }
-            plane::Event::Unreachable { peer, generation, fault } => {
-                links.unreachable((peer, generation), fault, exec, cx)
-            }
+            plane::Event::Unreachable { peer, generation, fault } => links.unreachable(
+                (peer, generation),
+                fault,
+                self.silence.is_long_silent(peer),
+                exec,
+                cx,
+            ),
             // An open link still holds data to read, and ends in a goodbye of its own.
             plane::Event::Left { peer, .. } if exec.links().is_connected(peer) => {
                 cx.peers.set_ended_at(peer, cx.now);
@@ -379,7 +380,7 @@ impl Supervisor {
         self.flush(exec);
         let cx = &mut self.cx;
         if exec.links().is_connected(rank) {
-            exec.links_mut().drain(rank);
+            exec.links_mut().stop_sending(rank);
             cx.peers.set_gone(rank, Gone::Dead(death), cx.now);
             cx.peers.set_ended_at(rank, cx.now);
             cx.note_trouble();

@@ -122,7 +122,8 @@ fn a_call_that_has_returned_is_delivered_although_its_connection_is_lost_as_the_
         sim.partition([1]);
         let sending = start(&mut sim, 0, ranks[0].1, broadcast(4, 0), 0);
         sim.wait(0, sending).result.unwrap();
-        sim.rank(0).engine.leave();
+        let now = sim.now;
+        sim.rank(0).engine.leave(now);
         sim.reset(0, 1);
         sim.run_for(Duration::from_secs(5));
         assert_eq!(Vec::from_iter(sim.rank(0).engine.open_links()), [1]);

@@ -71,7 +71,8 @@ fn what_was_sent_survives_leaving() {
     let op_id = start(&mut sim, 0, groups[0], broadcast(9, 0), 0);
     assert_eq!(sim.wait(0, op_id).result, Ok(()));
     sim.rank(0).engine.close(groups[0]);
-    sim.rank(0).engine.leave();
+    let now = sim.now;
+    sim.rank(0).engine.leave(now);
     sim.run_for(Duration::from_secs(1));
     assert_eq!(sim.rank(0).engine.links(), [], "the goodbye is acknowledged outside any call");
     sim.rank(0).detector.leave();

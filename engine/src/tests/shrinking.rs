@@ -170,7 +170,8 @@ fn ranks_that_leave_as_soon_as_they_have_shrunk_exclude_nobody() {
             let Some(at) = waiting.iter().position(|&(waiter, _)| waiter == rank) else { continue };
             if let Some(outcome) = sim.outcome(rank, waiting[at].1) {
                 outcome.result.unwrap_or_else(|fault| panic!("seed {seed}, rank {rank}: {fault}"));
-                sim.rank(rank).engine.leave();
+                let now = sim.now;
+                sim.rank(rank).engine.leave(now);
                 waiting.remove(at);
             }
         }

@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use ringway::{Group, RailState, Result};
 
 use super::stream::{Stream, sums};
@@ -93,4 +94,18 @@ fn a_peer_that_stays_outside_any_call_is_not_taken_for_a_dead_path() {
         }
         close_unrepaired(world)
     }));
+}
+
+#[test]
+fn a_peer_that_is_paused_for_a_while_is_not_taken_for_a_dead_path() {
+    let Some(lab) = cluster(3, on_two_rails) else { return };
+    let stream = Stream::start(lab.job("10.0.0.1", &nodes(3)), 0..3, sums);
+    stream.ranks.signal(1, Signal::SIGSTOP);
+    // By then its neighbours are dialling it over both rails.
+    stream.endures(Duration::from_secs(7));
+    stream.ranks.signal(1, Signal::SIGCONT);
+    stream.goes_on();
+    stream.endures(Duration::from_millis(1500));
+    assert_eq!(stream.repairs(), 0);
+    assert_quiet(&stream.finish());
 }

@@ -4,7 +4,7 @@
 //! bytes, and the link outlives it:
 //!
 //! - Every header says how many bytes its sender has read. The link keeps what it has written until the peer has
-//!   acknowledged it in that way. It copies a small frame, and holds the payload of a large one.
+//!   acknowledged it in that way. It copies a small frame, and retains a large one where it lies.
 //! - On a new connection, each end first sends how many bytes it has read, and writes nothing more until it has the
 //!   other's count. Each stream then goes on from that byte, even in the middle of a header.
 //! - An end stops reading the old connection before it sends its count, so the count is exact. A repair that is cut
@@ -79,8 +79,10 @@ enum State {
     Unused,
     /// Frames are queued until a connection comes.
     Connecting,
-    /// The ends are exchanging their counts. This says whether ours has yet to be written.
-    Resuming(bool),
+    /// The ends are exchanging their counts. Ours may have yet to be written.
+    Resuming {
+        must_write: bool,
+    },
     Open,
     Closed,
 }
@@ -162,7 +164,7 @@ impl<P: Copy, C> Link<P, C> {
         let (ours, theirs) = (self.received.to_le_bytes(), [0; COUNT_BYTES]);
         self.attached = Some(Box::new(Attached { connection, ours, theirs, sent: 0, received: 0 }));
         self.batching = BatchState { possible: !relayed, ..BatchState::default() };
-        (self.state, self.writable) = (State::Resuming(true), true);
+        (self.state, self.writable) = (State::Resuming { must_write: true }, true);
         self.generation = generation.saturating_add(1);
         true
     }
@@ -181,7 +183,13 @@ impl<P: Copy, C> Link<P, C> {
         self.is_draining = true;
     }
 
-    /// Ends the connection in good order, and drops both streams. Each held payload goes to `report`. Returns the
+    /// Writes nothing more. A byte that reached the socket of a process that has exited would make its kernel reset
+    /// the connection, and discard what it has yet to send.
+    pub fn stop_sending(&mut self) {
+        (self.is_draining, self.writable) = (true, false);
+    }
+
+    /// Ends the connection in good order, and drops both streams. Each retained payload goes to `report`. Returns the
     /// cursor of a frame that was half read.
     pub fn close(
         &mut self,
@@ -216,6 +224,11 @@ impl<P: Copy, C> Link<P, C> {
         self.writer.told() < self.wanted
     }
 
+    /// Whether the peer is waiting for a frame that has arrived only in part.
+    pub fn is_in_awaited_frame(&self) -> bool {
+        self.reader.as_ref().is_some_and(|reader| reader.is_in_awaited_frame())
+    }
+
     /// Has the link tell the peer how much it has read.
     pub fn acknowledge(&mut self) {
         if self.state != State::Closed {
@@ -239,8 +252,8 @@ impl<P: Copy, C> Link<P, C> {
     /// # Safety
     ///
     /// A payload in registered memory must stay unchanged until it has been released or acknowledged; or has been
-    /// [cancelled](Self::cancel), and the link no longer [reads it](Self::reads_cancelled); or the link has been
-    /// closed or dropped.
+    /// [cancelled](Self::cancel), and the link no longer [reads it](Self::reads_cancelled); or the link has dropped
+    /// the connection.
     #[allow(unsafe_code)]
     #[inline]
     pub unsafe fn write(
@@ -322,7 +335,7 @@ impl<P: Copy, C> Link<P, C> {
     /// Takes the acknowledgement in a header from the peer. An error says which rule the peer broke.
     #[inline]
     pub fn note_acknowledged(&mut self, header: &Header) -> Result<(), String> {
-        self.writer.acknowledge(header.acknowledged)
+        self.writer.note_acknowledged(header.acknowledged)
     }
 
     /// Whether [`pop_acknowledged`](Self::pop_acknowledged) has anything to do.
@@ -331,7 +344,7 @@ impl<P: Copy, C> Link<P, C> {
         self.writer.can_forget()
     }
 
-    /// The next held payload that the peer has acknowledged, and its length. Call this until it returns nothing
+    /// The next retained payload that the peer has acknowledged, and its length. Call this until it returns nothing
     /// after [`note_acknowledged`](Self::note_acknowledged), and after each read.
     #[inline]
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
@@ -359,14 +372,14 @@ impl<P: Copy, C> Link<P, C> {
         self.writable
             && match self.state {
                 State::Open => !self.writer.is_empty() || self.cancelled.is_some(),
-                state => state == State::Resuming(true),
+                state => state == State::Resuming { must_write: true },
             }
     }
 
     /// Whether a write on its connection has failed. The kernel reports a reset only once, so the read after such a
     /// write may see what looks like an orderly end.
     pub fn has_failed_to_write(&self) -> bool {
-        !self.writable
+        self.is_connected() && !self.writable
     }
 
     /// Whether every queued frame has been written.
@@ -381,12 +394,12 @@ impl<P: Copy, C> Link<P, C> {
 
     /// Whether the peer owes this end an answer: an acknowledgement, or the count that begins a connection.
     pub fn awaits_answer(&self) -> bool {
-        matches!(self.state, State::Resuming(_)) || !self.is_delivered()
+        matches!(self.state, State::Resuming { .. }) || !self.is_delivered()
     }
 
     /// Whether it has a connection.
     pub fn is_connected(&self) -> bool {
-        matches!(self.state, State::Resuming(_) | State::Open)
+        matches!(self.state, State::Resuming { .. } | State::Open)
     }
 
     /// Whether it drops new frames.
@@ -493,7 +506,7 @@ impl Attached {
     fn state(&self) -> State {
         match [self.sent, self.received].map(|bytes| bytes >= COUNT_BYTES as u64) {
             [true, true] => State::Open,
-            [has_sent, _] => State::Resuming(!has_sent),
+            [has_sent, _] => State::Resuming { must_write: !has_sent },
         }
     }
 

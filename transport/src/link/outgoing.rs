@@ -14,7 +14,7 @@ pub enum Body<P> {
     /// The bytes stay with the link's owner, until the link releases this token.
     Lent(P),
     /// The same, but the owner would rather wait for the acknowledgement than have the bytes copied.
-    Held(P),
+    Retained(P),
     /// The link has the bytes.
     Owned(Vec<u8>),
 }
@@ -38,7 +38,7 @@ impl<P: Copy> Frame<P> {
             let run = match (skip.checked_sub(HEADER_BYTES), &self.body) {
                 (None, _) => &bytemuck::bytes_of(&self.header)[skip..],
                 _ if skip == total => return None,
-                (Some(offset), Body::Lent(payload) | Body::Held(payload)) => {
+                (Some(offset), Body::Lent(payload) | Body::Retained(payload)) => {
                     payloads.bytes(payload, offset)
                 }
                 (Some(offset), Body::Owned(bytes)) => &bytes[offset..],
@@ -65,7 +65,7 @@ impl<P: Copy> Body<P> {
 
     pub(super) fn token(&self) -> Option<P> {
         match *self {
-            Self::Lent(payload) | Self::Held(payload) => Some(payload),
+            Self::Lent(payload) | Self::Retained(payload) => Some(payload),
             Self::Owned(_) => None,
         }
     }

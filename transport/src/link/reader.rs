@@ -114,6 +114,11 @@ impl<C> Reader<C> {
         self.streaming
     }
 
+    /// Whether the sender is waiting for the frame that is half read.
+    pub(super) fn is_in_awaited_frame(&self) -> bool {
+        self.cursor.is_some() && self.header.wants_ack != 0
+    }
+
     /// Whether a frame that wants an acknowledgement has ended since the last call.
     #[inline]
     pub(super) fn take_owed_ack(&mut self) -> bool {

@@ -21,7 +21,7 @@ enum Run<P> {
     /// So many bytes of `copies`.
     Copied(usize),
     /// A frame whose payload stays where it is.
-    Held(Frame<P>),
+    InPlace(Frame<P>),
 }
 
 impl<P> Default for Retained<P> {
@@ -72,12 +72,12 @@ impl<P: Copy> Retained<P> {
         }
     }
 
-    pub(super) fn hold(&mut self, frame: Frame<P>) {
+    pub(super) fn keep_in_place(&mut self, frame: Frame<P>) {
         self.end += frame.header.frame_bytes() as u64;
-        self.runs.push_back(Run::Held(frame));
+        self.runs.push_back(Run::InPlace(frame));
     }
 
-    /// Forgets the bytes before `offset`, as far as the first held frame among them, which it returns.
+    /// Forgets the bytes before `offset`, as far as the first frame among them that is kept in place, which it returns.
     #[inline]
     pub(super) fn pop(&mut self, offset: u64, pool: &mut ReplayPool) -> Option<Frame<P>> {
         while self.start < offset {
@@ -91,10 +91,10 @@ impl<P: Copy> Retained<P> {
                         break;
                     }
                 }
-                Run::Held(frame) if known < frame.header.frame_bytes() as u64 => break,
-                Run::Held(frame) => self.start += frame.header.frame_bytes() as u64,
+                Run::InPlace(frame) if known < frame.header.frame_bytes() as u64 => break,
+                Run::InPlace(frame) => self.start += frame.header.frame_bytes() as u64,
             }
-            if let Some(Run::Held(frame)) = self.runs.pop_front() {
+            if let Some(Run::InPlace(frame)) = self.runs.pop_front() {
                 return Some(frame);
             }
         }
@@ -116,7 +116,7 @@ impl<P: Copy> Retained<P> {
                     return &bytes[..bytes.len().min(len - skip)];
                 }
                 Run::Copied(len) => (skip, copied) = (skip - len, copied + len),
-                Run::Held(frame) => match skip.checked_sub(frame.header.frame_bytes()) {
+                Run::InPlace(frame) => match skip.checked_sub(frame.header.frame_bytes()) {
                     Some(beyond) => skip = beyond,
                     None => return frame.pieces(skip, payloads).next().unwrap_or_default(),
                 },
@@ -125,9 +125,9 @@ impl<P: Copy> Retained<P> {
         unreachable!("an offset is checked against the stretch before the stream resumes from it")
     }
 
-    pub(super) fn held(&mut self) -> impl Iterator<Item = &mut Frame<P>> {
+    pub(super) fn in_place(&mut self) -> impl Iterator<Item = &mut Frame<P>> {
         self.runs.iter_mut().filter_map(|run| match run {
-            Run::Held(frame) => Some(frame),
+            Run::InPlace(frame) => Some(frame),
             Run::Copied(_) => None,
         })
     }

@@ -126,7 +126,7 @@ impl End {
     #[allow(unsafe_code)]
     fn write(&mut self) {
         let mut released = Vec::new();
-        let note = |index, _, fate| released.extend((fate != Fate::Held).then_some(index));
+        let note = |index, _, fate| released.extend((fate != Fate::Retained).then_some(index));
         // SAFETY: nothing is registered.
         unsafe { self.link.write(&self.payloads, &mut self.pool, note) };
         released.into_iter().for_each(|index| self.release(index));

@@ -25,7 +25,7 @@ use crate::connection::ByteStream;
 const MAX_PARTS: usize = 32;
 /// A write takes no further frame once it has this much, so that reading gets its turn.
 const ENOUGH_BYTES: usize = 256 << 10;
-/// About how many frames a busy link holds.
+/// About how many frames a busy link retains.
 const USUAL_RUNS: usize = 64;
 /// A peer that leaves this many frames unacknowledged gets no more acknowledgements, which would add to them.
 const MAX_RUNS: usize = 1 << 18;
@@ -34,10 +34,10 @@ const MAX_RUNS: usize = 1 << 18;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     /// It has been written, but the link needs the payload until the peer acknowledges it.
-    Held,
+    Retained,
     /// It has been written, and the link is done with the payload.
     Released,
-    /// It was held, and the link is done with the payload.
+    /// It was retained, and the link is done with the payload.
     Acknowledged,
 }
 
@@ -132,7 +132,7 @@ impl<P: Copy> Writer<P> {
 
     /// Takes the peer's count of the bytes that it has read. A frame that is sent again has an old count.
     #[inline]
-    pub fn acknowledge(&mut self, offset: u64) -> Result<(), String> {
+    pub fn note_acknowledged(&mut self, offset: u64) -> Result<(), String> {
         if offset > self.sent {
             return Err(format!("an acknowledgement of {offset} bytes, of {} sent", self.sent));
         }
@@ -146,7 +146,7 @@ impl<P: Copy> Writer<P> {
         self.retained.start() < self.acknowledged
     }
 
-    /// The next held payload that has been acknowledged, and its length.
+    /// The next retained payload that has been acknowledged, and its length.
     #[inline]
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
         loop {
@@ -237,14 +237,14 @@ impl<P: Copy> Writer<P> {
                 self.retained.copy(frame, payloads, pool);
                 Fate::Released
             } else {
-                Fate::Held
+                Fate::Retained
             };
             if let Some(payload) = frame.body.token() {
                 report(payload, payload_len, fate);
             }
             match fate {
-                Fate::Held => {
-                    self.queue.pop_front().into_iter().for_each(|f| self.retained.hold(f))
+                Fate::Retained => {
+                    self.queue.pop_front().into_iter().for_each(|f| self.retained.keep_in_place(f))
                 }
                 _ => drop(self.queue.pop_front()),
             }
@@ -259,7 +259,7 @@ impl<P: Copy> Writer<P> {
         doomed: impl Fn(&Header) -> bool,
         payloads: &impl Payloads<P>,
     ) -> bool {
-        for frame in self.retained.held().filter(|frame| doomed(&frame.header)) {
+        for frame in self.retained.in_place().filter(|frame| doomed(&frame.header)) {
             frame.copy_payload(payloads);
         }
         let (mut ahead, mut was_begun, queued) = (self.written(), false, self.queue.len());
@@ -278,9 +278,9 @@ impl<P: Copy> Writer<P> {
         self.borrowed > 0 && was_begun
     }
 
-    /// Forgets every frame. Reports the held payloads, which were written in whole, as acknowledged.
+    /// Forgets every frame. Reports the retained payloads as acknowledged, since no answer can come any more.
     pub fn clear(&mut self, pool: &mut ReplayPool, mut report: impl FnMut(P, usize, Fate)) {
-        for Frame { header, body } in self.retained.held() {
+        for Frame { header, body } in self.retained.in_place() {
             if let Some(payload) = body.token() {
                 report(payload, header.len as usize, Fate::Acknowledged);
             }
@@ -310,5 +310,5 @@ fn is_acknowledgement<P>(frame: &Frame<P>) -> bool {
 /// A copy of an acknowledgement could keep a chunk of the pool for as long as the link is idle.
 #[inline]
 fn may_copy<P>(frame: &Frame<P>) -> bool {
-    !matches!(frame.body, Body::Held(_)) && !is_acknowledgement(frame)
+    !matches!(frame.body, Body::Retained(_)) && !is_acknowledgement(frame)
 }

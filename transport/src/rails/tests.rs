@@ -17,11 +17,15 @@ use crate::sys::Delivery;
 struct Pipe {
     /// What it holds, and how much has been read.
     state: Arc<Mutex<(VecDeque<u8>, u64)>>,
+    /// A pipe with none has been reset.
     capacity: usize,
 }
 
 impl ByteStream for Pipe {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        if self.capacity == 0 {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
         let bytes = &mut self.state.lock().0;
         let before = bytes.len();
         bytes.extend(parts.iter().flat_map(|part| part.iter()).take(self.capacity - before));
@@ -68,6 +72,15 @@ fn striped(capacities: &[usize]) -> Striped<Pipe> {
             .map(|&capacity| (Pipe { state: Arc::default(), capacity }, 1000))
             .collect(),
     )
+}
+
+#[test]
+fn bytes_that_one_rail_took_are_counted_although_the_next_rail_has_failed() {
+    let (mut connection, bytes) = (striped(&[200_000, 0]), [7; 50_000]);
+    let taken = connection.write(&[IoSlice::new(&bytes)]).unwrap();
+    assert!(taken > 0 && taken as u64 == connection.rails()[0].sent, "{taken}");
+    let error = connection.write(&[IoSlice::new(&bytes[taken..])]).unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
 }
 
 proptest! {

@@ -13,8 +13,9 @@ use super::message::{Body, Gossip, Unicast};
 use super::{Departure, FailureDetector, Output};
 use crate::event::Event;
 
-/// How many unicasts for stale neighbours may be flooded in one heartbeat interval. The limit matters because every
-/// rank may be sending to one that has stopped.
+/// How many unicasts for stale neighbours may be flooded in one heartbeat interval: by all ranks together, and by one.
+/// The limits matter because every rank may be sending to one that has stopped or been cut off.
+const FLOODS_PER_JOB: u32 = 256;
 const MAX_FLOODED_UNICASTS: u32 = 8;
 
 impl FailureDetector {
@@ -110,7 +111,8 @@ impl FailureDetector {
             Some(peer) => self.send(peer, Body::Routed { from, to, unicast }),
             None => {
                 self.flooded_unicasts += u32::from(self.neighbours.contains_key(&to));
-                if self.flooded_unicasts <= MAX_FLOODED_UNICASTS
+                if self.flooded_unicasts
+                    <= (FLOODS_PER_JOB / self.roster.size()).clamp(1, MAX_FLOODED_UNICASTS)
                     || !self.neighbours.contains_key(&to)
                 {
                     self.announce(from, Gossip::Unicast { to, unicast });
@@ -122,8 +124,11 @@ impl FailureDetector {
     /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
     fn forward(&mut self, topic: u64, from: u32, gossip: &Gossip, upstream: u32) -> bool {
         let new = self.topics.insert(topic, upstream);
-        let peers = self.neighbours.keys().filter(|&&peer| new && peer != upstream);
-        for peer in Vec::from_iter(peers.copied()) {
+        let peers = self
+            .neighbours
+            .iter()
+            .filter(|&(&peer, one)| new && peer != upstream && !one.monitored);
+        for peer in Vec::from_iter(peers.map(|(&peer, _)| peer)) {
             self.send(peer, Body::Flood { topic, from, gossip: gossip.clone() });
         }
         new

@@ -5,7 +5,8 @@
 //!
 //! - Its own host says that its process has exited.
 //! - A connection to it has ended in good order with no goodbye, its port turns new ones away, and it does not refute
-//!   the suspicion that is then flooded. A firewall resets connections, and does not end them in good order.
+//!   the suspicion that is then flooded. A firewall resets connections, and does not end them in good order. A rank
+//!   behind NAT has no port to try, so it is asked to dial instead.
 //! - No sign of life has arrived by any route for `dead_after`. A suspicion is flooded half-way. A rank that finds
 //!   itself cut off from the others declares itself dead instead.
 //!
@@ -23,7 +24,8 @@ use super::message::Gossip;
 use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
 use crate::event::Event;
 
-/// How long a rank whose connection has ended has to refute the suspicion. The wait also lets a dying rank's last data
+/// How long a rank whose connection has ended has to refute the suspicion, beyond two round trips.
+/// The wait also lets a dying rank's last data
 /// arrive, and any earlier cause, since a rank that exits on an error is not to blame for it.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 /// How long another rank's suspicion may go without a verdict before this one takes it over.
@@ -65,28 +67,47 @@ impl FailureDetector {
         self.check_silences(now);
     }
 
-    /// Watches a rank that cannot be reached as if it were a neighbour, and tries to make it one.
+    /// Watches a rank whose link cannot be repaired as if it were a neighbour, until it is [linked](Self::linked).
     pub fn monitor(&mut self, peer: u32, relayed: bool, now: Instant) {
         if !self.is_gone(peer) && !self.is_gone(self.me) && !self.neighbours.contains_key(&peer) {
-            let unconnected = Neighbour::new("their link".into(), relayed, now);
+            let new = Neighbour::new("their link".into(), relayed, now);
             // No firewall stands between the ranks of one host.
             self.neighbours.insert(
                 peer,
-                Neighbour { stale: true, closed: self.is_local(peer), ..unconnected },
+                Neighbour { monitored: true, stale: true, closed: self.is_local(peer), ..new },
             );
-            self.outputs.push_back(Output::Connect(peer));
+        }
+    }
+
+    /// The link to `peer` has a new connection, which shows that it is alive.
+    pub fn linked(&mut self, peer: u32, now: Instant) {
+        self.mark_alive(peer, now);
+        self.stop_monitoring(peer);
+    }
+
+    pub(super) fn stop_monitoring(&mut self, peer: u32) {
+        if self.neighbours.get(&peer).is_some_and(|neighbour| neighbour.monitored) {
+            self.neighbours.remove(&peer);
         }
     }
 
     /// Some other direct connection to `peer` has ended as one does when its process exits.
     pub fn closed(&mut self, peer: u32, path: String, now: Instant) {
-        let is_new = !self.neighbours.contains_key(&peer);
         self.monitor(peer, false, now);
-        // On one host the control connection ends too, and only its end shows that no goodbye is still unread.
-        let is_evidence = is_new || !self.is_local(peer);
-        if let Some(neighbour) = self.neighbours.get_mut(&peer).filter(|_| is_evidence) {
+        let is_local = self.is_local(peer);
+        // On one host a control connection ends too, and only its end shows that no goodbye is still unread.
+        if let Some(neighbour) =
+            self.neighbours.get_mut(&peer).filter(|one| one.monitored || !is_local)
+        {
             (neighbour.closed, neighbour.path) = (true, path);
-            self.outputs.push_back(Output::Connect(peer));
+            self.outputs.extend((!neighbour.monitored).then_some(Output::Connect(peer)));
+        }
+    }
+
+    /// The port of `peer` has turned a link's connection away.
+    pub fn link_refused(&mut self, peer: u32, now: Instant) {
+        if self.neighbours.get(&peer).is_some_and(|neighbour| neighbour.monitored) {
+            self.refused(peer, now);
         }
     }
 
@@ -103,8 +124,12 @@ impl FailureDetector {
 
     /// The process of `peer` has exited, and its control connection held no goodbye.
     pub fn exited(&mut self, peer: u32, now: Instant) {
-        if let Some(neighbour) = self.neighbours.get(&peer) {
-            self.declare_dead(peer, self.exit_fault(peer, &neighbour.path, now));
+        let Some(neighbour) = self.neighbours.get(&peer) else { return };
+        let verdict = self.exit_fault(peer, &neighbour.path, now);
+        // A rank that was leaving may never have taken the connection up, and said its goodbye on the others.
+        match neighbour.has_spoken {
+            true => self.declare_dead(peer, verdict),
+            false => self.begin_suspicion(peer, "ended", verdict, now),
         }
     }
 
@@ -178,8 +203,10 @@ impl FailureDetector {
     fn expire_suspicions(&mut self, now: Instant) {
         let mut ended = Vec::new();
         for (&peer, suspicion) in &self.suspicions {
-            match suspicion.since + if suspicion.indirect { TAKE_OVER_AFTER } else { ANSWER_WITHIN }
-            {
+            let round_trip =
+                self.neighbours.get(&peer).map_or(Duration::ZERO, |one| one.round_trip);
+            let patience = if suspicion.indirect { TAKE_OVER_AFTER } else { ANSWER_WITHIN };
+            match suspicion.since + patience + 2 * round_trip {
                 due if due <= now => ended.push(peer),
                 due => self.next_tick = self.next_tick.min(due),
             }

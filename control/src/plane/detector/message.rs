@@ -8,7 +8,7 @@ use crate::dial::Purpose;
 /// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Message {
-    /// Its place among the sender's messages to this neighbour, from 1.
+    /// Its place among the sender's messages to this neighbour, from 1; or 0 if it is not sent again.
     pub(super) number: u64,
     pub(super) body: Body,
 }
@@ -40,6 +40,18 @@ pub(super) enum Body {
         from: u32,
         notice: Vec<u8>,
     },
+}
+
+impl Body {
+    pub(super) fn is_about_dialling(&self) -> bool {
+        match self {
+            Self::Routed { unicast, .. }
+            | Self::Flood { gossip: Gossip::Unicast { unicast, .. }, .. } => {
+                !matches!(unicast, Unicast::Notice(_))
+            }
+            _ => false,
+        }
+    }
 }
 
 /// What a flood carries to every rank.

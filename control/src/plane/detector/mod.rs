@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::Fault;
+use ringway_base::{Fault, codec, digest};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::message::{Body, Gossip, Message, Unicast};
@@ -74,6 +74,11 @@ struct Neighbour {
     /// Whether a connection to it has ended as one does when its process exits. A new connection or a refutation
     /// clears this. Any other message does not, since it may have been sent before the exit.
     closed: bool,
+    /// Whether it has no control connection, and is watched only while its link is being repaired.
+    monitored: bool,
+    /// Whether any message has come on its connection.
+    has_spoken: bool,
+    round_trip: Duration,
     path: String,
     /// Whether the connection is relayed. If so, its end may mean only that the relay died.
     relayed: bool,
@@ -82,13 +87,17 @@ struct Neighbour {
 
 impl Neighbour {
     fn new(path: String, relayed: bool, now: Instant) -> Self {
-        let (suspected, stale, closed, lingering) = Default::default();
+        let (suspected, stale, closed, monitored, has_spoken, round_trip, lingering) =
+            Default::default();
         Self {
             last_heard: now,
             suspected,
             last_received: now,
             stale,
             closed,
+            monitored,
+            has_spoken,
+            round_trip,
             path,
             relayed,
             lingering,
@@ -211,7 +220,7 @@ impl FailureDetector {
     /// Handles a message from a neighbour.
     pub fn received(&mut self, peer: u32, message: Message, now: Instant) {
         let Some(neighbour) = self.neighbours.get_mut(&peer) else { return };
-        (neighbour.stale, neighbour.last_received) = (false, now);
+        (neighbour.stale, neighbour.has_spoken, neighbour.last_received) = (false, true, now);
         neighbour.lingering |= matches!(message.body, Body::Lingering);
         self.mark_alive(peer, now);
         let Some(body) = self.sessions.entry(peer).or_default().receive(message) else { return };
@@ -238,7 +247,9 @@ impl FailureDetector {
     /// Carries out a request of the engine, or returns it if it is about a link's connections.
     pub fn request(&mut self, request: Request, now: Instant) -> Option<Request> {
         match request {
-            Request::Link { .. } | Request::ProbeLink { .. } | Request::Unlink(_) => {
+            Request::Link { .. } | Request::ProbeLink { .. } => return Some(request),
+            Request::Unlink(peer) => {
+                self.stop_monitoring(peer);
                 return Some(request);
             }
             // The receiver would end the connection, and each new one would carry the notice again.
@@ -265,6 +276,19 @@ impl FailureDetector {
         if !self.is_gone(rank) {
             self.announce(self.me, Gossip::Inquiry { rank });
         }
+    }
+
+    /// The same, unless another rank has asked. After an outage many ranks would ask at once.
+    pub fn inquire_once(&mut self, rank: u32) {
+        if !self.is_gone(rank) {
+            let topic = digest(&codec::encode(&("inquiry", rank, self.incarnation_of(rank))));
+            self.start_flood(topic, Gossip::Inquiry { rank });
+        }
+    }
+
+    /// Notes how long an answer from a neighbour usually takes.
+    pub fn set_round_trip(&mut self, peer: u32, round_trip: Duration) {
+        self.neighbours.entry(peer).and_modify(|neighbour| neighbour.round_trip = round_trip);
     }
 
     /// Start-up has made its connections. From now on the failure detector asks for any that it lacks.
@@ -313,7 +337,8 @@ impl FailureDetector {
         let mut others = (1..size).map(|distance| (self.me + distance) % size);
         let next = others.find(|rank| !self.is_gone(*rank) && !unreachable.contains(rank));
         let active = !self.is_gone(self.me) && !self.lingering;
-        let missing = next.filter(|next| active && !self.neighbours.contains_key(next));
+        let missing = next
+            .filter(|next| active && self.neighbours.get(next).is_none_or(|known| known.monitored));
         self.outputs.extend(missing.map(Output::Connect));
     }
 

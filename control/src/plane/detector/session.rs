@@ -17,8 +17,12 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Numbers a message, and keeps it until a heartbeat acknowledges it.
+    /// Numbers a message, and keeps it until a heartbeat acknowledges it. A message about dialling would be out of
+    /// date by the time that it was sent again, so it has no number.
     pub(super) fn send(&mut self, body: Body) -> Message {
+        if body.is_about_dialling() {
+            return Message { number: 0, body };
+        }
         if self.unacknowledged.len() == MAX_UNACKNOWLEDGED {
             self.unacknowledged.pop_front();
         }
@@ -42,7 +46,7 @@ impl Session {
             }
         } else if number > self.received {
             self.received = number;
-        } else {
+        } else if number > 0 {
             return None;
         }
         Some(body)

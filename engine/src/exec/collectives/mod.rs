@@ -164,7 +164,7 @@ impl<M: Memory> Collectives<M> {
     ) -> Result {
         let Some(index) = self.window_index(position) else { return Ok(()) };
         self.windows[index].note_sent(step, len, fate);
-        if fate == Fate::Held { Ok(()) } else { self.count(index, step, len, io) }
+        if fate == Fate::Retained { Ok(()) } else { self.count(index, step, len, io) }
     }
 
     /// Counts `len` bytes of a step as sent or received.
@@ -427,13 +427,18 @@ fn send<M: Memory>(
         Admission::Wait => return,
     };
     // A call that waits for its receiver in any case loses little by waiting for the acknowledgement too.
-    let is_held = len > io.res.copied_bytes() && (kind == Kind::Granted || call.waits_for_all());
+    let is_retained =
+        len > io.res.copied_bytes() && (kind == Kind::Granted || call.waits_for_all());
     let mut offset = 0;
     loop {
         let mut header = request.with_kind(kind);
         (header.offset, header.len) = (offset as u64, frame_bytes.min(len - offset) as u32);
         let payload = Payload::Step { group, position, step, offset };
-        io.send(peer, header, if is_held { Body::Held(payload) } else { Body::Lent(payload) });
+        io.send(
+            peer,
+            header,
+            if is_retained { Body::Retained(payload) } else { Body::Lent(payload) },
+        );
         offset += frame_bytes;
         if offset >= len {
             return;

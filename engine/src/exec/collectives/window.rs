@@ -30,7 +30,7 @@ struct Progress {
     /// How many bytes it has yet to send or receive.
     left: usize,
     /// How many of those have been written, and wait to be acknowledged.
-    held: usize,
+    retained: usize,
     done: bool,
 }
 
@@ -49,7 +49,7 @@ impl Window {
         self.steps.clear();
         for (index, step) in (0..).zip(&call.plan().steps) {
             let left = call.len(position.window, index);
-            self.steps.push(Progress { waits: step.waits, left, held: 0, done: false });
+            self.steps.push(Progress { waits: step.waits, left, retained: 0, done: false });
             if step.waits == 0 {
                 ready.push_back((position, index));
             }
@@ -87,21 +87,21 @@ impl Window {
         self.steps[step as usize].waits == 0
     }
 
-    /// Notes what has become of `len` bytes that a step sends. Unless they are held, [`count`](Self::count) follows.
+    /// Notes what has become of `len` bytes that a step sends. Unless they are retained, [`count`](Self::count) follows.
     #[inline]
     pub fn note_sent(&mut self, step: u32, len: usize, fate: Fate) {
-        let Progress { left, held, .. } = &mut self.steps[step as usize];
-        self.written -= usize::from(*held > 0 && held == left);
+        let Progress { left, retained, .. } = &mut self.steps[step as usize];
+        self.written -= usize::from(*retained > 0 && retained == left);
         let left = match fate {
-            Fate::Held => *left,
+            Fate::Retained => *left,
             Fate::Released | Fate::Acknowledged => *left - len,
         };
         match fate {
-            Fate::Held => *held += len,
-            Fate::Acknowledged => *held -= len,
+            Fate::Retained => *retained += len,
+            Fate::Acknowledged => *retained -= len,
             Fate::Released => {}
         }
-        self.written += usize::from(*held > 0 && *held == left);
+        self.written += usize::from(*retained > 0 && *retained == left);
     }
 
     /// Counts `len` bytes of a step as moved. Returns whether that finished the step.

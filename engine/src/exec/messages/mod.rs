@@ -531,7 +531,7 @@ fn queue_data<M: Memory>(
     while let Some(cleared) = transfer.cleared {
         let offset = transfer.queued;
         let len = frame.min(cleared.min(available.end).saturating_sub(offset));
-        // An empty message has one empty frame, and is over as soon as that is written.
+        // An empty message has one empty frame, and is over as soon as the link lets go of that.
         let is_empty = content.bytes() == 0;
         let unwritten = offset - available.start - transfer.unacknowledged.bytes();
         if (len == 0 && !is_empty) || unwritten >= FRAMES_QUEUED * frame {
@@ -543,8 +543,12 @@ fn queue_data<M: Memory>(
         transfer.queued += len;
         transfer.cleared.take_if(|_| is_empty);
         let payload = Payload::Transfer { group: io.group, key, offset };
-        let is_held = content.bytes() > io.res.copied_bytes();
-        io.send(peer, header, if is_held { Body::Held(payload) } else { Body::Lent(payload) });
+        let is_retained = content.bytes() > io.res.copied_bytes();
+        io.send(
+            peer,
+            header,
+            if is_retained { Body::Retained(payload) } else { Body::Lent(payload) },
+        );
     }
 }
 

@@ -69,26 +69,26 @@ impl State {
 /// The bytes of a send that have been written, and do not count as moved yet.
 #[derive(Default)]
 pub struct Unacknowledged {
-    /// Those that the link holds, and those that it has released although it holds earlier ones.
-    held: usize,
+    /// Those that the link retains, and those that it has released although it retains earlier ones.
+    retained: usize,
     behind: usize,
 }
 
 impl Unacknowledged {
     pub fn bytes(&self) -> usize {
-        self.held + self.behind
+        self.retained + self.behind
     }
 
     /// Notes a frame's fate, and returns how many more bytes now count as moved.
     pub fn note(&mut self, len: usize, fate: Fate) -> Option<usize> {
         match fate {
-            Fate::Held => self.held += len,
-            Fate::Released if self.held > 0 => self.behind += len,
+            Fate::Retained => self.retained += len,
+            Fate::Released if self.retained > 0 => self.behind += len,
             Fate::Released => return Some(len),
             Fate::Acknowledged => {
-                self.held -= len;
+                self.retained -= len;
                 return Some(
-                    len + if self.held == 0 { std::mem::take(&mut self.behind) } else { 0 },
+                    len + if self.retained == 0 { std::mem::take(&mut self.behind) } else { 0 },
                 );
             }
         }

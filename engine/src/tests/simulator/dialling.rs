@@ -155,12 +155,17 @@ impl Simulator {
         self.enqueue(due, Step::Dial(key));
         let rank = self.rank(from);
         if begins_to_fail {
-            rank.detector.inquire(to);
+            rank.detector.inquire_once(to);
+        }
+        if purpose == Purpose::Link && begins_to_fail {
+            rank.detector.monitor(to, is_relayed, now);
+        }
+        if purpose == Purpose::Link && is_refused {
+            rank.detector.link_refused(to, now);
         }
         match purpose {
             Purpose::Control if is_refused => rank.inbox.push_back((to, 0, Packet::Refused)),
             Purpose::Control if age >= OVERDUE_AFTER => rank.detector.unreachable(to, false),
-            Purpose::Link if begins_to_fail => rank.detector.monitor(to, is_relayed, now),
             Purpose::Link if age >= OVERDUE_AFTER => rank.events.push_back(Event::Unreachable {
                 peer: to,
                 generation,

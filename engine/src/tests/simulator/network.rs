@@ -264,6 +264,8 @@ impl Simulator {
                 peer: self.waker(peer),
             });
             let relays = relays(&route).to_vec();
+            let now = self.now;
+            self.rank(me).detector.linked(peer, now);
             self.rank(me).events.push_back(Event::Linked { peer, generation, connection, relays });
             self.network.pipes.insert((me, peer, generation), (Arc::clone(&pipes[end]), route));
         }

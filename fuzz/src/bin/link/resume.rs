@@ -177,7 +177,7 @@ impl End {
     #[allow(unsafe_code)]
     fn write(&mut self) {
         let mut released = Vec::new();
-        let report = |index, _, fate| released.extend((fate != Fate::Held).then_some(index));
+        let report = |index, _, fate| released.extend((fate != Fate::Retained).then_some(index));
         // SAFETY: no payload is in registered memory.
         unsafe { self.link.write(&self.queued, &mut self.pool, report) };
         released.into_iter().for_each(|index| self.queued.release(index));
