@@ -212,8 +212,8 @@ impl Config {
         Self { timeout: Some(limit.into()), ..self }
     }
 
-    /// How long a rank may be silent before it counts as dead, as `RINGWAY_DEAD_AFTER`. The default is 30
-    /// seconds; `None` suits debuggers and profilers.
+    /// How long a rank may be silent before it counts as dead, as `RINGWAY_DEAD_AFTER`. It is also the longest
+    /// outage of the network that calls survive. The default is 30 seconds; `None` suits debuggers and profilers.
     pub fn dead_after(self, limit: impl Into<Option<Duration>>) -> Self {
         Self { dead_after: Some(limit.into()), ..self }
     }

@@ -50,7 +50,7 @@ pub enum ErrorKind {
     RankLost,
     /// A rank left cleanly while it was still needed.
     RankLeft,
-    /// There is no working path to a rank or to the rendezvous, or a path between living ranks broke.
+    /// There is no working path to a rank or to the rendezvous, and none has come back in time.
     Network,
     /// A peer sent something that the protocol does not allow.
     Protocol,

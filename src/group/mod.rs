@@ -294,9 +294,9 @@ impl Group {
     /// message yet ends at once. If this rank has seen a failure, or a peer is blocked on this rank, the wait
     /// ends after 30 seconds without progress.
     ///
-    /// Closing a rank's last group also leaves the job, and waits up to 30 seconds for the peers to confirm
-    /// that they have received all that was sent to them. It does not wait for the peers to close, unless this
-    /// rank relays for them.
+    /// Closing a rank's last group also leaves the job, and waits for the peers to confirm that they have
+    /// received all that was sent to them. That wait outlasts an outage of `RINGWAY_DEAD_AFTER`, and is at least
+    /// 30 seconds. It does not wait for the peers to close, unless this rank relays for them.
     ///
     /// # Errors
     ///
