@@ -15,7 +15,8 @@ const SLACK_KIB: usize = 400;
 
 #[test]
 fn a_thousand_worlds_leave_nothing_behind() {
-    Job::new(3).run(|first| {
+    // Otherwise glibc raises the threshold, and keeps or returns a freed block of 2 MiB as chance has it.
+    Job::new(3).env("MALLOC_MMAP_THRESHOLD_", 128 << 10).run(|first| {
         drop(first);
         assert_no_leak(|| check_float_sum(&Group::from_env()?, 100))
     });

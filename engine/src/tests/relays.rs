@@ -82,6 +82,21 @@ fn one_severed_path_to_a_gateway_costs_no_rank() {
     assert_eq!(gone, []);
 }
 
+/// Ranks 0 and 6 share a host. Their neighbours on other hosts are ranks 1 and 2, and ranks that those relay for.
+#[test]
+fn a_rank_whose_neighbours_are_all_stopped_finds_another() {
+    let cluster = Cluster { hosts: vec![0, 1, 2, 3, 4, 5, 0], islands: vec![0, 0, 1, 1, 2, 2] };
+    let mut sim = Simulator::on(7, cluster, tiny(None), 500);
+    [1, 2].into_iter().for_each(|rank| sim.stop(rank));
+    sim.run_for(3 * DEAD_AFTER);
+    for rank in [0, 3] {
+        assert_eq!(
+            Vec::from_iter((0..7).filter(|&other| sim.rank(rank).detector.is_gone(other))),
+            [1, 2]
+        );
+    }
+}
+
 /// Has rank 0 send rank 1 a notice of `len` bytes, which the engine there will ignore.
 fn send_junk(sim: &mut Simulator, len: usize) {
     let now = sim.now;

@@ -61,6 +61,7 @@ impl FailureDetector {
             // Repair the ring here and not on each goodbye. Otherwise, at the end of a job, all ranks would dial ranks
             // that are about to leave.
             self.repair_ring();
+            self.reach_out();
         }
         self.next_tick = self.next_beat;
         self.expire_suspicions(now);
@@ -267,6 +268,25 @@ impl FailureDetector {
                 self.declare_dead(peer, fault.blaming(peer));
             }
             self.drop_neighbour(peer);
+        }
+    }
+
+    /// Dials one more rank on another host while this one seems to be cut off. Its neighbours may all be stopped, or behind a
+    /// gateway that is, while other ranks are within reach.
+    fn reach_out(&mut self) {
+        let size = self.roster.size();
+        let has_suspect = self.neighbours.values().any(|neighbour| neighbour.suspected);
+        if !has_suspect || !self.is_isolated() {
+            self.reached_out_to = self.me;
+            return;
+        }
+        let mut ranks = (1..size).map(|distance| (self.reached_out_to + distance) % size);
+        let is_new = |rank: &u32| {
+            !self.is_local(*rank) && !self.is_gone(*rank) && !self.neighbours.contains_key(rank)
+        };
+        if let Some(rank) = ranks.find(is_new) {
+            self.reached_out_to = rank;
+            self.outputs.push_back(Output::Connect(rank));
         }
     }
 

@@ -55,6 +55,8 @@ pub struct FailureDetector {
     flooded_unicasts: u32,
     /// Ranks that could not be made a neighbour. `None` until start-up has made the first ones.
     unreachable: Option<FxHashSet<u32>>,
+    /// The last rank that this one has dialled because it seemed to be cut off.
+    reached_out_to: u32,
     lingering: bool,
     next_beat: Instant,
     next_tick: Instant,
@@ -157,6 +159,7 @@ impl FailureDetector {
             announced: 0,
             flooded_unicasts: 0,
             unreachable: None,
+            reached_out_to: me,
             lingering: false,
             outputs: VecDeque::new(),
         }
