@@ -10,13 +10,11 @@ pub mod path;
 pub mod plane;
 pub mod port;
 pub mod probe;
-mod rails;
+pub mod rails;
 pub mod reactor;
 pub mod roster;
 pub mod status;
 pub mod topology;
 mod upgrade;
 
-#[cfg(fuzzing)]
-pub use rails::fuzz_rails;
 pub use roster::Roster;

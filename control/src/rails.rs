@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use ringway_base::os;
+use ringway_transport::connection::Connection;
 use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
 use tokio::sync::mpsc;
 
-use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
+use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Rail};
 use crate::path::Candidate;
 use crate::topology::Topology;
-use crate::upgrade::Upgraded;
 
 /// How long a further rail may take to connect and to be proven, beyond a few round trips. The link begins without
 /// one that takes longer, and takes it in later.
@@ -22,8 +22,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The initial estimate for an interface that reports no speed.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// Opens further rails beside `first`.
-pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Result<Upgraded> {
+/// Opens further rails beside `first`. Returns the combined connection, and its sockets.
+pub(crate) async fn connect(
+    dialler: &Dialler,
+    mut first: Proven,
+) -> std::io::Result<(Box<dyn Connection>, Vec<Rail>)> {
     let (peer, dialled) = (first.peer, first.dialled);
     // If the limit cannot be raised, the link has fewer rails.
     let _ = os::reserve_descriptors((MAX_RAILS * (1 + dialler.pending_rails.count())) as u64);
@@ -67,9 +70,9 @@ pub(crate) async fn connect(dialler: &Dialler, mut first: Proven) -> std::io::Re
     });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
     if rails.len() == 1 {
-        return Ok(Upgraded { connection: Box::new(rails.remove(0).0), rails: used });
+        return Ok((Box::new(rails.remove(0).0), used));
     }
-    Ok(Upgraded { connection: Box::new(Striped::new(rails)), rails: used })
+    Ok((Box::new(Striped::new(rails)), used))
 }
 
 /// Waits for the rails that the peer has `listed`, and returns them in that order.

@@ -70,7 +70,9 @@ impl Dialler {
             self.fall_back_to_tcp(peer, &failures).map_err(UpgradeError::Impossible)?;
         let is_direct = proven.relays.is_empty();
         let upgraded = if is_direct && self.may_stripe(peer) {
-            rails::connect(self, proven).await.map_err(|error| broken(&error))?
+            let (connection, rails) =
+                rails::connect(self, proven).await.map_err(|error| broken(&error))?;
+            Upgraded { connection, rails }
         } else {
             let tcp = TcpConnection::new(proven.connection, proven.path).map_err(refused)?;
             Upgraded { connection: Box::new(tcp), rails: vec![proven.rail] }

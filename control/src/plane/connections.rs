@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
 use super::death;
-use super::detector::message::Message;
+use super::detector::message::{MAX_QUEUED, Message};
 use super::neighbour;
 use super::pairing::Pairing;
 use super::task::Context;
@@ -73,7 +73,7 @@ impl Connections {
     /// Takes a connection in place of any earlier one.
     pub(super) fn insert(&mut self, generation: u32, proven: Proven) {
         let Proven { peer, connection, rail, relays, .. } = proven;
-        let (outbox, queued) = mpsc::channel(neighbour::MAX_QUEUED);
+        let (outbox, queued) = mpsc::channel(MAX_QUEUED);
         let events = self.context.events.clone();
         let _task = Task::spawn(neighbour::serve((peer, generation), connection, queued, events));
         let is_relayed = !relays.is_empty();

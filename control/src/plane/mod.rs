@@ -19,10 +19,9 @@ mod relay_search;
 mod service;
 mod task;
 
-pub use detector::message::Message;
+pub use detector::message::{MAX_MESSAGE_BYTES, MAX_QUEUED, Message};
 pub use detector::{FailureDetector, Output};
 pub use handle::{Control, Requests};
-pub use neighbour::{MAX_MESSAGE_BYTES, MAX_QUEUED};
 #[cfg(fuzzing)]
 pub use relay::{fuzz_replies, fuzz_route};
 

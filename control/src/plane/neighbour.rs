@@ -10,14 +10,8 @@ use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::mpsc;
 
-use super::detector::message::Message;
+use super::detector::message::{MAX_MESSAGE_BYTES, Message};
 use super::task::TaskEvent;
-
-/// The longest control message.
-pub const MAX_MESSAGE_BYTES: usize = 256 << 10;
-/// How many messages may wait for one neighbour. A neighbour that reads none of them is stopped or cut off, so further
-/// messages to it are dropped. Floods reach the other ranks by other routes.
-pub const MAX_QUEUED: usize = 4096;
 
 /// Carries messages both ways until the peer closes its end, and then reports that. When `outbox` closes, the queued
 /// messages are written and our end is shut down, but reading continues: closing a socket with unread bytes would reset

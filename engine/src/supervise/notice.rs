@@ -62,5 +62,7 @@ pub enum Notice {
     Shrink {
         group: GroupId,
         message: PaxosMessage,
+        /// The failure that the proposer is shrinking the group for. This may overtake the flood of that failure.
+        cause: Option<Fault>,
     },
 }

@@ -440,8 +440,9 @@ impl Supervisor {
             Notice::Activity { topic, activity } => {
                 self.survey.on_answer(from, topic, activity, cx)
             }
-            Notice::Shrink { group, message } => {
-                self.shrinks.on_message(from, group, message, groups, exec, cx)
+            Notice::Shrink { group, message, cause } => {
+                let cause = cause.map(|cause| trusted(cause, cx));
+                self.shrinks.on_message(from, group, (message, cause), groups, exec, cx)
             }
         }
     }

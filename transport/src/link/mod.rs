@@ -23,13 +23,13 @@ mod frame;
 mod outgoing;
 mod reader;
 mod replay;
+mod resume;
 mod retained;
 #[cfg(test)]
 mod tests;
 mod traffic;
 mod writer;
 
-use std::io::IoSlice;
 use std::time::Instant;
 
 use bincode::{Decode, Encode};
@@ -37,18 +37,17 @@ pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position
 pub use outgoing::{Body, Payloads};
 pub use reader::{ReadError, Reader, Sink};
 pub use replay::ReplayPool;
+use resume::Attached;
 pub use traffic::Traffic;
 pub use writer::Fate;
 use writer::Writer;
 
-use crate::connection::{Connection, Medium, PathInfo, RailTraffic, Readiness};
+use crate::connection::{Connection, PathInfo, Readiness};
 
 /// So many small frames for one peer, with no frame from any rank in between, make a stream. A rank
 /// that streams is not waiting for answers, so its frames are worth gathering into fewer packets.
 const STREAM_FRAMES: u32 = 4;
 const SMALL_FRAME_BYTES: u32 = 16 << 10;
-/// The length of the count that begins a connection.
-const COUNT_BYTES: usize = size_of::<u64>();
 
 /// One end of a link. `P` says where a queued frame's payload lies, and `C` where an incoming one goes.
 pub struct Link<P, C> {
@@ -85,16 +84,6 @@ enum State {
     },
     Open,
     Closed,
-}
-
-/// A connection, and how far it has got.
-struct Attached {
-    connection: Box<dyn Connection>,
-    /// The count that each end begins with. `sent` and `received` say how much of it has crossed.
-    ours: [u8; COUNT_BYTES],
-    theirs: [u8; COUNT_BYTES],
-    sent: u64,
-    received: u64,
 }
 
 /// How far one end of a link has got.
@@ -161,8 +150,7 @@ impl<P: Copy, C> Link<P, C> {
         }
         self.disconnect();
         self.earlier.repairs += u64::from(self.has_been_connected());
-        let (ours, theirs) = (self.received.to_le_bytes(), [0; COUNT_BYTES]);
-        self.attached = Some(Box::new(Attached { connection, ours, theirs, sent: 0, received: 0 }));
+        self.attached = Some(Box::new(Attached::new(connection, self.received)));
         self.batching = BatchState { possible: !relayed, ..BatchState::default() };
         (self.state, self.writable) = (State::Resuming { must_write: true }, true);
         self.generation = generation.saturating_add(1);
@@ -266,7 +254,7 @@ impl<P: Copy, C> Link<P, C> {
         let Some(attached) = self.attached.as_mut().filter(|_| has_output) else {
             return (false, false);
         };
-        if attached.sent < COUNT_BYTES as u64 {
+        if !attached.has_sent_count() {
             return self.write_count();
         }
         let connection = &mut *attached.connection;
@@ -450,72 +438,7 @@ impl<P: Copy, C> Link<P, C> {
         self.has_been_connected().then_some(traffic)
     }
 
-    #[cold]
-    fn write_count(&mut self) -> (bool, bool) {
-        let Some(attached) = &mut self.attached else { return (false, false) };
-        let rest = IoSlice::new(&attached.ours[attached.sent as usize..]);
-        let Ok(taken) = attached.connection.write(&[rest]) else {
-            self.writable = false;
-            return (true, false);
-        };
-        attached.sent += taken as u64;
-        self.state = attached.state();
-        (taken > 0, taken > 0)
-    }
-
-    /// Reads the peer's count, and returns how many bytes of it came, and how many of the stream after it.
-    #[cold]
-    fn read_count<S: Sink<Cursor = C>>(
-        attached: &mut Attached,
-        reader: &mut Reader<C>,
-        sink: &mut S,
-        link: impl Fn(&mut S) -> &mut Self,
-    ) -> Result<(usize, usize), ReadError> {
-        let lossless = attached.connection.medium() == Medium::Shm;
-        let Attached { connection, theirs, sent, received, .. } = attached;
-        let missing = &mut theirs[COUNT_BYTES.min(*received as usize)..];
-        let wanted = missing.len();
-        // The peer writes nothing after its count until it has all of ours, unless it breaks the rules.
-        let mut spare = [0];
-        let spare = &mut spare[..usize::from(wanted == 0)];
-        let (len, stream) = connection.read(missing, spare).map_err(ReadError::Io)?;
-        if len > 0 && len == wanted {
-            let resumed = link(sink).writer.resume(u64::from_le_bytes(*theirs), lossless);
-            resumed.map_err(ReadError::Violation)?;
-            if *sent == COUNT_BYTES as u64 {
-                link(sink).state = State::Open;
-            }
-        }
-        let stream_len = stream.len();
-        if stream_len > 0 && link(sink).state != State::Open {
-            return Err(ReadError::Violation("frames before it knew where to resume".into()));
-        }
-        reader.feed(stream, sink).map_err(ReadError::Violation)?;
-        if len + stream_len > 0 {
-            connection.recycle();
-        }
-        Ok((len, stream_len))
-    }
-
     fn is_streaming(&self) -> bool {
         self.batching.possible && self.batching.run.0 >= STREAM_FRAMES
-    }
-}
-
-impl Attached {
-    fn state(&self) -> State {
-        match [self.sent, self.received].map(|bytes| bytes >= COUNT_BYTES as u64) {
-            [true, true] => State::Open,
-            [has_sent, _] => State::Resuming { must_write: !has_sent },
-        }
-    }
-
-    fn rails(&self) -> Vec<RailTraffic> {
-        let Self { connection, sent, received, .. } = self;
-        let (path, medium) = (connection.path().into(), connection.medium());
-        match connection.rails() {
-            [] => vec![RailTraffic { path, medium, sent: *sent, received: *received, is_up: true }],
-            rails => rails.to_vec(),
-        }
     }
 }

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::resume::COUNT_BYTES;
 use super::*;
-use crate::connection::{Batching, ByteStream};
+use crate::connection::{Batching, ByteStream, Medium};
 
 type Pipe = Arc<Mutex<VecDeque<u8>>>;
 

@@ -5,6 +5,12 @@ use ringway_base::Fault;
 
 use crate::dial::Purpose;
 
+/// The longest control message.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 10;
+/// How many messages may wait for one neighbour. A neighbour that reads none of them is stopped or cut off, so further
+/// messages to it are dropped. Floods reach the other ranks by other routes.
+pub const MAX_QUEUED: usize = 4096;
+
 /// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Message {

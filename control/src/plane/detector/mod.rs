@@ -30,7 +30,7 @@ use crate::event::{Event, Request};
 /// A failure is blamed for a rank's exit only if the exit follows within this time.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
 /// The longest notice leaves room in a message for its address.
-const MAX_NOTICE_BYTES: usize = super::MAX_MESSAGE_BYTES - 64;
+const MAX_NOTICE_BYTES: usize = message::MAX_MESSAGE_BYTES - 64;
 
 /// One rank's part in the protocol. It has no socket and reads no clock.
 #[derive(Debug)]

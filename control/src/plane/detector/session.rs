@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::message::{Body, Message};
-use crate::plane::MAX_QUEUED;
+use super::message::{Body, MAX_QUEUED, Message};
 
 /// How many messages are kept for a neighbour that acknowledges none. They must all fit in a new connection's queue.
 const MAX_UNACKNOWLEDGED: usize = MAX_QUEUED / 2;

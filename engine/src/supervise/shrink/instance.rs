@@ -12,6 +12,8 @@ use crate::supervise::notice::Notice;
 pub struct Instance<'a> {
     pub id: GroupId,
     pub members: &'a RankSet,
+    /// The group's failure, once this rank has called `shrink`.
+    pub cause: Option<&'a Fault>,
     pub cx: &'a mut Context,
     /// A call of `shrink` that has just ended.
     pub ended: Option<(OperationId, Result<(), Fault>)>,
@@ -30,8 +32,11 @@ impl Instance<'_> {
     }
 
     pub fn flood(&mut self, round: Round, message: PaxosMessage) {
-        self.cx
-            .flood(topic(&("shrink", self.id, round)), &Notice::Shrink { group: self.id, message });
+        let cause = self.cause.filter(|_| matches!(message, PaxosMessage::Prepare { .. })).cloned();
+        self.cx.flood(
+            topic(&("shrink", self.id, round)),
+            &Notice::Shrink { group: self.id, message, cause },
+        );
     }
 
     pub fn reply(&mut self, round: Round, message: PaxosMessage) {
@@ -41,5 +46,5 @@ impl Instance<'_> {
 
 /// Answers the proposer of `round`.
 pub fn reply(group: GroupId, round: Round, message: PaxosMessage, cx: &mut Context) {
-    cx.reply(topic(&("shrink", group, round)), &Notice::Shrink { group, message });
+    cx.reply(topic(&("shrink", group, round)), &Notice::Shrink { group, message, cause: None });
 }

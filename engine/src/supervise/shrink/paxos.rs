@@ -285,7 +285,11 @@ impl Paxos {
         if self.decided.is_none() {
             let (group, decision) =
                 (instance.id, self.decided.insert(decision.within(instance.members)));
-            let notice = Notice::Shrink { group, message: PaxosMessage::Decided(decision.clone()) };
+            let notice = Notice::Shrink {
+                group,
+                message: PaxosMessage::Decided(decision.clone()),
+                cause: None,
+            };
             instance.cx.flood(topic(&("decided", group)), &notice);
         }
         self.tick(instance);

@@ -33,6 +33,8 @@ pub struct Shrinks {
 
 struct Entry {
     paxos: Paxos,
+    /// The group's failure, once this rank has called `shrink`.
+    cause: Option<Fault>,
     /// The group's own id; or that of the first of the groups that were shrunk, one after another, to give it.
     lineage: GroupId,
     /// The lineages of the groups that it was made from, from the world down.
@@ -52,7 +54,7 @@ impl Shrinks {
                 (id, ancestors.iter().take(MAX_ANCESTORS - 1).chain([lineage]).copied().collect())
             }
         };
-        self.by_key.insert(key, Entry { paxos: Paxos::default(), lineage, ancestors });
+        self.by_key.insert(key, Entry { paxos: Paxos::default(), cause: None, lineage, ancestors });
     }
 
     pub fn close(&mut self, key: GroupKey, id: GroupId) {
@@ -85,6 +87,7 @@ impl Shrinks {
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
+        self.by_key.entry(key).and_modify(|entry| entry.cause = groups.get(key).failure().cloned());
         let completed = exec.view(key).calls().completed();
         self.run(key, exec, cx, |paxos, instance| paxos.join(id, completed, timeout, instance));
         self.begin(key, groups, exec, cx);
@@ -112,7 +115,7 @@ impl Shrinks {
         &mut self,
         from: u32,
         id: GroupId,
-        message: PaxosMessage,
+        (message, their_cause): (PaxosMessage, Option<Fault>),
         groups: &mut GroupMonitors,
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
@@ -127,7 +130,8 @@ impl Shrinks {
             let (round, is_absent) =
                 (*round, !entry.paxos.is_joined() && entry.paxos.decided().is_none());
             if entry.paxos.note_proposer() {
-                let fault = cause(key, from, groups, cx);
+                let known = groups.get(key).first_cause().cloned().or(their_cause);
+                let fault = known.unwrap_or_else(|| cause(key, from, groups, cx));
                 groups.get_mut(key).on_failure(fault, None, exec, cx);
                 self.begin(key, groups, exec, cx);
             }
@@ -225,7 +229,13 @@ impl Shrinks {
         let (Some(entry), Some(members)) = (self.by_key.get_mut(&key), group.members()) else {
             return;
         };
-        let mut instance = Instance { id: group.id(), members: members.set(), cx, ended: None };
+        let mut instance = Instance {
+            id: group.id(),
+            members: members.set(),
+            cause: entry.cause.as_ref(),
+            cx,
+            ended: None,
+        };
         act(&mut entry.paxos, &mut instance);
         if let Some((id, result)) = instance.ended {
             exec.completions_mut().unpark(id, result);

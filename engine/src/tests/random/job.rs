@@ -16,8 +16,9 @@ const MAX_SHRINKS: usize = 5;
 const TIMEOUT: Duration = Duration::from_secs(100);
 /// No wait may outlast this: the deadline, plus all the declared work that can suspend it.
 const HANG: Duration = Duration::from_secs(1500);
-/// No call may fail if the ranks are apart for up to this long in all. The rest of the limit is for finding a relay.
-const LONGEST_OUTAGE: Duration = DEAD_AFTER.saturating_sub(Duration::from_millis(1500));
+/// No call may fail if the ranks are apart for up to this long in all. The rest of the limit is for a connection
+/// that fell silent just before, and had not been replaced yet.
+const LONGEST_OUTAGE: Duration = DEAD_AFTER.saturating_sub(Duration::from_secs(3));
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {

@@ -69,6 +69,12 @@ impl Simulator {
         self.dials.running.remove(&key);
     }
 
+    /// Keeps the time for which a rank was stopped off its dials, as the product's clock does.
+    pub(super) fn postpone_dials(&mut self, rank: u32, pause: Duration) {
+        let dials = self.dials.running.iter_mut().filter(|((from, ..), _)| *from == rank);
+        dials.for_each(|(_, dial)| dial.since = self.now.min(dial.since + pause));
+    }
+
     /// Tries the dials of one rank again, or those of all ranks.
     pub(super) fn retry_dials(&mut self, rank: Option<u32>) {
         let (first, last) = rank.map_or((0, u32::MAX), |rank| (rank, rank));

@@ -56,8 +56,8 @@ pub struct Rank {
     /// For each rank, the generation after that of its latest control connection.
     generations: BTreeMap<u32, u32>,
     deaths: BTreeMap<u32, Fault>,
-    /// A stopped rank does nothing, and its connections stay open.
-    stopped: bool,
+    /// When it was stopped. A stopped rank does nothing, and its connections stay open.
+    stopped: Option<Instant>,
     next_poll: Option<Instant>,
 }
 
@@ -146,7 +146,7 @@ impl Simulator {
                 connections: neighbours.into_iter().map(|peer| (peer, 0)).collect(),
                 generations: BTreeMap::new(),
                 deaths: BTreeMap::new(),
-                stopped: false,
+                stopped: None,
                 next_poll: None,
             }));
             sim.wake(me);
@@ -161,7 +161,7 @@ impl Simulator {
     }
 
     pub fn runs(&self, rank: u32) -> bool {
-        self.ranks[rank as usize].as_ref().is_some_and(|rank| !rank.stopped)
+        self.ranks[rank as usize].as_ref().is_some_and(|rank| rank.stopped.is_none())
     }
 
     /// Makes a group of `members` on `rank`, which is one of them.
@@ -245,7 +245,7 @@ impl Simulator {
         match step {
             Step::Poll(me) => {
                 let rank = self.ranks[me as usize].as_mut()?;
-                rank.next_poll.take_if(|next| *next == when).filter(|_| !rank.stopped)?;
+                rank.next_poll.take_if(|next| *next == when).filter(|_| rank.stopped.is_none())?;
                 self.poll(me);
                 return Some(me);
             }
@@ -273,12 +273,17 @@ impl Simulator {
     }
 
     pub fn stop(&mut self, rank: u32) {
-        self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = true);
+        self.ranks[rank as usize]
+            .iter_mut()
+            .for_each(|rank| _ = rank.stopped.get_or_insert(self.now));
         self.update_paths();
     }
 
     pub fn resume(&mut self, rank: u32) {
-        self.ranks[rank as usize].iter_mut().for_each(|rank| rank.stopped = false);
+        if let Some(since) = self.ranks[rank as usize].as_mut().and_then(|rank| rank.stopped.take())
+        {
+            self.postpone_dials(rank, self.now - since);
+        }
         self.update_paths();
         self.wake(rank);
     }

@@ -48,7 +48,7 @@ pub async fn rails(input: &mut Input<'_>) {
     negotiate(&messages, input, async |negotiation| {
         negotiation.swap(&0u64).await?;
         let listed = negotiation.swap(&Vec::<Purpose>::new()).await?;
-        let rails = ringway_control::fuzz_rails(listed.clone(), &arrived).await;
+        let rails = ringway_control::rails::fuzz_rails(listed.clone(), &arrived).await;
         let mut listed = listed.iter();
         assert!(rails.len() < MAX_RAILS);
         assert!(rails.iter().all(|rail| arrived.contains(rail) && listed.any(|one| one == rail)));
