@@ -24,6 +24,8 @@ pub enum Request {
         generation: u32,
         /// The usual time for an answer on it.
         round_trip: Duration,
+        /// A bit for each rail that has been stalled for so long that it needs no probe.
+        stalled_rails: u16,
     },
     /// Make no more connections for the link to this rank, which is closed.
     Unlink(u32),

@@ -186,7 +186,7 @@ impl Driver {
 
     pub(crate) fn counters(&self) -> Result<Counters, Fault> {
         self.lock.with(|guard| {
-            let rail = |RailTraffic { path, medium, sent, received, is_up }| RailCounters {
+            let rail = |RailTraffic { path, medium, sent, received, is_up, .. }| RailCounters {
                 state: if is_up { RailState::Up } else { RailState::Down },
                 path,
                 transport: Transport::of(medium),
@@ -211,7 +211,7 @@ impl Driver {
         self.lock.check_process()
     }
 
-    /// Starts the closing handshake on every link, and returns the peers that have not answered by `deadline`.
+    /// Says goodbye on every link, unless that is done, and returns the peers that have not answered by `deadline`.
     pub(crate) fn leave(&self, deadline: Instant) -> Result<BTreeSet<u32>, Fault> {
         self.lock.with(|guard| {
             let now = guard.now();

@@ -27,6 +27,8 @@ use crate::settings::Settings;
 /// `RINGWAY_DEAD_AFTER` and the repair after it take longer.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 const REPAIR_TIME: Duration = Duration::from_secs(2);
+/// How long closing waits before it says for whom.
+const CLOSING_WARNING: Duration = Duration::from_secs(10);
 /// How long closing waits after a failure, when a peer may no longer answer. It is also how long the control plane's
 /// goodbye may take.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -103,7 +105,16 @@ impl Node {
         let outage = self.dead_after.map_or(Duration::ZERO, |limit| limit + REPAIR_TIME);
         let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT.max(outage) };
         let deadline = clock::now() + limit;
-        let unconfirmed = self.driver.leave(deadline);
+        let mut unconfirmed = self.driver.leave(deadline.min(clock::now() + CLOSING_WARNING));
+        if let Some(peers) =
+            unconfirmed.as_ref().ok().filter(|peers| !peers.is_empty() && !after_failure)
+        {
+            let (who, limit) = (self.roster.names(peers.iter().copied()), text::duration(limit));
+            self.log.warn(format_args!(
+                "closing is waiting up to {limit} for {who} to confirm our last data"
+            ));
+            unconfirmed = self.driver.leave(deadline);
+        }
         if let Some(Plane { dialler, control, reactor, _status_port }) = self.plane.lock().take() {
             // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
             let relays = dialler.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));

@@ -68,6 +68,11 @@ impl Lab {
         self.filter_input(host, &[rule])
     }
 
+    /// Drops the long packets that arrive at an interface, as a switch with a smaller MTU does.
+    pub fn lose_long_packets(&self, host: &str, nic: &str) -> Fault<'_> {
+        self.filter_input(host, &[format!("iifname {nic} meta length gt 1000 drop")])
+    }
+
     /// Drops the next SYN that arrives at a host. [`Lab::counted_packets`] counts it.
     pub fn lose_next_syn(&self, host: &str) -> Fault<'_> {
         let syn = "iifname != lo tcp flags & (syn | ack) == syn";

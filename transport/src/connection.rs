@@ -2,11 +2,11 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
 
 use bincode::{Decode, Encode};
 
 use crate::sys::Interest;
+pub use crate::sys::PathHealth;
 
 /// An ordered, reliable, non-blocking connection to one rank.
 pub trait Connection: ByteStream + Batching + Readiness + PathInfo + Send {}
@@ -100,15 +100,6 @@ pub trait PathInfo {
     }
 }
 
-/// What the kernel knows of a connection's path, or of the worst of its rails.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct PathHealth {
-    /// Whether packets are unanswered. They are not if the peer has merely stopped reading.
-    pub is_waiting: bool,
-    /// The usual time for an answer, or zero if that is not known.
-    pub round_trip: Duration,
-}
-
 /// What a connection is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Medium {
@@ -133,11 +124,16 @@ pub struct RailTraffic {
     pub received: u64,
     /// Whether the link is using it.
     pub is_up: bool,
+    /// Whether it leads to a relay, and not straight to the peer.
+    pub is_relayed: bool,
 }
 
 impl RailTraffic {
-    /// The name of this end's interface or RDMA port, with which its path begins.
-    pub fn interface(&self) -> &str {
+    /// The name of this end's interface or RDMA port, with which its path begins; or `relay`.
+    pub fn name(&self) -> &str {
+        if self.is_relayed {
+            return "relay";
+        }
         let end = if self.medium == Medium::Verbs { ' ' } else { ',' };
         self.path.split(end).next().unwrap_or_default()
     }

@@ -63,6 +63,7 @@ struct Record {
     /// When it went down or came back.
     since: Instant,
     hold_off: Duration,
+    is_failure: bool,
     warned: bool,
 }
 
@@ -82,11 +83,12 @@ impl FailedPaths {
         self.table.lock().records.retain(|path, _| path.peer != peer);
     }
 
-    /// Notes a failure. Unless the path was down already, returns whether the failure deserves a warning.
+    /// Notes a failure. Unless that is known already, returns whether the failure deserves a warning.
     fn fail(&self, path: &Path, is_failure: bool, now: Instant) -> Option<bool> {
         let Table { records, news } = &mut *self.table.lock();
         let hold_off = match records.get(path) {
-            Some(record) if record.is_down => return None,
+            Some(record) if record.is_down && (record.is_failure || !is_failure) => return None,
+            Some(record) if record.is_down => record.hold_off,
             Some(record) if now < record.since + STABLE_AFTER.max(2 * record.hold_off) => {
                 (2 * record.hold_off).min(LONGEST_HOLD_OFF)
             }
@@ -99,7 +101,10 @@ impl FailedPaths {
                     && record.warned
                     && now < record.since + SAME_FAILURE
             });
-        records.insert(path.clone(), Record { is_down: true, since: now, hold_off, warned });
+        records.insert(
+            path.clone(),
+            Record { is_down: true, since: now, hold_off, is_failure, warned },
+        );
         news.push(Outage { path: path.clone(), hold_off, is_failure });
         self.changed.notify_one();
         Some(warned)
@@ -139,7 +144,7 @@ impl Dialler {
         let (nic, us, them) = (&path.nic, &self.roster.host(self.me).name, self.host_name(path));
         let message = format_args!(
             "the rail over {nic} has failed, from {us} to {them}: {why}\n  \
-             calls go on over any other path, and the rail is used again once it works"
+             calls use another path, or wait until there is one; the rail is used again once it works"
         );
         match self.failed_paths.fail(path, true, clock::now()) {
             Some(true) => self.log.warn(message),

@@ -73,7 +73,7 @@ impl<'a> Race<'a> {
         Self { dialler, peer, purpose, lanes }
     }
 
-    /// Returns the first connection to be proven. Each time that a proven candidate's port turns a connection
+    /// Returns the first connection to be proven. Each time that the peer's own port turns a connection
     /// away, it calls `refused`.
     pub(crate) async fn run(&self, refused: impl Fn()) -> Proven {
         let dial = async |index: usize, rest, handshake| {
@@ -98,26 +98,29 @@ impl<'a> Race<'a> {
             let due =
                 || since + self.lanes[..started].last().map_or(STAGGER, |last| self.stagger(last));
             tokio::select! {
-                biased;
-                Some((index, handshake, outcome)) = running.next() => {
-                    let failure = match outcome {
-                        Ok(proven) => {
-                            self.fail_paths_before(index, proven.rail.nic.as_deref());
-                            return proven;
-                        }
-                        Err(failure) => failure,
-                    };
-                    if self.lanes[index].is_proven && failure.is_refusal() {
-                        refused();
-                    }
-                    let was_slow = matches!(failure, DialError::NoHandshake | DialError::LargePacketsStall);
-                    running.push(dial(index, true, handshake.saturating_mul(1 + u32::from(was_slow))));
-                    *self.lanes[index].failure.lock() = Some(failure);
-                    may_start = index + 1 == started;
-                }
-                () = sleep_until(due()), if started < self.lanes.len() => may_start = due() <= clock::now(),
-                else => std::future::pending().await,
-            }
+                           biased;
+                           Some((index, handshake, outcome)) = running.next() => {
+                               let failure = match outcome {
+                                   Ok(proven) => {
+                                       self.fail_paths_before(index, proven.rail.nic.as_deref());
+                                       return proven;
+                                   }
+                                   Err(failure) => failure,
+                               };
+                               // An advertised address may be a proxy's, whose refusal says nothing of the peer.
+            let Lane { candidate, is_proven, .. } = &self.lanes[index];
+            let is_own_port = candidate.to.is_some() || self.dialler.is_local(self.peer);
+                               if *is_proven && is_own_port && failure.is_refusal() {
+                                   refused();
+                               }
+                               let was_slow = matches!(failure, DialError::NoHandshake | DialError::LargePacketsStall);
+                               running.push(dial(index, true, handshake.saturating_mul(1 + u32::from(was_slow))));
+                               *self.lanes[index].failure.lock() = Some(failure);
+                               may_start = index + 1 == started;
+                           }
+                           () = sleep_until(due()), if started < self.lanes.len() => may_start = due() <= clock::now(),
+                           else => std::future::pending().await,
+                       }
         }
     }
 

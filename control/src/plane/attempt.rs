@@ -12,8 +12,8 @@ use std::time::Duration;
 use ringway_base::timer::{sleep, sleep_until, timeout};
 use ringway_base::{Fault, FaultKind, clock, os};
 
-use super::relay_search::{Hop, RelaySearch};
-use super::task::{Context, Setback};
+use super::relay_search::RelaySearch;
+use super::task::{Context, Hop, Setback};
 use crate::dial::{Dialler, Proven, Purpose, Race};
 
 /// How long our own dials have before the other end is asked to try too. It is asked again at doubling intervals.
@@ -124,6 +124,8 @@ impl Attempt {
         refused: &AtomicBool,
     ) -> Infallible {
         let (began, is_direct) = (clock::now(), self.is_direct());
+        let Dialler { me, roster, .. } = &*self.context.dialler;
+        let is_forwarded = !roster.member(*me).advertised.is_empty();
         let patience = || match self.purpose {
             Purpose::Hop(_) => Some(HOP_TIMEOUT),
             Purpose::Control(0) if !race.is_greeting() => Some(START_UP_PATIENCE),
@@ -139,9 +141,12 @@ impl Attempt {
             sleep_until(look).await;
             let now = clock::now();
             look = now + LOOK_EVERY;
-            // A peer behind NAT can only dial in. If it has not done so when asked, that counts as a refusal.
-            let is_unanswered =
-                is_direct && !race.has_proven_candidate() && now >= began + 2 * DIAL_BACK_AFTER;
+            // A peer behind NAT can only dial in. If it has not done so when asked, that counts as a refusal,
+            // unless it has to come through this rank's proxy.
+            let is_unanswered = is_direct
+                && !is_forwarded
+                && !race.has_proven_candidate()
+                && now >= began + 2 * DIAL_BACK_AFTER;
             if refused.swap(false, Relaxed) || is_unanswered {
                 self.report(Setback::Refused).await;
             }

@@ -9,8 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::pairing::Pairing;
 use super::path_probes;
-use super::relay_search::Hop;
-use super::task::{Context, TaskEvent};
+use super::task::{Context, Hop, TaskEvent};
 use crate::dial::{Path, Proven, Purpose, Rail};
 use crate::event::Event;
 use crate::reactor::Task;
@@ -170,6 +169,21 @@ impl Links {
         }
         used.retain(|path| dialler.restore_path(path, chosen_at));
         Some((Event::Linked { peer, generation, connection, relays }, used))
+    }
+
+    /// Marks as down the rails of a direct link whose bits are set.
+    pub(super) fn fail_rails(&self, (peer, generation): (u32, u32), bits: u16) {
+        let link = self
+            .by_peer
+            .get(&peer)
+            .filter(|link| link.generation == generation && link.relays.is_empty());
+        let rails = link.iter().flat_map(|link| link.rails.iter().enumerate());
+        for (_, Rail { nic, local, remote }) in rails.filter(|(index, _)| bits >> index & 1 == 1) {
+            let why = format_args!(
+                "{local} -> {remote} connects, but its data does not get through; check the MTUs and any firewall"
+            );
+            nic.iter().for_each(|nic| self.context.dialler.fail_path(&Path::new(peer, nic), why));
+        }
     }
 
     /// Probes the paths of a link that has fallen silent, unless that is under way.

@@ -14,8 +14,8 @@ use ringway_transport::negotiation::Negotiation;
 use ringway_transport::verbs;
 
 use super::relay;
-use super::relay_search::{self, Hop};
-use super::task::{Context, TaskEvent};
+use super::relay_search;
+use super::task::{Context, Hop, TaskEvent};
 use crate::dial::{DialLimits, Dialler, Path, Progress, Proven, Purpose, Race, Rail};
 use crate::path::{Candidate, DialError};
 

@@ -14,7 +14,7 @@ use ringway_base::timer::{sleep, timeout};
 use tokio::sync::mpsc;
 
 use super::relay;
-use super::task::Context;
+use super::task::{Context, Hop};
 use crate::dial::{Dialler, Proven, Purpose};
 use crate::reactor::Task;
 
@@ -26,9 +26,6 @@ const REST: Duration = Duration::from_millis(200);
 const MAX_RUNNING: usize = 4;
 /// How many failures an error lists.
 const MAX_FAILURES: usize = 3;
-
-/// Two ranks that are next to each other in a chain, in the direction of the dial.
-pub(super) type Hop = (u32, u32);
 
 pub(super) struct RelaySearch<'a> {
     context: &'a Context,

@@ -187,7 +187,8 @@ impl Service {
             Some(Request::Link { peer, generation }) => {
                 self.pairing.start(peer, Purpose::Link(generation), Duration::ZERO, None)
             }
-            Some(Request::ProbeLink { peer, generation, round_trip }) => {
+            Some(Request::ProbeLink { peer, generation, round_trip, stalled_rails }) => {
+                self.links.fail_rails((peer, generation), stalled_rails);
                 self.links.probe((peer, generation), round_trip)
             }
             Some(Request::Unlink(peer)) => {

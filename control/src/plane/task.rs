@@ -10,7 +10,6 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 
 use super::detector::message::Message;
-use super::relay_search::Hop;
 use crate::dial::{Dialler, Path, Proven, Purpose};
 use crate::upgrade::{UpgradeError, Upgraded};
 
@@ -63,6 +62,9 @@ pub(super) enum Setback {
     /// This host has no file descriptor for another connection.
     Exhausted(Fault),
 }
+
+/// Two ranks that are next to each other in a chain, in the direction of the dial.
+pub(super) type Hop = (u32, u32);
 
 pub(super) type HopReply = oneshot::Sender<Result<Proven, Fault>>;
 

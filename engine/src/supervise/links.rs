@@ -55,6 +55,9 @@ struct History {
 impl LinkMonitor {
     /// Says goodbye on every link, with `cause` as its payload.
     pub fn leave(&mut self, cause: &[u8], exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        if self.is_leaving() {
+            return;
+        }
         self.leaving = Some(cx.now);
         for peer in Vec::from_iter(exec.links().open()) {
             let is_delivered = exec.links().get(peer).is_some_and(|link| link.is_delivered());

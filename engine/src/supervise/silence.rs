@@ -5,7 +5,7 @@
 //!
 //! - If the kernel's packets are unanswered too, the control plane soon probes the link's paths. It replaces the
 //!   connection only if a probe fails, so lost packets and a peer that is paused set off no repair. Through a relay,
-//!   though, a paused peer looks like a dead path.
+//!   though, a paused peer looks like a dead path. A rail that passes probes but carries no data fails after some seconds.
 //! - The peer is told once a second. If the link has not moved at either end after a few such notices, then both
 //!   ranks are running and the connection is at fault. That finds what a probe cannot, such as a firewall that has
 //!   forgotten one connection, or a dead RDMA fabric.
@@ -30,9 +30,11 @@ const TICK: Duration = Duration::from_millis(200);
 const PROBE_AFTER_TICKS: u32 = 3;
 /// How many ticks lie between two probes, and between two notices.
 const REPEAT_TICKS: u32 = 5;
+/// After how many silent ticks a rail fails if TCP gets nothing through on it, even if a probe would pass.
+const STALLED_TICKS: u32 = 23;
 /// How many notices of one stall it takes to replace the connection, beyond one for each tenth of a second of the
 /// round trip. TCP has then sent a lost packet again at least five times.
-const NOTICES: u32 = 5;
+const NOTICES: u32 = 6;
 /// A connection that has been silent for less than this is kept, even if no other can be made.
 const LONG_SILENCE_TICKS: u32 = 15;
 
@@ -175,7 +177,9 @@ impl Watch {
             && beyond.is_some_and(|t| t.is_multiple_of(REPEAT_TICKS))
         {
             let (generation, round_trip) = (offsets.generation - 1, health.round_trip);
-            cx.request(Request::ProbeLink { peer, generation, round_trip });
+            let stalled_rails =
+                if self.silent_ticks >= STALLED_TICKS { health.stalled_rails } else { 0 };
+            cx.request(Request::ProbeLink { peer, generation, round_trip, stalled_rails });
         }
         if self.silent_ticks.is_multiple_of(REPEAT_TICKS) {
             cx.tell(peer, &Notice::Stalled(offsets));

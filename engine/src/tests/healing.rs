@@ -66,7 +66,7 @@ fn a_reset_path_costs_a_repair_and_no_call() {
 
 #[test]
 fn a_silent_rail_is_found_by_a_probe_and_a_forgotten_connection_by_notices() {
-    for (cut, seconds) in [(Cut::Rail, 2), (Cut::Connection, 9)] {
+    for (cut, seconds) in [(Cut::Rail, 2), (Cut::Connection, 10)] {
         let (mut sim, ranks) = job_on(2, hosts(2));
         sim.cut(0, 1, cut);
         let took = time_call(&mut sim, &ranks);

@@ -58,8 +58,9 @@ fn repaired_links(report: &Report) -> Vec<String> {
         let RankState::Alive(Activity { links, repairs, .. }) = &one.state else { return None };
         let mut down = BTreeMap::<&str, BTreeSet<u32>>::new();
         for (peer, link) in links {
-            for rail in &link.rails {
-                down.entry(rail.interface()).or_default().extend((!rail.is_up).then_some(peer));
+            // A relay that only stood in for a while is of no interest.
+            for rail in link.rails.iter().filter(|rail| rail.is_up || !rail.is_relayed) {
+                down.entry(rail.name()).or_default().extend((!rail.is_up).then_some(peer));
             }
         }
         let is_whole = down.values().all(BTreeSet::is_empty);

@@ -133,6 +133,7 @@ fn rails_that_are_down_come_before_links_that_have_healed() {
             sent: 0,
             received: 0,
             is_up,
+            is_relayed: false,
         };
         let rails =
             vec![rail("eth0, here -> there", true), rail("eth1\x1b, here -> there", second_is_up)];

@@ -6,8 +6,8 @@ use super::report::Report;
 use super::stream::{Stream, sums};
 use super::{BEYOND_DEAD_AFTER, SHORT_DEAD_AFTER, on_two_rails};
 use crate::checks::{cluster, nodes, on_lan};
-use crate::common::MIB;
 use crate::common::job::Exit;
+use crate::common::{MIB, assert_mentions};
 use crate::lab::faults::Fault;
 use crate::lab::{Host, Lab};
 
@@ -119,4 +119,17 @@ fn a_flapping_rail_is_held_off_for_longer_each_time() {
         assert!(away >= hold_off, "the rail was back after {away:?}, and not {hold_off:?}");
     }
     stream.finish();
+}
+
+#[test]
+fn a_rail_that_passes_only_short_packets_is_dropped_and_taken_back() {
+    let Some(lab) = cluster(2, on_two_rails) else { return };
+    let stream = start(&lab, 2);
+    let fault = lab.lose_long_packets("node1", "eth1");
+    stream.wait_for_all("the rail is dropped", |report| report.has_dropped("eth1"));
+    stream.goes_on();
+    fault.lift();
+    stream.wait_for_all("the rail is back", |report| report.uses("eth1"));
+    let exits = stream.finish();
+    assert_mentions(&exits[0].stderr, &["eth1 has failed", "check the MTUs", "eth1 is back"]);
 }

@@ -150,7 +150,7 @@ impl<P: Copy, C> Link<P, C> {
         }
         self.disconnect();
         self.earlier.repairs += u64::from(self.has_been_connected());
-        self.attached = Some(Box::new(Attached::new(connection, self.received)));
+        self.attached = Some(Box::new(Attached::new(connection, self.received, relayed)));
         self.batching = BatchState { possible: !relayed, ..BatchState::default() };
         (self.state, self.writable) = (State::Resuming { must_write: true }, true);
         self.generation = generation.saturating_add(1);

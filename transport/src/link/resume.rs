@@ -16,17 +16,19 @@ pub(super) struct Attached {
     theirs: [u8; COUNT_BYTES],
     pub(super) sent: u64,
     pub(super) received: u64,
+    is_relayed: bool,
 }
 
 impl Attached {
     /// A new connection of a link that has `received` so many bytes.
-    pub(super) fn new(connection: Box<dyn Connection>, received: u64) -> Self {
+    pub(super) fn new(connection: Box<dyn Connection>, received: u64, is_relayed: bool) -> Self {
         Self {
             connection,
             ours: received.to_le_bytes(),
             theirs: [0; COUNT_BYTES],
             sent: 0,
             received: 0,
+            is_relayed,
         }
     }
 
@@ -45,8 +47,16 @@ impl Attached {
     pub(super) fn rails(&self) -> Vec<RailTraffic> {
         let Self { connection, sent, received, .. } = self;
         let (path, medium) = (connection.path().into(), connection.medium());
+        let is_relayed = self.is_relayed && medium == Medium::Tcp;
         match connection.rails() {
-            [] => vec![RailTraffic { path, medium, sent: *sent, received: *received, is_up: true }],
+            [] => vec![RailTraffic {
+                path,
+                medium,
+                sent: *sent,
+                received: *received,
+                is_up: true,
+                is_relayed,
+            }],
             rails => rails.to_vec(),
         }
     }

@@ -15,11 +15,11 @@ pub struct Traffic {
 
 impl Traffic {
     /// Adds what a connection has carried, and makes its rails the only ones that are up. A rail continues an
-    /// earlier one that left from the same interface.
+    /// earlier one of the same name.
     pub(super) fn add(&mut self, mut rails: Vec<RailTraffic>, is_up: bool) {
         rails.iter_mut().for_each(|rail| rail.is_up = is_up);
         for earlier in self.rails.drain(..) {
-            match rails.iter_mut().find(|rail| rail.interface() == earlier.interface()) {
+            match rails.iter_mut().find(|rail| rail.name() == earlier.name()) {
                 Some(rail) => {
                     rail.sent += earlier.sent;
                     rail.received += earlier.received;

@@ -78,8 +78,14 @@ impl<R: Rail> Striped<R> {
         let meters = rails.iter().map(|(rail, mbps)| Meter::new(*mbps, rail.delivery())).collect();
         let rails: Vec<_> = rails.into_iter().map(|(rail, _)| rail).collect();
         let paths: Vec<_> = rails.iter().map(PathInfo::path).collect();
-        let idle =
-            |path| RailTraffic { path, medium: Medium::Tcp, sent: 0, received: 0, is_up: true };
+        let idle = |path| RailTraffic {
+            path,
+            medium: Medium::Tcp,
+            sent: 0,
+            received: 0,
+            is_up: true,
+            is_relayed: false,
+        };
         Self {
             traffic: paths.iter().map(|&path| idle(path.into())).collect(),
             path: paths.join(" and "),
@@ -255,9 +261,10 @@ impl<R: Rail> PathInfo for Striped<R> {
     fn health(&self) -> PathHealth {
         let worse = |a: PathHealth, b: PathHealth| PathHealth {
             is_waiting: a.is_waiting || b.is_waiting,
+            stalled_rails: a.stalled_rails << 1 | b.stalled_rails,
             round_trip: a.round_trip.max(b.round_trip),
         };
-        self.rails.iter().map(PathInfo::health).fold(PathHealth::default(), worse)
+        self.rails.iter().rev().map(PathInfo::health).fold(PathHealth::default(), worse)
     }
 
     fn rails(&self) -> &[RailTraffic] {

@@ -10,5 +10,6 @@ pub(crate) use mapping::{Mapping, page_bytes};
 pub use poll::{Interest, PollSet};
 pub use reactor::attach;
 pub use tcp_info::Delivery;
+pub use tcp_info::PathHealth;
 pub(crate) use tcp_info::path_health;
 pub use waker::Waker;

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use nix::libc;
 
-use crate::connection::PathHealth;
+/// So many timeouts in a row take at least three seconds.
+const STALLED_RETRANSMITS: u8 = 4;
 
 /// Totals since the connection was made. What an old kernel does not report is zero.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,21 +32,34 @@ impl Delivery {
     }
 }
 
+/// What the kernel knows of a connection's path, or of the worst of its rails.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PathHealth {
+    /// Whether packets are unanswered. They are not if the peer has merely stopped reading.
+    pub is_waiting: bool,
+    /// A bit for each rail on which TCP has sent the same bytes several times in vain, although the peer has room.
+    pub stalled_rails: u16,
+    /// The usual time for an answer, or zero if that is not known.
+    pub round_trip: Duration,
+}
+
 pub(crate) fn path_health(socket: &impl AsFd) -> PathHealth {
     let info = read(socket);
     let (bytes, words): (&[u8], &[u32]) =
         (bytemuck::cast_slice(&info), bytemuck::cast_slice(&info));
     // Probes go out in place of data while the peer's window is shut, and while the host has no route.
-    let (probes, unacked, rtt) = (bytes[3], words[6], words[17]);
+    let (retransmits, probes, unacked, rtt, window) =
+        (bytes[2], bytes[3], words[6], words[17], words[57]);
     PathHealth {
         is_waiting: unacked > 0 || probes > 0,
+        stalled_rails: u16::from(retransmits >= STALLED_RETRANSMITS && window > 0),
         round_trip: Duration::from_micros(rtt.into()),
     }
 }
 
-fn read(socket: &impl AsFd) -> [u64; 24] {
-    // `struct tcp_info` as far as Linux 4.10 has it. The C library's stops short of these fields.
-    let mut info = [0u64; 24];
+fn read(socket: &impl AsFd) -> [u64; 29] {
+    // `struct tcp_info` as far as Linux 5.4 has it. The C library's stops short of these fields.
+    let mut info = [0u64; 29];
     let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
     let buffer = info.as_mut_ptr().cast();
     // SAFETY: it writes at most `len` bytes, and then `len`.

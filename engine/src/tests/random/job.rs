@@ -361,9 +361,14 @@ impl<'a> Job<'a> {
 
     /// An error must have a real cause, and name the right rank if it names any.
     fn check_blame(&self, fault: &Fault) {
+        // Loopback cannot fail, so the ranks of one host never replace a silent control connection.
+        let hosts = &self.scenario.cluster.hosts;
+        let is_within_a_host = |&[a, b]: &[u32; 2]| hosts[a as usize] == hosts[b as usize];
+        let longest_outage =
+            if self.severed.iter().any(is_within_a_host) { DEAD_AFTER / 3 } else { LONGEST_OUTAGE };
         let may_fail = !self.halted.is_empty()
             || self.scenario.mismatch.is_some()
-            || self.time_apart() > LONGEST_OUTAGE;
+            || self.time_apart() > longest_outage;
         assert!(may_fail, "a call failed although the ranks stayed joined: {fault}");
         let blames = |is_right: &dyn Fn(u32) -> bool| fault.rank.is_some_and(is_right);
         let plain_paths =

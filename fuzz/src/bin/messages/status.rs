@@ -91,6 +91,7 @@ fn link(input: &mut Input<'_>) -> (u32, Traffic) {
         sent: 0,
         received: 0,
         is_up: input.flag(),
+        is_relayed: input.flag(),
     };
     (input.number() as u32, Traffic { rails: several(input, 3, rail), repairs: input.number() })
 }
