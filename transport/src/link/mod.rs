@@ -19,6 +19,7 @@
 //!
 //! Closing is final. No method blocks or reads a clock.
 
+mod attached;
 mod frame;
 mod outgoing;
 mod reader;
@@ -32,12 +33,12 @@ mod writer;
 
 use std::time::Instant;
 
+use attached::Attached;
 use bincode::{Decode, Encode};
 pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position};
 pub use outgoing::{Body, Payloads};
 pub use reader::{ReadError, Reader, Sink};
 pub use replay::ReplayPool;
-use resume::Attached;
 pub use traffic::Traffic;
 pub use writer::Fate;
 use writer::Writer;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::resume::COUNT_BYTES;
+use super::attached::COUNT_BYTES;
 use super::*;
 use crate::connection::{Batching, ByteStream, Medium};
 
