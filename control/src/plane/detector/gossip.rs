@@ -5,6 +5,7 @@
 //! - A unicast goes to the neighbour that is nearest to its destination in the ring of rank numbers. If no neighbour is
 //!   nearer than this rank, it is flooded.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use ringway_base::{codec, digest};
@@ -26,14 +27,14 @@ impl FailureDetector {
 
     /// Starts a flood, unless its topic has been seen before.
     pub(super) fn start_flood(&mut self, topic: u64, gossip: Gossip) {
-        self.forward(topic, self.me, &gossip, self.me);
+        self.forward(topic, self.me, &Arc::new(gossip), self.me);
     }
 
     /// Starts a flood under a topic that is unique to this rank.
     pub(super) fn announce(&mut self, from: u32, gossip: Gossip) {
         self.announced += 1;
         let topic = digest(&codec::encode(&("own", self.me, self.announced)));
-        self.forward(topic, from, &gossip, self.me);
+        self.forward(topic, from, &Arc::new(gossip), self.me);
     }
 
     /// Forwards a flood and then acts on it, unless its topic has been seen before.
@@ -41,7 +42,7 @@ impl FailureDetector {
         &mut self,
         topic: u64,
         from: u32,
-        gossip: Gossip,
+        gossip: Arc<Gossip>,
         upstream: u32,
         now: Instant,
     ) {
@@ -49,7 +50,7 @@ impl FailureDetector {
             return;
         }
         let size = self.roster.size();
-        match gossip {
+        match Arc::unwrap_or_clone(gossip) {
             Gossip::Suspicion { rank, seen, .. } if rank == self.me && !self.is_gone(rank) => {
                 self.refute(seen)
             }
@@ -122,14 +123,14 @@ impl FailureDetector {
     }
 
     /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
-    fn forward(&mut self, topic: u64, from: u32, gossip: &Gossip, upstream: u32) -> bool {
+    fn forward(&mut self, topic: u64, from: u32, gossip: &Arc<Gossip>, upstream: u32) -> bool {
         let new = self.topics.insert(topic, upstream);
         let peers = self
             .neighbours
             .iter()
             .filter(|&(&peer, one)| new && peer != upstream && !one.monitored);
         for peer in Vec::from_iter(peers.map(|(&peer, _)| peer)) {
-            self.send(peer, Body::Flood { topic, from, gossip: gossip.clone() });
+            self.send(peer, Body::Flood { topic, from, gossip: Arc::clone(gossip) });
         }
         new
     }

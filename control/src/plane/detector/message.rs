@@ -1,5 +1,7 @@
 //! The messages on a control connection.
 
+use std::sync::Arc;
+
 use bincode::{Decode, Encode};
 use ringway_base::Fault;
 
@@ -34,7 +36,8 @@ pub(super) enum Body {
     Flood {
         topic: u64,
         from: u32,
-        gossip: Gossip,
+        /// The copies for all neighbours, and those that are kept to be sent again, share it.
+        gossip: Arc<Gossip>,
     },
     Routed {
         from: u32,
@@ -50,13 +53,15 @@ pub(super) enum Body {
 
 impl Body {
     pub(super) fn is_about_dialling(&self) -> bool {
-        match self {
-            Self::Routed { unicast, .. }
-            | Self::Flood { gossip: Gossip::Unicast { unicast, .. }, .. } => {
-                !matches!(unicast, Unicast::Notice(_))
-            }
-            _ => false,
-        }
+        let unicast = match self {
+            Self::Routed { unicast, .. } => unicast,
+            Self::Flood { gossip, .. } => match &**gossip {
+                Gossip::Unicast { unicast, .. } => unicast,
+                _ => return false,
+            },
+            _ => return false,
+        };
+        !matches!(unicast, Unicast::Notice(_))
     }
 }
 

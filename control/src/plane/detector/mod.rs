@@ -191,7 +191,7 @@ impl FailureDetector {
         // A rank that was cut off may not know of a verdict on either of the two.
         for rank in [peer, self.me] {
             if let Some(Departure::Lost(fault)) = self.departed.get(&rank) {
-                let gossip = Gossip::Lost { rank, fault: fault.clone() };
+                let gossip = Arc::new(Gossip::Lost { rank, fault: fault.clone() });
                 self.send(
                     peer,
                     Body::Flood { topic: liveness::lost_topic(rank), from: self.me, gossip },

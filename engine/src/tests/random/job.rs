@@ -395,7 +395,11 @@ impl<'a> Job<'a> {
                 self.network_faulty || blames(&|rank| self.faulty.contains(&rank))
             }
             FaultKind::RankLeft => blames(&|rank| !self.active.contains(&rank)),
-            FaultKind::Network => self.network_faulty,
+            // A relay that is paused reports a death behind it late, and others may find the rank unreachable first.
+            FaultKind::Network => {
+                self.network_faulty
+                    || (self.faulty.len() > 1 && blames(&|rank| self.halted.contains(&rank)))
+            }
             FaultKind::Mismatch => self
                 .scenario
                 .mismatch
