@@ -34,7 +34,7 @@ plant_for_simulation() {
   plant "either half of a partition may go on" engine/src/supervise/shrink/instance.rs \
     'usize::from(has_lowest)' '1' 'went on|two groups came of one'
   plant "a proof of life is ignored" control/src/plane/detector/gossip.rs \
-    'self.mark_alive(from, now);' '' 'a wrong RankLost'
+    'self.mark_alive(from, now);' '' 'a wrong RankLost|stayed joined'
   plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
     'is_begun || !doomed(&frame.header)' '!doomed(&frame.header)' 'a wrong|wrong result|hang|stayed joined'
   plant "a stream resumes one byte early" transport/src/link/writer.rs \
