@@ -203,6 +203,27 @@ fn a_death_is_found_although_the_neighbours_die_before_their_verdict() {
     }
 }
 
+/// Rank 5 exits because rank 4 has died, and so do all the ranks that it told why.
+#[test]
+fn a_rank_that_exits_with_all_its_neighbours_is_not_blamed_for_an_earlier_death() {
+    let mut sim = Simulator::new(1, 6, tiny(None), 500);
+    let pair = [2, 5].map(|rank| (rank, sim.open(rank, &[2, 5])));
+    let op_ids = pair.map(|(rank, group)| (rank, start(&mut sim, rank, group, sum(1), 0)));
+    op_ids.into_iter().for_each(|(rank, op_id)| sim.wait(rank, op_id).result.unwrap());
+    let waiting = start(&mut sim, 2, pair[0].1, sum(1), 0);
+    sim.kill(4);
+    for rank in [3, 5] {
+        let row = sim.open(rank, &[3, 4, 5]);
+        let failing = start(&mut sim, rank, row, sum(1), 0);
+        sim.wait(rank, failing).result.unwrap_err();
+    }
+    sim.run_for(Duration::from_millis(100));
+    [0, 1, 3, 5].into_iter().for_each(|rank| sim.kill(rank));
+    let fault = sim.wait(2, waiting).result.unwrap_err();
+    assert_eq!((fault.kind, fault.rank), (FaultKind::RankLost, Some(4)), "{fault}");
+    assert!(fault.text.contains("after that failure, rank 5 ("), "{fault}");
+}
+
 /// Only the later frames of a stream ask the receiver to acknowledge at once. Here a failure cancels all of
 /// those, so the last frame that is written does not ask, and Nagle's algorithm must stay off.
 #[test]

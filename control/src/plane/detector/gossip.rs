@@ -59,7 +59,12 @@ impl FailureDetector {
                 self.mark_alive(from, now);
                 self.neighbours.entry(from).and_modify(|neighbour| neighbour.closed = false);
             }
-            Gossip::Lost { rank, fault } if rank < size => self.mark_dead(rank, fault.sanitized()),
+            Gossip::Lost { rank, fault } if rank < size => {
+                if !self.is_gone(rank) && rank != self.me && fault.rank != Some(rank) {
+                    self.note_cause(rank, Some(fault.clone()), now);
+                }
+                self.mark_dead(rank, fault.sanitized())
+            }
             Gossip::Left { rank, cause } if rank < size => {
                 if !self.is_gone(rank) && rank != self.me {
                     self.note_cause(rank, cause, now);

@@ -14,6 +14,9 @@
 //!
 //! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of a
 //! closed port therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
+//!
+//! Only a rank's neighbours hear of a failure that it may exit on. Any other rank that sees it go therefore prefers a
+//! neighbour's verdict. If none comes, the neighbours have gone too, and it blames the failure that others went on.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -21,12 +24,11 @@ use std::time::{Duration, Instant};
 use ringway_base::{Fault, FaultKind, codec, digest, text};
 
 use super::message::Gossip;
-use super::{Departure, FailureDetector, Neighbour, Output, Suspicion};
+use super::{Departure, FailureDetector, Neighbour, Output, Suspicion, Verdict};
 use crate::event::Event;
 
-/// How long a rank whose connection has ended has to refute the suspicion, beyond two round trips.
-/// The wait also lets a dying rank's last data
-/// arrive, and any earlier cause, since a rank that exits on an error is not to blame for it.
+/// How long a rank whose connection has ended has to refute the suspicion, beyond two round trips. The wait also lets
+/// a dying rank's last data arrive, and any earlier cause, since a rank that exits on an error is not to blame for it.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 /// How long another rank's suspicion may go without a verdict before this one takes it over.
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
@@ -116,8 +118,9 @@ impl FailureDetector {
     pub fn refused(&mut self, peer: u32, now: Instant) {
         let suspected = self.suspicions.get(&peer).is_some_and(|suspicion| !suspicion.indirect);
         match self.neighbours.get(&peer) {
-            Some(neighbour) if neighbour.closed && !suspected && !self.is_gone(self.me) => self
-                .begin_suspicion(peer, "ended", self.exit_fault(peer, &neighbour.path, now), now),
+            Some(neighbour) if neighbour.closed && !suspected && !self.is_gone(self.me) => {
+                self.suspect_exit(peer, now)
+            }
             Some(_) => {}
             None => self.unreachable(peer, false),
         }
@@ -125,21 +128,30 @@ impl FailureDetector {
 
     /// The process of `peer` has exited, and its control connection held no goodbye.
     pub fn exited(&mut self, peer: u32, now: Instant) {
-        let Some(neighbour) = self.neighbours.get(&peer) else { return };
-        let verdict = self.exit_fault(peer, &neighbour.path, now);
-        // A rank that was leaving may never have taken the connection up, and said its goodbye on the others.
-        match neighbour.has_spoken {
-            true => self.declare_dead(peer, verdict),
-            false => self.begin_suspicion(peer, "ended", verdict, now),
+        match self.neighbours.get(&peer) {
+            Some(neighbour) if neighbour.has_spoken => {
+                self.declare_dead(peer, self.exit_fault(peer, &neighbour.path, now))
+            }
+            // A rank that was leaving may never have taken the connection up, and said its goodbye on the others.
+            _ => self.suspect_exit(peer, now),
         }
+    }
+
+    fn suspect_exit(&mut self, peer: u32, now: Instant) {
+        let Some(neighbour) = self.neighbours.get(&peer) else { return };
+        let own = self.exit_fault(peer, &neighbour.path, now);
+        let verdict = match self.suspicions.get(&peer) {
+            _ if neighbour.has_spoken => Verdict::Informed(own),
+            Some(known) => known.verdict.clone(),
+            None => Verdict::Uninformed(own),
+        };
+        self.begin_suspicion(peer, "ended", verdict, now);
     }
 
     fn exit_fault(&self, peer: u32, path: &str, now: Instant) -> Fault {
         let them = self.roster.name(peer);
         match self.recent_cause(peer, now) {
-            Some(cause) => {
-                cause.note(format_args!("after that failure, {them} exited or was killed"))
-            }
+            Some(cause) => self.exit_after(cause, peer),
             None => Fault::new(
                 FaultKind::RankLost,
                 format!("{them} died, or exited without closing"),
@@ -150,15 +162,39 @@ impl FailureDetector {
         }
     }
 
+    fn exit_after(&self, cause: Fault, peer: u32) -> Fault {
+        let them = self.roster.name(peer);
+        cause.note(format_args!("after that failure, {them} exited or was killed"))
+    }
+
+    /// The fault to announce for `peer`, whose suspicion has not been refuted.
+    fn judge(&self, peer: u32, verdict: Verdict, now: Instant) -> Fault {
+        match verdict {
+            Verdict::Informed(fault) => fault,
+            Verdict::Uninformed(fault) => {
+                let recent = self.causes.keys().filter_map(|&rank| {
+                    Some((
+                        self.recent_cause(rank, now)?,
+                        (rank != peer, self.causes[&rank].1, rank),
+                    ))
+                });
+                match recent.min_by_key(|(_, order)| *order) {
+                    Some((cause, _)) if cause.rank != Some(peer) => self.exit_after(cause, peer),
+                    _ => fault,
+                }
+            }
+        }
+    }
+
     /// Records another rank's suspicion of `rank` at incarnation `seen`, unless a later incarnation is known.
     pub(super) fn on_suspicion(&mut self, rank: u32, seen: u64, verdict: Fault, now: Instant) {
         if !self.is_gone(rank) && self.incarnation_of(rank) <= seen {
-            let verdict = verdict.sanitized();
-            self.suspicions.entry(rank).or_insert(Suspicion {
-                since: now,
-                verdict,
-                indirect: true,
-            });
+            let verdict = Verdict::Informed(verdict.sanitized());
+            let new = || Suspicion { since: now, verdict: verdict.clone(), indirect: true };
+            let known = self.suspicions.entry(rank).or_insert_with(new);
+            if let Verdict::Uninformed(_) = known.verdict {
+                known.verdict = verdict;
+            }
             self.next_tick = self.next_tick.min(now + TAKE_OVER_AFTER);
         }
     }
@@ -195,8 +231,12 @@ impl FailureDetector {
         }
     }
 
-    fn begin_suspicion(&mut self, rank: u32, reason: &str, verdict: Fault, now: Instant) {
-        self.flood_suspicion(rank, reason, Some(verdict.clone()));
+    fn begin_suspicion(&mut self, rank: u32, reason: &str, verdict: Verdict, now: Instant) {
+        match &verdict {
+            Verdict::Informed(fault) => self.flood_suspicion(rank, reason, Some(fault.clone())),
+            // Its topic differs, so that it does not keep a neighbour's suspicion from spreading.
+            Verdict::Uninformed(_) => self.flood_suspicion(rank, "unexplained", None),
+        }
         self.suspicions.insert(rank, Suspicion { since: now, verdict, indirect: false });
         self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
     }
@@ -217,7 +257,9 @@ impl FailureDetector {
                 Some(Suspicion { verdict, indirect: true, .. }) => {
                     self.begin_suspicion(peer, "unjudged", verdict, now)
                 }
-                Some(Suspicion { verdict, .. }) => self.declare_dead(peer, verdict),
+                Some(Suspicion { verdict, .. }) => {
+                    self.declare_dead(peer, self.judge(peer, verdict, now))
+                }
                 None => {}
             }
         }

@@ -41,8 +41,8 @@ pub struct FailureDetector {
     neighbours: BTreeMap<u32, Neighbour>,
     sessions: FxHashMap<u32, Session>,
     departed: FxHashMap<u32, Departure>,
-    /// For this rank and its neighbours: the failure to blame if that rank now leaves or dies, and when it was
-    /// recorded.
+    /// For this rank, its neighbours and ranks that have gone: the failure to blame if that rank leaves or dies, and
+    /// when it was recorded.
     causes: FxHashMap<u32, (Fault, Instant)>,
     /// Ranks that seem to have exited, and that have not yet shown that they are alive.
     suspicions: BTreeMap<u32, Suspicion>,
@@ -110,10 +110,18 @@ impl Neighbour {
 #[derive(Debug)]
 struct Suspicion {
     since: Instant,
-    /// The fault to announce if the rank does not refute the suspicion.
-    verdict: Fault,
+    verdict: Verdict,
     /// Whether another rank raised the suspicion, and is still expected to decide it.
     indirect: bool,
+}
+
+/// The fault to announce if a rank does not refute a suspicion.
+#[derive(Clone, Debug)]
+enum Verdict {
+    /// From a rank that it had spoken to, and so had told of any failure that it might exit on.
+    Informed(Fault),
+    /// From a rank that only saw a connection end.
+    Uninformed(Fault),
 }
 
 /// How a rank went out of the job.
