@@ -86,6 +86,32 @@ fn the_table_is_right_though_sysfs_is_another_namespaces() {
 }
 
 #[test]
+fn an_interface_that_may_carry_nothing_is_not_called_used() {
+    let script = "
+        ip link set far1 up
+        ip addr add 10.1.0.8/24 dev eth1
+        ip link add docker0 up type veth peer name container
+        ip link set container up
+        ip addr add 172.17.0.1/16 dev docker0
+        ip link add overlay up type vxlan id 7 dstport 4789 dev eth0
+        ip addr add 10.8.0.7/24 dev overlay
+        for filter in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$filter; done
+        $0 interfaces
+        echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter
+        $0 interfaces";
+    let Some(outcome) = on_host(script) else { return };
+    let shared =
+        "eth1 10.1.0.8/24 - 1500 unproven: it shares a subnet with eth0, and carries data only";
+    outcome.assert(
+        0,
+        &[&format!("{shared} if it is on a switch"), &format!("{shared} once rp_filter")],
+    );
+    let rows =
+        ["eth0 10.1.0.7/24 - 9000 used", "172.17.0.1/16 - 1500 spare", "10.8.0.7/24 - 8950 spare"];
+    outcome.assert(0, &rows);
+}
+
+#[test]
 fn the_variables_order_and_exclude() {
     let script = "RINGWAY_IFNAME='fd00::7,eth*,^eth0:1' RINGWAY_IFNAMES=x $0 interfaces";
     let Some(outcome) = on_host(script) else { return };

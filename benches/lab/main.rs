@@ -1,4 +1,4 @@
-//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|overlap|healing]`.
+//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|layout|overlap|healing]`.
 //!
 //! A name such as `healing/carrier` runs one row of that benchmark.
 
@@ -7,7 +7,11 @@ mod common;
 #[path = "../../tests/lab/mod.rs"]
 mod lab;
 
+#[allow(dead_code, reason = "the shapes benchmark uses the rest")]
+#[path = "../shapes/cluster.rs"]
+mod cluster;
 mod healing;
+mod layout;
 mod overlap;
 mod samples;
 mod startup;
@@ -16,8 +20,12 @@ mod work;
 use std::process::ExitCode;
 use std::{env, thread};
 
-const BENCHMARKS: [(&str, fn()); 3] =
-    [("startup", startup::run), ("overlap", overlap::run), ("healing", healing::run)];
+const BENCHMARKS: [(&str, fn()); 4] = [
+    ("startup", startup::run),
+    ("layout", layout::run),
+    ("overlap", overlap::run),
+    ("healing", healing::run),
+];
 
 fn main() -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|a| a.starts_with('-'));

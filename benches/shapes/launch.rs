@@ -44,14 +44,13 @@ impl Launch<'_> {
         let mut command = self.as_rank(rank, &self.programs.ringway());
         command.env("MASTER_ADDR", self.cluster.host_of(0));
         command.env("MASTER_PORT", MASTER_PORT.to_string());
-        command.envs(self.cluster.island_of(rank).map(|name| ("RINGWAY_ISLAND", name)));
         command
     }
 
     fn gloo(&self, rank: usize) -> Command {
         let mut command = self.as_rank(rank, &self.programs.peer("python"));
         // Gloo wants as many interfaces on every host, and pairs them in order.
-        command.env("GLOO_SOCKET_IFNAME", self.nics(self.cluster.rails()));
+        command.env("GLOO_SOCKET_IFNAME", self.nics(self.cluster.common_nics()));
         command.arg(self.programs.gloo()).arg(self.scratch.join("gloo-store"));
         command
     }

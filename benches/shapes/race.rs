@@ -45,7 +45,7 @@ impl Race {
         programs: &Programs,
         rounds: u8,
     ) -> Result<Self, String> {
-        let lab = cluster.build().ok_or("this machine cannot build a cluster")?;
+        let (lab, _daemons) = cluster.build().ok_or("this machine cannot build a cluster")?;
         let field = Contender::ALL.into_iter().filter(|one| one.runs_on(cluster.shape));
         let field = field.filter(|one| libraries.contains(&one.library));
         let mut entries: Vec<_> = field.map(Entry::new).collect();

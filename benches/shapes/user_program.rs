@@ -11,13 +11,12 @@ const LIMIT: Duration = Duration::from_secs(3600);
 
 /// Returns what the ranks printed. `words` is not empty.
 pub fn run(cluster: &Cluster, words: &[String]) -> Result<String, String> {
-    let lab = cluster.build().ok_or("no cluster can be built here")?;
+    let (lab, _daemons) = cluster.build().ok_or("no cluster can be built here")?;
     let rank = |rank: usize| {
         let mut command = lab.command(&cluster.host_of(rank), &words[0]);
         command.args(&words[1..]);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", cluster.ranks.to_string());
         command.env("MASTER_ADDR", cluster.host_of(0)).env("MASTER_PORT", MASTER_PORT.to_string());
-        command.envs(cluster.island_of(rank).map(|name| ("RINGWAY_ISLAND", name)));
         command
     };
     let scratch = TempDir::new().map_err(|error| error.to_string())?;

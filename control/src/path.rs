@@ -6,6 +6,9 @@ use std::{fmt, io};
 use bincode::{Decode, Encode};
 use ringway_transport::interface::Endpoint;
 
+/// What follows the description of a path whose packets may take another interface than the one that it names.
+pub(crate) const UNTIED: &str = " (untied)";
+
 /// One way to dial a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Candidate {
@@ -15,6 +18,8 @@ pub struct Candidate {
     pub to: Option<usize>,
     /// The address to dial.
     pub target: SocketAddr,
+    /// Whether this is the ordinary socket that stands in for a tied one. Otherwise each end is tied if it can be.
+    pub is_untied: bool,
 }
 
 impl Candidate {
@@ -22,6 +27,9 @@ impl Candidate {
     pub(crate) fn describe(&self, endpoints: &[Endpoint]) -> String {
         let target = self.target;
         match self.from.and_then(|from| endpoints.get(from)) {
+            Some(near) if self.is_untied => {
+                format!("{}, {} -> {target}{UNTIED}", near.way(), near.ip)
+            }
             Some(near) => format!("{}, {} -> {target}", near.way(), near.ip),
             None if target.ip().is_loopback() => format!("lo, {} -> {target}", target.ip()),
             None => target.to_string(),
@@ -40,6 +48,7 @@ pub enum DialError {
     NoHandshake,
     WrongProcess,
     LargePacketsStall,
+    OtherInterface,
     Dropped(String),
     Other(String),
 }
@@ -87,6 +96,7 @@ impl fmt::Display for DialError {
             Self::NoHandshake => "connected, but nothing answered the handshake",
             Self::WrongProcess => "the wrong process answered",
             Self::LargePacketsStall => "small packets pass but large ones stall; check the MTUs",
+            Self::OtherInterface => "it arrived on another interface",
             Self::Dropped(why) | Self::Other(why) => why,
         })
     }

@@ -1,7 +1,8 @@
 //! A rank's listening port: one number, with a listener for each address.
 //!
-//! A connection can be bound to an interface only before its first packet. Each listener is therefore bound to its own
-//! interface, and the connections that it accepts stay there whatever the routing table prefers.
+//! A connection can be tied to an interface only before its first packet. Each listener is therefore tied to its own
+//! interface, and the connections that it accepts stay there whatever the routing table prefers. Where the address
+//! may be used untied, a second listener takes the connections that arrive through another interface.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -26,16 +27,17 @@ pub struct Port {
 }
 
 impl Port {
-    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. An endpoint is left out if
-    /// its address or interface has disappeared since it was discovered.
+    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. It tries `previous` first.
+    /// An endpoint is left out if its address or interface has disappeared since it was discovered.
     pub fn open(
         endpoints: &[Endpoint],
         range: Option<RangeInclusive<u16>>,
         avoid: Option<u16>,
+        previous: Option<u16>,
     ) -> Result<Self, Fault> {
         let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_TRIES], Iterator::collect);
         let mut privileged = false;
-        for number in numbers {
+        for number in previous.into_iter().chain(numbers) {
             match Self::open_at(endpoints, number, avoid) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) if number != 0 && error.kind() == io::ErrorKind::PermissionDenied => {
@@ -70,6 +72,7 @@ impl Port {
 
     fn open_at(endpoints: &[Endpoint], number: u16, avoid: Option<u16>) -> io::Result<Self> {
         let mut port = Self { number, endpoints: Vec::new(), listeners: Vec::new() };
+        let mut tied = Vec::new();
         // Loopback goes first, so that ranks that race for one number cannot each get a part of it.
         for endpoint in std::iter::once(None).chain(endpoints.iter().map(Some)) {
             if avoid == Some(port.number) {
@@ -82,6 +85,9 @@ impl Port {
                 bound => {
                     let bound = bound?;
                     port.number = bound.port()?;
+                    tied.extend(
+                        endpoint.filter(|one| one.may_untie()).map(|_| port.listeners.len()),
+                    );
                     port.listeners.push(bound);
                     port.endpoints.extend(endpoint.cloned());
                 }
@@ -92,6 +98,10 @@ impl Port {
         }
         if port.listeners.is_empty() {
             return Err(io::Error::other("no interface is up, not even loopback"));
+        }
+        for index in tied {
+            // An address that several interfaces have gets only one.
+            port.listeners.extend(port.listeners[index].untied_twin().ok().flatten());
         }
         Ok(port)
     }
@@ -112,37 +122,30 @@ impl Port {
 
 #[cfg(test)]
 mod tests {
+    use ringway_transport::interface::Tie;
+
     use super::*;
 
     fn endpoint(nic: &str, ip: [u8; 4]) -> Endpoint {
-        let (nic, ip) = (nic.into(), ip.into());
-        Endpoint {
-            nic,
-            ip,
-            prefix: 8,
-            mbps: 0,
-            mtu: 0,
-            class: Class::Plain,
-            preference: 0,
-            loose: false,
-        }
+        let tie = if nic == "lo" { Tie::Never } else { Tie::Preferred };
+        Endpoint { tie, ..Endpoint::new(nic, ip.into(), 8) }
     }
 
     #[test]
     fn a_nic_that_has_gone_and_an_address_held_twice_are_left_out() {
         let kept = endpoint("lo", [127, 0, 0, 2]);
         let endpoints = [endpoint("unplugged0", [127, 0, 0, 3]), kept.clone(), kept.clone()];
-        assert_eq!(Port::open(&endpoints, None, None).unwrap().endpoints, [kept]);
+        assert_eq!(Port::open(&endpoints, None, None, None).unwrap().endpoints, [kept]);
     }
 
     #[test]
     fn a_full_range_names_the_setting() {
-        let first = Port::open(&[], None, None).unwrap();
+        let first = Port::open(&[], None, None, None).unwrap();
         let range = Some(first.number..=first.number);
-        let fault = Port::open(&[], range.clone(), None).unwrap_err();
+        let fault = Port::open(&[], range.clone(), None, None).unwrap_err();
         assert!(fault.text.starts_with(&format!("port {} is in use", first.number)), "{fault}");
         assert!(fault.text.contains("RINGWAY_PORTS"), "{fault}");
-        let fault = Port::open(&[], range, Some(first.number)).unwrap_err();
+        let fault = Port::open(&[], range, Some(first.number), None).unwrap_err();
         assert!(fault.text.contains("kept for the rendezvous"), "{fault}");
     }
 }

@@ -7,8 +7,9 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, FuturesUnordered};
 use ringway_base::timer::sleep_until;
 use ringway_base::{Fault, clock, codec, os};
+use ringway_transport::interface::Endpoint;
 
-use crate::dial::{DialLimits, Dialler, Progress, Purpose, Stage};
+use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Stage};
 use crate::path::{Candidate, DialError};
 use crate::reactor::Reactor;
 use crate::topology::{Probe, Topology};
@@ -19,6 +20,8 @@ const MAX_OPEN: usize = 128;
 const MAX_FAILURES: usize = 256;
 /// How long a pair's other candidates get once one has worked. A dead network delays start-up by this much.
 const STRAGGLERS: Duration = Duration::from_millis(250);
+/// A tied candidate's head start over its untied twin.
+const TIED_HEAD_START: Duration = Duration::from_millis(50);
 /// How long to wait for a pair while no candidate has worked: enough for one lost packet.
 const SILENCE: Duration = Duration::from_millis(1400);
 /// The longer wait of the last round, when the job cannot start unless more paths are found.
@@ -62,27 +65,52 @@ pub fn probe_round(
     Ok(codec::encode(&kept.map(|(_, probe)| probe).collect::<Vec<_>>()))
 }
 
-/// Tries all of a pair's candidates at once.
+/// Tries all of a pair's tied candidates at once, and an untied one where neither of its ends has a tied path.
 async fn probe(
     dialler: Arc<Dialler>,
     peer: u32,
     candidates: Vec<Candidate>,
     silence: Duration,
 ) -> Vec<Probe> {
-    let limits = DialLimits::new(BUSY, BUSY);
     let progress: Vec<_> = candidates.iter().map(|_| Progress::default()).collect();
+    let dial = async |index: usize| {
+        let (candidate, limits) = (&candidates[index], DialLimits::new(BUSY, BUSY));
+        let outcome = dialler.dial(peer, Purpose::Probe, candidate, limits, &progress[index]).await;
+        let far = candidate.to.map(|to| &dialler.roster.host(peer).endpoints[to]);
+        let must_be_tied = !candidate.is_untied && far.is_some_and(Endpoint::may_untie);
+        let check = |proven: Proven| match must_be_tied && !proven.is_tied_there {
+            true => Err(DialError::OtherInterface),
+            false => Ok(()),
+        };
+        (index, outcome.and_then(check))
+    };
+    let all = 0..candidates.len();
+    let (mut waiting, tied): (Vec<_>, Vec<_>) = all.clone().partition(|&i| candidates[i].is_untied);
     let mut outcomes = vec![None; candidates.len()];
-    let mut running = FuturesUnordered::new();
-    for index in 0..candidates.len() {
-        let dial = dialler.dial(peer, Purpose::Probe, &candidates[index], limits, &progress[index]);
-        running.push(async move { (index, dial.await.map(drop)) });
-    }
+    let mut running = FuturesUnordered::from_iter(tied.iter().copied().map(&dial));
     let (started, mut first_success) = (clock::now(), None::<Duration>);
     loop {
+        let works = |index: &usize| outcomes[*index] == Some(Ok(()));
+        let is_needed = |index: usize| {
+            let Candidate { from, to, is_untied, .. } = candidates[index];
+            let mut paths = tied.iter().copied().filter(works).map(|other| &candidates[other]);
+            !is_untied || !paths.any(|path| path.from == from || (path.to == to && to.is_some()))
+        };
+        let is_due = |index: &mut usize| {
+            let wanted = Candidate { is_untied: false, ..candidates[*index] };
+            let has_stalled = |&twin: &usize| match &outcomes[twin] {
+                Some(outcome) => *outcome != Err(DialError::OwnAddress),
+                None => progress[twin].get() == Stage::Connecting,
+            };
+            is_needed(*index)
+                && clock::since(started) >= TIED_HEAD_START
+                && tied.iter().filter(|&&twin| candidates[twin] == wanted).all(has_stalled)
+        };
+        running.extend(waiting.extract_if(.., is_due).map(&dial));
         let preference = |index: usize| dialler.preference(peer, &candidates[index]);
-        let working = (0..candidates.len()).filter(|&index| outcomes[index] == Some(Ok(())));
-        let best = working.map(preference).min();
+        let best = all.clone().filter(works).map(preference).min();
         let allowance = |index: usize| match (first_success, progress[index].get()) {
+            _ if waiting.contains(&index) => TIED_HEAD_START,
             // One lost packet should not cost the job an interface that the user asked for first.
             (Some(took), _) if Some(preference(index)) < best => SILENCE.max(3 * took),
             (Some(took), Stage::Connecting) => took + STRAGGLERS,
@@ -92,7 +120,7 @@ async fn probe(
             (None, Stage::Proving) => 2 * silence,
             (None, Stage::Greeting) => BUSY,
         };
-        let open = (0..candidates.len()).filter(|&index| outcomes[index].is_none());
+        let open = all.clone().filter(|&index| outcomes[index].is_none() && is_needed(index));
         let Some(longest) = open.map(allowance).max() else { break };
         let now = clock::now();
         if now >= started + longest {
@@ -107,7 +135,7 @@ async fn probe(
                 outcomes[index] = Some(outcome);
             }
             // A stage may change meanwhile, and its allowance with it.
-            () = sleep_until((started + longest).min(now + STRAGGLERS)) => {}
+            () = sleep_until((started + longest).min(now + TIED_HEAD_START)) => {}
         }
     }
     drop(running);
@@ -116,5 +144,7 @@ async fn probe(
         let failure = outcome.map_or_else(|| Some(progress[index].timeout_error()), Result::err);
         Probe { host, candidate: candidates[index], failure: failure.map(DialError::sanitized) }
     };
-    outcomes.into_iter().enumerate().map(conclude).collect()
+    // An untied candidate that failed says no more than its twin.
+    let probes = outcomes.into_iter().enumerate().map(conclude);
+    probes.filter(|probe| !probe.candidate.is_untied || probe.failure.is_none()).collect()
 }

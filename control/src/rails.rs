@@ -1,5 +1,6 @@
 //! Adding rails to a link. The rank that dialled the link's first connection dials the others.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -13,6 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Rail};
 use crate::path::Candidate;
+use crate::speeds::MOST_MBPS;
 use crate::topology::Topology;
 
 /// How long a further rail may take to connect and to be proven, beyond a few round trips. The link begins without
@@ -59,13 +61,11 @@ pub(crate) async fn connect(
     }
 
     let used = [&first].into_iter().chain(&further).map(|rail| rail.rail.clone()).collect();
-    let theirs = &dialler.roster.host(peer).endpoints;
+    let hosts = [dialler.me, peer].map(|rank| dialler.roster.member(rank).host);
     let rails = [first].into_iter().chain(further).map(|Proven { connection, path, .. }| {
-        let ends = [(dialler.endpoints(), connection.local), (theirs, connection.remote)];
-        let claims =
-            ends.iter().filter_map(|(all, address)| all.iter().find(|end| end.ip == address.ip()));
-        let mbps =
-            claims.map(|end| end.mbps).filter(|&mbps| mbps > 0).min().unwrap_or(ASSUMED_MBPS);
+        let ends = hosts.into_iter().zip([connection.local, connection.remote]);
+        let speeds = ends.filter_map(|(host, address)| dialler.expected_mbps(host, address.ip()));
+        let mbps = speeds.min().unwrap_or(ASSUMED_MBPS);
         TcpConnection::new(connection, path).map(|connection| (connection, mbps))
     });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
@@ -108,6 +108,18 @@ impl Dialler {
         !self.is_local(peer) && (self.streams(peer) > 1 || self.topology.get().is_some_and(several))
     }
 
+    /// The speed of a host's interface that has `ip`: as it was measured, or else as it claims.
+    fn expected_mbps(&self, host: u32, ip: IpAddr) -> Option<u32> {
+        let endpoints = &self.roster.hosts[host as usize].endpoints;
+        let index = endpoints.iter().position(|end| end.ip == ip)?;
+        let claim = Some(endpoints[index].mbps).filter(|&mbps| mbps > 0);
+        match self.speeds.get().and_then(|speeds| speeds.of(host, index)) {
+            Some(speed) if speed.mbps < MOST_MBPS => Some(speed.mbps),
+            Some(speed) => claim.max(Some(speed.mbps)),
+            None => claim,
+        }
+    }
+
     fn streams(&self, peer: u32) -> usize {
         self.roster.member(self.me).media.streams.max(self.roster.member(peer).media.streams).into()
     }
@@ -122,15 +134,19 @@ impl Dialler {
             way.target.ip() == first.rail.remote
                 && self.near(way).is_some_and(|near| first.rail.leaves_from(&near.nic))
         };
-        let (mut ways, others): (Vec<_>, Vec<_>) =
-            self.candidates(first.peer).into_iter().partition(is_first);
+        let candidates = self.candidates(first.peer);
+        let best = self.best_speeds(first.peer, &candidates);
+        let (mut ways, others): (Vec<_>, Vec<_>) = candidates.into_iter().partition(is_first);
         ways.truncate(1);
-        // A socket that is not bound to its interface may send over any other, so its path may not be distinct.
-        let own_path = |end: &Endpoint| end.device().is_some() && end.class == Class::Plain;
-        for way in others
-            .into_iter()
-            .filter(|way| self.is_proven(first.peer, way) && !self.is_down(first.peer, way))
-        {
+        // A socket that is not tied to its interface may send over any other, so its path may not be distinct.
+        let own_path = |end: &Endpoint| end.device().is_some() && end.class != Class::Internal;
+        let adds_bandwidth = |way: &Candidate| {
+            self.is_proven(first.peer, way)
+                && !self.is_down(first.peer, way)
+                && !way.is_untied
+                && !self.is_spare(first.peer, way, &best)
+        };
+        for way in others.into_iter().filter(adds_bandwidth) {
             let apart = |used: &Candidate| {
                 ends(used).zip(ends(&way)).is_some_and(|((a, b), (c, d))| {
                     a.nic != c.nic && b.nic != d.nic && own_path(c) && own_path(d)

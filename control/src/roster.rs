@@ -60,6 +60,22 @@ pub struct Member {
     pub ranks_per_core: f32,
     /// The kinds of link that it offers.
     pub media: Media,
+    /// Whether it listens beyond loopback.
+    pub scope: Scope,
+}
+
+/// Where a rank listens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub enum Scope {
+    /// On its interfaces.
+    #[default]
+    Network,
+    /// On loopback, because it met the others there.
+    Loopback,
+    /// The same, but the user has named an interface for it.
+    LoopbackOrNamed,
+    /// On loopback, because the user has named nothing else.
+    OnlyLoopback,
 }
 
 /// The kinds of link that a rank can have and its user allows.
@@ -127,7 +143,14 @@ impl Profile {
 
     /// Sets the label of this host's island.
     pub fn in_island(mut self, label: Option<&str>) -> Self {
+        let label = label.filter(|label| !label.is_empty());
         self.host.island = label.map_or(0, |label| ringway_base::digest(label.as_bytes()));
+        self
+    }
+
+    /// Sets where this rank listens.
+    pub fn in_scope(mut self, scope: Scope) -> Self {
+        self.member.scope = scope;
         self
     }
 }
@@ -205,6 +228,35 @@ impl Roster {
     /// A rank's host.
     pub fn host(&self, rank: u32) -> &Host {
         &self.hosts[self.member(rank).host as usize]
+    }
+
+    /// Whether two ranks share a network stack, and so reach each other over loopback.
+    pub fn are_local(&self, a: u32, b: u32) -> bool {
+        self.host(a).stack == self.host(b).stack
+    }
+
+    /// Whether the job has several network stacks.
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts.iter().any(|host| host.stack != self.hosts[0].stack)
+    }
+
+    /// The ranks that are on loopback, and must listen on their interfaces after all. A forwarded port can bring
+    /// ranks of several hosts to a rendezvous on loopback. They leave it only if the user has asked for a network, by
+    /// naming an interface or by giving some rank another address.
+    pub fn leaving_loopback(&self) -> Vec<u32> {
+        let has = |scope| self.members.iter().any(|member| member.scope == scope);
+        let leaves = |&rank: &u32| {
+            matches!(self.member(rank).scope, Scope::Loopback | Scope::LoopbackOrNamed)
+        };
+        let is_wanted = self.spans_hosts() && (has(Scope::Network) || has(Scope::LoopbackOrNamed));
+        (0..self.size()).filter(|rank| is_wanted && leaves(rank)).collect()
+    }
+
+    /// The lowest rank of each host.
+    pub fn first_ranks(&self) -> Vec<u32> {
+        let mut firsts = vec![0; self.hosts.len()];
+        (0..self.size()).rev().for_each(|rank| firsts[self.member(rank).host as usize] = rank);
+        firsts
     }
 
     /// The ranks of a host, in order.

@@ -24,7 +24,8 @@ fn cluster(hosts: usize, all_pairs: bool) -> Cluster {
         mtu: 1500,
         class: Class::Plain,
         preference: 0,
-        loose: false,
+        tie: Default::default(),
+        is_tunnel: false,
     };
     let host = |n| Host {
         name: format!("node{n:04}"),

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use ringway_base::{os, text};
 use ringway_bootstrap::{Explicit, Variables};
-use ringway_transport::interface::{self, Address, Endpoint, Policy, Unused};
+use ringway_transport::interface::{self, Address, Class, Endpoint, Policy, Unused};
 use ringway_transport::verbs::{self, Gid, Layer, Port};
 
 use crate::Group;
@@ -26,7 +26,9 @@ pub fn main() -> Result<ExitCode, Failure> {
     let launch = ringway_bootstrap::detect(&variables, &Explicit::default()).ok();
     let loopback_job = launch.and_then(|launch| launch.rendezvous).is_some_and(|r| r.is_loopback());
     let selection = policy.select(interface::discover().map_err(Failure::new)?, loopback_job);
-    let rows = (1..).zip(&selection.addresses).map(|(order, address)| row(order, address));
+    let rows = (1..)
+        .zip(&selection.addresses)
+        .map(|(order, address)| row(order, address, &selection.addresses));
     io::stdout().write_all(text::table(HEADINGS, rows, GAP).as_bytes()).map_err(Failure::output)?;
     let filter = verbs::Filter::read(None, |name| variables.text(name)).map_err(Failure::new)?;
     let ports = verbs::survey(&filter, &policy)
@@ -87,13 +89,36 @@ fn gpu_table() -> String {
     }
 }
 
-fn row(order: usize, address: &Address) -> [String; HEADINGS.len()] {
+/// What an address that a rank offers will carry, as far as this host alone can tell.
+fn status(endpoint: &Endpoint, all: &[Address]) -> String {
+    let offered = || all.iter().filter(|one| one.unused.is_none()).map(|one| &one.endpoint);
+    let has_ordinary = offered().any(|one| one.class == Class::Plain && !one.is_tunnel);
+    let earlier =
+        offered().take_while(|one| *one != endpoint).find(|one| endpoint.shares_subnet(one));
+    let condition = match earlier {
+        _ if has_ordinary && endpoint.is_tunnel => {
+            return "spare: a tunnel adds no bandwidth".into();
+        }
+        _ if has_ordinary && endpoint.class == Class::Internal => {
+            return "spare: it seems to serve this host's containers or guests".into();
+        }
+        Some(_) if interface::filters_reverse_paths(&endpoint.nic) => "once rp_filter is 0 or 2",
+        Some(_) if interface::arp_rival(endpoint, all).is_some() => {
+            "if it is on a switch of its own, or once arp_ignore is 1 and arp_announce is 2"
+        }
+        _ => return "used".into(),
+    };
+    let other = text::printable(earlier.map_or("", |other| &other.nic), 200);
+    format!("unproven: it shares a subnet with {other}, and carries data only {condition}")
+}
+
+fn row(order: usize, address: &Address, all: &[Address]) -> [String; HEADINGS.len()] {
     let Address { endpoint: Endpoint { nic, ip, prefix, mbps, mtu, .. }, label, unused, .. } =
         address;
     let is_alias = label.split(':').next() == Some(nic);
     let name = if is_alias { label.clone() } else { format!("{nic} ({label})") };
     let (order, status) = match unused {
-        None => (order.to_string(), "used".into()),
+        None => (order.to_string(), status(&address.endpoint, all)),
         Some(why @ Unused::Loopback) => ("-".into(), why.to_string()),
         Some(why) => ("-".into(), format!("unused: {why}")),
     };

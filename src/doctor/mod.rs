@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, Log, clock};
-use ringway_bootstrap::RendezvousOptions;
+use ringway_bootstrap::{RendezvousAddress, RendezvousOptions};
 use ringway_control::reactor::Reactor;
 use ringway_doctor::{
     Check, Measurements, Options, Recommendation, TIMEOUTS, gather_facts, measure,
@@ -27,7 +27,7 @@ use ringway_doctor::{
 #[doc(inline)]
 pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
 
-use crate::node::listen;
+use crate::node::{Listening, listen};
 use crate::settings::{self, Settings};
 use crate::{Config, Error, Op, Result, Transport};
 
@@ -101,8 +101,13 @@ impl Doctor {
         let key = &settings::key(config, variables)?;
         let (log, reactor) = (&Log::new(&settings.log, launch.rank), &Reactor::start()?);
         let address = launch.rendezvous.as_ref().filter(|_| launch.size > 1);
-        let loopback_only = launch.one_host || address.is_none_or(|address| address.is_loopback());
-        let local = listen(&settings, loopback_only, address.and_then(|at| at.port()), log)?;
+        // The doctor listens only once, so it cannot wait to see whether a loopback address has led to other hosts.
+        let is_local =
+            |at: &RendezvousAddress| at.is_loopback() && !settings.interfaces.names_a_network();
+        let loopback_only = launch.one_host || address.is_none_or(is_local);
+        let avoid = address.and_then(|at| at.port());
+        let local =
+            listen(&settings, Listening { loopback_only, avoid, ..Listening::default() }, log)?;
         let facts = gather_facts(variables, loopback_only, gpus());
         let timeout = Some(self.options.timeout / 3);
         let rendezvous =

@@ -196,6 +196,19 @@ impl Group {
         rank.filter(|&rank| self.member(rank) == Some(member))
     }
 
+    /// A fingerprint of this group's layout: its ranks' hosts, islands and cables, and all else that chooses the order
+    /// of a reduction. It is equal on all members. Two runs with the same fingerprint, inputs, `RINGWAY_ALGO` and
+    /// release of ringway get the same bits.
+    ///
+    /// ```
+    /// let [one, other] = [ringway::Group::local(3)?, ringway::Group::local(3)?];
+    /// assert_eq!(one[0].layout_fingerprint(), other[2].layout_fingerprint());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn layout_fingerprint(&self) -> u64 {
+        self.inner.node.shape(&self.context.members).fingerprint()
+    }
+
     /// The started forms of the operations, which return at once.
     ///
     /// ```

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ringway_base::{Fault, FaultKind, Log, clock, os, text};
 use ringway_control::port::Port;
-use ringway_control::roster::Profile;
-use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Unused};
+use ringway_control::roster::{Profile, Scope};
+use ringway_transport::interface::{self, Class, Endpoint, Policy, Selection, Tie, Unused};
 use ringway_transport::verbs::Adapters;
 
 use super::media;
@@ -17,18 +17,39 @@ use crate::settings::Settings;
 const TENTATIVE_TIMEOUT: Duration = Duration::from_secs(3);
 const TENTATIVE_POLL: Duration = Duration::from_millis(50);
 
-/// Opens this rank's port, at any number but `avoid`, and returns it with the rank's profile and RDMA devices.
-pub(crate) fn listen(
-    settings: &Settings,
-    loopback_only: bool,
-    avoid: Option<u16>,
-    log: &Log,
-) -> Result<(Port, Profile, Option<Arc<Adapters>>), Fault> {
-    let selection = select(&settings.interfaces, loopback_only)?;
-    let host = os::host_name();
-    selection.check(&host)?;
-    let endpoints = mark_loose(&selection, log);
-    let port = Port::open(&endpoints, settings.ports.clone(), avoid)?;
+/// How a rank listens.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Listening {
+    pub(crate) loopback_only: bool,
+    /// Whether it ties no socket to an interface, unless the user requires that.
+    pub(crate) is_untied: bool,
+    /// The port of the rendezvous.
+    pub(crate) avoid: Option<u16>,
+    /// The port that it has had before, if this is not its first try.
+    pub(crate) previous: Option<u16>,
+}
+
+/// This rank's port, its profile and its RDMA devices.
+pub(crate) type Local = (Port, Profile, Option<Arc<Adapters>>);
+
+/// Opens this rank's port.
+pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<Local, Fault> {
+    let (policy, host) = (&settings.interfaces, os::host_name());
+    let selection = select(policy, how.loopback_only)?;
+    // Start-up waits for an interface that is down, as it does for any other part of the network.
+    selection.check(&host).or_else(|fault| {
+        let is_awaited =
+            policy.awaits_interface(&selection.addresses, &interface::bare_interfaces());
+        if is_awaited { Ok(()) } else { Err(fault) }
+    })?;
+    let mut endpoints = selection.endpoints();
+    for endpoint in &mut endpoints {
+        warn_of_arp(endpoint, &selection, log);
+        if how.is_untied && endpoint.may_untie() {
+            endpoint.tie = Tie::Never;
+        }
+    }
+    let port = Port::open(&endpoints, settings.ports.clone(), how.avoid, how.previous)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
         return Err(Fault::new(FaultKind::System, text).note("see `ringway interfaces`"));
@@ -39,8 +60,15 @@ pub(crate) fn listen(
     let all =
         all.filter(|one| one.class == Class::Plain && !one.ip.is_loopback()).map(|one| one.ip);
     let (media, adapters) = media::offer(settings, selection.loopback_only, log)?;
+    let scope = match selection.loopback_only {
+        false => Scope::Network,
+        true if !how.loopback_only || policy.names_only_loopback() => Scope::OnlyLoopback,
+        true if policy.names_a_network() => Scope::LoopbackOrNamed,
+        true => Scope::Loopback,
+    };
     let profile = Profile::here(&port, all, advertised, media, settings.dead_after)
-        .in_island(settings.island.as_deref());
+        .in_island(settings.island.as_deref())
+        .in_scope(scope);
     Ok((port, profile, adapters))
 }
 
@@ -65,45 +93,16 @@ fn select(policy: &Policy, loopback_only: bool) -> Result<Selection, Fault> {
     }
 }
 
-/// The selected endpoints, with those marked whose packets may arrive on another interface.
-///
-/// By default, any interface answers ARP for any of the host's addresses. If two interfaces are in one subnet, packets
-/// can then arrive on either, and a socket that is bound to the other one is reset. Such endpoints are marked `loose`,
-/// so that sockets are not bound to them. If the user chose just one of the two, its sockets stay bound and the user
-/// gets a warning.
-fn mark_loose(selection: &Selection, log: &Log) -> Vec<Endpoint> {
-    let at_least = |nic: &str, name: &str, least: u8| {
-        let read = |nic| std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{nic}/{name}"));
-        [nic, "all"].into_iter().any(|nic| {
-            read(nic).is_ok_and(|text| text.trim().parse().is_ok_and(|value: u8| value >= least))
-        })
-    };
-    let strict = |nic: &str| {
-        at_least(nic, "arp_filter", 1)
-            || (at_least(nic, "arp_ignore", 1) && at_least(nic, "arp_announce", 2))
-    };
-    let used = selection.endpoints();
-    let mut endpoints = used.clone();
-    for endpoint in endpoints.iter_mut().filter(|one| one.ip.is_ipv4() && one.class == Class::Plain)
-    {
-        let up = |address: &&interface::Address| {
-            !matches!(address.unused, Some(Unused::Down | Unused::NoCarrier))
-        };
-        let mut all = selection.addresses.iter().filter(up).map(|address| &address.endpoint);
-        let shares_subnet =
-            |other: &&Endpoint| other.nic != endpoint.nic && other.subnet() == endpoint.subnet();
-        let Some(other) = all.find(|other| shares_subnet(other) && !strict(&other.nic)) else {
-            continue;
-        };
-        endpoint.loose = used.iter().any(|one| one.nic == other.nic);
-        if !endpoint.loose {
-            let (nic, other, subnet) = (&endpoint.nic, &other.nic, endpoint.subnet());
-            let warning = format!(
-                "{nic} and {other} are both in {subnet}, so packets for {nic} may arrive on {other} and be \
-                 refused; set the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2"
-            );
-            log.warn(text::printable(&warning, 400));
-        }
+/// Warns if ARP may lead an endpoint's packets to an interface that the user has left out, where they are refused.
+fn warn_of_arp(endpoint: &Endpoint, selection: &Selection, log: &Log) {
+    let rival = (endpoint.tie == Tie::Required)
+        .then(|| interface::arp_rival(endpoint, &selection.addresses));
+    if let Some(other) = rival.flatten().filter(|other| !selection.endpoints().contains(other)) {
+        let (nic, other, subnet) = (&endpoint.nic, &other.nic, endpoint.subnet());
+        let warning = format!(
+            "{nic} and {other} are both in {subnet}, so packets for {nic} may arrive on {other} and be \
+             refused; set the sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2"
+        );
+        log.warn_once(("interfaces", "ARP"), text::printable(&warning, 400));
     }
-    endpoints
 }

@@ -38,12 +38,14 @@ pub(super) fn offer(
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
         }
-        Unavailable::LockedMemory => {
-            log.warn(format_args!("using TCP instead of verbs: on {host} {why}"))
-        }
-        _ if settings.adapters.is_explicit() => {
-            log.warn(format_args!("RINGWAY_HCA is set, but on {host} {why}"))
-        }
+        Unavailable::LockedMemory => log.warn_once(
+            ("verbs", "locked memory"),
+            format_args!("using TCP instead of verbs: on {host} {why}"),
+        ),
+        _ if settings.adapters.is_explicit() => log.warn_once(
+            ("verbs", "adapters"),
+            format_args!("RINGWAY_HCA is set, but on {host} {why}"),
+        ),
         Unavailable::Library | Unavailable::Driver | Unavailable::Port => {
             log.info(format_args!("no verbs: {why}"))
         }

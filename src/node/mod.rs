@@ -1,5 +1,6 @@
 //! The state that all of a rank's groups share, from start-up until the rank leaves the job.
 
+mod discovery;
 mod listen;
 mod media;
 mod shape;
@@ -8,15 +9,15 @@ mod start;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use listen::listen;
+pub(crate) use listen::{Listening, listen};
 use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::Roster;
 use ringway_control::dial::Dialler;
+use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_control::topology::Islands;
 use ringway_engine::Engine;
 use ringway_transport::verbs::Adapters;
 
@@ -36,7 +37,7 @@ const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) struct Node {
     pub(crate) me: u32,
     pub(crate) roster: Arc<Roster>,
-    islands: Islands,
+    layout: Layout,
     dead_after: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) log: Log,
@@ -57,7 +58,7 @@ struct Plane {
 impl Node {
     fn new(
         me: u32,
-        roster: Arc<Roster>,
+        (roster, layout): (Arc<Roster>, Layout),
         settings: &Settings,
         log: Log,
         mailbox: Arc<Mailbox>,
@@ -70,16 +71,19 @@ impl Node {
             Engine::new(me, Arc::clone(&roster), tuning, settings.dead_after, waker, clock::now());
         let crowded = roster.member(me).ranks_per_core > 1.0;
         let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
-        let topology = plane.as_ref().and_then(|plane| plane.dialler.topology.get());
-        let islands = topology.map(|topology| topology.islands(&roster)).unwrap_or_default();
-        if me == 0 && islands.count() > 1 {
-            log.info(format_args!("collectives follow {} islands", islands.count()));
+        if me == 0 && plane.is_some() {
+            let world = shape::shape(&Vec::from_iter(0..roster.size()), &roster, &layout);
+            log.info(format_args!(
+                "layout {:016x}: {}",
+                world.fingerprint(),
+                layout.describe(&roster)
+            ));
         }
         let (timeout, plane) = (settings.timeout, Mutex::new(plane));
         Ok(Self {
             me,
             roster,
-            islands,
+            layout,
             dead_after: settings.dead_after,
             timeout,
             log,
@@ -96,7 +100,7 @@ impl Node {
 
     /// What the cost model needs to know of a group of `members`.
     pub(crate) fn shape(&self, members: &[u32]) -> Shape {
-        shape::shape(members, &self.roster, &self.islands)
+        shape::shape(members, &self.roster, &self.layout)
     }
 
     /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the

@@ -6,21 +6,15 @@ use std::sync::Arc;
 use ringway_collectives::choice::Shape;
 use ringway_collectives::schedule::Hierarchy;
 use ringway_control::Roster;
-use ringway_control::topology::Islands;
+use ringway_control::layout::Layout;
 
 /// The speed assumed for an interface that reports none.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// The shape of a group. It depends only on the roster and the islands, so all ranks compute the same one.
-pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shape {
+/// The shape of a group. It depends only on the roster and the layout, so all ranks compute the same one.
+pub(super) fn shape(members: &[u32], roster: &Roster, layout: &Layout) -> Shape {
     let entries = || members.iter().map(|&rank| roster.member(rank));
-    let mut hosts = BTreeMap::new();
-    let locate = |&rank: &u32| {
-        let new = (islands.of(roster.member(rank).host), hosts.len() as u32);
-        *hosts.entry(roster.host(rank).stack).or_insert(new)
-    };
-    let layout = Vec::from_iter(members.iter().map(locate));
-    let hierarchy = Hierarchy::new(&layout, |a, b| islands.joined(a, b));
+    let hierarchy = hierarchy(members, roster, layout);
     let all_verbs = entries().all(|member| member.media.verbs.is_ok());
     let speeds = members.iter().filter_map(|&rank| {
         let nic = || roster.host(rank).endpoints.first().map(|best| best.mbps);
@@ -34,4 +28,22 @@ pub(super) fn shape(members: &[u32], roster: &Roster, islands: &Islands) -> Shap
         shared_memory: entries().all(|member| member.media.shm),
         hierarchy: Arc::new(hierarchy),
     }
+}
+
+fn hierarchy(members: &[u32], roster: &Roster, layout: &Layout) -> Hierarchy {
+    let (mut hosts, mut numbers) = (Vec::new(), BTreeMap::new());
+    let locate = |&rank: &u32| {
+        let number = *numbers.entry(roster.host(rank).stack).or_insert_with(|| {
+            hosts.push(roster.member(rank).host);
+            hosts.len() - 1
+        });
+        (layout.islands.of(hosts[number]), number as u32)
+    };
+    let places = Vec::from_iter(members.iter().map(locate));
+    if layout.has_slow_pairs(&hosts) && places.iter().all(|place| place.0 == places[0].0) {
+        let numbers = Vec::from_iter(places.iter().map(|place| place.1));
+        let is_cabled = |a: u32, b: u32| layout.is_cabled(hosts[a as usize], hosts[b as usize]);
+        return Hierarchy::along_cables(&numbers, is_cabled);
+    }
+    Hierarchy::new(&places, |a, b| layout.islands.joined(a, b))
 }

@@ -18,7 +18,7 @@
 
 #![allow(dead_code, reason = "each binary uses a part of this")]
 
-pub mod delay;
+pub mod daemons;
 pub mod faults;
 mod host;
 mod namespace;

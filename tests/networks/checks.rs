@@ -11,6 +11,9 @@ pub const COUNT: usize = 1_000_003;
 /// The least that a rank sends, and receives, in an allreduce of [`COUNT`] floats.
 pub const BYTES: usize = COUNT * size_of::<f32>();
 
+/// A start-up timeout for a job whose network never comes up. It leaves a busy machine time to start the ranks.
+pub const SHORT_WAIT: &str = "8s";
+
 pub fn sum(group: &Group) -> Result<()> {
     check_float_sum(group, COUNT)
 }

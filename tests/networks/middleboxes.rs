@@ -8,8 +8,8 @@ use std::time::Duration;
 use ringway::ErrorKind;
 
 use crate::checks::{
-    assert_carried, assert_quiet, assert_spared, cluster, fails, nodes, on_lan, sum, sum_and_close,
-    works, works_quietly, world_and_halves,
+    SHORT_WAIT, assert_carried, assert_quiet, assert_spared, cluster, fails, nodes, on_lan, sum,
+    sum_and_close, works, works_quietly, world_and_halves,
 };
 use crate::common::job::Job;
 use crate::common::{assert_mentions, process, wait_until};
@@ -33,7 +33,10 @@ fn two_open_ports_serve_two_ranks_a_host_and_their_subgroups() {
 #[test]
 fn a_blocked_port_is_given_in_the_error_with_its_address() {
     let Some(lab) = firewalled() else { return };
-    let mut ranks = lab.job("10.0.0.1", &TWO_A_HOST).prepare(sum_and_close);
+    let mut ranks = lab
+        .job("10.0.0.1", &TWO_A_HOST)
+        .env("RINGWAY_INIT_TIMEOUT", SHORT_WAIT)
+        .prepare(sum_and_close);
     ranks.spawn(2);
     wait_until("rank 2 listens", || !process::ports(ranks.pid(2)).is_empty());
     let blocked = format!("10.0.0.2:{}", process::ports(ranks.pid(2)).first().unwrap());
@@ -66,7 +69,7 @@ fn containers_with_one_address_work_through_advertised_ports() {
     for addresses in [&both[..], &both[..1], &both[1..]] {
         works_quietly(addresses.iter().copied().fold(job(), advertising));
     }
-    for exit in fails(job()) {
+    for exit in fails(job().env("RINGWAY_INIT_TIMEOUT", SHORT_WAIT)) {
         exit.assert_error(ErrorKind::Network, &["172.17.0.2", "RINGWAY_ADVERTISE"]);
     }
 }

@@ -2,7 +2,9 @@
 
 use ringway::ErrorKind;
 
-use crate::checks::{assert_carried, assert_quiet, cluster, fails, nodes, works, world_and_halves};
+use crate::checks::{
+    SHORT_WAIT, assert_carried, assert_quiet, cluster, fails, nodes, works, world_and_halves,
+};
 use crate::common::assert_mentions;
 use crate::common::job::Exit;
 use crate::lab::{Host, Lab};
@@ -28,7 +30,8 @@ fn a_fabric_joins_partitions_whose_ethernet_stops_at_their_edge() {
 #[test]
 fn forcing_the_partial_network_gives_an_error_that_lists_the_partitions() {
     let Some(lab) = two_partitions_and_a_fabric() else { return };
-    for exit in fails(lab.job("node0-ib", &nodes(4)).env("RINGWAY_IFNAME", "eth0")) {
+    let job = lab.job("node0-ib", &nodes(4)).env("RINGWAY_INIT_TIMEOUT", SHORT_WAIT);
+    for exit in fails(job.env("RINGWAY_IFNAME", "eth0")) {
         let partitions = ["2 partitions", "partition: node0, node1 (", "partition: node2, node3 ("];
         exit.assert_error(ErrorKind::Network, &partitions);
         exit.assert_error(ErrorKind::Network, &["tried eth0, 10.11.0.", "RINGWAY_IFNAME"]);

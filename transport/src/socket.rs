@@ -29,18 +29,39 @@ const SAFE_SEGMENT_BYTES: u32 = 1200;
 pub struct Bound {
     mark: CloseInChild,
     socket: Socket,
+    is_tied: bool,
 }
 
 impl Bound {
     /// Listens at `address`, for connections that arrive through `device` if one is given. The
     /// IPv6 wildcard takes IPv4 as well.
     pub fn new(address: SocketAddr, device: Option<&str>) -> io::Result<Self> {
+        Self::listen(address, device, false)
+    }
+
+    /// A second listener at this one's address, for the connections that arrive through any other interface. The
+    /// kernel gives a connection to a tied listener if it can. There is none if this one is not really tied.
+    pub fn untied_twin(&self) -> io::Result<Option<Self>> {
+        let address = self.socket.local_addr()?.as_socket();
+        let (Some(address), Some(_)) = (address, self.socket.device()?) else { return Ok(None) };
+        // The first listener was bound without this option, so no other process of ours has the address.
+        self.socket.set_reuse_port(true)?;
+        let twin = Self::listen(address, None, true)?;
+        // While the option is set, the kernel takes the first listener that it finds, and not the best.
+        twin.socket.set_reuse_port(false)?;
+        Ok(Some(twin))
+    }
+
+    fn listen(address: SocketAddr, device: Option<&str>, is_twin: bool) -> io::Result<Self> {
         let socket = open(address, device)?;
-        let bound = Self { mark: CloseInChild::mark(&socket), socket };
+        let bound = Self { mark: CloseInChild::mark(&socket), socket, is_tied: device.is_some() };
         if address.is_ipv6() {
             bound.socket.set_only_v6(!address.ip().is_unspecified())?;
         }
         bound.socket.set_reuse_address(true)?;
+        if is_twin {
+            bound.socket.set_reuse_port(true)?;
+        }
         bound.socket.bind(&address.into())?;
         // The kernel lowers this to `net.core.somaxconn`.
         bound.socket.listen(i32::MAX)?;
@@ -61,7 +82,8 @@ impl Bound {
 
     /// Attaches it to the reactor that the calling task runs on.
     pub fn attach(self) -> io::Result<Listener> {
-        Ok(Listener { inner: TcpListener::from_std(self.socket.into())?, _mark: self.mark })
+        let inner = TcpListener::from_std(self.socket.into())?;
+        Ok(Listener { inner, is_tied: self.is_tied, _mark: self.mark })
     }
 }
 
@@ -70,12 +92,13 @@ impl Bound {
 pub struct Listener {
     _mark: CloseInChild,
     inner: TcpListener,
+    is_tied: bool,
 }
 
 impl Listener {
     /// The next connection.
     pub fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<TcpSocket>> {
-        self.inner.poll_accept(context).map(|accepted| TcpSocket::new(accepted?.0))
+        self.inner.poll_accept(context).map(|accepted| TcpSocket::new(accepted?.0, self.is_tied))
     }
 }
 
@@ -88,6 +111,8 @@ pub struct TcpSocket {
     pub local: SocketAddr,
     /// The other end's address, as this end sees it. It does not say who the peer is.
     pub remote: SocketAddr,
+    /// Whether this end is tied to an interface.
+    pub is_tied: bool,
 }
 
 /// The interface and address that a connection leaves from.
@@ -105,7 +130,8 @@ impl TcpSocket {
     /// Connects to `target`, from `source` if one is given. It has no deadline of its own; dropping
     /// the future closes the socket.
     pub async fn open(target: SocketAddr, source: Option<Source<'_>>) -> io::Result<Self> {
-        let socket = open(target, source.and_then(|source| source.device))?;
+        let device = source.and_then(|source| source.device);
+        let socket = open(target, device)?;
         if let Some(source) = source {
             // Otherwise `bind` takes a port for itself alone, and a host with many ranks runs out.
             setsockopt(&socket, IpBindAddressNoPort, &true)?;
@@ -117,7 +143,7 @@ impl TcpSocket {
         // Unmarked until it is connected, since a failed `connect` closes the descriptor. A child
         // forked just now keeps a copy, and then it takes the heartbeats to notice our death.
         let stream = tokio::net::TcpSocket::from_std_stream(socket.into()).connect(target).await?;
-        let connection = Self::new(stream)?;
+        let connection = Self::new(stream, device.is_some())?;
         if connection.local == connection.remote {
             // With nobody listening, TCP connects a socket to itself if it draws the target's port.
             connection.reset_on_close();
@@ -126,7 +152,7 @@ impl TcpSocket {
         Ok(connection)
     }
 
-    fn new(stream: TcpStream) -> io::Result<Self> {
+    fn new(stream: TcpStream, is_tied: bool) -> io::Result<Self> {
         // On an error, this local is dropped before the parameter closes the descriptor.
         let mark = CloseInChild::mark(&stream);
         let plain = |mut address: SocketAddr| {
@@ -136,7 +162,7 @@ impl TcpSocket {
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
         let (local, remote) = (plain(stream.local_addr()?), plain(stream.peer_addr()?));
-        Ok(Self { mark, stream, local, remote })
+        Ok(Self { mark, stream, local, remote, is_tied })
     }
 
     /// The largest packet that the kernel believes its path to carry.
@@ -148,6 +174,11 @@ impl TcpSocket {
     /// The time that the kernel has measured for a round trip.
     pub fn round_trip(&self) -> Duration {
         crate::sys::path_health(&self.stream).round_trip
+    }
+
+    /// The shortest round trip that the kernel has seen, which no queue has lengthened.
+    pub fn least_round_trip(&self) -> Duration {
+        crate::sys::Delivery::of(&self.stream).least_round_trip
     }
 
     /// Makes closing the socket reset the connection, and discard unsent bytes.

@@ -1,7 +1,7 @@
 //! The cost model: which algorithm runs a call, and in what windows.
 //!
 //! It sees only facts that all ranks share, and does only arithmetic that IEEE 754 defines exactly,
-//! so every rank makes the same choice and the same job gives the same bits on every run.
+//! so every rank makes the same choice, and the same inputs and layout give the same bits on every run.
 
 mod nested;
 mod traffic;
@@ -36,7 +36,25 @@ impl Shape {
 
     /// Whether it matters which ranks talk to which.
     fn is_nested(&self) -> bool {
-        self.hierarchy.hosts() > 1 && (self.hierarchy.sharers() > 1 || self.hierarchy.is_bridged())
+        let hierarchy = &self.hierarchy;
+        hierarchy.hosts() > 1
+            && (hierarchy.sharers() > 1 || hierarchy.is_bridged() || hierarchy.is_cabled())
+    }
+
+    /// A digest of all that the model knows, which is equal on all ranks and platforms.
+    pub fn fingerprint(&self) -> u64 {
+        let Self { ranks, ranks_per_core, network_mbps, shared_memory, hierarchy } = self;
+        let own = [
+            (*ranks).into(),
+            ranks_per_core.to_bits(),
+            network_mbps.unwrap_or(0).into(),
+            (*shared_memory).into(),
+        ];
+        let words = own.into_iter().chain(hierarchy.words().map(u64::from));
+        // FNV-1a.
+        words.flat_map(u64::to_le_bytes).fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+        })
     }
 }
 
@@ -81,6 +99,8 @@ const SHARED_BYTE_US: f64 = 0.000_04;
 const SHARED_HOP_US: f64 = 0.2;
 /// What an interface loses when flows from several peers meet at it, as they never do in a ring.
 const SEVERAL_FLOWS: f64 = 1.03;
+/// How many times as long a byte takes between two hosts that no cable joins. It is at least three.
+const UNCABLED: f64 = 8.0;
 /// How many direct hops take as long as one hop through a relay.
 const RELAYED_HOPS: f64 = 3.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
@@ -160,6 +180,9 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     let (mut hop_us, network_byte_us) =
         shape.network_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
     let mut byte_us = network_byte_us.max(2.0 * copy_us);
+    if shape.hierarchy.is_cabled() && choice.algorithm != Algorithm::Nested {
+        byte_us *= UNCABLED;
+    }
     let traffic = if choice.algorithm.follows_the_hierarchy() {
         let local = (LOCAL_HOP_US / hop_us, 2.0 * copy_us / byte_us);
         nested::traffic(collective, choice.algorithm, &shape.hierarchy, local)

@@ -1,7 +1,7 @@
 //! What the algorithms that follow the hierarchy do with one window, in round figures.
 
 use super::traffic::Traffic;
-use crate::schedule::{Algorithm, Collective, Hierarchy, MOST_IN_A_RING};
+use crate::schedule::{Algorithm, Collective, Hierarchy};
 
 /// Hops and bytes are those of the network. The last argument is the cost of a hop and of a byte within
 /// a host, as fractions of their cost on the network.
@@ -35,13 +35,13 @@ pub(super) fn traffic(
         }
         _ if rooted => [all_hosts - 1.0, n - all_hosts, all_hosts - 1.0, n - all_hosts, 1.0],
         _ => {
-            let rounds = |units: u32| {
-                if units <= MOST_IN_A_RING { f64::from(units - 1) } else { log(units) }
+            let rounds = |level, units: u32| {
+                if hierarchy.is_ring(level, units) { f64::from(units - 1) } else { log(units) }
             };
             let far_bytes = share(hosts.into()) + share(islands.into());
             [
-                rounds(hosts) + rounds(islands),
-                rounds(ranks),
+                rounds(1, hosts) + rounds(2, islands),
+                rounds(0, ranks),
                 far_bytes,
                 share(ranks.into()),
                 share(all_hosts),

@@ -271,16 +271,13 @@ fn build_nested(
         _ if algorithm == Algorithm::Leaders => {
             nested::all_reduce_by_leaders(&mut schedule, hierarchy, rank)
         }
+        Collective::AllReduce => schedule = nested::all_reduce(hierarchy, rank),
         _ => {
-            let cut =
-                if collective.has_blocks() { Exchange::of_ranks } else { Exchange::of_buffer };
-            let exchange = cut(hierarchy, rank);
+            let exchange = Exchange::of_ranks(hierarchy, rank);
             schedule = Schedule::new(exchange.blocks());
-            if collective != Collective::AllGather {
-                exchange.reduce_scatter(&mut schedule);
-            }
-            if collective != Collective::ReduceScatter {
-                exchange.all_gather(&mut schedule);
+            match collective {
+                Collective::AllGather => exchange.all_gather(&mut schedule),
+                _ => exchange.reduce_scatter(&mut schedule),
             }
         }
     }

@@ -33,7 +33,6 @@ use std::ops::Range;
 
 pub use catalog::{Algorithm, Collective, build};
 pub use nested::Hierarchy;
-pub(crate) use nested::MOST_IN_A_RING;
 
 /// What a step does with its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,6 +140,29 @@ impl Schedule {
         let start = self.runs.len() as u32;
         self.runs.extend(runs.into_iter().filter(|run| !run.blocks.is_empty()));
         self.steps.push(StoredStep { action, peer, runs: start..self.runs.len() as u32 });
+    }
+
+    /// This schedule on the first `parts` parts of a window, and `other` on the one part that is left. They share no
+    /// block, so the engine runs them at the same time.
+    pub(crate) fn beside(&self, other: &Self, parts: u32) -> Self {
+        let (own, others) = (parts * other.blocks, self.blocks);
+        let divisor =
+            (1..=own.min(others)).rfind(|&n| own % n == 0 && others % n == 0).unwrap_or(1);
+        let (own, others) = (own / divisor, others / divisor);
+        let mut both = Self::new(own * self.blocks + others * other.blocks);
+        for (schedule, first, width) in [(self, 0, own), (other, own * self.blocks, others)] {
+            let place = |Run { blocks, weight }: &Run| Run {
+                blocks: first + blocks.start * width..first + blocks.end * width,
+                weight: *weight,
+            };
+            for round in 0..schedule.rounds() {
+                for Step { action, peer, runs } in schedule.round(round) {
+                    both.push(action, peer, runs.iter().map(place));
+                }
+                both.end_round();
+            }
+        }
+        both
     }
 
     /// Ends the current round, unless it has no step.

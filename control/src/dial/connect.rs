@@ -37,7 +37,7 @@ impl Dialler {
         if near.is_some_and(|near| near.ip == target.ip()) {
             return Err(DialError::OwnAddress);
         }
-        let try_once = |limit| timeout(limit, open(near, target, limits.mss_bytes));
+        let try_once = |limit| timeout(limit, open(near, candidate, limits.mss_bytes));
         let hedged = async {
             let mut sockets = FuturesUnordered::from_iter([try_once(Duration::MAX)]);
             let (mut hedges, mut next) = (0, clock::now() + FIRST_HEDGES_AFTER);
@@ -67,17 +67,15 @@ impl Dialler {
 
 async fn open(
     near: Option<&Endpoint>,
-    target: SocketAddr,
+    &Candidate { target, is_untied, .. }: &Candidate,
     mss_bytes: Option<u32>,
 ) -> io::Result<TcpSocket> {
     let Some(near) = near else { return TcpSocket::open(target, None).await };
-    let from =
-        |ip| Some(Source { device: near.device(), address: SocketAddr::new(ip, 0), mss_bytes });
+    let device = near.device().filter(|_| !(is_untied && near.may_untie()));
+    let from = |ip| Some(Source { device, address: SocketAddr::new(ip, 0), mss_bytes });
     match TcpSocket::open(target, from(near.ip)).await {
         // The interface has lost the address that was published, and may have been given another.
-        Err(error)
-            if error.kind() == io::ErrorKind::AddrNotAvailable && near.device().is_some() =>
-        {
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
             let any: IpAddr = if target.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
             } else {

@@ -33,8 +33,9 @@ pub(crate) use self::race::Race;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
-use crate::path::{Candidate, DialError};
+use crate::path::{Candidate, DialError, UNTIED};
 use crate::port::Port;
+use crate::speeds::Speeds;
 use crate::status::ClientHello;
 use crate::topology::Topology;
 
@@ -58,6 +59,8 @@ pub struct Dialler {
     pub log: Log,
     /// Which hosts reach which. It is set when probing has finished.
     pub topology: OnceLock<Topology>,
+    /// How fast the interfaces are. It is set when measuring has finished.
+    pub speeds: OnceLock<Speeds>,
     /// This rank's RDMA devices, if it offers verbs.
     pub adapters: Option<Arc<Adapters>>,
     /// Where further rails arrive.
@@ -117,6 +120,14 @@ impl Hello {
     }
 }
 
+/// The listener's reply to a [`Hello`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+enum Welcome {
+    Refused,
+    Tied,
+    Untied,
+}
+
 /// A proven connection.
 #[derive(Debug)]
 pub struct Proven {
@@ -134,6 +145,8 @@ pub struct Proven {
     pub(crate) rail: Rail,
     /// About how long a round trip to the peer takes.
     pub(crate) round_trip: Duration,
+    /// Whether the listener's end is tied to an interface. Only the dialling end knows.
+    pub(crate) is_tied_there: bool,
 }
 
 /// The two ends of a socket.
@@ -161,14 +174,16 @@ impl Proven {
     ) -> Self {
         let (local, remote, way) =
             (connection.local, connection.remote, near.map_or("lo", Endpoint::way));
+        let is_untied = near.is_some_and(|near| near.device().is_some()) && !connection.is_tied;
+        let note = if is_untied { UNTIED } else { "" };
         let path = match dialled {
-            true => format!("{way}, {} -> {remote}", local.ip()),
-            false => format!("{way}, {local} <- {}", remote.ip()),
+            true => format!("{way}, {} -> {remote}{note}", local.ip()),
+            false => format!("{way}, {local} <- {}{note}", remote.ip()),
         };
         let rail =
             Rail { nic: near.map(|near| near.nic.clone()), local: local.ip(), remote: remote.ip() };
-        let round_trip = connection.round_trip();
-        Self { peer, purpose, connection, path, relays: Vec::new(), dialled, rail, round_trip }
+        let (round_trip, relays, is_tied_there) = (connection.round_trip(), Vec::new(), false);
+        Self { peer, purpose, connection, path, relays, dialled, rail, round_trip, is_tied_there }
     }
 }
 
@@ -238,8 +253,8 @@ impl Dialler {
         log: Log,
         adapters: Option<Arc<Adapters>>,
     ) -> Self {
-        let (topology, pending_rails, failed_paths) = Default::default();
-        Self { me, job, key, roster, log, topology, adapters, pending_rails, failed_paths }
+        let (topology, speeds, pending_rails, failed_paths) = Default::default();
+        Self { me, job, key, roster, log, topology, speeds, adapters, pending_rails, failed_paths }
     }
 
     /// Starts accepting connections at `port`. It must be called on a reactor.
@@ -250,7 +265,7 @@ impl Dialler {
 
     /// Whether `peer` shares this rank's network stack, and so is reached over loopback.
     pub(crate) fn is_local(&self, peer: u32) -> bool {
-        self.roster.host(self.me).stack == self.roster.host(peer).stack
+        self.roster.are_local(self.me, peer)
     }
 
     /// Whether probing found a path to the host of `peer`, in either direction. Before it has finished, any host may
@@ -281,8 +296,11 @@ impl Dialler {
             let mut connection = self.connect(peer, candidate, limits).await?;
             let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
             match timeout(limits.handshake, proof).await.map_err(|_| progress.timeout_error())? {
-                Ok(true) => return Ok(Proven::direct(peer, purpose, connection, near, true)),
-                Ok(false) => return Err(DialError::WrongProcess),
+                Ok(Some(is_tied_there)) => {
+                    let proven = Proven::direct(peer, purpose, connection, near, true);
+                    return Ok(Proven { is_tied_there, ..proven });
+                }
+                Ok(None) => return Err(DialError::WrongProcess),
                 Err(error) if redials == REDIALS => {
                     return Err(DialError::Dropped(error.to_string()));
                 }
@@ -292,8 +310,8 @@ impl Dialler {
         }
     }
 
-    /// Runs the dialler's handshake and proof, and returns whether `peer` is at the other end. The caller must set a
-    /// deadline.
+    /// Runs the dialler's handshake and proof, and if `peer` is at the other end, returns whether that end is tied. The
+    /// caller must set a deadline.
     pub(crate) async fn prove(
         &self,
         connection: &mut TcpSocket,
@@ -301,19 +319,21 @@ impl Dialler {
         purpose: Purpose,
         proof_bytes: u32,
         progress: &Progress,
-    ) -> Result<bool, handshake::Error> {
+    ) -> Result<Option<bool>, handshake::Error> {
         progress.reach(Stage::Greeting);
         let hello = Hello { job: self.job, from: self.me, to: peer, purpose, proof_bytes };
-        match handshake::dial(connection, &self.key, &ClientHello::Rank(hello)).await {
-            Ok(true) => progress.reach(Stage::Proving),
+        let is_tied = match handshake::dial(connection, &self.key, &ClientHello::Rank(hello)).await
+        {
             Err(handshake::Error::Io(error)) if error.kind() != io::ErrorKind::InvalidData => {
                 return Err(error.into());
             }
-            Ok(false) | Err(_) => return Ok(false),
-        }
+            Ok(Welcome::Refused) | Err(_) => return Ok(None),
+            Ok(welcome) => welcome == Welcome::Tied,
+        };
+        progress.reach(Stage::Proving);
         pad(connection, proof_bytes).await?;
         skip(connection, proof_bytes).await?;
-        Ok(true)
+        Ok(Some(is_tied))
     }
 
     /// The listener's half of [`dial`](Self::dial). The caller must set a deadline.
@@ -321,7 +341,12 @@ impl Dialler {
         let Accepted { mut connection, hello, session } = arrival;
         let accepted = hello.is_acceptable(self.job, self.me, self.roster.size());
         let Hello { from, purpose, proof_bytes, .. } = hello;
-        session.answer(&mut connection, &accepted).await.ok().filter(|()| accepted)?;
+        let welcome = match (accepted, connection.is_tied) {
+            (false, _) => Welcome::Refused,
+            (true, true) => Welcome::Tied,
+            (true, false) => Welcome::Untied,
+        };
+        session.answer(&mut connection, &welcome).await.ok().filter(|()| accepted)?;
         skip(&mut connection, proof_bytes).await.ok()?;
         pad(&mut connection, proof_bytes).await.ok()?;
         let near = self.endpoints().iter().find(|endpoint| endpoint.ip == connection.local.ip());

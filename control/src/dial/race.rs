@@ -97,30 +97,33 @@ impl<'a> Race<'a> {
             }
             let due =
                 || since + self.lanes[..started].last().map_or(STAGGER, |last| self.stagger(last));
-            tokio::select! {
-                           biased;
-                           Some((index, handshake, outcome)) = running.next() => {
-                               let failure = match outcome {
-                                   Ok(proven) => {
-                                       self.fail_paths_before(index, proven.rail.nic.as_deref());
-                                       return proven;
-                                   }
-                                   Err(failure) => failure,
-                               };
-                               // An advertised address may be a proxy's, whose refusal says nothing of the peer.
+            let (index, handshake, outcome) = tokio::select! {
+                biased;
+                Some(finished) = running.next() => finished,
+                () = sleep_until(due()), if started < self.lanes.len() => {
+                    may_start = due() <= clock::now();
+                    continue;
+                }
+                // The peer has no address.
+                else => std::future::pending().await,
+            };
+            let failure = match outcome {
+                Ok(proven) => {
+                    self.fail_paths_before(index, proven.rail.nic.as_deref());
+                    return proven;
+                }
+                Err(failure) => failure,
+            };
+            // An advertised address may be a proxy's, whose refusal says nothing of the peer.
             let Lane { candidate, is_proven, .. } = &self.lanes[index];
             let is_own_port = candidate.to.is_some() || self.dialler.is_local(self.peer);
-                               if *is_proven && is_own_port && failure.is_refusal() {
-                                   refused();
-                               }
-                               let was_slow = matches!(failure, DialError::NoHandshake | DialError::LargePacketsStall);
-                               running.push(dial(index, true, handshake.saturating_mul(1 + u32::from(was_slow))));
-                               *self.lanes[index].failure.lock() = Some(failure);
-                               may_start = index + 1 == started;
-                           }
-                           () = sleep_until(due()), if started < self.lanes.len() => may_start = due() <= clock::now(),
-                           else => std::future::pending().await,
-                       }
+            if *is_proven && is_own_port && failure.is_refusal() {
+                refused();
+            }
+            let was_slow = matches!(failure, DialError::NoHandshake | DialError::LargePacketsStall);
+            running.push(dial(index, true, handshake.saturating_mul(1 + u32::from(was_slow))));
+            *self.lanes[index].failure.lock() = Some(failure);
+            may_start = index + 1 == started;
         }
     }
 
@@ -149,7 +152,8 @@ impl<'a> Race<'a> {
                 lane.latest_failure()
             )
         };
-        self.lanes.iter().take(MAX_FAILURES).map(describe).collect()
+        let is_telling = |lane: &&Lane| lane.is_proven || !lane.candidate.is_untied;
+        self.lanes.iter().filter(is_telling).take(MAX_FAILURES).map(describe).collect()
     }
 
     /// Marks every proven path as down, because a relay has got through first.

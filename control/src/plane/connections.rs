@@ -122,8 +122,7 @@ impl Connections {
         if self.sentinel.is_none() {
             let Context { dialler, .. } = &self.context;
             let suits = |&peer: &u32| {
-                let can_dial =
-                    || dialler.candidates(peer).iter().any(|way| dialler.is_proven(peer, way));
+                let can_dial = || !dialler.proven_candidates(peer).is_empty();
                 !dialler.is_local(peer) && !self.context.is_gone(peer) && can_dial()
             };
             let peer = self

@@ -26,7 +26,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// Whether this rank's kernel can tell it when `peer` exits.
 pub(super) fn can_prove(Dialler { me, roster, .. }: &Dialler, peer: u32) -> bool {
     let (ours, theirs) = (roster.member(*me), roster.member(peer));
-    roster.host(*me).stack == roster.host(peer).stack
+    roster.are_local(*me, peer)
         && ours.pid_namespace.is_some()
         && ours.pid_namespace == theirs.pid_namespace
 }
@@ -52,8 +52,8 @@ pub(super) async fn await_exit(context: Context, peer: u32) {
 pub(super) async fn keep_sentinel(context: Context, peer: u32) {
     let (dialler, mut pause) = (&context.dialler, FIRST_PAUSE);
     loop {
-        let works = |way: &_| dialler.is_proven(peer, way) && !dialler.is_down(peer, way);
-        if let Some(way) = dialler.candidates(peer).into_iter().find(works)
+        let works = |way: &_| !dialler.is_down(peer, way);
+        if let Some(way) = dialler.proven_candidates(peer).into_iter().find(works)
             && let Ok(proven) =
                 dialler.dial(peer, Purpose::Sentinel, &way, LIMITS, &Progress::default()).await
         {

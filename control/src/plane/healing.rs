@@ -31,7 +31,7 @@ impl Service {
     /// to dial them.
     pub(super) fn on_relayed(&self, peer: u32) {
         let dialler = &self.context.dialler;
-        for way in dialler.candidates(peer).iter().filter(|way| dialler.is_proven(peer, way)) {
+        for way in &dialler.proven_candidates(peer) {
             dialler
                 .near(way)
                 .into_iter()

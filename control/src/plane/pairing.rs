@@ -72,6 +72,7 @@ enum State {
 }
 
 /// News of a pair's link or control connection.
+#[expect(clippy::large_enum_variant, reason = "it is handled at once, and never stored")]
 pub(super) enum Paired {
     Connected(Proven),
     /// Every direct path has failed at least once.

@@ -129,9 +129,7 @@ async fn try_interface(dialler: &Dialler, path: &Path) -> bool {
 
 /// The proven candidates that leave from `nic`.
 fn candidates(dialler: &Dialler, peer: u32, nic: &str) -> Vec<Candidate> {
-    let mut ways = dialler.candidates(peer);
-    ways.retain(|way| {
-        dialler.is_proven(peer, way) && dialler.near(way).is_some_and(|near| near.nic == nic)
-    });
+    let mut ways = dialler.proven_candidates(peer);
+    ways.retain(|way| dialler.near(way).is_some_and(|near| near.nic == nic));
     ways
 }

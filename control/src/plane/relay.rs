@@ -83,11 +83,11 @@ pub(super) async fn dial(
             .prove(&mut hop.connection, peer, purpose, 0, &Progress::default())
             .await
         {
-            Ok(true) => {
+            Ok(Some(_)) => {
                 let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);
                 Ok(Proven { peer, purpose, path, relays: relays.to_vec(), round_trip, ..hop })
             }
-            Ok(false) => Err("the wrong process answered".to_owned()),
+            Ok(None) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
         }
     };

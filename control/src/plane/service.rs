@@ -20,6 +20,7 @@ use crate::dial::{Dialler, Hello, Path, Proven, Purpose};
 use crate::event::{Event, Request};
 use crate::port::Port;
 use crate::reactor::Task;
+use crate::speeds::timing;
 use crate::status::{ClientHello, StatusServer};
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
@@ -58,8 +59,8 @@ pub(super) struct Service {
     pub(super) links: Links,
     /// For each path that is down, the task that probes it.
     pub(super) awaited_paths: FxHashMap<Path, Task>,
-    /// For each peer, this end of its latest trial of an RDMA route.
-    verbs_trials: FxHashMap<u32, Task>,
+    /// For each peer, this end of its latest trial of an RDMA route or timing of a path.
+    trials: FxHashMap<u32, Task>,
     _interfaces: Option<Task>,
     report: Box<dyn Fn(Event) + Send>,
     events: mpsc::Receiver<TaskEvent>,
@@ -89,7 +90,7 @@ impl Service {
             connections: Connections::new(context.clone()),
             links: Links::new(context.clone()),
             awaited_paths: FxHashMap::default(),
-            verbs_trials: FxHashMap::default(),
+            trials: FxHashMap::default(),
             _interfaces: has_remote_peers
                 .then(|| Task::spawn(path_probes::watch_interfaces(context.clone()))),
             context,
@@ -315,7 +316,10 @@ impl Service {
             Purpose::VerbsTrial => {
                 let trial =
                     async move { drop(path_probes::run_verbs_trial(&dialler, proven).await) };
-                self.verbs_trials.insert(peer, Task::spawn(trial));
+                self.trials.insert(peer, Task::spawn(trial));
+            }
+            Purpose::Timing => {
+                self.trials.insert(peer, Task::spawn(timing::send(proven.connection)));
             }
             Purpose::Probe | Purpose::Hop(_) => {}
         }

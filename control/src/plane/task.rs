@@ -14,6 +14,7 @@ use crate::dial::{Dialler, Path, Proven, Purpose};
 use crate::upgrade::{UpgradeError, Upgraded};
 
 /// A report from a task to the service. The first number is a peer, and the second a connection's generation.
+#[expect(clippy::large_enum_variant, reason = "its queue is short")]
 pub(super) enum TaskEvent {
     Pairing(DialEvent),
     /// A neighbour sent a message.

@@ -6,6 +6,8 @@ use ringway_base::{Fault, FaultKind, codec};
 
 use super::graph::{ALL_PAIRS, Probe, Topology, Vertex};
 use crate::Roster;
+use crate::path::DialError;
+use crate::sets::Sets;
 
 /// Every probe so far, with the host that made it.
 #[derive(Debug, Default)]
@@ -15,8 +17,7 @@ pub struct TopologyBuilder {
 }
 
 impl TopologyBuilder {
-    /// Adds one round's reports, one from each rank, and returns the topology for [`Topology::decode`]. Fails if no
-    /// round is left and the hosts are not all joined, even through relays.
+    /// Adds one round's reports, one from each rank, and returns the topology for [`Topology::decode`].
     pub fn add(&mut self, reports: &[Vec<u8>], roster: &Roster) -> Result<Vec<u8>, Fault> {
         for (rank, report) in (0..roster.size()).zip(reports) {
             let host = roster.member(rank).host;
@@ -36,9 +37,9 @@ impl TopologyBuilder {
             self.probes.extend(probes.into_iter().map(|probe| (host, probe)));
         }
         self.rounds += 1;
-        let topology = self.build(roster);
+        let mut topology = self.build(roster);
         if topology.is_split() && !topology.unsettled {
-            return Err(topology.explain_split(&self.probes, roster));
+            topology.split = Some(topology.explain_split(&self.probes, roster));
         }
         Ok(codec::encode(&topology))
     }
@@ -53,25 +54,40 @@ impl TopologyBuilder {
             endpoint.map_or(starts[host as usize + 1] - 1, |index| starts[host as usize] + index)
         };
         let mut nodes = vec![Vertex::default(); starts[starts.len() - 1]];
-        let mut sets: Vec<usize> = (0..nodes.len()).collect();
+        let (mut sets, mut tied_sets) = (Sets::new(nodes.len()), Sets::new(nodes.len()));
         let mut joined = BTreeMap::<(u32, u32), bool>::new();
+        let mut strays = Vec::new();
         for (host, Probe { host: peer, candidate, failure }) in &self.probes {
             *joined.entry((*host.min(peer), *host.max(peer))).or_default() |= failure.is_none();
             let (from, to) = (node(*host, candidate.from), node(*peer, candidate.to));
             match failure {
-                Some(failure) => drop(nodes[from].failure.get_or_insert_with(|| failure.clone())),
+                Some(failure) => {
+                    nodes[from].failure.get_or_insert_with(|| failure.clone());
+                    strays.extend((*failure == DialError::OtherInterface).then_some((from, to)));
+                }
                 None => {
                     (nodes[from].network, nodes[to].network, nodes[to].accepts) =
                         (Some(0), Some(0), true);
-                    let (a, b) = (find_root(&mut sets, from), find_root(&mut sets, to));
-                    sets[a.max(b)] = a.min(b);
+                    sets.join(from, to);
+                    if !candidate.is_untied {
+                        (nodes[from].tied_network, nodes[to].tied_network) = (Some(0), Some(0));
+                        tied_sets.join(from, to);
+                    }
                 }
+            }
+        }
+        // If ARP leads some of a network's packets for an endpoint to another interface, it may soon lead all there.
+        for (from, to) in strays {
+            if tied_sets.find(from) == tied_sets.find(to) {
+                nodes[to].tied_network = None;
+                nodes[to].failure = Some(DialError::OtherInterface);
             }
         }
         let vertices = topology.vertices.iter_mut().flatten();
         for (index, (vertex, node)) in vertices.zip(nodes).enumerate() {
-            let network = node.network.map(|_| find_root(&mut sets, index) as u32);
-            *vertex = Vertex { network, ..node };
+            let network = node.network.map(|_| sets.find(index) as u32);
+            let tied_network = node.tied_network.map(|_| tied_sets.find(index) as u32);
+            *vertex = Vertex { network, tied_network, ..node };
         }
         topology.cut =
             joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();
@@ -99,25 +115,21 @@ fn all_reach_each_other(topology: &Topology, roster: &Roster) -> bool {
             || topology.hosts().all(|a| (0..a).all(|b| topology.direct(a, b, roster))))
 }
 
-/// Union-find's root of `node`.
-fn find_root(sets: &mut [usize], mut node: usize) -> usize {
-    while sets[node] != node {
-        sets[node] = sets[sets[node]];
-        node = sets[node];
-    }
-    node
-}
-
 /// A well-formed report for the fuzz target to start from, with a probe for every four bytes.
 #[cfg(fuzzing)]
 pub fn fuzz_report(bytes: &[u8]) -> Vec<u8> {
-    use crate::path::DialError;
     let probe = |&[host, from, to, failure]: &[u8; 4]| {
         let [from, to] = [from, to].map(|index| usize::from(index % 3).checked_sub(1));
-        let failures = [DialError::NoRoute, DialError::Refused, DialError::Other("\x1b".into())];
+        let failures =
+            [DialError::NoRoute, DialError::OtherInterface, DialError::Other("\x1b".into())];
         Probe {
             host: u32::from(host % 4),
-            candidate: crate::path::Candidate { from, to, target: ([10, 0, 0, 1], 1).into() },
+            candidate: crate::path::Candidate {
+                from,
+                to,
+                target: ([10, 0, 0, 1], 1).into(),
+                is_untied: host >= 128,
+            },
             failure: failures.get(usize::from(failure % 6)).cloned(),
         }
     };

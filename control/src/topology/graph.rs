@@ -38,12 +38,25 @@ pub struct Topology {
     pub(super) rounds: u32,
     /// Whether another round of probes is needed.
     pub(super) unsettled: bool,
+    /// Why no chain of hosts joins the job, if probing has ended so.
+    pub(super) split: Option<Split>,
+}
+
+/// A job that no chain of hosts joins.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Split {
+    /// The partitions, and what was tried.
+    pub fault: Fault,
+    /// Whether the cause is one that waiting does not cure.
+    pub is_lasting: bool,
 }
 
 /// What is known of one endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub(super) struct Vertex {
     pub(super) network: Option<u32>,
+    /// The part of that network which it reaches with tied sockets, by a number of another series.
+    pub(super) tied_network: Option<u32>,
     /// Whether a probe has reached this endpoint. An endpoint behind NAT can only dial out.
     pub(super) accepts: bool,
     /// Why a probe from it failed, if one did.
@@ -55,8 +68,7 @@ impl Topology {
     pub fn blank(roster: &Roster) -> Self {
         let vertices =
             roster.hosts.iter().map(|host| vec![Vertex::default(); host.endpoints.len() + 1]);
-        let unsettled = roster.hosts.iter().any(|host| host.stack != roster.hosts[0].stack);
-        Self { vertices: vertices.collect(), unsettled, ..Self::default() }
+        Self { vertices: vertices.collect(), unsettled: roster.spans_hosts(), ..Self::default() }
     }
 
     /// Decodes the topology of `roster`, and makes it safe to use.
@@ -76,7 +88,15 @@ impl Topology {
         for vertex in topology.vertices.iter_mut().flatten() {
             vertex.failure = vertex.failure.take().map(DialError::sanitized);
         }
+        if let Some(split) = &mut topology.split {
+            split.fault = split.fault.clone().sanitized().within(roster.size());
+        }
         Ok(topology)
+    }
+
+    /// Why the job cannot run on these paths, if it cannot.
+    pub fn split(&self) -> Option<&Split> {
+        self.split.as_ref()
     }
 
     /// Whether another round of probes is needed.
@@ -100,13 +120,29 @@ impl Topology {
         most.saturating_sub(self.rounds)
     }
 
-    /// Whether one network joins the two ends of a candidate between `hosts`, in its direction.
-    pub(crate) fn connects(&self, (near, far): (u32, u32), candidate: &Candidate) -> bool {
-        let Some(from) = candidate.from else { return false };
-        let (from, to) = (self.vertex(near, Some(from)), self.vertex(far, candidate.to));
+    /// Whether one network joins two endpoints of `hosts`, so that the first can dial the second. An untied socket
+    /// counts only where neither endpoint has a tied path to the other host, since it may take any interface.
+    pub(crate) fn connects(
+        &self,
+        (near, far): (u32, u32),
+        (from, to): (usize, Option<usize>),
+        is_untied: bool,
+    ) -> bool {
+        let (from, to) = (self.vertex(near, Some(from)), self.vertex(far, to));
+        let is_tied =
+            |a: &Vertex, b: &Vertex| a.tied_network.is_some() && a.tied_network == b.tied_network;
+        let ties =
+            |end, host: u32| self.vertices[host as usize].iter().any(|one| is_tied(end, one));
         to.accepts
             && from.network == to.network
             && !self.cut.contains(&(near.min(far), near.max(far)))
+            && if is_untied { !ties(from, far) && !ties(to, near) } else { is_tied(from, to) }
+    }
+
+    /// A number for the network of a host's endpoint, which tells tied networks apart.
+    pub(crate) fn network(&self, host: u32, endpoint: usize) -> Option<(bool, u32)> {
+        let Vertex { network, tied_network, .. } = *self.vertex(host, Some(endpoint));
+        Some((tied_network.is_some(), tied_network.or(network)?))
     }
 
     /// Why a probe from a host's endpoint failed, if one did.

@@ -21,6 +21,16 @@ pub struct Islands {
 }
 
 impl Islands {
+    /// Islands that all reach each other, from any number for each host.
+    pub(crate) fn numbered(numbers: impl IntoIterator<Item = usize>) -> Self {
+        let mut known = FxHashMap::default();
+        let island = |number| {
+            let next = known.len().min(MAX_ISLANDS - 1) as u32;
+            *known.entry(number).or_insert(next)
+        };
+        Self { islands: numbers.into_iter().map(island).collect(), apart: BTreeSet::new() }
+    }
+
     /// The island of a host.
     pub fn of(&self, host: u32) -> u32 {
         self.islands.get(host as usize).copied().unwrap_or(0)
@@ -38,8 +48,8 @@ impl Islands {
 }
 
 impl Topology {
-    /// The islands of the job.
-    pub fn islands(&self, roster: &Roster) -> Islands {
+    /// The islands that labels and partitions make.
+    pub(crate) fn islands(&self, roster: &Roster) -> Islands {
         let direct = |a, b| self.is_flat() || self.direct(a, b, roster);
         let (mut firsts, mut alike) = (Vec::new(), FxHashMap::<_, Vec<u32>>::default());
         let island = |host: u32| {

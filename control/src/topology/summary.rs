@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ringway_base::{Fault, FaultKind, text};
+use ringway_transport::interface::Tie;
 
-use super::graph::{Probe, Topology};
+use super::graph::{Probe, Split, Topology};
 use crate::Roster;
 use crate::path::DialError;
+use crate::roster::Scope;
 
 /// How many networks, partitions or failed tries are listed.
 const MAX_LINES: usize = 8;
@@ -68,8 +70,8 @@ impl Topology {
         ))
     }
 
-    /// The fault of a job that no chain of hosts joins.
-    pub(super) fn explain_split(&self, probes: &[(u32, Probe)], roster: &Roster) -> Fault {
+    /// Why no chain of hosts joins the job.
+    pub(super) fn explain_split(&self, probes: &[(u32, Probe)], roster: &Roster) -> Split {
         let mut roots = self.parents.clone();
         while let Some(host) = (0..roots.len()).find(|&h| roots[roots[h] as usize] != roots[h]) {
             (host..roots.len()).for_each(|h| roots[h] = roots[roots[h] as usize]);
@@ -85,7 +87,7 @@ impl Topology {
 
         // List one failed probe for each partition, interface and kind of failure. Those with no route say the least,
         // so they come last.
-        let mut tries = BTreeMap::new();
+        let (mut tries, mut is_lasting) = (BTreeMap::new(), false);
         for (host, probe) in probes {
             let root = roots[*host as usize];
             let Some(failure) =
@@ -97,23 +99,73 @@ impl Topology {
             let nic = probe.candidate.from.map(|from| &near.endpoints[from].nic);
             let way = probe.candidate.describe(&near.endpoints);
             let failure = failure.sanitized();
+            is_lasting |= failure == DialError::LargePacketsStall;
             let is_vague = matches!(failure, DialError::NoRoute | DialError::OwnAddress);
             tries.entry((is_vague, root, nic, failure.to_string())).or_insert_with(|| {
                 format!("{} to {}: tried {way}: {failure}", near.name, far.name)
             });
         }
-        let without_nics =
-            self.hosts().filter(|&host| roster.hosts[host as usize].endpoints.is_empty());
-        let without_nics = names(without_nics, roster);
-        if !without_nics.is_empty() {
+        let first_ranks = roster.first_ranks();
+        let (offline, on_loopback): (Vec<_>, Vec<_>) = (self.hosts())
+            .filter(|&host| roster.hosts[host as usize].endpoints.is_empty())
+            .partition(|&host| roster.member(first_ranks[host as usize]).scope == Scope::Network);
+        if !offline.is_empty() {
             fault = fault.note(format_args!(
-                "no interface is usable on {without_nics}: is it up, with an address and a carrier?"
+                "no interface is usable on {}: is it up, with an address and a carrier?",
+                names(offline, roster)
             ));
         }
-        tries.values().take(MAX_LINES).fold(fault, Fault::note).note(
+        if !on_loopback.is_empty() {
+            is_lasting = true;
+            fault = fault.note(format_args!(
+                "the ranks on {} listen on loopback only, since they met there or were given only lo; \
+                 name an interface in RINGWAY_IFNAME",
+                names(on_loopback, roster)
+            ));
+        }
+        fault = tries.values().take(MAX_LINES).fold(fault, Fault::note);
+        if roster.hosts.iter().flat_map(|host| &host.endpoints).any(|one| one.tie == Tie::Required)
+        {
+            fault = fault.note(
+                "RINGWAY_IFNAME allows only sockets that are tied to its interfaces, which a proxy, or ARP \
+                 answers from another interface, can defeat",
+            );
+        }
+        let fault = fault.note(
             "`ringway interfaces` shows a host's interfaces; check RINGWAY_IFNAME, \
              set RINGWAY_PORTS behind a firewall, or RINGWAY_ADVERTISE behind NAT",
-        )
+        );
+        Split { fault, is_lasting }
+    }
+
+    /// What the user should know if interfaces that share a subnet are not all rails.
+    pub fn subnet_warning(&self, roster: &Roster) -> Option<String> {
+        let held_back = self.hosts().filter(|_| roster.spans_hosts()).filter_map(|host| {
+            let ends =
+                || roster.hosts[host as usize].endpoints.iter().zip(&self.vertices[host as usize]);
+            let is_rail =
+                |nic: &str| ends().any(|(end, at)| end.nic == nic && at.tied_network.is_some());
+            ends().filter(|(end, _)| end.device().is_some() && !is_rail(&end.nic)).find_map(
+                |(end, at)| {
+                    let (other, _) = ends()
+                        .find(|(other, at)| end.shares_subnet(other) && at.network.is_some())?;
+                    Some((host, end, other, at.failure.clone().unwrap_or(DialError::NoReply)))
+                },
+            )
+        });
+        let held_back = Vec::from_iter(held_back);
+        let (host, end, other, failure) = held_back.first()?;
+        Some(format!(
+            "{} and {} of {} are both in {}, but {0} is not a rail of its own; a probe over it found: {failure}\n  \
+             an interface is held back in this way on {}\n  \
+             check its cable; if both are on one switch, set the sysctls net.ipv4.conf.all.arp_ignore=1 and \
+             arp_announce=2; and set rp_filter to 0 or 2",
+            end.nic,
+            other.nic,
+            roster.hosts[*host as usize].name,
+            end.subnet(),
+            names(held_back.iter().map(|(host, ..)| *host), roster),
+        ))
     }
 }
 
@@ -124,7 +176,7 @@ fn partition(hosts: &[u32], roster: &Roster) -> String {
     format!("partition: {} ({})", names(hosts.iter().copied(), roster), text::ranks(ranks))
 }
 
-fn names(hosts: impl IntoIterator<Item = u32>, roster: &Roster) -> String {
+pub(crate) fn names(hosts: impl IntoIterator<Item = u32>, roster: &Roster) -> String {
     let mut seen = BTreeSet::new();
     let all = hosts.into_iter().map(|host| &roster.hosts[host as usize]);
     let names: Vec<&str> =

@@ -34,7 +34,8 @@ impl Cluster {
             mtu: 1500,
             class: Class::Plain,
             preference: 0,
-            loose: false,
+            tie: Default::default(),
+            is_tunnel: false,
         };
         let hosts = switches.iter().enumerate().map(|(host, nics)| Host {
             island: 0,
@@ -54,7 +55,8 @@ impl Cluster {
         for (near, a) in self.switches[from as usize].iter().enumerate() {
             for (far, b) in self.switches[host as usize].iter().enumerate() {
                 let target = (self.roster.hosts[host as usize].endpoints[far].ip, 4000).into();
-                let candidate = Candidate { from: Some(near), to: Some(far), target };
+                let candidate =
+                    Candidate { from: Some(near), to: Some(far), target, is_untied: false };
                 let failure = (a != b || self.hidden.contains(&host)).then_some(DialError::NoReply);
                 probes.push(Probe { host, candidate, failure });
             }
@@ -82,7 +84,7 @@ impl Cluster {
             let reports: Vec<_> = (0..self.roster.size()).map(report).collect();
             topology = Topology::decode(&builder.add(&reports, &self.roster)?, &self.roster)?;
         }
-        Ok(topology)
+        topology.split.take().map_or(Ok(topology), |split| Err(split.fault))
     }
 
     /// Every pair is joined as the topology says, and so is the control plane.

@@ -20,7 +20,9 @@ pub(super) fn outcome(sample: &Sample) -> Outcome {
             Outcome::WrongProcess
         }
         Some(DialError::LargePacketsStall) => Outcome::LargePacketsStall,
-        Some(DialError::Dropped(_) | DialError::Other(_)) => Outcome::Failed,
+        Some(DialError::Dropped(_) | DialError::OtherInterface | DialError::Other(_)) => {
+            Outcome::Failed
+        }
     }
 }
 

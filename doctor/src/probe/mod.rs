@@ -29,6 +29,8 @@ use crate::evidence::{Reach, Timing};
 
 /// Enough time to lose the first packet, and for an answer from a rank that is serving a hundred others.
 const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(2500), Duration::from_secs(10));
+/// A tied socket's head start over an untied one.
+const UNTIED_AFTER: Duration = Duration::from_millis(250);
 /// How long full-size packets may take once small ones have been answered.
 const STALL: Duration = Duration::from_secs(3);
 /// How long one incoming connection may last, and how many are served at once.
@@ -150,18 +152,30 @@ async fn dial(
     let target = SocketAddr::new(roster.host(peer).endpoints[to].ip, roster.member(peer).port);
     let routed = dialler.endpoints()[from].subnet().contains(&target.ip())
         || dialler.sources(target).contains(&Some(from));
-    let (candidate, progress) =
-        (Candidate { from: routed.then_some(from), to: Some(to), target }, Progress::default());
+    let (progress, limits) = (Progress::default(), DialLimits { mss_bytes, ..LIMITS });
+    let attempt = async |is_untied| {
+        let candidate = Candidate { from: routed.then_some(from), to: Some(to), target, is_untied };
+        dialler.dial(peer, Purpose::Probe, &candidate, limits, &progress).await
+    };
+    // As in a job, an ordinary socket stands in where a tied one gets no answer.
+    let untied = async {
+        sleep(UNTIED_AFTER).await;
+        if progress.get() == Stage::Connecting && dialler.endpoints()[from].may_untie() {
+            attempt(true).await.ok()
+        } else {
+            None
+        }
+    };
     let stalled = async {
         while progress.get() != Stage::Proving {
             sleep(STALL / 10).await;
         }
         sleep(STALL).await;
     };
-    let limits = DialLimits { mss_bytes, ..LIMITS };
     tokio::select! {
         biased;
-        outcome = dialler.dial(peer, Purpose::Probe, &candidate, limits, &progress) => outcome,
+        outcome = attempt(false) => outcome,
+        Some(proven) = untied => Ok(proven),
         () = stalled => Err(DialError::LargePacketsStall),
     }
 }

@@ -133,7 +133,8 @@ fn valid_roster(size: u32, input: &mut Input<'_>) -> Roster {
         mtu: 1500,
         class: Class::Plain,
         preference: 0,
-        loose: false,
+        tie: Default::default(),
+is_tunnel: false,
     };
     let host = |stack: u32| Host {
         island: 0,

@@ -94,6 +94,10 @@ impl Group {
         closed.map_err(|error| exception(self.explain.bind(py), &error))
     }
 
+    fn layout_fingerprint(&self) -> u64 {
+        self.group.layout_fingerprint()
+    }
+
     fn links(&self, py: Python<'_>) -> PyResult<Vec<(usize, String, u64)>> {
         let counters =
             self.group.counters().map_err(|error| exception(self.explain.bind(py), &error))?;

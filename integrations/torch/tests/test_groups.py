@@ -222,6 +222,15 @@ def test_data_that_has_arrived_completes_its_call_after_its_sender_has_died():
     run(3, body, dying=[1])
 
 
+def test_the_members_of_a_group_share_its_layout_fingerprint():
+    def body(rank):
+        pair = dist.new_group([0, 2])
+        return dist.group.WORLD.layout_fingerprint(), rank == 1 or pair.layout_fingerprint()
+
+    worlds, pairs = zip(*run(3, body), strict=True)
+    assert len(set(worlds)) == 1 and pairs[0] == pairs[2] != worlds[0]
+
+
 def sum_rows_and_columns_until_rank_4_is_killed(rank):
     row = [dist.new_group(ranks) for ranks in ([0, 1, 2], [3, 4, 5])][rank // 3]
     column = [dist.new_group(ranks) for ranks in ([0, 3], [1, 4], [2, 5])][rank % 3]

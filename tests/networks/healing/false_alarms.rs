@@ -10,7 +10,7 @@ use super::stream::{Stream, sums};
 use super::{BEYOND_DEAD_AFTER, RATE_MBPS, SHORT_DEAD_AFTER, on_two_rails};
 use crate::checks::{assert_quiet, cluster, nodes, on_lan};
 use crate::common::{MIB, assert_same, check_float_sum, words};
-use crate::lab::delay::DelayLine;
+use crate::lab::daemons::DelayLine;
 use crate::lab::{Host, Lab};
 
 /// In a rank: asserts that none of its links was ever repaired.

@@ -25,8 +25,23 @@ pub struct Endpoint {
     pub class: Class,
     /// Its position in the user's order of preference; lower is better.
     pub preference: u8,
-    /// Whether its packets may arrive on another interface, so that sockets cannot be tied to this one.
-    pub loose: bool,
+    /// Whether its sockets are tied to the interface.
+    pub tie: Tie,
+    /// Whether the interface wraps its packets and sends them over another.
+    pub is_tunnel: bool,
+}
+
+/// Whether sockets are tied to an interface. A tied socket sends and receives through that interface alone, whatever
+/// the routing table and ARP say, so it is certain which interface carries its data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub enum Tie {
+    /// Always, since the user keeps the data off some other interface.
+    Required,
+    /// Wherever that works. Elsewhere they are ordinary sockets.
+    #[default]
+    Preferred,
+    /// Never: no packet can cross the interface, or the host has no other.
+    Never,
 }
 
 /// How likely an address is to lead to other hosts, best first. It only decides the order in which addresses are
@@ -74,9 +89,27 @@ pub enum Unused {
 }
 
 impl Endpoint {
-    /// The interface that sockets are tied to. A routable address on `lo` is reached through any interface.
+    /// An ordinary address on an interface of which nothing more is known.
+    pub fn new(nic: &str, ip: IpAddr, prefix: u8) -> Self {
+        let (class, tie) = (Class::of(nic, ip), Tie::Preferred);
+        let (nic, is_tunnel) = (nic.into(), false);
+        Self { nic, ip, prefix, mbps: 0, mtu: 1500, class, preference: 0, tie, is_tunnel }
+    }
+
+    /// The interface that sockets may be tied to.
     pub fn device(&self) -> Option<&str> {
-        (self.nic != "lo" && !self.loose).then_some(&self.nic)
+        (self.tie != Tie::Never).then_some(&self.nic)
+    }
+
+    /// Whether an untied socket may use it in place of a tied one. An IPv6 link-local address means nothing without
+    /// its interface.
+    pub fn may_untie(&self) -> bool {
+        self.tie == Tie::Preferred && !(self.ip.is_ipv6() && self.class == Class::LinkLocal)
+    }
+
+    /// Whether `other` is an ordinary address of another interface, in the same subnet.
+    pub fn shares_subnet(&self, other: &Self) -> bool {
+        self.nic != other.nic && self.class == Class::Plain && self.subnet() == other.subnet()
     }
 
     /// How error messages name the interface.

@@ -1,44 +1,65 @@
 //! What the kernel says of this host's addresses: which exist, and which cannot work.
 
+use std::cell::LazyCell;
 use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
+use ipnet::IpNet;
 use nix::libc;
 use ringway_base::{Fault, os};
 use rustc_hash::FxHashMap;
 
-use super::address::{Address, Class, Endpoint, Unused};
+use super::address::{Address, Class, Endpoint, Tie, Unused};
 use super::netlink::{self, Assignment, Nic};
+
+/// The drivers whose interfaces send their packets over another interface.
+const TUNNELS: &str = "tun wireguard ovpn ovpn-dco vxlan geneve gre gretap ip6gre ip6gretap ipip sit \
+                       ip6tnl vti vti6 xfrm";
 
 /// Every address of every interface, in the kernel's order.
 pub fn discover() -> Result<Vec<Address>, Fault> {
-    let refused = |error| os::refused("list the interfaces", &error);
-    let nics = netlink::nics().map_err(refused)?;
-    let nics: FxHashMap<_, _> = nics.iter().map(|nic| (nic.index, nic)).collect();
     let mut speeds = FxHashMap::default();
-    let assignments = netlink::assignments().map_err(refused)?;
-    let addresses = assignments.into_iter().filter_map(|assignment| {
-        // Skip an interface that appeared after the interfaces were listed.
-        let nic = nics.get(&assignment.nic)?;
-        let mbps = *speeds.entry(nic.index).or_insert_with(|| speed(nic).unwrap_or(0));
-        Some(describe(nic, mbps, assignment))
-    });
-    Ok(addresses.collect())
+    list(|nic| *speeds.entry(nic.index).or_insert_with(|| speed(nic).unwrap_or(0)))
+        .map_err(|error| os::refused("list the interfaces", &error))
 }
 
 /// The addresses of the interfaces that are up and have a carrier.
 pub fn working_addresses() -> io::Result<Vec<IpAddr>> {
+    let works = |one: &Address| !matches!(one.unused, Some(Unused::Down | Unused::NoCarrier));
+    Ok(list(|_| 0)?.into_iter().filter(works).map(|address| address.endpoint.ip).collect())
+}
+
+/// The names of the interfaces that have no address.
+pub fn bare_interfaces() -> Vec<String> {
+    let assigned = netlink::assignments().unwrap_or_default();
+    let is_bare = |nic: &Nic| assigned.iter().all(|assignment| assignment.nic != nic.index);
+    netlink::nics().into_iter().flatten().filter(is_bare).map(|nic| nic.name).collect()
+}
+
+fn list(mut mbps: impl FnMut(&Nic) -> u32) -> io::Result<Vec<Address>> {
     let nics: FxHashMap<_, _> = netlink::nics()?.into_iter().map(|nic| (nic.index, nic)).collect();
-    let addresses = netlink::assignments()?.into_iter().filter_map(|assignment| {
-        let address = describe(nics.get(&assignment.nic)?, 0, assignment);
-        (!matches!(address.unused, Some(Unused::Down | Unused::NoCarrier)))
-            .then_some(address.endpoint.ip)
+    let assignments = netlink::assignments()?;
+    // The table of routes can be long, and only an address with no subnet of its own needs it.
+    let routes = LazyCell::new(netlink::routes);
+    let has_route = |Assignment { nic, ip, prefix, .. }: &Assignment| {
+        let leads_away = |to: IpAddr| to != *ip && Class::of("", to) != Class::LinkLocal;
+        let through = || routes.iter().flatten().filter(|route| route.nics.contains(nic));
+        *prefix < IpNet::from(*ip).prefix_len()
+            || routes.is_err()
+            || through().any(|route| route.destination.is_none_or(leads_away))
+    };
+    let addresses = assignments.into_iter().filter_map(|assignment| {
+        // Skip an interface that appeared after the interfaces were listed.
+        let nic = nics.get(&assignment.nic)?;
+        let is_crossed = nic.name != "lo" && nic.kind != "dummy" && has_route(&assignment);
+        Some(describe(nic, mbps(nic), assignment, is_crossed))
     });
     Ok(addresses.collect())
 }
 
-fn describe(nic: &Nic, mbps: u32, assignment: Assignment) -> Address {
+/// An interface that no packet crosses only holds the address, so it needs no carrier.
+fn describe(nic: &Nic, mbps: u32, assignment: Assignment, is_crossed: bool) -> Address {
     let Assignment { ip, prefix, flags, label, .. } = assignment;
     let class = Class::of(&nic.name, ip);
     let nic_has = |flag: libc::c_int| nic.flags & flag as u32 != 0;
@@ -47,11 +68,13 @@ fn describe(nic: &Nic, mbps: u32, assignment: Assignment) -> Address {
         Some(Unused::Down)
     } else if ip.is_loopback() {
         Some(Unused::Loopback)
-    } else if !nic_has(libc::IFF_LOWER_UP | libc::IFF_RUNNING) {
+    } else if is_crossed && !nic_has(libc::IFF_LOWER_UP | libc::IFF_RUNNING) {
         // Either flag is enough. `IFF_RUNNING` lags behind `IFF_LOWER_UP`, which an emulated kernel may not report.
         Some(Unused::NoCarrier)
     } else if has(libc::IFA_F_DADFAILED) {
         Some(Unused::Conflict)
+    } else if class == Class::LinkLocal && ip.is_ipv6() && !is_crossed {
+        Some(Unused::BetterOnNic)
     } else if class == Class::LinkLocal && nic.subordinate {
         Some(Unused::Subordinate)
     } else if has(libc::IFA_F_TENTATIVE) && !has(libc::IFA_F_OPTIMISTIC) {
@@ -59,10 +82,12 @@ fn describe(nic: &Nic, mbps: u32, assignment: Assignment) -> Address {
     } else {
         None
     };
-    let (name, mtu) = (nic.name.clone(), nic.mtu);
+    let tie = if is_crossed { Tie::Preferred } else { Tie::Never };
+    let is_tunnel = TUNNELS.split(' ').any(|kind| kind == nic.kind);
+    let plain = Endpoint::new(&nic.name, ip, prefix);
     Address {
-        label: label.unwrap_or_else(|| name.clone()),
-        endpoint: Endpoint { nic: name, ip, prefix, mbps, mtu, class, preference: 0, loose: false },
+        label: label.unwrap_or_else(|| nic.name.clone()),
+        endpoint: Endpoint { mbps, mtu: nic.mtu, tie, is_tunnel, ..plain },
         fleeting: has(libc::IFA_F_DEPRECATED | libc::IFA_F_TEMPORARY),
         unused,
     }

@@ -3,6 +3,7 @@
 //! [`discover`] reports what the kernel has. [`Policy::select`] is a pure function of that list.
 
 mod address;
+mod arp;
 mod changes;
 mod discover;
 mod netlink;
@@ -11,9 +12,10 @@ mod selector;
 #[cfg(test)]
 mod tests;
 
-pub use address::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused};
+pub use address::{Address, Class, Endpoint, MAX_ENDPOINTS, Tie, Unused};
+pub use arp::{arp_rival, filters_reverse_paths};
 pub use changes::Changes;
-pub use discover::{discover, working_addresses};
+pub use discover::{bare_interfaces, discover, working_addresses};
 #[cfg(fuzzing)]
 pub use netlink::fuzz_row;
 pub use policy::{Policy, Selection};

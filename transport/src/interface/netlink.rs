@@ -1,4 +1,4 @@
-//! The kernel's tables of interfaces and addresses, for this thread's network namespace.
+//! The kernel's tables of interfaces, addresses and routes, for this thread's network namespace.
 //!
 //! `getifaddrs` reads the same tables, but drops what we need: the MTU, the state of an IPv6 address,
 //! and the interface behind a label, which need not resemble the interface's name.
@@ -12,10 +12,11 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
-/// The sizes of `nlmsghdr`, `ifinfomsg` and `ifaddrmsg`.
+/// The sizes of `nlmsghdr`, `ifinfomsg`, `ifaddrmsg` and `rtmsg`.
 const HEADER_BYTES: usize = 16;
 const NIC_BYTES: usize = 16;
 const ADDRESS_BYTES: usize = 8;
+const ROUTE_BYTES: usize = 12;
 /// Twice the largest datagram of an ordinary dump.
 const BUFFER_BYTES: usize = 64 << 10;
 /// How often a table that changes while it is read is read again. After that it is taken as it is.
@@ -31,6 +32,17 @@ pub(super) struct Nic {
     pub(super) hardware_address: Vec<u8>,
     /// Whether it is a member of a bond, team or bridge.
     pub(super) subordinate: bool,
+    /// The driver of a virtual interface, such as `dummy` or `wireguard`.
+    pub(super) kind: String,
+}
+
+/// A route to other hosts.
+#[derive(Debug)]
+pub(super) struct Route {
+    /// The interfaces that it leaves through.
+    pub(super) nics: Vec<u32>,
+    /// None for a default route.
+    pub(super) destination: Option<IpAddr>,
 }
 
 #[derive(Debug)]
@@ -51,11 +63,15 @@ pub(super) fn assignments() -> io::Result<Vec<Assignment>> {
     dump(libc::RTM_GETADDR, ADDRESS_BYTES, assignment)
 }
 
+/// The unicast routes of all tables.
+pub(super) fn routes() -> io::Result<Vec<Route>> {
+    dump(libc::RTM_GETROUTE, ROUTE_BYTES, route)
+}
+
 fn nic(body: &[u8]) -> Option<Nic> {
     let attributes = body.get(NIC_BYTES..)?;
     let get = |kind| attribute(attributes, kind);
-    let role =
-        get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_SLAVE_KIND));
+    let info = |kind| get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, kind)).map(string);
     Some(Nic {
         index: read(body, 4)?,
         name: string(get(libc::IFLA_IFNAME)?),
@@ -64,7 +80,8 @@ fn nic(body: &[u8]) -> Option<Nic> {
         hardware_address: get(libc::IFLA_ADDRESS).unwrap_or_default().into(),
         // An interface in a VRF has a master too, but goes on carrying its own traffic.
         subordinate: get(libc::IFLA_MASTER).is_some()
-            && role.is_none_or(|role| string(role) != "vrf"),
+            && info(libc::IFLA_INFO_SLAVE_KIND).is_none_or(|role| role != "vrf"),
+        kind: info(libc::IFLA_INFO_KIND).unwrap_or_default(),
     })
 }
 
@@ -73,14 +90,31 @@ fn assignment(body: &[u8]) -> Option<Assignment> {
     let attributes = body.get(ADDRESS_BYTES..)?;
     let get = |kind| attribute(attributes, kind);
     // On a point-to-point interface, `IFA_ADDRESS` is the far end's.
-    let bytes = get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?;
-    let ip = match family.into() {
-        libc::AF_INET => read::<[u8; 4]>(bytes, 0)?.into(),
-        libc::AF_INET6 => read::<[u8; 16]>(bytes, 0)?.into(),
-        _ => return None,
-    };
+    let ip = address(family, get(libc::IFA_LOCAL).or_else(|| get(libc::IFA_ADDRESS))?)?;
     let label = get(libc::IFA_LABEL).map(string);
     Some(Assignment { nic: read(body, 4)?, ip, prefix, flags: flags.into(), label })
+}
+
+fn route(body: &[u8]) -> Option<Route> {
+    let [family, .., kind] = read::<[u8; 8]>(body, 0)?;
+    let attributes = body.get(ROUTE_BYTES..).filter(|_| kind == libc::RTN_UNICAST)?;
+    let get = |kind| attribute(attributes, kind);
+    let mut nics = Vec::from_iter(get(libc::RTA_OIF).and_then(|nic| read::<u32>(nic, 0)));
+    // Each `rtnexthop` begins with its length, and has its interface at the fourth byte.
+    let mut hops = get(libc::RTA_MULTIPATH).unwrap_or_default();
+    while let Some((length @ 8.., nic)) = read::<u16>(hops, 0).zip(read(hops, 4)) {
+        nics.push(nic);
+        hops = after(hops, length.into());
+    }
+    Some(Route { nics, destination: get(libc::RTA_DST).and_then(|bytes| address(family, bytes)) })
+}
+
+fn address(family: u8, bytes: &[u8]) -> Option<IpAddr> {
+    match family.into() {
+        libc::AF_INET => read::<[u8; 4]>(bytes, 0).map(Into::into),
+        libc::AF_INET6 => read::<[u8; 16]>(bytes, 0).map(Into::into),
+        _ => None,
+    }
 }
 
 /// Every row of a table that `parse` makes sense of.
@@ -150,5 +184,5 @@ fn string(bytes: &[u8]) -> String {
 /// Reads `body` as a row of each table, for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub fn fuzz_row(body: &[u8]) {
-    std::hint::black_box((nic(body), assignment(body)));
+    std::hint::black_box((nic(body), assignment(body), route(body)));
 }

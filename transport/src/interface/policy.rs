@@ -1,12 +1,12 @@
 //! Which of a host's addresses a rank uses, and in what order.
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ringway_base::{Fault, FaultKind, text};
 use rustc_hash::FxHashSet;
 
-use super::address::{Address, Class, Endpoint, MAX_ENDPOINTS, Unused, is_virtual};
+use super::address::{Address, Class, Endpoint, MAX_ENDPOINTS, Tie, Unused, is_virtual};
 use super::selector::{Dialect, Match, Selector};
 
 const FORMS: &str = "a list of interface names (eth0, ib0:1), globs (ib*), addresses or CIDRs \
@@ -69,6 +69,9 @@ impl Policy {
         let choice = self.choice.as_ref().map(|c| (c, c.selector.resolved(&addresses)));
         let selector = choice.as_ref().map(|(_, selector)| selector);
         let only_lo = selector.is_some_and(Selector::names_only_loopback);
+        if let Some((_, selector)) = choice.as_ref().filter(|(choice, _)| choice.inherited) {
+            revive(&mut addresses, selector);
+        }
         let nics_with_better: FxHashSet<_> = (addresses.iter())
             .filter(|a| a.unused.is_none() && a.endpoint.class != Class::LinkLocal)
             .map(|address| address.endpoint.nic.clone())
@@ -115,8 +118,37 @@ impl Policy {
         }
         sort(&mut addresses);
         limit(&mut addresses);
+        tie(&mut addresses, self.choice.as_ref().is_some_and(|choice| !choice.inherited));
         addresses.sort_by_key(|address| address.unused.is_some());
         Selection { addresses, loopback_only, unmet: unmet.map(|choice| choice.shown.clone()) }
+    }
+
+    /// Whether the user has asked for an interface other than loopback, and not merely excluded some.
+    pub fn names_a_network(&self) -> bool {
+        self.choice.as_ref().is_some_and(|choice| choice.selector.names_a_network())
+    }
+
+    /// Whether the user has asked for loopback alone.
+    pub fn names_only_loopback(&self) -> bool {
+        self.choice.as_ref().is_some_and(|choice| choice.selector.names_only_loopback())
+    }
+
+    /// Whether the user's list matches an interface that may yet come up: one of `addresses` that has no carrier,
+    /// or one of the `bare` ones, which have no address.
+    pub fn awaits_interface(&self, addresses: &[Address], bare: &[String]) -> bool {
+        let Some(Choice { selector, .. }) = &self.choice else { return false };
+        let placeholder = |nic: &String| Address {
+            endpoint: Endpoint::new(nic, Ipv4Addr::UNSPECIFIED.into(), 32),
+            label: nic.clone(),
+            fleeting: false,
+            unused: Some(Unused::Down),
+        };
+        let all = Vec::from_iter(addresses.iter().cloned().chain(bare.iter().map(placeholder)));
+        let selector = selector.resolved(&all);
+        all.iter().any(|address| {
+            matches!(address.unused, Some(Unused::Down | Unused::NoCarrier))
+                && matches!(selector.match_address(address), Match::Wanted(_))
+        })
     }
 
     /// The interfaces and addresses that RoCE may use, if the user has named any for ringway itself. Gloo's list
@@ -195,10 +227,44 @@ fn used(addresses: &[Address]) -> impl Iterator<Item = &Endpoint> {
     addresses.iter().filter(|address| address.unused.is_none()).map(|address| &address.endpoint)
 }
 
+/// Gloo takes only the address of the interface that it is given, and an IPv4 address stays reachable through other
+/// interfaces while its own is down. So such addresses are used if the list matches nothing that works.
+fn revive(addresses: &mut [Address], selector: &Selector) {
+    let is_named = |address: &Address| {
+        selector.names_a_network() && matches!(selector.match_address(address), Match::Wanted(_))
+    };
+    if addresses.iter().any(|address| address.unused.is_none() && is_named(address)) {
+        return;
+    }
+    for address in addresses.iter_mut().filter(|one| one.endpoint.ip.is_ipv4() && is_named(one)) {
+        if address.unused.take_if(|why| matches!(why, Unused::Down | Unused::NoCarrier)).is_some() {
+            address.endpoint.tie = Tie::Never;
+        }
+    }
+}
+
+/// Decides which sockets are tied. With `is_confined`, the data must keep off the interfaces that are not used.
+fn tie(addresses: &mut [Address], is_confined: bool) {
+    let all = addresses.iter().map(|address| &address.endpoint);
+    let crossed = FxHashSet::from_iter(all.filter_map(Endpoint::device));
+    let has_unused = crossed.iter().any(|nic| used(addresses).all(|one| one.nic != *nic));
+    let tie = match (is_confined, crossed.len()) {
+        (true, _) if has_unused => Tie::Required,
+        (false, 1) => Tie::Never,
+        _ => return,
+    };
+    for Address { endpoint, .. } in addresses {
+        if endpoint.may_untie() {
+            endpoint.tie = tie;
+        }
+    }
+}
+
 fn sort(addresses: &mut [Address]) {
     addresses.sort_by_key(|Address { endpoint, label, fleeting, unused }| {
-        let Endpoint { preference, class, mbps, ip, .. } = *endpoint;
-        let order = (class, Reverse(mbps), ip.is_ipv6(), *fleeting, *label != endpoint.nic);
+        let Endpoint { preference, class, is_tunnel, mbps, ip, .. } = *endpoint;
+        let order =
+            (class, is_tunnel, Reverse(mbps), ip.is_ipv6(), *fleeting, *label != endpoint.nic);
         (unused.is_some(), unused.is_none().then_some(preference), ip.is_loopback(), order)
     });
 }

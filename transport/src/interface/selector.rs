@@ -121,6 +121,10 @@ impl Selector {
         self.wanted.iter().any(Pattern::is_loopback)
     }
 
+    pub(super) fn names_a_network(&self) -> bool {
+        self.wanted.iter().any(|pattern| !pattern.is_loopback())
+    }
+
     pub(super) fn names_only_loopback(&self) -> bool {
         self.names_loopback() && self.wanted.iter().all(Pattern::is_loopback)
     }

@@ -23,7 +23,8 @@ fn address(label: &str, cidr: &str, mbps: u32) -> Address {
         mtu: 1500,
         class,
         preference: 0,
-        loose: false,
+        tie: Default::default(),
+        is_tunnel: false,
     };
     let unused = ip.is_loopback().then_some(Unused::Loopback);
     Address { endpoint, label: label.into(), fleeting: false, unused }

@@ -17,8 +17,20 @@ use super::{Hierarchy, LEVELS, subtrees};
 use crate::schedule::circulant::far_halves;
 use crate::schedule::{Action, Order, Run, Schedule};
 
-/// Up to this many units go round a ring, which no unevenness can unbalance. More take fewer rounds.
-pub(crate) const MOST_IN_A_RING: u32 = 8;
+/// An allreduce of a whole buffer, which is shared between `hierarchy` and its complement if it has one.
+pub(in crate::schedule) fn all_reduce(hierarchy: &Hierarchy, rank: u32) -> Schedule {
+    let through = |hierarchy| {
+        let exchange = Exchange::of_buffer(hierarchy, rank);
+        let mut schedule = Schedule::new(exchange.blocks());
+        exchange.reduce_scatter(&mut schedule);
+        exchange.all_gather(&mut schedule);
+        schedule
+    };
+    match &hierarchy.complement {
+        Some((complement, parts)) => through(hierarchy).beside(&through(complement), *parts),
+        None => through(hierarchy),
+    }
+}
 
 /// One rank's part.
 pub(in crate::schedule) struct Exchange<'a> {
@@ -44,7 +56,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// For a buffer that is cut so that the top level's units get equal shares, and the others' nearly so.
-    pub fn of_buffer(hierarchy: &'a Hierarchy, rank: u32) -> Self {
+    fn of_buffer(hierarchy: &'a Hierarchy, rank: u32) -> Self {
         let mut widths = hierarchy.widths();
         let top = widths.iter().rposition(|&width| width > 1).unwrap_or(0);
         if hierarchy.is_bridged() {
@@ -147,18 +159,26 @@ impl<'a> Exchange<'a> {
         let weight = |unit: u32| self.hierarchy.positions_of(level, unit).len() as u32;
         match self.hierarchy.bridges.as_ref().filter(|_| level == LEVELS - 1) {
             Some(parents) => along_bridges(parents, own, weight),
-            None => round_a_circle(units, own, weight),
+            None => {
+                let is_ring = self.hierarchy.is_ring(level, units.len() as u32);
+                round_a_circle(units, own, weight, is_ring)
+            }
         }
     }
 }
 
 /// In each round a unit hands those at some distances ahead of its own to the unit `skip` ahead.
-fn round_a_circle(units: Range<u32>, own: u32, weight: impl Fn(u32) -> u32) -> Vec<Vec<Handover>> {
+fn round_a_circle(
+    units: Range<u32>,
+    own: u32,
+    weight: impl Fn(u32) -> u32,
+    is_ring: bool,
+) -> Vec<Vec<Handover>> {
     let count = units.len() as u32;
     let ahead = |distance: u32| units.start + (own - units.start + distance) % count;
-    let steps: Vec<_> = match count {
-        ..=MOST_IN_A_RING => (1..count).rev().map(|distance| (1, distance..distance + 1)).collect(),
-        _ => far_halves(count).map(|far| (far.start, far)).collect(),
+    let steps: Vec<_> = match is_ring {
+        true => (1..count).rev().map(|distance| (1, distance..distance + 1)).collect(),
+        false => far_halves(count).map(|far| (far.start, far)).collect(),
     };
     // By distance, how far behind its holder the units are whose contributions a block has.
     let mut contributors = vec![vec![0]; count as usize];

@@ -3,6 +3,7 @@
 //! A level joins **units**: the ranks of a host, the hosts of an island, or all islands. Any number may be
 //! at each, in any order of rank.
 
+mod cycle;
 mod exchange;
 #[cfg(test)]
 mod tests;
@@ -10,12 +11,15 @@ mod trees;
 
 use std::ops::Range;
 
-pub(super) use exchange::Exchange;
-pub(crate) use exchange::MOST_IN_A_RING;
+pub(super) use exchange::{Exchange, all_reduce};
 pub(super) use trees::{all_reduce_by_leaders, chain, leaders};
 
 /// Within a host, within an island, and across islands.
 const LEVELS: usize = 3;
+/// Up to this many units go round a ring, which no unevenness can unbalance. More take fewer rounds.
+const MOST_IN_A_RING: u32 = 8;
+/// The most hosts whose cables are followed.
+const MAX_CABLED_HOSTS: u32 = 1024;
 
 /// Where a group's ranks are.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +33,11 @@ pub struct Hierarchy {
     above: [Vec<u32>; LEVELS],
     /// Unless all islands reach each other, a tree of those that do: each one's parent, or itself for the centre.
     bridges: Option<Vec<u32>>,
+    /// Whether it follows cables, so that hosts which it does not put side by side may have only a slow path.
+    is_cabled: bool,
+    /// Another arrangement of the same ranks, which loads what this one leaves idle. An allreduce gives it one part of
+    /// the buffer for every so many parts that this one gets.
+    complement: Option<(Box<Self>, u32)>,
 }
 
 impl Hierarchy {
@@ -53,7 +62,46 @@ impl Hierarchy {
                 .flat_map(|(unit, members)| members.clone().map(move |_| unit))
                 .collect()
         });
-        Self { ranks, positions, levels, above, bridges }
+        let plain =
+            Self { ranks, positions, levels, above, bridges, is_cabled: false, complement: None };
+        Self { complement: plain.straight_to_the_gateway(), ..plain }
+    }
+
+    /// `hosts` has each rank's host, numbered from 0 with no gaps, and `is_cabled` says whether a fast path joins two
+    /// hosts. The hosts form a ring of such paths if one is found, and else a tree.
+    pub fn along_cables(hosts: &[u32], is_cabled: impl Fn(u32, u32) -> bool) -> Self {
+        let count = hosts.iter().max().map_or(0, |last| last + 1);
+        let arrange = |place: &dyn Fn(u32) -> (u32, u32)| {
+            Self::new(&Vec::from_iter(hosts.iter().map(|&host| place(host))), &is_cabled)
+        };
+        if !(3..=MAX_CABLED_HOSTS).contains(&count) {
+            return arrange(&|host| (0, host));
+        }
+        let Some(turns) = cycle::find(count, &is_cabled) else {
+            return Self { is_cabled: true, ..arrange(&|host| (host, host)) };
+        };
+        // A cable carries both directions at once, so half of the buffer goes round the other way.
+        let [forwards, backwards] = [0, u32::MAX].map(|flip| Self {
+            is_cabled: true,
+            ..arrange(&|host| (0, turns[host as usize] ^ flip))
+        });
+        Self { complement: Some((Box::new(backwards), 1)), ..forwards }
+    }
+
+    /// Where one host joins all islands, their hosts reduce among themselves first, and so send more than the gateway
+    /// does. With m hosts in an island, sending one part in m + 1 straight to the gateway evens that out.
+    fn straight_to_the_gateway(&self) -> Option<(Box<Self>, u32)> {
+        let parents = self.bridges.as_ref().filter(|all| all.iter().all(|one| *one == all[0]))?;
+        let (centre, hosts) = (&self.levels[1][parents[0] as usize], self.widths()[1]);
+        if centre.len() > 1 || !(2..=MOST_IN_A_RING).contains(&hosts) {
+            return None;
+        }
+        let places = Vec::from_iter(
+            (0..self.size()).map(|rank| self.place(1, rank).0).map(|host| (host, host)),
+        );
+        let gateway = centre.start;
+        let joined: &dyn Fn(u32, u32) -> bool = &|a, b| a == gateway || b == gateway;
+        Some((Box::new(Self::new(&places, joined)), hosts))
     }
 
     /// So many ranks on one host.
@@ -92,9 +140,25 @@ impl Hierarchy {
         self.widths()[1..].iter().any(|&width| width > MOST_IN_A_RING)
     }
 
+    /// Whether some of its hosts have only a slow path between them.
+    pub(crate) fn is_cabled(&self) -> bool {
+        self.is_cabled
+    }
+
+    /// Whether the `units` that are joined at `level` exchange round a ring, and not in fewer rounds with more peers.
+    pub(crate) fn is_ring(&self, level: usize, units: u32) -> bool {
+        units <= MOST_IN_A_RING || (self.is_cabled && level == 1)
+    }
+
     /// Whether some islands reach each other only through others.
     pub(crate) fn is_bridged(&self) -> bool {
         self.bridges.is_some()
+    }
+
+    /// Numbers that determine it.
+    pub(crate) fn words(&self) -> impl Iterator<Item = u32> {
+        let lists = [&self.ranks].into_iter().chain(&self.above).chain(&self.bridges);
+        lists.flatten().copied().chain([self.is_cabled.into()])
     }
 
     /// The positions in a unit that is joined at `level`.

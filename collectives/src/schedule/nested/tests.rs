@@ -115,6 +115,61 @@ fn islands_that_a_gateway_joins_need_no_relay() {
 }
 
 #[test]
+fn a_gateway_and_its_hosts_send_equally_much() {
+    for hosts in 2..=8 {
+        let places = Vec::from_iter((0..=2 * hosts).map(|rank| (rank.min(1) + rank % 2, rank)));
+        let hierarchy = Hierarchy::new(&places, |a, b| a * b == 0);
+        let all = schedules(Collective::AllReduce, Algorithm::Nested, &hierarchy, 0);
+        assert_eq!(check(&all, &Contract::of(Collective::AllReduce, hierarchy.size(), 0)), Ok(()));
+        let least = 2 * hosts * all[0].blocks() / (hosts + 1);
+        assert_eq!(crossing(&all, |rank| rank == 0), [2 * least; 2]);
+        assert!((1..all.len()).all(|one| crossing(&all, |rank| rank == one) == [least; 2]));
+    }
+}
+
+/// Checks every nested collective, and that it crosses only cables. Returns the schedules of an allreduce.
+fn follow_cables(hosts: &[u32], is_cabled: impl Fn(u32, u32) -> bool) -> Vec<Schedule> {
+    let hierarchy = Hierarchy::along_cables(hosts, &is_cabled);
+    for collective in
+        Collective::ALL.into_iter().filter(|one| one.algorithms().contains(&Algorithm::Nested))
+    {
+        let all = schedules(collective, Algorithm::Nested, &hierarchy, 1);
+        assert_eq!(check(&all, &Contract::of(collective, hierarchy.size(), 1)), Ok(()));
+        for (schedule, &host) in all.iter().zip(hosts) {
+            let mut peers = steps(schedule).map(|(_, step)| hosts[step.peer as usize]);
+            assert!(peers.all(|peer| peer == host || is_cabled(host, peer)), "{collective:?}");
+        }
+    }
+    schedules(Collective::AllReduce, Algorithm::Nested, &hierarchy, 0)
+}
+
+#[test]
+fn a_ring_of_cables_carries_half_each_way_whatever_the_order_of_the_ranks() {
+    for (count, stride, each) in [(3, 1, 1), (4, 3, 1), (5, 2, 2), (12, 5, 1)] {
+        let hosts = Vec::from_iter((0..count * each).map(|rank| rank % count));
+        let all =
+            follow_cables(&hosts, |a, b| (a + stride) % count == b || (b + stride) % count == a);
+        let sends = all.iter().step_by(count as usize).flat_map(steps).map(|(_, step)| step);
+        let onwards =
+            sends.filter(|step| step.action == Action::Send && hosts[step.peer as usize] == stride);
+        let sent: usize = onwards.map(|step| blocks(step).count()).sum();
+        assert_eq!(sent as u32 * count, (count - 1) * all[0].blocks());
+    }
+}
+
+#[test]
+fn a_torus_a_cube_a_line_and_a_star_of_cables_are_followed() {
+    let hosts = |count| Vec::from_iter((0..count).rev());
+    let is_next = |a: u32, b: u32| [1, 4].contains(&a.abs_diff(b));
+    follow_cables(&hosts(25), |a, b| {
+        (a / 5 == b / 5 && is_next(a % 5, b % 5)) || (a % 5 == b % 5 && is_next(a / 5, b / 5))
+    });
+    follow_cables(&hosts(32), |a, b| (a ^ b).is_power_of_two());
+    follow_cables(&hosts(6), |a, b| a.abs_diff(b) == 1);
+    follow_cables(&hosts(5), |a, b| a == 2 || b == 2);
+}
+
+#[test]
 fn racks_behind_a_gateway_cross_it_once_for_each_side() {
     // Rank 0 is the gateway, and the others are racks on its odd and its even side.
     let hierarchy =

@@ -267,14 +267,14 @@ impl FailureDetector {
 
     fn check_silences(&mut self, now: Instant) {
         let (mut suspects, mut silent) = (Vec::new(), Vec::new());
-        let (heartbeat, stack) = (self.roster.heartbeat, self.roster.host(self.me).stack);
+        let heartbeat = self.roster.heartbeat;
         for (&peer, neighbour) in &mut self.neighbours {
             // The last heartbeat may have come a whole interval before an outage began.
             let silence = (now - neighbour.last_heard).saturating_sub(heartbeat);
             let is_silent = now - neighbour.last_received >= 2 * heartbeat;
             if is_silent
                 && !std::mem::replace(&mut neighbour.stale, true)
-                && self.roster.host(peer).stack != stack
+                && !self.roster.are_local(self.me, peer)
             {
                 self.outputs.push_back(Output::Connect(peer));
             }

@@ -379,7 +379,7 @@ impl FailureDetector {
     }
 
     fn is_local(&self, peer: u32) -> bool {
-        self.roster.host(peer).stack == self.roster.host(self.me).stack
+        self.roster.are_local(self.me, peer)
     }
 
     fn send(&mut self, peer: u32, body: Body) {

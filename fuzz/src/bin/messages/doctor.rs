@@ -63,7 +63,8 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
         mtu: input.pick(&[1500, 9000]),
         class: input.pick(&[Class::Plain, Class::Internal]),
         preference: 0,
-        loose: false,
+        tie: Default::default(),
+is_tunnel: false,
     };
     let endpoints = Vec::from_iter((0..count).map(endpoint));
     let resolved = Vec::from_iter(endpoints.get(input.below(3)).map(|endpoint| endpoint.ip));

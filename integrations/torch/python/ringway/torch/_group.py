@@ -56,6 +56,10 @@ class ProcessGroupRingway(Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     get_backend = _get_backend  # type: ignore[assignment]
 
+    def layout_fingerprint(self) -> int:
+        """Two runs with the same fingerprint, inputs and settings get the same bits."""
+        return self._channel.group.layout_fingerprint()
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._channel.group = self._channel.group.with_timeout(timeout.total_seconds())
 

@@ -1,0 +1,190 @@
+//! Timing one path. The dialler receives, so that a proxy's buffers cannot flatter the result.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ringway_base::timer::{timeout, timeout_at};
+use ringway_base::{Fault, FaultKind, clock, codec};
+use ringway_transport::socket::TcpSocket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{MOST_MBPS, Speed, Trial};
+use crate::Roster;
+use crate::dial::{DialLimits, Dialler, Progress, Purpose};
+use crate::path::Candidate;
+use crate::reactor::Reactor;
+
+const CHUNK_BYTES: usize = 256 << 10;
+/// How long a rough and a careful trial may last. A long path gets some round trips more, for TCP's slow start.
+const ROUGH_LIMIT: Duration = Duration::from_millis(15);
+const CAREFUL_LIMIT: Duration = Duration::from_millis(100);
+const ROUND_TRIPS: u32 = 16;
+const LONGEST_SLOW_START: Duration = Duration::from_millis(250);
+/// A rough trial ends once this much has arrived. A careful one also lasts for at least `CAREFUL_TIME`.
+const ENOUGH_BYTES: usize = WARM_UP_BYTES + STRETCH_BYTES;
+const CAREFUL_TIME: Duration = Duration::from_millis(20);
+/// Slow start makes the first bytes slower than the path, and a traffic shaper's burst makes them faster.
+const WARM_UP_BYTES: usize = 384 << 10;
+/// A stretch of the transfer counts on its own if it is long enough that a burst cannot dominate it.
+const STRETCH_BYTES: usize = 1 << 20;
+const LIMITS: DialLimits =
+    DialLimits { hedged: true, ..DialLimits::new(Duration::from_secs(2), Duration::from_secs(4)) };
+/// How long the receiver waits for the first byte, and the longest that a sender sends.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Runs this rank's part of `trials`, which is none unless it is its host's first rank, and returns its report.
+pub fn run(reactor: &Reactor, dialler: &Arc<Dialler>, trials: &[Trial]) -> Vec<u8> {
+    let first_ranks = dialler.roster.first_ranks();
+    let is_ours = |trial: &&Trial| first_ranks[trial.host as usize] == dialler.me;
+    let (ours, dialler) = (Vec::from_iter(trials.iter().filter(is_ours).copied()), dialler.clone());
+    codec::encode(&reactor.run(async move {
+        let mut samples = Vec::new();
+        for trial in ours {
+            samples.push(time(&dialler, first_ranks[trial.peer as usize], trial).await);
+        }
+        samples
+    }))
+}
+
+/// Rank 0's part: it puts the samples of all ranks' reports in the order of `trials`.
+pub fn merge(reports: &[Vec<u8>], trials: &[Trial], roster: &Roster) -> Vec<u8> {
+    let decode = |rank: u32| {
+        let report = reports.get(rank as usize).map(|bytes| codec::decode(bytes));
+        report.and_then(Result::<Vec<Option<Speed>>, _>::ok).unwrap_or_default().into_iter()
+    };
+    let mut by_host = Vec::from_iter(roster.first_ranks().into_iter().map(decode));
+    let samples = trials.iter().map(|trial| by_host[trial.host as usize].next().flatten());
+    codec::encode(&Vec::from_iter(samples))
+}
+
+/// Reads the samples of `trials` that [`merge`] has made.
+pub fn decode(bytes: &[u8], trials: &[Trial]) -> Result<Vec<Option<Speed>>, Fault> {
+    let is_sound = |speed: &Speed| (1..=MOST_MBPS).contains(&speed.mbps);
+    let fits = |samples: &Vec<Option<Speed>>| {
+        samples.len() == trials.len() && samples.iter().flatten().all(is_sound)
+    };
+    let malformed = || Fault::new(FaultKind::Protocol, "the measured speeds are malformed");
+    codec::decode(bytes).ok().filter(fits).ok_or_else(malformed)
+}
+
+/// The listener's part. It ends when the dialler resets the connection.
+pub(crate) async fn send(mut connection: TcpSocket) {
+    let chunk = vec![0; CHUNK_BYTES];
+    let sending = async {
+        while connection.write_all(&chunk).await.is_ok() {
+            // This thread may have a trial of its own to read.
+            tokio::task::yield_now().await;
+        }
+    };
+    let _ = timeout(PATIENCE, sending).await;
+}
+
+async fn time(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Speed> {
+    let suits = |way: &Candidate| {
+        trial.ends.is_none_or(|(from, to)| {
+            let nic = &dialler.endpoints()[from].nic;
+            way.to == Some(to) && dialler.near(way).is_some_and(|near| near.nic == *nic)
+        })
+    };
+    let way = dialler.proven_candidates(peer).into_iter().find(suits)?;
+    let dialled = dialler.dial(peer, Purpose::Timing, &way, LIMITS, &Progress::default()).await;
+    let mut connection = dialled.ok()?.connection;
+    connection.reset_on_close();
+    let round_trip = connection.least_round_trip();
+    let mbps = receive(&mut connection, round_trip, trial.is_rough).await?;
+    dialler.log.debug(format_args!(
+        "{mbps} Mbit/s from rank {peer} over {}",
+        way.describe(dialler.endpoints())
+    ));
+    Some(Speed { mbps, round_trip_us: round_trip.as_micros().try_into().unwrap_or(u32::MAX) })
+}
+
+async fn receive(connection: &mut TcpSocket, round_trip: Duration, is_rough: bool) -> Option<u32> {
+    let mut chunk = vec![0; CHUNK_BYTES];
+    timeout(PATIENCE, connection.read_u8()).await.ok()?.ok()?;
+    let limit = if is_rough { ROUGH_LIMIT } else { CAREFUL_LIMIT };
+    let (began, slow_start) = (clock::now(), (ROUND_TRIPS * round_trip).min(LONGEST_SLOW_START));
+    let (deadline, mut transfer) = (began + limit + slow_start, Transfer::new(began));
+    loop {
+        let before = clock::now();
+        let length = match timeout_at(deadline, connection.read(&mut chunk)).await {
+            Ok(read) => read.ok().filter(|&length| length > 0)?,
+            Err(_) => 0,
+        };
+        let now = clock::now();
+        transfer.note(length, length < CHUNK_BYTES, before, now);
+        let has_lasted =
+            is_rough || now >= began + CAREFUL_TIME.max(slow_start) || transfer.best >= MOST_MBPS;
+        if now >= deadline || (transfer.bytes >= ENOUGH_BYTES && has_lasted) {
+            return Some(transfer.mbps(now));
+        }
+    }
+}
+
+/// The arrivals of a transfer. Bytes pile up while the reader is held up, and then seem to come at once. So a stretch
+/// begins only where a read has emptied the socket.
+struct Transfer {
+    bytes: usize,
+    /// How many bytes had arrived whenever the socket was emptied, and a time no later than that.
+    starts: Vec<(usize, Instant)>,
+    /// The speed of the fastest stretch, in Mbit/s.
+    best: u32,
+}
+
+impl Transfer {
+    fn new(began: Instant) -> Self {
+        Self { bytes: 0, starts: vec![(0, began)], best: 0 }
+    }
+
+    /// Notes a read that began at `before` and has ended by `now`.
+    fn note(&mut self, length: usize, has_emptied: bool, before: Instant, now: Instant) {
+        self.bytes += length;
+        let far_enough = self.starts.partition_point(|start| start.0 + STRETCH_BYTES <= self.bytes);
+        if let Some(&start) = self.starts[..far_enough].last().filter(|s| s.0 >= WARM_UP_BYTES) {
+            self.best = self.best.max(self.mbps_since(start, now));
+        }
+        self.starts.extend(has_emptied.then_some((self.bytes, before)));
+    }
+
+    /// The speed of the fastest stretch, or of the second half if that was faster or no stretch was long enough.
+    fn mbps(&self, now: Instant) -> u32 {
+        let half = (now - self.starts[0].1) / 2;
+        let early = self.starts.partition_point(|start| start.1 + half <= now);
+        self.best.max(self.mbps_since(self.starts[early - 1], now)).clamp(1, MOST_MBPS)
+    }
+
+    fn mbps_since(&self, (bytes, since): (usize, Instant), now: Instant) -> u32 {
+        let bits = 8 * (self.bytes - bytes) as u128;
+        (bits / (now - since).as_micros().max(1)).try_into().unwrap_or(u32::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reads a path of `mbps` whose first 256 KiB come at once, each millisecond but those in `held_up`.
+    fn measure(mbps: usize, millis: u64, held_up: std::ops::Range<u64>) -> u32 {
+        let began = Instant::now();
+        let (at, mut transfer) = (|ms| began + Duration::from_millis(ms), Transfer::new(began));
+        for ms in (1..=millis).filter(|ms| !held_up.contains(ms)) {
+            loop {
+                let unread = (256 << 10) + ms as usize * mbps * 125 - transfer.bytes;
+                transfer.note(unread.min(CHUNK_BYTES), unread < CHUNK_BYTES, at(ms), at(ms));
+                if unread < CHUNK_BYTES {
+                    break;
+                }
+            }
+        }
+        transfer.mbps(at(millis))
+    }
+
+    #[test]
+    fn neither_a_burst_nor_a_reader_that_is_held_up_makes_a_path_look_faster() {
+        for mbps in [10, 200, 1000] {
+            for held_up in [0..0, 5..12, 10..60, 45..99] {
+                assert_eq!(measure(mbps, 100, held_up.clone()), mbps as u32, "{held_up:?}");
+            }
+        }
+    }
+}
