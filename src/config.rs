@@ -47,6 +47,8 @@ pub struct Config {
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) transports: Option<Vec<Transport>>,
     pub(crate) init_timeout: Option<Option<Duration>>,
+    /// Whether start-up fails as soon as it has tried every kind of socket, and does not wait for the network.
+    pub(crate) never_awaits_network: bool,
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) dead_after: Option<Option<Duration>>,
     pub(crate) token: Option<Secret>,
@@ -157,7 +159,8 @@ impl Config {
     }
 
     /// A label that the hosts behind one uplink share, as `RINGWAY_ISLAND`. Collectives then cross that uplink
-    /// as little as they can. The default is the host's switch in Slurm's topology.
+    /// as little as they can. The default is the host's switch in Slurm's topology. Without labels, start-up measures
+    /// the network to find the islands.
     ///
     /// ```
     /// let world = ringway::Group::builder().island("rack-7").build()?;

@@ -23,8 +23,8 @@
 //!
 //! - A call returns the right result or an [`Error`] that names the rank and the cause. It does not
 //!   outlast its deadline.
-//! - After an allreduce all ranks hold the same bits. The same inputs, hosts and settings give the
-//!   same bits on every run.
+//! - After an allreduce all ranks hold the same bits. The same inputs and
+//!   [layout](Group::layout_fingerprint) give the same bits on every run.
 //! - A group that has failed stays failed, with the first cause.
 //! - What a returned call sent survives dropping the group and exiting.
 //! - Nothing is read, started or opened until a group is asked for.

@@ -132,7 +132,9 @@ fn gpus() -> Vec<u64> {
 fn all_reduce(config: Config, deadline: Instant) -> Result<()> {
     let left = || clock::until(deadline).max(Duration::from_secs(2));
     // The group's warnings would only repeat the report.
-    let world = config.log("off").init_timeout(left() / 2).build()?;
+    let mut config = config.log("off").init_timeout(left() / 2);
+    config.never_awaits_network = true;
+    let world = config.build()?;
     let (rank, size) = (world.rank() as u32, world.size() as u32);
     let mut values: Vec<u32> =
         (0..CHECKED_ELEMENTS).map(|index| index.wrapping_mul(rank + 1)).collect();

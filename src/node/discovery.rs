@@ -80,20 +80,24 @@ impl Discovery<'_, '_> {
 
     /// Tries until the paths join the job.
     fn await_network(&mut self, mut latest: Try, began: Instant) -> Result<Try, Fault> {
-        let mut warning = FIRST_WARNING;
+        let (mut warning, mut has_tried_untied) = (FIRST_WARNING, false);
         while let Some(Split { fault, is_lasting }) = latest.split().cloned() {
-            let waited = clock::since(began);
+            let mut endpoints = latest.dialler.roster.hosts.iter().flat_map(|host| &host.endpoints);
+            let is_untied = !self.listening.is_untied && endpoints.any(Endpoint::may_untie);
+            let (waited, has_tried_all) = (clock::since(began), has_tried_untied || !is_untied);
             if is_lasting {
                 return Err(fault);
-            }
-            // The ranks' clocks and timeouts differ, and all must stop together.
-            let is_over = self.settings.init_timeout.is_some_and(|timeout| waited >= timeout);
-            let any = |flags: Vec<Vec<u8>>| Ok(flags.into_iter().max().unwrap_or_default());
-            if !self.rendezvous.exchange(Ok(vec![1; is_over.into()]), any)?.is_empty() {
-                return Err(fault.note(format_args!(
+            } else if has_tried_all && self.agree_to_stop(waited)? {
+                let note = format!(
                     "start-up timed out after {}; if the network is only slow to come up, raise RINGWAY_INIT_TIMEOUT",
                     text::duration(waited)
-                )));
+                );
+                return Err(self
+                    .settings
+                    .awaits_network
+                    .then_some(note)
+                    .into_iter()
+                    .fold(fault, Fault::note));
             }
             if waited >= warning {
                 warning = 2 * waited;
@@ -103,8 +107,7 @@ impl Discovery<'_, '_> {
                 ));
             }
             std::thread::sleep((waited / 10).min(LONGEST_PAUSE));
-            let mut endpoints = latest.dialler.roster.hosts.iter().flat_map(|host| &host.endpoints);
-            let is_untied = !self.listening.is_untied && endpoints.any(Endpoint::may_untie);
+            has_tried_untied |= is_untied;
             latest = self.try_again(latest, is_untied)?;
             if latest.split().is_none() {
                 // The network may have come up in the middle of that try, and have more to offer now.
@@ -115,6 +118,14 @@ impl Discovery<'_, '_> {
             }
         }
         Ok(latest)
+    }
+
+    /// Whether any rank has waited long enough. Their clocks and timeouts differ, and all must stop together.
+    fn agree_to_stop(&mut self, waited: Duration) -> Result<bool, Fault> {
+        let Settings { awaits_network, init_timeout, .. } = *self.settings;
+        let is_over = !awaits_network || init_timeout.is_some_and(|timeout| waited >= timeout);
+        let any = |flags: Vec<Vec<u8>>| Ok(flags.into_iter().max().unwrap_or_default());
+        Ok(!self.rendezvous.exchange(Ok(vec![1; is_over.into()]), any)?.is_empty())
     }
 
     fn try_again(&mut self, last: Try, is_untied: bool) -> Result<Try, Fault> {
@@ -175,22 +186,25 @@ impl Discovery<'_, '_> {
             self.share_fault(timing::decode(&samples, trials))
         };
         // Trials run over TCP, which says nothing of an RDMA fabric.
-        let layout =
-            if !roster.spans_hosts() || roster.members.iter().all(|one| one.media.verbs.is_ok()) {
-                Layout::unmeasured(roster, topology)
-            } else {
-                let speeds =
-                    Speeds::unknown(roster, topology).measure(roster, topology, &mut measure)?;
-                lines.extend(speeds.describe(roster));
-                let layout = Layout::find(
-                    roster,
-                    topology,
-                    dialler.speeds.get_or_init(|| speeds),
-                    &mut measure,
-                )?;
-                lines.push(format!("measuring took {}", text::duration(clock::since(began))));
-                layout
-            };
+        let layout = if !roster.spans_hosts()
+            || roster.members.iter().all(|one| one.media.verbs.is_ok())
+        {
+            Layout::unmeasured(roster, topology)
+        } else {
+            let speeds =
+                Speeds::unknown(roster, topology).measure(roster, topology, &mut measure)?;
+            lines.extend(speeds.describe(roster));
+            let layout = Layout::find(
+                roster,
+                topology,
+                dialler.speeds.get_or_init(|| speeds),
+                &mut measure,
+            )?;
+            if dialler.me == 0 {
+                log.info(format_args!("measuring took {}", text::duration(clock::since(began))));
+            }
+            layout
+        };
         if dialler.me == 0 {
             log.info(lines.join("\n  "));
             let warnings = [topology.relay_warning(roster), topology.subnet_warning(roster)];

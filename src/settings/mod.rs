@@ -47,6 +47,7 @@ pub(crate) struct Settings {
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
+    pub(crate) awaits_network: bool,
     pub(crate) timeout: Option<Duration>,
     pub(crate) dead_after: Option<Duration>,
 }
@@ -97,6 +98,7 @@ impl Settings {
             ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
+            awaits_network: !config.never_awaits_network,
             timeout: limit(config.timeout, "RINGWAY_TIMEOUT", 30 * 60)?,
             dead_after,
         })

@@ -56,6 +56,14 @@ pub fn assert_quiet(exits: &[Exit]) {
     exits.iter().for_each(|exit| assert_eq!(exit.stderr, "", "rank {}", exit.rank));
 }
 
+/// Which of two interfaces in one subnet are rails depends on which answered ARP first.
+#[track_caller]
+pub fn assert_at_most_a_subnet_warning(exits: &[Exit]) {
+    let mut warnings = exits[0].stderr.lines().filter(|line| line.contains("WARN"));
+    assert!(warnings.all(|line| line.contains("are both in")), "{}", exits[0].stderr);
+    assert_quiet(&exits[1..]);
+}
+
 /// Asserts that the data of a [`sum`] crossed `nic` both ways.
 #[track_caller]
 pub fn assert_carried(lab: &Lab, host: &str, nic: &str) {

@@ -20,7 +20,9 @@ fn assert_near(bytes: usize, buffers: f64, slack: f64, what: &str) {
 #[test]
 fn each_of_three_uneven_hosts_sends_four_thirds_of_the_buffer() {
     let Some(lab) = cluster(3, on_lan) else { return };
-    lab.job("10.0.0.1", &["node0", "node1", "node2", "node1", "node0", "node1"]).run(|world| {
+    // With a label, start-up sends nothing to look for racks.
+    let job = lab.job("10.0.0.1", &["node0", "node1", "node2", "node1", "node0", "node1"]);
+    job.env("RINGWAY_ISLAND", "all").run(|world| {
         sum(&world)?;
         for link in world.counters()?.links {
             let near = world.member(link.peer).unwrap().host()
@@ -79,7 +81,7 @@ fn an_islands_uplink_carries_the_least_that_each_collective_can() {
 }
 
 #[test]
-fn islands_that_a_gateway_joins_cross_it_once_each_way() {
+fn a_gateway_and_the_hosts_that_it_joins_each_send_four_thirds_of_the_buffer() {
     let leaf = |name: &str, n: usize| {
         Host::new(name).nic("eth0", &name[..4], format!("10.{}.0.{n}/24", n % 2))
     };
@@ -107,8 +109,9 @@ fn islands_that_a_gateway_joins_cross_it_once_each_way() {
             }
             world.close()
         });
-        for nic in ["east", "west"].into_iter().filter(|_| every == 0) {
-            assert_near(lab.traffic("gateway", nic).sent, 1.0, 0.1, nic);
+        let nics = [("gateway", "east"), ("gateway", "west"), ("west1", "eth0"), ("east4", "eth0")];
+        for (host, nic) in nics.into_iter().filter(|_| every == 0) {
+            assert_near(lab.traffic(host, nic).sent, 4.0 / 3.0, 0.03, nic);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Routing tables and ARP that subnet masks alone would get wrong.
 
 use crate::checks::{
-    assert_carried, assert_rails, assert_spared, cluster, nodes, on_lan, works, works_quietly,
+    assert_at_most_a_subnet_warning, assert_carried, assert_rails, assert_spared, cluster, nodes,
+    on_lan, works, works_quietly,
 };
 use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
@@ -74,7 +75,7 @@ fn two_nics_in_one_subnet_work_when_arp_offers_the_wrong_one() {
     }) else {
         return;
     };
-    works_quietly(lab.job("10.0.0.1", &nodes(2)));
+    assert_at_most_a_subnet_warning(&works(lab.job("10.0.0.1", &nodes(2))));
 }
 
 #[test]

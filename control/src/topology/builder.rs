@@ -1,10 +1,10 @@
 //! Building the topology on rank 0, from the probes of all hosts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ringway_base::{Fault, FaultKind, codec};
 
-use super::graph::{ALL_PAIRS, Probe, Topology, Vertex};
+use super::graph::{ALL_PAIRS, Place, Probe, Topology, Vertex};
 use crate::Roster;
 use crate::path::DialError;
 use crate::sets::Sets;
@@ -91,6 +91,7 @@ impl TopologyBuilder {
         }
         topology.cut =
             joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();
+        topology.untied = self.untied_pairs(&topology);
 
         if !all_reach_each_other(&topology, roster) {
             topology.parents = topology.forest(roster);
@@ -99,6 +100,24 @@ impl TopologyBuilder {
         let has_gaps = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
         topology.unsettled = has_gaps || (topology.is_split() && topology.rounds_left() > 0);
         topology
+    }
+
+    fn untied_pairs(&self, topology: &Topology) -> BTreeSet<[Place; 2]> {
+        let mut works = BTreeMap::<[Place; 2], bool>::new();
+        for (host, probe) in self.probes.iter().filter(|(_, probe)| !probe.candidate.is_untied) {
+            let (a, b) = ((*host, probe.candidate.from), (probe.host, probe.candidate.to));
+            *works.entry([a.min(b), a.max(b)]).or_default() |= probe.failure.is_none();
+        }
+        let is_exception = |ends @ [a, b]: &[Place; 2]| {
+            let [one, other] =
+                ends.map(|(host, endpoint)| topology.vertex(host, endpoint).tied_network);
+            one.is_some() && one == other && !topology.cut.contains(&(a.0, b.0))
+        };
+        works
+            .into_iter()
+            .filter(|(ends, works)| !works && is_exception(ends))
+            .map(|(ends, _)| ends)
+            .collect()
     }
 }
 

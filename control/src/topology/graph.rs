@@ -16,6 +16,9 @@ pub(super) const ALL_PAIRS: usize = 32;
 /// The most rounds of probes.
 const MAX_ROUNDS: u32 = 4;
 
+/// A host, and one of its endpoints or else its advertised addresses.
+pub(super) type Place = (u32, Option<usize>);
+
 /// The outcome of trying one candidate path to `host`.
 #[derive(Clone, Debug, Encode, Decode)]
 pub(crate) struct Probe {
@@ -31,6 +34,9 @@ pub struct Topology {
     pub(super) vertices: Vec<Vec<Vertex>>,
     /// Pairs, lower host first, that were probed and have no path either way.
     pub(super) cut: BTreeSet<(u32, u32)>,
+    /// Pairs of endpoints, lower first, that are on one tied network but were probed and have no tied path either way.
+    /// ARP leads each host's packets for an address to the interface that happened to answer it first.
+    pub(super) untied: BTreeSet<[Place; 2]>,
     /// A spanning forest of the pairs that reach each other: each host's parent, or the host itself for a root. It is
     /// empty if all hosts reach each other. The control plane includes these pairs, so it needs no relays.
     pub(super) parents: Vec<u32>,
@@ -128,13 +134,19 @@ impl Topology {
         (from, to): (usize, Option<usize>),
         is_untied: bool,
     ) -> bool {
-        let (from, to) = (self.vertex(near, Some(from)), self.vertex(far, to));
-        let is_tied =
-            |a: &Vertex, b: &Vertex| a.tied_network.is_some() && a.tied_network == b.tied_network;
-        let ties =
-            |end, host: u32| self.vertices[host as usize].iter().any(|one| is_tied(end, one));
-        to.accepts
-            && from.network == to.network
+        let (from, to) = ((near, Some(from)), (far, to));
+        let vertex = |(host, endpoint): Place| self.vertex(host, endpoint);
+        let is_tied = |a: Place, b: Place| {
+            vertex(a).tied_network.is_some()
+                && vertex(a).tied_network == vertex(b).tied_network
+                && !self.untied.contains(&[a.min(b), a.max(b)])
+        };
+        let ties = |end, host: u32| {
+            let endpoints = (0..self.vertices[host as usize].len() - 1).map(Some);
+            endpoints.chain([None]).any(|other| is_tied(end, (host, other)))
+        };
+        vertex(to).accepts
+            && vertex(from).network == vertex(to).network
             && !self.cut.contains(&(near.min(far), near.max(far)))
             && if is_untied { !ties(from, far) && !ties(to, near) } else { is_tied(from, to) }
     }
@@ -150,7 +162,7 @@ impl Topology {
         self.vertex(host, Some(endpoint)).failure.as_ref()
     }
 
-    fn vertex(&self, host: u32, endpoint: Option<usize>) -> &Vertex {
+    pub(super) fn vertex(&self, host: u32, endpoint: Option<usize>) -> &Vertex {
         let vertices = &self.vertices[host as usize];
         &vertices[endpoint.unwrap_or(vertices.len() - 1)]
     }

@@ -12,6 +12,8 @@ use ringway_base::{Fault, Log, codec};
 use ringway_bootstrap::{Launch, Rendezvous, RendezvousAddress, RendezvousOptions, Store, fuzzing};
 use ringway_control::Roster;
 use ringway_control::handshake::Key;
+use ringway_control::layout::Layout;
+use ringway_control::speeds::{Speed, Speeds, Trial, timing};
 use ringway_control::reactor::Reactor;
 use ringway_control::roster::{Host, Member, Profile};
 use ringway_control::topology::{Topology, TopologyBuilder, fuzz_report};
@@ -172,7 +174,10 @@ fn survey(roster: &Roster, input: &mut Input<'_>) -> Result<(), Fault> {
         }
     }
     assert_printable(topology.describe(roster));
-    topology.relay_warning(roster).into_iter().for_each(assert_printable);
+    topology.split().iter().for_each(|split| assert_printable(&split.fault));
+    let warnings = [topology.relay_warning(roster), topology.subnet_warning(roster)];
+    warnings.into_iter().flatten().for_each(assert_printable);
+    measure(roster, &topology, input)?;
     for rank in 0..roster.size() {
         assert_printable(roster.name(rank));
         topology.may_relay(rank, roster);
@@ -180,5 +185,26 @@ fn survey(roster: &Roster, input: &mut Input<'_>) -> Result<(), Fault> {
             assert!(peer != rank && topology.neighbours(peer, roster).contains(&rank));
         }
     }
+    Ok(())
+}
+
+/// Works out the speeds and the layout from the samples that ranks report.
+fn measure(roster: &Roster, topology: &Topology, input: &mut Input<'_>) -> Result<(), Fault> {
+    let mut measure = |trials: &[Trial]| {
+        let report = |_| {
+            let sample = |_| {
+                let mbps = input.pick(&[1000, 1, 12_000, 100, 0, u32::MAX]);
+                Some(Speed { mbps, round_trip_us: input.pick(&[30, 0, u32::MAX]) })
+            };
+            let mut report = codec::encode(&Vec::from_iter(trials.iter().map(sample)));
+            input.damage(&mut report);
+            report
+        };
+        let reports = Vec::from_iter((0..roster.size()).map(report));
+        timing::decode(&timing::merge(&reports, trials, roster), trials)
+    };
+    let speeds = Speeds::unknown(roster, topology).measure(roster, topology, &mut measure)?;
+    speeds.describe(roster).into_iter().for_each(assert_printable);
+    assert_printable(Layout::find(roster, topology, &speeds, &mut measure)?.describe(roster));
     Ok(())
 }
