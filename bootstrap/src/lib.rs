@@ -9,11 +9,14 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod advertisement;
 mod deadline;
 mod duration;
+mod home;
 mod launch;
 mod limits;
 mod pmi;
+mod private_folder;
 mod rendezvous;
 mod store;
 mod variables;
@@ -21,7 +24,7 @@ mod variables;
 pub use address::RendezvousAddress;
 pub use deadline::FOREVER;
 pub use duration::{DURATION_FORMS, parse_duration};
-pub use launch::{Explicit, Launch, detect};
+pub use launch::{Explicit, Fallbacks, Home, Launch, detect};
 pub use limits::{MAX_OFFER_BYTES, MAX_RESULT_BYTES};
 pub use rendezvous::{Rendezvous, RendezvousOptions};
 pub use store::tcp::keep_port;
@@ -31,7 +34,8 @@ pub use variables::Variables;
 /// What the targets in `fuzz/` need. The parsers return the errors that a user would see.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use crate::pmi::{fuzz_advertisement as pmi_advertisement, fuzz_reply as pmi_reply};
+    pub use crate::advertisement::fuzz_advertisement as advertisement;
+    pub use crate::pmi::fuzz_reply as pmi_reply;
     pub use crate::rendezvous::fuzz::message as rendezvous_message;
     pub use crate::store::agent::fuzz_replies as agent_replies;
     pub use crate::store::folder::sum_in as folder_counter;

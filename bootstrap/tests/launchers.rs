@@ -1,7 +1,7 @@
 //! What each launcher's environment means, alone and nested in another's.
 
 use ringway_base::{Fault, FaultKind};
-use ringway_bootstrap::{Explicit, Launch, Variables, detect};
+use ringway_bootstrap::{Explicit, Launch, RendezvousAddress, Variables, detect};
 
 const BATCH: &str = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=4";
 const STEP: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 \
@@ -9,6 +9,7 @@ const STEP: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_STEP_NU
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=ns \
                         PMIX_SERVER_TMPDIR=/t PMIX_RANK=2";
 const HYDRA: &str = "PMI_RANK=1 PMI_SIZE=4 PMI_FD=6 MPI_LOCALNRANKS=2";
+const BY_HAND: &str = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=7";
 const TORCHRUN: &str = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=7 TORCHELASTIC_RUN_ID=none \
                         TORCHELASTIC_USE_AGENT_STORE=True";
 
@@ -24,7 +25,7 @@ fn port(parts: &[&str]) -> u16 {
 
 #[track_caller]
 fn assert_means(parts: &[&str], expected: &str) {
-    let Launch { rank, size, rendezvous, job_label, one_host } = launch(parts).unwrap();
+    let Launch { rank, size, rendezvous, job_label, one_host, .. } = launch(parts).unwrap();
     let place = rendezvous.map(|place| place.to_string()).unwrap_or_default();
     let hosts = if one_host { "one host" } else { "" };
     let found = format!("{rank}/{size} {place} [{job_label}] {hosts}");
@@ -51,6 +52,59 @@ fn slurm() {
     let one_node = "SLURM_STEP_NODELIST=n08";
     assert_means(&[STEP, one_node], &format!("1/4 tcp://127.0.0.1:{port} [slurm 77.2] one host"));
     assert_means(&[STEP, one_node, "RINGWAY_RENDEZVOUS=tcp://b:8"], "1/4 tcp://b:8 [slurm 77.2]");
+}
+
+#[test]
+fn rank_0_is_sought_on_every_host_that_may_hold_it() {
+    let components = "SLURM_HET_SIZE=3 SLURM_JOB_NODELIST_HET_GROUP_0=z[1-4] \
+                      SLURM_JOB_NODELIST_HET_GROUP_1=m[1-2] SLURM_JOB_NODELIST_PACK_GROUP_2=a[1-2]";
+    for (hosts, more, expected) in [
+        ("a[1-2],m1,z[3-4]", components, "z3 m1 a1"),
+        ("a[1-2],m2", components, "m2 a1"),
+        ("a[1-2]", components, "a1"),
+        ("a[1-3]", "SLURM_HET_SIZE=2", "a1 a2 a3"),
+        ("a[1-3]", "SLURM_DISTRIBUTION=arbitrary", "a1 a2 a3"),
+        ("a[1-3]", "SLURM_DISTRIBUTION=arbitrary MASTER_ADDR=b", "b"),
+        ("a[1-3]", "SLURM_DISTRIBUTION=cyclic", "a1"),
+    ] {
+        let launch = launch(&[STEP, &format!("SLURM_STEP_NODELIST={hosts}"), more]).unwrap();
+        let Some(RendezvousAddress::Tcp { host, .. }) = launch.rendezvous else { panic!() };
+        assert_eq!([vec![host], launch.fallbacks.other_hosts].concat().join(" "), expected);
+    }
+    let large = launch(&[STEP, "SLURM_STEP_NODELIST=n[1-999999] SLURM_DISTRIBUTION=arbitrary"]);
+    assert_eq!(large.unwrap().fallbacks.other_hosts.len(), 15);
+}
+
+#[test]
+fn only_a_job_with_an_id_that_spans_hosts_uses_the_home_folder() {
+    for (parts, expected) in [
+        ([STEP, ""], true),
+        ([BATCH, BY_HAND], true),
+        ([OPEN_MPI, "MASTER_ADDR=a"], true),
+        ([BY_HAND, ""], false),
+        ([BATCH, TORCHRUN], false),
+        ([STEP, "HOME=relative"], false),
+        ([STEP, "MASTER_ADDR=localhost"], false),
+        ([STEP, "SLURM_STEP_NODELIST=n08 MASTER_ADDR=n08"], false),
+        ([STEP, "RINGWAY_RENDEZVOUS=file:///d"], false),
+    ] {
+        let home = launch(&["HOME=/h", parts[0], parts[1]]).unwrap().fallbacks.home;
+        assert_eq!(home.is_some(), expected, "{parts:?}");
+    }
+}
+
+#[test]
+fn only_a_pod_whose_ranks_may_be_elsewhere_leaves_loopback() {
+    for (more, expected) in [
+        ("", true),
+        ("LOCAL_WORLD_SIZE=1", true),
+        ("LOCAL_WORLD_SIZE=2", false),
+        ("KUBERNETES_SERVICE_HOST=", false),
+        ("RINGWAY_RENDEZVOUS=tcp://localhost:7", false),
+    ] {
+        let launch = launch(&[BY_HAND, "MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=k", more]);
+        assert_eq!(launch.unwrap().fallbacks.may_leave_loopback, expected, "{more}");
+    }
 }
 
 #[test]

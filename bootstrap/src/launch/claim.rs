@@ -21,6 +21,10 @@ pub struct Claim {
     pub one_host: bool,
     /// The launcher's own rendezvous. The error counts only if nothing overrides it.
     pub own: Result<Option<RendezvousAddress>, Fault>,
+    /// Other hosts that may hold rank 0, if the host in `own` is a guess.
+    pub other_hosts: Vec<String>,
+    /// A name that no other running job of this user has, if the launcher gives one.
+    pub job_id: Option<String>,
     /// The port that goes with a `MASTER_ADDR` on its own.
     pub port: Option<u16>,
     /// How to give this launcher's ranks a rendezvous.
@@ -36,6 +40,8 @@ impl Claim {
             job_label: String::new(),
             one_host: false,
             own: Ok(None),
+            other_hosts: Vec::new(),
+            job_id: None,
             port: None,
             advice: "set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port there",
         }

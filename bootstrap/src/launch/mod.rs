@@ -6,6 +6,7 @@
 //! an error. Nothing here does any I/O.
 
 mod claim;
+mod fallbacks;
 mod host_list;
 mod open_mpi;
 mod pmi;
@@ -15,6 +16,7 @@ mod torch;
 use ringway_base::{Fault, FaultKind};
 
 use self::claim::{Claim, half_set};
+pub use self::fallbacks::{Fallbacks, Home};
 use crate::address::RendezvousAddress;
 use crate::variables::Variables;
 
@@ -31,6 +33,8 @@ pub struct Launch {
     pub job_label: String,
     /// Whether the launcher says that all ranks are on this host, so that loopback is enough.
     pub one_host: bool,
+    /// What else to try, if the rendezvous address does not bring the ranks together.
+    pub fallbacks: Fallbacks,
 }
 
 /// What the builder set. It wins over the environment.
@@ -59,9 +63,16 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
     };
     // Ranks of one host may be in separate containers, so an address from the user overrides `one_host`.
     let one_host = claim.one_host && !matches!(given, Some(RendezvousAddress::Tcp { .. }));
-    let rendezvous = if given.is_some() { given } else { fallback(&claim, variables)? };
+    let is_given = given.is_some();
+    let rendezvous = if is_given { given } else { default_rendezvous(&claim, variables)? };
     let rendezvous = rendezvous.map(|rendezvous| torch::through_agent(variables, rendezvous));
-    Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host })
+    let fallbacks = match &rendezvous {
+        Some(address @ RendezvousAddress::Tcp { .. }) if !one_host => {
+            Fallbacks::new(variables, &claim, address, is_given)
+        }
+        _ => Fallbacks::default(),
+    };
+    Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host, fallbacks })
 }
 
 /// Reads one launcher's variables. It returns `None` if none is set, and an error if only some are.
@@ -72,7 +83,10 @@ const LAUNCHERS: &[Launcher] =
     &[torch::claim, open_mpi::claim, pmi::claim, slurm::claim, unsupported];
 
 /// The rendezvous of a job for which neither the builder nor `RINGWAY_RENDEZVOUS` gives one.
-fn fallback(claim: &Claim, variables: &Variables) -> Result<Option<RendezvousAddress>, Fault> {
+fn default_rendezvous(
+    claim: &Claim,
+    variables: &Variables,
+) -> Result<Option<RendezvousAddress>, Fault> {
     let tcp = |host, port| Ok(Some(RendezvousAddress::Tcp { host, port }));
     let fault = match (torch::master(variables)?, claim.port, claim.own.clone()) {
         ((Some(host), Some(port)), ..) => return tcp(host, port),

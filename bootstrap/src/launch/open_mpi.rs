@@ -18,6 +18,7 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
         one_host,
         own: folder.map(|path| path.map(|path| RendezvousAddress::Folder(path.into()))),
         port: namespace.as_deref().map(|namespace| derive_port(namespace, 0)),
+        job_id: namespace.clone(),
         job_label: namespace.unwrap_or_default(),
         advice: "give mpirun `-x MASTER_ADDR=HOST -x MASTER_PORT=PORT`, with rank 0's host and a \
                  free port there",

@@ -1,11 +1,13 @@
-//! Version 1 of the process management interface, which both Hydra and Slurm's pmi2 plugin speak.
+//! Version 1 of the process management interface, which Hydra, Flux and Slurm's pmi2 plugin speak.
 //!
 //! A request is a line of `name=value` words, and so is its reply.
 
 use std::io::{self, Read};
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ringway_base::codec::invalid;
 use ringway_base::{os, text};
 use socket2::Socket;
@@ -41,6 +43,7 @@ impl Client {
         reply.field("kvsname").map(Into::into).ok_or_else(|| reply.unexpected())
     }
 
+    /// Fails with `Unsupported` if the launcher has no name service, and so does [`look_up`](Self::look_up).
     pub fn publish(&mut self, name: &str, value: &str) -> io::Result<()> {
         self.ask(&format!("publish_name service={name} port={value}"), "publish_result")?.accepted()
     }
@@ -48,19 +51,55 @@ impl Client {
     /// What has been published as `name`. It does not wait.
     pub fn look_up(&mut self, name: &str) -> io::Result<Option<String>> {
         let reply = self.ask(&format!("lookup_name service={name}"), "lookup_result")?;
-        Ok(reply.accepted().ok().and(reply.field("port")).map(Into::into))
+        match reply.accepted() {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Err(error),
+            outcome => Ok(outcome.ok().and(reply.field("port")).map(Into::into)),
+        }
+    }
+
+    /// Sets `key` in the key-value store of `job`. Other ranks see it after the next barrier.
+    pub fn put(&mut self, job: &str, key: &str, value: &str) -> io::Result<()> {
+        self.ask(&format!("put kvsname={job} key={key} value={value}"), "put_result")?.accepted()
+    }
+
+    pub fn get(&mut self, job: &str, key: &str) -> io::Result<String> {
+        let reply = self.ask(&format!("get kvsname={job} key={key}"), "get_result")?;
+        reply.accepted()?;
+        reply.field("value").map(Into::into).ok_or_else(|| reply.unexpected())
+    }
+
+    pub fn enter_barrier(&mut self) -> io::Result<()> {
+        self.send("barrier_in")
+    }
+
+    /// Returns `None` if some rank has not entered the barrier within `wait`.
+    pub fn leave_barrier(&mut self, wait: Duration) -> io::Result<Option<()>> {
+        let wait = PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX);
+        match poll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], wait) {
+            Ok(0) | Err(Errno::EINTR) => Ok(None),
+            Ok(_) => self.receive("barrier_out")?.accepted().map(Some),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     fn ask(&mut self, request: &str, expected: &str) -> io::Result<Reply> {
+        self.send(request)?;
+        self.receive(expected)
+    }
+
+    fn send(&mut self, request: &str) -> io::Result<()> {
         self.is_idle = false;
-        let limit = Deadline::after(self.deadline.left() + GRACE);
         let line = format!("cmd={request}\n");
-        self.socket.set_write_timeout(Some(limit.left()))?;
+        self.socket.set_write_timeout(Some(self.deadline.left() + GRACE))?;
         // Send the line with one call, because Slurm reads it with one.
         if self.socket.send_with_flags(line.as_bytes(), nix::libc::MSG_NOSIGNAL)? < line.len() {
             return Err(io::ErrorKind::WriteZero.into());
         }
-        let reply = Reply(self.read_line(limit)?);
+        Ok(())
+    }
+
+    fn receive(&mut self, expected: &str) -> io::Result<Reply> {
+        let reply = Reply(self.read_line(Deadline::after(self.deadline.left() + GRACE))?);
         if reply.field("cmd") != Some(expected) {
             return Err(reply.unexpected());
         }
@@ -105,10 +144,14 @@ impl Reply {
         self.0.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Hydra reports in `rc`, and Slurm at times in `info` alone.
+    /// Hydra reports in `rc`, and Slurm at times in `info` alone. Only Flux's message tells a request that it lacks
+    /// from one that has failed.
     fn accepted(&self) -> io::Result<()> {
         match (self.field("rc"), self.field("info")) {
             (Some("0"), _) | (None, None | Some("ok")) => Ok(()),
+            _ if self.0.contains("not implemented") => {
+                Err(io::Error::new(io::ErrorKind::Unsupported, self.unexpected()))
+            }
             _ => Err(self.unexpected()),
         }
     }

@@ -1,12 +1,12 @@
 //! Learning where rank 0 is from a launcher's process management interface.
 //!
 //! Rank 0 publishes its addresses, a port that the kernel chose and a random label. The other ranks look these up,
-//! and then connect to rank 0's TCP store. This uses PMI's name service and not its key-value store, which shows a
-//! value only after a barrier: one missing rank would block all others there, and none could say which rank it was.
+//! and then connect to rank 0's TCP store. This prefers PMI's name service to its key-value store, which shows a value
+//! only after a barrier: one missing rank blocks all others there, and none can say which rank it was. Flux has no
+//! name service. Every rank learns that from its first request, so all of them turn to the key-value store.
 //!
 //! A launcher allows each process one PMI session, so the result is kept for later groups.
 
-mod advertisement;
 mod client;
 
 use std::io;
@@ -17,16 +17,17 @@ use std::time::Duration;
 
 use ringway_base::codec::invalid;
 use ringway_base::{Fault, FaultKind, Log, digest, os};
-use ringway_transport::interface;
 use socket2::{Domain, Socket, Type};
 
-use self::advertisement::Advertisement;
 use self::client::Client;
 #[cfg(fuzzing)]
-pub use self::{advertisement::fuzz_advertisement, client::fuzz_reply};
+pub use self::client::fuzz_reply;
 use crate::address::RendezvousAddress;
+use crate::advertisement::{Advertisement, own_addresses, usable};
 use crate::deadline::{self, Backoff, WaitTimer};
 use crate::launch::Launch;
+
+const BARRIER: &str = "all ranks to reach the launcher's PMI barrier";
 
 /// Where, and under which label, the ranks of this process's job meet.
 pub struct Location {
@@ -57,26 +58,28 @@ fn ask_launcher(
     let mut timer = WaitTimer::new(timeout);
     let failed = |error| unusable(descriptor, launch.rank, &error);
     let mut launcher = Client::init(descriptor, timer.deadline).map_err(failed)?;
+    let job = launcher.job_name().map_err(failed)?;
     // Several jobs may share a name server.
-    let name = format!("ringway-{:x}", digest(launcher.job_name().map_err(failed)?.as_bytes()));
-    let own = if launch.one_host { Vec::new() } else { interface::discover()? };
-    // Like any rendezvous, this one is not bound by the user's choice of interfaces.
-    let own = interface::Policy::default().select(own, false).addresses;
-    let (advertisement, reservation) = if launch.rank == 0 {
+    let name = format!("ringway-{:x}", digest(job.as_bytes()));
+    let own = if launch.one_host { Vec::new() } else { own_addresses()? };
+    let (mut reservation, mut ours) = (None, None);
+    if launch.rank == 0 {
         let (socket, port) = reserve_port(launch.one_host)
             .map_err(|error| os::refused("choose a port for the rendezvous", &error))?;
         let label = os::random().map_err(|error| os::refused("draw a random number", &error))?;
-        let usable = own.iter().filter(|address| address.unused.is_none());
-        let addresses = usable.map(|address| address.endpoint.ip);
-        let advertisement = Advertisement::new(u64::from_le_bytes(label), port, addresses);
-        launcher.publish(&name, &advertisement.to_string()).map_err(failed)?;
-        (advertisement, Some(socket))
-    } else {
-        let (whom, pause) = ("rank 0 to give its address", Backoff::millis(5, 1_000));
-        let found = timer.poll(log, whom, pause, |_| launcher.look_up(&name)).map_err(failed)?;
-        let text = found.ok_or_else(|| no_advertisement(&timer))?;
-        (Advertisement::parse(&text).ok_or_else(|| failed(invalid("a malformed address")))?, None)
+        ours = Some(Advertisement::new(u64::from_le_bytes(label), port, usable(&own)).to_string());
+        reservation = Some(socket);
+    }
+    let text = match through_name_service(&mut launcher, &name, ours.as_deref(), &mut timer, log) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+            through_barrier(&mut launcher, &job, &name, ours.as_deref(), &mut timer, log)
+                .map_err(failed)?
+                .ok_or_else(|| no_barrier(&timer))?
+        }
+        found => found.map_err(failed)?.ok_or_else(|| no_advertisement(&timer))?,
     };
+    let advertisement =
+        Advertisement::parse(&text).ok_or_else(|| failed(invalid("a malformed address")))?;
     let rendezvous = if launch.one_host {
         RendezvousAddress::Tcp { host: Ipv4Addr::LOCALHOST.to_string(), port: advertisement.port }
     } else {
@@ -86,6 +89,39 @@ fn ask_launcher(
     };
     let job_label = format!("pmi {:x}", advertisement.label);
     Ok(Location { rendezvous, job_label, _reservation: reservation })
+}
+
+/// Passes rank 0's advertisement, which is `ours` on that rank, to all ranks. It returns `None` at the deadline.
+fn through_name_service(
+    launcher: &mut Client,
+    name: &str,
+    ours: Option<&str>,
+    timer: &mut WaitTimer,
+    log: &Log,
+) -> io::Result<Option<String>> {
+    if let Some(text) = ours {
+        return launcher.publish(name, text).map(|()| Some(text.into()));
+    }
+    let (whom, pause) = ("rank 0 to give its address", Backoff::millis(5, 1_000));
+    timer.poll(log, whom, pause, |_| launcher.look_up(name))
+}
+
+/// The same, through the key-value store of the job `job`.
+fn through_barrier(
+    launcher: &mut Client,
+    job: &str,
+    key: &str,
+    ours: Option<&str>,
+    timer: &mut WaitTimer,
+    log: &Log,
+) -> io::Result<Option<String>> {
+    if let Some(text) = ours {
+        launcher.put(job, key, text)?;
+    }
+    launcher.enter_barrier()?;
+    let passed =
+        timer.poll(log, BARRIER, Backoff::millis(1, 1), |wait| launcher.leave_barrier(wait))?;
+    passed.map(|()| launcher.get(job, key)).transpose()
 }
 
 /// Reserves a port with a socket that is bound but does not listen. The kernel assigns the port to nobody else, yet
@@ -119,6 +155,12 @@ fn unusable(descriptor: RawFd, rank: u32, error: &io::Error) -> Fault {
         .blaming(rank)
         .note("a wrapper may have closed it, or MPI or an earlier program may have used it up")
         .note("to do without it, set MASTER_ADDR and MASTER_PORT, or RINGWAY_RENDEZVOUS")
+}
+
+fn no_barrier(timer: &WaitTimer) -> Fault {
+    deadline::timeout(timer.waited(), BARRIER)
+        .note("likely cause: a rank has not started or has exited; the launcher does not say which")
+        .note("look at the ranks' output; if one is only slow to start, raise RINGWAY_INIT_TIMEOUT")
 }
 
 fn no_advertisement(timer: &WaitTimer) -> Fault {

@@ -8,14 +8,14 @@ use ringway_base::{Fault, FaultKind, os};
 use ringway_transport::socket::TcpSocket;
 
 use super::context::Context;
-use super::faults;
 use super::message::AttemptId;
 use super::store::{Backend, TypedStore};
+use super::{causes, faults};
 use crate::address::{RendezvousAddress, literal};
 use crate::deadline::{Deadline, WaitTimer};
 use crate::store::agent::Agent;
 use crate::store::folder::Folder;
-use crate::store::tcp::{self, Client, Dialler, Server};
+use crate::store::tcp::{self, Client, Dialler, Failures, Server};
 
 /// How long rank 0 tries to get a port that is in use, or to learn who holds it.
 const PORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,7 +40,14 @@ pub fn open<'a>(context: &Context<'a>) -> Result<Backend<'a>, Fault> {
 pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backend<'a>, Fault> {
     let Context { reactor, credentials, .. } = context;
     let dialler = match context.rendezvous {
-        RendezvousAddress::Tcp { host, port } => Dialler::start(reactor, host, *port, credentials),
+        RendezvousAddress::Tcp { host, port } => {
+            let mut dialler = Dialler::start(reactor, host, *port, credentials);
+            dialler.add_hosts(reactor, &context.fallbacks.other_hosts, *port, credentials);
+            if let Some(file) = &context.address_file {
+                dialler.add_file(reactor, file, credentials);
+            }
+            dialler
+        }
         RendezvousAddress::Published { addresses } => {
             Dialler::race(reactor, addresses, credentials)
         }
@@ -75,7 +82,8 @@ pub fn reserve_descriptors(context: &Context<'_>) -> Result<(), Fault> {
 pub enum DuplicateCheck {
     Due(Deadline),
     Dialling(Dialler, Deadline),
-    Done,
+    /// With the failures, unless the address led to this rank.
+    Done(Option<Failures>),
 }
 
 impl DuplicateCheck {
@@ -97,7 +105,8 @@ impl DuplicateCheck {
             Self::Dialling(dialler, until) => {
                 let outcome = dialler.wait(Duration::ZERO);
                 if outcome.is_some() || until.has_passed() {
-                    *self = Self::Done;
+                    let has_arrived = matches!(outcome, Some(Ok(_)));
+                    *self = Self::Done((!has_arrived).then(|| dialler.failures()));
                 }
                 match outcome {
                     Some(Ok(socket)) => check_server(context, socket, Some(id))?,
@@ -111,6 +120,15 @@ impl DuplicateCheck {
             _ => {}
         }
         Ok(())
+    }
+
+    /// The failures so far, or `None` if the address has led to this rank.
+    pub fn failures(&self) -> Option<Failures> {
+        match self {
+            Self::Due(_) => Some(Failures::default()),
+            Self::Dialling(dialler, _) => Some(dialler.failures()),
+            Self::Done(failures) => failures.clone(),
+        }
     }
 }
 
@@ -167,16 +185,17 @@ fn dial(
         let wait = timer.until_due().max(MIN_DIAL_TIME.saturating_sub(timer.waited()));
         if let Some(outcome) = dialler.wait(wait) {
             return outcome.map_err(|refusal| match is_agent {
-                true => faults::no_agent(context, FaultKind::Network, &refusal.why),
+                true => faults::no_agent(context, FaultKind::Network, &refusal.why, &[]),
                 false => faults::refused(context, &refusal),
             });
         }
-        let errors = dialler.last_errors();
-        if timer.deadline.has_passed() && is_agent {
-            return Err(faults::no_agent(context, FaultKind::Timeout, &errors));
-        }
+        let errors = dialler.failures();
         if timer.deadline.has_passed() {
-            return Err(faults::no_coordinator(context, timer, format!("last tried: {errors}")));
+            let causes = causes::no_connection(context, &errors);
+            return Err(match is_agent {
+                true => faults::no_agent(context, FaultKind::Timeout, &errors.to_string(), &causes),
+                false => faults::unreachable_coordinator(context, timer, &errors, &causes),
+            });
         }
         if timer.should_warn() {
             let host = if is_agent { "" } else { "rank 0 at " };

@@ -9,7 +9,8 @@ use ringway_control::reactor::Reactor;
 use super::message::{Identity, hex};
 use crate::address::RendezvousAddress;
 use crate::deadline::FOREVER;
-use crate::launch::Launch;
+use crate::home::AddressFile;
+use crate::launch::{Fallbacks, Home, Launch};
 use crate::limits::MAX_AGREED_BYTES;
 use crate::pmi;
 use crate::store::tcp::{Credentials, Nonce};
@@ -39,6 +40,11 @@ pub struct Context<'a> {
     pub size: u32,
     pub agreed: Vec<(String, String)>,
     pub rendezvous: &'a RendezvousAddress,
+    pub fallbacks: &'a Fallbacks,
+    /// Where rank 0 also gives its addresses.
+    pub address_file: Option<AddressFile>,
+    /// Whether the launcher says that all ranks are on this host.
+    pub one_host: bool,
     pub credentials: Credentials,
     /// What all of the job's keys begin with. It keeps jobs with different tokens or labels apart in one store.
     pub prefix: String,
@@ -71,12 +77,19 @@ impl<'a> Context<'a> {
             _ => (rendezvous, &launch.job_label),
         };
         let (nonce, digest) = (random()?, key.digest(&[b"store", job_label.as_bytes()]));
+        let address_file = launch.fallbacks.home.as_ref().map(|Home { folder, job }| {
+            let name = key.digest(&[b"home", &digest, format!("{job} {rendezvous}").as_bytes()]);
+            AddressFile::new(folder, &hex(&name[..16]))
+        });
         Ok(Self {
             me: Identity::here(launch.rank),
             nonce,
             size: launch.size,
             agreed,
             rendezvous,
+            fallbacks: &launch.fallbacks,
+            address_file,
+            one_host: launch.one_host,
             credentials: Credentials::new(key, job_label, nonce),
             prefix: format!("ringway/{}", hex(&digest[..12])),
             timeout,

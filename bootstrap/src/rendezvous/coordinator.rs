@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use ringway_base::{Fault, FaultKind, codec, text};
 
-use super::connect::{self, DuplicateCheck};
 use super::context::{Context, random};
 use super::events::{Event, EventQueue};
-use super::faults;
 use super::message::{Body, Identity, Message, Offer, Reply};
+use super::reachability::Reachability;
 use super::registry::Registry;
 use super::store::{Backend, Key, TypedStore};
+use super::{connect, faults};
 use crate::deadline::{Deadline, WaitTimer};
 use crate::limits::MAX_RESULT_BYTES;
 use crate::store::tcp::Nonce;
@@ -34,6 +34,7 @@ pub struct Coordinator<'a> {
     pub store: TypedStore<'a>,
     events: EventQueue,
     registry: Registry,
+    reachability: Reachability,
     round: u32,
     /// The missing ranks as text. It is cached, since thousands of participants may ask at once.
     missing: Option<String>,
@@ -61,6 +62,7 @@ impl<'a> Coordinator<'a> {
         Ok(Self {
             events: EventQueue::default(),
             registry: Registry::new(context.me.clone(), context.size, context.agreed.clone()),
+            reachability: Reachability::new(&context, &store.backend),
             context,
             store,
             round: 0,
@@ -86,7 +88,6 @@ impl<'a> Coordinator<'a> {
     fn gather(&mut self, offer: Offer) -> Result<Vec<Vec<u8>>, Fault> {
         let mut timer = WaitTimer::new(self.context.timeout);
         self.store.backend.set_deadline(timer.deadline);
-        let mut duplicate_check = DuplicateCheck::new();
         self.missing = None;
         self.registry.accept(&self.context.me, offer)?;
         loop {
@@ -99,11 +100,11 @@ impl<'a> Coordinator<'a> {
                 Some(event) => self.handle(event)?,
                 None => {
                     let missing = self.missing();
-                    self.store.backend.set_missing(Some(missing));
                     self.check_announcement()?;
                     if self.round == 0 {
-                        duplicate_check.poll(&self.context, self.store.id)?;
+                        self.reachability.poll(&self.context, &self.store, &missing)?;
                     }
+                    self.store.backend.set_missing(Some(missing));
                     self.check_timer(&mut timer, Duration::ZERO)?;
                 }
             }
@@ -161,7 +162,11 @@ impl<'a> Coordinator<'a> {
     fn on_timeout(&mut self, whose: &Identity, waited: Duration) -> Result<(), Fault> {
         let missing: Vec<_> = self.registry.missing().collect();
         if !self.context.allow_missing {
-            return Err(faults::timed_out(&self.context, &missing, whose, waited));
+            let causes = match missing.iter().any(|(_, holder)| holder.is_none()) {
+                true => self.reachability.likely_cause(&self.context),
+                false => Vec::new(),
+            };
+            return Err(faults::timed_out(&self.context, &missing, whose, waited, &causes));
         }
         let late: Vec<_> = missing.iter().map(|&(rank, _)| rank).collect();
         late.into_iter().for_each(|rank| self.registry.exclude(rank));

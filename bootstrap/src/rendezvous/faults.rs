@@ -11,7 +11,7 @@ use super::message::{Identity, Missing, Offer};
 use crate::address::RendezvousAddress;
 use crate::deadline::{WaitTimer, timeout};
 use crate::limits::MAX_OFFER_BYTES;
-use crate::store::tcp::{self, Refusal};
+use crate::store::tcp::{self, Failures, Refusal};
 
 const MAX_QUOTED_BYTES: usize = 300;
 const MORE_TIME: &str = "if it is only slow to start, raise RINGWAY_INIT_TIMEOUT";
@@ -66,12 +66,13 @@ pub fn left(who: &Identity) -> Fault {
         .note(SEE_OUTPUT)
 }
 
-/// The round has lasted longer than the timeout of the rank `first`.
+/// The round has lasted longer than the timeout of the rank `first`. `causes` says why a rank may not have joined.
 pub fn timed_out(
     context: &Context<'_>,
     missing: &[Missing<'_>],
     first: &Identity,
     waited: Duration,
+    causes: &[String],
 ) -> Fault {
     let mut fault = timeout(waited, text::ranks(missing.iter().map(|&(rank, _)| rank)));
     if let Some(&(rank, holder)) = missing.first() {
@@ -81,30 +82,54 @@ pub fn timed_out(
             None => format!("{arrived} of {} ranks came to {}", context.size, context.rendezvous),
         });
     }
-    fault
+    causes
+        .iter()
+        .fold(fault, Fault::note)
         .note(format_args!("the first to give up was {first}"))
         .note(format_args!("look at a missing rank's output; {MORE_TIME}"))
 }
 
+/// No connection to rank 0's store has opened.
+pub fn unreachable_coordinator(
+    context: &Context<'_>,
+    timer: &WaitTimer,
+    failures: &Failures,
+    causes: &[String],
+) -> Fault {
+    let fault = timeout(timer.waited(), format_args!("rank 0 at {}", context.rendezvous));
+    let fault = fault.blaming(0).note(format_args!("last tried: {failures}"));
+    causes
+        .iter()
+        .fold(fault, Fault::note)
+        .note("MASTER_ADDR and MASTER_PORT can name another address of rank 0's host")
+        .note(MORE_TIME)
+}
+
+/// The store could be reached, but rank 0 was not there.
 pub fn no_coordinator(context: &Context<'_>, timer: &WaitTimer, detail: impl Display) -> Fault {
     let address = context.rendezvous;
     let fault = timeout(timer.waited(), format_args!("rank 0 at {address}"));
     let check = match address {
         RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
-            "check that rank 0 runs on that host, and that no firewall blocks the port; \
-             MASTER_ADDR and MASTER_PORT can name another address"
+            "likely cause: rank 0 is still ending an earlier attempt, or has exited since"
         }
         RendezvousAddress::Folder(_) => {
-            "check that rank 0 runs, with the same shared folder, user, RINGWAY_TOKEN and version \
-             of ringway"
+            "likely cause: rank 0 has not started, or does not have the same shared folder, user, \
+             RINGWAY_TOKEN and version of ringway"
         }
-        _ => "check that rank 0 runs, with the same store, RINGWAY_TOKEN and version of ringway",
+        _ => {
+            "likely cause: rank 0 has not started, or does not have the same store, \
+              RINGWAY_TOKEN and version of ringway"
+        }
     };
     fault.blaming(0).note(detail).note(check).note(MORE_TIME)
 }
 
-pub fn no_agent(context: &Context<'_>, kind: FaultKind, why: &str) -> Fault {
-    Fault::new(kind, format!("{} cannot use {}: {why}", context.me, context.rendezvous))
+pub fn no_agent(context: &Context<'_>, kind: FaultKind, why: &str, causes: &[String]) -> Fault {
+    let text = format!("{} cannot use {}: {why}", context.me, context.rendezvous);
+    causes
+        .iter()
+        .fold(Fault::new(kind, text), Fault::note)
         .note("TORCHELASTIC_USE_AGENT_STORE says that torchrun's agent listens there")
         .note("if the name leads to the wrong network, give torchrun --local-addr")
         .note(
@@ -122,7 +147,8 @@ pub fn folder(context: &Context<'_>, error: &io::Error) -> Fault {
 pub fn silent_coordinator(coordinator: &Identity, waited: Duration) -> Fault {
     timeout(waited, coordinator)
         .blaming(0)
-        .note(format_args!("it had started, but does not answer; {MORE_TIME}"))
+        .note("it had started, but does not answer: it is stopped, or the network to it has failed")
+        .note(MORE_TIME)
 }
 
 pub fn lost_coordinator(context: &Context<'_>, coordinator: &Identity, error: &io::Error) -> Fault {

@@ -17,6 +17,7 @@
 //! asks the coordinator to end the attempt, and learns from the reply who was missing. An exchange costs a
 //! participant a constant number of round trips, however many ranks there are.
 
+mod causes;
 mod connect;
 mod context;
 mod coordinator;
@@ -26,6 +27,7 @@ mod faults;
 pub mod fuzz;
 mod message;
 mod participant;
+mod reachability;
 mod registry;
 mod store;
 #[cfg(test)]

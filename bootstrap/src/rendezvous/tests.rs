@@ -36,6 +36,7 @@ impl Fixture {
                 rendezvous: Some(rendezvous),
                 job_label: "".into(),
                 one_host: false,
+                fallbacks: Default::default(),
             },
             reactor: Reactor::start().unwrap(),
             key: Key::new(None),

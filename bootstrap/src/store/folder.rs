@@ -1,38 +1,27 @@
 //! A store in a folder that all ranks share, written for NFS.
 //!
-//! Nothing is locked. A value appears whole, by `rename`. A counter is a folder of symlinks numbered from 1, each
-//! of which holds the sum so far. Creating the next symlink is atomic, because the NFS server lets only one client
-//! do it. A client caches the absence of a name until it sees the folder change. Opening the folder makes the
-//! client ask the server, so every read does that first.
-//!
-//! Everything is in a subfolder that only this user can open. A rank that leaves removes the subfolder if it is
-//! empty, so every write must be able to create it again.
+//! Everything is in a [`PrivateFolder`] there. A value is a file. A counter is a folder of symlinks numbered from 1,
+//! each of which holds the sum so far. Creating the next symlink is atomic, because the NFS server lets only one
+//! client do it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
+use std::{fs, io};
 
-use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
 use parking_lot::Mutex;
 use ringway_base::codec::invalid;
-use ringway_base::os;
 
-use crate::deadline::{Backoff, Deadline};
+use crate::deadline::Deadline;
 use crate::limits::MAX_RESULT_BYTES;
+use crate::private_folder::{
+    PrivateFolder, WRITE_TIMEOUT, create, make_folder, open_folder, unique_name, unless_gone,
+};
 use crate::store::api::Store;
-
-/// How long a write goes on while the subfolder keeps vanishing, or other ranks keep winning.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One rank's view of the folder.
 pub struct Folder {
-    shared: PathBuf,
-    private: PathBuf,
-    /// This user's id as the file system records it, which NFS's id squashing may change.
-    owner: u32,
+    private: PrivateFolder,
     /// The counter that was used last, and its newest increment at that time.
     known: Mutex<(String, Increment)>,
 }
@@ -55,76 +44,25 @@ impl Folder {
         let probe = shared.join(unique_name()?);
         let owner = create(&probe)?.metadata().map(|probe| probe.uid());
         fs::remove_file(probe)?;
-        let private = shared.join(format!("ringway-{}", nix::unistd::geteuid()));
-        let folder = Self { shared, private, owner: owner?, known: Mutex::default() };
-        folder.with_subfolder(|| Ok(()))?;
+        let path = shared.join(format!("ringway-{}", nix::unistd::geteuid()));
+        let folder =
+            Self { private: PrivateFolder { path, owner: owner? }, known: Mutex::default() };
+        folder.private.in_place(|| Ok(()))?;
         Ok(folder)
     }
 
-    /// Brings this host's view of the subfolder up to date, and checks that it is ours.
-    fn refresh(&self) -> io::Result<()> {
-        let folder = open_folder(&self.private).or_else(|_| {
-            File::open(&self.shared)?;
-            open_folder(&self.private)
-        })?;
-        let metadata = folder.metadata()?;
-        if metadata.uid() != self.owner {
-            let text = format!("{} belongs to another user", self.private.display());
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, text));
-        }
-        if metadata.mode() & 0o077 != 0 {
-            // Some file systems have no modes to set.
-            let _ = folder.set_permissions(Permissions::from_mode(0o700));
-        }
-        Ok(())
-    }
-
-    /// Runs `write` with the subfolder in place.
-    fn with_subfolder<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
-        let (deadline, mut pause) = (Deadline::after(WRITE_TIMEOUT), Backoff::millis(1, 250));
-        loop {
-            match self.refresh().and_then(|()| write()) {
-                Err(error) if is_gone(&error) && !deadline.has_passed() => {}
-                outcome => return outcome,
-            }
-            make_folder(&self.private)?;
-            thread::sleep(pause.step());
-        }
-    }
-
     fn path(&self, key: &str) -> PathBuf {
-        self.private.join(key.replace('/', "+"))
-    }
-
-    fn read(&self, key: &str) -> io::Result<Vec<u8>> {
-        self.refresh()?;
-        let mut options = OpenOptions::new();
-        let file = options.read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(self.path(key))?;
-        let mut value = Vec::new();
-        if file.take(MAX_RESULT_BYTES as u64 + 1).read_to_end(&mut value)? > MAX_RESULT_BYTES {
-            return Err(invalid(format!("a value of more than {MAX_RESULT_BYTES} bytes")));
-        }
-        Ok(value)
+        self.private.path.join(file_name(key))
     }
 }
 
 impl Store for Folder {
     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.with_subfolder(|| {
-            let temporary = self.private.join(unique_name()?);
-            let written = create(&temporary).and_then(|mut file| {
-                file.write_all(value)?;
-                // NFS sends the bytes only now, so this is where a full disk shows.
-                Ok(nix::unistd::close(file)?)
-            });
-            written.and_then(|()| fs::rename(&temporary, self.path(key))).inspect_err(|_| {
-                let _ = fs::remove_file(&temporary);
-            })
-        })
+        self.private.write(&file_name(key), value)
     }
 
     fn get(&self, key: &str, _: Duration) -> io::Result<Option<Vec<u8>>> {
-        unless_gone(self.read(key))
+        self.private.read(&file_name(key), MAX_RESULT_BYTES)
     }
 
     fn add(&self, key: &str, amount: i64) -> io::Result<i64> {
@@ -132,11 +70,11 @@ impl Store for Folder {
         let mut known = self.known.lock();
         let start = if known.0 == key { known.1 } else { Increment::default() };
         let last = if amount == 0 {
-            unless_gone(self.refresh().and_then(|()| newest(&counter, start)))?.unwrap_or(start)
+            unless_gone(self.private.refresh().and_then(|()| newest(&counter, start)))?
+                .unwrap_or(start)
         } else {
-            self.with_subfolder(|| {
-                make_folder(&counter).and_then(|()| append(&counter, start, amount))
-            })?
+            self.private
+                .in_place(|| make_folder(&counter).and_then(|()| append(&counter, start, amount)))?
         };
         *known = (key.into(), last);
         Ok(last.sum)
@@ -144,18 +82,23 @@ impl Store for Folder {
 
     fn remove(&self, key: &str) -> io::Result<()> {
         let path = self.path(key);
-        let removed = self.refresh().and_then(|()| match fs::symlink_metadata(&path)?.is_dir() {
-            true => fs::remove_dir_all(&path),
-            false => fs::remove_file(&path),
-        });
+        let removed =
+            self.private.refresh().and_then(|()| match fs::symlink_metadata(&path)?.is_dir() {
+                true => fs::remove_dir_all(&path),
+                false => fs::remove_file(&path),
+            });
         unless_gone(removed).map(drop)
     }
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.private);
+        self.private.remove_if_empty();
     }
+}
+
+fn file_name(key: &str) -> String {
+    key.replace('/', "+")
 }
 
 /// Appends an increment to `counter`, which is known to contain `last`.
@@ -199,38 +142,10 @@ pub fn sum_in(target: &[u8]) -> io::Result<i64> {
     sum.ok_or_else(|| invalid("a malformed counter"))
 }
 
-fn open_folder(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).custom_flags(O_DIRECTORY | O_NOFOLLOW).open(path)
-}
-
-fn make_folder(path: &Path) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(path) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        outcome => outcome,
-    }
-}
-
-fn create(path: &Path) -> io::Result<File> {
-    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
-}
-
-fn unique_name() -> io::Result<String> {
-    Ok(format!(".ringway-{:x}", u128::from_le_bytes(os::random()?)))
-}
-
-fn is_gone(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
-}
-
-fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if is_gone(&error) => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use super::*;
 
     #[test]
@@ -255,7 +170,7 @@ mod tests {
         drop(Folder::open(shared.path()));
         assert_eq!(folder.get("key", Duration::ZERO).unwrap(), None);
         folder.set("key", b"").unwrap();
-        assert_eq!(fs::metadata(&folder.private).unwrap().mode() & 0o777, 0o700);
+        assert_eq!(fs::metadata(&folder.private.path).unwrap().mode() & 0o777, 0o700);
         assert_eq!(folder.get("key", Duration::ZERO).unwrap(), Some(Vec::new()));
     }
 
@@ -263,10 +178,10 @@ mod tests {
     fn a_subfolder_that_is_not_ours_is_refused() {
         let shared = tempfile::tempdir().unwrap();
         let mut folder = Folder::open(shared.path()).unwrap();
-        folder.owner += 1;
+        folder.private.owner += 1;
         assert!(folder.set("key", b"").unwrap_err().to_string().contains("another user"));
-        fs::remove_dir(&folder.private).unwrap();
-        symlink(shared.path(), &folder.private).unwrap();
+        fs::remove_dir(&folder.private.path).unwrap();
+        symlink(shared.path(), &folder.private.path).unwrap();
         assert!(Folder::open(shared.path()).is_err());
     }
 }

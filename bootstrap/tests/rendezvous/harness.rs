@@ -62,7 +62,14 @@ impl Rank {
     pub fn new(rank: u32, size: u32, rendezvous: &RendezvousAddress) -> Self {
         let rendezvous = Some(rendezvous.clone());
         Self {
-            launch: Launch { rank, size, rendezvous, job_label: String::new(), one_host: false },
+            launch: Launch {
+                rank,
+                size,
+                rendezvous,
+                job_label: String::new(),
+                one_host: false,
+                fallbacks: Default::default(),
+            },
             key: Key::new(None),
             timeout: Some(Duration::from_secs(60)),
             agreed: Vec::new(),

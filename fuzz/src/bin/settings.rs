@@ -21,7 +21,9 @@ const LAUNCHERS: &str = "RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_POR
     RINGWAY_RENDEZVOUS TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE OMPI_COMM_WORLD_RANK \
     OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE PMIX_NAMESPACE PMIX_SERVER_TMPDIR PMIX_RANK \
     PMI_RANK PMI_SIZE PMI_FD PMI_ID MPI_LOCALNRANKS SLURM_PROCID SLURM_STEP_NUM_TASKS \
-    SLURM_STEP_ID SLURM_JOB_ID SLURM_STEP_NODELIST";
+    SLURM_STEP_ID SLURM_JOB_ID SLURM_STEP_NODELIST SLURM_HET_SIZE SLURM_DISTRIBUTION \
+    SLURM_JOB_NODELIST_HET_GROUP_0 SLURM_JOB_NODELIST_PACK_GROUP_1 FLUX_TASK_RANK FLUX_JOB_SIZE \
+    FLUX_JOB_NNODES KUBERNETES_SERVICE_HOST HOME";
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
@@ -35,7 +37,9 @@ fuzz_target!(|bytes: &[u8]| {
             ("SLURM_STEP_NUM_TASKS", "2"),
             ("SLURM_STEP_ID", "0"),
             ("SLURM_JOB_ID", "7"),
-            ("SLURM_STEP_NODELIST", &text),
+            ("SLURM_STEP_NODELIST", text.split('|').next().unwrap_or_default()),
+            ("SLURM_HET_SIZE", "2"),
+            ("SLURM_JOB_NODELIST_HET_GROUP_0", text.split('|').nth(1).unwrap_or_default()),
         ]),
         3 => interface::fuzz_row(input.0),
         _ => launch(std::iter::from_fn(|| (!input.is_empty()).then(|| variable(&mut input)))),
@@ -84,6 +88,7 @@ fn launch<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) {
             assert!(launch.rank < launch.size && launch.size <= MAX_WORLD);
             assert!(launch.size == 1 || launch.rendezvous.is_some());
             launch.rendezvous.iter().for_each(rendezvous);
+            launch.fallbacks.other_hosts.iter().for_each(assert_printable);
         }
         Err(fault) => assert_printable(fault),
     }

@@ -16,7 +16,7 @@ fuzz_target!(|bytes: &[u8]| {
         1 => block_on(fuzzing::tcp_responses(join(bytes, sink()))),
         2 => block_on(fuzzing::agent_replies(join(bytes, sink()))),
         3 => fuzzing::pmi_reply(&text),
-        4 => return fuzzing::pmi_advertisement(&text),
+        4 => return fuzzing::advertisement(&text),
         _ => fuzzing::folder_counter(bytes).err().into_iter().collect(),
     };
     errors.iter().for_each(assert_printable);

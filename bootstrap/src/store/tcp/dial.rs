@@ -1,9 +1,9 @@
 //! Reaching a TCP store that may not be there yet, under a name that may not resolve yet.
 //!
-//! The only lookup is a forward one, of the name that the user gave, and never of a numeric
-//! address. Each address is tried on its own schedule, so a silent one delays no other. All of it
-//! runs in the background and stops when the [`Dialler`] is dropped, except that a lookup cannot be
-//! cancelled: its thread is left to end by itself.
+//! The only lookups are forward ones, of names that the user or the launcher gave, and never of a numeric address.
+//! Each address is tried on its own schedule, so a silent one delays no other. All of it runs in the background and
+//! stops when the [`Dialler`] is dropped, except that a lookup or a read of the home folder cannot be cancelled: its
+//! thread is left to end by itself.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,24 +20,28 @@ use ringway_control::status::ClientHello;
 use ringway_transport::socket::TcpSocket;
 use tokio::sync::oneshot;
 
+use super::failure::{Failure, Failures, Source};
 use super::protocol::{Answer, Credentials, MAX_LABEL_BYTES};
 use crate::address::literal;
+use crate::advertisement::own_addresses;
 use crate::deadline::Backoff;
+use crate::home::{self, AddressFile};
 use crate::store::agent;
 
 const MAX_ADDRESSES: usize = 16;
 /// When one of several addresses refuses us, the refusal is held back this long in case another accepts.
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
-/// The delay between dialling one published address and the next. It saves rank 0 most needless connections.
+/// The delay between dialling one address or host and the next. It saves rank 0 most needless connections.
 const STAGGER: Duration = Duration::from_millis(50);
-const MAX_ERROR_BYTES: usize = 400;
 
 /// Attempts to connect, repeated until one is welcomed or refused.
 pub struct Dialler {
-    outcomes: mpsc::Receiver<Result<TcpSocket, Refusal>>,
+    outcomes: mpsc::Receiver<Outcome>,
     shared: Arc<Shared>,
-    _tasks: Vec<Task>,
+    tasks: Vec<Task>,
 }
+
+type Outcome = Result<TcpSocket, Refusal>;
 
 /// A server answered, and will never accept this rank.
 #[derive(Debug)]
@@ -48,21 +52,33 @@ pub struct Refusal {
 }
 
 /// What is expected at the other end.
+#[derive(Clone)]
 pub(super) enum Target {
     /// Rank 0, at an address that the user gave.
     Named(Credentials),
     /// Rank 0, at addresses of its own choice. From here, some may lead to another host.
     Published(Credentials),
+    /// Rank 0 or anything else, so no answer from there counts as a refusal.
+    Possible(Credentials),
     /// torchrun's agent.
     Agent,
 }
 
 struct Shared {
-    target: Target,
-    outcomes: mpsc::Sender<Result<TcpSocket, Refusal>>,
-    /// The last error for each address, and under `None` the resolver's.
-    errors: Mutex<BTreeMap<Option<SocketAddr>, String>>,
+    outcomes: mpsc::Sender<Outcome>,
+    failures: Mutex<Failures>,
 }
+
+/// The dialling of one source's addresses.
+#[derive(Clone)]
+struct Attempts {
+    shared: Arc<Shared>,
+    source: Source,
+    target: Target,
+}
+
+/// A blocking forward lookup.
+pub(super) type Resolver = Arc<dyn Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync>;
 
 impl Dialler {
     /// Dials rank 0 at the address that the user gave.
@@ -77,16 +93,10 @@ impl Dialler {
 
     /// Dials all of `addresses`, each a little after the one before.
     pub fn race(reactor: &Reactor, addresses: &[SocketAddr], credentials: &Credentials) -> Self {
-        let (shared, outcomes) = Shared::new(Target::Published(credentials.clone()));
-        let start = |(index, &address): (u32, _)| {
-            let dialling = shared.clone().dial(address, REFUSAL_DELAY);
-            reactor.spawn(async move {
-                sleep(STAGGER * index).await;
-                dialling.await;
-            })
-        };
-        let tasks = (0..).zip(addresses).map(start).collect();
-        Self { outcomes, shared, _tasks: tasks }
+        let mut dialler = Self::new();
+        let attempts = dialler.attempts(Source::Given, Target::Published(credentials.clone()));
+        dialler.tasks.extend(attempts.staggered(addresses).map(|task| reactor.spawn(task)));
+        dialler
     }
 
     /// Dials every address of `host`.
@@ -97,47 +107,69 @@ impl Dialler {
         target: Target,
         resolve: Resolver,
     ) -> Self {
-        let (shared, outcomes) = Shared::new(target);
-        let task = match literal(host) {
-            Some(ip) => reactor.spawn(shared.clone().dial((ip, port).into(), Duration::ZERO)),
-            None => {
-                shared.record(None, "the resolver has not answered".into());
-                reactor.spawn(shared.clone().resolve_and_dial(host.into(), port, resolve))
-            }
-        };
-        Self { outcomes, shared, _tasks: vec![task] }
+        let mut dialler = Self::new();
+        let attempts = dialler.attempts(Source::Given, target);
+        dialler.tasks.push(reactor.spawn(attempts.dial_host(host.into(), port, resolve)));
+        dialler
+    }
+
+    /// Also dials `hosts`, any of which may hold rank 0.
+    pub fn add_hosts(
+        &mut self,
+        reactor: &Reactor,
+        hosts: &[String],
+        port: u16,
+        credentials: &Credentials,
+    ) {
+        for (place, host) in (1..).zip(hosts) {
+            let target = Target::Possible(credentials.clone());
+            let attempts = self.attempts(Source::OtherHost(host.clone()), target);
+            let dialling = attempts.dial_host(host.clone(), port, Arc::new(resolve));
+            self.tasks.push(reactor.spawn(after(STAGGER * place, dialling)));
+        }
+    }
+
+    /// Also dials the addresses in `file`, whenever it appears or changes.
+    pub fn add_file(&mut self, reactor: &Reactor, file: &AddressFile, credentials: &Credentials) {
+        let attempts = self.attempts(Source::Home, Target::Possible(credentials.clone()));
+        attempts.record(None, Failure::Unpublished("it has not answered".into()));
+        let following = attempts.follow(file.clone(), credentials.clone());
+        self.tasks.push(reactor.spawn(after(home::DELAY, following)));
     }
 
     /// The outcome, if there is one within `wait`.
-    pub fn wait(&self, wait: Duration) -> Option<Result<TcpSocket, Refusal>> {
+    pub fn wait(&self, wait: Duration) -> Option<Outcome> {
         self.outcomes.recv_timeout(wait).ok()
     }
 
     /// Why there is no connection yet.
-    pub fn last_errors(&self) -> String {
-        let describe = |(address, error): (&Option<SocketAddr>, &String)| match address {
-            Some(address) => format!("{address}: {error}"),
-            None => error.clone(),
-        };
-        self.shared.errors.lock().iter().map(describe).collect::<Vec<_>>().join("; ")
+    pub fn failures(&self) -> Failures {
+        self.shared.failures.lock().clone()
+    }
+
+    fn new() -> Self {
+        let (sender, outcomes) = mpsc::channel();
+        let shared = Arc::new(Shared { outcomes: sender, failures: Mutex::default() });
+        Self { outcomes, shared, tasks: Vec::new() }
+    }
+
+    fn attempts(&self, source: Source, target: Target) -> Attempts {
+        Attempts { shared: self.shared.clone(), source, target }
     }
 }
 
-/// A blocking forward lookup.
-pub(super) type Resolver = Arc<dyn Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync>;
-
-impl Shared {
-    fn new(target: Target) -> (Arc<Self>, mpsc::Receiver<Result<TcpSocket, Refusal>>) {
-        let (outcomes, receiver) = mpsc::channel();
-        (Arc::new(Self { target, outcomes, errors: Mutex::default() }), receiver)
-    }
-
+impl Attempts {
     /// Dials every address that `host` resolves to, and keeps resolving: a restarted pod gets a new address.
-    async fn resolve_and_dial(self: Arc<Self>, host: String, port: u16, resolve: Resolver) {
+    async fn dial_host(self, host: String, port: u16, resolve: Resolver) {
+        if let Some(ip) = literal(&host) {
+            return self.dial((ip, port).into(), Duration::ZERO).await;
+        }
+        self.record(None, Failure::Resolving);
         let mut tasks: BTreeMap<SocketAddr, Task> = BTreeMap::new();
         let mut pause = Backoff::millis(100, 2_000);
         loop {
-            match look_up(host.clone(), port, resolve.clone()).await {
+            let (host, resolve) = (host.clone(), resolve.clone());
+            match on_a_thread("ringway-resolve", move || resolve(&host, port)).await {
                 Ok(mut addresses) => {
                     addresses.truncate(MAX_ADDRESSES);
                     if tasks.len() >= MAX_ADDRESSES {
@@ -148,39 +180,89 @@ impl Shared {
                         let start = || Task::spawn(self.clone().dial(address, delay));
                         tasks.entry(address).or_insert_with(start);
                     }
-                    self.errors.lock().retain(|at, _| at.is_some_and(|a| tasks.contains_key(&a)));
+                    self.keep_records(|address| tasks.contains_key(&address));
                     pause = Backoff::millis(2_000, 2_000);
                 }
-                Err(error) => self.record(None, format!("the name does not resolve: {error}")),
+                Err(error) => self.record(None, Failure::Unresolved(error.to_string())),
             }
             sleep(pause.step()).await;
         }
     }
 
+    /// Dials the addresses in `file`, and keeps reading it: the first version may be an earlier attempt's.
+    async fn follow(mut self, file: AddressFile, credentials: Credentials) {
+        let (mut current, mut tasks) = (None, Vec::new());
+        let mut pause = Backoff::millis(20, 1_000);
+        loop {
+            let file = file.clone();
+            let read = on_a_thread("ringway-home", move || {
+                let Some(found) = file.read()? else { return Ok(None) };
+                // Without this host's addresses, some of the targets are merely useless.
+                Ok(Some((found.label, found.targets(&own_addresses().unwrap_or_default()))))
+            });
+            match read.await {
+                Ok(found) if found.is_some() && found == current => {}
+                Ok(Some((ticket, addresses))) => {
+                    self.target = Target::Possible(credentials.with_ticket(ticket));
+                    tasks.clear();
+                    self.keep_records(|_| false);
+                    tasks.extend(self.staggered(&addresses).map(Task::spawn));
+                    current = Some((ticket, addresses));
+                }
+                _ if current.is_some() => {}
+                Ok(None) => self.record(None, Failure::Unpublished("no addresses yet".into())),
+                Err(error) => self.record(None, Failure::Unpublished(error.to_string())),
+            }
+            sleep(pause.step()).await;
+        }
+    }
+
+    /// A task for each of `addresses`, which starts a little after the one before.
+    fn staggered(
+        &self,
+        addresses: &[SocketAddr],
+    ) -> impl Iterator<Item = impl Future<Output = ()> + use<>> {
+        let dial =
+            |(place, &at): (u32, _)| after(STAGGER * place, self.clone().dial(at, REFUSAL_DELAY));
+        (0..).zip(addresses).map(dial)
+    }
+
     /// Tries `address` until it has an outcome. A refusal is reported after `delay`.
-    async fn dial(self: Arc<Self>, address: SocketAddr, delay: Duration) {
+    async fn dial(self, address: SocketAddr, delay: Duration) {
         let mut pause = Backoff::millis(1, 500);
         let mut limit = Backoff::millis(3_000, 15_000);
-        self.record(Some(address), "no answer".into());
+        self.record(Some(address), Failure::Silent);
         let outcome = loop {
-            match timeout(limit.step(), self.attempt(address)).await {
+            let mut silence = Failure::Silent;
+            let attempt = async {
+                let opened = TcpSocket::open(address, None).await;
+                let connection = opened.map_err(|error| Failure::of_connect(&error))?;
+                silence = Failure::Stalled;
+                self.record(Some(address), Failure::Stalled);
+                self.greet(connection).await
+            };
+            match timeout(limit.step(), attempt).await {
+                Ok(Ok(Err(refusal))) if matches!(self.target, Target::Possible(_)) => {
+                    self.record(Some(address), Failure::Rejected(refusal.why));
+                }
                 Ok(Ok(outcome)) => break outcome,
-                Ok(Err(error)) => self.record(Some(address), error),
-                Err(_) => self.record(Some(address), "no answer".into()),
+                Ok(Err(failure)) => self.record(Some(address), failure),
+                Err(_) => self.record(Some(address), silence),
             }
             sleep(pause.step()).await;
         };
         if let Err(refusal) = &outcome {
-            self.record(Some(address), refusal.why.clone());
+            self.record(Some(address), Failure::Rejected(refusal.why.clone()));
             sleep(delay).await;
         }
-        let _ = self.outcomes.send(outcome);
+        let _ = self.shared.outcomes.send(outcome);
     }
 
-    /// Connects once. The outer error is temporary, so the caller tries again.
-    async fn attempt(&self, address: SocketAddr) -> Result<Result<TcpSocket, Refusal>, String> {
-        let mut connection = TcpSocket::open(address, None).await.map_err(|e| e.to_string())?;
-        let (Target::Named(credentials) | Target::Published(credentials)) = &self.target else {
+    /// Shakes hands once. The outer error is temporary, so the caller tries again.
+    async fn greet(&self, mut connection: TcpSocket) -> Result<Outcome, Failure> {
+        use Target::{Named, Possible, Published};
+        let (Named(credentials) | Published(credentials) | Possible(credentials)) = &self.target
+        else {
             let refusal = |why| Refusal { is_ringway: false, why };
             return Ok(agent::greet(&mut connection).await.map(|()| connection).map_err(refusal));
         };
@@ -188,12 +270,16 @@ impl Shared {
         let client_hello = ClientHello::Rank(hello);
         let (is_ringway, why) = match handshake::dial(&mut connection, key, &client_hello).await {
             Ok(Answer::Welcome) => return Ok(Ok(connection)),
-            Ok(Answer::Full) => return Err("it has too many connections".into()),
-            Err(error @ handshake::Error::Io(_)) => return Err(error.to_string()),
+            Ok(Answer::Full) => {
+                return Err(Failure::Rejected("it has too many connections".into()));
+            }
+            Err(error @ handshake::Error::Io(_)) => {
+                return Err(Failure::Rejected(error.to_string()));
+            }
             Ok(Answer::OtherJob { .. }) | Err(handshake::Error::Stranger)
-                if matches!(self.target, Target::Published(_)) =>
+                if !matches!(self.target, Named(_)) =>
             {
-                return Err("something other than rank 0 answers there".into());
+                return Err(Failure::Rejected("something other than rank 0 answers there".into()));
             }
             Ok(Answer::OtherJob { label }) => {
                 let (theirs, ours) = (text::printable(&label, MAX_LABEL_BYTES), &hello.label);
@@ -204,8 +290,14 @@ impl Shared {
         Ok(Err(Refusal { is_ringway, why }))
     }
 
-    fn record(&self, address: Option<SocketAddr>, error: String) {
-        self.errors.lock().insert(address, text::printable(&error, MAX_ERROR_BYTES));
+    fn record(&self, address: Option<SocketAddr>, failure: Failure) {
+        self.shared.failures.lock().0.insert((self.source.clone(), address), failure);
+    }
+
+    /// Forgets this source's failures, except at the addresses that are still dialled.
+    fn keep_records(&self, is_dialled: impl Fn(SocketAddr) -> bool) {
+        let failures = &mut self.shared.failures.lock().0;
+        failures.retain(|(source, at), _| *source != self.source || at.is_some_and(&is_dialled));
     }
 }
 
@@ -213,10 +305,17 @@ fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     Ok((host, port).to_socket_addrs()?.collect())
 }
 
-/// Resolves on a thread of its own. tokio's blocking pool would wait at shutdown for a resolver that hangs.
-async fn look_up(host: String, port: u16, resolve: Resolver) -> io::Result<Vec<SocketAddr>> {
+async fn after(delay: Duration, task: impl Future<Output = ()>) {
+    sleep(delay).await;
+    task.await;
+}
+
+/// Runs `call` on a thread of its own. tokio's blocking pool would wait at shutdown for a call that hangs.
+async fn on_a_thread<T: Send + 'static>(
+    name: &str,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     let (done, outcome) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("ringway-resolve".into());
-    thread.spawn(move || drop(done.send(resolve(&host, port))))?;
+    std::thread::Builder::new().name(name.into()).spawn(move || drop(done.send(call())))?;
     outcome.await.map_err(io::Error::other)?
 }

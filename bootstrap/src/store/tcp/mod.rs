@@ -6,6 +6,7 @@
 
 mod client;
 mod dial;
+mod failure;
 mod protocol;
 mod server;
 mod status_port;
@@ -14,6 +15,7 @@ mod tests;
 
 pub use client::{Client, closed_in_order};
 pub use dial::{Dialler, Refusal};
+pub use failure::{Failure, Failures, Source};
 pub use protocol::{Credentials, Nonce};
 pub use server::{Server, listen};
 pub use status_port::keep_port;

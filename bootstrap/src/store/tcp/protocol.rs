@@ -28,6 +28,17 @@ impl Credentials {
         let label = text::printable(job_label, MAX_LABEL_BYTES);
         Self { key: key.clone(), hello: Hello { job, label, nonce } }
     }
+
+    /// The random number that a server with these credentials publishes beside its addresses.
+    pub fn ticket(&self) -> u64 {
+        u128::from_le_bytes(self.hello.nonce) as u64
+    }
+
+    /// Credentials that only the server with that [`ticket`](Self::ticket) accepts, even among jobs with no label.
+    pub fn with_ticket(&self, ticket: u64) -> Self {
+        let job = self.key.digest(&[b"ticket", &self.hello.job, &ticket.to_le_bytes()]);
+        Self { key: self.key.clone(), hello: Hello { job, ..self.hello.clone() } }
+    }
 }
 
 #[derive(Clone, Debug, Encode, Decode)]

@@ -9,6 +9,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use futures_util::future::select_all;
 use parking_lot::Mutex;
 use ringway_base::timer::timeout;
 use ringway_base::{Log, codec};
@@ -17,6 +18,7 @@ use ringway_control::reactor::{Reactor, Task};
 use ringway_control::status::{ClientHello, Starting, StatusServer};
 use ringway_transport::socket::Bound;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -38,7 +40,6 @@ const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Binds the port of a rendezvous at `host`: on loopback if `host` is, and otherwise on every
 /// address of both families, so that the name need not resolve here.
 pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
-    let bind = |address: SocketAddr| Bound::new(address, None)?.with_small_packets();
     match literal(host) {
         Some(ip) if ip.is_loopback() => bind((ip, port).into()),
         _ => bind((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
@@ -48,16 +49,26 @@ pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
     }
 }
 
+fn bind(address: SocketAddr) -> io::Result<Bound> {
+    Bound::new(address, None)?.with_small_packets()
+}
+
 /// A running server. It must be dropped outside its reactor's thread.
 pub struct Server {
     shared: Arc<Shared>,
+    /// Hands further listeners to the task.
+    more: UnboundedSender<Listeners>,
     closed: mpsc::Receiver<()>,
     _task: Task,
 }
 
+type Listeners = Acceptor<ClientHello<Hello>>;
+
 struct Shared {
     store: MemoryStore,
-    hello: Hello,
+    credentials: Credentials,
+    /// The job that a client names if it found this server through the home folder.
+    ticketed_job: [u8; 32],
     max_connections: usize,
     closing: watch::Sender<bool>,
     departed: Mutex<Vec<Nonce>>,
@@ -74,17 +85,21 @@ impl Server {
         size: u32,
         log: &Log,
     ) -> io::Result<Self> {
-        let Credentials { key, hello } = credentials.clone();
-        let shared = Arc::new(Shared::new(hello, size as usize + SPARE_CONNECTIONS, log.clone()));
-        let log = log.clone();
-        let acceptor = reactor.run(async move { Acceptor::new(vec![bound], key, log) })?;
-        let (running, closed) = mpsc::channel();
-        let serving = shared.clone().serve(acceptor, size);
+        let max_connections = size as usize + SPARE_CONNECTIONS;
+        let shared = Arc::new(Shared::new(credentials.clone(), max_connections, log.clone()));
+        let ((running, closed), (more, added)) = (mpsc::channel(), unbounded_channel());
+        let serving = shared.clone().serve(shared.accept(reactor, bound)?, added, size);
         let task = reactor.spawn(async move {
             serving.await;
             drop(running);
         });
-        Ok(Self { shared, closed, _task: task })
+        Ok(Self { shared, more, closed, _task: task })
+    }
+
+    /// Listens at `address` too.
+    pub fn listen_at(&self, reactor: &Reactor, address: SocketAddr) -> io::Result<()> {
+        let acceptor = self.shared.accept(reactor, bind(address)?)?;
+        self.more.send(acceptor).map_err(|_| io::ErrorKind::NotConnected.into())
     }
 
     pub fn store(&self) -> &MemoryStore {
@@ -111,10 +126,11 @@ impl Drop for Server {
 }
 
 impl Shared {
-    fn new(hello: Hello, max_connections: usize, log: Log) -> Self {
+    fn new(credentials: Credentials, max_connections: usize, log: Log) -> Self {
         Self {
             store: MemoryStore::default(),
-            hello,
+            ticketed_job: credentials.with_ticket(credentials.ticket()).hello.job,
+            credentials,
             max_connections,
             closing: watch::Sender::new(false),
             departed: Mutex::default(),
@@ -123,14 +139,29 @@ impl Shared {
         }
     }
 
-    async fn serve(self: Arc<Self>, mut acceptor: Acceptor<ClientHello<Hello>>, size: u32) {
+    fn accept(&self, reactor: &Reactor, bound: Bound) -> io::Result<Listeners> {
+        let (key, log) = (self.credentials.key.clone(), self.log.clone());
+        reactor.run(async move { Acceptor::new(vec![bound], key, log) })
+    }
+
+    async fn serve(
+        self: Arc<Self>,
+        first: Listeners,
+        mut added: UnboundedReceiver<Listeners>,
+        size: u32,
+    ) {
+        let mut acceptors = vec![first];
         let (mut clients, mut status) = (JoinSet::new(), StatusServer::default());
         loop {
             let accepted = tokio::select! {
                 biased;
                 () = self.until_closing() => break,
                 Some(_) = clients.join_next() => continue,
-                accepted = acceptor.next() => accepted,
+                Some(acceptor) = added.recv() => {
+                    acceptors.push(acceptor);
+                    continue;
+                }
+                accepted = next_connection(&mut acceptors) => accepted,
             };
             match accepted.into_rank() {
                 Ok(mut accepted) => match self.refusal(&accepted, clients.len()) {
@@ -146,7 +177,7 @@ impl Shared {
                 }
             }
         }
-        drop(acceptor);
+        drop((acceptors, added));
         let _ =
             timeout(CLOSE_TIMEOUT, async { while clients.join_next().await.is_some() {} }).await;
         clients.shutdown().await;
@@ -157,10 +188,11 @@ impl Shared {
     }
 
     fn refusal(&self, accepted: &Accepted<Hello>, connections: usize) -> Option<Answer> {
-        if accepted.hello.job != self.hello.job {
+        let ours = &self.credentials.hello;
+        if ![ours.job, self.ticketed_job].contains(&accepted.hello.job) {
             let from = accepted.connection.remote;
             self.log.info(format_args!("turned away a rank of another job, from {from}"));
-            return Some(Answer::OtherJob { label: self.hello.label.clone() });
+            return Some(Answer::OtherJob { label: ours.label.clone() });
         }
         (connections >= self.max_connections).then_some(Answer::Full)
     }
@@ -231,13 +263,18 @@ impl Shared {
     }
 }
 
+/// The next proven connection at any of `acceptors`, of which there is at least one. It is cancel-safe.
+async fn next_connection(acceptors: &mut [Listeners]) -> Accepted<ClientHello<Hello>> {
+    select_all(acceptors.iter_mut().map(|acceptor| Box::pin(acceptor.next()))).await.0
+}
+
 /// Serves the requests of `stream` from a store that is nearly full, until one fails.
 #[cfg(fuzzing)]
 pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
     static LOG: std::sync::LazyLock<Log> =
         std::sync::LazyLock::new(|| Log::new(&Default::default(), 0));
-    let hello = Hello { job: [0; 32], label: String::new(), nonce: Nonce::default() };
-    let shared = Shared::new(hello, 1, LOG.clone());
+    let key = ringway_control::handshake::Key::new(None);
+    let shared = Shared::new(Credentials::new(&key, "", Nonce::default()), 1, LOG.clone());
     (2..KEYS_PER_CONNECTION).for_each(|key| drop(shared.store.set(&key.to_string(), &[0; 8])));
     let outcome = shared.serve_requests(&mut stream, &mut false).await;
     assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION);

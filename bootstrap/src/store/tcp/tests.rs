@@ -140,7 +140,7 @@ fn a_hung_resolver_holds_up_neither_the_caller_nor_the_reactor() {
     });
     barrier.wait();
     assert!(dialler.wait(Duration::from_millis(1)).is_none());
-    assert_eq!(dialler.last_errors(), "the resolver has not answered");
+    assert_eq!(dialler.failures().to_string(), "the resolver has not answered");
     drop(dialler);
     drop(fixture);
     barrier.wait();

@@ -1,20 +1,22 @@
-//! What rank 0 publishes: `LABEL,PORT,ADDRESS,ADDRESS...`.
+//! What rank 0 publishes through PMI or in the home folder: `LABEL,PORT,ADDRESS,ADDRESS...`.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use nix::net::if_::if_nametoindex;
-use ringway_transport::interface::Address;
+use ringway_base::Fault;
+use ringway_transport::interface::{self, Address};
 
 use crate::address::parse_port;
 
 /// The launcher stores the advertisement as a port name, and MPICH allows those this many bytes.
-const MAX_BYTES: usize = 255;
+pub const MAX_BYTES: usize = 255;
 /// A link-local address is tried through every interface that has only such an address itself.
 const MAX_TARGETS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Advertisement {
+    /// A random number that no other rank 0 has.
     pub label: u64,
     pub port: u16,
     addresses: Vec<IpAddr>,
@@ -77,6 +79,16 @@ impl fmt::Display for Advertisement {
         write!(f, "{:x},{}", self.label, self.port)?;
         self.addresses.iter().try_for_each(|address| write!(f, ",{address}"))
     }
+}
+
+/// This host's addresses, best first. The user's choice of interfaces does not bind a rendezvous.
+pub fn own_addresses() -> Result<Vec<Address>, Fault> {
+    Ok(interface::Policy::default().select(interface::discover()?, false).addresses)
+}
+
+/// Those of `own` that other hosts may reach.
+pub fn usable(own: &[Address]) -> impl Iterator<Item = IpAddr> {
+    own.iter().filter(|address| address.unused.is_none()).map(|address| address.endpoint.ip)
 }
 
 /// Parses `text` as an advertisement, and checks that a valid one has a target.
