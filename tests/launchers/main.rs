@@ -5,6 +5,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod flux;
+mod home;
 mod mpi;
 mod rank;
 mod sandbox;

@@ -2,7 +2,7 @@
 
 use crate::common::assert_mentions;
 use crate::rank::{Listens, assert_missed, assert_one_job};
-use crate::sandbox::{self, run, start};
+use crate::sandbox::{self, run, split_the_named_network, start};
 
 const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
 const MPIEXEC_ON_BOTH: &str = "mpiexec.mpich -launcher rsh -launcher-exec $HOME/on -hosts h1,h2";
@@ -24,6 +24,12 @@ fn open_mpi_across_hosts_asks_for_an_address() {
         let output = start(&format!("{mpirun} $ONE_RANK")).fail();
         assert_mentions(output, &["4 ranks, but no rendezvous", "-x MASTER_ADDR="]);
         assert_one_job(&run(&format!("{mpirun} -x MASTER_ADDR=h1 $ONE_RANK")), 4, Listens::Network);
+        split_the_named_network();
+        assert_one_job(
+            &run(&format!("{mpirun} -x MASTER_ADDR=node1 $ONE_RANK")),
+            4,
+            Listens::Network,
+        );
     });
 }
 

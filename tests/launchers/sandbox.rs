@@ -11,6 +11,8 @@ use std::{env, fs, thread};
 use crate::common::DEADLINE;
 use crate::rank;
 
+/// Where rank 0 leaves its addresses, in the home folder.
+pub const ADDRESS_FOLDER: &str = ".ringway-rendezvous";
 /// `test` inside the namespaces, and `rank` under a launcher there.
 const ROLE: &str = "TEST_ROLE";
 const NAMESPACES: &str = "--net --mount --uts --ipc --pid --fork --kill-child --mount-proc";
@@ -38,9 +40,13 @@ pub fn skip(lacking: &str) {
 
 /// Starts a shell command. In it, `$ONE_RANK` is a program that acts as [`rank::main`].
 pub fn start(command: &str) -> Running {
+    start_with_input(command, Stdio::null())
+}
+
+pub fn start_with_input(command: &str, input: Stdio) -> Running {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("exec 2>&1\n{command}")]).env(ROLE, "rank");
-    let child = shell.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    let child = shell.stdin(input).stdout(Stdio::piped()).spawn().unwrap();
     println!("$ {command}");
     Running(child)
 }
@@ -49,6 +55,16 @@ pub fn start(command: &str) -> Running {
 #[track_caller]
 pub fn run(command: &str) -> String {
     start(command).succeed()
+}
+
+/// Gives each host a second Ethernet, in one subnet that does not join them. The names node1 and node2 lead there.
+pub fn split_the_named_network() {
+    for n in [1, 2] {
+        run(&format!(
+            "echo 10.8.0.{n} node{n} >>hosts && ./on h{n} 'ip link add eth1 up type veth peer name \
+             edge && ip link set edge up && ip address add 10.8.0.{n}/24 dev eth1'"
+        ));
+    }
 }
 
 pub struct Running(Child);

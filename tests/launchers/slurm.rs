@@ -5,7 +5,7 @@ use std::fs;
 
 use crate::common::assert_mentions;
 use crate::rank::{Listens, assert_missed, assert_one_job};
-use crate::sandbox::{self, run, start};
+use crate::sandbox::{self, ADDRESS_FOLDER, run, split_the_named_network, start};
 
 const CONFIGURATION: &str = "
 ClusterName=test
@@ -22,7 +22,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 NodeName=node[1-2] NodeHostname=h[1-2] NodeAddr=10.9.0.[1-2] CPUs=8
 PartitionName=all Nodes=ALL Default=YES
@@ -37,6 +37,45 @@ fn srun_needs_no_settings() {
         let jobs = [3, 4].map(|size| (size, start(&format!("srun -N 2 -n {size} $ONE_RANK"))));
         for (size, job) in jobs {
             assert_one_job(&job.succeed(), size, Listens::Network);
+        }
+    });
+}
+
+#[test]
+fn srun_works_where_names_are_unknown_or_lead_to_a_split_network() {
+    with_slurm(&[], || {
+        start_slurm();
+        let works = |settings| {
+            assert_one_job(
+                &run(&format!("{settings} srun -N 2 -n 4 $ONE_RANK")),
+                4,
+                Listens::Network,
+            );
+            assert!(!fs::exists(ADDRESS_FOLDER).unwrap());
+        };
+        works("");
+        split_the_named_network();
+        works("");
+        works("MASTER_ADDR=node1 MASTER_PORT=7000");
+        let doctor = format!("srun -N 2 -n 2 {} doctor", env!("CARGO_BIN_EXE_ringway"));
+        // The doctor exits with an error, since it finds the split.
+        assert_mentions(start(&doctor).fail(), &["eth0 joins all 2 hosts", "eth1 joins no two"]);
+        assert!(!fs::exists(ADDRESS_FOLDER).unwrap());
+    });
+}
+
+#[test]
+fn rank_0_need_not_be_on_the_first_host_even_with_no_home() {
+    with_slurm(&[], || {
+        start_slurm();
+        resolve_node_names();
+        let rank = "env -u HOME $ONE_RANK";
+        for job in [
+            format!("srun -w node2 -n 2 {rank} : -w node1 -n 1 {rank}"),
+            format!("salloc -w node2 -n 2 : -w node1 -n 1 srun --het-group=0,1 {rank}"),
+            format!("srun --distribution=arbitrary -w node2,node1,node2 -n 3 {rank}"),
+        ] {
+            assert_one_job(&run(&job), 3, Listens::Network);
         }
     });
 }
@@ -99,7 +138,7 @@ fn with_slurm(more: &[&str], test: fn()) {
     if !nix::unistd::geteuid().is_root() {
         return sandbox::skip("root, for Slurm to call setgroups in a user namespace");
     }
-    let tools = ["munged", "mungekey", "slurmctld", "slurmd", "srun", "sbatch"];
+    let tools = ["munged", "mungekey", "slurmctld", "slurmd", "srun", "sbatch", "salloc"];
     sandbox::with(&[&tools, more].concat(), test);
 }
 

@@ -15,6 +15,7 @@ mod ifname;
 mod late;
 mod layout;
 mod leaks;
+mod meeting;
 mod middleboxes;
 mod names;
 mod outages;

@@ -128,7 +128,7 @@ fn wrong_host(host: &str, failures: &Failures) -> Option<String> {
         Some(_) => host.into(),
         None => format!("{host} resolves to {}, which", list(ips)),
     };
-    Some(format!("{subject} is not an address of rank 0's host; that has {}", list(usable(&own))))
+    Some(format!("{subject} is not an address of rank 0's host (it has {})", list(usable(&own))))
 }
 
 fn blocked() -> String {

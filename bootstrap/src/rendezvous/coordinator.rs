@@ -161,12 +161,16 @@ impl<'a> Coordinator<'a> {
 
     fn on_timeout(&mut self, whose: &Identity, waited: Duration) -> Result<(), Fault> {
         let missing: Vec<_> = self.registry.missing().collect();
+        let causes = match missing.iter().any(|(_, holder)| holder.is_none()) {
+            true => self.reachability.likely_cause(&self.context),
+            false => Vec::new(),
+        };
         if !self.context.allow_missing {
-            let causes = match missing.iter().any(|(_, holder)| holder.is_none()) {
-                true => self.reachability.likely_cause(&self.context),
-                false => Vec::new(),
-            };
             return Err(faults::timed_out(&self.context, &missing, whose, waited, &causes));
+        }
+        if self.round == 0 && !causes.is_empty() {
+            let late = text::ranks(missing.iter().map(|&(rank, _)| rank));
+            self.context.log.warn(format_args!("going on without {late}; {}", causes.join("; ")));
         }
         let late: Vec<_> = missing.iter().map(|&(rank, _)| rank).collect();
         late.into_iter().for_each(|rank| self.registry.exclude(rank));
