@@ -59,13 +59,12 @@ fn rank_0_is_sought_on_every_host_that_may_hold_it() {
     let components = "SLURM_HET_SIZE=3 SLURM_JOB_NODELIST_HET_GROUP_0=z[1-4] \
                       SLURM_JOB_NODELIST_HET_GROUP_1=m[1-2] SLURM_JOB_NODELIST_PACK_GROUP_2=a[1-2]";
     for (hosts, more, expected) in [
-        ("a[1-2],m1,z[3-4]", components, "z3 m1 a1"),
-        ("a[1-2],m2", components, "m2 a1"),
-        ("a[1-2]", components, "a1"),
-        ("a[1-3]", "SLURM_HET_SIZE=2", "a1 a2 a3"),
-        ("a[1-3]", "SLURM_DISTRIBUTION=arbitrary", "a1 a2 a3"),
-        ("a[1-3]", "SLURM_DISTRIBUTION=arbitrary MASTER_ADDR=b", "b"),
-        ("a[1-3]", "SLURM_DISTRIBUTION=cyclic", "a1"),
+        ("a[1-20],m1,z[3-4]", components, "z3 m1 a1"),
+        ("a[1-20],m2", components, "m2 a1"),
+        ("a[1-20]", components, "a1"),
+        ("a[1-20]", "", "a1"),
+        ("a[1-3]", "SLURMD_NODENAME=a2", "a1 127.0.0.1 a3"),
+        ("a[1-3]", "MASTER_ADDR=b", "b"),
     ] {
         let launch = launch(&[STEP, &format!("SLURM_STEP_NODELIST={hosts}"), more]).unwrap();
         let Some(RendezvousAddress::Tcp { host, .. }) = launch.rendezvous else { panic!() };

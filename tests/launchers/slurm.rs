@@ -73,6 +73,9 @@ fn rank_0_need_not_be_on_the_first_host_even_with_no_home() {
         for job in [
             format!("srun -w node2 -n 2 {rank} : -w node1 -n 1 {rank}"),
             format!("salloc -w node2 -n 2 : -w node1 -n 1 srun --het-group=0,1 {rank}"),
+            format!(
+                "salloc -N 2 --ntasks-per-node 2 srun -w node2 -n 2 {rank} : -w node1 -n 1 {rank}"
+            ),
             format!("srun --distribution=arbitrary -w node2,node1,node2 -n 3 {rank}"),
         ] {
             assert_one_job(&run(&job), 3, Listens::Network);

@@ -21,7 +21,7 @@ pub struct Claim {
     pub one_host: bool,
     /// The launcher's own rendezvous. The error counts only if nothing overrides it.
     pub own: Result<Option<RendezvousAddress>, Fault>,
-    /// Other hosts that may hold rank 0, if the host in `own` is a guess.
+    /// Other hosts that may hold rank 0, since the host in `own` may be a guess.
     pub other_hosts: Vec<String>,
     /// A name that no other running job of this user has, if the launcher gives one.
     pub job_id: Option<String>,

@@ -11,6 +11,7 @@ use crate::variables::Variables;
 
 /// Step ids from here up stand for the batch script, salloc's shell and logins to a node.
 const FIRST_SPECIAL_STEP: usize = 0xffff_fff0;
+const LOOPBACK: &str = "127.0.0.1";
 /// A step has no more hosts than ranks.
 const MAX_HOSTS: usize = MAX_WORLD as usize;
 /// The most hosts at which a rank looks for rank 0.
@@ -38,17 +39,20 @@ pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
     let one_host = matches!(&hosts, Ok(Some(hosts)) if hosts.len() == 1);
     let mut candidates = match &hosts {
         // A node's name need not resolve, so it is used only where nothing else would do.
-        _ if one_host => vec!["127.0.0.1".into()],
+        _ if one_host => vec![LOOPBACK.into()],
         Ok(Some(hosts)) => hosts_of_rank_0(variables, hosts),
         _ => Vec::new(),
     }
     .into_iter();
     let tcp = candidates.next().zip(port).map(|(host, port)| RendezvousAddress::Tcp { host, port });
+    // A rank never resolves its own host's name.
+    let own_name = variables.text("SLURMD_NODENAME").ok().flatten();
+    let locally = |host| if Some(&host) == own_name.as_ref() { LOOPBACK.into() } else { host };
     Ok(Some(Claim {
         job_label: ids.map(|(job, step)| format!("slurm {job}.{step}")).unwrap_or_default(),
         one_host,
         own: hosts.map(|_| tcp),
-        other_hosts: candidates.collect(),
+        other_hosts: candidates.map(locally).collect(),
         port,
         advice: "use `srun --mpi=pmi2`, or export MASTER_ADDR as rank 0's host and \
                  MASTER_PORT as a free port there",
@@ -74,9 +78,9 @@ fn hosts_of_rank_0(variables: &Variables, hosts: &[String]) -> Vec<String> {
             (0..components).filter_map(|index| first_in_component(variables, index, hosts)),
         );
     }
-    let is_unknown =
-        distribution.starts_with("arbitrary") || (components > 1 && candidates.is_empty());
-    candidates.extend(&hosts[..if is_unknown { hosts.len() } else { 1 }]);
+    // Nothing marks a heterogeneous step within an ordinary job, so all hosts count wherever they are few.
+    let try_all = hosts.len() <= MAX_CANDIDATES || distribution.starts_with("arbitrary");
+    candidates.extend(if try_all { hosts } else { &hosts[..1] });
     let mut seen = HashSet::new();
     candidates.into_iter().filter(|&host| seen.insert(host)).take(MAX_CANDIDATES).cloned().collect()
 }

@@ -24,9 +24,6 @@ pub fn no_connection(context: &Context<'_>, failures: &Failures) -> Vec<String> 
             ),
         });
     }
-    if !context.fallbacks.other_hosts.is_empty() {
-        lines.push("Slurm does not say which host holds rank 0 in such a step".into());
-    }
     lines
 }
 

@@ -43,7 +43,14 @@ fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
     static LOG: LazyLock<Log> = LazyLock::new(|| Log::new(&Filter::parse("off").unwrap(), 0));
     let store = Script { size, left: Mutex::new(bytes.into()), announcement: Mutex::default() };
     let rendezvous = Some(RendezvousAddress::Store(Arc::new(store)));
-    let launch = Launch { rank, size, rendezvous, job_label: String::new(), one_host: false, fallbacks: Default::default() };
+    let launch = Launch {
+        rank,
+        size,
+        rendezvous,
+        job_label: String::new(),
+        one_host: false,
+        fallbacks: Default::default(),
+    };
     let options = RendezvousOptions {
         launch: &launch,
         key: &Key::new(None),

@@ -33,6 +33,8 @@ const MAX_ADDRESSES: usize = 16;
 const REFUSAL_DELAY: Duration = Duration::from_secs(1);
 /// The delay between dialling one address or host and the next. It saves rank 0 most needless connections.
 const STAGGER: Duration = Duration::from_millis(50);
+/// Rank 0 is usually on the host that the rendezvous address names, so that one gets a head start.
+const OTHER_HOSTS_DELAY: Duration = Duration::from_secs(1);
 
 /// Attempts to connect, repeated until one is welcomed or refused.
 pub struct Dialler {
@@ -121,11 +123,11 @@ impl Dialler {
         port: u16,
         credentials: &Credentials,
     ) {
-        for (place, host) in (1..).zip(hosts) {
+        for (place, host) in (0..).zip(hosts) {
             let target = Target::Possible(credentials.clone());
             let attempts = self.attempts(Source::OtherHost(host.clone()), target);
             let dialling = attempts.dial_host(host.clone(), port, Arc::new(resolve));
-            self.tasks.push(reactor.spawn(after(STAGGER * place, dialling)));
+            self.tasks.push(reactor.spawn(after(OTHER_HOSTS_DELAY + STAGGER * place, dialling)));
         }
     }
 
