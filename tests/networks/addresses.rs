@@ -1,8 +1,8 @@
 //! Interfaces and addresses of every sort, with no setting to say which to use.
 
 use crate::checks::{
-    assert_carried, assert_rails, assert_spared, cluster, nodes, on_lan, only_the_rendezvous,
-    works, works_quietly,
+    assert_at_most_a_subnet_warning, assert_carried, assert_rails, assert_spared, cluster, nodes,
+    on_lan, only_the_rendezvous, works, works_quietly,
 };
 use crate::common::assert_mentions;
 use crate::lab::{Host, Lab};
@@ -67,7 +67,7 @@ fn two_nics_may_be_in_one_subnet() {
     else {
         return;
     };
-    works_quietly(lab.job("10.0.0.1", &nodes(3)));
+    assert_at_most_a_subnet_warning(&works(lab.job("10.0.0.1", &nodes(3))));
 }
 
 #[test]

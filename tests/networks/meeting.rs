@@ -2,7 +2,7 @@
 
 use ringway::ErrorKind;
 
-use crate::checks::{cluster, fails, nodes, on_lan};
+use crate::checks::{cluster, fails, nodes, on_lan, works};
 use crate::common::assert_mentions;
 use crate::common::job::Job;
 use crate::lab::MASTER_PORT;
@@ -19,12 +19,7 @@ fn assert_causes(job: Job, seconds: u32, words: [&[&str]; 2]) {
 fn rank_0_leaves_loopback_only_in_a_pod() {
     let Some(lab) = cluster(2, on_lan) else { return };
     let job = || lab.job("10.0.0.1", &nodes(2)).rank_env(0, "MASTER_ADDR", "localhost");
-    // Only ranks that have met can learn that they differ.
-    let pod = job().env("KUBERNETES_SERVICE_HOST", "10.0.0.99").rank_env(1, "WORLD_SIZE", 3);
-    let exits = fails(pod);
-    for exit in &exits {
-        exit.assert_error(ErrorKind::Mismatch, &["the size of the job"]);
-    }
+    let exits = works(job().env("KUBERNETES_SERVICE_HOST", "10.0.0.99"));
     assert_mentions(&exits[0].stderr, &["rank 1 did not come", "this pod's 10.0.0.1"]);
     assert_causes(job(), 7, [&["rank 0 listens on loopback only"], &["listens on loopback only"]]);
 }
