@@ -1,6 +1,5 @@
 //! Adding rails to a link. The rank that dialled the link's first connection dials the others.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -8,7 +7,7 @@ use ringway_base::os;
 use ringway_transport::connection::Connection;
 use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
-use ringway_transport::rails::{MAX_RAILS, Striped};
+use ringway_transport::rails::{Estimate, MAX_RAILS, Striped};
 use ringway_transport::tcp::TcpConnection;
 use tokio::sync::mpsc;
 
@@ -61,13 +60,11 @@ pub(crate) async fn connect(
     }
 
     let used = [&first].into_iter().chain(&further).map(|rail| rail.rail.clone()).collect();
-    let hosts = [dialler.me, peer].map(|rank| dialler.roster.member(rank).host);
-    let rails = [first].into_iter().chain(further).map(|Proven { connection, path, .. }| {
-        let ends = hosts.into_iter().zip([connection.local, connection.remote]);
-        let speeds = ends.filter_map(|(host, address)| dialler.expected_mbps(host, address.ip()));
-        let mbps = speeds.min().unwrap_or(ASSUMED_MBPS);
-        TcpConnection::new(connection, path).map(|connection| (connection, mbps))
-    });
+    let rails =
+        [first].into_iter().chain(further).map(|Proven { connection, path, rail, .. }| {
+            TcpConnection::new(connection, path)
+                .map(|connection| (connection, dialler.estimate(peer, &rail)))
+        });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
     if rails.len() == 1 {
         return Ok((Box::new(rails.remove(0).0), used));
@@ -108,15 +105,20 @@ impl Dialler {
         !self.is_local(peer) && (self.streams(peer) > 1 || self.topology.get().is_some_and(several))
     }
 
-    /// The speed of a host's interface that has `ip`: as it was measured, or else as it claims.
-    fn expected_mbps(&self, host: u32, ip: IpAddr) -> Option<u32> {
-        let endpoints = &self.roster.hosts[host as usize].endpoints;
-        let index = endpoints.iter().position(|end| end.ip == ip)?;
-        let claim = Some(endpoints[index].mbps).filter(|&mbps| mbps > 0);
-        match self.speeds.get().and_then(|speeds| speeds.of(host, index)) {
-            Some(speed) if speed.mbps < MOST_MBPS => Some(speed.mbps),
-            Some(speed) => claim.max(Some(speed.mbps)),
-            None => claim,
+    /// The speed of a rail as it was measured; or as its interfaces report it, if it was too fast to measure.
+    fn estimate(&self, peer: u32, rail: &Rail) -> Estimate {
+        let ends =
+            [(self.me, rail.local), (peer, rail.remote)].into_iter().filter_map(|(rank, ip)| {
+                let endpoints = &self.roster.host(rank).endpoints;
+                let index = endpoints.iter().position(|end| end.ip == ip)?;
+                let speed =
+                    self.speeds.get().and_then(|all| all.of(self.roster.member(rank).host, index));
+                Some((speed.map(|speed| speed.mbps), endpoints[index].mbps))
+            });
+        let claimed = ends.clone().map(|(_, mbps)| mbps).filter(|&mbps| mbps > 0).min();
+        match ends.filter_map(|(measured, _)| measured).min() {
+            Some(mbps) if mbps < MOST_MBPS => Estimate::Measured(mbps),
+            measured => Estimate::Nominal(claimed.max(measured).unwrap_or(ASSUMED_MBPS)),
         }
     }
 

@@ -141,7 +141,8 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
         | (Collective::Broadcast | Collective::Reduce, Algorithm::Nested) => (1, 4),
         // Every level has to be busy at once, so there are as many windows as a rank may hold.
         (_, Algorithm::Nested) => {
-            let segments = (ranks / 4).clamp(2, 8);
+            // Behind a gateway, interfaces are idle while the first window goes up the tree and the last comes down.
+            let segments = (ranks / 4).clamp(if shape.hierarchy.is_bridged() { 1 } else { 2 }, 8);
             return Choice {
                 algorithm,
                 window_bytes: segments * segment,

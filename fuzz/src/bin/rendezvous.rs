@@ -13,9 +13,9 @@ use ringway_bootstrap::{Launch, Rendezvous, RendezvousAddress, RendezvousOptions
 use ringway_control::Roster;
 use ringway_control::handshake::Key;
 use ringway_control::layout::Layout;
-use ringway_control::speeds::{Speed, Speeds, Trial, timing};
 use ringway_control::reactor::Reactor;
 use ringway_control::roster::{Host, Member, Profile};
+use ringway_control::speeds::{Speed, Speeds, Trial, timing};
 use ringway_control::topology::{Topology, TopologyBuilder, fuzz_report};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::interface::{Class, Endpoint};
@@ -143,7 +143,7 @@ fn valid_roster(size: u32, input: &mut Input<'_>) -> Roster {
         class: Class::Plain,
         preference: 0,
         tie: Default::default(),
-is_tunnel: false,
+        is_tunnel: false,
     };
     let host = |stack: u32| Host {
         island: 0,

@@ -120,7 +120,7 @@ fn host() -> Vec<Address> {
             class,
             preference: 0,
             tie: Default::default(),
-is_tunnel: false,
+            is_tunnel: false,
         },
         label: label.into(),
         fleeting: false,

@@ -13,6 +13,8 @@ pub const MAX_RAILS: usize = 16;
 const AVERAGING_SECONDS: f64 = 0.25;
 /// The speed that an interface reports counts as a measurement over this much time.
 const NOMINAL_SECONDS: f64 = 0.002;
+/// The same for a speed that was measured at start-up. It must outweigh one delayed acknowledgement of 40 ms.
+const MEASURED_SECONDS: f64 = 0.1;
 /// A rail that is this many times slower than the fastest delays more than it helps, and is suspended.
 const SUSPEND_RATIO: f64 = 16.0;
 /// How long a rail stays suspended before it is tried again. A try delays the stream, so each suspension is four
@@ -25,6 +27,15 @@ const FIRST_WINDOW_BYTES: f64 = (32 << 10) as f64;
 const LEAST_SHARE_BYTES: f64 = (4 << 10) as f64;
 /// The size of message by which the quickest rail is chosen.
 const TYPICAL_BYTES: f64 = (4 << 10) as f64;
+
+/// What is known of a rail's speed before it has carried anything, in Mbit/s.
+#[derive(Clone, Copy, Debug)]
+pub enum Estimate {
+    /// What its interfaces report.
+    Nominal(u32),
+    /// What start-up has measured.
+    Measured(u32),
+}
 
 /// The measured speed and backlog of one rail.
 #[derive(Debug)]
@@ -40,14 +51,17 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    /// `mbps` is the speed that the rail's interfaces report.
-    pub(super) fn new(mbps: u32, now: Delivery) -> Self {
-        let bytes = f64::from(mbps.max(1)) * 125_000.0 * NOMINAL_SECONDS;
+    pub(super) fn new(estimate: Estimate, now: Delivery) -> Self {
+        let (mbps, seconds) = match estimate {
+            Estimate::Nominal(mbps) => (mbps, NOMINAL_SECONDS),
+            Estimate::Measured(mbps) => (mbps, MEASURED_SECONDS),
+        };
+        let bytes = f64::from(mbps.max(1)) * 125_000.0 * seconds;
         Self {
             last: now,
             written: now.acknowledged,
             bytes,
-            seconds: NOMINAL_SECONDS,
+            seconds,
             window: FIRST_WINDOW_BYTES,
             suspended_at: None,
             suspension: FIRST_SUSPENSION,

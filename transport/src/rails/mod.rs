@@ -9,7 +9,7 @@ mod striped;
 #[cfg(test)]
 mod tests;
 
-pub use balance::MAX_RAILS;
+pub use balance::{Estimate, MAX_RAILS};
 #[cfg(fuzzing)]
 pub use striped::Rail;
 pub use striped::Striped;

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use super::balance::{self, MAX_RAILS, Meter};
+use super::balance::{self, Estimate, MAX_RAILS, Meter};
 use crate::connection::{
     Batching, ByteStream, Connection, Medium, PathHealth, PathInfo, RailTraffic, Readiness,
 };
@@ -72,10 +72,10 @@ impl Rail for TcpConnection {
 }
 
 impl<R: Rail> Striped<R> {
-    /// Both ends must list the rails in the same order. Each rail comes with its interfaces' reported speed in
-    /// Mbit/s.
-    pub fn new(rails: Vec<(R, u32)>) -> Self {
-        let meters = rails.iter().map(|(rail, mbps)| Meter::new(*mbps, rail.delivery())).collect();
+    /// Both ends must list the rails in the same order.
+    pub fn new(rails: Vec<(R, Estimate)>) -> Self {
+        let meters =
+            rails.iter().map(|(rail, speed)| Meter::new(*speed, rail.delivery())).collect();
         let rails: Vec<_> = rails.into_iter().map(|(rail, _)| rail).collect();
         let paths: Vec<_> = rails.iter().map(PathInfo::path).collect();
         let idle = |path| RailTraffic {

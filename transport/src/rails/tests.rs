@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::Estimate::{Measured, Nominal};
 use super::balance::{Meter, quickest, share};
 use super::striped::{Rail, Striped};
 use crate::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
@@ -69,7 +70,7 @@ fn striped(capacities: &[usize]) -> Striped<Pipe> {
     Striped::new(
         capacities
             .iter()
-            .map(|&capacity| (Pipe { state: Arc::default(), capacity }, 1000))
+            .map(|&capacity| (Pipe { state: Arc::default(), capacity }, Nominal(1000)))
             .collect(),
     )
 }
@@ -115,8 +116,9 @@ proptest! {
 #[test]
 fn a_rail_that_does_not_exist_is_an_error() {
     let pipe = Pipe { state: Arc::new(Mutex::new(([1, 0, 0, 2].into(), 0))), capacity: 9 };
-    let error =
-        Striped::new(vec![(pipe.clone(), 1), (pipe, 1)]).read(&mut [], &mut [0]).unwrap_err();
+    let error = Striped::new(vec![(pipe.clone(), Nominal(1)), (pipe, Nominal(1))])
+        .read(&mut [], &mut [0])
+        .unwrap_err();
     assert_eq!(error.to_string(), "the peer named rail 2 of 2");
 }
 
@@ -125,7 +127,8 @@ fn a_rail_that_does_not_exist_is_an_error() {
 fn transfer(mbps: &[f64]) -> (f64, Vec<Meter>) {
     const ROUND: usize = 256 << 10;
     let (start, mut now) = (Instant::now(), 0.0);
-    let mut meters: Vec<_> = mbps.iter().map(|_| Meter::new(10_000, Delivery::default())).collect();
+    let mut meters: Vec<_> =
+        mbps.iter().map(|_| Meter::new(Nominal(10_000), Delivery::default())).collect();
     // For each rail, its bytes so far and when it will have delivered them.
     let (mut rails, mut arrivals) = (vec![(0.0, 0.0f64); mbps.len()], Vec::<f64>::new());
     while arrivals.len() < 10_000 {
@@ -167,4 +170,14 @@ fn a_very_slow_rail_costs_next_to_nothing_and_gets_no_small_messages() {
         assert!(speed > 0.97 * mbps[fast], "{speed} of {mbps:?}");
         assert_eq!(quickest(&meters), fast);
     }
+}
+
+#[test]
+fn one_delayed_acknowledgement_does_not_suspend_a_rail_that_was_measured() {
+    let mut meters = [1000, 250].map(|mbps| Meter::new(Measured(mbps), Delivery::default()));
+    let late =
+        Delivery { acknowledged: 32 << 10, busy: Duration::from_millis(40), ..Delivery::default() };
+    meters[1].wrote(32 << 10);
+    meters[1].read(late, false);
+    assert!(share(&mut meters, 32 << 10, Instant::now())[1] > 4 << 10);
 }

@@ -6,7 +6,7 @@ use std::io::IoSlice;
 use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::connection::ByteStream;
-use ringway_transport::rails::{MAX_RAILS, Striped};
+use ringway_transport::rails::{Estimate, MAX_RAILS, Striped};
 use ringway_transport::{shm, verbs};
 
 /// Bytes arrive whole until the memory has been overwritten. After that, a read still stays within the ring.
@@ -60,7 +60,8 @@ pub fn rails(input: &mut Input<'_>) {
         pipe.bytes().extend(bytes);
         pipe
     }));
-    let rail = |pipe| (PipeConnection::new(pipe, &Pipe::default(), step_bytes), 1000);
+    let rail =
+        |pipe| (PipeConnection::new(pipe, &Pipe::default(), step_bytes), Estimate::Nominal(1000));
     let mut striped = Striped::new(pipes.iter().map(rail).collect());
     let unread = || pipes.iter().map(|pipe| pipe.bytes().len()).sum::<usize>();
     let mut stream = Vec::new();

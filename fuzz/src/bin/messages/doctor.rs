@@ -64,7 +64,7 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
         class: input.pick(&[Class::Plain, Class::Internal]),
         preference: 0,
         tie: Default::default(),
-is_tunnel: false,
+        is_tunnel: false,
     };
     let endpoints = Vec::from_iter((0..count).map(endpoint));
     let resolved = Vec::from_iter(endpoints.get(input.below(3)).map(|endpoint| endpoint.ip));
