@@ -181,6 +181,12 @@ impl TcpSocket {
         crate::sys::Delivery::of(&self.stream).least_round_trip
     }
 
+    /// Limits the bytes that are queued or in flight to about `bytes`.
+    pub fn limit_sending(&self, bytes: usize) {
+        // The kernel doubles it, to allow for its own records.
+        let _ = SockRef::from(&self.stream).set_send_buffer_size(bytes / 2);
+    }
+
     /// Makes closing the socket reset the connection, and discard unsent bytes.
     pub fn reset_on_close(&self) {
         let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));

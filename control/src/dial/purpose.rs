@@ -15,8 +15,8 @@ pub enum Purpose {
     Hop(u64),
     /// A further rail of a link: the nonce that the other end gave, and its number.
     Rail(u64, u8),
-    /// Only to time the bytes that the listener then sends.
-    Timing,
+    /// Only to time the bytes that the listener then sends. It is true if a rough figure will do.
+    Timing(bool),
     /// Only to see how it ends.
     Sentinel,
     /// Only to see that an RDMA route works.

@@ -318,8 +318,8 @@ impl Service {
                     async move { drop(path_probes::run_verbs_trial(&dialler, proven).await) };
                 self.trials.insert(peer, Task::spawn(trial));
             }
-            Purpose::Timing => {
-                self.trials.insert(peer, Task::spawn(timing::send(proven.connection)));
+            Purpose::Timing(is_rough) => {
+                self.trials.insert(peer, Task::spawn(timing::send(proven.connection, is_rough)));
             }
             Purpose::Probe | Purpose::Hop(_) => {}
         }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ringway_base::Fault;
 use ringway_transport::interface::Endpoint;
 
-use super::{Best, CLEARLY, Measure, Speed, Trial};
+use super::{Best, CLEARLY, LEAST_MBPS, MOST_MBPS, Measure, Speed, Trial};
 use crate::Roster;
 use crate::topology::Topology;
 
@@ -122,8 +122,12 @@ impl Speeds {
             let (Speed { mbps, round_trip_us }, (host, endpoint)) = ((*speed)?, members[0]);
             let nic = roster.hosts[host as usize].endpoints[endpoint].way();
             let hosts = crate::topology::names(members.iter().map(|(host, _)| *host), roster);
-            let or_more = if mbps == super::MOST_MBPS { " or more" } else { "" };
-            Some(format!("{nic} of {hosts}: {mbps} Mbit/s{or_more}, round trip {round_trip_us} us"))
+            let bound = match mbps {
+                LEAST_MBPS => " or less",
+                MOST_MBPS => " or more",
+                _ => "",
+            };
+            Some(format!("{nic} of {hosts}: {mbps} Mbit/s{bound}, round trip {round_trip_us} us"))
         };
         self.kinds.iter().filter_map(line).take(16).collect()
     }

@@ -19,13 +19,15 @@ pub use self::interfaces::Speeds;
 pub(crate) const CLEARLY: u32 = 3;
 /// Faster paths all count as this fast, since the processor, and not the network, then limits one TCP connection.
 pub(crate) const MOST_MBPS: u32 = 12_000;
+/// Slower paths all count as this slow, since they deliver too little during a trial to be told apart.
+const LEAST_MBPS: u32 = 15;
 /// Round trips that differ by less than this count as equal.
 const ROUND_TRIP_NOISE_US: u32 = 250;
 
 /// What a path delivers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Speed {
-    /// Its throughput in Mbit/s, from 1 to `MOST_MBPS`.
+    /// Its throughput in Mbit/s, from `LEAST_MBPS` to `MOST_MBPS`.
     pub mbps: u32,
     /// Its shortest round trip.
     pub round_trip_us: u32,

@@ -1,23 +1,26 @@
 //! Timing one path. The dialler receives, so that a proxy's buffers cannot flatter the result.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::{OptionFuture, join_all};
 use ringway_base::timer::{timeout, timeout_at};
 use ringway_base::{Fault, FaultKind, clock, codec};
 use ringway_transport::socket::TcpSocket;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 
-use super::{MOST_MBPS, Speed, Trial};
+use super::{LEAST_MBPS, MOST_MBPS, Speed, Trial};
 use crate::Roster;
-use crate::dial::{DialLimits, Dialler, Progress, Purpose};
+use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose};
 use crate::path::Candidate;
 use crate::reactor::Reactor;
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// How long a rough and a careful trial may last. A long path gets some round trips more, for TCP's slow start.
 const ROUGH_LIMIT: Duration = Duration::from_millis(15);
-const CAREFUL_LIMIT: Duration = Duration::from_millis(100);
+const CAREFUL_LIMIT: Duration = Duration::from_millis(60);
 const ROUND_TRIPS: u32 = 16;
 const LONGEST_SLOW_START: Duration = Duration::from_millis(250);
 /// A rough trial ends once this much has arrived. A careful one also lasts for at least `CAREFUL_TIME`.
@@ -27,10 +30,15 @@ const CAREFUL_TIME: Duration = Duration::from_millis(20);
 const WARM_UP_BYTES: usize = 384 << 10;
 /// A stretch of the transfer counts on its own if it is long enough that a burst cannot dominate it.
 const STRETCH_BYTES: usize = 1 << 20;
+/// What may be in flight on a short path. It is still queued in the network when the trial ends, and delays the next.
+const ROUGH_FLIGHT_BYTES: usize = 128 << 10;
+const CAREFUL_FLIGHT_BYTES: usize = 384 << 10;
 const LIMITS: DialLimits =
     DialLimits { hedged: true, ..DialLimits::new(Duration::from_secs(2), Duration::from_secs(4)) };
 /// How long the receiver waits for the first byte, and the longest that a sender sends.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a sender waits for its turn.
+const LONGEST_TURN_WAIT: Duration = Duration::from_secs(60);
 
 /// Runs this rank's part of `trials`, which is none unless it is its host's first rank, and returns its report.
 pub fn run(reactor: &Reactor, dialler: &Arc<Dialler>, trials: &[Trial]) -> Vec<u8> {
@@ -39,8 +47,13 @@ pub fn run(reactor: &Reactor, dialler: &Arc<Dialler>, trials: &[Trial]) -> Vec<u
     let (ours, dialler) = (Vec::from_iter(trials.iter().filter(is_ours).copied()), dialler.clone());
     codec::encode(&reactor.run(async move {
         let mut samples = Vec::new();
-        for trial in ours {
-            samples.push(time(&dialler, first_ranks[trial.peer as usize], trial).await);
+        // Rough trials load every interface, and a handshake would wait in their queues. So they are dialled together.
+        for batch in ours.chunk_by(|one, next| one.is_rough && next.is_rough) {
+            let dial = |trial: &Trial| dial(&dialler, first_ranks[trial.peer as usize], *trial);
+            for (trial, proven) in batch.iter().zip(join_all(batch.iter().map(dial)).await) {
+                let timed = proven.map(|proven| time(&dialler, proven, trial.is_rough));
+                samples.push(OptionFuture::from(timed).await.flatten());
+            }
         }
         samples
     }))
@@ -59,7 +72,7 @@ pub fn merge(reports: &[Vec<u8>], trials: &[Trial], roster: &Roster) -> Vec<u8> 
 
 /// Reads the samples of `trials` that [`merge`] has made.
 pub fn decode(bytes: &[u8], trials: &[Trial]) -> Result<Vec<Option<Speed>>, Fault> {
-    let is_sound = |speed: &Speed| (1..=MOST_MBPS).contains(&speed.mbps);
+    let is_sound = |speed: &Speed| (LEAST_MBPS..=MOST_MBPS).contains(&speed.mbps);
     let fits = |samples: &Vec<Option<Speed>>| {
         samples.len() == trials.len() && samples.iter().flatten().all(is_sound)
     };
@@ -67,8 +80,14 @@ pub fn decode(bytes: &[u8], trials: &[Trial]) -> Result<Vec<Option<Speed>>, Faul
     codec::decode(bytes).ok().filter(fits).ok_or_else(malformed)
 }
 
-/// The listener's part. It ends when the dialler resets the connection.
-pub(crate) async fn send(mut connection: TcpSocket) {
+/// The listener's part. It sends from the dialler's first byte until the dialler resets the connection.
+pub(crate) async fn send(mut connection: TcpSocket, is_rough: bool) {
+    let flight_bytes = if is_rough { ROUGH_FLIGHT_BYTES } else { CAREFUL_FLIGHT_BYTES };
+    if connection.least_round_trip().as_micros() * u128::from(MOST_MBPS / 8) <= flight_bytes as u128
+    {
+        connection.limit_sending(flight_bytes);
+    }
+    let Ok(Ok(_)) = timeout(LONGEST_TURN_WAIT, connection.read_u8()).await else { return };
     let chunk = vec![0; CHUNK_BYTES];
     let sending = async {
         while connection.write_all(&chunk).await.is_ok() {
@@ -79,7 +98,7 @@ pub(crate) async fn send(mut connection: TcpSocket) {
     let _ = timeout(PATIENCE, sending).await;
 }
 
-async fn time(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Speed> {
+async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Proven> {
     let suits = |way: &Candidate| {
         trial.ends.is_none_or(|(from, to)| {
             let nic = &dialler.endpoints()[from].nic;
@@ -87,31 +106,38 @@ async fn time(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Speed> {
         })
     };
     let way = dialler.proven_candidates(peer).into_iter().find(suits)?;
-    let dialled = dialler.dial(peer, Purpose::Timing, &way, LIMITS, &Progress::default()).await;
-    let mut connection = dialled.ok()?.connection;
+    dialler
+        .dial(peer, Purpose::Timing(trial.is_rough), &way, LIMITS, &Progress::default())
+        .await
+        .ok()
+}
+
+async fn time(dialler: &Dialler, proven: Proven, is_rough: bool) -> Option<Speed> {
+    let Proven { peer, mut connection, path, .. } = proven;
     connection.reset_on_close();
     let round_trip = connection.least_round_trip();
-    let mbps = receive(&mut connection, round_trip, trial.is_rough).await?;
-    dialler.log.debug(format_args!(
-        "{mbps} Mbit/s from rank {peer} over {}",
-        way.describe(dialler.endpoints())
-    ));
+    let mbps = receive(&mut connection, round_trip, is_rough).await?;
+    dialler.log.debug(format_args!("{mbps} Mbit/s from rank {peer} over {path}"));
     Some(Speed { mbps, round_trip_us: round_trip.as_micros().try_into().unwrap_or(u32::MAX) })
 }
 
 async fn receive(connection: &mut TcpSocket, round_trip: Duration, is_rough: bool) -> Option<u32> {
     let mut chunk = vec![0; CHUNK_BYTES];
+    connection.write_u8(0).await.ok()?;
     timeout(PATIENCE, connection.read_u8()).await.ok()?.ok()?;
     let limit = if is_rough { ROUGH_LIMIT } else { CAREFUL_LIMIT };
     let (began, slow_start) = (clock::now(), (ROUND_TRIPS * round_trip).min(LONGEST_SLOW_START));
     let (deadline, mut transfer) = (began + limit + slow_start, Transfer::new(began));
     loop {
-        let before = clock::now();
-        let length = match timeout_at(deadline, connection.read(&mut chunk)).await {
-            Ok(read) => read.ok().filter(|&length| length > 0)?,
-            Err(_) => 0,
+        let read = poll_fn(|context| {
+            let (before, mut buffer) = (clock::now(), ReadBuf::new(&mut chunk));
+            let polled = Pin::new(&mut *connection).poll_read(context, &mut buffer);
+            polled.map_ok(|()| (before, buffer.filled().len()))
+        });
+        let Ok(read) = timeout_at(deadline, read).await else {
+            return Some(transfer.mbps(clock::now()));
         };
-        let now = clock::now();
+        let ((before, length), now) = (read.ok().filter(|read| read.1 > 0)?, clock::now());
         transfer.note(length, length < CHUNK_BYTES, before, now);
         let has_lasted =
             is_rough || now >= began + CAREFUL_TIME.max(slow_start) || transfer.best >= MOST_MBPS;
@@ -127,18 +153,20 @@ struct Transfer {
     bytes: usize,
     /// How many bytes had arrived whenever the socket was emptied, and a time no later than that.
     starts: Vec<(usize, Instant)>,
+    /// When the last bytes had arrived.
+    last: Instant,
     /// The speed of the fastest stretch, in Mbit/s.
     best: u32,
 }
 
 impl Transfer {
     fn new(began: Instant) -> Self {
-        Self { bytes: 0, starts: vec![(0, began)], best: 0 }
+        Self { bytes: 0, starts: vec![(0, began)], last: began, best: 0 }
     }
 
     /// Notes a read that began at `before` and has ended by `now`.
     fn note(&mut self, length: usize, has_emptied: bool, before: Instant, now: Instant) {
-        self.bytes += length;
+        (self.bytes, self.last) = (self.bytes + length, now);
         let far_enough = self.starts.partition_point(|start| start.0 + STRETCH_BYTES <= self.bytes);
         if let Some(&start) = self.starts[..far_enough].last().filter(|s| s.0 >= WARM_UP_BYTES) {
             self.best = self.best.max(self.mbps_since(start, now));
@@ -150,7 +178,9 @@ impl Transfer {
     fn mbps(&self, now: Instant) -> u32 {
         let half = (now - self.starts[0].1) / 2;
         let early = self.starts.partition_point(|start| start.1 + half <= now);
-        self.best.max(self.mbps_since(self.starts[early - 1], now)).clamp(1, MOST_MBPS)
+        // A slow path delivers in batches, so the wait for the next one does not count.
+        let end = if self.last + half / 2 >= now { self.last } else { now };
+        self.best.max(self.mbps_since(self.starts[early - 1], end)).clamp(LEAST_MBPS, MOST_MBPS)
     }
 
     fn mbps_since(&self, (bytes, since): (usize, Instant), now: Instant) -> u32 {
@@ -181,7 +211,7 @@ mod tests {
 
     #[test]
     fn neither_a_burst_nor_a_reader_that_is_held_up_makes_a_path_look_faster() {
-        for mbps in [10, 200, 1000] {
+        for mbps in [20, 200, 1000] {
             for held_up in [0..0, 5..12, 10..60, 45..99] {
                 assert_eq!(measure(mbps, 100, held_up.clone()), mbps as u32, "{held_up:?}");
             }

@@ -200,7 +200,7 @@ fn measure(roster: &Roster, topology: &Topology, input: &mut Input<'_>) -> Resul
     let mut measure = |trials: &[Trial]| {
         let report = |_| {
             let sample = |_| {
-                let mbps = input.pick(&[1000, 1, 12_000, 100, 0, u32::MAX]);
+                let mbps = input.pick(&[1000, 15, 12_000, 100, 0, u32::MAX]);
                 Some(Speed { mbps, round_trip_us: input.pick(&[30, 0, u32::MAX]) })
             };
             let mut report = codec::encode(&Vec::from_iter(trials.iter().map(sample)));
