@@ -7,17 +7,19 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, FuturesUnordered};
 use ringway_base::timer::sleep_until;
 use ringway_base::{Fault, clock, codec, os};
-use ringway_transport::interface::Endpoint;
+use ringway_transport::interface::{Endpoint, MAX_ENDPOINTS};
 
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Stage};
 use crate::path::{Candidate, DialError};
 use crate::reactor::Reactor;
+use crate::sets::Sets;
 use crate::topology::{Probe, Topology};
 
 /// About how many probes a host has open at once.
-const MAX_OPEN: usize = 128;
-/// The most failures that a host reports in a round. It reports every success.
+const MAX_OPEN: usize = 256;
+/// The most failures that a host reports in a round, and the most successes that it reports for one pair.
 const MAX_FAILURES: usize = 256;
+const MAX_SUCCESSES: usize = 40;
 /// How long a pair's other candidates get once one has worked. A dead network delays start-up by this much.
 const STRAGGLERS: Duration = Duration::from_millis(250);
 /// A tied candidate's head start over its untied twin.
@@ -44,7 +46,8 @@ pub fn probe_round(
         let peers = so_far.targets(host, roster).into_iter().filter_map(first_rank);
         plan.extend(peers.map(|peer| (peer, dialler.candidates(peer))));
     }
-    let widest = plan.iter().map(|(_, candidates)| candidates.len()).max().unwrap_or(0).max(1);
+    let tied = |candidates: &[Candidate]| candidates.iter().filter(|one| !one.is_untied).count();
+    let widest = plan.iter().map(|(_, candidates)| tied(candidates)).max().unwrap_or(0).max(1);
     let at_once = plan.len().min(MAX_OPEN / widest).max(1);
     // Other hosts may open as many connections to this one.
     os::reserve_descriptors(2 * (at_once * widest) as u64)?;
@@ -144,7 +147,47 @@ async fn probe(
         let failure = outcome.map_or_else(|| Some(progress[index].timeout_error()), Result::err);
         Probe { host, candidate: candidates[index], failure: failure.map(DialError::sanitized) }
     };
-    // An untied candidate that failed says no more than its twin.
-    let probes = outcomes.into_iter().enumerate().map(conclude);
-    probes.filter(|probe| !probe.candidate.is_untied || probe.failure.is_none()).collect()
+    informative(outcomes.into_iter().enumerate().map(conclude).collect())
+}
+
+/// Leaves out the probes of a pair that say nothing new: an untied one that failed as its twin did, and a success
+/// between endpoints that other successes have joined already.
+fn informative(mut probes: Vec<Probe>) -> Vec<Probe> {
+    const PLACES: usize = MAX_ENDPOINTS + 1;
+    let (mut joined, mut successes) = ([(); 2].map(|()| Sets::new(2 * PLACES)), 0);
+    probes.retain(
+        |&Probe { candidate: Candidate { from, to, is_untied, .. }, ref failure, .. }| {
+            if failure.is_some() {
+                return !is_untied;
+            }
+            let [from, to] = [from, to].map(|end| end.unwrap_or(MAX_ENDPOINTS));
+            let is_new = joined[usize::from(is_untied)].join(from, PLACES + to);
+            successes += usize::from(is_new);
+            is_new && successes <= MAX_SUCCESSES
+        },
+    );
+    probes
+}
+
+#[test]
+fn a_report_on_many_interfaces_of_one_switch_names_each_and_stays_short() {
+    let success = |(from, to)| {
+        let candidate = Candidate {
+            from: Some(from),
+            to: Some(to),
+            target: ([10, 0, 0, 1], 1).into(),
+            is_untied: false,
+        };
+        Probe { host: 1, candidate, failure: None }
+    };
+    let kept = informative(
+        (0..16).flat_map(|from| (0..16).map(move |to| (from, to))).map(success).collect(),
+    );
+    assert_eq!(kept.len(), 31);
+    for end in (0..16).map(Some) {
+        assert!(
+            kept.iter().any(|one| one.candidate.from == end)
+                && kept.iter().any(|one| one.candidate.to == end)
+        );
+    }
 }

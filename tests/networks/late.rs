@@ -19,6 +19,10 @@ fn works_after(lab: &Lab, job: Job, awaited: &str, script: impl Fn(usize) -> Str
     exits
 }
 
+fn without_the_wait(log: &str) -> String {
+    Vec::from_iter(log.lines().filter(|line| !line.contains("start-up has waited"))).join("\n")
+}
+
 #[test]
 fn a_firewall_that_opens_late_costs_no_rail() {
     let Some(lab) = cluster(3, |host, n| {
@@ -33,7 +37,7 @@ fn a_firewall_that_opens_late_costs_no_rail() {
         .env("RINGWAY_IFNAME", "eth0,eth1");
     let awaited = "for the network: the hosts fall into 3 partitions";
     let mut exits = works_after(&lab, job, awaited, |_| "nft flush ruleset".into());
-    exits.iter_mut().for_each(|exit| exit.stderr = exit.stderr.replace("WARN", ""));
+    exits.iter_mut().for_each(|exit| exit.stderr = without_the_wait(&exit.stderr));
     assert_rails(&exits, "eth0", "eth1");
 }
 

@@ -7,6 +7,7 @@ use crate::common::assert_mentions;
 use crate::common::every::check_every_collective;
 use crate::common::job::{Exit, Job};
 use crate::lab::{Host, Lab, Uplink};
+use crate::reach::with_one_that_answers;
 
 /// Prints the fingerprint, and the peers that got a share of a large sum.
 fn show_layout(world: Group) -> Result<()> {
@@ -62,6 +63,20 @@ fn a_flat_network_is_not_split() {
     let (first, exits) = layout(lab.job("10.0.0.1", &nodes(6)));
     assert_mentions(&exits[0].stderr, &["all pairs of hosts are alike"]);
     assert_eq!(layout(lab.job("10.0.0.1", &nodes(6))).0, first);
+}
+
+#[test]
+fn which_interface_answers_arp_does_not_change_the_layout() {
+    let Some(lab) = cluster(4, |host, n| {
+        with_one_that_answers(host, n).nic("mgmt", "office", format!("192.168.0.{n}/24")).rate(50)
+    }) else {
+        return;
+    };
+    for _ in 0..3 {
+        nodes(4).iter().for_each(|host| drop(lab.shell(host, "ip neigh flush nud all")));
+        let (_, exits) = layout(lab.job("192.168.0.1", &nodes(4)));
+        assert_mentions(&exits[0].stderr, &["all pairs of hosts are alike"]);
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ fn a_job_works_behind_sidecar_proxies() {
 }
 
 /// Two interfaces on one switch, of which the host's `n`th alone answers ARP, for both addresses.
-fn with_one_that_answers(host: Host, n: usize) -> Host {
+pub fn with_one_that_answers(host: Host, n: usize) -> Host {
     let host = host.nic("eth0", "lan", format!("10.77.1.{n}/24"));
     let host = host.nic("eth1", "lan", format!("10.77.2.{n}/24")).ipv4_only();
     host.sysctl(&format!("net.ipv4.conf.eth{}.arp_ignore", n % 2), 8)
@@ -66,6 +66,15 @@ fn naming_an_interface_that_no_packet_crosses_selects_its_address() {
         works_quietly(lab.job("10.0.0.1", &nodes(2)).env(variable, "dummy0"));
         assert_carried(&lab, "node0", "eth0");
     }
+}
+
+#[test]
+fn an_address_that_nobody_named_does_not_lead_data_over_an_excluded_interface() {
+    let equip =
+        |host, n| with_dummy(host, n).nic("ib0", "fabric", format!("10.13.0.{n}/24")).rate(200);
+    let Some(lab) = cluster(2, equip) else { return };
+    works_quietly(lab.job("10.0.0.1", &nodes(2)).env("RINGWAY_IFNAME", "^eth0"));
+    assert_spared(&lab, "node0", "eth0");
 }
 
 #[test]

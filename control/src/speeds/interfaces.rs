@@ -45,7 +45,7 @@ impl Speeds {
         for (host, entry) in (0..).zip(&roster.hosts) {
             let mut by_nic = BTreeMap::new();
             for (index, Endpoint { nic, is_tunnel, .. }) in entry.endpoints.iter().enumerate() {
-                let Some(network) = topology.network(host, index) else { continue };
+                let Some(network) = topology.segment(host, index) else { continue };
                 by_nic.entry(nic).or_insert_with(|| {
                     let next = speeds.kinds.len();
                     let kind = *indexes.entry((network, nic)).or_insert(next);

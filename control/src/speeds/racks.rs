@@ -16,6 +16,8 @@ use ringway_base::Fault;
 use super::{CLEARLY, Measure, Trial};
 use crate::sets::Sets;
 
+/// Every rank gets every sample, which in a larger job would cost more than the rest of start-up.
+const MAX_HOSTS: usize = 1024;
 /// The ratio in rough samples that calls for careful ones.
 const SUSPICIOUS: u32 = 2;
 /// How much faster than its path a rough sample can be, through a traffic shaper's burst.
@@ -32,7 +34,7 @@ type Pair = (usize, usize);
 /// Returns the racks as sets of places in `hosts`, or none if the network is flat.
 pub(crate) fn find(hosts: &[u32], measure: &mut Measure<'_>) -> Result<Option<Sets>, Fault> {
     let count = hosts.len();
-    if count < 3 {
+    if !(3..=MAX_HOSTS).contains(&count) {
         return Ok(None);
     }
     let mut time = |pairs: &[Pair], is_rough| {
@@ -53,7 +55,7 @@ pub(crate) fn find(hosts: &[u32], measure: &mut Measure<'_>) -> Result<Option<Se
     for &(_, (a, b)) in screened.iter().filter(|(mbps, _)| *mbps >= threshold + ROUGH_ERROR_MBPS) {
         racks.join(a, b);
     }
-    let mut slow = Vec::new();
+    let (mut slow, mut failed) = (Vec::new(), Vec::<Pair>::new());
     for _ in 0..6 * levels {
         let pairs = next_pairs(count, &mut racks, &slow);
         if pairs.is_empty() {
@@ -62,7 +64,15 @@ pub(crate) fn find(hosts: &[u32], measure: &mut Measure<'_>) -> Result<Option<Se
         for (&(a, b), sample) in pairs.iter().zip(time(&pairs, false)?) {
             match sample {
                 Some(mbps) if mbps >= threshold => drop(racks.join(a, b)),
-                _ => slow.push((a, b)),
+                Some(_) => slow.push((a, b)),
+                // A trial may work in the other direction. If it does not, nothing shows the two to be apart.
+                None if failed
+                    .iter()
+                    .any(|&pair| sets_of(pair, &mut racks) == sets_of((a, b), &mut racks)) =>
+                {
+                    racks.join(a, b);
+                }
+                None => [&mut slow, &mut failed].into_iter().for_each(|list| list.push((a, b))),
             }
         }
     }
@@ -99,9 +109,8 @@ fn confirm(
 /// Pairs with no host in common, each between two sets that are not yet known to be apart.
 fn next_pairs(count: usize, racks: &mut Sets, slow: &[Pair]) -> Vec<Pair> {
     let mut samples = BTreeMap::<Pair, usize>::new();
-    for &(a, b) in slow {
-        let (a, b) = (racks.find(a), racks.find(b));
-        *samples.entry((a.min(b), a.max(b))).or_default() += 1;
+    for &pair in slow {
+        *samples.entry(sets_of(pair, racks)).or_default() += 1;
     }
     let mut idle = BTreeMap::<usize, Vec<usize>>::new();
     (0..count).for_each(|host| idle.entry(racks.find(host)).or_default().push(host));
@@ -124,6 +133,12 @@ fn next_pairs(count: usize, racks: &mut Sets, slow: &[Pair]) -> Vec<Pair> {
         }
     }
     pairs
+}
+
+/// The sets of two hosts, lower first.
+fn sets_of((a, b): Pair, racks: &mut Sets) -> Pair {
+    let (a, b) = (racks.find(a), racks.find(b));
+    (a.min(b), a.max(b))
 }
 
 #[cfg(test)]
@@ -186,7 +201,7 @@ mod tests {
 
     #[test]
     fn the_time_grows_with_the_logarithm_of_the_hosts() {
-        assert_eq!([16, 256, 4096].map(|count| survey(count, |_| 1000).1), [8, 16, 24]);
+        assert_eq!([16, 256, 1024].map(|count| survey(count, |_| 1000).1), [8, 16, 20]);
         let (racks, steps) =
             survey(1024, |trial| if trial.host / 32 == trial.peer / 32 { 9000 } else { 900 });
         assert_eq!(racks.unwrap(), Vec::from_iter((0..1024).map(|host| host / 32 * 32)));

@@ -83,11 +83,16 @@ impl TopologyBuilder {
                 nodes[to].failure = Some(DialError::OtherInterface);
             }
         }
+        let mut segments = tied_sets.clone();
+        for (host, Probe { host: peer, candidate, .. }) in self.untied_within_subnets(roster) {
+            segments.join(node(*host, candidate.from), node(*peer, candidate.to));
+        }
         let vertices = topology.vertices.iter_mut().flatten();
         for (index, (vertex, node)) in vertices.zip(nodes).enumerate() {
             let network = node.network.map(|_| sets.find(index) as u32);
             let tied_network = node.tied_network.map(|_| tied_sets.find(index) as u32);
-            *vertex = Vertex { network, tied_network, ..node };
+            let segment = node.network.map(|_| segments.find(index) as u32);
+            *vertex = Vertex { network, tied_network, segment, ..node };
         }
         topology.cut =
             joined.into_iter().filter(|(_, joined)| !joined).map(|(pair, _)| pair).collect();
@@ -100,6 +105,20 @@ impl TopologyBuilder {
         let has_gaps = roster.hosts.len() > ALL_PAIRS && !topology.is_flat() && self.rounds < 3;
         topology.unsettled = has_gaps || (topology.is_split() && topology.rounds_left() > 0);
         topology
+    }
+
+    /// The untied successes within a subnet in which their two hosts have no tied path.
+    fn untied_within_subnets(&self, roster: &Roster) -> Vec<&(u32, Probe)> {
+        let within = |(host, Probe { host: peer, candidate, failure }): &(u32, Probe)| {
+            let subnet = roster.hosts[*host as usize].endpoints[candidate.from?].subnet();
+            let pair = (*host.min(peer), *host.max(peer));
+            (failure.is_none() && subnet.contains(&candidate.target.ip())).then_some((pair, subnet))
+        };
+        let (mut untied, tied): (Vec<_>, Vec<_>) =
+            self.probes.iter().partition(|(_, probe)| probe.candidate.is_untied);
+        let tied = BTreeSet::from_iter(tied.into_iter().filter_map(within));
+        untied.retain(|probe| within(probe).is_some_and(|key| !tied.contains(&key)));
+        untied
     }
 
     fn untied_pairs(&self, topology: &Topology) -> BTreeSet<[Place; 2]> {

@@ -63,6 +63,8 @@ pub(super) struct Vertex {
     pub(super) network: Option<u32>,
     /// The part of that network which it reaches with tied sockets, by a number of another series.
     pub(super) tied_network: Option<u32>,
+    /// The part of that network which it is wired to. That is its tied network, but does not depend on ARP's luck.
+    pub(super) segment: Option<u32>,
     /// Whether a probe has reached this endpoint. An endpoint behind NAT can only dial out.
     pub(super) accepts: bool,
     /// Why a probe from it failed, if one did.
@@ -151,10 +153,9 @@ impl Topology {
             && if is_untied { !ties(from, far) && !ties(to, near) } else { is_tied(from, to) }
     }
 
-    /// A number for the network of a host's endpoint, which tells tied networks apart.
-    pub(crate) fn network(&self, host: u32, endpoint: usize) -> Option<(bool, u32)> {
-        let Vertex { network, tied_network, .. } = *self.vertex(host, Some(endpoint));
-        Some((tied_network.is_some(), tied_network.or(network)?))
+    /// A number for the switches or the cable that a host's endpoint is wired to.
+    pub(crate) fn segment(&self, host: u32, endpoint: usize) -> Option<u32> {
+        self.vertex(host, Some(endpoint)).segment
     }
 
     /// Why a probe from a host's endpoint failed, if one did.

@@ -5,10 +5,12 @@ pub mod fuzz;
 mod timing;
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bincode::{Decode, Encode};
+use futures_util::future::Either;
 use futures_util::{StreamExt, future, stream};
 use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
@@ -157,13 +159,20 @@ async fn dial(
         let candidate = Candidate { from: routed.then_some(from), to: Some(to), target, is_untied };
         dialler.dial(peer, Purpose::Probe, &candidate, limits, &progress).await
     };
-    // As in a job, an ordinary socket stands in where a tied one gets no answer.
-    let untied = async {
-        sleep(UNTIED_AFTER).await;
-        if progress.get() == Stage::Connecting && dialler.endpoints()[from].may_untie() {
-            attempt(true).await.ok()
-        } else {
-            None
+    // As in a job, an ordinary socket stands in where a tied one does not connect.
+    let either = async {
+        let mut tied = pin!(attempt(false));
+        let early = timeout(UNTIED_AFTER, &mut tied).await.ok();
+        let has_connected = progress.get() != Stage::Connecting;
+        match early {
+            early if has_connected || !dialler.endpoints()[from].may_untie() => match early {
+                Some(outcome) => outcome,
+                None => tied.await,
+            },
+            Some(failure) => attempt(true).await.or(failure),
+            None => future::select_ok([Either::Left(tied), Either::Right(pin!(attempt(true)))])
+                .await
+                .map(|won| won.0),
         }
     };
     let stalled = async {
@@ -174,8 +183,7 @@ async fn dial(
     };
     tokio::select! {
         biased;
-        outcome = attempt(false) => outcome,
-        Some(proven) = untied => Ok(proven),
+        outcome = either => outcome,
         () = stalled => Err(DialError::LargePacketsStall),
     }
 }

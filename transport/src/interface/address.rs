@@ -84,6 +84,7 @@ pub enum Unused {
     LoopbackOnly,
     BetterOnNic,
     ServesGuest,
+    Routed,
     Repeated,
     TooMany,
 }
@@ -156,6 +157,7 @@ impl fmt::Display for Unused {
             Self::LoopbackOnly => "the job stays on loopback",
             Self::BetterOnNic => "link-local, and the interface has a better address",
             Self::ServesGuest => "link-local, on the interface of a container or guest",
+            Self::Routed => "its packets could cross an interface that is excluded",
             Self::Repeated => "the interface has this address twice",
             Self::TooMany => return write!(f, "a rank uses at most {MAX_ENDPOINTS} addresses"),
         })

@@ -116,6 +116,9 @@ impl Policy {
         if loopback_only {
             addresses.iter_mut().for_each(|address| address.skip(Unused::LoopbackOnly));
         }
+        if self.choice.as_ref().is_some_and(|choice| !choice.inherited) {
+            skip_routed(&mut addresses);
+        }
         sort(&mut addresses);
         limit(&mut addresses);
         tie(&mut addresses, self.choice.as_ref().is_some_and(|choice| !choice.inherited));
@@ -240,6 +243,18 @@ fn revive(addresses: &mut [Address], selector: &Selector) {
         if address.unused.take_if(|why| matches!(why, Unused::Down | Unused::NoCarrier)).is_some() {
             address.endpoint.tie = Tie::Never;
         }
+    }
+}
+
+/// The packets of an address that is on no real interface may cross one that the user has excluded. So such an address
+/// is then used only if there is no other.
+fn skip_routed(addresses: &mut [Address]) {
+    let is_tied = |endpoint: &Endpoint| endpoint.device().is_some();
+    let has_excluded = (addresses.iter())
+        .any(|one| is_tied(&one.endpoint) && matches!(one.unused, Some(Unused::Excluded(_))));
+    if has_excluded && used(addresses).any(|one| is_tied(one) && one.class == Class::Plain) {
+        let routed = addresses.iter_mut().filter(|address| !is_tied(&address.endpoint));
+        routed.for_each(|address| address.skip(Unused::Routed));
     }
 }
 

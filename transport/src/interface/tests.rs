@@ -109,11 +109,13 @@ fn a_list_that_gives_nothing_shows_what_the_host_has() {
     for list in ["eth9", "eth", "ETH1", "eth2", "^*", "l?", "192.0.2.0/24"] {
         assert!(select(&[(OURS, list)]).check("node7").is_err(), "{list}");
     }
-    let text = select(&[(GLOO, "eth2")]).check("node7").unwrap_err().text;
+    // Gloo takes the address of an interface that has no carrier.
+    assert_eq!(labels(&select(&[(GLOO, "eth2")])), "eth2");
+    let text = select(&[(OURS, "eth2")]).check("node7").unwrap_err().text;
     for part in [
-        "GLOO_SOCKET_IFNAME=\"eth2\" matches no usable address on node7",
+        "RINGWAY_IFNAME=\"eth2\" matches no usable address on node7",
         "eth2 10.2.0.7/16: the interface has no carrier",
-        "ib0:1 10.14.0.7/16: not named by GLOO_SOCKET_IFNAME",
+        "ib0:1 10.14.0.7/16: not named by RINGWAY_IFNAME",
     ] {
         assert!(text.contains(part), "{text}");
     }

@@ -30,7 +30,7 @@ pub(super) fn find(count: u32, joined: impl Fn(u32, u32) -> bool) -> Option<Vec<
         // The ring can close only while host 0 has a free neighbour.
         let mut next = Vec::from_iter(free(host).copied().filter(|_| free(0).next().is_some()));
         // By Warnsdorff's rule, the host with the fewest ways on is tried first. The way back to host 0 is one of them.
-        next.sort_by_key(|&one| {
+        next.sort_by_cached_key(|&one| {
             std::cmp::Reverse((free(one).count() + usize::from(joined(one, 0)), one))
         });
         untried.push(next);

@@ -172,7 +172,10 @@ impl FailureDetector {
         match verdict {
             Verdict::Informed(fault) => fault,
             Verdict::Uninformed(fault) => {
-                let recent = self.causes.keys().filter_map(|&rank| {
+                let is_going = |&&rank: &&u32| {
+                    rank == peer || self.is_gone(rank) || self.suspicions.contains_key(&rank)
+                };
+                let recent = self.causes.keys().filter(is_going).filter_map(|&rank| {
                     Some((
                         self.recent_cause(rank, now)?,
                         (rank != peer, self.causes[&rank].1, rank),
