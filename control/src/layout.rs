@@ -42,8 +42,8 @@ impl Layout {
         Self { islands: topology.islands(roster), ..Self::default() }
     }
 
-    /// Finds the layout. If any host has a label, no measurement has a say, and the user's order of interfaces stands
-    /// in for their speeds.
+    /// Finds the layout. If any host has a label, the labels decide the islands. If the user has labelled every host, no
+    /// measurement has a say in the cables either, and the user's order of interfaces stands in for their speeds.
     pub fn find(
         roster: &Roster,
         topology: &Topology,
@@ -55,15 +55,15 @@ impl Layout {
         if !topology.is_flat() || hosts.len() < 3 {
             return Ok(given);
         }
-        let is_measured = roster.hosts.iter().all(|host| host.island == 0);
+        let is_measured = !roster.members.iter().all(|member| member.pins_layout);
         let plugs = plugs(roster, speeds, &places, is_measured);
         let needed = needed_mbps(&plugs, hosts.len());
         let cables = networks(plugs.iter().filter(|one| CLEARLY * one.mbps > needed), hosts.len());
-        if needed > 0 && !have_one_in_common(cables.iter()) {
+        if needed > 0 && given.islands.count() == 1 && !have_one_in_common(cables.iter()) {
             let cables = places.iter().map(|&place| cables[place].clone()).collect();
             return Ok(Self { cables, is_measured, ..given });
         }
-        if !is_measured {
+        if !is_measured || roster.hosts.iter().any(|host| host.island != 0) {
             return Ok(given);
         }
         let mut sets = Sets::new(hosts.len());

@@ -62,6 +62,8 @@ pub struct Member {
     pub media: Media,
     /// Whether it listens beyond loopback.
     pub scope: Scope,
+    /// Whether its host's label is the user's own, and not the scheduler's.
+    pub pins_layout: bool,
 }
 
 /// Where a rank listens.
@@ -145,6 +147,12 @@ impl Profile {
     pub fn in_island(mut self, label: Option<&str>) -> Self {
         let label = label.filter(|label| !label.is_empty());
         self.host.island = label.map_or(0, |label| ringway_base::digest(label.as_bytes()));
+        self
+    }
+
+    /// Sets whether the label is the user's own.
+    pub fn pinning_layout(mut self, pins_layout: bool) -> Self {
+        self.member.pins_layout = pins_layout;
         self
     }
 

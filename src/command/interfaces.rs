@@ -93,8 +93,13 @@ fn gpu_table() -> String {
 fn status(endpoint: &Endpoint, all: &[Address]) -> String {
     let offered = || all.iter().filter(|one| one.unused.is_none()).map(|one| &one.endpoint);
     let has_ordinary = offered().any(|one| one.class == Class::Plain && !one.is_tunnel);
-    let earlier =
-        offered().take_while(|one| *one != endpoint).find(|one| endpoint.shares_subnet(one));
+    // The routing table and ARP may also favour an interface that the user has left out.
+    let left_out = all
+        .iter()
+        .filter(|one| matches!(one.unused, Some(Unused::NotNamed(_) | Unused::Excluded(_))));
+    let mut others =
+        offered().take_while(|one| *one != endpoint).chain(left_out.map(|one| &one.endpoint));
+    let earlier = others.find(|one| endpoint.shares_subnet(one));
     let condition = match earlier {
         _ if has_ordinary && endpoint.is_tunnel => {
             return "spare: a tunnel adds no bandwidth".into();

@@ -19,7 +19,7 @@ use ringway_control::topology::{Split, Topology, TopologyBuilder};
 use ringway_control::{Roster, probe};
 use ringway_transport::interface::Endpoint;
 
-use super::listen::{Listening, Local, listen};
+use super::listen::{Listening, Local, has_new_address, listen};
 use crate::driver::Mailbox;
 use crate::settings::Settings;
 
@@ -68,7 +68,7 @@ impl Discovery<'_, '_> {
             self.rendezvous.set_timeout(timeout.max(PROBING_TIME));
         }
         let leaving = first.dialler.roster.leaving_loopback();
-        if !leaving.is_empty() {
+        if !leaving.is_empty() || self.has_any_new_address(&first.dialler)? {
             self.listening.loopback_only &= !leaving.contains(&self.launch.rank);
             first = self.reopen(first)?;
         }
@@ -124,8 +124,18 @@ impl Discovery<'_, '_> {
     fn agree_to_stop(&mut self, waited: Duration) -> Result<bool, Fault> {
         let Settings { awaits_network, init_timeout, .. } = *self.settings;
         let is_over = !awaits_network || init_timeout.is_some_and(|timeout| waited >= timeout);
+        self.is_true_anywhere(is_over)
+    }
+
+    /// Whether a network has come up on some host while the ranks were waiting for each other.
+    fn has_any_new_address(&mut self, dialler: &Dialler) -> Result<bool, Fault> {
+        let is_new = || has_new_address(self.settings, self.listening, dialler.endpoints());
+        Ok(dialler.roster.spans_hosts() && self.is_true_anywhere(is_new())?)
+    }
+
+    fn is_true_anywhere(&mut self, is_true_here: bool) -> Result<bool, Fault> {
         let any = |flags: Vec<Vec<u8>>| Ok(flags.into_iter().max().unwrap_or_default());
-        Ok(!self.rendezvous.exchange(Ok(vec![1; is_over.into()]), any)?.is_empty())
+        Ok(!self.rendezvous.exchange(Ok(vec![1; is_true_here.into()]), any)?.is_empty())
     }
 
     fn try_again(&mut self, last: Try, is_untied: bool) -> Result<Try, Fault> {

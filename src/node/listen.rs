@@ -68,8 +68,17 @@ pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<L
     };
     let profile = Profile::here(&port, all, advertised, media, settings.dead_after)
         .in_island(settings.island.as_deref())
-        .in_scope(scope);
+        .in_scope(scope)
+        .pinning_layout(settings.pins_layout);
     Ok((port, profile, adapters))
+}
+
+/// Whether this rank would now listen on an address that is not among its `endpoints`.
+pub(super) fn has_new_address(settings: &Settings, how: Listening, endpoints: &[Endpoint]) -> bool {
+    let is_new = |one: &Endpoint| endpoints.iter().all(|known| known.ip != one.ip);
+    let selection =
+        interface::discover().map(|all| settings.interfaces.select(all, how.loopback_only));
+    selection.is_ok_and(|selection| selection.endpoints().iter().any(is_new))
 }
 
 /// Selects the addresses to use. Waits for tentative IPv6 addresses if without them this rank would have no ordinary

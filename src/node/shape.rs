@@ -40,10 +40,16 @@ fn hierarchy(members: &[u32], roster: &Roster, layout: &Layout) -> Hierarchy {
         (layout.islands.of(hosts[number]), number as u32)
     };
     let places = Vec::from_iter(members.iter().map(locate));
+    let numbers = Vec::from_iter(places.iter().map(|place| place.1));
     if layout.has_slow_pairs(&hosts) && places.iter().all(|place| place.0 == places[0].0) {
-        let numbers = Vec::from_iter(places.iter().map(|place| place.1));
         let is_cabled = |a: u32, b: u32| layout.is_cabled(hosts[a as usize], hosts[b as usize]);
         return Hierarchy::along_cables(&numbers, is_cabled);
     }
-    Hierarchy::new(&places, |a, b| layout.islands.joined(a, b))
+    let hierarchy = Hierarchy::new(&places, |a, b| layout.islands.joined(a, b));
+    // Hosts that have nothing but cables are an island each.
+    let island = |number: u32| layout.islands.of(hosts[number as usize]);
+    let is_cabled = |a, b| layout.islands.joined(island(a), island(b));
+    let ring =
+        hierarchy.bridges_single_hosts().then(|| Hierarchy::ring_of_cables(&numbers, is_cabled));
+    ring.flatten().unwrap_or(hierarchy)
 }

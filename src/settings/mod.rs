@@ -44,6 +44,8 @@ pub(crate) struct Settings {
     pub(crate) adapters: verbs::Filter,
     pub(crate) streams: u8,
     pub(crate) island: Option<String>,
+    /// Whether the user has given that label.
+    pub(crate) pins_layout: bool,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
@@ -95,6 +97,7 @@ impl Settings {
             adapters: verbs::Filter::read(config.adapters.as_deref(), |name| variables.text(name))?,
             streams: streams.unwrap_or(1),
             island: island(config, variables)?,
+            pins_layout: config.island.is_some() || variables.text("RINGWAY_ISLAND")?.is_some(),
             ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,

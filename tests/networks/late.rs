@@ -7,7 +7,8 @@ use crate::checks::{
     sum_and_close,
 };
 use crate::common::job::{Exit, Job};
-use crate::lab::Lab;
+use crate::common::{assert_mentions, process, wait_until};
+use crate::lab::{Lab, MASTER_PORT};
 
 /// Starts `job`, waits until it says that it is waiting for `awaited`, and runs `script` on every host.
 fn works_after(lab: &Lab, job: Job, awaited: &str, script: impl Fn(usize) -> String) -> Vec<Exit> {
@@ -52,6 +53,23 @@ fn a_named_interface_may_get_its_carrier_and_its_address_late() {
     let bring_up = |n| format!("ip link set ib0 up; ip address add 10.13.0.{n}/24 dev ib0");
     works_after(&lab, job, "no interface is usable on node0, node1, node2", bring_up);
     assert_carried(&lab, "node1", "ib0");
+}
+
+#[test]
+fn a_network_that_comes_up_while_rank_0_waits_for_the_others_is_used() {
+    let Some(lab) = cluster(2, |host, n| on_lan(host, n).nic("ib0", "fabric", "").ipv4_only())
+    else {
+        return;
+    };
+    let mut ranks =
+        lab.job("10.13.0.1", &nodes(2)).env("RINGWAY_LOG", "info").prepare(sum_and_close);
+    ranks.spawn(0);
+    wait_until("the rendezvous is open", || process::ports(ranks.pid(0)).contains(&MASTER_PORT));
+    for (host, n) in nodes(2).iter().zip(1..) {
+        lab.shell(host, &format!("ip address add 10.13.0.{n}/24 dev ib0"));
+    }
+    ranks.spawn(1);
+    assert_mentions(&ranks.finish()[0].stderr, &["network ib0: node0, node1"]);
 }
 
 #[test]

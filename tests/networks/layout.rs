@@ -107,5 +107,8 @@ fn a_ring_of_cables_carries_the_data_whatever_the_order_of_the_ranks() {
         assert_mentions(&exit.stdout, &[&format!("peers {peers}")]);
     }
     let pinned = job().env("RINGWAY_ISLAND", "all").env("RINGWAY_IFNAME", "cable*,eth0");
-    assert_eq!(layout(pinned).0, measured);
+    let under_one_switch = job().env("SLURM_TOPOLOGY_ADDR", "switch.node");
+    for job in [pinned, under_one_switch, job().env("RINGWAY_IFNAME", "cable*")] {
+        assert_eq!(layout(job).0, measured);
+    }
 }

@@ -45,6 +45,13 @@ pub fn cores() -> Vec<u16> {
     (0..CpuSet::count() as u16).filter(allowed).collect()
 }
 
+/// For how long this thread has waited for a core in all, or zero if the kernel does not say.
+pub fn run_delay() -> std::time::Duration {
+    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    let nanos = figures.split(' ').nth(1).and_then(|nanos| nanos.parse().ok());
+    std::time::Duration::from_nanos(nanos.unwrap_or(0))
+}
+
 /// Bytes from the kernel's secure generator.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];

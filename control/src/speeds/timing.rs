@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{OptionFuture, join_all};
 use ringway_base::timer::{timeout, timeout_at};
-use ringway_base::{Fault, FaultKind, clock, codec};
+use ringway_base::{Fault, FaultKind, clock, codec, os};
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 
@@ -21,6 +21,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// How long a rough and a careful trial may last. A long path gets some round trips more, for TCP's slow start.
 const ROUGH_LIMIT: Duration = Duration::from_millis(15);
 const CAREFUL_LIMIT: Duration = Duration::from_millis(60);
+const DISTURBED_LIMIT: Duration = Duration::from_millis(300);
 const ROUND_TRIPS: u32 = 16;
 const LONGEST_SLOW_START: Duration = Duration::from_millis(250);
 /// A rough trial ends once this much has arrived. A careful one also lasts for at least `CAREFUL_TIME`.
@@ -127,22 +128,30 @@ async fn receive(connection: &mut TcpSocket, round_trip: Duration, is_rough: boo
     timeout(PATIENCE, connection.read_u8()).await.ok()?.ok()?;
     let limit = if is_rough { ROUGH_LIMIT } else { CAREFUL_LIMIT };
     let (began, slow_start) = (clock::now(), (ROUND_TRIPS * round_trip).min(LONGEST_SLOW_START));
-    let (deadline, mut transfer) = (began + limit + slow_start, Transfer::new(began));
+    let (mut deadline, mut transfer) = (began + limit + slow_start, Transfer::new(began));
+    let (mut earliest, delay) = (began + CAREFUL_TIME.max(slow_start), os::run_delay());
+    // A careful trial goes on while this thread is short of a core, in the hope of a quiet stretch.
+    let goes_on = |now: Instant| {
+        let lasted = now - began;
+        !is_rough && lasted < DISTURBED_LIMIT && 4 * os::run_delay().saturating_sub(delay) > lasted
+    };
     loop {
         let read = poll_fn(|context| {
             let (before, mut buffer) = (clock::now(), ReadBuf::new(&mut chunk));
             let polled = Pin::new(&mut *connection).poll_read(context, &mut buffer);
             polled.map_ok(|()| (before, buffer.filled().len()))
         });
-        let Ok(read) = timeout_at(deadline, read).await else {
-            return Some(transfer.mbps(clock::now()));
-        };
-        let ((before, length), now) = (read.ok().filter(|read| read.1 > 0)?, clock::now());
-        transfer.note(length, length < CHUNK_BYTES, before, now);
-        let has_lasted =
-            is_rough || now >= began + CAREFUL_TIME.max(slow_start) || transfer.best >= MOST_MBPS;
-        if now >= deadline || (transfer.bytes >= ENOUGH_BYTES && has_lasted) {
+        if let Ok(read) = timeout_at(deadline, read).await {
+            let (before, length) = read.ok().filter(|read| read.1 > 0)?;
+            transfer.note(length, length < CHUNK_BYTES, before, clock::now());
+        }
+        let now = clock::now();
+        let has_enough = transfer.bytes >= ENOUGH_BYTES && (is_rough || now >= earliest);
+        if transfer.best >= MOST_MBPS || ((has_enough || now >= deadline) && !goes_on(now)) {
             return Some(transfer.mbps(now));
+        } else if has_enough || now >= deadline {
+            earliest = now + CAREFUL_TIME;
+            deadline = deadline.max(earliest);
         }
     }
 }

@@ -127,8 +127,8 @@ impl Topology {
         if roster.hosts.iter().flat_map(|host| &host.endpoints).any(|one| one.tie == Tie::Required)
         {
             fault = fault.note(
-                "RINGWAY_IFNAME allows only sockets that are tied to its interfaces, which a proxy, or ARP \
-                 answers from another interface, can defeat",
+                "RINGWAY_IFNAME allows only sockets that are tied to its interfaces, which a proxy, \
+                 rp_filter=1, or ARP answers from another interface can defeat",
             );
         }
         let fault = fault.note(

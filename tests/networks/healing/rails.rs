@@ -133,3 +133,13 @@ fn a_rail_that_passes_only_short_packets_is_dropped_and_taken_back() {
     let exits = stream.finish();
     assert_mentions(&exits[0].stderr, &["eth1 has failed", "check the MTUs", "eth1 is back"]);
 }
+
+#[test]
+fn a_rail_whose_own_interface_drops_long_packets_is_dropped() {
+    let Some(lab) = cluster(2, on_two_rails) else { return };
+    let stream = start(&lab, 2);
+    lab.shell("node1", "tc qdisc replace dev eth1 root tbf rate 1gbit burst 1000 limit 100k");
+    stream.wait_for(1, "the rail is dropped", |report| report.has_dropped("eth1"));
+    stream.goes_on();
+    assert_mentions(&stream.finish()[1].stderr, &["eth1 has failed", "check the MTUs"]);
+}

@@ -9,6 +9,7 @@ use nix::libc;
 
 /// So many timeouts in a row take at least three seconds.
 const STALLED_RETRANSMITS: u8 = 4;
+const STALLED_MILLIS: u32 = 3000;
 
 /// Totals since the connection was made. What an old kernel does not report is zero.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,9 +51,12 @@ pub(crate) fn path_health(socket: &impl AsFd) -> PathHealth {
     // Probes go out in place of data while the peer's window is shut, and while the host has no route.
     let (retransmits, probes, unacked, rtt, window) =
         (bytes[2], bytes[3], words[6], words[17], words[57]);
+    // A packet that this host's own interface drops stays unsent, and counts as no retransmission.
+    let (mss, last_ack_millis, unsent) = (words[4], words[14], words[36]);
+    let is_stuck = unacked == 0 && unsent > 0 && window >= mss && last_ack_millis >= STALLED_MILLIS;
     PathHealth {
-        is_waiting: unacked > 0 || probes > 0,
-        stalled_rails: u16::from(retransmits >= STALLED_RETRANSMITS && window > 0),
+        is_waiting: unacked > 0 || probes > 0 || is_stuck,
+        stalled_rails: u16::from((retransmits >= STALLED_RETRANSMITS && window > 0) || is_stuck),
         round_trip: Duration::from_micros(rtt.into()),
     }
 }

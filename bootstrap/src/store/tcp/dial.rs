@@ -232,7 +232,9 @@ impl Attempts {
     /// Tries `address` until it has an outcome. A refusal is reported after `delay`.
     async fn dial(self, address: SocketAddr, delay: Duration) {
         let mut pause = Backoff::millis(1, 500);
-        let mut limit = Backoff::millis(3_000, 15_000);
+        // Only silence lengthens the limit, so that a socket which a late network has left stuck is soon replaced.
+        let mut limits = Backoff::millis(3_000, 15_000);
+        let mut limit = limits.step();
         self.record(Some(address), Failure::Silent);
         let outcome = loop {
             let mut silence = Failure::Silent;
@@ -243,13 +245,16 @@ impl Attempts {
                 self.record(Some(address), Failure::Stalled);
                 self.greet(connection).await
             };
-            match timeout(limit.step(), attempt).await {
+            match timeout(limit, attempt).await {
                 Ok(Ok(Err(refusal))) if matches!(self.target, Target::Possible(_)) => {
                     self.record(Some(address), Failure::Rejected(refusal.why));
                 }
                 Ok(Ok(outcome)) => break outcome,
                 Ok(Err(failure)) => self.record(Some(address), failure),
-                Err(_) => self.record(Some(address), silence),
+                Err(_) => {
+                    limit = limits.step();
+                    self.record(Some(address), silence);
+                }
             }
             sleep(pause.step()).await;
         };

@@ -70,22 +70,31 @@ impl Hierarchy {
     /// `hosts` has each rank's host, numbered from 0 with no gaps, and `is_cabled` says whether a fast path joins two
     /// hosts. The hosts form a ring of such paths if one is found, and else a tree.
     pub fn along_cables(hosts: &[u32], is_cabled: impl Fn(u32, u32) -> bool) -> Self {
-        let count = hosts.iter().max().map_or(0, |last| last + 1);
-        let arrange = |place: &dyn Fn(u32) -> (u32, u32)| {
-            Self::new(&Vec::from_iter(hosts.iter().map(|&host| place(host))), &is_cabled)
-        };
-        if !(3..=MAX_CABLED_HOSTS).contains(&count) {
-            return arrange(&|host| (0, host));
-        }
-        let Some(turns) = cycle::find(count, &is_cabled) else {
-            return Self { is_cabled: true, ..arrange(&|host| (host, host)) };
-        };
+        Self::ring_of_cables(hosts, &is_cabled).unwrap_or_else(|| {
+            let is_followed =
+                hosts.iter().max().is_some_and(|last| (2..MAX_CABLED_HOSTS).contains(last));
+            let places = Vec::from_iter(
+                hosts.iter().map(|&host| (if is_followed { host } else { 0 }, host)),
+            );
+            Self { is_cabled: is_followed, ..Self::new(&places, is_cabled) }
+        })
+    }
+
+    /// The same, if a ring is found.
+    pub fn ring_of_cables(hosts: &[u32], is_cabled: impl Fn(u32, u32) -> bool) -> Option<Self> {
+        let last = hosts.iter().max().filter(|last| (2..MAX_CABLED_HOSTS).contains(last))?;
+        let turns = cycle::find(last + 1, is_cabled)?;
         // A cable carries both directions at once, so half of the buffer goes round the other way.
-        let [forwards, backwards] = [0, u32::MAX].map(|flip| Self {
-            is_cabled: true,
-            ..arrange(&|host| (0, turns[host as usize] ^ flip))
+        let [forwards, backwards] = [0, u32::MAX].map(|flip| {
+            let places = Vec::from_iter(hosts.iter().map(|&host| (0, turns[host as usize] ^ flip)));
+            Self { is_cabled: true, ..Self::new(&places, |_, _| true) }
         });
-        Self { complement: Some((Box::new(backwards), 1)), ..forwards }
+        Some(Self { complement: Some((Box::new(backwards), 1)), ..forwards })
+    }
+
+    /// Whether each island is one host, and some reach each other only through others.
+    pub fn bridges_single_hosts(&self) -> bool {
+        self.is_bridged() && self.widths()[1] == 1
     }
 
     /// Where one host joins all islands, their hosts reduce among themselves first, and so send more than the gateway
