@@ -4,7 +4,7 @@
 //! I/O: it hands rounds of [`Trial`]s to a [`Measure`]. It uses only integers.
 //!
 //! A busy core makes a path look slower, and never much faster. So a speed is the best of its samples, and a path counts
-//! as slow only if it is [`CLEARLY`] slower than another, and further samples agree.
+//! as slow only if it is three times slower than another, and further samples agree.
 
 mod interfaces;
 pub(crate) mod racks;
