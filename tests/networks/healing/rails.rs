@@ -141,5 +141,7 @@ fn a_rail_whose_own_interface_drops_long_packets_is_dropped() {
     lab.shell("node1", "tc qdisc replace dev eth1 root tbf rate 1gbit burst 1000 limit 100k");
     stream.wait_for(1, "the rail is dropped", |report| report.has_dropped("eth1"));
     stream.goes_on();
-    assert_mentions(&stream.finish()[1].stderr, &["eth1 has failed", "check the MTUs"]);
+    // Whichever end notices first gives the warning.
+    let logs: String = stream.finish().into_iter().map(|exit| exit.stderr).collect();
+    assert_mentions(logs, &["eth1 has failed", "check the MTUs"]);
 }
