@@ -90,7 +90,7 @@ impl Dialler {
             && !self.speed(peer, candidate).is_some_and(|speed| best.cannot_carry(speed))
     }
 
-    fn is_tunnel(&self, peer: u32, candidate: &Candidate) -> bool {
+    pub(crate) fn is_tunnel(&self, peer: u32, candidate: &Candidate) -> bool {
         self.ends(peer, candidate).any(|end| end.is_tunnel)
     }
 

@@ -41,6 +41,16 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// How long a sender waits for its turn.
 const LONGEST_TURN_WAIT: Duration = Duration::from_secs(60);
 
+/// How a trial is timed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    Rough,
+    Careful,
+    /// For a tunnel, whose speed must not be overstated: that would pass it off as a rail of its own. Its daemon queues
+    /// packets while it lacks a core and then delivers them at once, so no stretch is safe, but only the whole transfer.
+    Whole,
+}
+
 /// Runs this rank's part of `trials`, which is none unless it is its host's first rank, and returns its report.
 pub fn run(reactor: &Reactor, dialler: &Arc<Dialler>, trials: &[Trial]) -> Vec<u8> {
     let first_ranks = dialler.roster.first_ranks();
@@ -51,8 +61,8 @@ pub fn run(reactor: &Reactor, dialler: &Arc<Dialler>, trials: &[Trial]) -> Vec<u
         // Rough trials load every interface, and a handshake would wait in their queues. So they are dialled together.
         for batch in ours.chunk_by(|one, next| one.is_rough && next.is_rough) {
             let dial = |trial: &Trial| dial(&dialler, first_ranks[trial.peer as usize], *trial);
-            for (trial, proven) in batch.iter().zip(join_all(batch.iter().map(dial)).await) {
-                let timed = proven.map(|proven| time(&dialler, proven, trial.is_rough));
+            for dialled in join_all(batch.iter().map(dial)).await {
+                let timed = dialled.map(|(proven, method)| time(&dialler, proven, method));
                 samples.push(OptionFuture::from(timed).await.flatten());
             }
         }
@@ -99,7 +109,7 @@ pub(crate) async fn send(mut connection: TcpSocket, is_rough: bool) {
     let _ = timeout(PATIENCE, sending).await;
 }
 
-async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Proven> {
+async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<(Proven, Method)> {
     let suits = |way: &Candidate| {
         trial.ends.is_none_or(|(from, to)| {
             let nic = &dialler.endpoints()[from].nic;
@@ -107,22 +117,26 @@ async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<Proven> {
         })
     };
     let way = dialler.proven_candidates(peer).into_iter().find(suits)?;
-    dialler
-        .dial(peer, Purpose::Timing(trial.is_rough), &way, LIMITS, &Progress::default())
-        .await
-        .ok()
+    let method = match trial.is_rough {
+        true => Method::Rough,
+        false if dialler.is_tunnel(peer, &way) => Method::Whole,
+        false => Method::Careful,
+    };
+    let (purpose, progress) = (Purpose::Timing(trial.is_rough), Progress::default());
+    Some((dialler.dial(peer, purpose, &way, LIMITS, &progress).await.ok()?, method))
 }
 
-async fn time(dialler: &Dialler, proven: Proven, is_rough: bool) -> Option<Speed> {
+async fn time(dialler: &Dialler, proven: Proven, method: Method) -> Option<Speed> {
     let Proven { peer, mut connection, path, .. } = proven;
     connection.reset_on_close();
     let round_trip = connection.least_round_trip();
-    let mbps = receive(&mut connection, round_trip, is_rough).await?;
+    let mbps = receive(&mut connection, round_trip, method).await?;
     dialler.log.debug(format_args!("{mbps} Mbit/s from rank {peer} over {path}"));
     Some(Speed { mbps, round_trip_us: round_trip.as_micros().try_into().unwrap_or(u32::MAX) })
 }
 
-async fn receive(connection: &mut TcpSocket, round_trip: Duration, is_rough: bool) -> Option<u32> {
+async fn receive(connection: &mut TcpSocket, round_trip: Duration, method: Method) -> Option<u32> {
+    let is_rough = method == Method::Rough;
     let mut chunk = vec![0; CHUNK_BYTES];
     connection.write_u8(0).await.ok()?;
     timeout(PATIENCE, connection.read_u8()).await.ok()?.ok()?;
@@ -147,8 +161,9 @@ async fn receive(connection: &mut TcpSocket, round_trip: Duration, is_rough: boo
         }
         let now = clock::now();
         let has_enough = transfer.bytes >= ENOUGH_BYTES && (is_rough || now >= earliest);
-        if transfer.best >= MOST_MBPS || ((has_enough || now >= deadline) && !goes_on(now)) {
-            return Some(transfer.mbps(now));
+        let is_fastest = transfer.best >= MOST_MBPS && method != Method::Whole;
+        if is_fastest || ((has_enough || now >= deadline) && !goes_on(now)) {
+            return Some(transfer.mbps(method, now));
         } else if has_enough || now >= deadline {
             earliest = now + CAREFUL_TIME;
             deadline = deadline.max(earliest);
@@ -183,13 +198,23 @@ impl Transfer {
         self.starts.extend(has_emptied.then_some((self.bytes, before)));
     }
 
-    /// The speed of the fastest stretch, or of the second half if that was faster or no stretch was long enough.
-    fn mbps(&self, now: Instant) -> u32 {
+    fn mbps(&self, method: Method, now: Instant) -> u32 {
+        let mbps = match method {
+            Method::Whole => {
+                self.mbps_since((WARM_UP_BYTES.min(self.bytes), self.starts[0].1), now)
+            }
+            Method::Rough | Method::Careful => self.best.max(self.mbps_of_second_half(now)),
+        };
+        mbps.clamp(LEAST_MBPS, MOST_MBPS)
+    }
+
+    /// This serves where no stretch was long enough.
+    fn mbps_of_second_half(&self, now: Instant) -> u32 {
         let half = (now - self.starts[0].1) / 2;
         let early = self.starts.partition_point(|start| start.1 + half <= now);
         // A slow path delivers in batches, so the wait for the next one does not count.
         let end = if self.last + half / 2 >= now { self.last } else { now };
-        self.best.max(self.mbps_since(self.starts[early - 1], end)).clamp(LEAST_MBPS, MOST_MBPS)
+        self.mbps_since(self.starts[early - 1], end)
     }
 
     fn mbps_since(&self, (bytes, since): (usize, Instant), now: Instant) -> u32 {
@@ -215,7 +240,7 @@ mod tests {
                 }
             }
         }
-        transfer.mbps(at(millis))
+        transfer.mbps(Method::Careful, at(millis))
     }
 
     #[test]
@@ -225,5 +250,18 @@ mod tests {
                 assert_eq!(measure(mbps, 100, held_up.clone()), mbps as u32, "{held_up:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_tunnel_that_catches_up_looks_no_faster_than_the_path_beneath_it() {
+        let began = Instant::now();
+        let (at, mut transfer) = (|ms| began + Duration::from_millis(ms), Transfer::new(began));
+        // 200 Mbit/s reach the daemon. It stops from 20 ms to 80 ms, and then delivers at 1,000 Mbit/s.
+        for ms in (1..=20).chain(81..=100) {
+            let queued = (256 << 10) + ms as usize * 25_000 - transfer.bytes;
+            transfer.note(queued.min(125_000), true, at(ms), at(ms));
+        }
+        assert!(transfer.mbps(Method::Careful, at(100)) > 500);
+        assert_eq!(transfer.mbps(Method::Whole, at(100)), 189);
     }
 }
