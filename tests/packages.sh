@@ -104,7 +104,7 @@ print("the sum is", value.item())' | grep -c 'the sum is 42' | grep -x 2
 
 check_wheel() {
   MATURIN_PEP517_ARGS="--profile $profile" "$python" -m pip wheel --quiet -w dist ./source/integrations/torch
-  use_with_pip with-wheel dist/ringway-*-abi3-*.whl
+  use_with_pip with-wheel dist/ringway-*-abi3-*manylinux_2_17_*.whl
 }
 
 check_pip-git() { use_with_pip with-git "git+$url#subdirectory=integrations/torch"; }

@@ -52,6 +52,11 @@ impl<M: Memory> Engine<M> {
         self.supervisor.open(origin, members, rank, shape, &mut self.exec)
     }
 
+    /// The group's failure; or else what its next call that needs all members would fail with.
+    pub fn failure(&self, key: GroupKey) -> Option<&Fault> {
+        self.supervisor.first_cause(key)
+    }
+
     /// Fails a group on every rank.
     pub fn abort(&mut self, key: GroupKey, fault: Fault) {
         self.supervisor.abort(key, fault, &mut self.exec);

@@ -108,6 +108,8 @@ pub struct Message {
     pub tag: u64,
     /// What the buffer holds. The two ends must agree.
     pub content: Content,
+    /// Whether a receive into memory that is not staged also takes a message with fewer elements.
+    pub takes_shorter: bool,
     /// What a peer's bytes must pass before they reach the output.
     pub check: Option<Check>,
     /// How long it may take.

@@ -104,6 +104,10 @@ impl Signature {
         if self.is_pairwise() { self.with_count(theirs.count) } else { self }
     }
 
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     pub fn with_count(self, count: u64) -> Self {
         Self { count, ..self }
     }

@@ -133,6 +133,10 @@ impl Driver {
         self.lock.with(|guard| guard.engine().close(slot.key).map_or(Ok(()), Err))
     }
 
+    pub(crate) fn check(&self, slot: &GroupSlot) -> Result<(), Fault> {
+        self.lock.with(|guard| guard.engine().failure(slot.key()?).cloned().map_or(Ok(()), Err))
+    }
+
     /// Fails a group on every rank. If `fault` quotes this rank's first failure, the group fails with that
     /// first failure instead.
     pub(crate) fn abort(&self, slot: &GroupSlot, fault: Fault) {

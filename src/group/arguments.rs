@@ -124,7 +124,8 @@ impl CallContext {
             let peer = peer.map(|peer| self.checked_rank("rank", peer)).transpose()?;
             let peer = peer.map(|peer| self.members[peer as usize]);
             let (content, timeout) = (content::<T>(count)?, self.timeout);
-            Ok(Message { peer, tag, content, check: None, timeout, lazy_deadline: false })
+            let (takes_shorter, lazy_deadline) = (false, false);
+            Ok(Message { peer, tag, content, takes_shorter, check: None, timeout, lazy_deadline })
         };
         checked().map_err(|why| self.refusal(why))
     }

@@ -257,6 +257,21 @@ impl Group {
         node.driver.abort(slot, Fault::new(FaultKind::Aborted, text).blaming(node.me));
     }
 
+    /// Returns the error that an allreduce would now fail with, as far as this rank knows. It sends nothing and
+    /// does not wait, so a watchdog may call it from any thread.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// world.check()?;
+    /// world.abort("the loss is NaN");
+    /// assert_eq!(world.check().unwrap_err().kind(), ringway::ErrorKind::Aborted);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn check(&self) -> Result<()> {
+        let Inner { node, slot, .. } = &*self.inner;
+        node.driver.check(slot).map_err(|fault| self.error("check", fault))
+    }
+
     /// Call this in place of a collective that a layer above ringway has refused on this rank. If every rank
     /// refuses that collective, the group goes on. Otherwise the group fails, and the other ranks' errors show
     /// `reason`. Simply skipping the collective would match this rank's next one with the others' current one.

@@ -86,6 +86,21 @@ impl Start<'_> {
         Self { options: Options { lazy_deadline: true, ..self.options }, ..self }
     }
 
+    /// Lets a receive take a message with fewer elements than its buffer, as in MPI. The rest of the buffer stays as
+    /// it is. This has no effect on a buffer on a GPU, or on other operations.
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let receiving = world.start().take_shorter().recv([0u8; 3], world.rank(), 0);
+    /// world.send(&[4u8, 5], world.rank(), 0)?;
+    /// assert_eq!(receiving.wait()?, [4, 5, 0]);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    #[must_use]
+    pub fn take_shorter(self) -> Self {
+        Self { options: Options { takes_shorter: true, ..self.options }, ..self }
+    }
+
     /// Says what a buffer of `u8` stands for, so that ranks that mean different types by their bytes
     /// get an error. It has no effect on other buffers.
     ///

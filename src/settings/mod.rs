@@ -18,7 +18,7 @@ use ringway_transport::verbs;
 use crate::{Config, Transport};
 
 /// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 14] = [
+pub(crate) const VARIABLES: [&str; 15] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
@@ -29,6 +29,8 @@ pub(crate) const VARIABLES: [&str; 14] = [
     "RINGWAY_LOG",
     "RINGWAY_PORTS",
     "RINGWAY_RENDEZVOUS",
+    // The PyTorch package reads this one.
+    "RINGWAY_REPLACE_GLOO",
     "RINGWAY_STREAMS",
     "RINGWAY_TIMEOUT",
     "RINGWAY_TOKEN",

@@ -41,6 +41,24 @@ fn order_holds_per_pair_and_tag_while_tags_are_taken_in_any_order() {
 }
 
 #[test]
+fn a_receive_may_take_shorter_messages_and_never_a_longer_one() {
+    const ROOM: usize = 300_000;
+    let groups = local(2);
+    let receive = |from| groups[0].start().take_shorter().recv(vec![9; ROOM], from, 0);
+    for (index, from) in (0..14).flat_map(|index| [(index, 0), (index, 1)]) {
+        let mut expected = words(from, length(index), index);
+        let posted = (index < 7).then(|| receive(from));
+        let sending = groups[from].start().send(expected.clone(), 0, 0);
+        expected.resize(ROOM, 9);
+        let received = posted.unwrap_or_else(|| receive(from)).wait().unwrap();
+        assert_same(&received, &expected, &format!("message {index} from {from}"));
+        sending.wait().unwrap();
+    }
+    let _sending = groups[1].start().send(words(1, ROOM + 1, 0), 0, 0);
+    assert_eq!(receive(1).wait().unwrap_err().kind(), ringway::ErrorKind::Mismatch);
+}
+
+#[test]
 fn a_small_message_overtakes_thousands_with_another_tag() {
     let groups = local(2);
     let sends: Vec<_> =

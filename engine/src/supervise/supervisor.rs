@@ -145,6 +145,10 @@ impl Supervisor {
         self.cause.get()
     }
 
+    pub fn first_cause(&self, key: GroupKey) -> Option<&Fault> {
+        self.groups.get(key).first_cause()
+    }
+
     pub fn abort(&mut self, key: GroupKey, fault: Fault, exec: &mut Executor<impl Memory>) {
         let monitor = self.groups.get_mut(key);
         monitor.fail_and_announce(fault, exec, &mut self.cx);

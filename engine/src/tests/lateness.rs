@@ -97,6 +97,7 @@ fn declared_work_suspends_the_deadlines_of_a_receive_and_of_a_rank_behind_it() {
         check: None,
         timeout: Some(20 * SECOND),
         lazy_deadline: false,
+        takes_shorter: false,
     };
     let memory = random_memory(&mut sim, Vec::new(), vec![0; 4]);
     let op_ids = [

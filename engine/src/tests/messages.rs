@@ -36,6 +36,7 @@ fn start_all(
             check,
             timeout,
             lazy_deadline: false,
+            takes_shorter: false,
         };
         let (rank, operation, memory, expected) = match end {
             0 => (
@@ -78,7 +79,7 @@ proptest! {
         let mut sim = Simulator::new(seed, 2, tiny(None), 150);
         let groups = sim.world();
         let check = checked.then_some((|_| true) as crate::Check);
-        let message = |peer| Message { peer, tag: 0, content: sum(count).content, check, timeout: None, lazy_deadline: false };
+        let message = |peer| Message { peer, tag: 0, content: sum(count).content, check, timeout: None, lazy_deadline: false, takes_shorter: false };
         let mut others = Vec::new();
         for salt in 0..4 {
             let memory = random_memory(&mut sim, bytes(&values(0, salt, count)), Vec::new());

@@ -1,6 +1,7 @@
 //! A group, as Python sees it.
 
 use pyo3::prelude::*;
+use ringway::{LinkCounters, RailCounters, RailState};
 
 use crate::call::{Call, Reduce, Reduction, Request};
 use crate::duration;
@@ -12,9 +13,15 @@ use crate::started::{Output, Started, erase};
 #[pyclass(frozen, module = "ringway._native")]
 pub(crate) struct Group {
     pub(crate) group: ringway::Group,
-    /// A Python function that makes an exception from an error's kind, rank and text.
+    /// A Python function that makes an exception from an error's kind, rank, text and culprit.
     pub(crate) explain: Py<PyAny>,
 }
+
+#[pyclass(module = "ringway._native")]
+pub(crate) struct Busy(Option<ringway::Busy>);
+
+/// A link's peer and repairs, and its rails' path, transport, whether they are up, and bytes sent and received.
+type Link = (usize, u64, Vec<(String, String, bool, u64, u64)>);
 
 #[pymethods]
 impl Group {
@@ -72,6 +79,36 @@ impl Group {
         }
     }
 
+    /// As `start` with an attended call on the host, and then a short wait. Returns the operation unless it has
+    /// succeeded by then.
+    ///
+    /// # Safety
+    ///
+    /// As for `start`.
+    #[allow(unsafe_code)]
+    #[pyo3(signature = (call, element, source, target, storages, reduction=None, peer=0, tag=0))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes these quickest one by one")]
+    unsafe fn run(
+        &self,
+        py: Python<'_>,
+        call: Call,
+        element: Element,
+        source: Option<Vec<Piece>>,
+        target: Vec<Piece>,
+        storages: Py<PyAny>,
+        reduction: Option<Reduction>,
+        peer: usize,
+        tag: i64,
+    ) -> PyResult<Option<Operation>> {
+        // SAFETY: the caller has promised the same.
+        let operation = unsafe {
+            self.start(
+                py, call, element, None, source, target, storages, true, reduction, peer, tag, None,
+            )
+        }?;
+        Ok((!operation.succeeds_soon(py)).then_some(operation))
+    }
+
     fn barrier(&self, py: Python<'_>, attended: bool) -> Operation {
         Operation::new(erase(self.starter(attended).barrier()), self.explain.clone_ref(py))
     }
@@ -98,20 +135,38 @@ impl Group {
         self.group.layout_fingerprint()
     }
 
-    fn links(&self, py: Python<'_>) -> PyResult<Vec<(usize, String, u64)>> {
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        self.group.check().map_err(|error| exception(self.explain.bind(py), &error))
+    }
+
+    fn busy(&self, label: &str) -> Busy {
+        Busy(Some(self.group.busy(label)))
+    }
+
+    fn counters(&self, py: Python<'_>) -> PyResult<(u64, f64, Vec<Link>)> {
         let counters =
             self.group.counters().map_err(|error| exception(self.explain.bind(py), &error))?;
-        let rails = counters.links.into_iter().flat_map(|link| {
-            let rails = link.rails.into_iter();
-            rails.map(move |rail| (link.peer, rail.transport.to_string(), rail.sent))
-        });
-        Ok(rails.collect())
+        let rail = |RailCounters { path, transport, state, sent, received, .. }| {
+            (path, transport.to_string(), state == RailState::Up, sent, received)
+        };
+        let link = |LinkCounters { peer, repairs, rails, .. }| {
+            (peer, repairs, rails.into_iter().map(rail).collect())
+        };
+        let links = counters.links.into_iter().map(link).collect();
+        Ok((counters.calls, counters.waiting.as_secs_f64(), links))
+    }
+}
+
+#[pymethods]
+impl Busy {
+    fn end(&mut self) {
+        self.0 = None;
     }
 }
 
 impl Group {
     fn starter(&self, attended: bool) -> ringway::Start<'_> {
-        let start = self.group.start().lazy_deadline();
+        let start = self.group.start().lazy_deadline().take_shorter();
         if attended { start.attended() } else { start }
     }
 }

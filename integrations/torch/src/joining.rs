@@ -24,6 +24,7 @@ struct Store {
 
 /// Start-up runs on a thread of its own, so that this one can run signal handlers.
 #[pyfunction]
+#[expect(clippy::too_many_arguments, reason = "they are all that a job is made from")]
 pub(crate) fn join(
     py: Python<'_>,
     store: Py<PyAny>,
@@ -31,11 +32,15 @@ pub(crate) fn join(
     rank: usize,
     size: usize,
     seconds: Option<f64>,
+    dead_after: Option<f64>,
     explain: Py<PyAny>,
 ) -> PyResult<Group> {
     let store = Arc::new(Store { object: store, loopback, given_up: AtomicBool::new(false) });
     let config = ringway::Group::builder().rank(rank, size).store(store.clone());
-    let config = config.init_timeout(duration(seconds));
+    let mut config = config.init_timeout(duration(seconds));
+    if dead_after.is_some() {
+        config = config.dead_after(duration(dead_after));
+    }
     let (report, outcome) = channel();
     std::thread::Builder::new()
         .name("ringway-join".into())

@@ -16,7 +16,7 @@ pub(crate) struct Operation {
     /// It is read with `read_recursive`, which does not wait behind a queued writer. A reader that waited
     /// there could be holding the GIL that an earlier reader needs.
     state: RwLock<State>,
-    /// A Python function that makes an exception from an error's kind, rank and text.
+    /// A Python function that makes an exception from an error's kind, rank, text and culprit.
     explain: Py<PyAny>,
 }
 
@@ -78,6 +78,14 @@ impl Operation {
         Self { state: RwLock::new(State::InFlight(started)), explain }
     }
 
+    /// Waits for no longer than signal handlers can, and returns whether the operation has succeeded.
+    pub(crate) fn succeeds_soon(&self, py: Python<'_>) -> bool {
+        py.detach(|| {
+            self.in_flight(AnyPending::start_deadline);
+            self.complete(SIGNAL_INTERVAL)
+        }) && matches!(*self.state.read_recursive(), State::Ended(Ok(_)))
+    }
+
     /// Calls `act` on the operation, or returns `None` if its result has been taken.
     fn in_flight<T>(&self, act: impl FnOnce(&(dyn AnyPending + 'static)) -> T) -> Option<T> {
         match &*self.state.read_recursive() {
@@ -111,6 +119,8 @@ impl Drop for Operation {
 }
 
 pub(crate) fn exception(explain: &Bound<'_, PyAny>, error: &Error) -> PyErr {
-    let made = explain.call1((format!("{:?}", error.kind()), error.rank(), error.to_string()));
+    let culprit = error.culprit().map(|member| (member.host(), member.pid()));
+    let made =
+        explain.call1((format!("{:?}", error.kind()), error.rank(), error.to_string(), culprit));
     made.map_or_else(|failure| failure, PyErr::from_value)
 }

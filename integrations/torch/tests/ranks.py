@@ -1,5 +1,6 @@
 """Runs a function on the ranks of a job. They are forked, so that PyTorch is imported only once."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -7,19 +8,26 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
+import ringway.torch
 import torch
 import torch._dynamo  # Each rank would import it.
 import torch.distributed as dist
+from ringway.torch import _backend, _switch
+from ringway.torch._handles import find_work
 
 PATIENCE = 120
+# Whether the back end is one of a device, as from PyTorch 2.14 on, and not a whole process group.
+IS_BACKEND = _backend.is_supported()
 FORK = multiprocessing.get_context("fork")
 
 
-def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE, patience=PATIENCE):
+def run(size, body, backend="ringway", *, env=None, dying=(), switch=False, timeout=PATIENCE, patience=PATIENCE):
     """Returns what `body(rank)` gives on each rank. The ranks in `dying` must end with no result.
 
-    With no back end, `body` also gets a function that makes the default group.
+    With no back end, `body` also gets a function that makes the default group. `switch` does what
+    RINGWAY_REPLACE_GLOO would have done as PyTorch was imported.
     """
     port, listening = FORK.Value("i", 0), FORK.Event()
 
@@ -41,6 +49,8 @@ def run(size, body, backend="ringway", *, env=None, dying=(), timeout=PATIENCE, 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(1)
         try:
+            if switch:
+                _switch.replace_gloo()
             if backend is None:
                 result = body(rank, lambda backend: start(rank, backend))
             else:
@@ -107,4 +117,22 @@ def until(condition):
 
 
 def bytes_sent(group=None):
-    return sum(sent for _, _, sent in (group or dist.group.WORLD)._channel.group.links())
+    return sum(rail.sent for link in ringway.torch.counters(group).links for rail in link.rails)
+
+
+def register_fake_backend():
+    """Only a rank may call this. Before PyTorch 2.14, any plugin would break the "cpu:gloo" groups of later tests."""
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+
+def threads():
+    """The names of this process's threads."""
+    names = []
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append(Path("/proc/self/task", task, "comm").read_text())
+    return names
+
+
+def requests_of(handle):
+    return (find_work(handle) or handle)._requests

@@ -140,6 +140,8 @@ def test_unusual_tensors():
         conjugate = values(rank, 5, dtype=torch.complex64).conj()
         dist.group.WORLD.broadcast(conjugate, 0).wait()
         same(conjugate, values(0, 5, dtype=torch.complex64).conj())
+        dist.all_reduce(negative := torch.tensor([rank * 1j + 1j]).conj().imag)
+        assert negative.is_neg() and negative == -3
         dist.broadcast(narrow := values(rank, 5, dtype=torch.float8_e4m3fn), 1)
         same(narrow.float(), values(1, 5))
         dist.all_reduce(scalar := torch.tensor(rank + 1))
@@ -286,7 +288,8 @@ def test_types_of_one_byte_are_told_apart(call):
         def exchange(name, group):
             tensor = torch.ones(4, dtype=torch.uint8).view(getattr(torch, name))
             if call == "broadcast":
-                dist.broadcast(tensor, 0, group)
+                # From PyTorch 2.16 on, dist.broadcast passes on an 8-bit float as uint8.
+                (group or dist.group.WORLD).broadcast(tensor, 0).wait()
             else:
                 (dist.recv if rank else dist.send)(tensor, 1 - rank, group)
             dist.barrier(group)
@@ -329,16 +332,14 @@ def test_refusals_name_their_cause_and_leave_the_group_whole():
         one, world = torch.ones(4), dist.group.WORLD
         dist.all_reduce(one.clone())
         for cause, call in {
-            "not on meta": lambda: dist.all_reduce(one.to("meta")),
             "has no memory": lambda: dist.all_reduce(freed(0)),
             "storage has been freed": lambda: dist.all_reduce(freed(4)),
             "or shrunk": lambda: dist.all_reduce(freed(0, left=4)),
             "freed or": lambda: world.allreduce_coalesced([one, one.long(), freed(0)]),
-            "share memory": lambda: dist.all_reduce(one.expand(2, 4)),
             "cannot combine values of torch.float8": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "AVG cannot combine values of torch.bool": lambda: dist.all_reduce(one.bool(), ReduceOp.AVG),
             "float32": lambda: dist.all_reduce(one, ReduceOp.BAND, async_op=True),
-            "only all_reduce takes a sparse one": lambda: dist.broadcast(one.to_sparse(), 0),
+            "only all_reduce takes a sparse one": lambda: world._get_backend(one.device).broadcast([one.to_sparse()]),
             "one for each of 2 ranks": lambda: dist.all_gather([one.clone()], one),
             "must be 2 times": lambda: dist.all_gather_into_tensor(torch.ones(9), one),
             "one type and device": lambda: dist.reduce_scatter_tensor(one.double(), torch.ones(8)),
@@ -354,13 +355,14 @@ def test_refusals_name_their_cause_and_leave_the_group_whole():
     run(2, body)
 
 
-@pytest.mark.parametrize("cause", ["share memory", "misaligned"])
+@pytest.mark.parametrize("cause", ["no memory", "misaligned"])
 def test_a_refusal_on_one_rank_does_not_pair_its_next_call_with_the_others_last(cause):
     def body(rank):
         if rank == 1:
             crooked = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+            (freed := torch.ones(4)).untyped_storage().resize_(0)
             with pytest.raises(Error, match=cause):
-                dist.all_reduce(crooked if cause == "misaligned" else torch.ones(1).expand(4))
+                dist.all_reduce(crooked if cause == "misaligned" else freed)
         with pytest.raises(Error, match=cause):
             dist.all_reduce(torch.ones(4))
 

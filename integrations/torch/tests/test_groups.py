@@ -1,11 +1,13 @@
 """Making groups, beside other back ends too, and ending them."""
 
+import gc
 import inspect
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -13,8 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import FORK, PATIENCE, bytes_sent, run, same, values
-from ringway.torch import Error
+from ranks import FORK, IS_BACKEND, PATIENCE, bytes_sent, requests_of, run, same, threads, values
+from ringway.torch import Error, layout_fingerprint
 
 COMMAND = Path(sys.executable).with_name("ringway")
 
@@ -68,6 +70,49 @@ def test_groups_beside_gloo_need_only_their_members_and_name_global_ranks():
     assert run(4, body, "gloo", dying=[3]) == [2, ("RankLost", 3), 2, None]
 
 
+def test_new_group_waits_for_its_members_and_names_one_that_never_comes():
+    has_come = FORK.Event()
+
+    def body(rank):
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+            time.sleep(0.2)
+            has_come.set()
+        else:
+            dist.send(torch.empty(1), 1)
+        dist.new_group()
+        assert has_come.is_set()
+        if rank == 0:
+            with pytest.raises(Error, match="(?s)members of a new group.*rank 1") as failure:
+                dist.new_group(timeout=timedelta(milliseconds=200))
+            assert failure.value.kind == "Timeout"
+        dist.barrier()
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_a_thousand_groups_leave_nothing_behind(switch):
+    def holdings(groups):
+        for _ in range(groups):
+            group = dist.new_group()
+            dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+            dist.destroy_process_group(group)
+        del group
+        gc.collect()
+        maps = Path("/proc/self/maps").read_text().count("memfd")
+        # PyTorch keeps an empty list for each group, on any back end.
+        objects = len(gc.get_objects()) - len(dist.distributed_c10d._world.tags_to_pg)
+        return len(threads()), len(os.listdir("/proc/self/fd")), maps, objects
+
+    def body(rank):
+        before, after = holdings(10), holdings(1000)
+        # The last group's threads may still be exiting.
+        assert all(now < then + slack for then, now, slack in zip(before, after, (5, 5, 5, 100))), (before, after)
+
+    run(2, body, "gloo" if switch else "ringway", switch=switch)
+
+
 def test_gloo_works_beside_a_ringway_default():
     assert run(2, lambda rank: total(rank, dist.new_group(backend="gloo")) + total(rank)) == [2, 2]
 
@@ -94,6 +139,7 @@ def test_destroying_the_default_group_frees_the_links_and_it_can_be_made_again(d
     run(2, body, None, env={"RINGWAY_IFNAME": "lo"})
 
 
+@pytest.mark.skipif(IS_BACKEND, reason="only a whole process group drops the others")
 @pytest.mark.parametrize("devices", ["cpu:ringway,cuda:nccl", "cpu:gloo,cuda:ringway"])
 def test_a_device_map_that_would_drop_a_back_end_is_refused(devices):
     def body(rank, start):
@@ -225,7 +271,7 @@ def test_data_that_has_arrived_completes_its_call_after_its_sender_has_died():
 def test_the_members_of_a_group_share_its_layout_fingerprint():
     def body(rank):
         pair = dist.new_group([0, 2])
-        return dist.group.WORLD.layout_fingerprint(), rank == 1 or pair.layout_fingerprint()
+        return layout_fingerprint(), rank == 1 or layout_fingerprint(pair)
 
     worlds, pairs = zip(*run(3, body), strict=True)
     assert len(set(worlds)) == 1 and pairs[0] == pairs[2] != worlds[0]
@@ -289,7 +335,7 @@ def test_closing_warns_of_a_death_only_if_no_call_has(told):
             dist.recv(torch.empty(1), 0)
             os.kill(os.getpid(), signal.SIGKILL)
         # It is never waited for, and only shows when the death is known.
-        [watch] = dist.irecv(torch.empty(1), 1, idle)._requests
+        [watch] = requests_of(dist.irecv(torch.empty(1), 1, idle))
         dist.send(torch.empty(1), 1)
         watch.operation.wait()
         if told:

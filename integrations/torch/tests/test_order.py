@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import FORK, PATIENCE, bytes_sent, run, same, strided, until, values
+from ranks import FORK, PATIENCE, bytes_sent, requests_of, run, same, strided, until, values
 from ringway.torch import Error
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -175,7 +175,7 @@ def test_calls_that_do_not_conflict_overlap_and_messages_are_never_held_back():
             assert checked.wait(PATIENCE)
         works = [call() for call in calls]
         if rank == 0:
-            assert [work._requests[0].operation is not None for work in works] == [True] * 4 + [False]
+            assert [requests_of(work)[0].operation is not None for work in works] == [True] * 4 + [False]
             dist.send(memory[-1:], 1)
             dist.recv(torch.zeros(1), 1)
             checked.set()
@@ -192,8 +192,8 @@ def test_a_refusal_keeps_its_place_behind_a_deferred_call(rank_0_first):
             # Only rank 0 defers any of these.
             for _ in range(2):
                 dist.all_reduce(tensor, async_op=rank == 0)
-            with pytest.raises(Error, match="share memory"):
-                dist.all_reduce(torch.ones(1).expand(4))
+            with pytest.raises(Error, match="cannot combine"):
+                dist.all_reduce(torch.ones(4), dist.ReduceOp.BAND)
         with pytest.raises(Error, match="misaligned"):
             dist.all_reduce(crooked)
         dist.all_reduce(tensor)

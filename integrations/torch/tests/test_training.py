@@ -73,7 +73,9 @@ def test_training_reaches_the_weights_of_one_process_and_of_gloo(way):
     ours, gloos = (run(4, lambda rank: train(wrap(rank), rank), backend) for backend in ("ringway", "gloo"))
     assert all(one == ours[0] for one in ours)
     assert ours[0] == pytest.approx(run(1, lambda _: train(model(), *range(4)))[0], abs=tolerance), "one process"
-    assert ours[0] == pytest.approx(gloos[0], abs=tolerance), "Gloo"
+    # On PyTorch 2.8, FSDP2 on Gloo does not reach the weights of one process.
+    if not (way.startswith("FSDP2") and torch.__version__ < "2.9"):
+        assert ours[0] == pytest.approx(gloos[0], abs=tolerance), "Gloo"
 
 
 def test_a_divisor_of_fsdp2s_own():

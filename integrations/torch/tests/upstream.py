@@ -1,6 +1,7 @@
 """Runs PyTorch's own `distributed_test` on ringway, and counts the outcomes.
 
 The cases are PyTorch's, unchanged. Their ranks are forked instead of spawned, so that PyTorch is imported only once.
+Those for "gloo" run as they are written, with RINGWAY_REPLACE_GLOO on.
 """
 
 import argparse
@@ -42,7 +43,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(BACKEND=options.cases_of, WORLD_SIZE=str(options.ranks), TEMP_DIR=folder, OMP_NUM_THREADS="1")
         os.environ.update(RINGWAY_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-        cases = load()
+        os.environ["RINGWAY_REPLACE_GLOO"] = str(options.cases_of == "gloo")
+        cases = load(options.cases_of)
         names = unittest.defaultTestLoader.getTestCaseNames(cases)
         names = [name for name in names if any(fnmatch.fnmatch(name, one) for one in options.patterns)]
         runner = unittest.TextTestRunner(verbosity=2)
@@ -50,7 +52,7 @@ def main():
         return report(runner.run(unittest.TestSuite(map(cases, names))), names, least)
 
 
-def load():
+def load(name):
     from torch.testing._internal.common_distributed import DistTestCases
 
     for feature in ("ddp", "subgroup", "plugin"):
@@ -58,7 +60,7 @@ def load():
     from torch.testing._internal.distributed import distributed_test
 
     # By now the cases have been chosen.
-    distributed_test.BACKEND = "ringway"
+    distributed_test.BACKEND = "gloo" if name == "gloo" else "ringway"
 
     class Cases(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
         def setUp(self):

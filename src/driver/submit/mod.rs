@@ -74,6 +74,7 @@ pub(crate) struct Options {
     /// Whether the caller means to drive the operation, so that the progress thread need not be woken.
     pub(crate) attended: bool,
     pub(crate) lazy_deadline: bool,
+    pub(crate) takes_shorter: bool,
     pub(crate) format: Option<ByteFormat>,
 }
 
@@ -108,6 +109,7 @@ impl<'a> Part<'a> {
         let (content, lazy_deadline) = match &mut self.operation {
             Operation::Collective(call) => (&mut call.content, &mut call.lazy_deadline),
             Operation::Send(message) | Operation::Receive(message) => {
+                message.takes_shorter = options.takes_shorter;
                 (&mut message.content, &mut message.lazy_deadline)
             }
             Operation::Refused(_) => return,

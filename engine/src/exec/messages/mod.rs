@@ -398,8 +398,9 @@ impl<M: Memory> Messages<M> {
     fn match_or_keep(&mut self, envelope: Envelope, io: &mut Io<M>) -> Result {
         // A receive of another shape was posted for a later message than one that is being given back.
         let suits = |&(_, key): &(_, usize)| {
-            let expected = || self.request_to_send(&self.transfers[key].message).signature;
-            !matches!(envelope.data, Data::Saved(_)) || expected() == envelope.header.signature
+            let theirs = Signature::from_words(envelope.header.signature);
+            !matches!(envelope.data, Data::Saved(_))
+                || Signature::message(self.transfers[key].content_for(theirs), self.order) == theirs
         };
         let Some((posting, key)) =
             self.matcher.receive_for(envelope.peer, &envelope.header).filter(suits)
@@ -434,9 +435,12 @@ impl<M: Memory> Messages<M> {
     /// Ties a receive to a message, if the two agree.
     fn pair(&mut self, key: usize, peer: u32, header: &Header, sequence: u64) -> Result {
         let transfer = &mut self.transfers[key];
-        let Message { content, tag, .. } = transfer.message;
-        let (ours, theirs) =
-            (Signature::message(content, self.order), Signature::from_words(header.signature));
+        let (tag, theirs) = (transfer.message.tag, Signature::from_words(header.signature));
+        let content = transfer.content_for(theirs);
+        if Signature::message(content, self.order) == theirs {
+            transfer.shorten(content);
+        }
+        let ours = Signature::message(transfer.message.content, self.order);
         require_same(peer, Subject::Message { tag }, ours, theirs)?;
         if header.kind() == Some(Kind::EagerMessage) && header.len as usize != content.bytes() {
             return Err(Error::Violation(peer, "a message of another length than it stated"));

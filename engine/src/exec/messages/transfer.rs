@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use ringway_base::copy::copy;
-use ringway_collectives::Extent;
 use ringway_collectives::extent::Use;
 use ringway_collectives::layout::{BlockRange, Cut, Layout, Side};
+use ringway_collectives::{Content, Extent};
 use ringway_transport::link::{Fate, Header};
 
 use super::matching::Posting;
@@ -14,6 +14,7 @@ use crate::exec::event::Result;
 use crate::exec::resources::Resources;
 use crate::memory::Memory;
 use crate::operation::{Message, OperationId};
+use crate::signature::Signature;
 
 /// How many windows of staged memory are kept within reach. A receive clears only that much to be sent.
 const WINDOWS_AHEAD: u64 = 8;
@@ -131,6 +132,21 @@ impl<M: Memory> Transfer<M> {
             saved,
             listed,
         }
+    }
+
+    /// What a receive would hold if it took the message whose signature is `theirs`.
+    pub fn content_for(&self, theirs: Signature) -> Content {
+        let Message { content, takes_shorter, .. } = self.message;
+        match takes_shorter && !self.buffer.is_staged() {
+            true => Content { count: theirs.count().min(content.count as u64) as usize, ..content },
+            false => content,
+        }
+    }
+
+    /// Has a receive that has not begun fill only as much of its memory as `content` takes.
+    pub fn shorten(&mut self, content: Content) {
+        (self.message.content, self.buffer.len) = (content, content.bytes());
+        self.buffer.reach = self.buffer.reach.min(self.buffer.len);
     }
 
     /// Stores the windows that are done with, and fetches the next. Returns whether the transfer is over,

@@ -103,6 +103,7 @@ pub fn message(input: &mut Input<'_>, size: u32) -> Vec<Work> {
         check,
         timeout: Some(TIMEOUT),
         lazy_deadline: false,
+        takes_shorter: count % 2 == 0,
     };
     vec![
         (from, Operation::Send(end(Some(to))), buffers(count, 0)),

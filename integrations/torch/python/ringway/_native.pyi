@@ -1,10 +1,14 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar, Protocol, TypeAlias, final
 
 # An address and a number of elements.
 _Piece: TypeAlias = tuple[int, int]
-# Makes an exception of a kind, the rank at fault and a text.
-_Explain: TypeAlias = Callable[[str, int | None, str], Exception]
+# A rail's path and transport, whether it is up, and the bytes sent and received.
+_Rail: TypeAlias = tuple[str, str, bool, int, int]
+
+class _Explain(Protocol):
+    def __call__(self, kind: str, rank: int | None, text: str, process: tuple[str, int] | None = None, /) -> Exception:
+        """Makes an exception. ``process`` is the host and the process id of the rank at fault."""
 
 class _Store(Protocol):
     def set(self, key: str, value: bytes, /) -> None: ...
@@ -95,6 +99,10 @@ class Operation:
         """Waits, and raises its error or returns the sender, the gathered bytes or ``None``."""
 
 @final
+class Busy:
+    def end(self) -> None: ...
+
+@final
 class Group:
     def subgroup(self, ranks: list[int], explain: _Explain) -> Group: ...
     def with_timeout(self, seconds: float | None) -> Group: ...
@@ -120,16 +128,43 @@ class Group:
         sum times that. ``attended`` says that the caller will wait at once.
         """
 
+    def run(
+        self,
+        call: Call,
+        element: Element,
+        source: list[_Piece] | None,
+        target: list[_Piece],
+        storages: object,
+        reduction: Reduce | float | None = None,
+        peer: int = 0,
+        tag: int = 0,
+    ) -> Operation | None:
+        """As ``start`` on the host, and a short wait. It returns the operation unless that has succeeded by then."""
+
     def barrier(self, attended: bool) -> Operation: ...
     def all_gather_bytes(self, data: bytes | bytearray, attended: bool) -> Operation: ...
     def refuse(self, reason: str) -> None: ...
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...
     def layout_fingerprint(self) -> int: ...
-    def links(self) -> list[tuple[int, str, int]]:
-        """The peer, the transport and the bytes sent, for each rail."""
+    def check(self) -> None:
+        """Raises the group's failure, if this rank knows of one."""
 
-def join(store: _Store, loopback: bool, rank: int, size: int, seconds: float | None, explain: _Explain) -> Group: ...
+    def busy(self, label: str) -> Busy: ...
+    def counters(self) -> tuple[int, float, list[tuple[int, int, list[_Rail]]]]:
+        """The calls, the seconds of waiting, and each link's peer, repairs and rails."""
+
+def join(
+    store: _Store,
+    loopback: bool,
+    rank: int,
+    size: int,
+    seconds: float | None,
+    dead_after: float | None,
+    explain: _Explain,
+) -> Group:
+    """With no ``dead_after``, the setting holds."""
+
 def sum_rows(element: Element, width: int, rows: bytes | bytearray, counts: list[int], divisor: int) -> bytearray:
     """Adds up each run of rows of ``width`` elements in order, on this thread, and divides its sum.
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -13,51 +13,34 @@ from torch._C import _distributed_c10d as c10d
 
 from ringway._native import Call, Group, Reduce
 from ringway.torch._channel import Channel
-from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
 from ringway.torch._methods import Launch, collective, takes
-from ringway.torch._reductions import cached, translate
+from ringway.torch._profiling import Span, is_profiling
+from ringway.torch._reductions import translate
 from ringway.torch._request import Request
 from ringway.torch._sparse import SparseSum
-from ringway.torch._tensors import Buffers, InPlace, Piece, plain_buffer
+from ringway.torch._tensors import Buffers, Piece
+from ringway.torch._tracing import untraced
 from ringway.torch._work import Work
 
 _ZERO = timedelta(0)
-_AllreduceOptions = dist.AllreduceOptions
 
 
 @untraced
 class Calls:
+    # The class whose methods these override.
+    _pytorch_class: ClassVar[type]
     _channel: Channel
+    _name: str
     _rank: int
     _size: int
     _ranks: list[int]
-
-    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
-        """The commonest call is often so small that Python takes longer than the network. So it has a short cut."""
-        simple = type(opts) is _AllreduceOptions and type(tensors) is list and len(tensors) == 1
-        plain = plain_buffer(tensors[0]) if simple and not (more or named) and opts.timeout <= _ZERO else None
-        if plain is None or (reduction := cached(opts.reduceOp, plain[0])) is None:
-            return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
-        (_, element, target, storage), channel, blocking = plain, self._channel, not opts.asyncOp
-        arguments = Call.ALL_REDUCE, element, None, None, target, storage, blocking, reduction
-        if not (blocking and channel.queue.is_idle()):
-            memory = InPlace(target[0][0], tensors[0].nbytes)
-            return self._launch([Request(functools.partial(channel.group.start, *arguments), memory)], tensors, opts)()
-        operation = channel.group.start(*arguments)
-        try:
-            succeeded = operation.wait()
-        except BaseException as interruption:
-            channel.interrupt(interruption)
-            operation.wait()
-            raise
-        if not succeeded:
-            operation.result()
-        return Work(channel, (), tensors)
+    # How many calls have been made.
+    _sequence = 0
 
     @takes(dist.AllreduceOptions)
-    @collective
-    def _allreduce(self, tensors: list[Tensor], opts: Any) -> Launch:
+    @collective("all_reduce")
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Launch:
         tensor = _only(tensors)
         reduction = translate(opts.reduceOp, tensor.dtype)
         if tensor.is_sparse:
@@ -67,7 +50,7 @@ class Calls:
         return self._launch([request], tensors, opts)
 
     @takes(dist.AllreduceCoalescedOptions)
-    @collective
+    @collective("all_reduce")
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Launch:
         runs = [list(run) for _, run in itertools.groupby(tensors, lambda tensor: (tensor.dtype, tensor.device))]
         checked = [(Buffers(run[0]), run, translate(opts.reduceOp, run[0].dtype)) for run in runs]
@@ -76,21 +59,21 @@ class Calls:
         return self._launch(prepared, tensors, opts)
 
     @takes(dist.ReduceOptions)
-    @collective
+    @collective("reduce")
     def reduce(self, tensors: list[Tensor], opts: Any) -> Launch:
         buffers, reduction = Buffers(_only(tensors)), translate(opts.reduceOp, tensors[0].dtype)
         prepared = self._prepare(Call.REDUCE, buffers, None, buffers.write(tensors), opts, reduction, self._root(opts))
         return self._launch([prepared], tensors, opts)
 
     @takes(dist.BroadcastOptions)
-    @collective
+    @collective("broadcast")
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Launch:
         buffers, root = Buffers(_only(tensors)), self._root(opts)
         pieces = buffers.read(tensors) if root == self._rank else buffers.write(tensors)
         return self._launch([self._prepare(Call.BROADCAST, buffers, None, pieces, opts, None, root)], tensors, opts)
 
     @takes(c10d.AllgatherOptions)
-    @collective
+    @collective("all_gather", inputs=1)
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Launch:
         blocks = self._blocks(_only(outputs), "output")
         return self._launch([self._all_gather(blocks, _only(inputs), opts)], blocks, opts)
@@ -98,12 +81,12 @@ class Calls:
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    @collective
+    @collective("all_gather", inputs=1)
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Launch:
         opts = opts or c10d.AllgatherOptions()
         return self._launch([self._all_gather([all], own, opts) for all, own in _pairs(outputs, inputs)], outputs, opts)
 
-    @collective
+    @collective("all_gather", inputs=1)
     def allgather_coalesced(
         self, output_lists: list[list[Tensor]], input_list: list[Tensor], opts: Any = None
     ) -> Launch:
@@ -121,7 +104,7 @@ class Calls:
         return self._launch([request], outputs, opts)
 
     @takes(dist.ReduceScatterOptions)
-    @collective
+    @collective("reduce_scatter", inputs=1)
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Launch:
         request = self._reduce_scatter(_only(outputs), self._blocks(_only(inputs), "input"), opts)
         return self._launch([request], outputs, opts)
@@ -129,79 +112,94 @@ class Calls:
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    @collective
+    @collective("reduce_scatter", inputs=1)
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Launch:
         opts = opts or dist.ReduceScatterOptions()
         requests = [self._reduce_scatter(own, [all], opts) for own, all in _pairs(outputs, inputs)]
         return self._launch(requests, outputs, opts)
 
     @takes(dist.GatherOptions)
-    @collective
+    @collective("gather", inputs=1)
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Launch:
         blocks = self._even_blocks(_only(outputs), _only(inputs), "output") if self._root(opts) == self._rank else []
         return self._rooted(Call.GATHER, blocks, [_only(inputs)], opts)
 
-    @collective
+    @collective("gather", inputs=1)
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Launch:
         opts = opts or dist.GatherOptions()
         return self._rooted(Call.GATHER, [output] if self._root(opts) == self._rank else [], [input], opts)
 
     @takes(dist.ScatterOptions)
-    @collective
+    @collective("scatter", inputs=1)
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Launch:
         blocks = self._even_blocks(_only(inputs), _only(outputs), "input") if self._root(opts) == self._rank else []
         return self._rooted(Call.SCATTER, [_only(outputs)], blocks, opts)
 
     @takes(dist.AllToAllOptions)
-    @collective
+    @collective("all_to_all", inputs=1)
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Launch:
         sent = [tensor.numel() for tensor in self._blocks(inputs, "input")]
         received = [tensor.numel() for tensor in self._blocks(outputs, "output")]
         return self._all_to_all(outputs, inputs, sent, received, opts)
 
-    @collective
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        input: Tensor,
-        output_split_sizes: list[int],
-        input_split_sizes: list[int],
-        opts: Any = None,
+    @takes(dist.AllToAllOptions)
+    @collective("all_to_all", inputs=1)
+    def alltoall_base(
+        self, output: Tensor, input: Tensor, output_split_sizes: list[int], input_split_sizes: list[int], opts: Any
     ) -> Launch:
         sent = self._split(input, input_split_sizes, "input")
         received = self._split(output, output_split_sizes, "output")
-        return self._all_to_all([output], [input], sent, received, opts or dist.AllToAllOptions())
+        return self._all_to_all([output], [input], sent, received, opts)
 
     @takes(dist.BarrierOptions)
-    def barrier(self, opts: Any) -> Work:
+    @collective("barrier")
+    def barrier(self, opts: Any) -> Launch:
         group, blocking = self._handle(opts), not opts.asyncOp
         request = Request(lambda: group.barrier(blocking), None, _own_timeout(opts), is_barrier=True)
-        return self._launch([request], [], opts)()
+        return self._launch([request], [], opts)
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Any call that runs out of time names all the ranks that have not come to it."""
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Any call that runs out of time names all the ranks that have not come to it.
+
+        C++ passes its options as ``timeout``. A negative time means the group's.
+        """
         opts: Any = dist.BarrierOptions()
-        if timeout is not None:
+        timeout = getattr(timeout, "timeout", timeout)
+        if timeout is not None and timeout >= _ZERO:
             opts.timeout = max(timeout, timedelta(milliseconds=1))
         self.barrier(opts).wait()
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
-        return self._message(Call.SEND, tensors, dstRank, tag)
+        return self._message(Call.SEND, "send", tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Work:
-        return self._message(Call.RECV, tensors, srcRank, tag)
+        return self._message(Call.RECV, "recv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
-        return self._message(Call.RECV_ANY, tensors, 0, tag)
+        return self._message(Call.RECV_ANY, "recvAnySource", tensors, -1, tag)
 
     # The names that PyTorch's C++, or its older releases, use.
+    allreduce_sparse = allreduce
     recvAnysource = recv_anysource
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     gather_into_tensor = gather_single
-    alltoall_base = all_to_all_single
+    all_to_all_single = alltoall_base
+
+    def _refuse_tracers(self) -> None:
+        """Raises if a tracer would miss the call. None misses a call that has come through the dispatcher."""
+
+    def _profile(self, title: str, inputs: object, launch: Launch) -> Work:
+        span = Span(f"{self._name}:{title}", inputs)
+        try:
+            work = launch()
+        except BaseException:
+            span.end()
+            raise
+        work.end_span(span)
+        return work
 
     def _allreduce_sparse(self, tensor: Tensor, reduction: Reduce | float, opts: Any) -> Launch:
         memory, group, blocking = SparseSum(tensor, reduction, self._ranks), self._handle(opts), not opts.asyncOp
@@ -239,8 +237,14 @@ class Calls:
         prepared = self._prepare(Call.ALL_TO_ALL, buffers, buffers.read(inputs, target), target, opts, counts=counts)
         return self._launch([prepared], outputs, opts)
 
-    def _message(self, call: Call, tensors: list[Tensor], rank: int, tag: int) -> Work:
+    def _message(self, call: Call, title: str, tensors: list[Tensor], rank: int, tag: int) -> Work:
         """A receive from any source ignores ``rank``."""
+        self._sequence += 1
+        self._refuse_tracers()
+        launch = functools.partial(self._start_message, call, tensors, rank, tag)
+        return self._profile(title, tensors, launch) if is_profiling() else launch()
+
+    def _start_message(self, call: Call, tensors: list[Tensor], rank: int, tag: int) -> Work:
         buffers = Buffers(_only(tensors))
         source, target = (buffers.read(tensors), []) if call is Call.SEND else (None, buffers.write(tensors))
         peer = None if call is Call.RECV_ANY else self._peer(rank)

@@ -24,6 +24,9 @@ class Channel:
         self.queue = Queue(group, explainer)
         self.collective_callbacks = CallbackThreads(grows=False)
         self.message_callbacks = CallbackThreads(grows=True)
+        self.span_threads = CallbackThreads(grows=True)
+        # The global rank of each rank of the job.
+        self.job_ranks = explainer.ranks
         self.closed = False
         # The collectives whose futures are not complete, by their place in the order issued.
         self._futures: list[tuple[int, Sequence[Request], Callable[[], None]]] = []
@@ -36,6 +39,18 @@ class Channel:
     def has_failed(self) -> bool:
         """Whether a failure of the group has been reported to the program."""
         return self._explainer.has_reported
+
+    def wait_for_members(self) -> None:
+        """The barrier with which a group begins. If it fails, the channel is closed."""
+        self.queue.start(request := Request(lambda: self.group.barrier(True)))
+        try:
+            self.wait([request])
+            request.check()
+        except BaseException as error:
+            if isinstance(error, Error):
+                error.args = (f"the members of a new group did not all come to it: {error}",)
+            self.close()
+            raise
 
     def refuse(self, reason: str) -> None:
         """Stands for a collective that this rank has refused, in that collective's place in the order."""
@@ -53,6 +68,17 @@ class Channel:
                 self.queue.wait(request)
             raise
         return True
+
+    def wait_for_operation(self, operation: _native.Operation) -> None:
+        """As ``wait``, for an operation that has gone past the queue. This raises its failure."""
+        try:
+            succeeded = operation.wait()
+        except BaseException as interruption:
+            self.interrupt(interruption)
+            operation.wait()
+            raise
+        if not succeeded:
+            operation.result()
 
     def complete_in_order(self, issued: int, requests: Sequence[Request], complete: Callable[[], None]) -> None:
         """Has the collectives' thread call ``complete`` once ``requests`` are done, after those of earlier calls."""
@@ -108,3 +134,4 @@ class Channel:
             deadline = time.monotonic() + _CLOSING_SECONDS
             self.collective_callbacks.close(deadline)
             self.message_callbacks.close(deadline)
+            self.span_threads.close(deadline)

@@ -1,30 +1,67 @@
-"""Making a process group, when PyTorch asks for one."""
+"""Making a group, when PyTorch asks for one."""
 
 import inspect
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import BackendConfig
 
 from ringway._plugin import NAME
-from ringway.torch._group import ProcessGroupRingway
+from ringway.torch import _backend, _patches
+from ringway.torch._backend import BackendRingway
+from ringway.torch._member import Member, options_of
+from ringway.torch._process_group import ProcessGroupRingway
 from ringway.torch._world import World
 
 
-def create(options: Any, backend_options: object) -> ProcessGroupRingway:
-    _refuse_shared_device_map()
-    if backend_options is not None:
-        raise ValueError("the ringway back end takes no pg_options; its settings are the RINGWAY_* variables")
-    is_default = not options.global_ranks_in_group
-    ranks = list(options.global_ranks_in_group or range(options.group_size))
-    # Some programs make a further default group, of other processes, with PyTorch's private functions.
-    is_separate = is_default and dist.is_initialized()
-    world = World() if is_separate else World.of(None if is_default else dist.group.WORLD)
-    channel = world.open(options.store, options.group_rank, ranks, options.timeout.total_seconds())
-    group = ProcessGroupRingway(channel, options.store, options.group_rank, ranks, world if is_default else None)
+def create(request: Any, name: str, backend_class: type[BackendRingway] = BackendRingway) -> Member:
+    """``request`` is what PyTorch gives a plugin, and ``name`` is what the program calls the back end."""
+    if getattr(request, "enable_reconfigure", False):
+        raise ValueError("ringway does not support enable_reconfigure=True")
+    is_default = not request.global_ranks_in_group
+    ranks = list(request.global_ranks_in_group or range(request.group_size))
+    options = options_of(name, request.timeout)
+    member: Member
+    if _backend.is_supported():
+        _patches.apply()
+        options.group_name, options.global_ranks_in_group = request.group_id, request.global_ranks_in_group
+        world = _world_for(is_default, request.process_group)
+        member = backend_class.__new__(backend_class)
+        BackendRingway.__init__(member, world, request.store, request.group_rank, ranks, options)
+        member.backend_type = _free_backend_type()
+    else:
+        _refuse_shared_device_map()
+        world = _world_for(is_default, None)
+        member = ProcessGroupRingway(world, request.store, request.group_rank, ranks, options)
+        if is_default:
+            world.belong_to(member)
     if is_default:
+        member.end_world_at_shutdown()
+    return member
+
+
+def _world_for(is_default: bool, group: dist.ProcessGroup | None) -> World:
+    """``group`` is the one that is being made, if it exists yet."""
+    if not is_default:
+        return World.of(dist.group.WORLD)
+    if not dist.is_initialized():
+        return World.of(group)
+    # Some programs make a further default group, of other processes, with PyTorch's private functions.
+    world = World()
+    if group is not None:
         world.belong_to(group)
-    return group
+    return world
+
+
+def _free_backend_type() -> Any:
+    """A group holds one back end of each type, so beside another plugin ringway borrows a type that C++ never casts."""
+    types = dist.ProcessGroup.BackendType
+    ours = {NAME, "gloo"}
+    taken = [
+        dist.Backend.backend_type_map.get(name, types.CUSTOM) for name in _device_map().values() if name not in ours
+    ]
+    return next(one for one in (types.CUSTOM, types.UCC, types.MPI) if one not in taken)
 
 
 def _refuse_shared_device_map() -> None:
@@ -35,8 +72,9 @@ def _refuse_shared_device_map() -> None:
         asked = ",".join(f"{device}:{name}" for device, name in devices.items())
         other = next(iter(others.values()))
         raise ValueError(
-            f'the back end "{asked}" would send every tensor through ringway, and PyTorch would drop {other}\n'
-            "  give each its own group:\n"
+            f'on PyTorch {torch.__version__} the back end "{asked}" would send every tensor through ringway, '
+            f"and would drop {other}\n"
+            "  use PyTorch 2.14 or later, or give each its own group:\n"
             f'    dist.init_process_group("{other}")\n'
             f'    group = dist.new_group(backend="{NAME}")'
         )

@@ -1,30 +1,38 @@
-"""Decorators that turn functions that prepare a collective into a process group's methods."""
+"""Decorators that turn functions that prepare a collective into a back end's methods."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
+from ringway.torch._profiling import is_profiling
 from ringway.torch._work import Work
 
 Launch = Callable[[], Work]
 _Method = Callable[..., Work]
 
 
-def collective(prepare: Callable[..., Launch]) -> _Method:
-    """``prepare`` checks everything and starts nothing. If it raises, the call still counts, so ranks stay in step."""
+def collective(title: str, inputs: int = 0) -> Callable[[Callable[..., Launch]], _Method]:
+    """The function checks everything and starts nothing. If it raises, the call still counts, so ranks stay in step.
 
-    def call(self: Any, *args: Any, **named: Any) -> Work:
-        try:
-            launch = prepare(self, *args, **named)
-        except Exception as error:
-            self._channel.refuse(str(error))
-            raise
-        return launch()
+    The profiler shows ``title``, and the shapes in the argument at the index ``inputs``.
+    """
 
-    return functools.wraps(prepare)(call)
+    def decorate(prepare: Callable[..., Launch]) -> _Method:
+        def call(self: Any, *args: Any, **named: Any) -> Work:
+            self._sequence += 1
+            try:
+                self._refuse_tracers()
+                launch = prepare(self, *args, **named)
+            except Exception as error:
+                self._channel.refuse(str(error))
+                raise
+            work: Work = self._profile(title, args[inputs : inputs + 1], launch) if is_profiling() else launch()
+            return work
+
+        return functools.wraps(prepare)(call)
+
+    return decorate
 
 
 def takes(options: type) -> Callable[[_Method], _Method]:
@@ -39,7 +47,7 @@ def takes(options: type) -> Callable[[_Method], _Method]:
                 return method(self, *args)
             if len(args) == arity - 1 and named.keys() <= {"opts"} and all(type(arg) is list for arg in args):
                 return method(self, *args, named.get("opts") or options())
-            work: Work = getattr(dist.ProcessGroup, method.__name__.lstrip("_"))(self, *args, **named)
+            work: Work = getattr(self._pytorch_class, method.__name__)(self, *args, **named)
             return work
 
         return functools.wraps(method)(call)

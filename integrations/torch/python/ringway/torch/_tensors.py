@@ -6,6 +6,7 @@ writes. A copy is filled when the operation starts, and an output is copied back
 
 import bisect
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from ringway.torch._errors import Error
 from ringway.torch._request import Access
 
 Piece = tuple[int, int]
+# An ordinary tensor's type, element, one piece, and storage.
+Plain = tuple[torch.dtype, Element, list[Piece], UntypedStorage]
 
 # Each type's element, and how many of those make one value.
 NUMBERS = {
@@ -37,6 +40,9 @@ NUMBERS = {
     torch.uint64: (Element.U64, 1),
     torch.bool: (Element.BOOL, 1),
 }
+_STRIDED = torch.strided
+# Each real type's element and size in bytes.
+_REALS = {dtype: (element, dtype.itemsize) for dtype, (element, width) in NUMBERS.items() if width == 1}
 # These can be moved, but not reduced.
 _BYTES = {
     torch.float8_e4m3fn: Element.F8E4M3FN,
@@ -64,13 +70,29 @@ def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextMan
     return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
-def plain_buffer(tensor: Tensor) -> tuple[torch.dtype, Element, list[Piece], UntypedStorage] | None:
-    """A fast path that replaces ``Buffers`` for an ordinary tensor of numbers on the CPU. Otherwise ``None``."""
-    if type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor) and not tensor.storage_offset():
-        dtype, address, storage = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage()
-        if address and tensor.nbytes <= storage.nbytes() and (number := NUMBERS.get(dtype)):
-            return dtype, number[0], [(address, tensor.numel() * number[1])], storage
+def plain_buffer(tensor: Tensor) -> Plain | None:
+    """A fast path that replaces ``Buffers`` for an ordinary tensor of real numbers on the CPU. Otherwise ``None``."""
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.layout is _STRIDED and tensor.is_contiguous():
+        dtype, address, storage, count = tensor.dtype, tensor.data_ptr(), tensor.untyped_storage(), tensor.numel()
+        real = address and not tensor.is_neg() and _REALS.get(dtype)
+        if real and (tensor.storage_offset() + count) * real[1] <= storage.nbytes():
+            return dtype, real[0], [(address, count)], storage
     return None
+
+
+def plain_blocks(tensors: Sequence[Tensor], source: Plain) -> tuple[list[Piece], list[UntypedStorage]] | None:
+    """The pieces of ordinary tensors that are like ``source`` and apart, and all storages. Otherwise ``None``."""
+    dtype, _, [(address, count)], storage = source
+    pieces, storages, addresses = [], [storage], [address]
+    for tensor in tensors:
+        if (plain := plain_buffer(tensor)) is None or plain[0] is not dtype or (piece := plain[2][0])[1] != count:
+            return None
+        pieces.append(piece)
+        storages.append(plain[3])
+        addresses.append(piece[0])
+    addresses.sort()
+    size = count * dtype.itemsize
+    return (pieces, storages) if all(one + size <= later for one, later in itertools.pairwise(addresses)) else None
 
 
 class InPlace:
@@ -169,7 +191,7 @@ class Buffers:
         with torch.inference_mode(), on_stream(self._stream):
             for tensor, copy, written in self._copies:
                 if written:
-                    tensor.copy_(copy)
+                    _write(tensor, copy)
         if self._stream is not None:
             # As with any result, it is then there for every stream.
             self._stream.synchronize()
@@ -190,8 +212,6 @@ class Buffers:
             raise Error("a tensor has no memory: its storage has been freed or shrunk, or it never had any")
         self._accesses.append((address, size, written))
         if not plain:
-            if written and any(step == 0 and length > 1 for step, length in zip(tensor.stride(), tensor.shape)):
-                raise Error("a tensor that the call writes has elements that share memory, as after expand(); clone it")
             return self._copy(tensor, written)
         self.storages.append(storage)
         return address, tensor.numel() * self.width
@@ -202,6 +222,17 @@ class Buffers:
         self._copies.append((_unwrap(tensor).data, copy, written))
         self.copies_back |= written
         return copy.data_ptr(), copy.numel() * self.width
+
+
+def _write(tensor: Tensor, values: Tensor) -> None:
+    """Elements that share memory, as after ``expand``, can take only values that are the same."""
+    for dimension, (step, length) in enumerate(zip(tensor.stride(), tensor.shape)):
+        if step == 0 and length > 1:
+            tensor, first = tensor.narrow(dimension, 0, 1), values.narrow(dimension, 0, 1)
+            if not torch.equal(*(one.contiguous().view(torch.uint8) for one in (values, first.expand_as(values)))):
+                raise Error("a tensor's elements share memory, as after expand(), but their results differ; clone it")
+            values = first
+    tensor.copy_(values)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -12,10 +12,11 @@ from torch.futures import Future
 
 from ringway.torch._callbacks import in_callback
 from ringway.torch._channel import Channel
-from ringway.torch._compiling import untraced
 from ringway.torch._errors import Error
+from ringway.torch._profiling import Span
 from ringway.torch._queue import Countdown
 from ringway.torch._request import Request
+from ringway.torch._tracing import untraced
 
 _calls = itertools.count()
 
@@ -25,6 +26,7 @@ class Work(dist.Work):
     """The requests of one call."""
 
     _future: Future[list[Tensor]] | None = None
+    _span: Span | None = None
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class Work(dist.Work):
         dist.Work.__init__(self)
         self._channel = channel
         self._requests = requests
-        self._outputs = outputs
+        self.outputs = outputs
         self._message = message
         self._issued = next(_calls)
 
@@ -46,13 +48,20 @@ class Work(dist.Work):
             if not (request.done or request.is_message or self._channel.closed):
                 self._channel.queue.abandon(request)
 
+    def end_span(self, span: Span) -> None:
+        """Has the profiler's event end with this call."""
+        self._span = span
+        span.end_with(self._channel, self._requests)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
-        if not self._requests:
+        if not self._requests and self._span is None:
             return True
         seconds = timeout.total_seconds() if timeout else 0
         if not self._channel.wait(self._requests, Countdown(seconds) if seconds > 0 else None):
             raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
+        if self._span is not None:
+            self._span.wait()
         for request in self._requests:
             request.check()
         return True
@@ -60,7 +69,7 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is not None:
             return self._future
-        devices: list[Any] = [tensor.device for tensor in self._outputs[:1] if tensor.is_cuda]
+        devices: list[Any] = [tensor.device for tensor in self.outputs[:1] if tensor.is_cuda]
         future: Future[list[Tensor]]
         if self._message is None:
             trigger: Future[None] = Future(devices=devices)
@@ -74,7 +83,7 @@ class Work(dist.Work):
             return first
 
         if isinstance(future, _MessageFuture):
-            future.follow(self._outputs)
+            future.follow(self.outputs)
         elif in_callback():
             # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
             self._channel.wait(self._requests)
@@ -85,7 +94,7 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def is_completed(self) -> bool:
         if not all(map(self._channel.queue.poll, self._requests)):
@@ -108,9 +117,11 @@ class Work(dist.Work):
         if self._message is None:
             raise Error("only a receive has a source rank")
         self.wait()
-        sender, operation = self._message[0], self._requests[0].operation
+        if self._message[0] is not None:
+            return self._message[0]
+        operation = self._requests[0].operation
         assert operation is not None
-        return int(operation.result()) if sender is None else sender
+        return int(operation.result())
 
     _source_rank = source_rank
 

@@ -13,24 +13,36 @@ import weakref
 import torch.distributed as dist
 
 from ringway import _native
+from ringway._plugin import NAME, setting
 from ringway.torch._channel import Channel
 from ringway.torch._errors import Error, Explainer
 from ringway.torch._store import Store, all_on_loopback
 
+_DEAD_AFTER_SECONDS = 30.0
 _current: "World | None" = None
+_jobs: "weakref.WeakSet[_Job]" = weakref.WeakSet()
+
+
+def open_jobs() -> list[_native.Group]:
+    """A group of each job that this process is in."""
+    return [job.group for job in _jobs]
 
 
 class _Job:
-    def __init__(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, ranks: list[int], seconds: float, name: str) -> None:
         self.ranks = ranks
         self.job_ranks = {theirs: ours for ours, theirs in enumerate(ranks)}
         loopback = all_on_loopback(store, rank, len(ranks), seconds)
         self.explainer = Explainer(ranks)
-        self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, self.explainer)
+        # A program that was written for Gloo may pause a rank, or lose its network, for as long as its timeout.
+        dead_after = None if name == NAME or setting("RINGWAY_DEAD_AFTER") else max(seconds, _DEAD_AFTER_SECONDS)
+        self.group = _native.join(Store(store), loopback, rank, len(ranks), seconds, dead_after, self.explainer)
         self.channels: list[Channel] = []
+        _jobs.add(self)
 
     def close(self) -> None:
         """Closes failed groups last: the last group leaves the job, and waits less for its peers if it has failed."""
+        _jobs.discard(self)
         try:
             self.group.close()
         except Error as error:
@@ -47,7 +59,12 @@ class World:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._jobs: list[_Job] = []
-        self._default: weakref.ref[dist.ProcessGroup] | None = None
+        self._default: weakref.ref[object] | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is that of PyTorch's default group."""
+        return self is _current
 
     @staticmethod
     def of(default: dist.ProcessGroup | None) -> "World":
@@ -62,21 +79,24 @@ class World:
             _current.belong_to(default)
         return _current
 
-    def belong_to(self, default: dist.ProcessGroup) -> None:
+    def belong_to(self, default: object) -> None:
         self._default = weakref.ref(default)
         # This also runs when the interpreter exits.
         weakref.finalize(default, self.close)
 
-    def open(self, store: dist.Store, rank: int, ranks: list[int], seconds: float) -> Channel:
-        """The channel of these global ranks, in which this is number ``rank``."""
+    def open(self, store: dist.Store, rank: int, ranks: list[int], seconds: float, name: str) -> Channel:
+        """The channel of these global ranks, in which this is number ``rank``. It waits for them all, as Gloo does."""
         job = next((job for job in self._jobs if all(one in job.job_ranks for one in ranks)), None)
+        have_met = job is None
         if job is None:
-            job = _Job(store, rank, ranks, seconds)
+            job = _Job(store, rank, ranks, seconds, name)
             self._jobs.append(job)
         explainer = Explainer(job.ranks, job.explainer)
         group = job.group.subgroup([job.job_ranks[one] for one in ranks], explainer)
         channel = Channel(group.with_timeout(seconds), explainer)
         job.channels = [*(one for one in job.channels if not one.closed), channel]
+        if not have_met:
+            channel.wait_for_members()
         return channel
 
     def close(self) -> None:

@@ -1,0 +1,76 @@
+"""The back end of a device, which Python can supply from PyTorch 2.14 on. Its calls come through the dispatcher."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from ringway.torch._member import Member, options_of
+from ringway.torch._world import World
+
+
+class BackendRingway(Member, c10d.Backend):  # type: ignore[misc]
+    _pytorch_class = c10d.Backend
+    supports_splitting = True
+    # The key under which a process group holds it.
+    backend_type = dist.ProcessGroup.BackendType.CUSTOM
+    # The hook that feeds the flight recorder, if PyTorch does not keep that itself.
+    recorder: Any = None
+
+    def __init__(self, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any) -> None:
+        """With no ``world``, the ranks form a job of their own, which ends with this back end."""
+        c10d.Backend.__init__(self, rank, len(ranks))
+        self._join(world or World(), store, rank, ranks, options)
+        if world is None:
+            self._world.belong_to(self)
+            self.end_world_at_shutdown()
+            # Only a back end that has been in a group stays alive for as long as C++ holds it.
+            dist.ProcessGroup(store, rank, len(ranks))._register_backend(torch.device("cpu"), self.backend_type, self)
+
+    def getBackendName(self) -> str:
+        return self._name
+
+    def split(self, store: dist.Store, ranks: list[int], opts: Any) -> c10d.Backend:
+        if self._rank not in ranks:
+            return NonMember(0, 1)
+        members = [self._ranks[self._peer(one)] for one in ranks]
+        world = self._world if self._world.is_shared else None
+        return self._derive(world, store, ranks.index(self._rank), members, opts)
+
+    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> c10d.Backend:
+        return self._derive(None, store, rank, list(range(size)), opts)
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """PyTorch calls this on the ranks that a new group leaves out, which have nothing to do."""
+
+    def shutdown(self) -> None:
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.remove()
+        super().shutdown()
+
+    def _derive(self, world: World | None, store: dist.Store, rank: int, ranks: list[int], opts: Any) -> c10d.Backend:
+        options = options_of(self._name, opts._timeout)
+        options.group_name, options.global_ranks_in_group = opts.group_name, ranks
+        derived = type(self).__new__(type(self))
+        BackendRingway.__init__(derived, world, store, rank, ranks, options)
+        derived.backend_type = self.backend_type
+        return derived
+
+
+class NonMember(c10d.Backend):
+    """What ``split`` gives a rank that is left out. PyTorch would crash on ``None``."""
+
+
+def is_supported() -> bool:
+    """Whether this PyTorch lets Python make a back end."""
+    try:
+        NonMember(0, 1)
+    except TypeError:
+        return False
+    return True
+
+
+def backends_of(group: dist.ProcessGroup) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]

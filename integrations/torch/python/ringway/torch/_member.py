@@ -1,0 +1,83 @@
+"""What the back end and the process group have in common beside their calls: timeouts, errors and shutdown."""
+
+import threading
+from datetime import timedelta
+from typing import Any
+
+from torch._C import _distributed_c10d as c10d
+
+from ringway._plugin import NAME
+from ringway.torch._channel import Channel
+from ringway.torch._errors import Error
+from ringway.torch._short_cuts import ShortCuts
+from ringway.torch._world import World
+
+
+class Member(ShortCuts):
+    """This process's part in a group."""
+
+    supports_coalescing = False
+    supports_shrinking = False
+    supports_time_estimate = False
+
+    def _join(self, world: World, store: c10d.Store, rank: int, ranks: list[int], options: Any) -> None:
+        """``ranks`` are the members' numbers in ``world``. ``options`` give the name and the timeout."""
+        self._rank, self._size, self._ranks = rank, len(ranks), ranks
+        self._world, self._options, self._name = world, options, options.backend
+        self._ends_world = False
+        self._channel: Channel = world.open(store, rank, ranks, options._timeout.total_seconds(), self._name)
+
+    def end_world_at_shutdown(self) -> None:
+        self._ends_world = True
+
+    @property
+    def channel(self) -> Channel:
+        return self._channel
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._options._timeout = timeout
+        self._channel.group = self._channel.group.with_timeout(timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence
+
+    def _set_sequence_number_for_group(self) -> None:
+        """As on Gloo, the count starts at 0 on every rank, so there is nothing to agree on."""
+
+    def get_error(self) -> Any:
+        kinds: Any = c10d.ErrorType
+        try:
+            self._channel.group.check()
+        except Error as error:
+            if error.kind == "Aborted" and error.rank != self._ranks[self._rank]:
+                return kinds.REMOTE_ERROR
+            return {"Closed": kinds.SUCCESS, "Timeout": kinds.TIMEOUT}.get(error.kind, kinds.COMM_ERROR)
+        return kinds.SUCCESS
+
+    def abort(self) -> None:
+        if self._name == NAME:
+            self._channel.abort("the program called abort()")
+            return self.shutdown()
+        # On Gloo this returns at once, and the other ranks still complete the calls that this one has made.
+        threading.Thread(target=self.shutdown, name="ringway-closing").start()
+
+    def shutdown(self) -> None:
+        (self._world if self._ends_world else self._channel).close()
+
+
+def options_of(name: str, timeout: timedelta) -> Any:
+    """Programs that believe that they have Gloo may use the further fields of its options."""
+    if name == "gloo":
+        options = _GlooOptions()
+        options._timeout = timeout
+        return options
+    return c10d.Backend.Options(name, timeout)
+
+
+_GlooOptions: Any = getattr(getattr(c10d, "ProcessGroupGloo", None), "_Options", None)

@@ -1,0 +1,118 @@
+"""Fills the gaps in PyTorch's support for a back end that is written in Python.
+
+The patches are applied when a process first needs such a back end. None changes what another back end does.
+"""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
+from torch.utils import _pytree
+
+from ringway.torch._backend import BackendRingway, NonMember, backends_of
+from ringway.torch._handles import forward_methods
+from ringway.torch._patching import Function, patch
+
+_WRITING_OPERATORS = """
+    allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ allgather_coalesced_
+    allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ gather_
+    gather_into_tensor_ scatter_ alltoall_ alltoall_base_ recv_ recv_any_source_
+"""
+_LAZY_VIEW_KEYS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
+_library = torch.library.Library("c10d", "IMPL")
+
+
+@functools.cache
+def apply() -> None:
+    forward_methods()
+    _keep_lazy_views()
+    for name in ("name", "_get_backend_name"):
+        patch(dist.ProcessGroup, name)(_name)
+    patch(torch.nn.parallel.DistributedDataParallel, "_get_ddp_logging_data")(_ddp_logging_data)
+    for name in ("gather_single", "gather_into_tensor"):
+        patch(dist.ProcessGroup, name)(_gather_single)
+    patch(dist.ProcessGroup, "_register_backend")(_register_backend)
+    patch(dist.ProcessGroup, "split_group")(_split_group)
+    patch(distributed_c10d, "_create_process_group_wrapper")(_create_debug_wrapper)
+    if not hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
+        patch(distributed_c10d, "_register_pg_in_world")(_register_with_flight_recorder)
+
+
+def _keep_lazy_views() -> None:
+    """The dispatcher would pass on a copy of a conjugate or negative view, and so lose what a call writes to it."""
+    for name in _WRITING_OPERATORS.split():
+        if hasattr(torch.ops.c10d, name):
+            kernel = functools.partial(_dispatch_lazy_views, getattr(torch.ops.c10d, name).default)
+            for key in _LAZY_VIEW_KEYS:
+                _library.impl(name, kernel, key.name, with_keyset=True)
+
+
+def _dispatch_lazy_views(operator: Any, keys: Any, *args: Any) -> Any:
+    group = dist.ProcessGroup.unbox(next(one for one in args if isinstance(one, torch.ScriptObject)))
+    device = next(one for one in _pytree.tree_leaves(args) if isinstance(one, torch.Tensor)).device
+    if not isinstance(group._get_backend(device), BackendRingway):
+        args = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.resolve_conj().resolve_neg(), args)
+    for key in _LAZY_VIEW_KEYS:
+        keys = keys.remove(key)
+    return operator.redispatch(keys, *args)
+
+
+def _name(original: Function, group: dist.ProcessGroup) -> Any:
+    """C++ knows a plugin only as ``"custom"``."""
+    name = original(group)
+    if name == "custom" and (backends := _backends(group)) and all(isinstance(one, BackendRingway) for one in backends):
+        return backends[0].name()
+    return name
+
+
+def _ddp_logging_data(original: Function, network: Any) -> Any:
+    data = original(network)
+    return {**data, "backend_name": network.process_group.name()} if data.get("backend_name") == "custom" else data
+
+
+def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, input: Any, opts: Any = None) -> Any:
+    """Before PyTorch 2.16, C++ does not pass this call on to Python."""
+    if input.device in group._device_types and isinstance(backend := group._get_backend(input.device), BackendRingway):
+        return backend.gather_single(output, input, opts)
+    return original(group, output, input, opts or dist.GatherOptions())
+
+
+def _register_backend(
+    original: Function, group: dist.ProcessGroup, device: torch.device, backend_type: Any, backend: Any = None
+) -> None:
+    """A group holds one back end of each type, and C++ casts the one of Gloo's type to Gloo's class."""
+    original(group, device, backend.backend_type if isinstance(backend, BackendRingway) else backend_type, backend)
+    if backend is not None:
+        held = dist.ProcessGroup._get_backend(group, device)
+        if isinstance(held, BackendRingway) != isinstance(backend, BackendRingway):
+            raise RuntimeError(f"a group cannot hold ringway and {held.name()} under one BackendType, {backend_type}")
+
+
+def _split_group(original: Function, group: dist.ProcessGroup, *args: Any, **named: Any) -> Any:
+    split = original(group, *args, **named)
+    return None if split is None or any(isinstance(one, NonMember) for one in _backends(split)) else split
+
+
+def _create_debug_wrapper(original: Function, wrapped_pg: c10d.Backend, *args: Any, **named: Any) -> Any:
+    """``TORCH_DISTRIBUTED_DEBUG=DETAIL`` compares calls over a further Gloo group. ringway always compares them."""
+    return wrapped_pg if isinstance(wrapped_pg, BackendRingway) else original(wrapped_pg, *args, **named)
+
+
+def _register_with_flight_recorder(original: Function, pg: dist.ProcessGroup, *args: Any, **named: Any) -> None:
+    original(pg, *args, **named)
+    entries = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "0"
+    ours = next((one for one in _backends(pg) if isinstance(one, BackendRingway)), None)
+    if ours is not None and entries.strip() != "0":
+        ours.recorder = c10d.FlightRecorderHook.attach(pg)
+
+
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    # A group that is written in Python may list devices for which it has no back end.
+    with contextlib.suppress(RuntimeError):
+        return backends_of(group)
+    return []
