@@ -53,7 +53,7 @@ def main() -> None:
     for name, call in CALLS_OF_SERVERS.items():
         ours, gloos = race([call(group) for group in groups], options.rounds)
         say(f"| {name} | {ours * 1e6:,.1f} | {gloos * 1e6:,.1f} | {gloos / ours:.1f} |")
-    show_overhead(*groups, options.rounds)
+    show_overhead(groups[0], groups[1], options.rounds)
     dist.destroy_process_group()
 
 

@@ -10,7 +10,7 @@ from ringway.torch._member import Member, options_of
 from ringway.torch._world import World
 
 
-class BackendRingway(Member, c10d.Backend):  # type: ignore[misc]
+class BackendRingway(Member, c10d.Backend):
     _pytorch_class = c10d.Backend
     supports_splitting = True
     # The key under which a process group holds it.

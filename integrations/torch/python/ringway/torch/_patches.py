@@ -24,7 +24,7 @@ _WRITING_OPERATORS = """
     gather_into_tensor_ scatter_ alltoall_ alltoall_base_ recv_ recv_any_source_
 """
 _LAZY_VIEW_KEYS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
-_library = torch.library.Library("c10d", "IMPL")
+_library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
 
 
 @functools.cache

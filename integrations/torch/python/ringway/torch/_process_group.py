@@ -19,7 +19,7 @@ from ringway.torch._tracing import is_tracing
 from ringway.torch._world import World
 
 
-class ProcessGroupRingway(Member, dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroupRingway(Member, dist.ProcessGroup):
     _pytorch_class = dist.ProcessGroup
     supports_splitting = False
 

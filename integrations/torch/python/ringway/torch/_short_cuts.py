@@ -96,7 +96,7 @@ class ShortCuts(Calls):
             return plain_buffer(tensors[0])
         return None
 
-    def _may_run(self, opts: Any, options: type) -> bool:
+    def _may_run(self, opts: Any, options: Any) -> bool:
         """Whether a collective is a blocking one with the group's timeout, and has none before it."""
         return type(opts) is options and not opts.asyncOp and opts.timeout <= _ZERO and self._channel.queue.is_idle()
 
