@@ -21,6 +21,8 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// How long a rough and a careful trial may last. A long path gets some round trips more, for TCP's slow start.
 const ROUGH_LIMIT: Duration = Duration::from_millis(15);
 const CAREFUL_LIMIT: Duration = Duration::from_millis(60);
+/// A whole transfer counts without its first bytes, so a slow one needs longer to deliver many more than those.
+const WHOLE_LIMIT: Duration = Duration::from_millis(200);
 const DISTURBED_LIMIT: Duration = Duration::from_millis(300);
 const ROUND_TRIPS: u32 = 16;
 const LONGEST_SLOW_START: Duration = Duration::from_millis(250);
@@ -119,7 +121,7 @@ async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<(Proven, Met
     let way = dialler.proven_candidates(peer).into_iter().find(suits)?;
     let method = match trial.is_rough {
         true => Method::Rough,
-        false if dialler.is_tunnel(peer, &way) => Method::Whole,
+        false if trial.ends.is_some() && dialler.is_tunnel(peer, &way) => Method::Whole,
         false => Method::Careful,
     };
     let (purpose, progress) = (Purpose::Timing(trial.is_rough), Progress::default());
@@ -140,7 +142,11 @@ async fn receive(connection: &mut TcpSocket, round_trip: Duration, method: Metho
     let mut chunk = vec![0; CHUNK_BYTES];
     connection.write_u8(0).await.ok()?;
     timeout(PATIENCE, connection.read_u8()).await.ok()?.ok()?;
-    let limit = if is_rough { ROUGH_LIMIT } else { CAREFUL_LIMIT };
+    let limit = match method {
+        Method::Rough => ROUGH_LIMIT,
+        Method::Careful => CAREFUL_LIMIT,
+        Method::Whole => WHOLE_LIMIT,
+    };
     let (began, slow_start) = (clock::now(), (ROUND_TRIPS * round_trip).min(LONGEST_SLOW_START));
     let (mut deadline, mut transfer) = (began + limit + slow_start, Transfer::new(began));
     let (mut earliest, delay) = (began + CAREFUL_TIME.max(slow_start), os::run_delay());

@@ -79,8 +79,8 @@ impl Group {
         }
     }
 
-    /// As `start` with an attended call on the host, and then a short wait. Returns the operation unless it has
-    /// succeeded by then.
+    /// As `start` with an attended call on the host, and then a wait. A signal handler that raises aborts the group,
+    /// since the call would otherwise go on writing into tensors that the program reuses.
     ///
     /// # Safety
     ///
@@ -99,14 +99,26 @@ impl Group {
         reduction: Option<Reduction>,
         peer: usize,
         tag: i64,
-    ) -> PyResult<Option<Operation>> {
+    ) -> PyResult<()> {
         // SAFETY: the caller has promised the same.
         let operation = unsafe {
             self.start(
                 py, call, element, None, source, target, storages, true, reduction, peer, tag, None,
             )
         }?;
-        Ok((!operation.succeeds_soon(py)).then_some(operation))
+        match operation.wait(py) {
+            Ok(true) => Ok(()),
+            Ok(false) => operation.result(py).map(drop),
+            Err(interruption) => {
+                let reason =
+                    format!("its wait was interrupted by {}", interruption.get_type(py).name()?);
+                self.group.abort(&reason);
+                operation.wait_for(py, f64::INFINITY);
+                // The Python side notes a failure as it explains it.
+                self.explain.call1(py, ("Aborted", py.None(), reason))?;
+                Err(interruption)
+            }
+        }
     }
 
     fn barrier(&self, py: Python<'_>, attended: bool) -> Operation {
@@ -135,8 +147,8 @@ impl Group {
         self.group.layout_fingerprint()
     }
 
-    fn check(&self, py: Python<'_>) -> PyResult<()> {
-        self.group.check().map_err(|error| exception(self.explain.bind(py), &error))
+    fn failure(&self) -> Option<(String, Option<usize>)> {
+        self.group.check().err().map(|error| (format!("{:?}", error.kind()), error.rank()))
     }
 
     fn busy(&self, label: &str) -> Busy {

@@ -27,7 +27,7 @@ enum State {
 
 #[pymethods]
 impl Operation {
-    fn wait(&self, py: Python<'_>) -> PyResult<bool> {
+    pub(crate) fn wait(&self, py: Python<'_>) -> PyResult<bool> {
         loop {
             if let State::Ended(outcome) = &*self.state.read_recursive() {
                 return Ok(outcome.is_ok());
@@ -42,7 +42,7 @@ impl Operation {
         }
     }
 
-    fn wait_for(&self, py: Python<'_>, seconds: f64) -> bool {
+    pub(crate) fn wait_for(&self, py: Python<'_>, seconds: f64) -> bool {
         py.detach(|| self.complete(duration(Some(seconds)).unwrap_or(Duration::MAX)))
     }
 
@@ -57,7 +57,7 @@ impl Operation {
         }
     }
 
-    fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+    pub(crate) fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         self.wait(py)?;
         match &*self.state.read_recursive() {
             State::Ended(Err(error)) => Err(exception(self.explain.bind(py), error)),
@@ -76,14 +76,6 @@ impl Operation {
 impl Operation {
     pub(crate) fn new(started: Started, explain: Py<PyAny>) -> Self {
         Self { state: RwLock::new(State::InFlight(started)), explain }
-    }
-
-    /// Waits for no longer than signal handlers can, and returns whether the operation has succeeded.
-    pub(crate) fn succeeds_soon(&self, py: Python<'_>) -> bool {
-        py.detach(|| {
-            self.in_flight(AnyPending::start_deadline);
-            self.complete(SIGNAL_INTERVAL)
-        }) && matches!(*self.state.read_recursive(), State::Ended(Ok(_)))
     }
 
     /// Calls `act` on the operation, or returns `None` if its result has been taken.

@@ -14,7 +14,8 @@ import ringway.torch
 import torch
 import torch._dynamo  # Each rank would import it.
 import torch.distributed as dist
-from ringway.torch import _backend, _switch
+from ringway import _plugin
+from ringway.torch import _backend
 from ringway.torch._handles import find_work
 
 PATIENCE = 120
@@ -50,7 +51,7 @@ def run(size, body, backend="ringway", *, env=None, dying=(), switch=False, time
         torch.set_num_threads(1)
         try:
             if switch:
-                _switch.replace_gloo()
+                _plugin.replace_gloo()
             if backend is None:
                 result = body(rank, lambda backend: start(rank, backend))
             else:

@@ -12,6 +12,7 @@ from ranks import IS_BACKEND, PATIENCE, register_fake_backend, run, same, until
 from ringway.torch import Error, counters
 from torch._C import _distributed_c10d as c10d
 from torch._subclasses import FakeTensorMode
+from torch.distributed import _functional_collectives as functional
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
@@ -148,6 +149,42 @@ def test_the_flight_recorder_has_the_calls():
     assert [(name.replace("_", ""), sizes) for name, sizes in found] == [("allreduce", [[3]]), ("broadcast", [[2]])]
 
 
+def test_a_blocking_call_may_be_registered_as_a_graphs_input():
+    def body(rank):
+        for _ in range(2):
+            with functional.allow_inflight_collective_as_graph_input_ctx():
+                dist.all_reduce(tensor := torch.ones(1))
+                functional.wait_tensor(tensor)
+        return tensor.item()
+
+    assert on_both(2, body) == [2, 2]
+
+
+@only_as_backend
+def test_a_gather_into_one_tensor_is_traced():
+    def gather(own):
+        dist.gather_single(own, whole := torch.zeros(2, 1) if dist.get_rank() == 0 else None, 0)
+        return own if whole is None else whole
+
+    def body(rank):
+        return make_fx(gather)(torch.zeros(1))(torch.tensor([rank + 5.0])).tolist()
+
+    assert run(2, body) == [[[5], [6]], [6]]
+
+
+@only_as_backend
+def test_the_handles_of_other_python_back_ends_are_left_alone():
+    class Work(dist.Work):
+        pass
+
+    def body(rank):
+        with pytest.raises(RuntimeError, match="not implemented"):
+            Work().get_future()
+        return Work().is_completed()
+
+    assert run(1, body) == [False]
+
+
 def test_sequence_numbers_count_the_calls():
     def body(rank):
         numbers = [dist.group.WORLD._get_sequence_number_for_group()]
@@ -177,6 +214,28 @@ def test_a_timeout_can_be_changed_and_its_passing_is_kept():
                 dist.all_reduce(torch.ones(1), group=group)
         until(lambda: backend.get_error() == c10d.ErrorType.TIMEOUT)
         dist.barrier()
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("call", [dist.all_reduce, lambda tensor: dist.recv(tensor, 1)])
+def test_a_signal_early_in_a_blocking_call_fails_the_group(call):
+    def body(rank):
+        def interrupt(*_):
+            if counters().calls > calls:
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                raise InterruptedError
+
+        side = dist.new_group()
+        calls = counters().calls
+        if rank == 0:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+            with pytest.raises(InterruptedError):
+                call(torch.ones(2))
+        dist.barrier(side)
+        with pytest.raises(Error, match="interrupted by InterruptedError"):
+            dist.barrier()
 
     run(2, body)
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,7 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import FORK, IS_BACKEND, PATIENCE, register_fake_backend, run, threads, until
-from ringway.torch import Error, _switch, busy, counters
+from ringway import _plugin
+from ringway.torch import Error, busy, counters
 from torch.nn.parallel import DistributedDataParallel
 
 CPU = torch.device("cpu")
@@ -108,19 +110,18 @@ def test_abort_lets_the_others_complete_what_this_rank_has_completed():
     assert run(2, body, "gloo", switch=True) == [7, 7]
 
 
+@pytest.mark.skipif("TEST_SLOW" not in os.environ, reason="takes 40 s; set TEST_SLOW")
 def test_a_rank_may_pause_for_as_long_as_gloo_allows():
-    seen = []
+    def body(rank):
+        dist.all_gather_object(pids := [None, None], os.getpid())
+        if rank == 0:
+            os.kill(pids[1], signal.SIGSTOP)
+            time.sleep(40)
+            os.kill(pids[1], signal.SIGCONT)
+        dist.all_reduce(tensor := torch.ones(1))
+        return tensor.item()
 
-    def watch(rank, start):
-        from ringway import _native
-
-        join = _native.join
-        _native.join = lambda *arguments: seen.append(arguments[5]) or join(*arguments)
-        start("gloo")
-        return seen
-
-    assert run(1, watch, None, switch=True, timeout=500) == [[500]]
-    assert run(1, watch, None, switch=True, env={"RINGWAY_DEAD_AFTER": "5s"}) == [[None]]
+    assert run(2, body, "gloo", switch=True) == [2, 2]
 
 
 def test_busy_keeps_the_others_waiting_past_their_timeout_and_does_nothing_on_gloo():
@@ -175,7 +176,7 @@ def test_a_release_whose_internals_do_not_fit_is_refused():
     def body(rank, _start):
         delattr(dist.distributed_c10d, "_create_process_group_wrapper" if IS_BACKEND else "_new_process_group_helper")
         with pytest.raises(RuntimeError, match=r"cannot replace Gloo in PyTorch 2\.\d+.*process_group"):
-            _switch.replace_gloo()
+            _plugin.replace_gloo()
 
     run(1, body, None)
 

@@ -15,7 +15,7 @@ import tempfile
 import unittest
 from unittest import mock
 
-# The cases that fail, and why. One that passes is reported too, so that this list stays true.
+# The cases for Gloo that fail, and why. One that passes is reported too, so that this list stays true.
 EXCEPTIONS = dict.fromkeys(
     [
         "test_barrier_timeout_full_group",
@@ -27,11 +27,11 @@ EXCEPTIONS = dict.fromkeys(
         "test_monitored_barrier_wait_all_ranks",
     ],
     "it expects the words of Gloo's error",
-)
+) | {"test_ddp_logging_data_cpu": "it expects Gloo's settings in DDP's log, which C++ takes only from Gloo's class"}
 
 # How many cases pass with no GPU, by back end and number of ranks. PyTorch skips a case without failing it, so a run
 # that passes fewer has lost cases.
-PASSES = {("ringway", 4): 67, ("gloo", 4): 89, ("gloo", 8): 104, ("mpi", 4): 91, ("mpi", 8): 91}
+PASSES = {("ringway", 4): 67, ("gloo", 4): 88, ("gloo", 8): 103, ("mpi", 4): 91, ("mpi", 8): 91}
 
 
 def main():
@@ -49,7 +49,8 @@ def main():
         names = [name for name in names if any(fnmatch.fnmatch(name, one) for one in options.patterns)]
         runner = unittest.TextTestRunner(verbosity=2)
         least = PASSES.get((options.cases_of, options.ranks), 1) if options.patterns == ["*"] else 1
-        return report(runner.run(unittest.TestSuite(map(cases, names))), names, least)
+        exceptions = EXCEPTIONS if options.cases_of == "gloo" else {}
+        return report(runner.run(unittest.TestSuite(map(cases, names))), names, least, exceptions)
 
 
 def load(name):
@@ -75,7 +76,7 @@ def load(name):
     return Cases
 
 
-def report(result, names, least):
+def report(result, names, least, exceptions):
     failed = {case._testMethodName for case, _ in result.failures + result.errors}
     skipped = {case._testMethodName: why for case, why in result.skipped}
     passed = set(names) - failed - skipped.keys()
@@ -83,11 +84,11 @@ def report(result, names, least):
     for why, count in reasons.most_common():
         print(f"{count:4} skipped by PyTorch: {why}")
     for name in sorted(failed):
-        print(f"{name}: {EXCEPTIONS.get(name, 'FAILED')}")
-    for name in sorted(passed & EXCEPTIONS.keys()):
+        print(f"{name}: {exceptions.get(name, 'FAILED')}")
+    for name in sorted(passed & exceptions.keys()):
         print(f"{name}: PASSED, but is listed as an exception")
-    surprises = len(failed - EXCEPTIONS.keys()) + len(passed & EXCEPTIONS.keys())
-    excepted = len(failed & EXCEPTIONS.keys())
+    surprises = len(failed - exceptions.keys()) + len(passed & exceptions.keys())
+    excepted = len(failed & exceptions.keys())
     print(f"{len(passed)} passed, {surprises} failed, {excepted} failed as listed, {len(skipped)} skipped")
     if len(passed) < least:
         print(f"at least {least} should have passed")

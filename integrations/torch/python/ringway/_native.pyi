@@ -138,8 +138,8 @@ class Group:
         reduction: Reduce | float | None = None,
         peer: int = 0,
         tag: int = 0,
-    ) -> Operation | None:
-        """As ``start`` on the host, and a short wait. It returns the operation unless that has succeeded by then."""
+    ) -> None:
+        """As ``start`` on the host, and then a wait. A signal handler that raises aborts the group."""
 
     def barrier(self, attended: bool) -> Operation: ...
     def all_gather_bytes(self, data: bytes | bytearray, attended: bool) -> Operation: ...
@@ -147,8 +147,8 @@ class Group:
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...
     def layout_fingerprint(self) -> int: ...
-    def check(self) -> None:
-        """Raises the group's failure, if this rank knows of one."""
+    def failure(self) -> tuple[str, int | None] | None:
+        """The kind of the group's failure and the rank at fault, if this rank knows of one."""
 
     def busy(self, label: str) -> Busy: ...
     def counters(self) -> tuple[int, float, list[tuple[int, int, list[_Rail]]]]:

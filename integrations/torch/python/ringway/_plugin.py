@@ -22,9 +22,19 @@ def register() -> None:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     if replaces_gloo:
-        from ringway.torch._switch import replace_gloo
-
         replace_gloo()
+
+
+def replace_gloo() -> None:
+    import torch
+
+    try:
+        from ringway.torch import _switch
+
+        _switch.apply()
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        text = f"{SWITCH} is on, but ringway cannot replace Gloo in PyTorch {torch.__version__}: {error}"
+        raise RuntimeError(f"{text}\n  unset {SWITCH}, or install a ringway that supports this PyTorch") from error
 
 
 def setting(name: str) -> str:
@@ -50,4 +60,4 @@ class _Plugins(dict[str, Any]):
     """Before PyTorch 2.14, a ``"cpu:gloo"`` group gets no default back end if ``keys`` lists any plugin."""
 
     def keys(self) -> Any:
-        return super().keys() - {NAME.upper()} and super().keys()
+        return [name for name in self if name != NAME.upper()]

@@ -1,5 +1,6 @@
 """The back end of a device, which Python can supply from PyTorch 2.14 on. Its calls come through the dispatcher."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ class BackendRingway(Member, c10d.Backend):
     backend_type = dist.ProcessGroup.BackendType.CUSTOM
     # The hook that feeds the flight recorder, if PyTorch does not keep that itself.
     recorder: Any = None
+
+    @classmethod
+    def make(
+        cls, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any, backend_type: Any
+    ) -> "BackendRingway":
+        """Goes past a subclass's constructor, which may take Gloo's arguments."""
+        backend = cls.__new__(cls)
+        backend.backend_type = backend_type
+        BackendRingway.__init__(backend, world, store, rank, ranks, options)
+        return backend
 
     def __init__(self, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any) -> None:
         """With no ``world``, the ranks form a job of their own, which ends with this back end."""
@@ -41,9 +52,6 @@ class BackendRingway(Member, c10d.Backend):
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> c10d.Backend:
         return self._derive(None, store, rank, list(range(size)), opts)
 
-    def perform_nocolor_split(self, device: torch.device) -> None:
-        """PyTorch calls this on the ranks that a new group leaves out, which have nothing to do."""
-
     def shutdown(self) -> None:
         recorder, self.recorder = self.recorder, None
         if recorder is not None:
@@ -53,10 +61,7 @@ class BackendRingway(Member, c10d.Backend):
     def _derive(self, world: World | None, store: dist.Store, rank: int, ranks: list[int], opts: Any) -> c10d.Backend:
         options = options_of(self._name, opts._timeout)
         options.group_name, options.global_ranks_in_group = opts.group_name, ranks
-        derived = type(self).__new__(type(self))
-        BackendRingway.__init__(derived, world, store, rank, ranks, options)
-        derived.backend_type = self.backend_type
-        return derived
+        return self.make(world, store, rank, ranks, options, self.backend_type)
 
 
 class NonMember(c10d.Backend):
@@ -72,5 +77,13 @@ def is_supported() -> bool:
     return True
 
 
-def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+def backends_of(group: Any) -> list[Any]:
+    # A group that is written in Python may list devices for which it has no back end.
+    with contextlib.suppress(RuntimeError):
+        return [group._get_backend(device) for device in getattr(group, "_device_types", ())]
+    return []
+
+
+def refuse_reconfigure(is_enabled: bool) -> None:
+    if is_enabled:
+        raise ValueError("ringway does not support enable_reconfigure=True")

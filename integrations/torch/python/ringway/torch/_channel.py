@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from ringway import _native
 from ringway.torch._callbacks import CallbackThreads
 from ringway.torch._errors import Error, Explainer
+from ringway.torch._profiling import Spans
 from ringway.torch._queue import Countdown, Queue
 from ringway.torch._request import Request
 
@@ -24,7 +25,7 @@ class Channel:
         self.queue = Queue(group, explainer)
         self.collective_callbacks = CallbackThreads(grows=False)
         self.message_callbacks = CallbackThreads(grows=True)
-        self.span_threads = CallbackThreads(grows=True)
+        self.spans = Spans()
         # The global rank of each rank of the job.
         self.job_ranks = explainer.ranks
         self.closed = False
@@ -68,17 +69,6 @@ class Channel:
                 self.queue.wait(request)
             raise
         return True
-
-    def wait_for_operation(self, operation: _native.Operation) -> None:
-        """As ``wait``, for an operation that has gone past the queue. This raises its failure."""
-        try:
-            succeeded = operation.wait()
-        except BaseException as interruption:
-            self.interrupt(interruption)
-            operation.wait()
-            raise
-        if not succeeded:
-            operation.result()
 
     def complete_in_order(self, issued: int, requests: Sequence[Request], complete: Callable[[], None]) -> None:
         """Has the collectives' thread call ``complete`` once ``requests`` are done, after those of earlier calls."""
@@ -134,4 +124,4 @@ class Channel:
             deadline = time.monotonic() + _CLOSING_SECONDS
             self.collective_callbacks.close(deadline)
             self.message_callbacks.close(deadline)
-            self.span_threads.close(deadline)
+            self.spans.close(deadline)

@@ -17,8 +17,7 @@ from ringway.torch._world import World
 
 def create(request: Any, name: str, backend_class: type[BackendRingway] = BackendRingway) -> Member:
     """``request`` is what PyTorch gives a plugin, and ``name`` is what the program calls the back end."""
-    if getattr(request, "enable_reconfigure", False):
-        raise ValueError("ringway does not support enable_reconfigure=True")
+    _backend.refuse_reconfigure(getattr(request, "enable_reconfigure", False))
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     options = options_of(name, request.timeout)
@@ -27,9 +26,7 @@ def create(request: Any, name: str, backend_class: type[BackendRingway] = Backen
         _patches.apply()
         options.group_name, options.global_ranks_in_group = request.group_id, request.global_ranks_in_group
         world = _world_for(is_default, request.process_group)
-        member = backend_class.__new__(backend_class)
-        BackendRingway.__init__(member, world, request.store, request.group_rank, ranks, options)
-        member.backend_type = _free_backend_type()
+        member = backend_class.make(world, request.store, request.group_rank, ranks, options, _free_backend_type())
     else:
         _refuse_shared_device_map()
         world = _world_for(is_default, None)

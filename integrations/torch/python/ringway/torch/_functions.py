@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ringway.torch._backend import backends_of
 from ringway.torch._channel import Channel
 from ringway.torch._errors import Error
 from ringway.torch._member import Member
@@ -78,8 +79,7 @@ def layout_fingerprint(group: dist.ProcessGroup | None = None) -> int:
 
 def _channel_of(group: Any) -> Channel:
     group = dist.distributed_c10d._get_default_group() if group is None else group
-    backends = [group._get_backend(device) for device in getattr(group, "_device_types", ())]
-    for member in (group, *backends):
+    for member in (group, *backends_of(group)):
         if isinstance(member, Member):
             return member.channel
     raise Error("this rank is not in the group, or the group does not run on ringway")

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringway.torch._patching import patch
+from ringway.torch._patching import patch, patch_virtual
+from ringway.torch._tracing import untraced_function
 from ringway.torch._work import Work
 
 _METHODS = "is_completed is_success exception source_rank _source_rank result synchronize block_current_stream"
@@ -29,8 +30,8 @@ _search = _Search()
 
 def forward_methods() -> None:
     for name in _METHODS.split():
-        patch(dist.Work, name)(functools.partial(_forward, getattr(Work, name)))
-    patch(dist.Work, "get_future")(functools.partial(_forward, _works_future))
+        patch_virtual(dist.Work, name, functools.partial(_forward, getattr(Work, name)))
+    patch_virtual(dist.Work, "get_future", functools.partial(_forward, _works_future))
     patch(Work, "get_future")(_future_for_cpp)
 
 
@@ -49,9 +50,10 @@ def find_work(handle: Any) -> Work | None:
     return found[0] if found else None
 
 
-def _forward(method: Callable[[Work], Any], original: Callable[[Any], Any], handle: dist.Work) -> Any:
+@untraced_function
+def _forward(method: Callable[[Work], Any], original: Callable[[], Any], handle: dist.Work) -> Any:
     work = find_work(handle)
-    return original(handle) if work is None else method(work)
+    return original() if work is None else method(work)
 
 
 def _future_for_cpp(original: Callable[[Work], Any], work: Work) -> Any:

@@ -1,6 +1,6 @@
 """What the back end and the process group have in common beside their calls: timeouts, errors and shutdown."""
 
-import threading
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch._C import _distributed_c10d as c10d
 
 from ringway._plugin import NAME
 from ringway.torch._channel import Channel
-from ringway.torch._errors import Error
 from ringway.torch._short_cuts import ShortCuts
 from ringway.torch._world import World
 
@@ -26,6 +25,8 @@ class Member(ShortCuts):
         self._world, self._options, self._name = world, options, options.backend
         self._ends_world = False
         self._channel: Channel = world.open(store, rank, ranks, options._timeout.total_seconds(), self._name)
+        # At exit the world closes the channel, and may have to abort it first.
+        weakref.finalize(self, self._channel.close).atexit = False
 
     def end_world_at_shutdown(self) -> None:
         self._ends_world = True
@@ -52,20 +53,16 @@ class Member(ShortCuts):
 
     def get_error(self) -> Any:
         kinds: Any = c10d.ErrorType
-        try:
-            self._channel.group.check()
-        except Error as error:
-            if error.kind == "Aborted" and error.rank != self._ranks[self._rank]:
-                return kinds.REMOTE_ERROR
-            return {"Closed": kinds.SUCCESS, "Timeout": kinds.TIMEOUT}.get(error.kind, kinds.COMM_ERROR)
-        return kinds.SUCCESS
+        kind, rank = self._channel.group.failure() or ("Closed", None)
+        if kind == "Aborted" and rank is not None and self._channel.job_ranks[rank] != self._ranks[self._rank]:
+            return kinds.REMOTE_ERROR
+        return {"Closed": kinds.SUCCESS, "Timeout": kinds.TIMEOUT}.get(kind, kinds.COMM_ERROR)
 
     def abort(self) -> None:
+        # Gloo's does nothing, and programs call it to drop a group whose last call the other ranks are still in.
         if self._name == NAME:
             self._channel.abort("the program called abort()")
-            return self.shutdown()
-        # On Gloo this returns at once, and the other ranks still complete the calls that this one has made.
-        threading.Thread(target=self.shutdown, name="ringway-closing").start()
+            self.shutdown()
 
     def shutdown(self) -> None:
         (self._world if self._ends_world else self._channel).close()

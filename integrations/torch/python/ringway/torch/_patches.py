@@ -3,7 +3,6 @@
 The patches are applied when a process first needs such a back end. None changes what another back end does.
 """
 
-import contextlib
 import functools
 import os
 from typing import Any
@@ -16,7 +15,7 @@ from torch.utils import _pytree
 
 from ringway.torch._backend import BackendRingway, NonMember, backends_of
 from ringway.torch._handles import forward_methods
-from ringway.torch._patching import Function, patch
+from ringway.torch._patching import Function, patch, patch_virtual
 
 _WRITING_OPERATORS = """
     allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ allgather_coalesced_
@@ -35,9 +34,11 @@ def apply() -> None:
         patch(dist.ProcessGroup, name)(_name)
     patch(torch.nn.parallel.DistributedDataParallel, "_get_ddp_logging_data")(_ddp_logging_data)
     for name in ("gather_single", "gather_into_tensor"):
-        patch(dist.ProcessGroup, name)(_gather_single)
+        if torch.__version__ < "2.16":
+            patch_virtual(dist.ProcessGroup, name, _gather_single)
     patch(dist.ProcessGroup, "_register_backend")(_register_backend)
-    patch(dist.ProcessGroup, "split_group")(_split_group)
+    patch_virtual(dist.ProcessGroup, "split_group", _split_group)
+    patch(distributed_c10d, "_get_split_source")(_get_split_source)
     patch(distributed_c10d, "_create_process_group_wrapper")(_create_debug_wrapper)
     if not hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
         patch(distributed_c10d, "_register_pg_in_world")(_register_with_flight_recorder)
@@ -65,7 +66,11 @@ def _dispatch_lazy_views(operator: Any, keys: Any, *args: Any) -> Any:
 def _name(original: Function, group: dist.ProcessGroup) -> Any:
     """C++ knows a plugin only as ``"custom"``."""
     name = original(group)
-    if name == "custom" and (backends := _backends(group)) and all(isinstance(one, BackendRingway) for one in backends):
+    if (
+        name == "custom"
+        and (backends := backends_of(group))
+        and all(isinstance(one, BackendRingway) for one in backends)
+    ):
         return backends[0].name()
     return name
 
@@ -76,10 +81,14 @@ def _ddp_logging_data(original: Function, network: Any) -> Any:
 
 
 def _gather_single(original: Function, group: dist.ProcessGroup, output: Any, input: Any, opts: Any = None) -> Any:
-    """Before PyTorch 2.16, C++ does not pass this call on to Python."""
-    if input.device in group._device_types and isinstance(backend := group._get_backend(input.device), BackendRingway):
-        return backend.gather_single(output, input, opts)
-    return original(group, output, input, opts or dist.GatherOptions())
+    """C++ does not pass this call on to Python, so it is made as a gather."""
+    opts = opts or dist.GatherOptions()
+    if not isinstance(group._get_backend(input.device), BackendRingway):
+        return original(output, input, opts)
+    if group.rank() != opts.rootRank:
+        return group.gather([], [input], opts)
+    rows = output.view(-1) if output.is_contiguous() else output
+    return group.gather([list(rows.tensor_split(group.size()))], [input], opts)
 
 
 def _register_backend(
@@ -94,8 +103,14 @@ def _register_backend(
 
 
 def _split_group(original: Function, group: dist.ProcessGroup, *args: Any, **named: Any) -> Any:
-    split = original(group, *args, **named)
-    return None if split is None or any(isinstance(one, NonMember) for one in _backends(split)) else split
+    split = original(*args, **named)
+    return None if split is None or any(isinstance(one, NonMember) for one in backends_of(split)) else split
+
+
+def _get_split_source(original: Function, *args: Any, **named: Any) -> Any:
+    """PyTorch would give NCCL our back end to split its communicator from."""
+    source = original(*args, **named)
+    return None if isinstance(source, BackendRingway) else source
 
 
 def _create_debug_wrapper(original: Function, wrapped_pg: c10d.Backend, *args: Any, **named: Any) -> Any:
@@ -106,13 +121,7 @@ def _create_debug_wrapper(original: Function, wrapped_pg: c10d.Backend, *args: A
 def _register_with_flight_recorder(original: Function, pg: dist.ProcessGroup, *args: Any, **named: Any) -> None:
     original(pg, *args, **named)
     entries = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "0"
-    ours = next((one for one in _backends(pg) if isinstance(one, BackendRingway)), None)
-    if ours is not None and entries.strip() != "0":
-        ours.recorder = c10d.FlightRecorderHook.attach(pg)
-
-
-def _backends(group: dist.ProcessGroup) -> list[Any]:
-    # A group that is written in Python may list devices for which it has no back end.
-    with contextlib.suppress(RuntimeError):
-        return backends_of(group)
-    return []
+    backends = backends_of(pg)
+    # The hook would record the calls of another back end a second time.
+    if entries.strip() != "0" and backends and all(isinstance(one, BackendRingway) for one in backends):
+        backends[0].recorder = c10d.FlightRecorderHook.attach(pg)

@@ -92,6 +92,9 @@ def _admit_to_gloo_only_functions() -> None:
     @functools.wraps(set_timeout)
     def set_any_timeout(timeout: Any, group: object = None) -> None:
         member = ours(group)
-        set_timeout(timeout, group) if member is None else member.set_timeout(timeout)
+        if member is None:
+            set_timeout(timeout, group)
+        else:
+            member.set_timeout(timeout)
 
     internals.get_backend, internals._set_pg_timeout = get_backend_for_barrier, set_any_timeout

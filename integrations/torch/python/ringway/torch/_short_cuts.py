@@ -4,7 +4,6 @@ Each takes only ordinary tensors on the CPU, and leaves any other call to ``Call
 """
 
 import functools
-import inspect
 import sys
 from datetime import timedelta
 from typing import Any
@@ -12,10 +11,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions, BroadcastOptions
+from torch._C._distributed_c10d import (
+    AllgatherOptions,
+    AllreduceOptions,
+    BroadcastOptions,
+    _allow_inflight_collective_as_graph_input,
+)
 from torch.distributed import distributed_c10d
 
-from ringway._native import Call, Operation, Reduce
+from ringway._native import Call, Reduce
 from ringway.torch._calls import Calls
 from ringway.torch._profiling import is_profiling
 from ringway.torch._reductions import cached
@@ -27,7 +31,7 @@ from ringway.torch._work import Work
 _ZERO = timedelta(0)
 _ALL_REDUCE, _SUM, _PYTORCH_SUM, _BOOL = Call.ALL_REDUCE, Reduce.SUM, dist.ReduceOp.SUM, torch.bool
 _PYTORCH = vars(distributed_c10d)
-_BLOCKING_MESSAGES = {inspect.unwrap(dist.send).__code__, inspect.unwrap(dist.recv).__code__}
+_BLOCKING_MESSAGES = {"send", "recv"}
 
 
 @untraced
@@ -52,7 +56,8 @@ class ShortCuts(Calls):
         self._sequence += 1
         blocking = not opts.asyncOp
         if blocking and channel.queue.is_idle():
-            return self._conclude(channel.group.run(_ALL_REDUCE, element, None, target, storage, reduction), tensors)
+            channel.group.run(_ALL_REDUCE, element, None, target, storage, reduction)
+            return self._handle_if_needed(tensors)
         arguments = _ALL_REDUCE, element, None, None, target, storage, blocking, reduction
         request = Request(functools.partial(channel.group.start, *arguments), InPlace(target[0][0], tensors[0].nbytes))
         return self._launch([request], tensors, opts)()
@@ -68,8 +73,8 @@ class ShortCuts(Calls):
             return super().broadcast(*args, **named)
         _, element, target, storage = plain
         self._sequence += 1
-        operation = self._channel.group.run(Call.BROADCAST, element, None, target, storage, None, root)
-        return self._conclude(operation, args[0])
+        self._channel.group.run(Call.BROADCAST, element, None, target, storage, None, root)
+        return self._handle_if_needed(args[0])
 
     def allgather(self, *args: Any, **named: Any) -> Any:
         if not (
@@ -83,7 +88,8 @@ class ShortCuts(Calls):
         ):
             return super().allgather(*args, **named)
         self._sequence += 1
-        return self._conclude(self._channel.group.run(Call.ALL_GATHER, plain[1], plain[2], *blocks), outputs[0])
+        self._channel.group.run(Call.ALL_GATHER, plain[1], plain[2], *blocks)
+        return self._handle_if_needed(outputs[0])
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
         return self._run_message(Call.SEND, tensors, dstRank, tag) or super().send(tensors, dstRank, tag)
@@ -100,12 +106,12 @@ class ShortCuts(Calls):
         """Whether a collective is a blocking one with the group's timeout, and has none before it."""
         return type(opts) is options and not opts.asyncOp and opts.timeout <= _ZERO and self._channel.queue.is_idle()
 
-    def _conclude(self, operation: Operation | None, outputs: list[Tensor]) -> Work | None:
-        """Ends a blocking collective. PyTorch's own functions need no handle from one, which would double our time."""
-        if operation is not None:
-            self._channel.wait_for_operation(operation)
+    def _handle_if_needed(self, outputs: list[Tensor]) -> Work | None:
+        """PyTorch's own functions need no handle from a blocking collective, unless C++ is set to register each one."""
         caller = sys._getframe(1).f_back
-        return None if caller is not None and caller.f_globals is _PYTORCH else Work(self._channel, (), outputs)
+        if caller is not None and caller.f_globals is _PYTORCH and not _allow_inflight_collective_as_graph_input():
+            return None
+        return Work(self._channel, (), outputs)
 
     def _run_message(self, call: Call, tensors: list[Tensor], peer: int, tag: int) -> Work | None:
         """Takes the calls of ``dist.send`` and ``dist.recv``, which come through ``isend`` and ``irecv``."""
@@ -113,7 +119,8 @@ class ShortCuts(Calls):
         if not (
             caller is not None
             and caller.f_back is not None
-            and caller.f_back.f_code in _BLOCKING_MESSAGES
+            and caller.f_back.f_globals is _PYTORCH
+            and caller.f_back.f_code.co_name in _BLOCKING_MESSAGES
             and 0 <= peer < self._size
             and (plain := self._plain(tensors))
         ):
@@ -121,6 +128,5 @@ class ShortCuts(Calls):
         _, element, pieces, storage = plain
         source, target = (pieces, []) if call is Call.SEND else (None, pieces)
         self._sequence += 1
-        if operation := self._channel.group.run(call, element, source, target, storage, None, peer, tag):
-            self._channel.wait_for_operation(operation)
+        self._channel.group.run(call, element, source, target, storage, None, peer, tag)
         return Work(self._channel, (), tensors, (peer,))

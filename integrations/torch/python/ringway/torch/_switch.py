@@ -32,14 +32,13 @@ _has_announced = False
 _name: ContextVar[str] = ContextVar("name", default=NAME)
 
 
-def replace_gloo() -> None:
-    try:
-        if _RealGloo is None:
-            raise AttributeError("it was built without Gloo")
-        _replace_backend() if _backend.is_supported() else _replace_whole_groups()
-    except (AttributeError, KeyError, TypeError) as error:
-        text = f"{SWITCH} is on, but ringway cannot replace Gloo in PyTorch {torch.__version__}: {error}"
-        raise RuntimeError(f"{text}\n  unset {SWITCH}, or install a ringway that supports this PyTorch") from error
+def apply() -> None:
+    if _RealGloo is None:
+        raise AttributeError("it was built without Gloo")
+    if _backend.is_supported():
+        _replace_backend()
+    else:
+        _replace_whole_groups()
 
 
 class ProcessGroupGloo(BackendRingway):
@@ -55,8 +54,7 @@ class ProcessGroupGloo(BackendRingway):
         *,
         options: Any = None,
     ) -> None:
-        if enable_reconfigure:
-            raise ValueError("ringway does not support enable_reconfigure=True")
+        _backend.refuse_reconfigure(enable_reconfigure)
         if isinstance(timeout, _RealGloo._Options):
             options = timeout
         _announce(rank)

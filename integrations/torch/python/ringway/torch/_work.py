@@ -51,7 +51,7 @@ class Work(dist.Work):
     def end_span(self, span: Span) -> None:
         """Has the profiler's event end with this call."""
         self._span = span
-        span.end_with(self._channel, self._requests)
+        self._channel.spans.add(span, self._requests)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
@@ -61,7 +61,7 @@ class Work(dist.Work):
         if not self._channel.wait(self._requests, Countdown(seconds) if seconds > 0 else None):
             raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
         if self._span is not None:
-            self._span.wait()
+            self._channel.spans.wait(self._span)
         for request in self._requests:
             request.check()
         return True

@@ -25,7 +25,7 @@ _jobs: "weakref.WeakSet[_Job]" = weakref.WeakSet()
 
 def open_jobs() -> list[_native.Group]:
     """A group of each job that this process is in."""
-    return [job.group for job in _jobs]
+    return [job.group for job in _jobs.copy()]
 
 
 class _Job:
