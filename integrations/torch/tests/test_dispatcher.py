@@ -185,6 +185,34 @@ def test_the_handles_of_other_python_back_ends_are_left_alone():
     assert run(1, body) == [False]
 
 
+def test_a_future_is_complete_once_its_call_is_seen_to_have_ended():
+    def body(rank):
+        for _ in range(50):
+            work = dist.all_reduce(tensor := torch.ones(1), async_op=True)
+            work.get_future().then(lambda _, tensor=tensor: tensor.div_(2))
+            work.wait()
+            assert tensor == 1
+            (work := dist.all_reduce(tensor, async_op=True)).wait()
+            assert work.get_future().value()[0] == 2
+            future = (work := dist.all_reduce(tensor, async_op=True)).get_future()
+            until(work.is_completed)
+            assert future.value()[0] == 4
+
+    run(2, body)
+
+
+def test_ddp_takes_uneven_inputs():
+    def body(rank):
+        torch.manual_seed(0)
+        network = DistributedDataParallel(torch.nn.Linear(1, 1))
+        with network.join(divide_by_initial_world_size=False):
+            for _ in range(2 + rank):
+                network(torch.ones(1, 1)).sum().backward()
+        return network.module.weight.grad.item()
+
+    assert on_both(2, body) == [2, 3]
+
+
 def test_sequence_numbers_count_the_calls():
     def body(rank):
         numbers = [dist.group.WORLD._get_sequence_number_for_group()]

@@ -110,6 +110,47 @@ def test_abort_lets_the_others_complete_what_this_rank_has_completed():
     assert run(2, body, "gloo", switch=True) == [7, 7]
 
 
+def test_a_destroyed_group_works_for_as_long_as_the_program_holds_it():
+    def body(rank):
+        network, group = DistributedDataParallel(torch.nn.BatchNorm1d(1)), dist.new_group()
+        dist.destroy_process_group()
+        network(torch.ones(2, 1)).sum().backward()
+        del network
+        gc.collect()
+        group.allreduce([tensor := torch.ones(1)]).wait()
+        assert tensor == 2 and is_on_ringway()
+        del group
+        until(lambda: not is_on_ringway())
+
+    run(2, body, "gloo", switch=True)
+
+
+def test_the_input_of_a_started_reduce_scatter_may_be_reused():
+    has_reused = FORK.Event()
+
+    def body(rank):
+        assert rank == 0 or has_reused.wait(PATIENCE)
+        work = dist.reduce_scatter_tensor(own := torch.empty(1), whole := torch.ones(2), async_op=True)
+        whole.zero_()
+        has_reused.set()
+        work.wait()
+        return own.item()
+
+    assert run(2, body, "gloo", switch=True) == [2, 2]
+
+
+def test_a_lazy_group_does_not_wait_for_its_members():
+    def body(rank):
+        if rank == 1:
+            dist.barrier()
+        group = dist.new_group()
+        if rank == 0:
+            dist.barrier()
+        dist.barrier(group)
+
+    run(2, body, "gloo", switch=True, env={"TORCH_GLOO_LAZY_INIT": "1"})
+
+
 @pytest.mark.skipif("TEST_SLOW" not in os.environ, reason="takes 40 s; set TEST_SLOW")
 def test_a_rank_may_pause_for_as_long_as_gloo_allows():
     def body(rank):

@@ -218,7 +218,9 @@ class Calls:
         target = buffers.write([own])
         if len(blocks) == 1 and buffers.is_block(own, blocks, self._rank, self._size):
             return self._prepare(Call.REDUCE_SCATTER, buffers, None, buffers.write(blocks), opts, reduction)
-        source = buffers.read(blocks, target)
+        # Gloo copies the input as the call begins, so a program may reuse it at once.
+        is_copied = opts.asyncOp and self._channel.stands_for_gloo
+        source = buffers.read_copies(blocks) if is_copied else buffers.read(blocks, target)
         return self._prepare(Call.REDUCE_SCATTER, buffers, source, target, opts, reduction, counts=_uneven(source))
 
     def _rooted(self, call: Call, outputs: list[Tensor], inputs: list[Tensor], opts: Any) -> Launch:

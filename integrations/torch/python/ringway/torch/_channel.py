@@ -20,7 +20,8 @@ _RECHECK_SECONDS = 0.1
 
 
 class Channel:
-    def __init__(self, group: _native.Group, explainer: Explainer) -> None:
+    def __init__(self, group: _native.Group, explainer: Explainer, stands_for_gloo: bool) -> None:
+        self.stands_for_gloo = stands_for_gloo
         self.group = group
         self.queue = Queue(group, explainer)
         self.collective_callbacks = CallbackThreads(grows=False)

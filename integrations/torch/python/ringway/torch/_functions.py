@@ -11,7 +11,7 @@ from ringway.torch._backend import backends_of
 from ringway.torch._channel import Channel
 from ringway.torch._errors import Error
 from ringway.torch._member import Member
-from ringway.torch._world import open_jobs
+from ringway.torch._world import open_groups
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def busy(label: str, group: dist.ProcessGroup | None = None) -> Iterator[None]:
     It holds in all groups that share links with ``group``, and with no group in all of this process's groups. So with
     no group it does nothing in a program that runs on Gloo.
     """
-    guards = [one.busy(str(label)) for one in (open_jobs() if group is None else [_channel_of(group).group])]
+    guards = [one.busy(str(label)) for one in (open_groups() if group is None else [_channel_of(group).group])]
     try:
         yield
     finally:

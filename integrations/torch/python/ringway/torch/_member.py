@@ -24,7 +24,7 @@ class Member(ShortCuts):
         self._rank, self._size, self._ranks = rank, len(ranks), ranks
         self._world, self._options, self._name = world, options, options.backend
         self._ends_world = False
-        self._channel: Channel = world.open(store, rank, ranks, options._timeout.total_seconds(), self._name)
+        self._channel: Channel = world.open(store, rank, ranks, options._timeout.total_seconds(), self._name != NAME)
         # At exit the world closes the channel, and may have to abort it first.
         weakref.finalize(self, self._channel.close).atexit = False
 
@@ -59,13 +59,20 @@ class Member(ShortCuts):
         return {"Closed": kinds.SUCCESS, "Timeout": kinds.TIMEOUT}.get(kind, kinds.COMM_ERROR)
 
     def abort(self) -> None:
-        # Gloo's does nothing, and programs call it to drop a group whose last call the other ranks are still in.
-        if self._name == NAME:
+        """Gloo's does nothing, and programs call it to drop a group whose last call the other ranks are still in."""
+        if not self._channel.stands_for_gloo:
             self._channel.abort("the program called abort()")
             self.shutdown()
 
     def shutdown(self) -> None:
-        (self._world if self._ends_world else self._channel).close()
+        """Gloo's does nothing, so a model that still holds its group goes on working."""
+        if self._ends_world:
+            self._world.release()
+        elif not self._channel.stands_for_gloo:
+            self._channel.close()
+
+    def _enable_collectives_timing(self) -> None:
+        """Gloo accepts this too, and times nothing."""
 
 
 def options_of(name: str, timeout: timedelta) -> Any:

@@ -5,6 +5,7 @@ Its calls do not go through PyTorch's dispatcher.
 
 import functools
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed import distributed_c10d
 from ringway._plugin import NAME
 from ringway.torch._errors import Error
 from ringway.torch._member import Member
+from ringway.torch._patching import Function, patch
 from ringway.torch._profiling import is_profiling
 from ringway.torch._tracing import is_tracing
 from ringway.torch._world import World
@@ -26,6 +28,7 @@ class ProcessGroupRingway(Member, dist.ProcessGroup):
     def __init__(self, world: World, store: dist.Store, rank: int, ranks: list[int], options: Any) -> None:
         dist.ProcessGroup.__init__(self, rank, len(ranks))  # type: ignore[call-arg]
         _admit_to_gloo_only_functions()
+        _keep_ddps_handles_alive()
         self._join(world, store, rank, ranks, options)
         self._store, self._group_name, self._description = store, "", ""
         self._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
@@ -71,6 +74,17 @@ class ProcessGroupRingway(Member, dist.ProcessGroup):
                 f"on PyTorch {torch.__version__} a tracer cannot see this call, and would leave it out of its graph\n"
                 "  use PyTorch 2.14 or later, or the calls of torch.distributed._functional_collectives"
             )
+
+
+@functools.cache
+def _keep_ddps_handles_alive() -> None:
+    """C++ would hold only its own half of a ``Work``, and wait for that for ever."""
+    handles: weakref.WeakKeyDictionary[object, dist.Work] = weakref.WeakKeyDictionary()
+
+    @patch(dist.Reducer, "_set_forward_pass_work_handle")
+    def keep(original: Function, reducer: object, work: dist.Work, *args: Any) -> None:
+        handles[reducer] = work
+        original(reducer, work, *args)
 
 
 @functools.cache

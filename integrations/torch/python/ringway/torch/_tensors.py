@@ -165,6 +165,11 @@ class Buffers:
             pieces.append(piece)
         return pieces
 
+    def read_copies(self, tensors: Sequence[Tensor]) -> list[Piece]:
+        """As ``read``, but the call leaves the tensors alone once it has started."""
+        pieces = [self._add(tensor, written=False) for tensor in tensors]
+        return [self._copy(one, written=False) if _is_plain(one) else piece for one, piece in zip(tensors, pieces)]
+
     def is_block(self, part: Tensor, whole: Sequence[Tensor], index: int, blocks: int) -> bool:
         """Whether ``part`` is that block itself, of one tensor with even blocks or of a list with a tensor for each."""
         holder, offset = (whole[index], 0) if len(whole) == blocks else (whole[0], index * part.nbytes)

@@ -1,6 +1,7 @@
 """The handle that each call returns."""
 
 import itertools
+import os
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -23,10 +24,16 @@ _calls = itertools.count()
 
 @untraced
 class Work(dist.Work):
-    """The requests of one call."""
+    """The requests of one call.
+
+    As on Gloo, a collective's future is complete once the program has seen the call end, and ``wait`` returns only after
+    the future's callbacks. DDP relies on the first of these.
+    """
 
     _future: Future[list[Tensor]] | None = None
+    _completion: "_Completion | None" = None
     _span: Span | None = None
+    _is_seen_to_have_ended = False
 
     def __init__(
         self,
@@ -55,15 +62,10 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If ``timeout`` passes, this raises and the call goes on. An interrupted wait fails the group."""
-        if not self._requests and self._span is None:
-            return True
-        seconds = timeout.total_seconds() if timeout else 0
-        if not self._channel.wait(self._requests, Countdown(seconds) if seconds > 0 else None):
-            raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
-        if self._span is not None:
-            self._channel.spans.wait(self._span)
-        for request in self._requests:
-            request.check()
+        if self._requests or self._span is not None:
+            self._wait_for_requests(timeout.total_seconds() if timeout else 0)
+        if self._completion is not None:
+            self._completion.wait()
         return True
 
     def get_future(self) -> Future[list[Tensor]]:
@@ -74,7 +76,7 @@ class Work(dist.Work):
         if self._message is None:
             trigger: Future[None] = Future(devices=devices)
             # DDP crashes on `set_exception`, and understands only an error that a callback has raised.
-            future = trigger.then(lambda _: self.result())
+            future = trigger.then(lambda _: self._outputs_or_error())
         else:
             future = _MessageFuture(self._channel, self._requests[0], devices)
         # This is atomic, so only one of several threads that ask at once goes on.
@@ -84,12 +86,13 @@ class Work(dist.Work):
 
         if isinstance(future, _MessageFuture):
             future.follow(self.outputs)
-        elif in_callback():
+        elif in_callback() or self._is_seen_to_have_ended or not self._requests:
             # A callback that waits for a further collective, as PowerSGD's do, would wait for its own thread.
             self._channel.wait(self._requests)
             trigger.set_result(None)
         else:
-            self._channel.complete_in_order(self._issued, self._requests, lambda: trigger.set_result(None))
+            self._completion = _Completion(trigger)
+            self._channel.complete_in_order(self._issued, self._requests, self._completion.run)
         return future
 
     def result(self) -> list[Tensor]:
@@ -100,7 +103,7 @@ class Work(dist.Work):
         if not all(map(self._channel.queue.poll, self._requests)):
             return False
         self.exception()
-        return True
+        return self._completion is None or self._future is None or self._future.done()
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -108,7 +111,7 @@ class Work(dist.Work):
     def exception(self) -> Exception | None:
         try:
             if all(map(self._channel.queue.poll, self._requests)):
-                self.wait()
+                self._wait_for_requests(0)
         except Exception as error:  # noqa: BLE001
             return error
         return None
@@ -129,6 +132,41 @@ class Work(dist.Work):
         self.wait()
 
     block_current_stream = synchronize
+
+    def _wait_for_requests(self, seconds: float) -> None:
+        if not self._channel.wait(self._requests, Countdown(seconds) if seconds > 0 else None):
+            raise Error(f"the call has not ended within the {seconds:g}s that wait() was given; it goes on", "Timeout")
+        self._is_seen_to_have_ended = True
+        if self._span is not None:
+            self._channel.spans.wait(self._span)
+        for request in self._requests:
+            request.check()
+
+    def _outputs_or_error(self) -> list[Tensor]:
+        self._wait_for_requests(0)
+        return self.outputs
+
+
+class _Completion:
+    """Completes a collective's future, and so runs its callbacks, once."""
+
+    def __init__(self, trigger: Future[None]) -> None:
+        self._trigger, self._pid = trigger, os.getpid()
+        self._once, self._ended = threading.Lock(), threading.Event()
+
+    def run(self) -> None:
+        if self._once.acquire(blocking=False):
+            try:
+                self._trigger.set_result(None)
+            finally:
+                self._ended.set()
+
+    def wait(self) -> None:
+        """A callback would wait for its own thread, and a forked child for one that it lacks."""
+        if in_callback() or self._pid != os.getpid():
+            self.run()
+        else:
+            self._ended.wait()
 
 
 @untraced
