@@ -46,6 +46,8 @@ def test_a_group_runs_on_ringway_and_python_is_told_what_gloo_tells_it(backend):
         pytest.skip("this build's default is that of its GPUs")
 
     def body(rank, start):
+        # Other tests import this plugin, which before PyTorch 2.14 leaves Gloo's "cpu:gloo" group without a name.
+        dist.Backend._plugins.pop("FAKE", None)
         start(None if backend == "default" else backend)
         return what_python_is_told(rank)
 
