@@ -1,7 +1,7 @@
 """Tensors on a GPU.
 
 With `TEST_CUDA=real` these are PyTorch's own. With `mock` they are mock tensors whose memory is on the mock driver,
-which `run.sh` provides: that checks all from the process group down, but not what PyTorch says of a tensor.
+which `run.sh` provides: that checks all from the back end down, but not what PyTorch says of a tensor.
 """
 
 import ctypes
@@ -59,6 +59,11 @@ class MockTensor:
         return getattr(self.like, name)
 
 
+def backend():
+    """PyTorch's C++ takes no mock tensor, so those go straight to the back end."""
+    return dist.group.WORLD if REAL else dist.group.WORLD._get_backend(torch.device("cuda"))
+
+
 @pytest.fixture(autouse=True)
 def driver():
     if "TEST_CUDA" not in os.environ:
@@ -74,7 +79,7 @@ def test_calls_on_a_device_meet_calls_on_the_host():
             upload, download = torch.Tensor.cuda, torch.Tensor.cpu
         else:
             upload, download = (gpu := MockGpu()).upload, gpu.download
-        world, all = dist.group.WORLD, [values(one, 3, COUNT) for one in range(3)]
+        world, all = backend(), [values(one, 3, COUNT) for one in range(3)]
         world.allreduce([tensor := upload(all[rank].clone())]).wait()
         same(download(tensor), sum(all))
         world.all_gather_single(whole := upload(torch.zeros(3, COUNT)), upload(all[rank][0].clone())).wait()
@@ -97,7 +102,7 @@ def test_calls_on_one_tensor_run_in_order_and_dropped_ones_keep_their_memory():
             upload, download = torch.Tensor.cuda, torch.Tensor.cpu
         else:
             upload, download = (gpu := MockGpu()).upload, gpu.download
-        world, tensor = dist.group.WORLD, upload(torch.full((COUNT,), rank + 1.0))
+        world, tensor = backend(), upload(torch.full((COUNT,), rank + 1.0))
         options = dist.AllreduceOptions()
         options.asyncOp = True
         assert rank == 0 or issued.wait(PATIENCE)
