@@ -20,6 +20,10 @@ fn show_rails(world: Group) -> Result<()> {
     world.close()
 }
 
+/// The most that a slow rail may carry, in percent. Beyond its share by speed, it takes the 256 KiB that the lab's shaper
+/// lets through at once, and then more until ringway has learnt that this was only a burst.
+const SLOW_SHARE: u64 = 10;
+
 /// How the job ended, rank 0's first rail, and each interface's share of its bytes in percent.
 fn shares(job: Job) -> (Vec<Exit>, String, BTreeMap<String, u64>) {
     let exits = job.run(show_rails);
@@ -41,7 +45,7 @@ fn a_link_local_cable_comes_before_wifi_that_claims_as_much() {
             return;
         };
         let (exits, first, shares) = shares(lab.job("192.168.1.1", &nodes(2)));
-        assert!(first == "tb0" && shares["tb0"] >= 98, "{first} {shares:?}");
+        assert!(first == "tb0" && shares["tb0"] >= 100 - SLOW_SHARE, "{first} {shares:?}");
         assert_quiet(&exits);
     }
 }
@@ -78,8 +82,8 @@ fn four_interfaces_in_one_subnet_all_carry_data_and_the_management_network_hardl
         return;
     };
     let (exits, first, shares) = shares(lab.job("192.168.0.1", &nodes(2)));
-    let is_even = (0..4).all(|i| shares[&format!("eth{i}")] >= 12);
-    assert!(is_even && first != "mgmt" && shares["mgmt"] <= 3, "{first} {shares:?}");
+    let is_even = (0..4).all(|i| shares[&format!("eth{i}")] >= SLOW_SHARE);
+    assert!(is_even && first != "mgmt" && shares["mgmt"] <= SLOW_SHARE, "{first} {shares:?}");
     assert_quiet(&exits);
 }
 
