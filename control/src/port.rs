@@ -4,9 +4,10 @@
 //! interface, and the connections that it accepts stay there whatever the routing table prefers. Where the address
 //! may be used untied, a second listener takes the connections that arrive through another interface.
 
-use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
+use std::{io, process, thread};
 
 use nix::libc;
 use ringway_base::{Fault, FaultKind, os};
@@ -15,6 +16,8 @@ use ringway_transport::socket::Bound;
 
 /// How many ports the kernel may offer before we give up finding one that is free on every address.
 const MAX_TRIES: usize = 64;
+/// How often the ports are tried. If two ranks call `listen` for one port at the same moment, Linux can refuse both.
+const PASSES: u32 = 4;
 
 /// The listeners, not yet accepting.
 #[derive(Debug)]
@@ -37,13 +40,19 @@ impl Port {
     ) -> Result<Self, Fault> {
         let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_TRIES], Iterator::collect);
         let mut privileged = false;
-        for number in previous.into_iter().chain(numbers) {
-            match Self::open_at(endpoints, number, avoid) {
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-                Err(error) if number != 0 && error.kind() == io::ErrorKind::PermissionDenied => {
-                    privileged = true;
+        for pass in 0..PASSES {
+            // Each rank pauses for another time, so that two which have collided do not do so again.
+            thread::sleep(Duration::from_millis((pass * (1 + process::id() % 16)).into()));
+            for &number in previous.iter().chain(&numbers) {
+                match Self::open_at(endpoints, number, avoid) {
+                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                    Err(error)
+                        if number != 0 && error.kind() == io::ErrorKind::PermissionDenied =>
+                    {
+                        privileged = true;
+                    }
+                    outcome => return outcome.map_err(|error| os::refused("listen", &error)),
                 }
-                outcome => return outcome.map_err(|error| os::refused("listen", &error)),
             }
         }
         let host = os::host_name();

@@ -146,5 +146,5 @@ fn ranks_that_meet_through_a_forwarded_port_leave_loopback_only_for_a_named_inte
 fn a_rank_beside_rank_0_may_be_given_localhost_and_needs_no_relay() {
     let Some(lab) = cluster(2, on_lan) else { return };
     let job = lab.job("10.0.0.1", &["node0", "node0", "node1"]);
-    works_quietly(job.rank_env(1, "MASTER_ADDR", "localhost").env("RINGWAY_PORTS", "40000-40001"));
+    works_quietly(job.rank_env(1, "MASTER_ADDR", "localhost").env("RINGWAY_PORTS", "20000-20001"));
 }
