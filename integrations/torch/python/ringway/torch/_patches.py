@@ -33,8 +33,8 @@ def apply() -> None:
     for name in ("name", "_get_backend_name"):
         patch(dist.ProcessGroup, name)(_name)
     patch(torch.nn.parallel.DistributedDataParallel, "_get_ddp_logging_data")(_ddp_logging_data)
-    for name in ("gather_single", "gather_into_tensor"):
-        if torch.__version__ < "2.16":
+    if torch.__version__ < "2.16":
+        for name in ("gather_single", "gather_into_tensor"):
             patch_virtual(dist.ProcessGroup, name, _gather_single)
     patch(dist.ProcessGroup, "_register_backend")(_register_backend)
     patch_virtual(dist.ProcessGroup, "split_group", _split_group)
@@ -66,13 +66,8 @@ def _dispatch_lazy_views(operator: Any, keys: Any, *args: Any) -> Any:
 def _name(original: Function, group: dist.ProcessGroup) -> Any:
     """C++ knows a plugin only as ``"custom"``."""
     name = original(group)
-    if (
-        name == "custom"
-        and (backends := backends_of(group))
-        and all(isinstance(one, BackendRingway) for one in backends)
-    ):
-        return backends[0].name()
-    return name
+    backend = _only_backend(group) if name == "custom" else None
+    return name if backend is None else backend.name()
 
 
 def _ddp_logging_data(original: Function, network: Any) -> Any:
@@ -121,7 +116,12 @@ def _create_debug_wrapper(original: Function, wrapped_pg: c10d.Backend, *args: A
 def _register_with_flight_recorder(original: Function, pg: dist.ProcessGroup, *args: Any, **named: Any) -> None:
     original(pg, *args, **named)
     entries = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or "0"
-    backends = backends_of(pg)
     # The hook would record the calls of another back end a second time.
-    if entries.strip() != "0" and backends and all(isinstance(one, BackendRingway) for one in backends):
-        backends[0].recorder = c10d.FlightRecorderHook.attach(pg)
+    if entries.strip() != "0" and (backend := _only_backend(pg)) is not None:
+        backend.recorder = c10d.FlightRecorderHook.attach(pg)
+
+
+def _only_backend(group: dist.ProcessGroup) -> BackendRingway | None:
+    """Our back end in a group that has no other."""
+    backends = backends_of(group)
+    return backends[0] if backends and all(isinstance(one, BackendRingway) for one in backends) else None

@@ -1,6 +1,6 @@
 """``RINGWAY_REPLACE_GLOO``: every group that would be Gloo's is ringway's, and is still called ``"gloo"`` in Python.
 
-C++ must never be told so: it would cast the back end to Gloo's class, and crash.
+A group's ``BackendType`` must never say so: C++ would cast the back end to Gloo's class, and crash.
 """
 
 import inspect

@@ -5,7 +5,6 @@ those, and every later group within them is a subgroup of it. All members choose
 as PyTorch's default group does.
 """
 
-import itertools
 import os
 import sys
 import warnings
@@ -28,8 +27,8 @@ _worlds: "weakref.WeakSet[World]" = weakref.WeakSet()
 
 def open_groups() -> list[_native.Group]:
     """An open group of each job that this process is in."""
-    groups = ((one.group for one in job.channels if not one.closed) for job in _jobs())
-    return [group for of_job in groups for group in itertools.islice(of_job, 1)]
+    channels = (next((one for one in job.channels if not one.closed), None) for job in _jobs())
+    return [channel.group for channel in channels if channel is not None]
 
 
 class _Job:
