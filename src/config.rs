@@ -83,6 +83,8 @@ pub enum Algorithm {
     Nested,
     /// Through one rank of each host and island: the fewest hops across the network.
     Leaders,
+    /// As `Nested`, but up to 32 values meet in each reduction: the fewest roundings.
+    Radix,
 }
 
 /// A kind of link.
@@ -318,6 +320,7 @@ impl Algorithm {
             Self::Direct => Some(schedule::Algorithm::Direct),
             Self::Nested => Some(schedule::Algorithm::Nested),
             Self::Leaders => Some(schedule::Algorithm::Leaders),
+            Self::Radix => Some(schedule::Algorithm::Radix),
         }
     }
 }

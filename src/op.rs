@@ -11,6 +11,8 @@ use ringway_collectives::kernel::ReduceOp;
 /// | `Min`, `Max` | yes | yes | yes |
 /// | `And`, `Or`, `Xor` | refused | yes | yes |
 ///
+/// Sums and averages of `f16` and `bf16` are accumulated in `f32`.
+///
 /// ```
 /// use ringway::{Group, Op};
 ///
@@ -43,6 +45,7 @@ pub enum Op {
 }
 
 impl Op {
+    #[inline]
     pub(crate) fn operation(self) -> ReduceOp {
         match self {
             Self::Sum => ReduceOp::Sum,

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use ringway_collectives::kernel::{Kernel, Scalar};
+use ringway_collectives::kernel::{Kernel, ReduceOp, Scalar};
 use ringway_engine::{Combine, CustomKernel};
 
 use crate::buffers::sealed::Token;
@@ -37,8 +37,8 @@ impl<T, R: sealed::Reduce<T>> Reduction<T> for R {}
 
 /// The sum, multiplied once by this factor, which must be the same on all ranks. For floats only.
 ///
-/// An `f16` sum does not overflow on the way. The price is that among n ranks, a sum below about
-/// n · 2⁻¹⁴ loses low bits before it is multiplied.
+/// An `f16` sum does not overflow on the way. The price is that among n ranks on several hosts, a sum below about
+/// n · 2⁻¹⁴ may lose low bits before it is multiplied.
 ///
 /// ```
 /// use ringway::{Group, ScaledSum};
@@ -121,6 +121,7 @@ fn scalar<T: Element>() -> Scalar {
 }
 
 impl<T: Element> sealed::Reduce<T> for Op {
+    #[inline]
     fn combining(&self, _: Token) -> sealed::Combining {
         let kernel = Kernel::new(scalar::<T>(), self.operation()).map_err(|pair| pair.to_string());
         kernel.map(|kernel| Combine::Kernel(self.operation(), kernel))
@@ -129,9 +130,9 @@ impl<T: Element> sealed::Reduce<T> for Op {
 
 impl<T: Element> sealed::Reduce<T> for ScaledSum {
     fn combining(&self, _: Token) -> sealed::Combining {
-        let kernel = Kernel::for_scaling(scalar::<T>());
+        let kernel = Kernel::scaled(scalar::<T>(), self.0);
         let refusal = || format!("a scaled sum is for floats, not {}", scalar::<T>().name());
-        kernel.map(|kernel| Combine::Scaled(kernel, self.0)).ok_or_else(refusal)
+        kernel.map(|kernel| Combine::Kernel(ReduceOp::Sum, kernel)).ok_or_else(refusal)
     }
 }
 

@@ -1,6 +1,8 @@
 //! Collectives under ringway, timed as `method.h` says.
 //!
-//! Usage: `ringway run --ranks N -- ringway_collectives BATCH_MS [COLLECTIVE BYTES]...`
+//! Usage: `ringway run --ranks N -- ringway_collectives [--bf16] BATCH_MS [COLLECTIVE BYTES]...`
+//!
+//! With `--bf16`, the elements are bf16 and the only collective is `all_reduce`.
 //!
 //! At the end, every rank prints `link RANK PEER KIND...` for each of its links, with a kind for each
 //! rail. If `RINGWAY_TRANSPORT` names a single kind, a rail of another is an error.
@@ -9,6 +11,7 @@ use std::error::Error;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use half::bf16;
 use ringway::{Group, Op, OutOfPlace};
 
 const BATCHES: usize = 5;
@@ -27,13 +30,19 @@ fn main() -> ExitCode {
 }
 
 fn time_cases() -> Result<(), Box<dyn Error>> {
-    let args: Vec<_> = std::env::args().skip(1).collect();
+    let mut args = std::env::args().skip(1).peekable();
+    let is_bf16 = args.next_if_eq("--bf16").is_some();
+    let args: Vec<_> = args.collect();
     let (batch_ms, cases) = args.split_first().ok_or("expected BATCH_MS [COLLECTIVE BYTES]...")?;
     let batch_seconds = batch_ms.parse::<f64>()? / 1e3;
     let world = Group::from_env()?;
     for (name, bytes) in cases.iter().zip(cases.iter().skip(1)).step_by(2) {
-        let count = bytes.parse::<usize>()? / size_of::<f32>();
-        let seconds = time_collective(&world, name, count, batch_seconds)?;
+        let len = bytes.parse::<usize>()?;
+        let seconds = match (is_bf16, &**name) {
+            (false, _) => time_collective(&world, name, len / size_of::<f32>(), batch_seconds)?,
+            (true, "all_reduce") => time_bf16(&world, len / size_of::<bf16>(), batch_seconds)?,
+            (true, _) => return Err("bf16 is for all_reduce".into()),
+        };
         if world.rank() == 0 {
             println!("{name} {bytes} {:.3}", seconds * 1e6);
         }
@@ -78,6 +87,7 @@ fn time_collective(
     let case = |inputs, outputs| Case { world, batch_seconds, inputs, outputs };
     match name {
         "all_reduce" => case(count, None).time(sum, |b| world.all_reduce(&mut b.0, Op::Sum)),
+        "barrier" => case(0, None).time(sum, |_| world.barrier()),
         "broadcast" => case(count, None).time(|i| input(0, i), |b| world.broadcast(&mut b.0, 0)),
         "reduce" => case(count, Some(at_root(count))).time(sum, |b| world.reduce(b, Op::Sum, 0)),
         "all_gather" => case(block, Some(blocks)).time(gathered, |b| world.all_gather(b)),
@@ -94,6 +104,17 @@ fn time_collective(
             .time(|i| input(previous, i), |b| world.send_recv(b, next, previous, 0)),
         _ => Err("no such collective".into()),
     }
+}
+
+fn time_bf16(world: &Group, count: usize, batch_seconds: f64) -> Result<f64, Box<dyn Error>> {
+    let mut values = Vec::from_iter((0..count).map(|i| bf16::from_f32(input(world.rank(), i))));
+    world.all_reduce(&mut values, Op::Sum)?;
+    let sum = |i| (0..world.size()).map(|rank| bf16::from_f32(input(rank, i)).to_f32()).sum();
+    if !(0..count).map(|i| bf16::from_f32(sum(i))).eq(values.iter().copied()) {
+        return Err("wrong result".into());
+    }
+    values.fill(bf16::ZERO);
+    Ok(median_batch(world, batch_seconds, || world.all_reduce(&mut values, Op::Sum))?)
 }
 
 fn input(rank: usize, i: usize) -> f32 {
@@ -122,19 +143,25 @@ impl Case<'_> {
             return Err("wrong result".into());
         }
         buffers.0.fill(0.0);
-
-        let mut run = |calls| batch(self.world, calls, || call(&mut buffers));
-        let mut calls = 1;
-        for _ in 0..WARM_UPS {
-            calls = ((self.batch_seconds / run(calls)?) as u32).clamp(1, MAX_CALLS);
-        }
-        let mut times = [0.0; BATCHES];
-        for time in &mut times {
-            *time = run(calls)?;
-        }
-        times.sort_by(f64::total_cmp);
-        Ok(times[BATCHES / 2])
+        Ok(median_batch(self.world, self.batch_seconds, || call(&mut buffers))?)
     }
+}
+
+fn median_batch(
+    world: &Group,
+    batch_seconds: f64,
+    mut call: impl FnMut() -> ringway::Result<()>,
+) -> ringway::Result<f64> {
+    let mut calls = 1;
+    for _ in 0..WARM_UPS {
+        calls = ((batch_seconds / batch(world, calls, &mut call)?) as u32).clamp(1, MAX_CALLS);
+    }
+    let mut times = [0.0; BATCHES];
+    for time in &mut times {
+        *time = batch(world, calls, &mut call)?;
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times[BATCHES / 2])
 }
 
 fn batch(

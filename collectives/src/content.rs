@@ -23,6 +23,7 @@ impl Content {
     pub const MAX_ELEMENT_BYTES: usize = 64 << 10;
 
     /// The size of the whole.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.element_bytes * self.count
     }

@@ -23,7 +23,7 @@ use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The version of everything that is sent over a connection or put in a store. All ranks must have the same one.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
 const MAX_MESSAGE_BYTES: usize = codec::SHORT_BYTES;

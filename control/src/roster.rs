@@ -58,6 +58,8 @@ pub struct Member {
     pub advertised: Vec<SocketAddr>,
     /// How many ranks each of its cores has to serve, on average.
     pub ranks_per_core: f32,
+    /// Whether it shares a CPU quota with more ranks than the quota has cores.
+    pub is_throttled: bool,
     /// The kinds of link that it offers.
     pub media: Media,
     /// Whether it listens beyond loopback.
@@ -110,6 +112,7 @@ pub struct Profile {
     /// Its ordinary addresses, used or not.
     addresses: Vec<IpAddr>,
     cores: Vec<u16>,
+    quota: Option<os::Quota>,
     dead_after: Option<Duration>,
 }
 
@@ -140,7 +143,16 @@ impl Profile {
             ..member
         };
         let addresses = all.take(MAX_ENDPOINTS).collect();
-        Self { host, member, machine, namespace, addresses, cores: os::cores(), dead_after }
+        Self {
+            host,
+            member,
+            machine,
+            namespace,
+            addresses,
+            cores: os::cores(),
+            quota: os::quota(),
+            dead_after,
+        }
     }
 
     /// Sets the label of this host's island.
@@ -167,7 +179,9 @@ impl Roster {
     /// The table of these ranks.
     pub fn compile(profiles: Vec<Profile>) -> Self {
         let mut load = FxHashMap::<(u64, u16), f32>::default();
-        for Profile { machine, cores, .. } in &profiles {
+        let mut cgroups = FxHashMap::<(u64, u64), f32>::default();
+        for Profile { machine, cores, quota, .. } in &profiles {
+            quota.inspect(|quota| *cgroups.entry((*machine, quota.cgroup)).or_default() += 1.0);
             for &core in cores {
                 *load.entry((*machine, core)).or_default() += 1.0 / cores.len() as f32;
             }
@@ -178,7 +192,8 @@ impl Roster {
         let mut indexes = FxHashMap::default();
         let mut stacks = FxHashMap::<(u64, u64), Vec<(u64, Vec<IpAddr>)>>::default();
         for (rank, profile) in (0..).zip(profiles) {
-            let Profile { mut host, member, machine, namespace, addresses, cores, .. } = profile;
+            let Profile { mut host, member, machine, namespace, addresses, cores, quota, .. } =
+                profile;
             // Virtual machines restored from one snapshot have the same boot id and namespace, but no address in
             // common. Addresses come and go on a real host too, so one common address is enough to count as one host.
             let known = stacks.entry((machine, namespace)).or_default();
@@ -198,7 +213,11 @@ impl Roster {
             let total: f32 = cores.iter().map(|&core| load[&(machine, core)]).sum();
             // Round, so that shares that add up to exactly one core do not count as oversubscription.
             let ranks_per_core = (total / cores.len().max(1) as f32 * 64.0).round() / 64.0;
-            roster.members.push(Member { host, ranks_per_core, ..member });
+            // All the cgroup's ranks together can keep no more cores busy than they have.
+            let is_throttled = quota.is_some_and(|quota| {
+                quota.cores * ranks_per_core.max(1.0) < cgroups[&(machine, quota.cgroup)]
+            });
+            roster.members.push(Member { host, ranks_per_core, is_throttled, ..member });
         }
         roster
     }
@@ -306,5 +325,19 @@ mod tests {
         let ranks = [profile(1, &[1]), profile(1, &[9, 1]), profile(1, &[2]), profile(2, &[1])];
         let roster = Roster::compile(ranks.into());
         assert_eq!([0, 1, 2, 3].map(|rank| roster.host(rank).stack), [0, 0, 2, 3]);
+    }
+
+    #[test]
+    fn ranks_are_throttled_if_their_quota_has_fewer_cores_than_they_can_use() {
+        let profile = |(cgroup, cores, allowed): (u16, f32, u16)| Profile {
+            cores: (0..allowed).map(|core| 100 * cgroup + core).collect(),
+            quota: Some(os::Quota { cgroup: cgroup.into(), cores }),
+            ..Profile::alone()
+        };
+        let ranks =
+            [(1, 1.5, 64), (1, 1.5, 64), (2, 2.0, 64), (2, 2.0, 64), (3, 1.0, 1), (3, 1.0, 1)];
+        let roster = Roster::compile(ranks.map(profile).into());
+        let throttled = Vec::from_iter(roster.members.iter().map(|member| member.is_throttled));
+        assert_eq!(throttled, [true, true, false, false, false, false]);
     }
 }

@@ -3,6 +3,7 @@
 //!
 //! The roster says what each rank offers, so a pair that has only one TCP path needs no negotiation.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
 
 use ringway_base::{Fault, FaultKind, os};
@@ -48,7 +49,8 @@ impl Dialler {
             let stack = self.roster.host(peer).stack;
             let ranks =
                 (0..self.roster.size()).filter(|&rank| self.roster.host(rank).stack == stack);
-            match shm::connect(&mut negotiation, ranks.count()).await {
+            let earlier = self.shm_connections.fetch_add(1, Relaxed);
+            match shm::connect(&mut negotiation, ranks.count(), earlier).await {
                 Ok(connection) => {
                     return self.announce(peer, Upgraded::without_rails(connection), &[]);
                 }

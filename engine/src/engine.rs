@@ -10,10 +10,11 @@ use ringway_control::Roster;
 use ringway_control::plane::{Event, Request};
 use ringway_transport::connection::{Medium, Readiness};
 use ringway_transport::link::Traffic;
+use ringway_transport::shm::region::{Doorbell, Region};
 
 use crate::exec::Executor;
 use crate::memory::Memory;
-use crate::operation::{Call, GroupKey, Operation, OperationId, Origin, Outcome};
+use crate::operation::{Call, GroupKey, Operation, OperationId, Origin, Outcome, PlainCall};
 use crate::supervise::{BusyKey, Health, Supervisor};
 
 /// One rank's links, groups and operations. `M` is how the operations hold their buffers.
@@ -36,6 +37,11 @@ impl<M: Memory> Engine<M> {
     ) -> Self {
         let exec = Executor::new(me, roster.size(), tuning, waker, now);
         Self { exec, supervisor: Supervisor::new(me, roster, dead_after, now), submitted: 0 }
+    }
+
+    /// Gives the rank its host's region. A group's shape may have slots only if all its members of that host have it.
+    pub fn set_region(&mut self, region: Region) {
+        self.exec.set_region(region);
     }
 
     // Groups
@@ -127,6 +133,23 @@ impl<M: Memory> Engine<M> {
         let id = self.supervisor.submit(key, operation, memory, &mut self.exec);
         self.flush();
         id
+    }
+
+    /// Tries to run a whole call here and now, which a small one within the host allows. Whenever it has looked for its
+    /// peers in vain it asks `keep_waiting`, which may pause. It gives the driver nothing to do if it succeeds.
+    ///
+    /// If it returns false, the call must be [submitted](Self::submit) before any other of its group.
+    #[inline]
+    pub fn take_short_cut(
+        &mut self,
+        key: GroupKey,
+        call: &mut PlainCall<'_>,
+        keep_waiting: impl FnMut() -> bool,
+    ) -> bool {
+        let has_succeeded = self.supervisor.is_unconcerned(key)
+            && self.exec.take_short_cut(key, call, keep_waiting);
+        self.submitted += u64::from(has_succeeded);
+        has_succeeded
     }
 
     /// Gives a [deferred](crate::Sizing::Deferred) call that has not ended its lengths and its memory.
@@ -222,6 +245,25 @@ impl<M: Memory> Engine<M> {
         has_read | self.flush()
     }
 
+    /// Moves the chunks that can be moved in the region, and returns whether another call may get further.
+    #[inline]
+    pub fn pump_region(&mut self, now: Instant) -> bool {
+        self.exec.is_polling() && {
+            self.set_time(now);
+            self.exec.poll_region() | self.flush()
+        }
+    }
+
+    /// Must be called before sleeping. Returns true if there is work to do in the region instead.
+    pub fn arm_region(&mut self) -> bool {
+        self.exec.is_polling() && self.exec.arm_region() | self.flush()
+    }
+
+    /// What the ranks of this host ring to wake this one.
+    pub fn doorbell(&self) -> Option<&dyn Doorbell> {
+        self.exec.doorbell()
+    }
+
     /// Sends the acknowledgements that were put off. The driver calls this when it has pumped every link, and no
     /// byte has moved. Returns whether any has now.
     #[inline]
@@ -308,6 +350,12 @@ impl<M: Memory> Engine<M> {
         self.submitted
     }
 
+    /// Whether every operation has ended and been claimed.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.exec.completions().is_empty()
+    }
+
     /// How many operations have ended.
     pub fn ended(&self) -> u64 {
         self.exec.completions().ended()
@@ -315,7 +363,7 @@ impl<M: Memory> Engine<M> {
 
     /// What each link's rails have carried, in order of peer.
     pub fn traffic(&self) -> Vec<(u32, Traffic)> {
-        self.exec.links().traffic()
+        self.exec.traffic()
     }
 
     /// Has reductions timed by this clock, or not at all. Returns how long the timed ones have taken so far.

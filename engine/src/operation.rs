@@ -17,7 +17,7 @@ pub const MAX_IN_FLIGHT: usize = 1 << 20;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Identifies a group from [`open`](crate::Engine::open) until [`close`](crate::Engine::close).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupKey(pub(crate) usize);
 
 /// Where a group comes from.
@@ -72,6 +72,16 @@ pub struct Call {
     pub lazy_deadline: bool,
 }
 
+/// A call with even blocks, of a type of which any bytes are a value, on memory that is at hand and in one piece.
+pub struct PlainCall<'a> {
+    /// Its arguments.
+    pub call: &'a Call,
+    /// Its input, unless it is in place.
+    pub input: &'a [u8],
+    /// Its output.
+    pub output: &'a mut [u8],
+}
+
 /// Data whose length its receivers do not know takes two calls, made together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sizing {
@@ -87,16 +97,14 @@ pub enum Sizing {
 /// How a reduction combines two values.
 #[derive(Clone)]
 pub enum Combine {
-    /// With a kernel of ours.
+    /// With a kernel of ours, for this operation or for a scaled sum.
     Kernel(ReduceOp, Kernel),
-    /// With a kernel that sums floats, after which the result is multiplied by this.
-    Scaled(Kernel, f64),
     /// With the user's function.
     Custom(Arc<CustomKernel>),
 }
 
-/// As [`Kernel::reduce`], but told whether the peer's operand is the left one. It returns false if
-/// the user's function panicked.
+/// Combines this rank's operand, or the output if there is none, with the peer's. It is told whether the peer's is the
+/// left one, and returns false if the user's function panicked.
 pub type CustomKernel = dyn Fn(&mut [u8], Option<&[u8]>, &[u8], bool) -> bool + Send + Sync;
 
 /// One end of a message between two ranks.
@@ -144,8 +152,10 @@ pub struct Outcome<M> {
 impl fmt::Debug for Combine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Kernel(operation, _) => operation.fmt(f),
-            Self::Scaled(_, factor) => write!(f, "Scaled({factor})"),
+            Self::Kernel(operation, kernel) => match kernel.factor() {
+                Some(factor) => write!(f, "Scaled({factor})"),
+                None => operation.fmt(f),
+            },
             Self::Custom(_) => f.write_str("Custom"),
         }
     }

@@ -56,8 +56,9 @@ impl Signature {
     pub fn of(call: &Call, order: u32) -> Self {
         let (operation, mut detail) = match &call.combine {
             None => (0, 0),
-            Some(Combine::Kernel(operation, _)) => (*operation as u8, 0),
-            Some(Combine::Scaled(_, factor)) => (SCALED, factor.to_bits()),
+            Some(Combine::Kernel(operation, kernel)) => {
+                kernel.factor().map_or((*operation as u8, 0), |factor| (SCALED, factor.to_bits()))
+            }
             Some(Combine::Custom(_)) => (CUSTOM, 0),
         };
         let (length, count) = match &call.edges {
@@ -88,6 +89,15 @@ impl Signature {
             count: content.count as u64,
             ..Self::default()
         }
+    }
+
+    /// The digest of a sequence of signatures that ends with this one, given the digest of those before.
+    #[inline]
+    pub fn chain(self, digest: u64) -> u64 {
+        let mix = |digest: u64, word: u64| {
+            (digest.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        self.to_words().into_iter().fold(!digest, mix)
     }
 
     /// Whether its count differs from one pair of ranks to the next.

@@ -46,6 +46,12 @@ impl<E, P: Primitives> Mailbox<E, P> {
         self.eventfd.wake();
     }
 
+    /// Whether there may be events.
+    #[inline]
+    pub(super) fn is_notified(&self) -> bool {
+        self.notified.load(SeqCst)
+    }
+
     /// The events, if the mailbox has been notified since the last call. The caller must take them all.
     #[inline]
     pub(super) fn take_if_notified(&self) -> Option<impl Iterator<Item = E>> {

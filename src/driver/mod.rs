@@ -7,6 +7,7 @@
 
 mod handover;
 mod mailbox;
+mod spin;
 mod submit;
 mod trace;
 mod tracker;
@@ -25,8 +26,10 @@ use ringway_collectives::choice::Shape;
 use ringway_control::plane::Requests;
 use ringway_engine::{BusyKey, GroupKey, Health, Origin};
 use ringway_transport::connection::RailTraffic;
+pub(crate) use spin::Spin;
 use submit::RawBuffers;
 pub(crate) use submit::{Continuation, InFlight, Options, Part, Parts};
+pub(crate) use trace::is_tracing;
 use tracker::OperationIds;
 
 use crate::{Counters, LinkCounters, RailCounters, RailState, Transport};
@@ -61,17 +64,17 @@ pub(crate) type Ended = (u64, Result<(), Fault>);
 
 impl Driver {
     /// Without `requests` there is no control plane and no peer, so the progress thread starts only when it is
-    /// needed. Ranks are `oversubscribed` if they outnumber the host's cores.
+    /// needed.
     pub(crate) fn start(
         engine: Engine,
         me: u32,
-        oversubscribed: bool,
+        spin: Spin,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
         log: Log,
     ) -> Result<Self, Fault> {
         let has_peers = requests.is_some();
-        let lock = EngineLock::new(engine, mailbox, requests.clone(), oversubscribed, log);
+        let lock = EngineLock::new(engine, mailbox, requests.clone(), spin, log);
         let lock = Arc::new(lock.map_err(|error| os::refused("make an eventfd", &error))?);
         let driver = Self { me, lock, progress: Mutex::default(), open_groups: 0.into(), requests };
         if has_peers {
@@ -262,9 +265,11 @@ impl Drop for Driver {
 
 impl GroupSlot {
     fn key(&self) -> Result<GroupKey, Fault> {
-        match self.closed.load(Relaxed) {
-            false => Ok(self.key),
-            true => Err(Fault::new(FaultKind::Closed, "the group has been closed")),
-        }
+        self.open_key().ok_or_else(|| Fault::new(FaultKind::Closed, "the group has been closed"))
+    }
+
+    #[inline]
+    fn open_key(&self) -> Option<GroupKey> {
+        (!self.closed.load(Relaxed)).then_some(self.key)
     }
 }

@@ -40,10 +40,16 @@ macro_rules! span {
     };
 }
 
+/// Whether the subscriber may want spans.
+#[inline]
+pub(crate) fn is_tracing() -> bool {
+    LevelFilter::current() >= LevelFilter::DEBUG
+}
+
 /// The span for `operation`, if the subscriber wants one.
 #[inline]
 pub(super) fn span(operation: &Operation, rank: u32) -> Option<Span> {
-    if LevelFilter::current() < LevelFilter::DEBUG { None } else { make_span(operation, rank) }
+    if is_tracing() { make_span(operation, rank) } else { None }
 }
 
 #[cold]

@@ -36,14 +36,17 @@ pub(super) struct Spec {
 type Measure<'a> = (usize, Option<&'a [usize]>);
 
 impl Spec {
+    #[inline]
     pub(super) fn new(collective: Collective) -> Self {
         Self { collective, root: None, combine: None, sizing: Sizing::Known }
     }
 
+    #[inline]
     pub(super) fn root(self, root: usize) -> Self {
         Self { root: Some(root), ..self }
     }
 
+    #[inline]
     pub(super) fn reducing<T>(self, how: &impl Reduction<T>) -> Self {
         Self { combine: Some(how.combining(Token)), ..self }
     }
@@ -83,6 +86,62 @@ impl CallContext {
         call.map_err(|why| self.refusal(why))
             .and_then(|call| Part::new(Operation::Collective(call), input, output.pieces))
             .unwrap_or_else(|fault| Part::refused(fault.blaming(self.me)))
+    }
+
+    /// The call on buffers of these lengths, if it is [plain](ringway_engine::PlainCall) and its arguments are right.
+    #[inline]
+    pub(super) fn plain_call<T: Plain>(
+        &self,
+        spec: &Spec,
+        input: Option<usize>,
+        output: usize,
+    ) -> Option<Call> {
+        let (collective, size) = (spec.collective, self.members.len());
+        let root = match spec.root {
+            Some(root) if root >= size => return None,
+            root => root.map(|root| root as u32),
+        };
+        let (given, kept) = collective.holdings(
+            self.rank,
+            root.unwrap_or(0),
+            if collective.has_blocks() { size as u32 } else { 1 },
+        );
+        let (given, kept) = (given.len(), kept.len());
+        let count = match input {
+            Some(input) if given > 0 => {
+                if given == 1 {
+                    input
+                } else {
+                    input / given
+                }
+            }
+            _ if given.max(kept) == 1 => output,
+            _ => output / given.max(kept),
+        };
+        let fits =
+            |len: usize, blocks: usize| blocks == 0 || count.checked_mul(blocks) == Some(len);
+        let is_right = input.map_or(fits(output, given.max(kept)), |input| {
+            fits(input, given) && fits(output, kept)
+        });
+        let combine = match &spec.combine {
+            Some(Ok(Combine::Kernel(op, kernel))) => Some(Combine::Kernel(*op, *kernel)),
+            Some(_) => return None,
+            None => None,
+        };
+        let is_plain =
+            element::check::<T>().is_none() && size_of::<T>() <= Content::MAX_ELEMENT_BYTES;
+        (is_right && is_plain).then(|| Call {
+            collective,
+            content: element::content::<T>(count),
+            edges: None,
+            sizing: spec.sizing,
+            check: None,
+            combine,
+            root,
+            in_place: input.is_none(),
+            timeout: self.timeout,
+            lazy_deadline: false,
+        })
     }
 
     pub(super) fn prepare_send<'a, T: Plain>(

@@ -4,6 +4,8 @@ use ringway_collectives::schedule::Collective;
 
 use super::Group;
 use super::arguments::Spec;
+use crate::buffers::sealed::{Pieces, Side, Token};
+use crate::driver::is_tracing;
 use crate::{Buffers, Plain, Reduction, Result};
 
 impl Group {
@@ -161,6 +163,7 @@ impl Group {
     /// ringway::Group::from_env()?.barrier()?;
     /// # Ok::<(), ringway::Error>(())
     /// ```
+    #[inline]
     pub fn barrier(&self) -> Result<()> {
         self.collective(Spec::new(Collective::Barrier), &mut [(); 0])
     }
@@ -193,12 +196,33 @@ impl Group {
         self.start().all_gather_bytes(bytes.to_vec()).wait()
     }
 
+    #[inline]
     fn collective<T: Plain>(
         &self,
         spec: Spec,
         buffers: &mut (impl Buffers<T> + ?Sized),
     ) -> Result<()> {
         let label = super::Label::Collective(spec.collective);
-        self.run(label, Ok((self.context.prepare(spec, buffers), None))).map(drop)
+        let (input, mut output) = buffers.split(Token);
+        let whole_input = match input {
+            Some(Side { pieces: Pieces::One(input), counts: None }) => Some(Some(input)),
+            _ => input.is_none().then_some(None),
+        };
+        if let (Some(input), Side { pieces: Pieces::One(output), counts: None }) =
+            (whole_input, &mut output)
+            && self.inner.is_one_region
+            && !is_tracing()
+            && let Some(call) =
+                self.context.plain_call::<T>(&spec, input.map(<[T]>::len), output.len())
+        {
+            let ended = self.inner.node.driver.run_plain(
+                &self.inner.slot,
+                call,
+                input.unwrap_or_default(),
+                output,
+            );
+            return ended.map_or(Ok(()), |ended| self.explain(label, ended).map(drop));
+        }
+        self.run(label, Ok((self.context.prepare_sides(spec, input, output), None))).map(drop)
     }
 }

@@ -68,6 +68,8 @@ struct Inner {
     slot: GroupSlot,
     /// The timeout that the group was made with. `with_timeout` does not change it.
     timeout: Option<Duration>,
+    /// Whether all members share one host's region, so that small calls may take the short cut.
+    is_one_region: bool,
     refusals: Refusals,
     closed: OnceLock<Closed>,
 }
@@ -355,9 +357,10 @@ impl Group {
         context: CallContext,
     ) -> Result<Self, Fault> {
         let shape = node.shape(&context.members);
+        let is_one_region = shape.hierarchy.is_one_region();
         let slot = node.driver.open(parent, Arc::clone(&context.members), context.rank, shape)?;
         let (refusals, closed) = Default::default();
-        let inner = Inner { node, slot, timeout: context.timeout, refusals, closed };
+        let inner = Inner { node, slot, timeout: context.timeout, is_one_region, refusals, closed };
         Ok(Self { inner: Arc::new(inner), context })
     }
 

@@ -3,6 +3,7 @@
 mod discovery;
 mod listen;
 mod media;
+mod region;
 mod shape;
 mod start;
 
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub(crate) use listen::{Listening, listen};
 use parking_lot::Mutex;
+use region::Regions;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::Roster;
@@ -19,9 +21,10 @@ use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_engine::Engine;
+use ringway_transport::shm::region::Region;
 use ringway_transport::verbs::Adapters;
 
-use crate::driver::{Driver, Mailbox};
+use crate::driver::{Driver, Mailbox, Spin};
 use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data. It waits longer if an outage of
@@ -38,6 +41,7 @@ pub(crate) struct Node {
     pub(crate) me: u32,
     pub(crate) roster: Arc<Roster>,
     layout: Layout,
+    regions: Regions,
     dead_after: Option<Duration>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) log: Log,
@@ -59,6 +63,7 @@ impl Node {
     fn new(
         me: u32,
         (roster, layout): (Arc<Roster>, Layout),
+        (regions, region): (Regions, Option<Region>),
         settings: &Settings,
         log: Log,
         mailbox: Arc<Mailbox>,
@@ -67,12 +72,13 @@ impl Node {
         let tuning = Tuning { algorithm: settings.algorithm, ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
         let waker = Arc::clone(&mailbox).into();
-        let engine =
+        let mut engine =
             Engine::new(me, Arc::clone(&roster), tuning, settings.dead_after, waker, clock::now());
-        let crowded = roster.member(me).ranks_per_core > 1.0;
-        let driver = Driver::start(engine, me, crowded, mailbox, requests, log.clone())?;
+        region.into_iter().for_each(|region| engine.set_region(region));
+        let driver =
+            Driver::start(engine, me, Spin::of(roster.member(me)), mailbox, requests, log.clone())?;
         if me == 0 && plane.is_some() {
-            let world = shape::shape(&Vec::from_iter(0..roster.size()), &roster, &layout);
+            let world = shape::shape(&Vec::from_iter(0..roster.size()), &roster, &layout, &regions);
             log.info(format_args!(
                 "layout {:016x}: {}",
                 world.fingerprint(),
@@ -84,6 +90,7 @@ impl Node {
             me,
             roster,
             layout,
+            regions,
             dead_after: settings.dead_after,
             timeout,
             log,
@@ -100,7 +107,7 @@ impl Node {
 
     /// What the cost model needs to know of a group of `members`.
     pub(crate) fn shape(&self, members: &[u32]) -> Shape {
-        shape::shape(members, &self.roster, &self.layout)
+        shape::shape(members, &self.roster, &self.layout, &self.regions)
     }
 
     /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the

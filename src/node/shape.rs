@@ -8,13 +8,18 @@ use ringway_collectives::schedule::Hierarchy;
 use ringway_control::Roster;
 use ringway_control::layout::Layout;
 
+use super::region::Regions;
+
 /// The speed assumed for an interface that reports none.
 const ASSUMED_MBPS: u32 = 10_000;
 
-/// The shape of a group. It depends only on the roster and the layout, so all ranks compute the same one.
-pub(super) fn shape(members: &[u32], roster: &Roster, layout: &Layout) -> Shape {
+/// The shape of a group. It depends only on what all ranks have agreed on, so they compute the same one.
+pub(super) fn shape(members: &[u32], roster: &Roster, layout: &Layout, regions: &Regions) -> Shape {
     let entries = || members.iter().map(|&rank| roster.member(rank));
-    let hierarchy = hierarchy(members, roster, layout);
+    let hierarchy = regions
+        .slot_bytes(members, roster)
+        .into_iter()
+        .fold(hierarchy(members, roster, layout), Hierarchy::sharing_memory);
     let all_verbs = entries().all(|member| member.media.verbs.is_ok());
     let speeds = members.iter().filter_map(|&rank| {
         let nic = || roster.host(rank).endpoints.first().map(|best| best.mbps);

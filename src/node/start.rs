@@ -16,7 +16,7 @@ use ringway_control::reactor::Reactor;
 use ringway_control::roster::Profile;
 
 use super::discovery::{Discovery, compile};
-use super::{Listening, Node, Plane, listen};
+use super::{Listening, Node, Plane, listen, region};
 use crate::Config;
 use crate::driver::Mailbox;
 use crate::settings::{self, Settings};
@@ -54,6 +54,7 @@ impl Node {
             return Self::new(
                 0,
                 (Arc::new(roster), Layout::default()),
+                Default::default(),
                 &settings?,
                 log,
                 Mailbox::new()?,
@@ -97,6 +98,7 @@ impl Node {
         };
         let (dialler, control, layout) = discovery.run(local, &table)?;
         rendezvous.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
+        let shared = region::set_up(&dialler, &mut rendezvous)?;
         rendezvous.finish();
 
         let sink = Arc::clone(&mailbox);
@@ -105,13 +107,13 @@ impl Node {
             (launch.rank == 0).then(|| keep_port(address, &reactor, &key, &log, post)).flatten();
         let roster = Arc::clone(&dialler.roster);
         let plane = Plane { dialler, control, _status_port, reactor };
-        Self::new(launch.rank, (roster, layout), &settings, log, mailbox, Some(plane))
+        Self::new(launch.rank, (roster, layout), shared, &settings, log, mailbox, Some(plane))
     }
 
     /// About how many descriptors a rank holds in a job of `size`: a few of its own, and a control
     /// connection and a link to each of the ranks that schedules pair it with.
     pub(crate) fn descriptors(size: u32) -> u64 {
         let levels = size.next_power_of_two().ilog2();
-        u64::from(12 + (size - 1).min(2 * levels) + (size - 1).min(4 * levels))
+        u64::from(13 + (size - 1).min(2 * levels) + (size - 1).min(4 * levels))
     }
 }

@@ -20,7 +20,7 @@ pub const DEADLINE: Duration = Duration::from_secs(120);
 pub const MIB: usize = 1 << 20;
 
 /// Every algorithm, with its name in `RINGWAY_ALGO`.
-pub const ALGORITHMS: [(Algorithm, &str); 8] = [
+pub const ALGORITHMS: [(Algorithm, &str); 9] = [
     (Algorithm::Auto, "auto"),
     (Algorithm::Ring, "ring"),
     (Algorithm::Tree, "tree"),
@@ -29,6 +29,7 @@ pub const ALGORITHMS: [(Algorithm, &str); 8] = [
     (Algorithm::Star, "star"),
     (Algorithm::Nested, "nested"),
     (Algorithm::Leaders, "leaders"),
+    (Algorithm::Radix, "radix"),
 ];
 
 /// Whether this run keeps ranks of one host from sharing memory. `.ci/run` makes one that does.

@@ -162,10 +162,10 @@ fn a_stopped_rank_is_named_after_all_its_neighbours_have_left() {
 #[test]
 fn close_fails_if_a_peer_never_confirms() {
     let mut ranks = Job::new(2).env("RINGWAY_DEAD_AFTER", 3).start(|world| {
-        world.barrier()?;
+        world.all_to_all(&mut [0u8; 2])?;
         println!("{READY}");
         pause();
-        world.broadcast(&mut [1], 0)?;
+        world.send(&[1], 1, 0)?;
         world.close()
     });
     (0..2).for_each(|rank| ranks.wait_for(rank, READY));
@@ -186,7 +186,8 @@ fn a_rank_that_runs_out_of_descriptors_is_the_one_blamed() {
         } else {
             pause();
         }
-        world.barrier()
+        // This needs a link, and so a descriptor.
+        world.all_to_all(&mut [0u8; 2])
     });
     ranks.wait_for(1, READY);
     ranks.resume(0);

@@ -1,10 +1,10 @@
-//! The link between ranks of one host.
+//! The links between ranks of one host, and their region.
 
 use std::fs;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use ringway::{ErrorKind, Group, Result, Transport};
+use ringway::{ErrorKind, Group, Op, Result, Transport};
 
 use crate::common::every::check_every_collective;
 use crate::common::job::{Job, in_a_rank, pause};
@@ -62,7 +62,7 @@ fn it_has_no_name_to_open_and_goes_with_a_killed_peer() {
             .count()
     };
     let mut ranks = job(2).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
-        world.barrier()?;
+        world.all_to_all(&mut [0; 2])?;
         assert_eq!(world.counters()?.links[0].rails[0].transport, Transport::Shm);
         println!("ready");
         if world.rank() == 1 {
@@ -75,7 +75,7 @@ fn it_has_no_name_to_open_and_goes_with_a_killed_peer() {
     });
     (0..2).for_each(|rank| ranks.wait_for(rank, "ready"));
     for pid in [0, 1].map(|rank| ranks.pid(rank)) {
-        assert_eq!(mapped(pid), 1);
+        assert_eq!(mapped(pid), 2);
         assert!(
             !process::descriptors(pid)
                 .iter()
@@ -84,7 +84,7 @@ fn it_has_no_name_to_open_and_goes_with_a_killed_peer() {
     }
     ranks.signal(1, Signal::SIGKILL);
     ranks.wait_for(0, "failed");
-    assert_eq!(mapped(ranks.pid(0)), 0);
+    assert_eq!(mapped(ranks.pid(0)), 1, "only the region stays");
     ranks.resume(0);
     ranks.wait(0).assert_error(ErrorKind::RankLost, &["rank 1 (", "died"]);
 }
@@ -96,4 +96,74 @@ fn a_rank_that_cannot_make_it_uses_tcp_and_warns_once() {
     assert_mentions(&exits[1].stdout, &["tcp to 0", "shm to 2"]);
     assert_mentions(&exits[0].stderr, &["using TCP to rank", "no shared memory: on rank 0"]);
     assert_eq!(exits.iter().map(|exit| exit.stderr.lines().count()).sum::<usize>(), 1);
+}
+
+/// The sizes of this process's shared mappings.
+fn mappings() -> Vec<usize> {
+    let size = |line: &str| {
+        let (start, end) = line.split_once(' ').unwrap().0.split_once('-').unwrap();
+        usize::from_str_radix(end, 16).unwrap() - usize::from_str_radix(start, 16).unwrap()
+    };
+    fs::read_to_string("/proc/self/maps")
+        .unwrap()
+        .lines()
+        .filter(|line| line.contains("memfd:ringway"))
+        .map(size)
+        .collect()
+}
+
+#[test]
+fn ten_thousand_groups_map_no_more_than_one() {
+    job(3).run(|world| {
+        let (before, mut groups) = (mappings(), Vec::new());
+        for number in 0..10_000 {
+            let (group, mut values) = (
+                world.subgroup(&[0, 1, 2])?,
+                vec![1u32; if number % 100 == 0 { MIB / 4 } else { 1 }],
+            );
+            group.all_reduce(&mut values, Op::Sum)?;
+            assert_eq!(values[0], 3);
+            groups.push(group);
+        }
+        assert!(mappings() == before && before.iter().sum::<usize>() < 4 * MIB, "{:?}", mappings());
+        world.barrier()
+    });
+}
+
+/// Slots that stayed taken would send the last calls over links, which are mapped too.
+#[test]
+fn the_slots_of_groups_that_failed_or_were_never_read_come_back() {
+    job(2).run(|world| {
+        for _ in 0..100 {
+            let [failed, unread] = [(); 2].map(|()| world.subgroup(&[0, 1]).unwrap());
+            let pending =
+                (world.rank() == 0).then(|| failed.start().all_reduce(vec![0u32; MIB], Op::Sum));
+            if world.rank() == 0 {
+                unread.broadcast(&mut [0u32; 5000], 0)?;
+            }
+            world.barrier()?;
+            failed.abort("to see what becomes of its slots");
+            assert!(pending.is_none_or(|pending| pending.wait().is_err()));
+            drop(unread);
+            world.barrier()?;
+        }
+        assert_eq!(mappings().len(), 1);
+        world.barrier()
+    });
+}
+
+#[test]
+#[ignore = "starts 260 processes; .ci/slow runs it"]
+fn an_all_to_all_of_260_ranks_maps_little() {
+    let mut ranks = job(260).start(|world| {
+        let mut values = vec![world.rank(); 2048 * world.size()];
+        world.all_to_all(&mut values)?;
+        assert!(values.iter().enumerate().all(|(index, &value)| value == index / 2048));
+        world.all_reduce(&mut values[..20_000], Op::Max)?;
+        assert!(mappings().iter().sum::<usize>() < 16 * MIB, "{:?}", mappings());
+        println!("{} bytes in {} mappings", mappings().iter().sum::<usize>(), mappings().len());
+        world.barrier()
+    });
+    ranks.allow(3 * crate::common::DEADLINE);
+    println!("{}", ranks.finish()[0].stdout);
 }

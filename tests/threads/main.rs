@@ -7,4 +7,5 @@ mod common;
 mod failures;
 mod handles;
 mod reductions;
+mod region;
 mod subgroups;

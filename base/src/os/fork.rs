@@ -35,6 +35,7 @@ impl Epoch {
     }
 
     /// False in a child that was forked since [`now`](Self::now).
+    #[inline]
     pub fn is_current(self) -> bool {
         FORKS.load(SeqCst) == self.0
     }

@@ -3,6 +3,7 @@
 mod exit;
 pub mod fork;
 mod inherited;
+mod quota;
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -13,6 +14,7 @@ use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
+pub use quota::{Quota, quota};
 
 use crate::codec::digest;
 use crate::fault::{Fault, FaultKind};

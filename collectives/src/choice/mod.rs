@@ -4,6 +4,7 @@
 //! so every rank makes the same choice, and the same inputs and layout give the same bits on every run.
 
 mod nested;
+mod region;
 mod traffic;
 
 use std::sync::Arc;
@@ -83,6 +84,8 @@ pub struct Choice {
     pub window_bytes: usize,
     /// How many of the call's windows may be open at once.
     pub depth: u64,
+    /// Whether a sum of f16 or bf16 travels as f32, because the schedule would round it too often.
+    pub widens: bool,
 }
 
 /// CPU time to send or to receive one message, in microseconds.
@@ -105,34 +108,78 @@ const UNCABLED: f64 = 8.0;
 const RELAYED_HOPS: f64 = 3.0;
 /// How much of a rank's waiting is still lost when another rank can use its core meanwhile.
 const UNHIDDEN: f64 = 0.3;
+/// How many times as long an element takes when it is widened: twice the bytes, and two conversions.
+const WIDENED: f64 = 2.2;
+/// The most times that a sum of f16 or bf16 is rounded where cables or bridges add a rounding with each hop.
+const MOST_CHAINED_ROUNDINGS: u32 = 4;
 
 /// The quickest way to run `collective` over `bytes`, by the model.
 ///
 /// Where each rank has a block, `bytes` is that of all blocks together. It is `None` for an uneven
-/// all-to-all, whose lengths no rank knows in full, and which therefore always goes directly.
+/// all-to-all, whose lengths no rank knows in full, and which therefore always goes directly. `is_half_sum` is that of the
+/// call's [kernel](crate::kernel::Kernel::is_half_sum).
 pub fn choose(
     collective: Collective,
     bytes: Option<usize>,
+    is_half_sum: bool,
     shape: &Shape,
     tuning: &Tuning,
 ) -> Choice {
     let offered = if bytes.is_some() { collective.algorithms() } else { &[Algorithm::Direct] };
-    let bytes = bytes.unwrap_or(0);
+    let (bytes, must_round_little) = (bytes.unwrap_or(0), is_half_sum && shape.ranks > 2);
+    let with_windows = |algorithm| {
+        let (window_bytes, depth) =
+            region::windows(collective, algorithm, shape, tuning.segment_bytes)
+                .unwrap_or_else(|| windows(collective, algorithm, shape, tuning.segment_bytes));
+        let widens = must_round_little && !rounds_little(collective, algorithm, &shape.hierarchy);
+        Choice { algorithm, window_bytes, depth, widens }
+    };
     let forced = tuning.algorithm.filter(|algorithm| offered.contains(algorithm));
-    let with_windows = |algorithm| windows(collective, algorithm, shape, tuning.segment_bytes);
-    forced.map(with_windows).unwrap_or_else(|| {
-        let nested = shape.is_nested();
-        let useful =
-            offered.iter().filter(|algorithm| nested || !algorithm.follows_the_hierarchy());
-        let costs = useful.map(|&algorithm| {
-            let choice = with_windows(algorithm);
-            (cost_us(collective, choice, bytes, shape), choice)
-        });
-        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every collective has an algorithm").1
-    })
+    forced
+        .or_else(|| region::algorithm(collective, bytes, is_half_sum, shape))
+        .map(with_windows)
+        .unwrap_or_else(|| {
+            let is_useful = |algorithm: &&Algorithm| match algorithm {
+                Algorithm::Radix => {
+                    must_round_little
+                        && !(shape.hierarchy.is_one_region() && shape.hierarchy.has_short_lanes())
+                        && rounds_little(collective, Algorithm::Radix, &shape.hierarchy)
+                }
+                other => shape.is_nested() || !other.follows_the_hierarchy(),
+            };
+            let costs = offered.iter().filter(is_useful).map(|&algorithm| {
+                let choice = with_windows(algorithm);
+                let bytes = bytes as f64 * if choice.widens { WIDENED } else { 1.0 };
+                (cost_us(collective, choice, bytes, shape), choice)
+            });
+            costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every collective has an algorithm").1
+        })
 }
 
-fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment: usize) -> Choice {
+/// Whether a block meets one reduction on one host, and a few across hosts.
+fn rounds_little(collective: Collective, algorithm: Algorithm, hierarchy: &Hierarchy) -> bool {
+    let is_constrained = hierarchy.is_bridged() || hierarchy.is_cabled();
+    match algorithm {
+        _ if hierarchy.is_one_region() => {
+            algorithm.follows_the_hierarchy() && hierarchy.uses_regions(collective, algorithm)
+        }
+        Algorithm::Radix if hierarchy.hosts() == 1 => hierarchy.most_roundings(collective) == 1,
+        // The last step of a reduce needs a fast path from every rank to the root.
+        Algorithm::Radix if is_constrained => {
+            collective != Collective::Reduce
+                && hierarchy.most_roundings(collective) <= MOST_CHAINED_ROUNDINGS
+        }
+        other => other == Algorithm::Radix,
+    }
+}
+
+/// The longest window, and how many may be open.
+fn windows(
+    collective: Collective,
+    algorithm: Algorithm,
+    shape: &Shape,
+    segment: usize,
+) -> (usize, u64) {
     let ranks = shape.ranks as usize;
     let levels = u64::from(shape.ranks.next_power_of_two().ilog2());
     // A deep schedule needs more windows in flight to keep all of its levels busy.
@@ -140,14 +187,10 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
         (_, Algorithm::Leaders)
         | (Collective::Broadcast | Collective::Reduce, Algorithm::Nested) => (1, 4),
         // Every level has to be busy at once, so there are as many windows as a rank may hold.
-        (_, Algorithm::Nested) => {
+        (_, Algorithm::Nested | Algorithm::Radix) => {
             // Behind a gateway, interfaces are idle while the first window goes up the tree and the last comes down.
             let segments = (ranks / 4).clamp(if shape.hierarchy.is_bridged() { 1 } else { 2 }, 8);
-            return Choice {
-                algorithm,
-                window_bytes: segments * segment,
-                depth: (24 / segments as u64).min(8),
-            };
+            return (segments * segment, (24 / segments as u64).min(8));
         }
         // With no rank to pass a window on, its length delays nobody.
         (Collective::Broadcast | Collective::Reduce, Algorithm::Ring) if ranks == 2 => (2, 4),
@@ -165,14 +208,14 @@ fn windows(collective: Collective, algorithm: Algorithm, shape: &Shape, segment:
         (_, Algorithm::Doubling | Algorithm::Star) => (1, 2),
     };
     let in_transit = if shape.network_mbps.is_some() { 2 } else { 0 };
-    Choice { algorithm, window_bytes: segments * segment, depth: depth.max(2) + in_transit }
+    (segments * segment, depth.max(2) + in_transit)
 }
 
 /// The first window pays for the whole chain, and each later one for the busiest rank. When ranks
 /// share cores, the work that they all do together counts as well, and the larger of the two most.
-fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) -> f64 {
-    let windows = bytes.div_ceil(choice.window_bytes).max(1) as f64;
-    let window = bytes as f64 / windows;
+fn cost_us(collective: Collective, choice: Choice, bytes: f64, shape: &Shape) -> f64 {
+    let windows = (bytes / choice.window_bytes as f64).ceil().max(1.0);
+    let window = bytes / windows;
     let in_memory = shape.shared_memory && shape.network_mbps.is_none();
     let (message_us, copy_us) =
         if in_memory { (SHARED_MESSAGE_US, SHARED_BYTE_US) } else { (MESSAGE_US, BYTE_US) };
@@ -181,7 +224,9 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
     let (mut hop_us, network_byte_us) =
         shape.network_mbps.map_or((local_hop_us, 0.0), |m| (HOP_US, 8.0 / f64::from(m)));
     let mut byte_us = network_byte_us.max(2.0 * copy_us);
-    if shape.hierarchy.is_cabled() && choice.algorithm != Algorithm::Nested {
+    if shape.hierarchy.is_cabled()
+        && !matches!(choice.algorithm, Algorithm::Nested | Algorithm::Radix)
+    {
         byte_us *= UNCABLED;
     }
     let traffic = if choice.algorithm.follows_the_hierarchy() {
@@ -203,7 +248,7 @@ fn cost_us(collective: Collective, choice: Choice, bytes: usize, shape: &Shape) 
         + traffic.chain_bytes * window * byte_us;
     let messages = 2.0 * traffic.mean_messages * message_us;
     // A rank is done with a window of a one-way tree as soon as it has passed it on.
-    let one_way = choice.algorithm.follows_the_hierarchy()
+    let one_way = matches!(choice.algorithm, Algorithm::Nested | Algorithm::Leaders)
         && matches!(collective, Collective::Broadcast | Collective::Reduce);
     let round_trip = if one_way { 0.0 } else { chain / choice.depth as f64 };
     let per_window = (messages + traffic.peak_bytes * window * byte_us).max(round_trip);
@@ -238,7 +283,7 @@ mod tests {
                 ..Shape::flat(ranks)
             };
             let chosen = |collective, bytes| {
-                choose(collective, Some(bytes), &shape, &Tuning::default()).algorithm
+                choose(collective, Some(bytes), false, &shape, &Tuning::default()).algorithm
             };
             for collective in Collective::ALL
                 .into_iter()
@@ -260,7 +305,7 @@ mod tests {
             let places = Vec::from_iter((0..ranks).map(|rank| (rank / each, rank)));
             let hierarchy = Arc::new(Hierarchy::new(&places, |_, _| true));
             let shape = Shape { network_mbps: Some(200_000), hierarchy, ..Shape::flat(ranks) };
-            choose(collective, Some(bytes), &shape, &Tuning::default()).algorithm
+            choose(collective, Some(bytes), false, &shape, &Tuning::default()).algorithm
         };
         assert_eq!(chosen(4, 2, Collective::AllReduce, 16 << 20), Algorithm::Nested);
         assert_eq!(chosen(8, 4, Collective::AllReduce, 16 << 20), Algorithm::Nested);
@@ -279,7 +324,7 @@ mod tests {
             hierarchy: hosts(ranks, if network_mbps.is_some() { 1 } else { ranks }),
             ..Shape::flat(ranks)
         };
-        choose(Collective::AllReduce, Some(bytes), &shape, &Tuning::default()).algorithm
+        choose(Collective::AllReduce, Some(bytes), false, &shape, &Tuning::default()).algorithm
     }
 
     #[test]
@@ -303,12 +348,71 @@ mod tests {
         let shape = Shape::flat(4);
         let tuning = Tuning { algorithm: Some(Algorithm::Ring), ..Tuning::default() };
         assert_eq!(
-            choose(Collective::AllReduce, Some(8), &shape, &tuning).algorithm,
+            choose(Collective::AllReduce, Some(8), false, &shape, &tuning).algorithm,
             Algorithm::Ring
         );
         assert_eq!(
-            choose(Collective::Barrier, Some(0), &shape, &tuning).algorithm,
+            choose(Collective::Barrier, Some(0), false, &shape, &tuning).algorithm,
             Algorithm::Doubling
         );
+    }
+
+    #[test]
+    fn a_region_is_used_only_where_it_spreads_the_work_in_long_enough_pieces() {
+        let chosen = |ranks, collective, bytes| {
+            let hierarchy = Arc::new(Hierarchy::flat(ranks).sharing_memory(32 << 10));
+            let shape = Shape { hierarchy, shared_memory: true, ..Shape::flat(ranks) };
+            choose(collective, Some(bytes), false, &shape, &Tuning::default()).algorithm
+        };
+        assert_eq!(chosen(2, Collective::Reduce, 64 << 20), Algorithm::Leaders);
+        assert_eq!(chosen(16, Collective::Reduce, 1024), Algorithm::Leaders);
+        assert!(!chosen(16, Collective::Reduce, 64 << 20).follows_the_hierarchy());
+        assert_eq!(chosen(32, Collective::AllReduce, 64 << 20), Algorithm::Nested);
+        assert_eq!(chosen(64, Collective::AllReduce, 64 << 10), Algorithm::Radix);
+        assert!(!chosen(64, Collective::AllReduce, 64 << 20).follows_the_hierarchy());
+    }
+
+    #[test]
+    fn a_half_sum_is_widened_along_a_long_chain_of_cables() {
+        let widens = |hosts: u32, collective| {
+            let places = Vec::from_iter((0..2 * hosts).map(|rank| rank / 2));
+            let hierarchy = Arc::new(Hierarchy::along_cables(&places, |a, b| a.abs_diff(b) == 1));
+            let shape = Shape { network_mbps: Some(1000), hierarchy, ..Shape::flat(2 * hosts) };
+            choose(collective, Some(64 << 20), true, &shape, &Tuning::default()).widens
+        };
+        assert!(!widens(3, Collective::ReduceScatter) && !widens(5, Collective::AllReduce));
+        assert!(widens(5, Collective::ReduceScatter) && widens(9, Collective::AllReduce));
+    }
+
+    #[test]
+    fn large_half_sums_keep_their_width_and_the_others_are_widened() {
+        for (ranks, each) in [(3, 1), (8, 1), (64, 1), (64, 8), (61, 2), (1024, 1), (1024, 8)] {
+            for mbps in [1000, 25_000, 400_000] {
+                let shape = Shape {
+                    network_mbps: Some(mbps),
+                    hierarchy: hosts(ranks, each),
+                    ..Shape::flat(ranks)
+                };
+                let chosen = |collective, bytes, algorithm| {
+                    choose(
+                        collective,
+                        Some(bytes),
+                        true,
+                        &shape,
+                        &Tuning { algorithm, ..Tuning::default() },
+                    )
+                };
+                for collective in [Collective::AllReduce, Collective::ReduceScatter] {
+                    let large = chosen(collective, 64 << 20, None);
+                    assert_eq!(
+                        (large.algorithm, large.widens),
+                        (Algorithm::Radix, false),
+                        "{shape:?}"
+                    );
+                    assert!(chosen(collective, 64 << 20, Some(Algorithm::Ring)).widens);
+                }
+                assert!(ranks < 64 || chosen(Collective::AllReduce, 8, None).widens, "{shape:?}");
+            }
+        }
     }
 }

@@ -3,9 +3,10 @@
 //! The conversions are written here because those of the `half` crate branch, which keeps a loop
 //! from being vectorised. The tests hold the two to the same results.
 
+use super::ReduceOp;
+use super::finish::Finish;
 use super::float::canonical_f32;
-use super::loops::{Loops, Operands};
-use super::{ReduceOp, Weights};
+use super::loops::{Fold, Loops, Operands, Unaligned, exact, map};
 
 const SIGN: u16 = 0x8000;
 const F16_INFINITY: u16 = 0x7c00;
@@ -20,21 +21,28 @@ const F16_SHIFT: u32 = 13;
 /// The difference of the two exponents' biases, in the position of an f32's exponent.
 const F16_REBIAS: u32 = (127 - 15) << 23;
 
+/// The bits of a bf16 within an f32.
+const UPPER: u32 = 0xffff_0000;
+
+/// A sum that `is_scaled` has its partial sums stored divided by their [`partial_scale`].
+#[derive(Clone, Copy)]
+pub(super) struct F16Sum {
+    pub(super) is_scaled: bool,
+    /// Whether the result of finite operands must be finite.
+    pub(super) is_bounded: bool,
+    pub(super) finish: Finish,
+}
+
 pub(super) fn reduce_f16(
     loops: impl Loops,
     operands: Operands<'_>,
     operation: ReduceOp,
-    weights: Weights,
+    sum: F16Sum,
 ) {
     match operation {
-        ReduceOp::Sum => loops.zip_f16(operands, |a, b| canonical_f32(a + b)),
-        ReduceOp::Prod => loops.zip_f16(operands, |a, b| canonical_f32(a * b)),
-        ReduceOp::Min => loops.zip(operands, |a, b| choose(a, b, i16::min, F16_INFINITY, F16_NAN)),
-        ReduceOp::Max => loops.zip(operands, |a, b| choose(a, b, i16::max, F16_INFINITY, F16_NAN)),
-        ReduceOp::Avg => average_f16(loops, operands, weights),
-        ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
-            unreachable!("Kernel::new refuses {operation} on floats")
-        }
+        ReduceOp::Sum | ReduceOp::Avg => loops.fold::<_, 32>(operands, F16::<_, false>(loops, sum)),
+        ReduceOp::Prod => loops.fold::<_, 32>(operands, F16::<_, true>(loops, sum)),
+        _ => reduce_by_order(loops, operands, operation, F16_INFINITY, F16_NAN),
     }
 }
 
@@ -42,39 +50,108 @@ pub(super) fn reduce_bf16(
     loops: impl Loops,
     operands: Operands<'_>,
     operation: ReduceOp,
-    weights: Weights,
+    finish: Finish,
 ) {
     match operation {
-        ReduceOp::Avg if weights.is_last() => {
-            let ranks = weights.ranks as f32;
-            zip_bf16(loops, operands, move |a, b| (a + b) / ranks);
-        }
-        ReduceOp::Sum | ReduceOp::Avg => zip_bf16(loops, operands, |a, b| a + b),
-        ReduceOp::Prod => zip_bf16(loops, operands, |a, b| a * b),
-        ReduceOp::Min => {
-            loops.zip(operands, |a, b| choose(a, b, i16::min, BF16_INFINITY, BF16_NAN));
-        }
-        ReduceOp::Max => {
-            loops.zip(operands, |a, b| choose(a, b, i16::max, BF16_INFINITY, BF16_NAN));
-        }
-        ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
-            unreachable!("Kernel::new refuses {operation} on floats")
-        }
+        ReduceOp::Sum | ReduceOp::Avg => loops.fold::<_, 32>(operands, Bf16::<false>(finish)),
+        ReduceOp::Prod => loops.fold::<_, 32>(operands, Bf16::<true>(finish)),
+        _ => reduce_by_order(loops, operands, operation, BF16_INFINITY, BF16_NAN),
     }
 }
 
-/// A partial sum of `w` contributions is stored divided by the least power of two that is at least
-/// `w`. That is the least exact scaling that rules out overflow, and so loses the least to underflow.
-fn average_f16(loops: impl Loops, operands: Operands<'_>, weights: Weights) {
-    let scale = |weight: u32| u64::from(weight).next_power_of_two() as f32;
-    let (mine, theirs) = (scale(weights.mine), scale(weights.theirs));
-    if weights.is_last() {
-        let ranks = weights.ranks as f32;
-        loops.zip_f16(operands, move |a, b| keep_finite((a * mine + b * theirs) / ranks));
-    } else {
-        let down = scale(weights.total()).recip();
-        let (mine, theirs) = (mine * down, theirs * down);
-        loops.zip_f16(operands, move |a, b| keep_finite(a * mine + b * theirs));
+fn reduce_by_order(
+    loops: impl Loops,
+    operands: Operands<'_>,
+    operation: ReduceOp,
+    infinity: u16,
+    nan: u16,
+) {
+    match operation {
+        ReduceOp::Min => {
+            loops.fold::<_, 64>(operands, exact(move |a, b| choose(a, b, i16::min, infinity, nan)))
+        }
+        ReduceOp::Max => {
+            loops.fold::<_, 64>(operands, exact(move |a, b| choose(a, b, i16::max, infinity, nan)))
+        }
+        _ => unreachable!("Kernel::new refuses {operation} on floats"),
+    }
+}
+
+/// The least power of two that is at least the number of contributions. That is the least exact scaling that rules out
+/// overflow, and so loses the least to underflow.
+#[inline(always)]
+pub(super) fn partial_scale(weight: u32) -> u32 {
+    weight.next_power_of_two()
+}
+
+#[derive(Clone, Copy)]
+struct F16<L, const MULTIPLIES: bool>(L, F16Sum);
+
+impl<L: Loops, const MULTIPLIES: bool> Fold for F16<L, MULTIPLIES> {
+    type Element = u16;
+    type Lane = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(self, elements: [u16; N], weight: u32) -> [f32; N] {
+        let lanes = self.0.widen_f16(elements);
+        if weight == 1 || !self.1.is_scaled {
+            return lanes;
+        }
+        let scale = partial_scale(weight) as f32;
+        map(lanes, |lane| lane * scale)
+    }
+
+    #[inline(always)]
+    fn combine(self, left: f32, right: f32) -> f32 {
+        if MULTIPLIES { left * right } else { left + right }
+    }
+
+    #[inline(always)]
+    fn store<const N: usize>(self, lanes: [f32; N]) -> [u16; N] {
+        let lanes = self.1.finish.f32(lanes);
+        self.0.narrow_f16(if self.1.is_bounded {
+            map(lanes, keep_finite)
+        } else {
+            map(lanes, canonical_f32)
+        })
+    }
+}
+
+/// Takes elements two at a time, as the halves of a `u32`. A shift or a mask then converts each in its place, and no
+/// shuffle is spent on widening and narrowing. So the lanes hold the even elements, and then the odd ones.
+#[derive(Clone, Copy)]
+struct Bf16<const MULTIPLIES: bool>(Finish);
+
+impl<const MULTIPLIES: bool> Fold for Bf16<MULTIPLIES> {
+    type Element = u16;
+    type Lane = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(self, elements: [u16; N], _: u32) -> [f32; N] {
+        let mut lanes = [bf16_to_f32(elements[0]); N];
+        let pairs: &[Unaligned<u32>] = bytemuck::cast_slice(&elements[..N / 2 * 2]);
+        for index in 0..N / 2 {
+            lanes[index] = f32::from_bits(pairs[index].0 << 16);
+            lanes[N / 2 + index] = f32::from_bits(pairs[index].0 & UPPER);
+        }
+        lanes
+    }
+
+    #[inline(always)]
+    fn combine(self, left: f32, right: f32) -> f32 {
+        if MULTIPLIES { left * right } else { left + right }
+    }
+
+    #[inline(always)]
+    fn store<const N: usize>(self, lanes: [f32; N]) -> [u16; N] {
+        let rounded =
+            map(self.0.f32(lanes), |lane| round_to_even(canonical_f32(lane).to_bits(), 16));
+        let mut elements = [(rounded[0] >> 16) as u16; N];
+        let pairs: &mut [Unaligned<u32>] = bytemuck::cast_slice_mut(&mut elements[..N / 2 * 2]);
+        for index in 0..N / 2 {
+            pairs[index].0 = rounded[index] >> 16 | rounded[N / 2 + index] & UPPER;
+        }
+        elements
     }
 }
 
@@ -96,21 +173,15 @@ fn choose(a: u16, b: u16, pick: impl Fn(i16, i16) -> i16, infinity: u16, nan: u1
     if (a & !SIGN).max(b & !SIGN) > infinity { nan } else { picked }
 }
 
-/// Takes elements two at a time, as the halves of a `u32`. A shift or a mask then converts each in
-/// its place, and no shuffle is spent on widening and narrowing.
-fn zip_bf16(loops: impl Loops, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32) {
-    const UPPER: u32 = 0xffff_0000;
-    let upper = move |a: u32, b: u32| {
-        let bits = canonical_f32(combine(f32::from_bits(a), f32::from_bits(b))).to_bits();
-        round_to_even(bits, 16) & UPPER
-    };
-    let (pairs, last) = operands.split_whole::<u32>();
-    last.zip(|a: u16, b: u16| (upper(u32::from(a) << 16, u32::from(b) << 16) >> 16) as u16);
-    loops.zip(
-        pairs,
-        #[inline(always)]
-        move |a: u32, b: u32| upper(a & UPPER, b & UPPER) | (upper(a << 16, b << 16) >> 16),
-    );
+#[inline(always)]
+pub(super) fn bf16_to_f32(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// Rounds to nearest even. Any NaN must be the canonical one.
+#[inline(always)]
+pub(super) fn f32_to_bf16(value: f32) -> u16 {
+    (round_to_even(value.to_bits(), 16) >> 16) as u16
 }
 
 #[inline(always)]

@@ -3,18 +3,23 @@
 use bytemuck::Pod;
 
 use super::ReduceOp;
-use super::loops::{Loops, Operands};
+use super::loops::{Loops, Operands, exact};
 
-pub(super) fn reduce<T: Integer>(loops: impl Loops, operands: Operands<'_>, operation: ReduceOp) {
+/// `N` elements fill a few vectors.
+pub(super) fn reduce<T: Integer, const N: usize>(
+    loops: impl Loops,
+    operands: Operands<'_>,
+    operation: ReduceOp,
+) {
     match operation {
-        ReduceOp::Sum => loops.zip(operands, T::add),
-        ReduceOp::Prod => loops.zip(operands, T::multiply),
-        ReduceOp::Min => loops.zip(operands, T::min),
-        ReduceOp::Max => loops.zip(operands, T::max),
+        ReduceOp::Sum => loops.fold::<_, N>(operands, exact(T::add)),
+        ReduceOp::Prod => loops.fold::<_, N>(operands, exact(T::multiply)),
+        ReduceOp::Min => loops.fold::<_, N>(operands, exact(T::min)),
+        ReduceOp::Max => loops.fold::<_, N>(operands, exact(T::max)),
         // The width makes no difference to these, so all types share the loops over bytes.
-        ReduceOp::And => loops.zip(operands, <u8 as std::ops::BitAnd>::bitand),
-        ReduceOp::Or => loops.zip(operands, <u8 as std::ops::BitOr>::bitor),
-        ReduceOp::Xor => loops.zip(operands, <u8 as std::ops::BitXor>::bitxor),
+        ReduceOp::And => loops.fold::<_, 64>(operands, exact(<u8 as std::ops::BitAnd>::bitand)),
+        ReduceOp::Or => loops.fold::<_, 64>(operands, exact(<u8 as std::ops::BitOr>::bitor)),
+        ReduceOp::Xor => loops.fold::<_, 64>(operands, exact(<u8 as std::ops::BitXor>::bitxor)),
         ReduceOp::Avg => unreachable!("Kernel::new makes it a sum of wider elements"),
     }
 }

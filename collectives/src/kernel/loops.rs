@@ -1,19 +1,29 @@
 //! The loop that every kernel shares, written so that the compiler vectorises it.
 //!
-//! The function that combines two elements must be free of branches (a choice between two values
-//! is fine) and small enough to be inlined, or the loop falls back to one element at a time.
+//! It takes a few vectors from each operand in turn, and keeps their running result in registers. So any number of
+//! operands take one pass. The functions of a [`Fold`] must be free of branches on a value (a choice between two
+//! values is fine), and be inlined, or the loop falls back to one element at a time.
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Operand;
 use super::float16::{f16_to_f32, f32_to_f16};
 
 /// The loops, as compiled for one instruction set.
 pub(super) trait Loops: Copy {
-    /// Sets `out[i] = combine(mine[i], theirs[i])`.
-    fn zip<T: Pod>(self, operands: Operands<'_>, combine: impl Fn(T, T) -> T);
+    /// Runs [`Operands::fold`].
+    fn fold<F: Fold, const N: usize>(self, operands: Operands<'_>, fold: F);
 
-    /// The same for f16 elements, combined as f32. Any NaN from `combine` must be the canonical one.
-    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32 + Copy);
+    #[inline(always)]
+    fn widen_f16<const N: usize>(self, halves: [u16; N]) -> [f32; N] {
+        map(halves, f16_to_f32)
+    }
+
+    /// Any NaN must be the canonical one.
+    #[inline(always)]
+    fn narrow_f16<const N: usize>(self, values: [f32; N]) -> [u16; N] {
+        map(values, f32_to_f16)
+    }
 }
 
 /// The instructions that every CPU of the target has.
@@ -21,76 +31,118 @@ pub(super) trait Loops: Copy {
 pub(super) struct Portable;
 
 impl Loops for Portable {
-    fn zip<T: Pod>(self, operands: Operands<'_>, combine: impl Fn(T, T) -> T) {
-        operands.zip(combine);
+    #[inline(never)]
+    fn fold<F: Fold, const N: usize>(self, operands: Operands<'_>, fold: F) {
+        operands.fold::<F, N>(fold);
+    }
+}
+
+/// How elements become running results, how those are combined, and how they become elements again.
+pub(super) trait Fold: Copy {
+    type Element: Pod;
+    type Lane: Pod;
+
+    /// The lanes may be in any order that [`store`](Self::store) undoes.
+    fn load<const N: usize>(self, elements: [Self::Element; N], weight: u32) -> [Self::Lane; N];
+
+    fn combine(self, left: Self::Lane, right: Self::Lane) -> Self::Lane;
+
+    fn store<const N: usize>(self, lanes: [Self::Lane; N]) -> [Self::Element; N];
+}
+
+/// Combines elements in their own type, with a function whose results need no further step.
+#[derive(Clone, Copy)]
+pub(super) struct Exact<T, C>(C, std::marker::PhantomData<T>);
+
+pub(super) fn exact<T: Pod, C: Fn(T, T) -> T + Copy>(combine: C) -> Exact<T, C> {
+    Exact(combine, std::marker::PhantomData)
+}
+
+impl<T: Pod, C: Fn(T, T) -> T + Copy> Fold for Exact<T, C> {
+    type Element = T;
+    type Lane = T;
+
+    #[inline(always)]
+    fn load<const N: usize>(self, elements: [T; N], _: u32) -> [T; N] {
+        elements
     }
 
-    fn zip_f16(self, operands: Operands<'_>, combine: impl Fn(f32, f32) -> f32 + Copy) {
-        operands.zip(
-            #[inline(always)]
-            move |a, b| f32_to_f16(combine(f16_to_f32(a), f16_to_f32(b))),
-        );
+    #[inline(always)]
+    fn combine(self, left: T, right: T) -> T {
+        self.0(left, right)
+    }
+
+    #[inline(always)]
+    fn store<const N: usize>(self, lanes: [T; N]) -> [T; N] {
+        lanes
     }
 }
 
 /// The buffers of one reduction: of equal length, and a whole number of elements.
 pub(super) struct Operands<'a> {
     out: &'a mut [u8],
-    mine: Option<&'a [u8]>,
-    theirs: &'a [u8],
+    first: &'a Operand<'a>,
+    rest: &'a [Operand<'a>],
 }
 
 impl<'a> Operands<'a> {
-    pub(super) fn new(
-        out: &'a mut [u8],
-        mine: Option<&'a [u8]>,
-        theirs: &'a [u8],
-        element_bytes: usize,
-    ) -> Self {
-        assert_eq!(out.len(), theirs.len(), "operands differ in length");
-        assert_eq!(out.len(), mine.map_or(out.len(), <[u8]>::len), "operands differ in length");
-        assert!(out.len().is_multiple_of(element_bytes), "operands end within an element");
-        Self { out, mine, theirs }
+    #[inline]
+    pub(super) fn new(out: &'a mut [u8], all: &'a [Operand<'a>], element_bytes: usize) -> Self {
+        let is_as_long = |one: &Operand| one.bytes.is_none_or(|bytes| bytes.len() == out.len());
+        assert!(all.iter().all(is_as_long), "operands differ in length");
+        assert!(out.len() & (element_bytes - 1) == 0, "operands end within an element");
+        let (first, rest) = all.split_first().expect("a reduction has an operand");
+        Self { out, first, rest }
     }
 
-    /// Sets `out[i] = combine(mine[i], theirs[i])`.
+    /// Combines the operands from left to right, `N` elements at a time as far as that goes.
     ///
     /// Always inlined, so that it is compiled for the instruction set of its caller.
     #[inline(always)]
-    pub(super) fn zip<T: Pod>(self, combine: impl Fn(T, T) -> T) {
-        let out: &mut [Unaligned<T>] = bytemuck::cast_slice_mut(self.out);
-        let theirs: &[Unaligned<T>] = bytemuck::cast_slice(self.theirs);
-        match self.mine.map(bytemuck::cast_slice::<u8, Unaligned<T>>) {
-            None => {
-                for (out, theirs) in out.iter_mut().zip(theirs) {
-                    out.0 = combine(out.0, theirs.0);
+    pub(super) fn fold<F: Fold, const N: usize>(mut self, fold: F) {
+        let done = self.fold_from::<F, N>(0, fold);
+        let done = self.fold_from::<F, 8>(done, fold);
+        self.fold_from::<F, 1>(done, fold);
+    }
+
+    /// Returns the offset of the first byte that it has left.
+    #[inline(always)]
+    fn fold_from<F: Fold, const N: usize>(&mut self, mut offset: usize, fold: F) -> usize {
+        let len = size_of::<[F::Element; N]>();
+        while offset + len <= self.out.len() {
+            let mut lanes = fold.load(self.read::<_, N>(self.first, offset), self.first.weight);
+            for operand in self.rest {
+                let next = fold.load(self.read::<_, N>(operand, offset), operand.weight);
+                for index in 0..N {
+                    lanes[index] = fold.combine(lanes[index], next[index]);
                 }
             }
-            Some(mine) => {
-                for ((out, mine), theirs) in out.iter_mut().zip(mine).zip(theirs) {
-                    out.0 = combine(mine.0, theirs.0);
-                }
-            }
+            self.out[offset..offset + len].copy_from_slice(bytemuck::bytes_of(&fold.store(lanes)));
+            offset += len;
         }
-    }
-
-    /// As many whole `T`s as there are, and the bytes that are left.
-    #[inline(always)]
-    pub(super) fn split_whole<T>(self) -> (Self, Self) {
-        let len = self.out.len();
-        self.split_at(len - len % size_of::<T>())
+        offset
     }
 
     #[inline(always)]
-    fn split_at(self, bytes: usize) -> (Self, Self) {
-        let out = self.out.split_at_mut(bytes);
-        let mine = self.mine.map(|mine| mine.split_at(bytes)).unzip();
-        let theirs = self.theirs.split_at(bytes);
-        (
-            Self { out: out.0, mine: mine.0, theirs: theirs.0 },
-            Self { out: out.1, mine: mine.1, theirs: theirs.1 },
-        )
+    fn read<T: Pod, const N: usize>(&self, operand: &Operand<'_>, offset: usize) -> [T; N] {
+        let bytes = &operand.bytes.unwrap_or(self.out)[offset..offset + size_of::<[T; N]>()];
+        let mut elements = [T::zeroed(); N];
+        bytemuck::bytes_of_mut(&mut elements).copy_from_slice(bytes);
+        elements
     }
+}
+
+/// As `array::map`, which is not always inlined.
+#[inline(always)]
+pub(super) fn map<A: Copy, B: Pod, const N: usize>(
+    from: [A; N],
+    change: impl Fn(A) -> B,
+) -> [B; N] {
+    let mut to = [B::zeroed(); N];
+    for index in 0..N {
+        to[index] = change(from[index]);
+    }
+    to
 }
 
 /// A `T` at any address.

@@ -4,10 +4,8 @@
 //! once. An element of up to 16 bits becomes a sum of 32 bits, and one of 32 bits a sum of 64. One of
 //! 64 bits becomes two sums of 64, for its low and its high half, so that no carry joins them.
 
-use bytemuck::Pod;
-
 use super::float_mode::in_default_float_mode;
-use super::loops::Unaligned;
+use super::widening::map;
 use super::{ReduceOp, Scalar};
 
 /// The conversions before and after the sum of an integer average. The sums have room for 32,768 ranks.
@@ -16,6 +14,7 @@ pub struct IntegerMean(Scalar);
 
 impl IntegerMean {
     /// `None` unless the pair is an average of integers.
+    #[inline]
     pub fn of(scalar: Scalar, operation: ReduceOp) -> Option<Self> {
         use Scalar::{Bf16, Bool, F16, F32, F64};
         let is_integer = !matches!(scalar, F32 | F64 | F16 | Bf16 | Bool);
@@ -66,12 +65,4 @@ impl IntegerMean {
         });
         count * self.wide_bytes()
     }
-}
-
-/// Returns how many elements it has converted.
-fn map<A: Pod, B: Pod>(to: &mut [u8], from: &[u8], convert: impl Fn(A) -> B) -> usize {
-    let to: &mut [Unaligned<B>] = bytemuck::cast_slice_mut(to);
-    let from: &[Unaligned<A>] = bytemuck::cast_slice(from);
-    to.iter_mut().zip(from).for_each(|(to, from)| to.0 = convert(from.0));
-    to.len().min(from.len())
 }

@@ -86,6 +86,7 @@ impl Scalar {
         Self::ALL.into_iter().find(|&scalar| scalar as u8 == code)
     }
 
+    #[inline]
     pub(super) fn operations(self) -> &'static [ReduceOp] {
         use ReduceOp::{And, Avg, Max, Min, Or, Prod, Sum, Xor};
         match self {

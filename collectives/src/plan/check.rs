@@ -12,7 +12,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cell, Plan, Role, Work};
+use super::compiler::Cell;
+use super::{Plan, Role, Work};
 use crate::layout::{BlockRange, Side};
 use crate::schedule::check::{Contract, Expression, Expressions, Fault};
 use crate::schedule::{Collective, Order};
@@ -121,7 +122,8 @@ impl<'a> Rank<'a> {
         let cells = |&BlockRange { side, ref blocks }| blocks.clone().map(move |b| (side, b));
         let moves = self.plan.parts(step).iter().flat_map(|part| {
             cells(&part.from).zip(cells(&part.to)).map(move |(from, to)| {
-                let (reads, writes) = (work != Work::Receive, work != Work::Send);
+                let reads = !matches!(work, Work::Receive | Work::Input);
+                let writes = !matches!(work, Work::Send | Work::Publish | Work::Input);
                 (reads.then_some(from), writes.then_some(to), part.weights)
             })
         });
@@ -161,11 +163,12 @@ impl<'a> Rank<'a> {
         for (index, step) in self.steps() {
             let receiver = self.plan.receiver(step.peer, step.ordinal);
             require(!step.work.takes_a_message() || receiver == Some(index), Defect::Unmatched)?;
+            require(self.has_sound_lanes(step), Defect::Unsupported)?;
             for super::StepPart { from, to, .. } in self.plan.parts(index) {
                 // The engine takes two places on one side to be the same place, and changes the width
                 // of elements only in a copy to or from scratch.
                 let in_scratch = [from, to].iter().filter(|one| one.side == Side::Scratch).count();
-                let is_local = matches!(step.work, Work::Copy | Work::Reduce(_));
+                let is_local = matches!(step.work, Work::Copy | Work::Reduce(_) | Work::FanIn);
                 let runs = (from == to || (is_local && from.side != to.side))
                     && from.blocks.len() == to.blocks.len()
                     && (!self.role.widened
@@ -190,6 +193,70 @@ impl<'a> Rank<'a> {
         Ok(())
     }
 
+    /// A stage is one publication, whose members get the same blocks if they have the same lane. The inputs of a
+    /// fan-in all have lanes and the same blocks, or have no lanes.
+    fn has_sound_lanes(&self, step: &super::Step) -> bool {
+        let member = |index: u32| {
+            let blocks = self.plan.parts(index).iter().flat_map(|part| part.to.blocks.clone());
+            (self.plan.steps[index as usize].lane, Vec::from_iter(blocks))
+        };
+        let members = Vec::from_iter(step.members.clone().map(member));
+        let stage = |step: &super::Step| step.lane.map(|lane| (lane.stage, lane.count));
+        let is_alike = members.iter().all(|(lane, blocks)| match step.work {
+            Work::Publish => members.iter().all(|other| other.0 != *lane || other.1 == *blocks),
+            _ => lane.is_none() || *blocks == members[0].1,
+        });
+        let rivals = self
+            .steps()
+            .filter(|(_, other)| other.work == Work::Publish && stage(other) == stage(step));
+        is_alike
+            && step
+                .members
+                .clone()
+                .all(|index| stage(&self.plan.steps[index as usize]) == stage(step))
+            && step
+                .lane
+                .is_none_or(|lane| lane.index < lane.count && !matches!(step.work, Work::Reduce(_)))
+            && (step.work != Work::Publish || rivals.count() == 1)
+    }
+
+    /// Runs a fan-in, and returns false if some of its messages have not come.
+    fn fan_in(
+        &mut self,
+        index: u32,
+        me: u32,
+        messages: &BTreeMap<(u32, u32, u32), Vec<Value>>,
+        expressions: &mut Expressions,
+    ) -> Result<bool, Defect> {
+        let plan = self.plan;
+        let inputs =
+            plan.steps[index as usize].members.clone().map(|member| &plan.steps[member as usize]);
+        let inputs = inputs.map(|input| {
+            messages.get(&(input.peer, me, input.ordinal)).map(|values| values.iter())
+        });
+        let Some(mut inputs) = inputs.collect::<Option<Vec<_>>>() else { return Ok(false) };
+        for part in plan.parts(index) {
+            for (from, to) in part.from.blocks.clone().zip(part.to.blocks.clone()) {
+                let (mine, mut total) = (self.read((part.from.side, from))?, None);
+                for operand in plan.operands(part) {
+                    let next = operand
+                        .member
+                        .map_or(Some(mine), |member| inputs[member as usize].next().copied());
+                    let next = next.ok_or(Defect::Unmatched)?;
+                    let (stated, actual) = (operand.weight, expressions.weight(next.1));
+                    require(stated == actual, Defect::Data(Fault::WrongWeight { stated, actual }))?;
+                    require(next.0 == mine.0, Defect::WrongBlock)?;
+                    total =
+                        Some(total.map_or(next.1, |left| {
+                            expressions.reduce(Order::MineFirst, left, next.1)
+                        }));
+                }
+                self.write((part.to.side, to), (mine.0, total.ok_or(Defect::Unsupported)?))?;
+            }
+        }
+        Ok(true)
+    }
+
     /// Runs the steps that are ready, and returns whether there were any.
     fn run(
         &mut self,
@@ -202,11 +269,16 @@ impl<'a> Rank<'a> {
             if self.waits[index as usize] != Some(0) {
                 continue;
             }
-            let (moves, mut message) = (self.moves(index), Vec::new());
+            let (mut moves, mut message) = (self.moves(index), Vec::new());
             if step.work.takes_a_message() {
                 let Some(sent) = messages.remove(&(step.peer, me, step.ordinal)) else { continue };
                 require(sent.len() == moves.len(), Defect::Unmatched)?;
                 message = sent;
+            }
+            if step.work == Work::FanIn && !self.fan_in(index, me, messages, expressions)? {
+                continue;
+            } else if matches!(step.work, Work::FanIn | Work::Input) {
+                moves.clear();
             }
             for (at, (from, to, weights)) in moves.into_iter().enumerate() {
                 let value = match (step.work, from.map(|cell| self.read(cell)).transpose()?) {
@@ -253,7 +325,9 @@ impl<'a> Rank<'a> {
             let cell = |cell| ((one.place.side as usize, cell), (one.read, one.written));
             stated.extend(one.place.blocks.clone().map(cell));
         }
-        let remote = self.steps().filter(|(_, step)| step.work != Work::Copy);
+        let remote = self.steps().filter(|(_, step)| {
+            step.lane.is_none() && (step.work == Work::Send || step.work.takes_a_message())
+        });
         let peers = BTreeSet::from_iter(remote.map(|(_, step)| step.peer));
         let late = self.steps().filter(|(_, step)| step.work.takes_a_message() && step.waits > 0);
         let exposed: usize = late.map(|(index, _)| self.moves(index).len()).sum();

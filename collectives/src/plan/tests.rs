@@ -2,6 +2,7 @@
 
 use super::check::{Defect, check};
 use super::*;
+use crate::layout::Side;
 use crate::schedule::check::Fault;
 use crate::schedule::{Algorithm, Hierarchy, build};
 
@@ -22,11 +23,13 @@ fn compile(
     ((0..hierarchy.size()).map(compile).collect(), members)
 }
 
-/// One host; uneven hosts in islands that all reach each other; and the same with islands in a chain.
-fn hierarchies(size: u32) -> [Hierarchy; 3] {
+/// One host; uneven hosts in islands that all reach each other; and the same with islands in a chain. Then the
+/// three with shared memory.
+fn hierarchies(size: u32) -> Vec<Hierarchy> {
     let places = Vec::from_iter((0..size).map(|rank| (rank % 7 % 4, rank % 7)));
     let chain = Hierarchy::new(&places, |a, b| a.abs_diff(b) == 1);
-    [Hierarchy::flat(size), Hierarchy::new(&places, |_, _| true), chain]
+    let all = [Hierarchy::flat(size), Hierarchy::new(&places, |_, _| true), chain];
+    all.clone().into_iter().chain(all.map(|one| one.sharing_memory(64))).collect()
 }
 
 #[test]
@@ -51,7 +54,7 @@ fn every_plan_is_right() {
         let hierarchies = hierarchies(size);
         for call in calls.filter(|call| reduces || !call.widened) {
             for &algorithm in collective.algorithms() {
-                let count = if algorithm.follows_the_hierarchy() { 3 } else { 1 };
+                let count = if algorithm.follows_the_hierarchy() { hierarchies.len() } else { 1 };
                 for (hierarchy, in_place) in
                     hierarchies[..count].iter().flat_map(|one| [0, 1, 3].map(|bits| (one, bits)))
                 {

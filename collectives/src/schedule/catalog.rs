@@ -68,13 +68,15 @@ impl Collective {
 
     /// The algorithms that [`build`] has for it.
     pub const fn algorithms(self) -> &'static [Algorithm] {
-        use Algorithm::{Circulant, Direct, Doubling, Leaders, Nested, Ring, Star, Tree};
+        use Algorithm::{Circulant, Direct, Doubling, Leaders, Nested, Radix, Ring, Star, Tree};
         match self {
-            Self::AllReduce | Self::Broadcast | Self::Reduce => {
-                &[Ring, Tree, Doubling, Circulant, Star, Nested, Leaders]
+            Self::AllReduce | Self::Reduce => {
+                &[Ring, Tree, Doubling, Circulant, Star, Nested, Leaders, Radix]
             }
+            Self::Broadcast => &[Ring, Tree, Doubling, Circulant, Star, Nested, Leaders],
             Self::Barrier => &[Doubling, Star, Leaders],
-            Self::AllGather | Self::ReduceScatter => &[Ring, Circulant, Nested],
+            Self::AllGather => &[Ring, Circulant, Nested],
+            Self::ReduceScatter => &[Ring, Circulant, Nested, Radix],
             Self::Gather | Self::Scatter => &[Direct, Circulant],
             Self::AllToAll => &[Direct, Doubling],
         }
@@ -85,12 +87,18 @@ impl Collective {
         !matches!(self, Self::AllReduce | Self::Broadcast | Self::Barrier | Self::Reduce)
     }
 
+    /// Whether it combines the ranks' values.
+    pub(crate) const fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
     /// Whether it has a root. If not, no rank can complete it before all have made it.
     pub const fn has_root(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
     /// Which of `blocks` blocks a rank starts with, and which it ends with.
+    #[inline]
     pub fn holdings(self, rank: u32, root: u32, blocks: u32) -> (Range<u32>, Range<u32>) {
         let (all, own) = (0..blocks, rank..rank + 1);
         let roots = if rank == root { 0..blocks } else { 0..0 };
@@ -125,11 +133,13 @@ pub enum Algorithm {
     Nested,
     /// Through one rank of each host and island: the fewest hops across the network.
     Leaders,
+    /// As `Nested`, but up to 32 values meet in each reduction: the fewest roundings.
+    Radix,
 }
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Ring,
         Self::Tree,
         Self::Doubling,
@@ -138,6 +148,7 @@ impl Algorithm {
         Self::Direct,
         Self::Nested,
         Self::Leaders,
+        Self::Radix,
     ];
 
     /// Its name in messages and settings.
@@ -151,12 +162,13 @@ impl Algorithm {
             Self::Direct => "direct",
             Self::Nested => "nested",
             Self::Leaders => "leaders",
+            Self::Radix => "radix",
         }
     }
 
     /// Whether its schedules depend on where the ranks are.
     pub const fn follows_the_hierarchy(self) -> bool {
-        matches!(self, Self::Nested | Self::Leaders)
+        matches!(self, Self::Nested | Self::Leaders | Self::Radix)
     }
 }
 
@@ -182,7 +194,10 @@ pub fn build(
     let size = hierarchy.size();
     assert!(!collective.has_root() || root < size, "root {root} is outside a group of {size}");
     collective.algorithms().contains(&algorithm).then(|| match algorithm.follows_the_hierarchy() {
-        true => build_nested(collective, algorithm, rank, hierarchy, root),
+        true if hierarchy.uses_regions(collective, algorithm) => {
+            build_nested(collective, algorithm, rank, hierarchy, root)
+        }
+        true => build_nested(collective, algorithm, rank, &hierarchy.without_regions(), root),
         false => build_flat(collective, algorithm, Circle::new(rank, size), root),
     })
 }
@@ -264,16 +279,18 @@ fn build_nested(
 ) -> Schedule {
     let mut schedule = Schedule::new(1);
     let tree = if algorithm == Algorithm::Nested { nested::chain } else { nested::leaders };
-    let forest = || [Node::among(&tree(hierarchy, root), rank)];
+    let forest = || [Node::among(&tree(hierarchy, root), rank, hierarchy)];
+    let fans_in = algorithm == Algorithm::Radix;
     match collective {
+        Collective::Reduce if fans_in => schedule = nested::reduce(hierarchy, rank, root),
         Collective::Broadcast => tree::broadcast(&mut schedule, &forest()),
         Collective::Reduce => tree::reduce(&mut schedule, &forest()),
         _ if algorithm == Algorithm::Leaders => {
             nested::all_reduce_by_leaders(&mut schedule, hierarchy, rank)
         }
-        Collective::AllReduce => schedule = nested::all_reduce(hierarchy, rank),
+        Collective::AllReduce => schedule = nested::all_reduce(hierarchy, rank, fans_in),
         _ => {
-            let exchange = Exchange::of_ranks(hierarchy, rank);
+            let exchange = Exchange::of_ranks(hierarchy, rank, fans_in);
             schedule = Schedule::new(exchange.blocks());
             match collective {
                 Collective::AllGather => exchange.all_gather(&mut schedule),

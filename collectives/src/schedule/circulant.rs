@@ -94,7 +94,7 @@ fn gather_missing(schedule: &mut Schedule, circle: Circle, held: impl Fn(u32) ->
 }
 
 /// For each round, farthest first, the distances that change hands. They start at its skip.
-pub(super) fn far_halves(size: u32) -> impl Iterator<Item = Range<u32>> {
+fn far_halves(size: u32) -> impl Iterator<Item = Range<u32>> {
     let far_half = |count: u32| (count > 1).then(|| count.div_ceil(2)..count);
     successors(far_half(size), move |far| far_half(far.start))
 }

@@ -7,10 +7,13 @@
 //! What a schedule means:
 //!
 //! - A round's steps are posted together, and the round ends when all of them have. Its sends
-//!   carry what the blocks held before the round. Its receives then take effect in the order listed.
+//!   carry what the blocks held before the round. Its fan-in then takes effect, and then its other receives in the
+//!   order listed.
 //! - The k-th send from one rank to another meets the k-th receive there from that rank.
 //! - A message is the blocks of its runs, one after the other. Both ends list the same blocks in
 //!   the same order, though they may cut them into runs differently.
+//! - A step with a [`Lane`] goes through the host's shared memory, where the sender publishes all of a round's such
+//!   messages at once.
 //!
 //! The engine starts a step as soon as the earlier steps that touch its blocks are done. That gives
 //! the same result as going round by round, and can only remove waits.
@@ -33,6 +36,7 @@ use std::ops::Range;
 
 pub use catalog::{Algorithm, Collective, build};
 pub use nested::Hierarchy;
+pub(crate) use nested::radix_rounds;
 
 /// What a step does with its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +47,43 @@ pub(crate) enum Action {
     Receive,
     /// Combines them with the peer's.
     Reduce(Order),
+    /// Combines them with the peer's, and with those of the round's other fan-in steps, in one reduction. The operands
+    /// are in order of rank. The message lists its blocks in ascending order.
+    FanIn,
+}
+
+/// Where a message lies among those that its sender publishes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lane {
+    /// Tells a window's publications apart. One never depends on the reading of another of a higher stage.
+    pub stage: u8,
+    /// Receivers with the same index get the same blocks.
+    pub index: u32,
+    /// How many lanes the publication has.
+    pub count: u32,
+}
+
+/// The stage in which a host's ranks bring their values together, and the one in which they get the result.
+const REDUCING: u8 = 0;
+const SPREADING: u8 = 1;
+
+impl Lane {
+    /// The only lane, which all receivers read.
+    fn common(stage: u8) -> Self {
+        Self { stage, index: 0, count: 1 }
+    }
+
+    /// How much of each of `count` lanes fits in a slot. It is whole cache lines if there are several, and may be 0.
+    #[inline]
+    pub fn bytes(slot_bytes: usize, count: u32, element_bytes: usize) -> usize {
+        let share = if count == 1 { slot_bytes } else { slot_bytes / count as usize };
+        let share = if count > 1 && share >= 64 { share & !63 } else { share };
+        if element_bytes.is_power_of_two() {
+            share & !(element_bytes - 1)
+        } else {
+            share - share % element_bytes
+        }
+    }
 }
 
 /// Which operand of a reduction is on the left.
@@ -91,6 +132,8 @@ pub(crate) struct Step<'a> {
     pub peer: u32,
     /// The blocks.
     pub runs: &'a [Run],
+    /// Its place in shared memory, if it goes that way.
+    pub lane: Option<Lane>,
 }
 
 /// One rank's part in a collective.
@@ -107,6 +150,7 @@ struct StoredStep {
     action: Action,
     peer: u32,
     runs: Range<u32>,
+    lane: Option<Lane>,
 }
 
 impl Schedule {
@@ -132,14 +176,26 @@ impl Schedule {
             action: step.action,
             peer: step.peer,
             runs: &self.runs[step.runs.start as usize..step.runs.end as usize],
+            lane: step.lane,
         })
     }
 
     /// Adds a step to the current round. Empty runs are left out.
     pub(crate) fn push(&mut self, action: Action, peer: u32, runs: impl IntoIterator<Item = Run>) {
+        self.push_in(None, action, peer, runs);
+    }
+
+    /// The same for a step that may have a lane.
+    fn push_in(
+        &mut self,
+        lane: Option<Lane>,
+        action: Action,
+        peer: u32,
+        runs: impl IntoIterator<Item = Run>,
+    ) {
         let start = self.runs.len() as u32;
         self.runs.extend(runs.into_iter().filter(|run| !run.blocks.is_empty()));
-        self.steps.push(StoredStep { action, peer, runs: start..self.runs.len() as u32 });
+        self.steps.push(StoredStep { action, peer, runs: start..self.runs.len() as u32, lane });
     }
 
     /// This schedule on the first `parts` parts of a window, and `other` on the one part that is left. They share no
@@ -150,14 +206,17 @@ impl Schedule {
             (1..=own.min(others)).rfind(|&n| own % n == 0 && others % n == 0).unwrap_or(1);
         let (own, others) = (own / divisor, others / divisor);
         let mut both = Self::new(own * self.blocks + others * other.blocks);
-        for (schedule, first, width) in [(self, 0, own), (other, own * self.blocks, others)] {
+        for (schedule, first, width, first_stage) in
+            [(self, 0, own, 0), (other, own * self.blocks, others, SPREADING + 1)]
+        {
             let place = |Run { blocks, weight }: &Run| Run {
                 blocks: first + blocks.start * width..first + blocks.end * width,
                 weight: *weight,
             };
             for round in 0..schedule.rounds() {
-                for Step { action, peer, runs } in schedule.round(round) {
-                    both.push(action, peer, runs.iter().map(place));
+                for Step { action, peer, runs, lane } in schedule.round(round) {
+                    let lane = lane.map(|lane| Lane { stage: first_stage + lane.stage, ..lane });
+                    both.push_in(lane, action, peer, runs.iter().map(place));
                 }
                 both.end_round();
             }

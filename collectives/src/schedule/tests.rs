@@ -72,7 +72,9 @@ impl Case {
         match self.algorithm {
             Algorithm::Ring => 2,
             Algorithm::Tree => 4,
-            Algorithm::Direct | Algorithm::Nested | Algorithm::Leaders => self.size - 1,
+            Algorithm::Direct | Algorithm::Nested | Algorithm::Leaders | Algorithm::Radix => {
+                self.size - 1
+            }
             Algorithm::Doubling | Algorithm::Circulant => 2 * ceil_log2(self.size),
             Algorithm::Star => 7 * ceil_log2(self.size).div_ceil(3),
         }
@@ -265,7 +267,7 @@ fn codes_and_names_are_fixed() {
     );
     assert_eq!(
         Algorithm::ALL.map(Algorithm::name).join(" "),
-        "ring tree doubling circulant star direct nested leaders"
+        "ring tree doubling circulant star direct nested leaders radix"
     );
     assert_eq!(Collective::from_code(0), None);
 }

@@ -11,6 +11,7 @@ mod race;
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -66,6 +67,8 @@ pub struct Dialler {
     /// Where further rails arrive.
     pub(crate) pending_rails: PendingRails,
     pub(crate) failed_paths: FailedPaths,
+    /// How many connections through shared memory this rank has begun to set up.
+    pub(crate) shm_connections: AtomicUsize,
 }
 
 /// Hands incoming rails to the links that are being set up, by peer and nonce.
@@ -253,8 +256,20 @@ impl Dialler {
         log: Log,
         adapters: Option<Arc<Adapters>>,
     ) -> Self {
-        let (topology, speeds, pending_rails, failed_paths) = Default::default();
-        Self { me, job, key, roster, log, topology, speeds, adapters, pending_rails, failed_paths }
+        let (topology, speeds, pending_rails, failed_paths, shm_connections) = Default::default();
+        Self {
+            me,
+            job,
+            key,
+            roster,
+            log,
+            topology,
+            speeds,
+            adapters,
+            pending_rails,
+            failed_paths,
+            shm_connections,
+        }
     }
 
     /// Starts accepting connections at `port`. It must be called on a reactor.

@@ -43,6 +43,10 @@ impl Arena {
         &mut self.slabs[room.slab].1[room.allocation.offset as usize * UNIT_BYTES..][..room.len]
     }
 
+    pub fn get(&self, room: &Room) -> &[u8] {
+        &self.slabs[room.slab].1[room.allocation.offset as usize * UNIT_BYTES..][..room.len]
+    }
+
     pub fn release(&mut self, room: Room) {
         self.slabs[room.slab].0.free(room.allocation);
     }

@@ -42,6 +42,12 @@ impl<M> Completions<M> {
         self.ended
     }
 
+    /// Whether every operation has ended and been claimed.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     pub fn get(&self, id: OperationId) -> Option<&Outcome<M>> {
         let slot = &self.slots[id.0];
         slot.outcome.as_ref().filter(|_| !slot.parked)

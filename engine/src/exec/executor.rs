@@ -1,13 +1,14 @@
 //! The executor's interface: starting operations, moving their bytes, and stopping groups.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ringway_base::Fault;
 use ringway_collectives::choice::{Shape, Tuning};
-use ringway_transport::connection::Connection;
-use ringway_transport::link::{Fate, GroupId, HEADER_BYTES};
+use ringway_transport::connection::{Connection, Medium};
+use ringway_transport::link::{Fate, GroupId, LONG_HEADER_BYTES, Traffic};
 
 use super::completions::Completions;
 use super::event::ExecEvent;
@@ -25,8 +26,10 @@ const CACHE_LINE_BYTES: usize = 64;
 const LONGEST_ACK_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Executor<M> {
-    res: Resources<M>,
-    groups: Groups<M>,
+    pub(super) res: Resources<M>,
+    pub(super) groups: Groups<M>,
+    /// The region's activity when its slots were last searched for parked groups.
+    pub(super) activity: u64,
     /// What every link is read into, unless it can be read into place.
     spare: Box<[u8]>,
     /// Scratch for the frames that one write finished, with their lengths.
@@ -40,10 +43,16 @@ pub struct Executor<M> {
 impl<M: Memory> Executor<M> {
     pub fn new(me: u32, ranks: u32, tuning: Tuning, waker: Waker, now: Instant) -> Self {
         let (links, completions) = (Links::new(ranks, tuning.segment_bytes), Completions::new());
-        let (arena, events, scratch, reductions) = Default::default();
+        let (region, polling, parked, must_poll, fan_in, arena, events, scratch, reductions) =
+            Default::default();
         Self {
             res: Resources {
                 links,
+                region,
+                polling,
+                parked,
+                must_poll,
+                fan_in,
                 arena,
                 completions,
                 events,
@@ -55,7 +64,8 @@ impl<M: Memory> Executor<M> {
                 now,
             },
             groups: Groups::new(),
-            spare: vec![0; tuning.segment_bytes + HEADER_BYTES + CACHE_LINE_BYTES].into(),
+            activity: 0,
+            spare: vec![0; tuning.segment_bytes + LONG_HEADER_BYTES + CACHE_LINE_BYTES].into(),
             written: Vec::new(),
             quarantined: Vec::new(),
             ended: 0,
@@ -82,6 +92,24 @@ impl<M: Memory> Executor<M> {
         &mut self.res.links
     }
 
+    /// What has been exchanged with each peer, in order. What went through the region counts as a rail of the link.
+    pub fn traffic(&self) -> Vec<(u32, Traffic)> {
+        let mut all = BTreeMap::from_iter(
+            self.res.links.iter().filter_map(|(peer, link)| Some((peer, link.traffic()?))),
+        );
+        for (peer, shared) in self.res.region.iter().flat_map(|region| region.traffic()) {
+            let rails = &mut all.entry(peer).or_default().rails;
+            match rails.iter_mut().find(|rail| rail.medium == Medium::Shm) {
+                Some(rail) => {
+                    (rail.sent, rail.received) =
+                        (rail.sent + shared.sent, rail.received + shared.received)
+                }
+                None => rails.push(shared),
+            }
+        }
+        all.into_iter().collect()
+    }
+
     pub fn completions(&self) -> &Completions<M> {
         &self.res.completions
     }
@@ -96,7 +124,7 @@ impl<M: Memory> Executor<M> {
 
     #[inline]
     pub fn view(&self, key: GroupKey) -> GroupView<'_, M> {
-        GroupView::new(self.groups.get(key), &self.res.links)
+        GroupView::new(self.groups.get(key), &self.res.links, self.res.region.as_ref())
     }
 
     /// The key of a group that this rank or a peer has begun to use, and that is not closed.
@@ -124,6 +152,8 @@ impl<M: Memory> Executor<M> {
     /// Forgets a group that has stopped and has no operations left.
     pub fn close(&mut self, key: GroupKey) {
         self.groups.remove(key);
+        self.res.polling.retain(|&polling| polling != key);
+        self.res.parked.remove(&key);
     }
 
     /// Starts an operation. Its frames are only queued, until [`flush`](Self::flush).
@@ -169,7 +199,11 @@ impl<M: Memory> Executor<M> {
     /// Compares a call that is about to be submitted with the frames that have come ahead of it.
     pub fn compare_next(&mut self, key: GroupKey, call: &Call) {
         let group = self.groups.get(key);
-        self.groups.check(key, group.collectives().compare_next(call, group.flow()), &mut self.res);
+        self.groups.check(
+            key,
+            group.collectives().compare_next(call, group.flow(), self.res.region.as_ref()),
+            &mut self.res,
+        );
     }
 
     /// Whether no other rank is counting on an operation. It is then a receive that no message has matched,
@@ -229,6 +263,7 @@ impl<M: Memory> Executor<M> {
         let note =
             |payload, len, fate| self.written.extend(has_ended.then_some((payload, len, fate)));
         self.res.links.close(peer, &mut self.res.arena, note);
+        self.res.region.iter_mut().for_each(|region| region.forget(peer));
         self.count_written();
         self.release_quarantined();
     }

@@ -106,6 +106,11 @@ impl FlowControl {
         self.eager_bytes
     }
 
+    /// Whether any frame has been sent, received or expected.
+    pub fn is_used(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
     pub fn frontier(&self) -> Position {
         self.frontier
     }
@@ -125,9 +130,16 @@ impl FlowControl {
         links.send(peer, header, body);
     }
 
-    /// Decides whether a step's `len` bytes may go now. If they go eagerly, this pays for them.
+    /// Decides whether a step's `len` bytes may go now. If they go eagerly, this pays for them. `is_expected` is
+    /// false for a message that the peer looks for in shared memory, and so grants only if it is asked.
     #[inline]
-    pub fn admit(&mut self, peer: u32, position: Position, step: u32, len: usize) -> Admission {
+    pub fn admit(
+        &mut self,
+        peer: u32,
+        position: Position,
+        (step, len): (u32, usize),
+        is_expected: bool,
+    ) -> Admission {
         let eager_bytes = self.eager_bytes;
         let channel = self.channel(peer);
         if position < channel.granted {
@@ -140,7 +152,7 @@ impl FlowControl {
         // Earlier windows end without this one, and then return over half of the credit at once. Asking
         // would bring the credit back in ever smaller pieces.
         let credit_is_coming = channel.spent_on < position;
-        if comes_unasked || credit_is_coming || position < channel.asked {
+        if (is_expected && (comes_unasked || credit_is_coming)) || position < channel.asked {
             return Admission::Wait;
         }
         channel.asked = position.next();
@@ -197,6 +209,14 @@ impl FlowControl {
         self.update(peer, |channel| channel.wanted = channel.wanted.max(wanted));
     }
 
+    /// Notes that a window has opened in which `peer` sends no frame, unless it has asked to.
+    #[inline]
+    pub fn expect_none(&mut self, peer: u32) {
+        if self.existing_channel(peer).is_some() {
+            self.update(peer, |_| ());
+        }
+    }
+
     /// Frees the credit that a frame took, now that its payload has reached its place.
     #[inline]
     pub fn consumed(&mut self, peer: u32, header: &Header) {
@@ -231,14 +251,30 @@ impl FlowControl {
     /// Removes the oldest held frame of one of a window's transfers.
     #[inline]
     pub fn unhold(&mut self, peer: u32, transfer: (Position, u32)) -> Option<(Header, Room)> {
-        let channel = self.channel(peer);
+        let channel = self.existing_channel(peer)?;
         let index = channel.held.iter().position(|(h, _)| (h.position, h.ordinal) == transfer)?;
         channel.held.remove(index).inspect(|(header, _)| channel.held_bytes -= cost(header))
     }
 
-    pub fn held_from(&self, peer: u32) -> impl Iterator<Item = &Header> {
+    /// The held frames of one of a window's transfers.
+    #[inline]
+    pub fn held(
+        &self,
+        peer: u32,
+        transfer: (Position, u32),
+    ) -> impl Iterator<Item = &(Header, Room)> {
         let channel = self.indexes.get(&peer).map(|&index| &self.channels[index].1);
-        channel.into_iter().flat_map(|one| &one.held).map(|(header, _)| header)
+        channel
+            .into_iter()
+            .flat_map(|one| &one.held)
+            .filter(move |(h, _)| (h.position, h.ordinal) == transfer)
+    }
+
+    /// Whether those frames are as long as the transfer.
+    #[inline]
+    pub fn holds_all(&self, peer: u32, transfer: (Position, u32), len: usize) -> bool {
+        let lengths = self.held(peer, transfer).map(|(header, _)| header.len as usize);
+        lengths.reduce(|sum, len| sum + len) == Some(len)
     }
 
     /// For each peer that has sent frames ahead for `call`, the first of them.
@@ -274,6 +310,14 @@ impl FlowControl {
             self.look_up(peer);
         }
         &mut self.channels[self.last].1
+    }
+
+    #[inline]
+    fn existing_channel(&mut self, peer: u32) -> Option<&mut Channel> {
+        if self.channels.get(self.last)?.0 != peer {
+            self.last = *self.indexes.get(&peer)?;
+        }
+        Some(&mut self.channels[self.last].1)
     }
 
     /// Points `last` at a peer's channel, which is made at its first use.

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use ringway_collectives::choice::Shape;
 use ringway_transport::link::{GroupId, Header, Kind};
+use ringway_transport::shm::region::Region;
 
 use super::collectives::Collectives;
 use super::event::{Error, Result};
@@ -16,7 +17,7 @@ use super::members::Members;
 use super::messages::Messages;
 use super::resources::{Io, Resources};
 use crate::memory::Memory;
-use crate::operation::{GroupKey, MAX_IN_FLIGHT, Operation, OperationId, Outcome};
+use crate::operation::{GroupKey, MAX_IN_FLIGHT, Operation, OperationId, Outcome, PlainCall};
 use crate::signature::Signature;
 
 pub struct GroupState<M> {
@@ -24,7 +25,7 @@ pub struct GroupState<M> {
     collectives: Collectives<M>,
     messages: Messages<M>,
     flow: FlowControl,
-    /// When one of its frames last began to arrive, or a part of a message moved.
+    /// When one of its frames last began to arrive, or a chunk or a part of a message moved.
     moved_at: Option<Instant>,
     /// Once it has stopped, the operations that wait to be given its fault.
     cancelled: Option<Vec<OperationId>>,
@@ -117,7 +118,7 @@ impl<M: Memory> GroupState<M> {
                 if cancelled.is_some() {
                     return Ok(());
                 }
-                self.act(res, |collectives, _, io| collectives.compare_held(io.flow))
+                self.act(res, |collectives, _, io| collectives.compare_refused(io))
             }
             (operation, Some(cancelled)) => {
                 let number = match operation {
@@ -129,7 +130,8 @@ impl<M: Memory> GroupState<M> {
                 Ok(())
             }
             (Operation::Collective(call), None) => {
-                self.act(res, |collectives, _, io| collectives.submit(id, call, memory, io))
+                self.act(res, |collectives, _, io| collectives.submit(id, call, memory, io))?;
+                if self.collectives.is_polling() { self.poll(res) } else { Ok(()) }
             }
             (Operation::Send(send), None) => {
                 self.act(res, |_, messages, io| messages.send(id, send, memory, io))
@@ -138,6 +140,32 @@ impl<M: Memory> GroupState<M> {
                 self.act(res, |_, messages, io| messages.receive(id, receive, memory, io))
             }
         }
+    }
+
+    /// As [`Collectives::take_short_cut`].
+    #[inline]
+    pub fn take_short_cut(
+        &mut self,
+        call: &mut PlainCall<'_>,
+        keep_waiting: impl FnMut() -> bool,
+        res: &mut Resources<M>,
+    ) -> bool {
+        self.collectives.take_short_cut(
+            call,
+            keep_waiting,
+            &mut Io { group: self.key, flow: &mut self.flow, res },
+        )
+    }
+
+    /// Moves the chunks that can be moved.
+    pub fn poll(&mut self, res: &mut Resources<M>) -> Result {
+        let moves = |res: &Resources<M>| res.region.as_ref().map(Region::moves);
+        let before = moves(res);
+        self.act(res, |collectives, _, io| collectives.poll(io))?;
+        if moves(res) != before {
+            self.note_movement(res.now);
+        }
+        Ok(())
     }
 
     /// Takes a header, and says where its payload goes.
@@ -200,6 +228,9 @@ impl<M: Memory> GroupState<M> {
     /// Lets go of all that the group holds, and parks its operations. Its frames must have been cancelled.
     pub fn stop(&mut self, res: &mut Resources<M>) {
         self.flow.clear(&mut res.arena);
+        res.region.iter_mut().for_each(|region| {
+            region.abandon(self.flow.group(), |call| self.collectives.is_in_progress(call))
+        });
         let operations = self.collectives.stop().chain(self.messages.stop(&mut res.arena));
         let park = |(id, number, memory)| {
             res.completions.park(id, number, memory);

@@ -135,6 +135,24 @@ impl<M: Memory> Groups<M> {
         if self.live(key).is_some() {
             res.links.cancel(self.get(key).id(), self);
             self.get_mut(key).stop(res);
+            res.parked.remove(&key);
+            self.discard_unwanted(res);
+        }
+    }
+
+    /// Releases the peers' chunks for groups that have stopped or been closed here.
+    pub fn discard_unwanted(&mut self, res: &mut Resources<M>) {
+        let Some(region) = &mut res.region else { return };
+        let is_unwanted = |id| {
+            self.key(id)
+                .map_or_else(|| self.ids.was_made(id), |key| self.get(key).cancelled().is_some())
+        };
+        for number in 0..region.all_slots() {
+            if let Some(chunk) =
+                region.published_in(number).filter(|chunk| is_unwanted(chunk.group))
+            {
+                region.discard(&chunk);
+            }
         }
     }
 

@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use ringway_transport::connection::{Connection, Medium, Readiness};
-use ringway_transport::link::{
-    self, Fate, GroupId, Header, Kind, Payloads, Position, ReplayPool, Traffic,
-};
+use ringway_transport::link::{self, Fate, GroupId, Header, Kind, Payloads, Position, ReplayPool};
 
 use super::arena::{Arena, Room};
 use crate::operation::GroupKey;
@@ -106,12 +104,6 @@ impl Links {
         self.iter().filter_map(|(_, link)| link.last_read()).max()
     }
 
-    /// What each link's rails have carried, in order of peer.
-    pub fn traffic(&self) -> Vec<(u32, Traffic)> {
-        let peers = 0..self.by_peer.len() as u32;
-        peers.filter_map(|peer| Some((peer, self.get(peer)?.traffic()?))).collect()
-    }
-
     /// A link's connection to sleep on, and whether the link has anything to write.
     pub fn readiness(&mut self, peer: u32) -> Option<(&mut dyn Readiness, bool)> {
         let link = self.link(peer);
@@ -208,12 +200,14 @@ impl Links {
         wanted.inspect(|&wanted| self.wanted.push_back(wanted));
     }
 
-    /// Asks for a connection to `peer`, if this is the link's first use.
+    /// Asks for a connection to `peer`, if this is the link's first use, and returns whether it is.
     #[inline]
-    pub(super) fn need(&mut self, peer: u32) {
-        if self.link(peer).request() {
+    pub(super) fn need(&mut self, peer: u32) -> bool {
+        let is_first = self.link(peer).request();
+        if is_first {
             self.wanted.push_back(peer);
         }
+        is_first
     }
 
     /// As [`link::Link::attach`].

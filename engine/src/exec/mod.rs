@@ -1,4 +1,4 @@
-//! The executor: it moves the data of every operation of every group over the links of one rank.
+//! The executor: it moves the data of every operation of every group over the links and the region of one rank.
 //!
 //! It keeps no deadlines, and does not know why a peer is late or gone. When something goes wrong it stops
 //! the group concerned and reports an [`ExecEvent`]. Its owner reads its state through [`GroupView`] and [`Executor::links`].
@@ -16,6 +16,7 @@ mod collectives;
 mod completions;
 mod event;
 mod executor;
+mod fan_in_buffers;
 mod flow_control;
 mod group;
 mod group_ids;
@@ -24,6 +25,7 @@ mod inbox;
 mod links;
 mod members;
 mod messages;
+mod region;
 mod resources;
 mod view;
 

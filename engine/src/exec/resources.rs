@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use ringway_base::Fault;
 use ringway_collectives::choice::Tuning;
 use ringway_transport::link::{Header, MAX_PAYLOAD_BYTES};
+use ringway_transport::shm::region::Region;
+use rustc_hash::FxHashSet;
 
 use super::arena::Arena;
 use super::completions::Completions;
 use super::event::{Error, ExecEvent, Result};
+use super::fan_in_buffers::FanInBuffers;
 use super::flow_control::FlowControl;
 use super::links::{Body, Links};
 use crate::operation::GroupKey;
@@ -18,6 +21,15 @@ use crate::operation::GroupKey;
 pub struct Resources<M> {
     /// The links are dropped first, so that no adapter outlasts an operation's memory.
     pub links: Links,
+    /// The memory that this rank shares with the others of its host, if it has any.
+    pub region: Option<Region>,
+    /// The groups that have steps which wait for the region, and are polled on every pass.
+    pub polling: Vec<GroupKey>,
+    /// Any further such groups. One is polled again when a slot holds a chunk of its own.
+    pub parked: FxHashSet<GroupKey>,
+    /// Whether such a step has become ready since they were last polled.
+    pub must_poll: bool,
+    pub fan_in: FanInBuffers,
     pub arena: Arena,
     pub completions: Completions<M>,
     pub events: VecDeque<ExecEvent>,
@@ -56,6 +68,12 @@ impl<M> Resources<M> {
             frame - frame % element_bytes
         }
     }
+}
+
+/// The region of a rank whose plan has lanes.
+#[inline]
+pub fn region(region: &mut Option<Region>) -> &mut Region {
+    region.as_mut().expect("a group's shape has slots only where its ranks have regions")
 }
 
 /// What a group's collectives and messages work with.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use ringway_collectives::schedule::Collective;
 use ringway_transport::link::GroupId;
+use ringway_transport::shm::region::Region;
 
 use super::collectives::Calls;
 use super::group::GroupState;
@@ -18,6 +19,7 @@ use crate::signature::Signature;
 pub struct GroupView<'a, M> {
     group: &'a GroupState<M>,
     links: &'a Links,
+    region: Option<&'a Region>,
 }
 
 /// An operation in progress.
@@ -30,8 +32,12 @@ pub enum Wait {
 
 impl<'a, M: Memory> GroupView<'a, M> {
     #[inline]
-    pub(super) fn new(group: &'a GroupState<M>, links: &'a Links) -> Self {
-        Self { group, links }
+    pub(super) fn new(
+        group: &'a GroupState<M>,
+        links: &'a Links,
+        region: Option<&'a Region>,
+    ) -> Self {
+        Self { group, links, region }
     }
 
     pub fn id(&self) -> GroupId {
@@ -77,26 +83,26 @@ impl<'a, M: Memory> GroupView<'a, M> {
     pub fn has_data_for(&self, operation: &Operation) -> bool {
         match operation {
             Operation::Collective(_) => {
-                self.group.flow().held_for(self.calls().made()).next().is_some()
+                self.group.collectives().sent_ahead(self.group.flow(), self.region).next().is_some()
             }
             Operation::Receive(message) => self.group.messages().has_data_for(message),
             Operation::Send(_) | Operation::Refused(_) => false,
         }
     }
 
-    /// When one of its frames last began to arrive, or a part of a message moved.
+    /// When one of its frames last began to arrive, or a chunk or a part of a message moved.
     pub fn moved_at(&self) -> Option<Instant> {
         self.group.moved_at()
     }
 
     /// For each open window, its call and the peers that have yet to do their part in it.
     pub fn needed_peers(&self) -> impl Iterator<Item = (u64, Vec<u32>)> {
-        self.group.collectives().needs(self.group.flow(), false)
+        self.group.collectives().needs(self.group.flow(), self.region, false)
     }
 
     /// The call of the oldest open window, and the peers that the window is waiting for at present.
     pub fn awaited_peers(&self) -> Option<(u64, Vec<u32>)> {
-        self.group.collectives().needs(self.group.flow(), true).next()
+        self.group.collectives().needs(self.group.flow(), self.region, true).next()
     }
 
     /// The signature that a call in progress has in its frames to `peer`.

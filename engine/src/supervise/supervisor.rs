@@ -94,6 +94,14 @@ impl Supervisor {
         id
     }
 
+    /// Whether a call in this group that succeeds at once would be no concern of the supervisor's.
+    #[inline]
+    pub fn is_unconcerned(&self, key: GroupKey) -> bool {
+        self.shrinks.are_none_under_way()
+            && self.cause.get().is_none()
+            && (!self.cx.is_troubled() || self.first_cause(key).is_none())
+    }
+
     /// Fails the group if a member's departure would keep `operation` from completing.
     #[cold]
     fn admit(&mut self, key: GroupKey, operation: &Operation, exec: &mut Executor<impl Memory>) {
@@ -218,6 +226,8 @@ impl Supervisor {
     }
 
     pub fn close(&mut self, key: GroupKey, exec: &mut Executor<impl Memory>) -> Option<Fault> {
+        exec.inspect_region();
+        self.handle_events(exec);
         let (id, monitor) = (exec.view(key).id(), self.groups.get_mut(key));
         let failure = monitor.first_cause().or(self.links.unacknowledged()).cloned();
         monitor.fail(Fault::new(FaultKind::Closed, "the group was closed"), exec, &self.cx);
@@ -230,6 +240,7 @@ impl Supervisor {
 
     pub fn leave(&mut self, exec: &mut Executor<impl Memory>) {
         self.cause.get().cloned().into_iter().for_each(|cause| self.cause.set(cause, &mut self.cx));
+        exec.leave_region();
         self.links.leave(&encode_cause(self.cause.get()), exec, &mut self.cx);
     }
 
@@ -267,6 +278,9 @@ impl Supervisor {
             return;
         }
         self.cx.begin_tick();
+        if exec.inspect_region() {
+            self.handle_events(exec);
+        }
         // Only a write shows whether an adapter has finished with cancelled frames.
         let reads_cancelled = exec.links().reads_cancelled();
         if reads_cancelled {
@@ -491,7 +505,7 @@ impl Supervisor {
                 &self.cx,
             )
         });
-        survey::activity(reports.collect(), exec.links().traffic(), &self.cx)
+        survey::activity(reports.collect(), exec.traffic(), &self.cx)
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use ringway_collectives::Edges;
 
+use super::simulator::{Cluster, Rng};
 use super::*;
 
 const JUNK: u32 = 0xeeee_eeee;
@@ -93,7 +94,7 @@ proptest! {
         uneven: bool,
     ) {
         let case = Case { collective, size, root: root % size, count, uneven: uneven && collective.has_blocks() };
-        let mut sim = Simulator::new(seed, size, tiny(algorithm), 150);
+        let mut sim = Simulator::on(seed, Cluster::one_host(size).maybe_sharing_memory(&mut Rng(!seed)), tiny(algorithm), 150);
         let groups = sim.world();
         let mut started = Vec::new();
         // Twice, so that the second call has the first one's scratch.
@@ -123,7 +124,7 @@ proptest! {
         count in prop_oneof![0..4usize, 0..60usize],
     ) {
         let case = Case { collective, size, root: root % size, count, uneven: false };
-        let mut sim = Simulator::new(seed, size, tiny(algorithm), 150);
+        let mut sim = Simulator::on(seed, Cluster::one_host(size).maybe_sharing_memory(&mut Rng(!seed)), tiny(algorithm), 150);
         let groups = sim.world();
         let mut late = Vec::from_iter(0..size);
         let (mut calling, mut next, began) = (Vec::new(), sim.now, sim.now);

@@ -10,7 +10,7 @@ use super::*;
 
 /// Hosts of one rank, on one network.
 fn hosts(size: u32) -> Cluster {
-    Cluster { hosts: (0..size).collect(), islands: vec![0; size as usize] }
+    Cluster { hosts: (0..size).collect(), islands: vec![0; size as usize], slots: None }
 }
 
 fn repairs(sim: &mut Simulator, rank: u32) -> u64 {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod failures;
+mod halves;
 mod healing;
 mod lateness;
 mod messages;

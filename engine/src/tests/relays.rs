@@ -11,7 +11,7 @@ use super::*;
 
 /// Ranks 0 and 3 have no path. Their link runs through rank 2, and rank 1 could relay it too.
 fn two_gateways() -> Cluster {
-    Cluster { hosts: vec![0, 1, 2, 3], islands: vec![0, 1, 1, 2] }
+    Cluster { hosts: vec![0, 1, 2, 3], islands: vec![0, 1, 1, 2], slots: None }
 }
 
 /// Makes the group of ranks 0 and 3.
@@ -62,7 +62,7 @@ fn paused_relays_only_delay_a_call() {
 #[test]
 fn a_host_that_is_cut_off_is_named_by_its_own_ranks_too() {
     let (mut sim, ranks) =
-        job_on(3, Cluster { hosts: vec![0, 0, 1, 1, 2, 2], islands: vec![0; 3] });
+        job_on(3, Cluster { hosts: vec![0, 0, 1, 1, 2, 2], islands: vec![0; 3], slots: None });
     sim.partition([2, 3]);
     for fault in call(&mut sim, &ranks).into_iter().map(Result::unwrap_err) {
         assert!(matches!((fault.kind, fault.rank), (FaultKind::RankLost, Some(2 | 3))), "{fault}");
@@ -74,7 +74,8 @@ fn a_host_that_is_cut_off_is_named_by_its_own_ranks_too() {
 #[test]
 fn one_severed_path_to_a_gateway_costs_no_rank() {
     let hosts = vec![0, 1, 2, 2, 2, 2, 1, 2, 2, 2, 2];
-    let mut sim = Simulator::on(6, Cluster { hosts, islands: vec![0, 1, 2] }, tiny(None), 500);
+    let mut sim =
+        Simulator::on(6, Cluster { hosts, islands: vec![0, 1, 2], slots: None }, tiny(None), 500);
     sim.run_for(DEAD_AFTER);
     sim.sever(0, 1);
     sim.run_for(3 * DEAD_AFTER);
@@ -85,7 +86,8 @@ fn one_severed_path_to_a_gateway_costs_no_rank() {
 /// Ranks 0 and 6 share a host. Their neighbours on other hosts are ranks 1 and 2, and ranks that those relay for.
 #[test]
 fn a_rank_whose_neighbours_are_all_stopped_finds_another() {
-    let cluster = Cluster { hosts: vec![0, 1, 2, 3, 4, 5, 0], islands: vec![0, 0, 1, 1, 2, 2] };
+    let cluster =
+        Cluster { hosts: vec![0, 1, 2, 3, 4, 5, 0], islands: vec![0, 0, 1, 1, 2, 2], slots: None };
     let mut sim = Simulator::on(7, cluster, tiny(None), 500);
     [1, 2].into_iter().for_each(|rank| sim.stop(rank));
     sim.run_for(3 * DEAD_AFTER);

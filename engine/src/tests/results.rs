@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
+use super::simulator::{Cluster, Rng};
 use super::*;
 
 proptest! {
@@ -16,7 +17,7 @@ proptest! {
         capacity in prop::sample::select(&[7usize, 150, 5000][..]),
         calls in prop::collection::vec((0..3u8, prop_oneof![0..10usize, 0..300usize], 0..9u32, any::<bool>()), 1..7),
     ) {
-        let mut sim = Simulator::new(seed, size, tiny(algorithm), capacity);
+        let mut sim = Simulator::on(seed, Cluster::one_host(size).maybe_sharing_memory(&mut Rng(!seed)), tiny(algorithm), capacity);
         let (groups, members) = (sim.world(), Vec::from_iter(0..size));
         let calls: Vec<Call> = calls.into_iter().map(|(kind, count, root, in_place)| {
             let choices = [sum(count), all_reduce(count, ReduceOp::Avg), broadcast(count, root % size)];
@@ -95,7 +96,7 @@ proptest! {
     #[test]
     fn streams_of_small_calls_one_way_reach_their_end(seed: u64, size in 2..=5u32, capacity in 100..3000usize) {
         let tuning = Tuning { algorithm: None, segment_bytes: 16 << 10 };
-        let mut sim = Simulator::new(seed, size, tuning, capacity);
+        let mut sim = Simulator::on(seed, Cluster::one_host(size).maybe_sharing_memory(&mut Rng(!seed)), tuning, capacity);
         let (groups, members) = (sim.world(), Vec::from_iter(0..size));
         for burst in 0..6 {
             let call = broadcast(sim.rng.below(40), burst / 3);

@@ -5,7 +5,7 @@
 use libfuzzer_sys::fuzz_target;
 use ringway_fuzz::Input;
 use ringway_fuzz::pipe::{Pipe, PipeConnection};
-use ringway_transport::link::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Reader, Sink};
+use ringway_transport::link::{Header, MAX_PAYLOAD_BYTES, Reader, Sink, WireHeader};
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
@@ -27,15 +27,15 @@ fuzz_target!(|bytes: &[u8]| {
 });
 
 /// The whole frames of `stream`, and whether a bad header follows them.
-fn reference(mut stream: &[u8]) -> (Vec<Vec<u8>>, bool) {
+fn reference(mut stream: &[u8]) -> (Vec<(Header, Vec<u8>)>, bool) {
     let mut frames = Vec::new();
-    while let Some(header) = stream.get(..HEADER_BYTES).map(bytemuck::pod_read_unaligned::<Header>)
-    {
+    while let Some(wire) = WireHeader::read(stream) {
+        let header = wire.decode();
         if header.len as usize > MAX_PAYLOAD_BYTES || header.kind().is_none() {
             return (frames, true);
         }
-        let Some(frame) = stream.split_off(..HEADER_BYTES + header.len as usize) else { break };
-        frames.push(frame.to_vec());
+        let Some(frame) = stream.split_off(..wire.frame_bytes()) else { break };
+        frames.push((header, frame[wire.header_bytes()..].to_vec()));
     }
     (frames, false)
 }
@@ -44,7 +44,7 @@ fn reference(mut stream: &[u8]) -> (Vec<Vec<u8>>, bool) {
 struct Collect {
     piece_bytes: usize,
     payload: Vec<u8>,
-    frames: Vec<Vec<u8>>,
+    frames: Vec<(Header, Vec<u8>)>,
 }
 
 impl Sink for Collect {
@@ -69,7 +69,7 @@ impl Sink for Collect {
 
     fn end(&mut self, header: &Header, _: usize) -> Result<(), String> {
         let payload = &self.payload[..header.len as usize];
-        self.frames.push([bytemuck::bytes_of(header), payload].concat());
+        self.frames.push((*header, payload.to_vec()));
         Ok(())
     }
 }

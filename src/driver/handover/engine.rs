@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, Log};
 use ringway_control::plane::{Event, Request, Requests};
-use ringway_engine::GroupKey;
+use ringway_engine::{Call, GroupKey, Operation, OperationId, PlainCall};
 use ringway_transport::sys::Waker;
 
 use super::poller::Poller;
 use super::{Driven, EngineLock, Guard, Primitives, System};
 use crate::driver::trace::Clocks;
 use crate::driver::tracker::{OperationIds, Tracker};
-use crate::driver::{Ended, Engine, Mailbox};
+use crate::driver::{Ended, Engine, GroupSlot, Mailbox, RawBuffers, Spin};
 
 pub(in crate::driver) struct EngineState {
     engine: Engine,
@@ -42,7 +42,7 @@ impl EngineLock {
         engine: Engine,
         mailbox: Arc<Mailbox>,
         requests: Option<Requests>,
-        oversubscribed: bool,
+        spin: Spin,
         log: Log,
     ) -> io::Result<Self> {
         let state = EngineState {
@@ -57,7 +57,7 @@ impl EngineLock {
             working: Duration::ZERO,
             reducing: Duration::ZERO,
         };
-        Ok(Self::from_parts(state, mailbox, Waker::new()?, oversubscribed))
+        Ok(Self::from_parts(state, mailbox, Waker::new()?, spin))
     }
 
     /// Whether an operation has ended; if not, `waker` is woken when it has. Unlike [`with`](Self::with), this
@@ -81,6 +81,38 @@ impl EngineLock {
             op_ids.have_ended(&state.engine)
         });
         ended.unwrap_or(true)
+    }
+
+    /// Runs a call by the engine's short cut and returns `None`; or else has `submit` run it under the same hold on the
+    /// lock. The short cut spins with the lock held, so it is not taken while other operations may need driving.
+    #[inline]
+    pub(in crate::driver) fn run_plain<'a>(
+        &self,
+        slot: &GroupSlot,
+        job: (Call, &'a [u8], &'a mut [u8]),
+        submit: impl FnOnce(&mut Guard<'_>, (Call, &'a [u8], &'a mut [u8])) -> Result<Ended, Fault>,
+    ) -> Option<Result<Ended, Fault>> {
+        let short_cut =
+            |state: &mut EngineState,
+             is_asleep,
+             (call, input, output): &mut (Call, &[u8], &mut [u8])| {
+                let Some(key) = slot.open_key().filter(|_| is_asleep || state.engine.is_idle())
+                else {
+                    return false;
+                };
+                let mut waited = Duration::ZERO;
+                let keep_waiting = self.spin.on_short_cut(&mut waited);
+                let has_succeeded = state.engine.take_short_cut(
+                    key,
+                    &mut PlainCall { call, input, output },
+                    keep_waiting,
+                );
+                if !waited.is_zero() {
+                    state.waited += waited;
+                }
+                has_succeeded
+            };
+        self.with_short_cut(job, short_cut, submit)
     }
 
     pub(in crate::driver) fn has_progress_thread(&self) -> bool {
@@ -166,13 +198,19 @@ impl Guard<'_> {
         if self.state.panicked { self.state.driven.clocks() } else { self.state.driven.end_trace() }
     }
 
-    /// Runs `work` on the engine, and counts the time that it takes as spent moving bytes.
+    /// Submits an operation, and counts the time that this takes as spent moving bytes.
     #[inline]
-    pub(in crate::driver) fn timed<T>(&mut self, work: impl FnOnce(&mut Engine) -> T) -> T {
-        let start = self.state.driven.start_timer();
-        let outcome = work(self.engine());
-        self.state.driven.stop_timer(start);
-        outcome
+    pub(in crate::driver) fn submit(
+        &mut self,
+        key: GroupKey,
+        operation: Operation,
+        buffers: RawBuffers,
+    ) -> OperationId {
+        let (state, now) = (&mut self.state.driven, self.now);
+        let start = state.start_timer();
+        let id = state.engine.submit(key, operation, buffers, now);
+        state.stop_timer(start);
+        id
     }
 }
 

@@ -9,16 +9,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ringway_base::Fault;
 
 use super::primitives::{Counter, EventFd, Parker, Primitives, System};
 use super::{Driven, EngineLock, EngineState, Sleeper, State, panic_fault};
-
-/// How long a caller goes on polling after the last byte moved, before it sleeps. Being woken costs about as
-/// much.
-pub(super) const SPIN: Duration = Duration::from_micros(100);
 
 /// One thread's hold on the engine lock. Waiting releases the lock for a time.
 pub(in crate::driver) struct Guard<'a, D: Driven<P> = EngineState, P: Primitives = System> {
@@ -78,9 +74,9 @@ impl<D: Driven<P>, P: Primitives> Guard<'_, D, P> {
             if moved {
                 idle_since = None;
                 P::bump(&mut self.state);
-            } else if self.now - *idle_since.get_or_insert(self.now) >= SPIN {
+            } else if self.now - *idle_since.get_or_insert(self.now) >= self.lock.spin.limit {
                 self.sleep(Sleeper::Caller, deadline);
-            } else if self.lock.oversubscribed {
+            } else if self.lock.spin.yields {
                 P::unlocked(&mut self.state, P::yield_now);
             } else {
                 P::bump(&mut self.state);

@@ -39,7 +39,7 @@ pub(super) use primitives::{EventFd, Flag, Primitives, System};
 use ringway_base::os::fork::Epoch;
 use ringway_base::{Fault, FaultKind};
 
-use super::Mailbox;
+use super::{Mailbox, Spin};
 
 /// An engine, and what the threads that share it need in order to take over from each other.
 pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System> {
@@ -57,8 +57,7 @@ pub(super) struct EngineLock<D: Driven<P> = EngineState, P: Primitives = System>
     requested: P::Flag,
     stopped: P::Flag,
     epoch: Epoch,
-    /// Whether ranks outnumber cores, so that spinning would keep a peer from running.
-    oversubscribed: bool,
+    spin: Spin,
 }
 
 struct State<D> {
@@ -82,7 +81,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         driven: D,
         mailbox: Arc<Mailbox<D::Event, P>>,
         interrupt: P::EventFd,
-        oversubscribed: bool,
+        spin: Spin,
     ) -> Self {
         let state =
             State { driven, caller_drives: false, suspended: false, asleep: None, panicked: false };
@@ -96,7 +95,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
             requested: Default::default(),
             stopped: Default::default(),
             epoch: Epoch::now(),
-            oversubscribed,
+            spin,
         }
     }
 
@@ -107,7 +106,44 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         act: impl FnOnce(&mut Guard<'_, D, P>) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         self.check_process()?;
-        self.catching_panics(P::lock(&self.state), |guard| {
+        self.with_locked(P::lock(&self.state), act)
+    }
+
+    /// As [`with`](Self::with), but first lets `short_cut` try to do the work on `job`. It is told whether a
+    /// driver is asleep. Returns `None` if it has succeeded. It must then have given the driver nothing to do, since no
+    /// thread is woken or preempted.
+    #[inline]
+    fn with_short_cut<J, T>(
+        &self,
+        mut job: J,
+        short_cut: impl FnOnce(&mut D, bool, &mut J) -> bool,
+        act: impl FnOnce(&mut Guard<'_, D, P>, J) -> Result<T, Fault>,
+    ) -> Option<Result<T, Fault>> {
+        if let Err(fault) = self.check_process() {
+            return Some(Err(fault));
+        }
+        let mut state = P::lock(&self.state);
+        if !state.panicked && !self.mailbox.is_notified() {
+            let is_asleep = state.asleep.is_some();
+            match catch_unwind(AssertUnwindSafe(|| {
+                short_cut(&mut state.driven, is_asleep, &mut job)
+            })) {
+                Ok(true) => return None,
+                Ok(false) => {}
+                Err(panic) => {
+                    return Some(self.with_locked(state, |_| std::panic::resume_unwind(panic)));
+                }
+            }
+        }
+        Some(self.with_locked(state, |guard| act(guard, job)))
+    }
+
+    fn with_locked<'a, T>(
+        &'a self,
+        state: P::MutexGuard<'a, State<D>>,
+        act: impl FnOnce(&mut Guard<'a, D, P>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.catching_panics(state, |guard| {
             guard.preempt_progress_thread();
             guard.handle_events();
             let outcome = act(guard);
@@ -132,6 +168,7 @@ impl<D: Driven<P>, P: Primitives> EngineLock<D, P> {
         (!state.panicked).then(|| look(&mut state.driven))
     }
 
+    #[inline]
     pub(super) fn check_process(&self) -> Result<(), Fault> {
         if self.epoch.is_current() {
             return Ok(());

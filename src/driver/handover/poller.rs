@@ -1,4 +1,4 @@
-//! Finding the links whose connections are ready, either at once or by sleeping in `poll`.
+//! Finding the links whose connections are ready, and the chunks in the region, either at once or by sleeping in `poll`.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -15,8 +15,16 @@ const FEW_SOCKETS: usize = 2;
 #[derive(Default)]
 pub(in crate::driver) struct Poller {
     links: Vec<(u32, Medium)>,
-    /// Each entry is a link's peer and its connection's token, or `None` for an eventfd.
-    poll_set: PollSet<Option<(u32, u8)>>,
+    poll_set: PollSet<Source>,
+}
+
+/// What a descriptor belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// The connection to this peer, under this token.
+    Link(u32, u8),
+    Doorbell,
+    EventFd,
 }
 
 impl Poller {
@@ -24,7 +32,7 @@ impl Poller {
     pub(super) fn pump(&mut self, engine: &mut Engine, now: Instant) -> bool {
         self.list(engine);
         let sockets = self.links.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
-        let mut moved = false;
+        let mut moved = engine.pump_region(now);
         for &(peer, medium) in &self.links {
             if medium == Medium::Tcp && sockets > FEW_SOCKETS {
                 watch(&mut self.poll_set, engine, peer);
@@ -34,7 +42,9 @@ impl Poller {
         }
         if sockets > FEW_SOCKETS {
             self.poll_set.wait(Some(Duration::ZERO));
-            self.poll_set.ready().flatten().for_each(|(peer, _)| moved |= engine.pump(peer, now));
+            for source in self.poll_set.ready() {
+                moved |= matches!(source, Source::Link(peer, _) if engine.pump(peer, now));
+            }
         }
         moved || engine.idle()
     }
@@ -42,7 +52,13 @@ impl Poller {
     /// Gets ready to [`wait`](Self::wait). Returns true if a connection has work already, so the driver must
     /// not sleep.
     pub(super) fn arm(&mut self, engine: &mut Engine) -> bool {
+        if engine.arm_region() {
+            return true;
+        }
         self.list(engine);
+        if let Some(doorbell) = engine.doorbell().and_then(|doorbell| doorbell.descriptor()) {
+            self.poll_set.add(Source::Doorbell, doorbell, Interest::READ);
+        }
         self.links.iter().any(|&(peer, _)| {
             watch(&mut self.poll_set, engine, peer);
             engine
@@ -53,7 +69,7 @@ impl Poller {
 
     /// Makes the wait also end when `eventfd` is readable.
     pub(super) fn add_eventfd(&mut self, eventfd: BorrowedFd<'_>) {
-        self.poll_set.add(None, eventfd, Interest::READ);
+        self.poll_set.add(Source::EventFd, eventfd, Interest::READ);
     }
 
     pub(super) fn wait(&mut self, timeout: Option<Duration>) {
@@ -62,10 +78,19 @@ impl Poller {
 
     /// Tells the connections what ended the wait, and returns whether an eventfd was readable.
     pub(super) fn wake(&self, engine: &mut Engine) -> bool {
-        for (peer, token) in self.poll_set.ready().flatten() {
-            engine.readiness(peer).into_iter().for_each(|(connection, _)| connection.woken(token));
+        for source in self.poll_set.ready() {
+            match source {
+                Source::Link(peer, token) => engine
+                    .readiness(peer)
+                    .into_iter()
+                    .for_each(|(connection, _)| connection.woken(token)),
+                Source::Doorbell => {
+                    engine.doorbell().into_iter().for_each(|doorbell| doorbell.clear())
+                }
+                Source::EventFd => {}
+            }
         }
-        self.poll_set.ready().any(|peer| peer.is_none())
+        self.poll_set.ready().any(|source| source == Source::EventFd)
     }
 
     fn list(&mut self, engine: &Engine) {
@@ -75,10 +100,10 @@ impl Poller {
     }
 }
 
-fn watch(poll_set: &mut PollSet<Option<(u32, u8)>>, engine: &mut Engine, peer: u32) {
+fn watch(poll_set: &mut PollSet<Source>, engine: &mut Engine, peer: u32) {
     if let Some((connection, has_output)) = engine.readiness(peer) {
         connection.watch(has_output, &mut |token, fd, interest| {
-            poll_set.add(Some((peer, token)), fd, interest)
+            poll_set.add(Source::Link(peer, token), fd, interest)
         });
     }
 }

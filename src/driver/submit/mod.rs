@@ -3,7 +3,7 @@
 //! The engine outlives every call and may be driven by any thread, so it cannot hold a borrow. It holds
 //! [`RawBuffers`] instead. These leave their [`Part`] only in this file, and in two ways:
 //!
-//! - [`Driver::run`] does not return until the engine has given the buffers back, or has been halted.
+//! - [`Driver::run`] and [`Driver::run_plain`] do not return until the engine has given the buffers back, or has been halted.
 //! - [`Driver::submit`] takes the buffers from an owner on the heap. Only an [`InFlight`] can free or return
 //!   that owner, and it too waits until the engine has given the buffers back or has been halted. Forgetting an
 //!   `InFlight` leaks the owner.
@@ -26,7 +26,7 @@ pub(crate) use raw_buffers::RawBuffers;
 use ringway_base::{Fault, FaultKind};
 use ringway_collectives::ByteFormat;
 use ringway_collectives::kernel::Scalar;
-use ringway_engine::{GroupKey, Operation, OperationId};
+use ringway_engine::{Call, GroupKey, Operation, OperationId};
 
 use super::handover::Guard;
 use super::trace::{self, Trace};
@@ -141,6 +141,41 @@ impl Driver {
             }),
         };
         ended.inspect(|(_, result)| self.flush_failure(result))
+    }
+
+    /// As [`run`](Self::run), for a call that is [plain](ringway_engine::PlainCall) and not traced. It returns `None` if
+    /// the call has succeeded by the short cut.
+    #[inline]
+    pub(crate) fn run_plain<T: Plain>(
+        &self,
+        slot: &GroupSlot,
+        call: Call,
+        input: &[T],
+        output: &mut [T],
+    ) -> Option<Result<Ended, Fault>> {
+        assert!(element::check::<T>().is_none());
+        // SAFETY: `T` has no padding, and any bytes are a value of it.
+        let output = unsafe {
+            std::slice::from_raw_parts_mut(output.as_mut_ptr().cast(), size_of_val(output))
+        };
+        self.run_bytes(
+            slot,
+            (call, if size_of::<T>() == 0 { &[] } else { bytemuck::cast_slice(input) }, output),
+        )
+    }
+
+    fn run_bytes(
+        &self,
+        slot: &GroupSlot,
+        job: (Call, &[u8], &mut [u8]),
+    ) -> Option<Result<Ended, Fault>> {
+        let ended = self.lock.run_plain(slot, job, |guard, (call, input, output)| {
+            let part =
+                Part::new(Operation::Collective(call), Pieces::One(input), Pieces::One(output))?;
+            let op_ids = submit_to_engine(guard, slot, (part, None))?;
+            guard.finish(op_ids)
+        })?;
+        Some(ended.inspect(|(_, result)| self.flush_failure(result)))
     }
 
     #[cold]
@@ -339,10 +374,7 @@ fn submit_to_engine(
     slot: &GroupSlot,
     (first, second): Parts<'_>,
 ) -> Result<OperationIds, Fault> {
-    let (key, now) = (slot.key()?, guard.now());
-    let first = guard.timed(|engine| engine.submit(key, first.operation, first.buffers, now));
-    let submit = |part: Part<'_>| {
-        guard.timed(|engine| engine.submit(key, part.operation, part.buffers, now))
-    };
-    Ok(OperationIds(first, second.map(submit)))
+    let key = slot.key()?;
+    let first = guard.submit(key, first.operation, first.buffers);
+    Ok(OperationIds(first, second.map(|part| guard.submit(key, part.operation, part.buffers))))
 }

@@ -3,8 +3,6 @@
 use bincode::{Decode, Encode};
 use bytemuck::{Pod, Zeroable};
 
-/// The length of a header on the wire. It keeps payloads as aligned as the vectors that reduce them.
-pub const HEADER_BYTES: usize = size_of::<Header>();
 /// The longest payload. It bounds how long one group can keep a link from another, and how much a
 /// failed call must copy to finish a half-written frame.
 pub const MAX_PAYLOAD_BYTES: usize = 512 << 10;
@@ -64,13 +62,12 @@ pub enum Kind {
     Ack,
 }
 
-/// A frame's header, as it lies on the wire.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+/// A frame's header. [`WireHeader`](super::WireHeader) is its form on the wire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The length of the payload that follows.
     pub len: u32,
-    kind: u16,
+    pub(super) kind: u8,
     /// Not 0 if the frames after this one may be held back until TCP has acknowledged it.
     pub streaming: u8,
     /// Not 0 if the sender wants this frame to be acknowledged soon.
@@ -97,24 +94,12 @@ impl Header {
     /// A header with every other field zero.
     #[inline]
     pub fn new(kind: Kind) -> Self {
-        Self { kind: kind as u16, ..Self::default() }
+        Self { kind: kind as u8, ..Self::default() }
     }
 
     /// The same header, but of another kind.
     pub fn with_kind(self, kind: Kind) -> Self {
-        Self { kind: kind as u16, ..self }
-    }
-
-    /// The length of its frame on the wire.
-    #[inline]
-    pub fn frame_bytes(&self) -> usize {
-        HEADER_BYTES + self.len as usize
-    }
-
-    /// Whether it is of this kind.
-    #[inline]
-    pub fn is(&self, kind: Kind) -> bool {
-        self.kind == kind as u16
+        Self { kind: kind as u8, ..self }
     }
 
     /// The kind, unless a peer sent one that does not exist.

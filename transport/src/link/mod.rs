@@ -29,17 +29,19 @@ mod retained;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod wire;
 mod writer;
 
 use std::time::Instant;
 
 use attached::Attached;
 use bincode::{Decode, Encode};
-pub use frame::{GroupId, HEADER_BYTES, Header, Kind, MAX_PAYLOAD_BYTES, Position};
+pub use frame::{GroupId, Header, Kind, MAX_PAYLOAD_BYTES, Position};
 pub use outgoing::{Body, Payloads};
 pub use reader::{ReadError, Reader, Sink};
 pub use replay::ReplayPool;
 pub use traffic::Traffic;
+pub use wire::{LONG_HEADER_BYTES, SHORT_HEADER_BYTES, WireHeader};
 pub use writer::Fate;
 use writer::Writer;
 
@@ -342,7 +344,7 @@ impl<P: Copy, C> Link<P, C> {
 
     /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies.
     pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>) {
-        let doomed = |header: &Header| header.group == group && !header.is(Kind::Ack);
+        let doomed = |header: &WireHeader| header.decode().group == group && !header.is(Kind::Ack);
         if self.writer.cancel(doomed, payloads) && self.state == State::Open {
             let sent = self.writer.sent();
             self.cancelled = Some((self.reads_cancelled().unwrap_or(sent), sent));

@@ -1,6 +1,6 @@
 //! A frame on its way out, and where its bytes lie.
 
-use super::frame::{HEADER_BYTES, Header};
+use super::wire::WireHeader;
 
 /// Finds the bytes of queued frames, whose payloads are tokens of type `P`.
 pub trait Payloads<P> {
@@ -21,7 +21,7 @@ pub enum Body<P> {
 
 #[derive(Debug)]
 pub(super) struct Frame<P> {
-    pub(super) header: Header,
+    pub(super) header: WireHeader,
     pub(super) body: Body<P>,
 }
 
@@ -35,8 +35,8 @@ impl<P: Copy> Frame<P> {
     ) -> impl Iterator<Item = &'a [u8]> {
         let total = self.header.frame_bytes();
         std::iter::from_fn(move || {
-            let run = match (skip.checked_sub(HEADER_BYTES), &self.body) {
-                (None, _) => &bytemuck::bytes_of(&self.header)[skip..],
+            let run = match (skip.checked_sub(self.header.header_bytes()), &self.body) {
+                (None, _) => &self.header.as_bytes()[skip..],
                 _ if skip == total => return None,
                 (Some(offset), Body::Lent(payload) | Body::Retained(payload)) => {
                     payloads.bytes(payload, offset)
@@ -53,7 +53,8 @@ impl<P: Copy> Frame<P> {
     pub(super) fn copy_payload(&mut self, payloads: &impl Payloads<P>) -> Option<P> {
         let payload = self.body.token()?;
         let mut bytes = Vec::with_capacity(self.header.len as usize);
-        self.pieces(HEADER_BYTES, payloads).for_each(|piece| bytes.extend_from_slice(piece));
+        self.pieces(self.header.header_bytes(), payloads)
+            .for_each(|piece| bytes.extend_from_slice(piece));
         self.body = Body::Owned(bytes);
         Some(payload)
     }

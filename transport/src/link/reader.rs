@@ -5,7 +5,10 @@
 
 use std::io;
 
-use super::frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES};
+use bytemuck::Zeroable;
+
+use super::frame::{Header, MAX_PAYLOAD_BYTES};
+use super::wire::{LONG_HEADER_BYTES, SHORT_HEADER_BYTES, WireHeader};
 use crate::connection::ByteStream;
 
 /// [`Sink::take`] gets multiples of this, which every built-in element size divides.
@@ -46,8 +49,9 @@ pub enum ReadError {
 /// The reading end of a link. It keeps its place in a frame while connections come and go.
 #[derive(Debug)]
 pub struct Reader<C> {
-    /// The current frame's header, or as much of it as `carried` says while there is no cursor.
+    /// The current frame's header. While there is no cursor, `carried` bytes of the next one are in `next`.
     header: Header,
+    next: WireHeader,
     cursor: Option<C>,
     /// How much of the payload the sink has.
     delivered: usize,
@@ -65,6 +69,7 @@ impl<C> Default for Reader<C> {
     fn default() -> Self {
         Self {
             header: Header::default(),
+            next: WireHeader::zeroed(),
             cursor: None,
             delivered: 0,
             granule: [0; GRANULE_BYTES],
@@ -92,9 +97,9 @@ impl<C> Reader<C> {
                 let left = self.header.len as usize - self.delivered;
                 // Reading the next header along with this payload saves a system call.
                 match sink.place(&self.header, cursor, self.delivered) {
-                    Some(place) if place.len() >= left => (&mut place[..left], HEADER_BYTES),
+                    Some(place) if place.len() >= left => (&mut place[..left], LONG_HEADER_BYTES),
                     Some(place) => (place, GLIMPSE_BYTES),
-                    None => (&mut [], left - self.carried + HEADER_BYTES),
+                    None => (&mut [], left - self.carried + LONG_HEADER_BYTES),
                 }
             }
         };
@@ -158,9 +163,12 @@ impl<C> Reader<C> {
         bytes: &[u8],
         sink: &mut impl Sink<Cursor = C>,
     ) -> Result<usize, String> {
-        let used = copy(&mut bytemuck::bytes_of_mut(&mut self.header)[self.carried..], bytes);
+        let end =
+            if self.carried < SHORT_HEADER_BYTES { SHORT_HEADER_BYTES } else { LONG_HEADER_BYTES };
+        let used = copy(&mut bytemuck::bytes_of_mut(&mut self.next)[self.carried..end], bytes);
         self.carried += used;
-        if self.carried == HEADER_BYTES {
+        if self.carried == self.next.header_bytes() {
+            self.header = self.next.decode();
             let len = self.header.len;
             if len as usize > MAX_PAYLOAD_BYTES {
                 return Err(format!(

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::frame::Header;
 use super::outgoing::{Frame, Payloads};
 use super::replay::{Copies, ReplayPool};
+use super::wire::WireHeader;
 
 /// A stretch of the stream that ends with a whole frame.
 #[derive(Debug)]
@@ -51,7 +51,7 @@ impl<P: Copy> Retained<P> {
 
     /// Passes over a frame that need not be kept. Nothing may be retained.
     #[inline]
-    pub(super) fn skip(&mut self, header: &Header) {
+    pub(super) fn skip(&mut self, header: &WireHeader) {
         self.end += header.frame_bytes() as u64;
         self.start = self.end;
     }

@@ -259,7 +259,7 @@ fn a_link_refuses_an_earlier_generation_and_counts_its_repairs() {
     assert!(!ends[0].link.attach(Box::new(stale), 2, false));
     let Traffic { rails, repairs } = ends[0].link.traffic().unwrap();
     assert_eq!((repairs, rails.len(), rails[0].is_up), (2, 1, true));
-    assert_eq!(rails[0].sent as usize, 3 * COUNT_BYTES + HEADER_BYTES + 100);
+    assert_eq!(rails[0].sent as usize, 3 * COUNT_BYTES + SHORT_HEADER_BYTES + 100);
 }
 
 #[test]
@@ -274,7 +274,9 @@ fn a_peer_that_breaks_the_rules_is_refused() {
     for (count, header, rule) in cases {
         let mut ends = [End::new(&[]), End::new(&[])];
         let pipe = connect(&mut ends, &[999], usize::MAX);
-        pipe.lock().unwrap().extend(count.to_le_bytes().iter().chain(bytemuck::bytes_of(&header)));
+        pipe.lock()
+            .unwrap()
+            .extend(count.to_le_bytes().iter().chain(WireHeader::new(&header).as_bytes()));
         ends[0].write();
         let Err(ReadError::Violation(why)) = ends[0].read().and_then(|_| ends[0].read()) else {
             panic!("it was accepted")

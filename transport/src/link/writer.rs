@@ -19,6 +19,7 @@ use super::frame::{Header, Kind};
 use super::outgoing::{Body, Frame, Payloads};
 use super::replay::ReplayPool;
 use super::retained::Retained;
+use super::wire::WireHeader;
 use crate::connection::ByteStream;
 
 /// The most pieces in one write.
@@ -78,7 +79,7 @@ impl<P> Default for Writer<P> {
 impl<P: Copy> Writer<P> {
     #[inline]
     pub fn push(&mut self, header: Header, body: Body<P>) {
-        self.queue.push_back(Frame { header, body });
+        self.queue.push_back(Frame { header: WireHeader::new(&header), body });
     }
 
     /// Makes sure that a frame will tell the peer how much has been read by the time that it is written.
@@ -256,7 +257,7 @@ impl<P: Copy> Writer<P> {
     /// the stream as a copy, and any other is dropped. Returns whether an adapter may still be reading one of them.
     pub fn cancel(
         &mut self,
-        doomed: impl Fn(&Header) -> bool,
+        doomed: impl Fn(&WireHeader) -> bool,
         payloads: &impl Payloads<P>,
     ) -> bool {
         for frame in self.retained.in_place().filter(|frame| doomed(&frame.header)) {

@@ -4,20 +4,14 @@
 //! their authenticated socket. Any process may connect to the name, but it is sent nothing, and is ignored unless
 //! it has the secret. Each step completes before the peer is told of it, so no system call here has to wait.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::OwnedFd;
 
-use nix::sys::resource::{Resource, getrlimit};
 use ringway_base::os;
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::connection::ShmConnection;
+use super::file::{self, Secret, address};
 use crate::negotiation::{Negotiation, SetupError};
 use crate::ring::PeerSocket;
 use crate::socket::Detached;
@@ -26,19 +20,24 @@ use crate::sys::Mapping;
 /// The total size of a rank's rings to the other ranks of its host, unless that makes each smaller than the
 /// minimum.
 const BUDGET_BYTES: usize = 2 << 20;
-const LEAST_RING_BYTES: usize = 64 << 10;
+const LEAST_RING_BYTES: usize = 4 << 10;
 const MOST_RING_BYTES: usize = 1 << 20;
+/// A rank's first links are likely to be its only ones, so they have a higher minimum.
+const FIRST_LINKS: usize = 16;
+const LEAST_FIRST_RING_BYTES: usize = 64 << 10;
 const BACKLOG: i32 = 64;
 
-pub(super) type Secret = [u8; 16];
-
-/// Sets up a connection to a rank of this host. `ranks` is the number of ranks on the host.
+/// Sets up a connection to a rank of this host. `ranks` is the number of ranks on the host, and `earlier` the number
+/// of such connections that this rank has set up before.
 pub async fn connect(
     negotiation: &mut Negotiation<'_>,
     ranks: usize,
+    earlier: usize,
 ) -> Result<ShmConnection, SetupError> {
-    let share =
-        (BUDGET_BYTES / ranks.saturating_sub(1).max(1)).clamp(LEAST_RING_BYTES, MOST_RING_BYTES);
+    let is_early = earlier < FIRST_LINKS;
+    let are_early = negotiation.swap(&is_early).await? && is_early;
+    let least = if are_early { LEAST_FIRST_RING_BYTES } else { LEAST_RING_BYTES };
+    let share = (BUDGET_BYTES / ranks.saturating_sub(1).max(1)).clamp(least, MOST_RING_BYTES);
     let (ring, first) = (1 << share.ilog2(), negotiation.me < negotiation.peer);
     let why = |error: io::Error| error.to_string();
     let (socket, mapping) = if first {
@@ -59,14 +58,7 @@ pub async fn connect(
 
 pub(super) fn create(ring: usize) -> io::Result<(OwnedFd, Mapping)> {
     let len = ShmConnection::bytes(ring);
-    // The limit on file sizes applies to a `memfd` too, and exceeding it raises `SIGXFSZ`.
-    if getrlimit(Resource::RLIMIT_FSIZE)?.0 < len as u64 {
-        return Err(io::Error::other(format!("`ulimit -f` does not allow {len} bytes")));
-    }
-    let file = fs::memfd_create("ringway", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    // Allocate every page now and seal the size: touching a page that is missing would raise `SIGBUS`.
-    fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    let file = file::create(len)?;
     let mapping = Mapping::shared(&file, len)?;
     Ok((file, mapping))
 }
@@ -81,11 +73,7 @@ fn listen() -> io::Result<((Socket, Secret), (Secret, Secret))> {
 fn give(file: &OwnedFd, name: Secret, secret: Secret) -> io::Result<Detached> {
     let socket = Detached::new(open()?);
     socket.socket.connect(&address(name)?)?;
-    let (files, mut room) =
-        ([file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut attached = SendAncillaryBuffer::new(&mut room);
-    attached.push(SendAncillaryMessage::ScmRights(&files));
-    net::sendmsg(&socket, &[IoSlice::new(&secret)], &mut attached, SendFlags::NOSIGNAL)?;
+    file::send(&socket, file, secret)?;
     Ok(socket)
 }
 
@@ -93,33 +81,15 @@ fn take(listener: &Socket, secret: Secret, ring: usize) -> io::Result<(Detached,
     for _ in 0..=BACKLOG {
         let socket = Detached::new(listener.accept()?.0);
         socket.socket.set_nonblocking(true)?;
-        let (mut said, mut room) =
-            (Secret::default(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut attached = RecvAncillaryBuffer::new(&mut room);
-        let parts = &mut [IoSliceMut::new(&mut said)];
-        let _ = net::recvmsg(&socket, parts, &mut attached, RecvFlags::CMSG_CLOEXEC);
-        let file = attached.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        let Some(file) = file.filter(|_| said == secret) else { continue };
-        let len = ShmConnection::bytes(ring);
-        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
-            || fs::fstat(&file)?.st_size != len as i64
-        {
-            return Err(io::Error::other("the peer's memory is not sealed at the right size"));
+        if let Some(file) = file::receive(&socket, secret) {
+            return Ok((socket, file::map(&file, ShmConnection::bytes(ring))?));
         }
-        return Ok((socket, Mapping::shared(&file, len)?));
     }
     Err(io::Error::other("only strangers connected"))
 }
 
 fn open() -> io::Result<Socket> {
     Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)
-}
-
-pub(super) fn address(name: Secret) -> io::Result<SockAddr> {
-    SockAddr::unix(format!("\0ringway-{:032x}", u128::from_le_bytes(name)))
 }
 
 #[test]
@@ -131,5 +101,8 @@ fn a_stranger_who_connects_first_is_passed_over_and_given_nothing() {
     let (_, taken) = take(&listener, secret, LEAST_RING_BYTES).unwrap();
     mapping.word(0).store(7, std::sync::atomic::Ordering::SeqCst);
     assert_eq!(taken.word(0).load(std::sync::atomic::Ordering::SeqCst), 7);
-    assert_eq!(net::recv(&stranger, &mut [0], RecvFlags::empty()).unwrap().0, 0);
+    assert_eq!(
+        rustix::net::recv(&stranger, &mut [0], rustix::net::RecvFlags::empty()).unwrap().0,
+        0
+    );
 }

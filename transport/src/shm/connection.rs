@@ -100,7 +100,7 @@ impl PathInfo for ShmConnection {
     }
 
     fn path(&self) -> &str {
-        "shared memory"
+        super::file::PATH
     }
 }
 

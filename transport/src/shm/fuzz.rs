@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering;
 
 use socket2::{Domain, Socket, Type};
 
-use super::connect::{Secret, address, create};
+use super::connect::create;
 use super::connection::ShmConnection;
+use super::file::{Secret, address};
 use super::queue::LINE_BYTES;
 use crate::connection::Connection;
 use crate::negotiation::{Negotiation, SetupError};
@@ -46,6 +47,7 @@ impl Pair {
 
 /// Exchanges the messages of [`connect`](super::connect()). It does not connect to the name that the peer gives.
 pub async fn negotiate(negotiation: &mut Negotiation<'_>) -> Result<(), SetupError> {
+    negotiation.swap(&true).await?;
     let ((), (name, _)) = negotiation.offer(Ok(((), <(Secret, Secret)>::default()))).await?;
     assert!(
         address(name)?.as_abstract_namespace().is_some_and(|name| name.starts_with(b"ringway-"))

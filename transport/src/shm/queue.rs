@@ -54,11 +54,16 @@ pub(super) struct Reader {
 
 /// The offset of a record's bytes within the record. A long record's is such that a frame's payload is aligned.
 fn lead(len: usize) -> usize {
-    if len <= 2 * LINE_BYTES - 8 { 8 } else { 32 }
+    if len <= 2 * LINE_BYTES - 8 { 8 } else { LINE_BYTES }
 }
 
 fn span(len: usize) -> usize {
     (lead(len) + len).next_multiple_of(LINE_BYTES)
+}
+
+/// The length of the longest record that spans `room`, which is a whole number of lines.
+fn capacity(room: usize) -> usize {
+    room - lead(room - 8)
 }
 
 /// `ring` is a power of two.
@@ -84,7 +89,7 @@ impl Writer {
         }
         let start = offset(self.head, self.ring);
         let most = (self.ring / RECORDS).min(self.ring - start);
-        let len = if span(wanted) <= most { wanted } else { most - 32 };
+        let len = if span(wanted) <= most { wanted } else { capacity(most) };
         let first = CONTROL_BYTES + start + lead(len);
         memory.fill(first..first + len, write);
         self.head += span(len) as u64;

@@ -53,10 +53,11 @@ impl Mapping {
     /// The word at `offset`, which is a multiple of its size.
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset.is_multiple_of(8));
+        debug_assert!(offset.is_multiple_of(8));
+        assert!(offset / 8 < self.0.len() / 8);
         // SAFETY: it is mapped and aligned, and any bits are a value. Whoever borrows bytes sees to it that
         // nothing stores into them meanwhile.
-        unsafe { self.part(offset..offset + 8).cast().as_ref() }
+        unsafe { self.0.cast::<AtomicU64>().add(offset / 8).as_ref() }
     }
 
     pub(crate) fn addresses(&self) -> Range<usize> {
@@ -67,6 +68,7 @@ impl Mapping {
     /// # Safety
     ///
     /// Nothing writes these bytes while they are borrowed.
+    #[inline]
     pub(crate) unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: they are mapped, and the caller vouches for the rest.
         unsafe { self.part(range).as_ref() }
@@ -75,6 +77,7 @@ impl Mapping {
     /// # Safety
     ///
     /// Nothing else reads or writes these bytes while they are borrowed.
+    #[inline]
     pub(crate) unsafe fn bytes_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: as above.
         unsafe { self.part(range).as_mut() }

@@ -3,8 +3,8 @@
 use half::f16;
 
 use super::reference::encode;
-use super::{every_pair, last_of, to_bytes, versions};
-use crate::kernel::{Kernel, ReduceOp, Scalar, Weights};
+use super::{Weights, every_pair, last_of, reduce_two, to_bytes, versions};
+use crate::kernel::{Kernel, ReduceOp, Scalar};
 
 /// Where to split a run of ranks into two operands.
 type Order = fn(usize) -> usize;
@@ -93,14 +93,14 @@ fn codes_count_from_one() {
 #[should_panic(expected = "operands differ in length")]
 fn unequal_lengths_are_not_truncated() {
     let kernel = Kernel::new(Scalar::U8, ReduceOp::Sum).unwrap();
-    kernel.reduce(&mut [0; 4], Some(&[0; 3]), &[0; 4], last_of(2));
+    reduce_two(kernel, &mut [0; 4], Some(&[0; 3]), &[0; 4], last_of(2));
 }
 
 #[test]
 #[should_panic(expected = "operands end within an element")]
 fn part_of_an_element_is_not_reduced() {
     let kernel = Kernel::new(Scalar::U32, ReduceOp::Xor).unwrap();
-    kernel.reduce(&mut [0; 6], None, &[0; 6], last_of(2));
+    reduce_two(kernel, &mut [0; 6], None, &[0; 6], last_of(2));
 }
 
 fn average_f16(values: &[f32], order: Order) -> f32 {
@@ -128,6 +128,6 @@ fn partial(kernel: Kernel, values: &[u64], ranks: u32, order: Order) -> Vec<u8> 
     let (mine, theirs) = values.split_at(order(values.len()));
     let weights = Weights { mine: mine.len() as u32, theirs: theirs.len() as u32, ranks };
     let mut out = partial(kernel, mine, ranks, order);
-    kernel.reduce(&mut out, None, &partial(kernel, theirs, ranks, order), weights);
+    reduce_two(kernel, &mut out, None, &partial(kernel, theirs, ranks, order), weights);
     out
 }

@@ -1,10 +1,30 @@
 //! The compiler vectorises only optimised builds, so run these with `--release` as well.
 
 mod cases;
+mod many;
 mod properties;
 mod reference;
 
-use super::{Kernel, ReduceOp, Scalar, Weights};
+use super::{Kernel, Operand, ReduceOp, Scalar};
+
+/// How many ranks' contributions each of two operands holds, and the size of the group.
+#[derive(Clone, Copy, Debug)]
+struct Weights {
+    mine: u32,
+    theirs: u32,
+    ranks: u32,
+}
+
+fn reduce_two(
+    kernel: Kernel,
+    out: &mut [u8],
+    mine: Option<&[u8]>,
+    theirs: &[u8],
+    weights: Weights,
+) {
+    let operands = [(mine, weights.mine), (Some(theirs), weights.theirs)];
+    kernel.reduce(out, &operands.map(|(bytes, weight)| Operand { bytes, weight }), weights.ranks);
+}
 
 /// The portable kernel, and the AVX2 one where the CPU has it.
 fn versions(kernel: Kernel) -> Vec<Kernel> {

@@ -7,9 +7,9 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
 use super::reference::{self, encode, mask};
-use super::{every_pair, last_of, to_bytes, versions};
+use super::{Weights, every_pair, last_of, reduce_two, to_bytes, versions};
 use crate::kernel::float16::{f16_to_f32, f32_to_f16};
-use crate::kernel::{IntegerMean, Kernel, ReduceOp, Scalar, Weights};
+use crate::kernel::{IntegerMean, Kernel, ReduceOp, Scalar};
 
 const MOST_RANKS: u32 = 1 << 20;
 const LINE_BYTES: usize = 64;
@@ -75,7 +75,7 @@ fn integer_averages_are_exact_at_the_extremes_and_on_both_sides_of_a_multiple() 
         // One rank holds the first of a pair, and all others the second.
         let (mut totals, others) = (wide(bytes(&|(a, _)| a)), wide(bytes(&|(_, b)| b)));
         for ranks in 2..=ringway_base::MAX_WORLD {
-            kernel.reduce(&mut totals, None, &others, last_of(ranks));
+            reduce_two(kernel, &mut totals, None, &others, last_of(ranks));
             let expected = bytes(&|(a, b)| (a + b * i128::from(ranks - 1)) / i128::from(ranks));
             let mut means = vec![0; expected.len()];
             mean.divide(&mut means, &totals, ranks);
@@ -128,7 +128,7 @@ fn check(kernel: Kernel, elements: &[(u64, u64)], weights: Weights, offsets: [us
                     out.bytes().fill(0xa5);
                 }
                 let mine = (!in_place).then_some(&*mine.bytes());
-                version.reduce(out.bytes(), mine, theirs.bytes(), weights);
+                reduce_two(version, out.bytes(), mine, theirs.bytes(), weights);
                 if let Some(byte) = out.bytes().iter().zip(&expected).position(|(x, y)| x != y) {
                     let index = byte / scalar.size();
                     let got = &out.bytes()[index * scalar.size()..][..scalar.size()];

@@ -2,7 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::kernel::{ReduceOp, Scalar, Weights};
+use super::Weights;
+use crate::kernel::{ReduceOp, Scalar};
 
 /// Elements travel through the tests as their bits, in the low end of a `u64`.
 pub(super) fn reduce(scalar: Scalar, operation: ReduceOp, a: u64, b: u64, w: Weights) -> u64 {
@@ -19,7 +20,7 @@ pub(super) fn mask(scalar: Scalar) -> u64 {
     if scalar == Scalar::Bool { 1 } else { u64::MAX >> (64 - 8 * scalar.size()) }
 }
 
-fn decode(scalar: Scalar, bits: u64) -> f64 {
+pub(super) fn decode(scalar: Scalar, bits: u64) -> f64 {
     match scalar {
         Scalar::F64 => f64::from_bits(bits),
         Scalar::F32 => f32::from_bits(bits as u32).into(),

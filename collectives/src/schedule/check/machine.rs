@@ -1,7 +1,7 @@
 //! Runs schedules round by round, with no buffering: a message moves only while both of its ends
 //! are in the current rounds of their ranks.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -100,6 +100,13 @@ impl<'a> Machine<'a> {
     }
 
     fn deliver(&mut self, send: Posted<'a>, receive: Posted<'a>) -> Result<(), Violation> {
+        if send.step.lane != receive.step.lane {
+            return Err(self.violation(
+                receive.rank,
+                first_block(receive.step),
+                Fault::WrongLane { peer: send.rank },
+            ));
+        }
         let (mut sent, mut expected) = (blocks(send.step), blocks(receive.step));
         loop {
             let block = match (sent.next(), expected.next()) {
@@ -126,7 +133,13 @@ impl<'a> Machine<'a> {
     fn end_round(&mut self, rank: u32) -> Result<(), Violation> {
         let state = &mut self.ranks[rank as usize];
         let arrived = std::mem::take(&mut state.arrived);
-        for (step, message) in state.schedule.round(state.round).zip(arrived) {
+        let (inputs, others): (Vec<_>, Vec<_>) = state
+            .schedule
+            .round(state.round)
+            .zip(arrived)
+            .partition(|(step, _)| step.action == Action::FanIn);
+        self.fan_in(rank, inputs)?;
+        for (step, message) in others {
             let weighed = step
                 .runs
                 .iter()
@@ -135,12 +148,38 @@ impl<'a> Machine<'a> {
                 let value = match step.action {
                     Action::Reduce(order) => self.reduce(rank, block, order, theirs, weight)?,
                     Action::Receive => theirs,
-                    Action::Send => unreachable!("nothing arrives for a send"),
+                    Action::Send | Action::FanIn => unreachable!("nothing is left for it"),
                 };
                 self.ranks[rank as usize].held[block as usize] = Some(value);
             }
         }
         self.ranks[rank as usize].round += 1;
+        Ok(())
+    }
+
+    fn fan_in(
+        &mut self,
+        rank: u32,
+        inputs: Vec<(Step<'_>, Vec<Expression>)>,
+    ) -> Result<(), Violation> {
+        let mut operands = BTreeMap::<u32, BTreeMap<u32, Expression>>::new();
+        for (step, message) in inputs {
+            let weights = step.runs.iter().flat_map(|run| run.blocks.clone().map(|_| run.weight));
+            for ((block, stated), theirs) in blocks(step).zip(weights).zip(message) {
+                let actual = self.expressions.weight(theirs);
+                if stated != actual {
+                    return Err(self.violation(rank, block, Fault::WrongWeight { stated, actual }));
+                }
+                operands
+                    .entry(block)
+                    .or_default()
+                    .extend([(step.peer, theirs), (rank, self.require(rank, block)?)]);
+            }
+        }
+        for (block, operands) in operands {
+            let combine = |left, right| self.expressions.reduce(Order::MineFirst, left, right);
+            self.ranks[rank as usize].held[block as usize] = operands.into_values().reduce(combine);
+        }
         Ok(())
     }
 

@@ -148,6 +148,10 @@ pub enum Fault {
         sent: Option<u32>,
         expected: Option<u32>,
     },
+    /// This receive and its send differ in their lanes.
+    WrongLane {
+        peer: u32,
+    },
     /// The block is sent, reduced or owed, but the rank does not have it.
     NotHeld,
     WrongWeight {

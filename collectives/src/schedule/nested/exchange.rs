@@ -13,14 +13,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Hierarchy, LEVELS, subtrees};
-use crate::schedule::circulant::far_halves;
-use crate::schedule::{Action, Order, Run, Schedule};
+use super::rounds::{self, Handover, Moves};
+use super::{Hierarchy, LEVELS};
+use crate::schedule::{Action, Lane, Order, REDUCING, Run, SPREADING, Schedule};
 
 /// An allreduce of a whole buffer, which is shared between `hierarchy` and its complement if it has one.
-pub(in crate::schedule) fn all_reduce(hierarchy: &Hierarchy, rank: u32) -> Schedule {
+pub(in crate::schedule) fn all_reduce(hierarchy: &Hierarchy, rank: u32, fans_in: bool) -> Schedule {
     let through = |hierarchy| {
-        let exchange = Exchange::of_buffer(hierarchy, rank);
+        let exchange = Exchange::of_buffer(hierarchy, rank, fans_in);
         let mut schedule = Schedule::new(exchange.blocks());
         exchange.reduce_scatter(&mut schedule);
         exchange.all_gather(&mut schedule);
@@ -32,31 +32,44 @@ pub(in crate::schedule) fn all_reduce(hierarchy: &Hierarchy, rank: u32) -> Sched
     }
 }
 
+/// A reduce-scatter of a whole buffer that fans in, after which each block goes straight to `root`.
+pub(in crate::schedule) fn reduce(hierarchy: &Hierarchy, rank: u32, root: u32) -> Schedule {
+    let exchange = Exchange::of_buffer(hierarchy, rank, true);
+    let mut schedule = Schedule::new(exchange.blocks());
+    exchange.reduce_scatter(&mut schedule);
+    let mut held = BTreeMap::<u32, Vec<Run>>::new();
+    for block in 0..exchange.blocks() {
+        held.entry(exchange.holder(LEVELS, 0, block)).or_default().push(Run::single(block));
+    }
+    for (holder, runs) in held.into_iter().filter(|&(holder, _)| holder != root) {
+        if rank == root {
+            schedule.push(Action::Receive, holder, runs);
+        } else if rank == holder {
+            schedule.push(Action::Send, root, runs);
+        }
+    }
+    schedule.end_round();
+    schedule
+}
+
 /// One rank's part.
 pub(in crate::schedule) struct Exchange<'a> {
     hierarchy: &'a Hierarchy,
     rank: u32,
     /// Where blocks are not the ranks' own, how often each level's dealing repeats.
     periods: Option<[u32; LEVELS]>,
-}
-
-/// Blocks that one unit hands another in a reduce-scatter.
-struct Handover {
-    /// The unit at the other end.
-    unit: u32,
-    sends: bool,
-    /// The units to which the blocks were dealt, each with the number of ranks that an arriving block holds.
-    dealt: Vec<(u32, u32)>,
+    /// Whether as many values as possible meet in each reduction.
+    fans_in: bool,
 }
 
 impl<'a> Exchange<'a> {
     /// For blocks that each belong to a rank.
-    pub fn of_ranks(hierarchy: &'a Hierarchy, rank: u32) -> Self {
-        Self { hierarchy, rank, periods: None }
+    pub fn of_ranks(hierarchy: &'a Hierarchy, rank: u32, fans_in: bool) -> Self {
+        Self { hierarchy, rank, periods: None, fans_in }
     }
 
     /// For a buffer that is cut so that the top level's units get equal shares, and the others' nearly so.
-    fn of_buffer(hierarchy: &'a Hierarchy, rank: u32) -> Self {
+    fn of_buffer(hierarchy: &'a Hierarchy, rank: u32, fans_in: bool) -> Self {
         let mut widths = hierarchy.widths();
         let top = widths.iter().rposition(|&width| width > 1).unwrap_or(0);
         if hierarchy.is_bridged() {
@@ -68,7 +81,7 @@ impl<'a> Exchange<'a> {
             widths[..top].iter_mut().max().into_iter().for_each(|width| *width = width.div_ceil(2));
         }
         let periods = std::array::from_fn(|level| widths[level..].iter().product());
-        Self { hierarchy, rank, periods: Some(periods) }
+        Self { hierarchy, rank, periods: Some(periods), fans_in }
     }
 
     pub fn blocks(&self) -> u32 {
@@ -103,7 +116,19 @@ impl<'a> Exchange<'a> {
             held.entry(self.deal(level, &units, block)).or_default().push(block);
         }
         for round in rounds {
+            let arrivals = round.iter().filter(|handover| !handover.sends).count();
+            let is_shared = self.is_shared(level);
             for Handover { unit, sends, dealt } in round {
+                let (from, to) = if sends { (own, unit) } else { (unit, own) };
+                let count = units.len() as u32;
+                let lane = is_shared.then(|| match backwards {
+                    true => Lane::common(SPREADING),
+                    false => Lane {
+                        stage: REDUCING,
+                        index: (to + count - from) % count - 1,
+                        count: count - 1,
+                    },
+                });
                 let mut messages = BTreeMap::<u32, BTreeMap<u32, u32>>::new();
                 for (owner, weight) in dealt {
                     for &block in held.get(&owner).into_iter().flatten() {
@@ -114,11 +139,12 @@ impl<'a> Exchange<'a> {
                 let action = match (sends, backwards) {
                     (true, false) | (false, true) => Action::Send,
                     (true, true) => Action::Receive,
+                    (false, false) if is_shared || arrivals > 1 => Action::FanIn,
                     (false, false) => Action::Reduce(Order::MineFirst),
                 };
                 for (peer, blocks) in messages {
                     let run = |(block, weight)| Run::single(block).weighing(weight);
-                    schedule.push(action, peer, blocks.into_iter().map(run));
+                    schedule.push_in(lane, action, peer, blocks.into_iter().map(run));
                 }
             }
             schedule.end_round();
@@ -153,74 +179,25 @@ impl<'a> Exchange<'a> {
         self.hierarchy.ranks[(0..level).rev().fold(unit, below) as usize]
     }
 
+    fn is_shared(&self, level: usize) -> bool {
+        level == 0 && self.hierarchy.slot_bytes.is_some()
+    }
+
     /// The reduce-scatter among the units of a level, for this rank's.
     fn rounds(&self, level: usize) -> Vec<Vec<Handover>> {
         let (own, units) = self.hierarchy.place(level, self.rank);
         let weight = |unit: u32| self.hierarchy.positions_of(level, unit).len() as u32;
-        match self.hierarchy.bridges.as_ref().filter(|_| level == LEVELS - 1) {
-            Some(parents) => along_bridges(parents, own, weight),
-            None => {
-                let is_ring = self.hierarchy.is_ring(level, units.len() as u32);
-                round_a_circle(units, own, weight, is_ring)
-            }
+        if let Some(parents) = self.hierarchy.bridges.as_ref().filter(|_| level == LEVELS - 1) {
+            return rounds::along_bridges(parents, own, weight, self.fans_in);
         }
+        let count = units.len() as u32;
+        let moves = match self.fans_in {
+            _ if self.is_shared(level) => Moves::by_radix(count, count),
+            true if self.hierarchy.is_cabled && level == 1 => Moves::from_both_sides(count),
+            true => Moves::by_radix(count, rounds::radix_rounds(count).0),
+            false if self.hierarchy.is_ring(level, count) => Moves::round_a_ring(count),
+            false => Moves::by_radix(count, 2),
+        };
+        moves.handovers(units, own, weight)
     }
-}
-
-/// In each round a unit hands those at some distances ahead of its own to the unit `skip` ahead.
-fn round_a_circle(
-    units: Range<u32>,
-    own: u32,
-    weight: impl Fn(u32) -> u32,
-    is_ring: bool,
-) -> Vec<Vec<Handover>> {
-    let count = units.len() as u32;
-    let ahead = |distance: u32| units.start + (own - units.start + distance) % count;
-    let steps: Vec<_> = match is_ring {
-        true => (1..count).rev().map(|distance| (1, distance..distance + 1)).collect(),
-        false => far_halves(count).map(|far| (far.start, far)).collect(),
-    };
-    // By distance, how far behind its holder the units are whose contributions a block has.
-    let mut contributors = vec![vec![0]; count as usize];
-    let round = |(skip, distances): (u32, Range<u32>)| {
-        let given = distances.clone().map(|distance| (ahead(distance), 0)).collect();
-        let taken = distances.map(|distance| {
-            let mut arriving = std::mem::take(&mut contributors[distance as usize]);
-            arriving.iter_mut().for_each(|behind| *behind += skip);
-            let ranks = arriving.iter().map(|behind| weight(ahead(count - behind))).sum();
-            contributors[(distance - skip) as usize].extend(arriving);
-            (ahead(distance - skip), ranks)
-        });
-        vec![
-            Handover { unit: ahead(skip), sends: true, dealt: given },
-            Handover { unit: ahead(count - skip), sends: false, dealt: taken.collect() },
-        ]
-    };
-    steps.into_iter().map(round).collect()
-}
-
-/// Blocks go up the tree until their island is below, and then down to it.
-fn along_bridges(parents: &[u32], own: u32, weight: impl Fn(u32) -> u32) -> Vec<Vec<Handover>> {
-    let (islands, totals) = (0..parents.len() as u32, subtrees(parents, &weight));
-    let all: u32 = islands.clone().map(weight).sum();
-    let up = |island: &u32| Some(parents[*island as usize]).filter(|parent| parent != island);
-    // An edge goes by the island at its lower end.
-    let mut edges: Vec<_> = islands
-        .clone()
-        .filter(|lower| up(lower).is_some_and(|upper| own == *lower || own == upper))
-        .collect();
-    edges.sort_by_key(|&lower| (totals[lower as usize].1, lower));
-    let cross = |lower: u32, upwards: bool| {
-        let is_below =
-            |island: &u32| std::iter::successors(Some(*island), up).any(|one| one == lower);
-        let ranks = if upwards { totals[lower as usize].0 } else { all - totals[lower as usize].0 };
-        let dealt = islands
-            .clone()
-            .filter(|island| is_below(island) != upwards)
-            .map(|island| (island, ranks));
-        let unit = if own == lower { parents[lower as usize] } else { lower };
-        vec![Handover { unit, sends: (own == lower) == upwards, dealt: dealt.collect() }]
-    };
-    let rising = edges.iter().map(|&lower| cross(lower, true));
-    rising.chain(edges.iter().rev().map(|&lower| cross(lower, false))).collect()
 }

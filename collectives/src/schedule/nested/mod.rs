@@ -5,19 +5,25 @@
 
 mod cycle;
 mod exchange;
+mod rounds;
 #[cfg(test)]
 mod tests;
 mod trees;
 
 use std::ops::Range;
 
-pub(super) use exchange::{Exchange, all_reduce};
+pub(super) use exchange::{Exchange, all_reduce, reduce};
+pub(crate) use rounds::radix_rounds;
 pub(super) use trees::{all_reduce_by_leaders, chain, leaders};
+
+use super::{Algorithm, Collective};
 
 /// Within a host, within an island, and across islands.
 const LEVELS: usize = 3;
 /// Up to this many units go round a ring, which no unevenness can unbalance. More take fewer rounds.
 const MOST_IN_A_RING: u32 = 8;
+/// Up to this many ranks of a host get lanes of a few KiB each.
+const MOST_RANKS_IN_LANES: u32 = 32;
 /// The most hosts whose cables are followed.
 const MAX_CABLED_HOSTS: u32 = 1024;
 
@@ -35,6 +41,8 @@ pub struct Hierarchy {
     bridges: Option<Vec<u32>>,
     /// Whether it follows cables, so that hosts which it does not put side by side may have only a slow path.
     is_cabled: bool,
+    /// The least that a slot holds, if the ranks of each host share a region of memory.
+    slot_bytes: Option<usize>,
     /// Another arrangement of the same ranks, which loads what this one leaves idle. An allreduce gives it one part of
     /// the buffer for every so many parts that this one gets.
     complement: Option<(Box<Self>, u32)>,
@@ -62,8 +70,16 @@ impl Hierarchy {
                 .flat_map(|(unit, members)| members.clone().map(move |_| unit))
                 .collect()
         });
-        let plain =
-            Self { ranks, positions, levels, above, bridges, is_cabled: false, complement: None };
+        let plain = Self {
+            ranks,
+            positions,
+            levels,
+            above,
+            bridges,
+            is_cabled: false,
+            slot_bytes: None,
+            complement: None,
+        };
         Self { complement: plain.straight_to_the_gateway(), ..plain }
     }
 
@@ -118,6 +134,76 @@ impl Hierarchy {
         Self::new(&vec![(0, 0); ranks as usize], |_, _| true)
     }
 
+    /// The same, where the ranks of each host share a region of memory with slots of at least `slot_bytes`.
+    #[must_use]
+    pub fn sharing_memory(self, slot_bytes: usize) -> Self {
+        let complement = self
+            .complement
+            .map(|(other, parts)| (Box::new(other.sharing_memory(slot_bytes)), parts));
+        Self { slot_bytes: Some(slot_bytes), complement, ..self }
+    }
+
+    /// The size of a slot, if all ranks are on one host and share its region.
+    pub(crate) fn slot_bytes_of_all(&self) -> Option<usize> {
+        self.slot_bytes.filter(|_| self.hosts() == 1)
+    }
+
+    /// Whether all ranks are on one host and share its region.
+    pub fn is_one_region(&self) -> bool {
+        self.slot_bytes_of_all().is_some()
+    }
+
+    /// Whether two ranks have the same region.
+    pub(crate) fn share_memory(&self, a: u32, b: u32) -> bool {
+        self.slot_bytes.is_some() && self.place(1, a).0 == self.place(1, b).0
+    }
+
+    /// Whether an algorithm that follows the hierarchy runs in the hosts' regions, and not over links within them.
+    pub(crate) fn uses_regions(&self, collective: Collective, algorithm: Algorithm) -> bool {
+        let has_lanes = collective.reduces() && algorithm != Algorithm::Leaders;
+        self.slot_bytes.is_some()
+            && match algorithm {
+                // A chain spreads the work over a host's ranks, where the region would leave it all to one.
+                Algorithm::Nested if collective == Collective::Reduce => false,
+                // Only so are a large host's values rounded once without being widened.
+                Algorithm::Radix if self.hosts() == 1 => true,
+                _ => !has_lanes || !self.has_short_lanes(),
+            }
+    }
+
+    /// Whether a host has so many ranks that finding and releasing a lane takes longer than reducing it.
+    pub(crate) fn has_short_lanes(&self) -> bool {
+        self.widths()[0] > MOST_RANKS_IN_LANES
+    }
+
+    /// The same hierarchy, for a schedule that takes the links.
+    pub(super) fn without_regions(&self) -> Self {
+        let complement = self
+            .complement
+            .as_ref()
+            .map(|(other, parts)| (Box::new(other.without_regions()), *parts));
+        Self { slot_bytes: None, complement, ..self.clone() }
+    }
+
+    /// The most reductions, and so roundings, that a block meets under [`Algorithm::Radix`].
+    pub(crate) fn most_roundings(&self, collective: Collective) -> u32 {
+        let [ranks, hosts, islands] = self.widths();
+        let rounds = |units| radix_rounds(units).1;
+        let within_hosts = if self.uses_regions(collective, Algorithm::Radix) {
+            u32::from(ranks > 1)
+        } else {
+            rounds(ranks)
+        };
+        let within_islands = if self.is_cabled { hosts / 2 } else { rounds(hosts) };
+        let across_islands = self.bridges.as_ref().map_or(rounds(islands), |parents| {
+            let height =
+                subtrees(parents, |_| 1).iter().map(|&(_, height)| height).max().unwrap_or(0);
+            // A rank's own block goes on down the tree from the centre.
+            if collective == Collective::ReduceScatter { 2 * height } else { height }
+        });
+        within_hosts + within_islands + across_islands
+    }
+
     /// How many ranks there are.
     pub fn size(&self) -> u32 {
         self.ranks.len() as u32
@@ -167,7 +253,11 @@ impl Hierarchy {
     /// Numbers that determine it.
     pub(crate) fn words(&self) -> impl Iterator<Item = u32> {
         let lists = [&self.ranks].into_iter().chain(&self.above).chain(&self.bridges);
-        lists.flatten().copied().chain([self.is_cabled.into()])
+        lists
+            .flatten()
+            .copied()
+            .chain([self.is_cabled.into()])
+            .chain(self.slot_bytes.map(|bytes| bytes as u32))
     }
 
     /// The positions in a unit that is joined at `level`.

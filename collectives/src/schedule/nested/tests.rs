@@ -42,9 +42,10 @@ proptest! {
     })]
 
     #[test]
-    fn every_schedule_is_right_on_any_hierarchy(places in places(), gaps: Option<u64>, root: u32) {
+    fn every_schedule_is_right_on_any_hierarchy(places in places(), gaps: Option<u64>, root: u32, shares: bool) {
         let joined = |a: u32, b: u32| gaps.is_none_or(|gaps| gaps >> ((a * b + a + b) % 64) & 1 == 1);
         let (hierarchy, size) = (Hierarchy::new(&places, joined), places.len() as u32);
+        let hierarchy = if shares { hierarchy.sharing_memory(64) } else { hierarchy };
         for collective in Collective::ALL {
             for &algorithm in collective.algorithms().iter().filter(|one| one.follows_the_hierarchy()) {
                 let all = schedules(collective, algorithm, &hierarchy, root % size);
@@ -62,12 +63,14 @@ proptest! {
         let units = std::collections::BTreeSet::from_iter((0..places.len()).map(unit));
         let of = |collective| schedules(collective, Algorithm::Nested, &hierarchy, root % size);
         let (k, all_reduce) = (units.len() as u32, of(Collective::AllReduce));
+        let by_radix = schedules(Collective::AllReduce, Algorithm::Radix, &hierarchy, 0);
         let (all_gather, reduce_scatter) = (of(Collective::AllGather), of(Collective::ReduceScatter));
         let (broadcast, reduce) = (of(Collective::Broadcast), of(Collective::Reduce));
         for one in units {
             let inside = |rank| unit(rank) == one;
             let others = (0..places.len()).filter(|&rank| !inside(rank)).count() as u32;
             prop_assert_eq!(crossing(&all_reduce, inside).map(|count| count * k), [2 * (k - 1) * all_reduce[0].blocks(); 2]);
+            prop_assert_eq!(crossing(&by_radix, inside), crossing(&all_reduce, inside));
             prop_assert_eq!((crossing(&all_gather, inside)[1], crossing(&reduce_scatter, inside)[0]), (others, others));
             prop_assert!([&broadcast, &reduce].iter().flat_map(|all| crossing(all, inside)).all(|count| count <= 1));
         }
@@ -98,7 +101,14 @@ fn islands_that_a_gateway_joins_need_no_relay() {
     let places = [(0, 0), (2, 1), (1, 2), (0, 3), (2, 4)];
     let hierarchy = Hierarchy::new(&places, |a, b| a == 1 || b == 1);
     for collective in Collective::ALL {
-        for &algorithm in collective.algorithms().iter().filter(|one| one.follows_the_hierarchy()) {
+        let is_chosen =
+            |one: &&Algorithm| (collective, **one) != (Collective::Reduce, Algorithm::Radix);
+        for &algorithm in collective
+            .algorithms()
+            .iter()
+            .filter(|one| one.follows_the_hierarchy())
+            .filter(is_chosen)
+        {
             for root in 0..5 {
                 for (schedule, (island, _)) in
                     schedules(collective, algorithm, &hierarchy, root).iter().zip(places)
@@ -130,10 +140,12 @@ fn a_gateway_and_its_hosts_send_equally_much() {
 /// Checks every nested collective, and that it crosses only cables. Returns the schedules of an allreduce.
 fn follow_cables(hosts: &[u32], is_cabled: impl Fn(u32, u32) -> bool) -> Vec<Schedule> {
     let hierarchy = Hierarchy::along_cables(hosts, &is_cabled);
-    for collective in
-        Collective::ALL.into_iter().filter(|one| one.algorithms().contains(&Algorithm::Nested))
-    {
-        let all = schedules(collective, Algorithm::Nested, &hierarchy, 1);
+    let nested =
+        Collective::ALL.into_iter().filter(|one| one.algorithms().contains(&Algorithm::Nested));
+    let by_radix =
+        [Collective::AllReduce, Collective::ReduceScatter].map(|one| (one, Algorithm::Radix));
+    for (collective, algorithm) in nested.map(|one| (one, Algorithm::Nested)).chain(by_radix) {
+        let all = schedules(collective, algorithm, &hierarchy, 1);
         assert_eq!(check(&all, &Contract::of(collective, hierarchy.size(), 1)), Ok(()));
         for (schedule, &host) in all.iter().zip(hosts) {
             let mut peers = steps(schedule).map(|(_, step)| hosts[step.peer as usize]);
@@ -176,4 +188,16 @@ fn racks_behind_a_gateway_cross_it_once_for_each_side() {
         Hierarchy::new(&[0, 1, 2, 3, 4, 5, 6].map(|n| (n, n)), |a, b| a * b == 0 || a % 2 == b % 2);
     let all = schedules(Collective::AllReduce, Algorithm::Nested, &hierarchy, 0);
     assert_eq!(crossing(&all, |rank| rank == 0), [2 * all[0].blocks(); 2]);
+}
+
+#[test]
+fn by_radix_64_ranks_reduce_in_two_rounds_and_send_the_least() {
+    for (each, rounds) in [(64, 1), (8, 2), (4, 2), (2, 2), (1, 2)] {
+        let places = Vec::from_iter((0..64).map(|rank| (0, rank / each)));
+        let hierarchy = Hierarchy::new(&places, |_, _| true).sharing_memory(64);
+        let all = schedules(Collective::AllReduce, Algorithm::Radix, &hierarchy, 0);
+        assert_eq!(check(&all, &Contract::of(Collective::AllReduce, 64, 0)), Ok(()));
+        assert!(all.iter().all(|schedule| schedule.rounds() == 2 * rounds), "{each} a host");
+        assert_eq!(crossing(&all, |rank| rank == 9), [2 * 63; 2]);
+    }
 }

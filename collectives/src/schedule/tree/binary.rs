@@ -36,7 +36,7 @@ impl Node {
             let tree = Tree { members, shift };
             let from_root = tree.edge_above(tree.top(), rank_of(tree.member_at(tree.top())));
             let Some(member) = circle.distance_from(root).checked_sub(1) else {
-                return Self { parent: None, children: vec![from_root] };
+                return Self { children: vec![from_root], ..Self::default() };
             };
             let mut node = tree.node(member, rank_of);
             node.parent.get_or_insert(Edge { peer: root, ..from_root });
@@ -57,6 +57,7 @@ impl Tree {
         let position = Circle::new(member, self.members).ahead(self.shift) + 1;
         let rank_at = |position| rank_of(self.member_at(position));
         Node {
+            sharers: Vec::new(),
             parent: self.parent(position).map(|parent| self.edge_above(position, rank_at(parent))),
             children: self.children(position).map(|at| self.edge_above(at, rank_at(at))).collect(),
         }

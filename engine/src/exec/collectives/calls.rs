@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::running::Running;
+use crate::memory::Memory;
 use crate::signature::Signature;
 
 /// How many calls before the oldest unfinished one are kept, to compare with a peer's.
@@ -18,19 +19,34 @@ pub struct Calls<M> {
     history: VecDeque<Signature>,
     /// Which of those were refused, and why.
     refusals: VecDeque<(u64, String)>,
+    /// A digest of the signatures of all calls.
+    digest: u64,
     last_ended: Option<Instant>,
     /// How many calls had completed when the group stopped.
     completed_at_stop: Option<u64>,
 }
 
-impl<M> Calls<M> {
+impl<M: Memory> Calls<M> {
     pub(super) fn new() -> Self {
         let (running, history, refusals) = Default::default();
-        Self { made: 0, running, history, refusals, last_ended: None, completed_at_stop: None }
+        Self {
+            made: 0,
+            running,
+            history,
+            refusals,
+            digest: 0,
+            last_ended: None,
+            completed_at_stop: None,
+        }
     }
 
     pub fn made(&self) -> u64 {
         self.made
+    }
+
+    #[inline]
+    pub(super) fn digest(&self) -> u64 {
+        self.digest
     }
 
     /// How many calls lie between the oldest unfinished one and the latest, both included.
@@ -71,21 +87,24 @@ impl<M> Calls<M> {
         self.refusals.iter().rfind(|(refused, _)| *refused == call).map(|(_, why)| &**why)
     }
 
-    /// Numbers a call, which is `running` unless it has ended at once. Returns its number from 1.
+    /// Numbers a call that is in progress.
     #[inline]
-    pub(super) fn push(&mut self, signature: Signature, running: Option<Running<M>>) -> u64 {
-        while self.history.len() >= HISTORY + self.running.len() {
-            self.history.pop_front();
-        }
-        if self.made == 0 {
-            self.history.reserve(2 * HISTORY);
-        }
-        self.history.push_back(signature);
-        if self.completed_at_stop.is_none() {
-            self.running.push_back(running);
-        }
-        self.made += 1;
-        self.made
+    pub(super) fn push(&mut self, running: Running<M>) {
+        self.number(running.signature(), running.digest());
+        self.running.push_back(Some(running));
+    }
+
+    /// Numbers a call that has succeeded while no other is in progress. Returns its number from 1.
+    #[inline]
+    pub(super) fn push_ended(&mut self, signature: Signature, digest: u64) -> u64 {
+        self.number(signature, digest)
+    }
+
+    /// The same for a call that will not run.
+    pub(super) fn push_skipped(&mut self, signature: Signature) -> u64 {
+        let number = self.number(signature, signature.chain(self.digest));
+        self.running.extend(self.completed_at_stop.is_none().then_some(None));
+        number
     }
 
     /// The same for a call whose arguments were wrong.
@@ -93,7 +112,17 @@ impl<M> Calls<M> {
         let forgotten = self.made - self.history.len() as u64;
         self.refusals.drain(..self.refusals.partition_point(|(call, _)| *call < forgotten));
         self.refusals.push_back((self.made, why.into()));
-        self.push(Signature::refused(), None)
+        self.push_skipped(Signature::refused())
+    }
+
+    #[inline]
+    fn number(&mut self, signature: Signature, digest: u64) -> u64 {
+        while self.history.len() >= HISTORY + self.running.len() {
+            self.history.pop_front();
+        }
+        self.history.push_back(signature);
+        (self.made, self.digest) = (self.made + 1, digest);
+        self.made
     }
 
     #[inline]

@@ -4,8 +4,12 @@
 //! Windows open strictly in order, as far as the limits here allow, and finish in any order.
 
 mod calls;
+mod chunks;
+mod fan_in;
 mod planner;
+mod polled;
 mod running;
+mod short_cut;
 mod window;
 
 use std::collections::VecDeque;
@@ -17,6 +21,7 @@ use ringway_collectives::layout::Side;
 use ringway_collectives::plan::{Step, Work};
 use ringway_collectives::schedule::Collective;
 use ringway_transport::link::{Fate, Header, Kind, Position};
+use ringway_transport::shm::region::Region;
 use running::Running;
 use window::{Ready, Window};
 
@@ -45,12 +50,32 @@ pub struct Collectives<M> {
     ready: Ready,
     /// Whether the next window to open waits for its memory.
     fetching: bool,
+    /// The ready steps that wait for the region, in order.
+    polled: Vec<(Position, u32)>,
+    /// Whether the group is in `Resources::polling`.
+    is_listed: bool,
+    /// Whether a call may have ended without a look at some peer's chunks.
+    has_uncompared: bool,
+    /// How many steps of the next call the short cut has done before giving up.
+    steps_done: u32,
 }
 
 impl<M: Memory> Collectives<M> {
     pub fn new() -> Self {
-        let (windows, spare, ready) = Default::default();
-        Self { planner: None, calls: Calls::new(), windows, spare, ready, fetching: false }
+        let (windows, spare, ready, fetching, polled, is_listed, has_uncompared, steps_done) =
+            Default::default();
+        Self {
+            planner: None,
+            calls: Calls::new(),
+            windows,
+            spare,
+            ready,
+            fetching,
+            polled,
+            is_listed,
+            has_uncompared,
+            steps_done,
+        }
     }
 
     pub fn join(&mut self, members: Members, shape: Shape) {
@@ -73,23 +98,32 @@ impl<M: Memory> Collectives<M> {
     /// Adds a call. Its first window opens in [`advance`](Self::advance).
     #[inline]
     pub fn submit(&mut self, id: OperationId, call: Call, memory: M, io: &mut Io<M>) -> Result {
-        let running = self.planner().prepare(id, call, memory, io.res);
-        self.calls.push(running.signature(), Some(running));
+        let digest = self.calls.digest();
+        let mut call = self.planner().prepare(id, call, memory, digest, io.res);
+        self.has_uncompared |= call.plan().stages > 0 && call.collective().has_root();
+        call.steps_done = std::mem::take(&mut self.steps_done);
+        self.calls.push(call);
         self.compare_held(io.flow)
+    }
+
+    /// Compares a call that has been refused with what the peers have sent for it.
+    pub fn compare_refused(&mut self, io: &Io<M>) -> Result {
+        self.has_uncompared = true;
+        self.compare_held(io.flow).and_then(|()| self.compare_published(io))
     }
 
     /// Numbers a call that will not run, and returns its number from 1.
     pub fn skip(&mut self, call: std::result::Result<&Call, &str>) -> u64 {
         let order = self.planner().members().order();
         match call {
-            Ok(call) => self.calls.push(Signature::of(call, order), None),
+            Ok(call) => self.calls.push_skipped(Signature::of(call, order)),
             Err(refusal) => self.calls.push_refused(refusal),
         }
     }
 
     /// Gives a deferred call its lengths and its memory.
     pub fn resume(&mut self, id: OperationId, call: Call, memory: M, io: &mut Io<M>) -> Result {
-        let resumed = self.planner().prepare(id, call, memory, io.res);
+        let resumed = self.planner().prepare(id, call, memory, 0, io.res);
         let number = self.calls.iter().find(|(_, call)| call.id() == id).map(|(number, _)| number);
         if let Some(running) = number.and_then(|number| self.calls.get_mut(number)) {
             running.resume(resumed);
@@ -148,8 +182,19 @@ impl<M: Memory> Collectives<M> {
         io.flow.hold(peer, *header, room);
         match self.ready_step(peer, header, io.flow)? {
             Some(_) => self.take_held(peer, (header.position, header.ordinal), io),
-            None => Ok(()),
+            None => {
+                self.ready.extend(self.ready_fan_in(peer, header));
+                Ok(())
+            }
         }
+    }
+
+    /// The fan-in that a held frame is an input of, if that waits for nothing but its inputs.
+    fn ready_fan_in(&self, peer: u32, header: &Header) -> Option<(Position, u32)> {
+        let (window, call) = self.window(header.position)?;
+        let input = call.step(call.plan().receiver(peer, header.ordinal)?);
+        (input.work == Work::Input && window.is_ready(input.leader))
+            .then_some((header.position, input.leader))
     }
 
     /// Notes what has become of a frame that a step sends.
@@ -209,21 +254,38 @@ impl<M: Memory> Collectives<M> {
     /// Compares the latest call with the frames that came ahead of it. The frames of a rank that disagrees
     /// may be for no step of ours, and would otherwise never be looked at.
     #[inline]
-    pub fn compare_held(&self, flow: &FlowControl) -> Result {
+    fn compare_held(&self, flow: &FlowControl) -> Result {
         let call = self.calls.made() - 1;
         let compare =
             |(peer, h): (_, &Header)| self.compare(peer, call, Signature::from_words(h.signature));
         flow.held_for(call).try_for_each(compare)
     }
 
-    /// Compares a call that has not been submitted with those frames, apart from the lengths of uneven blocks.
-    pub fn compare_next(&self, call: &Call, flow: &FlowControl) -> Result {
+    /// Compares a call that has not been submitted with those frames and with the peers' chunks, apart from the lengths
+    /// of uneven blocks.
+    pub fn compare_next(&self, call: &Call, flow: &FlowControl, region: Option<&Region>) -> Result {
         let (number, ours) =
             (self.calls.made(), Signature::of(call, self.members().map_or(0, Members::order)));
-        flow.held_for(number).try_for_each(|(peer, header)| {
-            let theirs = Signature::from_words(header.signature);
+        self.sent_ahead(flow, region).try_for_each(|(peer, theirs)| {
             require_same(peer, Subject::Call(number), ours.against(theirs), theirs)
         })
+    }
+
+    /// The peers that have sent data for the next call, and their signatures.
+    pub fn sent_ahead(
+        &self,
+        flow: &FlowControl,
+        region: Option<&Region>,
+    ) -> impl Iterator<Item = (u32, Signature)> {
+        let next = (flow.group(), self.calls.made());
+        let chunks = region
+            .into_iter()
+            .flat_map(Region::published)
+            .filter(move |one| (one.group, one.call) == next);
+        let frames = flow.held_for(next.1).map(|(peer, header)| (peer, header.signature));
+        frames
+            .chain(chunks.map(|one| (one.peer, one.signature)))
+            .map(|(peer, words)| (peer, Signature::from_words(words)))
     }
 
     /// The calls in progress, with their numbers.
@@ -235,11 +297,12 @@ impl<M: Memory> Collectives<M> {
     pub fn needs(
         &self,
         flow: &FlowControl,
+        region: Option<&Region>,
         ready_only: bool,
     ) -> impl Iterator<Item = (u64, Vec<u32>)> {
         self.windows.iter().filter_map(move |window| {
             let call = window.position().call;
-            Some((call, window.needed_peers(self.calls.get(call)?.plan(), flow, ready_only)))
+            Some((call, window.needed_peers(self.calls.get(call)?, flow, region, ready_only)))
         })
     }
 
@@ -253,11 +316,16 @@ impl<M: Memory> Collectives<M> {
         self.fetching && self.windows.is_empty()
     }
 
+    pub fn is_in_progress(&self, call: u64) -> bool {
+        self.calls.get(call).is_some()
+    }
+
     /// Drops the windows, and returns the calls in progress with their numbers from 1.
     pub fn stop(&mut self) -> impl Iterator<Item = (OperationId, u64, M)> {
         self.fetching = false;
         self.windows.clear();
         self.ready.clear();
+        self.polled.clear();
         self.calls.stop().map(|(number, call)| (call.id(), number + 1, call.into_memory().0))
     }
 
@@ -311,10 +379,17 @@ impl<M: Memory> Collectives<M> {
         if !call.store(position.window, io.res)? {
             return Ok(());
         }
+        let (is_finished, used_only_links) = (call.is_finished(), call.plan().stages == 0);
+        // Chunks carry a digest of all earlier calls, but frames do not.
+        if is_finished && used_only_links && std::mem::take(&mut self.has_uncompared) {
+            self.compare_published(io)?;
+        }
         self.spare.extend(self.windows.remove(index));
-        if call.is_finished()
-            && let Some(call) = self.calls.finish(position.call, io.res.now)
-        {
+        // Frames may have finished the steps for which the group was parked.
+        if self.is_polling() && !self.is_listed {
+            self.unpark(io);
+        }
+        if is_finished && let Some(call) = self.calls.finish(position.call, io.res.now) {
             let (id, (memory, scratch)) = (call.id(), call.into_memory());
             let kept: usize = io.res.scratch.iter().map(Vec::len).sum();
             if !scratch.is_empty() && (kept == 0 || kept + scratch.len() <= MAX_OPEN_BYTES) {
@@ -330,11 +405,34 @@ impl<M: Memory> Collectives<M> {
     fn start_step(&mut self, position: Position, step: u32, io: &mut Io<M>) -> Result {
         // A receive may have finished, and its window with it, while it was listed as ready.
         let Some((window, call)) = self.window(position) else { return Ok(()) };
-        let (len, &Step { work, peer, ordinal, .. }) = (window.bytes_left(step), call.step(step));
+        let (len, &Step { work, peer, ordinal, lane, .. }) =
+            (window.bytes_left(step), call.step(step));
         match work {
             // The first window's empty frames are sent, since they carry the signature.
-            _ if len == 0 && position.window > 0 => self.moved(position, step, 0, io),
-            Work::Receive | Work::Reduce(_) => self.take_held(peer, (position, ordinal), io),
+            _ if (len == 0 && position.window > 0) || step < call.steps_done => {
+                self.moved(position, step, len, io)
+            }
+            Work::Send if lane.is_some_and(|lane| window.published & 1 << lane.stage != 0) => {
+                self.moved(position, step, len, io)
+            }
+            Work::FanIn if lane.is_none() => self.run_step(position, step, io).map(drop),
+            Work::Publish | Work::FanIn => {
+                self.begin_polling(position, step, io);
+                Ok(())
+            }
+            Work::Receive | Work::Reduce(_) => {
+                if lane.is_some() {
+                    self.begin_polling(position, step, io);
+                }
+                self.take_held(peer, (position, ordinal), io)
+            }
+            Work::Input => {
+                while let Some((header, room)) = io.flow.unhold(peer, (position, ordinal)) {
+                    io.res.arena.release(room);
+                    io.flow.consumed(peer, &header);
+                }
+                self.moved(position, step, len, io)
+            }
             Work::Copy => {
                 let call = self.calls.get_mut(position.call).expect("an open window has a call");
                 call.copy(position.window, step, len);
@@ -373,7 +471,7 @@ impl<M: Memory> Collectives<M> {
         let (step, call) = self.ready_step(peer, header, io.flow)?.expect("the step was ready");
         let (bytes, reduces) = (io.res.arena.bytes(room), call.step(step).work != Work::Receive);
         if !call.is_valid(bytes) {
-            return Err(Error::Violation(peer, "bytes that are not values of the call's type"));
+            return Err(Error::Violation(peer, chunks::NOT_VALUES));
         }
         let mut absorb = || self.absorb(header, step, 0, bytes);
         let absorbed = if reduces { io.res.reductions.time(absorb) } else { absorb() };
@@ -421,7 +519,7 @@ fn send<M: Memory>(
     io: &mut Io<M>,
 ) {
     let (group, position) = (io.group, request.position);
-    let kind = match io.flow.admit(peer, position, step, len) {
+    let kind = match io.flow.admit(peer, position, (step, len), call.step(step).lane.is_none()) {
         Admission::Send(kind) => kind,
         Admission::RequestGrant => return io.send(peer, request, Body::EMPTY),
         Admission::Wait => return,

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use ringway_collectives::plan::{Plan, Work};
 use ringway_transport::link::{Fate, Header, Position};
+use ringway_transport::shm::region::Region;
 
 use super::running::Running;
 use crate::exec::flow_control::FlowControl;
@@ -21,6 +22,8 @@ pub struct Window {
     written: usize,
     /// The most of this rank's own memory that the window can take up.
     max_held_bytes: usize,
+    /// A bit for each stage that has been published, so that its sends have nothing left to do.
+    pub published: u8,
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +35,8 @@ struct Progress {
     /// How many of those have been written, and wait to be acknowledged.
     retained: usize,
     done: bool,
+    /// For a publication, where its next chunk starts. For a fan-in, the member that it last waited for.
+    cursor: usize,
 }
 
 impl Window {
@@ -49,15 +54,24 @@ impl Window {
         self.steps.clear();
         for (index, step) in (0..).zip(&call.plan().steps) {
             let left = call.len(position.window, index);
-            self.steps.push(Progress { waits: step.waits, left, retained: 0, done: false });
+            self.steps.push(Progress {
+                waits: step.waits,
+                left,
+                retained: 0,
+                done: false,
+                cursor: 0,
+            });
             if step.waits == 0 {
                 ready.push_back((position, index));
             }
             if step.work.takes_a_message() && (left > 0 || position.window == 0) {
-                flow.expect(step.peer, position, needs_grant);
+                match step.lane {
+                    Some(_) => flow.expect_none(step.peer),
+                    None => flow.expect(step.peer, position, needs_grant),
+                }
             }
         }
-        self.written = 0;
+        (self.written, self.published) = (0, 0);
         (self.position, self.unfinished, self.max_held_bytes) =
             (position, self.steps.len(), call.max_held_bytes());
     }
@@ -85,6 +99,18 @@ impl Window {
 
     pub fn is_ready(&self, step: u32) -> bool {
         self.steps[step as usize].waits == 0
+    }
+
+    pub fn is_done(&self, step: u32) -> bool {
+        self.steps[step as usize].done
+    }
+
+    pub fn cursor(&self, step: u32) -> usize {
+        self.steps[step as usize].cursor
+    }
+
+    pub fn set_cursor(&mut self, step: u32, cursor: usize) {
+        self.steps[step as usize].cursor = cursor;
     }
 
     /// Notes what has become of `len` bytes that a step sends. Unless they are retained, [`count`](Self::count) follows.
@@ -140,22 +166,39 @@ impl Window {
 
     /// The peers that still have to send or read something for the window to finish, in order. With
     /// `ready_only`, only those that it is waiting for at present.
-    pub fn needed_peers(&self, plan: &Plan, flow: &FlowControl, ready_only: bool) -> Vec<u32> {
-        let steps = plan.steps.iter().zip(&self.steps);
+    pub fn needed_peers(
+        &self,
+        call: &Running<impl Memory>,
+        flow: &FlowControl,
+        region: Option<&Region>,
+        ready_only: bool,
+    ) -> Vec<u32> {
+        let steps = (0..).zip(&call.plan().steps).zip(&self.steps);
         let mut peers: Vec<u32> = steps
-            .filter(|(_, progress)| !progress.done && (progress.waits == 0 || !ready_only))
+            .filter(|((_, step), progress)| {
+                !progress.done && (self.is_ready(step.leader) || !ready_only)
+            })
             .filter(|(_, progress)| progress.left > 0 || self.position.window == 0)
-            .filter(|(step, progress)| match step.work {
+            .filter(|&((index, step), progress)| match step.work {
                 Work::Send => true,
-                Work::Copy => false,
-                Work::Receive | Work::Reduce(_) => {
-                    let is_ours =
-                        |h: &&Header| (h.position, h.ordinal) == (self.position, step.ordinal);
-                    let lengths = flow.held_from(step.peer).filter(is_ours).map(|h| h.len as usize);
-                    lengths.reduce(|sum, len| sum + len) != Some(progress.left)
+                Work::Copy | Work::Publish | Work::FanIn => false,
+                Work::Receive | Work::Reduce(_) | Work::Input => {
+                    let end = || {
+                        call.label(
+                            (flow.group(), self.position),
+                            index,
+                            call.len(self.position.window, index),
+                        )
+                    };
+                    let is_published = step
+                        .lane
+                        .and(region)
+                        .is_some_and(|region| region.reaches(step.peer, &end()));
+                    !is_published
+                        && !flow.holds_all(step.peer, (self.position, step.ordinal), progress.left)
                 }
             })
-            .map(|(step, _)| step.peer)
+            .map(|((_, step), _)| step.peer)
             .collect();
         peers.sort_unstable();
         peers.dedup();

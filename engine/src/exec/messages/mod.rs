@@ -140,7 +140,7 @@ impl<M: Memory> Messages<M> {
         }
         self.transfers[key].state = State::Posted(self.matcher.post(pattern, key));
         // The link is how this rank would hear that the peer has gone.
-        message.peer.filter(|&peer| peer != io.res.me).inspect(|&peer| io.res.links.need(peer));
+        message.peer.filter(|&peer| peer != io.res.me).inspect(|&peer| _ = io.res.links.need(peer));
         Ok(())
     }
 

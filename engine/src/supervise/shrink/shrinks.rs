@@ -148,6 +148,11 @@ impl Shrinks {
         self.run(key, exec, cx, |paxos, instance| paxos.on_message(from, message, busy, instance));
     }
 
+    #[inline]
+    pub fn are_none_under_way(&self) -> bool {
+        self.under_way.is_empty()
+    }
+
     /// Fails a group if one that it was made from is being shrunk, since its members are wanted there.
     #[inline]
     pub fn interrupt(

@@ -96,6 +96,9 @@ impl Scenario {
                     .push((rng.delay(300 * scenario.latency), Injection::healing(size, rng)));
             }
         }
+        if size <= 64 {
+            scenario.cluster = scenario.cluster.maybe_sharing_memory(rng);
+        }
         scenario
     }
 
@@ -108,6 +111,7 @@ impl Scenario {
         self.cluster = Cluster {
             hosts: (0..size).map(host).collect(),
             islands: (0..count).map(|host| (host * islands / count) as u32).collect(),
+            slots: None,
         };
         let (when, ranks) =
             (rng.delay(300 * self.latency), self.cluster.ranks_on(rng.below(count) as u32));

@@ -7,6 +7,8 @@ use ringway_collectives::schedule::Hierarchy;
 use ringway_control::roster::{Host, Member};
 use ringway_control::{Roster, plane};
 
+use super::Rng;
+
 /// Hosts in a chain of islands. A host reaches its own island and the two beside it, so a connection
 /// to any other island runs through one relay in each island between.
 #[derive(Clone, Debug)]
@@ -15,11 +17,19 @@ pub struct Cluster {
     pub hosts: Vec<u32>,
     /// Each host's island. The numbers ascend from 0 with no gap.
     pub islands: Vec<u32>,
+    /// If each host has a region, how many slots a rank has in it, and their size.
+    pub slots: Option<(usize, usize)>,
 }
 
 impl Cluster {
+    /// Gives its hosts regions, half of the time.
+    pub fn maybe_sharing_memory(self, rng: &mut Rng) -> Self {
+        let slots = (1 << rng.below(4), 8 << rng.below(6));
+        Self { slots: (rng.below(2) == 0).then_some(slots), ..self }
+    }
+
     pub fn one_host(size: u32) -> Self {
-        Self { hosts: vec![0; size as usize], islands: vec![0] }
+        Self { hosts: vec![0; size as usize], islands: vec![0], slots: None }
     }
 
     pub fn size(&self) -> u32 {
@@ -87,14 +97,18 @@ impl Cluster {
     pub(super) fn hierarchy(&self, members: &[u32]) -> Hierarchy {
         // One host would make the nested schedules trivial, so its ranks are given made-up places: uneven
         // hosts and islands, dealt out of order.
-        let is_made_up = self.islands.len() == 1;
+        let is_made_up =
+            self.islands.len() == 1 && self.slots.is_none_or(|_| members.len() % 3 == 2);
         let place = |&rank: &u32| match is_made_up {
             true => (rank % 4 % 3 + rank / 8 % 2, rank % 4 + 4 * (rank / 8)),
             false => (self.island(rank), self.hosts[rank as usize]),
         };
         let all_joined = is_made_up && members.len().is_multiple_of(2);
         let places = Vec::from_iter(members.iter().map(place));
-        Hierarchy::new(&places, |a, b| all_joined || a.abs_diff(b) == 1)
+        let hierarchy = Hierarchy::new(&places, |a, b| all_joined || a.abs_diff(b) == 1);
+        self.slots
+            .into_iter()
+            .fold(hierarchy, |hierarchy, (_, bytes)| hierarchy.sharing_memory(bytes))
     }
 
     fn island(&self, rank: u32) -> u32 {

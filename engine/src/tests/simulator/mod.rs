@@ -8,6 +8,7 @@ mod connection;
 mod dialling;
 mod memory;
 mod network;
+mod region;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -151,6 +152,7 @@ impl Simulator {
             }));
             sim.wake(me);
         }
+        sim.make_regions();
         sim
     }
 
@@ -338,7 +340,8 @@ impl Simulator {
         for (peer, _) in engine.links().to_vec() {
             busy |= engine.pump(peer, now);
         }
-        busy = busy || engine.idle();
+        busy |= engine.pump_region(now);
+        busy = busy || engine.idle() || engine.arm_region();
         let requests = std::iter::from_fn(|| engine.request());
         let link_requests =
             Vec::from_iter(requests.filter_map(|request| detector.request(request, now)));

@@ -22,7 +22,7 @@ use ringway_control::roster::{Host, Member};
 use ringway_engine::{Engine, GroupKey, Operation, OperationId, Origin};
 use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
-use ringway_transport::link::{HEADER_BYTES, Offsets};
+use ringway_transport::link::{SHORT_HEADER_BYTES, Offsets};
 
 const MAX_STEPS: usize = 64;
 const MAX_OPERATIONS: usize = 6;
@@ -65,7 +65,7 @@ impl Job {
         let size = 2 + input.below(3);
         let algorithm = Algorithm::ALL.get(input.below(Algorithm::ALL.len() + 1)).copied();
         let tuning = Tuning { algorithm, segment_bytes: input.pick(&[64, 256, 8 << 10]) };
-        let step_bytes = input.pick(&[usize::MAX, HEADER_BYTES + 4, 37]);
+        let step_bytes = input.pick(&[usize::MAX, SHORT_HEADER_BYTES + 4, 37]);
         let roster = Arc::new(Roster {
             hosts: vec![Host::default()],
             members: vec![Member::default(); size],
@@ -250,7 +250,7 @@ fn meddle(pipe: &mut VecDeque<u8>, input: &mut Input<'_>) {
         0 => overwrite(pipe.make_contiguous(), input),
         1 => {
             let mut copy: Vec<u8> =
-                pipe.iter().take(HEADER_BYTES + 4 * input.below(256)).copied().collect();
+                pipe.iter().take(SHORT_HEADER_BYTES + 4 * input.below(256)).copied().collect();
             overwrite(&mut copy, input);
             pipe.extend(copy);
         }
@@ -260,7 +260,7 @@ fn meddle(pipe: &mut VecDeque<u8>, input: &mut Input<'_>) {
 }
 
 fn overwrite(bytes: &mut [u8], input: &mut Input<'_>) {
-    let start = input.below(256) + HEADER_BYTES * input.below(4);
+    let start = input.below(256) + SHORT_HEADER_BYTES * input.below(4);
     let len = input.below(17);
     bytes.iter_mut().skip(start).zip(input.take(len)).for_each(|(to, from)| *to = *from);
 }

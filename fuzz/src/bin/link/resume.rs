@@ -13,7 +13,7 @@ use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::connection::Medium;
 use ringway_transport::link::{
-    Body, Fate, GroupId, HEADER_BYTES, Header, Kind, Link, Payloads, ReadError, ReplayPool, Sink,
+    Body, Fate, GroupId, SHORT_HEADER_BYTES, WireHeader, Header, Kind, Link, Payloads, ReadError, ReplayPool, Sink,
 };
 
 const MAX_STEPS: usize = 200;
@@ -92,7 +92,7 @@ impl End {
             5 | 6 => (0..=input.below(16)).try_for_each(|_| self.read().map(drop))?,
             7 => self.send(self.offset(input), input.flag(), input.below(20)),
             8 => {
-                let step_bytes = input.pick(&[usize::MAX, 1, 5, 37, HEADER_BYTES + 4]);
+                let step_bytes = input.pick(&[usize::MAX, 1, 5, 37, SHORT_HEADER_BYTES + 4]);
                 let mut connection =
                     PipeConnection::new(&Pipe::default(), &Pipe::default(), step_bytes);
                 connection.medium =
@@ -169,7 +169,7 @@ impl End {
         let mut header = Header::new(Kind::Granted);
         (header.len, header.ordinal) = (len as u32, self.their_frames);
         (header.acknowledged, header.wants_ack) = (acknowledged, wants_ack.into());
-        self.theirs.extend(bytemuck::bytes_of(&header));
+        self.theirs.extend(WireHeader::new(&header).as_bytes());
         self.theirs.extend(pattern(header.ordinal, len));
         self.their_frames += 1;
     }
@@ -235,7 +235,7 @@ impl End {
     fn resume(&mut self, offset: usize) {
         self.earlier = self.written.iter().copied().map(Some).collect();
         self.earlier_starts = starts(&self.written);
-        let fields = offset_of!(Header, wants_ack)..offset_of!(Header, group);
+        let fields = offset_of!(WireHeader, wants_ack)..offset_of!(WireHeader, acknowledged) + 8;
         for start in self.earlier_starts.iter().filter(|&&start| start >= offset) {
             let bytes = self.earlier.iter_mut().skip(start + fields.start).take(fields.len());
             bytes.for_each(|byte| *byte = None);
@@ -256,8 +256,8 @@ impl End {
 
         let mut queued = self.queued.0.iter().enumerate();
         for start in starts(&self.written) {
-            let header: Header =
-                bytemuck::pod_read_unaligned(&self.written[start..][..HEADER_BYTES]);
+            let wire = WireHeader::read(&self.written[start..]).unwrap();
+            let header = wire.decode();
             if header.kind() != Some(Kind::Ack) {
                 let found = queued.find(|(index, frame)| {
                     *index == header.ordinal as usize || !frame.is_cancelled
@@ -265,7 +265,7 @@ impl End {
                 let (index, frame) = found.expect("a frame was repeated");
                 assert_eq!(index, header.ordinal as usize, "a frame was lost or repeated");
                 assert_eq!(
-                    self.written[start + HEADER_BYTES..start + header.frame_bytes()],
+                    self.written[start + wire.header_bytes()..start + wire.frame_bytes()],
                     frame.payload
                 );
             }
@@ -332,9 +332,6 @@ fn pattern(ordinal: u32, len: usize) -> Vec<u8> {
 
 /// The offsets at which the frames of `stream` start. The last frame may be cut short.
 fn starts(stream: &[u8]) -> Vec<usize> {
-    let next = |&start: &usize| {
-        let header: Header = bytemuck::pod_read_unaligned(stream.get(start..start + HEADER_BYTES)?);
-        Some(start + header.frame_bytes())
-    };
+    let next = |&start: &usize| Some(start + WireHeader::read(stream.get(start..)?)?.frame_bytes());
     std::iter::successors(Some(0), next).take_while(|&start| start < stream.len()).collect()
 }

@@ -17,8 +17,6 @@ use std::time::Duration;
 use fake::{Op, panic_quietly};
 use rank::{Latch, Rank, explore};
 
-use super::guard::SPIN;
-
 #[test]
 fn events_wake_a_sleeping_caller() {
     explore(4, |rank| {
@@ -60,7 +58,8 @@ fn a_waiting_caller_takes_over_from_one_that_gives_up() {
         let caller = rank.spawn(|rank| rank.call(Op::Receive).unwrap());
         let gave_up = rank.lock.with(|guard| {
             // Only a driver sees its deadline pass here, since no wait on the condvar times out.
-            let limit = if guard.state.caller_drives { Duration::ZERO } else { SPIN };
+            let limit =
+                if guard.state.caller_drives { Duration::ZERO } else { guard.lock.spin.limit };
             guard.wait_until(|_| false, Some(guard.now() + limit))
         });
         gave_up.unwrap();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::sync::{Condvar, Mutex, MutexGuard};
 
-use crate::driver::handover::guard::SPIN;
+use crate::driver::Spin;
 use crate::driver::handover::primitives::{Counter, EventFd, Flag, Parker, Primitives};
 
 pub(super) enum Loom {}
@@ -35,7 +35,7 @@ impl Primitives for Loom {
     fn now() -> Instant {
         // All of loom's threads run on the test's own.
         thread_local!(static NOW: Cell<Instant> = Cell::new(Instant::now()));
-        NOW.replace(NOW.get() + SPIN)
+        NOW.replace(NOW.get() + Spin::UNCROWDED.limit)
     }
 
     /// Loom tries the other threads when the lock is taken again. Its own yield would force them to run.

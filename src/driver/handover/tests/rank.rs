@@ -29,7 +29,12 @@ pub(super) fn explore(preemptions: usize, model: impl Fn(&Rc<Rank>) + Send + Syn
         let [eventfd, interrupt, doorbell] = Descriptor::several();
         let (connection, record) = (Rc::new(Connection::new(doorbell)), Rc::default());
         let engine = FakeEngine::new(Rc::clone(&connection), Rc::clone(&record));
-        let lock = EngineLock::from_parts(engine, Mailbox::with_eventfd(eventfd), interrupt, false);
+        let lock = EngineLock::from_parts(
+            engine,
+            Mailbox::with_eventfd(eventfd),
+            interrupt,
+            crate::driver::Spin::UNCROWDED,
+        );
         let rank = Rc::new(Rank { lock, connection, record });
         model(&rank);
         assert_eq!(rank.record.violations.take(), [""; 0]);
