@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times collectives of f32 on this host under ringway, Gloo, Open MPI and bare sockets,
-and prints the medians and their ratios as Markdown. The exit code is 1 if a contender
-failed; a missed target is only marked."""
+"""Times collectives of f32 on this host under ringway, Gloo, Open MPI, Intel MPI and
+bare sockets or memory, and prints the medians and their ratios as Markdown. The exit code
+is 1 if a contender failed; a missed target is only marked."""
 
 import json
 import platform
@@ -14,6 +14,7 @@ import tables
 from contenders import (
     ALGORITHMS,
     ALL_REDUCE,
+    BARRIER,
     PEERS,
     SHM,
     TRANSPORTS,
@@ -38,19 +39,22 @@ def main() -> int:
     setup = machine()
     if set(PEERS) & set(options.contenders):
         setup |= programs.peer_versions()
+    if "impi" in options.contenders:
+        setup["impi"] = programs.intel_version()
 
     only_all_reduce = options.collectives == [ALL_REDUCE]
     subject = "Allreduce" if only_all_reduce else "Collectives"
     medium = TRANSPORTS[options.transport]
     print(f"{subject} of f32 over {medium}, in µs; median of {options.rounds}.")
     print(", ".join(f"{name}: {value}" for name, value in setup.items()))
-    if points := [p for p in results.points() if p.collective == ALL_REDUCE]:
-        shared = options.transport == SHM
+    shared = options.transport == SHM
+    main_table = (ALL_REDUCE, BARRIER) if shared else (ALL_REDUCE,)
+    if points := [p for p in results.points() if p.collective in main_table]:
         table = tables.against_shared_memory if shared else tables.against_peers
         print(f"\n{table(results, points)}")
         if set(ALGORITHMS) & set(options.contenders):
             print(f"\n{tables.against_forced(results, points)}")
-    if points := [p for p in results.points() if p.collective != ALL_REDUCE]:
+    if points := [p for p in results.points() if p.collective not in main_table]:
         print(f"\n{tables.other_collectives(results, points)}")
     for entry, why in results.failures.items():
         print(f"\nFailed: {entry}: {why}")
@@ -82,8 +86,8 @@ def take_turns(options: Options, programs: Programs) -> Results:
     ]
     if not fields:
         raise Failed(
-            "nothing to run: bare sockets are for 2 ranks only, and they and the "
-            "forced algorithms for all_reduce only"
+            "nothing to run: bare sockets and the floor are for 2 ranks only, and "
+            "they, bf16 and the forced algorithms for all_reduce only"
         )
     # Everything is built before anything is timed.
     for field in fields:

@@ -10,14 +10,15 @@ from pin import cores
 from process import Command, Failed, run
 from programs import HERE, Programs
 
-PEERS = ("gloo", "mpi")
+MPIS = ("mpi", "impi")
+PEERS = ("gloo", *MPIS)
 ALGORITHMS = ("ring", "tree", "doubling", "circulant", "star")
-NAMES = ("ringway", *PEERS, "sockets", *ALGORITHMS)
+NAMES = ("ringway", *PEERS, "sockets", "floor", "bf16", *ALGORITHMS)
 TCP, SHM = "tcp", "shm"
 TRANSPORTS = {TCP: "loopback TCP", SHM: "shared memory"}
-TCP_ONLY = ("gloo", "sockets")
+ONLY_OVER = {TCP: ("gloo", "sockets"), SHM: ("impi", "floor", "bf16")}
 MPI_BTL = {TCP: "tcp,self --mca btl_tcp_if_include lo", SHM: "sm,self"}
-ALL_REDUCE = "all_reduce"
+ALL_REDUCE, BARRIER = "all_reduce", "barrier"
 OTHERS = (
     "broadcast",
     "reduce",
@@ -28,7 +29,7 @@ OTHERS = (
     "all_to_all",
     "sendrecv",
 )
-COLLECTIVES = (ALL_REDUCE, *OTHERS)
+COLLECTIVES = (ALL_REDUCE, BARRIER, *OTHERS)
 
 Case = tuple[str, int]
 """A collective, and the bytes of its whole buffer."""
@@ -52,7 +53,7 @@ class Entry:
 
 def entries(name: str, ranks: int, transport: str) -> list[Entry]:
     """Ranks are pinned if each can have a core. A peer also runs free, and its best counts."""
-    if name == "sockets" and ranks != 2:
+    if name in ("sockets", "floor") and ranks != 2:
         return []
     if ranks > len(cores()):
         return [Entry(name, ranks, transport, pinned=False)]
@@ -74,7 +75,9 @@ def measure(
         "RINGWAY_TRANSPORT": entry.transport,
         "RINGWAY_ALGO": entry.name if entry.name in ALGORITHMS else "auto",
     }
-    (programs.scratch / "gloo-store").unlink(missing_ok=True)
+    if entry.name == "impi":
+        env |= intel_settings(entry, programs)
+    programs.shared_file.unlink(missing_ok=True)
     words = [str(word) for case in cases for word in case]
     stdout = run([*command(entry, programs), str(batch_ms), *words], timeout_s, env)
     lines = re.findall(
@@ -94,7 +97,21 @@ def command(entry: Entry, programs: Programs) -> Command:
     return [*launcher(entry, programs), *pin, *program(entry, programs)]
 
 
+def intel_settings(entry: Entry, programs: Programs) -> dict[str, str]:
+    settings = {
+        "I_MPI_ROOT": str(programs.intel),
+        "I_MPI_FABRICS": "shm",
+        "I_MPI_PIN": "off",
+    }
+    if entry.ranks > len(cores()):
+        settings |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    return settings
+
+
 def launcher(entry: Entry, programs: Programs) -> Command:
+    if entry.name == "impi":
+        local = f"-launcher fork -localhost 127.0.0.1 -hosts 127.0.0.1 -n {entry.ranks}"
+        return [programs.intel / "bin" / "mpiexec.hydra", *local.split()]
     if entry.name != "mpi":
         return [programs.launcher, "run", "--ranks", str(entry.ranks), "--"]
     # Open MPI spins by default, which is ruinous when ranks share a core.
@@ -110,10 +127,19 @@ def launcher(entry: Entry, programs: Programs) -> Command:
 def program(entry: Entry, programs: Programs) -> Command:
     match entry.name:
         case "gloo":
-            store = programs.scratch / "gloo-store"
-            return [programs.peer("python"), HERE / "gloo_collectives.py", store]
+            return [
+                programs.peer("python"),
+                HERE / "gloo_collectives.py",
+                programs.shared_file,
+            ]
         case "mpi":
             return [programs.mpi]
+        case "impi":
+            return [programs.intel_mpi]
+        case "floor":
+            return [programs.floor, programs.shared_file]
+        case "bf16":
+            return [programs.ringway, "--bf16"]
         case "sockets":
             return [programs.sockets]
         case _:

@@ -3,7 +3,8 @@
  *
  * The arguments are BATCH_MS, then pairs of COLLECTIVE and BYTES. BYTES is the whole buffer of f32,
  * rounded down to equal blocks where it has one for each rank. Reductions are sums, the root is rank
- * 0, and sendrecv sends to the next rank. all_reduce and broadcast are in place. For each pair:
+ * 0, and sendrecv sends to the next rank. all_reduce and broadcast are in place, and a barrier has
+ * 0 bytes. For each pair:
  *
  * 1. One call, of whose result every element is checked.
  * 2. The input is zeroed, so that summing it over and over never reaches infinity.
@@ -24,14 +25,14 @@
 #define PERIOD 251
 
 enum collective {
-  ALL_REDUCE, BROADCAST, REDUCE, SENDRECV,
+  ALL_REDUCE, BARRIER, BROADCAST, REDUCE, SENDRECV,
   /* From here on, the buffer has a block for each rank. */
   ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER, ALL_TO_ALL,
   COLLECTIVES
 };
 
 static const char *const NAMES[COLLECTIVES] = {
-    "all_reduce", "broadcast", "reduce", "sendrecv",
+    "all_reduce", "barrier", "broadcast", "reduce", "sendrecv",
     "all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"};
 
 struct call {

@@ -13,6 +13,7 @@ static void run(const struct call *c) {
   MPI_Comm world = MPI_COMM_WORLD;
   switch (c->collective) {
     case ALL_REDUCE: MPI_Allreduce(MPI_IN_PLACE, out, count, f32, MPI_SUM, world); break;
+    case BARRIER: MPI_Barrier(world); break;
     case BROADCAST: MPI_Bcast(out, count, f32, 0, world); break;
     case REDUCE: MPI_Reduce(in, out, count, f32, MPI_SUM, 0, world); break;
     case ALL_GATHER: MPI_Allgather(in, block, f32, out, block, f32, world); break;

@@ -11,13 +11,15 @@ from typing import TypeVar
 from contenders import (
     ALGORITHMS,
     ALL_REDUCE,
+    BARRIER,
     COLLECTIVES,
+    MPIS,
     NAMES,
+    ONLY_OVER,
     OTHERS,
     PEERS,
     SHM,
     TCP,
-    TCP_ONLY,
     TRANSPORTS,
     Case,
     Entry,
@@ -43,18 +45,19 @@ class Options:
 
     def rank_counts(self) -> list[int]:
         return self.ranks or sorted(
-            {n for name in self.collectives for n in target_sizes(name, self.transport)}
+            {n for name in self.collectives for n in target_sizes(name)}
         )
 
     def cases_for(self, entry: Entry) -> list[Case]:
         cases: list[Case] = []
         for name in self.collectives:
-            targets = target_sizes(name, self.transport)
-            takes_part = name == ALL_REDUCE or entry.name in ("ringway", *PEERS)
+            targets = target_sizes(name)
+            rivals = (*MPIS, "floor") if name == BARRIER else PEERS
+            takes_part = name == ALL_REDUCE or entry.name in ("ringway", *rivals)
             if takes_part and entry.ranks in (self.ranks or targets):
                 usual = SIZES if name == ALL_REDUCE else OTHER_SIZES
                 sizes = self.sizes or targets.get(entry.ranks, usual)
-                cases += [(name, size) for size in sizes]
+                cases += [(name, size) for size in ([0] if name == BARRIER else sizes)]
         return cases
 
 
@@ -70,14 +73,13 @@ def parse(description: str | None) -> Options:
     add(
         "--collectives",
         type=collectives,
-        default=[ALL_REDUCE],
         metavar="LIST",
-        help=f"from {', '.join(COLLECTIVES)}; 'others' is all but the first; default: {ALL_REDUCE}",
+        help=f"from {', '.join(COLLECTIVES)}; 'others' is all but the first two; default: {ALL_REDUCE}, and over shm {BARRIER}",
     )
     add(
         "--ranks",
         type=listed(positive),
-        help="default: 2,3,4,8 for all_reduce (no 3 over shm), and 2,4 for the others",
+        help="default: 2,3,4,8 for all_reduce, and 2,4 for the others",
     )
     add(
         "--sizes",
@@ -87,7 +89,7 @@ def parse(description: str | None) -> Options:
     add(
         "--contenders",
         type=contenders,
-        help=f"from {','.join(NAMES)}; 'forced' is all the algorithms; default: all, or ringway,mpi over shm",
+        help=f"from {','.join(NAMES)}; 'forced' is all the algorithms; default: all that the transport has, but over shm not 'forced'",
     )
     add("--rounds", type=positive, default=3, help="turns that each takes; default: 3")
     add(
@@ -117,9 +119,14 @@ def parse(description: str | None) -> Options:
     )
     args = parser.parse_args()
     shared = args.transport == SHM
-    args.contenders = args.contenders or (["ringway", "mpi"] if shared else list(NAMES))
-    if shared and set(TCP_ONLY) & set(args.contenders):
-        parser.error(f"{' and '.join(TCP_ONLY)} run only over {TCP}")
+    args.collectives = args.collectives or (
+        [ALL_REDUCE, BARRIER] if shared else [ALL_REDUCE]
+    )
+    other = TCP if shared else SHM
+    left_out = (*ONLY_OVER[other], *(ALGORITHMS if shared else ()))
+    args.contenders = args.contenders or [n for n in NAMES if n not in left_out]
+    if misplaced := [name for name in ONLY_OVER[other] if name in args.contenders]:
+        parser.error(f"{' and '.join(misplaced)} can run only over {other}")
     return Options(**vars(args))
 
 

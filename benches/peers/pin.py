@@ -22,6 +22,7 @@ def is_first(cpu: int) -> bool:
 
 
 if __name__ == "__main__":
-    rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ["LOCAL_RANK"]
+    names = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "LOCAL_RANK")
+    rank = next(os.environ[name] for name in names if name in os.environ)
     os.sched_setaffinity(0, {cores()[int(rank)]})
     os.execv(sys.argv[1], sys.argv[1:])

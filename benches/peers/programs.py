@@ -13,6 +13,7 @@ from process import Command, Failed, run
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 PACKAGES = ("pytorch-cpu", "openmpi")
+INTEL_PACKAGES = ("impi-rt", "impi-devel")
 BUILD_TIMEOUT_S = 1800
 # The bare sockets' addition should be vectorised, as the libraries' are.
 C_FLAGS = ("-O3", "-march=native", "-Wall", "-Wextra")
@@ -22,6 +23,7 @@ class Programs:
     def __init__(self, peers: Path, scratch: Path) -> None:
         self.peers = peers.resolve()
         self.scratch = scratch
+        self.shared_file = scratch / "shared"
 
     @cached_property
     def launcher(self) -> Path:
@@ -45,6 +47,44 @@ class Programs:
         return self._compile(
             self.peer("mpicc"), "mpi_collectives", {"OMPI_CC": system_cc()}
         )
+
+    @cached_property
+    def floor(self) -> Path:
+        return self._compile(system_cc(), "floor_allreduce", {})
+
+    @cached_property
+    def intel(self) -> Path:
+        """Intel MPI's prefix. Its files have the names of Open MPI's, so it has its own."""
+        prefix = self.peers.with_name(f"{self.peers.name}-intel")
+        if not prefix.exists():
+            print(f"installing Intel MPI in {prefix}", file=sys.stderr)
+            install: Command = [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "--prefix",
+                prefix,
+            ]
+            run([*install, "--ignore-installed", *INTEL_PACKAGES], BUILD_TIMEOUT_S)
+        return prefix
+
+    @cached_property
+    def intel_mpi(self) -> Path:
+        program, libraries = self.scratch / "impi_collectives", self.intel / "lib"
+        compiler: Command = [
+            system_cc(),
+            *C_FLAGS,
+            f"-I{self.intel}/include",
+            HERE / "mpi_collectives.c",
+        ]
+        linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lmpi"]
+        run([*compiler, *linking, "-o", program], BUILD_TIMEOUT_S)
+        return program
+
+    def intel_version(self) -> str:
+        found = self.intel.glob("lib/python*/site-packages/impi_rt-*.dist-info")
+        return ", ".join(path.stem.removeprefix("impi_rt-") for path in found)
 
     def peer(self, name: str) -> Path:
         program = self.peers / "bin" / name

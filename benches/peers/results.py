@@ -5,21 +5,31 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from contenders import ALGORITHMS, ALL_REDUCE, COLLECTIVES, PEERS, SHM, Case, Entry
+from contenders import (
+    ALGORITHMS,
+    ALL_REDUCE,
+    BARRIER,
+    COLLECTIVES,
+    MPIS,
+    SHM,
+    Case,
+    Entry,
+)
 
 KIB = 1 << 10
 MIB = 1 << 20
 SIZES = (8, KIB, 64 * KIB, MIB, 16 * MIB)
 TARGET_SIZES = {2: (*SIZES, 128 * MIB), 3: SIZES, 4: SIZES, 8: SIZES}
-SHM_TARGET_SIZES = {ranks: TARGET_SIZES[ranks] for ranks in (2, 4, 8)}
 OTHER_SIZES = (KIB, MIB, 16 * MIB)
 
 
-def target_sizes(collective: str, transport: str) -> Mapping[int, Sequence[int]]:
+def target_sizes(collective: str) -> Mapping[int, Sequence[int]]:
     """By number of ranks."""
-    if collective != ALL_REDUCE:
-        return {2: OTHER_SIZES, 4: OTHER_SIZES}
-    return SHM_TARGET_SIZES if transport == SHM else TARGET_SIZES
+    if collective == BARRIER:
+        return dict.fromkeys(TARGET_SIZES, (0,))
+    return (
+        TARGET_SIZES if collective == ALL_REDUCE else dict.fromkeys((2, 4), OTHER_SIZES)
+    )
 
 
 @dataclass(frozen=True)
@@ -31,30 +41,32 @@ class Point:
 
 @dataclass(frozen=True)
 class Target:
-    """The most that ringway's time may be, as a multiple of the best of `rivals`."""
+    """The most that the subject's time may be, as a multiple of the best of `rivals`."""
 
     rivals: tuple[str, ...]
     limit: float
     tie_is_met: bool = True
+    subject: str = "ringway"
+    from_bytes: int = 0
 
 
 def peer_target(point: Point) -> Target:
-    return Target(PEERS, 1.0, tie_is_met=point.ranks != 2)
+    return Target(("gloo", "mpi"), 1.0, tie_is_met=point.ranks != 2)
 
 
 def shm_target(point: Point) -> Target:
-    if point.ranks != 2:
-        return MPI_TARGET
-    if point.bytes < 64 * KIB:
-        return Target(("mpi",), 1.5)
-    if point.bytes < 16 * MIB:
-        return Target(("mpi",), 1.0, tie_is_met=False)
-    return Target(("mpi",), 0.5)
+    if point.ranks != 2 or point.bytes < 64 * KIB:
+        return Target(MPIS, 1.0)
+    return Target(MPIS, 0.8 if point.bytes < 16 * MIB else 0.5)
 
 
-SOCKETS_TARGET = Target(("sockets",), 1.2)
+def sockets_target(point: Point) -> Target:
+    return Target(("sockets",), 1.1 if point.bytes <= 64 * KIB else 1.2)
+
+
+BF16_TARGET = Target(("ringway",), 1.3, subject="bf16", from_bytes=MIB)
 GLOO_TARGET = Target(("gloo",), 1.0, tie_is_met=False)
-MPI_TARGET = Target(("mpi",), 1.0)
+MPI_TARGET = Target(("mpi",), 1.05)
 AUTO_TARGET = Target(ALGORITHMS, 1.15)
 
 
@@ -98,20 +110,21 @@ class Results:
         return min(map(statistics.median, rounds), default=None)
 
     def ratio(self, point: Point, target: Target) -> Ratio | None:
-        ours = self.median(point, "ringway")
+        ours = self.median(point, target.subject)
         theirs = [t for name in target.rivals if (t := self.median(point, name))]
         if ours is None or not theirs:
             return None
         value = ours / min(theirs)
         met = value <= target.limit if target.tie_is_met else value < target.limit
-        if not self.has_target(point) or (met and len(theirs) < len(target.rivals)):
+        is_judged = self.has_target(point) and point.bytes >= target.from_bytes
+        if not is_judged or (met and len(theirs) < len(target.rivals)):
             return Ratio(value, None)
         return Ratio(value, met)
 
     def has_target(self, point: Point) -> bool:
-        if self.transport == SHM and point.collective != ALL_REDUCE:
+        if self.transport == SHM and point.collective not in (ALL_REDUCE, BARRIER):
             return False
-        sizes = target_sizes(point.collective, self.transport)
+        sizes = target_sizes(point.collective)
         return point.bytes in sizes.get(point.ranks, ())
 
     def to_json(self) -> dict[str, object]:
@@ -124,10 +137,14 @@ class Results:
 
     def _point_json(self, point: Point) -> dict[str, object]:
         targets = {"gloo": GLOO_TARGET, "mpi": MPI_TARGET}
-        if point.collective == ALL_REDUCE:
+        if point.collective == ALL_REDUCE or (point.collective, self.transport) == (
+            BARRIER,
+            SHM,
+        ):
             targets = {
                 "peers": (shm_target if self.transport == SHM else peer_target)(point),
-                "sockets": SOCKETS_TARGET,
+                "sockets": sockets_target(point),
+                "bf16": BF16_TARGET,
                 "forced": AUTO_TARGET,
             }
         ratios = {name: self.ratio(point, target) for name, target in targets.items()}

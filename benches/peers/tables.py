@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from contenders import ALGORITHMS, ALL_REDUCE
 from results import (
     AUTO_TARGET,
+    BF16_TARGET,
     GLOO_TARGET,
     MPI_TARGET,
-    SOCKETS_TARGET,
     Point,
     Results,
     Target,
     peer_target,
     shm_target,
+    sockets_target,
 )
 
 EMPTY = "-"
@@ -34,11 +35,7 @@ def against_peers(results: Results, points: Sequence[Point]) -> str:
         ratios(results, "/ Gloo", lambda _: Target(("gloo",), 1.0), judged=False),
         ratios(results, "/ Open MPI", lambda _: Target(("mpi",), 1.0), judged=False),
         ratios(results, "/ faster peer (target 1)", peer_target),
-        ratios(
-            results,
-            f"/ sockets (target {SOCKETS_TARGET.limit})",
-            lambda _: SOCKETS_TARGET,
-        ),
+        ratios(results, "/ sockets (target 1.1 to 64 KiB, then 1.2)", sockets_target),
     ]
     return table(points, columns)
 
@@ -53,8 +50,14 @@ def against_shared_memory(results: Results, points: Sequence[Point]) -> str:
     columns = [
         times(results, "ringway", "ringway"),
         times(results, "mpi", "Open MPI"),
-        ratios(results, "/ Open MPI", shm_target),
+        times(results, "impi", "Intel MPI"),
+        times(results, "floor", "floor"),
+        ratios(results, "/ faster MPI", shm_target),
         Column("target", limit),
+        ratios(results, "/ floor", lambda _: Target(("floor",), 1.0), judged=False),
+        ratios(
+            results, f"bf16 / f32 (target {BF16_TARGET.limit})", lambda _: BF16_TARGET
+        ),
     ]
     return table(points, columns)
 
@@ -75,8 +78,11 @@ def other_collectives(results: Results, points: Sequence[Point]) -> str:
         times(results, "ringway", "ringway"),
         times(results, "gloo", "Gloo"),
         times(results, "mpi", "Open MPI"),
+        times(results, "impi", "Intel MPI"),
         ratios(results, "/ Gloo (target < 1)", lambda _: GLOO_TARGET),
-        ratios(results, "/ Open MPI (target ≤ 1)", lambda _: MPI_TARGET),
+        ratios(
+            results, f"/ Open MPI (target ≤ {MPI_TARGET.limit})", lambda _: MPI_TARGET
+        ),
     ]
     return table(points, columns)
 
@@ -125,6 +131,8 @@ def table(points: Sequence[Point], columns: Sequence[Column]) -> str:
 
 
 def size_text(size: int) -> str:
+    if size == 0:
+        return EMPTY
     for shift, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if size % (1 << shift) == 0:
             return f"{size >> shift} {unit}"
