@@ -47,9 +47,11 @@ namespaces=(iproute2 nftables util-linux binutils)
 slurm=(munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins)
 fuzzing=(g++)
 browser=(chromium)
+counting=(valgrind)
 guest=(qemu-system-x86 busybox-static cpio kmod xz-utils ibverbs-providers)
 rdma_sys=(libibverbs-dev librdmacm-dev libclang-14-dev pkg-config)
-debian_packages "${linting[@]}" "${fuzzing[@]}" "${namespaces[@]}" "${slurm[@]}" "${guest[@]}" "${rdma_sys[@]}" "${browser[@]}"
+debian_packages "${linting[@]}" "${fuzzing[@]}" "${namespaces[@]}" "${slurm[@]}" "${guest[@]}" \
+  "${rdma_sys[@]}" "${browser[@]}" "${counting[@]}"
 # rdma-sys does not build with a newer one.
 export LIBCLANG_PATH=/usr/lib/llvm-14/lib
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use half::{bf16, f16};
-use ringway_collectives::kernel::{Kernel, ReduceOp, Scalar, Weights};
+use ringway_collectives::kernel::{Kernel, Operand, ReduceOp, Scalar};
 
 /// Three buffers of the first size fit a core's own cache; of the second, few CPUs' shared one.
 const SIZES: [(&str, usize); 2] = [("64KiB", 64 << 10), ("128MiB", 128 << 20)];
@@ -26,9 +26,6 @@ const PAIRS: [(Scalar, ReduceOp); 11] = [
     (Scalar::I32, ReduceOp::Sum),
     (Scalar::Bool, ReduceOp::Or),
 ];
-
-/// A block's last reduction, which is the one where an average divides.
-const LAST: Weights = Weights { mine: 2, theirs: 1, ranks: 3 };
 
 fn main() {
     let mut criterion = Criterion::default()
@@ -50,7 +47,8 @@ fn main() {
         // Only a sum is timed in place: a repeated average would decay into slow subnormals.
         group.bench_function("f32/sum/in-place", |bencher| {
             let kernel = Kernel::new(Scalar::F32, ReduceOp::Sum).unwrap();
-            bencher.iter(|| kernel.reduce(black_box(&mut out), None, &theirs, LAST));
+            bencher
+                .iter(|| kernel.reduce(black_box(&mut out), &operands([None, Some(&theirs)]), 2));
         });
 
         for (scalar, operation) in PAIRS {
@@ -59,12 +57,28 @@ fn main() {
             group.bench_function(format!("{scalar}/{operation}"), |bencher| {
                 let (mine, theirs) =
                     inputs.get_or_insert_with(|| (input(scalar, bytes), input(scalar, bytes)));
-                bencher.iter(|| kernel.reduce(black_box(&mut out), Some(mine), theirs, LAST));
+                bencher.iter(|| {
+                    kernel.reduce(black_box(&mut out), &operands([Some(mine), Some(theirs)]), 2)
+                });
+            });
+        }
+
+        for scalar in [Scalar::F32, Scalar::F16, Scalar::Bf16] {
+            let kernel = Kernel::new(scalar, ReduceOp::Sum).unwrap();
+            let mut inputs = None;
+            group.bench_function(format!("{scalar}/sum/of-4"), |bencher| {
+                let inputs = inputs.get_or_insert_with(|| [(); 4].map(|()| input(scalar, bytes)));
+                let operands = operands(inputs.each_ref().map(|input| Some(&input[..])));
+                bencher.iter(|| kernel.reduce(black_box(&mut out), &operands, 4));
             });
         }
         group.finish();
     }
     criterion.final_summary();
+}
+
+fn operands<const N: usize>(inputs: [Option<&[u8]>; N]) -> [Operand<'_>; N] {
+    inputs.map(|bytes| Operand { bytes, weight: 1 })
 }
 
 /// Ordinary values of the type, since arbitrary bits would include subnormals and NaNs.
