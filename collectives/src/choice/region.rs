@@ -30,7 +30,12 @@ pub(super) fn algorithm(
             let n = f64::from(shape.ranks);
             let saved = bytes as f64 * (n - 1.0) * (n - if is_half_sum { 1.0 } else { 2.0 }) / n;
             let wait = if shape.ranks_per_core > 1.0 { CROWDED_WAIT_BYTES } else { WAIT_BYTES };
-            if saved <= wait && bytes <= slot_bytes { Some(Algorithm::Leaders) } else { in_lanes }
+            // Two ranks that reduce quickly save nothing at any size.
+            if saved == 0.0 || (saved <= wait && bytes <= slot_bytes) {
+                Some(Algorithm::Leaders)
+            } else {
+                in_lanes
+            }
         }
         Collective::Reduce
             if bytes.saturating_mul((shape.ranks as usize).saturating_sub(2)) > ROOT_BYTES =>

@@ -100,9 +100,43 @@ impl<'a> Operands<'a> {
     /// Always inlined, so that it is compiled for the instruction set of its caller.
     #[inline(always)]
     pub(super) fn fold<F: Fold, const N: usize>(mut self, fold: F) {
-        let done = self.fold_from::<F, N>(0, fold);
+        let done = match *self.rest {
+            _ if self.out.len() < size_of::<[F::Element; N]>() => 0,
+            [second] => self.fold_pair::<F, N>([*self.first, second], fold),
+            _ => self.fold_from::<F, N>(0, fold),
+        };
         let done = self.fold_from::<F, 8>(done, fold);
         self.fold_from::<F, 1>(done, fold);
+    }
+
+    /// As [`fold_from`](Self::fold_from), for the commonest case. It needs no inner loop and no check of bounds.
+    #[inline(always)]
+    fn fold_pair<F: Fold, const N: usize>(
+        &mut self,
+        [left, right]: [Operand<'_>; 2],
+        fold: F,
+    ) -> usize {
+        let (len, out) = (size_of::<[F::Element; N]>(), &mut *self.out);
+        // Combining is commutative, so an operand that lies in the output may come first.
+        let (own, other) = if right.bytes.is_none() { (right, left) } else { (left, right) };
+        let Some(others) = other.bytes else { return 0 };
+        let weights = [own.weight, other.weight];
+        let pairs = out.chunks_exact_mut(len).zip(others.chunks_exact(len));
+        match own.bytes {
+            None => {
+                for (out, theirs) in pairs {
+                    let result = combine_two::<F, N>(fold, [out, theirs], weights);
+                    out.copy_from_slice(bytemuck::bytes_of(&result));
+                }
+            }
+            Some(bytes) => {
+                for ((out, theirs), ours) in pairs.zip(bytes.chunks_exact(len)) {
+                    let result = combine_two::<F, N>(fold, [ours, theirs], weights);
+                    out.copy_from_slice(bytemuck::bytes_of(&result));
+                }
+            }
+        }
+        others.len() / len * len
     }
 
     /// Returns the offset of the first byte that it has left.
@@ -125,11 +159,29 @@ impl<'a> Operands<'a> {
 
     #[inline(always)]
     fn read<T: Pod, const N: usize>(&self, operand: &Operand<'_>, offset: usize) -> [T; N] {
-        let bytes = &operand.bytes.unwrap_or(self.out)[offset..offset + size_of::<[T; N]>()];
-        let mut elements = [T::zeroed(); N];
-        bytemuck::bytes_of_mut(&mut elements).copy_from_slice(bytes);
-        elements
+        elements(&operand.bytes.unwrap_or(self.out)[offset..offset + size_of::<[T; N]>()])
     }
+}
+
+#[inline(always)]
+fn combine_two<F: Fold, const N: usize>(
+    fold: F,
+    bytes: [&[u8]; 2],
+    weights: [u32; 2],
+) -> [F::Element; N] {
+    let mut lanes = fold.load(elements::<_, N>(bytes[0]), weights[0]);
+    let next = fold.load(elements::<_, N>(bytes[1]), weights[1]);
+    for index in 0..N {
+        lanes[index] = fold.combine(lanes[index], next[index]);
+    }
+    fold.store(lanes)
+}
+
+#[inline(always)]
+fn elements<T: Pod, const N: usize>(bytes: &[u8]) -> [T; N] {
+    let mut elements = [T::zeroed(); N];
+    bytemuck::bytes_of_mut(&mut elements).copy_from_slice(bytes);
+    elements
 }
 
 /// As `array::map`, which is not always inlined.

@@ -115,14 +115,15 @@ fn reduce<'a>(
     kept: &mut Vec<Operand<'static>>,
 ) {
     let own = from.is_input.then(|| &input[from.index * len..][..len]);
-    let (mut operands, ranks) = (recycle(std::mem::take(kept)), peers.len() + 1);
-    for rank in 0..ranks {
-        operands.push(Operand {
-            bytes: if rank == own_operand { own } else { peers.next() },
-            weight: 1,
-        });
+    let (output, ranks) = (&mut output[to * len..][..len], peers.len() + 1);
+    let mut operand =
+        |rank| Operand { bytes: if rank == own_operand { own } else { peers.next() }, weight: 1 };
+    if ranks == 2 {
+        return kernel.reduce(output, &[operand(0), operand(1)], 2);
     }
-    kernel.reduce(&mut output[to * len..][..len], &operands, ranks as u32);
+    let mut operands = recycle(std::mem::take(kept));
+    operands.extend((0..ranks).map(operand));
+    kernel.reduce(output, &operands, ranks as u32);
     *kept = recycle(operands);
 }
 

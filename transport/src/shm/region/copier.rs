@@ -38,11 +38,14 @@ impl Copier {
     /// Has `fill` write `room` with the way that it is given.
     #[inline]
     pub(super) fn fill(&mut self, room: &mut [u8], fill: impl FnOnce(&mut [u8], CopyFn)) {
-        let timing = (room.len() >= LEAST_TIMED_BYTES).then(|| (self.choose(), Instant::now()));
-        fill(room, timing.map_or(copy, |(way, _)| WAYS[way].0));
-        if let Some((way, start)) = timing {
-            self.note(way, start.elapsed().as_secs_f32() / room.len() as f32);
-        }
+        if room.len() < LEAST_TIMED_BYTES { fill(room, copy) } else { self.fill_timed(room, fill) }
+    }
+
+    #[inline(never)]
+    fn fill_timed(&mut self, room: &mut [u8], fill: impl FnOnce(&mut [u8], CopyFn)) {
+        let (way, start) = (self.choose(), Instant::now());
+        fill(room, WAYS[way].0);
+        self.note(way, start.elapsed().as_secs_f32() / room.len() as f32);
     }
 
     fn choose(&mut self) -> usize {

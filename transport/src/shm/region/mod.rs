@@ -169,8 +169,10 @@ impl Region {
             stages,
             is_last,
         } = *chunk;
-        if readers.clone().any(|(peer, _)| self.has_left(peer) || self.gone[self.index(peer)]) {
-            return Err(Unpublished::Later);
+        for (peer, _) in readers.clone() {
+            if self.has_left(peer) || self.gone[self.index(peer)] {
+                return Err(Unpublished::Later);
+            }
         }
         let (index, area, slot) =
             self.slots.take(&self.protocol, (label, stride * lanes, stages), &self.gone)?;
