@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 # About a tenth above the counts with Rust 1.95, on x86-64 with AVX2.
-declare -A budgets=([shm]=2100 [tcp]=11000)
+declare -A budgets=([shm]=1950 [tcp]=10700)
 calls=2000
 
 command -v valgrind >/dev/null || { echo "valgrind is needed to count instructions, and is not on PATH" >&2; exit 1; }

@@ -7,6 +7,8 @@ use crate::schedule::{Algorithm, Collective, Lane};
 const WAIT_BYTES: f64 = (8 << 10) as f64;
 const CROWDED_WAIT_BYTES: f64 = (64 << 10) as f64;
 
+/// With more, all ranks' work together decides a middling call's time. Lanes take n² steps, and a star of links n.
+const MOST_RANKS_PER_CORE: f64 = 4.0;
 /// The most that the root of a reduce reads beyond one buffer. Otherwise a chain of links spreads that work.
 const ROOT_BYTES: usize = 256 << 10;
 /// The most chunks that a rank publishes with short lanes. Otherwise the links are quicker.
@@ -33,6 +35,11 @@ pub(super) fn algorithm(
             // Two ranks that reduce quickly save nothing at any size.
             if saved == 0.0 || (saved <= wait && bytes <= slot_bytes) {
                 Some(Algorithm::Leaders)
+            } else if shape.ranks_per_core > MOST_RANKS_PER_CORE
+                && bytes <= slot_bytes
+                && !is_half_sum
+            {
+                None
             } else {
                 in_lanes
             }
