@@ -155,7 +155,8 @@ fn the_slots_of_groups_that_failed_or_were_never_read_come_back() {
 #[test]
 #[ignore = "starts 260 processes; .ci/slow runs it"]
 fn an_all_to_all_of_260_ranks_maps_little() {
-    let mut ranks = job(260).start(|world| {
+    // With over a hundred ranks to a core, making 33,670 links can starve a rank's heartbeats.
+    let mut ranks = job(260).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
         let mut values = vec![world.rank(); 2048 * world.size()];
         world.all_to_all(&mut values)?;
         assert!(values.iter().enumerate().all(|(index, &value)| value == index / 2048));
