@@ -58,6 +58,9 @@ fn soak(world: Group) -> Result<()> {
 pub fn warm_up(world: &Group, rng: &mut Rng, rest: Duration) -> Result<Holdings> {
     // At the largest size they make every link.
     (0..KINDS).try_for_each(|kind| call(world, kind, 1 << BITS, rng))?;
+    // The scratch that a rank needs, and then keeps, depends on how far it is from the root.
+    (0..world.size())
+        .try_for_each(|root| world.reduce(&mut vec![0u32; 1 << BITS], Op::Sum, root))?;
     (0..WARM_UP_LAPS).try_for_each(|_| lap(world, rng, rest).map(drop))?;
     lap(world, rng, rest)
 }
