@@ -22,7 +22,7 @@ use ringway_control::roster::{Host, Member};
 use ringway_engine::{Engine, GroupKey, Operation, OperationId, Origin};
 use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
-use ringway_transport::link::{SHORT_HEADER_BYTES, Offsets};
+use ringway_transport::link::{Offsets, SHORT_HEADER_BYTES};
 
 const MAX_STEPS: usize = 64;
 const MAX_OPERATIONS: usize = 6;

@@ -13,7 +13,8 @@ use ringway_fuzz::pipe::{Pipe, PipeConnection};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::connection::Medium;
 use ringway_transport::link::{
-    Body, Fate, GroupId, SHORT_HEADER_BYTES, WireHeader, Header, Kind, Link, Payloads, ReadError, ReplayPool, Sink,
+    Body, Fate, GroupId, Header, Kind, Link, Payloads, ReadError, ReplayPool, SHORT_HEADER_BYTES,
+    Sink, WireHeader,
 };
 
 const MAX_STEPS: usize = 200;
