@@ -140,16 +140,18 @@ impl<M: Memory> Groups<M> {
         }
     }
 
-    /// Releases the peers' chunks for groups that have stopped or been closed here.
-    pub fn discard_unwanted(&mut self, res: &mut Resources<M>) {
+    /// Whether a group has stopped or been closed here, so that no chunk of it will be read.
+    pub fn has_ended(&self, id: GroupId) -> bool {
+        self.key(id)
+            .map_or_else(|| self.ids.was_made(id), |key| self.get(key).cancelled().is_some())
+    }
+
+    /// Releases the peers' chunks for such groups.
+    fn discard_unwanted(&self, res: &mut Resources<M>) {
         let Some(region) = &mut res.region else { return };
-        let is_unwanted = |id| {
-            self.key(id)
-                .map_or_else(|| self.ids.was_made(id), |key| self.get(key).cancelled().is_some())
-        };
         for number in 0..region.all_slots() {
             if let Some(chunk) =
-                region.published_in(number).filter(|chunk| is_unwanted(chunk.group))
+                region.published_in(number).filter(|chunk| self.has_ended(chunk.group))
             {
                 region.discard(&chunk);
             }

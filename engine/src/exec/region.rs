@@ -102,20 +102,22 @@ impl<M: Memory> Executor<M> {
         self.poll_region() | self.inspect_region() || self.awaited_peer() != awaited
     }
 
-    /// Does what a poll is too hurried for: it compares all the peers' chunks with this rank's calls, and notices the
-    /// awaited peers that are leaving. Returns whether anything came of that.
+    /// Does what a poll is too hurried for: it compares all the peers' chunks with this rank's calls, releases those
+    /// that it will never read, and notices the awaited peers that are leaving. Returns whether anything came of
+    /// that.
     pub fn inspect_region(&mut self) -> bool {
         let Self { res, groups, .. } = self;
         for number in 0..res.region.as_ref().map_or(0, Region::all_slots) {
             let Some(chunk) = region(&mut res.region).published_in(number) else { continue };
             let theirs = Signature::from_words(chunk.signature);
-            if let Some(key) = groups.key(chunk.group) {
+            if groups.has_ended(chunk.group) {
+                region(&mut res.region).discard(&chunk);
+            } else if let Some(key) = groups.key(chunk.group) {
                 groups.run(key, res, |group, _| {
                     group.collectives().compare(chunk.peer, chunk.call, theirs)
                 });
             }
         }
-        groups.discard_unwanted(res);
         let mut has_asked = false;
         if let Some(region) = res.region.as_ref().filter(|region| region.has_any_left()) {
             for &key in res.polling.iter().chain(&res.parked) {

@@ -82,10 +82,7 @@ impl Planner {
         let (root, widened) = (call.root.unwrap_or(0), mean.is_some());
         let role = Role { collective, rank: self.members.rank(), root, in_place, widened };
         let key = Key { role, bytes, is_half_sum: half_sum.is_some() };
-        let Planned { choice, plan, .. } = match &self.last {
-            Some(last) if last.key == key => last,
-            _ => self.choose(key, res),
-        };
+        let Planned { choice, plan, .. } = self.planned(key, res);
         let (choice, plan) = (*choice, Arc::clone(plan));
         let widening =
             mean.map(Widening::Mean).or(half_sum.filter(|_| choice.widens).map(Widening::Half));
@@ -125,15 +122,21 @@ impl Planner {
             widened: false,
         };
         let key = Key { role, bytes: Some(bytes), is_half_sum };
-        if self.last.as_ref().is_none_or(|last| last.key != key) {
-            self.choose(key, res);
-        }
-        let Planned { choice, plan, .. } = self.last.as_ref()?;
+        let Planned { choice, plan, .. } = self.planned(key, res);
         plan.one_wait.as_ref().filter(|_| bytes <= choice.window_bytes)
     }
 
+    /// How a call is run. Most calls are like the one before, and so need no new choice.
+    #[inline]
+    fn planned<M>(&mut self, key: Key, res: &mut Resources<M>) -> &Planned {
+        if self.last.as_ref().is_none_or(|last| last.key != key) {
+            self.last = Some(self.choose(key, res));
+        }
+        self.last.as_ref().expect("it was just chosen")
+    }
+
     #[inline(never)]
-    fn choose<M>(&mut self, key: Key, res: &mut Resources<M>) -> &Planned {
+    fn choose<M>(&mut self, key: Key, res: &mut Resources<M>) -> Planned {
         let Key { role, bytes, is_half_sum } = key;
         // Ranks must choose alike, also where two costs differ only by rounding.
         let choice = in_default_float_mode(|| {
@@ -144,7 +147,7 @@ impl Planner {
         for &peer in &plan.peers {
             res.links.need(peer);
         }
-        self.last.insert(Planned { key, choice, plan })
+        Planned { key, choice, plan }
     }
 
     fn compile(&mut self, role: Role, algorithm: Algorithm) -> Arc<Plan> {

@@ -286,13 +286,14 @@ impl<M: Memory> Running<M> {
         operands: &mut [Operand<'a>],
         own_copy: &'a mut Vec<u8>,
     ) -> Option<usize> {
+        let is_custom = self.is_custom();
         let (from, to) = self.spans(window, &self.plan.parts(step)[part], offset);
         let (mine, out) = self::operands(&mut self.memory, &mut self.scratch, from, to);
         let len =
             operands.iter().find_map(|operand| operand.bytes).map_or(0, <[u8]>::len).min(out.len());
         let out = &mut out[..len];
         // The user's function takes two operands at a time, so the output is overwritten before the last is read.
-        let mine = if mine.is_none() && matches!(self.call.combine, Some(Combine::Custom(_))) {
+        let mine = if mine.is_none() && is_custom {
             out[..].clone_into(own_copy);
             Some(&own_copy[..])
         } else {
