@@ -5,13 +5,14 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_base::{Fault, FaultKind, MAX_WORLD, os};
+use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, os};
 use ringway_bootstrap::{Explicit, Launch, MemoryStore, RendezvousAddress, Store, Variables};
 use ringway_collectives::schedule;
 use ringway_transport::connection::Medium;
 
-use crate::node::Node;
-use crate::{Error, Group, Result, settings};
+use crate::node::{Node, StartUp};
+use crate::settings::{self, Settings};
+use crate::{Endpoint, Error, Group, Result};
 
 /// How to join a job, from [`Group::builder`]. Whatever is not set here is read from the
 /// environment when the group is built, and all values are checked then.
@@ -38,6 +39,7 @@ pub struct Config {
     rank_and_size: Option<(usize, usize)>,
     pub(crate) rendezvous: Option<String>,
     store: Option<RendezvousAddress>,
+    pub(crate) shared_port: Option<Endpoint>,
     pub(crate) interfaces: Option<String>,
     pub(crate) adapters: Option<String>,
     pub(crate) streams: Option<usize>,
@@ -234,6 +236,20 @@ impl Config {
         Self { log: Some(filter.into()), ..self }
     }
 
+    /// Listens at the port of `endpoint`, instead of at a new one. The settings for that port stay those of `endpoint`:
+    /// its interfaces, addresses, adapters, transports and island. If it listens on loopback alone and more is needed,
+    /// it then listens on its interfaces too.
+    ///
+    /// ```
+    /// let endpoint = ringway::Endpoint::open()?;
+    /// let patient = ringway::Group::builder().share_port(&endpoint).init_timeout(None).open()?;
+    /// assert_ne!(patient.handle(), endpoint.handle());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn share_port(self, endpoint: &Endpoint) -> Self {
+        Self { shared_port: Some(endpoint.clone()), ..self }
+    }
+
     /// Reads no environment variable, not even the launcher's.
     pub fn ignore_env(self) -> Self {
         Self { ignore_env: true, ..self }
@@ -241,12 +257,30 @@ impl Config {
 
     /// Joins the job, and returns once every rank has.
     ///
+    /// If `RINGWAY_JOIN` is set, and the program has given no rank or rendezvous, this process is a newcomer. It then
+    /// returns once the running job has [admitted](Group::admit) it, in the place of its launcher's rank.
+    ///
     /// # Errors
     ///
     /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
     /// each other.
     pub fn build(&self) -> Result<Group> {
-        self.join(self.launch(), false)
+        let variables = self.variables();
+        let is_explicit =
+            self.rank_and_size.is_some() || self.rendezvous.is_some() || self.store.is_some();
+        match variables.text("RINGWAY_JOIN").map_err(start_up)?.filter(|_| !is_explicit) {
+            Some(members) => Endpoint::rejoin(self, &members).map_err(start_up),
+            None => self.join(self.launch(), false),
+        }
+    }
+
+    /// Opens an [`Endpoint`], whose groups all have these settings. Any rank and rendezvous that were set are ignored.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, or the host refuses a port or a thread.
+    pub fn open(&self) -> Result<Endpoint> {
+        Endpoint::listen(self, false).map_err(|fault| Error::new("opening an endpoint", fault))
     }
 
     /// Makes a whole job of `size` ranks within this process, over loopback, and returns them in
@@ -291,17 +325,29 @@ impl Config {
         self.detect(&Explicit { rank_and_size: self.rank_and_size, rendezvous })
     }
 
+    pub(crate) fn variables(&self) -> Variables {
+        if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() }
+    }
+
     fn detect(&self, explicit: &Explicit) -> Result<(Launch, Variables), Fault> {
-        let variables =
-            if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() };
+        let variables = self.variables();
         Ok((ringway_bootstrap::detect(&variables, explicit)?, variables))
     }
 
-    fn join(&self, launch: Result<(Launch, Variables), Fault>, in_process: bool) -> Result<Group> {
-        let (launch, variables) = launch.map_err(start_up)?;
-        let node = Node::start(&launch, self, &variables, in_process);
-        node.and_then(Group::world).map_err(start_up)
+    fn join(&self, launch: Result<(Launch, Variables), Fault>, is_local: bool) -> Result<Group> {
+        let (launch, variables) = &launch.map_err(start_up)?;
+        let settings = Settings::read(self, variables).map(Arc::new);
+        let token = settings::key(self, variables).map_err(start_up)?;
+        let port = self.shared_port.as_ref().map(Endpoint::port).transpose().map_err(start_up)?;
+        let start = StartUp { launch, settings, token, port, is_local, interrupt: None };
+        let log = start.log();
+        warn_of_unknown(variables, &log);
+        Node::start(start, log).and_then(Group::world).map_err(start_up)
     }
+}
+
+pub(crate) fn warn_of_unknown(variables: &Variables, log: &Log) {
+    variables.unknown(&settings::VARIABLES).iter().for_each(|warning| log.warn(warning));
 }
 
 fn start_up(fault: Fault) -> Error {

@@ -109,7 +109,6 @@ impl Error {
         Member::of(self.0.roster.as_ref()?, self.rank()?)
     }
 
-    #[cfg(feature = "doctor")]
     pub(crate) fn into_fault(self) -> Fault {
         self.0.fault
     }

@@ -27,7 +27,7 @@
 //!   [layout](Group::layout_fingerprint) give the same bits on every run.
 //! - A group that has failed stays failed, with the first cause.
 //! - What a returned call sent survives dropping the group and exiting.
-//! - Nothing is read, started or opened until a group is asked for.
+//! - Nothing is read, started or opened until a group or an [`Endpoint`] is asked for.
 
 mod buffers;
 #[cfg(feature = "cli")]
@@ -41,8 +41,10 @@ pub mod cuda;
 pub mod doctor;
 mod driver;
 mod element;
+mod endpoint;
 mod error;
 mod group;
+mod handle;
 mod member;
 mod node;
 mod op;
@@ -54,9 +56,11 @@ pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
 pub use config::{Algorithm, Config, Transport};
 pub use counters::{Counters, LinkCounters, RailCounters, RailState};
 pub use element::{Element, Plain};
+pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Busy, Group, Pending, Shrunk, Start, Survivor};
+pub use group::{Busy, Group, Grown, Pending, Shrunk, Start, Survivor};
 pub use half::{bf16, f16};
+pub use handle::Handle;
 pub use member::Member;
 pub use op::Op;
 pub use reduction::{Custom, Reduction, ScaledSum};

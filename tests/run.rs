@@ -350,3 +350,37 @@ fn bad_command_lines_are_explained() {
         assert_failed(&shell(script).output().unwrap(), code, &[words]);
     }
 }
+
+fn with_restarts(restarts: &str, script: &str) -> Output {
+    let arguments = ["run", "--ranks", "3", "--restarts", restarts, "--", "sh", "-c", script];
+    Command::new(RINGWAY).args(arguments).output().unwrap()
+}
+
+#[test]
+fn a_failed_rank_is_restarted_with_the_ports_of_the_others() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "cd '{}'; if [ $RANK != 1 ]; then echo $RINGWAY_OWN_PORT > $RANK; until [ -e back ]; do sleep 0.01; done
+         elif [ -z \"$RINGWAY_JOIN\" ]; then kill -KILL $$; else echo $RINGWAY_JOIN; touch back; fi",
+        folder.path().display()
+    );
+    let output = with_restarts("1", &script);
+    assert_failed(
+        &output,
+        0,
+        &["rank 1 (pid", "was killed by SIGKILL; started it again", "(restart 1 of 1)"],
+    );
+    let port = |rank| std::fs::read_to_string(folder.path().join(rank)).unwrap().trim().to_owned();
+    assert_eq!(
+        sorted_lines(&output.stdout),
+        [format!("[1] 127.0.0.1:{},127.0.0.1:{}", port("2"), port("0"))]
+    );
+}
+
+#[test]
+fn the_failure_after_the_last_restart_ends_the_job() {
+    let output = with_restarts("2", "[ $RANK != 0 ] || { echo try; exit 7; }; exec sleep 600");
+    assert_failed(&output, 7, &["(restart 2 of 2)", "ended the remaining processes"]);
+    assert_eq!(sorted_lines(&output.stdout), ["[0] try"; 3]);
+    assert_failed(&with_restarts("-1", "true"), 2, &["a number of restarts from 0"]);
+}

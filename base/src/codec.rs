@@ -21,6 +21,31 @@ pub fn encode(message: &impl Encode) -> Vec<u8> {
     bincode::encode_to_vec(message, config::standard()).expect("plain data encodes into memory")
 }
 
+/// Cuts `items` into runs of at most `max_bytes`, each of which has at least one item.
+pub fn batches<T: Encode>(items: Vec<T>, max_bytes: usize) -> Vec<Vec<T>> {
+    let (mut batches, mut room) = (Vec::<Vec<T>>::new(), 0);
+    for item in items {
+        let bytes = encoded_len(&item);
+        match batches.last_mut().filter(|_| bytes <= room) {
+            Some(batch) => batch.push(item),
+            None => {
+                batches.push(vec![item]);
+                room = max_bytes;
+            }
+        }
+        room = room.saturating_sub(bytes);
+    }
+    batches
+}
+
+/// How many bytes `message` has.
+pub fn encoded_len(message: &impl Encode) -> usize {
+    let mut counter = bincode::enc::write::SizeWriter::default();
+    bincode::encode_into_writer(message, &mut counter, config::standard())
+        .expect("counting cannot fail");
+    counter.bytes_written
+}
+
 /// Decodes one message, which must use all of `bytes`.
 pub fn decode<T: Decode<()>>(bytes: &[u8]) -> io::Result<T> {
     if bytes.len() <= SHORT_BYTES {
@@ -46,6 +71,12 @@ pub async fn write(
     let body = encode(message);
     let len = u32::try_from(body.len()).map_err(|_| invalid("a message over 4 GiB"))?;
     stream.write_all(&[&len.to_le_bytes()[..], &body].concat()).await
+}
+
+/// The bytes that [`write()`] would write, for a message that is known to be under 4 GiB.
+pub fn frame(message: &impl Encode) -> Vec<u8> {
+    let body = encode(message);
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
 }
 
 /// Reads one message of at most `max_bytes`, and no byte beyond it. If the future is dropped, the

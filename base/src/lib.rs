@@ -11,12 +11,14 @@ pub mod copy;
 pub mod fault;
 pub mod log;
 pub mod os;
+mod rank_set;
 pub mod text;
 pub mod timer;
 
 pub use codec::digest;
 pub use fault::{Fault, FaultKind};
 pub use log::Log;
+pub use rank_set::RankSet;
 
 /// The largest number of ranks in a job.
 pub const MAX_WORLD: u32 = 16_384;

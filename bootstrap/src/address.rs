@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ringway_base::text;
 
+use crate::handle::Handle;
 use crate::store::Store;
 
 const MAX_HOST_BYTES: usize = 254;
@@ -44,6 +45,13 @@ pub enum RendezvousAddress {
     },
     /// A store that all ranks can reach already. It may hold keys from earlier attempts.
     Store(Arc<dyn Store>),
+    /// No store: the ranks hold each other's handles.
+    Handles {
+        /// Tells this group from others of the same members.
+        epoch: u64,
+        /// In order of rank.
+        members: Arc<[Handle]>,
+    },
 }
 
 impl RendezvousAddress {
@@ -76,6 +84,9 @@ impl RendezvousAddress {
                 literal(host).is_some_and(|ip| ip.is_loopback())
             }
             Self::Store(store) => store.is_loopback(),
+            Self::Handles { members, .. } => {
+                members.iter().all(|one| one.location.is_only_loopback())
+            }
             Self::Folder(_) | Self::Pmi { .. } | Self::Published { .. } => false,
         }
     }
@@ -85,7 +96,7 @@ impl RendezvousAddress {
         match self {
             Self::Tcp { port, .. } | Self::Agent { port, .. } => Some(*port),
             Self::Published { addresses } => addresses.first().map(SocketAddr::port),
-            Self::Folder(_) | Self::Pmi { .. } | Self::Store(_) => None,
+            Self::Folder(_) | Self::Pmi { .. } | Self::Store(_) | Self::Handles { .. } => None,
         }
     }
 }
@@ -108,6 +119,7 @@ impl fmt::Display for RendezvousAddress {
                 f.write_str(&all.join(" or "))
             }
             Self::Store(_) => f.write_str("the job's store"),
+            Self::Handles { epoch, .. } => write!(f, "the group of epoch {epoch}"),
         }
     }
 }

@@ -44,29 +44,10 @@ impl Advertisement {
         })
     }
 
-    /// Where a host with the addresses `own` should look for rank 0.
-    ///
-    /// An address that both hosts have, such as docker0's, would lead back to this host. If all addresses are
-    /// shared, rank 0 is on this host.
+    /// Where a host with the addresses `own` should look for rank 0. If the two have all their addresses in common,
+    /// rank 0 is on this host.
     pub fn targets(&self, own: &[Address]) -> Vec<SocketAddr> {
-        let is_foreign = |ip: &&IpAddr| own.iter().all(|address| address.endpoint.ip != **ip);
-        let is_scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        let scopes = own
-            .iter()
-            .filter(|address| address.unused.is_none() && is_scoped(address.endpoint.ip))
-            .filter_map(|address| if_nametoindex(address.endpoint.nic.as_str()).ok());
-        let mut targets = Vec::new();
-        for &ip in self.addresses.iter().filter(is_foreign) {
-            match ip {
-                IpAddr::V6(v6) if is_scoped(ip) => targets.extend(
-                    scopes
-                        .clone()
-                        .map(|nic| SocketAddr::V6(SocketAddrV6::new(v6, self.port, 0, nic))),
-                ),
-                _ => targets.push((ip, self.port).into()),
-            }
-        }
-        targets.truncate(MAX_TARGETS);
+        let mut targets = targets(&self.addresses, self.port, own);
         if targets.is_empty() {
             targets.push((Ipv4Addr::LOCALHOST, self.port).into());
         }
@@ -79,6 +60,28 @@ impl fmt::Display for Advertisement {
         write!(f, "{:x},{}", self.label, self.port)?;
         self.addresses.iter().try_for_each(|address| write!(f, ",{address}"))
     }
+}
+
+/// Where a host with the addresses `own` should look for a `port` on another host. An address that both hosts have,
+/// such as docker0's, would lead back to this one.
+pub fn targets(addresses: &[IpAddr], port: u16, own: &[Address]) -> Vec<SocketAddr> {
+    let is_foreign = |ip: &&IpAddr| own.iter().all(|address| address.endpoint.ip != **ip);
+    let is_scoped = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let scopes = own
+        .iter()
+        .filter(|address| address.unused.is_none() && is_scoped(address.endpoint.ip))
+        .filter_map(|address| if_nametoindex(address.endpoint.nic.as_str()).ok());
+    let mut targets = Vec::new();
+    for &ip in addresses.iter().filter(is_foreign) {
+        match ip {
+            IpAddr::V6(v6) if is_scoped(ip) => targets.extend(
+                scopes.clone().map(|nic| SocketAddr::V6(SocketAddrV6::new(v6, port, 0, nic))),
+            ),
+            _ => targets.push((ip, port).into()),
+        }
+    }
+    targets.truncate(MAX_TARGETS);
+    targets
 }
 
 /// This host's addresses, best first. The user's choice of interfaces does not bind a rendezvous.

@@ -2,7 +2,8 @@
 //! first learn of each other.
 //!
 //! Each launcher has a file in `launch/`, and each store one in `store/`. `rendezvous/` is one protocol that runs
-//! over any of the stores.
+//! over any of the stores, and among ranks that hold each other's handles. `newcomers/` is how a process asks to join
+//! a group that runs.
 //!
 //! This crate is internal to `ringway`, and its interface may change in any release.
 
@@ -12,9 +13,12 @@ mod address;
 mod advertisement;
 mod deadline;
 mod duration;
+mod handle;
 mod home;
 mod launch;
 mod limits;
+mod location;
+pub mod newcomers;
 mod pmi;
 mod private_folder;
 mod rendezvous;
@@ -24,9 +28,11 @@ mod variables;
 pub use address::RendezvousAddress;
 pub use deadline::FOREVER;
 pub use duration::{DURATION_FORMS, parse_duration};
-pub use launch::{Explicit, Fallbacks, Home, Launch, detect};
+pub use handle::Handle;
+pub use launch::{Explicit, Fallbacks, Home, Launch, detect, launchers_rank};
 pub use limits::{MAX_OFFER_BYTES, MAX_RESULT_BYTES};
-pub use rendezvous::{Rendezvous, RendezvousOptions};
+pub use location::Location;
+pub use rendezvous::{Interrupt, OwnPort, Rendezvous, RendezvousOptions};
 pub use store::tcp::keep_port;
 pub use store::{MemoryStore, Store};
 pub use variables::Variables;

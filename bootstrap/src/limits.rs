@@ -6,3 +6,5 @@ pub const MAX_OFFER_BYTES: usize = 64 << 10;
 pub const MAX_RESULT_BYTES: usize = 8 << 20;
 /// The most that the settings which ranks compare may take, encoded.
 pub const MAX_AGREED_BYTES: usize = 8 << 10;
+/// The most that a participant passes on at once, encoded. Any one message fits.
+pub const MAX_BATCH_BYTES: usize = MAX_OFFER_BYTES + MAX_AGREED_BYTES + (1 << 10);

@@ -18,7 +18,7 @@ use ringway_base::{Log, clock};
 use ringway_transport::socket::{Bound, Listener, TcpSocket};
 use tokio::time::{Sleep, sleep};
 
-use crate::handshake::{self, Greeting, Key, Session};
+use crate::handshake::{self, Greeting, Keyring, Session};
 
 /// The most connections that may be unproven at once. More wait in the kernel's backlog.
 pub const MAX_UNPROVEN: usize = 64;
@@ -44,6 +44,13 @@ pub struct Accepted<Hello> {
     pub session: Session,
 }
 
+impl<Hello> Accepted<Hello> {
+    /// The same connection with another hello.
+    pub fn with_hello<Other>(self, hello: Other) -> Accepted<Other> {
+        Accepted { connection: self.connection, hello, session: self.session }
+    }
+}
+
 type Proving<Hello> =
     Pin<Box<dyn Future<Output = Result<Accepted<Hello>, handshake::Error>> + Send>>;
 
@@ -59,7 +66,7 @@ struct Unproven<Hello> {
 /// One port's listeners, and the handshakes in progress on them. Dropping it closes them all.
 pub struct Acceptor<Hello> {
     listeners: Vec<Listener>,
-    key: Key,
+    keys: Keyring,
     log: Log,
     /// Oldest first.
     unproven: Vec<Unproven<Hello>>,
@@ -71,11 +78,11 @@ pub struct Acceptor<Hello> {
 
 impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
     /// Takes over `listeners`. It must be called on a reactor.
-    pub fn new(listeners: Vec<Bound>, key: Key, log: Log) -> io::Result<Self> {
+    pub fn new(listeners: Vec<Bound>, keys: impl Into<Keyring>, log: Log) -> io::Result<Self> {
         let now = clock::now();
         Ok(Self {
             listeners: listeners.into_iter().map(Bound::attach).collect::<io::Result<_>>()?,
-            key,
+            keys: keys.into(),
             log,
             unproven: Vec::new(),
             paused_until: now,
@@ -143,7 +150,7 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
             };
             idle = 0;
             match accepted {
-                Ok(connection) => self.unproven.push(Unproven::new(connection, &self.key, now)),
+                Ok(connection) => self.unproven.push(Unproven::new(connection, &self.keys, now)),
                 Err(error) if gone_already(&error) => {}
                 Err(error) => {
                     self.log.debug(format_args!("cannot accept a connection: {error}"));
@@ -190,13 +197,13 @@ impl<Hello: Decode<()> + Send + 'static> Acceptor<Hello> {
 }
 
 impl<Hello: Decode<()> + Send + 'static> Unproven<Hello> {
-    fn new(mut connection: TcpSocket, key: &Key, since: Instant) -> Self {
+    fn new(mut connection: TcpSocket, keys: &Keyring, since: Instant) -> Self {
         let (remote, greeted) = (connection.remote, Arc::new(AtomicBool::new(false)));
-        let (key, flag) = (key.clone(), Arc::clone(&greeted));
+        let (keys, flag) = (keys.clone(), Arc::clone(&greeted));
         let proving = Box::pin(async move {
             let greeting = Greeting::read(&mut connection).await?;
             flag.store(true, Ordering::Relaxed);
-            let (hello, session) = greeting.accept(&mut connection, &key).await?;
+            let (hello, session) = greeting.accept(&mut connection, &keys).await?;
             Ok(Accepted { connection, hello, session })
         });
         Self { remote, since, greeted, proving }
@@ -216,6 +223,7 @@ mod tests {
     use tokio::task::yield_now;
 
     use super::*;
+    use crate::handshake::Key;
 
     /// An acceptor with one listener for each list. Each entry is a waiting connection that has sent those bytes.
     fn acceptor(lists: &[&[&[u8]]]) -> (Acceptor<()>, Vec<TcpStream>) {

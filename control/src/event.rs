@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use ringway_base::Fault;
+use ringway_base::{Fault, RankSet};
 use ringway_transport::connection::Connection;
 
 /// What the engine asks of the control plane.
@@ -52,6 +52,8 @@ pub enum Request {
         /// What the link ran over.
         path: String,
     },
+    /// Find out which ranks of this host have exited, whether or not they said goodbye.
+    FindExits,
     /// Record the failure to blame if this rank now leaves or dies. `None` clears it.
     Cause(Option<Fault>),
     /// Have all ranks treat this rank as dead, for this reason.
@@ -102,6 +104,16 @@ pub enum Event {
         /// How that is known.
         fault: Fault,
     },
+    /// Further ranks have been declared dead, at about the time of `cause`. Their own verdicts have been left out, since
+    /// they were many. They do not include this rank.
+    LostTogether {
+        /// The ranks.
+        ranks: RankSet,
+        /// The verdict on a rank that was lost with them.
+        cause: Fault,
+    },
+    /// The kernel says that the processes of these ranks have exited.
+    Exited(RankSet),
     /// Another engine's notice.
     Notice {
         /// Its rank.
@@ -120,6 +132,8 @@ impl fmt::Debug for Event {
             Self::Unreachable { peer, .. } => write!(f, "Unreachable({peer})"),
             Self::Left { peer, .. } => write!(f, "Left({peer})"),
             Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
+            Self::LostTogether { ranks, .. } => write!(f, "LostTogether({})", ranks.len()),
+            Self::Exited(ranks) => write!(f, "Exited({})", ranks.len()),
             Self::Notice { from, .. } => write!(f, "Notice({from})"),
             Self::Status(_) => f.write_str("Status"),
         }

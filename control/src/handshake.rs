@@ -14,16 +14,18 @@
 //!
 //! Nothing here has a deadline: callers set one, and close the stream if they drop a future.
 
+use std::sync::Arc;
 use std::{fmt, io};
 
 use bincode::{Decode, Encode};
 use hmac::{Hmac, Mac};
+use parking_lot::RwLock;
 use ringway_base::{codec, os};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The version of everything that is sent over a connection or put in a store. All ranks must have the same one.
-pub const VERSION: u16 = 5;
+pub const VERSION: u16 = 6;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
 const MAX_MESSAGE_BYTES: usize = codec::SHORT_BYTES;
@@ -33,13 +35,30 @@ type Signed = (Vec<u8>, [u8; 32]);
 
 /// The secret that both ends must know.
 #[derive(Clone)]
-pub struct Key(Hmac<Sha256>);
+pub struct Key {
+    mac: Hmac<Sha256>,
+    is_secret: bool,
+}
+
+/// The keys that a listener accepts. Its clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct Keyring(Arc<RwLock<Vec<Key>>>);
 
 impl Key {
     /// The key for a token, or for a job without one.
     pub fn new(token: Option<&str>) -> Self {
-        let token = token.unwrap_or_default().as_bytes();
-        Self(Hmac::new_from_slice(token).expect("HMAC takes a key of any length"))
+        Self::of_secret(token.unwrap_or_default().as_bytes())
+    }
+
+    /// The key for these bytes.
+    pub fn of_secret(secret: &[u8]) -> Self {
+        let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
+        Self { mac, is_secret: !secret.is_empty() }
+    }
+
+    /// Whether it is any key but that of a job without a token, which everybody knows.
+    pub fn is_secret(&self) -> bool {
+        self.is_secret
     }
 
     /// A digest of `parts` that only holders of the key can make.
@@ -48,12 +67,28 @@ impl Key {
     }
 
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let mut mac = self.0.clone();
+        let mut mac = self.mac.clone();
         for part in parts {
             mac.update(&(part.len() as u64).to_le_bytes());
             mac.update(part);
         }
         mac
+    }
+}
+
+impl Keyring {
+    /// Accepts `key` from now on.
+    pub fn add(&self, key: &Key) {
+        let mut keys = self.0.write();
+        if keys.iter().all(|known| known.digest(&[]) != key.digest(&[])) {
+            keys.push(key.clone());
+        }
+    }
+}
+
+impl From<Key> for Keyring {
+    fn from(key: Key) -> Self {
+        Self(Arc::new(RwLock::new(vec![key])))
     }
 }
 
@@ -121,7 +156,7 @@ pub async fn accept<Hello: Decode<()>>(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     key: &Key,
 ) -> Result<(Hello, Session), Error> {
-    Greeting::read(stream).await?.accept(stream, key).await
+    Greeting::read(stream).await?.accept(stream, &key.clone().into()).await
 }
 
 /// The first bytes from the other end. They show that it speaks our protocol, but do not authenticate it.
@@ -147,20 +182,23 @@ impl Greeting {
     pub(crate) async fn accept<Hello: Decode<()>>(
         self,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        key: &Key,
+        keys: &Keyring,
     ) -> Result<(Hello, Session), Error> {
         let ours = greet(stream).await?;
         if self.version != VERSION {
             return Err(Error::Version(self.version));
         }
-        let session = Session { key: key.clone(), dialler: self.nonce, listener: ours };
-        match session.verify(b"hello", &codec::read(stream, MAX_MESSAGE_BYTES).await?) {
-            Err(Error::Token) => {
-                codec::write(stream, &None::<Signed>).await?;
-                Err(Error::Token)
+        let signed = codec::read(stream, MAX_MESSAGE_BYTES).await?;
+        let keys = keys.0.read().clone();
+        for key in keys {
+            let session = Session { key, dialler: self.nonce, listener: ours };
+            match session.verify(b"hello", &signed) {
+                Err(Error::Token) => {}
+                hello => return Ok((hello?, session)),
             }
-            hello => Ok((hello?, session)),
         }
+        codec::write(stream, &None::<Signed>).await?;
+        Err(Error::Token)
     }
 }
 
@@ -173,6 +211,11 @@ pub struct Session {
 }
 
 impl Session {
+    /// The key that the dialler has proved.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
     /// Ends the handshake.
     pub async fn answer(
         self,

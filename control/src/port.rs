@@ -30,20 +30,22 @@ pub struct Port {
 }
 
 impl Port {
-    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. It tries `previous` first.
+    /// Listens on loopback and on `endpoints`, at a port from `range` other than `avoid`. It tries `preferred` first, if `range` allows it.
     /// An endpoint is left out if its address or interface has disappeared since it was discovered.
     pub fn open(
         endpoints: &[Endpoint],
         range: Option<RangeInclusive<u16>>,
         avoid: Option<u16>,
-        previous: Option<u16>,
+        preferred: Option<u16>,
     ) -> Result<Self, Fault> {
         let numbers: Vec<u16> = range.clone().map_or(vec![0; MAX_TRIES], Iterator::collect);
+        let preferred =
+            preferred.filter(|port| range.as_ref().is_none_or(|all| all.contains(port)));
         let mut privileged = false;
         for pass in 0..PASSES {
             // Each rank pauses for another time, so that two which have collided do not do so again.
             thread::sleep(Duration::from_millis((pass * (1 + process::id() % 16)).into()));
-            for &number in previous.iter().chain(&numbers) {
+            for &number in preferred.iter().chain(&numbers) {
                 match Self::open_at(endpoints, number, avoid) {
                     Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                     Err(error)

@@ -168,6 +168,16 @@ impl Profile {
         self
     }
 
+    /// Sets how long this rank lets another be silent.
+    pub fn with_dead_after(self, dead_after: Option<Duration>) -> Self {
+        Self { dead_after, ..self }
+    }
+
+    /// The addresses that are forwarded to this rank's port.
+    pub fn advertised(&self) -> &[SocketAddr] {
+        &self.member.advertised
+    }
+
     /// Sets where this rank listens.
     pub fn in_scope(mut self, scope: Scope) -> Self {
         self.member.scope = scope;
@@ -262,6 +272,11 @@ impl Roster {
         self.host(a).stack == self.host(b).stack
     }
 
+    /// The same for all ranks whose kernel can tell each of them when another exits, if that is known.
+    pub fn process_table(&self, rank: u32) -> Option<(u64, u64)> {
+        Some((self.host(rank).stack, self.member(rank).pid_namespace?))
+    }
+
     /// Whether the job has several network stacks.
     pub fn spans_hosts(&self) -> bool {
         self.hosts.iter().any(|host| host.stack != self.hosts[0].stack)
@@ -303,6 +318,14 @@ impl Roster {
             [rank] => self.name(*rank),
             ranks => text::ranks(ranks.iter().copied()),
         }
+    }
+
+    /// The verdict on one of many ranks that were lost at about the time of the verdict `cause`.
+    pub fn lost_with(&self, rank: u32, cause: &Fault) -> Fault {
+        let text = format!("{} was lost, together with other ranks", self.name(rank));
+        Fault::new(FaultKind::RankLost, text)
+            .blaming(rank)
+            .note(format_args!("at that time, {cause}"))
     }
 
     /// `rank 6 (node247, pid 9114)`

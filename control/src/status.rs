@@ -20,7 +20,8 @@ use tokio::task::JoinSet;
 
 use crate::acceptor::Accepted;
 use crate::event::Event;
-use crate::handshake::{self, Key, Session};
+use crate::handshake::{self, Key};
+use crate::hello::ClientHello;
 
 /// How long a client waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -32,15 +33,6 @@ const TRANSFER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 8;
 /// Room for the largest job, with several groups on every rank.
 const MAX_REPORT_BYTES: usize = 48 << 20;
-
-/// The first message at a rank's port or at the rendezvous.
-#[derive(Debug, Encode, Decode)]
-pub enum ClientHello<Hello> {
-    /// `ringway status`
-    Status,
-    /// A rank, with the hello that this kind of port expects.
-    Rank(Hello),
-}
 
 #[derive(Debug, Encode, Decode)]
 enum Answer {
@@ -108,29 +100,14 @@ pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
 pub struct StatusServer(JoinSet<io::Result<()>>);
 
 /// A proven connection that has asked for the status.
-#[derive(Debug)]
-pub struct StatusClient {
-    connection: TcpSocket,
-    session: Session,
-}
-
-impl<Hello> Accepted<ClientHello<Hello>> {
-    /// Returns the connection of a rank as `Ok`, and that of a status client as `Err`.
-    pub fn into_rank(self) -> Result<Accepted<Hello>, Box<StatusClient>> {
-        let Self { connection, hello, session } = self;
-        match hello {
-            ClientHello::Rank(hello) => Ok(Accepted { connection, hello, session }),
-            ClientHello::Status => Err(Box::new(StatusClient { connection, session })),
-        }
-    }
-}
+pub type StatusClient = Accepted<()>;
 
 impl StatusServer {
     /// Asks the engine for a report through `post`, and sends the report to `client`.
-    pub fn report(&mut self, client: Box<StatusClient>, post: impl FnOnce(Event)) {
+    pub fn report(&mut self, client: StatusClient, post: impl FnOnce(Event)) {
         let (done, report) = oneshot::channel();
         let serving = async move {
-            let StatusClient { mut connection, session } = *client;
+            let StatusClient { mut connection, session, .. } = client;
             let Ok(Ok(report)) = timeout(ENGINE_TIMEOUT, report).await else {
                 return session.answer(&mut connection, &Answer::NoReport).await;
             };
@@ -144,9 +121,9 @@ impl StatusServer {
     }
 
     /// Tells `client` that the job has not started yet.
-    pub fn starting(&mut self, client: Box<StatusClient>, starting: Starting) {
+    pub fn starting(&mut self, client: StatusClient, starting: Starting) {
         self.admit(async move {
-            let StatusClient { mut connection, session } = *client;
+            let StatusClient { mut connection, session, .. } = client;
             session.answer(&mut connection, &Answer::Starting(starting)).await
         });
     }
@@ -183,14 +160,14 @@ mod tests {
 
     type Asking = tokio::task::JoinHandle<Result<Status, Error>>;
 
-    async fn arrive() -> (Asking, Box<StatusClient>) {
+    async fn arrive() -> (Asking, StatusClient) {
         let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
         let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
         let log = Log::new(&Default::default(), 0);
         let mut acceptor =
             Acceptor::<ClientHello<()>>::new(vec![bound], Key::new(None), log).unwrap();
         let asking = tokio::spawn(async move { ask(address, &Key::new(None)).await });
-        (asking, acceptor.next().await.into_rank().unwrap_err())
+        (asking, acceptor.next().await.with_hello(()))
     }
 
     #[tokio::test]
@@ -216,7 +193,7 @@ mod tests {
     async fn a_report_that_is_too_long_or_cut_short_is_an_error() {
         for (bytes, words) in [(u64::MAX, "the limit is"), (9, "early eof")] {
             let (asking, client) = arrive().await;
-            let StatusClient { mut connection, session } = *client;
+            let StatusClient { mut connection, session, .. } = client;
             session.answer(&mut connection, &Answer::Report { bytes }).await.unwrap();
             drop(connection);
             let Err(Error::Transfer(error)) = asking.await.unwrap() else { panic!() };

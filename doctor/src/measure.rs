@@ -116,7 +116,8 @@ pub fn measure(
     };
     let (cluster, left, timeout) = read_table(&table, launch.size)?;
     let (now, roster) = (clock::now(), Arc::clone(&cluster.roster));
-    let dialler = Dialler::new(me, rendezvous.job(), key.clone(), roster, log.clone(), adapters);
+    let dialler =
+        Dialler::new(me, rendezvous.job(), key.clone().into(), roster, log.clone(), adapters);
     let mut session = Session {
         options,
         rendezvous,

@@ -17,6 +17,15 @@ use crate::memory::Memory;
 use crate::operation::{Call, GroupKey, Operation, OperationId, Origin, Outcome, PlainCall};
 use crate::supervise::{BusyKey, Health, Supervisor};
 
+/// The one group that follows another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Successor {
+    /// These members in their old order: each one's number in the old group, and how many of its calls it has completed.
+    Survivors(Vec<(u32, u64)>),
+    /// The group that the members have formed with newcomers.
+    Larger,
+}
+
 /// One rank's links, groups and operations. `M` is how the operations hold their buffers.
 pub struct Engine<M> {
     exec: Executor<M>,
@@ -68,27 +77,33 @@ impl<M: Memory> Engine<M> {
         self.supervisor.abort(key, fault, &mut self.exec);
     }
 
-    /// Fails a group, if it has not failed, and joins the others in deciding who goes on. When the
-    /// operation has ended well, [`survivors`](Self::survivors) says who. `memory` is only given back.
+    /// Fails a group, if it has not failed, and joins the others in deciding on its successor. If this rank `has_formed`
+    /// a larger group with newcomers, it votes for that. When the operation has ended well,
+    /// [`successor`](Self::successor) has the decision. `memory` is only given back.
     pub fn shrink(
         &mut self,
         key: GroupKey,
         timeout: Option<Duration>,
+        has_formed: bool,
         memory: M,
         now: Instant,
     ) -> OperationId {
         self.set_time(now);
-        self.supervisor.shrink(key, timeout, memory, &mut self.exec)
+        self.supervisor.shrink(key, timeout, has_formed, memory, &mut self.exec)
     }
 
-    /// The members of a group's successor in their old order: each one's number in the old group, and
-    /// how many of its calls it has completed.
-    pub fn survivors(&self, key: GroupKey) -> Vec<(u32, u64)> {
+    /// What a group's members have decided on.
+    pub fn successor(&self, key: GroupKey) -> Successor {
+        let decision = self.supervisor.decision(key);
+        if decision.is_some_and(|decision| decision.grows) {
+            return Successor::Larger;
+        }
         let in_group =
             |(rank, completed)| Some((self.exec.view(key).members()?.rank_of(rank)?, completed));
-        let mut survivors: Vec<_> = self.supervisor.survivors(key).filter_map(in_group).collect();
+        let survivors = decision.into_iter().flat_map(|decision| decision.survivors());
+        let mut survivors: Vec<_> = survivors.filter_map(in_group).collect();
         survivors.sort_unstable();
-        survivors
+        Successor::Survivors(survivors)
     }
 
     /// Notes that a shrink has failed. If the rank now leaves, that is because of the group's failure.

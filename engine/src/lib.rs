@@ -15,14 +15,13 @@ mod engine;
 mod exec;
 mod memory;
 mod operation;
-mod rank_set;
 mod signature;
 pub mod status;
 mod supervise;
 #[cfg(test)]
 mod tests;
 
-pub use engine::Engine;
+pub use engine::{Engine, Successor};
 pub use memory::{Memory, Stage};
 pub use operation::{
     Call, Check, Combine, CustomKernel, GroupKey, MAX_IN_FLIGHT, Message, Operation, OperationId,

@@ -110,8 +110,16 @@ impl Doctor {
             listen(&settings, Listening { loopback_only, avoid, ..Listening::default() }, log)?;
         let facts = gather_facts(variables, loopback_only, gpus());
         let timeout = Some(self.options.timeout / 3);
-        let rendezvous =
-            RendezvousOptions { launch, key, timeout, agreed: Vec::new(), reactor, log };
+        let rendezvous = RendezvousOptions {
+            launch,
+            key,
+            timeout,
+            agreed: Vec::new(),
+            reactor,
+            log,
+            port: None,
+            interrupt: None,
+        };
         Ok((launch.rank, measure(&self.options, start, rendezvous, local, facts)?))
     }
 }

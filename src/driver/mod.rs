@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_collectives::choice::Shape;
 use ringway_control::plane::Requests;
-use ringway_engine::{BusyKey, GroupKey, Health, Origin};
+use ringway_engine::{BusyKey, GroupKey, Health, Origin, Successor};
 use ringway_transport::connection::RailTraffic;
 pub(crate) use spin::Spin;
 use submit::RawBuffers;
@@ -163,24 +163,26 @@ impl Driver {
         }
     }
 
-    /// Returns the survivors in order: each one's old rank, and how many calls it has completed.
+    /// As [`ringway_engine::Engine::shrink`], until the members have agreed.
     pub(crate) fn shrink(
         &self,
         slot: &GroupSlot,
         timeout: Option<Duration>,
-    ) -> Result<Vec<(u32, u64)>, Fault> {
-        let (result, survivors) = self.lock.with(|guard| {
+        has_formed: bool,
+    ) -> Result<Successor, Fault> {
+        let (result, successor) = self.lock.with(|guard| {
             let now = guard.now();
-            let op_id = guard.engine().shrink(slot.key()?, timeout, RawBuffers::default(), now);
+            let op_id =
+                guard.engine().shrink(slot.key()?, timeout, has_formed, RawBuffers::default(), now);
             let (_, result) = guard.finish(OperationIds(op_id, None))?;
             let key = slot.key().or_else(|closed| result.clone().and(Err(closed)))?;
             if result.as_ref().is_err_and(|fault| fault.kind != FaultKind::Argument) {
                 guard.engine().give_up(key);
             }
-            Ok((result, guard.engine().survivors(key)))
+            Ok((result, guard.engine().successor(key)))
         })?;
         self.flush_failure(&result);
-        result.map(|()| survivors)
+        result.map(|()| successor)
     }
 
     pub(crate) fn begin_busy(&self, label: &str) -> Option<BusyKey> {

@@ -1,9 +1,11 @@
 //! A group of ranks, and its collectives.
 
+mod admit;
 mod arguments;
 mod busy;
 mod collectives;
 mod messages;
+mod numbering;
 mod pending;
 mod refusals;
 mod shrink;
@@ -14,6 +16,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use admit::Grown;
 use arguments::CallContext;
 pub use busy::Busy;
 pub use pending::Pending;
@@ -70,6 +73,8 @@ struct Inner {
     timeout: Option<Duration>,
     /// Whether all members share one host's region, so that small calls may take the short cut.
     is_one_region: bool,
+    /// For each rank, the number that it keeps through shrinks and admissions, unless all have their ranks as numbers.
+    numbers: OnceLock<Arc<[u32]>>,
     refusals: Refusals,
     closed: OnceLock<Closed>,
 }
@@ -347,7 +352,12 @@ impl Group {
 
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
         let members = (0..node.roster.size()).collect();
-        let context = CallContext { members, rank: node.me, me: node.me, timeout: node.timeout };
+        let context = CallContext {
+            members,
+            rank: node.me,
+            me: node.me,
+            timeout: node.access.settings.timeout,
+        };
         Self::open(Arc::new(node), None, context)
     }
 
@@ -359,8 +369,16 @@ impl Group {
         let shape = node.shape(&context.members);
         let is_one_region = shape.hierarchy.is_one_region();
         let slot = node.driver.open(parent, Arc::clone(&context.members), context.rank, shape)?;
-        let (refusals, closed) = Default::default();
-        let inner = Inner { node, slot, timeout: context.timeout, is_one_region, refusals, closed };
+        let (numbers, refusals, closed) = Default::default();
+        let inner = Inner {
+            node,
+            slot,
+            timeout: context.timeout,
+            is_one_region,
+            numbers,
+            refusals,
+            closed,
+        };
         Ok(Self { inner: Arc::new(inner), context })
     }
 
@@ -380,6 +398,11 @@ impl Group {
             (Label::Collective(collective), Err(fault)) => self.error(collective.name(), fault),
             (Label::Other(name), Ok((_, Err(fault))) | Err(fault)) => self.error(name, fault),
         })
+    }
+
+    /// The number that `rank` keeps through shrinks and admissions.
+    fn number(&self, rank: usize) -> u32 {
+        self.inner.numbers.get().map_or(rank as u32, |numbers| numbers[rank])
     }
 
     /// The error that says that `what` failed because of `fault`.

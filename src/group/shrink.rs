@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ringway_engine::Origin;
+use ringway_base::{Fault, FaultKind};
+use ringway_engine::{Origin, Successor};
 
 use super::{CallContext, Group};
 use crate::Result;
@@ -66,7 +67,8 @@ impl Group {
     ///
     /// [`Excluded`](crate::ErrorKind::Excluded) if the others have gone on without this rank, or if this rank
     /// reaches too few ranks. A new group needs more than half of this group, or exactly half including the
-    /// member whose rank in the job is lowest. So at most one side of a partition goes on.
+    /// member whose rank in the job is lowest. So at most one side of a partition goes on. Fewer will do
+    /// if each of the others ran on a host of theirs, and its process has exited.
     ///
     /// ```
     /// use ringway::{ErrorKind, Group, Op};
@@ -84,21 +86,34 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn shrink(&self) -> Result<Shrunk> {
-        let (node, slot, old) = (&self.inner.node, &self.inner.slot, &self.context);
-        let shrunk = node.driver.shrink(slot, old.timeout).and_then(|agreed| {
-            let survivor =
-                |(old_rank, completed)| Survivor { old_rank: old_rank as usize, completed };
-            let survivors: Vec<Survivor> = agreed.into_iter().map(survivor).collect();
-            let new_rank =
-                |rank| survivors.binary_search_by_key(&rank, |survivor| survivor.old_rank);
-            let rank =
-                new_rank(self.rank()).expect("a shrink ends well only for a survivor") as u32;
-            let lost = (0..self.size()).filter(|&rank| new_rank(rank).is_err()).collect();
-            let members = survivors.iter().map(|survivor| old.members[survivor.old_rank]).collect();
-            let context = CallContext { members, rank, timeout: self.inner.timeout, ..*old };
-            let group = Self::open(Arc::clone(node), Some((slot, Origin::After)), context)?;
-            Ok(Shrunk { group, survivors, lost })
+        let shrunk = self.agree_on_successor(false).and_then(|agreed| {
+            let text =
+                "the others have gone on with newcomers, after this rank's `admit` had failed";
+            agreed.ok_or_else(|| Fault::new(FaultKind::Excluded, text).blaming(self.context.me))
         });
         shrunk.map_err(|fault| self.error("shrink", fault))
+    }
+
+    /// Agrees with the other members on this group's one successor. It is `None` if that is the larger group that this
+    /// rank `has_formed` with newcomers.
+    pub(super) fn agree_on_successor(&self, has_formed: bool) -> Result<Option<Shrunk>, Fault> {
+        let (node, slot, old) = (&self.inner.node, &self.inner.slot, &self.context);
+        let Successor::Survivors(agreed) = node.driver.shrink(slot, old.timeout, has_formed)?
+        else {
+            return Ok(None);
+        };
+        let survivor = |(old_rank, completed)| Survivor { old_rank: old_rank as usize, completed };
+        let survivors: Vec<Survivor> = agreed.into_iter().map(survivor).collect();
+        let new_rank = |rank| survivors.binary_search_by_key(&rank, |survivor| survivor.old_rank);
+        let rank = new_rank(self.rank()).expect("a shrink ends well only for a survivor") as u32;
+        let lost = (0..self.size()).filter(|&rank| new_rank(rank).is_err()).collect();
+        let members = survivors.iter().map(|survivor| old.members[survivor.old_rank]).collect();
+        let context = CallContext { members, rank, timeout: self.inner.timeout, ..*old };
+        let group = Self::open(Arc::clone(node), Some((slot, Origin::After)), context)?;
+        group
+            .inner
+            .numbers
+            .get_or_init(|| survivors.iter().map(|one| self.number(one.old_rank)).collect());
+        Ok(Some(Shrunk { group, survivors, lost }))
     }
 }

@@ -9,17 +9,16 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, Log, clock, codec, text};
 use ringway_bootstrap::{Launch, Rendezvous};
-use ringway_control::dial::Dialler;
-use ringway_control::handshake::Key;
+use ringway_control::dial::{Dialler, JobKeys};
 use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
-use ringway_control::reactor::Reactor;
 use ringway_control::speeds::{Speeds, Trial, timing};
 use ringway_control::topology::{Split, Topology, TopologyBuilder};
 use ringway_control::{Roster, probe};
 use ringway_transport::interface::Endpoint;
 
-use super::listen::{Listening, Local, has_new_address, listen};
+use super::listen::{Listening, has_new_address};
+use super::port::{Opened, SharedPort};
 use crate::driver::Mailbox;
 use crate::settings::Settings;
 
@@ -33,9 +32,9 @@ const FIRST_WARNING: Duration = Duration::from_secs(3);
 pub(super) struct Discovery<'a, 'r> {
     pub(super) launch: &'a Launch,
     pub(super) settings: &'a Settings,
-    pub(super) key: &'a Key,
+    pub(super) keys: &'a JobKeys,
     pub(super) log: &'a Log,
-    pub(super) reactor: &'a Reactor,
+    pub(super) port: &'a SharedPort,
     pub(super) mailbox: &'a Arc<Mailbox>,
     pub(super) rendezvous: &'a mut Rendezvous<'r>,
     pub(super) listening: Listening,
@@ -57,7 +56,7 @@ impl Discovery<'_, '_> {
     /// `table` is the roster of the first exchange, for which this rank has opened `local`.
     pub(super) fn run(
         mut self,
-        local: Local,
+        local: Opened,
         table: &[u8],
     ) -> Result<(Arc<Dialler>, Control, Layout), Fault> {
         let began = clock::now();
@@ -146,28 +145,23 @@ impl Discovery<'_, '_> {
 
     /// Opens this rank's port afresh, on the addresses that its host has now.
     fn reopen(&mut self, last: Try) -> Result<Try, Fault> {
-        self.listening.previous = Some(last.dialler.roster.member(self.launch.rank).port);
         drop(last);
-        // The reactor has closed the port by the time that it gets to this.
-        self.reactor.run(async {});
-        let local = listen(self.settings, self.listening, self.log);
-        let offer = local.as_ref().map(|local| codec::encode(&local.1)).map_err(Fault::clone);
+        let local = self.port.reopen(self.settings, self.listening, self.log);
+        let offer = local.as_ref().map(|local| offer(local, self.settings)).map_err(Fault::clone);
         let table = self.rendezvous.exchange(offer, compile)?;
         self.start_plane(local?, &table)
     }
 
-    fn start_plane(&mut self, (port, _, adapters): Local, table: &[u8]) -> Result<Try, Fault> {
-        let started = Roster::decode(table, self.launch.size).and_then(|roster| {
-            let (job, key, log) = (self.rendezvous.job(), self.key.clone(), self.log.clone());
-            let dialler =
-                Arc::new(Dialler::new(self.launch.rank, job, key, Arc::new(roster), log, adapters));
-            let (sink, dead_after) = (Arc::clone(self.mailbox), self.settings.dead_after);
-            let post = move |event| sink.post(event);
-            let control =
-                Control::start(self.reactor, Arc::clone(&dialler), port, dead_after, post)?;
-            Ok(Try { dialler, control })
-        });
-        self.share_fault(started)
+    fn start_plane(&mut self, Opened { adapters, .. }: Opened, table: &[u8]) -> Result<Try, Fault> {
+        let roster = self.share_fault(Roster::decode(table, self.launch.size))?;
+        let (job, keys, log) = (self.rendezvous.job(), self.keys.clone(), self.log.clone());
+        let dialler =
+            Arc::new(Dialler::new(self.launch.rank, job, keys, Arc::new(roster), log, adapters));
+        let (sink, dead_after) = (Arc::clone(self.mailbox), self.settings.dead_after);
+        let (reactor, router, post) =
+            (self.port.reactor(), self.port.router(), move |event| sink.post(event));
+        let control = Control::start(reactor, Arc::clone(&dialler), router, dead_after, post);
+        Ok(Try { dialler, control })
     }
 
     /// Runs rounds of probes until the topology is settled, and stores it in the dialler.
@@ -175,7 +169,7 @@ impl Discovery<'_, '_> {
         let roster = &current.dialler.roster;
         let (mut topology, mut builder) = (Topology::blank(roster), TopologyBuilder::default());
         while topology.is_unsettled() {
-            let report = probe::probe_round(self.reactor, &current.dialler, &topology);
+            let report = probe::probe_round(self.port.reactor(), &current.dialler, &topology);
             let built =
                 self.rendezvous.exchange(report, |reports| builder.add(&reports, roster))?;
             topology = self.share_fault(Topology::decode(&built, roster))?;
@@ -190,7 +184,7 @@ impl Discovery<'_, '_> {
         let topology = dialler.topology.get().expect("probing has finished");
         let (mut lines, began) = (vec![topology.describe(roster)], clock::now());
         let mut measure = |trials: &[Trial]| {
-            let report = timing::run(self.reactor, dialler, trials);
+            let report = timing::run(self.port.reactor(), dialler, trials);
             let merge = |reports: Vec<_>| Ok(timing::merge(&reports, trials, roster));
             let samples = self.rendezvous.exchange(Ok(report), merge)?;
             self.share_fault(timing::decode(&samples, trials))
@@ -231,6 +225,11 @@ impl Discovery<'_, '_> {
             drop(self.rendezvous.exchange(Err(fault.clone()), |_| Ok(Vec::new())))
         })
     }
+}
+
+/// What a rank offers in an exchange of profiles.
+pub(super) fn offer(local: &Opened, settings: &Settings) -> Vec<u8> {
+    codec::encode(&local.profile.clone().with_dead_after(settings.dead_after))
 }
 
 /// Rank 0's part in an exchange of profiles: it compiles the roster.

@@ -25,8 +25,8 @@ pub(crate) struct Listening {
     pub(crate) is_untied: bool,
     /// The port of the rendezvous.
     pub(crate) avoid: Option<u16>,
-    /// The port that it has had before, if this is not its first try.
-    pub(crate) previous: Option<u16>,
+    /// The port to try first: the one that it has had before, or that its launcher has kept for it.
+    pub(crate) preferred: Option<u16>,
 }
 
 /// This rank's port, its profile and its RDMA devices.
@@ -49,7 +49,7 @@ pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<L
             endpoint.tie = Tie::Never;
         }
     }
-    let port = Port::open(&endpoints, settings.ports.clone(), how.avoid, how.previous)?;
+    let port = Port::open(&endpoints, settings.ports.clone(), how.avoid, how.preferred)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
         return Err(Fault::new(FaultKind::System, text).note("see `ringway interfaces`"));

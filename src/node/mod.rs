@@ -1,8 +1,10 @@
 //! The state that all of a rank's groups share, from start-up until the rank leaves the job.
 
+mod access;
 mod discovery;
 mod listen;
 mod media;
+mod port;
 mod region;
 mod shape;
 mod start;
@@ -10,8 +12,12 @@ mod start;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use listen::{Listening, listen};
+use access::Access;
+pub(crate) use listen::Listening;
+#[cfg(feature = "doctor")]
+pub(crate) use listen::listen;
 use parking_lot::Mutex;
+pub(crate) use port::SharedPort;
 use region::Regions;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
@@ -19,13 +25,12 @@ use ringway_control::Roster;
 use ringway_control::dial::Dialler;
 use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
-use ringway_control::reactor::{Reactor, Task};
 use ringway_engine::Engine;
 use ringway_transport::shm::region::Region;
 use ringway_transport::verbs::Adapters;
+pub(crate) use start::StartUp;
 
 use crate::driver::{Driver, Mailbox, Spin};
-use crate::settings::Settings;
 
 /// How long closing waits for the peers to acknowledge that they have all our data. It waits longer if an outage of
 /// `RINGWAY_DEAD_AFTER` and the repair after it take longer.
@@ -42,8 +47,7 @@ pub(crate) struct Node {
     pub(crate) roster: Arc<Roster>,
     layout: Layout,
     regions: Regions,
-    dead_after: Option<Duration>,
-    pub(crate) timeout: Option<Duration>,
+    pub(crate) access: Access,
     pub(crate) log: Log,
     pub(crate) driver: Driver,
     /// `None` in a job of one, and after leaving.
@@ -54,9 +58,7 @@ pub(crate) struct Node {
 struct Plane {
     dialler: Arc<Dialler>,
     control: Control,
-    /// On rank 0, what answers `ringway status` at the rendezvous address.
-    _status_port: Option<Task>,
-    reactor: Reactor,
+    port: SharedPort,
 }
 
 impl Node {
@@ -64,11 +66,12 @@ impl Node {
         me: u32,
         (roster, layout): (Arc<Roster>, Layout),
         (regions, region): (Regions, Option<Region>),
-        settings: &Settings,
+        access: Access,
         log: Log,
         mailbox: Arc<Mailbox>,
         plane: Option<Plane>,
     ) -> Result<Self, Fault> {
+        let settings = &access.settings;
         let tuning = Tuning { algorithm: settings.algorithm, ..Tuning::default() };
         let requests = plane.as_ref().map(|plane| plane.control.requests());
         let waker = Arc::clone(&mailbox).into();
@@ -85,18 +88,7 @@ impl Node {
                 layout.describe(&roster)
             ));
         }
-        let (timeout, plane) = (settings.timeout, Mutex::new(plane));
-        Ok(Self {
-            me,
-            roster,
-            layout,
-            regions,
-            dead_after: settings.dead_after,
-            timeout,
-            log,
-            driver,
-            plane,
-        })
+        Ok(Self { me, roster, layout, regions, access, log, driver, plane: Mutex::new(plane) })
     }
 
     /// This rank's RDMA devices, while it has any in use.
@@ -110,10 +102,11 @@ impl Node {
         shape::shape(members, &self.roster, &self.layout, &self.regions)
     }
 
-    /// Says goodbye, and releases every thread and socket. The links close first, so that a peer which learns from the
+    /// Says goodbye, and releases every thread and socket that no endpoint or other job shares. The links close first, so that a peer which learns from the
     /// control plane that this rank has left already has all its data.
     pub(crate) fn leave(&self, after_failure: bool) -> Result<(), Fault> {
-        let outage = self.dead_after.map_or(Duration::ZERO, |limit| limit + REPAIR_TIME);
+        let outage =
+            self.access.settings.dead_after.map_or(Duration::ZERO, |limit| limit + REPAIR_TIME);
         let limit = if after_failure { GOODBYE_TIMEOUT } else { CLOSING_TIMEOUT.max(outage) };
         let deadline = clock::now() + limit;
         let mut unconfirmed = self.driver.leave(deadline.min(clock::now() + CLOSING_WARNING));
@@ -126,19 +119,22 @@ impl Node {
             ));
             unconfirmed = self.driver.leave(deadline);
         }
-        if let Some(Plane { dialler, control, reactor, _status_port }) = self.plane.lock().take() {
+        if let Some(Plane { dialler, control, port }) = self.plane.lock().take() {
             // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
             let relays = dialler.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
-            let cut = control.linger(&reactor, deadline, relays);
+            let cut = control.linger(port.reactor(), deadline, relays);
             if cut > 0 && !after_failure {
                 self.log.warn(format_args!(
                     "leaving after {}, though {cut} connections between other ranks run through this one",
                     text::duration(limit)
                 ));
             }
-            control.leave(&reactor, GOODBYE_TIMEOUT);
+            control.leave(port.reactor(), GOODBYE_TIMEOUT);
             drop(control);
+            // The reactor has closed the connections by the time that it gets to this.
+            port.reactor().run(async {});
         }
+        self.access.release();
         self.driver.stop();
         self.log.flush();
         let unconfirmed = unconfirmed?;

@@ -46,23 +46,24 @@ impl Regions {
     /// Tells all ranks how a step went here, and drops the hosts on which it has failed.
     fn agree<T>(
         &mut self,
-        step: Option<io::Result<T>>,
+        step: Result<Option<io::Result<T>>, Fault>,
         dialler: &Dialler,
         rendezvous: &mut Rendezvous<'_>,
     ) -> Result<Option<T>, Fault> {
-        let failure = step.as_ref().and_then(|step| step.as_ref().err());
+        let failure = step.iter().flatten().find_map(|step| step.as_ref().err());
         if let Some(error) = failure {
             let why = text::printable(&error.to_string(), 512);
             dialler.log.info(format_args!("collectives within this host will be slower, since its ranks cannot share memory: {why}"));
         }
-        let failed = rendezvous.exchange(Ok(vec![1; failure.is_some().into()]), |flags| {
+        let flag = step.as_ref().map(|_| vec![1; failure.is_some().into()]).map_err(Fault::clone);
+        let failed = rendezvous.exchange(flag, |flags| {
             Ok(codec::encode(&Vec::from_iter(
                 (0_u32..).zip(flags).filter(|(_, flag)| !flag.is_empty()).map(|(rank, _)| rank),
             )))
         })?;
         let failed: Vec<u32> = codec::decode(&failed).unwrap_or_default();
         self.0.retain(|_, ranks| !failed.iter().any(|rank| ranks.binary_search(rank).is_ok()));
-        Ok(step.and_then(Result::ok).filter(|_| self.of(dialler).is_some()))
+        Ok(step?.and_then(Result::ok).filter(|_| self.of(dialler).is_some()))
     }
 
     /// The ranks with which this one shares a region, itself included.
@@ -72,23 +73,28 @@ impl Regions {
     }
 }
 
-/// Returns which hosts have a region, and this rank's.
+/// Returns which hosts have a region, and this rank's. The first exchange also carries how the stage `before` went.
 pub(super) fn set_up(
     dialler: &Dialler,
+    before: Result<(), Fault>,
     rendezvous: &mut Rendezvous<'_>,
 ) -> Result<(Regions, Option<Region>), Fault> {
     let mut regions = Regions::planned(&dialler.roster);
-    if regions.0.is_empty() {
-        return Ok((regions, None));
-    }
     let ranks = regions.of(dialler).unwrap_or_default().to_vec();
     let derive = |purpose: &[u8], rank: u32| -> Secret {
-        let digest = dialler.key.digest(&[b"region", purpose, &dialler.job, &rank.to_le_bytes()]);
+        let digest =
+            dialler.keys.shared.digest(&[b"region", purpose, &dialler.job, &rank.to_le_bytes()]);
         std::array::from_fn(|index| digest[index])
     };
     let bind = |index| Datagrams::bind(ranks.iter().map(|&rank| derive(b"name", rank)), index);
-    let doorbell =
-        regions.agree(ranks.binary_search(&dialler.me).ok().map(bind), dialler, rendezvous)?;
+    let doorbell = regions.agree(
+        before.map(|()| ranks.binary_search(&dialler.me).ok().map(bind)),
+        dialler,
+        rendezvous,
+    )?;
+    if regions.0.is_empty() {
+        return Ok((regions, None));
+    }
 
     let geometry = || Geometry::new(ranks.len());
     let give = |doorbell: &Datagrams| {
@@ -98,7 +104,7 @@ pub(super) fn set_up(
             .try_for_each(|(index, &rank)| doorbell.give(index, &file, derive(b"secret", rank)))
     };
     regions.agree(
-        doorbell.as_ref().filter(|_| ranks[0] == dialler.me).map(give),
+        Ok(doorbell.as_ref().filter(|_| ranks[0] == dialler.me).map(give)),
         dialler,
         rendezvous,
     )?;
@@ -108,7 +114,7 @@ pub(super) fn set_up(
         Region::open(&file, geometry(), &ranks, dialler.me, Box::new(doorbell))
     };
     let taken = doorbell.filter(|_| regions.of(dialler).is_some()).map(take);
-    let region = regions.agree(taken, dialler, rendezvous)?;
+    let region = regions.agree(Ok(taken), dialler, rendezvous)?;
     if region.is_some() {
         dialler.log.info(format_args!(
             "collectives among {} run in shared memory",

@@ -7,107 +7,123 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_base::log::Filter;
-use ringway_base::{Fault, Log, codec, os};
-use ringway_bootstrap::{Launch, Rendezvous, RendezvousOptions, Variables, keep_port};
+use ringway_base::{Fault, Log, os};
+use ringway_bootstrap::{
+    Handle, Interrupt, Launch, OwnPort, Rendezvous, RendezvousAddress, RendezvousOptions, keep_port,
+};
 use ringway_control::Roster;
+use ringway_control::dial::JobKeys;
 use ringway_control::handshake::Key;
 use ringway_control::layout::Layout;
-use ringway_control::reactor::Reactor;
 use ringway_control::roster::Profile;
 
-use super::discovery::{Discovery, compile};
-use super::{Listening, Node, Plane, listen, region};
-use crate::Config;
+use super::discovery::{Discovery, compile, offer};
+use super::{Access, Listening, Node, Plane, SharedPort, region};
 use crate::driver::Mailbox;
-use crate::settings::{self, Settings};
+use crate::settings::Settings;
 
 /// How long a rank that cannot start tries to tell the others why.
 const FAULT_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// All that a rank starts from.
+pub(crate) struct StartUp<'a> {
+    pub(crate) launch: &'a Launch,
+    /// A rank whose settings are wrong still tells the others so.
+    pub(crate) settings: Result<Arc<Settings>, Fault>,
+    pub(crate) token: Key,
+    /// The port to share, if the process has one.
+    pub(crate) port: Option<SharedPort>,
+    /// Whether the job is known to be on one host, whatever its launcher says.
+    pub(crate) is_local: bool,
+    pub(crate) interrupt: Option<Interrupt<'a>>,
+}
+
+impl StartUp<'_> {
+    pub(crate) fn log(&self) -> Log {
+        let filter = self.settings.as_ref().map_or_else(|_| Filter::default(), |s| s.log.clone());
+        Log::new(&filter, self.launch.rank)
+    }
+}
+
 impl Node {
     /// Meets the other ranks, learns which hosts reach which, and connects to its neighbours.
-    pub(crate) fn start(
-        launch: &Launch,
-        config: &Config,
-        variables: &Variables,
-        in_process: bool,
-    ) -> Result<Self, Fault> {
-        let settings = Settings::read(config, variables);
-        let key = settings::key(config, variables)?;
-        let filter = settings.as_ref().map_or_else(|_| Filter::default(), |s| s.log.clone());
-        let log = Log::new(&filter, launch.rank);
-        variables.unknown(&settings::VARIABLES).iter().for_each(|warning| log.warn(warning));
-        let node = Self::join(launch, settings, key, log.clone(), in_process);
+    pub(crate) fn start(start_up: StartUp<'_>, log: Log) -> Result<Self, Fault> {
+        let node = Self::join(start_up, log.clone());
         log.flush();
         node
     }
 
-    fn join(
-        launch: &Launch,
-        settings: Result<Settings, Fault>,
-        key: Key,
-        log: Log,
-        in_process: bool,
-    ) -> Result<Self, Fault> {
-        let Some(address) = launch.rendezvous.as_ref().filter(|_| launch.size > 1) else {
-            let roster = Roster::compile(vec![Profile::alone()]);
-            return Self::new(
-                0,
-                (Arc::new(roster), Layout::default()),
-                Default::default(),
-                &settings?,
-                log,
-                Mailbox::new()?,
-                None,
-            );
+    fn join(start_up: StartUp<'_>, log: Log) -> Result<Self, Fault> {
+        let StartUp { launch, settings, token, port, is_local, interrupt } = start_up;
+        let address = launch.rendezvous.as_ref();
+        let listening = Listening {
+            loopback_only: is_local
+                || launch.one_host
+                || address.is_some_and(|at| at.is_loopback()),
+            avoid: address.and_then(RendezvousAddress::port),
+            preferred: settings.as_ref().ok().and_then(|settings| settings.own_port),
+            is_untied: false,
         };
-
+        let Some(address) = address.filter(|_| launch.size > 1) else {
+            let job = (Arc::new(Roster::compile(vec![Profile::alone()])), Layout::default());
+            let access = Access::new(settings?, token, listening, port);
+            return Self::new(0, job, Default::default(), access, log, Mailbox::new()?, None);
+        };
         let descriptors = os::reserve_descriptors(Self::descriptors(launch.size));
-        let reactor =
-            Reactor::start().map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
-        let loopback_only = in_process || launch.one_host || address.is_loopback();
-        let listening = Listening { loopback_only, avoid: address.port(), ..Listening::default() };
+        let port = port.map_or_else(SharedPort::new, Ok);
+        let port = port.map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
+        let (reactor, router) = (port.reactor(), port.router());
+        let keys = match address {
+            RendezvousAddress::Handles { epoch, members } => Handle::keys_of(*epoch, members),
+            _ => {
+                router.accept_key(&token);
+                JobKeys::from(token.clone())
+            }
+        };
+        let _starting = router.begin_start_up();
         let prepared = descriptors.and(settings).and_then(|settings| {
-            Ok((listen(&settings, listening, &log)?, settings, Mailbox::new()?))
+            Ok((port.open(&settings, listening, &log)?, settings, Mailbox::new()?))
         });
-        let options = |timeout, agreed| RendezvousOptions {
+        let options = |timeout, agreed, port| RendezvousOptions {
             launch,
-            key: &key,
+            key: &keys.shared,
             timeout,
             agreed,
-            reactor: &reactor,
+            reactor,
             log: &log,
+            port,
+            interrupt,
         };
         let (local, settings, mailbox) = prepared.inspect_err(|fault| {
-            let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new());
+            let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new(), None);
             drop(Rendezvous::join(options, Err(fault.clone()), compile));
         })?;
-        let options = options(settings.init_timeout, settings.agreed());
+        let own_port = OwnPort { router, location: local.location.clone() };
+        let options = options(settings.init_timeout, settings.agreed(), Some(own_port));
         let (mut rendezvous, table) =
-            Rendezvous::join(options, Ok(codec::encode(&local.1)), compile)?;
+            Rendezvous::join(options, Ok(offer(&local, &settings)), compile)?;
 
         let discovery = Discovery {
             launch,
             settings: &settings,
-            key: &key,
+            keys: &keys,
             log: &log,
-            reactor: &reactor,
+            port: &port,
             mailbox: &mailbox,
             rendezvous: &mut rendezvous,
-            listening,
+            listening: local.how,
         };
         let (dialler, control, layout) = discovery.run(local, &table)?;
-        rendezvous.exchange(control.connect(&reactor).map(|()| Vec::new()), |_| Ok(Vec::new()))?;
-        let shared = region::set_up(&dialler, &mut rendezvous)?;
+        let connected = control.connect(|| interrupt.map_or(Ok(()), |interrupt| interrupt()));
+        let shared = region::set_up(&dialler, connected, &mut rendezvous)?;
         rendezvous.finish();
-
-        let sink = Arc::clone(&mailbox);
-        let post = move |event| sink.post(event);
-        let _status_port =
-            (launch.rank == 0).then(|| keep_port(address, &reactor, &key, &log, post)).flatten();
-        let roster = Arc::clone(&dialler.roster);
-        let plane = Plane { dialler, control, _status_port, reactor };
-        Self::new(launch.rank, (roster, layout), shared, &settings, log, mailbox, Some(plane))
+        if launch.rank == 0 {
+            port.keep(keep_port(address, reactor, &token, &log, router.clone()));
+        }
+        let job = (Arc::clone(&dialler.roster), layout);
+        let plane = Plane { dialler, control, port: port.clone() };
+        let access = Access::new(settings, token, listening, Some(port.clone()));
+        Self::new(launch.rank, job, shared, access, log, mailbox, Some(plane))
     }
 
     /// About how many descriptors a rank holds in a job of `size`: a few of its own, and a control

@@ -17,7 +17,7 @@ pub(super) fn parse_ports(text: &str) -> Option<RangeInclusive<u16>> {
 }
 
 /// Addresses that lead to this rank's port, though no interface has them.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Advertised(Vec<(IpAddr, Option<u16>)>);
 
 impl Advertised {

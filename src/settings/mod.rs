@@ -18,7 +18,7 @@ use ringway_transport::verbs;
 use crate::{Config, Transport};
 
 /// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 15] = [
+pub(crate) const VARIABLES: [&str; 17] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
@@ -26,7 +26,9 @@ pub(crate) const VARIABLES: [&str; 15] = [
     "RINGWAY_IFNAME",
     "RINGWAY_INIT_TIMEOUT",
     "RINGWAY_ISLAND",
+    "RINGWAY_JOIN",
     "RINGWAY_LOG",
+    "RINGWAY_OWN_PORT",
     "RINGWAY_PORTS",
     "RINGWAY_RENDEZVOUS",
     // The PyTorch package reads this one.
@@ -37,6 +39,7 @@ pub(crate) const VARIABLES: [&str; 15] = [
     "RINGWAY_TRANSPORT",
 ];
 
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) log: Filter,
     /// `None` leaves the choice to the cost model.
@@ -49,6 +52,8 @@ pub(crate) struct Settings {
     /// Whether the user has given that label.
     pub(crate) pins_layout: bool,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// The port that the launcher has kept for this rank.
+    pub(crate) own_port: Option<u16>,
     pub(crate) advertised: Advertised,
     pub(crate) init_timeout: Option<Duration>,
     pub(crate) awaits_network: bool,
@@ -101,6 +106,9 @@ impl Settings {
             island: island(config, variables)?,
             pins_layout: config.island.is_some() || variables.text("RINGWAY_ISLAND")?.is_some(),
             ports: text_setting(&ports, variables, "RINGWAY_PORTS", PORTS_FORMS, parse_ports)?,
+            own_port: variables.parse("RINGWAY_OWN_PORT", "a port from 1 to 65535", |text| {
+                text.parse().ok().filter(|&port| port != 0)
+            })?,
             advertised: advertised.unwrap_or_default(),
             init_timeout: limit(config.init_timeout, "RINGWAY_INIT_TIMEOUT", 5 * 60)?,
             awaits_network: !config.never_awaits_network,

@@ -42,24 +42,29 @@ fn a_shrink_survives_the_death_of_a_rank_that_it_waits_for() {
 }
 
 #[test]
-fn it_takes_more_than_half_or_half_with_the_lowest_rank() {
-    let cases: [(usize, &[usize], bool); 5] = [
-        (2, &[1], true),
-        (2, &[0], false),
-        (4, &[1, 2], true),
-        (4, &[0, 3], false),
-        (5, &[1, 2, 4], false),
-    ];
-    for (size, victims, enough) in cases {
+fn any_number_go_on_if_their_host_has_seen_the_others_exit() {
+    let cases: [(usize, &[usize]); 4] =
+        [(2, &[1]), (2, &[0]), (4, &[0, 3]), (8, &[0, 1, 2, 3, 4, 6, 7])];
+    for (size, victims) in cases {
         let mut ranks = kill_when_ready(Job::new(size).start(survive), size, victims);
         let rest: Vec<_> = (0..size).filter(|rank| !victims.contains(rank)).collect();
         ranks.release(&rest);
-        if enough {
-            ranks.went_on(&rest);
-            continue;
-        }
-        for rank in rest {
-            ranks.wait(rank).assert_error(ErrorKind::Excluded, &["too few", "missing: rank"]);
+        ranks.went_on(&rest);
+    }
+}
+
+#[test]
+fn otherwise_it_takes_more_than_half_or_half_with_the_lowest_rank() {
+    for (sleeper, is_enough) in [(1, true), (0, false)] {
+        let mut ranks =
+            kill_when_ready(Job::new(2).env("RINGWAY_DEAD_AFTER", "2s").start(survive), 2, &[]);
+        ranks.signal(sleeper, Signal::SIGSTOP);
+        ranks.release(&[1 - sleeper]);
+        let exit = ranks.wait(1 - sleeper);
+        if is_enough {
+            assert!(exit.status.success(), "{}", exit.stderr);
+        } else {
+            exit.assert_error(ErrorKind::Excluded, &["too few", "missing: rank 0"]);
         }
     }
 }

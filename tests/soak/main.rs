@@ -4,13 +4,15 @@
 //! |---|---|---|
 //! | `SOAK_SECONDS` | how long the mixed calls go on after their warm-up, with and without network faults | 8 |
 //! | `SOAK_JOBS` | how many jobs lose a rank | 10 |
-//! | `SOAK_SEED` | the seed of the mixed calls, of the faults, and of the first of those jobs | 0 |
+//! | `SOAK_CHANGES` | how many times a process joins or is killed | 60 |
+//! | `SOAK_SEED` | the seed of the mixed calls, of the faults, of those changes, and of the first of those jobs | 0 |
 
 #[path = "../common/mod.rs"]
 mod common;
 #[path = "../lab/mod.rs"]
 mod lab;
 
+mod elastic;
 mod healing;
 mod holdings;
 mod kills;

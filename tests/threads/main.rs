@@ -4,6 +4,8 @@ mod closing;
 mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
+mod elastic;
+mod endpoints;
 mod failures;
 mod handles;
 mod reductions;

@@ -22,7 +22,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_retries(127);
 
 /// Fits, with its headers, in the 1,280 bytes that every IPv6 link carries.
-const SAFE_SEGMENT_BYTES: u32 = 1200;
+pub const SAFE_SEGMENT_BYTES: u32 = 1200;
 
 /// A listening socket that is bound but not yet attached to a reactor.
 #[derive(Debug)]

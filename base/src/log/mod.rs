@@ -30,7 +30,7 @@ static FLUSHES_AT_EXIT: AtomicBool = AtomicBool::new(false);
 pub struct Log {
     fallback: Dispatch,
     filter: Arc<Filter>,
-    rank: u32,
+    rank: Option<u32>,
     /// The topics that [`warn_once`](Self::warn_once) has reported. A topic is a subject and a problem.
     warned: Arc<Mutex<Vec<Topic>>>,
 }
@@ -64,6 +64,11 @@ impl Default for Filter {
 impl Log {
     /// The log of `rank`.
     pub fn new(filter: &Filter, rank: u32) -> Self {
+        Self { rank: Some(rank), ..Self::without_rank(filter) }
+    }
+
+    /// The log of a process that has no rank yet.
+    pub fn without_rank(filter: &Filter) -> Self {
         let stderr = tracing_subscriber::fmt::layer()
             .with_writer(|| UnlockedStderr)
             .log_internal_errors(false);
@@ -71,7 +76,7 @@ impl Log {
         Self {
             fallback: Dispatch::new(subscriber),
             filter: Arc::new(filter.clone()),
-            rank,
+            rank: None,
             warned: Arc::default(),
         }
     }

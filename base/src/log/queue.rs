@@ -29,7 +29,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 pub(super) struct Line {
     pub(super) dispatch: Dispatch,
     pub(super) level: Level,
-    pub(super) rank: u32,
+    pub(super) rank: Option<u32>,
     pub(super) text: String,
 }
 
@@ -119,16 +119,17 @@ impl Line {
     /// Hands the line to its subscriber, and then reports the lines that were `dropped` after it.
     fn write(self, dropped: u64) {
         let Self { dispatch, level, rank, text } = self;
+        let rank = rank.map_or(String::new(), |rank| format!("rank {rank}: "));
         dispatcher::with_default(&dispatch, || {
             match level {
-                Level::WARN => tracing::warn!(target: "ringway", "rank {rank}: {text}"),
-                Level::INFO => tracing::info!(target: "ringway", "rank {rank}: {text}"),
-                _ => tracing::debug!(target: "ringway", "rank {rank}: {text}"),
+                Level::WARN => tracing::warn!(target: "ringway", "{rank}{text}"),
+                Level::INFO => tracing::info!(target: "ringway", "{rank}{text}"),
+                _ => tracing::debug!(target: "ringway", "{rank}{text}"),
             }
             if dropped > 0 {
                 tracing::warn!(
                     target: "ringway",
-                    "rank {rank}: dropped {dropped} log lines here, because the log was not being read fast enough"
+                    "{rank}dropped {dropped} log lines here, because the log was not being read fast enough"
                 );
             }
         });
@@ -169,7 +170,7 @@ mod tests {
         let queue: &Queue = Box::leak(Box::default());
         let push = move |text: &str| {
             let (dispatch, text) = (dispatch.clone(), text.into());
-            queue.push(Line { dispatch, level: Level::INFO, rank: 0, text });
+            queue.push(Line { dispatch, level: Level::INFO, rank: Some(0), text });
         };
         (queue, push, seen, block)
     }

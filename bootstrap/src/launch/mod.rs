@@ -50,10 +50,7 @@ pub struct Explicit {
 pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Fault> {
     let claim = match explicit.rank_and_size {
         Some((rank, size)) => Claim::plain(rank, size),
-        None => LAUNCHERS
-            .iter()
-            .find_map(|launcher| launcher(variables).transpose())
-            .unwrap_or_else(|| Ok(Claim::plain(0, 1)))?,
+        None => launchers_claim(variables)?.unwrap_or_else(|| Claim::plain(0, 1)),
     };
     let (rank, size) = claim.checked()?;
     let (name, forms) = ("RINGWAY_RENDEZVOUS", RendezvousAddress::FORMS);
@@ -73,6 +70,15 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
         _ => Fallbacks::default(),
     };
     Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host, fallbacks })
+}
+
+/// This process's rank, if a launcher gives it one.
+pub fn launchers_rank(variables: &Variables) -> Result<Option<u32>, Fault> {
+    launchers_claim(variables)?.map(|claim| Ok(claim.checked()?.0)).transpose()
+}
+
+fn launchers_claim(variables: &Variables) -> Result<Option<Claim>, Fault> {
+    LAUNCHERS.iter().find_map(|launcher| launcher(variables).transpose()).transpose()
 }
 
 /// Reads one launcher's variables. It returns `None` if none is set, and an error if only some are.

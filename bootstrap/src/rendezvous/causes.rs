@@ -10,6 +10,8 @@ use crate::advertisement::{own_addresses, usable};
 use crate::store::tcp::{Failure, Failures, Source};
 
 const SET_ADDRESS: &str = "set MASTER_ADDR to an address of rank 0's host that all hosts reach";
+pub const OTHER_GROUP: &str = "a missing rank has exited, has not made the call, was given another epoch or \
+     list of handles, or cannot reach the others";
 const MAX_SHOWN_ADDRESSES: usize = 8;
 
 /// Why this rank has no connection to the store, in lines for an error.
@@ -97,6 +99,7 @@ pub fn no_arrival(context: &Context<'_>, own_try: Option<&Failures>) -> String {
             .and_then(|failures| wrong_host(host, failures))
             .unwrap_or_else(blocked),
         RendezvousAddress::Published { .. } => blocked(),
+        RendezvousAddress::Handles { .. } => OTHER_GROUP.into(),
         RendezvousAddress::Folder(_) => "a missing rank has not started, or does not have the \
                                          same shared folder, user, RINGWAY_TOKEN and version"
             .into(),

@@ -10,6 +10,7 @@ use ringway_transport::socket::TcpSocket;
 use super::context::Context;
 use super::message::AttemptId;
 use super::store::{Backend, TypedStore};
+use super::tree::TOP_FAN_OUT;
 use super::{causes, faults};
 use crate::address::{RendezvousAddress, literal};
 use crate::deadline::{Deadline, WaitTimer};
@@ -60,6 +61,7 @@ pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backe
             return Ok(Backend::Folder(folder));
         }
         RendezvousAddress::Store(store) => return Ok(Backend::Custom(&**store)),
+        RendezvousAddress::Handles { .. } => unreachable!("ranks with handles open no store"),
         RendezvousAddress::Pmi { .. } => {
             unreachable!("the context holds the address that PMI led to")
         }
@@ -67,11 +69,12 @@ pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backe
     Ok(Backend::Dialled(Client::new(reactor, dial(context, &dialler, timer)?, Deadline::now())))
 }
 
-/// Makes sure that rank 0 can hold a connection to every participant.
+/// Makes sure that rank 0 can hold the connections that it needs at once.
 pub fn reserve_descriptors(context: &Context<'_>) -> Result<(), Fault> {
     match context.rendezvous {
         RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
-            os::reserve_descriptors(u64::from(context.size) + SPARE_DESCRIPTORS)
+            let at_once = tcp::connection_limit().max(2 * TOP_FAN_OUT as usize) as u64;
+            os::reserve_descriptors(at_once.min(context.size.into()) + SPARE_DESCRIPTORS)
         }
         _ => Ok(()),
     }

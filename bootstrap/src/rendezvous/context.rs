@@ -5,6 +5,7 @@ use std::time::Duration;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
 use ringway_control::handshake::Key;
 use ringway_control::reactor::Reactor;
+use ringway_control::router::Router;
 
 use super::message::{Identity, hex};
 use crate::address::RendezvousAddress;
@@ -12,11 +13,13 @@ use crate::deadline::FOREVER;
 use crate::home::AddressFile;
 use crate::launch::{Fallbacks, Home, Launch};
 use crate::limits::MAX_AGREED_BYTES;
+use crate::location::Location;
 use crate::pmi;
 use crate::store::tcp::{Credentials, Nonce};
 
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(10);
+
 /// One rank's settings for a rendezvous.
-#[derive(Debug)]
 pub struct RendezvousOptions<'a> {
     /// Its rank, in a job of two or more ranks.
     pub launch: &'a Launch,
@@ -30,7 +33,23 @@ pub struct RendezvousOptions<'a> {
     pub reactor: &'a Reactor,
     /// Where it says who it is waiting for.
     pub log: &'a Log,
+    /// Its own port. Without one it is no parent in the start-up tree, and cannot meet others by their handles.
+    pub port: Option<OwnPort<'a>>,
+    /// What ends its waits early, among ranks that meet by their handles.
+    pub interrupt: Option<Interrupt<'a>>,
 }
+
+/// The port at which a rank takes its children in the start-up tree.
+#[derive(Clone)]
+pub struct OwnPort<'a> {
+    /// The port's routes.
+    pub router: &'a Router,
+    /// Its addresses.
+    pub location: Location,
+}
+
+/// Fails once start-up should be given up. It is called often, and must not block.
+pub type Interrupt<'a> = &'a (dyn Fn() -> Result<(), Fault> + Sync);
 
 /// This rank's identity and its checked options.
 #[derive(Clone)]
@@ -51,13 +70,17 @@ pub struct Context<'a> {
     pub timeout: Duration,
     /// Whether the rendezvous continues without the ranks that are missing.
     pub allow_missing: bool,
+    pub key: &'a Key,
+    pub port: Option<OwnPort<'a>>,
+    pub interrupt: Option<Interrupt<'a>>,
     pub reactor: &'a Reactor,
     pub log: &'a Log,
 }
 
 impl<'a> Context<'a> {
     pub fn new(options: RendezvousOptions<'a>) -> Result<Self, Fault> {
-        let RendezvousOptions { launch, key, timeout, agreed, reactor, log } = options;
+        let RendezvousOptions { launch, key, timeout, agreed, reactor, log, port, interrupt } =
+            options;
         let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.rank < launch.size)
         else {
             let text = "a rendezvous needs an address, and a rank inside the world";
@@ -94,9 +117,21 @@ impl<'a> Context<'a> {
             prefix: format!("ringway/{}", hex(&digest[..12])),
             timeout,
             allow_missing: false,
+            key,
+            port,
+            interrupt,
             reactor,
             log,
         })
+    }
+
+    pub fn check_interrupt(&self) -> Result<(), Fault> {
+        self.interrupt.map_or(Ok(()), |interrupt| interrupt())
+    }
+
+    /// How much of `wait` this rank may block for at a time.
+    pub fn slice(&self, wait: Duration) -> Duration {
+        if self.interrupt.is_some() { wait.min(INTERRUPT_INTERVAL) } else { wait }
     }
 }
 

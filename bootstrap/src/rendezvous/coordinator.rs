@@ -7,15 +7,16 @@
 use std::io;
 use std::time::Duration;
 
-use ringway_base::{Fault, FaultKind, codec, text};
+use ringway_base::{Fault, FaultKind, text};
 
 use super::context::{Context, random};
-use super::events::{Event, EventQueue};
-use super::message::{Body, Identity, Message, Offer, Reply};
-use super::reachability::Reachability;
+use super::downlink::Downlink;
+use super::events::Event;
+use super::message::{AttemptId, Batch, Body, Identity, Message, Offer, Reply};
 use super::registry::Registry;
-use super::store::{Backend, Key, TypedStore};
-use super::{connect, faults};
+use super::store::Backend;
+use super::{connect, faults, tree};
+use crate::address::RendezvousAddress;
 use crate::deadline::{Deadline, WaitTimer};
 use crate::limits::MAX_RESULT_BYTES;
 use crate::store::tcp::Nonce;
@@ -31,10 +32,9 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Coordinator<'a> {
     pub context: Context<'a>,
-    pub store: TypedStore<'a>,
-    events: EventQueue,
+    pub id: AttemptId,
+    downlink: Downlink<'a>,
     registry: Registry,
-    reachability: Reachability,
     round: u32,
     /// The missing ranks as text. It is cached, since thousands of participants may ask at once.
     missing: Option<String>,
@@ -50,25 +50,27 @@ impl<'a> Coordinator<'a> {
     ) -> Result<(Self, Vec<u8>), Fault> {
         // A coordinator that is short of descriptors can still report that to the participants, a few at a time.
         let reserved = connect::reserve_descriptors(&context);
-        let mut coordinator = Self::new(connect::open(&context)?, context)?;
+        let mut coordinator = match context.rendezvous {
+            RendezvousAddress::Handles { .. } => Self::new(
+                random()?,
+                Downlink::Children(tree::children_by_handles(&context)),
+                context,
+            ),
+            _ => Self::at_store(connect::open(&context)?, context)?,
+        };
         let offer = offer.and_then(|bytes| reserved.map(|()| bytes));
         coordinator.exchange(offer, combine).map(|result| (coordinator, result))
     }
 
-    pub fn new(backend: Backend<'a>, context: Context<'a>) -> Result<Self, Fault> {
-        let mut store = TypedStore::new(backend, &context);
-        store.id = random()?;
-        store.announce().map_err(|error| faults::store(&context, &error))?;
-        Ok(Self {
-            events: EventQueue::default(),
-            registry: Registry::new(context.me.clone(), context.size, context.agreed.clone()),
-            reachability: Reachability::new(&context, &store.backend),
-            context,
-            store,
-            round: 0,
-            missing: None,
-            failure: None,
-        })
+    pub fn at_store(backend: Backend<'a>, context: Context<'a>) -> Result<Self, Fault> {
+        let id = random()?;
+        let downlink = Downlink::announce(backend, id, &context);
+        Ok(Self::new(id, downlink.map_err(|error| faults::store(&context, &error))?, context))
+    }
+
+    fn new(id: AttemptId, downlink: Downlink<'a>, context: Context<'a>) -> Self {
+        let registry = Registry::new(context.me.clone(), context.size, context.agreed.clone());
+        Self { context, id, downlink, registry, round: 0, missing: None, failure: None }
     }
 
     /// Runs one exchange. After an error, drop the coordinator: that is what tells the participants.
@@ -79,7 +81,10 @@ impl<'a> Coordinator<'a> {
             let result = combine(offers)?;
             self.failure = None;
             let result = faults::check_size("the result of an exchange", result, MAX_RESULT_BYTES)?;
-            self.publish(&result).map_err(|error| faults::store(&self.context, &error))?;
+            let published =
+                self.downlink.publish((self.id, self.round), &result, &mut self.registry);
+            published.map_err(|error| faults::store(&self.context, &error))?;
+            self.round += 1;
             Ok(result)
         });
         outcome.map_err(|fault| self.failure.insert(fault.sanitized()).clone())
@@ -87,24 +92,21 @@ impl<'a> Coordinator<'a> {
 
     fn gather(&mut self, offer: Offer) -> Result<Vec<Vec<u8>>, Fault> {
         let mut timer = WaitTimer::new(self.context.timeout);
-        self.store.backend.set_deadline(timer.deadline);
+        self.downlink.set_deadline(timer.deadline);
         self.missing = None;
         self.registry.accept(&self.context.me, offer)?;
         loop {
             if let Some(offers) = self.registry.take_offers() {
-                self.store.backend.set_missing(None);
-                return self.check_announcement().map(|()| offers);
+                return self.downlink.attend(&self.context, self.round, None).map(|()| offers);
             }
-            let event = self.events.next(&self.store, timer.until_due().min(POLL_INTERVAL));
+            let event =
+                self.downlink.next(self.context.slice(timer.until_due().min(POLL_INTERVAL)));
             match event.map_err(|error| faults::store(&self.context, &error))? {
                 Some(event) => self.handle(event)?,
                 None => {
                     let missing = self.missing();
-                    self.check_announcement()?;
-                    if self.round == 0 {
-                        self.reachability.poll(&self.context, &self.store, &missing)?;
-                    }
-                    self.store.backend.set_missing(Some(missing));
+                    self.downlink.attend(&self.context, self.round, Some(missing))?;
+                    self.context.check_interrupt()?;
                     self.check_timer(&mut timer, Duration::ZERO)?;
                 }
             }
@@ -128,14 +130,23 @@ impl<'a> Coordinator<'a> {
     }
 
     fn handle(&mut self, event: Event) -> Result<(), Fault> {
-        let Message { from, body } = match event {
-            Event::Message(Ok(message)) => message,
-            Event::Message(Err(error)) => return Err(faults::store(&self.context, &error)),
-            Event::Departed(nonce) => return self.on_departure(nonce, faults::died),
-        };
+        match event {
+            // The rest of a batch is taken even after a fault, since its sender needs a reply.
+            Event::Batch(Ok(Batch { sender, messages })) => messages
+                .into_iter()
+                .map(|message| self.on_message(sender, message))
+                .fold(Ok(()), Result::and),
+            Event::Batch(Err(error)) => Err(faults::store(&self.context, &error)),
+            // A participant that has found a parent closes its connection to the store.
+            Event::Departed(nonce) if !self.registry.is_direct(nonce) => Ok(()),
+            Event::Departed(nonce) => self.on_departure(nonce, faults::died),
+        }
+    }
+
+    fn on_message(&mut self, sender: Nonce, Message { from, body }: Message) -> Result<(), Fault> {
         match (body, self.registry.who(from)) {
             (Body::DuplicateRankZero(who), _) => Err(faults::duplicate(&self.context.me, &who)),
-            (Body::Join(request), _) if self.registry.register(from, &request) => {
+            (Body::Join(request), _) if self.registry.register(from, &request, from == sender) => {
                 self.missing = None;
                 if self.context.allow_missing && self.round > 0 {
                     self.reject_late(from)
@@ -155,6 +166,7 @@ impl<'a> Coordinator<'a> {
                 self.on_timeout(&who, Duration::from_millis(waited_millis))
             }
             (Body::Leave, _) => self.on_departure(from, faults::left),
+            (Body::Died, _) => self.on_departure(from, faults::died),
             _ => Ok(()),
         }
     }
@@ -162,7 +174,7 @@ impl<'a> Coordinator<'a> {
     fn on_timeout(&mut self, whose: &Identity, waited: Duration) -> Result<(), Fault> {
         let missing: Vec<_> = self.registry.missing().collect();
         let causes = match missing.iter().any(|(_, holder)| holder.is_none()) {
-            true => self.reachability.likely_cause(&self.context),
+            true => self.downlink.likely_cause(&self.context),
             false => Vec::new(),
         };
         if !self.context.allow_missing {
@@ -200,83 +212,59 @@ impl<'a> Coordinator<'a> {
         self.missing.get_or_insert_with(describe).clone()
     }
 
-    /// Checks that the announcement is still ours. On a shared store, a second rank 0 would have replaced it.
-    fn check_announcement(&mut self) -> Result<(), Fault> {
-        if self.round > 0 || !self.store.backend.is_shared() {
-            return Ok(());
-        }
-        let failed = |error| faults::store(&self.context, &error);
-        match self.store.attempt(Duration::ZERO).map_err(failed)? {
-            Some(attempt) if attempt.id == self.store.id => Ok(()),
-            Some(attempt) => Err(self.store.report_duplicate(&attempt)),
-            // The coordinator of an earlier attempt withdrew our announcement, mistaking it for its own.
-            None => self.store.announce().map_err(failed),
-        }
-    }
-
-    fn publish(&mut self, result: &[u8]) -> io::Result<()> {
-        match self.round.checked_sub(1) {
-            None => self.store.withdraw()?,
-            // Every participant has read the previous result, or it would not have sent another offer.
-            Some(previous) => self.store.remove(Key::Result(previous)),
-        }
-        self.store.set(Key::Result(self.round), result)?;
-        self.round += 1;
-        self.reply_to_all(&Reply::Passed)
-    }
-
-    fn reply_to_all(&mut self, reply: &Reply) -> io::Result<()> {
-        self.registry.present().into_iter().try_for_each(|nonce| self.reply(nonce, reply))
-    }
-
     fn reply(&mut self, to: Nonce, reply: &Reply) -> io::Result<()> {
-        let Some(index) = self.registry.next_reply(to) else { return Ok(()) };
-        self.store.set(Key::Reply(to, index), &codec::encode(reply))
+        self.downlink.reply(to, reply, &mut self.registry)
     }
 
     /// Answers participants until all have left, or have been silent for too long.
     fn await_departures(&mut self) -> io::Result<()> {
         let failure = self.failure.take();
         let timed_out = failure.as_ref().is_some_and(|fault| fault.kind == FaultKind::Timeout);
-        let idle_limit = if self.round == 0 || timed_out { LINGER } else { LEAVE_TIMEOUT };
+        let idle_limit = if self.round == 0 || timed_out || self.context.interrupt.is_some() {
+            LINGER
+        } else {
+            LEAVE_TIMEOUT
+        };
         let told = failure.is_some();
         let last_reply = Reply::Failed(failure.unwrap_or_else(|| faults::left(&self.context.me)));
         if told {
-            self.reply_to_all(&last_reply)?;
+            let direct = Vec::from_iter(self.registry.direct());
+            direct.into_iter().try_for_each(|nonce| self.reply(nonce, &last_reply))?;
         }
+        // Ranks that can be interrupted learn of a failure without coming here.
+        let is_finished = if self.context.interrupt.is_some() {
+            Registry::is_empty
+        } else {
+            Registry::is_finished
+        };
         let (mut idle, limit) = (Deadline::after(idle_limit), Deadline::after(CLOSE_TIMEOUT));
-        while !self.registry.is_finished() && !limit.has_passed() {
-            let progress = match self.events.next(&self.store, idle.left().min(POLL_INTERVAL))? {
-                Some(Event::Message(Ok(Message { from, body }))) => match body {
-                    Body::Join(request) if self.registry.register(from, &request) => {
-                        self.reply(from, &last_reply).map(|()| true)?
+        while !is_finished(&self.registry) && !limit.has_passed() {
+            let mut progress = false;
+            match self.downlink.next(idle.left().min(POLL_INTERVAL))? {
+                Some(Event::Batch(Ok(Batch { sender, messages }))) => {
+                    for Message { from, body } in messages {
+                        progress |= match body {
+                            Body::Join(request)
+                                if self.registry.register(from, &request, from == sender) =>
+                            {
+                                self.reply(from, &last_reply).map(|()| true)?
+                            }
+                            Body::Offer(_) if !told => {
+                                self.reply(from, &last_reply).map(|()| true)?
+                            }
+                            Body::Leave => self.registry.unregister(from).is_some(),
+                            _ => false,
+                        };
                     }
-                    Body::Offer(_) if !told => self.reply(from, &last_reply).map(|()| true)?,
-                    Body::Leave => self.registry.unregister(from).is_some(),
-                    _ => false,
-                },
-                Some(Event::Departed(nonce)) => self.registry.unregister(nonce).is_some(),
+                }
+                Some(Event::Departed(nonce)) => {
+                    progress = self.registry.unregister(nonce).is_some()
+                }
                 None if idle.has_passed() => break,
-                Some(Event::Message(Err(_))) | None => false,
-            };
+                Some(Event::Batch(Err(_))) | None => {}
+            }
             if progress {
                 idle = Deadline::after(idle_limit);
-            }
-        }
-        Ok(())
-    }
-
-    fn remove_keys(&mut self) -> io::Result<()> {
-        let id = self.store.id;
-        if self.round == 0 && self.store.attempt(Duration::ZERO)?.is_some_and(|open| open.id == id)
-        {
-            self.store.withdraw()?;
-        }
-        // A participant that has not left may be slow, not dead, and still want its result.
-        if self.registry.is_empty() {
-            self.store.remove(Key::Count);
-            if let Some(last) = self.round.checked_sub(1) {
-                self.store.remove(Key::Result(last));
             }
         }
         Ok(())
@@ -285,8 +273,11 @@ impl<'a> Coordinator<'a> {
 
 impl Drop for Coordinator<'_> {
     fn drop(&mut self) {
-        self.store.backend.set_deadline(Deadline::now());
-        if let Err(error) = self.await_departures().and_then(|()| self.remove_keys()) {
+        self.downlink.set_deadline(Deadline::now());
+        let closed = self.await_departures().and_then(|()| {
+            self.downlink.remove_keys(self.context.size, self.round, self.registry.is_empty())
+        });
+        if let Err(error) = closed {
             self.context.log.debug(faults::store(&self.context, &error));
         }
     }

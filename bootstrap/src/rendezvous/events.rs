@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
-use super::message::Message;
+use super::message::Batch;
 use super::store::TypedStore;
 use crate::store::tcp::Nonce;
 
@@ -15,8 +15,8 @@ use crate::store::tcp::Nonce;
 const MAX_GAPS: usize = 64;
 
 pub enum Event {
-    /// An error means that the message is malformed.
-    Message(io::Result<Message>),
+    /// An error means that the batch is malformed.
+    Batch(io::Result<Batch>),
     Departed(Nonce),
 }
 
@@ -47,7 +47,7 @@ impl EventQueue {
     fn fetch(&mut self, store: &TypedStore<'_>, mut wait: Duration) -> io::Result<bool> {
         let mut found = Vec::new();
         loop {
-            if let Some(message) = store.take_message(self.passed + 1, wait)? {
+            if let Some(message) = store.take_batch(self.passed + 1, wait)? {
                 found.push(message);
                 self.passed += 1;
                 break;
@@ -61,13 +61,13 @@ impl EventQueue {
         }
         // Newest first: once a message is seen, so is every earlier one from the same participant.
         for index in (0..self.gaps.len()).rev() {
-            if let Some(message) = store.take_message(self.gaps[index], Duration::ZERO)? {
+            if let Some(message) = store.take_batch(self.gaps[index], Duration::ZERO)? {
                 found.push(message);
                 self.gaps.remove(index);
             }
         }
         let any = !found.is_empty();
-        self.ready.extend(found.into_iter().rev().map(Event::Message));
+        self.ready.extend(found.into_iter().rev().map(Event::Batch));
         Ok(any)
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ringway_base::{Fault, FaultKind, text};
 
+use super::causes::OTHER_GROUP;
 use super::context::Context;
 use super::message::{Identity, Missing, Offer};
 use crate::address::RendezvousAddress;
@@ -125,6 +126,20 @@ pub fn no_coordinator(context: &Context<'_>, timer: &WaitTimer, detail: impl Dis
     fault.blaming(0).note(detail).note(check).note(MORE_TIME)
 }
 
+/// No member of a group of handles has taken this rank as its child.
+pub fn no_parent(
+    context: &Context<'_>,
+    timer: &WaitTimer,
+    parent: u32,
+    why: impl Display,
+) -> Fault {
+    timeout(timer.waited(), format_args!("rank {parent} of {}", context.rendezvous))
+        .blaming(parent)
+        .note(why)
+        .note(format_args!("likely cause: {OTHER_GROUP}"))
+        .note(MORE_TIME)
+}
+
 pub fn no_agent(context: &Context<'_>, kind: FaultKind, why: &str, causes: &[String]) -> Fault {
     let text = format!("{} cannot use {}: {why}", context.me, context.rendezvous);
     causes
@@ -144,22 +159,23 @@ pub fn folder(context: &Context<'_>, error: &io::Error) -> Fault {
         .note("it must be a folder that all ranks share, and that this user can write to")
 }
 
-pub fn silent_coordinator(coordinator: &Identity, waited: Duration) -> Fault {
-    timeout(waited, coordinator)
-        .blaming(0)
+pub fn silent_parent(parent: &Identity, waited: Duration) -> Fault {
+    timeout(waited, parent)
+        .blaming(parent.rank)
         .note("it had started, but does not answer: it is stopped, or the network to it has failed")
         .note(MORE_TIME)
 }
 
-pub fn lost_coordinator(context: &Context<'_>, coordinator: &Identity, error: &io::Error) -> Fault {
+/// `parent` is the coordinator, or this rank's parent in the start-up tree.
+pub fn lost_parent(context: &Context<'_>, parent: &Identity, error: &io::Error) -> Fault {
     let (kind, what) = match error.kind() {
         _ if tcp::closed_in_order(error) => (FaultKind::RankLeft, "left"),
         io::ErrorKind::TimedOut => (FaultKind::Timeout, "stopped answering"),
         io::ErrorKind::InvalidData => (FaultKind::Protocol, "broke the protocol"),
         _ => (FaultKind::RankLost, "was lost"),
     };
-    Fault::new(kind, format!("{coordinator} {what} during start-up"))
-        .blaming(0)
+    Fault::new(kind, format!("{parent} {what} during start-up"))
+        .blaming(parent.rank)
         .note(format_args!("at {}: {}", context.rendezvous, describe(error)))
         .note(SEE_OUTPUT)
 }

@@ -3,7 +3,7 @@
 use ringway_base::{Fault, FaultKind, codec};
 use ringway_control::handshake::VERSION;
 
-use super::message::{Attempt, Body, Identity, JoinRequest, Message, Reply};
+use super::message::{Attempt, Batch, Body, Identity, JoinRequest, Message, Reply};
 
 /// A value that `key` might hold, from or for `rank` of `size`. `kind` selects the type of message.
 pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
@@ -13,7 +13,7 @@ pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8>
     }
     if !key.contains("/slot/") {
         return codec::encode(&match kind % 3 {
-            0 => Reply::Passed,
+            0 => Reply::Passed(()),
             1 => Reply::Failed(fault),
             _ => Reply::Missing(text.into()),
         });
@@ -26,8 +26,10 @@ pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8>
         3 => Body::Offer(Err(fault)),
         4 => Body::WhoIsMissing { round },
         5 => Body::TimedOut { round, waited_millis: u64::MAX },
-        6 => Body::Leave,
+        6 if round % 2 == 0 => Body::Leave,
+        6 => Body::Died,
         _ => Body::DuplicateRankZero(who),
     };
-    codec::encode(&Message { from: [rank as u8; 16], body })
+    let messages = vec![Message { from: [rank as u8; 16], body }];
+    codec::encode(&Batch { sender: [rank as u8 & !(kind >> 7); 16], messages })
 }

@@ -1,4 +1,4 @@
-//! The messages that ranks write to the store. Their text comes from a peer, so escape it before showing it.
+//! The messages that ranks write to the store, or send along the start-up tree. Their text comes from a peer, so escape it before showing it.
 
 use std::fmt;
 
@@ -49,8 +49,15 @@ pub struct Attempt {
     pub coordinator: Identity,
 }
 
+/// What a participant passes towards the coordinator at once: its own messages, and those of the ranks below it.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Batch {
+    pub sender: Nonce,
+    pub messages: Vec<Message>,
+}
+
 /// A message from a participant to the coordinator.
-#[derive(Debug, Encode, Decode)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub struct Message {
     pub from: Nonce,
     pub body: Body,
@@ -70,6 +77,8 @@ pub enum Body {
     },
     /// The sender will read nothing more.
     Leave,
+    /// The participant's connection to its parent has ended, as that parent reports.
+    Died,
     /// The sender is rank 0 as well, and expects no reply.
     DuplicateRankZero(Identity),
 }
@@ -82,10 +91,10 @@ pub struct JoinRequest {
     pub offer: Offer,
 }
 
+/// The coordinator's word. In a store a round's result has a key of its own, so there it is `Reply<()>`.
 #[derive(Debug, Encode, Decode)]
-pub enum Reply {
-    /// The round's result is in the store.
-    Passed,
+pub enum Reply<Result = (AttemptId, Vec<u8>)> {
+    Passed(Result),
     Failed(Fault),
     /// The ranks that the round is waiting for, in words.
     Missing(String),

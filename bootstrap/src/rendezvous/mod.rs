@@ -16,11 +16,15 @@
 //! Only the coordinator decides an outcome, so all ranks report the same cause. Even a participant that times out
 //! asks the coordinator to end the attempt, and learns from the reply who was missing. An exchange costs a
 //! participant a constant number of round trips, however many ranks there are.
+//!
+//! In a job of over 65 ranks most participants talk to a parent instead of the store: see [`tree`]. Ranks that hold each
+//! other's handles send the same messages, and have only that tree.
 
 mod causes;
 mod connect;
 mod context;
 mod coordinator;
+mod downlink;
 mod events;
 mod faults;
 #[cfg(fuzzing)]
@@ -32,6 +36,8 @@ mod registry;
 mod store;
 #[cfg(test)]
 mod tests;
+mod tree;
+mod uplink;
 
 use std::fmt;
 use std::time::Duration;
@@ -39,7 +45,7 @@ use std::time::Duration;
 use ringway_base::Fault;
 
 use self::context::Context;
-pub use self::context::RendezvousOptions;
+pub use self::context::{Interrupt, OwnPort, RendezvousOptions};
 use self::coordinator::Coordinator;
 use self::message::Offer;
 use self::participant::Participant;
@@ -100,9 +106,9 @@ impl<'a> Rendezvous<'a> {
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&context.me, fault));
         let joined = match context.me.rank {
             0 => Coordinator::start(context, offer, combine)
-                .map(|(me, result)| (me.store.id, Role::Coordinator(Box::new(me)), result)),
+                .map(|(me, result)| (me.id, Role::Coordinator(Box::new(me)), result)),
             _ => Participant::join(context, offer)
-                .map(|(me, result)| (me.store.id, Role::Participant(Box::new(me)), result)),
+                .map(|(me, result)| (me.id, Role::Participant(Box::new(me)), result)),
         };
         let (job, role, result) = own.map_or(joined, Err)?;
         Ok((Self { job, role: Ok(role) }, result))

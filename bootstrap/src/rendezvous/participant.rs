@@ -1,20 +1,21 @@
-//! The side of the rendezvous that every rank but 0 runs.
-//!
-//! Until its first reply, a participant cannot know whether the announcement that it read is stale, so it switches
-//! to any newer one. After that reply it stays with its coordinator. Dropping a participant always sends `Leave`,
-//! so that the coordinator need not wait for it.
+//! The side of the rendezvous that every rank but 0 runs. A participant passes its children's messages up, and every
+//! reply down. Dropping it always sends `Leave`, so that the coordinator need not wait for it.
 
 use std::time::Duration;
 use std::{io, thread};
 
-use ringway_base::{Fault, text};
+use ringway_base::{Fault, clock, text};
 
 use super::context::Context;
-use super::message::{Attempt, Body, Identity, JoinRequest, Offer, Reply};
-use super::store::{Key, TypedStore};
+use super::events::Event;
+use super::message::{Attempt, AttemptId, Batch, Body, JoinRequest, Message, Offer, Reply};
+use super::store::TypedStore;
+use super::tree::{self, Children, Input, Subtree};
+use super::uplink::Uplink;
 use super::{connect, faults};
+use crate::address::RendezvousAddress;
 use crate::deadline::{Backoff, Deadline, WaitTimer};
-use crate::store::tcp;
+use crate::store::tcp::{self, Nonce};
 
 /// How long the coordinator has to answer a query.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -24,12 +25,14 @@ const MAX_MISSING_BYTES: usize = 300;
 
 pub struct Participant<'a> {
     pub context: Context<'a>,
-    pub store: TypedStore<'a>,
-    coordinator: Identity,
+    /// It is known once the first round has passed.
+    pub id: AttemptId,
+    uplink: Uplink<'a>,
+    children: Children,
+    subtree: Subtree,
     round: u32,
-    replies: u32,
-    /// The slots written before the first reply. If the attempt is stale, no coordinator will remove them.
-    unanswered: Vec<Key>,
+    /// Whether the children have been told of a failure.
+    has_failed: bool,
 }
 
 impl<'a> Participant<'a> {
@@ -41,102 +44,148 @@ impl<'a> Participant<'a> {
         let (who, agreed) = (context.me.clone(), context.agreed.clone());
         let body = Body::Join(JoinRequest { who, size: context.size, agreed, offer });
         let mut timer = WaitTimer::new(context.timeout);
+        let RendezvousAddress::Handles { members, .. } = context.rendezvous else {
+            return Self::join_at_store(&context, &body, &mut timer);
+        };
+        let mut children = Children::new();
+        let parent = tree::attach_by_handles(&context, members, &mut children, &mut timer)?;
+        let size = tree::subtree_size(context.me.rank, context.size);
+        let mut me = Self::new(context, Uplink::Parent(parent), children, size);
+        let outcome = me.run_round(body, &mut timer);
+        me.conclude(outcome).map(|result| (me, result))
+    }
+
+    fn join_at_store(
+        context: &Context<'a>,
+        body: &Body,
+        timer: &mut WaitTimer,
+    ) -> Result<(Self, Vec<u8>), Fault> {
         let mut pause = Backoff::millis(1, 500);
         loop {
-            let mut store = TypedStore::new(connect::connect(&context, &mut timer)?, &context);
+            let mut store = TypedStore::new(connect::connect(context, timer)?, context);
             store.backend.set_deadline(timer.deadline);
             // A withdrawn announcement may still exist as a blank key, and then `attempt` returns at once.
             let whom = format!("rank 0 at {}", context.rendezvous);
             let found =
                 timer.poll(context.log, &whom, Backoff::millis(1, 500), |wait| store.attempt(wait));
+            let is_shared = store.backend.is_shared();
+            let attach = |attempt| Self::attach(context, store, attempt);
             // A server that goes away before we have joined is the previous attempt's.
-            let error = match found {
-                Ok(Some(Attempt { id, coordinator })) => {
-                    store.id = id;
-                    let (context, unanswered) = (context.clone(), Vec::new());
-                    let mut me =
-                        Self { context, store, coordinator, round: 0, replies: 0, unanswered };
-                    match me.run_round(&body, &mut timer) {
-                        Ok(outcome) => return outcome.map(|result| (me, result)),
-                        Err(error) if me.replies == 0 && tcp::closed_in_order(&error) => error,
-                        Err(error) => return Err(me.connection_fault(&error)),
+            let error = match found.and_then(|found| found.map(attach).transpose()) {
+                Ok(Some(mut me)) => match me.run_round(body.clone(), timer) {
+                    Err(error) if me.uplink.is_unanswered() && tcp::closed_in_order(&error) => {
+                        error
                     }
-                }
+                    outcome => return me.conclude(outcome).map(|result| (me, result)),
+                },
                 Ok(None) => {
                     let why = "no attempt that this rank could join is open there";
-                    return Err(faults::no_coordinator(&context, &timer, why));
+                    return Err(faults::no_coordinator(context, timer, why));
                 }
-                Err(error) if store.backend.is_shared() => {
-                    return Err(faults::store(&context, &error));
-                }
+                Err(error) if is_shared => return Err(faults::store(context, &error)),
                 Err(error) => error,
             };
             if timer.deadline.has_passed() {
                 let why = format!("last tried: {}", faults::describe(&error));
-                return Err(faults::no_coordinator(&context, &timer, why));
+                return Err(faults::no_coordinator(context, timer, why));
             }
             thread::sleep(pause.step());
         }
     }
 
+    /// Takes a place in the tree of `attempt`. A rank that finds a parent has no further use for the store.
+    fn attach(
+        context: &Context<'a>,
+        mut store: TypedStore<'a>,
+        attempt: Attempt,
+    ) -> io::Result<Self> {
+        store.id = attempt.id;
+        let mut children = Children::new();
+        let (size, parent) = tree::attach_at_store(context, &store, &mut children)?;
+        let uplink = parent
+            .map_or_else(|| Uplink::through_store(store, attempt.coordinator), Uplink::Parent);
+        Ok(Self::new(context.clone(), uplink, children, size))
+    }
+
+    fn new(context: Context<'a>, uplink: Uplink<'a>, children: Children, size: usize) -> Self {
+        let (id, subtree) = (AttemptId::default(), Subtree::new(context.nonce, size));
+        Self { context, id, uplink, children, subtree, round: 0, has_failed: false }
+    }
+
     pub fn exchange(&mut self, offer: Offer) -> Offer {
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&self.context.me, fault));
         let mut timer = WaitTimer::new(self.context.timeout);
-        self.store.backend.set_deadline(timer.deadline);
-        self.run_round(&Body::Offer(offer), &mut timer).unwrap_or_else(|error| {
-            Err(own.into_iter().fold(self.connection_fault(&error), Fault::note))
+        self.uplink.set_deadline(timer.deadline);
+        let outcome = self.run_round(Body::Offer(offer), &mut timer);
+        let own = own.filter(|_| outcome.is_err());
+        self.conclude(outcome).map_err(|fault| own.into_iter().fold(fault, Fault::note))
+    }
+
+    /// Explains a failure of the uplink, and passes any failure on to the children.
+    fn conclude(&mut self, outcome: io::Result<Offer>) -> Offer {
+        let offer = outcome
+            .unwrap_or_else(|error| Err(self.uplink.connection_fault(&self.context, &error)));
+        offer.inspect_err(|fault| {
+            self.has_failed = true;
+            self.children.reply(None, &Reply::Failed(fault.clone()));
         })
     }
 
-    /// Sends `body`, and waits for the round's outcome. The outer error is a failure of the store.
-    fn run_round(&mut self, body: &Body, timer: &mut WaitTimer) -> io::Result<Offer> {
-        self.send(body.clone())?;
-        let mut recheck = Backoff::millis(5, 1_000);
+    /// Sends `body`, and waits for the round's outcome. The outer error is a failure of the uplink.
+    fn run_round(&mut self, body: Body, timer: &mut WaitTimer) -> io::Result<Offer> {
+        self.push(self.context.nonce, body);
         // When the answer to our query is due, and whether that query reported our timeout.
         let mut query: Option<(Deadline, bool)> = None;
         loop {
-            let may_be_stale = self.replies == 0 && self.store.backend.is_shared();
+            self.flush()?;
             let wait = match query {
                 Some((due, true)) => due.left(),
                 Some((due, false)) => due.left().min(timer.deadline.left()),
                 None => timer.until_due(),
             };
-            let wait = if may_be_stale { wait.min(recheck.step()) } else { wait };
-            if let Some(reply) = self.store.take_reply(self.replies, wait)? {
-                self.replies += 1;
-                match reply {
-                    Reply::Passed => {
-                        let result = self.store.result(self.round, ANSWER_TIMEOUT);
-                        self.round += 1;
-                        return result.map(Ok);
-                    }
+            let wait = self.subtree.due().map_or(wait, |due| wait.min(clock::until(due)));
+            let children = (&self.children, self.subtree.is_incomplete());
+            match self.uplink.next(children, self.round, self.context.slice(wait))? {
+                Some(Input::Child(event)) => self.on_child(event),
+                Some(Input::Parent(reply)) => match reply? {
                     Reply::Failed(fault) => return Ok(Err(fault.sanitized())),
                     Reply::Missing(ranks) => {
                         let ranks = text::printable(&ranks, MAX_MISSING_BYTES);
-                        timer.warn(self.context.log, ranks);
+                        timer.warn(self.context.log, &ranks);
+                        self.children.reply(None, &Reply::Missing(ranks));
                         query = query.filter(|&(_, last)| last);
                     }
+                    Reply::Passed((id, result)) => {
+                        self.children.reply(None, &Reply::Passed((id, result.clone())));
+                        (self.id, self.round) = (id, self.round + 1);
+                        self.subtree.next_round();
+                        return Ok(Ok(result));
+                    }
+                },
+                None => {
+                    if let Err(fault) = self.context.check_interrupt() {
+                        return Ok(Err(fault));
+                    }
                 }
-            } else if may_be_stale && self.switch_attempt()? {
-                self.send(body.clone())?;
-                query = None;
-                continue;
             }
             let round = self.round;
             match query {
-                Some((due, true)) if due.has_passed() => return Ok(Err(self.silence_fault(timer))),
+                Some((due, true)) if due.has_passed() => {
+                    return Ok(Err(self.uplink.silence_fault(&self.context, timer)));
+                }
                 Some((_, true)) => {}
                 _ if timer.deadline.has_passed() => {
                     let waited_millis = timer.waited().as_millis() as u64;
-                    self.send(Body::TimedOut { round, waited_millis })?;
+                    self.push(self.context.nonce, Body::TimedOut { round, waited_millis });
                     query = Some((Deadline::after(ANSWER_TIMEOUT), true));
                 }
                 Some((due, _)) if due.has_passed() => {
                     timer.warn(self.context.log, "rank 0");
                     query = None;
                 }
-                None if timer.should_warn() => {
-                    self.send(Body::WhoIsMissing { round })?;
+                // A rank further down hears the answer to its parent's query.
+                None if timer.should_warn() && self.uplink.peer().rank == 0 => {
+                    self.push(self.context.nonce, Body::WhoIsMissing { round });
                     query = Some((Deadline::after(ANSWER_TIMEOUT), false));
                 }
                 _ => {}
@@ -144,43 +193,35 @@ impl<'a> Participant<'a> {
         }
     }
 
-    fn send(&mut self, body: Body) -> io::Result<()> {
-        let slot = self.store.send(body)?;
-        if self.replies == 0 {
-            self.unanswered.push(slot);
+    fn on_child(&mut self, event: Event) {
+        match event {
+            Event::Batch(batch) => {
+                let messages = batch.into_iter().flat_map(|Batch { messages, .. }| messages);
+                messages.for_each(|message| self.subtree.push(message, clock::now()));
+            }
+            // The coordinator ignores this if the child has said that it leaves.
+            Event::Departed(child) => self.push(child, Body::Died),
         }
-        Ok(())
     }
 
-    /// Switches to a newer attempt, and returns whether there was one.
-    fn switch_attempt(&mut self) -> io::Result<bool> {
-        let newer = self.store.attempt(Duration::ZERO)?.filter(|open| open.id != self.store.id);
-        let Some(attempt) = newer else { return Ok(false) };
-        self.unanswered.drain(..).for_each(|slot| self.store.remove(slot));
-        (self.store.id, self.coordinator) = (attempt.id, attempt.coordinator);
-        Ok(true)
+    fn push(&mut self, from: Nonce, body: Body) {
+        self.subtree.push(Message { from, body }, clock::now());
     }
 
-    fn silence_fault(&self, timer: &WaitTimer) -> Fault {
-        let who = &self.coordinator;
-        if self.replies == 0 && self.store.backend.is_shared() {
-            let why = format!("{who} was there, perhaps in an earlier attempt, but is silent");
-            return faults::no_coordinator(&self.context, timer, why);
-        }
-        faults::silent_coordinator(who, timer.waited())
-    }
-
-    fn connection_fault(&self, error: &io::Error) -> Fault {
-        if self.store.backend.is_shared() {
-            return faults::store(&self.context, error);
-        }
-        faults::lost_coordinator(&self.context, &self.coordinator, error)
+    fn flush(&mut self) -> io::Result<()> {
+        self.subtree.take(clock::now()).into_iter().try_for_each(|batch| self.uplink.send(batch))
     }
 }
 
 impl Drop for Participant<'_> {
     fn drop(&mut self) {
-        self.store.backend.set_deadline(Deadline::now());
-        let _ = self.store.send(Body::Leave);
+        self.uplink.set_deadline(Deadline::now());
+        self.push(self.context.nonce, Body::Leave);
+        let _ = self.flush();
+        // A child that has had its last result does not read this.
+        if !self.has_failed {
+            self.children.reply(None, &Reply::Failed(faults::left(&self.context.me)));
+        }
+        self.children.await_departures();
     }
 }

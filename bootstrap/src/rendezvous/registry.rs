@@ -33,7 +33,8 @@ pub struct Registry {
 
 struct Record {
     who: Identity,
-    replies: u32,
+    /// How many replies it has had. `None` if it has a parent, which passes replies on to it.
+    replies: Option<u32>,
 }
 
 impl Registry {
@@ -54,12 +55,13 @@ impl Registry {
 
     /// Registers a participant, and returns whether it is new. A rank that left and came back is not new: it is
     /// trying again, and belongs to the next attempt.
-    pub fn register(&mut self, nonce: Nonce, request: &JoinRequest) -> bool {
+    pub fn register(&mut self, nonce: Nonce, request: &JoinRequest, is_direct: bool) -> bool {
         let is_full = self.seen.len() == MAX_PARTICIPANTS;
         if is_full || self.left.contains(&request.who) || !self.seen.insert(nonce) {
             return false;
         }
-        self.present.insert(nonce, Record { who: request.who.clone(), replies: 0 });
+        self.present
+            .insert(nonce, Record { who: request.who.clone(), replies: is_direct.then_some(0) });
         self.claimed.insert(request.who.rank);
         self.largest_size = self.largest_size.max(request.size);
         true
@@ -153,8 +155,13 @@ impl Registry {
         Some(who)
     }
 
-    pub fn present(&self) -> Vec<Nonce> {
-        self.present.keys().copied().collect()
+    /// The participants that talk to the coordinator themselves, and have not left.
+    pub fn direct(&self) -> impl Iterator<Item = Nonce> {
+        self.present.iter().filter(|(_, one)| one.replies.is_some()).map(|(nonce, _)| *nonce)
+    }
+
+    pub fn is_direct(&self, nonce: Nonce) -> bool {
+        self.present.get(&nonce).is_some_and(|record| record.replies.is_some())
     }
 
     /// Whether every rank that may come has come, and gone again.
@@ -163,13 +170,13 @@ impl Registry {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.present.is_empty()
+        self.direct().next().is_none()
     }
 
-    /// The number of the next reply to a participant that is present.
+    /// The number of the next reply to a direct participant.
     pub fn next_reply(&mut self, nonce: Nonce) -> Option<u32> {
-        let record = self.present.get_mut(&nonce)?;
-        record.replies = record.replies.checked_add(1)?;
-        Some(record.replies - 1)
+        let replies = self.present.get_mut(&nonce)?.replies.as_mut()?;
+        *replies = replies.checked_add(1)?;
+        Some(*replies - 1)
     }
 }

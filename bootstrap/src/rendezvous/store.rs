@@ -9,16 +9,16 @@ use ringway_control::handshake::VERSION;
 
 use super::context::Context;
 use super::faults;
-use super::message::{Attempt, AttemptId, Body, Identity, Message, Reply, hex};
+use super::message::{Attempt, AttemptId, Batch, Body, Identity, Message, Reply, hex};
 use crate::deadline::{Backoff, Deadline};
-use crate::limits::{MAX_AGREED_BYTES, MAX_OFFER_BYTES, MAX_RESULT_BYTES};
+use crate::limits::{MAX_BATCH_BYTES, MAX_RESULT_BYTES};
+use crate::location::Location;
 use crate::store::Store;
 use crate::store::agent::Agent;
 use crate::store::folder::Folder;
 use crate::store::tcp::{Client, Nonce, Server};
 
 const MAX_ATTEMPT_BYTES: usize = 1 << 10;
-const MAX_MESSAGE_BYTES: usize = MAX_OFFER_BYTES + MAX_AGREED_BYTES + (1 << 10);
 const MAX_REPLY_BYTES: usize = 2 * Fault::MAX_TEXT_BYTES;
 
 /// A store, as one rank of one job sees it.
@@ -36,6 +36,9 @@ pub struct TypedStore<'a> {
 pub enum Key {
     Attempt,
     Count,
+    /// How many participants have taken a place in the start-up tree, and where the parent at a place listens.
+    Places,
+    Parent(u32),
     Slot(i64),
     Result(u32),
     Reply(Nonce, u32),
@@ -85,11 +88,31 @@ impl<'a> TypedStore<'a> {
         Ok(attempt.and_then(|(version, attempt)| (version == VERSION).then_some(attempt)))
     }
 
-    /// Sends a message to the coordinator, and returns the key of its slot.
-    pub fn send(&self, body: Body) -> io::Result<Key> {
+    /// Sends messages to the coordinator, and returns the key of their slot.
+    pub fn send_batch(&self, batch: &Batch) -> io::Result<Key> {
         let slot = Key::Slot(self.backend.store().add(&self.name(Key::Count), 1)?);
-        self.set(slot, &codec::encode(&Message { from: self.nonce, body }))?;
+        self.set(slot, &codec::encode(batch))?;
         Ok(slot)
+    }
+
+    /// The same for one message of this rank's own.
+    pub fn send(&self, body: Body) -> io::Result<Key> {
+        let messages = vec![Message { from: self.nonce, body }];
+        self.send_batch(&Batch { sender: self.nonce, messages })
+    }
+
+    /// Takes the next place in the start-up tree. Rank 0 has place 0.
+    pub fn take_place(&self) -> io::Result<u32> {
+        let place = self.backend.store().add(&self.name(Key::Places), 1)?;
+        Ok(place.try_into().unwrap_or(u32::MAX))
+    }
+
+    /// Where the parent at `place` listens, if it has a port and says so within `wait`.
+    pub fn parent(&self, place: u32, wait: Duration) -> io::Result<Option<Location>> {
+        let bytes =
+            self.get(Key::Parent(place), wait)?.filter(|bytes| bytes.len() <= codec::SHORT_BYTES);
+        let location = bytes.and_then(|bytes| codec::decode::<Option<Location>>(&bytes).ok()?);
+        Ok(location.filter(Location::is_within_limits))
     }
 
     /// Tells the coordinator of `other` that this process is rank 0 too, and returns the fault that both report.
@@ -105,17 +128,13 @@ impl<'a> TypedStore<'a> {
         self.backend.store().add(&self.name(Key::Count), 0)
     }
 
-    /// Reads and removes the message in `slot`. The inner error means that the message is malformed.
-    pub fn take_message(
-        &self,
-        slot: i64,
-        wait: Duration,
-    ) -> io::Result<Option<io::Result<Message>>> {
-        self.take(Key::Slot(slot), wait, MAX_MESSAGE_BYTES)
+    /// Reads and removes the batch in `slot`. The inner error means that it is malformed.
+    pub fn take_batch(&self, slot: i64, wait: Duration) -> io::Result<Option<io::Result<Batch>>> {
+        self.take(Key::Slot(slot), wait, MAX_BATCH_BYTES)
     }
 
     /// Reads and removes this rank's reply number `index`.
-    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply>> {
+    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply<()>>> {
         self.take(Key::Reply(self.nonce, index), wait, MAX_REPLY_BYTES)?.transpose()
     }
 
@@ -154,6 +173,8 @@ impl<'a> TypedStore<'a> {
         let rest = match key {
             Key::Attempt => return format!("{}/call", self.prefix),
             Key::Count => "count".into(),
+            Key::Places => "places".into(),
+            Key::Parent(place) => format!("parent/{place}"),
             Key::Slot(slot) => format!("slot/{slot}"),
             Key::Result(round) => format!("result/{round}"),
             Key::Reply(nonce, index) => format!("{}/{index}", hex(&nonce)),

@@ -11,7 +11,7 @@ use ringway_control::handshake::Key;
 use ringway_control::reactor::Reactor;
 
 use super::events::{Event, EventQueue};
-use super::message::{Body, Identity, JoinRequest, Message};
+use super::message::{Batch, Body, Identity, JoinRequest, Message};
 use super::registry::Registry;
 use super::store::{Backend, Key as StoreKey, TypedStore};
 use super::*;
@@ -47,8 +47,17 @@ impl Fixture {
     fn context(&self) -> Context<'_> {
         let Self { launch, reactor, key, log } = self;
         let timeout = Some(Duration::from_secs(60));
-        Context::new(RendezvousOptions { launch, key, timeout, agreed: vec![], reactor, log })
-            .unwrap()
+        Context::new(RendezvousOptions {
+            launch,
+            key,
+            timeout,
+            agreed: vec![],
+            reactor,
+            log,
+            port: None,
+            interrupt: None,
+        })
+        .unwrap()
     }
 }
 
@@ -61,7 +70,7 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
     let coordinators = ports.map(|bound| {
         let context = fixture.context();
         let server = Server::start(context.reactor, bound, &context.credentials, 2, context.log);
-        Coordinator::new(Backend::Served(server.unwrap()), context).unwrap()
+        Coordinator::at_store(Backend::Served(server.unwrap()), context).unwrap()
     });
     thread::scope(|scope| {
         for mut coordinator in coordinators {
@@ -81,7 +90,10 @@ fn an_empty_slot_holds_up_nobody_and_keeps_its_turn() {
     let (id, store) = ([0; 16], TypedStore::new(Backend::Custom(&*memory), &context));
     let mut events = EventQueue::default();
     let mut next = || match events.next(&store, Duration::ZERO).unwrap() {
-        Some(Event::Message(Ok(Message { body: Body::WhoIsMissing { round }, .. }))) => Some(round),
+        Some(Event::Batch(Ok(batch))) => match batch.messages[..] {
+            [Message { body: Body::WhoIsMissing { round }, .. }] => Some(round),
+            _ => None,
+        },
         _ => None,
     };
     let body = |round| Body::WhoIsMissing { round };
@@ -90,7 +102,8 @@ fn an_empty_slot_holds_up_nobody_and_keeps_its_turn() {
     store.send(body(2)).unwrap();
     assert_eq!([next(), next()], [Some(2), None]);
 
-    store.set(StoreKey::Slot(1), &codec::encode(&Message { from: id, body: body(1) })).unwrap();
+    let batch = Batch { sender: id, messages: vec![Message { from: id, body: body(1) }] };
+    store.set(StoreKey::Slot(1), &codec::encode(&batch)).unwrap();
     store.send(body(3)).unwrap();
     assert_eq!([next(), next(), next()], [Some(1), Some(3), None]);
 }
@@ -118,7 +131,7 @@ proptest! {
         }
         let Ok(request) = codec::decode::<JoinRequest>(&bytes) else { return Ok(()) };
         let mut registry = Registry::new(Identity::here(0), 2, agreed);
-        prop_assert!(registry.register([0; 16], &request));
+        prop_assert!(registry.register([0; 16], &request, true));
         if let Err(fault) = registry.admit(request) {
             prop_assert!(fault.text.chars().all(|c| c == '\n' || !c.is_control()));
         }

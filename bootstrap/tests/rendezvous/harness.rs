@@ -80,7 +80,16 @@ impl Rank {
 
     pub fn options(&self) -> RendezvousOptions<'_> {
         let Self { launch, key, timeout, agreed, reactor, log } = self;
-        RendezvousOptions { launch, key, timeout: *timeout, agreed: agreed.clone(), reactor, log }
+        RendezvousOptions {
+            launch,
+            key,
+            timeout: *timeout,
+            agreed: agreed.clone(),
+            reactor,
+            log,
+            port: None,
+            interrupt: None,
+        }
     }
 
     /// Offers its rank as a byte.

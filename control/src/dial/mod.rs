@@ -34,10 +34,10 @@ pub(crate) use self::race::Race;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};
 use crate::handshake::{self, Key};
+use crate::hello::ClientHello;
 use crate::path::{Candidate, DialError, UNTIED};
 use crate::port::Port;
 use crate::speeds::Speeds;
-use crate::status::ClientHello;
 use crate::topology::Topology;
 
 /// How often to dial again when a connection is closed during the handshake. A port that is flooded with connections
@@ -52,8 +52,8 @@ pub struct Dialler {
     pub me: u32,
     /// The id that the rendezvous gave this run of the job.
     pub job: [u8; 16],
-    /// The job's secret.
-    pub key: Key,
+    /// The job's secrets.
+    pub keys: JobKeys,
     /// The job's members.
     pub roster: Arc<Roster>,
     /// This rank's log.
@@ -69,6 +69,29 @@ pub struct Dialler {
     pub(crate) failed_paths: FailedPaths,
     /// How many connections through shared memory this rank has begun to set up.
     pub(crate) shm_connections: AtomicUsize,
+}
+
+/// The secrets of one job.
+#[derive(Clone, Debug)]
+pub struct JobKeys {
+    /// The key that all its ranks know.
+    pub shared: Key,
+    /// If the job was formed from handles, the secret of each rank's port. Otherwise all ports take the shared key.
+    pub ports: Option<Arc<[[u8; 16]]>>,
+}
+
+impl JobKeys {
+    /// The key that a dialler proves at the port of `rank`.
+    pub fn of(&self, rank: u32) -> Key {
+        let secret = self.ports.as_ref().map(|secrets| Key::of_secret(&secrets[rank as usize]));
+        secret.unwrap_or_else(|| self.shared.clone())
+    }
+}
+
+impl From<Key> for JobKeys {
+    fn from(shared: Key) -> Self {
+        Self { shared, ports: None }
+    }
 }
 
 /// Hands incoming rails to the links that are being set up, by peer and nonce.
@@ -108,6 +131,11 @@ pub struct Hello {
 }
 
 impl Hello {
+    /// The job and the rank that it is for.
+    pub(crate) fn addressee(&self) -> ([u8; 16], u32) {
+        (self.job, self.to)
+    }
+
     /// Whether rank `me` of this job of `size` ranks should answer it.
     fn is_acceptable(&self, job: [u8; 16], me: u32, size: u32) -> bool {
         (self.job, self.to) == (job, me)
@@ -125,7 +153,7 @@ impl Hello {
 
 /// The listener's reply to a [`Hello`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-enum Welcome {
+pub(crate) enum Welcome {
     Refused,
     Tied,
     Untied,
@@ -251,7 +279,7 @@ impl Dialler {
     pub fn new(
         me: u32,
         job: [u8; 16],
-        key: Key,
+        keys: JobKeys,
         roster: Arc<Roster>,
         log: Log,
         adapters: Option<Arc<Adapters>>,
@@ -260,7 +288,7 @@ impl Dialler {
         Self {
             me,
             job,
-            key,
+            keys,
             roster,
             log,
             topology,
@@ -272,9 +300,9 @@ impl Dialler {
         }
     }
 
-    /// Starts accepting connections at `port`. It must be called on a reactor.
+    /// Starts accepting connections at a `port` that serves only this job. It must be called on a reactor.
     pub fn listen(&self, port: Port) -> Result<Acceptor<ClientHello<Hello>>, Fault> {
-        Acceptor::new(port.listeners, self.key.clone(), self.log.clone())
+        Acceptor::new(port.listeners, self.keys.of(self.me), self.log.clone())
             .map_err(|error| os::refused("listen", &error))
     }
 
@@ -337,14 +365,15 @@ impl Dialler {
     ) -> Result<Option<bool>, handshake::Error> {
         progress.reach(Stage::Greeting);
         let hello = Hello { job: self.job, from: self.me, to: peer, purpose, proof_bytes };
-        let is_tied = match handshake::dial(connection, &self.key, &ClientHello::Rank(hello)).await
-        {
-            Err(handshake::Error::Io(error)) if error.kind() != io::ErrorKind::InvalidData => {
-                return Err(error.into());
-            }
-            Ok(Welcome::Refused) | Err(_) => return Ok(None),
-            Ok(welcome) => welcome == Welcome::Tied,
-        };
+        let is_tied =
+            match handshake::dial(connection, &self.keys.of(peer), &ClientHello::Rank(hello)).await
+            {
+                Err(handshake::Error::Io(error)) if error.kind() != io::ErrorKind::InvalidData => {
+                    return Err(error.into());
+                }
+                Ok(Welcome::Refused) | Err(_) => return Ok(None),
+                Ok(welcome) => welcome == Welcome::Tied,
+            };
         progress.reach(Stage::Proving);
         pad(connection, proof_bytes).await?;
         skip(connection, proof_bytes).await?;

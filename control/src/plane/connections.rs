@@ -109,7 +109,9 @@ impl Connections {
 
     pub(super) fn send(&self, peer: u32, message: Message) {
         let outbox = self.by_peer.get(&peer).and_then(|one| one.outbox.as_ref());
-        let _ = outbox.map(|outbox| outbox.try_send(message));
+        let _ = outbox
+            .filter(|outbox| message.fits(outbox.capacity()))
+            .map(|outbox| outbox.try_send(message));
     }
 
     /// Closes this end, once what was sent has been written.

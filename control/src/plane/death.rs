@@ -5,10 +5,12 @@
 //! connection if that has unread bytes. So each rank keeps a *sentinel*: a connection to another host that never
 //! carries a byte.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use ringway_base::clock;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ringway_base::timer::sleep;
+use ringway_base::{RankSet, clock};
 use ringway_transport::socket::TcpSocket;
 use ringway_transport::sys;
 use rustix::io::Errno;
@@ -25,27 +27,38 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Whether this rank's kernel can tell it when `peer` exits.
 pub(super) fn can_prove(Dialler { me, roster, .. }: &Dialler, peer: u32) -> bool {
-    let (ours, theirs) = (roster.member(*me), roster.member(peer));
-    roster.are_local(*me, peer)
-        && ours.pid_namespace.is_some()
-        && ours.pid_namespace == theirs.pid_namespace
+    roster.process_table(*me).is_some_and(|ours| Some(ours) == roster.process_table(peer))
 }
 
 /// Reports the exit of a rank whose death this rank [can prove](can_prove). If another process has taken its id, or
 /// the kernel has no pidfds, it reports nothing.
 pub(super) async fn await_exit(context: Context, peer: u32) {
-    let pid = context.dialler.roster.member(peer).pid.try_into().ok().and_then(Pid::from_raw);
-    let has_exited = match pid.map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
-        Some(Ok(pidfd)) => match sys::attach(pidfd) {
+    let has_exited = match open_process(&context.dialler, peer) {
+        Ok(pidfd) => match sys::attach(pidfd) {
             Ok(pidfd) => pidfd.readable().await.is_ok(),
             Err(_) => false,
         },
-        Some(Err(error)) => error == Errno::SRCH,
-        None => false,
+        Err(error) => error == Errno::SRCH,
     };
     if has_exited {
         context.send(TaskEvent::Exited(peer)).await;
     }
+}
+
+/// The ranks that have exited by now, of those whose death this rank [can prove](can_prove).
+pub(super) fn find_exits(dialler: &Dialler) -> RankSet {
+    let has_exited = |&peer: &u32| match open_process(dialler, peer) {
+        Ok(pidfd) => {
+            poll(&mut [PollFd::new(pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+        }
+        Err(error) => error == Errno::SRCH,
+    };
+    (0..dialler.roster.size()).filter(|&peer| can_prove(dialler, peer)).filter(has_exited).collect()
+}
+
+fn open_process(dialler: &Dialler, rank: u32) -> Result<OwnedFd, Errno> {
+    let pid = dialler.roster.member(rank).pid.try_into().ok().and_then(Pid::from_raw);
+    pidfd_open(pid.ok_or(Errno::INVAL)?, PidfdFlags::empty())
 }
 
 /// Keeps a sentinel connection to `peer`.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
@@ -13,10 +14,13 @@ use crate::event::{Event, Request};
 use ringway_base::Fault;
 
 use crate::dial::Dialler;
-use crate::port::Port;
 use crate::reactor::{Reactor, Task};
+use crate::router::{Route, Router};
 
-/// A running control plane. Dropping it closes its port and connections with no goodbye.
+/// How often a rank that is connecting to its neighbours looks whether it should give up.
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+/// A running control plane. Dropping it closes its connections with no goodbye.
 #[derive(Debug)]
 pub struct Control {
     requests: Requests,
@@ -54,20 +58,20 @@ impl Requests {
 }
 
 impl Control {
-    /// Starts answering at `port`. Events go to `report`, which must not block.
+    /// Starts answering the job's connections at `router`. Events go to `report`, which must not block.
     pub fn start(
         reactor: &Reactor,
         dialler: Arc<Dialler>,
-        port: Port,
+        router: &Router,
         dead_after: Option<Duration>,
         report: impl Fn(Event) + Send + 'static,
-    ) -> Result<Self, Fault> {
+    ) -> Self {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let service = reactor.run(async move {
-            let service = Service::new(dialler, port, dead_after, Box::new(report));
-            service.map(|service| Task::spawn(service.run(inbox)))
-        })?;
-        Ok(Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service })
+        let arrivals = router.subscribe(Route::Job(dialler.job, dialler.me));
+        let service = reactor.spawn(async move {
+            Service::new(dialler, arrivals, dead_after, Box::new(report)).run(inbox).await;
+        });
+        Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service }
     }
 
     /// A handle for sending it requests.
@@ -75,9 +79,16 @@ impl Control {
         self.requests.clone()
     }
 
-    /// Connects to this rank's neighbours, and waits until that has succeeded or failed.
-    pub fn connect(&self, reactor: &Reactor) -> Result<(), Fault> {
-        self.ask(reactor, Command::Connect)
+    /// Connects to this rank's neighbours, and waits until that has succeeded or failed, or until `check` fails.
+    pub fn connect(&self, check: impl Fn() -> Result<(), Fault>) -> Result<(), Fault> {
+        let (done, outcome) = std::sync::mpsc::channel();
+        let _ = self.requests.commands.send(Command::Connect(done));
+        loop {
+            match outcome.recv_timeout(CHECK_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => check()?,
+                outcome => return outcome.expect("the service runs until its handle is dropped"),
+            }
+        }
     }
 
     /// Keeps relaying until no connection runs through this rank, or until `deadline`. With `for_neighbours`, also

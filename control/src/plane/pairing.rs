@@ -212,12 +212,12 @@ impl Pairing {
                 if !std::mem::replace(&mut pair.was_refused, true)
                     && !matches!(purpose, Purpose::Control(_))
                 {
-                    detector.inquire(peer);
+                    detector.inquire(peer, Instant::now());
                 }
                 Paired::Refused(peer, purpose)
             }
             Setback::Failed(ours) => {
-                detector.inquire_once(peer);
+                detector.inquire_once(peer, Instant::now());
                 detector.unicast(peer, Unicast::DialFailed(purpose, ours));
                 Paired::Failing(peer, purpose)
             }

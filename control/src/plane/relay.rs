@@ -158,8 +158,9 @@ fn broke(error: &dyn std::fmt::Display) -> String {
 
 async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
     let (mut connection, began) = (hop.connection, clock::now());
-    let (hello, session) = handshake::accept(&mut connection, &context.dialler.key).await.ok()?;
-    let arrival = Accepted { connection, hello, session }.into_rank().ok()?;
+    let key = context.dialler.keys.of(context.dialler.me);
+    let (hello, session) = handshake::accept(&mut connection, &key).await.ok()?;
+    let arrival = Accepted { connection, hello, session }.into_rank::<()>().ok()?;
     let proven = context.dialler.answer(arrival).await?;
     let path = format!("{}, {}", hop.path, describe(&relays));
     let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);

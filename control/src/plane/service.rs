@@ -1,4 +1,4 @@
-//! The task that owns a rank's port and control connections, and runs its failure detector.
+//! The task that owns a rank's control connections, and runs its failure detector.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,15 +13,14 @@ use super::connections::Connections;
 use super::detector::{FailureDetector, Output};
 use super::links::Links;
 use super::pairing::{Paired, Pairing};
-use super::path_probes;
 use super::task::{Context, TaskEvent};
-use crate::acceptor::Acceptor;
-use crate::dial::{Dialler, Hello, Path, Proven, Purpose};
+use super::{death, path_probes};
+use crate::dial::{Dialler, Path, Proven, Purpose};
 use crate::event::{Event, Request};
-use crate::port::Port;
 use crate::reactor::Task;
+use crate::router::Arrival;
 use crate::speeds::timing;
-use crate::status::{ClientHello, StatusServer};
+use crate::status::StatusServer;
 
 /// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
@@ -30,7 +29,7 @@ const VERDICT_TIME: Duration = Duration::from_secs(6);
 /// How many events may be queued for the service before its tasks must wait.
 const MAX_TASK_EVENTS: usize = 256;
 
-type ConnectReply = oneshot::Sender<Result<(), Fault>>;
+type ConnectReply = std::sync::mpsc::Sender<Result<(), Fault>>;
 
 /// What other threads ask of the service.
 #[derive(Debug)]
@@ -51,7 +50,7 @@ pub(super) struct Linger {
 
 pub(super) struct Service {
     pub(super) context: Context,
-    acceptor: Acceptor<ClientHello<Hello>>,
+    arrivals: mpsc::Receiver<Arrival>,
     status_server: StatusServer,
     detector: FailureDetector,
     pub(super) pairing: Pairing,
@@ -73,17 +72,17 @@ pub(super) struct Service {
 impl Service {
     pub(super) fn new(
         dialler: Arc<Dialler>,
-        port: Port,
+        arrivals: mpsc::Receiver<Arrival>,
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
-    ) -> Result<Self, Fault> {
+    ) -> Self {
         let (sender, events) = mpsc::channel(MAX_TASK_EVENTS);
         let patience = dead_after.map(|limit| limit.saturating_add(VERDICT_TIME));
         let context = Context { dialler, patience, gone: Arc::default(), events: sender };
         let Dialler { me, roster, .. } = &*context.dialler;
         let has_remote_peers = (0..roster.size()).any(|peer| !context.dialler.is_local(peer));
-        Ok(Self {
-            acceptor: context.dialler.listen(port)?,
+        Self {
+            arrivals,
             status_server: StatusServer::default(),
             detector: FailureDetector::new(*me, Arc::clone(roster), dead_after, Instant::now()),
             pairing: Pairing::new(context.clone()),
@@ -99,7 +98,7 @@ impl Service {
             connecting: None,
             lingering: None,
             leaving: None,
-        })
+        }
     }
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
@@ -110,9 +109,9 @@ impl Service {
             let deadlines = deadlines.into_iter().flatten().map(clock::to_monotonic);
             let wake = deadlines.fold(self.detector.next_tick(), Instant::min);
             tokio::select! {
-                arrival = self.acceptor.next() => match arrival.into_rank() {
+                Some(arrival) = self.arrivals.recv() => match arrival.into_rank::<()>() {
                     Ok(arrival) => self.pairing.answer(arrival),
-                    Err(client) => self.status_server.report(client, &self.report),
+                    Err(client) => self.status_server.report(client.with_hello(()), &self.report),
                 },
                 Some(command) = commands.recv() => self.on_command(command),
                 Some(event) = self.events.recv() => self.on_task_event(event),
@@ -121,7 +120,7 @@ impl Service {
                 }
                 () = sleep_until(wake.into()) => self.detector.tick(Instant::now()),
             }
-            while let Some(output) = self.detector.output() {
+            while let Some(output) = self.detector.output(Instant::now()) {
                 self.on_output(output);
             }
             self.answer_waiters();
@@ -177,7 +176,7 @@ impl Service {
                 self.lingering = Some(linger);
             }
             Command::Leave(limit, done) => {
-                self.detector.leave();
+                self.detector.leave(Instant::now());
                 self.leaving = Some((clock::now() + limit, done));
             }
         }
@@ -191,6 +190,12 @@ impl Service {
             Some(Request::ProbeLink { peer, generation, round_trip, stalled_rails }) => {
                 self.links.fail_rails((peer, generation), stalled_rails);
                 self.links.probe((peer, generation), round_trip)
+            }
+            // A connection that is still open may hold a rank's last word on a shrink.
+            Some(Request::FindExits) => {
+                let mut exited = death::find_exits(&self.context.dialler);
+                exited.retain(|peer| !self.connections.has(peer));
+                (self.report)(Event::Exited(exited));
             }
             Some(Request::Unlink(peer)) => {
                 self.links.remove(peer, &mut self.pairing);
@@ -246,6 +251,10 @@ impl Service {
                 self.connections.renew(peer, Duration::ZERO, &mut self.pairing)
             }
             Output::GiveUp(peer) => self.pairing.cancel(peer, Purpose::Control(0)),
+            Output::Overflow(peer) => self.context.dialler.log.warn(format_args!(
+                "{} has read no control message for so long that further ones are dropped; it may miss news of a failure",
+                self.context.dialler.roster.name(peer)
+            )),
             Output::Unicast(from, unicast) => self.pairing.on_unicast(from, unicast),
             Output::Event(event) => {
                 match &event {
@@ -253,6 +262,11 @@ impl Service {
                     Event::Lost { peer, fault } => {
                         self.forget(*peer, Some(fault.clone()));
                         self.fail_start_up(fault);
+                    }
+                    Event::LostTogether { ranks, cause } => {
+                        let roster = Arc::clone(&self.context.dialler.roster);
+                        ranks.iter().for_each(|peer| self.forget(peer, Some(roster.lost_with(peer, cause))));
+                        self.fail_start_up(cause);
                     }
                     _ => {}
                 }

@@ -16,10 +16,10 @@ use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
 use ringway_control::acceptor::Acceptor;
 use ringway_control::dial::{DialLimits, Dialler, Hello, Progress, Proven, Purpose, Stage};
+use ringway_control::hello::ClientHello;
 use ringway_control::path::{Candidate, DialError};
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_control::status::ClientHello;
 use ringway_transport::connection::Connection;
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::tcp::TcpConnection;
@@ -208,7 +208,7 @@ async fn open(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened
 async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor<ClientHello<Hello>>) {
     let mut served = JoinSet::new();
     loop {
-        let Ok(arrival) = acceptor.next().await.into_rank() else { continue };
+        let Ok(arrival) = acceptor.next().await.into_rank::<()>() else { continue };
         while served.try_join_next().is_some() {}
         let (dialler, deadline) = (Arc::clone(&dialler), clock::now() + LONGEST);
         let answer = async move {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ringway_base::digest;
 
-use crate::rank_set::RankSet;
+use ringway_base::RankSet;
 
 pub struct Members {
     /// Each member's number in the job.

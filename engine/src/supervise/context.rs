@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bincode::Encode;
-use ringway_base::{codec, digest};
+use ringway_base::{Fault, codec, digest};
 use ringway_control::Roster;
 use ringway_control::plane::Request;
 
 use super::busy::{Busy, BusyReason};
 use super::notice::Notice;
-use super::peers::Peers;
+use super::peers::{Gone, Peers};
 use super::progress::RankProgress;
 use super::timers::Timers;
 use crate::exec::GroupView;
@@ -77,6 +77,19 @@ impl Context {
     /// `rank 6 (node247, pid 9114)`, for this rank.
     pub fn my_name(&self) -> String {
         self.roster.name(self.me)
+    }
+
+    /// Why nothing more will come from a rank, and when the operations that need it should fail.
+    pub fn gone(&self, rank: u32) -> Option<(Gone, Instant)> {
+        self.peers.gone(rank, &self.roster)
+    }
+
+    /// Why a rank, which may be this one, has been declared dead.
+    pub fn death(&self, rank: u32) -> Option<Fault> {
+        match self.gone(rank)? {
+            (Gone::Dead(fault), _) => Some(fault),
+            _ => None,
+        }
     }
 
     pub fn next_tick(&self) -> Option<Instant> {

@@ -197,14 +197,12 @@ impl Departures {
             }
             None => self.left(peer, how, call, &undone(), cx),
         };
-        let (fault, due) = match (cx.peers.gone(peer), self.closed.get(&peer)) {
-            (Some((Gone::Left, due)), _) => (left("left cleanly", cx.peers.cause(peer)), *due),
+        let (fault, due) = match (cx.gone(peer), self.closed.get(&peer)) {
+            (Some((Gone::Left, due)), _) => (left("left cleanly", cx.peers.cause(peer)), due),
             (_, Some((since, cause))) => (left("closed the group", cause.as_ref()), *since + GRACE),
             // What a dead rank sent may still be arriving.
             (Some(_), None) if group.links().is_connected(peer) => return Ok(()),
-            (Some((Gone::Unreachable(fault) | Gone::Dead(fault), due)), None) => {
-                (fault.clone(), *due)
-            }
+            (Some((Gone::Unreachable(fault) | Gone::Dead(fault), due)), None) => (fault, due),
             (None, None) => return Ok(()),
         };
         if cx.is_due(due) { Err(fault) } else { Ok(()) }

@@ -230,7 +230,8 @@ impl GroupMonitor {
     /// Takes the news that `rank` is dead, if it is a member.
     pub fn on_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
         let group = &exec.view(self.key);
-        let Some(death) = cx.peers.death(rank).filter(|_| group.has_member(rank) && !self.retired)
+        let Some(death) =
+            &(group.has_member(rank) && !self.retired).then(|| cx.death(rank)).flatten()
         else {
             return;
         };
@@ -241,6 +242,13 @@ impl GroupMonitor {
             // A rank that has not made a call yet can tell that the dead rank has not completed it.
             self.watchdog.tell_awaited(Duration::ZERO, group, cx);
         }
+    }
+
+    /// Takes the news that ranks have died in numbers. Only the first death of a member matters to a group.
+    pub fn on_lost_together(&mut self, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        let members =
+            exec.view(self.key).members().map(|all| cx.peers.firsts_lost_together(all.set()));
+        members.into_iter().flatten().for_each(|rank| self.on_death(rank, exec, cx));
     }
 
     /// Takes a peer's word that it waits for this rank in `call`, which it made with `signature`.

@@ -48,6 +48,7 @@ impl GroupMonitors {
             .into_iter()
             .for_each(|(_, fault, completed)| monitor.on_failure(fault, completed, exec, cx));
         cx.peers.dead().to_vec().into_iter().for_each(|rank| monitor.on_death(rank, exec, cx));
+        monitor.on_lost_together(exec, cx);
     }
 
     pub fn remove(&mut self, key: GroupKey) {
@@ -64,6 +65,10 @@ impl GroupMonitors {
 
     pub fn on_death(&mut self, rank: u32, exec: &mut Executor<impl Memory>, cx: &mut Context) {
         self.by_key.values_mut().for_each(|monitor| monitor.on_death(rank, exec, cx));
+    }
+
+    pub fn on_lost_together(&mut self, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        self.by_key.values_mut().for_each(|monitor| monitor.on_lost_together(exec, cx));
     }
 
     /// Keeps the failure of a group that is not known here.

@@ -7,7 +7,7 @@ use super::progress::{ProgressReport, RankProgress};
 use super::timers::Timer;
 use crate::exec::{GroupView, MessageWait, Wait};
 use crate::memory::Memory;
-use crate::rank_set::RankSet;
+use ringway_base::RankSet;
 
 /// No rank in particular is late for a receive from any rank.
 pub fn is_from_any(wait: Wait) -> bool {

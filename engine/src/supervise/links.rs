@@ -64,7 +64,7 @@ impl LinkMonitor {
             self.undelivered.extend((!is_delivered).then_some(peer));
             self.by_peer.entry(peer).or_default().may_be_done = !exec.links().is_connected(peer);
             exec.links_mut().send_goodbye(peer, cause.to_vec());
-            if let Some((why @ Gone::Unreachable(_), _)) = cx.peers.gone(peer).cloned() {
+            if let Some((why @ Gone::Unreachable(_), _)) = cx.gone(peer) {
                 self.close(peer, why, Duration::ZERO, exec, cx);
             }
         }
@@ -81,6 +81,11 @@ impl LinkMonitor {
 
     pub fn is_relayed(&self, peer: u32) -> bool {
         self.by_peer.get(&peer).is_some_and(|history| !history.relays.is_empty())
+    }
+
+    /// The ranks that any link's connection runs through.
+    pub fn relays(&self) -> impl Iterator<Item = u32> {
+        self.by_peer.values().flat_map(|history| history.relays.iter().copied())
     }
 
     /// Gives a link a connection that the control plane has made, and returns whether the link took it.
@@ -195,14 +200,13 @@ impl LinkMonitor {
         let peers = exec.links().iter().filter(|(_, link)| !link.is_closed()).map(|(peer, _)| peer);
         for peer in Vec::from_iter(peers) {
             let Some(link) = exec.links().get(peer) else { continue };
-            let last_bytes = cx.peers.ended_at(peer).map(|ended| {
-                match (cx.peers.gone(peer), link.last_read()) {
+            let last_bytes =
+                cx.peers.ended_at(peer).map(|ended| match (cx.gone(peer), link.last_read()) {
                     _ if !link.is_connected() => ended,
                     (None, last) => last.map_or(ended, |last| last.max(ended)) + LAST_BYTES,
                     (Some(_), last) => (ended + IN_FLIGHT)
                         .max(last.map_or(ended, |last| last + LAST_BYTES_OF_THE_GONE)),
-                }
-            });
+                });
             let cancelled = &mut self.by_peer.entry(peer).or_default().cancelled;
             *cancelled = link.reads_cancelled().map(|offset| {
                 cancelled.filter(|seen| seen.0 == offset).unwrap_or((offset, cx.now))
@@ -229,9 +233,9 @@ impl LinkMonitor {
         let was_open = exec.links().get(peer).is_some_and(|link| !link.is_closed());
         let is_soon = self.leaving.is_some_and(|since| cx.now < since + EXIT_KNOWN_WITHIN);
         let is_done = is_soon && self.by_peer.get(&peer).is_some_and(|history| history.may_be_done);
-        let fault = match cx.peers.gone(peer).filter(|_| self.undelivered.remove(&peer)) {
+        let fault = match cx.gone(peer).filter(|_| self.undelivered.remove(&peer)) {
             Some((Gone::Dead(_), _)) if is_done => None,
-            Some((Gone::Dead(fault) | Gone::Unreachable(fault), _)) => Some(fault.clone()),
+            Some((Gone::Dead(fault) | Gone::Unreachable(fault), _)) => Some(fault),
             Some((Gone::Left, _)) | None => None,
         };
         self.unacknowledged = self.unacknowledged.take().or(fault);
@@ -255,8 +259,8 @@ pub fn replace_connection(peer: u32, exec: &mut Executor<impl Memory>, cx: &mut 
 /// Tells a peer that would go on repairing its link, if this end is closed.
 pub fn tell_if_closed(peer: u32, exec: &Executor<impl Memory>, cx: &mut Context) {
     if exec.links().get(peer).is_some_and(|link| link.is_closed()) {
-        let fault = match cx.peers.gone(peer) {
-            Some((Gone::Unreachable(fault), _)) => Some(fault.clone()),
+        let fault = match cx.gone(peer) {
+            Some((Gone::Unreachable(fault), _)) => Some(fault),
             _ => None,
         };
         cx.tell(peer, &Notice::LinkClosed(fault));

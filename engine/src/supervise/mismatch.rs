@@ -14,8 +14,8 @@ use super::poll::{self, Poll};
 use super::progress::RankProgress;
 use crate::exec::{GroupView, Mismatch, Subject};
 use crate::memory::Memory;
-use crate::rank_set::RankSet;
 use crate::signature::Signature;
+use ringway_base::RankSet;
 
 /// How long operations may be held back. The error then shows only the two calls.
 const LONGEST: Duration = Duration::from_secs(2);

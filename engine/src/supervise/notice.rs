@@ -6,9 +6,9 @@ use ringway_transport::link::{GroupId, Offsets};
 
 use super::progress::{ProgressReport, RankProgress};
 use super::shrink::message::PaxosMessage;
-use crate::rank_set::RankSet;
 use crate::signature::Signature;
 use crate::status::Activity;
+use ringway_base::RankSet;
 
 #[derive(Debug, Encode, Decode)]
 pub enum Notice {

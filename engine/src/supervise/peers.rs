@@ -1,15 +1,26 @@
 //! Which peers are gone, and why.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ringway_base::Fault;
+use ringway_base::{Fault, RankSet};
+use ringway_control::Roster;
 use rustc_hash::FxHashMap;
+
+/// Sets of deaths that are learnt within this time are kept as one.
+const SAME_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Peers {
     by_rank: FxHashMap<u32, Peer>,
     /// The ranks that have died, in the order in which that was learnt.
     dead: Vec<u32>,
+    /// The ranks that died in numbers, with a verdict from that time and when it came. Only those that this rank has
+    /// had a link to are in `dead` too.
+    lost_together: Vec<(RankSet, Fault, Instant)>,
+    /// The ranks that are known to have died or left.
+    ended: RankSet,
+    /// The ranks whose processes have certainly exited. Their last data may not have been read yet.
+    exited: RankSet,
 }
 
 #[derive(Default)]
@@ -33,8 +44,34 @@ pub enum Gone {
 }
 
 impl Peers {
-    pub fn gone(&self, rank: u32) -> Option<&(Gone, Instant)> {
-        self.by_rank.get(&rank)?.gone.as_ref()
+    pub fn gone(&self, rank: u32, roster: &Roster) -> Option<(Gone, Instant)> {
+        let own = self.by_rank.get(&rank).and_then(|peer| peer.gone.as_ref());
+        let mut sets =
+            self.lost_together.iter().filter(|_| !matches!(own, Some((Gone::Dead(_), _))));
+        match sets.find(|(ranks, ..)| ranks.contains(rank)) {
+            Some((_, cause, when)) => Some((Gone::Dead(roster.lost_with(rank, cause)), *when)),
+            None => own.cloned(),
+        }
+    }
+
+    pub fn set_lost_together(&mut self, ranks: RankSet, cause: Fault, now: Instant) {
+        self.ended.add_all(&ranks);
+        match self.lost_together.last_mut().filter(|(.., when)| now < *when + SAME_TIME) {
+            Some((earlier, ..)) => earlier.add_all(&ranks),
+            None => self.lost_together.push((ranks, cause, now)),
+        }
+    }
+
+    /// The first of `members` in each set of ranks that died in numbers.
+    pub fn firsts_lost_together(&self, members: &RankSet) -> Vec<u32> {
+        self.lost_together
+            .iter()
+            .filter_map(|(ranks, ..)| ranks.within(members).iter().next())
+            .collect()
+    }
+
+    pub fn note_exits(&mut self, ranks: &RankSet) {
+        self.exited.add_all(ranks);
     }
 
     /// Notes that a rank is gone, unless a deeper reason for that is known. So a dead rank stays `Dead` when
@@ -42,6 +79,9 @@ impl Peers {
     pub fn set_gone(&mut self, rank: u32, why: Gone, due: Instant) {
         let gone = &mut self.by_rank.entry(rank).or_default().gone;
         self.dead.extend(matches!(why, Gone::Dead(_)).then_some(rank));
+        if !matches!(why, Gone::Unreachable(_)) {
+            self.ended.insert(rank);
+        }
         if let (None, _) | (_, Gone::Dead(_)) | (Some((Gone::Unreachable(_), _)), Gone::Left) =
             (&gone, &why)
         {
@@ -62,6 +102,7 @@ impl Peers {
 
     pub fn set_ended_at(&mut self, rank: u32, now: Instant) {
         self.by_rank.entry(rank).or_default().ended_at = Some(now);
+        self.ended.insert(rank);
     }
 
     pub fn cause(&self, rank: u32) -> Option<&Fault> {
@@ -74,16 +115,15 @@ impl Peers {
 
     /// Whether a rank is known to have died or left.
     pub fn has_ended(&self, rank: u32) -> bool {
-        self.ended_at(rank).is_some()
-            || matches!(self.gone(rank), Some((Gone::Left | Gone::Dead(_), _)))
+        self.ended.contains(rank)
     }
 
-    /// Why a rank, which may be this one, has been declared dead.
-    pub fn death(&self, rank: u32) -> Option<&Fault> {
-        match self.gone(rank)? {
-            (Gone::Dead(fault), _) => Some(fault),
-            _ => None,
-        }
+    pub fn ended(&self) -> &RankSet {
+        &self.ended
+    }
+
+    pub fn exited(&self) -> &RankSet {
+        &self.exited
     }
 
     pub fn dead(&self) -> &[u32] {

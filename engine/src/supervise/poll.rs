@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::notice::Notice;
-use crate::rank_set::RankSet;
+use ringway_base::RankSet;
 
 pub struct Poll<A> {
     topic: u64,
@@ -22,7 +22,8 @@ impl<A> Poll<A> {
         cx: &mut Context,
         ask: impl FnOnce(u64, RankSet) -> Notice,
     ) -> Self {
-        whom.retain(|rank| rank != cx.me && !cx.peers.has_ended(rank));
+        whom = whom.without(cx.peers.ended());
+        whom.remove(cx.me);
         let topic = cx.fresh_topic();
         cx.flood(topic, &ask(topic, whom.clone()));
         Self { topic, until: cx.now + patience, missing: whom, answers: vec![(cx.me, own)] }

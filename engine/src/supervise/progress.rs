@@ -7,8 +7,8 @@ use bincode::{Decode, Encode};
 use ringway_control::Roster;
 
 use super::busy::BusyReason;
-use crate::rank_set::RankSet;
 use crate::signature::Signature;
+use ringway_base::RankSet;
 
 /// The most rows that a report has. Those of the ranks that are furthest ahead are left out.
 const MAX_ROWS: usize = 16;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, FaultKind, codec};
+use ringway_base::{Fault, FaultKind, RankSet, codec};
 use ringway_collectives::choice::Shape;
 use ringway_control::Roster;
 use ringway_control::plane;
@@ -16,6 +16,7 @@ use super::groups::GroupMonitors;
 use super::links::LinkMonitor;
 use super::notice::Notice;
 use super::peers::Gone;
+use super::shrink::message::Decision;
 use super::shrink::shrinks::{self, Shrinks};
 use super::silence::SilenceMonitor;
 use super::survey::{self, Survey};
@@ -167,6 +168,7 @@ impl Supervisor {
         &mut self,
         key: GroupKey,
         timeout: Option<Duration>,
+        has_formed: bool,
         memory: M,
         exec: &mut Executor<M>,
     ) -> OperationId {
@@ -175,7 +177,7 @@ impl Supervisor {
         exec.completions_mut().park(id, 0, memory);
         self.cx.timers.set(id, Timer::new(self.cx.now, None, Mode::Running));
         self.cause.recover(self.groups.get(key).failure(), &mut self.cx);
-        self.shrinks.join(key, id, timeout, &mut self.groups, exec, &mut self.cx);
+        self.shrinks.join(key, (id, timeout, has_formed), &mut self.groups, exec, &mut self.cx);
         id
     }
 
@@ -186,8 +188,8 @@ impl Supervisor {
             .inspect(|&fault| self.cause.set(fault.clone(), &mut self.cx));
     }
 
-    pub fn survivors(&self, key: GroupKey) -> impl Iterator<Item = (u32, u64)> {
-        self.shrinks.survivors(key)
+    pub fn decision(&self, key: GroupKey) -> Option<&Decision> {
+        self.shrinks.decision(key)
     }
 
     /// Other ranks count on the operations that were started, so closing waits for them until their own deadlines.
@@ -378,6 +380,13 @@ impl Supervisor {
                 links.close(peer, Gone::Left, GRACE, exec, cx);
             }
             plane::Event::Lost { peer, fault } => self.on_death(peer, fault, exec),
+            plane::Event::LostTogether { ranks, cause } => {
+                self.on_lost_together(ranks, cause, exec)
+            }
+            plane::Event::Exited(ranks) => {
+                cx.peers.note_exits(&ranks);
+                self.shrinks.on_exits(exec, cx);
+            }
             plane::Event::Status(client) => {
                 let own = self.activity(exec);
                 self.survey.serve(client, own, &mut self.cx);
@@ -406,6 +415,19 @@ impl Supervisor {
             self.links.close(rank, Gone::Dead(death), Duration::ZERO, exec, cx);
         }
         self.groups.on_death(rank, exec, cx);
+    }
+
+    /// This takes no time or memory for a rank that this one has had no dealings with.
+    fn on_lost_together(&mut self, ranks: RankSet, cause: Fault, exec: &mut Executor<impl Memory>) {
+        let peers = exec.links().iter().map(|(peer, _)| peer).chain(self.links.relays());
+        let roster = Arc::clone(&self.cx.roster);
+        let locals =
+            ranks.iter().filter(|&rank| roster.are_local(rank, self.cx.me)).collect::<Vec<_>>();
+        let known: RankSet = peers.chain(locals).filter(|&peer| ranks.contains(peer)).collect();
+        known.iter().for_each(|peer| self.on_death(peer, roster.lost_with(peer, &cause), exec));
+        self.cx.peers.set_lost_together(ranks, cause, self.cx.now);
+        self.cx.note_trouble();
+        self.groups.on_lost_together(exec, &mut self.cx);
     }
 
     fn on_notice(&mut self, from: u32, notice: Notice, exec: &mut Executor<impl Memory>) {

@@ -57,7 +57,7 @@ impl Survey {
             host: cx.roster.host(rank).name.clone(),
             pid: cx.roster.member(rank).pid,
             address: cx.roster.address(rank),
-            state: match cx.peers.gone(rank) {
+            state: match cx.gone(rank) {
                 Some((Gone::Left, _)) => RankState::Left,
                 Some((Gone::Dead(fault), _)) => RankState::Lost(fault.cause().into()),
                 _ => RankState::Silent,

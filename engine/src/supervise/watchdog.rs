@@ -17,7 +17,7 @@ use super::progress::{ProgressReport, RankProgress};
 use super::timers::Timer;
 use crate::exec::{GroupView, MessageWait, Wait};
 use crate::memory::Memory;
-use crate::rank_set::RankSet;
+use ringway_base::RankSet;
 
 /// How long ranks have to give their progress.
 const PATIENCE: Duration = Duration::from_secs(1);

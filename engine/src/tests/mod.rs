@@ -9,8 +9,10 @@ mod messages;
 mod random;
 mod relays;
 mod results;
+mod scale;
 mod shrinking;
 mod simulator;
+mod successors;
 
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;

@@ -106,15 +106,14 @@ fn send_junk(sim: &mut Simulator, len: usize) {
 }
 
 #[test]
-fn news_that_a_full_queue_drops_arrives_another_way() {
+fn a_stopped_rank_misses_no_news_behind_a_full_queue() {
     let (mut sim, mut ranks) = job(4, 4);
     sim.stop(1);
     (0..MAX_QUEUED).for_each(|_| send_junk(&mut sim, 1));
     sim.run_for(Duration::from_millis(50));
-    let dropped = sim.dropped();
     sim.kill(3);
     sim.run_for(Duration::from_secs(2));
-    assert!(sim.dropped() > dropped);
+    assert_eq!(sim.dropped(), 0);
     sim.resume(1);
     ranks.pop();
     let fault = call(&mut sim, &ranks[1..2]).remove(0).unwrap_err();

@@ -76,7 +76,7 @@ fn what_was_sent_survives_leaving() {
     sim.rank(0).engine.leave(now);
     sim.run_for(Duration::from_secs(1));
     assert_eq!(sim.rank(0).engine.links(), [], "the goodbye is acknowledged outside any call");
-    sim.rank(0).detector.leave();
+    sim.say_goodbye(0);
     sim.run_for(Duration::from_secs(60));
 
     let op_id = start(&mut sim, 1, groups[1], broadcast(9, 0), 0);

@@ -39,9 +39,8 @@ pub fn shrink(
     for (&(rank, group), op_id) in ranks.iter().zip(op_ids) {
         match sim.wait(rank, op_id).result {
             Ok(()) => {
-                let members = Vec::from_iter(
-                    sim.rank(rank).engine.survivors(group).iter().map(|(old, _)| *old),
-                );
+                let members =
+                    Vec::from_iter(sim.survivors(rank, group).iter().map(|(old, _)| *old));
                 survivors.push((rank, sim.open_from(Origin::After(group), rank, &members)));
             }
             Err(fault) => assert_eq!(fault.kind, FaultKind::Excluded, "{fault}"),
@@ -118,7 +117,7 @@ fn subgroups_are_counted_afresh_after_a_shrink() {
 #[test]
 fn a_rank_that_left_is_not_waited_for_by_a_leader_that_was_not_its_neighbour() {
     let (mut sim, mut ranks) = job(8, 8);
-    sim.rank(3).detector.leave();
+    sim.say_goodbye(3);
     sim.run_for(Duration::from_millis(50));
     sim.kill(3);
     ranks.remove(3);
@@ -132,7 +131,7 @@ fn a_rank_that_left_is_not_waited_for_by_a_leader_that_was_not_its_neighbour() {
 fn a_rank_that_left_behind_a_dead_link_is_named() {
     let (mut sim, ranks) = job(9, 4);
     sim.sever(0, 1);
-    sim.rank(0).detector.leave();
+    sim.say_goodbye(0);
     sim.run_for(Duration::from_millis(50));
     sim.kill(0);
     let fault = call(&mut sim, &ranks[1..2]).remove(0).unwrap_err();

@@ -52,6 +52,8 @@ fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
         fallbacks: Default::default(),
     };
     let options = RendezvousOptions {
+        port: None,
+        interrupt: None,
         launch: &launch,
         key: &Key::new(None),
         timeout: None,

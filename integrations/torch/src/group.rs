@@ -6,6 +6,7 @@ use ringway::{LinkCounters, RailCounters, RailState};
 use crate::call::{Call, Reduce, Reduction, Request};
 use crate::duration;
 use crate::element::{Element, with_type};
+use crate::joining::Endpoint;
 use crate::memory::{Checked, Piece, Unchecked};
 use crate::operation::{Operation, exception};
 use crate::started::{Output, Started, erase};
@@ -141,6 +142,17 @@ impl Group {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let closed = py.detach(|| self.group.clone().close());
         closed.map_err(|error| exception(self.explain.bind(py), &error))
+    }
+
+    fn rank(&self) -> usize {
+        self.group.rank()
+    }
+
+    fn endpoint(&self, py: Python<'_>) -> PyResult<Endpoint> {
+        self.group
+            .endpoint()
+            .map(Endpoint)
+            .map_err(|error| exception(self.explain.bind(py), &error))
     }
 
     fn layout_fingerprint(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! Joining a job through a store that is a Python object.
+//! Joining a job: through a store that is a Python object, or by handles.
 
 use std::io;
 use std::sync::Arc;
@@ -22,7 +22,10 @@ struct Store {
     given_up: AtomicBool,
 }
 
-/// Start-up runs on a thread of its own, so that this one can run signal handlers.
+/// A port that jobs can share, and a handle for it.
+#[pyclass(frozen, weakref, module = "ringway._native")]
+pub(crate) struct Endpoint(pub(crate) ringway::Endpoint);
+
 #[pyfunction]
 #[expect(clippy::too_many_arguments, reason = "they are all that a job is made from")]
 pub(crate) fn join(
@@ -33,26 +36,73 @@ pub(crate) fn join(
     size: usize,
     seconds: Option<f64>,
     dead_after: Option<f64>,
+    port_of: Option<&Endpoint>,
     explain: Py<PyAny>,
 ) -> PyResult<Group> {
     let store = Arc::new(Store { object: store, loopback, given_up: AtomicBool::new(false) });
-    let config = ringway::Group::builder().rank(rank, size).store(store.clone());
-    let mut config = config.init_timeout(duration(seconds));
-    if dead_after.is_some() {
-        config = config.dead_after(duration(dead_after));
+    let config = config(dead_after, port_of).rank(rank, size).store(store.clone());
+    let config = config.init_timeout(duration(seconds));
+    start(py, explain, move || config.build()).inspect_err(|_| store.given_up.store(true, Relaxed))
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        dead_after: Option<f64>,
+        port_of: Option<&Self>,
+        explain: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let config = config(dead_after, port_of);
+        py.detach(|| config.open()).map(Self).map_err(|error| exception(explain, &error))
     }
+
+    fn handle(&self) -> String {
+        self.0.handle().to_string()
+    }
+
+    fn group(
+        &self,
+        py: Python<'_>,
+        epoch: i64,
+        handles: Vec<String>,
+        seconds: Option<f64>,
+        explain: Py<PyAny>,
+    ) -> PyResult<Group> {
+        let endpoint = self.0.with_init_timeout(duration(seconds));
+        start(py, explain, move || {
+            let members =
+                handles.iter().map(|handle| handle.parse()).collect::<Result<Vec<_>, _>>()?;
+            endpoint.group(epoch.cast_unsigned(), &members)
+        })
+    }
+}
+
+fn config(dead_after: Option<f64>, port_of: Option<&Endpoint>) -> ringway::Config {
+    let config = ringway::Group::builder();
+    let config = port_of.into_iter().fold(config, |config, other| config.share_port(&other.0));
+    dead_after
+        .into_iter()
+        .fold(config, |config, seconds| config.dead_after(duration(Some(seconds))))
+}
+
+/// Start-up runs on a thread of its own, so that this one can run signal handlers.
+fn start(
+    py: Python<'_>,
+    explain: Py<PyAny>,
+    start_up: impl FnOnce() -> ringway::Result<ringway::Group> + Send + 'static,
+) -> PyResult<Group> {
     let (report, outcome) = channel();
     std::thread::Builder::new()
         .name("ringway-join".into())
-        .spawn(move || report.send(config.build()))?;
+        .spawn(move || report.send(start_up()))?;
     let outcome = Mutex::new(outcome);
     loop {
         match py.detach(|| outcome.lock().recv_timeout(SIGNAL_INTERVAL)) {
             Ok(Ok(group)) => return Ok(Group { group, explain }),
             Ok(Err(error)) => return Err(exception(explain.bind(py), &error)),
-            Err(RecvTimeoutError::Timeout) => {
-                py.check_signals().inspect_err(|_| store.given_up.store(true, Relaxed))?;
-            }
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(PyRuntimeError::new_err(
                     "ringway panicked as it started; please report it",

@@ -30,7 +30,8 @@ mod native {
     #[pymodule_export]
     use crate::{
         accesses::Accesses, call::Call, call::Reduce, completions::Completions, element::Element,
-        group::Busy, group::Group, joining::join, operation::Operation, sparse::sum_rows,
+        group::Busy, group::Group, joining::Endpoint, joining::join, operation::Operation,
+        sparse::sum_rows,
     };
 
     #[pyfunction]

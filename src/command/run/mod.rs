@@ -16,6 +16,7 @@ mod lines;
 mod outcome;
 mod output;
 mod ranks;
+mod restarts;
 mod supervisor;
 mod sys;
 
@@ -29,6 +30,7 @@ use crate::command::{INVOCATION, Invocation};
 
 /// More ranks than this on one host are most likely a typing mistake.
 const MAX_RANKS: usize = 1024;
+const MAX_RESTARTS: usize = 50_000;
 
 #[derive(clap::Args)]
 pub struct Job {
@@ -40,6 +42,9 @@ pub struct Job {
     #[arg(long)]
     keep_going: bool,
 
+    /// Start a rank that fails again, as a newcomer to the running job, up to N times for all ranks together
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = parse_restarts, allow_negative_numbers = true)]
+    restarts: usize,
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -55,6 +60,13 @@ pub fn parse_ranks(text: &str) -> Result<usize, String> {
     }
 }
 
+fn parse_restarts(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        Ok(restarts @ ..=MAX_RESTARTS) => Ok(restarts),
+        _ => Err(format!("expected a number of restarts from 0 to {MAX_RESTARTS}")),
+    }
+}
+
 impl Job {
     /// Ranks that each run this very command line, with `--launched` added.
     pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
@@ -66,7 +78,7 @@ impl Job {
             );
         }
         command.extend([&args[..1], &["--launched".into()], &args[1..]].concat());
-        Ok(Self { ranks, keep_going: false, command, prefix_stdout: false })
+        Ok(Self { ranks, keep_going: false, restarts: 0, command, prefix_stdout: false })
     }
 
     /// Runs the job to its end. It forks, so the process must not have started a thread yet.

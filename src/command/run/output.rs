@@ -55,7 +55,7 @@ impl Output {
     }
 
     /// Has the thread print how a rank ended, after what is in the pipes. This does not block,
-    /// since a pipe holds more bytes than a job has ranks.
+    /// since a pipe holds more bytes than a job has ranks and restarts.
     pub fn report(&self, failure: Failure) {
         let _ = self.failures.send(failure);
         let _ = (&self.running).write(&[0]);

@@ -1,7 +1,7 @@
 //! Starting the ranks: their environment, their pipes and their rendezvous port.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, PipeReader, Read};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -20,18 +20,26 @@ const SPARE_DESCRIPTORS: u64 = 16;
 pub struct Rendezvous {
     port: u16,
     token: String,
-    /// Bound with SO_REUSEADDR and never listening: the kernel hands the port to nobody who asks
-    /// for a free one, yet rank 0 can bind it by number.
-    _reservation: OwnedFd,
+    /// If ranks may be restarted, the port of each. Their newcomers look for the others there.
+    own_ports: Vec<u16>,
+    /// Bound with SO_REUSEADDR and never listening: the kernel hands these ports to nobody who asks
+    /// for a free one, yet the ranks can bind them by number.
+    _reservations: Vec<OwnedFd>,
 }
 
 impl Rendezvous {
-    pub fn reserve() -> Result<Self, Failure> {
-        let (socket, port) = bind_free_port().context("cannot reserve a port on 127.0.0.1")?;
+    pub fn reserve(job: &Job) -> Result<Self, Failure> {
+        let count = if job.restarts > 0 { 1 + job.ranks } else { 1 };
+        let reserved: nix::Result<(Vec<_>, Vec<_>)> =
+            (0..count).map(|_| bind_free_port()).collect();
+        let (sockets, mut own_ports) = reserved.context("cannot reserve a port on 127.0.0.1")?;
         let token = random_token().context("cannot make a token from /dev/urandom")?;
-        Ok(Self { port, token, _reservation: socket })
+        Ok(Self { port: own_ports.remove(0), token, own_ports, _reservations: sockets })
     }
 }
+
+/// The ends of a rank's pipes that its process writes to: stdout and stderr.
+pub type Writers = [PipeWriter; 2];
 
 pub struct Rank {
     pub pid: Pid,
@@ -40,9 +48,11 @@ pub struct Rank {
 }
 
 /// Refuses a job whose pipes would run out halfway, when some ranks have begun their work.
-pub fn check_descriptor_limit(ranks: usize) -> Result<(), Failure> {
+pub fn check_descriptor_limit(job: &Job) -> Result<(), Failure> {
+    // For a restart the supervisor also keeps the other ends of the pipes, and a port.
+    let (ranks, each) = (job.ranks, if job.restarts > 0 { 5 } else { 2 });
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read `ulimit -n`")?;
-    let needed = 2 * ranks as u64 + SPARE_DESCRIPTORS;
+    let needed = each * ranks as u64 + SPARE_DESCRIPTORS;
     if needed > limit {
         return Err(Failure::new(format!(
             "{ranks} ranks need {needed} open files and the limit is {limit}\n  \
@@ -52,28 +62,54 @@ pub fn check_descriptor_limit(ranks: usize) -> Result<(), Failure> {
     Ok(())
 }
 
-pub fn start(job: &Job, rank: usize, rendezvous: &Rendezvous) -> Result<Rank, Failure> {
+pub fn start(job: &Job, rank: usize, rendezvous: &Rendezvous) -> Result<(Rank, Writers), Failure> {
     let pipe = || io::pipe().context(format_args!("cannot make a pipe for rank {rank}"));
     let ((stdout, stdout_writer), (stderr, stderr_writer)) = (pipe()?, pipe()?);
+    let writers = [stdout_writer, stderr_writer];
+    let pid = spawn(job, rank, rendezvous, &writers, false)?;
+    Ok((Rank { pid, stdout, stderr }, writers))
+}
 
+/// Starts a process of `rank`. A restarted one joins the ranks that run.
+pub fn spawn(
+    job: &Job,
+    rank: usize,
+    rendezvous: &Rendezvous,
+    [stdout, stderr]: &Writers,
+    is_restart: bool,
+) -> Result<Pid, Failure> {
+    let copy = |pipe: &PipeWriter| {
+        pipe.try_clone().context(format_args!("cannot pass a pipe to rank {rank}"))
+    };
     let mut command = Command::new(&job.command[0]);
-    command.args(&job.command[1..]).stdout(stdout_writer).stderr(stderr_writer).process_group(0);
+    command.args(&job.command[1..]).stdout(copy(stdout)?).stderr(copy(stderr)?).process_group(0);
     // Ranks are outside the terminal's job control, so a rank that read the terminal could take the shell's
     // input.
     if rank != 0 || io::stdin().is_terminal() {
         command.stdin(Stdio::null());
     }
     set_environment(&mut command, rank, job.ranks, rendezvous);
+    if is_restart {
+        let others =
+            (1..job.ranks).map(|distance| rendezvous.own_ports[(rank + distance) % job.ranks]);
+        command.env(
+            "RINGWAY_JOIN",
+            Vec::from_iter(others.map(|port| format!("127.0.0.1:{port}"))).join(","),
+        );
+    }
     sys::tie_to_this_thread(&mut command);
 
     let child = command.spawn().map_err(|error| cannot_start(job, rank, &error))?;
-    Ok(Rank { pid: Pid::from_raw(child.id() as i32), stdout, stderr })
+    Ok(Pid::from_raw(child.id() as i32))
 }
 
 fn set_environment(command: &mut Command, rank: usize, ranks: usize, rendezvous: &Rendezvous) {
-    // These would send the ranks to the store of an enclosing job.
+    // These would send the ranks to an enclosing job.
     for (name, _) in std::env::vars_os() {
-        if name == "RINGWAY_RENDEZVOUS" || name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
+        let is_ours = ["RINGWAY_RENDEZVOUS", "RINGWAY_JOIN", "RINGWAY_OWN_PORT"]
+            .iter()
+            .any(|ours| name == *ours);
+        if is_ours || name.as_encoded_bytes().starts_with(b"TORCHELASTIC_") {
             command.env_remove(name);
         }
     }
@@ -84,7 +120,8 @@ fn set_environment(command: &mut Command, rank: usize, ranks: usize, rendezvous:
         .env("LOCAL_WORLD_SIZE", ranks.to_string())
         .env("MASTER_ADDR", "127.0.0.1")
         .env("MASTER_PORT", rendezvous.port.to_string())
-        .env("RINGWAY_TOKEN", &rendezvous.token);
+        .env("RINGWAY_TOKEN", &rendezvous.token)
+        .envs(rendezvous.own_ports.get(rank).map(|port| ("RINGWAY_OWN_PORT", port.to_string())));
 }
 
 /// The exit codes are those that a shell gives for a program that it cannot start.

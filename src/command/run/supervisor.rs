@@ -1,4 +1,4 @@
-//! Watching the ranks, and ending all of them once one has failed, unless they are to keep going.
+//! Watching the ranks, and ending all of them once one has failed, unless it is restarted or they are to keep going.
 //!
 //! The main thread never writes, so a reader that stalls cannot keep it from ending the job.
 
@@ -15,6 +15,7 @@ use nix::unistd::{Pid, getppid, setsid};
 use super::outcome::{self, Outcome};
 use super::output::{self, Output};
 use super::ranks::{self, Rendezvous};
+use super::restarts::Restarts;
 use super::sys::{self, Reaped};
 use super::{Job, descendants};
 use crate::command::failure::{Context, Failure};
@@ -36,8 +37,8 @@ pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> {
     if getppid() != launcher {
         return Err(Failure::new("the launcher is gone"));
     }
-    ranks::check_descriptor_limit(job.ranks)?;
-    let rendezvous = Rendezvous::reserve()?;
+    ranks::check_descriptor_limit(job)?;
+    let rendezvous = Rendezvous::reserve(job)?;
 
     let (sender, events) = mpsc::channel();
     watch_signals(signals, sender.clone())?;
@@ -48,12 +49,14 @@ pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> {
         phase: Phase::Running,
         outcome: Outcome::default(),
         interrupted: false,
+        restarts: Restarts::new(job, &rendezvous),
         keep_going: job.keep_going.then_some(KeepGoing::AllFailed(None)),
     };
     let mut started = Vec::new();
     for rank in 0..job.ranks {
         match ranks::start(job, rank, &rendezvous) {
-            Ok(process) => {
+            Ok((process, writers)) => {
+                supervisor.restarts.keep(writers);
                 supervisor.running.insert(process.pid, rank);
                 started.push(process);
             }
@@ -108,7 +111,7 @@ enum KeepGoing {
     OneSucceeded,
 }
 
-struct Supervisor {
+struct Supervisor<'a> {
     launcher: Pid,
     events: Receiver<Event>,
     /// The ranks that have not been collected, whose ids therefore cannot have been reused.
@@ -116,11 +119,12 @@ struct Supervisor {
     phase: Phase,
     outcome: Outcome,
     interrupted: bool,
+    restarts: Restarts<'a>,
     /// `None` if one failure ends the job.
     keep_going: Option<KeepGoing>,
 }
 
-impl Supervisor {
+impl Supervisor<'_> {
     fn wait_until_all_are_gone(&mut self, output: &Output) {
         loop {
             let deadline = match self.phase {
@@ -191,8 +195,20 @@ impl Supervisor {
             };
             let Some(rank) = self.running.remove(&pid) else { continue };
             // A death that we caused is not the rank's failure.
-            let failed =
+            let mut failed =
                 !status.success() && matches!(self.phase, Phase::Running | Phase::Reporting(_));
+            if status.success() {
+                self.restarts.note_success();
+            }
+            if failed
+                && self.recover(
+                    rank,
+                    outcome::of_process(&format!("rank {rank}"), pid, status),
+                    output,
+                )
+            {
+                failed = false;
+            }
             match &mut self.keep_going {
                 None if failed => self.outcome.rank_failed(rank, pid, status),
                 Some(keep_going) if failed => {
@@ -215,6 +231,28 @@ impl Supervisor {
                 self.phase = Phase::Reporting(Instant::now() + REPORT_TIMEOUT);
             }
         }
+    }
+
+    /// Restarts a rank that has failed, if others are left for it to join. Returns whether the job can ignore the failure.
+    fn recover(&mut self, rank: usize, mut failure: Failure, output: &Output) -> bool {
+        let may_restart = matches!(self.phase, Phase::Running) && !self.running.is_empty();
+        let note = match may_restart.then(|| self.restarts.restart(rank)).flatten() {
+            Some(Ok((pid, note))) => {
+                self.running.insert(pid, rank);
+                note
+            }
+            Some(Err(refusal)) => {
+                output.report(refusal);
+                return false;
+            }
+            None if self.restarts.is_too_late(rank) => {
+                "it had been restarted, and another rank has finished".into()
+            }
+            None => return false,
+        };
+        failure.message = format!("{}; {note}", failure.message);
+        output.report(failure);
+        true
     }
 
     fn interrupt(&mut self, signal: Signal) {

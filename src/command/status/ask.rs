@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use ringway_base::text;
-use ringway_bootstrap::{RendezvousAddress, Variables};
+use ringway_bootstrap::{Handle, RendezvousAddress, Variables};
 use ringway_control::handshake::{self, Key};
 use ringway_control::reactor::Reactor;
 use ringway_control::status::{self, ANSWER_PATIENCE, Error, Status};
@@ -25,6 +25,7 @@ const ELSEWHERE: &str = "the rendezvous answers only if rank 0 served it and sti
 pub enum Target {
     Address { host: String, port: u16 },
     Process(i32),
+    Handle(Handle),
 }
 
 impl Target {
@@ -32,11 +33,14 @@ impl Target {
         if let Ok(pid @ 1..) = text.parse() {
             return Ok(Self::Process(pid));
         }
+        if let Ok(handle) = Handle::parse(text) {
+            return Ok(Self::Handle(handle));
+        }
         let scheme = if text.contains("://") { "" } else { "tcp://" };
         match RendezvousAddress::parse(&format!("{scheme}{text}")) {
             Some(RendezvousAddress::Tcp { host, port }) => Ok(Self::Address { host, port }),
             _ => Err("expected HOST:PORT or tcp://HOST:PORT, with an IPv6 address in brackets, \
-                      or a rank's process id"),
+                      a rank's process id, or its whole handle"),
         }
     }
 
@@ -46,8 +50,13 @@ impl Target {
         let (sender, outcomes) = mpsc::channel();
         let start = |(address, token): (SocketAddr, Option<String>)| {
             let sender = sender.clone();
+            let key = if let Self::Handle(handle) = self {
+                handle.key()
+            } else {
+                Key::new(token.as_deref())
+            };
             reactor.spawn(async move {
-                let outcome = status::ask(address, &Key::new(token.as_deref())).await;
+                let outcome = status::ask(address, &key).await;
                 let _ = sender.send(outcome.map_err(|error| (address, token.is_some(), error)));
             })
         };
@@ -76,6 +85,9 @@ impl Target {
                 let token = token.or(given);
                 addresses.into_iter().take(MAX_ADDRESSES).map(|at| (at, token.clone())).collect()
             }
+            Self::Handle(handle) => {
+                handle.location.all_targets().into_iter().map(|at| (at, None)).collect()
+            }
             Self::Address { host, port } => {
                 let token = |at| given.clone().or_else(|| local::token_at(at));
                 resolve(host, *port)?.take(MAX_ADDRESSES).map(|at| (at, token(at))).collect()
@@ -87,6 +99,7 @@ impl Target {
         let advice = match self {
             Self::Address { .. } => ELSEWHERE,
             Self::Process(_) => "give the process id of a rank itself, not of its launcher",
+            Self::Handle(_) => "a handle is good only while its endpoint is open",
         };
         let shown = |error: &dyn ToString| text::printable(&error.to_string(), MAX_TEXT_BYTES);
         match error {
@@ -100,13 +113,16 @@ impl Target {
             Error::Handshake(handshake::Error::Stranger) => {
                 format!("a program other than ringway answers at {address}\n  {advice}")
             }
+            Error::Handshake(handshake::Error::Token) if matches!(self, Self::Handle(_)) => {
+                format!("another process now listens at {address}\n  {advice}")
+            }
             Error::Handshake(handshake::Error::Token) if had_token => format!(
                 "the job at {address} has a different RINGWAY_TOKEN, or none\n  \
                  use the job's; on its host, unset it to have it read from the rank"
             ),
             Error::Handshake(handshake::Error::Token) => format!(
-                "the job at {address} has a token\n  \
-                 set RINGWAY_TOKEN to it, or give a rank's process id on its host, as its user"
+                "the job at {address} has a token, or was formed from handles\n  \
+                 set RINGWAY_TOKEN to it, or give a rank's process id on its host, as its user; or give a member's handle"
             ),
             Error::Handshake(handshake::Error::Version(theirs)) => format!(
                 "{address} speaks version {theirs} of ringway's protocol, and this command \
@@ -120,7 +136,9 @@ impl Target {
                 shown(&error)
             ),
             Error::NoReport => {
-                format!("the rank at {address} made no report: it is still starting, or leaving")
+                format!(
+                    "the rank at {address} made no report: it is still starting, is leaving, or is in no group"
+                )
             }
             Error::Transfer(error) => format!("cannot get the report from {address}: {error}"),
         }

@@ -22,7 +22,7 @@ use crate::command::json;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// HOST:PORT of the rendezvous or of any rank, or the process id of a rank on this host
+    /// HOST:PORT of the rendezvous or of any rank, the process id of a rank on this host, or a rank's handle
     #[arg(value_name = "ADDRESS", value_parser = Target::parse)]
     target: Target,
 

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use ringway_base::text;
 use ringway_base::timer::{sleep, timeout};
 use ringway_control::handshake;
+use ringway_control::hello::ClientHello;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_control::status::ClientHello;
 use ringway_transport::socket::TcpSocket;
 use tokio::sync::oneshot;
 

@@ -17,7 +17,7 @@ pub use client::{Client, closed_in_order};
 pub use dial::{Dialler, Refusal};
 pub use failure::{Failure, Failures, Source};
 pub use protocol::{Credentials, Nonce};
-pub use server::{Server, listen};
+pub use server::{Server, connection_limit, listen};
 pub use status_port::keep_port;
 #[cfg(fuzzing)]
 pub use {client::fuzz_responses, server::fuzz_requests};

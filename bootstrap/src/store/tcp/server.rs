@@ -12,10 +12,11 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use parking_lot::Mutex;
 use ringway_base::timer::timeout;
-use ringway_base::{Log, codec};
+use ringway_base::{Log, codec, os};
 use ringway_control::acceptor::{Accepted, Acceptor};
+use ringway_control::hello::ClientHello;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_control::status::{ClientHello, Starting, StatusServer};
+use ringway_control::status::{Starting, StatusServer};
 use ringway_transport::socket::Bound;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -49,6 +50,11 @@ pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
     }
 }
 
+/// The most ranks that a server holds at once. A further one is told so, and dials again.
+pub fn connection_limit() -> usize {
+    usize::try_from(os::descriptor_limit() / 2).unwrap_or(usize::MAX)
+}
+
 fn bind(address: SocketAddr) -> io::Result<Bound> {
     Bound::new(address, None)?.with_small_packets()
 }
@@ -69,6 +75,8 @@ struct Shared {
     credentials: Credentials,
     /// The job that a client names if it found this server through the home folder.
     ticketed_job: [u8; 32],
+    /// For how many ranks the store has room, and how many of them may be connected at once.
+    max_ranks: usize,
     max_connections: usize,
     closing: watch::Sender<bool>,
     departed: Mutex<Vec<Nonce>>,
@@ -85,8 +93,8 @@ impl Server {
         size: u32,
         log: &Log,
     ) -> io::Result<Self> {
-        let max_connections = size as usize + SPARE_CONNECTIONS;
-        let shared = Arc::new(Shared::new(credentials.clone(), max_connections, log.clone()));
+        let max_ranks = size as usize + SPARE_CONNECTIONS;
+        let shared = Arc::new(Shared::new(credentials.clone(), max_ranks, log.clone()));
         let ((running, closed), (more, added)) = (mpsc::channel(), unbounded_channel());
         let serving = shared.clone().serve(shared.accept(reactor, bound)?, added, size);
         let task = reactor.spawn(async move {
@@ -126,12 +134,13 @@ impl Drop for Server {
 }
 
 impl Shared {
-    fn new(credentials: Credentials, max_connections: usize, log: Log) -> Self {
+    fn new(credentials: Credentials, max_ranks: usize, log: Log) -> Self {
         Self {
             store: MemoryStore::default(),
             ticketed_job: credentials.with_ticket(credentials.ticket()).hello.job,
             credentials,
-            max_connections,
+            max_ranks,
+            max_connections: max_ranks.min(connection_limit().max(2 * SPARE_CONNECTIONS)),
             closing: watch::Sender::new(false),
             departed: Mutex::default(),
             missing: Mutex::default(),
@@ -163,7 +172,7 @@ impl Shared {
                 }
                 accepted = next_connection(&mut acceptors) => accepted,
             };
-            match accepted.into_rank() {
+            match accepted.into_rank::<()>() {
                 Ok(mut accepted) => match self.refusal(&accepted, clients.len()) {
                     None => drop(clients.spawn(self.clone().serve_client(accepted))),
                     // An answer fits in a new socket's buffer, so this does not wait.
@@ -172,9 +181,12 @@ impl Shared {
                         let _ = timeout(CLOSE_TIMEOUT, answering).await;
                     }
                 },
-                Err(client) => {
-                    status.starting(client, Starting { size, missing: self.missing.lock().clone() })
+                Err(client) if matches!(client.hello, ClientHello::Status) => {
+                    let missing = self.missing.lock().clone();
+                    status.starting(client.with_hello(()), Starting { size, missing });
                 }
+                // A newcomer tries again, and is answered once the job runs.
+                Err(_) => {}
             }
         }
         drop((acceptors, added));
@@ -209,7 +221,7 @@ impl Shared {
             self.log.debug(format_args!("the rendezvous dropped {from}: {error}"));
         }
         let mut departed = self.departed.lock();
-        if wrote && departed.len() < 2 * self.max_connections {
+        if wrote && departed.len() < 2 * self.max_ranks {
             departed.push(hello.nonce);
         }
     }
@@ -258,8 +270,8 @@ impl Shared {
 
     fn is_full(&self) -> bool {
         let (keys, bytes) = self.store.usage();
-        keys >= self.max_connections * KEYS_PER_CONNECTION
-            || bytes >= self.max_connections * MAX_REQUEST_BYTES + MAX_RESULT_BYTES
+        keys >= self.max_ranks * KEYS_PER_CONNECTION
+            || bytes >= self.max_ranks * MAX_REQUEST_BYTES + MAX_RESULT_BYTES
     }
 }
 

@@ -99,7 +99,7 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
         let (address, Credentials { key, hello }) = (fixture.address, fixture.credentials.clone());
         fixture.reactor.run(async move {
             let mut peer = TcpSocket::open(address, None).await.unwrap();
-            let hello = ringway_control::status::ClientHello::Rank(hello);
+            let hello = ringway_control::hello::ClientHello::Rank(hello);
             let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
             let len = (bytes.len() as u32).to_le_bytes();
             let _ = peer.write_all(&[if framed { &len[..] } else { &[] }, &bytes].concat()).await;

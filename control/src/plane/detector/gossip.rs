@@ -1,23 +1,44 @@
-//! Three ways for a message to travel beyond the neighbours.
+//! Three ways for an engine's notice to travel beyond the neighbours.
 //!
 //! - A flood reaches every rank that any path leads to, once for each topic.
-//! - A reply goes back the way that a flood came, which is known to work.
+//! - A reply goes back the way that a flood came, which is known to work. Replies are merged on their way.
 //! - A unicast goes to the neighbour that is nearest to its destination in the ring of rank numbers. If no neighbour is
-//!   nearer than this rank, it is flooded.
+//!   nearer than this rank, it is spread with the news.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use ringway_base::{codec, digest};
+use ringway_base::codec;
 
-use super::message::{Body, Gossip, Unicast};
-use super::{Departure, FailureDetector, Output};
+use super::message::{Body, News, Unicast};
+use super::pacer::Pacer;
+use super::{FailureDetector, MAX_NOTICE_BYTES, Output};
 use crate::event::Event;
 
-/// How many unicasts for stale neighbours may be flooded in one heartbeat interval: by all ranks together, and by one.
-/// The limits matter because every rank may be sending to one that has stopped or been cut off.
+/// How many unicasts for stale neighbours or suspects may be spread in one heartbeat interval: by all ranks together, and
+/// by one. The limits matter because every rank may be sending to one that has stopped or been cut off.
 const FLOODS_PER_JOB: u32 = 256;
 const MAX_FLOODED_UNICASTS: u32 = 8;
+/// How many ranks may share one copy of a reply.
+const MAX_SHARERS: usize = 1024;
+
+/// The replies to one flood that a rank has yet to pass on.
+#[derive(Debug, Default)]
+pub(super) struct Replies {
+    held: Vec<(Vec<u32>, Vec<u8>)>,
+    pacer: Pacer,
+}
+
+impl Replies {
+    /// When the next batch is due, if it is being held.
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.pacer.due().filter(|_| !self.held.is_empty())
+    }
+
+    pub(super) fn is_over(&self, now: Instant) -> bool {
+        self.held.is_empty() && self.pacer.is_quiet(now)
+    }
+}
 
 impl FailureDetector {
     /// Sends a message to the rank `to`.
@@ -25,75 +46,62 @@ impl FailureDetector {
         self.route(self.me, to, unicast);
     }
 
-    /// Starts a flood, unless its topic has been seen before.
-    pub(super) fn start_flood(&mut self, topic: u64, gossip: Gossip) {
-        self.forward(topic, self.me, &Arc::new(gossip), self.me);
-    }
-
-    /// Starts a flood under a topic that is unique to this rank.
-    pub(super) fn announce(&mut self, from: u32, gossip: Gossip) {
-        self.announced += 1;
-        let topic = digest(&codec::encode(&("own", self.me, self.announced)));
-        self.forward(topic, from, &Arc::new(gossip), self.me);
-    }
-
-    /// Forwards a flood and then acts on it, unless its topic has been seen before.
-    pub(super) fn on_flood(
-        &mut self,
-        topic: u64,
-        from: u32,
-        gossip: Arc<Gossip>,
-        upstream: u32,
-        now: Instant,
-    ) {
-        if !self.forward(topic, from, &gossip, upstream) {
-            return;
-        }
-        let size = self.roster.size();
-        match Arc::unwrap_or_clone(gossip) {
-            Gossip::Suspicion { rank, seen, .. } if rank == self.me && !self.is_gone(rank) => {
-                self.refute(seen)
+    /// Forwards a flood to every neighbour but `upstream` and gives it to the engine, unless its topic has been seen.
+    pub(super) fn flood(&mut self, topic: u64, from: u32, notice: Arc<[u8]>, upstream: u32) {
+        if self.topics.insert(topic, upstream) {
+            self.send_to_others(
+                Some(upstream),
+                Body::Flood { topic, from, notice: Arc::clone(&notice) },
+            );
+            if from != self.me {
+                self.emit(Event::Notice { from, notice: notice.to_vec() });
             }
-            Gossip::Alive { incarnation } => {
-                self.note_incarnation(from, incarnation);
-                self.mark_alive(from, now);
-                self.neighbours.entry(from).and_modify(|neighbour| neighbour.closed = false);
-            }
-            Gossip::Lost { rank, fault } if rank < size => {
-                if !self.is_gone(rank) && rank != self.me && fault.rank != Some(rank) {
-                    self.note_cause(rank, Some(fault.clone()), now);
-                }
-                self.mark_dead(rank, fault.sanitized())
-            }
-            Gossip::Left { rank, cause } if rank < size => {
-                if !self.is_gone(rank) && rank != self.me {
-                    self.note_cause(rank, cause, now);
-                }
-                self.mark_left(rank);
-            }
-            Gossip::Inquiry { rank } | Gossip::Suspicion { rank, .. }
-                if self.departed.get(&rank) == Some(&Departure::Left) =>
-            {
-                // All answers to one inquiry share a topic, so only the first one spreads.
-                let cause = self.cause(rank);
-                self.start_flood(!topic, Gossip::Left { rank, cause });
-            }
-            Gossip::Suspicion { rank, seen, verdict: Some(verdict) } if rank < size => {
-                self.on_suspicion(rank, seen, verdict, now)
-            }
-            Gossip::Notice(notice) if from != self.me => self.emit(Event::Notice { from, notice }),
-            Gossip::Unicast { to, unicast } if to == self.me => self.route(from, to, unicast),
-            _ => {}
         }
     }
 
-    pub(super) fn reply(&mut self, topic: u64, from: u32, notice: Vec<u8>) {
+    /// Takes the reply that the ranks `from` have given to the flood of `topic`.
+    pub(super) fn reply(&mut self, topic: u64, mut from: Vec<u32>, notice: Vec<u8>) {
+        from.retain(|&rank| self.counts(rank));
         match self.topics.upstream(topic) {
-            Some(upstream) if upstream != self.me => {
-                self.send(upstream, Body::Reply { topic, from, notice })
+            Some(upstream) if upstream == self.me => {
+                for from in from.into_iter().filter(|&rank| rank != upstream).take(MAX_SHARERS) {
+                    self.emit(Event::Notice { from, notice: notice.clone() });
+                }
             }
-            Some(_) if from != self.me => self.emit(Event::Notice { from, notice }),
-            _ => {}
+            Some(_) => {
+                // Only the last reply may take this one in, since a rank's replies must keep their order.
+                let held = &mut self.replies.entry(topic).or_default().held;
+                match held.last_mut() {
+                    Some((ranks, last))
+                        if *last == notice && ranks.len() + from.len() <= MAX_SHARERS =>
+                    {
+                        ranks.extend(from)
+                    }
+                    _ => held.push((from, notice)),
+                }
+            }
+            None => {}
+        }
+    }
+
+    /// Sends the replies that are held, if that is due or `is_urgent`.
+    pub(super) fn flush_replies(&mut self, is_urgent: bool, now: Instant) {
+        let mut due = Vec::new();
+        for (&topic, Replies { held, pacer }) in &mut self.replies {
+            if !held.is_empty() && (is_urgent || pacer.is_due(now)) {
+                pacer.note_sent(now);
+                due.extend(
+                    self.topics
+                        .upstream(topic)
+                        .map(|upstream| (topic, upstream, std::mem::take(held))),
+                );
+                held.clear();
+            }
+        }
+        for (topic, upstream, held) in due {
+            for replies in codec::batches(held, MAX_NOTICE_BYTES) {
+                self.send(upstream, Body::Replies { topic, replies });
+            }
         }
     }
 
@@ -116,27 +124,23 @@ impl FailureDetector {
         match nearest.filter(|&peer| distance(peer) < distance(self.me)) {
             Some(peer) => self.send(peer, Body::Routed { from, to, unicast }),
             None => {
-                self.flooded_unicasts += u32::from(self.neighbours.contains_key(&to));
-                if self.flooded_unicasts
-                    <= (FLOODS_PER_JOB / self.roster.size()).clamp(1, MAX_FLOODED_UNICASTS)
-                    || !self.neighbours.contains_key(&to)
-                {
-                    self.announce(from, Gossip::Unicast { to, unicast });
+                let is_limited = self.neighbours.contains_key(&to) || self.suspected.contains(to);
+                self.flooded_unicasts += u32::from(is_limited);
+                let limit = (FLOODS_PER_JOB / self.roster.size()).clamp(1, MAX_FLOODED_UNICASTS);
+                if !is_limited || self.flooded_unicasts <= limit {
+                    self.spread(from, to, unicast);
                 }
             }
         }
     }
 
-    /// Forwards a flood to every neighbour but `upstream`, if its topic is new. Returns whether it was.
-    fn forward(&mut self, topic: u64, from: u32, gossip: &Arc<Gossip>, upstream: u32) -> bool {
-        let new = self.topics.insert(topic, upstream);
-        let peers = self
-            .neighbours
-            .iter()
-            .filter(|&(&peer, one)| new && peer != upstream && !one.monitored);
-        for peer in Vec::from_iter(peers.map(|(&peer, _)| peer)) {
-            self.send(peer, Body::Flood { topic, from, gossip: Arc::clone(gossip) });
-        }
-        new
+    fn spread(&mut self, from: u32, to: u32, unicast: Unicast) {
+        self.announced += 1;
+        self.announce(News::Unicast {
+            number: self.announced,
+            from,
+            to,
+            unicast: Box::new(unicast),
+        });
     }
 }

@@ -21,10 +21,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, FaultKind, codec, digest, text};
+use ringway_base::{Fault, FaultKind, text};
 
-use super::message::Gossip;
-use super::{Departure, FailureDetector, Neighbour, Output, Suspicion, Verdict};
+use super::gossip::Replies;
+use super::message::{Body, Grounds, Item, News};
+use super::{FailureDetector, Neighbour, Output, Suspicion, Verdict};
 use crate::event::Event;
 
 /// How long a rank whose connection has ended has to refute the suspicion, beyond two round trips. The wait also lets
@@ -34,9 +35,10 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
 
 impl FailureDetector {
-    /// When [`tick`](Self::tick) should next be called.
+    /// When [`tick`](Self::tick) should next be called, and then [`output`](Self::output).
     pub fn next_tick(&self) -> Instant {
-        self.next_tick
+        let held = self.replies.values().filter_map(Replies::due).chain(self.outgoing.due());
+        held.fold(self.next_tick, Instant::min)
     }
 
     /// Sends heartbeats, and acts on suspicions and silences that have lasted too long.
@@ -55,6 +57,8 @@ impl FailureDetector {
         if self.next_beat <= now {
             self.next_beat = now + self.roster.heartbeat;
             self.flooded_unicasts = 0;
+            self.replies.retain(|_, replies| !replies.is_over(now));
+            self.end_series(now);
             let mut next = self.neighbours.keys().next().copied();
             while let Some(peer) = next {
                 self.send_heartbeat(peer);
@@ -145,7 +149,7 @@ impl FailureDetector {
             Some(known) => known.verdict.clone(),
             None => Verdict::Uninformed(own),
         };
-        self.begin_suspicion(peer, "ended", verdict, now);
+        self.begin_suspicion(peer, Grounds::Ended, verdict, now);
     }
 
     fn exit_fault(&self, peer: u32, path: &str, now: Instant) -> Fault {
@@ -206,7 +210,7 @@ impl FailureDetector {
     pub(super) fn refute(&mut self, seen: u64) {
         let incarnation = self.incarnation_of(self.me).max(seen).saturating_add(1);
         self.incarnations.insert(self.me, incarnation);
-        self.announce(self.me, Gossip::Alive { incarnation });
+        self.announce(News::Alive { incarnation });
     }
 
     pub(super) fn note_incarnation(&mut self, rank: u32, incarnation: u64) {
@@ -218,6 +222,7 @@ impl FailureDetector {
     /// `rank` has shown that it is alive, over its own connection or by another route.
     pub(super) fn mark_alive(&mut self, rank: u32, now: Instant) {
         self.suspicions.remove(&rank);
+        self.suspected.remove(rank);
         if let Some(neighbour) = self.neighbours.get_mut(&rank) {
             (neighbour.last_heard, neighbour.suspected) = (now, false);
         }
@@ -227,18 +232,43 @@ impl FailureDetector {
     pub(super) fn mark_dead(&mut self, rank: u32, fault: Fault) {
         if !self.is_gone(rank) {
             let fault = fault.within(self.roster.size());
-            self.departed.insert(rank, Departure::Lost(fault.clone()));
-            self.drop_neighbour(rank);
+            self.gone.insert(rank);
+            self.lost.insert(rank);
+            self.verdicts.insert(rank, fault.clone());
+            self.drop_dead_neighbour(rank);
             self.emit(Event::Lost { peer: rank, fault });
             self.repair_ring();
         }
     }
 
-    fn begin_suspicion(&mut self, rank: u32, reason: &str, verdict: Verdict, now: Instant) {
+    /// Tells `peer` that `rank` has been declared dead, if it has.
+    pub(super) fn send_verdict(&mut self, peer: u32, rank: u32) {
+        let together =
+            || {
+                Some(self.roster.lost_with(
+                    rank,
+                    self.last_cause.as_ref().filter(|_| self.lost.contains(rank))?,
+                ))
+            };
+        if let Some(fault) = self.verdicts.get(&rank).cloned().or_else(together) {
+            let news = News::Lost { rank, fault: Box::new(fault) };
+            self.send(peer, Body::News([Item { from: self.me, news }].into()));
+        }
+    }
+
+    /// A rank that has only been silent may yet read its verdict.
+    pub(super) fn drop_dead_neighbour(&mut self, peer: u32) {
+        if self.neighbours.get(&peer).is_some_and(|neighbour| !neighbour.monitored) {
+            self.send_verdict(peer, peer);
+        }
+        self.drop_neighbour(peer);
+    }
+
+    fn begin_suspicion(&mut self, rank: u32, grounds: Grounds, verdict: Verdict, now: Instant) {
         match &verdict {
-            Verdict::Informed(fault) => self.flood_suspicion(rank, reason, Some(fault.clone())),
-            // Its topic differs, so that it does not keep a neighbour's suspicion from spreading.
-            Verdict::Uninformed(_) => self.flood_suspicion(rank, "unexplained", None),
+            Verdict::Informed(fault) => self.flood_suspicion(rank, grounds, Some(fault.clone())),
+            // Its grounds differ, so that it does not keep a neighbour's suspicion from spreading.
+            Verdict::Uninformed(_) => self.flood_suspicion(rank, Grounds::Unexplained, None),
         }
         self.suspicions.insert(rank, Suspicion { since: now, verdict, indirect: false });
         self.next_tick = self.next_tick.min(now + ANSWER_WITHIN);
@@ -258,7 +288,7 @@ impl FailureDetector {
         for peer in ended {
             match self.suspicions.remove(&peer) {
                 Some(Suspicion { verdict, indirect: true, .. }) => {
-                    self.begin_suspicion(peer, "unjudged", verdict, now)
+                    self.begin_suspicion(peer, Grounds::Unjudged, verdict, now)
                 }
                 Some(Suspicion { verdict, .. }) => {
                     self.declare_dead(peer, self.judge(peer, verdict, now))
@@ -294,7 +324,7 @@ impl FailureDetector {
             }
         }
         let isolated = !silent.is_empty() && self.is_isolated();
-        suspects.into_iter().for_each(|peer| self.flood_suspicion(peer, "silent", None));
+        suspects.into_iter().for_each(|peer| self.flood_suspicion(peer, Grounds::Silent, None));
         for (peer, limit, path) in silent {
             let (me, them) = (self.roster.name(self.me), self.roster.name(peer));
             let limit = text::duration(limit);
@@ -305,6 +335,7 @@ impl FailureDetector {
                     .note(format_args!("the first to fall silent was {them}, over {path}"))
                     .note("look at the network of its host, unless all the ranks that it watches are stopped");
                 self.declare_dead(self.me, fault.blaming(self.me));
+                self.flush_news(true, now);
             } else {
                 let fault =
                     Fault::new(FaultKind::RankLost, format!("{them} has been silent for {limit}"))
@@ -351,27 +382,21 @@ impl FailureDetector {
             || (hosts.len() > 1 && 2 * elsewhere > self.roster.size() && remote().all(is_silent))
     }
 
-    /// All of a rank's neighbours suspect it at about the same time. They derive the same topic, so there is one flood.
-    fn flood_suspicion(&mut self, rank: u32, reason: &str, verdict: Option<Fault>) {
+    /// All of a rank's neighbours suspect it at about the same time. They announce the same news, so it spreads once.
+    fn flood_suspicion(&mut self, rank: u32, grounds: Grounds, verdict: Option<Fault>) {
         let seen = self.incarnation_of(rank);
-        let topic = digest(&codec::encode(&(reason, rank, seen)));
-        self.start_flood(topic, Gossip::Suspicion { rank, seen, verdict });
+        self.suspected.insert(rank);
+        self.announce(News::Suspicion { rank, seen, grounds, verdict: verdict.map(Box::new) });
     }
 
     pub(super) fn declare_dead(&mut self, rank: u32, fault: Fault) {
         // A rank that has itself been declared dead may not declare others dead.
         if !self.is_gone(rank) && !self.is_gone(self.me) {
-            self.start_flood(lost_topic(rank), Gossip::Lost { rank, fault: fault.clone() });
-            self.mark_dead(rank, fault);
+            self.on_verdict(self.me, rank, fault, self.me);
         }
     }
 
     pub(super) fn incarnation_of(&self, rank: u32) -> u64 {
         self.incarnations.get(&rank).copied().unwrap_or(0)
     }
-}
-
-/// All verdicts on one rank share a topic, so there is one flood.
-pub(super) fn lost_topic(rank: u32) -> u64 {
-    digest(&codec::encode(&("lost", rank)))
 }

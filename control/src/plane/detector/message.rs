@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use bincode::{Decode, Encode};
-use ringway_base::Fault;
+use ringway_base::{Fault, RankSet};
 
 use crate::dial::Purpose;
 
 /// The longest control message.
-pub const MAX_MESSAGE_BYTES: usize = 256 << 10;
-/// How many messages may wait for one neighbour. A neighbour that reads none of them is stopped or cut off, so further
-/// messages to it are dropped. Floods reach the other ranks by other routes.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// How many messages may wait in a connection's queue.
 pub const MAX_QUEUED: usize = 4096;
+/// How many numbered messages may be on their way to one neighbour. Further ones wait for its acknowledgement.
+pub(super) const WINDOW: usize = MAX_QUEUED / 2;
 
 /// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
@@ -33,69 +34,109 @@ pub(super) enum Body {
     /// If the sender now leaves or dies, it is because of this failure.
     Cause(Option<Fault>),
     Goodbye,
+    /// An engine's notice to all ranks. The copies for all neighbours, and those that are kept, share its bytes.
     Flood {
         topic: u64,
         from: u32,
-        /// The copies for all neighbours, and those that are kept to be sent again, share it.
-        gossip: Arc<Gossip>,
+        notice: Arc<[u8]>,
     },
+    News(Arc<[Item]>),
     Routed {
         from: u32,
         to: u32,
         unicast: Unicast,
     },
-    Reply {
+    /// Answers to a flood, in order. Each has the ranks that gave it.
+    Replies {
         topic: u64,
-        from: u32,
-        notice: Vec<u8>,
+        replies: Vec<(Vec<u32>, Vec<u8>)>,
     },
+}
+
+impl Message {
+    /// Whether it is sent again if its connection fails. Heartbeats and messages about dialling are not.
+    pub fn is_numbered(&self) -> bool {
+        self.number > 0
+    }
+
+    /// Whether it goes into a queue that has `room` for so many. A numbered message always does, because the others,
+    /// which may be lost, leave it room.
+    pub fn fits(&self, room: usize) -> bool {
+        room > if self.is_numbered() { 0 } else { WINDOW }
+    }
 }
 
 impl Body {
     pub(super) fn is_about_dialling(&self) -> bool {
-        let unicast = match self {
-            Self::Routed { unicast, .. } => unicast,
-            Self::Flood { gossip, .. } => match &**gossip {
-                Gossip::Unicast { unicast, .. } => unicast,
-                _ => return false,
-            },
-            _ => return false,
-        };
-        !matches!(unicast, Unicast::Notice(_))
+        let is_dialling = |unicast: &Unicast| !matches!(unicast, Unicast::Notice(_));
+        match self {
+            Self::Routed { unicast, .. } => is_dialling(unicast),
+            Self::News(items) => items.iter().all(
+                |item| matches!(&item.news, News::Unicast { unicast, .. } if is_dialling(unicast)),
+            ),
+            _ => false,
+        }
     }
 }
 
-/// What a flood carries to every rank.
+/// A piece of news, and the rank that it comes from.
 #[derive(Clone, Debug, Encode, Decode)]
-pub(super) enum Gossip {
+pub(super) struct Item {
+    pub(super) from: u32,
+    pub(super) news: News,
+}
+
+/// What every rank passes on to its neighbours, once. The faults are boxed to keep a long list of items small.
+#[derive(Clone, Debug, Encode, Decode)]
+pub(super) enum News {
     /// `rank` may be dead. `seen` is the highest of its incarnation numbers that the author has seen.
     Suspicion {
         rank: u32,
         seen: u64,
+        grounds: Grounds,
         /// If a connection to the rank has ended, the fault to announce unless the rank refutes the suspicion.
-        verdict: Option<Fault>,
+        verdict: Option<Box<Fault>>,
     },
-    /// The author of the flood is alive.
+    /// The author is alive.
     Alive {
         incarnation: u64,
     },
     Lost {
         rank: u32,
-        fault: Fault,
+        fault: Box<Fault>,
     },
-    Left {
-        rank: u32,
-        cause: Option<Fault>,
-    },
-    /// Has this rank left?
+    /// Verdicts that were too many to pass on one by one, and a verdict from the same time.
+    LostTogether(Box<(RankSet, Fault)>),
+    /// Has this rank left? A later inquiry has a higher number.
     Inquiry {
         rank: u32,
+        number: u64,
     },
-    Notice(Vec<u8>),
+    /// The answer to an inquiry, or to a suspicion, that had this number.
+    Left {
+        rank: u32,
+        number: u64,
+        cause: Option<Box<Fault>>,
+    },
+    /// A unicast that has no route. The number is that of the rank which found so.
     Unicast {
+        number: u64,
+        from: u32,
         to: u32,
-        unicast: Unicast,
+        unicast: Box<Unicast>,
     },
+}
+
+/// Why a rank is suspected. A suspicion on other grounds spreads although one has before.
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub(super) enum Grounds {
+    Silent,
+    /// Its connection to a rank that it had spoken to has ended.
+    Ended,
+    /// Another connection has ended.
+    Unexplained,
+    /// An earlier suspicion has had no verdict.
+    Unjudged,
 }
 
 /// A message from one rank to one other, which need not be its neighbour.

@@ -1,5 +1,5 @@
 //! The failure detector: the control plane's protocol, as a state machine. This file keeps the set of neighbours,
-//! `liveness` decides who is dead, and `gossip` carries messages beyond the neighbours.
+//! `liveness` decides who is dead, `news` spreads that, and `gossip` carries the engines' notices.
 //!
 //! - Each rank stays connected to the next living rank in the ring of rank numbers, so the survivors stay connected
 //!   however many ranks leave.
@@ -11,6 +11,8 @@
 mod gossip;
 mod liveness;
 pub(super) mod message;
+mod news;
+mod pacer;
 mod session;
 mod topics;
 
@@ -18,10 +20,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, codec, digest};
+use ringway_base::{Fault, RankSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::message::{Body, Gossip, Message, Unicast};
+use self::gossip::Replies;
+use self::message::{Body, Message, Unicast};
+use self::news::Outgoing;
 use self::session::Session;
 use self::topics::Topics;
 use crate::Roster;
@@ -29,8 +33,8 @@ use crate::event::{Event, Request};
 
 /// A failure is blamed for a rank's exit only if the exit follows within this time.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
-/// The longest notice leaves room in a message for its address.
-const MAX_NOTICE_BYTES: usize = message::MAX_MESSAGE_BYTES - 64;
+/// The longest notice leaves room in a message for the ranks that it comes from.
+const MAX_NOTICE_BYTES: usize = message::MAX_MESSAGE_BYTES - (8 << 10);
 
 /// One rank's part in the protocol. It has no socket and reads no clock.
 #[derive(Debug)]
@@ -40,7 +44,19 @@ pub struct FailureDetector {
     dead_after: Option<Duration>,
     neighbours: BTreeMap<u32, Neighbour>,
     sessions: FxHashMap<u32, Session>,
-    departed: FxHashMap<u32, Departure>,
+    /// The ranks that have died or left, and those of them that have died.
+    gone: RankSet,
+    lost: RankSet,
+    /// The verdicts that came with their text, and a verdict from the time of the last that came without.
+    verdicts: FxHashMap<u32, Fault>,
+    last_cause: Option<Fault>,
+    /// The ranks that any rank suspects.
+    suspected: RankSet,
+    /// For each rank that has been inquired after, the number of the last inquiry and when it came.
+    inquiries: FxHashMap<u32, (u64, Instant)>,
+    outgoing: Outgoing,
+    /// By the topics of recent floods.
+    replies: BTreeMap<u64, Replies>,
     /// For this rank, its neighbours and ranks that have gone: the failure to blame if that rank leaves or dies, and
     /// when it was recorded.
     causes: FxHashMap<u32, (Fault, Instant)>,
@@ -49,7 +65,7 @@ pub struct FailureDetector {
     /// The highest incarnation number seen for each rank. A suspicion cites the number that its author had seen.
     incarnations: FxHashMap<u32, u64>,
     topics: Topics,
-    /// How many floods this rank has announced, which makes their topics unique.
+    /// How many unicasts this rank has spread.
     announced: u64,
     /// How many unicasts for stale neighbours have been flooded since the last heartbeat.
     flooded_unicasts: u32,
@@ -124,13 +140,6 @@ enum Verdict {
     Uninformed(Fault),
 }
 
-/// How a rank went out of the job.
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Departure {
-    Left,
-    Lost(Fault),
-}
-
 /// What the failure detector asks its caller to do.
 #[derive(Debug)]
 pub enum Output {
@@ -142,6 +151,8 @@ pub enum Output {
     Connect(u32),
     /// Stop trying.
     GiveUp(u32),
+    /// Warn that messages for this neighbour are being dropped.
+    Overflow(u32),
     /// Tell the engine.
     Event(Event),
     /// Act on a message from this rank about dialling.
@@ -159,7 +170,14 @@ impl FailureDetector {
             dead_after,
             neighbours: BTreeMap::new(),
             sessions: FxHashMap::default(),
-            departed: FxHashMap::default(),
+            gone: RankSet::default(),
+            lost: RankSet::default(),
+            verdicts: FxHashMap::default(),
+            last_cause: None,
+            suspected: RankSet::default(),
+            inquiries: FxHashMap::default(),
+            outgoing: Outgoing::default(),
+            replies: BTreeMap::new(),
             causes: FxHashMap::default(),
             suspicions: BTreeMap::new(),
             incarnations: FxHashMap::default(),
@@ -174,13 +192,16 @@ impl FailureDetector {
     }
 
     /// The next thing to do.
-    pub fn output(&mut self) -> Option<Output> {
+    pub fn output(&mut self, now: Instant) -> Option<Output> {
+        if self.outputs.is_empty() {
+            self.flush(false, now);
+        }
         self.outputs.pop_front()
     }
 
     /// Whether `rank` is known to have died or left.
     pub fn is_gone(&self, rank: u32) -> bool {
-        self.departed.contains_key(&rank)
+        self.gone.contains(rank)
     }
 
     /// A control connection to `peer` is up.
@@ -188,24 +209,16 @@ impl FailureDetector {
         let lingering = self.neighbours.get(&peer).is_some_and(|known| known.lingering);
         self.neighbours.insert(peer, Neighbour { lingering, ..Neighbour::new(path, relayed, now) });
         self.suspicions.remove(&peer);
-        let again = self.sessions.entry(peer).or_default().unacknowledged();
-        self.outputs.extend(again.map(|message| Output::Send(peer, message)));
+        self.sessions.entry(peer).or_default().rewind();
+        self.write(peer);
         if let Some(cause) = self.recent_cause(self.me, now) {
             self.send(peer, Body::Cause(Some(cause)));
         }
-        if self.departed.get(&self.me) == Some(&Departure::Left) {
+        if self.has_left(self.me) {
             self.send(peer, Body::Goodbye);
         }
         // A rank that was cut off may not know of a verdict on either of the two.
-        for rank in [peer, self.me] {
-            if let Some(Departure::Lost(fault)) = self.departed.get(&rank) {
-                let gossip = Arc::new(Gossip::Lost { rank, fault: fault.clone() });
-                self.send(
-                    peer,
-                    Body::Flood { topic: liveness::lost_topic(rank), from: self.me, gossip },
-                );
-            }
-        }
+        [peer, self.me].into_iter().for_each(|rank| self.send_verdict(peer, rank));
         if self.is_gone(peer) || self.is_gone(self.me) {
             return self.drop_neighbour(peer);
         }
@@ -234,31 +247,41 @@ impl FailureDetector {
         (neighbour.stale, neighbour.has_spoken, neighbour.last_received) = (false, true, now);
         neighbour.lingering |= matches!(message.body, Body::Lingering);
         self.mark_alive(peer, now);
-        let Some(body) = self.sessions.entry(peer).or_default().receive(message) else { return };
-        let size = self.roster.size();
-        // A rank that was declared dead may wake up, and its messages must then be ignored.
-        let counts = |rank: u32| {
-            rank < size && !matches!(self.departed.get(&rank), Some(Departure::Lost(_)))
-        };
+        let session = self.sessions.entry(peer).or_default();
+        let Some(body) = session.receive(message) else { return };
+        if session.owes_acknowledgement() {
+            self.send_heartbeat(peer);
+        }
         match body {
-            Body::Heartbeat { incarnation, .. } => self.note_incarnation(peer, incarnation),
-            Body::Cause(cause) => self.note_cause(peer, cause, now),
-            Body::Goodbye => self.mark_left(peer),
-            Body::Flood { topic, from, gossip } if counts(from) => {
-                self.on_flood(topic, from, gossip, peer, now)
+            Body::Heartbeat { incarnation, .. } => {
+                self.note_incarnation(peer, incarnation);
+                self.write(peer);
             }
-            Body::Routed { from, to, unicast } if counts(from) && to < size => {
+            Body::Cause(cause) => self.note_cause(peer, cause, now),
+            Body::Goodbye => {
+                self.mark_left(peer);
+                self.answer_inquiry(peer);
+            }
+            Body::Flood { topic, from, notice } if self.counts(from) => {
+                self.flood(topic, from, notice, peer)
+            }
+            Body::News(items) => self.on_news(&items, peer, now),
+            Body::Routed { from, to, unicast } if self.counts(from) && to < self.roster.size() => {
                 self.route(from, to, unicast)
             }
-            Body::Reply { topic, from, notice } if counts(from) => self.reply(topic, from, notice),
+            Body::Replies { topic, replies } => {
+                replies.into_iter().for_each(|(from, notice)| self.reply(topic, from, notice))
+            }
             _ => {}
         }
     }
 
-    /// Carries out a request of the engine, or returns it if it is about a link's connections.
+    /// Carries out a request of the engine, or returns it if it is about a link's connections or needs the kernel.
     pub fn request(&mut self, request: Request, now: Instant) -> Option<Request> {
         match request {
-            Request::Link { .. } | Request::ProbeLink { .. } => return Some(request),
+            Request::Link { .. } | Request::ProbeLink { .. } | Request::FindExits => {
+                return Some(request);
+            }
             Request::Unlink(peer) => {
                 self.stop_monitoring(peer);
                 return Some(request);
@@ -269,32 +292,22 @@ impl FailureDetector {
             | Request::Reply { notice, .. }
                 if notice.len() > MAX_NOTICE_BYTES => {}
             Request::Unicast { peer, notice } => self.unicast(peer, Unicast::Notice(notice)),
-            Request::Flood { topic, notice } => self.start_flood(topic, Gossip::Notice(notice)),
-            Request::Inquire(rank) => self.inquire(rank),
+            Request::Flood { topic, notice } => self.flood(topic, self.me, notice.into(), self.me),
+            Request::Inquire(rank) => self.inquire(rank, now),
             Request::Cause(cause) => {
+                // The program may now exit.
+                self.flush(cause.is_some(), now);
                 self.note_cause(self.me, cause, now);
                 self.send_to_all(Body::Cause(self.cause(self.me)));
             }
             Request::Suspect { peer, path } => self.closed(peer, path, now),
-            Request::Quit(fault) => self.declare_dead(self.me, fault),
-            Request::Reply { topic, notice } => self.reply(topic, self.me, notice),
+            Request::Quit(fault) => {
+                self.declare_dead(self.me, fault);
+                self.flush(true, now);
+            }
+            Request::Reply { topic, notice } => self.reply(topic, vec![self.me], notice),
         }
         None
-    }
-
-    /// Asks all ranks whether `rank`, which does not answer, has said goodbye.
-    pub fn inquire(&mut self, rank: u32) {
-        if !self.is_gone(rank) {
-            self.announce(self.me, Gossip::Inquiry { rank });
-        }
-    }
-
-    /// The same, unless another rank has asked. After an outage many ranks would ask at once.
-    pub fn inquire_once(&mut self, rank: u32) {
-        if !self.is_gone(rank) {
-            let topic = digest(&codec::encode(&("inquiry", rank, self.incarnation_of(rank))));
-            self.start_flood(topic, Gossip::Inquiry { rank });
-        }
     }
 
     /// Notes how long an answer from a neighbour usually takes.
@@ -333,8 +346,9 @@ impl FailureDetector {
     }
 
     /// Says goodbye to every neighbour.
-    pub fn leave(&mut self) {
-        self.departed.entry(self.me).or_insert(Departure::Left);
+    pub fn leave(&mut self, now: Instant) {
+        self.flush(true, now);
+        self.gone.insert(self.me);
         for peer in std::mem::take(&mut self.neighbours).into_keys() {
             self.send(peer, Body::Goodbye);
             self.outputs.push_back(Output::Close(peer));
@@ -372,7 +386,7 @@ impl FailureDetector {
 
     fn mark_left(&mut self, rank: u32) {
         if rank != self.me && !self.is_gone(rank) {
-            self.departed.insert(rank, Departure::Left);
+            self.gone.insert(rank);
             self.emit(Event::Left { peer: rank, cause: self.cause(rank) });
         }
         self.drop_neighbour(rank);
@@ -382,9 +396,43 @@ impl FailureDetector {
         self.roster.are_local(self.me, peer)
     }
 
+    fn has_left(&self, rank: u32) -> bool {
+        self.is_gone(rank) && !self.lost.contains(rank)
+    }
+
+    /// A rank that was declared dead may wake up, and its messages must then be ignored.
+    fn counts(&self, rank: u32) -> bool {
+        rank < self.roster.size() && !self.lost.contains(rank)
+    }
+
+    fn flush(&mut self, is_urgent: bool, now: Instant) {
+        self.flush_news(is_urgent, now);
+        self.flush_replies(is_urgent, now);
+    }
+
+    /// A message about dialling would be out of date by the time that it was sent again, so it has no number.
     fn send(&mut self, peer: u32, body: Body) {
-        self.outputs
-            .push_back(Output::Send(peer, self.sessions.entry(peer).or_default().send(body)));
+        if body.is_about_dialling() {
+            return self.outputs.push_back(Output::Send(peer, Message { number: 0, body }));
+        }
+        if self.sessions.entry(peer).or_default().send(body) {
+            self.outputs.push_back(Output::Overflow(peer));
+        }
+        self.write(peer);
+    }
+
+    fn write(&mut self, peer: u32) {
+        let messages = self.sessions.entry(peer).or_default().writable();
+        self.outputs.extend(messages.map(|message| Output::Send(peer, message)));
+    }
+
+    /// Sends to every neighbour that has a control connection, apart from the `source` of the message.
+    fn send_to_others(&mut self, source: Option<u32>, body: Body) {
+        let others =
+            self.neighbours.iter().filter(|&(&peer, one)| Some(peer) != source && !one.monitored);
+        for peer in Vec::from_iter(others.map(|(&peer, _)| peer)) {
+            self.send(peer, body.clone());
+        }
     }
 
     fn send_heartbeat(&mut self, peer: u32) {

@@ -13,6 +13,12 @@
 //!   Decided
 //! ```
 //!
+//! If every member that is absent has exited, as the kernel of a present one says, the present ones need no majority.
+//! They must then all accept, and from then on ignore the others' last messages. No living member can have another
+//! decision, since it would answer with that instead of accepting.
+//!
+//! `admit` decides its group's successor here too. Each promise says whether its rank has formed the larger group.
+//!
 //! Any member that has called `shrink` becomes the proposer if it hears none, the lowest first.
 
 mod instance;

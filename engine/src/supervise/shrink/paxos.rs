@@ -3,16 +3,17 @@
 use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, text};
+use ringway_control::plane::Request;
 
 use super::instance::Instance;
 use super::message::{Ballot, Decision, PaxosMessage, Response, Round};
 use super::proposer::{Progress, Proposer};
 use crate::operation::OperationId;
-use crate::rank_set::RankSet;
 use crate::supervise::context::{Context, topic};
 use crate::supervise::notice::Notice;
 use crate::supervise::poll;
 use crate::supervise::timers::{Mode, Timer};
+use ringway_base::RankSet;
 
 /// How long a proposer may be silent before another takes over.
 const PROPOSER_SILENCE: Duration = Duration::from_secs(2);
@@ -28,6 +29,11 @@ pub struct Paxos {
     /// Its last request for promises, and whom it was for.
     prepare: Option<(Round, RankSet)>,
     call: Option<ShrinkCall>,
+    /// Whether any call of this rank's has voted for a larger group. That group may have been chosen, so the vote stands.
+    has_formed: bool,
+    /// The members whose exit a proposal that this rank has accepted rests on. Their last messages may still be on
+    /// their way, with a decision that no living member has.
+    ignored: RankSet,
     /// Whether a call has returned the decision. The new group can be made only once.
     returned: bool,
     /// Whether a proposer has asked for this rank, and whether a call of this rank's has ended.
@@ -52,6 +58,7 @@ impl Paxos {
         id: OperationId,
         completed: u64,
         timeout: Option<Duration>,
+        has_formed: bool,
         instance: &mut Instance,
     ) {
         if self.returned || self.call.is_some() {
@@ -60,6 +67,7 @@ impl Paxos {
             instance.ended = Some((id, Err(fault)));
             return;
         }
+        self.has_formed |= has_formed;
         let timer = Timer::new(instance.cx.now, timeout, Mode::Running);
         self.call =
             Some(ShrinkCall { id, completed, timer, no_proposer_since: None, proposer: None });
@@ -115,7 +123,8 @@ impl Paxos {
     ) {
         let now = instance.cx.now;
         match message {
-            PaxosMessage::Prepare { round, mut whom, busy: others_busy }
+            _ if self.ignored.contains(from) => {}
+            PaxosMessage::Prepare { round, whom, busy: others_busy, needs_exits }
                 if self.accepts_round(round, instance) =>
             {
                 if whom.contains(instance.cx.me) {
@@ -128,11 +137,14 @@ impl Paxos {
                     .iter_mut()
                     .filter(|_| others_busy)
                     .for_each(|call| call.timer.extend(now));
-                whom.retain(|rank| instance.members.contains(rank));
-                self.prepare = Some((round, whom));
+                if needs_exits && self.is_joined() {
+                    instance.cx.request(Request::FindExits);
+                }
+                self.prepare = Some((round, whom.within(instance.members)));
             }
             PaxosMessage::Propose { round, decision } if self.accepts_round(round, instance) => {
-                (self.accepted, self.prepare) = (Some((round.ballot, decision)), None);
+                self.accept(round.ballot, decision, instance);
+                self.prepare = None;
                 instance.reply(round, PaxosMessage::Accepted { ballot: round.ballot });
             }
             PaxosMessage::Answer { round, response } => {
@@ -145,10 +157,16 @@ impl Paxos {
                     .into_iter()
                     .for_each(|proposer| proposer.accepted(from, instance));
             }
+            PaxosMessage::Exited(ranks) => {
+                instance.cx.peers.note_exits(&ranks.within(instance.members));
+                instance.cx.tick_soon();
+            }
             PaxosMessage::Rejected { ballot } if ballot > self.promised => {
                 self.promise(ballot, now)
             }
-            PaxosMessage::Decided(decision) if instance.is_quorum(&decision.ranks) => {
+            PaxosMessage::Decided(decision)
+                if decision.rests_on_exits || instance.is_quorum(&decision.ranks) =>
+            {
                 self.decide(decision, instance)
             }
             PaxosMessage::TooFew { ballot, mut present } if ballot >= self.promised => {
@@ -167,19 +185,16 @@ impl Paxos {
             self.end(result, instance);
             return self.tell_proposer(instance);
         }
-        if !instance.is_quorum(&instance.remaining()) {
+        if !instance.may_go_on(&instance.remaining()) {
             return;
         }
         self.warn(instance.cx);
         self.start_ballot(instance);
-        let Some(ShrinkCall { proposer: Some(proposer), timer, .. }) = &mut self.call else {
-            return;
-        };
-        loop {
+        while let Some(ShrinkCall { proposer: Some(proposer), timer, .. }) = &mut self.call {
             match proposer.tick(timer, instance) {
                 None => return,
                 Some(Progress::Proposed(ballot, decision)) => {
-                    self.accepted = Some((ballot, decision))
+                    self.accept(ballot, decision, instance)
                 }
                 Some(Progress::Decided(decision)) => return self.decide(decision, instance),
                 Some(Progress::TooFew(present)) => {
@@ -193,12 +208,28 @@ impl Paxos {
         }
     }
 
+    /// Tells the proposer which members this rank knows to have exited.
+    pub fn on_exits(&mut self, instance: &mut Instance) {
+        let exited = instance.cx.peers.exited().within(instance.members);
+        if let Some((round, _)) = self.prepare.as_ref().filter(|_| !exited.is_empty()) {
+            instance.reply(*round, PaxosMessage::Exited(exited));
+        }
+        instance.cx.tick_soon();
+    }
+
+    fn accept(&mut self, ballot: Ballot, decision: Decision, instance: &Instance) {
+        if decision.rests_on_exits {
+            self.ignored.add_all(&instance.members.without(&decision.ranks));
+        }
+        self.accepted = Some((ballot, decision));
+    }
+
     /// How the call ends, if that is clear.
     fn result(&self, instance: &mut Instance) -> Option<Result<(), Fault>> {
         let ((timer, whom), cx) = (self.waiting()?, &mut *instance.cx);
         let me = cx.my_name();
         let excluded = |text| Fault::new(FaultKind::Excluded, text).blaming(cx.me);
-        if let Some(death) = cx.peers.death(cx.me) {
+        if let Some(death) = cx.death(cx.me) {
             return Some(Err(excluded(format!("{me} has been given up for dead")).note(death)));
         }
         if let Some(Decision { ranks, .. }) = &self.decided {
@@ -218,7 +249,7 @@ impl Paxos {
         // Ranks may have left because they have the decision. Their goodbyes come over the links, and
         // can overtake it.
         let remaining = instance.remaining();
-        let hopeless = !instance.is_quorum(&remaining)
+        let hopeless = !instance.may_go_on(&remaining)
             && self.heard.is_none_or(|heard| instance.cx.is_due(heard + PROPOSER_SILENCE));
         hopeless.then(|| Err(too_few(&remaining, instance)))
     }
@@ -237,13 +268,14 @@ impl Paxos {
     fn start_ballot(&mut self, instance: &mut Instance) {
         let response = self.response(false, instance.cx.now);
         let Some(call) = self.call.as_mut().filter(|call| call.proposer.is_none()) else { return };
+        let mut remaining = instance.remaining();
         let (cx, (number, proposer)) = (&mut *instance.cx, self.promised);
-        let is_alive = proposer != cx.me && !cx.peers.has_ended(proposer);
+        let is_alive = proposer != cx.me && remaining.contains(proposer);
         if self.heard.is_some_and(|heard| is_alive && !cx.is_due(heard + PROPOSER_SILENCE)) {
             return;
         }
-        let before = instance.members.iter().take_while(|&rank| rank < cx.me);
-        let index = before.filter(|&rank| !cx.peers.has_ended(rank)).count() as u32;
+        remaining.truncate(cx.me);
+        let index = remaining.len() as u32;
         let delay = poll::stagger(index, instance.members.len() as u32, PROPOSER_SILENCE);
         if cx.is_due(*call.no_proposer_since.get_or_insert(cx.now) + delay) {
             self.promised = (number.saturating_add(1), cx.me);
@@ -303,6 +335,7 @@ impl Paxos {
         match &self.call {
             Some(call) => Response::Promise {
                 completed: call.completed,
+                has_formed: self.has_formed,
                 accepted: self.accepted.clone(),
                 waited: call.timer.used(now),
                 timeout: call.timer.timeout(),
@@ -320,4 +353,5 @@ fn too_few(present: &RankSet, instance: &Instance) -> Fault {
     Fault::new(FaultKind::Excluded, text)
         .note(format_args!("missing: {}", instance.cx.roster.names(missing)))
         .note(format_args!("it takes more than half, or exactly half with rank {lowest}, so that only one side of a partition goes on"))
+        .note("fewer go on only if each missing rank ran on one of their hosts, and its process has exited")
 }

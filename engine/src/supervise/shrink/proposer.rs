@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::instance::Instance;
 use super::message::{Ballot, Decision, PaxosMessage, Response, Round};
-use crate::rank_set::RankSet;
 use crate::supervise::timers::{Mode, Timer};
+use ringway_base::RankSet;
 
 /// How often a proposer repeats itself. That makes up for lost answers, and shows that it lives.
 const REPEAT: Duration = Duration::from_millis(500);
@@ -18,6 +18,9 @@ const MIN_MISSED: u32 = 4;
 const MAX_INQUIRIES: usize = 64;
 /// How long before the first of the callers' deadlines a proposer stops waiting, at most.
 const MARGIN: Duration = Duration::from_secs(5);
+
+/// How long too few members wait for their hosts to say that the others have exited.
+const EXITS_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Proposer {
     round: Round,
@@ -36,6 +39,10 @@ pub struct Proposer {
     prior: Option<(Ballot, Decision)>,
     /// The ranks that are no longer waited for.
     excluded: RankSet,
+    /// The ranks that vote for a larger group.
+    formed: RankSet,
+    /// Since when the ranks that have promised have been too few.
+    too_few_since: Option<Instant>,
 }
 
 enum Phase {
@@ -68,6 +75,8 @@ impl Proposer {
             promises: FxHashMap::default(),
             prior: None,
             excluded: RankSet::default(),
+            formed: RankSet::default(),
+            too_few_since: None,
         };
         proposer.answered(instance.cx.me, 0, own, instance);
         proposer
@@ -83,7 +92,10 @@ impl Proposer {
         }
         self.excluded.remove(from);
         match response {
-            Response::Promise { completed, accepted, waited, timeout } => {
+            Response::Promise { completed, has_formed, accepted, waited, timeout } => {
+                if has_formed {
+                    self.formed.insert(from);
+                }
                 let now = instance.cx.now;
                 let timer =
                     Timer::new(now.checked_sub(waited).unwrap_or(now), timeout, Mode::Running);
@@ -115,7 +127,7 @@ impl Proposer {
         if let Phase::Proposing(_, accepted) = &mut self.phase {
             accepted.insert(from);
             self.awaited.remove(from);
-            if 2 * accepted.len() >= instance.members.len() {
+            if self.awaited.is_empty() || 2 * accepted.len() >= instance.members.len() {
                 instance.cx.tick_soon();
             }
         }
@@ -129,15 +141,23 @@ impl Proposer {
             .dead_after
             .map_or(u32::MAX, |limit| (limit.div_duration_f64(REPEAT) as u32).max(MIN_MISSED));
         if let Phase::Proposing(decision, accepted) = &self.phase {
-            if instance.is_quorum(accepted) {
+            let is_unanimous = decision.ranks.without(accepted).is_empty();
+            if if decision.rests_on_exits { is_unanimous } else { instance.is_quorum(accepted) } {
                 return Some(Progress::Decided(decision.clone()));
             }
-            if self.round.number - self.began > limit {
+            // If too few are left to accept the proposal, a new ballot may find that the others have exited.
+            let mut possible = instance.remaining();
+            possible.add_all(accepted);
+            let is_futile = match decision.rests_on_exits {
+                true => !decision.ranks.without(&possible).is_empty(),
+                false => !instance.is_quorum(&possible),
+            };
+            if is_futile || self.round.number - self.began > limit {
                 return Some(Progress::Stuck);
             }
         } else {
             for rank in Vec::from_iter(self.awaited.iter()) {
-                if instance.cx.peers.has_ended(rank) || self.missed(rank) > limit {
+                if instance.has_ended(rank) || self.missed(rank) > limit {
                     self.awaited.remove(rank);
                     self.excluded.insert(rank);
                 }
@@ -168,12 +188,21 @@ impl Proposer {
         if !self.awaited.is_empty() && !is_cut_off {
             return None;
         }
-        let is_there =
-            |rank: u32| !instance.cx.peers.has_ended(rank) && !self.excluded.contains(rank);
+        let is_there = |rank: u32| !instance.has_ended(rank) && !self.excluded.contains(rank);
         let survivors = self.promises.iter().map(|(&rank, &(completed, _))| (rank, completed));
-        let fresh = Decision::new(survivors.filter(|&(rank, _)| is_there(rank)).collect());
-        if !instance.is_quorum(&fresh.ranks) {
+        let mut fresh = Decision::new(survivors.filter(|&(rank, _)| is_there(rank)).collect());
+        fresh.rests_on_exits = !instance.is_quorum(&fresh.ranks);
+        if fresh.rests_on_exits && !instance.have_others_exited(&fresh.ranks) {
             if !self.awaited.is_empty() {
+                return None;
+            }
+            if self.too_few_since.is_none() {
+                self.next_round = instance.cx.now;
+            }
+            let since = *self.too_few_since.get_or_insert(instance.cx.now);
+            if instance.can_see_others_exit(&fresh.ranks)
+                && !instance.cx.is_due(since + EXITS_WITHIN)
+            {
                 return None;
             }
             self.round.number += 1;
@@ -189,7 +218,13 @@ impl Proposer {
             self.phase = Phase::Confirming;
             return None;
         }
-        let decision = self.prior.take().map_or(fresh, |(_, decision)| decision);
+        // A majority chooses the larger group only if every member has formed it. So if that group has been chosen by
+        // members that have exited since, and lives on in its newcomers, those that are left choose it again.
+        let voters = if fresh.rests_on_exits { &fresh.ranks } else { instance.members };
+        fresh.grows = voters.without(&fresh.ranks.within(&self.formed)).is_empty();
+        // Any other earlier decision has no living user: one that had it would not accept this proposal.
+        let prior = self.prior.take().filter(|_| !fresh.rests_on_exits);
+        let decision = prior.map_or(fresh, |(_, decision)| decision);
         self.phase = Phase::Proposing(decision.clone(), RankSet::from_iter([me]));
         self.repeat(instance);
         Some(Progress::Proposed(self.round.ballot, decision))
@@ -212,7 +247,16 @@ impl Proposer {
             Phase::Proposing(decision, _) => {
                 PaxosMessage::Propose { round, decision: decision.clone() }
             }
-            _ => PaxosMessage::Prepare { round, whom: self.awaited.clone(), busy },
+            _ => {
+                let is_slow = self.awaited.iter().any(|rank| self.missed(rank) > 1);
+                let needs_exits = is_slow
+                    || self.too_few_since.is_some()
+                    || !instance.is_quorum(&instance.remaining());
+                if needs_exits {
+                    instance.cx.request(Request::FindExits);
+                }
+                PaxosMessage::Prepare { round, whom: self.awaited.clone(), busy, needs_exits }
+            }
         };
         instance.flood(round, message);
     }

@@ -67,9 +67,8 @@ impl Shrinks {
         }
     }
 
-    /// The ranks that go on, each with the number of calls that it has completed.
-    pub fn survivors(&self, key: GroupKey) -> impl Iterator<Item = (u32, u64)> {
-        self.by_key[&key].paxos.decided().into_iter().flat_map(Decision::survivors)
+    pub fn decision(&self, key: GroupKey) -> Option<&Decision> {
+        self.by_key[&key].paxos.decided()
     }
 
     /// The timer of this rank's call of `shrink`, and the ranks that are awaited.
@@ -77,19 +76,21 @@ impl Shrinks {
         self.by_key.get(&key)?.paxos.waiting()
     }
 
-    /// Joins in shrinking a group that has failed, as the operation `id`.
+    /// Joins in shrinking a group that has failed, as the operation `id`, with a vote for a larger group if this rank
+    /// `has_formed` one.
     pub fn join(
         &mut self,
         key: GroupKey,
-        id: OperationId,
-        timeout: Option<Duration>,
+        (id, timeout, has_formed): (OperationId, Option<Duration>, bool),
         groups: &mut GroupMonitors,
         exec: &mut Executor<impl Memory>,
         cx: &mut Context,
     ) {
         self.by_key.entry(key).and_modify(|entry| entry.cause = groups.get(key).failure().cloned());
         let completed = exec.view(key).calls().completed();
-        self.run(key, exec, cx, |paxos, instance| paxos.join(id, completed, timeout, instance));
+        self.run(key, exec, cx, |paxos, instance| {
+            paxos.join(id, completed, timeout, has_formed, instance)
+        });
         self.begin(key, groups, exec, cx);
     }
 
@@ -105,10 +106,17 @@ impl Shrinks {
     }
 
     pub fn tick(&mut self, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        self.joined().into_iter().for_each(|key| self.run(key, exec, cx, Paxos::tick));
+    }
+
+    /// Acts on the news that processes on this host have exited.
+    pub fn on_exits(&mut self, exec: &mut Executor<impl Memory>, cx: &mut Context) {
+        self.joined().into_iter().for_each(|key| self.run(key, exec, cx, Paxos::on_exits));
+    }
+
+    fn joined(&self) -> Vec<GroupKey> {
         let joined = self.by_key.iter().filter(|(_, entry)| entry.paxos.is_joined());
-        for key in Vec::from_iter(joined.map(|(&key, _)| key)) {
-            self.run(key, exec, cx, Paxos::tick);
-        }
+        joined.map(|(&key, _)| key).collect()
     }
 
     pub fn on_message(
@@ -251,7 +259,10 @@ impl Shrinks {
 /// What a group fails with when `rank` begins to shrink it.
 pub fn cause(key: GroupKey, rank: u32, groups: &GroupMonitors, cx: &Context) -> Fault {
     groups.get(key).first_cause().cloned().unwrap_or_else(|| {
-        let text = format!("{} is shrinking the group", cx.roster.name(rank));
+        let text = format!(
+            "{} is shrinking the group, or admitting newcomers to it",
+            cx.roster.name(rank)
+        );
         Fault::new(FaultKind::Aborted, text).blaming(rank)
     })
 }

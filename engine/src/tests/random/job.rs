@@ -336,11 +336,13 @@ impl<'a> Job<'a> {
             self.totals.refused_shrinks += 1;
             return State::Over;
         }
-        let survivors = self.sim.rank(me).engine.survivors(group).into_iter();
+        let survivors = self.sim.survivors(me, group).into_iter();
         let survivors: Vec<_> =
             survivors.map(|(old, completed)| (members[old as usize], completed)).collect();
         let ranks: Vec<u32> = survivors.iter().map(|(rank, _)| *rank).collect();
-        assert!(is_quorum(&ranks), "{ranks:?} of {members:?} went on");
+        let is_dead = |rank: &u32| self.sim.ranks[*rank as usize].is_none();
+        let others_are_dead = members.iter().all(|rank| ranks.contains(rank) || is_dead(rank));
+        assert!(is_quorum(&ranks) || others_are_dead, "{ranks:?} of {members:?} went on");
         assert!(survivors.contains(&(me, done)), "rank {me} had completed {done}: {survivors:?}");
         match self.decisions.get(generation) {
             Some(first) => assert_eq!(*first, survivors, "two groups came of one"),

@@ -85,7 +85,8 @@ impl Cluster {
     pub(super) fn roster(&self) -> Roster {
         let name = |host| if host == 0 { "sim".into() } else { format!("sim{host}") };
         let host = |stack| Host { name: name(stack), stack, ..Host::default() };
-        let member = |(pid, &host)| Member { pid, host, ..Member::default() };
+        let member =
+            |(pid, &host)| Member { pid, host, pid_namespace: Some(1), ..Member::default() };
         Roster {
             hosts: (0..self.islands.len() as u64).map(host).collect(),
             members: (100..).zip(&self.hosts).map(member).collect(),

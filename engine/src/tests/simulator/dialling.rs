@@ -161,7 +161,7 @@ impl Simulator {
         self.enqueue(due, Step::Dial(key));
         let rank = self.rank(from);
         if begins_to_fail {
-            rank.detector.inquire_once(to);
+            rank.detector.inquire_once(to, now);
         }
         if purpose == Purpose::Link && begins_to_fail {
             rank.detector.monitor(to, is_relayed, now);

@@ -24,7 +24,7 @@ use ringway_base::{Fault, codec};
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::plane::{Event, FailureDetector, MAX_MESSAGE_BYTES, Output, Request};
 
-use crate::{Engine, GroupKey, Operation, OperationId, Origin, Outcome};
+use crate::{Engine, GroupKey, Operation, OperationId, Origin, Outcome, Successor};
 
 pub const DEAD_AFTER: Duration = Duration::from_secs(30);
 
@@ -47,6 +47,8 @@ pub struct Rank {
     pub engine: Engine<SimMemory>,
     pub warnings: Vec<(Instant, String)>,
     pub detector: FailureDetector,
+    /// How many control messages it has sent and received, apart from heartbeats.
+    pub messages: u64,
     /// While this is set, the engine runs but control messages stay unread.
     pub control_stalled: bool,
     events: VecDeque<Event>,
@@ -141,6 +143,7 @@ impl Simulator {
                 ),
                 warnings: Vec::new(),
                 detector,
+                messages: 0,
                 control_stalled: false,
                 events: VecDeque::new(),
                 inbox: VecDeque::new(),
@@ -172,16 +175,26 @@ impl Simulator {
     }
 
     pub fn open_from(&mut self, origin: Origin, rank: u32, members: &[u32]) -> GroupKey {
-        let hierarchy = Arc::new(self.cluster.hierarchy(members));
-        let shape = Shape { hierarchy, ..Shape::flat(members.len() as u32) };
+        let shape = self.shape(members);
         let index = members.iter().position(|&member| member == rank).unwrap();
         self.rank(rank).engine.open(origin, members.into(), index as u32, shape)
     }
 
     /// Makes the group of all ranks on every rank.
     pub fn world(&mut self) -> Vec<GroupKey> {
-        let members: Vec<u32> = (0..self.ranks.len() as u32).collect();
-        members.iter().map(|&rank| self.open(rank, &members)).collect()
+        let members: Arc<[u32]> = (0..self.ranks.len() as u32).collect();
+        let shape = self.shape(&members);
+        let open = |&rank| {
+            self.rank(rank).engine.open(Origin::World, Arc::clone(&members), rank, shape.clone())
+        };
+        members.iter().map(open).collect()
+    }
+
+    fn shape(&self, members: &[u32]) -> Shape {
+        Shape {
+            hierarchy: Arc::new(self.cluster.hierarchy(members)),
+            ..Shape::flat(members.len() as u32)
+        }
     }
 
     pub fn submit(
@@ -196,10 +209,22 @@ impl Simulator {
     }
 
     pub fn shrink(&mut self, rank: u32, group: GroupKey, timeout: Option<Duration>) -> OperationId {
+        self.vote(rank, group, timeout, false)
+    }
+
+    /// As `shrink`, for a rank that may have formed a larger group with newcomers.
+    pub fn vote(
+        &mut self,
+        rank: u32,
+        group: GroupKey,
+        timeout: Option<Duration>,
+        has_formed: bool,
+    ) -> OperationId {
         let now = self.now;
         self.rank(rank).engine.shrink(
             group,
             timeout,
+            has_formed,
             SimMemory::new(Vec::new(), Vec::new(), 1, 0),
             now,
         )
@@ -261,17 +286,51 @@ impl Simulator {
     }
 
     pub fn kill(&mut self, rank: u32) {
-        let connections = self.ranks[rank as usize].take().map(|rank| rank.connections);
-        for (peer, connection) in connections.into_iter().flatten() {
-            self.send(rank, peer, connection, Packet::End(true));
-            if self.has_pidfds
-                && self.cluster.hosts[rank as usize] == self.cluster.hosts[peer as usize]
-            {
-                self.send(rank, peer, connection, Packet::Exited);
+        self.kill_all(&[rank]);
+    }
+
+    pub fn kill_all(&mut self, ranks: &[u32]) {
+        for &rank in ranks {
+            let connections = self.ranks[rank as usize].take().map(|rank| rank.connections);
+            for (peer, connection) in connections.into_iter().flatten() {
+                self.send(rank, peer, connection, Packet::End(true));
+                if self.sees_exit(peer, rank) {
+                    self.send(rank, peer, connection, Packet::Exited);
+                }
             }
         }
-        self.end_connections(|route| network::relays(route).contains(&rank));
+        self.end_connections(|route| {
+            network::relays(route).iter().any(|relay| ranks.contains(relay))
+        });
         self.update_paths();
+    }
+
+    /// The members of the successor of `group` on `rank`, which is not a larger group, as in `Successor::Survivors`.
+    pub fn survivors(&mut self, rank: u32, group: GroupKey) -> Vec<(u32, u64)> {
+        match self.rank(rank).engine.successor(group) {
+            Successor::Survivors(survivors) => survivors,
+            Successor::Larger => panic!("no rank has voted for a larger group"),
+        }
+    }
+
+    fn sees_exit(&self, witness: u32, rank: u32) -> bool {
+        self.has_pidfds && self.cluster.hosts[rank as usize] == self.cluster.hosts[witness as usize]
+    }
+
+    fn find_exits(&mut self, me: u32) {
+        let is_read =
+            |rank| self.ranks[me as usize].iter().all(|me| !me.connections.contains_key(&rank));
+        let has_exited = |&rank: &u32| {
+            self.sees_exit(me, rank) && self.ranks[rank as usize].is_none() && is_read(rank)
+        };
+        let exited = (0..self.cluster.size()).filter(has_exited).collect();
+        self.rank(me).events.push_back(Event::Exited(exited));
+    }
+
+    /// Has the control plane of `rank` say goodbye.
+    pub fn say_goodbye(&mut self, rank: u32) {
+        let now = self.now;
+        self.rank(rank).detector.leave(now);
     }
 
     pub fn stop(&mut self, rank: u32) {
@@ -303,6 +362,7 @@ impl Simulator {
             generations,
             deaths,
             control_stalled,
+            messages,
             ..
         } = rank;
         let mut ended = Vec::new();
@@ -321,7 +381,8 @@ impl Simulator {
                 Packet::Refused => detector.refused(peer, now),
                 Packet::Exited => detector.exited(peer, now),
                 _ if connections.get(&peer) != Some(&connection) => {}
-                Packet::Message(message) if codec::encode(&message).len() <= MAX_MESSAGE_BYTES => {
+                Packet::Message(message) if codec::encoded_len(&message) <= MAX_MESSAGE_BYTES => {
+                    *messages += u64::from(message.is_numbered());
                     detector.received(peer, message, now)
                 }
                 Packet::Message(_) | Packet::End(_) => {
@@ -345,13 +406,16 @@ impl Simulator {
         let requests = std::iter::from_fn(|| engine.request());
         let link_requests =
             Vec::from_iter(requests.filter_map(|request| detector.request(request, now)));
-        let known_deaths = deaths.len();
+        let mut has_news = false;
         let (mut sends, mut dials) = (Vec::new(), Vec::new());
-        while let Some(output) = detector.output() {
+        while let Some(output) = detector.output(now) {
             let mut send =
                 |peer, packet| sends.extend(connections.get(&peer).map(|&id| (peer, id, packet)));
             match output {
-                Output::Send(peer, message) => send(peer, Packet::Message(message)),
+                Output::Send(peer, message) => {
+                    *messages += u64::from(message.is_numbered());
+                    send(peer, Packet::Message(message))
+                }
                 Output::Close(peer) => send(peer, Packet::End(true)),
                 Output::Connect(peer) => {
                     dials.push((peer, Some(generations.get(&peer).copied().unwrap_or(0))))
@@ -361,15 +425,16 @@ impl Simulator {
                     if let Event::Lost { peer, fault } = &event {
                         deaths.insert(*peer, fault.clone());
                     }
+                    has_news |= matches!(event, Event::Lost { .. } | Event::LostTogether { .. });
                     events.push_back(event);
                 }
+                Output::Overflow(_) => self.network.dropped += 1,
                 Output::Unicast(..) => unreachable!("only real dialling sends unicasts of its own"),
             }
         }
         let due =
             engine.next_tick().map_or(detector.next_tick(), |due| due.min(detector.next_tick()));
         busy |= !events.is_empty();
-        let has_news = deaths.len() > known_deaths;
         sends.extend(
             ended.into_iter().map(|(peer, connection)| (peer, connection, Packet::End(true))),
         );
@@ -391,6 +456,7 @@ impl Simulator {
                     self.probe_later(me, peer, generation)
                 }
                 Request::Unlink(peer) => self.cancel_dial((me, peer, Purpose::Link)),
+                Request::FindExits => self.find_exits(me),
                 _ => unreachable!("the failure detector carries out every other request"),
             }
         }

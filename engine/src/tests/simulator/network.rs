@@ -36,7 +36,7 @@ pub struct Network {
     held: BTreeMap<(u32, u32), Vec<(u64, Packet)>>,
     /// By sender, receiver and connection: how many messages the receiver has yet to read.
     queued: BTreeMap<(u32, u32, u64), usize>,
-    dropped: u64,
+    pub dropped: u64,
     /// By sender, receiver and generation.
     pipes: BTreeMap<(u32, u32, u32), RoutedPipe>,
     /// By sender, receiver and connection: the routes of the control connections that have relays.
@@ -77,7 +77,7 @@ fn both_ways(route: &[u32]) -> [(u32, u32, Vec<u32>); 2] {
 }
 
 impl Simulator {
-    /// How many control messages have been dropped because their queue was full.
+    /// How often control messages have been dropped because their queue was full, apart from those that may be lost.
     pub fn dropped(&self) -> u64 {
         self.network.dropped
     }
@@ -198,11 +198,11 @@ impl Simulator {
     }
 
     pub(super) fn send(&mut self, from: u32, to: u32, connection: u64, packet: Packet) {
-        if matches!(packet, Packet::Message(_)) {
+        if let Packet::Message(message) = &packet {
             // A real socket's buffer would hold some more.
             let queued = self.network.queued.entry((from, to, connection)).or_default();
-            if *queued == MAX_QUEUED {
-                self.network.dropped += 1;
+            if !message.fits(MAX_QUEUED - *queued) {
+                self.network.dropped += u64::from(message.is_numbered());
                 return;
             }
             *queued += 1;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ringway_base::codec;
 use ringway_control::dial::Hello;
 use ringway_control::plane;
-use ringway_control::status::ClientHello;
+use ringway_control::hello::ClientHello;
 use ringway_fuzz::{Input, assert_printable};
 
 use crate::stream;
@@ -46,7 +46,7 @@ pub fn hello(input: &mut Input<'_>) {
                 assert!(from < SIZE && from != me && proof_bytes <= MAX_PROOF_BYTES);
             }
         }
-        Ok(ClientHello::Status) => {}
+        Ok(_) => {}
         Err(error) => assert_printable(error),
     }
 }

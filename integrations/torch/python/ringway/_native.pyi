@@ -1,6 +1,8 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Protocol, TypeAlias, final
 
+from typing_extensions import Self
+
 # An address and a number of elements.
 _Piece: TypeAlias = tuple[int, int]
 # A rail's path and transport, whether it is up, and the bytes sent and received.
@@ -146,6 +148,8 @@ class Group:
     def refuse(self, reason: str) -> None: ...
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...
+    def rank(self) -> int: ...
+    def endpoint(self) -> Endpoint: ...
     def layout_fingerprint(self) -> int: ...
     def failure(self) -> tuple[str, int | None] | None:
         """The kind of the group's failure and the rank at fault, if this rank knows of one."""
@@ -154,6 +158,14 @@ class Group:
     def counters(self) -> tuple[int, float, list[tuple[int, int, list[_Rail]]]]:
         """The calls, the seconds of waiting, and each link's peer, repairs and rails."""
 
+@final
+class Endpoint:
+    def __new__(cls, dead_after: float | None, port_of: Endpoint | None, explain: _Explain) -> Self:
+        """With no ``dead_after``, the setting holds."""
+
+    def handle(self) -> str: ...
+    def group(self, epoch: int, handles: list[str], seconds: float | None, explain: _Explain) -> Group: ...
+
 def join(
     store: _Store,
     loopback: bool,
@@ -161,6 +173,7 @@ def join(
     size: int,
     seconds: float | None,
     dead_after: float | None,
+    port_of: Endpoint | None,
     explain: _Explain,
 ) -> Group:
     """With no ``dead_after``, the setting holds."""

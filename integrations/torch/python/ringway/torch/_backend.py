@@ -7,12 +7,16 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ringway.torch._member import Member, options_of
+from ringway.torch._member import options_of
+from ringway.torch._reconfigure import Reconfigurable
 from ringway.torch._world import World
 
+_SHRINK_ABORT = 1
 
-class BackendRingway(Member, c10d.Backend):
+
+class BackendRingway(Reconfigurable, c10d.Backend):
     _pytorch_class = c10d.Backend
+    supports_shrinking = True
     supports_splitting = True
     # The key under which a process group holds it.
     backend_type = dist.ProcessGroup.BackendType.CUSTOM
@@ -21,16 +25,26 @@ class BackendRingway(Member, c10d.Backend):
 
     @classmethod
     def make(
-        cls, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any, backend_type: Any
+        cls,
+        world: World | None,
+        store: dist.Store,
+        rank: int,
+        ranks: list[int],
+        options: Any,
+        backend_type: Any,
+        enable_reconfigure: bool = False,
     ) -> "BackendRingway":
         """Goes past a subclass's constructor, which may take Gloo's arguments."""
         backend = cls.__new__(cls)
         backend.backend_type = backend_type
-        BackendRingway.__init__(backend, world, store, rank, ranks, options)
+        BackendRingway.__init__(backend, world, store, rank, ranks, options, enable_reconfigure)
         return backend
 
-    def __init__(self, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any) -> None:
+    def __init__(
+        self, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any, enable_reconfigure: bool
+    ) -> None:
         """With no ``world``, the ranks form a job of their own, which ends with this back end."""
+        self._waits_for_reconfigure = enable_reconfigure
         c10d.Backend.__init__(self, rank, len(ranks))
         self._join(world or World(), store, rank, ranks, options)
         if world is None:
@@ -51,6 +65,28 @@ class BackendRingway(Member, c10d.Backend):
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> c10d.Backend:
         return self._derive(None, store, rank, list(range(size)), opts)
+
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts: Any = None) -> c10d.Backend:
+        """The new group keeps the links of this one, and needs nothing of the ranks that are left out."""
+        if shrink_flags & _SHRINK_ABORT:
+            self._channel.give_up("the program called shrink_group with SHRINK_ABORT")
+        excluded = set(ranks_to_exclude)
+        members = [theirs for ours, theirs in enumerate(self._ranks) if ours not in excluded]
+        rank, world = members.index(self._ranks[self._rank]), self._world
+        if self._ends_world:
+            world, members = world.successor(members), list(range(len(members)))
+        options = options_of(self._name, (opts or self._options)._timeout)
+        options.global_ranks_in_group = [] if self._ends_world else members
+        backend = self.make(world, self._store, rank, members, options, self.backend_type)
+        if self._ends_world:
+            backend.end_world_at_shutdown()
+        # Closing this group is to say nothing of the ranks that it has lost.
+        self._channel.note_failure_known()
+        return backend
+
+    def become_default(self, group: dist.ProcessGroup) -> None:
+        """For the result of ``shrink`` on the default group, once it is in ``group``."""
+        self._world.make_current(group)
 
     def shutdown(self) -> None:
         recorder, self.recorder = self.recorder, None
@@ -82,8 +118,3 @@ def backends_of(group: Any) -> list[Any]:
     with contextlib.suppress(RuntimeError):
         return [group._get_backend(device) for device in getattr(group, "_device_types", ())]
     return []
-
-
-def refuse_reconfigure(is_enabled: bool) -> None:
-    if is_enabled:
-        raise ValueError("ringway does not support enable_reconfigure=True")

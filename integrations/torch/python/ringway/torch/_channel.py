@@ -96,6 +96,18 @@ class Channel:
         self._explainer.note_failure()
         self.group.abort(reason)
 
+    def give_up(self, reason: str) -> None:
+        """Ends the calls that are in progress here, and lets closing say nothing of a failure.
+
+        With no such call the group is left as it is, since the other ranks may still be in its last one.
+        """
+        self.note_failure_known()
+        if not self.closed and not self.queue.is_idle():
+            self.group.abort(reason)
+
+    def note_failure_known(self) -> None:
+        self._explainer.note_failure()
+
     def close(self) -> None:
         """Warns of a failure that no call has raised. It does not raise, since it mostly runs while cleaning up."""
         if self._pid != os.getpid() or not self._closing.acquire(blocking=False):

@@ -17,7 +17,6 @@ from ringway.torch._world import World
 
 def create(request: Any, name: str, backend_class: type[BackendRingway] = BackendRingway) -> Member:
     """``request`` is what PyTorch gives a plugin, and ``name`` is what the program calls the back end."""
-    _backend.refuse_reconfigure(getattr(request, "enable_reconfigure", False))
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     options = options_of(name, request.timeout)
@@ -26,7 +25,8 @@ def create(request: Any, name: str, backend_class: type[BackendRingway] = Backen
         _patches.apply()
         options.group_name, options.global_ranks_in_group = request.group_id, request.global_ranks_in_group
         world = _world_for(is_default, request.process_group)
-        member = backend_class.make(world, request.store, request.group_rank, ranks, options, _free_backend_type())
+        store, rank, is_elastic = request.store, request.group_rank, request.enable_reconfigure
+        member = backend_class.make(world, store, rank, ranks, options, _free_backend_type(), is_elastic)
     else:
         _refuse_shared_device_map()
         world = _world_for(is_default, None)

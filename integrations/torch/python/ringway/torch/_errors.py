@@ -66,13 +66,15 @@ class Explainer:
             text = re.sub(pattern, advice, text)
         if any(ours != theirs for ours, theirs in enumerate(self.ranks)):
             text += f"\n  {self._legend(rank)}"
-        if rank is None:
+        if rank is None or self.ranks[rank] < 0:
             return Error(text, kind)
         return Error(text, kind, self.ranks[rank], process and Culprit(self.ranks[rank], *process))
 
     def _legend(self, rank: int | None) -> str:
-        shown = ", ".join(str(one) for one in self.ranks[:_MOST_RANKS_SHOWN])
+        shown = ", ".join(str(one) if one >= 0 else "none" for one in self.ranks[:_MOST_RANKS_SHOWN])
         if len(self.ranks) > _MOST_RANKS_SHOWN:
             shown += ", ..."
         legend = f"ranks 0, 1, ... above are PyTorch's ranks {shown}"
-        return legend if rank is None else f"{legend}: the one at fault is PyTorch's rank {self.ranks[rank]}"
+        if rank is None or self.ranks[rank] < 0:
+            return legend
+        return f"{legend}: the one at fault is PyTorch's rank {self.ranks[rank]}"

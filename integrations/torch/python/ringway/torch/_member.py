@@ -22,11 +22,22 @@ class Member(ShortCuts):
     def _join(self, world: World, store: c10d.Store, rank: int, ranks: list[int], options: Any) -> None:
         """``ranks`` are the members' numbers in ``world``. ``options`` give the name and the timeout."""
         self._rank, self._size, self._ranks = rank, len(ranks), ranks
-        self._world, self._options, self._name = world, options, options.backend
+        self._world, self._store, self._options, self._name = world, store, options, options.backend
         self._ends_world = False
-        self._channel: Channel = world.open(store, rank, ranks, options._timeout.total_seconds(), self._name != NAME)
+        self._connect()
+
+    def _connect(self) -> None:
+        self._use(self._world.open(self._store, self._rank, self._ranks, self._seconds(), self._name != NAME))
+
+    def _use(self, channel: Channel) -> None:
+        self._channel = channel
         # At exit the world closes the channel, and may have to abort it first.
-        weakref.finalize(self, self._channel.close).atexit = False
+        self._finalizer = weakref.finalize(self, channel.close)
+        self._finalizer.atexit = False
+
+    def _seconds(self) -> float:
+        seconds: float = self._options._timeout.total_seconds()
+        return seconds
 
     def end_world_at_shutdown(self) -> None:
         self._ends_world = True

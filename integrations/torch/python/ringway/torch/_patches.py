@@ -39,6 +39,7 @@ def apply() -> None:
     patch(dist.ProcessGroup, "_register_backend")(_register_backend)
     patch_virtual(dist.ProcessGroup, "split_group", _split_group)
     patch(distributed_c10d, "_get_split_source")(_get_split_source)
+    patch(distributed_c10d, "_create_shrunk_process_group")(_create_shrunk_group)
     patch(distributed_c10d, "_create_process_group_wrapper")(_create_debug_wrapper)
     if not hasattr(distributed_c10d, "_maybe_attach_flight_recorder"):
         patch(distributed_c10d, "_register_pg_in_world")(_register_with_flight_recorder)
@@ -106,6 +107,19 @@ def _get_split_source(original: Function, *args: Any, **named: Any) -> Any:
     """PyTorch would give NCCL our back end to split its communicator from."""
     source = original(*args, **named)
     return None if isinstance(source, BackendRingway) else source
+
+
+def _create_shrunk_group(original: Function, backend: Any, ranks: list[int], metadata: Any, is_default: bool) -> Any:
+    """PyTorch takes any back end of the CPU for Gloo, and gives it no other device."""
+    group = original(backend, ranks, metadata, is_default)
+    if isinstance(backend, BackendRingway):
+        group._set_default_backend(backend.backend_type)
+        for device, name in distributed_c10d.BackendConfig(metadata["backend_config"]).get_device_backend_map().items():
+            if name == backend.name():
+                group._register_backend(torch.device(device), backend.backend_type, backend)
+        if is_default:
+            backend.become_default(group)
+    return group
 
 
 def _create_debug_wrapper(original: Function, wrapped_pg: c10d.Backend, *args: Any, **named: Any) -> Any:

@@ -54,11 +54,10 @@ class ProcessGroupGloo(BackendRingway):
         *,
         options: Any = None,
     ) -> None:
-        _backend.refuse_reconfigure(enable_reconfigure)
         if isinstance(timeout, _RealGloo._Options):
             options = timeout
         _announce(rank)
-        super().__init__(None, store, rank, list(range(size)), options or options_of(_GLOO, timeout))
+        super().__init__(None, store, rank, list(range(size)), options or options_of(_GLOO, timeout), enable_reconfigure)
 
 
 def _replace_backend() -> None:

@@ -7,10 +7,12 @@ use bincode::{Decode, Encode};
 pub struct RankSet(Vec<u64>);
 
 impl RankSet {
+    /// Whether `rank` is in it.
     pub fn contains(&self, rank: u32) -> bool {
         self.0.get(rank as usize / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
     }
 
+    /// Adds `rank`.
     pub fn insert(&mut self, rank: u32) {
         let word = rank as usize / 64;
         self.0.resize(self.0.len().max(word + 1), 0);
@@ -26,14 +28,42 @@ impl RankSet {
         was_there
     }
 
+    /// Removes the ranks for which `keep` is false.
     pub fn retain(&mut self, keep: impl Fn(u32) -> bool) {
         *self = self.iter().filter(|&rank| keep(rank)).collect();
     }
 
+    /// Adds the ranks of `other`.
+    pub fn add_all(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(ours, theirs)| *ours |= theirs);
+    }
+
+    /// Its ranks that are not in `other`.
+    pub fn without(&self, other: &Self) -> Self {
+        let theirs = other.0.iter().chain(std::iter::repeat(&0));
+        Self(self.0.iter().zip(theirs).map(|(ours, theirs)| ours & !theirs).collect())
+    }
+
+    /// Its ranks that are in `other` too.
+    pub fn within(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours & theirs).collect())
+    }
+
+    /// Removes the ranks from `size` on, which a peer's set may have.
+    pub fn truncate(&mut self, size: u32) {
+        self.0.truncate(size.div_ceil(64) as usize);
+        if let Some(last) = self.0.get_mut(size as usize / 64) {
+            *last &= (1 << (size % 64)) - 1;
+        }
+    }
+
+    /// How many ranks it has.
     pub fn len(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
+    /// Whether it has none.
     pub fn is_empty(&self) -> bool {
         self.0.iter().all(|&word| word == 0)
     }
@@ -64,6 +94,11 @@ mod tests {
         let mut set = RankSet::from_iter([200, 63, 0, 64, 63]);
         assert_eq!((Vec::from_iter(set.iter()), set.len()), (vec![0, 63, 64, 200], 4));
         assert!(set.remove(64) && !set.remove(64) && !set.remove(9999));
+        let other = RankSet::from_iter([0, 5]);
+        assert!(set.without(&other).iter().eq([63, 200]) && other.within(&set).iter().eq([0]));
+        set.add_all(&other);
+        set.truncate(200);
+        assert!(set.iter().eq([0, 5, 63]));
         set.retain(|rank| rank > 200);
         assert!(set.is_empty());
     }

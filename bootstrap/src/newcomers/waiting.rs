@@ -1,0 +1,113 @@
+//! A member's end: the newcomers that wait at its port.
+
+use std::io;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use ringway_base::timer::{sleep, timeout};
+use ringway_base::{Fault, MAX_WORLD, codec};
+use ringway_control::acceptor::Accepted;
+use ringway_control::reactor::{Reactor, Task};
+use ringway_control::router::{Arrival, Route, Router};
+use ringway_transport::socket::TcpSocket;
+use tokio::io::AsyncReadExt;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::{Answer, Invitation, PING_INTERVAL, Request, SILENCE_LIMIT};
+
+type Queue = Mutex<Vec<Newcomer>>;
+
+/// The newcomers at one port, oldest first. Dropping it closes their connections, and further ones are refused.
+#[derive(Debug)]
+pub struct Newcomers {
+    queue: Arc<Queue>,
+    _accepting: Task,
+}
+
+/// A process that waits to be admitted.
+#[derive(Debug)]
+pub struct Newcomer {
+    /// What it asks for.
+    pub request: Request,
+    answer: Option<oneshot::Sender<Answer>>,
+    /// Its task closes this when the connection ends, and ends the connection when this is dropped.
+    connected: oneshot::Sender<()>,
+}
+
+impl Newcomers {
+    /// Takes the newcomers that come to `router`.
+    pub fn accept(reactor: &Reactor, router: &Router) -> Self {
+        let (mut arrivals, queue) = (router.subscribe(Route::Newcomers), Arc::default());
+        let shared = Arc::downgrade(&queue);
+        let accepting = reactor.spawn(async move {
+            let mut serving = JoinSet::new();
+            while let Some(arrival) = arrivals.recv().await {
+                while serving.try_join_next().is_some() {}
+                if serving.len() < MAX_WORLD as usize {
+                    serving.spawn(serve(arrival, Weak::clone(&shared)));
+                }
+            }
+        });
+        Self { queue, _accepting: accepting }
+    }
+
+    /// How many are waiting.
+    pub fn count(&self) -> usize {
+        self.queue.lock().iter().filter(|one| !one.is_gone()).count()
+    }
+
+    /// Takes all that are waiting.
+    pub fn take(&self) -> Vec<Newcomer> {
+        self.queue.lock().drain(..).filter(|one| !one.is_gone()).collect()
+    }
+
+    /// Lets newcomers that have had no answer go on waiting.
+    pub fn put_back(&self, newcomers: Vec<Newcomer>) {
+        self.queue.lock().splice(..0, newcomers);
+    }
+}
+
+impl Newcomer {
+    /// Tells it which group to form, or why it is not admitted.
+    pub fn answer(&mut self, answer: Result<Invitation, Fault>) {
+        let answer = answer.map_or_else(Answer::Refused, Answer::Invited);
+        let _ = self.answer.take().map(|sender| sender.send(answer));
+    }
+
+    /// Whether its connection has ended.
+    pub fn is_gone(&self) -> bool {
+        self.connected.is_closed()
+    }
+}
+
+async fn serve(arrival: Arrival, queue: Weak<Queue>) -> io::Result<()> {
+    let Accepted { mut connection, session, .. } = arrival;
+    session.answer(&mut connection, &true).await?;
+    let request =
+        timeout(SILENCE_LIMIT, codec::read(&mut connection, codec::SHORT_BYTES)).await??;
+    let ((answer, mut answered), (connected, dropped)) = (oneshot::channel(), oneshot::channel());
+    if let Some(queue) = queue.upgrade() {
+        let mut queue = queue.lock();
+        queue.retain(|one| !one.is_gone());
+        queue.push(Newcomer { request, answer: Some(answer), connected });
+    }
+    let answer = loop {
+        tokio::select! {
+            answer = &mut answered => break answer.map_err(io::Error::other)?,
+            () = sleep(PING_INTERVAL) => timeout(SILENCE_LIMIT, ping(&mut connection)).await??,
+            _ = connection.read_u8() => return Ok(()),
+        }
+    };
+    timeout(SILENCE_LIMIT, codec::write(&mut connection, &answer)).await??;
+    tokio::select! {
+        _ = dropped => {}
+        _ = connection.read_u8() => {}
+    }
+    Ok(())
+}
+
+async fn ping(connection: &mut TcpSocket) -> io::Result<()> {
+    codec::write(connection, &Answer::Wait).await?;
+    connection.read_u8().await.map(drop)
+}
