@@ -36,7 +36,7 @@ const FAILED: i32 = 3;
 pub struct Job {
     ranks: Vec<Launch>,
     quiet: bool,
-    _port: OwnedFd,
+    port: OwnedFd,
 }
 
 #[derive(Clone, Default)]
@@ -49,13 +49,18 @@ impl Job {
     /// A job whose ranks inherit only `PATH`, and get `RANK`, `WORLD_SIZE` and `MASTER_*`.
     pub fn new(size: usize) -> Self {
         let (socket, port) = reserve_port();
-        let job = Self { ranks: vec![Launch::default(); size], quiet: false, _port: socket }
+        let job = Self { ranks: vec![Launch::default(); size], quiet: false, port: socket }
             .env("PATH", env::var("PATH").unwrap_or_default())
             .env("RINGWAY_TRANSPORT", if only_tcp() { "tcp" } else { "" })
             .env("WORLD_SIZE", size)
             .env("MASTER_ADDR", "127.0.0.1")
             .env("MASTER_PORT", port);
         (0..size).fold(job, |job, rank| job.rank_env(rank, "RANK", rank))
+    }
+
+    /// The `MASTER_PORT` that it was made with.
+    pub fn port(&self) -> u16 {
+        socket::getsockname::<SockaddrIn>(self.port.as_raw_fd()).unwrap().port()
     }
 
     /// Sets a variable for all ranks.

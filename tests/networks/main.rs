@@ -8,6 +8,7 @@ mod lab;
 mod addresses;
 mod checks;
 mod choice;
+mod elastic;
 mod harness;
 mod healing;
 mod hierarchy;

@@ -42,8 +42,10 @@ impl Job {
             (*counts.iter().max().unwrap(), counts.iter().sum::<u64>() / counts.len() as u64);
         let (size, seconds) = (self.size, began.elapsed().as_secs_f32());
         println!(
-            "{size} ranks, {what}: {mean} messages a rank, and at most {most} (simulated in {seconds:.0} s)"
+            "{size} ranks, {what}: {mean} messages a rank, and at most {most} ({seconds:.0} s, {:.2} GB)",
+            peak_gigabytes()
         );
+        assert!(peak_gigabytes() < 8.0);
         assert!(most <= factor * u64::from(size.ilog2()), "{what}");
         assert_eq!(self.sim.dropped(), 0);
     }
@@ -102,12 +104,14 @@ fn costs(size: u32) {
     if size > 1024 {
         job.count("a shrink", 50, Job::shrink);
     }
+}
+
+/// The most memory that this process has held.
+fn peak_gigabytes() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let peak =
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    let peak_bytes = peak.unwrap().parse::<u64>().unwrap() << 10;
-    println!("{size} ranks: {:.2} GB", peak_bytes as f64 / 1e9);
-    assert!(peak_bytes < 8_000_000_000);
+    peak.unwrap().parse::<f64>().unwrap() * 1024.0 / 1e9
 }
 
 #[test]
@@ -117,8 +121,13 @@ fn costs_at_1024_ranks() {
 
 #[test]
 #[ignore = "it takes minutes and gigabytes"]
-fn costs_at_4096_and_16384_ranks() {
+fn costs_at_4096_ranks() {
     costs(4096);
+}
+
+#[test]
+#[ignore = "it takes minutes and gigabytes"]
+fn costs_at_16384_ranks() {
     costs(16_384);
 }
 

@@ -45,6 +45,9 @@ fn race(seed: u64) -> (Simulator, BTreeMap<u32, Successor>) {
     let laggard = rng.below(3 * size as usize) as u32;
     let (mut absent, mut calls, mut told) = (ranks.clone(), BTreeMap::new(), BTreeMap::new());
     let mut faults = rng.below(size as usize + 2);
+    // If ranks only die, and on one host, all that are left must go on.
+    let only_deaths = rng.below(2) == 0;
+    let must_go_on = only_deaths && hosts[hosts.len() - 1] == 0;
     let end = sim.now + 20 * DEAD_AFTER;
     while faults > 0
         || !absent.is_empty()
@@ -58,14 +61,16 @@ fn race(seed: u64) -> (Simulator, BTreeMap<u32, Successor>) {
             }
         } else if faults > 0 && chance >= 8 {
             faults -= 1;
-            match rng.below(6) {
+            match rng.below(6).max(if only_deaths { 2 } else { 0 }) {
                 0 => sim.partition(
                     (0..size).filter(|&rank| hosts[rank as usize] == hosts[victim as usize]),
                 ),
                 1 => sim.stop(victim),
                 // The worst victims are those that know the decision.
                 2 | 3 => sim.kill_all(&Vec::from_iter(told.keys().copied())),
-                4 => sim.kill_all(&Vec::from_iter((0..size).filter(|_| rng.below(3) > 0))),
+                4 => sim.kill_all(&Vec::from_iter(
+                    (0..size).filter(|&rank| rank != victim && rng.below(4) > 0),
+                )),
                 _ => sim.kill(victim),
             }
         } else if faults == 0 && chance == 15 {
@@ -82,6 +87,7 @@ fn race(seed: u64) -> (Simulator, BTreeMap<u32, Successor>) {
                 Ok(()) => {
                     drop(told.insert(rank, sim.rank(rank).engine.successor(ranks[rank as usize].1)))
                 }
+                Err(fault) if must_go_on => panic!("seed {seed}, rank {rank}: {fault}"),
                 Err(fault) => assert!(
                     matches!(fault.kind, FaultKind::Excluded | FaultKind::Timeout),
                     "{fault}"
@@ -116,5 +122,5 @@ fn a_group_never_has_two_live_successors() {
             None => {}
         }
     }
-    assert!(grown.min(shrunk).min(by_minority) >= 50, "{grown}, {shrunk} and {by_minority}");
+    assert!(grown.min(shrunk).min(by_minority) >= 20, "{grown}, {shrunk} and {by_minority}");
 }

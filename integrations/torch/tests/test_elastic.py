@@ -71,16 +71,17 @@ def test_a_group_loses_rank_0_and_takes_a_replacement(tmp_path, backend, switch)
     run(4, body, None, dying=[0], switch=switch)
 
 
-@OURS
+@RECONFIGURING
 def test_ddp_divides_by_the_new_size(tmp_path, backend, switch):
     coordinator = Coordinator(tmp_path)
 
     def body(me, _):
         coordinator.start(backend, me)
-        for epoch, members in enumerate([[0, 1, 2], [2, 1] if me else [0]]):
+        for epoch, members in [(0, [0, 1, 2]), (1, [2, 1]) if me else (2, [0])]:
             coordinator.reconfigure(epoch, members)
             model = torch.nn.Linear(1, 1, bias=False)
-            torch.nn.parallel.DistributedDataParallel(model)(torch.tensor([[6.0 * me]])).backward()
+            parallel = torch.nn.parallel.DistributedDataParallel(model)
+            parallel(torch.tensor([[6.0 * me]])).backward()
             same(model.weight.grad, torch.tensor([[6.0 * sum(members) / len(members)]]))
 
     run(3, body, None, switch=switch)
@@ -108,9 +109,9 @@ def test_a_failed_reconfigure_or_an_abort_leaves_the_group_fit_for_the_next(tmp_
             group.abort()
             with pytest.raises(RuntimeError, match="abort"):
                 never.wait()
-        until(lambda: group.get_error() != dist.distributed_c10d.ErrorType.SUCCESS)
+        until(lambda: group.get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS)
         coordinator.reconfigure(3, [0, 1])
-        assert group.get_error() == dist.distributed_c10d.ErrorType.SUCCESS
+        assert group.get_error() == torch._C._distributed_c10d.ErrorType.SUCCESS
         assert total(me, dist.new_group([0, 1])) == 1
 
     run(2, body, None, switch=switch)

@@ -25,7 +25,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::gossip::Replies;
 use self::message::{Body, Message, Unicast};
-use self::news::Outgoing;
+use self::news::{Outgoing, Seen};
 use self::session::Session;
 use self::topics::Topics;
 use crate::Roster;
@@ -55,6 +55,7 @@ pub struct FailureDetector {
     /// For each rank that has been inquired after, the number of the last inquiry and when it came.
     inquiries: FxHashMap<u32, (u64, Instant)>,
     outgoing: Outgoing,
+    seen: Seen,
     /// By the topics of recent floods.
     replies: BTreeMap<u64, Replies>,
     /// For this rank, its neighbours and ranks that have gone: the failure to blame if that rank leaves or dies, and
@@ -177,6 +178,7 @@ impl FailureDetector {
             suspected: RankSet::default(),
             inquiries: FxHashMap::default(),
             outgoing: Outgoing::default(),
+            seen: Seen::default(),
             replies: BTreeMap::new(),
             causes: FxHashMap::default(),
             suspicions: BTreeMap::new(),

@@ -7,7 +7,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringway_base::{Fault, RankSet, codec};
+use ringway_base::{Fault, MAX_WORLD, RankSet, codec};
+use rustc_hash::FxHashSet;
 
 use super::message::{Body, Item, News};
 use super::pacer::Pacer;
@@ -16,6 +17,8 @@ use crate::event::Event;
 
 /// How many verdicts of one series of batches keep their text, and how many suspicions keep theirs.
 const MAX_DETAILED: u32 = 16;
+/// Enough for several items about every rank of the largest job.
+const MAX_SEEN: usize = 4 * MAX_WORLD as usize;
 /// An inquiry is not repeated within this time.
 const INQUIRY_TIME: Duration = Duration::from_secs(1);
 
@@ -29,6 +32,20 @@ pub(super) struct Outgoing {
     pacer: Pacer,
     verdicts: u32,
     suspicions: u32,
+}
+
+/// Keys of the latest items that a rank has passed on, and of as many before them.
+#[derive(Debug, Default)]
+pub(super) struct Seen(FxHashSet<u64>, FxHashSet<u64>);
+
+impl Seen {
+    /// Returns whether `key` is new.
+    fn insert(&mut self, key: u64) -> bool {
+        if self.0.len() == MAX_SEEN {
+            self.1 = std::mem::take(&mut self.0);
+        }
+        !self.1.contains(&key) && self.0.insert(key)
+    }
 }
 
 impl Outgoing {
@@ -218,7 +235,7 @@ impl FailureDetector {
     }
 
     /// Whether an item is within the job, and has not been passed on. This notes that it now has been.
-    pub(super) fn is_new(&mut self, Item { from, news }: &Item) -> bool {
+    fn is_new(&mut self, Item { from, news }: &Item) -> bool {
         let (kind, rank, number) = match *news {
             News::LostTogether(ref lost) => return !lost.0.without(&self.gone).is_empty(),
             News::Suspicion { rank, .. } | News::Inquiry { rank, .. } | News::Lost { rank, .. }
@@ -233,7 +250,6 @@ impl FailureDetector {
             News::Left { rank, number, .. } => (7, rank, number),
             News::Unicast { number, .. } => (8, *from, number),
         };
-        rank < self.roster.size()
-            && self.topics.insert(number << 24 | kind << 20 | u64::from(rank), self.me)
+        rank < self.roster.size() && self.seen.insert(number << 24 | kind << 20 | u64::from(rank))
     }
 }

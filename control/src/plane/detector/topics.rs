@@ -1,4 +1,4 @@
-//! The topics of recent floods and news, so that each flood is forwarded once and replies can retrace its route.
+//! The topics of recent floods, so that each flood is forwarded once and replies can retrace its route.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -7,8 +7,8 @@ use ringway_base::MAX_WORLD;
 use rustc_hash::FxHashMap;
 
 /// How many topics are remembered, so as not to pass them on twice: enough for every rank of the
-/// largest job to be suspected and then lost at once.
-const MAX_TOPICS: usize = 4 * MAX_WORLD as usize;
+/// largest job to flood two notices at once.
+const MAX_TOPICS: usize = 2 * MAX_WORLD as usize;
 
 #[derive(Debug, Default)]
 pub(super) struct Topics {

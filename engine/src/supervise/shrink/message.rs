@@ -17,9 +17,8 @@ pub struct Decision {
     pub grows: bool,
     /// Whether they are too few for a majority, and go on because all other members have exited.
     pub rests_on_exits: bool,
-    /// The most calls that any has completed, and how many fewer each has.
-    most: u64,
-    lags: Vec<u64>,
+    /// In order of rank and in runs: how many ranks have completed how many calls.
+    completed: Vec<(u32, u64)>,
 }
 
 /// One of a proposer's floods.
@@ -70,26 +69,22 @@ pub enum Response {
 impl Decision {
     pub fn new(mut survivors: Vec<(u32, u64)>) -> Self {
         survivors.sort_unstable();
-        let most = survivors.iter().map(|(_, completed)| *completed).max().unwrap_or(0);
-        let lags = survivors.iter().map(|(_, completed)| most - completed).collect();
-        Self {
-            ranks: survivors.iter().map(|(rank, _)| *rank).collect(),
-            grows: false,
-            rests_on_exits: false,
-            most,
-            lags,
-        }
+        let runs = survivors.chunk_by(|a, b| a.1 == b.1);
+        let completed = runs.map(|run| (run.len() as u32, run[0].1)).collect();
+        let ranks = survivors.iter().map(|(rank, _)| *rank).collect();
+        Self { ranks, grows: false, rests_on_exits: false, completed }
     }
 
     /// Leaves out any rank that is not among `members`, as a peer's decision may have.
     pub fn within(mut self, members: &RankSet) -> Self {
         self.ranks = self.ranks.within(members);
-        self.lags.resize(self.ranks.len(), 0);
         self
     }
 
     /// Each rank in order, and how many calls it has completed.
     pub fn survivors(&self) -> impl Iterator<Item = (u32, u64)> {
-        self.ranks.iter().zip(self.lags.iter().map(|&lag| self.most.saturating_sub(lag)))
+        let runs =
+            self.completed.iter().map(|&(count, calls)| std::iter::repeat_n(calls, count as usize));
+        self.ranks.iter().zip(runs.flatten().chain(std::iter::repeat(0)))
     }
 }

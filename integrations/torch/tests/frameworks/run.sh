@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: integrations/torch/tests/frameworks/run.sh PYTHON NAME...
 # Runs each framework's program on Gloo, then with RINGWAY_REPLACE_GLOO=1, and compares the two runs.
-# The names are accelerate, deepspeed, lightning, torchft, trainer and vllm.
+# The names are accelerate, deepspeed, lightning, torchft, torchft_nightly, trainer and vllm.
 # PYTHON needs pip, PyTorch, NumPy and our wheel. Nothing is installed into its environment.
 set -euo pipefail
 usage() { sed -n '2,5s/^# //p' "$0" >&2; exit 2; }
