@@ -33,12 +33,17 @@ plant_for_simulation() {
   suite=(-p ringway-engine --lib random_jobs)
   plant "either half of a partition may go on" engine/src/supervise/shrink/instance.rs \
     'usize::from(has_lowest)' '1' 'went on|two groups came of one'
-  plant "a proof of life is ignored" control/src/plane/detector/gossip.rs \
+  plant "a proof of life is ignored" control/src/plane/detector/news.rs \
     'self.mark_alive(from, now);' '' 'a wrong RankLost|stayed joined'
   plant "a failed call leaves half a frame on the wire" transport/src/link/writer.rs \
     'is_begun || !doomed(&frame.header)' '!doomed(&frame.header)' 'a wrong|wrong result|hang|stayed joined'
   plant "a stream resumes one byte early" transport/src/link/writer.rs \
     '= (offset, offset, 0);' '= (offset - u64::from(offset > first), offset, 0);' 'wrong result|stayed joined'
+  suite=(-p ringway-engine --lib two_live_successors)
+  plant "a minority forgets a larger group that the dead had chosen" engine/src/supervise/shrink/proposer.rs \
+    'if fresh.rests_on_exits { &fresh.ranks } else { instance.members }' 'instance.members' 'seed [0-9]+: '
+  plant "a minority goes on without proof" engine/src/supervise/shrink/proposer.rs \
+    '!instance.have_others_exited(&fresh.ranks)' 'false' 'seed [0-9]+: '
 }
 
 plant_for_cuda() {

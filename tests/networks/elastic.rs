@@ -69,7 +69,8 @@ fn a_new_host_replaces_that_of_rank_0_with_the_token_and_one_open_port() {
 fn ranks_that_cannot_reach_their_parents_start_through_the_rendezvous() {
     // No connection enters node1, where most of the possible parents are.
     let closed = |host: Host, n| match n {
-        2 => on_lan(host, n).filter("input", "tcp flags syn / syn,ack reject with tcp reset"),
+        2 => on_lan(host, n)
+            .filter("input", "iifname eth0 tcp flags syn / syn,ack reject with tcp reset"),
         _ => on_lan(host, n),
     };
     let Some(lab) = cluster(2, closed) else { return };

@@ -151,7 +151,10 @@ impl<'a> Participant<'a> {
                     Reply::Failed(fault) => return Ok(Err(fault.sanitized())),
                     Reply::Missing(ranks) => {
                         let ranks = text::printable(&ranks, MAX_MISSING_BYTES);
-                        timer.warn(self.context.log, &ranks);
+                        // The answer may be to the query of a parent that came much earlier.
+                        if timer.waited() >= ANSWER_TIMEOUT {
+                            timer.warn(self.context.log, &ranks);
+                        }
                         self.children.reply(None, &Reply::Missing(ranks));
                         query = query.filter(|&(_, last)| last);
                     }

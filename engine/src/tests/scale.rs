@@ -28,12 +28,13 @@ impl Job {
         };
         let mut sim = Simulator::on(2, cluster, tiny(None), 500);
         let groups = sim.world();
-        sim.run_for(Duration::from_millis(100));
         Self { sim, groups, size }
     }
 
     /// Runs `act`, and asserts that no rank sends and receives more than `factor` times log2(n) messages meanwhile.
     fn count(&mut self, what: &str, factor: u64, act: impl FnOnce(&mut Self)) {
+        // A round of heartbeats lets the job settle.
+        self.sim.run_for(Duration::from_secs(6));
         self.sim.ranks.iter_mut().flatten().for_each(|rank| rank.messages = 0);
         let began = Instant::now();
         act(self);
