@@ -82,6 +82,10 @@ struct Operations;
 #[doc = include_str!("../docs/failures.md")]
 struct Failures;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/elastic.md")]
+struct Elastic;
+
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../docs/cuda.md")]
 struct Gpus;
