@@ -41,7 +41,7 @@ plant_for_simulation() {
     '= (offset, offset, 0);' '= (offset - u64::from(offset > first), offset, 0);' 'wrong result|stayed joined'
   suite=(-p ringway-engine --lib two_live_successors)
   plant "a minority forgets a larger group that the dead had chosen" engine/src/supervise/shrink/proposer.rs \
-    'if fresh.rests_on_exits { &fresh.ranks } else { instance.members }' 'instance.members' 'seed [0-9]+: '
+    'fresh.ranks.without(&self.ever_formed).is_empty()' 'false' 'seed [0-9]+: '
   plant "a minority goes on without proof" engine/src/supervise/shrink/proposer.rs \
     '!instance.have_others_exited(&fresh.ranks)' 'false' 'seed [0-9]+: '
 }

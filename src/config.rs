@@ -10,7 +10,7 @@ use ringway_bootstrap::{Explicit, Launch, MemoryStore, RendezvousAddress, Store,
 use ringway_collectives::schedule;
 use ringway_transport::connection::Medium;
 
-use crate::node::{Node, StartUp};
+use crate::node::{Node, Origin, StartUp};
 use crate::settings::{self, Settings};
 use crate::{Endpoint, Error, Group, Result};
 
@@ -238,7 +238,7 @@ impl Config {
 
     /// Listens at the port of `endpoint`, instead of at a new one. The settings for that port stay those of `endpoint`:
     /// its interfaces, addresses, adapters, transports and island. If it listens on loopback alone and more is needed,
-    /// it then listens on its interfaces too.
+    /// it then listens on its interfaces too. The handles of one port have the same secret.
     ///
     /// ```
     /// let endpoint = ringway::Endpoint::open()?;
@@ -258,7 +258,8 @@ impl Config {
     /// Joins the job, and returns once every rank has.
     ///
     /// If `RINGWAY_JOIN` is set, and the program has given no rank or rendezvous, this process is a newcomer. It then
-    /// returns once the running job has [admitted](Group::admit) it, in the place of its launcher's rank.
+    /// returns once the running job has [admitted](Group::admit) it, in the place of its launcher's rank. If that job is
+    /// still waiting at its rendezvous, the process goes there as usual.
     ///
     /// # Errors
     ///
@@ -268,10 +269,12 @@ impl Config {
         let variables = self.variables();
         let is_explicit =
             self.rank_and_size.is_some() || self.rendezvous.is_some() || self.store.is_some();
-        match variables.text("RINGWAY_JOIN").map_err(start_up)?.filter(|_| !is_explicit) {
-            Some(members) => Endpoint::rejoin(self, &members).map_err(start_up),
-            None => self.join(self.launch(), false),
-        }
+        let members = variables.text("RINGWAY_JOIN").map_err(start_up)?.filter(|_| !is_explicit);
+        let joined = members
+            .map(|members| Endpoint::rejoin(self, &members))
+            .transpose()
+            .map_err(start_up)?;
+        joined.flatten().map_or_else(|| self.join(self.launch(), false), Ok)
     }
 
     /// Opens an [`Endpoint`], whose groups all have these settings. Any rank and rendezvous that were set are ignored.
@@ -339,7 +342,13 @@ impl Config {
         let settings = Settings::read(self, variables).map(Arc::new);
         let token = settings::key(self, variables).map_err(start_up)?;
         let port = self.shared_port.as_ref().map(Endpoint::port).transpose().map_err(start_up)?;
-        let start = StartUp { launch, settings, token, port, is_local, interrupt: None };
+        let start = StartUp {
+            launch,
+            settings,
+            origin: Origin::Launch(token, port),
+            is_local,
+            interrupt: None,
+        };
         let log = start.log();
         warn_of_unknown(variables, &log);
         Node::start(start, log).and_then(Group::world).map_err(start_up)

@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, clock, codec, digest};
-use ringway_bootstrap::newcomers::{self, Contact, Invitation, Request};
+use ringway_bootstrap::newcomers::{self, Addressee, Contact, Invitation, Request};
 use ringway_bootstrap::{FOREVER, Fallbacks, Interrupt, Launch, RendezvousAddress};
-use ringway_control::handshake::Key;
 
 use crate::config::warn_of_unknown;
-use crate::node::{Listening, Node, SharedPort, StartUp};
+use crate::node::{Listening, Node, Origin, SharedPort, StartUp, Token};
 use crate::settings::{self, Settings};
 use crate::{Config, Error, Group, Grown, Handle, Result};
 
@@ -50,7 +49,7 @@ pub struct Endpoint {
     port: SharedPort,
     handle: ringway_bootstrap::Handle,
     settings: Arc<Settings>,
-    token: Key,
+    token: Arc<Token>,
     /// Digests of the epochs and members of its latest groups.
     formed: Arc<Mutex<VecDeque<u64>>>,
 }
@@ -143,13 +142,16 @@ impl Endpoint {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn join(&self, members: impl AsRef<str>, rank: Option<usize>) -> Result<Grown> {
-        let contacts = Contact::parse_list(members.as_ref(), &self.token);
-        let grown = contacts.and_then(|contacts| self.ask(&contacts, rank));
-        grown.map_err(|fault| Error::new("joining a group", fault))
+        let contacts = Contact::parse_list(members.as_ref(), &self.token.key);
+        let grown = contacts.and_then(|contacts| self.ask(&contacts, rank, false));
+        grown
+            .map(|grown| grown.expect("it waits for a job that is still starting"))
+            .map_err(|fault| Error::new("joining a group", fault))
     }
 
-    /// Joins the job that `RINGWAY_JOIN` leads to, as the launcher's rank if it gives one.
-    pub(crate) fn rejoin(config: &Config, members: &str) -> Result<Group, Fault> {
+    /// Joins the job that `RINGWAY_JOIN` leads to, as the launcher's rank if it gives one. Returns `None` if that job is
+    /// still waiting for this rank at its rendezvous.
+    pub(crate) fn rejoin(config: &Config, members: &str) -> Result<Option<Group>, Fault> {
         let variables = config.variables();
         let contacts = Contact::parse_list(members, &settings::key(config, &variables)?);
         let contacts = contacts.map_err(|fault| match fault.kind {
@@ -160,7 +162,8 @@ impl Endpoint {
         })?;
         let rank = ringway_bootstrap::launchers_rank(&variables)?;
         let endpoint = Self::listen(config, contacts.iter().all(Contact::is_loopback))?;
-        Ok(endpoint.ask(&contacts, rank.map(|rank| rank as usize))?.group)
+        let grown = endpoint.ask(&contacts, rank.map(|rank| rank as usize), rank.is_some())?;
+        Ok(grown.map(|grown| grown.group))
     }
 
     pub(crate) fn listen(config: &Config, loopback_only: bool) -> Result<Self, Fault> {
@@ -169,9 +172,7 @@ impl Endpoint {
         let (token, log) = (settings::key(config, variables)?, Log::without_rank(&settings.log));
         warn_of_unknown(variables, &log);
         let port = config.shared_port.as_ref().map_or_else(SharedPort::new, Self::port)?;
-        if token.is_secret() {
-            port.router().accept_key(&token);
-        }
+        let token = port.endpoint_token(token);
         // A launcher keeps a port for the process's rank, and not for any other endpoint.
         let preferred = settings.own_port.filter(|_| loopback_only);
         let opened = port.open(
@@ -188,9 +189,14 @@ impl Endpoint {
         port: SharedPort,
         handle: ringway_bootstrap::Handle,
         settings: Arc<Settings>,
-        token: Key,
+        token: Arc<Token>,
     ) -> Self {
         Self { port, handle, settings, token, formed: Arc::default() }
+    }
+
+    /// Which newcomers at the port are this endpoint's.
+    pub(crate) fn addressee(&self) -> Addressee<'_> {
+        Addressee { handle: &self.handle, token: &self.token.key }
     }
 
     pub(crate) fn port(&self) -> Result<SharedPort, Fault> {
@@ -235,10 +241,9 @@ impl Endpoint {
             one_host: false,
             fallbacks: Fallbacks::default(),
         };
-        let (token, port) = (self.token.clone(), Some(self.port.clone()));
-        // The port stays as it was opened, since the members have its addresses already.
-        let start =
-            StartUp { launch, settings: Ok(settings), token, port, is_local: true, interrupt };
+        let origin = Origin::Endpoint(self.port.clone(), Arc::clone(&self.token));
+        // A port on loopback stays there, as its handle says.
+        let start = StartUp { launch, settings: Ok(settings), origin, is_local: true, interrupt };
         let log = start.log();
         let mut node = Node::start(start, log)?;
         node.access.adopt(&self.handle, &self.settings);
@@ -260,7 +265,13 @@ impl Endpoint {
         own.ok_or_else(|| "this endpoint's handle is not in the list; only members call it".into())
     }
 
-    fn ask(&self, contacts: &[Contact], rank: Option<usize>) -> Result<Grown, Fault> {
+    /// If it `may_start` with them, this returns `None` when the contacts are still at their rendezvous.
+    fn ask(
+        &self,
+        contacts: &[Contact],
+        rank: Option<usize>,
+        may_start: bool,
+    ) -> Result<Option<Grown>, Fault> {
         self.port.check_process()?;
         if let Some(rank) = rank.filter(|&rank| rank >= MAX_WORLD as usize) {
             let text = format!("rank {rank} is outside the largest group, of {MAX_WORLD}");
@@ -270,12 +281,19 @@ impl Endpoint {
         let (began, log) = (clock::now(), Log::without_rank(&self.settings.log));
         loop {
             let time = (clock::since(began), self.settings.init_timeout);
-            let invited =
-                newcomers::ask(contacts, request.clone(), time, self.port.reactor(), &log)?;
+            let asked = newcomers::ask(
+                contacts,
+                request.clone(),
+                may_start,
+                time,
+                self.port.reactor(),
+                &log,
+            )?;
+            let Some(invited) = asked else { return Ok(None) };
             let me = invited.invitation.members.iter().position(|one| one.handle == self.handle);
             let formed = self.form_invited(&invited.invitation, &|| invited.check());
             let fault = match formed.and_then(|group| group.confirm(&invited.invitation)) {
-                Ok(grown) => return Ok(grown),
+                Ok(grown) => return Ok(Some(grown)),
                 Err(fault) => fault,
             };
             let blames_another = fault.rank.is_some_and(|rank| Some(rank as usize) != me);

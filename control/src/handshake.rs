@@ -14,12 +14,12 @@
 //!
 //! Nothing here has a deadline: callers set one, and close the stream if they drop a future.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use bincode::{Decode, Encode};
 use hmac::{Hmac, Mac};
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use ringway_base::{codec, os};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -42,7 +42,10 @@ pub struct Key {
 
 /// The keys that a listener accepts. Its clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Keyring(Arc<RwLock<Vec<Key>>>);
+pub struct Keyring {
+    lasting: Option<Key>,
+    held: Arc<Mutex<Vec<Weak<Key>>>>,
+}
 
 impl Key {
     /// The key for a token, or for a job without one.
@@ -76,19 +79,31 @@ impl Key {
     }
 }
 
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest(&[]) == other.digest(&[])
+    }
+}
+
 impl Keyring {
-    /// Accepts `key` from now on.
-    pub fn add(&self, key: &Key) {
-        let mut keys = self.0.write();
-        if keys.iter().all(|known| known.digest(&[]) != key.digest(&[])) {
-            keys.push(key.clone());
-        }
+    /// Accepts `key` for as long as the result is held.
+    pub fn add(&self, key: &Key) -> Arc<Key> {
+        let (mut held, key) = (self.held.lock(), Arc::new(key.clone()));
+        held.retain(|known| known.strong_count() > 0);
+        held.push(Arc::downgrade(&key));
+        key
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        let held = self.held.lock();
+        let held = held.iter().filter_map(|key| Some(Key::clone(&*key.upgrade()?)));
+        self.lasting.iter().cloned().chain(held).collect()
     }
 }
 
 impl From<Key> for Keyring {
     fn from(key: Key) -> Self {
-        Self(Arc::new(RwLock::new(vec![key])))
+        Self { lasting: Some(key), held: Arc::default() }
     }
 }
 
@@ -189,8 +204,7 @@ impl Greeting {
             return Err(Error::Version(self.version));
         }
         let signed = codec::read(stream, MAX_MESSAGE_BYTES).await?;
-        let keys = keys.0.read().clone();
-        for key in keys {
+        for key in keys.keys() {
             let session = Session { key, dialler: self.nonce, listener: ours };
             match session.verify(b"hello", &signed) {
                 Err(Error::Token) => {}

@@ -18,8 +18,19 @@ pub enum ClientHello<Hello> {
         /// Whether the parent may have yet to begin that start-up.
         may_be_early: bool,
     },
-    /// A process that asks to join a running group. A refusal is `false`.
+    /// A process that asks to join a running group. The answer is a [`Membership`].
     Newcomer,
+}
+
+/// What a process tells a newcomer of itself.
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub enum Membership {
+    /// It is in no group.
+    None,
+    /// Its launcher's job is still waiting for ranks.
+    AtRendezvous,
+    /// It is in a group, and takes the newcomer's request.
+    Member,
 }
 
 impl<Hello> Accepted<ClientHello<Hello>> {

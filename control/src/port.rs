@@ -81,6 +81,32 @@ impl Port {
         })
     }
 
+    /// Listens at the port `number` on those of `endpoints` that are not among the ones that are `open` there. The result
+    /// has only the new listeners. An address at which the number is taken is left out.
+    pub fn extend(number: u16, open: &[Endpoint], endpoints: &[Endpoint]) -> Self {
+        let mut port = Self { number, endpoints: Vec::new(), listeners: Vec::new() };
+        for endpoint in endpoints {
+            if let Some(known) =
+                open.iter().find(|known| (known.ip, &known.nic) == (endpoint.ip, &endpoint.nic))
+            {
+                port.endpoints.push(known.clone());
+            } else if let Ok(bound) =
+                Bound::new(SocketAddr::new(endpoint.ip, number), endpoint.device())
+            {
+                let twin =
+                    endpoint.may_untie().then(|| bound.untied_twin().ok().flatten()).flatten();
+                port.listeners.extend([bound].into_iter().chain(twin));
+                port.endpoints.push(endpoint.clone());
+            }
+        }
+        port
+    }
+
+    /// Whether it has any listener.
+    pub fn has_listeners(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
     fn open_at(endpoints: &[Endpoint], number: u16, avoid: Option<u16>) -> io::Result<Self> {
         let mut port = Self { number, endpoints: Vec::new(), listeners: Vec::new() };
         let mut tied = Vec::new();

@@ -12,7 +12,7 @@ use ringway_base::{Fault, FaultKind, codec, os};
 use ringway_bootstrap::newcomers::{Invitation, Newcomer, Newcomers, Request};
 
 use super::{Group, Shrunk, numbering};
-use crate::{Endpoint, Op, Result};
+use crate::{Endpoint, ErrorKind, Op, Result};
 
 /// The group that goes on after [`Group::admit`] or [`Endpoint::join`].
 ///
@@ -63,7 +63,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn waiting(&self) -> Result<usize> {
-        let mut count = [self.open_endpoint("waiting")?.1.count() as u64];
+        let (endpoint, queue) = self.open_endpoint("waiting")?;
+        let mut count = [queue.count(&endpoint.addressee()) as u64];
         self.all_reduce(&mut count, Op::Sum)?;
         Ok(count[0] as usize)
     }
@@ -83,11 +84,11 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// As a collective, if the group fails before the members have gathered the newcomers' requests. Shrink it then.
-    /// After that, as `shrink`.
+    /// As a collective if the members make different calls, or one is late or aborts the group; and as `shrink`. The
+    /// newcomers count as members once the larger group has formed, so their loss can leave too few ranks to go on.
     pub fn admit(&self) -> Result<Grown> {
         let (endpoint, queue) = self.open_endpoint("admit")?;
-        let mut waiting = queue.take();
+        let mut waiting = queue.take(&endpoint.addressee());
         let invitation = match self.invite(&endpoint, &mut waiting) {
             Ok(Some(invitation)) => invitation,
             Ok(None) => {
@@ -95,7 +96,14 @@ impl Group {
             }
             Err(error) => {
                 queue.put_back(waiting);
-                return Err(error);
+                // Other members may have ended step 1, and go on to step 3.
+                let is_loss = matches!(
+                    error.kind(),
+                    ErrorKind::RankLost | ErrorKind::RankLeft | ErrorKind::Network
+                );
+                let Shrunk { group, lost, .. } =
+                    if is_loss { self.shrink()? } else { return Err(error) };
+                return Ok(Grown { group, newcomers: Vec::new(), lost });
             }
         };
         self.grow(&endpoint, &invitation, waiting).map_err(|fault| self.error("admit", fault))
@@ -131,9 +139,8 @@ impl Group {
     fn open_endpoint(&self, what: &str) -> Result<(Endpoint, Arc<Newcomers>)> {
         let node = &self.inner.node;
         let opened = node.driver.check_process().and_then(|()| node.access.open(&node.log));
-        let (port, handle, newcomers) = opened.map_err(|fault| self.error(what, fault))?;
-        let (settings, token) = (Arc::clone(&node.access.settings), node.access.token.clone());
-        Ok((Endpoint::at(port, handle, settings, token), newcomers))
+        let (port, handle, token, newcomers) = opened.map_err(|fault| self.error(what, fault))?;
+        Ok((Endpoint::at(port, handle, Arc::clone(&node.access.settings), token), newcomers))
     }
 
     /// Step 1. Only those of `waiting` that have been invited stay in it.
@@ -186,13 +193,18 @@ impl Group {
             inner.node.driver.check(&inner.slot)
         };
         let formed = endpoint.with_call_timeout(inner.timeout).form_invited(invitation, &interrupt);
-        match formed {
+        match &formed {
             // Step 3 fails this group, which would interrupt a member that is still in step 2. A member that has passed
             // the barrier may fail it for the others in that way, so its result says nothing.
             Ok(_) => drop(self.barrier()),
-            Err(_) => drop(invited),
+            // The fault's rank is one of the larger group's.
+            Err(fault) => {
+                inner.node.driver.abort(&inner.slot, Fault::new(FaultKind::RankLost, &fault.text));
+                drop(invited);
+            }
         }
-        let Some(Shrunk { group, lost, .. }) = self.agree_on_successor(formed.is_ok())? else {
+        let is_sound = formed.as_ref().is_ok_and(|larger| larger.check().is_ok());
+        let Some(Shrunk { group, lost, .. }) = self.agree_on_successor(is_sound)? else {
             return formed?.confirm(invitation);
         };
         match formed {

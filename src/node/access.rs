@@ -6,67 +6,71 @@ use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log};
 use ringway_bootstrap::Handle;
 use ringway_bootstrap::newcomers::Newcomers;
-use ringway_control::handshake::Key;
 
-use super::{Listening, SharedPort};
+use super::{Listening, Origin, SharedPort, Token};
 use crate::settings::Settings;
 
 /// A rank's access to its port. A job of one opens a port only when it is asked for it.
 pub(crate) struct Access {
     pub(crate) settings: Arc<Settings>,
-    pub(crate) token: Key,
     listening: Listening,
-    state: Mutex<State>,
+    /// `None` once the rank has left its job.
+    state: Mutex<Option<State>>,
 }
 
-enum State {
-    Unopened,
-    /// The handle is made when it is first asked for.
-    Open(Arc<Newcomers>, SharedPort, Option<Handle>),
-    Released,
+struct State {
+    newcomers: Option<Arc<Newcomers>>,
+    /// It is made when it is first asked for.
+    handle: Option<Handle>,
+    origin: Origin,
 }
 
 impl Access {
-    pub(super) fn new(
-        settings: Arc<Settings>,
-        token: Key,
-        listening: Listening,
-        port: Option<SharedPort>,
-    ) -> Self {
-        let state = port.map_or(State::Unopened, |port| State::Open(port.newcomers(), port, None));
-        Self { settings, token, listening, state: Mutex::new(state) }
+    pub(super) fn new(settings: Arc<Settings>, listening: Listening, origin: Origin) -> Self {
+        let newcomers = match &origin {
+            Origin::Endpoint(port, _) => Some(port.newcomers()),
+            Origin::Launch(..) => None,
+        };
+        Self {
+            settings,
+            listening,
+            state: Mutex::new(Some(State { newcomers, handle: None, origin })),
+        }
     }
 
     /// Takes the handle and the settings of the endpoint from which the rank has joined its job.
     pub(crate) fn adopt(&mut self, handle: &Handle, settings: &Arc<Settings>) {
         self.settings = Arc::clone(settings);
-        if let State::Open(.., known) = self.state.get_mut() {
-            *known = Some(handle.clone());
-        }
+        self.state.get_mut().iter_mut().for_each(|state| state.handle = Some(handle.clone()));
     }
 
-    pub(crate) fn open(&self, log: &Log) -> Result<(SharedPort, Handle, Arc<Newcomers>), Fault> {
+    pub(crate) fn open(
+        &self,
+        log: &Log,
+    ) -> Result<(SharedPort, Handle, Arc<Token>, Arc<Newcomers>), Fault> {
         let mut state = self.state.lock();
-        if let State::Unopened = *state {
-            let port = SharedPort::new()?;
-            *state = State::Open(port.newcomers(), port, None);
-        }
-        let State::Open(newcomers, port, handle) = &mut *state else {
-            return Err(Fault::new(FaultKind::Closed, "the group has been closed"));
-        };
-        let handle = match handle {
-            Some(handle) => handle,
-            None => {
-                if self.token.is_secret() {
-                    port.router().accept_key(&self.token);
-                }
-                handle.insert(port.new_handle(&port.open(&self.settings, self.listening, log)?))
+        let closed = || Fault::new(FaultKind::Closed, "the group has been closed");
+        let State { newcomers, handle, origin } = state.as_mut().ok_or_else(closed)?;
+        let (port, token) = match origin {
+            Origin::Endpoint(port, token) => (port.clone(), Arc::clone(token)),
+            Origin::Launch(key, port) => {
+                let port = port.clone().map_or_else(SharedPort::new, Ok)?;
+                let token = port.endpoint_token(key.clone());
+                *origin = Origin::Endpoint(port.clone(), Arc::clone(&token));
+                (port, token)
             }
         };
-        Ok((port.clone(), handle.clone(), Arc::clone(newcomers)))
+        let newcomers = Arc::clone(newcomers.get_or_insert_with(|| port.newcomers()));
+        let handle = match handle {
+            Some(handle) => handle.clone(),
+            None => handle
+                .insert(port.new_handle(&port.open(&self.settings, self.listening, log)?))
+                .clone(),
+        };
+        Ok((port, handle, token, newcomers))
     }
 
     pub(super) fn release(&self) {
-        *self.state.lock() = State::Released;
+        *self.state.lock() = None;
     }
 }

@@ -12,6 +12,7 @@ use ringway_bootstrap::{Launch, Rendezvous};
 use ringway_control::dial::{Dialler, JobKeys};
 use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
+use ringway_control::router::Grant;
 use ringway_control::speeds::{Speeds, Trial, timing};
 use ringway_control::topology::{Split, Topology, TopologyBuilder};
 use ringway_control::{Roster, probe};
@@ -35,6 +36,9 @@ pub(super) struct Discovery<'a, 'r> {
     pub(super) keys: &'a JobKeys,
     pub(super) log: &'a Log,
     pub(super) port: &'a SharedPort,
+    /// Whether no other job or endpoint has a share in that port.
+    pub(super) owns_port: bool,
+    pub(super) grant: Option<&'a Grant>,
     pub(super) mailbox: &'a Arc<Mailbox>,
     pub(super) rendezvous: &'a mut Rendezvous<'r>,
     pub(super) listening: Listening,
@@ -146,7 +150,8 @@ impl Discovery<'_, '_> {
     /// Opens this rank's port afresh, on the addresses that its host has now.
     fn reopen(&mut self, last: Try) -> Result<Try, Fault> {
         drop(last);
-        let local = self.port.reopen(self.settings, self.listening, self.log);
+        let reopen = if self.owns_port { SharedPort::reopen } else { SharedPort::extend };
+        let local = reopen(self.port, self.settings, self.listening, self.log);
         let offer = local.as_ref().map(|local| offer(local, self.settings)).map_err(Fault::clone);
         let table = self.rendezvous.exchange(offer, compile)?;
         self.start_plane(local?, &table)
@@ -154,13 +159,16 @@ impl Discovery<'_, '_> {
 
     fn start_plane(&mut self, Opened { adapters, .. }: Opened, table: &[u8]) -> Result<Try, Fault> {
         let roster = self.share_fault(Roster::decode(table, self.launch.size))?;
+        // Ranks of several hosts reach this one only on the addresses that its profile gives.
+        self.grant.filter(|_| roster.spans_hosts()).inspect(|grant| grant.leave_loopback());
         let (job, keys, log) = (self.rendezvous.job(), self.keys.clone(), self.log.clone());
         let dialler =
             Arc::new(Dialler::new(self.launch.rank, job, keys, Arc::new(roster), log, adapters));
         let (sink, dead_after) = (Arc::clone(self.mailbox), self.settings.dead_after);
         let (reactor, router, post) =
             (self.port.reactor(), self.port.router(), move |event| sink.post(event));
-        let control = Control::start(reactor, Arc::clone(&dialler), router, dead_after, post);
+        let control =
+            Control::start(reactor, Arc::clone(&dialler), (router, self.grant), dead_after, post);
         Ok(Try { dialler, control })
     }
 

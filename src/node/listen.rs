@@ -34,6 +34,19 @@ pub(crate) type Local = (Port, Profile, Option<Arc<Adapters>>);
 
 /// Opens this rank's port.
 pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<Local, Fault> {
+    let open = |endpoints: &[Endpoint]| {
+        Port::open(endpoints, settings.ports.clone(), how.avoid, how.preferred)
+    };
+    listen_with(settings, how, log, open)
+}
+
+/// The same, where `open` makes the listeners for the chosen endpoints.
+pub(super) fn listen_with(
+    settings: &Settings,
+    how: Listening,
+    log: &Log,
+    open: impl FnOnce(&[Endpoint]) -> Result<Port, Fault>,
+) -> Result<Local, Fault> {
     let (policy, host) = (&settings.interfaces, os::host_name());
     let selection = select(policy, how.loopback_only)?;
     // Start-up waits for an interface that is down, as it does for any other part of the network.
@@ -49,7 +62,7 @@ pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<L
             endpoint.tie = Tie::Never;
         }
     }
-    let port = Port::open(&endpoints, settings.ports.clone(), how.avoid, how.preferred)?;
+    let port = open(&endpoints)?;
     if let (Some(best), []) = (endpoints.first(), &port.endpoints[..]) {
         let text = format!("cannot listen on {host}: its addresses, such as {}, are gone", best.ip);
         return Err(Fault::new(FaultKind::System, text).note("see `ringway interfaces`"));

@@ -17,7 +17,7 @@ pub(crate) use listen::Listening;
 #[cfg(feature = "doctor")]
 pub(crate) use listen::listen;
 use parking_lot::Mutex;
-pub(crate) use port::SharedPort;
+pub(crate) use port::{SharedPort, Token};
 use region::Regions;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
 use ringway_collectives::choice::{Shape, Tuning};
@@ -28,7 +28,7 @@ use ringway_control::plane::Control;
 use ringway_engine::Engine;
 use ringway_transport::shm::region::Region;
 use ringway_transport::verbs::Adapters;
-pub(crate) use start::StartUp;
+pub(crate) use start::{Origin, StartUp};
 
 use crate::driver::{Driver, Mailbox, Spin};
 

@@ -1,7 +1,7 @@
 //! The port and the control thread that all the jobs of an endpoint share.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use ringway_base::os::fork::Epoch;
@@ -9,12 +9,14 @@ use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_bootstrap::newcomers::Newcomers;
 use ringway_bootstrap::{Handle, Location};
 use ringway_control::handshake::Key;
+use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::roster::Profile;
-use ringway_control::router::Router;
+use ringway_control::router::{Grant, Router};
+use ringway_transport::interface::Endpoint;
 use ringway_transport::verbs::Adapters;
 
-use super::listen::{Listening, listen};
+use super::listen::{Listening, Local, listen, listen_with};
 use crate::settings::Settings;
 
 /// A share in a port. The port closes, and its thread ends, when the last share is dropped.
@@ -26,12 +28,27 @@ struct Shared {
     secret: [u8; 16],
     /// How many endpoints have been given a handle.
     serials: AtomicU32,
-    open: Mutex<Option<(Opened, Task)>>,
+    state: Mutex<State>,
     newcomers: Mutex<Weak<Newcomers>>,
-    /// On a job's rank 0, what answers at the rendezvous address.
-    kept_ports: Mutex<Vec<Task>>,
     process: Epoch,
     reactor: Reactor,
+}
+
+#[derive(Default)]
+struct State {
+    opened: Option<Opened>,
+    number: u16,
+    /// Every address that has a listener, and the tasks that accept there.
+    endpoints: Vec<Endpoint>,
+    serving: Vec<Task>,
+}
+
+/// A job's token at a port. The job's successors and its endpoint share it.
+pub(crate) struct Token {
+    pub(crate) key: Key,
+    pub(super) grant: Option<Grant>,
+    /// On the job's first rank 0, what answers at the rendezvous address.
+    pub(super) kept_port: OnceLock<Task>,
 }
 
 /// A port as it is open now.
@@ -47,20 +64,22 @@ impl SharedPort {
     /// Starts the thread. Nothing listens yet.
     pub(crate) fn new() -> Result<Self, Fault> {
         let secret = os::random().map_err(|error| os::refused("draw a random number", &error))?;
-        let (router, serials, open, newcomers, kept_ports): (Router, _, _, _, _) =
-            Default::default();
-        router.accept_key(&Key::of_secret(&secret));
+        let (router, (serials, state, newcomers)) =
+            (Router::new(Key::of_secret(&secret)), Default::default());
         let (process, reactor) = (Epoch::now(), Reactor::start()?);
-        Ok(Self(Arc::new(Shared {
-            router,
-            secret,
-            serials,
-            open,
-            newcomers,
-            kept_ports,
-            process,
-            reactor,
-        })))
+        Ok(Self(Arc::new(Shared { router, secret, serials, state, newcomers, process, reactor })))
+    }
+
+    /// The token of an endpoint, which lets its holders connect unless it is the empty one.
+    pub(crate) fn endpoint_token(&self, key: Key) -> Arc<Token> {
+        let grant = key.is_secret().then(|| self.router().grant(&key, false));
+        Arc::new(Token { key, grant, kept_port: OnceLock::new() })
+    }
+
+    /// The token of a job that meets at a rendezvous, whose ranks have no other key.
+    pub(super) fn job_token(&self, key: Key, on_loopback: bool) -> Arc<Token> {
+        let grant = Some(self.router().grant(&key, on_loopback));
+        Arc::new(Token { key, grant, kept_port: OnceLock::new() })
     }
 
     pub(crate) fn reactor(&self) -> &Reactor {
@@ -84,23 +103,36 @@ impl SharedPort {
         how: Listening,
         log: &Log,
     ) -> Result<Opened, Fault> {
-        let mut open = self.0.open.lock();
-        match &*open {
-            Some((opened, _)) if how.loopback_only || !opened.how.loopback_only => {
-                Ok(opened.clone())
-            }
-            _ => self.listen(&mut open, settings, how, log),
+        let mut state = self.0.state.lock();
+        match &state.opened {
+            Some(opened) if how.loopback_only || !opened.how.loopback_only => Ok(opened.clone()),
+            Some(_) => self.add_listeners(&mut state, settings, how, log),
+            None => self.serve(&mut state, listen(settings, how, log)?, how, log),
         }
     }
 
-    /// Listens afresh, on the addresses that the host has now. The connections that the port has taken go on.
+    /// Listens on the addresses that the host has gained too. This disturbs no other user of the port.
+    pub(crate) fn extend(
+        &self,
+        settings: &Settings,
+        how: Listening,
+        log: &Log,
+    ) -> Result<Opened, Fault> {
+        self.add_listeners(&mut self.0.state.lock(), settings, how, log)
+    }
+
+    /// Closes the listeners, and makes new ones. Only a job that has the port to itself may do that.
     pub(crate) fn reopen(
         &self,
         settings: &Settings,
         how: Listening,
         log: &Log,
     ) -> Result<Opened, Fault> {
-        self.listen(&mut self.0.open.lock(), settings, how, log)
+        let mut state = self.0.state.lock();
+        let how = Listening { preferred: Some(std::mem::take(&mut *state).number), ..how };
+        // The reactor has closed the port by the time that it gets to this.
+        self.reactor().run(async {});
+        self.serve(&mut state, listen(settings, how, log)?, how, log)
     }
 
     /// The handle of a further endpoint at this port, as it was `opened`.
@@ -119,28 +151,39 @@ impl SharedPort {
         })
     }
 
-    pub(crate) fn keep(&self, port: Option<Task>) {
-        self.0.kept_ports.lock().extend(port);
-    }
-
-    fn listen(
+    fn add_listeners(
         &self,
-        open: &mut Option<(Opened, Task)>,
+        state: &mut State,
         settings: &Settings,
-        mut how: Listening,
+        how: Listening,
         log: &Log,
     ) -> Result<Opened, Fault> {
-        if let Some((last, task)) = open.take() {
-            how.preferred = last.how.preferred;
-            drop(task);
-            // The reactor has closed the port by the time that it gets to this.
-            self.reactor().run(async {});
-        }
-        let (port, profile, adapters) = listen(settings, how, log)?;
+        let how = Listening {
+            is_untied: state.opened.as_ref().is_some_and(|opened| opened.how.is_untied),
+            ..how
+        };
+        let extend =
+            |endpoints: &[Endpoint]| Ok(Port::extend(state.number, &state.endpoints, endpoints));
+        let local = listen_with(settings, how, log, extend)?;
+        self.serve(state, local, how, log)
+    }
+
+    fn serve(
+        &self,
+        state: &mut State,
+        (port, profile, adapters): Local,
+        how: Listening,
+        log: &Log,
+    ) -> Result<Opened, Fault> {
         let location = Location::here(port.number, &port.endpoints, profile.advertised());
-        let how = Listening { preferred: Some(port.number), ..how };
-        let serving = self.router().serve(self.reactor(), port, log)?;
-        Ok(open.insert((Opened { how, location, profile, adapters }, serving)).0.clone())
+        let (number, mut endpoints) = (port.number, port.endpoints.clone());
+        if port.has_listeners() {
+            state.serving.push(self.router().serve(self.reactor(), port, log)?);
+        }
+        endpoints.retain(|endpoint| !state.endpoints.contains(endpoint));
+        state.endpoints.extend(endpoints);
+        state.number = number;
+        Ok(state.opened.insert(Opened { how, location, profile, adapters }).clone())
     }
 }
 

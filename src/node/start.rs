@@ -18,7 +18,7 @@ use ringway_control::layout::Layout;
 use ringway_control::roster::Profile;
 
 use super::discovery::{Discovery, compile, offer};
-use super::{Access, Listening, Node, Plane, SharedPort, region};
+use super::{Access, Listening, Node, Plane, SharedPort, Token, region};
 use crate::driver::Mailbox;
 use crate::settings::Settings;
 
@@ -30,12 +30,18 @@ pub(crate) struct StartUp<'a> {
     pub(crate) launch: &'a Launch,
     /// A rank whose settings are wrong still tells the others so.
     pub(crate) settings: Result<Arc<Settings>, Fault>,
-    pub(crate) token: Key,
-    /// The port to share, if the process has one.
-    pub(crate) port: Option<SharedPort>,
+    pub(crate) origin: Origin,
     /// Whether the job is known to be on one host, whatever its launcher says.
     pub(crate) is_local: bool,
     pub(crate) interrupt: Option<Interrupt<'a>>,
+}
+
+/// What a job's ranks are known by.
+pub(crate) enum Origin {
+    /// A rendezvous and this token. With it comes the port to share, if the process has one.
+    Launch(Key, Option<SharedPort>),
+    /// The handles of their endpoints. These are the port and the token of this rank's.
+    Endpoint(SharedPort, Arc<Token>),
 }
 
 impl StartUp<'_> {
@@ -54,7 +60,7 @@ impl Node {
     }
 
     fn join(start_up: StartUp<'_>, log: Log) -> Result<Self, Fault> {
-        let StartUp { launch, settings, token, port, is_local, interrupt } = start_up;
+        let StartUp { launch, settings, origin, is_local, interrupt } = start_up;
         let address = launch.rendezvous.as_ref();
         let listening = Listening {
             loopback_only: is_local
@@ -66,21 +72,26 @@ impl Node {
         };
         let Some(address) = address.filter(|_| launch.size > 1) else {
             let job = (Arc::new(Roster::compile(vec![Profile::alone()])), Layout::default());
-            let access = Access::new(settings?, token, listening, port);
+            let access = Access::new(settings?, listening, origin);
             return Self::new(0, job, Default::default(), access, log, Mailbox::new()?, None);
         };
         let descriptors = os::reserve_descriptors(Self::descriptors(launch.size));
-        let port = port.map_or_else(SharedPort::new, Ok);
-        let port = port.map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
-        let (reactor, router) = (port.reactor(), port.router());
-        let keys = match address {
-            RendezvousAddress::Handles { epoch, members } => Handle::keys_of(*epoch, members),
-            _ => {
-                router.accept_key(&token);
-                JobKeys::from(token.clone())
+        let owns_port = matches!(origin, Origin::Launch(_, None));
+        let (port, token) = match origin {
+            Origin::Endpoint(port, token) => (port, token),
+            Origin::Launch(key, port) => {
+                let port = port.map_or_else(SharedPort::new, Ok);
+                let port = port.map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
+                let token = port.job_token(key, listening.loopback_only);
+                (port, token)
             }
         };
-        let _starting = router.begin_start_up();
+        let (reactor, router, grant) = (port.reactor(), port.router(), token.grant.as_ref());
+        let keys = match address {
+            RendezvousAddress::Handles { epoch, members } => Handle::keys_of(*epoch, members),
+            _ => JobKeys::from(token.key.clone()),
+        };
+        let starting = router.begin_start_up(grant.cloned(), keys.ports.is_none());
         let prepared = descriptors.and(settings).and_then(|settings| {
             Ok((port.open(&settings, listening, &log)?, settings, Mailbox::new()?))
         });
@@ -98,12 +109,15 @@ impl Node {
             let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new(), None);
             drop(Rendezvous::join(options, Err(fault.clone()), compile));
         })?;
-        let own_port = OwnPort { router, location: local.location.clone() };
+        let own_port = OwnPort { router, grant, location: local.location.clone() };
         let options = options(settings.init_timeout, settings.agreed(), Some(own_port));
         let (mut rendezvous, table) =
             Rendezvous::join(options, Ok(offer(&local, &settings)), compile)?;
 
+        starting.have_all_come();
         let discovery = Discovery {
+            owns_port,
+            grant,
             launch,
             settings: &settings,
             keys: &keys,
@@ -117,12 +131,13 @@ impl Node {
         let connected = control.connect(|| interrupt.map_or(Ok(()), |interrupt| interrupt()));
         let shared = region::set_up(&dialler, connected, &mut rendezvous)?;
         rendezvous.finish();
-        if launch.rank == 0 {
-            port.keep(keep_port(address, reactor, &token, &log, router.clone()));
-        }
+        let kept = (launch.rank == 0)
+            .then(|| keep_port(address, reactor, &token.key, &log, router.clone()));
+        kept.flatten().into_iter().for_each(|task| drop(token.kept_port.set(task)));
         let job = (Arc::clone(&dialler.roster), layout);
         let plane = Plane { dialler, control, port: port.clone() };
-        let access = Access::new(settings, token, listening, Some(port.clone()));
+        let access =
+            Access::new(settings, listening, Origin::Endpoint(port.clone(), Arc::clone(&token)));
         Self::new(launch.rank, job, shared, access, log, mailbox, Some(plane))
     }
 

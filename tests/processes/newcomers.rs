@@ -1,8 +1,8 @@
-//! A newcomer that is lost on its way in.
+//! Newcomers that are lost on their way in, or that come early.
 
 use nix::sys::signal::Signal;
 
-use crate::common::job::{Job, pause};
+use crate::common::job::{JOINING, Job, pause};
 use crate::common::{check_all_reduce, wait_until};
 
 #[test]
@@ -28,4 +28,18 @@ fn a_newcomer_that_stops_or_dies_once_it_is_counted_costs_only_the_attempt() {
         (0..2).for_each(|rank| ranks.resume(rank));
         (0..2).for_each(|rank| assert!(ranks.wait(rank).status.success()));
     }
+}
+
+#[test]
+fn a_rank_that_is_restarted_before_the_job_has_met_goes_to_the_rendezvous() {
+    let free = Job::new(1);
+    let job =
+        Job::new(2).env("RINGWAY_TOKEN", "secret").rank_env(0, "RINGWAY_OWN_PORT", free.port());
+    let mut ranks = job
+        .rank_env(1, "RINGWAY_JOIN", format!("localhost:{}", free.port()))
+        .prepare(|world| world.barrier());
+    ranks.spawn(0);
+    ranks.wait_for(0, JOINING);
+    ranks.spawn(1);
+    ranks.finish();
 }

@@ -108,3 +108,20 @@ fn a_newcomer_learns_that_the_group_has_ended() {
     drop(members);
     assert_mentions(newcomer.join().unwrap().unwrap_err(), &["no member", "not in any group"]);
 }
+
+#[test]
+fn a_newcomer_waits_only_for_the_job_whose_token_or_handle_it_has() {
+    let port = on_loopback().open().unwrap();
+    let job = |token| on_loopback().share_port(&port).token(token).build_local(1).unwrap();
+    let (first, second) = (job("first"), job("second"));
+    let by_token = ask(on_loopback().token("first"), address(&first[0]), None);
+    let by_handle = ask(on_loopback(), first[0].endpoint().unwrap().handle(), None);
+    wait_until("both wait", || first[0].waiting().unwrap() == 2);
+    assert!(admit(&second, 0)[0].newcomers.is_empty());
+    let grown = admit(&first, 2);
+    let newcomers = [by_token, by_handle].map(|thread| thread.join().unwrap().unwrap());
+
+    drop((first, grown, newcomers));
+    let late = ask(on_loopback().token("first"), address(&second[0]), None);
+    assert_mentions(late.join().unwrap().unwrap_err(), &["does not accept this handle or token"]);
+}

@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, clock, codec, text};
 use ringway_control::handshake::Key;
-use ringway_control::hello::ClientHello;
+use ringway_control::hello::{ClientHello, Membership};
 use ringway_control::reactor::{Reactor, Task};
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -90,7 +90,8 @@ impl Contact {
         }
     }
 
-    async fn dial(&self) -> Result<TcpSocket, Failure> {
+    /// Returns `None` if its job is still at the rendezvous.
+    async fn dial(&self) -> Result<Option<TcpSocket>, Failure> {
         let hello = &ClientHello::Newcomer;
         let dial = async {
             match self {
@@ -99,8 +100,9 @@ impl Contact {
             }
         };
         match timeout(SILENCE_LIMIT, dial).await {
-            Ok(Ok((connection, true))) => Ok(connection),
-            Ok(Ok((_, false))) => Err(Failure::Refused("it is not in any group".into())),
+            Ok(Ok((connection, Membership::Member))) => Ok(Some(connection)),
+            Ok(Ok((_, Membership::AtRendezvous))) => Ok(None),
+            Ok(Ok((_, Membership::None))) => Err(Failure::Refused("it is not in any group".into())),
             Ok(Err(failure)) => Err(failure),
             Err(_) => Err(Failure::NoAnswer("it does not answer".into())),
         }
@@ -127,17 +129,21 @@ impl Invited {
 enum Progress {
     /// What this process is now waiting for.
     Awaiting(String),
+    /// A contact is still at its rendezvous.
+    AtRendezvous,
     Ended(Result<Invitation, Fault>),
 }
 
-/// Waits at one of `contacts` until its group admits newcomers, for up to `limit` of which `waited` has passed.
+/// Waits at one of `contacts` until its group admits newcomers, for up to `limit` of which `waited` has passed. If this
+/// process `may_start` with the others, it returns `None` when they are still at their rendezvous.
 pub fn ask(
     contacts: &[Contact],
     request: Request,
+    may_start: bool,
     (waited, limit): (Duration, Option<Duration>),
     reactor: &Reactor,
     log: &Log,
-) -> Result<Invited, Fault> {
+) -> Result<Option<Invited>, Fault> {
     let (contacts, connected, (report, reports)) =
         (contacts.to_vec(), Arc::new(()), mpsc::channel());
     let held = Arc::clone(&connected);
@@ -150,7 +156,9 @@ pub fn ask(
             };
             let whom = format!("the group of the member at {contact} to call `admit`");
             let _ = report.send(Progress::Awaiting(whom));
-            if let Ok(()) = wait_at(connection, &request, &report).await {
+            let serial =
+                if let Contact::Handle(handle) = contact { Some(handle.serial) } else { None };
+            if let Ok(()) = wait_at(connection, &(request.clone(), serial), &report).await {
                 break;
             }
             sleep(pause.step()).await;
@@ -162,8 +170,11 @@ pub fn ask(
     loop {
         match reports.recv_timeout(timer.until_due()) {
             Ok(Progress::Ended(outcome)) => {
-                return outcome.map(|invitation| Invited { invitation, connected, _task: task });
+                return outcome
+                    .map(|invitation| Some(Invited { invitation, connected, _task: task }));
             }
+            Ok(Progress::AtRendezvous) if may_start => return Ok(None),
+            Ok(Progress::AtRendezvous) => {}
             Ok(Progress::Awaiting(next)) => whom = next,
             Err(_) => {}
         }
@@ -192,7 +203,11 @@ async fn find_member<'a>(
         let (mut have_all_refused, mut last) = (true, String::new());
         while let Some((contact, outcome)) = dials.next().await {
             let failure = match outcome {
-                Ok(connection) => return Ok((connection, contact)),
+                Ok(Some(connection)) => return Ok((connection, contact)),
+                Ok(None) => {
+                    let _ = report.send(Progress::AtRendezvous);
+                    Failure::NoAnswer("its job is still starting".into())
+                }
                 Err(failure) => failure,
             };
             have_all_refused &= matches!(failure, Failure::Gone | Failure::Refused(_));
@@ -215,7 +230,7 @@ async fn find_member<'a>(
 /// Reports the contact's answer, and then waits for the connection to end. An error means that there was no answer.
 async fn wait_at(
     mut connection: TcpSocket,
-    request: &Request,
+    request: &(Request, Option<u32>),
     report: &mpsc::Sender<Progress>,
 ) -> std::io::Result<()> {
     codec::write(&mut connection, request).await?;

@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use ask::{Contact, Invited, ask};
 use bincode::{Decode, Encode};
 use ringway_base::Fault;
-pub use waiting::{Newcomer, Newcomers};
+pub use waiting::{Addressee, Newcomer, Newcomers};
 
 use crate::handle::Handle;
 

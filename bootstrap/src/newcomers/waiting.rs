@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, MAX_WORLD, codec};
 use ringway_control::acceptor::Accepted;
+use ringway_control::handshake::Key;
+use ringway_control::hello::Membership;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::router::{Arrival, Route, Router};
 use ringway_transport::socket::TcpSocket;
@@ -15,6 +17,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::{Answer, Invitation, PING_INTERVAL, Request, SILENCE_LIMIT};
+use crate::handle::Handle;
 
 type Queue = Mutex<Vec<Newcomer>>;
 
@@ -30,15 +33,34 @@ pub struct Newcomers {
 pub struct Newcomer {
     /// What it asks for.
     pub request: Request,
+    /// The key that it has proved, and the serial number in the handle that it was given, if any.
+    key: Key,
+    serial: Option<u32>,
     answer: Option<oneshot::Sender<Answer>>,
     /// Its task closes this when the connection ends, and ends the connection when this is dropped.
     connected: oneshot::Sender<()>,
 }
 
+/// One of the endpoints at a port. A newcomer asks it with its handle or its token.
+pub struct Addressee<'a> {
+    /// Its handle.
+    pub handle: &'a Handle,
+    /// Its token.
+    pub token: &'a Key,
+}
+
+impl Addressee<'_> {
+    fn is_asked_by(&self, newcomer: &Newcomer) -> bool {
+        let has_handle =
+            || newcomer.serial == Some(self.handle.serial) && newcomer.key == self.handle.key();
+        !newcomer.is_gone() && (newcomer.key == *self.token || has_handle())
+    }
+}
+
 impl Newcomers {
     /// Takes the newcomers that come to `router`.
     pub fn accept(reactor: &Reactor, router: &Router) -> Self {
-        let (mut arrivals, queue) = (router.subscribe(Route::Newcomers), Arc::default());
+        let (mut arrivals, queue) = (router.subscribe(Route::Newcomers, None), Arc::default());
         let shared = Arc::downgrade(&queue);
         let accepting = reactor.spawn(async move {
             let mut serving = JoinSet::new();
@@ -52,14 +74,14 @@ impl Newcomers {
         Self { queue, _accepting: accepting }
     }
 
-    /// How many are waiting.
-    pub fn count(&self) -> usize {
-        self.queue.lock().iter().filter(|one| !one.is_gone()).count()
+    /// How many are waiting for `addressee`.
+    pub fn count(&self, addressee: &Addressee<'_>) -> usize {
+        self.queue.lock().iter().filter(|one| addressee.is_asked_by(one)).count()
     }
 
-    /// Takes all that are waiting.
-    pub fn take(&self) -> Vec<Newcomer> {
-        self.queue.lock().drain(..).filter(|one| !one.is_gone()).collect()
+    /// Takes those.
+    pub fn take(&self, addressee: &Addressee<'_>) -> Vec<Newcomer> {
+        self.queue.lock().extract_if(.., |one| addressee.is_asked_by(one)).collect()
     }
 
     /// Lets newcomers that have had no answer go on waiting.
@@ -83,14 +105,15 @@ impl Newcomer {
 
 async fn serve(arrival: Arrival, queue: Weak<Queue>) -> io::Result<()> {
     let Accepted { mut connection, session, .. } = arrival;
-    session.answer(&mut connection, &true).await?;
-    let request =
+    let key = session.key().clone();
+    session.answer(&mut connection, &Membership::Member).await?;
+    let (request, serial) =
         timeout(SILENCE_LIMIT, codec::read(&mut connection, codec::SHORT_BYTES)).await??;
     let ((answer, mut answered), (connected, dropped)) = (oneshot::channel(), oneshot::channel());
     if let Some(queue) = queue.upgrade() {
         let mut queue = queue.lock();
         queue.retain(|one| !one.is_gone());
-        queue.push(Newcomer { request, answer: Some(answer), connected });
+        queue.push(Newcomer { request, key, serial, answer: Some(answer), connected });
     }
     let answer = loop {
         tokio::select! {

@@ -73,8 +73,12 @@ pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backe
 pub fn reserve_descriptors(context: &Context<'_>) -> Result<(), Fault> {
     match context.rendezvous {
         RendezvousAddress::Tcp { .. } | RendezvousAddress::Published { .. } => {
-            let at_once = tcp::connection_limit().max(2 * TOP_FAN_OUT as usize) as u64;
-            os::reserve_descriptors(at_once.min(context.size.into()) + SPARE_DESCRIPTORS)
+            let reserve = |ranks: u64| {
+                os::reserve_descriptors(ranks.min(context.size.into()) + SPARE_DESCRIPTORS)
+            };
+            // The ranks that find a parent hold a connection only for a moment, so fewer will usually do.
+            reserve(tcp::connection_limit() as u64).ok();
+            reserve(2 * u64::from(TOP_FAN_OUT))
         }
         _ => Ok(()),
     }

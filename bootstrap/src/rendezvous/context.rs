@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
 use ringway_control::handshake::Key;
 use ringway_control::reactor::Reactor;
-use ringway_control::router::Router;
+use ringway_control::router::{Grant, Router};
 
 use super::message::{Identity, hex};
 use crate::address::RendezvousAddress;
@@ -44,6 +44,8 @@ pub struct RendezvousOptions<'a> {
 pub struct OwnPort<'a> {
     /// The port's routes.
     pub router: &'a Router,
+    /// What lets the holders of the job's token in.
+    pub grant: Option<&'a Grant>,
     /// Its addresses.
     pub location: Location,
 }

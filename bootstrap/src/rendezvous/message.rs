@@ -98,6 +98,8 @@ pub enum Reply<Result = (AttemptId, Vec<u8>)> {
     Failed(Fault),
     /// The ranks that the round is waiting for, in words.
     Missing(String),
+    /// From a parent: the attempt was an earlier one, which has closed.
+    StartAgain,
 }
 
 pub fn hex(bytes: &[u8]) -> String {

@@ -31,8 +31,6 @@ pub struct Participant<'a> {
     children: Children,
     subtree: Subtree,
     round: u32,
-    /// Whether the children have been told of a failure.
-    has_failed: bool,
 }
 
 impl<'a> Participant<'a> {
@@ -73,7 +71,8 @@ impl<'a> Participant<'a> {
             // A server that goes away before we have joined is the previous attempt's.
             let error = match found.and_then(|found| found.map(attach).transpose()) {
                 Ok(Some(mut me)) => match me.run_round(body.clone(), timer) {
-                    Err(error) if me.uplink.is_unanswered() && tcp::closed_in_order(&error) => {
+                    Err(error) if !me.uplink.is_answered() && tcp::closed_in_order(&error) => {
+                        me.children.reply(None, &Reply::StartAgain);
                         error
                     }
                     outcome => return me.conclude(outcome).map(|result| (me, result)),
@@ -109,7 +108,7 @@ impl<'a> Participant<'a> {
 
     fn new(context: Context<'a>, uplink: Uplink<'a>, children: Children, size: usize) -> Self {
         let (id, subtree) = (AttemptId::default(), Subtree::new(context.nonce, size));
-        Self { context, id, uplink, children, subtree, round: 0, has_failed: false }
+        Self { context, id, uplink, children, subtree, round: 0 }
     }
 
     pub fn exchange(&mut self, offer: Offer) -> Offer {
@@ -125,10 +124,7 @@ impl<'a> Participant<'a> {
     fn conclude(&mut self, outcome: io::Result<Offer>) -> Offer {
         let offer = outcome
             .unwrap_or_else(|error| Err(self.uplink.connection_fault(&self.context, &error)));
-        offer.inspect_err(|fault| {
-            self.has_failed = true;
-            self.children.reply(None, &Reply::Failed(fault.clone()));
-        })
+        offer.inspect_err(|fault| self.children.reply(None, &Reply::Failed(fault.clone())))
     }
 
     /// Sends `body`, and waits for the round's outcome. The outer error is a failure of the uplink.
@@ -149,6 +145,7 @@ impl<'a> Participant<'a> {
                 Some(Input::Child(event)) => self.on_child(event),
                 Some(Input::Parent(reply)) => match reply? {
                     Reply::Failed(fault) => return Ok(Err(fault.sanitized())),
+                    Reply::StartAgain => return Err(tcp::closing()),
                     Reply::Missing(ranks) => {
                         let ranks = text::printable(&ranks, MAX_MISSING_BYTES);
                         // The answer may be to the query of a parent that came much earlier.
@@ -221,10 +218,8 @@ impl Drop for Participant<'_> {
         self.uplink.set_deadline(Deadline::now());
         self.push(self.context.nonce, Body::Leave);
         let _ = self.flush();
-        // A child that has had its last result does not read this.
-        if !self.has_failed {
-            self.children.reply(None, &Reply::Failed(faults::left(&self.context.me)));
-        }
+        // A child that has had its last result, or a failure, does not read this.
+        self.children.reply(None, &Reply::Failed(faults::left(&self.context.me)));
         self.children.await_departures();
     }
 }

@@ -50,9 +50,9 @@ impl<'a> Uplink<'a> {
         }
     }
 
-    /// Whether it leads through a store, and has had no reply.
-    pub fn is_unanswered(&self) -> bool {
-        matches!(self, Self::Store(through) if through.replies == 0)
+    /// Whether the coordinator is known to have this rank's request.
+    pub fn is_answered(&self) -> bool {
+        matches!(self, Self::Store(through) if through.replies > 0)
     }
 
     pub fn set_deadline(&mut self, deadline: Deadline) {
@@ -137,6 +137,7 @@ impl ThroughStore<'_> {
             }
             Reply::Failed(fault) => Reply::Failed(fault),
             Reply::Missing(ranks) => Reply::Missing(ranks),
+            Reply::StartAgain => Reply::StartAgain,
         }))
     }
 

@@ -15,7 +15,7 @@ use ringway_base::Fault;
 
 use crate::dial::Dialler;
 use crate::reactor::{Reactor, Task};
-use crate::router::{Route, Router};
+use crate::router::{Grant, Route, Router};
 
 /// How often a rank that is connecting to its neighbours looks whether it should give up.
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -62,12 +62,12 @@ impl Control {
     pub fn start(
         reactor: &Reactor,
         dialler: Arc<Dialler>,
-        router: &Router,
+        (router, grant): (&Router, Option<&Grant>),
         dead_after: Option<Duration>,
         report: impl Fn(Event) + Send + 'static,
     ) -> Self {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let arrivals = router.subscribe(Route::Job(dialler.job, dialler.me));
+        let arrivals = router.subscribe(Route::Job(dialler.job, dialler.me), grant);
         let service = reactor.spawn(async move {
             Service::new(dialler, arrivals, dead_after, Box::new(report)).run(inbox).await;
         });

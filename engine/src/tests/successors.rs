@@ -124,3 +124,31 @@ fn a_group_never_has_two_live_successors() {
     }
     assert!(grown.min(shrunk).min(by_minority) >= 20, "{grown}, {shrunk} and {by_minority}");
 }
+
+#[test]
+fn a_rank_that_wakes_alone_does_not_go_on_since_the_others_may_have() {
+    let (mut sim, ranks) = job(2, 3);
+    sim.stop(2);
+    sim.kill_all(&[0, 1]);
+    sim.run_for(DEAD_AFTER);
+    sim.resume(2);
+    assert_eq!(shrink(&mut sim, &ranks[2..], None), []);
+}
+
+#[test]
+fn members_whose_admission_has_timed_out_can_still_shrink() {
+    let (mut sim, ranks) =
+        job_on(2, Cluster { hosts: vec![0, 1, 2], islands: vec![0; 3], slots: None });
+    [(0, 1), (1, 2), (0, 2)].into_iter().for_each(|(a, b)| sim.sever(a, b));
+    let votes = Vec::from_iter(
+        ranks
+            .iter()
+            .map(|&(rank, group)| (rank, sim.vote(rank, group, Some(DEAD_AFTER / 10), true))),
+    );
+    for (rank, id) in votes {
+        assert_eq!(sim.wait(rank, id).result.unwrap_err().kind, FaultKind::Timeout);
+    }
+    sim.heal();
+    let survivors = shrink(&mut sim, &ranks, None);
+    assert_go_on(&mut sim, &survivors, &[0, 1, 2]);
+}

@@ -10,8 +10,8 @@ pub struct Restarts<'a> {
     job: &'a Job,
     rendezvous: &'a Rendezvous,
     used: usize,
-    /// For each rank that may be restarted, its pipes and whether it has been.
-    ranks: Vec<(Writers, bool)>,
+    /// The pipes of each rank, if ranks may be restarted.
+    ranks: Vec<Writers>,
     /// Whether a rank has succeeded. The job is then ending, and would admit no newcomer.
     is_ending: bool,
 }
@@ -23,24 +23,18 @@ impl<'a> Restarts<'a> {
 
     /// Takes the pipes of the next rank.
     pub fn keep(&mut self, writers: Writers) {
-        self.ranks.extend((self.job.restarts > 0).then_some((writers, false)));
+        self.ranks.extend((self.job.restarts > 0).then_some(writers));
     }
 
     pub fn note_success(&mut self) {
         self.is_ending = true;
     }
 
-    /// Whether a failure of `rank` may mean only that it was restarted too late to be admitted.
-    pub fn is_too_late(&self, rank: usize) -> bool {
-        self.is_ending && self.ranks.get(rank).is_some_and(|(_, is_restarted)| *is_restarted)
-    }
-
     /// Starts `rank` again if that is allowed, and returns its process and a note for the user.
     pub fn restart(&mut self, rank: usize) -> Option<Result<(Pid, String), Failure>> {
         let limit = self.job.restarts;
-        let (writers, is_restarted) =
-            self.ranks.get_mut(rank).filter(|_| self.used < limit && !self.is_ending)?;
-        (self.used, *is_restarted) = (self.used + 1, true);
+        let writers = self.ranks.get(rank).filter(|_| self.used < limit && !self.is_ending)?;
+        self.used += 1;
         let pid = ranks::spawn(self.job, rank, self.rendezvous, writers, true);
         Some(pid.map(|pid| {
             (pid, format!("started it again as pid {pid} (restart {} of {limit})", self.used))

@@ -245,9 +245,6 @@ impl Supervisor<'_> {
                 output.report(refusal);
                 return false;
             }
-            None if self.restarts.is_too_late(rank) => {
-                "it had been restarted, and another rank has finished".into()
-            }
             None => return false,
         };
         failure.message = format!("{}; {note}", failure.message);

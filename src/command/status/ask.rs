@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread;
 
-use ringway_base::text;
+use ringway_base::{Fault, text};
 use ringway_bootstrap::{Handle, RendezvousAddress, Variables};
 use ringway_control::handshake::{self, Key};
 use ringway_control::reactor::Reactor;
@@ -23,9 +23,14 @@ const ELSEWHERE: &str = "the rendezvous answers only if rank 0 served it and sti
 
 #[derive(Clone)]
 pub enum Target {
-    Address { host: String, port: u16 },
+    Address {
+        host: String,
+        port: u16,
+    },
     Process(i32),
     Handle(Handle),
+    /// The parser of the command line would quote this handle in its error, secret and all.
+    Damaged(Fault),
 }
 
 impl Target {
@@ -33,14 +38,14 @@ impl Target {
         if let Ok(pid @ 1..) = text.parse() {
             return Ok(Self::Process(pid));
         }
-        if let Ok(handle) = Handle::parse(text) {
-            return Ok(Self::Handle(handle));
+        if text.contains("ringway-") && !text.contains(':') {
+            return Ok(Handle::parse(text).map_or_else(Self::Damaged, Self::Handle));
         }
         let scheme = if text.contains("://") { "" } else { "tcp://" };
         match RendezvousAddress::parse(&format!("{scheme}{text}")) {
             Some(RendezvousAddress::Tcp { host, port }) => Ok(Self::Address { host, port }),
             _ => Err("expected HOST:PORT or tcp://HOST:PORT, with an IPv6 address in brackets, \
-                      a rank's process id, or its whole handle"),
+                      a rank's process id, or its handle"),
         }
     }
 
@@ -80,6 +85,7 @@ impl Target {
     fn candidates(&self) -> Result<Vec<(SocketAddr, Option<String>)>, Failure> {
         let given = Variables::from_process().text(local::TOKEN).map_err(Failure::new)?;
         Ok(match self {
+            Self::Damaged(fault) => return Err(Failure::with_code(2, fault.to_string())),
             Self::Process(pid) => {
                 let (addresses, token) = local::rank(*pid)?;
                 let token = token.or(given);
@@ -99,7 +105,9 @@ impl Target {
         let advice = match self {
             Self::Address { .. } => ELSEWHERE,
             Self::Process(_) => "give the process id of a rank itself, not of its launcher",
-            Self::Handle(_) => "a handle is good only while its endpoint is open",
+            Self::Handle(_) | Self::Damaged(_) => {
+                "a handle is good only while its endpoint is open"
+            }
         };
         let shown = |error: &dyn ToString| text::printable(&error.to_string(), MAX_TEXT_BYTES);
         match error {

@@ -26,14 +26,26 @@ const MAX_CHILDREN: usize = 512;
 /// How long the children have to read their last reply.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A connection that has sent nothing ends with no input.
+const CLOSE_POLL: Duration = Duration::from_millis(10);
+
 /// What the connections of the tree bring.
 pub enum Input {
     Child(Event),
     Parent(io::Result<Reply>),
 }
 
-/// For each child that has sent a batch and is still connected, the queue of what is written to it.
-type Outboxes = Arc<Mutex<HashMap<Nonce, UnboundedSender<Arc<[u8]>>>>>;
+#[derive(Default)]
+struct Connections {
+    /// By a serial number: the child once it has sent a batch, and the queue of what is written to it.
+    outboxes: HashMap<u64, (Option<Nonce>, Outbox)>,
+    accepted: u64,
+    /// The reply that has ended the start-up, for children that come late.
+    last_reply: Option<Arc<[u8]>>,
+}
+
+type Outbox = UnboundedSender<Arc<[u8]>>;
+type Outboxes = Arc<Mutex<Connections>>;
 
 /// A rank's children, and the queue of its inputs. Dropping it closes their connections.
 pub struct Children {
@@ -53,7 +65,7 @@ impl Children {
     /// Takes the children that ask for the parent `id`, if this rank has a port.
     pub(super) fn accept(&mut self, context: &Context<'_>, id: [u8; 16]) {
         let Some(port) = &context.port else { return };
-        let mut arrivals = port.router.subscribe(Route::Parent(id));
+        let mut arrivals = port.router.subscribe(Route::Parent(id), port.grant);
         let (me, inputs, outboxes) =
             (context.me.clone(), self.sender.clone(), self.outboxes.clone());
         self.accepting = Some(context.reactor.spawn(async move {
@@ -78,19 +90,24 @@ impl Children {
 
     /// Sends `reply` to one child, or else to all.
     pub fn reply(&self, to: Option<Nonce>, reply: &Reply) {
-        let outboxes = self.outboxes.lock();
-        if !outboxes.is_empty() {
+        let mut connections = self.outboxes.lock();
+        let is_last = to.is_none() && matches!(reply, Reply::Failed(_) | Reply::StartAgain);
+        if is_last || !connections.outboxes.is_empty() {
             let bytes = Arc::<[u8]>::from(codec::frame(reply));
-            let chosen = outboxes.iter().filter(|(child, _)| to.is_none_or(|to| to == **child));
+            let is_for = |child: Option<Nonce>| {
+                is_last || child.is_some_and(|child| to.is_none_or(|to| to == child))
+            };
+            let chosen = connections.outboxes.values().filter(|(child, _)| is_for(*child));
             chosen.for_each(|(_, outbox)| drop(outbox.send(Arc::clone(&bytes))));
+            connections.last_reply = connections.last_reply.take().or(is_last.then_some(bytes));
         }
     }
 
     /// Waits until the children have closed their connections, which shows that they have had their last reply.
     pub fn await_departures(&self) {
         let deadline = Deadline::after(CLOSE_TIMEOUT);
-        while !self.outboxes.lock().is_empty() && !deadline.has_passed() {
-            self.next(deadline.left());
+        while !self.outboxes.lock().outboxes.is_empty() && !deadline.has_passed() {
+            self.next(deadline.left().min(CLOSE_POLL));
         }
     }
 }
@@ -103,11 +120,18 @@ async fn serve(arrival: Arrival, me: Identity, inputs: mpsc::Sender<Input>, outb
     }
     let (mut reader, mut writer) = tokio::io::split(connection);
     let (outbox, mut queued) = unbounded_channel::<Arc<[u8]>>();
+    let serial = {
+        let Connections { outboxes, accepted, last_reply } = &mut *outboxes.lock();
+        last_reply.iter().for_each(|reply| drop(outbox.send(Arc::clone(reply))));
+        *accepted += 1;
+        outboxes.insert(*accepted, (None, outbox));
+        *accepted
+    };
     let mut child = None;
     let read = async {
         while let Ok(batch) = codec::read::<Batch>(&mut reader, MAX_BATCH_BYTES).await {
             let sender = *child.get_or_insert(batch.sender);
-            outboxes.lock().entry(sender).or_insert_with(|| outbox.clone());
+            outboxes.lock().outboxes.entry(serial).and_modify(|(known, _)| *known = child);
             let _ = inputs.send(Input::Child(Event::Batch(Ok(Batch { sender, ..batch }))));
         }
     };
@@ -121,8 +145,8 @@ async fn serve(arrival: Arrival, me: Identity, inputs: mpsc::Sender<Input>, outb
         () = read => {}
         () = write => {}
     }
+    outboxes.lock().outboxes.remove(&serial);
     if let Some(child) = child {
-        outboxes.lock().remove(&child);
         let _ = inputs.send(Input::Child(Event::Departed(child)));
     }
 }

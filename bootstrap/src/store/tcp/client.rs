@@ -21,7 +21,7 @@ impl Client<'_> {
         let request = Request { key: key.into(), action };
         self.run(wait, |mut connection| async move {
             match round_trip(&mut connection, &request).await? {
-                (Response::Closing, _) => Err(io::Error::other(Closing)),
+                (Response::Closing, _) => Err(closing()),
                 response => Ok((connection, response)),
             }
         })
@@ -65,6 +65,11 @@ impl Store for Client<'_> {
 /// Whether `error` means that the server closed in good order, because its attempt is over.
 pub fn closed_in_order(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<Closing>())
+}
+
+/// Such an error.
+pub fn closing() -> io::Error {
+    io::Error::other(Closing)
 }
 
 #[derive(Debug)]

@@ -13,7 +13,7 @@ mod status_port;
 #[cfg(test)]
 mod tests;
 
-pub use client::{Client, closed_in_order};
+pub use client::{Client, closed_in_order, closing};
 pub use dial::{Dialler, Refusal};
 pub use failure::{Failure, Failures, Source};
 pub use protocol::{Credentials, Nonce};

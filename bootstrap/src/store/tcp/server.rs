@@ -34,6 +34,8 @@ use crate::store::remote::Stream;
 
 /// Connections beyond one for each rank: duplicates, and the losers of a race between addresses.
 const SPARE_CONNECTIONS: usize = 64;
+/// The descriptors that rank 0 keeps for all else.
+const OTHER_DESCRIPTORS: u64 = 192;
 const KEYS_PER_CONNECTION: usize = 8;
 /// How long clients have to read that the server is closing.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -52,7 +54,7 @@ pub fn listen(host: &str, port: u16) -> io::Result<Bound> {
 
 /// The most ranks that a server holds at once. A further one is told so, and dials again.
 pub fn connection_limit() -> usize {
-    usize::try_from(os::descriptor_limit() / 2).unwrap_or(usize::MAX)
+    usize::try_from(os::descriptor_limit().saturating_sub(OTHER_DESCRIPTORS)).unwrap_or(usize::MAX)
 }
 
 fn bind(address: SocketAddr) -> io::Result<Bound> {

@@ -19,8 +19,9 @@ use crate::event::Event;
 /// by one. The limits matter because every rank may be sending to one that has stopped or been cut off.
 const FLOODS_PER_JOB: u32 = 256;
 const MAX_FLOODED_UNICASTS: u32 = 8;
-/// How many ranks may share one copy of a reply.
+/// How many ranks may share one copy of a reply, and how long such a reply may be.
 const MAX_SHARERS: usize = 1024;
+const MAX_SHARED_BYTES: usize = 256;
 
 /// The replies to one flood that a rank has yet to pass on.
 #[derive(Debug, Default)]
@@ -61,10 +62,12 @@ impl FailureDetector {
 
     /// Takes the reply that the ranks `from` have given to the flood of `topic`.
     pub(super) fn reply(&mut self, topic: u64, mut from: Vec<u32>, notice: Vec<u8>) {
+        let sharers = if notice.len() <= MAX_SHARED_BYTES { MAX_SHARERS } else { 1 };
+        from.truncate(sharers);
         from.retain(|&rank| self.counts(rank));
         match self.topics.upstream(topic) {
             Some(upstream) if upstream == self.me => {
-                for from in from.into_iter().filter(|&rank| rank != upstream).take(MAX_SHARERS) {
+                for from in from.into_iter().filter(|&rank| rank != upstream) {
                     self.emit(Event::Notice { from, notice: notice.clone() });
                 }
             }
@@ -73,7 +76,7 @@ impl FailureDetector {
                 let held = &mut self.replies.entry(topic).or_default().held;
                 match held.last_mut() {
                     Some((ranks, last))
-                        if *last == notice && ranks.len() + from.len() <= MAX_SHARERS =>
+                        if *last == notice && ranks.len() + from.len() <= sharers =>
                     {
                         ranks.extend(from)
                     }

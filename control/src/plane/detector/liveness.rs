@@ -13,7 +13,8 @@
 //! As in SWIM, a rank refutes a suspicion by flooding a higher incarnation number.
 //!
 //! When a job falls apart, a dead rank's neighbours may exit before they reach a verdict. Every rank that hears of a
-//! closed port therefore keeps the suspicion, and takes it over if no verdict or refutation follows.
+//! closed port therefore keeps the suspicion, and takes it over if no verdict or refutation follows. Of many
+//! suspicions at one time it keeps only the first few, and a link to any other such rank raises its own.
 //!
 //! Only a rank's neighbours hear of a failure that it may exit on. Any other rank that sees it go therefore prefers a
 //! neighbour's verdict. If none comes, the neighbours have gone too, and it blames the failure that others went on.
@@ -25,7 +26,7 @@ use ringway_base::{Fault, FaultKind, text};
 
 use super::gossip::Replies;
 use super::message::{Body, Grounds, Item, News};
-use super::{FailureDetector, Neighbour, Output, Suspicion, Verdict};
+use super::{FailureDetector, LONG_PAUSE, Neighbour, Output, Suspicion, Verdict};
 use crate::event::Event;
 
 /// How long a rank whose connection has ended has to refute the suspicion, beyond two round trips. The wait also lets
@@ -44,6 +45,9 @@ impl FailureDetector {
     /// Sends heartbeats, and acts on suspicions and silences that have lasted too long.
     pub fn tick(&mut self, now: Instant) {
         let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
+        if overslept >= LONG_PAUSE {
+            self.woke = Some(now);
+        }
         // While this process was not running, it could not have heard anyone.
         let last_heard = self
             .neighbours
@@ -252,7 +256,7 @@ impl FailureDetector {
             };
         if let Some(fault) = self.verdicts.get(&rank).cloned().or_else(together) {
             let news = News::Lost { rank, fault: Box::new(fault) };
-            self.send(peer, Body::News([Item { from: self.me, news }].into()));
+            self.send_last(peer, Body::News([Item { from: self.me, news }].into()));
         }
     }
 

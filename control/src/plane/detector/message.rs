@@ -14,6 +14,9 @@ pub const MAX_QUEUED: usize = 4096;
 /// How many numbered messages may be on their way to one neighbour. Further ones wait for its acknowledgement.
 pub(super) const WINDOW: usize = MAX_QUEUED / 2;
 
+/// Room for the goodbye and the verdicts that go beyond the window.
+const LAST_MESSAGES: usize = 8;
+
 /// A message between neighbours.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Message {
@@ -62,7 +65,7 @@ impl Message {
     /// Whether it goes into a queue that has `room` for so many. A numbered message always does, because the others,
     /// which may be lost, leave it room.
     pub fn fits(&self, room: usize) -> bool {
-        room > if self.is_numbered() { 0 } else { WINDOW }
+        room > if self.is_numbered() { 0 } else { WINDOW + LAST_MESSAGES }
     }
 }
 

@@ -33,6 +33,8 @@ use crate::event::{Event, Request};
 
 /// A failure is blamed for a rank's exit only if the exit follows within this time.
 const EXITS_WITHIN: Duration = Duration::from_secs(10);
+/// A shrink leaves out no rank that has been silent for less than this, unless its deadline has come.
+const LONG_PAUSE: Duration = Duration::from_secs(2);
 /// The longest notice leaves room in a message for the ranks that it comes from.
 const MAX_NOTICE_BYTES: usize = message::MAX_MESSAGE_BYTES - (8 << 10);
 
@@ -75,6 +77,8 @@ pub struct FailureDetector {
     /// The last rank that this one has dialled because it seemed to be cut off.
     reached_out_to: u32,
     lingering: bool,
+    /// When this rank woke from a long pause, unless it has heard since that it still belongs to the job.
+    woke: Option<Instant>,
     next_beat: Instant,
     next_tick: Instant,
     outputs: VecDeque<Output>,
@@ -189,6 +193,7 @@ impl FailureDetector {
             unreachable: None,
             reached_out_to: me,
             lingering: false,
+            woke: None,
             outputs: VecDeque::new(),
         }
     }
@@ -217,7 +222,7 @@ impl FailureDetector {
             self.send(peer, Body::Cause(Some(cause)));
         }
         if self.has_left(self.me) {
-            self.send(peer, Body::Goodbye);
+            self.send_last(peer, Body::Goodbye);
         }
         // A rank that was cut off may not know of a verdict on either of the two.
         [peer, self.me].into_iter().for_each(|rank| self.send_verdict(peer, rank));
@@ -249,6 +254,8 @@ impl FailureDetector {
         (neighbour.stale, neighbour.has_spoken, neighbour.last_received) = (false, true, now);
         neighbour.lingering |= matches!(message.body, Body::Lingering);
         self.mark_alive(peer, now);
+        // What comes at once after a pause may have been sent long before.
+        self.woke.take_if(|woke| *woke + self.roster.heartbeat < now);
         let session = self.sessions.entry(peer).or_default();
         let Some(body) = session.receive(message) else { return };
         if session.owes_acknowledgement() {
@@ -281,6 +288,8 @@ impl FailureDetector {
     /// Carries out a request of the engine, or returns it if it is about a link's connections or needs the kernel.
     pub fn request(&mut self, request: Request, now: Instant) -> Option<Request> {
         match request {
+            // The others may have left a paused rank out, and have handed the job on to newcomers before they exited.
+            Request::FindExits if self.woke.is_some() || self.next_tick + LONG_PAUSE <= now => {}
             Request::Link { .. } | Request::ProbeLink { .. } | Request::FindExits => {
                 return Some(request);
             }
@@ -352,7 +361,7 @@ impl FailureDetector {
         self.flush(true, now);
         self.gone.insert(self.me);
         for peer in std::mem::take(&mut self.neighbours).into_keys() {
-            self.send(peer, Body::Goodbye);
+            self.send_last(peer, Body::Goodbye);
             self.outputs.push_back(Output::Close(peer));
         }
     }
@@ -421,6 +430,12 @@ impl FailureDetector {
             self.outputs.push_back(Output::Overflow(peer));
         }
         self.write(peer);
+    }
+
+    /// Sends a message after which the connection is closed, and which therefore cannot wait for the window.
+    fn send_last(&mut self, peer: u32, body: Body) {
+        self.outputs
+            .push_back(Output::Send(peer, self.sessions.entry(peer).or_default().last(body)));
     }
 
     fn write(&mut self, peer: u32) {

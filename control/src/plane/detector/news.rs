@@ -172,7 +172,9 @@ impl FailureDetector {
                 self.announce_left(rank, !seen)
             }
             News::Suspicion { rank, seen, verdict, .. } => {
-                self.suspected.insert(rank);
+                if self.incarnation_of(rank) <= seen {
+                    self.suspected.insert(rank);
+                }
                 verdict
                     .into_iter()
                     .for_each(|verdict| self.on_suspicion(rank, seen, *verdict, now));

@@ -7,7 +7,7 @@ use super::message::{Body, Message, WINDOW};
 /// How many messages are kept for a neighbour that acknowledges none. It is stopped or cut off, so further ones are
 /// dropped, with a warning.
 const MAX_KEPT: usize = 32 * WINDOW;
-/// After so many messages the receiver acknowledges at once, so that the sender's window never fills.
+/// After so many messages the receiver acknowledges at once, so that a sender's window fills only if it is paused.
 const ACKNOWLEDGE_EVERY: u64 = WINDOW as u64 / 4;
 
 #[derive(Debug, Default)]
@@ -33,6 +33,12 @@ impl Session {
             self.unacknowledged.push_back(Message { number: self.sent, body });
         }
         !std::mem::replace(&mut self.has_overflowed, is_full) && is_full
+    }
+
+    /// Numbers a message that overtakes those which wait, and is not kept.
+    pub(super) fn last(&mut self, body: Body) -> Message {
+        self.sent += 1;
+        Message { number: self.sent, body }
     }
 
     /// The messages that may now be given to the connection.

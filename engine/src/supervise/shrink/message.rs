@@ -54,8 +54,9 @@ pub enum Response {
     /// It has called `shrink`, and will accept nothing from an earlier ballot.
     Promise {
         completed: u64,
-        /// Whether it has formed the larger group.
+        /// Whether it holds the larger group, and whether it did in this call or in one that has failed.
         has_formed: bool,
+        had_formed: bool,
         accepted: Option<(Ballot, Decision)>,
         waited: Duration,
         timeout: Option<Duration>,

@@ -29,8 +29,8 @@ pub struct Paxos {
     /// Its last request for promises, and whom it was for.
     prepare: Option<(Round, RankSet)>,
     call: Option<ShrinkCall>,
-    /// Whether any call of this rank's has voted for a larger group. That group may have been chosen, so the vote stands.
-    has_formed: bool,
+    /// Whether any call of this rank's has voted for a larger group. That group may have been chosen.
+    had_formed: bool,
     /// The members whose exit a proposal that this rank has accepted rests on. Their last messages may still be on
     /// their way, with a decision that no living member has.
     ignored: RankSet,
@@ -45,6 +45,7 @@ pub struct Paxos {
 struct ShrinkCall {
     id: OperationId,
     completed: u64,
+    has_formed: bool,
     timer: Timer,
     /// Since when there has been no proposer.
     no_proposer_since: Option<Instant>,
@@ -67,10 +68,16 @@ impl Paxos {
             instance.ended = Some((id, Err(fault)));
             return;
         }
-        self.has_formed |= has_formed;
+        self.had_formed |= has_formed;
         let timer = Timer::new(instance.cx.now, timeout, Mode::Running);
-        self.call =
-            Some(ShrinkCall { id, completed, timer, no_proposer_since: None, proposer: None });
+        self.call = Some(ShrinkCall {
+            id,
+            completed,
+            has_formed,
+            timer,
+            no_proposer_since: None,
+            proposer: None,
+        });
         self.tell_proposer(instance);
         self.tick(instance);
     }
@@ -335,7 +342,8 @@ impl Paxos {
         match &self.call {
             Some(call) => Response::Promise {
                 completed: call.completed,
-                has_formed: self.has_formed,
+                has_formed: call.has_formed,
+                had_formed: self.had_formed,
                 accepted: self.accepted.clone(),
                 waited: call.timer.used(now),
                 timeout: call.timer.timeout(),

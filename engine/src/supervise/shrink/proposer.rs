@@ -39,8 +39,9 @@ pub struct Proposer {
     prior: Option<(Ballot, Decision)>,
     /// The ranks that are no longer waited for.
     excluded: RankSet,
-    /// The ranks that vote for a larger group.
+    /// The ranks that vote for a larger group, and those that ever have.
     formed: RankSet,
+    ever_formed: RankSet,
     /// Since when the ranks that have promised have been too few.
     too_few_since: Option<Instant>,
 }
@@ -76,6 +77,7 @@ impl Proposer {
             prior: None,
             excluded: RankSet::default(),
             formed: RankSet::default(),
+            ever_formed: RankSet::default(),
             too_few_since: None,
         };
         proposer.answered(instance.cx.me, 0, own, instance);
@@ -92,9 +94,14 @@ impl Proposer {
         }
         self.excluded.remove(from);
         match response {
-            Response::Promise { completed, has_formed, accepted, waited, timeout } => {
+            Response::Promise { completed, has_formed, had_formed, accepted, waited, timeout } => {
                 if has_formed {
                     self.formed.insert(from);
+                } else {
+                    self.formed.remove(from);
+                }
+                if had_formed {
+                    self.ever_formed.insert(from);
                 }
                 let now = instance.cx.now;
                 let timer =
@@ -220,8 +227,10 @@ impl Proposer {
         }
         // A majority chooses the larger group only if every member has formed it. So if that group has been chosen by
         // members that have exited since, and lives on in its newcomers, those that are left choose it again.
-        let voters = if fresh.rests_on_exits { &fresh.ranks } else { instance.members };
-        fresh.grows = voters.without(&fresh.ranks.within(&self.formed)).is_empty();
+        fresh.grows = match fresh.rests_on_exits {
+            true => fresh.ranks.without(&self.ever_formed).is_empty(),
+            false => instance.members.without(&fresh.ranks.within(&self.formed)).is_empty(),
+        };
         // Any other earlier decision has no living user: one that had it would not accept this proposal.
         let prior = self.prior.take().filter(|_| !fresh.rests_on_exits);
         let decision = prior.map_or(fresh, |(_, decision)| decision);

@@ -57,6 +57,7 @@ class BackendRingway(Reconfigurable, c10d.Backend):
         return self._name
 
     def split(self, store: dist.Store, ranks: list[int], opts: Any) -> c10d.Backend:
+        self._world.check_numbering(self._channel)
         if self._rank not in ranks:
             return NonMember(0, 1)
         members = [self._ranks[self._peer(one)] for one in ranks]
@@ -68,6 +69,7 @@ class BackendRingway(Reconfigurable, c10d.Backend):
 
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts: Any = None) -> c10d.Backend:
         """The new group keeps the links of this one, and needs nothing of the ranks that are left out."""
+        self._world.check_numbering(self._channel)
         if shrink_flags & _SHRINK_ABORT:
             self._channel.give_up("the program called shrink_group with SHRINK_ABORT")
         excluded = set(ranks_to_exclude)
