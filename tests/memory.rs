@@ -98,7 +98,7 @@ fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
                 }
                 let beyond_kib = status(std::process::id(), "VmHWM") - (2 * bytes + MIB) / 1024;
                 println!("{beyond_kib} KiB beyond the buffers");
-                assert!(beyond_kib <= 16 * 1024);
+                assert!(beyond_kib <= 8 * 1024);
             }
             side.close()?;
             world.close()
@@ -198,7 +198,8 @@ fn assert_bounded(size: usize, bytes: usize) {
     }
 }
 
-/// The figure is the whole process's, so it includes the test binary's own pages.
+/// The figure is the whole process's, apart from the test binary's code. A release has under 8 MiB of code, so the rest
+/// must fit in the other 8.
 fn measure_peak(world: Group) -> Result<()> {
     let (bytes, size) = (parameter("BYTES"), world.size());
     let mut values = vec![world.rank() as u32 + 1; bytes / 4];
@@ -210,10 +211,9 @@ fn measure_peak(world: Group) -> Result<()> {
     assert!(values.iter().all(|&value| value as usize == size * (size + 1) / 2));
     world.close()?;
 
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    let peak_kib: usize = peak.trim_end_matches("kB").trim().parse().unwrap();
-    let beyond_kib = peak_kib - bytes / 1024;
+    let [peak_kib, code_kib] =
+        ["VmHWM", "RssFile"].map(|name| common::process::status(std::process::id(), name));
+    let beyond_kib = peak_kib - code_kib - bytes / 1024;
     println!("{}: {beyond_kib} KiB beyond a buffer of {} MiB", algorithm(), bytes / MIB);
     assert!(beyond_kib <= 16 * 1024);
     Ok(())

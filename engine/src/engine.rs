@@ -365,6 +365,11 @@ impl<M: Memory> Engine<M> {
         self.submitted
     }
 
+    /// How many of a group's operations have not ended.
+    pub fn in_progress(&self, key: GroupKey) -> usize {
+        self.exec.view(key).waits().count()
+    }
+
     /// Whether every operation has ended and been claimed.
     #[inline]
     pub fn is_idle(&self) -> bool {

@@ -140,6 +140,10 @@ impl Driver {
         self.lock.with(|guard| guard.engine().failure(slot.key()?).cloned().map_or(Ok(()), Err))
     }
 
+    pub(crate) fn in_progress(&self, slot: &GroupSlot) -> usize {
+        self.lock.with(|guard| Ok(guard.engine().in_progress(slot.key()?))).unwrap_or(0)
+    }
+
     /// Fails a group on every rank. If `fault` quotes this rank's first failure, the group fails with that
     /// first failure instead.
     pub(crate) fn abort(&self, slot: &GroupSlot, fault: Fault) {

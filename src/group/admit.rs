@@ -154,8 +154,11 @@ impl Group {
             os::random().map_err(|error| failed(os::refused("draw a random number", &error)))?;
         let requests = waiting.iter().map(|newcomer| newcomer.request.clone()).collect();
         let offer: Offer = (u64::from_le_bytes(random), endpoint.handle().inner, requests);
+        let offers = self
+            .all_gather_bytes(&codec::encode(&offer))
+            .map_err(|error| failed(error.into_fault()))?;
         let (mut epoch, mut members, mut requests, mut first_own) = (0, Vec::new(), Vec::new(), 0);
-        for (rank, bytes) in self.all_gather_bytes(&codec::encode(&offer))?.iter().enumerate() {
+        for (rank, bytes) in offers.iter().enumerate() {
             let (random, handle, theirs): Offer = codec::decode(bytes).map_err(|_| {
                 let who = self.context.members[rank];
                 let text =
@@ -196,7 +199,13 @@ impl Group {
         match &formed {
             // Step 3 fails this group, which would interrupt a member that is still in step 2. A member that has passed
             // the barrier may fail it for the others in that way, so its result says nothing.
-            Ok(_) => drop(self.barrier()),
+            Ok(_) => {
+                let _ = self.barrier();
+                let text = "the group has been replaced, to admit newcomers";
+                let fault = Fault::new(FaultKind::Aborted, text)
+                    .note("go on with the group that `admit` returns");
+                inner.node.driver.abort(&inner.slot, fault);
+            }
             // The fault's rank is one of the larger group's.
             Err(fault) => {
                 inner.node.driver.abort(&inner.slot, Fault::new(FaultKind::RankLost, &fault.text));

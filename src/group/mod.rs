@@ -279,6 +279,18 @@ impl Group {
         node.driver.check(slot).map_err(|fault| self.error("check", fault))
     }
 
+    /// How many operations this rank has in progress on the group, from any thread. It is 0 once the group has failed or
+    /// is being closed.
+    ///
+    /// ```
+    /// let world = ringway::Group::local(2)?.remove(0);
+    /// assert_eq!(world.in_progress(), 0);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn in_progress(&self) -> usize {
+        self.inner.node.driver.in_progress(&self.inner.slot)
+    }
+
     /// Call this in place of a collective that a layer above ringway has refused on this rank. If every rank
     /// refuses that collective, the group goes on. Otherwise the group fails, and the other ranks' errors show
     /// `reason`. Simply skipping the collective would match this rank's next one with the others' current one.

@@ -5,7 +5,7 @@ use std::process;
 use nix::sys::signal::Signal;
 use ringway::{Error, ErrorKind, Group, Op, Result};
 
-use crate::common::job::{Job, Ranks, parameter};
+use crate::common::job::{Job, Ranks, parameter, pause};
 use crate::common::survival::members;
 use crate::common::{assert_mentions, check_all_reduce};
 
@@ -119,4 +119,19 @@ fn shrinking_a_successor_wakes_the_subgroups_of_the_group_before_it() {
         }
         check_all_reduce(&group.shrink()?.group, 1000, 0)
     });
+}
+
+#[test]
+fn a_peer_in_the_region_is_missed_although_all_its_neighbours_die_with_it() {
+    let mut ranks = Job::new(6).start(|world| {
+        println!("ready");
+        pause();
+        world.subgroup(&[1, 4])?.barrier()
+    });
+    ranks.all_say(0..6, "ready");
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        [0, 2, 3, 5, 4].into_iter().for_each(|rank| ranks.signal(rank, signal));
+    }
+    ranks.resume(1);
+    ranks.wait(1).assert_error(ErrorKind::RankLost, &["rank 4 ("]);
 }

@@ -202,7 +202,7 @@ impl Links {
 
     /// Asks for a connection to `peer`, if this is the link's first use, and returns whether it is.
     #[inline]
-    pub(super) fn need(&mut self, peer: u32) -> bool {
+    pub fn need(&mut self, peer: u32) -> bool {
         let is_first = self.link(peer).request();
         if is_first {
             self.wanted.push_back(peer);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ringway_base::{Fault, FaultKind};
 
 use super::busy::BusyReason;
-use super::context::{Context, topic};
+use super::context::{Context, GRACE, topic};
 use super::departures::Departures;
 use super::mismatch::{self, MismatchCheck};
 use super::notice::Notice;
@@ -84,6 +84,18 @@ impl GroupMonitor {
         if let Some(interval) = cx.check_interval().filter(|_| self.failure.is_none()) {
             if exec.view(self.key).waits().next().is_some() {
                 cx.tick_at(cx.now + interval);
+            }
+            // A peer in the region may have died together with all that could tell of it. Dialling it finds that out.
+            if cx
+                .timers
+                .of(&exec.view(self.key))
+                .any(|(_, timer)| timer.started() + GRACE <= cx.now)
+            {
+                let (_, awaited) = exec.view(self.key).awaited_peers().unwrap_or_default();
+                awaited
+                    .into_iter()
+                    .filter(|&peer| peer != cx.me)
+                    .for_each(|peer| _ = exec.links_mut().need(peer));
             }
             match self.departures.check(&exec.view(self.key), cx) {
                 Ok(idle) => {

@@ -144,6 +144,10 @@ impl Group {
         closed.map_err(|error| exception(self.explain.bind(py), &error))
     }
 
+    fn in_progress(&self, py: Python<'_>) -> usize {
+        py.detach(|| self.group.in_progress())
+    }
+
     fn rank(&self) -> usize {
         self.group.rank()
     }

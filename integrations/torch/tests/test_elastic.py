@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -163,6 +164,31 @@ def test_the_default_group_shrinks_twice_and_makes_subgroups(backend, switch):
             assert (dist.get_world_size(), total(rank), dist.get_backend()) == (3, 5, backend)
 
     run(5, body, backend, dying=[1], switch=switch)
+
+
+@pytest.mark.parametrize("way", ["reconfigure", "shrink_group"])
+def test_a_watchdog_ends_a_blocking_call_that_waits_for_a_hung_rank(tmp_path, way):
+    coordinator = Coordinator(tmp_path)
+
+    def body(me, _):
+        coordinator.start("ringway", me)
+        coordinator.reconfigure(0, [0, 1, 2])
+        if me < 2:
+            with ThreadPoolExecutor() as pool:
+                before = ringway.torch.counters().calls
+                blocked = pool.submit(total, me)
+                until(lambda: ringway.torch.counters().calls > before)
+                coordinator.handles("blocked", [0, 1])
+                if way == "reconfigure":
+                    coordinator.reconfigure(1, [0, 1])
+                else:
+                    dist.shrink_group([2], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
+                assert blocked.exception(PATIENCE / 2).kind == "Aborted"
+            assert total(me) == 1
+        coordinator.store.set(f"end/{me}", "")
+        coordinator.store.wait(["end/0", "end/1"])
+
+    run(3, body, None, patience=PATIENCE / 2)
 
 
 def test_a_subgroup_shrinks_and_its_world_goes_on():

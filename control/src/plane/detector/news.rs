@@ -30,6 +30,8 @@ pub(super) struct Outgoing {
     /// The neighbour that all of it came from, if there is one such.
     source: Option<u32>,
     pacer: Pacer,
+    /// Whether it has a verdict of this rank's own, which would be lost if the rank exited now.
+    has_own_verdict: bool,
     verdicts: u32,
     suspicions: u32,
 }
@@ -113,6 +115,7 @@ impl FailureDetector {
             return self.on_lost_together(RankSet::from_iter([rank]), fault, source);
         }
         self.outgoing.verdicts += 1;
+        self.outgoing.has_own_verdict |= source == self.me;
         self.pass_on(
             Item { from, news: News::Lost { rank, fault: Box::new(fault.clone()) } },
             source,
@@ -123,6 +126,7 @@ impl FailureDetector {
     /// Sends the news that is held, if that is due or `is_urgent`.
     pub(super) fn flush_news(&mut self, is_urgent: bool, now: Instant) {
         let outgoing = &mut self.outgoing;
+        let is_urgent = is_urgent | std::mem::take(&mut outgoing.has_own_verdict);
         if outgoing.is_empty() || !(is_urgent || outgoing.pacer.is_due(now)) {
             return;
         }

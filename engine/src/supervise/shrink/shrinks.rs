@@ -259,10 +259,7 @@ impl Shrinks {
 /// What a group fails with when `rank` begins to shrink it.
 pub fn cause(key: GroupKey, rank: u32, groups: &GroupMonitors, cx: &Context) -> Fault {
     groups.get(key).first_cause().cloned().unwrap_or_else(|| {
-        let text = format!(
-            "{} is shrinking the group, or admitting newcomers to it",
-            cx.roster.name(rank)
-        );
+        let text = format!("{} is shrinking the group", cx.roster.name(rank));
         Fault::new(FaultKind::Aborted, text).blaming(rank)
     })
 }

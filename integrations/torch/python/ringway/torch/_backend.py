@@ -41,7 +41,13 @@ class BackendRingway(Reconfigurable, c10d.Backend):
         return backend
 
     def __init__(
-        self, world: World | None, store: dist.Store, rank: int, ranks: list[int], options: Any, enable_reconfigure: bool
+        self,
+        world: World | None,
+        store: dist.Store,
+        rank: int,
+        ranks: list[int],
+        options: Any,
+        enable_reconfigure: bool,
     ) -> None:
         """With no ``world``, the ranks form a job of their own, which ends with this back end."""
         self._waits_for_reconfigure = enable_reconfigure

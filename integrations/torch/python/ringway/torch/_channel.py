@@ -102,7 +102,7 @@ class Channel:
         With no such call the group is left as it is, since the other ranks may still be in its last one.
         """
         self.note_failure_known()
-        if not self.closed and not self.queue.is_idle():
+        if self.group.in_progress():
             self.group.abort(reason)
 
     def note_failure_known(self) -> None:

@@ -22,7 +22,9 @@ class _Unconnected:
         return self if instance is None else self._refuse()
 
     def _refuse(self) -> NoReturn:
-        raise Error("this group was made with enable_reconfigure=True, and has no members until `reconfigure` is called")
+        raise Error(
+            "this group was made with enable_reconfigure=True, and has no members until `reconfigure` is called"
+        )
 
 
 class Reconfigurable(Member):
@@ -42,7 +44,11 @@ class Reconfigurable(Member):
         handles = list(opts.handles) if isinstance(opts.handles, list) else sorted(opts.handles)
         endpoint, explainer = self._own_endpoint(), Explainer(range(len(handles)))
         seconds = self._seconds() if opts.timeout is None else opts.timeout.total_seconds()
-        group = endpoint.group(opts.uuid, handles, seconds, explainer)
+        try:
+            group = endpoint.group(opts.uuid, handles, seconds, explainer)
+        except Error as error:
+            error.args = (str(error).replace("of init_process_group or new_group", "of reconfigure"),)
+            raise
         old = self._channel if self._is_connected() else None
         if old is not None:
             self._finalizer.detach()

@@ -57,7 +57,9 @@ class ProcessGroupGloo(BackendRingway):
         if isinstance(timeout, _RealGloo._Options):
             options = timeout
         _announce(rank)
-        super().__init__(None, store, rank, list(range(size)), options or options_of(_GLOO, timeout), enable_reconfigure)
+        super().__init__(
+            None, store, rank, list(range(size)), options or options_of(_GLOO, timeout), enable_reconfigure
+        )
 
 
 def _replace_backend() -> None:

@@ -157,7 +157,9 @@ class World:
     def check_numbering(self, channel: Channel) -> None:
         """Raises if the global ranks are no longer those that the group of ``channel`` was made with."""
         if any(channel in job.channels for job in self.past_jobs):
-            raise Error("this group was made before the default group was reconfigured, so no other can be made from it")
+            raise Error(
+                "this group was made before the default group was reconfigured, so no other can be made from it"
+            )
 
     def successor(self, ranks: list[int]) -> "World":
         """The world of these global ranks, numbered from 0. It keeps their links."""
