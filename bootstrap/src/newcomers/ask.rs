@@ -15,7 +15,7 @@ use ringway_control::reactor::{Reactor, Task};
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Answer, Invitation, Request, SILENCE_LIMIT};
+use super::message::{Answer, Invitation, Request, SILENCE_LIMIT};
 use crate::address::{RendezvousAddress, literal};
 use crate::deadline::{self, Backoff, FOREVER, WaitTimer};
 use crate::handle::Handle;

@@ -16,7 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use super::{Answer, Invitation, PING_INTERVAL, Request, SILENCE_LIMIT};
+use super::message::{Answer, Invitation, PING_INTERVAL, Request, SILENCE_LIMIT};
 use crate::handle::Handle;
 
 type Queue = Mutex<Vec<Newcomer>>;

@@ -99,7 +99,7 @@ fn neighbour(input: &mut Input<'_>) {
             4 => detector.exited(peer, now),
             5 => detector.monitor(peer, input.flag(), now),
             6 => detector.unreachable(peer, input.flag()),
-            7 => detector.inquire(peer),
+            7 => detector.inquire(peer, now),
             _ => match codec::decode(input.message::<Message>()) {
                 Ok(message) => detector.received(peer, message, now),
                 Err(error) => assert_printable(error),
@@ -110,11 +110,17 @@ fn neighbour(input: &mut Input<'_>) {
         while detector.next_tick() <= now {
             detector.tick(detector.next_tick());
         }
-        while let Some(output) = detector.output() {
+        while let Some(output) = detector.output(now) {
             match output {
                 Output::Event(Event::Lost { peer, fault }) => {
                     assert!(peer < SIZE && ended.insert(peer));
                     assert_fault(fault, SIZE);
+                }
+                Output::Event(Event::LostTogether { ranks, cause }) => {
+                    assert!(
+                        ranks.iter().all(|peer| (1..SIZE).contains(&peer) && ended.insert(peer))
+                    );
+                    assert_fault(cause, SIZE);
                 }
                 Output::Event(Event::Left { peer, cause }) => {
                     assert!(peer < SIZE && ended.insert(peer));
@@ -124,6 +130,7 @@ fn neighbour(input: &mut Input<'_>) {
                 | Output::Send(peer, _)
                 | Output::Close(peer)
                 | Output::Connect(peer)
+                | Output::Overflow(peer)
                 | Output::GiveUp(peer)
                 | Output::Unicast(peer, _) => assert!((1..SIZE).contains(&peer)),
                 Output::Event(_) => {}

@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
 use super::children::{Children, Input};
-use super::{has_inner_parents, parent, subtree_size};
+use super::places::{has_inner_parents, parent, subtree_size};
 use crate::deadline::{Backoff, WaitTimer};
 use crate::handle::Handle;
 use crate::limits::MAX_RESULT_BYTES;

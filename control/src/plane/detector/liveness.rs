@@ -36,14 +36,15 @@ const ANSWER_WITHIN: Duration = Duration::from_millis(400);
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(600);
 
 impl FailureDetector {
-    /// When [`tick`](Self::tick) should next be called, and then [`output`](Self::output).
+    /// When [`tick`](Self::tick) should next be called.
     pub fn next_tick(&self) -> Instant {
         let held = self.replies.values().filter_map(Replies::due).chain(self.outgoing.due());
         held.fold(self.next_tick, Instant::min)
     }
 
-    /// Sends heartbeats, and acts on suspicions and silences that have lasted too long.
+    /// Sends heartbeats and held batches, and acts on suspicions and silences that have lasted too long.
     pub fn tick(&mut self, now: Instant) {
+        self.flush(false, now);
         let Some(overslept) = now.checked_duration_since(self.next_tick) else { return };
         if overslept >= LONG_PAUSE {
             self.woke = Some(now);

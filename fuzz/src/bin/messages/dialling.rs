@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use ringway_base::codec;
 use ringway_control::dial::Hello;
-use ringway_control::plane;
 use ringway_control::hello::ClientHello;
+use ringway_control::plane;
 use ringway_fuzz::{Input, assert_printable};
 
 use crate::stream;

@@ -34,6 +34,7 @@ class Reconfigurable(Member):
     _channel: Any = _Unconnected()
     _waits_for_reconfigure = False
     _endpoint: _native.Endpoint | None = None
+    _shared_port: _native.Endpoint | None = None
 
     def get_reconfigure_handle(self) -> str:
         """It stays the same for as long as the back end lives."""
@@ -103,5 +104,5 @@ class Reconfigurable(Member):
         if self._endpoint is None:
             dead_after = self._world.dead_after(self._seconds(), self._name != NAME)
             self._endpoint = _native.Endpoint(dead_after, _port.shared(), Explainer([]))
-            self._shared_port: _native.Endpoint | None = _port.share(self._endpoint)
+            self._shared_port = _port.share(self._endpoint)
         return self._endpoint
