@@ -7,7 +7,7 @@ use nix::net::if_::if_nametoindex;
 use ringway_base::Fault;
 use ringway_transport::interface::{self, Address};
 
-use crate::address::parse_port;
+use crate::host::parse_port;
 
 /// The launcher stores the advertisement as a port name, and MPICH allows those this many bytes.
 pub const MAX_BYTES: usize = 255;

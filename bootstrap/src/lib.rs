@@ -15,6 +15,7 @@ mod deadline;
 mod duration;
 mod handle;
 mod home;
+mod host;
 mod launch;
 mod limits;
 mod location;

@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::address::parse_host;
+use crate::host::parse_host;
 
 /// The most that Linux lets one environment variable hold.
 const MAX_LIST_BYTES: usize = 128 << 10;

@@ -3,7 +3,8 @@
 use ringway_base::Fault;
 
 use super::claim::{Claim, hint};
-use crate::address::{RendezvousAddress, literal, parse_host, parse_port};
+use crate::address::RendezvousAddress;
+use crate::host::{literal, parse_host, parse_port};
 use crate::variables::Variables;
 
 pub(super) fn claim(variables: &Variables) -> Result<Option<Claim>, Fault> {

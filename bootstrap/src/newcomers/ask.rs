@@ -16,9 +16,10 @@ use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::message::{Answer, Invitation, Request, SILENCE_LIMIT};
-use crate::address::{RendezvousAddress, literal};
+use crate::address::RendezvousAddress;
 use crate::deadline::{self, Backoff, FOREVER, WaitTimer};
 use crate::handle::Handle;
+use crate::host::literal;
 use crate::limits::MAX_RESULT_BYTES;
 use crate::location::{Failure, dial_any};
 

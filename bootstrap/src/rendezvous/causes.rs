@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use ringway_base::text;
 
 use super::context::Context;
-use crate::address::{RendezvousAddress, literal};
+use crate::address::RendezvousAddress;
 use crate::advertisement::{own_addresses, usable};
+use crate::host::literal;
 use crate::store::tcp::{Failure, Failures, Source};
 
 const SET_ADDRESS: &str = "set MASTER_ADDR to an address of rank 0's host that all hosts reach";

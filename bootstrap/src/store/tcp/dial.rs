@@ -22,10 +22,10 @@ use tokio::sync::oneshot;
 
 use super::failure::{Failure, Failures, Source};
 use super::protocol::{Answer, Credentials, MAX_LABEL_BYTES};
-use crate::address::literal;
 use crate::advertisement::own_addresses;
 use crate::deadline::Backoff;
 use crate::home::{self, AddressFile};
+use crate::host::literal;
 use crate::store::agent;
 
 const MAX_ADDRESSES: usize = 16;

@@ -26,7 +26,7 @@ use tokio::task::JoinSet;
 use super::protocol::{
     Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
 };
-use crate::address::literal;
+use crate::host::literal;
 use crate::limits::MAX_RESULT_BYTES;
 use crate::store::api::Store;
 use crate::store::memory::MemoryStore;
