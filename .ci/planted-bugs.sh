@@ -39,9 +39,9 @@ plant_for_simulation() {
     'is_begun || !doomed(&frame.header)' '!doomed(&frame.header)' 'a wrong|wrong result|hang|stayed joined'
   plant "a stream resumes one byte early" transport/src/link/writer.rs \
     '= (offset, offset, 0);' '= (offset - u64::from(offset > first), offset, 0);' 'wrong result|stayed joined'
-  suite=(-p ringway-engine --lib two_live_successors)
+  suite=(-p ringway-engine --lib tests::successors)
   plant "a minority forgets a larger group that the dead had chosen" engine/src/supervise/shrink/proposer.rs \
-    'fresh.ranks.without(&self.ever_formed).is_empty()' 'false' 'seed [0-9]+: '
+    'fresh.ranks.without(&self.ever_formed).is_empty()' 'false' 'cut off after'
   plant "a minority goes on without proof" engine/src/supervise/shrink/proposer.rs \
     '!instance.have_others_exited(&fresh.ranks)' 'false' 'seed [0-9]+: '
 }

@@ -126,6 +126,32 @@ fn a_group_never_has_two_live_successors() {
 }
 
 #[test]
+fn a_minority_chooses_the_larger_group_that_the_dead_had_chosen() {
+    let mut chosen = 0;
+    // Rank 2 is cut off at each moment of the vote in turn, so it may never hear the result.
+    for steps in 0..60 {
+        let (mut sim, ranks) = job(2, 3);
+        let votes =
+            Vec::from_iter(ranks.iter().map(|&(rank, group)| sim.vote(rank, group, None, true)));
+        (0..steps).for_each(|_| sim.step());
+        (0..2).for_each(|rank| sim.sever(rank, 2));
+        sim.run_for(Duration::from_millis(100));
+        if sim.outcome(0, votes[0]).is_none() {
+            continue;
+        }
+        assert_eq!(sim.rank(0).engine.successor(ranks[0].1), Successor::Larger);
+        chosen += 1;
+        sim.lose_held();
+        sim.kill_all(&[0, 1]);
+        sim.heal();
+        sim.wait(2, votes[2]).result.unwrap();
+        let successor = sim.rank(2).engine.successor(ranks[2].1);
+        assert_eq!(successor, Successor::Larger, "cut off after {steps} steps");
+    }
+    assert!(chosen > 0);
+}
+
+#[test]
 fn a_rank_that_wakes_alone_does_not_go_on_since_the_others_may_have() {
     let (mut sim, ranks) = job(2, 3);
     sim.stop(2);

@@ -105,6 +105,11 @@ impl Simulator {
         self.partition([]);
     }
 
+    /// Loses what waits for a path to open, as happens when its sender dies first.
+    pub fn lose_held(&mut self) {
+        self.network.held.clear();
+    }
+
     /// Resets every connection that crosses the path between two ranks, as a firewall that forgets them does.
     pub fn reset(&mut self, a: u32, b: u32) {
         self.end_connections(|route| route.windows(2).any(|hop| hop == [a, b] || hop == [b, a]));
