@@ -96,7 +96,7 @@ fn a_receiver_that_makes_no_call_holds_little_of_what_a_fast_sender_sends() {
                     world.recv(&mut values, 0, 0)?;
                     assert!(values == vec![at as u8; bytes], "message {at}");
                 }
-                let beyond_kib = status(std::process::id(), "VmHWM") - (2 * bytes + MIB) / 1024;
+                let beyond_kib = peak_data_kib() - (2 * bytes + MIB) / 1024;
                 println!("{beyond_kib} KiB beyond the buffers");
                 assert!(beyond_kib <= 8 * 1024);
             }
@@ -198,8 +198,13 @@ fn assert_bounded(size: usize, bytes: usize) {
     }
 }
 
-/// The figure is the whole process's, apart from the test binary's code. A release has under 8 MiB of code, so the rest
-/// must fit in the other 8.
+/// The peak of the whole process, apart from the test binary's code. A release has under 8 MiB of code, so the rest must
+/// fit in the other 8 of the 16 that a rank may take.
+fn peak_data_kib() -> usize {
+    let [peak, code] = ["VmHWM", "RssFile"].map(|name| status(std::process::id(), name));
+    peak - code
+}
+
 fn measure_peak(world: Group) -> Result<()> {
     let (bytes, size) = (parameter("BYTES"), world.size());
     let mut values = vec![world.rank() as u32 + 1; bytes / 4];
@@ -211,11 +216,9 @@ fn measure_peak(world: Group) -> Result<()> {
     assert!(values.iter().all(|&value| value as usize == size * (size + 1) / 2));
     world.close()?;
 
-    let [peak_kib, code_kib] =
-        ["VmHWM", "RssFile"].map(|name| common::process::status(std::process::id(), name));
-    let beyond_kib = peak_kib - code_kib - bytes / 1024;
+    let beyond_kib = peak_data_kib() - bytes / 1024;
     println!("{}: {beyond_kib} KiB beyond a buffer of {} MiB", algorithm(), bytes / MIB);
-    assert!(beyond_kib <= 16 * 1024);
+    assert!(beyond_kib <= 8 * 1024);
     Ok(())
 }
 
