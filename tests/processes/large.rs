@@ -43,3 +43,16 @@ fn every_rank_names_the_one_that_is_missing_or_has_died_or_differs() {
         others.into_iter().for_each(|rank| _ = ranks.wait(rank).assert_error(kind, &[words]));
     }
 }
+
+#[test]
+fn a_rank_below_a_parent_blames_a_stopped_rank_0_and_not_that_parent() {
+    let job = Job::new(90).quiet().rank_env(88, "RINGWAY_INIT_TIMEOUT", "15s");
+    let mut ranks = job.prepare(|_| panic!("the job has started"));
+    (0..88).for_each(|rank| ranks.spawn(rank));
+    (0..88).for_each(|rank| ranks.wait_for(rank, JOINING));
+    // It comes last, and so gets a place far from rank 0. Rank 89 never comes.
+    ranks.spawn(88);
+    ranks.wait_for_log(0, "start-up has waited");
+    ranks.signal(0, Signal::SIGSTOP);
+    ranks.wait(88).assert_error(ErrorKind::Timeout, &["rank 0"]);
+}

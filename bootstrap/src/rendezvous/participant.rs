@@ -19,6 +19,8 @@ use crate::store::tcp::{self, Nonce};
 
 /// How long the coordinator has to answer a query.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// The same for a timeout in a job with a tree, where the answer goes to every rank, and is passed on.
+const TREE_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a rank that cannot start waits for a coordinator to report its fault to.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MISSING_BYTES: usize = 300;
@@ -142,7 +144,12 @@ impl<'a> Participant<'a> {
             let wait = self.subtree.due().map_or(wait, |due| wait.min(clock::until(due)));
             let children = (&self.children, self.subtree.is_incomplete());
             match self.uplink.next(children, self.round, self.context.slice(wait))? {
-                Some(Input::Child(event)) => self.on_child(event),
+                Some(Input::Child(event)) => {
+                    // If no answer comes, this rank knows better than its child who is silent.
+                    if self.on_child(event) && !matches!(query, Some((_, true))) {
+                        query = Some((self.last_answer_due(), true));
+                    }
+                }
                 Some(Input::Parent(reply)) => match reply? {
                     Reply::Failed(fault) => return Ok(Err(fault.sanitized())),
                     Reply::StartAgain => return Err(tcp::closing()),
@@ -177,7 +184,7 @@ impl<'a> Participant<'a> {
                 _ if timer.deadline.has_passed() => {
                     let waited_millis = timer.waited().as_millis() as u64;
                     self.push(self.context.nonce, Body::TimedOut { round, waited_millis });
-                    query = Some((Deadline::after(ANSWER_TIMEOUT), true));
+                    query = Some((self.last_answer_due(), true));
                 }
                 Some((due, _)) if due.has_passed() => {
                     timer.warn(self.context.log, "rank 0");
@@ -193,15 +200,28 @@ impl<'a> Participant<'a> {
         }
     }
 
-    fn on_child(&mut self, event: Event) {
+    /// When the answer to a timeout is due. A rank further down waits longer, so that its parent can report first.
+    fn last_answer_due(&self) -> Deadline {
+        let has_tree = tree::has_inner_parents(self.context.size) && !self.context.allow_missing;
+        let wait = if has_tree { TREE_ANSWER_TIMEOUT } else { ANSWER_TIMEOUT };
+        Deadline::after(if self.uplink.peer().rank == 0 { wait } else { 2 * wait })
+    }
+
+    /// Returns whether the event reports a timeout in this round.
+    fn on_child(&mut self, event: Event) -> bool {
+        let mut has_timed_out = false;
         match event {
             Event::Batch(batch) => {
-                let messages = batch.into_iter().flat_map(|Batch { messages, .. }| messages);
-                messages.for_each(|message| self.subtree.push(message, clock::now()));
+                for message in batch.into_iter().flat_map(|Batch { messages, .. }| messages) {
+                    has_timed_out |=
+                        matches!(message.body, Body::TimedOut { round, .. } if round == self.round);
+                    self.subtree.push(message, clock::now());
+                }
             }
             // The coordinator ignores this if the child has said that it leaves.
             Event::Departed(child) => self.push(child, Body::Died),
         }
+        has_timed_out
     }
 
     fn push(&mut self, from: Nonce, body: Body) {
