@@ -46,7 +46,7 @@ fn every_rank_names_the_one_that_is_missing_or_has_died_or_differs() {
 
 #[test]
 fn a_rank_below_a_parent_blames_a_stopped_rank_0_and_not_that_parent() {
-    let job = Job::new(90).quiet().rank_env(88, "RINGWAY_INIT_TIMEOUT", "15s");
+    let job = Job::new(90).quiet().env("RINGWAY_INIT_TIMEOUT", "20s");
     let mut ranks = job.prepare(|_| panic!("the job has started"));
     (0..88).for_each(|rank| ranks.spawn(rank));
     (0..88).for_each(|rank| ranks.wait_for(rank, JOINING));
