@@ -8,6 +8,7 @@ use std::time::Duration;
 use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, os};
 use ringway_bootstrap::{Explicit, Launch, MemoryStore, RendezvousAddress, Store, Variables};
 use ringway_collectives::schedule;
+use ringway_control::encryption::Policy;
 use ringway_transport::connection::Medium;
 
 use crate::node::{Node, Origin, StartUp};
@@ -54,6 +55,8 @@ pub struct Config {
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) dead_after: Option<Option<Duration>>,
     pub(crate) token: Option<Secret>,
+    job: Option<String>,
+    pub(crate) encryption: Option<Encryption>,
     pub(crate) log: Option<String>,
 }
 
@@ -104,6 +107,25 @@ pub enum Transport {
     Verbs,
     /// Shared memory, between ranks of one host.
     Shm,
+}
+
+/// Which links encrypt their data, with TLS 1.3. Ranks that share memory never do, and all else that ranks tell each
+/// other is always encrypted.
+///
+/// ```
+/// let world = ringway::Group::builder().encrypt(ringway::Encryption::Always).build()?;
+/// # Ok::<(), ringway::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Encryption {
+    /// TCP links whose path is routed, and has a public address at either end.
+    #[default]
+    Auto,
+    /// All TCP links. Verbs are not used.
+    Always,
+    /// None.
+    Never,
 }
 
 /// A token, which is kept out of `Debug` output.
@@ -225,7 +247,18 @@ impl Config {
         Self { dead_after: Some(limit.into()), ..self }
     }
 
-    /// A secret that every connection must prove that it knows, as `RINGWAY_TOKEN`.
+    /// Which links encrypt their data, as `RINGWAY_ENCRYPT`. It must be the same on all ranks.
+    pub fn encrypt(self, encryption: Encryption) -> Self {
+        Self { encryption: Some(encryption), ..self }
+    }
+
+    /// The job's name, as `RINGWAY_JOB`. It takes the place of the ids that a launcher or a scheduler gives, so one job
+    /// can span several allocations. Ranks with different names never meet.
+    pub fn job(self, name: impl Into<String>) -> Self {
+        Self { job: Some(name.into()), ..self }
+    }
+
+    /// A secret that a process must know to start with the job, or to join it by address, as `RINGWAY_TOKEN`.
     pub fn token(self, secret: impl Into<String>) -> Self {
         Self { token: Some(Secret(secret.into())), ..self }
     }
@@ -307,8 +340,11 @@ impl Config {
         let rendezvous = Some(RendezvousAddress::Store(Arc::new(MemoryStore::default())));
         std::thread::scope(|scope| {
             let spawn = |rank| {
-                let explicit =
-                    Explicit { rank_and_size: Some((rank, size)), rendezvous: rendezvous.clone() };
+                let explicit = Explicit {
+                    rank_and_size: Some((rank, size)),
+                    rendezvous: rendezvous.clone(),
+                    job: None,
+                };
                 std::thread::Builder::new()
                     .spawn_scoped(scope, move || self.join(self.detect(&explicit), true))
             };
@@ -325,7 +361,9 @@ impl Config {
     /// What the launcher says of this process, and the variables that the process may read.
     pub(crate) fn launch(&self) -> Result<(Launch, Variables), Fault> {
         let rendezvous = settings::rendezvous(self)?.or_else(|| self.store.clone());
-        self.detect(&Explicit { rank_and_size: self.rank_and_size, rendezvous })
+        let job =
+            self.job.as_ref().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        self.detect(&Explicit { rank_and_size: self.rank_and_size, rendezvous, job })
     }
 
     pub(crate) fn variables(&self) -> Variables {
@@ -376,6 +414,16 @@ impl Algorithm {
             Self::Nested => Some(schedule::Algorithm::Nested),
             Self::Leaders => Some(schedule::Algorithm::Leaders),
             Self::Radix => Some(schedule::Algorithm::Radix),
+        }
+    }
+}
+
+impl Encryption {
+    pub(crate) fn policy(self) -> Policy {
+        match self {
+            Self::Auto => Policy::Auto,
+            Self::Always => Policy::Always,
+            Self::Never => Policy::Never,
         }
     }
 }

@@ -1,11 +1,10 @@
 //! An endpoint, and the groups that it forms or joins.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, clock, codec, digest};
 use ringway_bootstrap::newcomers::{self, Addressee, Contact, Invitation, Request};
 use ringway_bootstrap::{FOREVER, Fallbacks, Interrupt, Launch, RendezvousAddress};
@@ -17,8 +16,6 @@ use crate::{Config, Error, Group, Grown, Handle, Result};
 
 /// How long each step of an admission may take. All who take part are known to be there, so they come at once.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(5);
-/// How many of its latest groups an endpoint remembers, to refuse their epochs.
-const MAX_FORMED: usize = 64;
 
 /// A process's port, at which it can be a member of any number of groups. It needs no launcher and no rendezvous.
 ///
@@ -50,8 +47,6 @@ pub struct Endpoint {
     handle: ringway_bootstrap::Handle,
     settings: Arc<Settings>,
     token: Arc<Token>,
-    /// Digests of the epochs and members of its latest groups.
-    formed: Arc<Mutex<VecDeque<u64>>>,
 }
 
 impl Endpoint {
@@ -102,8 +97,8 @@ impl Endpoint {
         let form = || {
             self.port.check_process()?;
             let identities = Vec::from_iter(members.iter().map(|one| one.inner.identity()));
-            let id = digest(&codec::encode(&(epoch, identities)));
-            if self.formed.lock().contains(&id) {
+            let id = digest(&codec::encode(&(epoch, identities, self.handle.serial)));
+            if self.port.has_formed(id) {
                 let text = format!(
                     "these members have formed a group in epoch {epoch} before; take a new epoch"
                 );
@@ -111,9 +106,7 @@ impl Endpoint {
             }
             let members = members.iter().map(|member| member.inner.clone()).collect();
             let group = self.form(epoch, members, Arc::clone(&self.settings), None)?;
-            let mut formed = self.formed.lock();
-            formed.push_front(id);
-            formed.truncate(MAX_FORMED);
+            self.port.note_formed(id);
             Ok(group)
         };
         form().map_err(|fault| Error::new("forming a group", fault))
@@ -172,7 +165,7 @@ impl Endpoint {
         let (token, log) = (settings::key(config, variables)?, Log::without_rank(&settings.log));
         warn_of_unknown(variables, &log);
         let port = config.shared_port.as_ref().map_or_else(SharedPort::new, Self::port)?;
-        let token = port.endpoint_token(token);
+        let token = port.token(token);
         // A launcher keeps a port for the process's rank, and not for any other endpoint.
         let preferred = settings.own_port.filter(|_| loopback_only);
         let opened = port.open(
@@ -191,7 +184,7 @@ impl Endpoint {
         settings: Arc<Settings>,
         token: Arc<Token>,
     ) -> Self {
-        Self { port, handle, settings, token, formed: Arc::default() }
+        Self { port, handle, settings, token }
     }
 
     /// Which newcomers at the port are this endpoint's.
@@ -238,6 +231,7 @@ impl Endpoint {
             size: members.len() as u32,
             rendezvous: Some(RendezvousAddress::Handles { epoch, members }),
             job_label: String::new(),
+            scheduler_ids: Vec::new(),
             one_host: false,
             fallbacks: Fallbacks::default(),
         };

@@ -53,7 +53,7 @@ mod registered;
 mod settings;
 
 pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
-pub use config::{Algorithm, Config, Transport};
+pub use config::{Algorithm, Config, Encryption, Transport};
 pub use counters::{Counters, LinkCounters, RailCounters, RailState};
 pub use element::{Element, Plain};
 pub use endpoint::Endpoint;

@@ -1,4 +1,4 @@
-//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|layout|overlap|healing]`.
+//! Measurements on clusters of network namespaces: `cargo bench --bench lab [-- startup|layout|overlap|healing|encryption]`.
 //!
 //! A name such as `healing/carrier` runs one row of that benchmark.
 
@@ -10,6 +10,7 @@ mod lab;
 #[allow(dead_code, reason = "the shapes benchmark uses the rest")]
 #[path = "../shapes/cluster.rs"]
 mod cluster;
+mod encryption;
 mod healing;
 mod layout;
 mod overlap;
@@ -20,11 +21,12 @@ mod work;
 use std::process::ExitCode;
 use std::{env, thread};
 
-const BENCHMARKS: [(&str, fn()); 4] = [
+const BENCHMARKS: [(&str, fn()); 5] = [
     ("startup", startup::run),
     ("layout", layout::run),
     ("overlap", overlap::run),
     ("healing", healing::run),
+    ("encryption", encryption::run),
 ];
 
 fn main() -> ExitCode {

@@ -16,15 +16,15 @@ const MAX_TARGETS: usize = 32;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Advertisement {
-    /// A random number that no other rank 0 has.
-    pub label: u64,
+    /// A random number that no other rank 0 has, and that no other user learns.
+    pub label: u128,
     pub port: u16,
     addresses: Vec<IpAddr>,
 }
 
 impl Advertisement {
     /// An advertisement with as many of `addresses` as fit, from the first.
-    pub fn new(label: u64, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
+    pub fn new(label: u128, port: u16, addresses: impl IntoIterator<Item = IpAddr>) -> Self {
         let mut advertisement = Self { label, port, addresses: Vec::new() };
         for address in addresses {
             advertisement.addresses.push(address);
@@ -38,7 +38,7 @@ impl Advertisement {
     pub fn parse(text: &str) -> Option<Self> {
         let mut words = (text.len() <= MAX_BYTES).then(|| text.split(','))?;
         Some(Self {
-            label: u64::from_str_radix(words.next()?, 16).ok()?,
+            label: u128::from_str_radix(words.next()?, 16).ok()?,
             port: parse_port(words.next()?)?,
             addresses: words.map(|word| word.parse().ok()).collect::<Option<_>>()?,
         })
@@ -109,8 +109,8 @@ mod tests {
     #[test]
     fn an_advertisement_keeps_the_best_addresses_that_fit() {
         let many = (1..200).map(|last| IpAddr::from([10, 0, 0, last]));
-        let advertisement = Advertisement::new(u64::MAX, 7, many.clone());
-        assert!(advertisement.addresses.iter().copied().eq(many.take(24)), "{advertisement}");
+        let advertisement = Advertisement::new(u128::MAX, 7, many.clone());
+        assert!(advertisement.addresses.iter().copied().eq(many.take(23)), "{advertisement}");
         assert_eq!(Advertisement::parse(&advertisement.to_string()), Some(advertisement));
         for text in ["", "a", "a,0", "x,1", "a,1,", "a,1,host", &"1,".repeat(200)] {
             assert_eq!(Advertisement::parse(text), None, "{text}");

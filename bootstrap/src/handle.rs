@@ -6,8 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bincode::{Decode, Encode};
 use ringway_base::{Fault, FaultKind, codec, digest};
-use ringway_control::dial::JobKeys;
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 
 use crate::location::Location;
 
@@ -61,13 +60,10 @@ impl Handle {
         Key::of_secret(&self.secret)
     }
 
-    /// The keys of the group of `members` in `epoch`. Only a process that holds all the handles knows them.
-    pub fn keys_of(epoch: u64, members: &[Self]) -> JobKeys {
+    /// The key with which `members` start their group of `epoch`. Only a process that holds all the handles knows it.
+    pub(crate) fn key_of(epoch: u64, members: &[Self]) -> Key {
         let identities = Vec::from_iter(members.iter().map(Self::identity));
-        JobKeys {
-            shared: Key::of_secret(&codec::encode(&(epoch, identities))),
-            ports: Some(members.iter().map(|member| member.secret).collect()),
-        }
+        Key::of_secret(&codec::encode(&(epoch, identities)))
     }
 }
 

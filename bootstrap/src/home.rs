@@ -2,21 +2,18 @@
 //! not lead to it. The hosts of a cluster usually share that folder.
 //!
 //! The file is only a hint. It holds a ticket that only the server that wrote it accepts, so a stale or foreign file
-//! leads to no other job. The home folder may hang, so only threads that nobody joins touch it.
+//! leads to no other job.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{fmt, fs, io, thread};
+use std::{fmt, io};
 
-use parking_lot::Mutex;
 use ringway_base::codec::invalid;
 use ringway_base::text;
 
 use crate::advertisement::{self, Advertisement};
-use crate::private_folder::{PrivateFolder, TEMPORARY_PREFIX};
+use crate::kept_file::{KeptFile, Upkeep};
+use crate::private_folder::PrivateFolder;
 
 const FOLDER: &str = ".ringway-rendezvous";
 const SUFFIX: &str = ".addresses";
@@ -24,12 +21,8 @@ const SUFFIX: &str = ".addresses";
 pub const DELAY: Duration = Duration::from_millis(100);
 /// How often rank 0 checks that the file is still there, and still has its host's addresses.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-/// How long rank 0 waits for the file's removal, if the home folder has answered before.
-const REMOVAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A file of this age was left by a job that was killed. If its rank 0 still waits, it writes the file again.
 const STALE_AGE: Duration = Duration::from_secs(3_600);
-/// The most entries that one job examines for stale files.
-const MAX_SWEPT: usize = 1_024;
 
 /// One job's file, which need not exist.
 #[derive(Clone, Debug)]
@@ -41,11 +34,7 @@ pub struct AddressFile {
 impl AddressFile {
     /// The file of the job that `job` stands for. This does no I/O.
     pub fn new(home: &Path, job: &str) -> Self {
-        let owner = nix::unistd::geteuid().as_raw();
-        Self {
-            folder: PrivateFolder { path: home.join(FOLDER), owner },
-            name: [job, SUFFIX].concat(),
-        }
+        Self { folder: PrivateFolder::in_home(home, FOLDER), name: [job, SUFFIX].concat() }
     }
 
     /// What the file says, if it exists. This may block for ever.
@@ -56,66 +45,39 @@ impl AddressFile {
     }
 
     /// Keeps this host's addresses in the file, until the result is dropped.
-    pub fn publish(self, ticket: u64, port: u16) -> Publication {
-        let ((stop, stopped), (running, ended)) = (mpsc::channel(), mpsc::channel());
-        let state = Arc::<State>::default();
-        let shared = Arc::clone(&state);
-        let spawned = thread::Builder::new().name("ringway-home".into()).spawn(move || {
-            self.maintain(ticket, port, &stopped, &shared);
-            drop(running);
-        });
-        if let Err(error) = spawned {
-            *state.outcome.lock() = Some(Err(error.to_string()));
-        }
-        Publication { stop, ended, state }
+    pub fn publish(self, ticket: u128, port: u16) -> KeptFile {
+        KeptFile::start(Publication { file: self, ticket, port }, false)
     }
+}
 
-    fn maintain(&self, ticket: u64, port: u16, stopped: &mpsc::Receiver<()>, state: &State) {
-        let mut pause = DELAY;
-        while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-            pause = CHECK_INTERVAL;
-            let outcome = self.update(ticket, port, state).map_err(|error| error.to_string());
-            *state.outcome.lock() = Some(outcome);
-        }
-        if state.has_answered.load(Ordering::SeqCst) {
-            self.remove(ticket);
-        }
-    }
+struct Publication {
+    file: AddressFile,
+    ticket: u128,
+    port: u16,
+}
 
-    fn remove(&self, ticket: u64) {
-        // The job's next attempt may have replaced the file.
-        if self.read().is_ok_and(|found| found.is_some_and(|found| found.label == ticket)) {
-            let _ = fs::remove_file(self.folder.path.join(&self.name));
-        }
-        self.folder.remove_if_empty();
-    }
+impl Upkeep for Publication {
+    const PAUSES: (Duration, Duration) = (DELAY, CHECK_INTERVAL);
 
-    fn update(&self, ticket: u64, port: u16, state: &State) -> io::Result<()> {
+    fn update(&self, answered: &dyn Fn()) -> io::Result<()> {
         let own = advertisement::own_addresses().map_err(|fault| io::Error::other(fault.text))?;
-        let current = Advertisement::new(ticket, port, advertisement::usable(&own));
-        let found = self.read().ok().flatten();
-        state.has_answered.store(true, Ordering::SeqCst);
+        let current = Advertisement::new(self.ticket, self.port, advertisement::usable(&own));
+        let (found, AddressFile { folder, name }) = (self.file.read().ok().flatten(), &self.file);
+        answered();
         if found.as_ref() != Some(&current) {
-            self.folder.write(&self.name, current.to_string().as_bytes())?;
-            let _ = self.remove_stale_files();
+            folder.write(name, current.to_string().as_bytes())?;
+            let _ = folder.remove_older(SUFFIX, name, STALE_AGE);
         }
         Ok(())
     }
 
-    /// Ages are measured against this job's new file, since the file server's clock may differ from this host's.
-    fn remove_stale_files(&self) -> io::Result<()> {
-        let now = fs::symlink_metadata(self.folder.path.join(&self.name))?.modified()?;
-        for entry in fs::read_dir(&self.folder.path)?.take(MAX_SWEPT).flatten() {
-            let name = entry.file_name().into_string().unwrap_or_default();
-            let modified = entry.metadata().and_then(|metadata| metadata.modified());
-            let age = modified.ok().and_then(|modified| now.duration_since(modified).ok());
-            if (name.ends_with(SUFFIX) || name.starts_with(TEMPORARY_PREFIX))
-                && age.is_some_and(|age| age >= STALE_AGE)
-            {
-                let _ = fs::remove_file(entry.path());
-            }
+    fn remove(&self) {
+        // The job's next attempt may have replaced the file.
+        if self.file.read().is_ok_and(|found| found.is_some_and(|found| found.label == self.ticket))
+        {
+            self.file.folder.remove(&self.file.name);
         }
-        Ok(())
+        self.file.folder.remove_if_empty();
     }
 }
 
@@ -126,47 +88,20 @@ impl fmt::Display for AddressFile {
     }
 }
 
-/// Rank 0's hold on its file. Dropping it removes the file.
-pub struct Publication {
-    stop: mpsc::Sender<()>,
-    ended: mpsc::Receiver<()>,
-    state: Arc<State>,
-}
-
-#[derive(Default)]
-struct State {
-    /// Set before the first write.
-    has_answered: AtomicBool,
-    /// The outcome of the last update.
-    outcome: Mutex<Option<Result<(), String>>>,
-}
-
-impl Publication {
-    /// Why the addresses are not in the file, if they are not.
-    pub fn failure(&self) -> Option<String> {
-        self.state.outcome.lock().clone().unwrap_or(Err("it has not answered".into())).err()
-    }
-}
-
-impl Drop for Publication {
-    fn drop(&mut self) {
-        let _ = self.stop.send(());
-        if self.state.has_answered.load(Ordering::SeqCst) {
-            let _ = self.ended.recv_timeout(REMOVAL_TIMEOUT);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::fs::File;
+    use std::fs::{self, File};
     use std::os::unix::fs::{MetadataExt, symlink};
     use std::time::SystemTime;
 
     use super::*;
 
-    fn update(file: &AddressFile, ticket: u64) -> io::Result<()> {
-        file.update(ticket, 7, &State::default())
+    fn publication(file: &AddressFile, ticket: u128) -> Publication {
+        Publication { file: file.clone(), ticket, port: 7 }
+    }
+
+    fn update(file: &AddressFile, ticket: u128) -> io::Result<()> {
+        publication(file, ticket).update(&|| ())
     }
 
     #[test]
@@ -179,9 +114,9 @@ mod tests {
         let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o777;
         let modes = [mode(&file.folder.path), mode(&file.folder.path.join(&file.name))];
         assert_eq!(modes, [0o700, 0o600]);
-        file.remove(1);
+        publication(&file, 1).remove();
         assert_eq!(file.read().unwrap().unwrap().label, 2);
-        file.remove(2);
+        publication(&file, 2).remove();
         assert_eq!(fs::read_dir(home.path()).unwrap().count(), 0);
     }
 

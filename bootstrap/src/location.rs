@@ -9,10 +9,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{codec, digest, os};
-use ringway_control::handshake::{self, Key};
+use ringway_control::handshake;
 use ringway_control::hello::ClientHello;
+use ringway_control::key::Key;
 use ringway_transport::interface::Endpoint;
 use ringway_transport::socket::{SAFE_SEGMENT_BYTES, Source, TcpSocket};
+use ringway_transport::tls::TlsSocket;
 
 use crate::advertisement::{own_addresses, targets};
 
@@ -85,8 +87,8 @@ impl Location {
     pub async fn dial<Answer: Decode<()>>(
         &self,
         key: &Key,
-        hello: &ClientHello<()>,
-    ) -> Result<(TcpSocket, Answer), Failure> {
+        hello: &ClientHello,
+    ) -> Result<(TlsSocket, Answer), Failure> {
         let is_local = self.stack == own_stack();
         if is_local {
             match dial_any(vec![(Ipv4Addr::LOCALHOST, self.port).into()], key, hello).await {
@@ -125,14 +127,14 @@ impl std::fmt::Display for Failure {
 pub async fn dial_any<Answer: Decode<()>>(
     mut targets: Vec<SocketAddr>,
     key: &Key,
-    hello: &ClientHello<()>,
-) -> Result<(TcpSocket, Answer), Failure> {
+    hello: &ClientHello,
+) -> Result<(TlsSocket, Answer), Failure> {
     let mut failure = Failure::Refused("it has no address that this host could use".into());
     while !targets.is_empty() {
         let mut connecting = FuturesUnordered::from_iter((0..).zip(targets.clone()).map(connect));
         while let Some((target, outcome)) = connecting.next().await {
             targets.retain(|&other| other != target);
-            let mut connection = match outcome {
+            let connection = match outcome {
                 Ok(connection) => connection,
                 Err(error) => {
                     let is_refusal = error.kind() == io::ErrorKind::ConnectionRefused;
@@ -142,8 +144,8 @@ pub async fn dial_any<Answer: Decode<()>>(
             };
             // The handshake may be parked at the other end, where spare connections would only take up room.
             drop(connecting);
-            let why = match handshake::dial(&mut connection, key, hello).await {
-                Ok(answer) => return Ok((connection, answer)),
+            let why = match handshake::dial(connection, std::slice::from_ref(key), hello).await {
+                Ok(answered) => return Ok(answered),
                 Err(handshake::Error::Io(_)) => {
                     failure = Failure::Closed;
                     break;

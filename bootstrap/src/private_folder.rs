@@ -21,7 +21,9 @@ use crate::deadline::{Backoff, Deadline};
 /// How long a write goes on while the folder keeps vanishing, or other ranks keep winning.
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What the names of temporary files begin with.
-pub const TEMPORARY_PREFIX: &str = ".ringway-";
+const TEMPORARY_PREFIX: &str = ".ringway-";
+/// The most entries that are looked at in one folder.
+const MAX_LISTED: usize = 16_384;
 
 /// The folder, which need not exist.
 #[derive(Clone, Debug)]
@@ -32,6 +34,11 @@ pub struct PrivateFolder {
 }
 
 impl PrivateFolder {
+    /// The folder `name` in this user's `home`.
+    pub fn in_home(home: &Path, name: &str) -> Self {
+        Self { path: home.join(name), owner: nix::unistd::geteuid().as_raw() }
+    }
+
     /// Brings this host's view of the folder up to date, and checks that it is ours.
     pub fn refresh(&self) -> io::Result<()> {
         let folder = open_folder(&self.path).or_else(|_| {
@@ -88,8 +95,39 @@ impl PrivateFolder {
         })
     }
 
+    /// The names that end in `suffix`, up to a limit.
+    pub fn list(&self, suffix: &str) -> io::Result<Vec<String>> {
+        Ok(self.names()?.filter(|name| name.ends_with(suffix)).collect())
+    }
+
+    /// Removes the files with `suffix`, and the temporary ones, that are older by `age` than the file `newest`. The file
+    /// server's clock may differ from this host's.
+    pub fn remove_older(&self, suffix: &str, newest: &str, age: Duration) -> io::Result<()> {
+        let modified = |name: &str| fs::symlink_metadata(self.path.join(name))?.modified();
+        let now = modified(newest)?;
+        let is_ours = |name: &String| name.ends_with(suffix) || name.starts_with(TEMPORARY_PREFIX);
+        let is_old = |name: &String| {
+            modified(name).is_ok_and(|then| now.duration_since(then).is_ok_and(|past| past >= age))
+        };
+        self.names()?.filter(is_ours).filter(is_old).for_each(|name| self.remove(&name));
+        Ok(())
+    }
+
+    /// Removes the file `name`. That only saves space, so a failure is ignored.
+    pub fn remove(&self, name: &str) {
+        let _ = fs::remove_file(self.path.join(name));
+    }
+
     pub fn remove_if_empty(&self) {
         let _ = fs::remove_dir(&self.path);
+    }
+
+    fn names(&self) -> io::Result<impl Iterator<Item = String>> {
+        let entries = self.refresh().and_then(|()| fs::read_dir(&self.path))?;
+        Ok(entries
+            .take(MAX_LISTED)
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok()))
     }
 
     fn check_owner(&self, file: &File, path: &Path) -> io::Result<fs::Metadata> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
+use std::path::PathBuf;
 
 use ringway_base::{Fault, FaultKind, text};
 
@@ -35,6 +36,11 @@ impl Variables {
                 .note("set it to plain text, or unset it")
         })?;
         Ok((!value.is_empty()).then(|| value.into()))
+    }
+
+    /// The user's home folder, if it is given as an absolute path.
+    pub fn home(&self) -> Option<PathBuf> {
+        self.0.get("HOME").map(PathBuf::from).filter(|folder| folder.is_absolute())
     }
 
     /// The value of `name` as `parse` reads it. If `parse` refuses, the error shows the value and

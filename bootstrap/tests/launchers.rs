@@ -152,3 +152,34 @@ fn what_is_missing_is_named_and_never_makes_a_job_of_one() {
         assert!(fault.kind == FaultKind::Config && fault.text.contains(cause), "{fault}");
     }
 }
+
+#[test]
+fn a_job_with_no_label_has_the_ids_that_all_its_ranks_share() {
+    let cases: [(&str, &[&str]); 12] = [
+        ("", &[]),
+        ("SLURM_JOB_ID=7", &["Slurm job 7"]),
+        (
+            "SLURM_JOB_ID=7 SLURM_STEP_ID=3 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4",
+            &["Slurm job 7", "Slurm step 7.3"],
+        ),
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=3 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", &["Slurm job 7"]),
+        ("SLURM_JOB_ID=7 SLURM_HET_SIZE=2", &[]),
+        ("SLURM_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 SLURM_ARRAY_TASK_COUNT=4", &[]),
+        ("SLURM_JOB_ID=7 SLURM_ARRAY_TASK_ID=1 SLURM_ARRAY_TASK_COUNT=50", &["Slurm job 7"]),
+        ("SLURM_JOB_ID=7 TORCHELASTIC_RUN_ID=elastic", &[]),
+        ("SLURM_JOB_ID=7 RINGWAY_JOB=mine", &[]),
+        ("PBS_JOBID=7.head LSB_JOBID=8 LSB_JOBINDEX=0", &["PBS job 7.head", "LSF job 8"]),
+        ("JOB_ID=7 AWS_BATCH_JOB_ID=abc#1 AWS_BATCH_JOB_NODE_INDEX=1", &["AWS Batch job abc"]),
+        ("JOB_ID=7 SGE_JOB_SPOOL_DIR=/spool SGE_TASK_ID=undefined", &["Grid Engine job 7"]),
+    ];
+    for (more, expected) in cases {
+        let found = launch(&["RANK=1 WORLD_SIZE=4 MASTER_ADDR=node1 MASTER_PORT=1", more])
+            .unwrap()
+            .scheduler_ids;
+        assert_eq!(
+            Vec::from_iter(found.iter().map(|(kind, id)| format!("{kind} {id}"))),
+            expected,
+            "{more}"
+        );
+    }
+}

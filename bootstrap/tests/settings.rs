@@ -102,7 +102,7 @@ fn the_builder_wins_and_is_checked_too() {
     let variables = variables("RANK=bad RINGWAY_RENDEZVOUS=bad");
     let with = |pair| {
         let rendezvous = RendezvousAddress::parse("tcp://a:1");
-        detect(&variables, &Explicit { rank_and_size: Some(pair), rendezvous })
+        detect(&variables, &Explicit { rank_and_size: Some(pair), rendezvous, job: None })
     };
     assert_eq!(summary(with((2, 3)).unwrap()), "2/3 tcp://a:1");
     for pair in [(3, 3), (0, 0), (1 << 32, 2), (0, (1 << 32) + 2)] {

@@ -112,6 +112,8 @@ pub enum Event {
         /// The verdict on a rank that was lost with them.
         cause: Fault,
     },
+    /// The whole job must fail, and the other ranks do not know that yet.
+    JobFailed(Fault),
     /// The kernel says that the processes of these ranks have exited.
     Exited(RankSet),
     /// Another engine's notice.
@@ -133,6 +135,7 @@ impl fmt::Debug for Event {
             Self::Left { peer, .. } => write!(f, "Left({peer})"),
             Self::Lost { peer, .. } => write!(f, "Lost({peer})"),
             Self::LostTogether { ranks, .. } => write!(f, "LostTogether({})", ranks.len()),
+            Self::JobFailed(_) => f.write_str("JobFailed"),
             Self::Exited(ranks) => write!(f, "Exited({})", ranks.len()),
             Self::Notice { from, .. } => write!(f, "Notice({from})"),
             Self::Status(_) => f.write_str("Status"),

@@ -2,116 +2,37 @@
 //!
 //! ```text
 //! dialler                                      listener
-//!   "ringway\0", version, nonce          ->
-//!                                        <-    "ringway\0", version, nonce
-//!   hello, MAC(token, nonces, hello)     ->
-//!                                        <-    answer, MAC(token, nonces, answer); or a refusal
+//!   "ringway\0", version; TLS begins     ->
+//!                                        <-    "ringway\0", version; TLS goes on
+//!   hello, MAC(key, binding)             ->
+//!                                        <-    answer, MAC(key, binding); or a refusal
 //! ```
 //!
-//! The greeting has the same form in every version, so that two versions can recognise each other. The token is never
-//! sent, and the listener signs nothing for a dialler that lacks it. With no token the key is empty, and the exchange
-//! is otherwise the same.
+//! The greeting has the same form in every version, so that two versions can recognise each other. All that follows
+//! it is TLS. The binding is that of the TLS session, so a proof is of no use on any other connection. The key is never
+//! sent, and the listener proves nothing to a dialler that lacks it.
 //!
-//! Nothing here has a deadline: callers set one, and close the stream if they drop a future.
+//! Nothing here has a deadline: callers set one.
 
-use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
 use bincode::{Decode, Encode};
-use hmac::{Hmac, Mac};
-use parking_lot::Mutex;
-use ringway_base::{codec, os};
-use sha2::Sha256;
+use ringway_base::codec;
+use ringway_transport::tls::Tls;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::hello::ClientHello;
+use crate::key::{Digest, Key};
+
 /// The version of everything that is sent over a connection or put in a store. All ranks must have the same one.
-pub const VERSION: u16 = 6;
+pub const VERSION: u16 = 7;
+/// The most keys that a dialler can try on one connection.
+pub const MAX_KEYS: usize = 24;
 
 const MAGIC: [u8; 8] = *b"ringway\0";
+/// The magic, the version, and bytes that are not used.
+const GREETING_BYTES: usize = 26;
 const MAX_MESSAGE_BYTES: usize = codec::SHORT_BYTES;
-
-type Nonce = [u8; 16];
-type Signed = (Vec<u8>, [u8; 32]);
-
-/// The secret that both ends must know.
-#[derive(Clone)]
-pub struct Key {
-    mac: Hmac<Sha256>,
-    is_secret: bool,
-}
-
-/// The keys that a listener accepts. Its clones share them.
-#[derive(Clone, Debug, Default)]
-pub struct Keyring {
-    lasting: Option<Key>,
-    held: Arc<Mutex<Vec<Weak<Key>>>>,
-}
-
-impl Key {
-    /// The key for a token, or for a job without one.
-    pub fn new(token: Option<&str>) -> Self {
-        Self::of_secret(token.unwrap_or_default().as_bytes())
-    }
-
-    /// The key for these bytes.
-    pub fn of_secret(secret: &[u8]) -> Self {
-        let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
-        Self { mac, is_secret: !secret.is_empty() }
-    }
-
-    /// Whether it is any key but that of a job without a token, which everybody knows.
-    pub fn is_secret(&self) -> bool {
-        self.is_secret
-    }
-
-    /// A digest of `parts` that only holders of the key can make.
-    pub fn digest(&self, parts: &[&[u8]]) -> [u8; 32] {
-        self.mac(parts).finalize().into_bytes().into()
-    }
-
-    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let mut mac = self.mac.clone();
-        for part in parts {
-            mac.update(&(part.len() as u64).to_le_bytes());
-            mac.update(part);
-        }
-        mac
-    }
-}
-
-impl PartialEq for Key {
-    fn eq(&self, other: &Self) -> bool {
-        self.digest(&[]) == other.digest(&[])
-    }
-}
-
-impl Keyring {
-    /// Accepts `key` for as long as the result is held.
-    pub fn add(&self, key: &Key) -> Arc<Key> {
-        let (mut held, key) = (self.held.lock(), Arc::new(key.clone()));
-        held.retain(|known| known.strong_count() > 0);
-        held.push(Arc::downgrade(&key));
-        key
-    }
-
-    fn keys(&self) -> Vec<Key> {
-        let held = self.held.lock();
-        let held = held.iter().filter_map(|key| Some(Key::clone(&*key.upgrade()?)));
-        self.lasting.iter().cloned().chain(held).collect()
-    }
-}
-
-impl From<Key> for Keyring {
-    fn from(key: Key) -> Self {
-        Self { lasting: Some(key), held: Arc::default() }
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
-    }
-}
 
 /// Why a handshake failed.
 #[derive(Debug)]
@@ -124,6 +45,8 @@ pub enum Error {
     Version(u16),
     /// The two ends have different tokens.
     Token,
+    /// The dialler lacks the key of what it asked for, which may be a job that has ended. It is told `Token`.
+    Key,
 }
 
 impl From<io::Error> for Error {
@@ -145,74 +68,79 @@ impl fmt::Display for Error {
                 "it speaks version {theirs} of ringway's protocol, and this rank version {VERSION}"
             ),
             Self::Token => f.write_str("it has a different RINGWAY_TOKEN"),
+            Self::Key => f.write_str("it has no key of this job"),
         }
     }
 }
 
-/// Says `hello` and returns the listener's answer.
-pub async fn dial<Answer: Decode<()>>(
-    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+/// Says `hello`, proves each of `keys`, and returns the answer of a listener that has one of them.
+pub async fn dial<S: AsyncRead + AsyncWrite + Unpin, Answer: Decode<()>>(
+    stream: S,
+    keys: &[Key],
+    hello: &ClientHello,
+) -> Result<(Tls<S>, Answer), Error> {
+    let (mut stream, first) = Tls::client(stream)?;
+    stream.socket_mut().write_all(&[greeting(), first].concat()).await?;
+    check_version(read_greeting(stream.socket_mut()).await?)?;
+    stream.shake_hands().await?;
+    let (binding, keys) = (stream.binding()?, &keys[..keys.len().min(MAX_KEYS)]);
+    let proofs = Vec::from_iter(keys.iter().map(|key| key.digest(&[b"hello", &binding])));
+    codec::write(&mut stream, &(hello, proofs)).await?;
+    let reply: Option<(Digest, Answer)> = codec::read(&mut stream, MAX_MESSAGE_BYTES).await?;
+    let is_proof =
+        |proof: &Digest| keys.iter().any(|key| key.has_made(&[b"answer", &binding], proof));
+    let (_, answer) = reply.filter(|(proof, _)| is_proof(proof)).ok_or(Error::Token)?;
+    Ok((stream, answer))
+}
+
+/// Returns the hello of a dialler that has proved that it knows `key`, and the means to answer.
+pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
+    stream: S,
     key: &Key,
-    hello: &impl Encode,
-) -> Result<Answer, Error> {
-    let ours = greet(stream).await?;
-    let Greeting { version, nonce: theirs } = Greeting::read(stream).await?;
-    if version != VERSION {
-        return Err(Error::Version(version));
+) -> Result<(Tls<S>, ClientHello, Session), Error> {
+    let request = Request::read(stream).await?;
+    match request.check([key.clone()]) {
+        Some(session) => Ok((request.stream, request.hello, session)),
+        None => Err(request.refuse().await),
     }
-    let session = Session { key: key.clone(), dialler: ours, listener: theirs };
-    codec::write(stream, &session.sign(b"hello", hello)).await?;
-    let answer: Option<Signed> = codec::read(stream, MAX_MESSAGE_BYTES).await?;
-    session.verify(b"answer", &answer.ok_or(Error::Token)?)
 }
 
-/// Returns the hello of a dialler that has proved that it knows the key, and the means to answer.
-pub async fn accept<Hello: Decode<()>>(
-    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    key: &Key,
-) -> Result<(Hello, Session), Error> {
-    Greeting::read(stream).await?.accept(stream, &key.clone().into()).await
+/// A hello whose proofs have yet to be checked.
+pub(crate) struct Request<S> {
+    pub(crate) stream: Tls<S>,
+    pub(crate) hello: ClientHello,
+    proofs: Vec<Digest>,
+    binding: [u8; 32],
 }
 
-/// The first bytes from the other end. They show that it speaks our protocol, but do not authenticate it.
-pub(crate) struct Greeting {
-    version: u16,
-    nonce: Nonce,
-}
-
-impl Greeting {
-    pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Result<Self, Error> {
-        let mut magic = [0; MAGIC.len()];
-        stream.read_exact(&mut magic).await?;
-        if magic != MAGIC {
-            return Err(Error::Stranger);
-        }
-        let mut rest = [0; 2 + size_of::<Nonce>()];
-        stream.read_exact(&mut rest).await?;
-        let [low, high, nonce @ ..] = rest;
-        Ok(Self { version: u16::from_le_bytes([low, high]), nonce })
+impl<S: AsyncRead + AsyncWrite + Unpin> Request<S> {
+    pub(crate) async fn read(mut stream: S) -> Result<Self, Error> {
+        let version = read_greeting(&mut stream).await?;
+        stream.write_all(&greeting()).await?;
+        check_version(version)?;
+        let mut stream = Tls::server(stream)?;
+        stream.shake_hands().await?;
+        let (hello, mut proofs): (_, Vec<_>) = codec::read(&mut stream, MAX_MESSAGE_BYTES).await?;
+        proofs.truncate(MAX_KEYS);
+        Ok(Self { binding: stream.binding()?, stream, hello, proofs })
     }
 
-    /// The rest of [`accept`].
-    pub(crate) async fn accept<Hello: Decode<()>>(
-        self,
-        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        keys: &Keyring,
-    ) -> Result<(Hello, Session), Error> {
-        let ours = greet(stream).await?;
-        if self.version != VERSION {
-            return Err(Error::Version(self.version));
+    /// The session of the first of `keys` that the dialler has proved.
+    pub(crate) fn check(&self, keys: impl IntoIterator<Item = Key>) -> Option<Session> {
+        let is_proved = |key: &Key| {
+            self.proofs.iter().any(|proof| key.has_made(&[b"hello", &self.binding], proof))
+        };
+        keys.into_iter().find(is_proved).map(|key| Session { key, binding: self.binding })
+    }
+
+    /// Tells the dialler that it has no key that fits, and returns the reason.
+    pub(crate) async fn refuse(mut self) -> Error {
+        let _ = refuse(&mut self.stream).await;
+        if matches!(self.hello, ClientHello::Claim(_) | ClientHello::Newcomer) {
+            Error::Token
+        } else {
+            Error::Key
         }
-        let signed = codec::read(stream, MAX_MESSAGE_BYTES).await?;
-        for key in keys.keys() {
-            let session = Session { key, dialler: self.nonce, listener: ours };
-            match session.verify(b"hello", &signed) {
-                Err(Error::Token) => {}
-                hello => return Ok((hello?, session)),
-            }
-        }
-        codec::write(stream, &None::<Signed>).await?;
-        Err(Error::Token)
     }
 }
 
@@ -220,8 +148,7 @@ impl Greeting {
 #[derive(Debug)]
 pub struct Session {
     key: Key,
-    dialler: Nonce,
-    listener: Nonce,
+    binding: [u8; 32],
 }
 
 impl Session {
@@ -236,53 +163,82 @@ impl Session {
         stream: &mut (impl AsyncWrite + Unpin),
         answer: &impl Encode,
     ) -> io::Result<()> {
-        codec::write(stream, &Some(self.sign(b"answer", answer))).await
-    }
-
-    fn sign(&self, role: &[u8], message: &impl Encode) -> Signed {
-        let body = codec::encode(message);
-        let digest = self.key.digest(&[role, &self.dialler, &self.listener, &body]);
-        (body, digest)
-    }
-
-    fn verify<T: Decode<()>>(&self, role: &[u8], (body, digest): &Signed) -> Result<T, Error> {
-        let mac = self.key.mac(&[role, &self.dialler, &self.listener, body]);
-        mac.verify_slice(digest).map_err(|_| Error::Token)?;
-        Ok(codec::decode(body)?)
+        codec::write(stream, &Some((self.key.digest(&[b"answer", &self.binding]), answer))).await
     }
 }
 
-async fn greet(stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<Nonce> {
-    let nonce: Nonce = os::random()?;
-    stream.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &nonce].concat()).await?;
-    Ok(nonce)
+/// Ends a handshake as if the dialler had proved no key.
+pub async fn refuse(stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+    codec::write(stream, &None::<()>).await
+}
+
+fn greeting() -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+    bytes.resize(GREETING_BYTES, 0);
+    bytes
+}
+
+/// Returns the other end's version.
+async fn read_greeting(stream: &mut (impl AsyncRead + Unpin)) -> Result<u16, Error> {
+    let (mut bytes, mut len) = ([0; GREETING_BYTES], 0);
+    while len < GREETING_BYTES {
+        len += match stream.read(&mut bytes[len..]).await? {
+            0 => return Err(Error::Io(io::ErrorKind::UnexpectedEof.into())),
+            more => more,
+        };
+        if len >= MAGIC.len() && !bytes.starts_with(&MAGIC) {
+            return Err(Error::Stranger);
+        }
+    }
+    Ok(u16::from_le_bytes([bytes[MAGIC.len()], bytes[MAGIC.len() + 1]]))
+}
+
+fn check_version(version: u16) -> Result<(), Error> {
+    (version == VERSION).then_some(()).ok_or(Error::Version(version))
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{duplex, join, sink, split};
+    use tokio::io::{DuplexStream, copy_bidirectional, duplex, join, sink, split};
 
     use super::*;
 
-    async fn shake(ours: Option<&str>, theirs: Option<&str>) -> (String, String) {
-        let (mut near, mut far) = duplex(4096);
-        let dialled = async { dial::<u32>(&mut near, &Key::new(ours), &20u32).await };
-        let accepted = async {
-            let (hello, session) = accept::<u32>(&mut far, &Key::new(theirs)).await?;
-            session.answer(&mut far, &(hello + 1)).await?;
-            Ok::<_, Error>(hello)
-        };
-        let (dialled, accepted) = tokio::join!(dialled, accepted);
-        (format!("{dialled:?}"), format!("{accepted:?}"))
+    const HELLO: ClientHello =
+        ClientHello::Child { parent: *b"a private hello!", may_be_early: false };
+    const ANSWER: &str = "a private answer";
+
+    async fn ask(stream: DuplexStream, tokens: &[Option<&str>]) -> Result<String, Error> {
+        let keys = Vec::from_iter(tokens.iter().copied().map(Key::new));
+        Ok(dial(stream, &keys, &HELLO).await?.1)
+    }
+
+    async fn answer(stream: DuplexStream, token: Option<&str>) -> Result<(), Error> {
+        let (mut stream, _, session) = accept(stream, &Key::new(token)).await?;
+        Ok(session.answer(&mut stream, &ANSWER).await?)
     }
 
     #[tokio::test]
-    async fn only_equal_tokens_pass() {
-        for token in [None, Some("secret")] {
-            assert_eq!(shake(token, token).await, ("Ok(21)".into(), "Ok(20)".into()));
-        }
-        for (ours, theirs) in [(None, Some("a")), (Some("a"), None), (Some("a"), Some("b"))] {
-            assert_eq!(shake(ours, theirs).await, ("Err(Token)".into(), "Err(Token)".into()));
+    async fn only_a_key_that_both_have_passes() {
+        let (a, b) = (Some("a"), Some("b"));
+        let cases: [(&[_], _, _); 6] = [
+            (&[None], None, true),
+            (&[a], a, true),
+            (&[b, None, a], a, true),
+            (&[None], a, false),
+            (&[a], None, false),
+            (&[a, None], b, false),
+        ];
+        for (ours, theirs, passes) in cases {
+            let (near, far) = duplex(4096);
+            let outcomes = format!("{:?}", tokio::join!(ask(near, ours), answer(far, theirs)));
+            assert_eq!(
+                outcomes,
+                if passes {
+                    "(Ok(\"a private answer\"), Ok(()))"
+                } else {
+                    "(Err(Token), Err(Key))"
+                }
+            );
         }
     }
 
@@ -296,26 +252,24 @@ mod tests {
             }
             heard
         }
-        let key = &Key::new(Some(token));
-        let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
+        let ((dialler, near), (listener, far), token) = (duplex(4096), duplex(4096), [Some(token)]);
         let (near, far) = (split(near), split(far));
-        let dialled = async move { dial::<u32>(&mut dialler, key, &20u32).await.unwrap() };
-        let accepted = async move {
-            let (hello, session) = accept::<u32>(&mut listener, key).await.unwrap();
-            session.answer(&mut listener, &(hello + 1)).await.unwrap();
-        };
-        let (answer, (), there, back) =
-            tokio::join!(dialled, accepted, tap(near.0, far.1), tap(far.0, near.1));
-        assert_eq!(answer, 21);
+        let (asked, _, there, back) = tokio::join!(
+            ask(dialler, &token),
+            answer(listener, token[0]),
+            tap(near.0, far.1),
+            tap(far.0, near.1)
+        );
+        assert_eq!(asked.unwrap(), ANSWER);
         (there, back)
     }
 
     #[tokio::test]
-    async fn no_part_of_the_token_crosses_the_wire() {
+    async fn a_listener_on_the_path_hears_no_part_of_the_token_or_the_messages() {
         let token = "correct horse battery staple";
         let (there, back) = overhear(token).await;
         let connection = [there, back].concat();
-        for part in token.as_bytes().windows(8) {
+        for part in token.as_bytes().windows(8).chain([&b"private "[..]]) {
             assert!(
                 !connection.windows(8).any(|heard| heard == part),
                 "{part:?} is in {connection:?}"
@@ -325,29 +279,46 @@ mod tests {
 
     #[tokio::test]
     async fn a_recorded_handshake_passes_at_neither_end() {
-        let (key, (there, back)) = (Key::new(Some("secret")), overhear("secret").await);
-        let accepted = accept::<u32>(&mut join(&there[..], sink()), &key).await.unwrap_err();
-        let dialled = dial::<u32>(&mut join(&back[..], sink()), &key, &20u32).await.unwrap_err();
-        for error in [accepted, dialled] {
-            assert_eq!(error.to_string(), "it has a different RINGWAY_TOKEN");
+        let (key, (there, back)) = ([Key::new(Some("secret"))], overhear("secret").await);
+        let accepted = accept(join(&there[..], sink()), &key[0]).await.map(drop);
+        let dialled = dial::<_, String>(join(&back[..], sink()), &key, &HELLO).await.map(drop);
+        for error in [accepted.unwrap_err(), dialled.unwrap_err()] {
+            assert_eq!(error.to_string(), "a bad TLS record: cannot decrypt peer's message");
         }
     }
 
     #[tokio::test]
+    async fn proofs_that_are_passed_on_from_one_session_to_another_do_not_pass() {
+        let ((dialler, mut near), (listener, far)) = (duplex(4096), duplex(4096));
+        let between = async {
+            read_greeting(&mut near).await?;
+            near.write_all(&greeting()).await?;
+            let (mut near, (mut far, first)) = (Tls::server(near)?, Tls::client(far)?);
+            far.socket_mut().write_all(&[greeting(), first].concat()).await?;
+            read_greeting(far.socket_mut()).await?;
+            tokio::try_join!(near.shake_hands(), far.shake_hands())?;
+            Ok::<_, Error>(copy_bidirectional(&mut near, &mut far).await?)
+        };
+        let token = [Some("secret")];
+        let (asked, answered, _) =
+            tokio::join!(ask(dialler, &token), answer(listener, token[0]), between);
+        assert_eq!(format!("{asked:?} {answered:?}"), "Err(Token) Err(Key)");
+    }
+
+    #[tokio::test]
     async fn another_version_is_told_ours() {
-        let (mut near, mut far) = duplex(4096);
+        let (mut near, far) = duplex(4096);
         near.write_all(&[&MAGIC[..], &[9, 0], &[0; 16]].concat()).await.unwrap();
-        let error = accept::<u32>(&mut far, &Key::new(None)).await.unwrap_err();
+        let error = answer(far, None).await.unwrap_err();
         assert!(matches!(error, Error::Version(9)), "{error}");
-        assert_eq!(Greeting::read(&mut near).await.unwrap().version, VERSION);
+        assert_eq!(read_greeting(&mut near).await.unwrap(), VERSION);
     }
 
     #[tokio::test]
     async fn a_stranger_is_told_nothing() {
-        let (mut near, mut far) = duplex(4096);
+        let (mut near, far) = duplex(4096);
         near.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
-        assert!(matches!(accept::<u32>(&mut far, &Key::new(None)).await, Err(Error::Stranger)));
-        drop(far);
+        assert!(matches!(answer(far, None).await, Err(Error::Stranger)));
         assert_eq!(near.read(&mut [0; 1]).await.unwrap(), 0);
     }
 }

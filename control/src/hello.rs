@@ -2,15 +2,22 @@
 
 use bincode::{Decode, Encode};
 
-use crate::acceptor::Accepted;
+use crate::claim::Claim;
+use crate::encryption::Exposure;
+use crate::purpose::Purpose;
+
+/// The most padding that proves a path, each way.
+pub(crate) const MAX_PROOF_BYTES: u32 = 128 << 10;
 
 /// Who has dialled.
 #[derive(Debug, Encode, Decode)]
-pub enum ClientHello<Hello> {
+pub enum ClientHello {
     /// `ringway status`
     Status,
-    /// A rank, with the hello that this kind of port expects.
+    /// A rank of a job that has its key.
     Rank(Hello),
+    /// A process that wants a rank in a job that is to start. The answer is a [`claim::Answer`](crate::claim::Answer).
+    Claim(Claim),
     /// A rank that is starting, and wants this one as its parent in the start-up tree. A refusal is `None`.
     Child {
         /// Stands for the start-up and for the parent.
@@ -33,18 +40,29 @@ pub enum Membership {
     Member,
 }
 
-impl<Hello> Accepted<ClientHello<Hello>> {
-    /// Returns the connection of a rank as `Ok`. Any other is the same at every kind of port, and is `Err`.
-    pub fn into_rank<Other>(self) -> Result<Accepted<Hello>, Box<Accepted<ClientHello<Other>>>> {
-        let Self { connection, hello, session } = self;
-        let hello = match hello {
-            ClientHello::Rank(hello) => return Ok(Accepted { connection, hello, session }),
-            ClientHello::Status => ClientHello::Status,
-            ClientHello::Child { parent, may_be_early } => {
-                ClientHello::Child { parent, may_be_early }
-            }
-            ClientHello::Newcomer => ClientHello::Newcomer,
-        };
-        Err(Box::new(Accepted { connection, hello, session }))
+/// What a rank sends in the handshake when it dials another rank.
+#[derive(Debug, Encode, Decode)]
+pub struct Hello {
+    pub(crate) job: [u8; 16],
+    pub(crate) from: u32,
+    pub(crate) to: u32,
+    pub(crate) purpose: Purpose,
+    pub(crate) proof_bytes: u32,
+    pub(crate) exposure: Exposure,
+}
+
+impl Hello {
+    /// Whether rank `me` of this job of `size` ranks should answer it.
+    pub(crate) fn is_acceptable(&self, job: [u8; 16], me: u32, size: u32) -> bool {
+        (self.job, self.to) == (job, me)
+            && self.from < size
+            && self.from != me
+            && self.proof_bytes <= MAX_PROOF_BYTES
+    }
+
+    /// Its sender and the length of its proof, if it is acceptable.
+    #[cfg(fuzzing)]
+    pub fn fuzz_accept(&self, job: [u8; 16], me: u32, size: u32) -> Option<(u32, u32)> {
+        self.is_acceptable(job, me, size).then_some((self.from, self.proof_bytes))
     }
 }

@@ -3,15 +3,19 @@
 //! This crate is internal to `ringway`, and its interface may change in any release.
 
 pub mod acceptor;
+pub mod claim;
 pub mod dial;
+pub mod encryption;
 mod event;
 pub mod handshake;
 pub mod hello;
+pub mod key;
 pub mod layout;
 pub mod path;
 pub mod plane;
 pub mod port;
 pub mod probe;
+mod purpose;
 pub mod rails;
 pub mod reactor;
 pub mod roster;

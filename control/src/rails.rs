@@ -8,7 +8,6 @@ use ringway_transport::connection::Connection;
 use ringway_transport::interface::{Class, Endpoint};
 use ringway_transport::negotiation::Negotiation;
 use ringway_transport::rails::{Estimate, MAX_RAILS, Striped};
-use ringway_transport::tcp::TcpConnection;
 use tokio::sync::mpsc;
 
 use crate::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Rail};
@@ -60,11 +59,10 @@ pub(crate) async fn connect(
     }
 
     let used = [&first].into_iter().chain(&further).map(|rail| rail.rail.clone()).collect();
-    let rails =
-        [first].into_iter().chain(further).map(|Proven { connection, path, rail, .. }| {
-            TcpConnection::new(connection, path)
-                .map(|connection| (connection, dialler.estimate(peer, &rail)))
-        });
+    let rails = [first].into_iter().chain(further).map(|proven| {
+        let estimate = dialler.estimate(peer, &proven.rail);
+        proven.into_data(dialler.encryption).map(|connection| (connection, estimate))
+    });
     let mut rails = rails.collect::<Result<Vec<_>, _>>()?;
     if rails.len() == 1 {
         return Ok((Box::new(rails.remove(0).0), used));

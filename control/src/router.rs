@@ -1,10 +1,11 @@
 //! One port for all that a process does: it hands each proven connection to the job or start-up that it is for.
 //!
-//! A peer may be a moment ahead of this process. So a connection that nothing has subscribed to yet is parked, with
-//! its handshake unanswered, if a subscriber may still come. Any other is refused. A job's id is random and is never
-//! used again, so a connection of one job cannot reach another.
+//! Each route is opened by the keys that its subscriber names, and by no other. A job's key is random and is never used
+//! again, so a connection of one job cannot reach another. The port's own secret, which its handles hold, opens the
+//! routes of start-ups, newcomers and status.
 //!
-//! The port's own secret opens every route. A job's token opens only the routes that were subscribed to with its [`Grant`].
+//! A peer may be a moment ahead of this process. So a connection that nothing has subscribed to yet is parked, with
+//! its handshake unanswered, if a subscriber may still come. Any other is refused.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,15 +15,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use ringway_base::timer::{sleep_until, timeout};
 use ringway_base::{Fault, Log, clock, os};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{mpsc, watch};
 
-use crate::acceptor::{Accepted, Acceptor};
-use crate::dial::{Hello, Welcome};
-use crate::handshake::{Key, Keyring};
+use crate::acceptor::{Accepted, Acceptor, Keyring};
 use crate::hello::{ClientHello, Membership};
+use crate::key::Key;
 use crate::port::Port;
 use crate::reactor::{Reactor, Task};
 use crate::status::StatusServer;
+use crate::{claim, handshake};
 
 /// How many connections may be parked, and for how long. The others are closed, and their ranks dial again.
 const MAX_PARKED: usize = 256;
@@ -31,17 +32,18 @@ const PARKING_TIME: Duration = Duration::from_secs(30);
 const MAX_QUEUED: usize = 1024;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A proven connection at a rank's port.
-pub type Arrival = Accepted<ClientHello<Hello>>;
-
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// This rank of the job with this id. The newest job also gets the clients of `ringway status`.
+    /// This rank of the job with this id.
     Job([u8; 16], u32),
+    /// The clients of `ringway status`.
+    Status,
+    /// Further claims to the ranks of a job that has started.
+    Claims,
     /// A parent in a start-up tree.
     Parent([u8; 16]),
-    /// The processes that ask to join, with any secret key. The subscriber tells them apart by their keys.
+    /// The processes that ask to join, with the port's secret or any token. The subscriber tells them apart by their keys.
     Newcomers,
 }
 
@@ -52,17 +54,17 @@ pub struct Router(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     secret: Key,
-    keys: Keyring,
     state: Mutex<State>,
-    /// Signalled when the parked connections should be looked at again.
-    changed: Notify,
+    /// Signalled when the connections that wait should be looked at again.
+    changed: watch::Sender<()>,
 }
 
 #[derive(Debug, Default)]
 struct State {
     /// Oldest first.
     subscribers: Vec<Subscriber>,
-    parked: VecDeque<(Instant, Arrival)>,
+    tokens: Vec<Weak<Key>>,
+    parked: VecDeque<(Instant, Accepted)>,
     /// The start-ups that are under way.
     starting: Vec<Weak<StartUpState>>,
 }
@@ -70,45 +72,18 @@ struct State {
 #[derive(Debug)]
 struct Subscriber {
     route: Route,
-    grant: Option<Weak<GrantState>>,
-    sender: mpsc::Sender<Arrival>,
+    keys: Vec<Key>,
+    sender: mpsc::Sender<Accepted>,
 }
 
-/// Lets the holders of a job's token connect, for as long as it or a clone is held.
-#[derive(Clone, Debug)]
-pub struct Grant(Arc<GrantState>);
-
-#[derive(Debug)]
-struct GrantState {
-    key: Arc<Key>,
-    /// Everybody has the key of a job without a token. If that job is on loopback, a port that it shares with
-    /// others must not open it to the network.
-    is_only_for_loopback: AtomicBool,
-}
-
-/// While this is held, connections for unknown jobs are parked.
+/// While this is held, connections for unknown jobs wait.
 #[derive(Debug)]
 pub struct StartUp(Option<Arc<StartUpState>>, Router);
 
 #[derive(Debug)]
 struct StartUpState {
-    grant: Option<Grant>,
+    token: Key,
     is_at_rendezvous: AtomicBool,
-}
-
-impl Grant {
-    /// Lets connections from other hosts in too.
-    pub fn leave_loopback(&self) {
-        self.0.is_only_for_loopback.store(false, Relaxed);
-    }
-}
-
-impl GrantState {
-    fn admits(&self, arrival: &Arrival) -> bool {
-        let is_in_scope =
-            arrival.connection.local.ip().is_loopback() || !self.is_only_for_loopback.load(Relaxed);
-        is_in_scope && *self.key == *arrival.session.key()
-    }
 }
 
 impl StartUp {
@@ -121,45 +96,47 @@ impl StartUp {
 impl Router {
     /// The router of a port that has this secret.
     pub fn new(secret: Key) -> Self {
-        let (keys, state, changed) = (secret.clone().into(), Mutex::default(), Notify::new());
-        Self(Arc::new(Shared { secret, keys, state, changed }))
+        Self(Arc::new(Shared { secret, state: Mutex::default(), changed: watch::Sender::new(()) }))
     }
 
-    /// Accepts the `token` of a job that may be `on_loopback`.
-    pub fn grant(&self, token: &Key, on_loopback: bool) -> Grant {
-        let is_only_for_loopback = AtomicBool::new(on_loopback && !token.is_secret());
-        Grant(Arc::new(GrantState { key: self.0.keys.add(token), is_only_for_loopback }))
+    /// Lets the holders of `token` ask to join, for as long as the result is held.
+    pub fn accept_token(&self, token: Key) -> Arc<Key> {
+        let (mut state, token) = (self.0.state.lock(), Arc::new(token));
+        state.tokens.retain(|known| known.strong_count() > 0);
+        state.tokens.push(Arc::downgrade(&token));
+        token
     }
 
     /// Takes over the listeners of `port`, until the task is dropped.
     pub fn serve(&self, reactor: &Reactor, port: Port, log: &Log) -> Result<Task, Fault> {
         let (router, log) = (self.clone(), log.clone());
         let serving = reactor.run(async move {
-            let acceptor = Acceptor::new(port.listeners, router.0.keys.clone(), log);
+            let acceptor = Acceptor::new(port.listeners, router.clone(), log);
             acceptor.map(|acceptor| Task::spawn(router.run(acceptor)))
         });
         serving.map_err(|error| os::refused("listen", &error))
     }
 
-    /// The connections for `route`, until the receiver is dropped. A later subscriber comes before an earlier one.
-    pub fn subscribe(&self, route: Route, grant: Option<&Grant>) -> mpsc::Receiver<Arrival> {
+    /// The connections for these routes that prove one of a route's keys, until the receiver is dropped. A later
+    /// subscriber comes before an earlier one.
+    pub fn subscribe(
+        &self,
+        routes: impl IntoIterator<Item = (Route, Vec<Key>)>,
+    ) -> mpsc::Receiver<Accepted> {
         let (sender, arrivals) = mpsc::channel(MAX_QUEUED);
         let mut state = self.0.state.lock();
         state.subscribers.retain(|subscriber| !subscriber.sender.is_closed());
-        state.subscribers.push(Subscriber {
-            route,
-            grant: grant.map(|grant| Arc::downgrade(&grant.0)),
-            sender,
-        });
-        self.0.changed.notify_one();
+        let subscriber = |(route, keys)| Subscriber { route, keys, sender: sender.clone() };
+        state.subscribers.extend(routes.into_iter().map(subscriber));
+        self.0.changed.send_replace(());
         arrivals
     }
 
-    /// Notes that a job is starting, whose id this rank may learn after its peers do. If it `is_launched`, its ranks
-    /// are still to meet at their rendezvous.
-    pub fn begin_start_up(&self, grant: Option<Grant>, is_launched: bool) -> StartUp {
+    /// Notes that a job with `token` is starting, whose key this rank may learn after its peers do. If it `is_launched`,
+    /// its ranks are still to meet at their rendezvous.
+    pub fn begin_start_up(&self, token: Key, is_launched: bool) -> StartUp {
         let start_up =
-            Arc::new(StartUpState { grant, is_at_rendezvous: AtomicBool::new(is_launched) });
+            Arc::new(StartUpState { token, is_at_rendezvous: AtomicBool::new(is_launched) });
         let mut state = self.0.state.lock();
         state.starting.retain(|other| other.strong_count() > 0);
         state.starting.push(Arc::downgrade(&start_up));
@@ -167,12 +144,14 @@ impl Router {
     }
 
     /// Takes a connection that has come to another port of this process. It must be called on the reactor.
-    pub fn route(&self, arrival: Arrival) {
-        self.route_until(clock::now() + PARKING_TIME, arrival);
-        self.0.changed.notify_one();
+    pub fn route(&self, arrival: Accepted) {
+        if self.route_until(clock::now() + PARKING_TIME, arrival) {
+            self.0.changed.send_replace(());
+        }
     }
 
-    async fn run(self, mut acceptor: Acceptor<ClientHello<Hello>>) {
+    async fn run(self, mut acceptor: Acceptor) {
+        let mut changes = self.0.changed.subscribe();
         loop {
             let expiry = self.0.state.lock().parked.front().map(|(until, _)| *until);
             tokio::select! {
@@ -180,7 +159,7 @@ impl Router {
                     self.route_until(clock::now() + PARKING_TIME, arrival);
                     continue;
                 }
-                () = self.0.changed.notified() => {}
+                _ = changes.changed() => {}
                 () = sleep_until(expiry.unwrap_or_else(clock::now)), if expiry.is_some() => {}
             }
             let parked = std::mem::take(&mut self.0.state.lock().parked);
@@ -190,82 +169,121 @@ impl Router {
         }
     }
 
-    fn route_until(&self, until: Instant, arrival: Arrival) {
+    /// Returns whether the connection has been parked.
+    fn route_until(&self, until: Instant, arrival: Accepted) -> bool {
         let mut state = self.0.state.lock();
         let key = arrival.session.key();
         let has_secret = *key == self.0.secret;
-        let is_open = |start_up: &Arc<StartUpState>| {
-            has_secret || start_up.grant.iter().any(|grant| grant.0.admits(&arrival))
-        };
+        let is_trusted = has_secret || state.tokens().any(|token| token == *key);
+        let starting = state.starting.iter().filter_map(Weak::upgrade);
         let starting =
-            Vec::from_iter(state.starting.iter().filter_map(Weak::upgrade).filter(is_open));
+            Vec::from_iter(starting.filter(|start_up| has_secret || start_up.token == *key));
         let is_at_rendezvous =
             starting.iter().any(|start_up| start_up.is_at_rendezvous.load(Relaxed));
-        let (route, may_wait) = match &arrival.hello {
-            ClientHello::Status => (None, false),
+        let (route, is_open, may_wait) = match &arrival.hello {
             ClientHello::Rank(hello) => {
-                let (job, rank) = hello.addressee();
-                (Some(Route::Job(job, rank)), !starting.is_empty())
+                (Route::Job(hello.job, hello.to), false, state.is_starting())
             }
+            ClientHello::Status => (Route::Status, has_secret, false),
+            ClientHello::Claim(_) => (Route::Claims, false, false),
             &ClientHello::Child { parent, may_be_early } => {
-                (Some(Route::Parent(parent)), may_be_early && has_secret)
+                (Route::Parent(parent), has_secret, may_be_early && has_secret)
             }
-            // Anybody can prove the key of a job without a token.
-            ClientHello::Newcomer if !key.is_secret() => return refuse(arrival, Membership::None),
-            ClientHello::Newcomer => {
-                (Some(Route::Newcomers), !starting.is_empty() && !is_at_rendezvous)
-            }
-        };
-        let takes = |subscriber: &&Subscriber| {
-            let is_granted = || {
-                subscriber
-                    .grant
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .any(|grant| grant.admits(&arrival))
-            };
-            route.map_or(matches!(subscriber.route, Route::Job(..)), |route| {
-                route == subscriber.route
-            }) && !subscriber.sender.is_closed()
-                && (has_secret || subscriber.route == Route::Newcomers || is_granted())
-        };
-        match state.subscribers.iter().rev().find(takes) {
-            Some(subscriber) => drop(subscriber.sender.try_send(arrival)),
-            None if may_wait => {
-                if state.parked.len() == MAX_PARKED {
-                    state.parked.pop_front();
-                }
-                state.parked.push_back((until, arrival));
-            }
-            None => refuse(
-                arrival,
-                if is_at_rendezvous { Membership::AtRendezvous } else { Membership::None },
+            ClientHello::Newcomer => (
+                Route::Newcomers,
+                is_trusted,
+                is_trusted && !starting.is_empty() && !is_at_rendezvous,
             ),
+        };
+        let takes = |one: &&Subscriber| one.route == route && (is_open || one.keys.contains(key));
+        if let Some(subscriber) = state.subscribers().find(takes) {
+            drop(subscriber.sender.try_send(arrival));
+            return false;
         }
+        if may_wait && (is_open || state.keys().any(|known| known == *key)) {
+            if state.parked.len() == MAX_PARKED {
+                state.parked.pop_front();
+            }
+            state.parked.push_back((until, arrival));
+            return true;
+        }
+        refuse(
+            arrival,
+            is_trusted,
+            if is_at_rendezvous { Membership::AtRendezvous } else { Membership::None },
+        );
+        false
+    }
+}
+
+impl Keyring for Router {
+    fn keys(&self) -> Vec<Key> {
+        let state = self.0.state.lock();
+        let mut keys = Vec::new();
+        for key in state.keys().chain(state.tokens()).chain([self.0.secret.clone()]) {
+            keys.extend((!keys.contains(&key)).then_some(key));
+        }
+        keys
+    }
+
+    fn changes(&self) -> Option<watch::Receiver<()>> {
+        let changes = self.0.changed.subscribe();
+        self.0.state.lock().is_starting().then_some(changes)
+    }
+}
+
+impl State {
+    /// Newest first.
+    fn subscribers(&self) -> impl Iterator<Item = &Subscriber> {
+        self.subscribers.iter().rev().filter(|subscriber| !subscriber.sender.is_closed())
+    }
+
+    /// The subscribers' keys, but for the one that everybody knows.
+    fn keys(&self) -> impl Iterator<Item = Key> {
+        self.subscribers()
+            .flat_map(|subscriber| &subscriber.keys)
+            .filter(|key| key.is_secret())
+            .cloned()
+    }
+
+    fn tokens(&self) -> impl Iterator<Item = Key> {
+        self.tokens
+            .iter()
+            .filter_map(|token| Some(Key::clone(&*token.upgrade()?)))
+            .filter(Key::is_secret)
+    }
+
+    fn is_starting(&self) -> bool {
+        self.starting.iter().any(|start_up| start_up.strong_count() > 0)
     }
 }
 
 impl Drop for StartUp {
     fn drop(&mut self) {
         self.0 = None;
-        self.1.0.changed.notify_one();
+        self.1.0.changed.send_replace(());
     }
 }
 
-/// An answer fits in a new socket's buffer, so these tasks do not pile up.
-fn refuse(arrival: Arrival, membership: Membership) {
+/// Only a dialler that `is_trusted` is told why. An answer fits in a new socket's buffer, so these tasks do not pile up.
+fn refuse(arrival: Accepted, is_trusted: bool, membership: Membership) {
     let Accepted { mut connection, hello, session } = arrival;
     tokio::spawn(timeout(REFUSAL_TIMEOUT, async move {
         match hello {
-            ClientHello::Status => {
+            ClientHello::Claim(_) => session.answer(&mut connection, &claim::Answer::Running).await,
+            ClientHello::Status if is_trusted => {
                 let mut server = StatusServer::default();
-                server.report(Accepted { connection, hello: (), session }, drop);
+                server.report(Accepted { connection, hello, session }, drop);
                 server.close().await;
                 Ok(())
             }
-            ClientHello::Rank(_) => session.answer(&mut connection, &Welcome::Refused).await,
-            ClientHello::Child { .. } => session.answer(&mut connection, &None::<()>).await,
-            ClientHello::Newcomer => session.answer(&mut connection, &membership).await,
+            ClientHello::Child { .. } if is_trusted => {
+                session.answer(&mut connection, &None::<()>).await
+            }
+            ClientHello::Newcomer if is_trusted => {
+                session.answer(&mut connection, &membership).await
+            }
+            _ => handshake::refuse(&mut connection).await,
         }
     }));
 }

@@ -20,8 +20,9 @@ use tokio::task::JoinSet;
 
 use crate::acceptor::Accepted;
 use crate::event::Event;
-use crate::handshake::{self, Key};
+use crate::handshake;
 use crate::hello::ClientHello;
+use crate::key::Key;
 
 /// How long a client waits to connect, and then for an answer.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -74,13 +75,23 @@ pub enum Error {
     Transfer(io::Error),
 }
 
-/// Asks whatever listens at `address`. It bounds its own waits.
-pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
+/// Asks whatever listens at `address`, with whichever of `keys` it accepts. It bounds its own waits.
+pub async fn ask(address: SocketAddr, keys: &[Key]) -> Result<Status, Error> {
+    for some in keys.chunks(handshake::MAX_KEYS) {
+        match ask_once(address, some).await {
+            Err(Error::Handshake(handshake::Error::Token)) => {}
+            outcome => return outcome,
+        }
+    }
+    Err(Error::Handshake(handshake::Error::Token))
+}
+
+async fn ask_once(address: SocketAddr, keys: &[Key]) -> Result<Status, Error> {
     let opened = within(ANSWER_PATIENCE, TcpSocket::open(address, None)).await;
-    let mut connection = opened.map_err(Error::Connect)?;
-    let answer = handshake::dial(&mut connection, key, &ClientHello::<()>::Status);
+    let answer = handshake::dial(opened.map_err(Error::Connect)?, keys, &ClientHello::Status);
     let answer = timeout(ANSWER_PATIENCE, answer).await.map_err(|_| Error::Silence)?;
-    match answer.map_err(Error::Handshake)? {
+    let (mut connection, answer) = answer.map_err(Error::Handshake)?;
+    match answer {
         Answer::Starting(starting) => Ok(Status::Starting(starting)),
         Answer::NoReport => Err(Error::NoReport),
         Answer::Report { bytes } if bytes > MAX_REPORT_BYTES as u64 => {
@@ -99,15 +110,12 @@ pub async fn ask(address: SocketAddr, key: &Key) -> Result<Status, Error> {
 #[derive(Debug, Default)]
 pub struct StatusServer(JoinSet<io::Result<()>>);
 
-/// A proven connection that has asked for the status.
-pub type StatusClient = Accepted<()>;
-
 impl StatusServer {
     /// Asks the engine for a report through `post`, and sends the report to `client`.
-    pub fn report(&mut self, client: StatusClient, post: impl FnOnce(Event)) {
+    pub fn report(&mut self, client: Accepted, post: impl FnOnce(Event)) {
         let (done, report) = oneshot::channel();
         let serving = async move {
-            let StatusClient { mut connection, session, .. } = client;
+            let Accepted { mut connection, session, .. } = client;
             let Ok(Ok(report)) = timeout(ENGINE_TIMEOUT, report).await else {
                 return session.answer(&mut connection, &Answer::NoReport).await;
             };
@@ -121,9 +129,9 @@ impl StatusServer {
     }
 
     /// Tells `client` that the job has not started yet.
-    pub fn starting(&mut self, client: StatusClient, starting: Starting) {
+    pub fn starting(&mut self, client: Accepted, starting: Starting) {
         self.admit(async move {
-            let StatusClient { mut connection, session, .. } = client;
+            let Accepted { mut connection, session, .. } = client;
             session.answer(&mut connection, &Answer::Starting(starting)).await
         });
     }
@@ -160,14 +168,13 @@ mod tests {
 
     type Asking = tokio::task::JoinHandle<Result<Status, Error>>;
 
-    async fn arrive() -> (Asking, StatusClient) {
+    async fn arrive() -> (Asking, Accepted) {
         let bound = Bound::new((Ipv4Addr::LOCALHOST, 0).into(), None).unwrap();
         let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
         let log = Log::new(&Default::default(), 0);
-        let mut acceptor =
-            Acceptor::<ClientHello<()>>::new(vec![bound], Key::new(None), log).unwrap();
-        let asking = tokio::spawn(async move { ask(address, &Key::new(None)).await });
-        (asking, acceptor.next().await.with_hello(()))
+        let mut acceptor = Acceptor::new(vec![bound], vec![Key::new(None)], log).unwrap();
+        let asking = tokio::spawn(async move { ask(address, &[Key::new(None)]).await });
+        (asking, acceptor.next().await)
     }
 
     #[tokio::test]
@@ -193,7 +200,7 @@ mod tests {
     async fn a_report_that_is_too_long_or_cut_short_is_an_error() {
         for (bytes, words) in [(u64::MAX, "the limit is"), (9, "early eof")] {
             let (asking, client) = arrive().await;
-            let StatusClient { mut connection, session, .. } = client;
+            let Accepted { mut connection, session, .. } = client;
             session.answer(&mut connection, &Answer::Report { bytes }).await.unwrap();
             drop(connection);
             let Err(Error::Transfer(error)) = asking.await.unwrap() else { panic!() };

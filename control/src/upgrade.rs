@@ -9,10 +9,10 @@ use std::{fmt, io};
 use ringway_base::{Fault, FaultKind, os};
 use ringway_transport::connection::Connection;
 use ringway_transport::negotiation::{Negotiation, SetupError};
-use ringway_transport::tcp::TcpConnection;
 use ringway_transport::{shm, verbs};
 
 use crate::dial::{Dialler, Proven, Rail};
+use crate::encryption::Policy;
 use crate::rails;
 use crate::roster::Media;
 
@@ -61,7 +61,8 @@ impl Dialler {
         if let Some(adapters) = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer)) {
             match verbs::connect(adapters, &mut negotiation).await {
                 Ok(joined) => {
-                    let connection = joined.into_connection(proven.connection).map_err(refused)?;
+                    let connection =
+                        joined.into_connection(proven.connection.into_plain()).map_err(refused)?;
                     return self.announce(peer, Upgraded::without_rails(connection), &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
@@ -76,8 +77,11 @@ impl Dialler {
                 rails::connect(self, proven).await.map_err(|error| broken(&error))?;
             Upgraded { connection, rails }
         } else {
-            let tcp = TcpConnection::new(proven.connection, proven.path).map_err(refused)?;
-            Upgraded { connection: Box::new(tcp), rails: vec![proven.rail] }
+            let rails = vec![proven.rail.clone()];
+            Upgraded {
+                connection: Box::new(proven.into_data(self.encryption).map_err(refused)?),
+                rails,
+            }
         };
         if is_direct {
             let used = Vec::from_iter(upgraded.rails.iter().map(|rail| rail.local));
@@ -91,7 +95,7 @@ impl Dialler {
     }
 
     pub(crate) fn may_use_verbs(&self, peer: u32) -> bool {
-        self.both(peer, |media| media.verbs.is_ok())
+        self.encryption != Policy::Always && self.both(peer, |media| media.verbs.is_ok())
     }
 
     fn may_use_shm(&self, peer: u32) -> bool {

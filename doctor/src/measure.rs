@@ -12,6 +12,7 @@ use ringway_base::{Fault, FaultKind, clock, codec};
 use ringway_bootstrap::{Rendezvous, RendezvousOptions};
 use ringway_control::Roster;
 use ringway_control::dial::Dialler;
+use ringway_control::encryption::Policy;
 use ringway_control::port::Port;
 use ringway_control::roster::Profile;
 use ringway_transport::verbs::Adapters;
@@ -88,7 +89,7 @@ pub fn measure(
     (port, profile, adapters): LocalHost,
     facts: Facts,
 ) -> Result<Measurements, Fault> {
-    let RendezvousOptions { launch, key, reactor, log, .. } = rendezvous;
+    let RendezvousOptions { launch, reactor, log, .. } = rendezvous;
     let (me, timeout) = (launch.rank, options.timeout);
     let payload = codec::encode(&(profile, facts));
     let alone = |aborted| {
@@ -116,8 +117,9 @@ pub fn measure(
     };
     let (cluster, left, timeout) = read_table(&table, launch.size)?;
     let (now, roster) = (clock::now(), Arc::clone(&cluster.roster));
-    let dialler =
-        Dialler::new(me, rendezvous.job(), key.clone().into(), roster, log.clone(), adapters);
+    // It sends only zeros, and times the network itself.
+    let job = (rendezvous.outcome().id, rendezvous.outcome().key.clone());
+    let dialler = Dialler::new(me, job, Policy::Never, roster, log.clone(), adapters);
     let mut session = Session {
         options,
         rendezvous,

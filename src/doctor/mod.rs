@@ -112,7 +112,8 @@ impl Doctor {
         let timeout = Some(self.options.timeout / 3);
         let rendezvous = RendezvousOptions {
             launch,
-            key,
+            token: key,
+            home: settings.home.as_deref(),
             timeout,
             agreed: Vec::new(),
             reactor,

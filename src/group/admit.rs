@@ -9,9 +9,12 @@
 use std::sync::Arc;
 
 use ringway_base::{Fault, FaultKind, codec, os};
-use ringway_bootstrap::newcomers::{Invitation, Newcomer, Newcomers, Request};
+use ringway_bootstrap::newcomers::{Addressee, Invitation, Newcomer, Newcomers, Request};
+
+use ringway_control::key::Key;
 
 use super::{Group, Shrunk, numbering};
+use crate::node::OpenPort;
 use crate::{Endpoint, ErrorKind, Op, Result};
 
 /// The group that goes on after [`Group::admit`] or [`Endpoint::join`].
@@ -63,8 +66,8 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn waiting(&self) -> Result<usize> {
-        let (endpoint, queue) = self.open_endpoint("waiting")?;
-        let mut count = [queue.count(&endpoint.addressee()) as u64];
+        let (_, handle, token, queue) = self.open_port("waiting")?;
+        let mut count = [queue.count(&Addressee { handle: &handle, token: &token.key }) as u64];
         self.all_reduce(&mut count, Op::Sum)?;
         Ok(count[0] as usize)
     }
@@ -137,10 +140,17 @@ impl Group {
     }
 
     fn open_endpoint(&self, what: &str) -> Result<(Endpoint, Arc<Newcomers>)> {
+        let (port, handle, token, newcomers) = self.open_port(what)?;
+        Ok((
+            Endpoint::at(port, handle, Arc::clone(&self.inner.node.access.settings), token),
+            newcomers,
+        ))
+    }
+
+    fn open_port(&self, what: &str) -> Result<OpenPort> {
         let node = &self.inner.node;
         let opened = node.driver.check_process().and_then(|()| node.access.open(&node.log));
-        let (port, handle, token, newcomers) = opened.map_err(|fault| self.error(what, fault))?;
-        Ok((Endpoint::at(port, handle, Arc::clone(&node.access.settings), token), newcomers))
+        opened.map_err(|fault| self.error(what, fault))
     }
 
     /// Step 1. Only those of `waiting` that have been invited stay in it.
@@ -150,16 +160,19 @@ impl Group {
         waiting: &mut Vec<Newcomer>,
     ) -> Result<Option<Invitation>> {
         let failed = |fault| self.error("admit", fault);
-        let random =
-            os::random().map_err(|error| failed(os::refused("draw a random number", &error)))?;
+        let random = os::random_or_fault().map_err(failed)?;
         let requests = waiting.iter().map(|newcomer| newcomer.request.clone()).collect();
         let offer: Offer = (u64::from_le_bytes(random), endpoint.handle().inner, requests);
-        let offers = self
-            .all_gather_bytes(&codec::encode(&offer))
-            .map_err(|error| failed(error.into_fault()))?;
+        // Handles are secrets, and the links may not be encrypted. A job of one has neither a key nor links.
+        let key = self.inner.node.key().unwrap_or_else(|| Key::new(None));
+        let sealed = key
+            .seal(codec::encode(&offer))
+            .map_err(|error| failed(os::refused("encrypt a handle", &error)))?;
+        let offers = self.all_gather_bytes(&sealed).map_err(|error| failed(error.into_fault()))?;
         let (mut epoch, mut members, mut requests, mut first_own) = (0, Vec::new(), Vec::new(), 0);
         for (rank, bytes) in offers.iter().enumerate() {
-            let (random, handle, theirs): Offer = codec::decode(bytes).map_err(|_| {
+            let offer = key.open(bytes).and_then(|bytes| codec::decode(&bytes).ok());
+            let (random, handle, theirs): Offer = offer.ok_or_else(|| {
                 let who = self.context.members[rank];
                 let text =
                     format!("{} made another call than `admit`", self.inner.node.roster.name(who));

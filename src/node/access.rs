@@ -10,6 +10,9 @@ use ringway_bootstrap::newcomers::Newcomers;
 use super::{Listening, Origin, SharedPort, Token};
 use crate::settings::Settings;
 
+/// A rank's port, its handle and its token there, and the newcomers that wait there.
+pub(crate) type OpenPort = (SharedPort, Handle, Arc<Token>, Arc<Newcomers>);
+
 /// A rank's access to its port. A job of one opens a port only when it is asked for it.
 pub(crate) struct Access {
     pub(crate) settings: Arc<Settings>,
@@ -44,10 +47,7 @@ impl Access {
         self.state.get_mut().iter_mut().for_each(|state| state.handle = Some(handle.clone()));
     }
 
-    pub(crate) fn open(
-        &self,
-        log: &Log,
-    ) -> Result<(SharedPort, Handle, Arc<Token>, Arc<Newcomers>), Fault> {
+    pub(crate) fn open(&self, log: &Log) -> Result<OpenPort, Fault> {
         let mut state = self.state.lock();
         let closed = || Fault::new(FaultKind::Closed, "the group has been closed");
         let State { newcomers, handle, origin } = state.as_mut().ok_or_else(closed)?;
@@ -55,7 +55,7 @@ impl Access {
             Origin::Endpoint(port, token) => (port.clone(), Arc::clone(token)),
             Origin::Launch(key, port) => {
                 let port = port.clone().map_or_else(SharedPort::new, Ok)?;
-                let token = port.endpoint_token(key.clone());
+                let token = port.token(key.clone());
                 *origin = Origin::Endpoint(port.clone(), Arc::clone(&token));
                 (port, token)
             }

@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, Log, clock, codec, text};
 use ringway_bootstrap::{Launch, Rendezvous};
-use ringway_control::dial::{Dialler, JobKeys};
+use ringway_control::dial::Dialler;
 use ringway_control::layout::Layout;
-use ringway_control::plane::Control;
-use ringway_control::router::Grant;
+use ringway_control::plane::{Admission, Control};
 use ringway_control::speeds::{Speeds, Trial, timing};
 use ringway_control::topology::{Split, Topology, TopologyBuilder};
 use ringway_control::{Roster, probe};
@@ -33,12 +32,11 @@ const FIRST_WARNING: Duration = Duration::from_secs(3);
 pub(super) struct Discovery<'a, 'r> {
     pub(super) launch: &'a Launch,
     pub(super) settings: &'a Settings,
-    pub(super) keys: &'a JobKeys,
+    pub(super) admission: Admission,
     pub(super) log: &'a Log,
     pub(super) port: &'a SharedPort,
     /// Whether no other job or endpoint has a share in that port.
     pub(super) owns_port: bool,
-    pub(super) grant: Option<&'a Grant>,
     pub(super) mailbox: &'a Arc<Mailbox>,
     pub(super) rendezvous: &'a mut Rendezvous<'r>,
     pub(super) listening: Listening,
@@ -159,16 +157,26 @@ impl Discovery<'_, '_> {
 
     fn start_plane(&mut self, Opened { adapters, .. }: Opened, table: &[u8]) -> Result<Try, Fault> {
         let roster = self.share_fault(Roster::decode(table, self.launch.size))?;
-        // Ranks of several hosts reach this one only on the addresses that its profile gives.
-        self.grant.filter(|_| roster.spans_hosts()).inspect(|grant| grant.leave_loopback());
-        let (job, keys, log) = (self.rendezvous.job(), self.keys.clone(), self.log.clone());
-        let dialler =
-            Arc::new(Dialler::new(self.launch.rank, job, keys, Arc::new(roster), log, adapters));
+        let (outcome, encryption) = (self.rendezvous.outcome(), self.settings.encryption);
+        let (job, log) = ((outcome.id, outcome.key.clone()), self.log.clone());
+        let dialler = Arc::new(Dialler::new(
+            self.launch.rank,
+            job,
+            encryption,
+            Arc::new(roster),
+            log,
+            adapters,
+        ));
         let (sink, dead_after) = (Arc::clone(self.mailbox), self.settings.dead_after);
         let (reactor, router, post) =
             (self.port.reactor(), self.port.router(), move |event| sink.post(event));
-        let control =
-            Control::start(reactor, Arc::clone(&dialler), (router, self.grant), dead_after, post);
+        let control = Control::start(
+            reactor,
+            Arc::clone(&dialler),
+            (router, self.admission.clone()),
+            dead_after,
+            post,
+        );
         Ok(Try { dialler, control })
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ringway_base::{Fault, FaultKind, Log, os};
+use ringway_control::encryption::Policy;
 use ringway_control::roster::Media;
 use ringway_transport::verbs::{Adapters, Unavailable};
 
@@ -22,6 +23,8 @@ pub(super) fn offer(
     let not_tried = |lack: Unavailable| Err((lack, lack.to_string()));
     let opened = if !allows(Transport::Verbs) {
         not_tried(Unavailable::NotAllowed)
+    } else if settings.encryption == Policy::Always {
+        not_tried(Unavailable::Encrypted)
     } else if loopback_only && (tcp || shm) {
         not_tried(Unavailable::LoopbackJob)
     } else {
@@ -38,6 +41,7 @@ pub(super) fn offer(
             let text = format!("RINGWAY_TRANSPORT asks for verbs, but on {host} {why}");
             return Err(Fault::new(FaultKind::Config, text).note("see `ringway interfaces`"));
         }
+        Unavailable::Encrypted => {}
         Unavailable::LockedMemory => log.warn_once(
             ("verbs", "locked memory"),
             format_args!("using TCP instead of verbs: on {host} {why}"),

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use access::Access;
+pub(crate) use access::OpenPort;
 pub(crate) use listen::Listening;
 #[cfg(feature = "doctor")]
 pub(crate) use listen::listen;
@@ -20,9 +21,12 @@ use parking_lot::Mutex;
 pub(crate) use port::{SharedPort, Token};
 use region::Regions;
 use ringway_base::{Fault, FaultKind, Log, clock, text};
+use ringway_bootstrap::Outcome;
+use ringway_bootstrap::status_key::StatusKey;
 use ringway_collectives::choice::{Shape, Tuning};
 use ringway_control::Roster;
 use ringway_control::dial::Dialler;
+use ringway_control::key::Key;
 use ringway_control::layout::Layout;
 use ringway_control::plane::Control;
 use ringway_engine::Engine;
@@ -59,6 +63,9 @@ struct Plane {
     dialler: Arc<Dialler>,
     control: Control,
     port: SharedPort,
+    /// These hold what the job keeps on disk.
+    _outcome: Outcome,
+    _status_key: StatusKey,
 }
 
 impl Node {
@@ -97,6 +104,11 @@ impl Node {
         self.plane.lock().as_ref()?.dialler.adapters.clone()
     }
 
+    /// The job's key, while the rank is in a job of several.
+    pub(crate) fn key(&self) -> Option<Key> {
+        Some(self.plane.lock().as_ref()?.dialler.key.clone())
+    }
+
     /// What the cost model needs to know of a group of `members`.
     pub(crate) fn shape(&self, members: &[u32]) -> Shape {
         shape::shape(members, &self.roster, &self.layout, &self.regions)
@@ -119,7 +131,7 @@ impl Node {
             ));
             unconfirmed = self.driver.leave(deadline);
         }
-        if let Some(Plane { dialler, control, port }) = self.plane.lock().take() {
+        if let Some(Plane { dialler, control, port, .. }) = self.plane.lock().take() {
             // Links are made on first use, so a rank that is still in a call may yet need this one as a relay.
             let relays = dialler.topology.get().is_some_and(|t| t.may_relay(self.me, &self.roster));
             let cut = control.linger(port.reactor(), deadline, relays);

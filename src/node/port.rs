@@ -1,5 +1,6 @@
 //! The port and the control thread that all the jobs of an endpoint share.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -8,16 +9,19 @@ use ringway_base::os::fork::Epoch;
 use ringway_base::{Fault, FaultKind, Log, os};
 use ringway_bootstrap::newcomers::Newcomers;
 use ringway_bootstrap::{Handle, Location};
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::roster::Profile;
-use ringway_control::router::{Grant, Router};
+use ringway_control::router::Router;
 use ringway_transport::interface::Endpoint;
 use ringway_transport::verbs::Adapters;
 
 use super::listen::{Listening, Local, listen, listen_with};
 use crate::settings::Settings;
+
+/// How many of its latest groups a port remembers, to refuse their epochs.
+const MAX_FORMED: usize = 256;
 
 /// A share in a port. The port closes, and its thread ends, when the last share is dropped.
 #[derive(Clone)]
@@ -30,6 +34,7 @@ struct Shared {
     serials: AtomicU32,
     state: Mutex<State>,
     newcomers: Mutex<Weak<Newcomers>>,
+    formed: Mutex<VecDeque<u64>>,
     process: Epoch,
     reactor: Reactor,
 }
@@ -45,8 +50,7 @@ struct State {
 
 /// A job's token at a port. The job's successors and its endpoint share it.
 pub(crate) struct Token {
-    pub(crate) key: Key,
-    pub(super) grant: Option<Grant>,
+    pub(crate) key: Arc<Key>,
     /// On the job's first rank 0, what answers at the rendezvous address.
     pub(super) kept_port: OnceLock<Task>,
 }
@@ -63,23 +67,36 @@ pub(crate) struct Opened {
 impl SharedPort {
     /// Starts the thread. Nothing listens yet.
     pub(crate) fn new() -> Result<Self, Fault> {
-        let secret = os::random().map_err(|error| os::refused("draw a random number", &error))?;
-        let (router, (serials, state, newcomers)) =
+        let secret = os::random_or_fault()?;
+        let (router, (serials, state, newcomers, formed)) =
             (Router::new(Key::of_secret(&secret)), Default::default());
         let (process, reactor) = (Epoch::now(), Reactor::start()?);
-        Ok(Self(Arc::new(Shared { router, secret, serials, state, newcomers, process, reactor })))
+        Ok(Self(Arc::new(Shared {
+            router,
+            secret,
+            serials,
+            state,
+            newcomers,
+            formed,
+            process,
+            reactor,
+        })))
     }
 
-    /// The token of an endpoint, which lets its holders connect unless it is the empty one.
-    pub(crate) fn endpoint_token(&self, key: Key) -> Arc<Token> {
-        let grant = key.is_secret().then(|| self.router().grant(&key, false));
-        Arc::new(Token { key, grant, kept_port: OnceLock::new() })
+    /// Lets the holders of the token `key` ask to join, unless it is the empty one.
+    pub(crate) fn token(&self, key: Key) -> Arc<Token> {
+        Arc::new(Token { key: self.router().accept_token(key), kept_port: OnceLock::new() })
     }
 
-    /// The token of a job that meets at a rendezvous, whose ranks have no other key.
-    pub(super) fn job_token(&self, key: Key, on_loopback: bool) -> Arc<Token> {
-        let grant = Some(self.router().grant(&key, on_loopback));
-        Arc::new(Token { key, grant, kept_port: OnceLock::new() })
+    /// Whether an endpoint has lately formed the group with this digest.
+    pub(crate) fn has_formed(&self, group: u64) -> bool {
+        self.0.formed.lock().contains(&group)
+    }
+
+    pub(crate) fn note_formed(&self, group: u64) {
+        let mut formed = self.0.formed.lock();
+        formed.push_front(group);
+        formed.truncate(MAX_FORMED);
     }
 
     pub(crate) fn reactor(&self) -> &Reactor {

@@ -82,8 +82,7 @@ pub(super) fn set_up(
     let mut regions = Regions::planned(&dialler.roster);
     let ranks = regions.of(dialler).unwrap_or_default().to_vec();
     let derive = |purpose: &[u8], rank: u32| -> Secret {
-        let digest =
-            dialler.keys.shared.digest(&[b"region", purpose, &dialler.job, &rank.to_le_bytes()]);
+        let digest = dialler.key.digest(&[b"region", purpose, &rank.to_le_bytes()]);
         std::array::from_fn(|index| digest[index])
     };
     let bind = |index| Datagrams::bind(ranks.iter().map(|&rank| derive(b"name", rank)), index);

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use ringway_base::log::Filter;
 use ringway_base::{Fault, Log, os};
+use ringway_bootstrap::status_key::{self, StatusKey};
 use ringway_bootstrap::{
-    Handle, Interrupt, Launch, OwnPort, Rendezvous, RendezvousAddress, RendezvousOptions, keep_port,
+    Interrupt, Launch, OwnPort, Rendezvous, RendezvousAddress, RendezvousOptions, keep_port,
 };
 use ringway_control::Roster;
-use ringway_control::dial::JobKeys;
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 use ringway_control::layout::Layout;
+use ringway_control::plane::Admission;
 use ringway_control::roster::Profile;
 
 use super::discovery::{Discovery, compile, offer};
@@ -82,22 +83,21 @@ impl Node {
             Origin::Launch(key, port) => {
                 let port = port.map_or_else(SharedPort::new, Ok);
                 let port = port.map_err(|fault| descriptors.clone().err().unwrap_or(fault))?;
-                let token = port.job_token(key, listening.loopback_only);
+                let token = port.token(key);
                 (port, token)
             }
         };
-        let (reactor, router, grant) = (port.reactor(), port.router(), token.grant.as_ref());
-        let keys = match address {
-            RendezvousAddress::Handles { epoch, members } => Handle::keys_of(*epoch, members),
-            _ => JobKeys::from(token.key.clone()),
-        };
-        let starting = router.begin_start_up(grant.cloned(), keys.ports.is_none());
+        let (reactor, router) = (port.reactor(), port.router());
+        let is_launched = !matches!(address, RendezvousAddress::Handles { .. });
+        let starting = router.begin_start_up(Key::clone(&token.key), is_launched);
+        let home = settings.as_ref().ok().and_then(|settings| settings.home.clone());
         let prepared = descriptors.and(settings).and_then(|settings| {
             Ok((port.open(&settings, listening, &log)?, settings, Mailbox::new()?))
         });
         let options = |timeout, agreed, port| RendezvousOptions {
             launch,
-            key: &keys.shared,
+            token: &token.key,
+            home: home.as_deref(),
             timeout,
             agreed,
             reactor,
@@ -109,18 +109,25 @@ impl Node {
             let options = options(Some(FAULT_REPORT_TIMEOUT), Vec::new(), None);
             drop(Rendezvous::join(options, Err(fault.clone()), compile));
         })?;
-        let own_port = OwnPort { router, grant, location: local.location.clone() };
+        let own_port = OwnPort { router, location: local.location.clone() };
         let options = options(settings.init_timeout, settings.agreed(), Some(own_port));
         let (mut rendezvous, table) =
             Rendezvous::join(options, Ok(offer(&local, &settings)), compile)?;
 
         starting.have_all_come();
+        let outcome = rendezvous.outcome().clone();
+        let home = home.as_deref().filter(|_| status_key::keeps_file(launch.rank, launch.size));
+        let status_key =
+            StatusKey::hold(outcome.key.digest(&[b"status"]), home, local.how.loopback_only, &log);
+        let status_keys = [status_key.key.clone(), Key::clone(&token.key)]
+            .into_iter()
+            .filter(Key::is_secret)
+            .collect();
         let discovery = Discovery {
             owns_port,
-            grant,
             launch,
             settings: &settings,
-            keys: &keys,
+            admission: Admission { status_keys, claims: outcome.claims.clone() },
             log: &log,
             port: &port,
             mailbox: &mailbox,
@@ -131,11 +138,24 @@ impl Node {
         let connected = control.connect(|| interrupt.map_or(Ok(()), |interrupt| interrupt()));
         let shared = region::set_up(&dialler, connected, &mut rendezvous)?;
         rendezvous.finish();
-        let kept = (launch.rank == 0)
-            .then(|| keep_port(address, reactor, &token.key, &log, router.clone()));
+        let kept = (launch.rank == 0).then(|| {
+            keep_port(
+                address,
+                reactor,
+                (outcome.key.clone(), Key::clone(&token.key)),
+                &log,
+                router.clone(),
+            )
+        });
         kept.flatten().into_iter().for_each(|task| drop(token.kept_port.set(task)));
         let job = (Arc::clone(&dialler.roster), layout);
-        let plane = Plane { dialler, control, port: port.clone() };
+        let plane = Plane {
+            dialler,
+            control,
+            port: port.clone(),
+            _outcome: outcome,
+            _status_key: status_key,
+        };
         let access =
             Access::new(settings, listening, Origin::Endpoint(port.clone(), Arc::clone(&token)));
         Self::new(launch.rank, job, shared, access, log, mailbox, Some(plane))
@@ -145,6 +165,6 @@ impl Node {
     /// connection and a link to each of the ranks that schedules pair it with.
     pub(crate) fn descriptors(size: u32) -> u64 {
         let levels = size.next_power_of_two().ilog2();
-        u64::from(13 + (size - 1).min(2 * levels) + (size - 1).min(4 * levels))
+        u64::from(14 + (size - 1).min(2 * levels) + (size - 1).min(4 * levels))
     }
 }

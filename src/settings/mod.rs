@@ -3,6 +3,7 @@
 mod forwarding;
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use forwarding::{Advertised, PORTS_FORMS, parse_ports};
@@ -10,7 +11,8 @@ use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, text};
 use ringway_bootstrap::{DURATION_FORMS, FOREVER, RendezvousAddress, Variables, parse_duration};
 use ringway_collectives::schedule::Algorithm;
-use ringway_control::handshake::Key;
+use ringway_control::encryption;
+use ringway_control::key::Key;
 use ringway_transport::interface::Policy;
 use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::verbs;
@@ -18,14 +20,16 @@ use ringway_transport::verbs;
 use crate::{Config, Transport};
 
 /// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 17] = [
+pub(crate) const VARIABLES: [&str; 19] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
+    "RINGWAY_ENCRYPT",
     "RINGWAY_HCA",
     "RINGWAY_IFNAME",
     "RINGWAY_INIT_TIMEOUT",
     "RINGWAY_ISLAND",
+    "RINGWAY_JOB",
     "RINGWAY_JOIN",
     "RINGWAY_LOG",
     "RINGWAY_OWN_PORT",
@@ -45,6 +49,8 @@ pub(crate) struct Settings {
     /// `None` leaves the choice to the cost model.
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) transports: Vec<Transport>,
+    pub(crate) encryption: encryption::Policy,
+    pub(crate) home: Option<PathBuf>,
     pub(crate) interfaces: Policy,
     pub(crate) adapters: verbs::Filter,
     pub(crate) streams: u8,
@@ -91,6 +97,13 @@ impl Settings {
         let streams = text_setting(&streams, variables, "RINGWAY_STREAMS", &forms, |text| {
             text.parse().ok().filter(|&count| (1..=MAX_RAILS).contains(&usize::from(count)))
         })?;
+        let encryption = or_read(config.encryption.map(crate::Encryption::policy), || {
+            variables.parse("RINGWAY_ENCRYPT", "auto, always or never", |text| {
+                encryption::Policy::ALL
+                    .into_iter()
+                    .find(|one| one.name().eq_ignore_ascii_case(text))
+            })
+        })?;
         let dead_after = limit(config.dead_after, "RINGWAY_DEAD_AFTER", 30)?;
         if dead_after.is_some_and(|limit| limit < Duration::from_millis(100)) {
             let text = "RINGWAY_DEAD_AFTER must be at least 100ms, or none: healthy ranks can be silent for that long";
@@ -102,6 +115,8 @@ impl Settings {
             interfaces: Policy::read(config.interfaces.as_deref(), |name| variables.text(name))?,
             transports: transports(config, variables)?,
             adapters: verbs::Filter::read(config.adapters.as_deref(), |name| variables.text(name))?,
+            encryption: encryption.unwrap_or_default(),
+            home: variables.home(),
             streams: streams.unwrap_or(1),
             island: island(config, variables)?,
             pins_layout: config.island.is_some() || variables.text("RINGWAY_ISLAND")?.is_some(),
@@ -119,11 +134,14 @@ impl Settings {
 
     /// The settings that must be the same on every rank.
     pub(crate) fn agreed(&self) -> Vec<(String, String)> {
-        vec![("RINGWAY_ALGO".into(), self.algorithm.map_or("auto", Algorithm::name).into())]
+        vec![
+            ("RINGWAY_ALGO".into(), self.algorithm.map_or("auto", Algorithm::name).into()),
+            ("RINGWAY_ENCRYPT".into(), self.encryption.name().into()),
+        ]
     }
 }
 
-/// The job's secret. It is read apart from the rest, since a rank needs it even to report that
+/// The token. It is read apart from the rest, since a rank needs it even to report that
 /// another setting is wrong.
 pub(crate) fn key(config: &Config, variables: &Variables) -> Result<Key, Fault> {
     let set = config.token.clone().map(|secret| secret.0);

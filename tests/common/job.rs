@@ -52,6 +52,7 @@ impl Job {
         let job = Self { ranks: vec![Launch::default(); size], quiet: false, port: socket }
             .env("PATH", env::var("PATH").unwrap_or_default())
             .env("RINGWAY_TRANSPORT", if only_tcp() { "tcp" } else { "" })
+            .env("RINGWAY_ENCRYPT", env::var("TEST_ENCRYPT").unwrap_or_default())
             .env("WORLD_SIZE", size)
             .env("MASTER_ADDR", "127.0.0.1")
             .env("MASTER_PORT", port);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -62,6 +63,29 @@ impl Daemon {
         );
         lab.shell(host, &format!("echo '{rules}' | nft -f -"));
         Some(daemon)
+    }
+
+    /// Writes all frames that cross `host` to `file`.
+    pub fn capture(lab: &Lab, host: &str, file: &Path) -> Option<Self> {
+        Self::start(lab, host, include_str!("capture.py"), &[&file.to_string_lossy()])
+    }
+
+    /// Makes a router flip, replay or drop a TLS record of every busy connection, and list what it has done in `log`.
+    pub fn tamper(lab: &Lab, router: &str, log: &Path) -> Option<Self> {
+        let port = SIDECAR_PORTS[0].to_string();
+        let daemon =
+            Self::start(lab, router, include_str!("tamper.py"), &[&port, &log.to_string_lossy()])?;
+        let chain = format!(
+            "chain in {{ type nat hook prerouting priority -100; meta l4proto tcp redirect to {port}; }}"
+        );
+        lab.shell(router, &format!("echo 'table ip tamper {{ {chain}\n }}' | nft -f -"));
+        Some(daemon)
+    }
+
+    /// Has `host` connect to `target` as fast as it can. Each connection sends `bytes`, and nothing more.
+    pub fn flood(lab: &Lab, host: &str, target: &str, bytes: &[u8]) -> Option<Self> {
+        let hex = String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
+        Self::start(lab, host, include_str!("flood.py"), &[target, &hex])
     }
 
     /// Runs a program that prints a line when it is ready, and ends with its input.

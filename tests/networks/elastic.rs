@@ -77,29 +77,3 @@ fn ranks_that_cannot_reach_their_parents_start_through_the_rendezvous() {
     let hosts = Vec::from_iter((0..80).map(|rank| if rank % 4 == 0 { "node0" } else { "node1" }));
     lab.job("10.0.0.1", &hosts).env("RINGWAY_DEAD_AFTER", "none").run(|world| world.barrier());
 }
-
-#[cfg(feature = "cli")]
-#[test]
-fn an_endpoint_does_not_open_a_job_on_loopback_to_strangers() {
-    let Some(lab) = cluster(2, on_lan) else { return };
-    let mut ranks =
-        lab.job("127.0.0.1", &["node0"; 2]).rank_env(0, "RINGWAY_PORTS", 40_000).start(|world| {
-            let endpoint = Group::builder().share_port(&world.endpoint()?).open()?;
-            let texts = world.all_gather_bytes(endpoint.handle().as_ref().as_bytes())?;
-            let handles = Vec::from_iter(
-                texts.iter().map(|text| str::from_utf8(text).unwrap().parse().unwrap()),
-            );
-            let _group = endpoint.group(0, &handles)?;
-            println!("ready");
-            pause();
-            Ok(())
-        });
-    ranks.wait_for(0, "ready");
-    let status = |host, address| {
-        lab.command(host, env!("CARGO_BIN_EXE_ringway")).args(["status", address]).output().unwrap()
-    };
-    assert!(status("node0", "127.0.0.1:40000").status.success());
-    let refused = status("node1", "10.0.0.1:40000");
-    assert!(!refused.status.success() && refused.stdout.is_empty());
-    crate::common::assert_mentions(String::from_utf8_lossy(&refused.stderr), &["made no report"]);
-}

@@ -1,11 +1,13 @@
 //! The public API, with ranks as real processes.
 
 mod bad_input;
+mod claims;
 #[path = "../common/mod.rs"]
 mod common;
 mod deaths;
 mod exits;
 mod grid;
+mod keys;
 mod large;
 mod lateness;
 mod logging;

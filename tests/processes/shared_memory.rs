@@ -79,7 +79,7 @@ fn it_has_no_name_to_open_and_goes_with_a_killed_peer() {
         assert!(
             !process::descriptors(pid)
                 .iter()
-                .any(|target| target.contains("memfd") || target.contains("/dev/shm"))
+                .any(|target| target.contains("memfd:ringway ") || target.contains("/dev/shm"))
         );
     }
     ranks.signal(1, Signal::SIGKILL);

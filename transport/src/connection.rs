@@ -36,6 +36,16 @@ pub trait ByteStream {
         0
     }
 
+    /// Whether bytes that it has taken are still in this process, and wait for [`flush`](Self::flush). Only TLS holds any.
+    fn holds_output(&self) -> bool {
+        false
+    }
+
+    /// Passes on as many of those bytes as there is room for.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Returns what has arrived, in two pieces: the number of bytes put at the start of `direct`,
     /// then the bytes that follow those, which lie in `spare` or in the stream's own memory. Both are
     /// empty when nothing has arrived. The end of the stream is `UnexpectedEof`.
@@ -67,7 +77,8 @@ pub trait Readiness {
     /// Gives `add` the descriptors to poll, each with a token for [`woken`](Self::woken).
     fn watch(&self, _has_output: bool, _add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {}
 
-    /// Must be called before sleeping. Returns true if there is work to do instead.
+    /// Must be called before sleeping. Returns true if there is work to do instead. On sockets it changes nothing, so
+    /// it also serves to ask for input that `poll` cannot see.
     fn arm(&mut self, _has_output: bool) -> bool {
         false
     }

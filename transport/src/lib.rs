@@ -12,4 +12,5 @@ pub mod shm;
 pub mod socket;
 pub mod sys;
 pub mod tcp;
+pub mod tls;
 pub mod verbs;

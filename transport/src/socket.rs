@@ -181,6 +181,17 @@ impl TcpSocket {
         crate::sys::Delivery::of(&self.stream).least_round_trip
     }
 
+    /// Whether a byte has come, or the connection has ended.
+    pub fn poll_readable(&self, context: &mut Context<'_>) -> Poll<()> {
+        // tokio takes a new connection to be ready until a read has shown otherwise.
+        self.stream.poll_peek(context, &mut ReadBuf::new(&mut [0])).map(drop)
+    }
+
+    /// For how long the connection has been up, if the peer has sent no byte. That includes its time in the backlog.
+    pub fn silent_for(&self) -> Option<Duration> {
+        crate::sys::silent_for(&self.stream)
+    }
+
     /// Limits the bytes that are queued or in flight to about `bytes`.
     pub fn limit_sending(&self, bytes: usize) {
         // The kernel doubles it, to allow for its own records.
@@ -215,6 +226,14 @@ impl AsyncWrite for TcpSocket {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        parts: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, parts)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

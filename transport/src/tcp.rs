@@ -1,4 +1,4 @@
-//! A connection over one TCP socket.
+//! A connection over one TCP socket, with or without TLS.
 //!
 //! It makes its system calls directly. In a threaded process the C library's wrappers handle
 //! cancellation around each one, which shows in a small message's time.
@@ -11,7 +11,8 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use crate::connection::{Batching, ByteStream, Medium, PathHealth, PathInfo, Readiness};
 use crate::socket::{Detached, TcpSocket};
-use crate::sys::{self, Interest};
+use crate::sys::{self, Delivery, Interest};
+use crate::tls::{Records, TlsSocket};
 
 /// A write up to this long is gathered into one piece first: `send` is quicker than `sendmsg`.
 const GATHER_BYTES: usize = 2 << 10;
@@ -19,10 +20,16 @@ const GATHER_BYTES: usize = 2 << 10;
 /// An authenticated TCP connection. The thread that holds it does its I/O.
 #[derive(Debug)]
 pub struct TcpConnection {
-    pub(crate) stream: Detached,
+    socket: Socket,
+    tls: Option<Box<Records>>,
     path: String,
-    gathered: Vec<u8>,
     batching: bool,
+}
+
+#[derive(Debug)]
+struct Socket {
+    stream: Detached,
+    gathered: Vec<u8>,
 }
 
 impl TcpConnection {
@@ -35,14 +42,63 @@ impl TcpConnection {
             // Every process may ask for Reno.
             let _ = stream.socket.set_tcp_congestion(b"reno");
         }
-        Ok(Self { stream, path, gathered: Vec::with_capacity(GATHER_BYTES), batching: false })
+        let socket = Socket { stream, gathered: Vec::with_capacity(GATHER_BYTES) };
+        Ok(Self { socket, tls: None, path, batching: false })
+    }
+
+    /// The same for a connection that stays encrypted, which its path then says.
+    pub fn encrypted(connection: TlsSocket, path: &str) -> io::Result<Self> {
+        let (connection, session) = connection.into_parts();
+        let tls = Some(Box::new(Records::new(session)?));
+        Ok(Self { tls, ..Self::new(connection, format!("{path}, encrypted"))? })
+    }
+
+    /// What the kernel has measured, without the bytes that TLS has added.
+    pub(crate) fn delivery(&self) -> Delivery {
+        let (delivery, overhead) =
+            (Delivery::of(&self.socket.stream), self.tls.as_ref().map_or(0, |tls| tls.overhead()));
+        Delivery { acknowledged: delivery.acknowledged.saturating_sub(overhead), ..delivery }
     }
 }
 
 impl ByteStream for TcpConnection {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &mut self.tls {
+            None => self.socket.write(parts),
+            Some(tls) => tls.write(&mut self.socket, parts),
+        }
+    }
+
+    fn holds_output(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.holds_output())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.tls.as_mut().map_or(Ok(()), |tls| tls.flush(&mut self.socket))
+    }
+
+    fn read<'a>(
+        &'a mut self,
+        direct: &mut [u8],
+        spare: &'a mut [u8],
+    ) -> io::Result<(usize, &'a [u8])> {
+        let Some(tls) = &mut self.tls else { return self.socket.read(direct, spare) };
+        tls.read(&mut self.socket, direct, spare)
+            .map(|(placed, spilled)| (placed, &spare[..spilled]))
+    }
+
+    fn abort(&mut self) {
+        self.socket.stream.reset_on_close();
+    }
+}
+
+impl ByteStream for Socket {
+    #[inline]
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = &self.stream.socket;
-        let outcome = if parts.iter().map(|part| part.len()).sum::<usize>() <= GATHER_BYTES {
+        let outcome = if let [part] = parts {
+            net::send(socket, part, SendFlags::NOSIGNAL)
+        } else if parts.iter().map(|part| part.len()).sum::<usize>() <= GATHER_BYTES {
             self.gathered.clear();
             parts.iter().for_each(|part| self.gathered.extend_from_slice(part));
             net::send(socket, &self.gathered, SendFlags::NOSIGNAL)
@@ -52,6 +108,7 @@ impl ByteStream for TcpConnection {
         outcome.or_else(nothing_yet)
     }
 
+    #[inline]
     fn read<'a>(
         &'a mut self,
         direct: &mut [u8],
@@ -71,29 +128,29 @@ impl ByteStream for TcpConnection {
         let placed = len.min(direct.len());
         Ok((placed, &spare[..len - placed]))
     }
-
-    fn abort(&mut self) {
-        self.stream.reset_on_close();
-    }
 }
 
 impl Batching for TcpConnection {
     /// Batching is Nagle's algorithm, which is safe here because the peer does not delay its acknowledgements. The
     /// kernel sends the delayed bytes, so the writer need not call again.
     fn batch(&mut self, on: bool) {
-        if on != self.batching && self.stream.socket.set_tcp_nodelay(!on).is_ok() {
+        if on != self.batching && self.socket.stream.socket.set_tcp_nodelay(!on).is_ok() {
             self.batching = on;
         }
     }
 
     fn acknowledge(&mut self) {
-        let _ = self.stream.socket.set_tcp_quickack(true);
+        let _ = self.socket.stream.socket.set_tcp_quickack(true);
     }
 }
 
 impl Readiness for TcpConnection {
     fn watch(&self, has_output: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
-        add(0, self.stream.as_fd(), Interest { read: true, write: has_output });
+        add(0, self.socket.stream.as_fd(), Interest { read: true, write: has_output });
+    }
+
+    fn arm(&mut self, _: bool) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.holds_input())
     }
 }
 
@@ -103,7 +160,7 @@ impl PathInfo for TcpConnection {
     }
 
     fn health(&self) -> PathHealth {
-        sys::path_health(&self.stream)
+        sys::path_health(&self.socket.stream)
     }
 
     fn path(&self) -> &str {

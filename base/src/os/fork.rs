@@ -44,19 +44,21 @@ impl Epoch {
 /// A static value of which each process has its own. A forked child starts again from the default,
 /// so it inherits no lock that is held, and no record of threads that it does not have.
 #[derive(Debug)]
-pub(crate) struct PerProcess<T> {
+pub struct PerProcess<T> {
     current: AtomicPtr<(Epoch, T)>,
     /// Makes this `Sync` only if `T` is.
     shared: PhantomData<T>,
 }
 
 impl<T: Default> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// No value yet.
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
         Self { current: AtomicPtr::new(ptr::null_mut()), shared: PhantomData }
     }
 
     /// This process's value, which is made at its first use and never dropped.
-    pub(crate) fn get(&'static self) -> &'static T {
+    pub fn get(&'static self) -> &'static T {
         loop {
             let seen = self.current.load(SeqCst);
             // SAFETY: the pointer is null or that of a box which is never freed or lent mutably.

@@ -8,7 +8,7 @@ mod quota;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-pub(crate) use exit::at_exit;
+pub use exit::at_exit;
 pub use inherited::inherited_socket;
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
@@ -59,6 +59,11 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(bytes)
+}
+
+/// As [`random`], for a caller that returns faults.
+pub fn random_or_fault<const N: usize>() -> Result<[u8; N], Fault> {
+    random().map_err(|error| refused("draw a random number", &error))
 }
 
 /// The fault for an `error` from this host's kernel. `action` follows the word "cannot".

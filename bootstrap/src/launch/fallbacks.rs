@@ -46,7 +46,7 @@ impl Fallbacks {
             };
         }
         let is_launchers = !is_given && matches!(torch::master(variables), Ok((None, _)));
-        let folder = text("HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+        let folder = variables.home();
         let job = claim.job_id.clone().or_else(|| slurm::job_id(variables));
         Self {
             other_hosts: if is_launchers { claim.other_hosts.clone() } else { Vec::new() },

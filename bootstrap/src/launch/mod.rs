@@ -10,6 +10,7 @@ mod fallbacks;
 mod host_list;
 mod open_mpi;
 mod pmi;
+mod schedulers;
 mod slurm;
 mod torch;
 
@@ -29,8 +30,10 @@ pub struct Launch {
     pub size: u32,
     /// `None` only when `size` is 1.
     pub rendezvous: Option<RendezvousAddress>,
-    /// The launcher's name for the job, or empty. Ranks with different labels never meet.
+    /// The user's name for the job, or else the launcher's, or empty. Ranks with different labels never meet.
     pub job_label: String,
+    /// If it has no label, the ids that schedulers have given it, by kind. Ranks with different ids of one kind never meet.
+    pub scheduler_ids: Vec<(String, String)>,
     /// Whether the launcher says that all ranks are on this host, so that loopback is enough.
     pub one_host: bool,
     /// What else to try, if the rendezvous address does not bring the ranks together.
@@ -44,6 +47,8 @@ pub struct Explicit {
     pub rank_and_size: Option<(usize, usize)>,
     /// Where the ranks meet.
     pub rendezvous: Option<RendezvousAddress>,
+    /// The job's label.
+    pub job: Option<String>,
 }
 
 /// Finds this process's rank and job. With no launcher at all, the process is a group of one.
@@ -69,7 +74,18 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
         }
         _ => Fallbacks::default(),
     };
-    Ok(Launch { rank, size, rendezvous, job_label: claim.job_label, one_host, fallbacks })
+    let named =
+        explicit.job.clone().map_or_else(|| variables.text("RINGWAY_JOB"), |job| Ok(Some(job)))?;
+    let job_label = named.unwrap_or_else(|| claim.job_label.clone());
+    // A framework that brings its own store may well join several allocations, and PMI serves only one job.
+    let is_decided =
+        matches!(rendezvous, Some(RendezvousAddress::Store(_) | RendezvousAddress::Pmi { .. }));
+    let scheduler_ids = if job_label.is_empty() && !is_decided {
+        schedulers::ids(variables, &claim)
+    } else {
+        Vec::new()
+    };
+    Ok(Launch { rank, size, rendezvous, job_label, scheduler_ids, one_host, fallbacks })
 }
 
 /// This process's rank, if a launcher gives it one.

@@ -9,10 +9,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, FaultKind, Log, MAX_WORLD, clock, codec, text};
-use ringway_control::handshake::Key;
 use ringway_control::hello::{ClientHello, Membership};
+use ringway_control::key::Key;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_transport::socket::TcpSocket;
+use ringway_transport::tls::TlsSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::message::{Answer, Invitation, Request, SILENCE_LIMIT};
@@ -92,7 +92,7 @@ impl Contact {
     }
 
     /// Returns `None` if its job is still at the rendezvous.
-    async fn dial(&self) -> Result<Option<TcpSocket>, Failure> {
+    async fn dial(&self) -> Result<Option<TlsSocket>, Failure> {
         let hello = &ClientHello::Newcomer;
         let dial = async {
             match self {
@@ -193,7 +193,7 @@ pub fn ask(
 async fn find_member<'a>(
     contacts: &'a [Contact],
     report: &mpsc::Sender<Progress>,
-) -> Result<(TcpSocket, &'a Contact), Fault> {
+) -> Result<(TlsSocket, &'a Contact), Fault> {
     let (mut refused_since, mut pause) = (None, Backoff::millis(10, 500));
     loop {
         let dial = async |(index, contact): (u32, &'a Contact)| {
@@ -230,7 +230,7 @@ async fn find_member<'a>(
 
 /// Reports the contact's answer, and then waits for the connection to end. An error means that there was no answer.
 async fn wait_at(
-    mut connection: TcpSocket,
+    mut connection: TlsSocket,
     request: &(Request, Option<u32>),
     report: &mpsc::Sender<Progress>,
 ) -> std::io::Result<()> {

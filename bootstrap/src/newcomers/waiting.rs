@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, MAX_WORLD, codec};
 use ringway_control::acceptor::Accepted;
-use ringway_control::handshake::Key;
 use ringway_control::hello::Membership;
+use ringway_control::key::Key;
 use ringway_control::reactor::{Reactor, Task};
-use ringway_control::router::{Arrival, Route, Router};
-use ringway_transport::socket::TcpSocket;
+use ringway_control::router::{Route, Router};
+use ringway_transport::tls::TlsSocket;
 use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -60,7 +60,8 @@ impl Addressee<'_> {
 impl Newcomers {
     /// Takes the newcomers that come to `router`.
     pub fn accept(reactor: &Reactor, router: &Router) -> Self {
-        let (mut arrivals, queue) = (router.subscribe(Route::Newcomers, None), Arc::default());
+        let (mut arrivals, queue) =
+            (router.subscribe([(Route::Newcomers, Vec::new())]), Arc::default());
         let shared = Arc::downgrade(&queue);
         let accepting = reactor.spawn(async move {
             let mut serving = JoinSet::new();
@@ -103,7 +104,7 @@ impl Newcomer {
     }
 }
 
-async fn serve(arrival: Arrival, queue: Weak<Queue>) -> io::Result<()> {
+async fn serve(arrival: Accepted, queue: Weak<Queue>) -> io::Result<()> {
     let Accepted { mut connection, session, .. } = arrival;
     let key = session.key().clone();
     session.answer(&mut connection, &Membership::Member).await?;
@@ -130,7 +131,7 @@ async fn serve(arrival: Arrival, queue: Weak<Queue>) -> io::Result<()> {
     Ok(())
 }
 
-async fn ping(connection: &mut TcpSocket) -> io::Result<()> {
+async fn ping(connection: &mut TlsSocket) -> io::Result<()> {
     codec::write(connection, &Answer::Wait).await?;
     connection.read_u8().await.map(drop)
 }

@@ -1,6 +1,6 @@
 //! Learning where rank 0 is from a launcher's process management interface.
 //!
-//! Rank 0 publishes its addresses, a port that the kernel chose and a random label. The other ranks look these up,
+//! Rank 0 publishes its addresses, a port that the kernel chose and a random secret. The other ranks look these up,
 //! and then connect to rank 0's TCP store. This prefers PMI's name service to its key-value store, which shows a value
 //! only after a barrier: one missing rank blocks all others there, and none can say which rank it was. Flux has no
 //! name service. Every rank learns that from its first request, so all of them turn to the key-value store.
@@ -29,10 +29,10 @@ use crate::launch::Launch;
 
 const BARRIER: &str = "all ranks to reach the launcher's PMI barrier";
 
-/// Where, and under which label, the ranks of this process's job meet.
+/// Where, and with which secret, the ranks of this process's job meet.
 pub struct Location {
     pub rendezvous: RendezvousAddress,
-    pub job_label: String,
+    pub secret: [u8; 16],
     /// On rank 0, keeps the port reserved between one group and the next.
     _reservation: Option<Socket>,
 }
@@ -66,8 +66,8 @@ fn ask_launcher(
     if launch.rank == 0 {
         let (socket, port) = reserve_port(launch.one_host)
             .map_err(|error| os::refused("choose a port for the rendezvous", &error))?;
-        let label = os::random().map_err(|error| os::refused("draw a random number", &error))?;
-        ours = Some(Advertisement::new(u64::from_le_bytes(label), port, usable(&own)).to_string());
+        let label = os::random_or_fault()?;
+        ours = Some(Advertisement::new(u128::from_le_bytes(label), port, usable(&own)).to_string());
         reservation = Some(socket);
     }
     let text = match through_name_service(&mut launcher, &name, ours.as_deref(), &mut timer, log) {
@@ -87,8 +87,11 @@ fn ask_launcher(
         let addresses = advertisement.targets(if launch.rank == 0 { &[] } else { &own });
         RendezvousAddress::Published { addresses }
     };
-    let job_label = format!("pmi {:x}", advertisement.label);
-    Ok(Location { rendezvous, job_label, _reservation: reservation })
+    Ok(Location {
+        rendezvous,
+        secret: advertisement.label.to_le_bytes(),
+        _reservation: reservation,
+    })
 }
 
 /// Passes rank 0's advertisement, which is `ours` on that rank, to all ranks. It returns `None` at the deadline.

@@ -34,7 +34,7 @@ pub fn no_connection(context: &Context<'_>, failures: &Failures) -> Vec<String> 
 fn given_address(rendezvous: &RendezvousAddress, failures: &Failures) -> Option<String> {
     let is_local = |at: Option<SocketAddr>| at.is_some_and(|at| is_local(at.ip()));
     let progress = |&(address, failure): &(Option<SocketAddr>, &Failure)| match failure {
-        Failure::Rejected(_) | Failure::Stalled => 5,
+        Failure::Rejected(_) | Failure::Stalled | Failure::Occupied => 5,
         _ if is_local(address) => 1,
         Failure::Refused => 4,
         Failure::Silent => 3,
@@ -73,6 +73,7 @@ fn given_address(rendezvous: &RendezvousAddress, failures: &Failures) -> Option<
         Failure::Rejected(_) => {
             format!("a proxy or another program answers there, and {server} does not")
         }
+        Failure::Occupied => "the rank 0 of an earlier job still runs there; end it, or use another port".into(),
         Failure::Resolving => "this host's name service does not answer".into(),
         Failure::Unresolved(_) => "the name is mistyped, or unknown on this host".into(),
         Failure::Local(_) | Failure::Unpublished(_) => "this host cannot open a connection".into(),
@@ -102,10 +103,11 @@ pub fn no_arrival(context: &Context<'_>, own_try: Option<&Failures>) -> String {
         RendezvousAddress::Published { .. } => blocked(),
         RendezvousAddress::Handles { .. } => OTHER_GROUP.into(),
         RendezvousAddress::Folder(_) => "a missing rank has not started, or does not have the \
-                                         same shared folder, user, RINGWAY_TOKEN and version"
+                                         same shared folder, user, scheduler's job or RINGWAY_JOB, \
+                                         RINGWAY_TOKEN and version"
             .into(),
-        _ => "a missing rank has not started, or does not have the same store, RINGWAY_TOKEN and \
-              version"
+        _ => "a missing rank has not started, or does not have the same store, scheduler's job or \
+              RINGWAY_JOB, RINGWAY_TOKEN and version"
             .into(),
     };
     format!("likely cause: {cause}")

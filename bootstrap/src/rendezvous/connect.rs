@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ringway_base::{Fault, FaultKind, os};
-use ringway_transport::socket::TcpSocket;
+use ringway_control::key::Key;
+use ringway_transport::tls::TlsSocket;
 
 use super::context::Context;
 use super::message::AttemptId;
@@ -15,9 +16,10 @@ use super::{causes, faults};
 use crate::address::RendezvousAddress;
 use crate::deadline::{Deadline, WaitTimer};
 use crate::host::literal;
+use crate::status_key::StatusKey;
 use crate::store::agent::Agent;
 use crate::store::folder::Folder;
-use crate::store::tcp::{self, Client, Dialler, Failures, Server};
+use crate::store::tcp::{self, Client, Dialler, Failure, Failures, Reached, Refusal, Server};
 
 /// How long rank 0 tries to get a port that is in use, or to learn who holds it.
 const PORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,15 +29,25 @@ const SPARE_DESCRIPTORS: u64 = 8;
 /// However short the timeout, a rank 0 that is there gets this long to answer.
 const MIN_DIAL_TIME: Duration = Duration::from_millis(500);
 
-/// Opens the store as rank 0, which serves it if the address says so.
-pub fn open<'a>(context: &Context<'a>) -> Result<Backend<'a>, Fault> {
-    match context.rendezvous {
-        RendezvousAddress::Tcp { host, port } => serve(context, host, *port).map(Backend::Served),
+/// Opens the store as rank 0, which serves it if the address says so. If that takes a secret, the owner of the job
+/// gets another key with which to ask for its status.
+pub fn open<'a>(context: &Context<'a>) -> Result<(Backend<'a>, Option<StatusKey>), Fault> {
+    let (host, port) = match context.rendezvous {
+        RendezvousAddress::Tcp { host, port } => (host.as_str(), *port),
         RendezvousAddress::Published { addresses } => {
-            serve(context, "::", addresses.first().map_or(0, SocketAddr::port)).map(Backend::Served)
+            ("::", addresses.first().map_or(0, SocketAddr::port))
         }
-        _ => connect(context, &mut WaitTimer::new(context.timeout)),
-    }
+        _ => return Ok((connect(context, &mut WaitTimer::new(context.timeout))?, None)),
+    };
+    let hold = |secret| {
+        StatusKey::hold(secret, context.home, context.rendezvous.is_loopback(), context.log)
+    };
+    let held = context.credentials.key.is_secret().then(os::random_or_fault).transpose()?.map(hold);
+    let keys = held
+        .iter()
+        .map(|held| &held.key)
+        .chain(Some(context.token).filter(|token| token.is_secret()));
+    Ok((Backend::Served(serve(context, host, port, keys.cloned().collect())?), held))
 }
 
 /// Opens the store as a client.
@@ -53,10 +65,7 @@ pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backe
         RendezvousAddress::Published { addresses } => {
             Dialler::race(reactor, addresses, credentials)
         }
-        RendezvousAddress::Agent { host, port } => {
-            let connection = dial(context, &Dialler::agent(reactor, host, *port), timer)?;
-            return Ok(Backend::Agent(Agent::new(reactor, connection, timer.deadline)));
-        }
+        RendezvousAddress::Agent { host, port } => Dialler::agent(reactor, host, *port),
         RendezvousAddress::Folder(path) => {
             let folder = Folder::open(path).map_err(|error| faults::folder(context, &error))?;
             return Ok(Backend::Folder(folder));
@@ -67,7 +76,14 @@ pub fn connect<'a>(context: &Context<'a>, timer: &mut WaitTimer) -> Result<Backe
             unreachable!("the context holds the address that PMI led to")
         }
     };
-    Ok(Backend::Dialled(Client::new(reactor, dial(context, &dialler, timer)?, Deadline::now())))
+    Ok(match dial(context, &dialler, timer)? {
+        Reached::RankZero(connection) => {
+            Backend::Dialled(Client::new(reactor, connection, Deadline::now()))
+        }
+        Reached::Agent(connection) => {
+            Backend::Agent(Agent::new(reactor, connection, timer.deadline))
+        }
+    })
 }
 
 /// Makes sure that rank 0 can hold the connections that it needs at once.
@@ -117,12 +133,13 @@ impl DuplicateCheck {
                     *self = Self::Done((!has_arrived).then(|| dialler.failures()));
                 }
                 match outcome {
-                    Some(Ok(socket)) => check_server(context, socket, Some(id))?,
+                    Some(Ok(Reached::RankZero(socket))) => check_server(context, socket, Some(id))?,
+                    Some(Err(Refusal::Taken(fault))) => return Err(fault),
                     Some(Err(refusal)) => context.log.warn(format_args!(
-                        "{} does not lead to this rank: {}",
-                        context.rendezvous, refusal.why
+                        "{} does not lead to this rank: {refusal}",
+                        context.rendezvous
                     )),
-                    None => {}
+                    Some(Ok(Reached::Agent(_))) | None => {}
                 }
             }
             _ => {}
@@ -143,7 +160,7 @@ impl DuplicateCheck {
 /// Fails if the server at the other end announces an attempt other than `ours`.
 fn check_server(
     context: &Context<'_>,
-    socket: TcpSocket,
+    socket: TlsSocket,
     ours: Option<AttemptId>,
 ) -> Result<(), Fault> {
     let client = Client::new(context.reactor, socket, Deadline::now());
@@ -152,13 +169,19 @@ fn check_server(
     other.map_or(Ok(()), |other| Err(store.report_duplicate(&other)))
 }
 
-fn serve(context: &Context<'_>, host: &str, port: u16) -> Result<Server, Fault> {
+fn serve(
+    context: &Context<'_>,
+    host: &str,
+    port: u16,
+    status_keys: Vec<Key>,
+) -> Result<Server, Fault> {
     let Context { reactor, credentials, .. } = context;
     let deadline = Deadline::after(PORT_TIMEOUT);
     let local = if literal(host).is_some_and(|ip| ip.is_loopback()) { host } else { "localhost" };
     let mut probe = None;
     loop {
-        let start = |bound| Server::start(reactor, bound, credentials, context.size, context.log);
+        let start =
+            |bound| Server::start(reactor, bound, credentials, status_keys.clone(), context.log);
         match tcp::listen(host, port).and_then(start) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             outcome => {
@@ -169,13 +192,21 @@ fn serve(context: &Context<'_>, host: &str, port: u16) -> Result<Server, Fault> 
         let dialler =
             probe.get_or_insert_with(|| Dialler::start(reactor, local, port, credentials));
         let holder = match dialler.wait(PORT_RETRY) {
-            Some(Err(refusal)) => return Err(faults::port_in_use(context, port, &refusal.why)),
-            Some(Ok(socket)) => {
+            Some(Err(Refusal::Taken(fault))) => {
+                return Err(fault.note(format_args!("that job holds port {port}")));
+            }
+            Some(Err(refusal)) => {
+                return Err(faults::port_in_use(context, port, &refusal.to_string()));
+            }
+            Some(Ok(Reached::RankZero(socket))) => {
                 check_server(context, socket, None)?;
                 probe = None;
                 "another rank 0 holds it, whose ranks have all arrived"
             }
-            None => "whatever holds it does not answer as a ringway rendezvous",
+            _ if dialler.failures().0.values().any(|failure| *failure == Failure::Occupied) => {
+                "a job that has started holds it"
+            }
+            _ => "whatever holds it does not answer as a ringway rendezvous",
         };
         if deadline.has_passed() {
             return Err(faults::port_in_use(context, port, holder));
@@ -183,18 +214,14 @@ fn serve(context: &Context<'_>, host: &str, port: u16) -> Result<Server, Fault> 
     }
 }
 
-fn dial(
-    context: &Context<'_>,
-    dialler: &Dialler,
-    timer: &mut WaitTimer,
-) -> Result<TcpSocket, Fault> {
+fn dial(context: &Context<'_>, dialler: &Dialler, timer: &mut WaitTimer) -> Result<Reached, Fault> {
     let is_agent = matches!(context.rendezvous, RendezvousAddress::Agent { .. });
     loop {
         let wait = timer.until_due().max(MIN_DIAL_TIME.saturating_sub(timer.waited()));
         if let Some(outcome) = dialler.wait(wait) {
             return outcome.map_err(|refusal| match is_agent {
-                true => faults::no_agent(context, FaultKind::Network, &refusal.why, &[]),
-                false => faults::refused(context, &refusal),
+                true => faults::no_agent(context, FaultKind::Network, &refusal.to_string(), &[]),
+                false => faults::refused(context, refusal),
             });
         }
         let errors = dialler.failures();

@@ -1,13 +1,16 @@
 //! What the coordinator and a participant both know before they open the store.
 
+use std::path::Path;
 use std::time::Duration;
 
+use crate::handle::Handle;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
-use ringway_control::handshake::Key;
+use ringway_control::claim::{Claim, JobName};
+use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
-use ringway_control::router::{Grant, Router};
+use ringway_control::router::Router;
 
-use super::message::{Identity, hex};
+use super::message::{AttemptId, Identity, hex};
 use crate::address::RendezvousAddress;
 use crate::deadline::FOREVER;
 use crate::home::AddressFile;
@@ -23,8 +26,10 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(10);
 pub struct RendezvousOptions<'a> {
     /// Its rank, in a job of two or more ranks.
     pub launch: &'a Launch,
-    /// The job's secret.
-    pub key: &'a Key,
+    /// `RINGWAY_TOKEN`.
+    pub token: &'a Key,
+    /// The user's home folder, where rank 0 leaves the key for `ringway status`.
+    pub home: Option<&'a Path>,
     /// How long each exchange waits for the other ranks: `RINGWAY_INIT_TIMEOUT`.
     pub timeout: Option<Duration>,
     /// Names and values of the settings that must be equal on all ranks. Errors show the values.
@@ -44,8 +49,6 @@ pub struct RendezvousOptions<'a> {
 pub struct OwnPort<'a> {
     /// The port's routes.
     pub router: &'a Router,
-    /// What lets the holders of the job's token in.
-    pub grant: Option<&'a Grant>,
     /// Its addresses.
     pub location: Location,
 }
@@ -72,7 +75,10 @@ pub struct Context<'a> {
     pub timeout: Duration,
     /// Whether the rendezvous continues without the ranks that are missing.
     pub allow_missing: bool,
-    pub key: &'a Key,
+    /// Whether a launcher or the user has given the job a name.
+    pub has_label: bool,
+    pub token: &'a Key,
+    pub home: Option<&'a Path>,
     pub port: Option<OwnPort<'a>>,
     pub interrupt: Option<Interrupt<'a>>,
     pub reactor: &'a Reactor,
@@ -81,8 +87,17 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub fn new(options: RendezvousOptions<'a>) -> Result<Self, Fault> {
-        let RendezvousOptions { launch, key, timeout, agreed, reactor, log, port, interrupt } =
-            options;
+        let RendezvousOptions {
+            launch,
+            token,
+            home,
+            timeout,
+            agreed,
+            reactor,
+            log,
+            port,
+            interrupt,
+        } = options;
         let Some(rendezvous) = launch.rendezvous.as_ref().filter(|_| launch.rank < launch.size)
         else {
             let text = "a rendezvous needs an address, and a rank inside the world";
@@ -94,20 +109,34 @@ impl<'a> Context<'a> {
             return Err(Fault::new(FaultKind::Config, text));
         }
         let timeout = timeout.unwrap_or(FOREVER);
-        let (rendezvous, job_label) = match *rendezvous {
-            RendezvousAddress::Pmi { descriptor } => {
+        let (rendezvous, key) = match rendezvous {
+            &RendezvousAddress::Pmi { descriptor } => {
                 let location = pmi::locate(descriptor, launch, timeout, log)?;
-                (&location.rendezvous, &location.job_label)
+                (&location.rendezvous, token.derive(&[b"pmi", &location.secret]))
             }
-            _ => (rendezvous, &launch.job_label),
+            RendezvousAddress::Handles { epoch, members } => {
+                (rendezvous, Handle::key_of(*epoch, members))
+            }
+            _ => (rendezvous, token.clone()),
         };
-        let (nonce, digest) = (random()?, key.digest(&[b"store", job_label.as_bytes()]));
+        let (nonce, digest) =
+            (os::random_or_fault()?, key.digest(&[b"store", launch.job_label.as_bytes()]));
+        let (me, job) =
+            (Identity::here(launch.rank), JobName::new(&launch.job_label, &launch.scheduler_ids));
+        let claim = Claim {
+            job,
+            rank: launch.rank,
+            size: launch.size,
+            process: me.process(),
+            nonce,
+            ticket: None,
+        };
         let address_file = launch.fallbacks.home.as_ref().map(|Home { folder, job }| {
             let name = key.digest(&[b"home", &digest, format!("{job} {rendezvous}").as_bytes()]);
             AddressFile::new(folder, &hex(&name[..16]))
         });
         Ok(Self {
-            me: Identity::here(launch.rank),
+            me,
             nonce,
             size: launch.size,
             agreed,
@@ -115,16 +144,23 @@ impl<'a> Context<'a> {
             fallbacks: &launch.fallbacks,
             address_file,
             one_host: launch.one_host,
-            credentials: Credentials::new(key, job_label, nonce),
+            credentials: Credentials { key, claim },
             prefix: format!("ringway/{}", hex(&digest[..12])),
             timeout,
             allow_missing: false,
-            key,
+            has_label: !launch.job_label.is_empty(),
+            token,
+            home,
             port,
             interrupt,
             reactor,
             log,
         })
+    }
+
+    /// The key that all who can read the store know, once they have seen the attempt `id` there.
+    pub fn attempt_key(&self, id: AttemptId) -> Key {
+        self.credentials.key.derive(&[b"attempt", &id])
     }
 
     pub fn check_interrupt(&self) -> Result<(), Fault> {
@@ -135,8 +171,4 @@ impl<'a> Context<'a> {
     pub fn slice(&self, wait: Duration) -> Duration {
         if self.interrupt.is_some() { wait.min(INTERRUPT_INTERVAL) } else { wait }
     }
-}
-
-pub fn random() -> Result<[u8; 16], Fault> {
-    os::random().map_err(|error| os::refused("draw a random number", &error))
 }

@@ -4,21 +4,23 @@
 //! races ahead to the next attempt cannot join this one. After a failure the announcement stays for a moment, so
 //! that late ranks learn the cause too.
 
-use std::io;
 use std::time::Duration;
+use std::{io, thread};
 
-use ringway_base::{Fault, FaultKind, text};
+use ringway_base::{Fault, FaultKind, os, text};
 
-use super::context::{Context, random};
+use super::context::Context;
 use super::downlink::Downlink;
 use super::events::Event;
-use super::message::{AttemptId, Batch, Body, Identity, Message, Offer, Reply};
+use super::message::{AttemptId, Batch, Body, Identity, Message, Offer, Passed, Reply, Secret};
 use super::registry::Registry;
-use super::store::Backend;
-use super::{connect, faults, tree};
+use super::store::{Backend, TypedStore};
+use super::{connect, faults, started, tree};
 use crate::address::RendezvousAddress;
 use crate::deadline::{Deadline, WaitTimer};
+use crate::kept_file::KeptFile;
 use crate::limits::MAX_RESULT_BYTES;
+use crate::status_key::StatusKey;
 use crate::store::tcp::Nonce;
 
 /// How often a waiting coordinator checks for disconnections and for another rank 0.
@@ -33,12 +35,17 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct Coordinator<'a> {
     pub context: Context<'a>,
     pub id: AttemptId,
+    pub secret: Secret,
+    /// What the job has left in a shared folder.
+    pub entry: Option<KeptFile>,
     downlink: Downlink<'a>,
     registry: Registry,
     round: u32,
     /// The missing ranks as text. It is cached, since thousands of participants may ask at once.
     missing: Option<String>,
     failure: Option<Fault>,
+    /// With which the owner can ask for the status of a closed start-up.
+    status_key: Option<StatusKey>,
 }
 
 impl<'a> Coordinator<'a> {
@@ -52,25 +59,51 @@ impl<'a> Coordinator<'a> {
         let reserved = connect::reserve_descriptors(&context);
         let mut coordinator = match context.rendezvous {
             RendezvousAddress::Handles { .. } => Self::new(
-                random()?,
+                os::random_or_fault()?,
                 Downlink::Children(tree::children_by_handles(&context)),
                 context,
-            ),
-            _ => Self::at_store(connect::open(&context)?, context)?,
+            )?,
+            _ => {
+                let (backend, status_key) = connect::open(&context)?;
+                let mut coordinator = Self::at_store(backend, context)?;
+                coordinator.status_key = status_key;
+                coordinator
+            }
         };
         let offer = offer.and_then(|bytes| reserved.map(|()| bytes));
         coordinator.exchange(offer, combine).map(|result| (coordinator, result))
     }
 
     pub fn at_store(backend: Backend<'a>, context: Context<'a>) -> Result<Self, Fault> {
-        let id = random()?;
-        let downlink = Downlink::announce(backend, id, &context);
-        Ok(Self::new(id, downlink.map_err(|error| faults::store(&context, &error))?, context))
+        let (mut store, failed) =
+            (TypedStore::new(backend, &context), |error| faults::store(&context, &error));
+        let deadline = Deadline::after(context.timeout);
+        while started::applies(&context, &store)
+            && started::claim(&context, &store).map_err(failed)??
+            && !deadline.has_passed()
+        {
+            thread::sleep(POLL_INTERVAL);
+        }
+        store.id = os::random_or_fault()?;
+        Self::new(store.id, Downlink::announce(store, &context).map_err(failed)?, context)
     }
 
-    fn new(id: AttemptId, downlink: Downlink<'a>, context: Context<'a>) -> Self {
+    fn new(id: AttemptId, downlink: Downlink<'a>, context: Context<'a>) -> Result<Self, Fault> {
         let registry = Registry::new(context.me.clone(), context.size, context.agreed.clone());
-        Self { context, id, downlink, registry, round: 0, missing: None, failure: None }
+        let (secret, (entry, missing, failure, status_key)) =
+            (os::random_or_fault()?, Default::default());
+        Ok(Self {
+            context,
+            id,
+            secret,
+            entry,
+            downlink,
+            registry,
+            round: 0,
+            missing,
+            failure,
+            status_key,
+        })
     }
 
     /// Runs one exchange. After an error, drop the coordinator: that is what tells the participants.
@@ -81,13 +114,19 @@ impl<'a> Coordinator<'a> {
             let result = combine(offers)?;
             self.failure = None;
             let result = faults::check_size("the result of an exchange", result, MAX_RESULT_BYTES)?;
-            let published =
-                self.downlink.publish((self.id, self.round), &result, &mut self.registry);
-            published.map_err(|error| faults::store(&self.context, &error))?;
+            let passed = Passed { id: self.id, secret: self.secret, result };
+            self.publish(&passed).map_err(|error| faults::store(&self.context, &error))?;
             self.round += 1;
-            Ok(result)
+            Ok(passed.result)
         });
         outcome.map_err(|fault| self.failure.insert(fault.sanitized()).clone())
+    }
+
+    fn publish(&mut self, passed: &Passed) -> io::Result<()> {
+        if self.round == 0 {
+            self.entry = self.downlink.record_start(&self.context)?;
+        }
+        self.downlink.publish(self.round, passed, &mut self.registry)
     }
 
     fn gather(&mut self, offer: Offer) -> Result<Vec<Vec<u8>>, Fault> {
@@ -247,7 +286,13 @@ impl<'a> Coordinator<'a> {
                             Body::Join(request)
                                 if self.registry.register(from, &request, from == sender) =>
                             {
-                                self.reply(from, &last_reply).map(|()| true)?
+                                // A rank too many must go on to make its claim from the job that has started.
+                                let has_started = !told && !self.context.allow_missing;
+                                self.reply(
+                                    from,
+                                    if has_started { &Reply::StartAgain } else { &last_reply },
+                                )
+                                .map(|()| true)?
                             }
                             Body::Offer(_) if !told => {
                                 self.reply(from, &last_reply).map(|()| true)?

@@ -4,17 +4,19 @@ use std::io;
 use std::time::Duration;
 
 use ringway_base::{Fault, codec};
+use ringway_transport::tls::send_secret;
 
 use super::causes::OTHER_GROUP;
 use super::context::Context;
 use super::events::{Event, EventQueue};
-use super::faults;
-use super::message::{AttemptId, Reply};
+use super::message::{Passed, Reply};
 use super::reachability::Reachability;
 use super::registry::Registry;
-use super::store::{Backend, Key, TypedStore};
+use super::store::{Key, TypedStore};
 use super::tree::{self, Children, Input};
+use super::{faults, started};
 use crate::deadline::Deadline;
+use crate::kept_file::KeptFile;
 use crate::store::tcp::Nonce;
 
 pub enum Downlink<'a> {
@@ -29,14 +31,8 @@ pub struct ThroughStore<'a> {
 }
 
 impl<'a> Downlink<'a> {
-    /// Announces the attempt `id` in a store.
-    pub fn announce(
-        backend: Backend<'a>,
-        id: AttemptId,
-        context: &Context<'a>,
-    ) -> io::Result<Self> {
-        let mut store = TypedStore::new(backend, context);
-        store.id = id;
+    /// Announces the attempt of `store`.
+    pub fn announce(store: TypedStore<'a>, context: &Context<'a>) -> io::Result<Self> {
         store.announce()?;
         let reachability = Reachability::new(context, &store.backend);
         Ok(Self::Store(Box::new(ThroughStore {
@@ -89,17 +85,18 @@ impl<'a> Downlink<'a> {
         }
     }
 
-    /// Gives all participants the result of `round` of the attempt `id`.
-    pub fn publish(
-        &self,
-        (id, round): (AttemptId, u32),
-        result: &[u8],
-        registry: &mut Registry,
-    ) -> io::Result<()> {
+    /// Leaves word in a shared store that the job has started. It comes before the first result.
+    pub fn record_start(&self, context: &Context<'_>) -> io::Result<Option<KeptFile>> {
+        let Self::Store(through) = self else { return Ok(None) };
+        started::record(context, &through.store)
+    }
+
+    /// Gives all participants the result of `round`.
+    pub fn publish(&self, round: u32, passed: &Passed, registry: &mut Registry) -> io::Result<()> {
         let store = match self {
             Self::Store(through) => &through.store,
             Self::Children(children) => {
-                children.reply(None, &Reply::Passed((id, result.into())));
+                children.reply(None, &Reply::Passed(passed.clone()));
                 return Ok(());
             }
         };
@@ -108,13 +105,17 @@ impl<'a> Downlink<'a> {
             // Every participant has read the previous result, or it would not have sent another offer.
             Some(previous) => store.remove(Key::Result(previous)),
         }
-        store.set(Key::Result(round), result)?;
-        let passed = codec::encode(&Reply::Passed(()));
-        Vec::from_iter(registry.direct()).into_iter().try_for_each(|to| {
+        store.set(Key::Result(round), &passed.result)?;
+        for to in Vec::from_iter(registry.direct()) {
+            let request = registry.take_secret_request(to);
+            let secret =
+                request.map(|request| send_secret(&request, &passed.secret)).transpose()?;
+            let reply = codec::encode(&Reply::Passed(secret.unwrap_or_default()));
             registry
                 .next_reply(to)
-                .map_or(Ok(()), |index| store.set(Key::Reply(to, index), &passed))
-        })
+                .map_or(Ok(()), |index| store.set(Key::Reply(to, index), &reply))?;
+        }
+        Ok(())
     }
 
     /// Sends a reply that holds no result, unless `to` has a parent or has gone.

@@ -38,11 +38,7 @@ pub fn check_size(what: &str, bytes: Vec<u8>, max_bytes: usize) -> Offer {
 }
 
 pub fn duplicate(first: &Identity, second: &Identity) -> Fault {
-    let (rank, first, second) = (first.rank, first.process(), second.process());
-    let text = format!("two processes claim rank {rank}: ({first}) and ({second})");
-    Fault::new(FaultKind::Mismatch, text)
-        .blaming(rank)
-        .note("give each process a rank of its own; if they are two jobs, give each its own port")
+    ringway_control::claim::duplicate(first.rank, &first.process(), &second.process())
 }
 
 pub fn disagreement(what: &str, first: &Identity, second: &Identity, values: [String; 2]) -> Fault {
@@ -116,11 +112,11 @@ pub fn no_coordinator(context: &Context<'_>, timer: &WaitTimer, detail: impl Dis
         }
         RendezvousAddress::Folder(_) => {
             "likely cause: rank 0 has not started, or does not have the same shared folder, user, \
-             RINGWAY_TOKEN and version of ringway"
+             scheduler's job or RINGWAY_JOB, RINGWAY_TOKEN and version of ringway"
         }
         _ => {
             "likely cause: rank 0 has not started, or does not have the same store, \
-              RINGWAY_TOKEN and version of ringway"
+              scheduler's job or RINGWAY_JOB, RINGWAY_TOKEN and version of ringway"
         }
     };
     fault.blaming(0).note(detail).note(check).note(MORE_TIME)
@@ -180,14 +176,16 @@ pub fn lost_parent(context: &Context<'_>, parent: &Identity, error: &io::Error) 
         .note(SEE_OUTPUT)
 }
 
-pub fn refused(context: &Context<'_>, refusal: &Refusal) -> Fault {
-    let text = format!("cannot join the rendezvous at {}: {}", context.rendezvous, refusal.why);
-    if !refusal.is_ringway {
-        return Fault::new(FaultKind::Network, text).note("check the address, or try another port");
+pub fn refused(context: &Context<'_>, refusal: Refusal) -> Fault {
+    let text = format!("cannot join the rendezvous at {}: {refusal}", context.rendezvous);
+    match refusal {
+        Refusal::Taken(fault) => fault,
+        Refusal::Stranger(_) => Fault::new(FaultKind::Network, text).note("check the address, or try another port"),
+        Refusal::OtherJob(_) => Fault::new(FaultKind::Mismatch, text)
+            .note("the ranks of a job need the same launcher, RINGWAY_TOKEN and version of ringway")
+            .note("if one job spans several launches or allocations, give all its ranks the same RINGWAY_JOB")
+            .note(OWN_PORT),
     }
-    Fault::new(FaultKind::Mismatch, text)
-        .note("the ranks of a job need the same launcher, RINGWAY_TOKEN and version of ringway")
-        .note(OWN_PORT)
 }
 
 pub fn port_in_use(context: &Context<'_>, port: u16, holder: &str) -> Fault {

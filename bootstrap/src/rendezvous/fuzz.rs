@@ -9,19 +9,23 @@ use super::message::{Attempt, Batch, Body, Identity, JoinRequest, Message, Reply
 pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
     let (who, fault) = (Identity::here(rank), Fault::new(FaultKind::Config, text));
     if key.ends_with("/call") {
-        return codec::encode(&(VERSION, Attempt { id: [0; 16], coordinator: who }));
+        return codec::encode(&(
+            VERSION,
+            Attempt { id: [0; 16], coordinator: who, job: Default::default() },
+        ));
     }
     if !key.contains("/slot/") {
         return codec::encode(&match kind % 3 {
-            0 => Reply::Passed(()),
+            0 => Reply::Passed(Vec::<u8>::from(text)),
             1 => Reply::Failed(fault),
             _ => Reply::Missing(text.into()),
         });
     }
     let (round, agreed) = (u32::from(kind / 8), vec![("a".into(), text.into())]);
+    let secret_request = Vec::from(&text.as_bytes()[..text.len() * usize::from(kind >= 64)]);
     let body = match kind % 8 {
-        0 => Body::Join(JoinRequest { who, size, agreed, offer: Ok(Vec::new()) }),
-        1 => Body::Join(JoinRequest { who, size, agreed, offer: Err(fault) }),
+        0 => Body::Join(JoinRequest { who, size, agreed, offer: Ok(Vec::new()), secret_request }),
+        1 => Body::Join(JoinRequest { who, size, agreed, offer: Err(fault), secret_request }),
         2 => Body::Offer(Ok(text.into())),
         3 => Body::Offer(Err(fault)),
         4 => Body::WhoIsMissing { round },

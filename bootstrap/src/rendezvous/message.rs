@@ -5,10 +5,14 @@ use std::fmt;
 use bincode::{Decode, Encode};
 use ringway_base::{Fault, os, text};
 
+use ringway_control::claim::JobName;
+
 use crate::store::tcp::Nonce;
 
 /// A random number that the coordinator draws for each attempt.
 pub type AttemptId = [u8; 16];
+/// A second one, from which the job's key follows. It never crosses a network or a store unencrypted.
+pub type Secret = [u8; 32];
 /// What a rank contributes to an exchange, or what the exchange returns.
 pub type Offer = Result<Vec<u8>, Fault>;
 /// A rank that has made no offer in this round, and its holder if it has joined.
@@ -47,6 +51,7 @@ impl fmt::Display for Identity {
 pub struct Attempt {
     pub id: AttemptId,
     pub coordinator: Identity,
+    pub job: JobName,
 }
 
 /// What a participant passes towards the coordinator at once: its own messages, and those of the ranks below it.
@@ -89,16 +94,27 @@ pub struct JoinRequest {
     pub size: u32,
     pub agreed: Vec<(String, String)>,
     pub offer: Offer,
+    /// From a rank that uses the store, its request for the job's secret. Others may read the store.
+    pub secret_request: Vec<u8>,
 }
 
-/// The coordinator's word. In a store a round's result has a key of its own, so there it is `Reply<()>`.
+/// The end of a round, as it goes down the tree.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Passed {
+    pub id: AttemptId,
+    pub secret: Secret,
+    pub result: Vec<u8>,
+}
+
+/// The coordinator's word. In a store a round's result has a key of its own, so there `Passed` has only the reply to
+/// a request for the secret, or nothing after the first round.
 #[derive(Debug, Encode, Decode)]
-pub enum Reply<Result = (AttemptId, Vec<u8>)> {
+pub enum Reply<Result = Passed> {
     Passed(Result),
     Failed(Fault),
     /// The ranks that the round is waiting for, in words.
     Missing(String),
-    /// From a parent: the attempt was an earlier one, which has closed.
+    /// The attempt was an earlier one, which has closed.
     StartAgain,
 }
 

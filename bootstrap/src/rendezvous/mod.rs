@@ -17,6 +17,9 @@
 //! asks the coordinator to end the attempt, and learns from the reply who was missing. An exchange costs a
 //! participant a constant number of round trips, however many ranks there are.
 //!
+//! The first result comes with a random secret, from which the job's key follows. Anybody may be able to read the store,
+//! so each participant's request holds a TLS `ClientHello`, and its reply has the secret encrypted for it alone.
+//!
 //! In a job of over 65 ranks most participants talk to a parent instead of the store: see [`tree`]. Ranks that hold each
 //! other's handles send the same messages, and have only that tree.
 
@@ -33,6 +36,7 @@ mod message;
 mod participant;
 mod reachability;
 mod registry;
+mod started;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -40,22 +44,61 @@ mod tree;
 mod uplink;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_base::Fault;
+use ringway_control::claim::Rules;
+use ringway_control::key::Key;
 
 use self::context::Context;
 pub use self::context::{Interrupt, OwnPort, RendezvousOptions};
 use self::coordinator::Coordinator;
-use self::message::Offer;
+use self::message::{AttemptId, Offer, Secret};
 use self::participant::Participant;
+use crate::address::RendezvousAddress;
+use crate::kept_file::KeptFile;
+use crate::memberships;
+use crate::store::tcp::Credentials;
 
 /// One rank's part in starting a job. Every call blocks, and may be made inside any runtime but the
 /// one in [`RendezvousOptions::reactor`]. Dropping it is the same as [`finish`](Self::finish).
 pub struct Rendezvous<'a> {
-    job: [u8; 16],
+    outcome: Outcome,
     /// A failed rendezvous stays failed, with the first cause.
     role: Result<Role<'a>, Fault>,
+}
+
+/// What the first exchange has settled for the whole life of the job.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// A random id, the same on all ranks and new for each attempt. It is no secret.
+    pub id: [u8; 16],
+    /// The job's key, which only its ranks know.
+    pub key: Key,
+    /// On a rank 0 that others can find, the keys with which they may claim a rank, and how it answers.
+    pub claims: Option<(Vec<Key>, Rules)>,
+    /// What rank 0 has left in a shared folder, for as long as this or a clone is held.
+    _entry: Option<Arc<KeptFile>>,
+}
+
+impl Outcome {
+    fn new(context: &Context<'_>, id: AttemptId, secret: Secret) -> Self {
+        let Credentials { key: first_key, claim } = &context.credentials;
+        let key = first_key.derive(&[b"job", &secret]);
+        let is_by_handles = matches!(context.rendezvous, RendezvousAddress::Handles { .. });
+        if !is_by_handles {
+            memberships::remember(id, &key);
+        }
+        let holds_address = matches!(context.rendezvous, RendezvousAddress::Tcp { .. });
+        let is_closed =
+            first_key.is_secret() || matches!(context.rendezvous, RendezvousAddress::Folder(_));
+        let claims = (context.me.rank == 0 && !is_by_handles).then(|| {
+            let key = if holds_address { first_key.clone() } else { context.attempt_key(id) };
+            (vec![key], Rules { name: claim.job.clone(), is_closed, holds_address })
+        });
+        Self { id, key, claims, _entry: None }
+    }
 }
 
 enum Role<'a> {
@@ -105,18 +148,26 @@ impl<'a> Rendezvous<'a> {
         // This rank's own fault is more useful than any failure that it caused.
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&context.me, fault));
         let joined = match context.me.rank {
-            0 => Coordinator::start(context, offer, combine)
-                .map(|(me, result)| (me.id, Role::Coordinator(Box::new(me)), result)),
-            _ => Participant::join(context, offer)
-                .map(|(me, result)| (me.id, Role::Participant(Box::new(me)), result)),
+            0 => Coordinator::start(context, offer, combine).map(|(mut me, result)| {
+                let _entry = me.entry.take().map(Arc::new);
+                let outcome = Outcome { _entry, ..Outcome::new(&me.context, me.id, me.secret) };
+                (outcome, Role::Coordinator(Box::new(me)), result)
+            }),
+            _ => Participant::join(context, offer).map(|(me, result)| {
+                (
+                    Outcome::new(&me.context, me.id, me.secret),
+                    Role::Participant(Box::new(me)),
+                    result,
+                )
+            }),
         };
-        let (job, role, result) = own.map_or(joined, Err)?;
-        Ok((Self { job, role: Ok(role) }, result))
+        let (outcome, role, result) = own.map_or(joined, Err)?;
+        Ok((Self { outcome, role: Ok(role) }, result))
     }
 
-    /// A random id, the same on all ranks and new for each attempt.
-    pub fn job(&self) -> [u8; 16] {
-        self.job
+    /// The job's id and key.
+    pub fn outcome(&self) -> &Outcome {
+        &self.outcome
     }
 
     /// A further exchange like the first, with a timeout of its own.

@@ -8,13 +8,13 @@ use ringway_base::{Fault, clock, text};
 
 use super::context::Context;
 use super::events::Event;
-use super::message::{Attempt, AttemptId, Batch, Body, JoinRequest, Message, Offer, Reply};
+use super::message::{Attempt, AttemptId, Batch, Body, JoinRequest, Message, Offer, Reply, Secret};
 use super::store::TypedStore;
 use super::tree::{self, Children, Input, Subtree};
 use super::uplink::Uplink;
-use super::{connect, faults};
+use super::{connect, faults, started};
 use crate::address::RendezvousAddress;
-use crate::deadline::{Backoff, Deadline, WaitTimer};
+use crate::deadline::{Backoff, Deadline, FOREVER, WaitTimer};
 use crate::store::tcp::{self, Nonce};
 
 /// How long the coordinator has to answer a query.
@@ -23,12 +23,16 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const TREE_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a rank that cannot start waits for a coordinator to report its fault to.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a rank at a shared store waits for rank 0, before it looks whether the job has started without it. Each
+/// further wait is longer.
+const CLAIM_AFTER_MILLIS: (u64, u64) = (200, 5_000);
 const MAX_MISSING_BYTES: usize = 300;
 
 pub struct Participant<'a> {
     pub context: Context<'a>,
-    /// It is known once the first round has passed.
+    /// These are known once the first round has passed.
     pub id: AttemptId,
+    pub secret: Secret,
     uplink: Uplink<'a>,
     children: Children,
     subtree: Subtree,
@@ -42,37 +46,37 @@ impl<'a> Participant<'a> {
             context.timeout = context.timeout.min(REPORT_TIMEOUT);
         }
         let (who, agreed) = (context.me.clone(), context.agreed.clone());
-        let body = Body::Join(JoinRequest { who, size: context.size, agreed, offer });
+        let request =
+            JoinRequest { who, size: context.size, agreed, offer, secret_request: Vec::new() };
         let mut timer = WaitTimer::new(context.timeout);
         let RendezvousAddress::Handles { members, .. } = context.rendezvous else {
-            return Self::join_at_store(&context, &body, &mut timer);
+            return Self::join_at_store(&context, &request, &mut timer);
         };
         let mut children = Children::new();
         let parent = tree::attach_by_handles(&context, members, &mut children, &mut timer)?;
         let size = tree::subtree_size(context.me.rank, context.size);
         let mut me = Self::new(context, Uplink::Parent(parent), children, size);
-        let outcome = me.run_round(body, &mut timer);
+        let outcome = me.run_round(Body::Join(request), &mut timer);
         me.conclude(outcome).map(|result| (me, result))
     }
 
     fn join_at_store(
         context: &Context<'a>,
-        body: &Body,
+        request: &JoinRequest,
         timer: &mut WaitTimer,
     ) -> Result<(Self, Vec<u8>), Fault> {
         let mut pause = Backoff::millis(1, 500);
         loop {
             let mut store = TypedStore::new(connect::connect(context, timer)?, context);
             store.backend.set_deadline(timer.deadline);
-            // A withdrawn announcement may still exist as a blank key, and then `attempt` returns at once.
-            let whom = format!("rank 0 at {}", context.rendezvous);
-            let found =
-                timer.poll(context.log, &whom, Backoff::millis(1, 500), |wait| store.attempt(wait));
+            let found = Self::find_attempt(context, &store, timer)?;
             let is_shared = store.backend.is_shared();
             let attach = |attempt| Self::attach(context, store, attempt);
             // A server that goes away before we have joined is the previous attempt's.
             let error = match found.and_then(|found| found.map(attach).transpose()) {
-                Ok(Some(mut me)) => match me.run_round(body.clone(), timer) {
+                Ok(Some((mut me, secret_request))) => match me
+                    .run_round(Body::Join(JoinRequest { secret_request, ..request.clone() }), timer)
+                {
                     Err(error) if !me.uplink.is_answered() && tcp::closed_in_order(&error) => {
                         me.children.reply(None, &Reply::StartAgain);
                         error
@@ -94,23 +98,48 @@ impl<'a> Participant<'a> {
         }
     }
 
-    /// Takes a place in the tree of `attempt`. A rank that finds a parent has no further use for the store.
+    /// Waits for an announcement until the deadline. The outer error says that another process has taken this rank.
+    fn find_attempt(
+        context: &Context<'a>,
+        store: &TypedStore<'a>,
+        timer: &mut WaitTimer,
+    ) -> Result<io::Result<Option<Attempt>>, Fault> {
+        let (whom, may_claim) =
+            (format!("rank 0 at {}", context.rendezvous), started::applies(context, store));
+        let mut pause = Backoff::millis(CLAIM_AFTER_MILLIS.0, CLAIM_AFTER_MILLIS.1);
+        let mut due = Deadline::after(if may_claim { pause.step() } else { FOREVER });
+        // A withdrawn announcement may still exist as a blank key, and then `attempt` returns at once.
+        let found = timer.poll(context.log, &whom, Backoff::millis(1, 500), |wait| {
+            let attempt = store.attempt(wait.min(due.left()))?;
+            if attempt.is_some() || !due.has_passed() {
+                return Ok(attempt.map(Ok));
+            }
+            due = Deadline::after(pause.step());
+            Ok(started::claim(context, store)?.err().map(Err))
+        });
+        found.map_or_else(|error| Ok(Err(error)), |found| found.transpose().map(Ok))
+    }
+
+    /// Takes a place in the tree of `attempt`. A rank that finds a parent has no further use for the store. Any other
+    /// gets a request for the job's secret too.
     fn attach(
         context: &Context<'a>,
         mut store: TypedStore<'a>,
         attempt: Attempt,
-    ) -> io::Result<Self> {
+    ) -> io::Result<(Self, Vec<u8>)> {
         store.id = attempt.id;
         let mut children = Children::new();
         let (size, parent) = tree::attach_at_store(context, &store, &mut children)?;
-        let uplink = parent
-            .map_or_else(|| Uplink::through_store(store, attempt.coordinator), Uplink::Parent);
-        Ok(Self::new(context.clone(), uplink, children, size))
+        let (uplink, secret_request) = match parent {
+            Some(parent) => (Uplink::Parent(parent), Vec::new()),
+            None => Uplink::through_store(store, attempt.coordinator)?,
+        };
+        Ok((Self::new(context.clone(), uplink, children, size), secret_request))
     }
 
     fn new(context: Context<'a>, uplink: Uplink<'a>, children: Children, size: usize) -> Self {
         let (id, subtree) = (AttemptId::default(), Subtree::new(context.nonce, size));
-        Self { context, id, uplink, children, subtree, round: 0 }
+        Self { context, id, secret: Secret::default(), uplink, children, subtree, round: 0 }
     }
 
     pub fn exchange(&mut self, offer: Offer) -> Offer {
@@ -162,11 +191,12 @@ impl<'a> Participant<'a> {
                         self.children.reply(None, &Reply::Missing(ranks));
                         query = query.filter(|&(_, last)| last);
                     }
-                    Reply::Passed((id, result)) => {
-                        self.children.reply(None, &Reply::Passed((id, result.clone())));
-                        (self.id, self.round) = (id, self.round + 1);
+                    Reply::Passed(passed) => {
+                        self.children.reply(None, &Reply::Passed(passed.clone()));
+                        (self.id, self.secret, self.round) =
+                            (passed.id, passed.secret, self.round + 1);
                         self.subtree.next_round();
-                        return Ok(Ok(result));
+                        return Ok(Ok(passed.result));
                     }
                 },
                 None => {

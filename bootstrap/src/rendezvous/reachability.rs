@@ -11,7 +11,7 @@ use super::context::Context;
 use super::store::{Backend, TypedStore};
 use crate::advertisement::{own_addresses, usable};
 use crate::deadline::Deadline;
-use crate::home::Publication;
+use crate::kept_file::KeptFile;
 use crate::store::tcp::Server;
 
 /// How long a rank 0 in a pod waits on loopback alone.
@@ -19,7 +19,7 @@ const POD_DELAY: Duration = Duration::from_secs(5);
 
 /// Dropping it removes rank 0's addresses from the home folder.
 pub struct Reachability {
-    publication: Option<Publication>,
+    publication: Option<KeptFile>,
     duplicate_check: DuplicateCheck,
     is_loopback_only: bool,
     /// When to listen on the pod's addresses too.

@@ -35,6 +35,7 @@ struct Record {
     who: Identity,
     /// How many replies it has had. `None` if it has a parent, which passes replies on to it.
     replies: Option<u32>,
+    secret_request: Vec<u8>,
 }
 
 impl Registry {
@@ -60,8 +61,8 @@ impl Registry {
         if is_full || self.left.contains(&request.who) || !self.seen.insert(nonce) {
             return false;
         }
-        self.present
-            .insert(nonce, Record { who: request.who.clone(), replies: is_direct.then_some(0) });
+        let (who, secret_request) = (request.who.clone(), request.secret_request.clone());
+        self.present.insert(nonce, Record { who, replies: is_direct.then_some(0), secret_request });
         self.claimed.insert(request.who.rank);
         self.largest_size = self.largest_size.max(request.size);
         true
@@ -69,7 +70,7 @@ impl Registry {
 
     /// Checks a request to join. If it is valid, this assigns the rank and takes the first offer.
     pub fn admit(&mut self, request: JoinRequest) -> Result<(), Fault> {
-        let JoinRequest { who, size, agreed, offer } = request;
+        let JoinRequest { who, size, agreed, offer, .. } = request;
         // A rank that could not read its settings has none to compare.
         if let Err(fault) = offer {
             return Err(faults::raised_by(&who, &fault));
@@ -171,6 +172,12 @@ impl Registry {
 
     pub fn is_empty(&self) -> bool {
         self.direct().next().is_none()
+    }
+
+    /// A participant's request for the job's secret, the first time that this is called.
+    pub fn take_secret_request(&mut self, nonce: Nonce) -> Option<Vec<u8>> {
+        let request = std::mem::take(&mut self.present.get_mut(&nonce)?.secret_request);
+        (!request.is_empty()).then_some(request)
     }
 
     /// The number of the next reply to a direct participant.

@@ -5,6 +5,7 @@ use std::{io, thread};
 
 use bincode::Decode;
 use ringway_base::{Fault, codec};
+use ringway_control::claim::JobName;
 use ringway_control::handshake::VERSION;
 
 use super::context::Context;
@@ -18,7 +19,7 @@ use crate::store::agent::Agent;
 use crate::store::folder::Folder;
 use crate::store::tcp::{Client, Nonce, Server};
 
-const MAX_ATTEMPT_BYTES: usize = 1 << 10;
+const MAX_ATTEMPT_BYTES: usize = codec::SHORT_BYTES;
 const MAX_REPLY_BYTES: usize = 2 * Fault::MAX_TEXT_BYTES;
 
 /// A store, as one rank of one job sees it.
@@ -29,12 +30,15 @@ pub struct TypedStore<'a> {
     prefix: String,
     me: Identity,
     nonce: Nonce,
+    job: JobName,
 }
 
 /// The names of the keys.
 #[derive(Clone, Copy)]
 pub enum Key {
     Attempt,
+    /// Where the rank 0 of the latest job that has started listens.
+    Started,
     Count,
     /// How many participants have taken a place in the start-up tree, and where the parent at a place listens.
     Places,
@@ -55,8 +59,8 @@ pub enum Backend<'a> {
 
 impl<'a> TypedStore<'a> {
     pub fn new(backend: Backend<'a>, context: &Context<'_>) -> Self {
-        let Context { prefix, me, nonce, .. } = context.clone();
-        Self { backend, id: AttemptId::default(), prefix, me, nonce }
+        let Context { prefix, me, nonce, credentials, .. } = context.clone();
+        Self { backend, id: AttemptId::default(), prefix, me, nonce, job: credentials.claim.job }
     }
 
     pub fn set(&self, key: Key, value: &[u8]) -> io::Result<()> {
@@ -69,7 +73,7 @@ impl<'a> TypedStore<'a> {
     }
 
     pub fn announce(&self) -> io::Result<()> {
-        let attempt = Attempt { id: self.id, coordinator: self.me.clone() };
+        let attempt = Attempt { id: self.id, coordinator: self.me.clone(), job: self.job.clone() };
         self.set(Key::Attempt, &codec::encode(&(VERSION, attempt)))
     }
 
@@ -80,12 +84,15 @@ impl<'a> TypedStore<'a> {
         Ok(())
     }
 
-    /// The attempt that is announced. An announcement that this version cannot decode counts as none, and then this
-    /// may return before `wait` is over.
+    /// The attempt that is announced. An announcement that this version cannot decode, or that is another job's, counts as
+    /// none, and then this may return before `wait` is over.
     pub fn attempt(&self, wait: Duration) -> io::Result<Option<Attempt>> {
         let bytes = self.get(Key::Attempt, wait)?.filter(|bytes| bytes.len() <= MAX_ATTEMPT_BYTES);
         let attempt = bytes.and_then(|bytes| codec::decode::<(u16, Attempt)>(&bytes).ok());
-        Ok(attempt.and_then(|(version, attempt)| (version == VERSION).then_some(attempt)))
+        let is_ours = |(version, attempt): &(u16, Attempt)| {
+            *version == VERSION && self.job.difference(&attempt.job).is_none()
+        };
+        Ok(attempt.filter(is_ours).map(|(_, attempt)| attempt))
     }
 
     /// Sends messages to the coordinator, and returns the key of their slot.
@@ -134,7 +141,7 @@ impl<'a> TypedStore<'a> {
     }
 
     /// Reads and removes this rank's reply number `index`.
-    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply<()>>> {
+    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply<Vec<u8>>>> {
         self.take(Key::Reply(self.nonce, index), wait, MAX_REPLY_BYTES)?.transpose()
     }
 
@@ -157,7 +164,7 @@ impl<'a> TypedStore<'a> {
     }
 
     /// Waits all of `wait` for a value, even on a store that returns early.
-    fn get(&self, key: Key, wait: Duration) -> io::Result<Option<Vec<u8>>> {
+    pub fn get(&self, key: Key, wait: Duration) -> io::Result<Option<Vec<u8>>> {
         let (key, deadline) = (self.name(key), Deadline::after(wait));
         let mut pause = Backoff::millis(1, 250);
         loop {
@@ -169,9 +176,10 @@ impl<'a> TypedStore<'a> {
         }
     }
 
-    fn name(&self, key: Key) -> String {
+    pub fn name(&self, key: Key) -> String {
         let rest = match key {
             Key::Attempt => return format!("{}/call", self.prefix),
+            Key::Started => return format!("{}/started", self.prefix),
             Key::Count => "count".into(),
             Key::Places => "places".into(),
             Key::Parent(place) => format!("parent/{place}"),

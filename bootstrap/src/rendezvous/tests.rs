@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ringway_base::log::Filter;
 use ringway_base::{FaultKind, Log, codec};
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
 
 use super::events::{Event, EventQueue};
@@ -35,6 +35,7 @@ impl Fixture {
                 size: 2,
                 rendezvous: Some(rendezvous),
                 job_label: "".into(),
+                scheduler_ids: Vec::new(),
                 one_host: false,
                 fallbacks: Default::default(),
             },
@@ -49,7 +50,8 @@ impl Fixture {
         let timeout = Some(Duration::from_secs(60));
         Context::new(RendezvousOptions {
             launch,
-            key,
+            token: key,
+            home: None,
             timeout,
             agreed: vec![],
             reactor,
@@ -69,7 +71,8 @@ fn a_rank_0_finds_that_the_address_leads_to_another() {
     let fixture = Fixture::new(RendezvousAddress::Tcp { host: "localhost".into(), port });
     let coordinators = ports.map(|bound| {
         let context = fixture.context();
-        let server = Server::start(context.reactor, bound, &context.credentials, 2, context.log);
+        let server =
+            Server::start(context.reactor, bound, &context.credentials, Vec::new(), context.log);
         Coordinator::at_store(Backend::Served(server.unwrap()), context).unwrap()
     });
     thread::scope(|scope| {
@@ -124,7 +127,7 @@ proptest! {
         let agreed = vec![("RINGWAY_ALGO".to_owned(), "ring".to_owned())];
         let fault = Fault::new(FaultKind::Config, "no interface");
         let offer = if failed { Err(fault) } else { Ok(vec![1]) };
-        let request = JoinRequest { who: Identity::here(1), size: 2, agreed: agreed.clone(), offer };
+        let request = JoinRequest { who: Identity::here(1), size: 2, agreed: agreed.clone(), offer, secret_request: Vec::new() };
         let mut bytes = codec::encode(&request);
         for (index, byte) in damage {
             *index.get_mut(&mut bytes) = byte;

@@ -7,10 +7,11 @@ use std::io;
 use std::time::Duration;
 
 use ringway_base::Fault;
+use ringway_transport::tls::SecretRequest;
 
 use super::context::Context;
 use super::faults;
-use super::message::{Batch, Identity, Reply};
+use super::message::{Batch, Identity, Passed, Reply, Secret};
 use super::store::{Key, TypedStore};
 use super::tree::{Children, Input, Parent};
 use crate::deadline::{Backoff, Deadline, WaitTimer};
@@ -34,12 +35,28 @@ pub struct ThroughStore<'a> {
     /// will remove them, and the next attempt needs them.
     unanswered: Vec<(Key, Batch)>,
     recheck: Backoff,
+    /// The request, until the first round has passed, and then its answer.
+    secret_request: Option<SecretRequest>,
+    secret: Secret,
 }
 
 impl<'a> Uplink<'a> {
-    pub fn through_store(store: TypedStore<'a>, coordinator: Identity) -> Self {
-        let (unanswered, recheck) = (Vec::new(), Backoff::millis(5, 1_000));
-        Self::Store(Box::new(ThroughStore { store, coordinator, replies: 0, unanswered, recheck }))
+    /// Also returns the request for the job's secret, which must go with the request to join.
+    pub fn through_store(
+        store: TypedStore<'a>,
+        coordinator: Identity,
+    ) -> io::Result<(Self, Vec<u8>)> {
+        let (request, bytes) = SecretRequest::new()?;
+        let through = ThroughStore {
+            store,
+            coordinator,
+            replies: 0,
+            unanswered: Vec::new(),
+            recheck: Backoff::millis(5, 1_000),
+            secret_request: Some(request),
+            secret: Secret::default(),
+        };
+        Ok((Self::Store(Box::new(through)), bytes))
     }
 
     /// The rank at the other end.
@@ -129,11 +146,15 @@ impl ThroughStore<'_> {
                 Ok(None)
             };
         };
-        self.replies += 1;
+        self.replies += u32::from(!matches!(reply, Reply::StartAgain));
         self.unanswered.clear();
         Ok(Some(match reply {
-            Reply::Passed(()) => {
-                Reply::Passed((self.store.id, self.store.result(round, RESULT_TIMEOUT)?))
+            Reply::Passed(sealed) => {
+                if let Some(request) = self.secret_request.take() {
+                    self.secret = request.open(&sealed)?;
+                }
+                let result = self.store.result(round, RESULT_TIMEOUT)?;
+                Reply::Passed(Passed { id: self.store.id, secret: self.secret, result })
             }
             Reply::Failed(fault) => Reply::Failed(fault),
             Reply::Missing(ranks) => Reply::Missing(ranks),

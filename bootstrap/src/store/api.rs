@@ -8,7 +8,7 @@ use std::time::Duration;
 ///
 /// Keys are ASCII, under 128 bytes long, and begin with `ringway/`. Values are at most 8 MiB. A
 /// write must be visible to all ranks once its call has returned. Keys left by earlier attempts do
-/// no harm, but two jobs that start at the same time need different tokens or different stores.
+/// no harm, but two jobs that start within a minute of each other need different names, tokens or stores.
 ///
 /// # Example
 ///

@@ -12,7 +12,8 @@ use std::{fs, io};
 use parking_lot::Mutex;
 use ringway_base::codec::invalid;
 
-use crate::deadline::Deadline;
+use crate::deadline::{Deadline, FOREVER};
+use crate::kept_file::{KeptFile, Upkeep};
 use crate::limits::MAX_RESULT_BYTES;
 use crate::private_folder::{
     PrivateFolder, WRITE_TIMEOUT, create, make_folder, open_folder, unique_name, unless_gone,
@@ -49,6 +50,14 @@ impl Folder {
             Self { private: PrivateFolder { path, owner: owner? }, known: Mutex::default() };
         folder.private.in_place(|| Ok(()))?;
         Ok(folder)
+    }
+
+    /// Removes `key` when the result is dropped or the process exits, unless it no longer has `value` by then.
+    pub fn remove_later(&self, key: &str, value: Vec<u8>) -> KeptFile {
+        KeptFile::start(
+            Leftover { folder: self.private.clone(), name: file_name(key), value },
+            true,
+        )
     }
 
     fn path(&self, key: &str) -> PathBuf {
@@ -88,6 +97,32 @@ impl Store for Folder {
                 false => fs::remove_file(&path),
             });
         unless_gone(removed).map(drop)
+    }
+}
+
+/// A value that outlasts the store.
+struct Leftover {
+    folder: PrivateFolder,
+    name: String,
+    value: Vec<u8>,
+}
+
+impl Upkeep for Leftover {
+    const PAUSES: (Duration, Duration) = (FOREVER, FOREVER);
+
+    fn update(&self, _: &dyn Fn()) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self) {
+        if self
+            .folder
+            .read(&self.name, self.value.len())
+            .is_ok_and(|found| found.as_ref() == Some(&self.value))
+        {
+            self.folder.remove(&self.name);
+        }
+        self.folder.remove_if_empty();
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ringway_base::log::Filter;
 use ringway_base::{Fault, FaultKind, Log};
 use ringway_bootstrap::{Launch, MemoryStore, Rendezvous, RendezvousAddress, RendezvousOptions};
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
 use socket2::{Domain, Socket, Type};
 
@@ -67,6 +67,7 @@ impl Rank {
                 size,
                 rendezvous,
                 job_label: String::new(),
+                scheduler_ids: Vec::new(),
                 one_host: false,
                 fallbacks: Default::default(),
             },
@@ -82,7 +83,8 @@ impl Rank {
         let Self { launch, key, timeout, agreed, reactor, log } = self;
         RendezvousOptions {
             launch,
-            key,
+            token: key,
+            home: None,
             timeout: *timeout,
             agreed: agreed.clone(),
             reactor,

@@ -23,7 +23,7 @@ fn every_rank_gets_the_offers_in_rank_order() {
                     let result = rendezvous.exchange(Ok(vec![round]), combine).unwrap();
                     assert_eq!(result, vec![round; size as usize]);
                 }
-                let job = rendezvous.job();
+                let job = rendezvous.outcome().id;
                 rendezvous.finish();
                 job
             });
@@ -37,7 +37,7 @@ fn one_address_serves_a_thousand_attempts_in_a_row() {
     everywhere(|address| {
         let jobs = together(3, |rank| {
             let me = Rank::new(rank, 3, address);
-            Vec::from_iter((0..1_000).map(|_| me.join().unwrap().0.job()))
+            Vec::from_iter((0..1_000).map(|_| me.join().unwrap().0.outcome().id))
         });
         assert!(jobs.iter().all(|seen| *seen == jobs[0]));
         assert_eq!(HashSet::<_>::from_iter(&jobs[0]).len(), 1_000);

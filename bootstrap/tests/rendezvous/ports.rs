@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use ringway_base::FaultKind::*;
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 
 use crate::harness::*;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ringway_base::FaultKind::*;
 use ringway_bootstrap::{MemoryStore, RendezvousAddress, Store};
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 
 use crate::harness::*;
 
@@ -145,7 +145,7 @@ fn jobs_with_different_labels_or_tokens_share_a_store_without_mixing() {
         let (label, token) = [("", None), ("other", None), ("", Some("other"))][index as usize / 2];
         let mut me = Rank::new(index % 2, 2, &address);
         (me.launch.job_label, me.key) = (label.into(), Key::new(token));
-        me.join().unwrap().0.job()
+        me.join().unwrap().0.outcome().id
     });
     assert!(jobs.chunks(2).all(|pair| pair[0] == pair[1]));
     assert!(jobs[0] != jobs[2] && jobs[2] != jobs[4] && jobs[4] != jobs[0]);

@@ -6,7 +6,6 @@
 mod candidate;
 mod connect;
 mod failed_paths;
-mod purpose;
 mod race;
 
 use std::io;
@@ -22,6 +21,8 @@ use ringway_base::{Fault, Log, os};
 use ringway_transport::interface::Endpoint;
 use ringway_transport::rails::MAX_RAILS;
 use ringway_transport::socket::TcpSocket;
+use ringway_transport::tcp::TcpConnection;
+use ringway_transport::tls::TlsSocket;
 use ringway_transport::verbs::Adapters;
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -29,22 +30,23 @@ use tokio::sync::mpsc;
 
 use self::failed_paths::FailedPaths;
 pub(crate) use self::failed_paths::{Outage, Path};
-pub use self::purpose::Purpose;
 pub(crate) use self::race::Race;
 use crate::Roster;
 use crate::acceptor::{Accepted, Acceptor};
-use crate::handshake::{self, Key};
-use crate::hello::ClientHello;
+use crate::encryption::{Exposure, Policy};
+use crate::handshake;
+pub use crate::hello::Hello;
+use crate::hello::{ClientHello, MAX_PROOF_BYTES};
+use crate::key::Key;
 use crate::path::{Candidate, DialError, UNTIED};
 use crate::port::Port;
+pub use crate::purpose::Purpose;
 use crate::speeds::Speeds;
 use crate::topology::Topology;
 
 /// How often to dial again when a connection is closed during the handshake. A port that is flooded with connections
 /// drops its oldest unproven ones.
 const REDIALS: u32 = 4;
-/// The most padding that proves a path, each way.
-const MAX_PROOF_BYTES: u32 = 128 << 10;
 
 /// What a rank needs to dial and to answer.
 pub struct Dialler {
@@ -52,8 +54,10 @@ pub struct Dialler {
     pub me: u32,
     /// The id that the rendezvous gave this run of the job.
     pub job: [u8; 16],
-    /// The job's secrets.
-    pub keys: JobKeys,
+    /// The job's key, which only its ranks know.
+    pub key: Key,
+    /// Which of its links are encrypted.
+    pub encryption: Policy,
     /// The job's members.
     pub roster: Arc<Roster>,
     /// This rank's log.
@@ -69,29 +73,6 @@ pub struct Dialler {
     pub(crate) failed_paths: FailedPaths,
     /// How many connections through shared memory this rank has begun to set up.
     pub(crate) shm_connections: AtomicUsize,
-}
-
-/// The secrets of one job.
-#[derive(Clone, Debug)]
-pub struct JobKeys {
-    /// The key that all its ranks know.
-    pub shared: Key,
-    /// If the job was formed from handles, the secret of each rank's port. Otherwise all ports take the shared key.
-    pub ports: Option<Arc<[[u8; 16]]>>,
-}
-
-impl JobKeys {
-    /// The key that a dialler proves at the port of `rank`.
-    pub fn of(&self, rank: u32) -> Key {
-        let secret = self.ports.as_ref().map(|secrets| Key::of_secret(&secrets[rank as usize]));
-        secret.unwrap_or_else(|| self.shared.clone())
-    }
-}
-
-impl From<Key> for JobKeys {
-    fn from(shared: Key) -> Self {
-        Self { shared, ports: None }
-    }
 }
 
 /// Hands incoming rails to the links that are being set up, by peer and nonce.
@@ -120,43 +101,12 @@ impl PendingRails {
     }
 }
 
-/// What a rank sends in the handshake when it dials another rank.
-#[derive(Debug, Encode, Decode)]
-pub struct Hello {
-    job: [u8; 16],
-    from: u32,
-    to: u32,
-    purpose: Purpose,
-    proof_bytes: u32,
-}
-
-impl Hello {
-    /// The job and the rank that it is for.
-    pub(crate) fn addressee(&self) -> ([u8; 16], u32) {
-        (self.job, self.to)
-    }
-
-    /// Whether rank `me` of this job of `size` ranks should answer it.
-    fn is_acceptable(&self, job: [u8; 16], me: u32, size: u32) -> bool {
-        (self.job, self.to) == (job, me)
-            && self.from < size
-            && self.from != me
-            && self.proof_bytes <= MAX_PROOF_BYTES
-    }
-
-    /// Its sender and the length of its proof, if it is acceptable.
-    #[cfg(fuzzing)]
-    pub fn fuzz_accept(&self, job: [u8; 16], me: u32, size: u32) -> Option<(u32, u32)> {
-        self.is_acceptable(job, me, size).then_some((self.from, self.proof_bytes))
-    }
-}
-
-/// The listener's reply to a [`Hello`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) enum Welcome {
-    Refused,
-    Tied,
-    Untied,
+/// The listener's reply to a [`Hello`] that it accepts.
+#[derive(Clone, Copy, Debug, Encode, Decode)]
+pub(crate) struct Welcome {
+    is_tied: bool,
+    /// What the two ends know together.
+    pub(crate) exposure: Exposure,
 }
 
 /// A proven connection.
@@ -166,7 +116,7 @@ pub struct Proven {
     pub peer: u32,
     pub(crate) purpose: Purpose,
     /// The socket.
-    pub connection: TcpSocket,
+    pub connection: TlsSocket,
     /// `ib0, 10.13.0.1 -> 10.13.0.247:40002`
     pub path: String,
     /// The ranks that relay this connection.
@@ -178,6 +128,7 @@ pub struct Proven {
     pub(crate) round_trip: Duration,
     /// Whether the listener's end is tied to an interface. Only the dialling end knows.
     pub(crate) is_tied_there: bool,
+    pub(crate) exposure: Exposure,
 }
 
 /// The two ends of a socket.
@@ -199,7 +150,7 @@ impl Proven {
     fn direct(
         peer: u32,
         purpose: Purpose,
-        connection: TcpSocket,
+        (connection, welcome): (TlsSocket, Welcome),
         near: Option<&Endpoint>,
         dialled: bool,
     ) -> Self {
@@ -213,8 +164,28 @@ impl Proven {
         };
         let rail =
             Rail { nic: near.map(|near| near.nic.clone()), local: local.ip(), remote: remote.ip() };
-        let (round_trip, relays, is_tied_there) = (connection.round_trip(), Vec::new(), false);
-        Self { peer, purpose, connection, path, relays, dialled, rail, round_trip, is_tied_there }
+        let (round_trip, relays) = (connection.round_trip(), Vec::new());
+        let Welcome { is_tied: is_tied_there, exposure } = welcome;
+        Self {
+            peer,
+            purpose,
+            connection,
+            path,
+            relays,
+            dialled,
+            rail,
+            round_trip,
+            is_tied_there,
+            exposure,
+        }
+    }
+
+    /// Makes it a connection for data, which stays encrypted if `policy` says so.
+    pub(crate) fn into_data(self, policy: Policy) -> io::Result<TcpConnection> {
+        match policy.encrypts(self.exposure) {
+            true => TcpConnection::encrypted(self.connection, &self.path),
+            false => TcpConnection::new(self.connection.into_plain(), self.path),
+        }
     }
 }
 
@@ -278,8 +249,8 @@ impl Dialler {
     /// The dialler of rank `me`, whose topology is not known yet.
     pub fn new(
         me: u32,
-        job: [u8; 16],
-        keys: JobKeys,
+        (job, key): ([u8; 16], Key),
+        encryption: Policy,
         roster: Arc<Roster>,
         log: Log,
         adapters: Option<Arc<Adapters>>,
@@ -288,7 +259,8 @@ impl Dialler {
         Self {
             me,
             job,
-            keys,
+            key,
+            encryption,
             roster,
             log,
             topology,
@@ -301,8 +273,8 @@ impl Dialler {
     }
 
     /// Starts accepting connections at a `port` that serves only this job. It must be called on a reactor.
-    pub fn listen(&self, port: Port) -> Result<Acceptor<ClientHello<Hello>>, Fault> {
-        Acceptor::new(port.listeners, self.keys.of(self.me), self.log.clone())
+    pub fn listen(&self, port: Port) -> Result<Acceptor, Fault> {
+        Acceptor::new(port.listeners, vec![self.key.clone()], self.log.clone())
             .map_err(|error| os::refused("listen", &error))
     }
 
@@ -336,12 +308,14 @@ impl Dialler {
         let proof_bytes = near.map_or(0, |near| near.mtu.clamp(9000, MAX_PROOF_BYTES / 2) * 2);
         let mut redials = 0;
         loop {
-            let mut connection = self.connect(peer, candidate, limits).await?;
-            let proof = self.prove(&mut connection, peer, purpose, proof_bytes, progress);
+            let connection = self.connect(peer, candidate, limits).await?;
+            let exposure = self.exposure(&connection);
+            let hello =
+                Hello { job: self.job, from: self.me, to: peer, purpose, proof_bytes, exposure };
+            let proof = self.prove(connection, hello, progress);
             match timeout(limits.handshake, proof).await.map_err(|_| progress.timeout_error())? {
-                Ok(Some(is_tied_there)) => {
-                    let proven = Proven::direct(peer, purpose, connection, near, true);
-                    return Ok(Proven { is_tied_there, ..proven });
+                Ok(Some(welcomed)) => {
+                    return Ok(Proven::direct(peer, purpose, welcomed, near, true));
                 }
                 Ok(None) => return Err(DialError::WrongProcess),
                 Err(error) if redials == REDIALS => {
@@ -353,55 +327,52 @@ impl Dialler {
         }
     }
 
-    /// Runs the dialler's handshake and proof, and if `peer` is at the other end, returns whether that end is tied. The
-    /// caller must set a deadline.
+    /// Runs the dialler's handshake and proof. It returns nothing unless the rank that `hello` is for is at the other
+    /// end. The caller must set a deadline.
     pub(crate) async fn prove(
         &self,
-        connection: &mut TcpSocket,
-        peer: u32,
-        purpose: Purpose,
-        proof_bytes: u32,
+        connection: TcpSocket,
+        hello: Hello,
         progress: &Progress,
-    ) -> Result<Option<bool>, handshake::Error> {
+    ) -> Result<Option<(TlsSocket, Welcome)>, handshake::Error> {
         progress.reach(Stage::Greeting);
-        let hello = Hello { job: self.job, from: self.me, to: peer, purpose, proof_bytes };
-        let is_tied =
-            match handshake::dial(connection, &self.keys.of(peer), &ClientHello::Rank(hello)).await
-            {
-                Err(handshake::Error::Io(error)) if error.kind() != io::ErrorKind::InvalidData => {
-                    return Err(error.into());
-                }
-                Ok(Welcome::Refused) | Err(_) => return Ok(None),
-                Ok(welcome) => welcome == Welcome::Tied,
+        let (proof_bytes, keys) = (hello.proof_bytes, std::slice::from_ref(&self.key));
+        let (mut connection, welcome) =
+            match handshake::dial(connection, keys, &ClientHello::Rank(hello)).await {
+                Ok((connection, Some(welcome))) => (connection, welcome),
+                Err(error @ handshake::Error::Io(_)) => return Err(error),
+                Ok((_, None)) | Err(_) => return Ok(None),
             };
         progress.reach(Stage::Proving);
-        pad(connection, proof_bytes).await?;
-        skip(connection, proof_bytes).await?;
-        Ok(Some(is_tied))
+        pad(&mut connection, proof_bytes).await?;
+        skip(&mut connection, proof_bytes).await?;
+        Ok(Some((connection, welcome)))
     }
 
     /// The listener's half of [`dial`](Self::dial). The caller must set a deadline.
     pub async fn answer(&self, arrival: Accepted<Hello>) -> Option<Proven> {
         let Accepted { mut connection, hello, session } = arrival;
-        let accepted = hello.is_acceptable(self.job, self.me, self.roster.size());
-        let Hello { from, purpose, proof_bytes, .. } = hello;
-        let welcome = match (accepted, connection.is_tied) {
-            (false, _) => Welcome::Refused,
-            (true, true) => Welcome::Tied,
-            (true, false) => Welcome::Untied,
+        let welcome = Welcome {
+            is_tied: connection.is_tied,
+            exposure: hello.exposure.or(self.exposure(&connection)),
         };
-        session.answer(&mut connection, &welcome).await.ok().filter(|()| accepted)?;
-        skip(&mut connection, proof_bytes).await.ok()?;
-        pad(&mut connection, proof_bytes).await.ok()?;
+        let welcome = hello.is_acceptable(self.job, self.me, self.roster.size()).then_some(welcome);
+        let welcome = session.answer(&mut connection, &welcome).await.ok().and(welcome)?;
+        skip(&mut connection, hello.proof_bytes).await.ok()?;
+        pad(&mut connection, hello.proof_bytes).await.ok()?;
         let near = self.endpoints().iter().find(|endpoint| endpoint.ip == connection.local.ip());
-        Some(Proven::direct(from, purpose, connection, near, false))
+        Some(Proven::direct(hello.from, hello.purpose, (connection, welcome), near, false))
+    }
+
+    fn exposure(&self, socket: &TcpSocket) -> Exposure {
+        Exposure::of(socket.local.ip(), socket.remote.ip(), self.endpoints())
     }
 }
 
-async fn pad(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
+async fn pad(connection: &mut TlsSocket, bytes: u32) -> io::Result<()> {
     connection.write_all(&vec![0; bytes as usize]).await
 }
 
-async fn skip(connection: &mut TcpSocket, bytes: u32) -> io::Result<()> {
+async fn skip(connection: &mut TlsSocket, bytes: u32) -> io::Result<()> {
     connection.read_exact(&mut vec![0; bytes as usize]).await.map(drop)
 }

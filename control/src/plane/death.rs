@@ -81,7 +81,7 @@ pub(super) async fn keep_sentinel(context: Context, peer: u32) {
 
 /// Waits for the end of a sentinel connection, and reports it if it is orderly.
 pub(super) async fn watch_sentinel(context: Context, proven: Proven) {
-    let mut socket = ResetOnDrop(proven.connection);
+    let mut socket = ResetOnDrop(proven.connection.into_plain());
     if let Ok(0) = socket.0.read(&mut [0]).await {
         context.send(TaskEvent::SentinelClosed(proven.peer, proven.path)).await;
     }

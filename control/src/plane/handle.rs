@@ -13,9 +13,11 @@ use crate::event::{Event, Request};
 
 use ringway_base::Fault;
 
+use crate::claim::Rules;
 use crate::dial::Dialler;
+use crate::key::Key;
 use crate::reactor::{Reactor, Task};
-use crate::router::{Grant, Route, Router};
+use crate::router::{Route, Router};
 
 /// How often a rank that is connecting to its neighbours looks whether it should give up.
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -25,6 +27,15 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 pub struct Control {
     requests: Requests,
     _service: Task,
+}
+
+/// Who may ask what of a rank, apart from the other ranks of its job.
+#[derive(Clone, Debug, Default)]
+pub struct Admission {
+    /// The keys with which `ringway status` is answered.
+    pub status_keys: Vec<Key>,
+    /// On the rank that answers further claims, their keys and how it does.
+    pub claims: Option<(Vec<Key>, Rules)>,
 }
 
 /// Sends requests to a control plane, from any thread and without blocking.
@@ -62,14 +73,20 @@ impl Control {
     pub fn start(
         reactor: &Reactor,
         dialler: Arc<Dialler>,
-        (router, grant): (&Router, Option<&Grant>),
+        (router, admission): (&Router, Admission),
         dead_after: Option<Duration>,
         report: impl Fn(Event) + Send + 'static,
     ) -> Self {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let arrivals = router.subscribe(Route::Job(dialler.job, dialler.me), grant);
+        let (claim_keys, rules) = admission.claims.unzip();
+        let routes = [
+            (Route::Job(dialler.job, dialler.me), vec![dialler.key.clone()]),
+            (Route::Status, admission.status_keys),
+        ];
+        let arrivals = router
+            .subscribe(routes.into_iter().chain(claim_keys.map(|keys| (Route::Claims, keys))));
         let service = reactor.spawn(async move {
-            Service::new(dialler, arrivals, dead_after, Box::new(report)).run(inbox).await;
+            Service::new(dialler, arrivals, rules, dead_after, Box::new(report)).run(inbox).await;
         });
         Self { requests: Requests { commands, unflushed: Arc::default() }, _service: service }
     }

@@ -5,6 +5,7 @@
 //! it owns the sockets.
 
 mod attempt;
+mod claims;
 mod connections;
 mod death;
 mod detector;
@@ -21,7 +22,7 @@ mod task;
 
 pub use detector::message::{MAX_MESSAGE_BYTES, MAX_QUEUED, Message};
 pub use detector::{FailureDetector, Output};
-pub use handle::{Control, Requests};
+pub use handle::{Admission, Control, Requests};
 #[cfg(fuzzing)]
 pub use relay::{fuzz_replies, fuzz_route};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ringway_base::codec;
-use ringway_transport::socket::TcpSocket;
+use ringway_transport::tls::TlsSocket;
 use tokio::io::{AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::mpsc;
 
@@ -18,7 +18,7 @@ use super::task::TaskEvent;
 /// it and lose our last messages.
 pub(super) async fn serve(
     (peer, generation): (u32, u32),
-    connection: TcpSocket,
+    connection: TlsSocket,
     mut outbox: mpsc::Receiver<Message>,
     events: mpsc::Sender<TaskEvent>,
 ) {

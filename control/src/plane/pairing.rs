@@ -158,7 +158,7 @@ impl Pairing {
                     .into_iter()
                     .for_each(|theirs| *theirs = safe.clone().collect());
             }
-            Unicast::DialBack(_) | Unicast::Notice(_) => {}
+            Unicast::DialBack(_) | Unicast::Notice(_) | Unicast::Ping(_) | Unicast::Pong(_) => {}
         }
     }
 

@@ -4,8 +4,12 @@
 //! A ---- hop ----> R ---- hop ----> B
 //!   route     ->     route     ->
 //!             <-    ok         <-   ok   or, from either, why the next hop could not be made
+//!   each hop ends its TLS
 //!   A and B shake hands, and use it as they would any connection
 //! ```
+//!
+//! A and B have a TLS session of their own, so a relay cannot read what they encrypt. Each `ok` says what the hop before
+//! it crosses, so that they know whether to.
 //!
 //! A relay copies bytes on its control thread and knows nothing of frames. It therefore works whatever its own rank is
 //! doing. It holds two buffers for each connection, and passes back-pressure on.
@@ -23,7 +27,8 @@ use tokio::sync::oneshot;
 
 use super::task::{Context, DialEvent};
 use crate::acceptor::Accepted;
-use crate::dial::{Progress, Proven, Purpose};
+use crate::dial::{Hello, Progress, Proven, Purpose};
+use crate::encryption::Exposure;
 use crate::handshake;
 
 /// A relay's buffer for one direction of one connection.
@@ -34,6 +39,9 @@ const MAX_MESSAGE_BYTES: usize = 8 << 10;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// The most time for a round trip that is inferred from a handshake, during which a rank may have been paused.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
+
+/// A rank's word that the hop to it is up, or why a hop could not be made.
+type Built = Result<Exposure, String>;
 
 /// The relays of a connection and its far end, and how many of them it has passed.
 #[derive(Encode, Decode)]
@@ -76,16 +84,22 @@ pub(super) async fn dial(
     let dialled = async {
         let mut hop =
             extend(context, Route { ranks: [relays, &[peer]].concat(), reached: 0 }).await?;
-        await_hops(&mut hop.connection, relays.len() + 1, reached).await?;
-        let (path, began) = (format!("{}, {through}", hop.path), clock::now());
-        match context
-            .dialler
-            .prove(&mut hop.connection, peer, purpose, 0, &Progress::default())
-            .await
-        {
-            Ok(Some(_)) => {
+        let exposure = await_hops(&mut hop.connection, relays.len() + 1, reached).await?;
+        let (path, began, dialler) =
+            (format!("{}, {through}", hop.path), clock::now(), &context.dialler);
+        let hello = Hello {
+            job: dialler.job,
+            from: dialler.me,
+            to: peer,
+            purpose,
+            proof_bytes: 0,
+            exposure,
+        };
+        match dialler.prove(hop.connection.into_plain(), hello, &Progress::default()).await {
+            Ok(Some((connection, welcome))) => {
                 let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);
-                Ok(Proven { peer, purpose, path, relays: relays.to_vec(), round_trip, ..hop })
+                let (relays, exposure) = (relays.to_vec(), welcome.exposure);
+                Ok(Proven { peer, purpose, connection, path, relays, round_trip, exposure, ..hop })
             }
             Ok(None) => Err("the wrong process answered".to_owned()),
             Err(error) => Err(broke(&error)),
@@ -102,25 +116,31 @@ pub(super) async fn serve(context: &Context, mut hop: Proven, may_relay: bool) -
     let route = timeout(TIMEOUT, route).await.ok()??;
     if route.next().is_some() && !may_relay {
         let why = format!("rank {} is leaving", context.dialler.me);
-        return codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok();
+        return codec::write(&mut hop.connection, &Built::Err(why)).await.ok();
     }
-    codec::write(&mut hop.connection, &Ok::<(), String>(())).await.ok()?;
+    codec::write(&mut hop.connection, &Built::Ok(hop.exposure)).await.ok()?;
     if route.next().is_none() {
         let proven = timeout(TIMEOUT, answer(context, hop, route.into_relays())).await.ok()??;
         context.proven(proven).await;
         return Some(());
     }
+    let hops_left = route.ranks.len() - route.reached;
     let onward = match os::reserve_descriptors(8) {
         Ok(()) => extend(context, route).await,
         Err(fault) => Err(fault.text.replace("\n  ", "; ")),
     };
     match onward {
         Ok(mut next) => {
-            let (near, far) = (&mut hop.connection, &mut next.connection);
+            for _ in 0..hops_left {
+                let built = timeout(TIMEOUT, codec::read(&mut next.connection, MAX_MESSAGE_BYTES));
+                let built: Built = built.await.ok()?.ok()?;
+                codec::write(&mut hop.connection, &built).await.ok().and(built.ok())?;
+            }
+            let (near, far) = (&mut hop.connection.into_plain(), &mut next.connection.into_plain());
             let copied = copy_bidirectional_with_sizes(near, far, BUFFER_BYTES, BUFFER_BYTES);
             copied.await.ok().map(drop)
         }
-        Err(why) => codec::write(&mut hop.connection, &Err::<(), _>(why)).await.ok(),
+        Err(why) => codec::write(&mut hop.connection, &Built::Err(why)).await.ok(),
     }
 }
 
@@ -137,19 +157,20 @@ async fn extend(context: &Context, route: Route) -> Result<Proven, String> {
     Ok(hop)
 }
 
-/// Reads the word of each of `hops` that it is up, and counts them in `reached`.
+/// Reads the word of each of `hops` that it is up, and counts them in `reached`. Returns what they cross together.
 async fn await_hops(
     stream: &mut (impl AsyncRead + Unpin),
     hops: usize,
     reached: &AtomicUsize,
-) -> Result<(), String> {
+) -> Result<Exposure, String> {
+    let mut exposure = Exposure::RELAYED;
     for _ in 0..hops {
-        let built: Result<(), String> =
+        let built: Built =
             codec::read(stream, MAX_MESSAGE_BYTES).await.map_err(|error| broke(&error))?;
-        built.map_err(|why| text::printable(&why, 1024))?;
+        exposure = exposure.or(built.map_err(|why| text::printable(&why, 1024))?);
         reached.fetch_add(1, Relaxed);
     }
-    Ok(())
+    Ok(exposure)
 }
 
 fn broke(error: &dyn std::fmt::Display) -> String {
@@ -157,10 +178,10 @@ fn broke(error: &dyn std::fmt::Display) -> String {
 }
 
 async fn answer(context: &Context, hop: Proven, relays: Vec<u32>) -> Option<Proven> {
-    let (mut connection, began) = (hop.connection, clock::now());
-    let key = context.dialler.keys.of(context.dialler.me);
-    let (hello, session) = handshake::accept(&mut connection, &key).await.ok()?;
-    let arrival = Accepted { connection, hello, session }.into_rank::<()>().ok()?;
+    let (connection, began) = (hop.connection.into_plain(), clock::now());
+    let (connection, hello, session) =
+        handshake::accept(connection, &context.dialler.key).await.ok()?;
+    let arrival = Accepted { connection, hello, session }.into_rank()?;
     let proven = context.dialler.answer(arrival).await?;
     let path = format!("{}, {}", hop.path, describe(&relays));
     let round_trip = (clock::since(began) / 2).min(LONGEST_ROUND_TRIP);
@@ -183,7 +204,7 @@ pub async fn fuzz_route(mut stream: &[u8], me: u32, size: u32) -> Option<Result<
 #[cfg(fuzzing)]
 pub async fn fuzz_replies(mut stream: &[u8], hops: usize) -> (Result<(), String>, usize) {
     let reached = AtomicUsize::new(0);
-    (await_hops(&mut stream, hops, &reached).await, reached.into_inner())
+    (await_hops(&mut stream, hops, &reached).await.map(drop), reached.into_inner())
 }
 
 #[cfg(test)]

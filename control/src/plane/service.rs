@@ -9,16 +9,20 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 
+use super::claims::Claims;
 use super::connections::Connections;
+use super::detector::message::Unicast;
 use super::detector::{FailureDetector, Output};
 use super::links::Links;
 use super::pairing::{Paired, Pairing};
 use super::task::{Context, TaskEvent};
 use super::{death, path_probes};
+use crate::acceptor::Accepted;
+use crate::claim::Rules;
 use crate::dial::{Dialler, Path, Proven, Purpose};
 use crate::event::{Event, Request};
+use crate::hello::ClientHello;
 use crate::reactor::Task;
-use crate::router::Arrival;
 use crate::speeds::timing;
 use crate::status::StatusServer;
 
@@ -50,8 +54,9 @@ pub(super) struct Linger {
 
 pub(super) struct Service {
     pub(super) context: Context,
-    arrivals: mpsc::Receiver<Arrival>,
+    arrivals: mpsc::Receiver<Accepted>,
     status_server: StatusServer,
+    claims: Claims,
     detector: FailureDetector,
     pub(super) pairing: Pairing,
     pub(super) connections: Connections,
@@ -72,7 +77,8 @@ pub(super) struct Service {
 impl Service {
     pub(super) fn new(
         dialler: Arc<Dialler>,
-        arrivals: mpsc::Receiver<Arrival>,
+        arrivals: mpsc::Receiver<Accepted>,
+        rules: Option<Rules>,
         dead_after: Option<Duration>,
         report: Box<dyn Fn(Event) + Send>,
     ) -> Self {
@@ -84,6 +90,7 @@ impl Service {
         Self {
             arrivals,
             status_server: StatusServer::default(),
+            claims: Claims::new(Arc::clone(&context.dialler), rules),
             detector: FailureDetector::new(*me, Arc::clone(roster), dead_after, Instant::now()),
             pairing: Pairing::new(context.clone()),
             connections: Connections::new(context.clone()),
@@ -103,16 +110,16 @@ impl Service {
 
     pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
-            let deadlines =
-                [self.lingering.as_ref().map(|l| l.deadline), self.leaving.as_ref().map(|l| l.0)];
+            let deadlines = [
+                self.lingering.as_ref().map(|l| l.deadline),
+                self.leaving.as_ref().map(|l| l.0),
+                self.claims.deadline(),
+            ];
             // The failure detector uses the monotonic clock, and discounts by itself any time that it overslept.
             let deadlines = deadlines.into_iter().flatten().map(clock::to_monotonic);
             let wake = deadlines.fold(self.detector.next_tick(), Instant::min);
             tokio::select! {
-                Some(arrival) = self.arrivals.recv() => match arrival.into_rank::<()>() {
-                    Ok(arrival) => self.pairing.answer(arrival),
-                    Err(client) => self.status_server.report(client.with_hello(()), &self.report),
-                },
+                Some(arrival) = self.arrivals.recv() => self.on_arrival(arrival),
                 Some(command) = commands.recv() => self.on_command(command),
                 Some(event) = self.events.recv() => self.on_task_event(event),
                 failed = self.context.dialler.failed_paths.news() => {
@@ -127,10 +134,37 @@ impl Service {
         }
     }
 
+    fn on_arrival(&mut self, Accepted { connection, hello, session }: Accepted) {
+        match hello {
+            ClientHello::Rank(hello) => {
+                self.pairing.answer(Accepted { connection, hello, session })
+            }
+            ClientHello::Claim(hello) => {
+                let fault = self
+                    .claims
+                    .on_claim(Accepted { connection, hello, session }, &mut self.detector);
+                self.fail_job(fault);
+            }
+            hello => {
+                self.status_server.report(Accepted { connection, hello, session }, &self.report)
+            }
+        }
+    }
+
+    /// The task that answers the claim runs first, since this process may exit as soon as its job has failed.
+    fn fail_job(&mut self, fault: Option<Fault>) {
+        if let Some(fault) = fault {
+            let context = self.context.clone();
+            tokio::spawn(async move { context.send(TaskEvent::JobFailed(fault)).await });
+        }
+    }
+
     fn answer_waiters(&mut self) {
         let now = clock::now();
+        self.claims.expire();
         if let Some((_, done)) = self.connecting.take_if(|(missing, _)| missing.is_empty()) {
             self.detector.started();
+            self.claims.started();
             let _ = done.send(Ok(()));
         }
         let circuits = self.pairing.circuits();
@@ -238,6 +272,7 @@ impl Service {
             TaskEvent::Probed(peer, generation, failed_hop) => {
                 self.links.probed((peer, generation), failed_hop, &mut self.pairing)
             }
+            TaskEvent::JobFailed(fault) => (self.report)(Event::JobFailed(fault)),
             TaskEvent::PathBack(path) => self.on_path_back(&path),
             TaskEvent::Addresses(working) => self.on_addresses(&working),
         }
@@ -255,6 +290,11 @@ impl Service {
                 "{} has read no control message for so long that further ones are dropped; it may miss news of a failure",
                 self.context.dialler.roster.name(peer)
             )),
+            Output::Unicast(from, Unicast::Ping(number)) => self.detector.unicast(from, Unicast::Pong(number)),
+            Output::Unicast(from, Unicast::Pong(number)) => {
+                let fault = self.claims.on_pong(from, number);
+                self.fail_job(fault);
+            }
             Output::Unicast(from, unicast) => self.pairing.on_unicast(from, unicast),
             Output::Event(event) => {
                 match &event {
@@ -333,7 +373,10 @@ impl Service {
                 self.trials.insert(peer, Task::spawn(trial));
             }
             Purpose::Timing(is_rough) => {
-                self.trials.insert(peer, Task::spawn(timing::send(proven.connection, is_rough)));
+                self.trials.insert(
+                    peer,
+                    Task::spawn(timing::send(proven.connection.into_plain(), is_rough)),
+                );
             }
             Purpose::Probe | Purpose::Hop(_) => {}
         }

@@ -28,6 +28,8 @@ pub(super) enum TaskEvent {
     Upgraded(u32, u32, Result<Upgraded, UpgradeError>),
     /// A silent link's paths have been probed. If it is relayed, this hop did not work.
     Probed(u32, u32, Option<Hop>),
+    /// A second claim to a rank has failed the job.
+    JobFailed(Fault),
     /// A path that was down has worked.
     PathBack(Path),
     /// This host's interfaces have changed, and these are the addresses that still work.

@@ -129,7 +129,8 @@ async fn dial(dialler: &Dialler, peer: u32, trial: Trial) -> Option<(Proven, Met
 }
 
 async fn time(dialler: &Dialler, proven: Proven, method: Method) -> Option<Speed> {
-    let Proven { peer, mut connection, path, .. } = proven;
+    let Proven { peer, connection, path, .. } = proven;
+    let mut connection = connection.into_plain();
     connection.reset_on_close();
     let round_trip = connection.least_round_trip();
     let mbps = receive(&mut connection, round_trip, method).await?;

@@ -15,8 +15,7 @@ use futures_util::{StreamExt, future, stream};
 use ringway_base::timer::{sleep, timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
 use ringway_control::acceptor::Acceptor;
-use ringway_control::dial::{DialLimits, Dialler, Hello, Progress, Proven, Purpose, Stage};
-use ringway_control::hello::ClientHello;
+use ringway_control::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Stage};
 use ringway_control::path::{Candidate, DialError};
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
@@ -196,19 +195,23 @@ async fn send_request(dialler: &Dialler, mut proven: Proven, request: Request) -
 /// Turns a proven socket into the kind of connection that `request` asks for.
 async fn open(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened {
     let Some(adapters) = dialler.adapters.as_ref().filter(|_| request.verbs) else {
-        let tcp = TcpConnection::new(proven.connection, proven.path).map_err(DialError::other)?;
+        let tcp = TcpConnection::new(proven.connection.into_plain(), proven.path)
+            .map_err(DialError::other)?;
         return Ok((Box::new(tcp), None));
     };
     let mut negotiation = Negotiation::new(&mut proven.connection, dialler.me, proven.peer);
     let joined = verbs::connect(adapters, &mut negotiation).await.map_err(DialError::other)?;
     let mtu = joined.mtu();
-    Ok((Box::new(joined.into_connection(proven.connection).map_err(DialError::other)?), Some(mtu)))
+    Ok((
+        Box::new(joined.into_connection(proven.connection.into_plain()).map_err(DialError::other)?),
+        Some(mtu),
+    ))
 }
 
-async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor<ClientHello<Hello>>) {
+async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor) {
     let mut served = JoinSet::new();
     loop {
-        let Ok(arrival) = acceptor.next().await.into_rank::<()>() else { continue };
+        let Some(arrival) = acceptor.next().await.into_rank() else { continue };
         while served.try_join_next().is_some() {}
         let (dialler, deadline) = (Arc::clone(&dialler), clock::now() + LONGEST);
         let answer = async move {

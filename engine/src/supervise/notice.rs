@@ -35,6 +35,8 @@ pub enum Notice {
         fault: Fault,
         completed: Option<u64>,
     },
+    /// Every group has failed, and none may go on by shrinking.
+    JobFailed(Fault),
     /// These ranks are to give their progress in the group, with the signature of `call` if that is given.
     AskProgress {
         topic: u64,

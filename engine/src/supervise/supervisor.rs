@@ -383,6 +383,11 @@ impl Supervisor {
             plane::Event::LostTogether { ranks, cause } => {
                 self.on_lost_together(ranks, cause, exec)
             }
+            plane::Event::JobFailed(fault) => {
+                let topic = cx.fresh_topic();
+                cx.flood(topic, &Notice::JobFailed(fault.clone()));
+                self.on_death(self.cx.me, fault, exec);
+            }
             plane::Event::Exited(ranks) => {
                 cx.peers.note_exits(&ranks);
                 self.shrinks.on_exits(exec, cx);
@@ -457,6 +462,10 @@ impl Supervisor {
                     }
                     (None, fault) => groups.keep_foreign_failure(group, fault, completed),
                 }
+            }
+            Notice::JobFailed(fault) => {
+                let (me, fault) = (cx.me, trusted(fault, cx));
+                self.on_death(me, fault, exec);
             }
             Notice::AskProgress { topic, whom, group, call } if whom.contains(cx.me) => {
                 let progress = groups.progress(exec.key(group), call, exec, cx);

@@ -9,17 +9,20 @@ use std::time::{Duration, Instant};
 use libfuzzer_sys::fuzz_target;
 use ringway_base::{Fault, codec};
 use ringway_control::Roster;
-use ringway_control::handshake::{self, Key};
+use ringway_control::claim::{Claim, JobName};
+use ringway_control::handshake;
+use ringway_control::hello::ClientHello;
+use ringway_control::key::Key;
 use ringway_control::plane::{Event, FailureDetector, Message, Output};
 use ringway_control::roster::{Host, Member};
 use ringway_fuzz::{Input, assert_printable, block_on};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex, join, split};
 use tokio::time::timeout;
 
-/// A greeting, a length, and the longest message.
-const MAX_READ_BYTES: usize = 26 + 4 + 2048;
-/// A greeting, a length, and a refusal.
-const MAX_WRITTEN_BYTES: usize = 26 + 4 + 1;
+/// A greeting, the longest handshake message that rustls takes, and a record beyond it.
+const MAX_READ_BYTES: usize = 26 + (96 << 10);
+/// A greeting, and the listener's part of the TLS handshake.
+const MAX_WRITTEN_BYTES: usize = 1 << 10;
 
 fuzz_target!(|bytes: &[u8]| {
     let (mut input, key) = (Input(bytes), Key::new(Some("secret")));
@@ -34,12 +37,17 @@ fuzz_target!(|bytes: &[u8]| {
 async fn unauthenticated(bytes: &[u8], key: &Key) {
     let endless = || bytes.chain(tokio::io::repeat(0)).take(u64::MAX);
     let mut stream = join(endless(), Vec::new());
-    assert_printable(handshake::accept::<Vec<u8>>(&mut stream, key).await.unwrap_err());
+    assert_printable(handshake::accept(&mut stream, key).await.map(drop).unwrap_err());
     assert!(u64::MAX - stream.reader().limit() <= MAX_READ_BYTES as u64);
     assert!(stream.writer().len() <= MAX_WRITTEN_BYTES);
 
-    let mut stream = join(bytes, Vec::new());
-    assert_printable(handshake::dial::<Vec<u8>>(&mut stream, key, &()).await.unwrap_err());
+    let (stream, keys) = (join(bytes, Vec::new()), [key.clone()]);
+    assert_printable(
+        handshake::dial::<_, Vec<u8>>(stream, &keys, &ClientHello::Status)
+            .await
+            .map(drop)
+            .unwrap_err(),
+    );
 }
 
 /// With bits flipped on the way, each end hears just what the other said, or fails.
@@ -47,14 +55,18 @@ async fn tampering(input: &mut Input<'_>, key: &Key) {
     let [hello, answer, there, back] = [(); 4].map(|()| input.chunk().to_vec());
     let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
     let (near, far) = (split(near), split(far));
+    let (job, process) = (JobName::default(), String::from_utf8_lossy(&hello).into());
+    let hello =
+        ClientHello::Claim(Claim { job, rank: 0, size: 1, process, nonce: [0; 16], ticket: None });
     let dial = async {
-        let heard = handshake::dial::<Vec<u8>>(&mut dialler, key, &hello).await;
-        heard.map(|heard| assert_eq!(heard, answer))
+        let heard =
+            handshake::dial::<_, Vec<u8>>(&mut dialler, std::slice::from_ref(key), &hello).await;
+        heard.map(|(_, heard)| assert_eq!(heard, answer))
     };
     let accept = async {
-        let (heard, session) = handshake::accept::<Vec<u8>>(&mut listener, key).await?;
-        assert_eq!(heard, hello);
-        Ok(session.answer(&mut listener, &answer).await?)
+        let (mut stream, heard, session) = handshake::accept(&mut listener, key).await?;
+        assert_eq!(codec::encode(&heard), codec::encode(&hello));
+        Ok(session.answer(&mut stream, &answer).await?)
     };
     let outcome = tokio::select! {
         biased;

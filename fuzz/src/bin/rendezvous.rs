@@ -11,7 +11,7 @@ use ringway_base::log::Filter;
 use ringway_base::{Fault, Log, codec};
 use ringway_bootstrap::{Launch, Rendezvous, RendezvousAddress, RendezvousOptions, Store, fuzzing};
 use ringway_control::Roster;
-use ringway_control::handshake::Key;
+use ringway_control::key::Key;
 use ringway_control::layout::Layout;
 use ringway_control::reactor::Reactor;
 use ringway_control::roster::{Host, Member, Profile};
@@ -48,6 +48,7 @@ fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
         size,
         rendezvous,
         job_label: String::new(),
+        scheduler_ids: Vec::new(),
         one_host: false,
         fallbacks: Default::default(),
     };
@@ -55,7 +56,8 @@ fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
         port: None,
         interrupt: None,
         launch: &launch,
-        key: &Key::new(None),
+        token: &Key::new(None),
+        home: None,
         timeout: None,
         agreed: vec![("a".into(), String::new())],
         reactor: &REACTOR,

@@ -5,8 +5,9 @@ use std::sync::mpsc;
 use std::thread;
 
 use ringway_base::{Fault, text};
-use ringway_bootstrap::{Handle, RendezvousAddress, Variables};
-use ringway_control::handshake::{self, Key};
+use ringway_bootstrap::{Handle, RendezvousAddress, Variables, status_key};
+use ringway_control::handshake;
+use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
 use ringway_control::status::{self, ANSWER_PATIENCE, Error, Status};
 
@@ -15,11 +16,17 @@ use super::report::MAX_TEXT_BYTES;
 use crate::command::failure::{Context, Failure};
 
 /// How many addresses of a name, or ports of a process, are tried.
-const MAX_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 48;
 
 const ELSEWHERE: &str = "the rendezvous answers only if rank 0 served it and still runs: not with \
     torchrun's agent, a folder or another store\n  \
     use a rank's own address, which the warnings of waiting ranks print, or its process id";
+
+const WHO_MAY_ASK: &str = "ask as the job's user, on one of its hosts or one that shares their home folder; \
+    or give the job's RINGWAY_TOKEN, or a member's handle";
+
+/// An answer, or else the error that says most, with its address.
+type Outcome = Result<Status, Option<(SocketAddr, Error)>>;
 
 #[derive(Clone)]
 pub enum Target {
@@ -49,54 +56,38 @@ impl Target {
         }
     }
 
-    /// Tries all its addresses at once, and returns the first answer.
+    /// Asks with the keys that are at hand, and then with those in the home folder, which may be slow.
     pub fn ask(&self) -> Result<Status, Failure> {
-        let reactor = Reactor::start().map_err(Failure::new)?;
-        let (sender, outcomes) = mpsc::channel();
-        let start = |(address, token): (SocketAddr, Option<String>)| {
-            let sender = sender.clone();
-            let key = if let Self::Handle(handle) = self {
-                handle.key()
-            } else {
-                Key::new(token.as_deref())
-            };
-            reactor.spawn(async move {
-                let outcome = status::ask(address, &key).await;
-                let _ = sender.send(outcome.map_err(|error| (address, token.is_some(), error)));
-            })
-        };
-        let _tasks: Vec<_> = self.candidates()?.into_iter().map(start).collect();
-        drop(sender);
-        let mut errors = Vec::new();
-        for outcome in outcomes {
-            match outcome {
-                Ok(status) => return Ok(status),
-                Err(error) => errors.push(error),
-            }
+        let variables = Variables::from_process();
+        let token = variables.text("RINGWAY_TOKEN").map_err(Failure::new)?;
+        // A token that is given for an address says which job is meant.
+        let is_owner = token.is_none() || !matches!(self, Self::Address { .. });
+        let (addresses, mut keys) = self.candidates(is_owner)?;
+        // With no token, this is the key of a start-up that has none.
+        keys.push(Key::new(token.as_deref()));
+        let mut outcome = ask_all(&addresses, keys)?;
+        let is_refused =
+            matches!(outcome, Err(Some((_, Error::Handshake(handshake::Error::Token)))));
+        if let Some(home) = variables.home().filter(|_| is_owner && is_refused) {
+            let keys = in_time(move || status_key::find(&home))?.unwrap_or_default();
+            outcome = if keys.is_empty() { outcome } else { ask_all(&addresses, keys)? };
         }
-        let most_relevant = errors.into_iter().max_by_key(|(.., error)| relevance(error));
-        Err(Failure::new(match most_relevant {
-            Some((address, had_token, error)) => self.explain(address, had_token, error),
-            None => "the name has no address".into(),
-        }))
+        outcome.map_err(|most_relevant| {
+            Failure::new(match most_relevant {
+                Some((address, error)) => self.explain(address, !is_owner, error),
+                None => "the name has no address".into(),
+            })
+        })
     }
 
-    /// Where to ask, and with which token.
-    fn candidates(&self) -> Result<Vec<(SocketAddr, Option<String>)>, Failure> {
-        let given = Variables::from_process().text(local::TOKEN).map_err(Failure::new)?;
+    /// Where to ask, and with which keys.
+    fn candidates(&self, is_owner: bool) -> Result<(Vec<SocketAddr>, Vec<Key>), Failure> {
         Ok(match self {
             Self::Damaged(fault) => return Err(Failure::with_code(2, fault.to_string())),
-            Self::Process(pid) => {
-                let (addresses, token) = local::rank(*pid)?;
-                let token = token.or(given);
-                addresses.into_iter().take(MAX_ADDRESSES).map(|at| (at, token.clone())).collect()
-            }
-            Self::Handle(handle) => {
-                handle.location.all_targets().into_iter().map(|at| (at, None)).collect()
-            }
+            Self::Process(pid) => local::rank(*pid)?,
+            Self::Handle(handle) => (handle.location.all_targets(), vec![handle.key()]),
             Self::Address { host, port } => {
-                let token = |at| given.clone().or_else(|| local::token_at(at));
-                resolve(host, *port)?.take(MAX_ADDRESSES).map(|at| (at, token(at))).collect()
+                (resolve(host, *port)?, if is_owner { local::all_keys() } else { Vec::new() })
             }
         })
     }
@@ -125,12 +116,11 @@ impl Target {
                 format!("another process now listens at {address}\n  {advice}")
             }
             Error::Handshake(handshake::Error::Token) if had_token => format!(
-                "the job at {address} has a different RINGWAY_TOKEN, or none\n  \
-                 use the job's; on its host, unset it to have it read from the rank"
+                "the job at {address} has a different RINGWAY_TOKEN, or none\n  use the job's, or unset it if you own the job"
             ),
             Error::Handshake(handshake::Error::Token) => format!(
-                "the job at {address} has a token, or was formed from handles\n  \
-                 set RINGWAY_TOKEN to it, or give a rank's process id on its host, as its user; or give a member's handle"
+                "the job at {address} answers only its owner, and no key of it was found\n  {WHO_MAY_ASK}\n  \
+                 a rank other than 0 has no key until all ranks have come"
             ),
             Error::Handshake(handshake::Error::Version(theirs)) => format!(
                 "{address} speaks version {theirs} of ringway's protocol, and this command \
@@ -153,6 +143,28 @@ impl Target {
     }
 }
 
+/// Tries all of `addresses` at once, and returns the first answer.
+fn ask_all(addresses: &[SocketAddr], keys: Vec<Key>) -> Result<Outcome, Failure> {
+    let (reactor, (sender, outcomes)) = (Reactor::start().map_err(Failure::new)?, mpsc::channel());
+    let mut distinct = Vec::new();
+    keys.into_iter().for_each(|key| distinct.extend((!distinct.contains(&key)).then_some(key)));
+    let start = |&address: &SocketAddr| {
+        let (sender, keys) = (sender.clone(), distinct.clone());
+        reactor
+            .spawn(async move { drop(sender.send((address, status::ask(address, &keys).await))) })
+    };
+    let _tasks: Vec<_> = addresses.iter().take(MAX_ADDRESSES).map(start).collect();
+    drop(sender);
+    let mut errors = Vec::new();
+    for (address, outcome) in outcomes {
+        match outcome {
+            Ok(status) => return Ok(Ok(status)),
+            Err(error) => errors.push((address, error)),
+        }
+    }
+    Ok(Err(errors.into_iter().max_by_key(|(_, error)| relevance(error))))
+}
+
 /// How much an error suggests that the address was the right one.
 fn relevance(error: &Error) -> u8 {
     match error {
@@ -164,16 +176,24 @@ fn relevance(error: &Error) -> u8 {
     }
 }
 
-/// A lookup cannot be cancelled, so it has a thread that can be left behind.
-fn resolve(host: &str, port: u16) -> Result<impl Iterator<Item = SocketAddr> + use<>, Failure> {
+fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, Failure> {
     // Ranks take `localhost` to mean this address, whatever the resolver says, so do the same.
     if host.eq_ignore_ascii_case("localhost") {
-        return Ok(vec![(Ipv4Addr::LOCALHOST, port).into()].into_iter());
+        return Ok(vec![(Ipv4Addr::LOCALHOST, port).into()]);
     }
-    let ((done, outcome), name) = (mpsc::channel(), host.to_owned());
-    let look_up = move || drop(done.send((name, port).to_socket_addrs()));
-    thread::Builder::new().spawn(look_up).context("cannot start a thread")?;
-    let outcome = outcome.recv_timeout(ANSWER_PATIENCE);
-    let found = outcome.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()));
+    let name = host.to_owned();
+    let found = in_time(move || (name, port).to_socket_addrs().map(Vec::from_iter))?;
+    let found = found.unwrap_or_else(|| Err(std::io::ErrorKind::TimedOut.into()));
     found.context(format_args!("cannot resolve {host}"))
+}
+
+/// Runs a call that cannot be cancelled on a thread that can be left behind.
+fn in_time<T: Send + 'static>(
+    call: impl FnOnce() -> T + Send + 'static,
+) -> Result<Option<T>, Failure> {
+    let (done, outcome) = mpsc::channel();
+    thread::Builder::new()
+        .spawn(move || drop(done.send(call())))
+        .context("cannot start a thread")?;
+    Ok(outcome.recv_timeout(ANSWER_PATIENCE).ok())
 }

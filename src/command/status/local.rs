@@ -1,30 +1,27 @@
-//! What `/proc` tells of a rank on this host: where it listens, and its token.
-//!
-//! A token is only ever taken from a process of our own user, for a port that it holds.
+//! What `/proc` tells of this user's ranks on this host: where they listen, and their keys for the status.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsStr;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 
 use nix::unistd::geteuid;
 use procfs::net::{TcpNetEntry, TcpState};
-use procfs::process::{FDTarget, Process, all_processes};
+use procfs::process::{FDInfo, FDTarget, Process, all_processes};
 use procfs::{ProcError, ProcResult};
-use ringway_bootstrap::Variables;
+use ringway_bootstrap::status_key;
+use ringway_control::key::Key;
 
 use crate::command::failure::Failure;
 
-pub const TOKEN: &str = "RINGWAY_TOKEN";
-
-/// One address for each port that process `pid` listens on, and its token.
-pub fn rank(pid: i32) -> Result<(Vec<SocketAddr>, Option<String>), Failure> {
+/// One address for each port that process `pid` listens on, and its keys.
+pub fn rank(pid: i32) -> Result<(Vec<SocketAddr>, Vec<Key>), Failure> {
     let explain = |error| {
         Failure::new(match error {
             ProcError::NotFound(_) => {
                 format!("there is no process {pid} on this host; an address is HOST:PORT")
             }
             ProcError::PermissionDenied(_) => {
-                format!("may not look into process {pid}; ask as its user, or at its address")
+                format!("may not look into process {pid}; ask as its user")
             }
             error => format!("cannot look into process {pid}: {error}"),
         })
@@ -47,20 +44,12 @@ pub fn rank(pid: i32) -> Result<(Vec<SocketAddr>, Option<String>), Failure> {
              give the process id of a rank itself, not of its launcher; a job of one has no port"
         )));
     }
-    Ok((ports.into_values().collect(), token(&process)))
+    Ok((ports.into_values().collect(), keys(&process)))
 }
 
-/// The token of the process that listens at `address`, if that is on loopback.
-pub fn token_at(address: SocketAddr) -> Option<String> {
-    let ip = Some(address.ip().to_canonical()).filter(|ip| ip.is_loopback())?;
-    let takes_it =
-        |at: SocketAddr| at.port() == address.port() && (at.ip() == ip || at.ip().is_unspecified());
-    // The kernel too prefers the exact address to a wildcard.
-    let listener = listeners()
-        .filter(|listener| takes_it(listener.local_address))
-        .min_by_key(|listener| listener.local_address.ip().is_unspecified())?;
-    let holds_it = |process: &Process| sockets(process).is_ok_and(|s| s.contains(&listener.inode));
-    token(&all_processes().ok()?.flatten().filter(is_ours).find(holds_it)?)
+/// The keys of all this user's jobs that have a rank here.
+pub fn all_keys() -> Vec<Key> {
+    all_processes().into_iter().flatten().flatten().flat_map(|process| keys(&process)).collect()
 }
 
 /// All in our network namespace. A host without IPv6 lacks that table.
@@ -78,13 +67,14 @@ fn sockets(process: &Process) -> ProcResult<HashSet<u64>> {
     Ok(inodes.collect())
 }
 
-fn is_ours(process: &Process) -> bool {
-    process.uid().is_ok_and(|uid| uid == geteuid().as_raw())
-}
-
-/// As the rank itself would read it.
-fn token(process: &Process) -> Option<String> {
-    let environment = is_ours(process).then(|| process.environ())?.ok()?;
-    let value = environment.get(OsStr::new(TOKEN))?.to_str()?;
-    Variables::from_pairs([(TOKEN, value)]).text(TOKEN).ok()?
+fn keys(process: &Process) -> Vec<Key> {
+    let holds_key = |fd: &FDInfo| matches!(&fd.target, FDTarget::MemFD(name) if name.starts_with(status_key::NAME));
+    let is_ours = process.uid().is_ok_and(|uid| uid == geteuid().as_raw());
+    let files =
+        is_ours.then(|| process.fd()).into_iter().flatten().flatten().flatten().filter(holds_key);
+    files
+        .filter_map(|file| {
+            status_key::read(Path::new(&format!("/proc/{}/fd/{}", process.pid, file.fd)))
+        })
+        .collect()
 }

@@ -34,7 +34,7 @@ impl Poller {
         let sockets = self.links.iter().filter(|(_, medium)| *medium == Medium::Tcp).count();
         let mut moved = engine.pump_region(now);
         for &(peer, medium) in &self.links {
-            if medium == Medium::Tcp && sockets > FEW_SOCKETS {
+            if medium == Medium::Tcp && sockets > FEW_SOCKETS && !arm(engine, peer) {
                 watch(&mut self.poll_set, engine, peer);
             } else {
                 moved |= engine.pump(peer, now);
@@ -61,9 +61,7 @@ impl Poller {
         }
         self.links.iter().any(|&(peer, _)| {
             watch(&mut self.poll_set, engine, peer);
-            engine
-                .readiness(peer)
-                .is_some_and(|(connection, has_output)| connection.arm(has_output))
+            arm(engine, peer)
         })
     }
 
@@ -98,6 +96,11 @@ impl Poller {
         self.links.clear();
         self.links.extend(engine.links().iter().copied());
     }
+}
+
+/// Whether the connection to `peer` has work that `poll` would not show.
+fn arm(engine: &mut Engine, peer: u32) -> bool {
+    engine.readiness(peer).is_some_and(|(connection, has_output)| connection.arm(has_output))
 }
 
 fn watch(poll_set: &mut PollSet<Source>, engine: &mut Engine, peer: u32) {

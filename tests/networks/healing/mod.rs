@@ -5,9 +5,9 @@ mod false_alarms;
 mod outages;
 mod rails;
 mod relays;
-mod report;
+pub mod report;
 mod resets;
-mod stream;
+pub mod stream;
 
 use std::time::Duration;
 

@@ -138,7 +138,8 @@ fn a_rail_that_passes_only_short_packets_is_dropped_and_taken_back() {
 fn a_rail_whose_own_interface_drops_long_packets_is_dropped() {
     let Some(lab) = cluster(2, on_two_rails) else { return };
     let stream = start(&lab, 2);
-    lab.shell("node1", "tc qdisc replace dev eth1 root tbf rate 1gbit burst 1000 limit 100k");
+    // A long packet that was left in the old queue would block the new one for short packets too.
+    lab.shell("node1", "tc qdisc del dev eth1 root; tc qdisc add dev eth1 root tbf rate 1gbit burst 1000 limit 100k");
     stream.wait_for(1, "the rail is dropped", |report| report.has_dropped("eth1"));
     stream.goes_on();
     // Whichever end notices first gives the warning.

@@ -68,6 +68,8 @@ pub struct Link<P, C> {
     attached: Option<Box<Attached>>,
     /// A connection on which a write has failed is still read to its end, which may hold a goodbye.
     writable: bool,
+    /// Whether the connection has to be flushed before anything more is written.
+    must_flush: bool,
     /// While an adapter may be reading cancelled frames, the offsets sent by the first cancellation and by the last.
     cancelled: Option<(u64, u64)>,
     batching: BatchState,
@@ -121,6 +123,7 @@ impl<P, C> Default for Link<P, C> {
             reader: None,
             attached: None,
             writable: false,
+            must_flush: false,
             cancelled: None,
             batching: BatchState::default(),
             last_read: None,
@@ -166,6 +169,7 @@ impl<P: Copy, C> Link<P, C> {
             attached.connection.abort();
             self.earlier.add(attached.rails(), false);
             (self.state, self.writable, self.cancelled) = (State::Connecting, false, None);
+            self.must_flush = false;
         }
     }
 
@@ -190,7 +194,7 @@ impl<P: Copy, C> Link<P, C> {
         self.attached.take().inspect(|attached| self.earlier.add(attached.rails(), true));
         self.writer.clear(pool, report);
         (self.state, self.is_draining) = (State::Closed, true);
-        (self.writable, self.cancelled) = (false, None);
+        (self.writable, self.must_flush, self.cancelled) = (false, false, None);
         self.reader.take()?.abandon()
     }
 
@@ -257,7 +261,11 @@ impl<P: Copy, C> Link<P, C> {
         let Some(attached) = self.attached.as_mut().filter(|_| has_output) else {
             return (false, false);
         };
-        if !attached.has_sent_count() {
+        if self.must_flush {
+            self.writable = attached.connection.flush().is_ok();
+            self.must_flush = attached.connection.holds_output();
+            return (!self.must_flush || !self.writable, !self.must_flush && self.writable);
+        } else if !attached.has_sent_count() {
             return self.write_count();
         }
         let connection = &mut *attached.connection;
@@ -272,6 +280,7 @@ impl<P: Copy, C> Link<P, C> {
             return (true, false);
         };
         attached.sent += taken as u64;
+        self.must_flush = connection.holds_output();
         let is_read =
             |(_, until): &mut (_, u64)| *until + connection.borrowed() as u64 <= self.writer.sent();
         let changed = self.cancelled.take_if(is_read).is_some() || taken > 0;
@@ -362,6 +371,7 @@ impl<P: Copy, C> Link<P, C> {
     pub fn has_output(&self) -> bool {
         self.writable
             && match self.state {
+                _ if self.must_flush => true,
                 State::Open => !self.writer.is_empty() || self.cancelled.is_some(),
                 state => state == State::Resuming { must_write: true },
             }
@@ -375,7 +385,7 @@ impl<P: Copy, C> Link<P, C> {
 
     /// Whether every queued frame has been written.
     pub fn is_flushed(&self) -> bool {
-        self.writer.is_empty()
+        self.writer.is_empty() && !self.must_flush
     }
 
     /// Whether the peer has acknowledged every frame that was queued.

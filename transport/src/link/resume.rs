@@ -16,6 +16,7 @@ impl<P: Copy, C> Link<P, C> {
             return (true, false);
         };
         attached.sent += taken as u64;
+        self.must_flush = attached.connection.holds_output();
         self.state = match (attached.has_sent_count(), attached.has_received_count()) {
             (true, true) => State::Open,
             (has_sent, _) => State::Resuming { must_write: !has_sent },

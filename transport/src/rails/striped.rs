@@ -67,7 +67,7 @@ struct Record {
 
 impl Rail for TcpConnection {
     fn delivery(&self) -> Delivery {
-        Delivery::of(&self.stream)
+        TcpConnection::delivery(self)
     }
 }
 
@@ -156,6 +156,11 @@ impl<R: Rail> Striped<R> {
         Ok(written == header.len() + offered)
     }
 
+    /// The rail of the next byte to read.
+    fn next_in(&self) -> usize {
+        if self.incoming.left > 0 { self.incoming.rail } else { self.incoming.next }
+    }
+
     /// Reads headers until a record has bytes to give, and returns whether one has.
     fn find_record(&mut self) -> io::Result<bool> {
         // The loop is bounded, so that a peer cannot stall the caller with empty records.
@@ -200,6 +205,15 @@ impl<R: Rail> ByteStream for Striped<R> {
         Ok(rest.taken())
     }
 
+    fn holds_output(&self) -> bool {
+        self.rails.iter().any(ByteStream::holds_output)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let flushed = self.rails.iter_mut().try_for_each(ByteStream::flush);
+        flushed.inspect_err(|error| self.failure = Some(error.kind()))
+    }
+
     fn read<'a>(
         &'a mut self,
         direct: &mut [u8],
@@ -238,17 +252,22 @@ impl<R: Rail> Batching for Striped<R> {
 
 impl<R: Rail> Readiness for Striped<R> {
     fn arm(&mut self, _: bool) -> bool {
-        self.failure.is_some()
+        let rail = self.next_in();
+        self.failure.is_some() || self.rails[rail].arm(false)
     }
 
     fn watch(&self, has_output: bool, add: &mut dyn FnMut(u8, BorrowedFd<'_>, Interest)) {
-        let Record { rail, left, next } = self.incoming;
-        self.rails[if left > 0 { rail } else { next }].watch(false, add);
+        self.rails[self.next_in()].watch(false, add);
         if has_output {
-            let rail = self.planned.front().map_or(self.next_out, |record| record.rail);
-            self.rails[rail].watch(true, &mut |token, socket, _| {
-                add(token, socket, Interest { read: false, write: true })
-            });
+            // The link writes nothing more until every rail has been flushed.
+            let held = self.rails.iter().enumerate().filter(|(_, rail)| rail.holds_output());
+            let planned = self.planned.front().map_or(self.next_out, |record| record.rail);
+            for rail in held.map(|(rail, _)| rail).chain((!self.holds_output()).then_some(planned))
+            {
+                self.rails[rail].watch(true, &mut |token, socket, _| {
+                    add(token, socket, Interest { read: false, write: true })
+                });
+            }
         }
     }
 }

@@ -11,5 +11,5 @@ pub use poll::{Interest, PollSet};
 pub use reactor::attach;
 pub use tcp_info::Delivery;
 pub use tcp_info::PathHealth;
-pub(crate) use tcp_info::path_health;
+pub(crate) use tcp_info::{path_health, silent_for};
 pub use waker::Waker;

@@ -61,6 +61,13 @@ pub(crate) fn path_health(socket: &impl AsFd) -> PathHealth {
     }
 }
 
+pub(crate) fn silent_for(socket: &impl AsFd) -> Option<Duration> {
+    let info = read(socket);
+    let words: &[u32] = bytemuck::cast_slice(&info);
+    let (last_data_millis, bytes_received) = (words[13], info[16]);
+    (bytes_received == 0).then(|| Duration::from_millis(last_data_millis.into()))
+}
+
 fn read(socket: &impl AsFd) -> [u64; 29] {
     // `struct tcp_info` as far as Linux 5.4 has it. The C library's stops short of these fields.
     let mut info = [0u64; 29];

@@ -31,6 +31,7 @@ pub enum Unavailable {
     LockedMemory,
     NotAllowed,
     LoopbackJob,
+    Encrypted,
 }
 
 impl fmt::Display for Unavailable {
@@ -45,6 +46,7 @@ impl fmt::Display for Unavailable {
             Self::LockedMemory => "`ulimit -l` is too low",
             Self::NotAllowed => "RINGWAY_TRANSPORT leaves verbs out",
             Self::LoopbackJob => "the job stays on loopback",
+            Self::Encrypted => "RINGWAY_ENCRYPT=always rules verbs out",
         })
     }
 }

@@ -10,10 +10,10 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use ringway_base::timer::{sleep, timeout};
 use ringway_base::{Fault, FaultKind, codec};
-use ringway_control::handshake::Key;
 use ringway_control::hello::ClientHello;
+use ringway_control::key::Key;
 use ringway_control::reactor::Task;
-use ringway_transport::socket::TcpSocket;
+use ringway_transport::tls::TlsSocket;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::watch;
 
@@ -46,7 +46,7 @@ pub struct Parent {
 impl Parent {
     fn new(
         context: &Context<'_>,
-        (socket, who): (TcpSocket, Identity),
+        (socket, who): (TlsSocket, Identity),
         children: &Children,
     ) -> Self {
         let ((outbox, mut queued), inputs) = (unbounded_channel(), children.sender.clone());
@@ -96,11 +96,12 @@ pub fn attach_at_store(
     if !has_inner_parents(context.size) || context.port.is_none() || context.allow_missing {
         return Ok((1, None));
     }
-    let id = |place| parent_id(context.key, &store.id, place);
+    let key = context.attempt_key(store.id);
+    let id = |place| parent_id(&key, place);
     let place = store.take_place()?.max(1);
     let size = subtree_size(place, context.size);
     if size > 1 {
-        children.accept(context, id(place));
+        children.accept(context, id(place), vec![key.clone()]);
         let location = context.port.as_ref().map(|port| &port.location);
         store.set(StoreKey::Parent(place), &codec::encode(&location))?;
     }
@@ -112,7 +113,6 @@ pub fn attach_at_store(
         return Ok((size, None));
     };
     let hello = ClientHello::Child { parent: id(parent(place)), may_be_early: false };
-    let key = context.key.clone();
     let dial = async move { timeout(PARENT_TIMEOUT, location.dial(&key, &hello)).await };
     Ok(match context.reactor.run(dial) {
         Ok(Ok((socket, Some(who)))) => (size, Some(Parent::new(context, (socket, who), children))),
@@ -123,7 +123,7 @@ pub fn attach_at_store(
 /// The children of rank 0 in a group of handles.
 pub fn children_by_handles(context: &Context<'_>) -> Children {
     let mut children = Children::new();
-    children.accept(context, parent_id(context.key, &[], 0));
+    children.accept(context, parent_id(&context.credentials.key, 0), Vec::new());
     children
 }
 
@@ -140,7 +140,8 @@ pub fn attach_by_handles(
     let is_on_new_host = |&rank: &u32| stacks.insert(members[rank as usize].location.stack());
     let others = (0..context.size).filter(|&rank| rank != me).filter(is_on_new_host);
     let ranks = [own].into_iter().chain(others.take(MAX_OTHER_PARENTS));
-    let candidate = |rank| (members[rank as usize].clone(), parent_id(context.key, &[], rank));
+    let candidate =
+        |rank| (members[rank as usize].clone(), parent_id(&context.credentials.key, rank));
     let (failure, (found, outcome)) = (Arc::new(Mutex::new(None)), mpsc::channel());
     let search = find_parent(ranks.map(candidate).collect(), Arc::clone(&failure));
     let _search = context.reactor.spawn(async move { drop(found.send(search.await)) });
@@ -148,7 +149,7 @@ pub fn attach_by_handles(
     loop {
         match outcome.recv_timeout(context.slice(timer.until_due())) {
             Ok(Some(connection)) => {
-                children.accept(context, parent_id(context.key, &[], me));
+                children.accept(context, parent_id(&context.credentials.key, me), Vec::new());
                 return Ok(Parent::new(context, connection, children));
             }
             Ok(None) => {
@@ -176,7 +177,7 @@ pub fn attach_by_handles(
 async fn find_parent(
     candidates: Vec<(Handle, [u8; 16])>,
     failure: Arc<Mutex<Option<Failure>>>,
-) -> Option<(TcpSocket, Identity)> {
+) -> Option<(TlsSocket, Identity)> {
     let has_failed = watch::Sender::new(false);
     let dial = async |(index, (handle, parent)): (usize, (Handle, [u8; 16]))| {
         if index > 0 {
@@ -202,7 +203,7 @@ async fn find_parent(
     dials.next().await.flatten()
 }
 
-fn parent_id(key: &Key, attempt: &[u8], place: u32) -> [u8; 16] {
-    let digest = key.digest(&[b"parent", attempt, &place.to_le_bytes()]);
+fn parent_id(key: &Key, place: u32) -> [u8; 16] {
+    let digest = key.digest(&[b"parent", &place.to_le_bytes()]);
     std::array::from_fn(|index| digest[index])
 }

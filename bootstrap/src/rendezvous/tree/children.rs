@@ -8,8 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringway_base::codec;
 use ringway_control::acceptor::Accepted;
+use ringway_control::key::Key;
 use ringway_control::reactor::Task;
-use ringway_control::router::{Arrival, Route};
+use ringway_control::router::Route;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
@@ -62,10 +63,10 @@ impl Children {
         Self { inputs, sender, outboxes: Arc::default(), accepting: None }
     }
 
-    /// Takes the children that ask for the parent `id`, if this rank has a port.
-    pub(super) fn accept(&mut self, context: &Context<'_>, id: [u8; 16]) {
+    /// Takes the children that ask for the parent `id` with one of `keys` or the port's secret, if this rank has a port.
+    pub(super) fn accept(&mut self, context: &Context<'_>, id: [u8; 16], keys: Vec<Key>) {
         let Some(port) = &context.port else { return };
-        let mut arrivals = port.router.subscribe(Route::Parent(id), port.grant);
+        let mut arrivals = port.router.subscribe([(Route::Parent(id), keys)]);
         let (me, inputs, outboxes) =
             (context.me.clone(), self.sender.clone(), self.outboxes.clone());
         self.accepting = Some(context.reactor.spawn(async move {
@@ -113,7 +114,7 @@ impl Children {
 }
 
 /// A child that dials several parents leaves all but one unused, which is not a departure.
-async fn serve(arrival: Arrival, me: Identity, inputs: mpsc::Sender<Input>, outboxes: Outboxes) {
+async fn serve(arrival: Accepted, me: Identity, inputs: mpsc::Sender<Input>, outboxes: Outboxes) {
     let Accepted { mut connection, session, .. } = arrival;
     if session.answer(&mut connection, &Some(me)).await.is_err() {
         return;

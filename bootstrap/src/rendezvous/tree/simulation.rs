@@ -39,7 +39,13 @@ fn start_up(size: u32, spread: Duration) -> Vec<usize> {
                 let (who, offer) =
                     (Identity::here(rank_at(place)), Ok(offer(round, rank_at(place))));
                 let body = match round {
-                    0 => Body::Join(JoinRequest { who, size, agreed: Vec::new(), offer }),
+                    0 => Body::Join(JoinRequest {
+                        who,
+                        size,
+                        agreed: Vec::new(),
+                        offer,
+                        secret_request: Vec::new(),
+                    }),
                     _ => Body::Offer(offer),
                 };
                 subtrees[place as usize].push(Message { from: nonce(place), body }, now);

@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use ringway_base::codec::{self, check_len, invalid};
 use ringway_base::text;
-use ringway_transport::socket::TcpSocket;
+use ringway_transport::tls::TlsSocket;
 use tokio::io::AsyncReadExt;
 
 use super::protocol::{Action, MAX_RESPONSE_BYTES, Request, Response};
@@ -14,7 +14,7 @@ use crate::store::api::Store;
 use crate::store::remote::{Remote, Stream};
 
 /// A connection to rank 0's store.
-pub type Client<'a> = Remote<'a, TcpSocket>;
+pub type Client<'a> = Remote<'a, TlsSocket>;
 
 impl Client<'_> {
     fn ask(&self, key: &str, action: Action, wait: Duration) -> io::Result<(Response, Vec<u8>)> {

@@ -6,22 +6,25 @@
 //! thread is left to end by itself.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
+use std::{fmt, io};
 
+use crate::memberships;
 use parking_lot::Mutex;
-use ringway_base::text;
+use ringway_base::Fault;
 use ringway_base::timer::{sleep, timeout};
+use ringway_control::claim::Answer;
 use ringway_control::handshake;
 use ringway_control::hello::ClientHello;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_transport::socket::TcpSocket;
+use ringway_transport::tls::TlsSocket;
 use tokio::sync::oneshot;
 
 use super::failure::{Failure, Failures, Source};
-use super::protocol::{Answer, Credentials, MAX_LABEL_BYTES};
+use super::protocol::Credentials;
 use crate::advertisement::own_addresses;
 use crate::deadline::Backoff;
 use crate::home::{self, AddressFile};
@@ -43,14 +46,33 @@ pub struct Dialler {
     tasks: Vec<Task>,
 }
 
-type Outcome = Result<TcpSocket, Refusal>;
+type Outcome = Result<Reached, Refusal>;
+
+/// A connection to a store.
+#[derive(Debug)]
+pub enum Reached {
+    RankZero(TlsSocket),
+    Agent(TcpSocket),
+}
 
 /// A server answered, and will never accept this rank.
 #[derive(Debug)]
-pub struct Refusal {
-    /// Whether it is ringway at all.
-    pub is_ringway: bool,
-    pub why: String,
+pub enum Refusal {
+    /// It is some other program, as the text says.
+    Stranger(String),
+    /// It is ringway, with another job, token or version.
+    OtherJob(String),
+    /// Its job has started, and another process has this rank.
+    Taken(Fault),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stranger(why) | Self::OtherJob(why) => f.write_str(why),
+            Self::Taken(fault) => f.write_str(fault.cause()),
+        }
+    }
 }
 
 /// What is expected at the other end.
@@ -247,7 +269,7 @@ impl Attempts {
             };
             match timeout(limit, attempt).await {
                 Ok(Ok(Err(refusal))) if matches!(self.target, Target::Possible(_)) => {
-                    self.record(Some(address), Failure::Rejected(refusal.why));
+                    self.record(Some(address), Failure::Rejected(refusal.to_string()));
                 }
                 Ok(Ok(outcome)) => break outcome,
                 Ok(Err(failure)) => self.record(Some(address), failure),
@@ -259,7 +281,7 @@ impl Attempts {
             sleep(pause.step()).await;
         };
         if let Err(refusal) = &outcome {
-            self.record(Some(address), Failure::Rejected(refusal.why.clone()));
+            self.record(Some(address), Failure::Rejected(refusal.to_string()));
             sleep(delay).await;
         }
         let _ = self.shared.outcomes.send(outcome);
@@ -270,31 +292,38 @@ impl Attempts {
         use Target::{Named, Possible, Published};
         let (Named(credentials) | Published(credentials) | Possible(credentials)) = &self.target
         else {
-            let refusal = |why| Refusal { is_ringway: false, why };
-            return Ok(agent::greet(&mut connection).await.map(|()| connection).map_err(refusal));
+            let greeted = agent::greet(&mut connection).await;
+            return Ok(greeted.map(|()| Reached::Agent(connection)).map_err(Refusal::Stranger));
         };
-        let Credentials { key, hello } = credentials;
-        let client_hello = ClientHello::Rank(hello);
-        let (is_ringway, why) = match handshake::dial(&mut connection, key, &client_hello).await {
-            Ok(Answer::Welcome) => return Ok(Ok(connection)),
-            Ok(Answer::Full) => {
-                return Err(Failure::Rejected("it has too many connections".into()));
-            }
-            Err(error @ handshake::Error::Io(_)) => {
-                return Err(Failure::Rejected(error.to_string()));
-            }
-            Ok(Answer::OtherJob { .. }) | Err(handshake::Error::Stranger)
+        let Credentials { key, claim } = credentials;
+        let (keys, hello) =
+            ([vec![key.clone()], memberships::keys()].concat(), ClientHello::Claim(claim.clone()));
+        let answer = match handshake::dial(connection, &keys, &hello).await {
+            Ok((connection, Answer::Welcome)) => return Ok(Ok(Reached::RankZero(connection))),
+            outcome => outcome.map(|(_, answer)| answer),
+        };
+        let again = |why: &str| Err(Failure::Rejected(why.into()));
+        Ok(Err(match answer {
+            Ok(Answer::Full | Answer::Welcome) => return again("it has too many connections"),
+            Ok(Answer::Running | Answer::Undecided) => return Err(Failure::Occupied),
+            Err(error @ handshake::Error::Io(_)) => return again(&error.to_string()),
+            Ok(Answer::OtherJob(_)) | Err(handshake::Error::Stranger)
                 if !matches!(self.target, Named(_)) =>
             {
-                return Err(Failure::Rejected("something other than rank 0 answers there".into()));
+                return again("something other than rank 0 answers there");
             }
-            Ok(Answer::OtherJob { label }) => {
-                let (theirs, ours) = (text::printable(&label, MAX_LABEL_BYTES), &hello.label);
-                (true, format!("it belongs to job \"{theirs}\", and this rank to job \"{ours}\""))
+            Ok(Answer::OtherJob(theirs)) => {
+                Refusal::OtherJob(match theirs.and_then(|theirs| theirs.difference(&claim.job)) {
+                    Some([theirs, ours]) => {
+                        format!("it belongs to {theirs}, and this rank to {ours}")
+                    }
+                    None => "it belongs to another job, which has started".into(),
+                })
             }
-            Err(error) => (!matches!(error, handshake::Error::Stranger), error.to_string()),
-        };
-        Ok(Err(Refusal { is_ringway, why }))
+            Ok(Answer::Taken(fault)) => Refusal::Taken(fault.sanitized()),
+            Err(error @ handshake::Error::Stranger) => Refusal::Stranger(error.to_string()),
+            Err(error) => Refusal::OtherJob(error.to_string()),
+        }))
     }
 
     fn record(&self, address: Option<SocketAddr>, failure: Failure) {

@@ -39,6 +39,8 @@ pub enum Failure {
     Stalled,
     /// The connection opened, but not to a rank 0 that took this rank.
     Rejected(String),
+    /// A job that has started holds the port.
+    Occupied,
     /// This host could not make the connection.
     Local(String),
 }
@@ -66,6 +68,7 @@ impl fmt::Display for Failure {
             Self::Unresolved(why) => write!(f, "the name does not resolve: {}", quote(why)),
             Self::Silent => f.write_str("no answer"),
             Self::Refused => f.write_str("Connection refused"),
+            Self::Occupied => f.write_str("a job that has started holds the port"),
             Self::Stalled => f.write_str("connected, but no answer"),
             Self::Unpublished(why)
             | Self::Unreachable(why)

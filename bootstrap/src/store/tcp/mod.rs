@@ -7,17 +7,17 @@
 mod client;
 mod dial;
 mod failure;
+mod kept_port;
 mod protocol;
 mod server;
-mod status_port;
 #[cfg(test)]
 mod tests;
 
 pub use client::{Client, closed_in_order, closing};
-pub use dial::{Dialler, Refusal};
+pub use dial::{Dialler, Reached, Refusal};
 pub use failure::{Failure, Failures, Source};
+pub use kept_port::keep_port;
 pub use protocol::{Credentials, Nonce};
 pub use server::{Server, connection_limit, listen};
-pub use status_port::keep_port;
 #[cfg(fuzzing)]
 pub use {client::fuzz_responses, server::fuzz_requests};

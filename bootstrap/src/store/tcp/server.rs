@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use ringway_base::timer::timeout;
 use ringway_base::{Log, codec, os};
 use ringway_control::acceptor::{Accepted, Acceptor};
+use ringway_control::claim::{Answer, Claim};
+use ringway_control::handshake;
 use ringway_control::hello::ClientHello;
+use ringway_control::key::Key;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_control::status::{Starting, StatusServer};
 use ringway_transport::socket::Bound;
@@ -24,7 +27,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::protocol::{
-    Action, Answer, Credentials, Hello, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
+    Action, Credentials, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
 };
 use crate::host::literal;
 use crate::limits::MAX_RESULT_BYTES;
@@ -65,18 +68,16 @@ fn bind(address: SocketAddr) -> io::Result<Bound> {
 pub struct Server {
     shared: Arc<Shared>,
     /// Hands further listeners to the task.
-    more: UnboundedSender<Listeners>,
+    more: UnboundedSender<Acceptor>,
     closed: mpsc::Receiver<()>,
     _task: Task,
 }
 
-type Listeners = Acceptor<ClientHello<Hello>>;
-
 struct Shared {
     store: MemoryStore,
     credentials: Credentials,
-    /// The job that a client names if it found this server through the home folder.
-    ticketed_job: [u8; 32],
+    /// Further keys, with which only `ringway status` is answered.
+    status_keys: Vec<Key>,
     /// For how many ranks the store has room, and how many of them may be connected at once.
     max_ranks: usize,
     max_connections: usize,
@@ -92,11 +93,13 @@ impl Server {
         reactor: &Reactor,
         bound: Bound,
         credentials: &Credentials,
-        size: u32,
+        status_keys: Vec<Key>,
         log: &Log,
     ) -> io::Result<Self> {
+        let size = credentials.claim.size;
         let max_ranks = size as usize + SPARE_CONNECTIONS;
-        let shared = Arc::new(Shared::new(credentials.clone(), max_ranks, log.clone()));
+        let shared =
+            Arc::new(Shared::new(credentials.clone(), status_keys, max_ranks, log.clone()));
         let ((running, closed), (more, added)) = (mpsc::channel(), unbounded_channel());
         let serving = shared.clone().serve(shared.accept(reactor, bound)?, added, size);
         let task = reactor.spawn(async move {
@@ -136,10 +139,10 @@ impl Drop for Server {
 }
 
 impl Shared {
-    fn new(credentials: Credentials, max_ranks: usize, log: Log) -> Self {
+    fn new(credentials: Credentials, status_keys: Vec<Key>, max_ranks: usize, log: Log) -> Self {
         Self {
             store: MemoryStore::default(),
-            ticketed_job: credentials.with_ticket(credentials.ticket()).hello.job,
+            status_keys,
             credentials,
             max_ranks,
             max_connections: max_ranks.min(connection_limit().max(2 * SPARE_CONNECTIONS)),
@@ -150,15 +153,17 @@ impl Shared {
         }
     }
 
-    fn accept(&self, reactor: &Reactor, bound: Bound) -> io::Result<Listeners> {
-        let (key, log) = (self.credentials.key.clone(), self.log.clone());
-        reactor.run(async move { Acceptor::new(vec![bound], key, log) })
+    fn accept(&self, reactor: &Reactor, bound: Bound) -> io::Result<Acceptor> {
+        let keys =
+            Vec::from_iter([&self.credentials.key].into_iter().chain(&self.status_keys).cloned());
+        let log = self.log.clone();
+        reactor.run(async move { Acceptor::new(vec![bound], keys, log) })
     }
 
     async fn serve(
         self: Arc<Self>,
-        first: Listeners,
-        mut added: UnboundedReceiver<Listeners>,
+        first: Acceptor,
+        mut added: UnboundedReceiver<Acceptor>,
         size: u32,
     ) {
         let mut acceptors = vec![first];
@@ -174,21 +179,33 @@ impl Shared {
                 }
                 accepted = next_connection(&mut acceptors) => accepted,
             };
-            match accepted.into_rank::<()>() {
-                Ok(mut accepted) => match self.refusal(&accepted, clients.len()) {
-                    None => drop(clients.spawn(self.clone().serve_client(accepted))),
-                    // An answer fits in a new socket's buffer, so this does not wait.
-                    Some(answer) => {
-                        let answering = accepted.session.answer(&mut accepted.connection, &answer);
-                        let _ = timeout(CLOSE_TIMEOUT, answering).await;
+            // An answer fits in a new socket's buffer, so none of this waits.
+            let Accepted { mut connection, hello, session } = accepted;
+            match hello {
+                ClientHello::Claim(_) if *session.key() != self.credentials.key => {
+                    let _ = timeout(CLOSE_TIMEOUT, handshake::refuse(&mut connection)).await;
+                }
+                ClientHello::Claim(hello) => {
+                    match self.refusal(&hello, connection.remote, clients.len()) {
+                        None => drop(clients.spawn(self.clone().serve_client(Accepted {
+                            connection,
+                            hello,
+                            session,
+                        }))),
+                        Some(answer) => drop(
+                            timeout(CLOSE_TIMEOUT, session.answer(&mut connection, &answer)).await,
+                        ),
                     }
-                },
-                Err(client) if matches!(client.hello, ClientHello::Status) => {
+                }
+                ClientHello::Status => {
                     let missing = self.missing.lock().clone();
-                    status.starting(client.with_hello(()), Starting { size, missing });
+                    status.starting(
+                        Accepted { connection, hello, session },
+                        Starting { size, missing },
+                    );
                 }
                 // A newcomer tries again, and is answered once the job runs.
-                Err(_) => {}
+                _ => {}
             }
         }
         drop((acceptors, added));
@@ -201,17 +218,18 @@ impl Shared {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
-    fn refusal(&self, accepted: &Accepted<Hello>, connections: usize) -> Option<Answer> {
-        let ours = &self.credentials.hello;
-        if ![ours.job, self.ticketed_job].contains(&accepted.hello.job) {
-            let from = accepted.connection.remote;
+    fn refusal(&self, claim: &Claim, from: SocketAddr, connections: usize) -> Option<Answer> {
+        let ours = &self.credentials.claim.job;
+        if ours.difference(&claim.job).is_some()
+            || claim.ticket.is_some_and(|ticket| ticket != self.credentials.ticket())
+        {
             self.log.info(format_args!("turned away a rank of another job, from {from}"));
-            return Some(Answer::OtherJob { label: ours.label.clone() });
+            return Some(Answer::OtherJob(Some(ours.clone())));
         }
         (connections >= self.max_connections).then_some(Answer::Full)
     }
 
-    async fn serve_client(self: Arc<Self>, accepted: Accepted<Hello>) {
+    async fn serve_client(self: Arc<Self>, accepted: Accepted<Claim>) {
         let Accepted { mut connection, hello, session } = accepted;
         // A rank that dials several addresses closes the spare connections unused, which is not a departure.
         let mut wrote = false;
@@ -278,7 +296,7 @@ impl Shared {
 }
 
 /// The next proven connection at any of `acceptors`, of which there is at least one. It is cancel-safe.
-async fn next_connection(acceptors: &mut [Listeners]) -> Accepted<ClientHello<Hello>> {
+async fn next_connection(acceptors: &mut [Acceptor]) -> Accepted {
     select_all(acceptors.iter_mut().map(|acceptor| Box::pin(acceptor.next()))).await.0
 }
 
@@ -287,8 +305,16 @@ async fn next_connection(acceptors: &mut [Listeners]) -> Accepted<ClientHello<He
 pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
     static LOG: std::sync::LazyLock<Log> =
         std::sync::LazyLock::new(|| Log::new(&Default::default(), 0));
-    let key = ringway_control::handshake::Key::new(None);
-    let shared = Shared::new(Credentials::new(&key, "", Nonce::default()), 1, LOG.clone());
+    let claim = Claim {
+        job: Default::default(),
+        rank: 0,
+        size: 1,
+        process: String::new(),
+        nonce: [0; 16],
+        ticket: None,
+    };
+    let shared =
+        Shared::new(Credentials { key: Key::new(None), claim }, Vec::new(), 1, LOG.clone());
     (2..KEYS_PER_CONNECTION).for_each(|key| drop(shared.store.set(&key.to_string(), &[0; 8])));
     let outcome = shared.serve_requests(&mut stream, &mut false).await;
     assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION);

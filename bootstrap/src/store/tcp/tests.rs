@@ -11,7 +11,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use ringway_base::Log;
 use ringway_base::log::Filter;
-use ringway_control::handshake::{self, Key};
+use ringway_control::claim::{Answer, Claim};
+use ringway_control::handshake;
+use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
 use ringway_transport::socket::TcpSocket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,11 +36,19 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let reactor = Reactor::start().unwrap();
-        let credentials = Credentials::new(&Key::new(None), "", [7; 16]);
+        let claim = Claim {
+            job: Default::default(),
+            rank: 0,
+            size: 2,
+            process: String::new(),
+            nonce: [7; 16],
+            ticket: None,
+        };
+        let credentials = Credentials { key: Key::new(None), claim };
         let bound = listen("localhost", 0).unwrap();
         let address = (Ipv4Addr::LOCALHOST, bound.port().unwrap()).into();
         let log = Log::new(&Filter::default(), 0);
-        let server = Server::start(&reactor, bound, &credentials, 2, &log).unwrap();
+        let server = Server::start(&reactor, bound, &credentials, Vec::new(), &log).unwrap();
         Self { server, address, credentials, reactor }
     }
 
@@ -53,7 +63,8 @@ impl Fixture {
 
     fn client(&self) -> Client<'_> {
         let dialler = self.dial("127.0.0.1", |_: &str, _| panic!("an address needs no lookup"));
-        Client::new(&self.reactor, dialler.wait(LONG).unwrap().unwrap(), Deadline::after(LONG))
+        let Some(Ok(Reached::RankZero(connection))) = dialler.wait(LONG) else { panic!() };
+        Client::new(&self.reactor, connection, Deadline::after(LONG))
     }
 }
 
@@ -96,11 +107,11 @@ fn garbage_after_the_handshake_ends_only_that_connection() {
     };
     let garbage = (prop::collection::vec(prop_oneof![0..4_u8, any::<u8>()], 0..12), any::<bool>());
     let outcome = TestRunner::new(config).run(&garbage, |(bytes, framed)| {
-        let (address, Credentials { key, hello }) = (fixture.address, fixture.credentials.clone());
+        let (address, Credentials { key, claim }) = (fixture.address, fixture.credentials.clone());
         fixture.reactor.run(async move {
-            let mut peer = TcpSocket::open(address, None).await.unwrap();
-            let hello = ringway_control::hello::ClientHello::Rank(hello);
-            let _: Answer = handshake::dial(&mut peer, &key, &hello).await.unwrap();
+            let peer = TcpSocket::open(address, None).await.unwrap();
+            let hello = ringway_control::hello::ClientHello::Claim(claim);
+            let (mut peer, _) = handshake::dial::<_, Answer>(peer, &[key], &hello).await.unwrap();
             let len = (bytes.len() as u32).to_le_bytes();
             let _ = peer.write_all(&[if framed { &len[..] } else { &[] }, &bytes].concat()).await;
             let _ = peer.shutdown().await;

@@ -151,4 +151,8 @@ pub enum Unicast {
     DialBack(Purpose),
     /// All the sender's dials have failed, for these reasons.
     DialFailed(Purpose, Vec<String>),
+    /// The receiver is to show that it is alive, by sending this number back.
+    Ping(u64),
+    /// It is.
+    Pong(u64),
 }

@@ -12,7 +12,7 @@ use ringway_fuzz::{Input, block_on};
 
 fuzz_target!(|bytes: &[u8]| {
     let mut input = Input(bytes);
-    match input.below(9) {
+    match input.below(10) {
         0 => block_on(dialling::route(&mut input)),
         1 => block_on(dialling::relay_replies(&mut input)),
         2 => dialling::hello(&mut input),
@@ -24,6 +24,7 @@ fuzz_target!(|bytes: &[u8]| {
             .err()
             .into_iter()
             .for_each(ringway_fuzz::assert_printable),
+        8 => dialling::handles(&mut input),
         _ => doctor::timing(&mut input),
     }
 });
