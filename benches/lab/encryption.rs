@@ -16,7 +16,9 @@ const RATE_MBPS: u32 = 1000;
 /// A frame of 1,514 bytes carries 1,448 of TCP's.
 const GOODPUT: f64 = 1448.0 / 1514.0;
 const ROUNDS: usize = 15;
-const SMALL_CALLS: u32 = 2000;
+/// The machine's speed drifts, so the two kinds take turns in short batches.
+const SMALL_BATCHES: usize = 501;
+const SMALL_CALLS: u32 = 100;
 const RECORD_BYTES: usize = 16 << 10;
 const TARGET_PERCENT: f64 = 97.0;
 const TARGET_ADDED_MICROS: f64 = 2.0;
@@ -50,17 +52,23 @@ fn measure(world: Group) -> Result<()> {
             group.barrier()?;
             let large = time(|| group.all_reduce(&mut values, Op::Sum))?;
             assert!(values.iter().all(|&value| value == 2.0));
-            group.barrier()?;
-            let small =
-                time(|| (0..SMALL_CALLS).try_for_each(|_| group.all_reduce(&mut [0u64], Op::Sum)))?;
             // The first round opens the links and their congestion windows.
             if round > 0 {
                 report(&format!("{name} large"), large);
-                report(&format!("{name} small"), small / SMALL_CALLS);
             }
         }
         if round > 0 {
             report("cipher", time_cipher());
+        }
+    }
+    for _ in 0..SMALL_BATCHES {
+        for ((name, _), group) in KINDS.iter().zip(&groups) {
+            let call = |_| group.all_reduce(&mut [0u64], Op::Sum);
+            (0..SMALL_CALLS / 10).try_for_each(call)?;
+            report(
+                &format!("{name} small"),
+                time(|| (0..SMALL_CALLS).try_for_each(call))? / SMALL_CALLS,
+            );
         }
     }
     world.barrier()
@@ -97,7 +105,9 @@ fn print_table(wire: &[Exit], loopback: &[Exit]) {
         "Allreduces of {} MiB and of 8 B on two ranks. Each rank sends and receives that much.",
         BYTES / MIB
     );
-    println!("Medians of {ROUNDS} rounds, each of its slower rank.\n");
+    println!(
+        "Medians of {ROUNDS} large calls and of {SMALL_BATCHES} batches of small ones, each of its slower rank.\n"
+    );
     println!(
         "| Path | Plain (Gbit/s) | Encrypted (Gbit/s) | Plain, 8 B (µs) | Encrypted, 8 B (µs) | Added (µs) | Target: {TARGET_ADDED_MICROS} µs |"
     );

@@ -86,6 +86,9 @@ pub async fn dial<S: AsyncRead + AsyncWrite + Unpin, Answer: Decode<()>>(
     let (binding, keys) = (stream.binding()?, &keys[..keys.len().min(MAX_KEYS)]);
     let proofs = Vec::from_iter(keys.iter().map(|key| key.digest(&[b"hello", &binding])));
     codec::write(&mut stream, &(hello, proofs)).await?;
+    if hello.stays_encrypted() {
+        stream.read_ahead();
+    }
     let reply: Option<(Digest, Answer)> = codec::read(&mut stream, MAX_MESSAGE_BYTES).await?;
     let is_proof =
         |proof: &Digest| keys.iter().any(|key| key.has_made(&[b"answer", &binding], proof));
@@ -120,8 +123,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Request<S> {
         check_version(version)?;
         let mut stream = Tls::server(stream)?;
         stream.shake_hands().await?;
-        let (hello, mut proofs): (_, Vec<_>) = codec::read(&mut stream, MAX_MESSAGE_BYTES).await?;
+        let (hello, mut proofs): (ClientHello, Vec<_>) =
+            codec::read(&mut stream, MAX_MESSAGE_BYTES).await?;
         proofs.truncate(MAX_KEYS);
+        if hello.stays_encrypted() {
+            stream.read_ahead();
+        }
         Ok(Self { binding: stream.binding()?, stream, hello, proofs })
     }
 

@@ -29,6 +29,13 @@ pub enum ClientHello {
     Newcomer,
 }
 
+impl ClientHello {
+    /// Whether the connection keeps its TLS in any case.
+    pub(crate) fn stays_encrypted(&self) -> bool {
+        !matches!(self, Self::Rank(hello) if !matches!(hello.purpose, Purpose::Control(_)))
+    }
+}
+
 /// What a process tells a newcomer of itself.
 #[derive(Clone, Copy, Debug, Encode, Decode)]
 pub enum Membership {

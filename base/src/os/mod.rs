@@ -87,8 +87,14 @@ pub fn descriptor_limit() -> u64 {
 /// since programs that call `select` rely on it.
 pub fn reserve_descriptors(more: u64) -> Result<(), Fault> {
     let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return Ok(()) };
-    let open = match std::fs::read_dir("/proc/self/fd") {
-        Ok(entries) => (entries.count() as u64).saturating_sub(1),
+    // From Linux 6.2 on, the folder's size is the count.
+    let size =
+        std::fs::metadata("/proc/self/fd").ok().map(|folder| folder.len()).filter(|&size| size > 0);
+    let list = || {
+        Ok::<_, io::Error>((std::fs::read_dir("/proc/self/fd")?.count() as u64).saturating_sub(1))
+    };
+    let open = match size.map_or_else(list, Ok) {
+        Ok(open) => open,
         Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) => soft,
         Err(_) => 3,
     };

@@ -9,7 +9,7 @@ use ringway_transport::tls::send_secret;
 use super::causes::OTHER_GROUP;
 use super::context::Context;
 use super::events::{Event, EventQueue};
-use super::message::{Passed, Reply};
+use super::message::{Passed, Reply, StoredPassed};
 use super::reachability::Reachability;
 use super::registry::Registry;
 use super::store::{Key, TypedStore};
@@ -18,6 +18,9 @@ use super::{faults, started};
 use crate::deadline::Deadline;
 use crate::kept_file::KeptFile;
 use crate::store::tcp::Nonce;
+
+/// A result up to this long goes in every reply, which saves each participant a round trip.
+const MAX_SHORT_RESULT_BYTES: usize = 256;
 
 pub enum Downlink<'a> {
     Store(Box<ThroughStore<'a>>),
@@ -105,12 +108,21 @@ impl<'a> Downlink<'a> {
             // Every participant has read the previous result, or it would not have sent another offer.
             Some(previous) => store.remove(Key::Result(previous)),
         }
-        store.set(Key::Result(round), &passed.result)?;
+        let short_result =
+            Some(&passed.result).filter(|result| result.len() <= MAX_SHORT_RESULT_BYTES);
+        if short_result.is_none() {
+            store.set(Key::Result(round), &passed.result)?;
+        }
         for to in Vec::from_iter(registry.direct()) {
-            let request = registry.take_secret_request(to);
-            let secret =
-                request.map(|request| send_secret(&request, &passed.secret)).transpose()?;
-            let reply = codec::encode(&Reply::Passed(secret.unwrap_or_default()));
+            let secret = match registry.take_secret_request(to) {
+                _ if round > 0 => Vec::new(),
+                _ if store.backend.is_confidential() => passed.secret.into(),
+                request => send_secret(&request.unwrap_or_default(), &passed.secret)?,
+            };
+            let reply = codec::encode(&Reply::Passed(StoredPassed {
+                secret,
+                short_result: short_result.cloned(),
+            }));
             registry
                 .next_reply(to)
                 .map_or(Ok(()), |index| store.set(Key::Reply(to, index), &reply))?;

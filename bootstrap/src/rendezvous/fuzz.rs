@@ -3,7 +3,7 @@
 use ringway_base::{Fault, FaultKind, codec};
 use ringway_control::handshake::VERSION;
 
-use super::message::{Attempt, Batch, Body, Identity, JoinRequest, Message, Reply};
+use super::message::{Attempt, Batch, Body, Identity, JoinRequest, Message, Reply, StoredPassed};
 
 /// A value that `key` might hold, from or for `rank` of `size`. `kind` selects the type of message.
 pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8> {
@@ -16,7 +16,10 @@ pub fn message(key: &str, kind: u8, rank: u32, size: u32, text: &str) -> Vec<u8>
     }
     if !key.contains("/slot/") {
         return codec::encode(&match kind % 3 {
-            0 => Reply::Passed(Vec::<u8>::from(text)),
+            0 => Reply::Passed(StoredPassed {
+                secret: text.into(),
+                short_result: (kind >= 128).then(Vec::new),
+            }),
             1 => Reply::Failed(fault),
             _ => Reply::Missing(text.into()),
         });

@@ -94,7 +94,7 @@ pub struct JoinRequest {
     pub size: u32,
     pub agreed: Vec<(String, String)>,
     pub offer: Offer,
-    /// From a rank that uses the store, its request for the job's secret. Others may read the store.
+    /// From a rank that uses a store which others may read, its request for the job's secret.
     pub secret_request: Vec<u8>,
 }
 
@@ -106,8 +106,16 @@ pub struct Passed {
     pub result: Vec<u8>,
 }
 
-/// The coordinator's word. In a store a round's result has a key of its own, so there `Passed` has only the reply to
-/// a request for the secret, or nothing after the first round.
+/// The end of a round, as one participant reads it in a store.
+#[derive(Debug, Encode, Decode)]
+pub struct StoredPassed {
+    /// After the first round, the secret, or the reply to a request for it.
+    pub secret: Vec<u8>,
+    /// A long result has a key of its own, which all participants read.
+    pub short_result: Option<Vec<u8>>,
+}
+
+/// The coordinator's word.
 #[derive(Debug, Encode, Decode)]
 pub enum Reply<Result = Passed> {
     Passed(Result),

@@ -5,7 +5,7 @@
 //!   a fresh attempt id A       ->   call           ->
 //!                                   A/count        <-   reserves the next slot, S
 //!   reads the slots in order   <-   A/slot/S       <-   its nonce N, its identity, its offer
-//!   the result of round R      ->   A/result/R     ->   read after a reply that says so
+//!   the result of round R      ->   A/result/R     ->   if it is too long for a reply
 //!   reply number I to each     ->   A/N/I          ->
 //! ```
 //!
@@ -17,8 +17,8 @@
 //! asks the coordinator to end the attempt, and learns from the reply who was missing. An exchange costs a
 //! participant a constant number of round trips, however many ranks there are.
 //!
-//! The first result comes with a random secret, from which the job's key follows. Anybody may be able to read the store,
-//! so each participant's request holds a TLS `ClientHello`, and its reply has the secret encrypted for it alone.
+//! The first result comes with a random secret, from which the job's key follows. If others can read the store,
+//! each participant's request holds a TLS `ClientHello`, and its reply has the secret encrypted for it alone.
 //!
 //! In a job of over 65 ranks most participants talk to a parent instead of the store: see [`tree`]. Ranks that hold each
 //! other's handles send the same messages, and have only that tree.

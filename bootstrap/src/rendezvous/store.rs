@@ -10,14 +10,16 @@ use ringway_control::handshake::VERSION;
 
 use super::context::Context;
 use super::faults;
-use super::message::{Attempt, AttemptId, Batch, Body, Identity, Message, Reply, hex};
+use super::message::{
+    Attempt, AttemptId, Batch, Body, Identity, Message, Reply, StoredPassed, hex,
+};
 use crate::deadline::{Backoff, Deadline};
 use crate::limits::{MAX_BATCH_BYTES, MAX_RESULT_BYTES};
 use crate::location::Location;
 use crate::store::Store;
 use crate::store::agent::Agent;
 use crate::store::folder::Folder;
-use crate::store::tcp::{Client, Nonce, Server};
+use crate::store::tcp::{Client, INBOX, Nonce, Server};
 
 const MAX_ATTEMPT_BYTES: usize = codec::SHORT_BYTES;
 const MAX_REPLY_BYTES: usize = 2 * Fault::MAX_TEXT_BYTES;
@@ -43,6 +45,8 @@ pub enum Key {
     /// How many participants have taken a place in the start-up tree, and where the parent at a place listens.
     Places,
     Parent(u32),
+    /// What the names of the slots begin with.
+    Inbox,
     Slot(i64),
     Result(u32),
     Reply(Nonce, u32),
@@ -97,6 +101,11 @@ impl<'a> TypedStore<'a> {
 
     /// Sends messages to the coordinator, and returns the key of their slot.
     pub fn send_batch(&self, batch: &Batch) -> io::Result<Key> {
+        if let Backend::Dialled(client) = &self.backend {
+            return client
+                .append(self.name(Key::Count), &self.name(Key::Inbox), codec::encode(batch))
+                .map(Key::Slot);
+        }
         let slot = Key::Slot(self.backend.store().add(&self.name(Key::Count), 1)?);
         self.set(slot, &codec::encode(batch))?;
         Ok(slot)
@@ -141,7 +150,11 @@ impl<'a> TypedStore<'a> {
     }
 
     /// Reads and removes this rank's reply number `index`.
-    pub fn take_reply(&self, index: u32, wait: Duration) -> io::Result<Option<Reply<Vec<u8>>>> {
+    pub fn take_reply(
+        &self,
+        index: u32,
+        wait: Duration,
+    ) -> io::Result<Option<Reply<StoredPassed>>> {
         self.take(Key::Reply(self.nonce, index), wait, MAX_REPLY_BYTES)?.transpose()
     }
 
@@ -157,8 +170,11 @@ impl<'a> TypedStore<'a> {
         wait: Duration,
         max_bytes: usize,
     ) -> io::Result<Option<io::Result<T>>> {
-        let Some(bytes) = self.get(key, wait)? else { return Ok(None) };
-        self.remove(key);
+        let bytes = match &self.backend {
+            Backend::Dialled(client) => client.take(&self.name(key), wait)?,
+            _ => self.get(key, wait)?.inspect(|_| self.remove(key)),
+        };
+        let Some(bytes) = bytes else { return Ok(None) };
         let checked = codec::check_len("a message", bytes.len(), max_bytes);
         Ok(Some(checked.and_then(|()| codec::decode(&bytes))))
     }
@@ -183,7 +199,8 @@ impl<'a> TypedStore<'a> {
             Key::Count => "count".into(),
             Key::Places => "places".into(),
             Key::Parent(place) => format!("parent/{place}"),
-            Key::Slot(slot) => format!("slot/{slot}"),
+            Key::Inbox => INBOX.into(),
+            Key::Slot(slot) => format!("{INBOX}/{slot}"),
             Key::Result(round) => format!("result/{round}"),
             Key::Reply(nonce, index) => format!("{}/{index}", hex(&nonce)),
         };
@@ -205,6 +222,12 @@ impl Backend<'_> {
     /// Whether the store outlives attempts, so that its announcement may be stale or another coordinator's.
     pub fn is_shared(&self) -> bool {
         matches!(self, Self::Custom(_) | Self::Agent(_) | Self::Folder(_))
+    }
+
+    /// Whether nobody but a participant and the coordinator can read what they tell each other. Rank 0's own server
+    /// encrypts, and shows no client another's messages, in which the nonces that name the replies are.
+    pub fn is_confidential(&self) -> bool {
+        matches!(self, Self::Served(_) | Self::Dialled(_))
     }
 
     /// The participants that have disconnected since the last call, where that can be known.

@@ -6,12 +6,12 @@
 use std::io;
 use std::time::Duration;
 
-use ringway_base::Fault;
+use ringway_base::{Fault, codec};
 use ringway_transport::tls::SecretRequest;
 
 use super::context::Context;
 use super::faults;
-use super::message::{Batch, Identity, Passed, Reply, Secret};
+use super::message::{Batch, Identity, Passed, Reply, Secret, StoredPassed};
 use super::store::{Key, TypedStore};
 use super::tree::{Children, Input, Parent};
 use crate::deadline::{Backoff, Deadline, WaitTimer};
@@ -41,22 +41,24 @@ pub struct ThroughStore<'a> {
 }
 
 impl<'a> Uplink<'a> {
-    /// Also returns the request for the job's secret, which must go with the request to join.
+    /// Also returns the request for the job's secret, which must go with the request to join. A confidential
+    /// store needs none.
     pub fn through_store(
         store: TypedStore<'a>,
         coordinator: Identity,
     ) -> io::Result<(Self, Vec<u8>)> {
-        let (request, bytes) = SecretRequest::new()?;
+        let (secret_request, bytes) =
+            (!store.backend.is_confidential()).then(SecretRequest::new).transpose()?.unzip();
         let through = ThroughStore {
             store,
             coordinator,
             replies: 0,
             unanswered: Vec::new(),
             recheck: Backoff::millis(5, 1_000),
-            secret_request: Some(request),
+            secret_request,
             secret: Secret::default(),
         };
-        Ok((Self::Store(Box::new(through)), bytes))
+        Ok((Self::Store(Box::new(through)), bytes.unwrap_or_default()))
     }
 
     /// The rank at the other end.
@@ -149,11 +151,16 @@ impl ThroughStore<'_> {
         self.replies += u32::from(!matches!(reply, Reply::StartAgain));
         self.unanswered.clear();
         Ok(Some(match reply {
-            Reply::Passed(sealed) => {
-                if let Some(request) = self.secret_request.take() {
-                    self.secret = request.open(&sealed)?;
-                }
-                let result = self.store.result(round, RESULT_TIMEOUT)?;
+            Reply::Passed(StoredPassed { secret: sealed, short_result }) => {
+                self.secret = match self.secret_request.take() {
+                    Some(request) => request.open(&sealed)?,
+                    None if round == 0 => {
+                        sealed.try_into().map_err(|_| codec::invalid("a reply with no key"))?
+                    }
+                    None => self.secret,
+                };
+                let result =
+                    short_result.map_or_else(|| self.store.result(round, RESULT_TIMEOUT), Ok)?;
                 Reply::Passed(Passed { id: self.store.id, secret: self.secret, result })
             }
             Reply::Failed(fault) => Reply::Failed(fault),

@@ -26,8 +26,10 @@ use crate::reactor::Task;
 use crate::speeds::timing;
 use crate::status::StatusServer;
 
-/// How long the higher rank of a pair of neighbours leaves the dialling to the lower.
+/// How long the higher rank of a pair of neighbours leaves the dialling to the lower. Within a host no dial is blocked, and a
+/// second one would only add to the load that has delayed the first.
 const HIGHER_RANK_WAITS: Duration = Duration::from_millis(200);
+const HIGHER_LOCAL_RANK_WAITS: Duration = Duration::from_secs(2);
 /// How much longer than `dead_after` a peer may be out of reach, so that its death is reported first if it has died.
 const VERDICT_TIME: Duration = Duration::from_secs(6);
 /// How many events may be queued for the service before its tasks must wait.
@@ -194,7 +196,11 @@ impl Service {
                 missing
                     .retain(|peer| !self.connections.has(*peer) && !self.detector.is_gone(*peer));
                 for &peer in &missing {
-                    let delay = if me < peer { Duration::ZERO } else { HIGHER_RANK_WAITS };
+                    let delay = match self.context.dialler.is_local(peer) {
+                        _ if me < peer => Duration::ZERO,
+                        true => HIGHER_LOCAL_RANK_WAITS,
+                        false => HIGHER_RANK_WAITS,
+                    };
                     self.connections.renew(peer, delay, &mut self.pairing);
                 }
                 self.connections.ensure_sentinel();

@@ -1,11 +1,13 @@
-//! Starting sessions: X25519 and AES-128-GCM, a raw public key that each process makes for itself, and no resumption.
+//! Starting sessions: P-256 and AES-128-GCM, a raw public key that each process makes for itself, and no resumption.
+//!
+//! Start-up makes many connections, and a handshake with X25519 and Ed25519 takes *ring* over half as long again.
 
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
 use ring::rand::SystemRandom;
-use ring::signature::Ed25519KeyPair;
+use ring::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, ring as provider};
@@ -59,7 +61,7 @@ fn cached<T>(cell: &OnceLock<Arc<T>>, make: fn() -> Result<T, Error>) -> Result<
 fn algorithms() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider {
         cipher_suites: vec![provider::cipher_suite::TLS13_AES_128_GCM_SHA256],
-        kx_groups: vec![provider::kx_group::X25519],
+        kx_groups: vec![provider::kx_group::SECP256R1],
         ..provider::default_provider()
     })
 }
@@ -76,9 +78,9 @@ fn client_config() -> Result<ClientConfig, Error> {
 }
 
 fn server_config() -> Result<ServerConfig, Error> {
-    let pair = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
+    let pair = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &SystemRandom::new())
         .map_err(|_| Error::FailedToGetRandomBytes)?;
-    let key = provider::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(pair.as_ref()))?;
+    let key = provider::sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(pair.as_ref()).into())?;
     let public = key.public_key().map(|public| CertificateDer::from(public.to_vec()));
     let key = Arc::new(CertifiedKey::new(Vec::from_iter(public), key));
     let builder =
@@ -126,7 +128,7 @@ impl ServerCertVerifier for AnyKey {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![SignatureScheme::ED25519]
+        vec![SignatureScheme::ECDSA_NISTP256_SHA256]
     }
 
     fn requires_raw_public_keys(&self) -> bool {

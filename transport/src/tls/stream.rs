@@ -1,7 +1,7 @@
 //! TLS on a reactor.
 //!
-//! This differs from `tokio-rustls` in two ways. It reads no byte beyond the record that it needs, so the socket can go
-//! on without TLS. And a write ends only when the socket has taken it, so nothing has to be flushed.
+//! This differs from `tokio-rustls` in two ways. Unless told otherwise, it reads no byte beyond the record that it needs,
+//! so the socket can go on without TLS. And a write ends only when the socket has taken it, so nothing has to be flushed.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice, Read, Write};
@@ -28,6 +28,7 @@ pub struct Tls<S> {
     socket: S,
     session: Box<Connection>,
     position: Position,
+    reads_ahead: bool,
     /// How many bytes of the pending write have been encrypted.
     taken: usize,
 }
@@ -75,8 +76,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tls<S> {
         &mut self.socket
     }
 
+    /// Saves system calls on a stream that will never go on without TLS.
+    pub fn read_ahead(&mut self) {
+        self.reads_ahead = true;
+    }
+
     /// Goes on without TLS. Both ends must do so at the same point of their protocol.
     pub fn into_plain(self) -> S {
+        debug_assert!(!self.reads_ahead, "plain bytes may have been read as records");
         self.socket
     }
 
@@ -85,14 +92,23 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tls<S> {
     }
 
     fn new(socket: S, session: Connection) -> Self {
-        Self { socket, session: Box::new(session), position: Position::default(), taken: 0 }
+        Self {
+            socket,
+            session: Box::new(session),
+            position: Position::default(),
+            reads_ahead: false,
+            taken: 0,
+        }
     }
 
     /// Reads once, and returns false at the end of the stream.
     fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
         // During the handshake the peer waits for an answer, so nothing but records can have come.
-        let wanted =
-            if self.session.is_handshaking() { READ_BYTES } else { self.position.wanted() };
+        let wanted = if self.reads_ahead || self.session.is_handshaking() {
+            READ_BYTES
+        } else {
+            self.position.wanted()
+        };
         let mut buffer = [0; READ_BYTES];
         let mut buffer = ReadBuf::new(&mut buffer[..wanted.min(READ_BYTES)]);
         ready!(Pin::new(&mut self.socket).poll_read(context, &mut buffer))?;

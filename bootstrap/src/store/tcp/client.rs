@@ -17,6 +17,33 @@ use crate::store::remote::{Remote, Stream};
 pub type Client<'a> = Remote<'a, TlsSocket>;
 
 impl Client<'_> {
+    /// Reads and removes `key`, in one round trip.
+    pub fn take(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
+        self.read(key, wait, true)
+    }
+
+    /// Adds one to `counter` and sets `PREFIX/SUM`, in one round trip. Returns the sum.
+    pub fn append(&self, counter: String, prefix: &str, value: Vec<u8>) -> io::Result<i64> {
+        self.count(prefix, Action::Append { counter, value })
+    }
+
+    fn read(&self, key: &str, wait: Duration, remove: bool) -> io::Result<Option<Vec<u8>>> {
+        let wait_millis = u32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u32::MAX);
+        let wait = Duration::from_millis(wait_millis.into());
+        match self.ask(key, Action::Get { wait_millis, remove }, wait)? {
+            (Response::Value(_), value) => Ok(Some(value)),
+            (Response::Nothing, _) => Ok(None),
+            (other, _) => Err(unexpected(other)),
+        }
+    }
+
+    fn count(&self, key: &str, action: Action) -> io::Result<i64> {
+        match self.ask(key, action, Duration::ZERO)? {
+            (Response::Sum(sum), _) => Ok(sum),
+            (other, _) => Err(unexpected(other)),
+        }
+    }
+
     fn ask(&self, key: &str, action: Action, wait: Duration) -> io::Result<(Response, Vec<u8>)> {
         let request = Request { key: key.into(), action };
         self.run(wait, |mut connection| async move {
@@ -41,20 +68,11 @@ impl Store for Client<'_> {
     }
 
     fn get(&self, key: &str, wait: Duration) -> io::Result<Option<Vec<u8>>> {
-        let wait_millis = u32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u32::MAX);
-        let wait = Duration::from_millis(wait_millis.into());
-        match self.ask(key, Action::Get { wait_millis }, wait)? {
-            (Response::Value(_), value) => Ok(Some(value)),
-            (Response::Nothing, _) => Ok(None),
-            (other, _) => Err(unexpected(other)),
-        }
+        self.read(key, wait, false)
     }
 
     fn add(&self, key: &str, amount: i64) -> io::Result<i64> {
-        match self.ask(key, Action::Add(amount), Duration::ZERO)? {
-            (Response::Sum(sum), _) => Ok(sum),
-            (other, _) => Err(unexpected(other)),
-        }
+        self.count(key, Action::Add(amount))
     }
 
     fn remove(&self, key: &str) -> io::Result<()> {

@@ -17,7 +17,7 @@ pub use client::{Client, closed_in_order, closing};
 pub use dial::{Dialler, Reached, Refusal};
 pub use failure::{Failure, Failures, Source};
 pub use kept_port::keep_port;
-pub use protocol::{Credentials, Nonce};
+pub use protocol::{Credentials, INBOX, Nonce};
 pub use server::{Server, connection_limit, listen};
 #[cfg(fuzzing)]
 pub use {client::fuzz_responses, server::fuzz_requests};

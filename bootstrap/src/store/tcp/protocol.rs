@@ -6,6 +6,8 @@ use ringway_control::key::Key;
 
 use crate::limits::MAX_OFFER_BYTES;
 
+/// Clients may write the keys that have this among their parts, but only rank 0 may read them.
+pub const INBOX: &str = "slot";
 pub const MAX_KEY_BYTES: usize = 128;
 /// Room for the largest offer, with a rank's name and settings.
 pub const MAX_REQUEST_BYTES: usize = MAX_OFFER_BYTES + (16 << 10);
@@ -43,7 +45,15 @@ pub struct Request {
 #[derive(Debug, Encode, Decode)]
 pub enum Action {
     Set(Vec<u8>),
-    Get { wait_millis: u32 },
+    Get {
+        wait_millis: u32,
+        remove: bool,
+    },
+    /// Adds one to this counter, and sets the key that has the sum after a slash.
+    Append {
+        counter: String,
+        value: Vec<u8>,
+    },
     Add(i64),
     Remove,
 }

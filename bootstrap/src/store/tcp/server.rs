@@ -27,7 +27,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::protocol::{
-    Action, Credentials, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
+    Action, Credentials, INBOX, MAX_KEY_BYTES, MAX_REQUEST_BYTES, Nonce, Request, Response,
 };
 use crate::host::literal;
 use crate::limits::MAX_RESULT_BYTES;
@@ -253,20 +253,30 @@ impl Shared {
     ) -> io::Result<()> {
         loop {
             let Request { key, action } = codec::read(connection, MAX_REQUEST_BYTES).await?;
-            *wrote |= matches!(action, Action::Set(_));
+            *wrote |= matches!(action, Action::Set(_) | Action::Append { .. });
             let mut value = None;
             let outcome = match action {
                 _ if *self.closing.borrow() => Ok(Response::Closing),
                 _ if key.len() > MAX_KEY_BYTES => Err(io::Error::other("the key is too long")),
-                Action::Set(_) | Action::Add(_) if self.is_full() => {
+                Action::Get { .. } if key.split('/').any(|part| part == INBOX) => {
+                    Err(io::Error::other("only rank 0 may read that key"))
+                }
+                Action::Append { counter, .. } if counter.len() > MAX_KEY_BYTES => {
+                    Err(io::Error::other("the key is too long"))
+                }
+                Action::Set(_) | Action::Add(_) | Action::Append { .. } if self.is_full() => {
                     Err(io::Error::other("the store is full"))
                 }
                 Action::Set(bytes) => self.store.set(&key, &bytes).map(|()| Response::Nothing),
                 Action::Add(amount) => self.store.add(&key, amount).map(Response::Sum),
+                Action::Append { counter, value } => self.store.add(&counter, 1).and_then(|sum| {
+                    self.store.set(&format!("{key}/{sum}"), &value).map(|()| Response::Sum(sum))
+                }),
                 Action::Remove => self.store.remove(&key).map(|()| Response::Nothing),
-                Action::Get { wait_millis } => Ok(tokio::select! {
+                Action::Get { wait_millis, remove } => Ok(tokio::select! {
                     biased;
                     found = self.store.watch(&key) => {
+                        remove.then(|| self.store.remove(&key)).transpose()?;
                         Response::Value(value.insert(found).len() as u32)
                     }
                     () = self.until_closing() => Response::Closing,
@@ -317,6 +327,6 @@ pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
         Shared::new(Credentials { key: Key::new(None), claim }, Vec::new(), 1, LOG.clone());
     (2..KEYS_PER_CONNECTION).for_each(|key| drop(shared.store.set(&key.to_string(), &[0; 8])));
     let outcome = shared.serve_requests(&mut stream, &mut false).await;
-    assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION);
+    assert!(shared.store.usage().0 <= KEYS_PER_CONNECTION + 1);
     outcome.err().into_iter().collect()
 }

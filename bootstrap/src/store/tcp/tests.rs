@@ -76,6 +76,12 @@ fn a_client_sees_what_the_server_holds() {
     fixture.server.store().set("key", b"value").unwrap();
     assert_eq!(client.get("key", Duration::MAX).unwrap().unwrap(), b"value");
     assert!(client.add("key", 1).is_err());
+    client.set("a/slot/1", b"for rank 0").unwrap();
+    assert!(client.get("a/slot/1", LONG).unwrap_err().to_string().contains("only rank 0"));
+    client.remove("a/slot/1").unwrap();
+    assert_eq!(client.append("count".into(), "list", b"first".into()).unwrap(), 1);
+    assert_eq!(client.take("list/1", LONG).unwrap().unwrap(), b"first");
+    client.remove("count").unwrap();
     assert_eq!(client.add("sum", i64::MAX).unwrap(), i64::MAX);
     assert!(client.add("sum", 1).is_err());
     ["key", "sum"].into_iter().for_each(|key| client.remove(key).unwrap());
