@@ -231,6 +231,7 @@ fn a_second_world_takes_the_rendezvous_over_whichever_rank_comes_first() {
         let job = Job::new(2).env("RINGWAY_LOG", "info").start(|world| {
             println!("{READY}");
             pause();
+            drop(Group::local(17)?);
             let second = Group::from_env()?;
             (0..7).try_for_each(|_| second.barrier())?;
             println!("met again");

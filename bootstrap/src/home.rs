@@ -59,11 +59,11 @@ struct Publication {
 impl Upkeep for Publication {
     const PAUSES: (Duration, Duration) = (DELAY, CHECK_INTERVAL);
 
-    fn update(&self, answered: &dyn Fn()) -> io::Result<()> {
+    fn update(&self, answered: &dyn Fn() -> io::Result<()>) -> io::Result<()> {
         let own = advertisement::own_addresses().map_err(|fault| io::Error::other(fault.text))?;
         let current = Advertisement::new(self.ticket, self.port, advertisement::usable(&own));
         let (found, AddressFile { folder, name }) = (self.file.read().ok().flatten(), &self.file);
-        answered();
+        answered()?;
         if found.as_ref() != Some(&current) {
             folder.write(name, current.to_string().as_bytes())?;
             let _ = folder.remove_older(SUFFIX, name, STALE_AGE);
@@ -101,7 +101,7 @@ mod tests {
     }
 
     fn update(file: &AddressFile, ticket: u128) -> io::Result<()> {
-        publication(file, ticket).update(&|| ())
+        publication(file, ticket).update(&|| Ok(()))
     }
 
     #[test]

@@ -21,8 +21,9 @@ pub trait Upkeep: Send + 'static {
     /// The time before the first update, and between the others.
     const PAUSES: (Duration, Duration);
 
-    /// Puts the file right. It must call `answered` once it has read the folder, and before it writes.
-    fn update(&self, answered: &dyn Fn()) -> io::Result<()>;
+    /// Puts the file right. It must call `answered` once it has read the folder, and before it writes. That
+    /// fails if the file is no longer wanted.
+    fn update(&self, answered: &dyn Fn() -> io::Result<()>) -> io::Result<()>;
 
     /// Removes the file. It is called only if the folder has answered.
     fn remove(&self);
@@ -89,7 +90,11 @@ impl Shared {
             .timed_out()
         {
             pause = U::PAUSES.1;
-            let outcome = upkeep.update(&|| self.state.lock().must_remove = true);
+            let outcome = upkeep.update(&|| {
+                let mut state = self.state.lock();
+                state.must_remove |= !state.is_stopped;
+                if state.is_stopped { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
+            });
             self.state.lock().outcome = Some(outcome.map_err(|error| error.to_string()));
         }
         if self.state.lock().must_remove {

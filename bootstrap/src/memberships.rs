@@ -8,23 +8,40 @@ use parking_lot::Mutex;
 use ringway_base::os::fork::PerProcess;
 use ringway_control::key::Key;
 
-const MAX_JOBS: usize = 16;
-
-type Membership = ([u8; 16], Key);
-
-static JOBS: PerProcess<Mutex<VecDeque<Membership>>> = PerProcess::new();
-
-pub fn remember(id: [u8; 16], key: &Key) {
-    let mut jobs = JOBS.get().lock();
-    jobs.push_front((id, key.clone()));
-    jobs.truncate(MAX_JOBS);
-}
-
-pub fn contains(id: [u8; 16]) -> bool {
-    JOBS.get().lock().iter().any(|(known, _)| *known == id)
-}
+const MAX_JOBS: usize = 1024;
 
 /// Newest first.
-pub fn keys() -> Vec<Key> {
-    JOBS.get().lock().iter().map(|(_, key)| key.clone()).collect()
+#[derive(Default)]
+struct Jobs {
+    at_ports: VecDeque<(u16, Key)>,
+    at_stores: VecDeque<[u8; 16]>,
+}
+
+static JOBS: PerProcess<Mutex<Jobs>> = PerProcess::new();
+
+/// Notes the `key` of a job whose rank 0 keeps `port`.
+pub fn remember_port(port: u16, key: &Key) {
+    remember(&mut JOBS.get().lock().at_ports, (port, key.clone()));
+}
+
+/// Notes a job that has met at a shared store, by the id of its attempt.
+pub fn remember_attempt(id: [u8; 16]) {
+    remember(&mut JOBS.get().lock().at_stores, id);
+}
+
+pub fn has_attempt(id: [u8; 16]) -> bool {
+    JOBS.get().lock().at_stores.contains(&id)
+}
+
+/// The keys of the jobs that have met at `port`, newest first.
+pub fn keys(port: u16) -> Vec<Key> {
+    let jobs = JOBS.get().lock();
+    jobs.at_ports.iter().filter(|(known, _)| *known == port).map(|(_, key)| key.clone()).collect()
+}
+
+fn remember<T: PartialEq>(jobs: &mut VecDeque<T>, job: T) {
+    if !jobs.contains(&job) {
+        jobs.push_front(job);
+        jobs.truncate(MAX_JOBS);
+    }
 }

@@ -110,10 +110,10 @@ pub fn find(home: &Path) -> Vec<Key> {
 impl Upkeep for HomeFile {
     const PAUSES: (Duration, Duration) = (DELAY, REFRESH_INTERVAL);
 
-    fn update(&self, answered: &dyn Fn()) -> io::Result<()> {
+    fn update(&self, answered: &dyn Fn() -> io::Result<()>) -> io::Result<()> {
         let Self { folder, name, bytes } = self;
         let is_first = !matches!(folder.read(name, MAX_FILE_BYTES), Ok(Some(_)));
-        answered();
+        answered()?;
         folder.write(name, bytes)?;
         if is_first {
             let here = process_table();
@@ -174,7 +174,7 @@ fn only_the_files_of_writers_that_are_certainly_gone_are_swept() {
             .unwrap();
     }
     HomeFile { folder: folder.clone(), name: "new.key".into(), bytes: Vec::new() }
-        .update(&|| ())
+        .update(&|| Ok(()))
         .unwrap();
     for (name, .., stays) in cases {
         assert_eq!(folder.path.join(name).exists(), stays, "{name}");

@@ -36,6 +36,8 @@ const SILENCE_WHEN_FULL: Duration = Duration::from_millis(10);
 /// An address from which so many handshakes in a row have stalled may hold only so many places. Its further connections
 /// displace its own oldest, so those of other addresses do not wait behind them.
 const MAX_STALLS: usize = 48;
+/// How many connections are accepted before the handshakes get a turn.
+const MAX_ADMITTED: usize = 8;
 /// How many addresses have their stalls counted.
 const MAX_SOURCES: usize = 1024;
 /// The pause after the kernel refuses to accept, as it does when descriptors run out.
@@ -45,6 +47,11 @@ const PAUSE: Duration = Duration::from_millis(100);
 pub trait Keyring: Send + Sync + 'static {
     /// The keys, best first.
     fn keys(&self) -> Vec<Key>;
+
+    /// Whether claims are made here with a token. At a rank's own port they are made with a key of its job.
+    fn is_rendezvous(&self) -> bool {
+        true
+    }
 
     /// If a job's key may be about to come, what changes when it has, or when it no longer may.
     fn changes(&self) -> Option<watch::Receiver<()>> {
@@ -211,14 +218,17 @@ impl Acceptor {
 
     /// Accepts from the listeners in turn, so that a flood at one address does not starve the others.
     fn admit(&mut self, context: &mut Context<'_>, now: Instant) {
-        let mut idle = 0;
+        let (mut idle, mut admitted) = (0, 0);
         while idle < self.listeners.len() && !self.is_full(now) {
+            if admitted == MAX_ADMITTED {
+                return context.waker().wake_by_ref();
+            }
             self.listeners.rotate_left(1);
             let Poll::Ready(accepted) = self.listeners[0].poll_accept(context) else {
                 idle += 1;
                 continue;
             };
-            idle = 0;
+            (idle, admitted) = (0, admitted + 1);
             match accepted {
                 Ok(connection) => {
                     self.displace(connection.remote.ip());
@@ -310,7 +320,7 @@ async fn prove(socket: TcpSocket, keys: Arc<dyn Keyring>) -> Result<Accepted, ha
                 return Ok(Accepted { connection: request.stream, hello: request.hello, session });
             }
             (None, Some(mut changes)) => drop(changes.changed().await),
-            (None, None) => return Err(request.refuse().await),
+            (None, None) => return Err(request.refuse(keys.is_rendezvous()).await),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
-use ringway_base::{Fault, digest, text};
+use ringway_base::{Fault, codec, digest, text};
 
 /// For so long after start-up, a second claim to a rank is taken as a sign that two jobs have mixed.
 pub const FIRST_MINUTE: Duration = Duration::from_secs(60);
@@ -29,6 +29,11 @@ impl JobName {
             label: text::printable(label, MAX_LABEL_BYTES),
             scheduler_ids: scheduler_ids.iter().map(cut).collect(),
         }
+    }
+
+    /// A digest of its schedulers' ids, if it has any.
+    pub fn digest_of_ids(&self) -> Option<u64> {
+        (!self.scheduler_ids.is_empty()).then(|| digest(&codec::encode(&self.scheduler_ids)))
     }
 
     /// If the two jobs are known to differ, what to call this one and the other.

@@ -104,7 +104,7 @@ pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
     let request = Request::read(stream).await?;
     match request.check([key.clone()]) {
         Some(session) => Ok((request.stream, request.hello, session)),
-        None => Err(request.refuse().await),
+        None => Err(request.refuse(false).await),
     }
 }
 
@@ -141,12 +141,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Request<S> {
     }
 
     /// Tells the dialler that it has no key that fits, and returns the reason.
-    pub(crate) async fn refuse(mut self) -> Error {
+    pub(crate) async fn refuse(mut self, is_rendezvous: bool) -> Error {
         let _ = refuse(&mut self.stream).await;
-        if matches!(self.hello, ClientHello::Claim(_) | ClientHello::Newcomer) {
-            Error::Token
-        } else {
-            Error::Key
+        match self.hello {
+            ClientHello::Claim(_) if is_rendezvous => Error::Token,
+            ClientHello::Newcomer => Error::Token,
+            _ => Error::Key,
         }
     }
 }

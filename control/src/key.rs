@@ -1,5 +1,6 @@
 //! Secrets that processes prove to each other, and the secrets that follow from them.
 
+use std::sync::Arc;
 use std::{fmt, io};
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -13,7 +14,7 @@ pub type Digest = [u8; 32];
 /// A secret that both ends of a connection must know.
 #[derive(Clone)]
 pub struct Key {
-    mac: hmac::Key,
+    mac: Arc<hmac::Key>,
     /// Equal for equal keys.
     fingerprint: Digest,
     is_secret: bool,
@@ -27,7 +28,7 @@ impl Key {
 
     /// The key for these bytes.
     pub fn of_secret(secret: &[u8]) -> Self {
-        let mac = hmac::Key::new(hmac::HMAC_SHA256, secret);
+        let mac = Arc::new(hmac::Key::new(hmac::HMAC_SHA256, secret));
         let key = Self { mac, fingerprint: Digest::default(), is_secret: !secret.is_empty() };
         Self { fingerprint: key.digest(&[]), ..key }
     }

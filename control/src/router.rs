@@ -39,8 +39,9 @@ pub enum Route {
     Job([u8; 16], u32),
     /// The clients of `ringway status`.
     Status,
-    /// Further claims to the ranks of a job that has started.
-    Claims,
+    /// Further claims to the ranks of a job that has started: at the rendezvous port of the job with this id, or else at
+    /// the rank's own port, where the key says which job is meant.
+    Claims(Option<[u8; 16]>),
     /// A parent in a start-up tree.
     Parent([u8; 16]),
     /// The processes that ask to join, with the port's secret or any token. The subscriber tells them apart by their keys.
@@ -143,9 +144,9 @@ impl Router {
         StartUp(Some(start_up), self.clone())
     }
 
-    /// Takes a connection that has come to another port of this process. It must be called on the reactor.
-    pub fn route(&self, arrival: Accepted) {
-        if self.route_until(clock::now() + PARKING_TIME, arrival) {
+    /// Takes a connection that has come to the rendezvous port of `job`. It must be called on the reactor.
+    pub fn route(&self, job: [u8; 16], arrival: Accepted) {
+        if self.route_until(clock::now() + PARKING_TIME, Some(job), arrival) {
             self.0.changed.send_replace(());
         }
     }
@@ -156,7 +157,7 @@ impl Router {
             let expiry = self.0.state.lock().parked.front().map(|(until, _)| *until);
             tokio::select! {
                 arrival = acceptor.next() => {
-                    self.route_until(clock::now() + PARKING_TIME, arrival);
+                    self.route_until(clock::now() + PARKING_TIME, None, arrival);
                     continue;
                 }
                 _ = changes.changed() => {}
@@ -164,13 +165,13 @@ impl Router {
             }
             let parked = std::mem::take(&mut self.0.state.lock().parked);
             for (until, arrival) in parked.into_iter().filter(|(until, _)| clock::now() < *until) {
-                self.route_until(until, arrival);
+                self.route_until(until, None, arrival);
             }
         }
     }
 
     /// Returns whether the connection has been parked.
-    fn route_until(&self, until: Instant, arrival: Accepted) -> bool {
+    fn route_until(&self, until: Instant, port_of: Option<[u8; 16]>, arrival: Accepted) -> bool {
         let mut state = self.0.state.lock();
         let key = arrival.session.key();
         let has_secret = *key == self.0.secret;
@@ -185,7 +186,7 @@ impl Router {
                 (Route::Job(hello.job, hello.to), false, state.is_starting())
             }
             ClientHello::Status => (Route::Status, has_secret, false),
-            ClientHello::Claim(_) => (Route::Claims, false, false),
+            ClientHello::Claim(_) => (Route::Claims(port_of), false, false),
             &ClientHello::Child { parent, may_be_early } => {
                 (Route::Parent(parent), has_secret, may_be_early && has_secret)
             }
@@ -224,6 +225,10 @@ impl Keyring for Router {
             keys.extend((!keys.contains(&key)).then_some(key));
         }
         keys
+    }
+
+    fn is_rendezvous(&self) -> bool {
+        false
     }
 
     fn changes(&self) -> Option<watch::Receiver<()>> {
@@ -286,4 +291,53 @@ fn refuse(arrival: Accepted, is_trusted: bool, membership: Membership) {
             _ => handshake::refuse(&mut connection).await,
         }
     }));
+}
+
+#[test]
+fn a_jobs_route_opens_only_to_its_key() {
+    use std::net::Ipv4Addr;
+
+    use ringway_transport::socket::TcpSocket;
+
+    use crate::hello::Hello;
+
+    let [secret, token, job, status, other] =
+        ["secret", "token", "job", "status", "other"].map(|name| Key::new(Some(name)));
+    let (reactor, router, port) = (
+        Reactor::start().unwrap(),
+        Router::new(secret.clone()),
+        Port::open(&[], None, None, None).unwrap(),
+    );
+    let (address, _token) =
+        ((Ipv4Addr::LOCALHOST, port.number).into(), router.accept_token(token.clone()));
+    let mut arrivals = router.subscribe([
+        (Route::Job([1; 16], 0), vec![job.clone()]),
+        (Route::Job([2; 16], 0), vec![other.clone()]),
+        (Route::Status, vec![status.clone()]),
+    ]);
+    let _serving = router.serve(&reactor, port, &Log::new(&Default::default(), 0)).unwrap();
+    let _answering = reactor.spawn(async move {
+        while let Some(Accepted { mut connection, session, .. }) = arrivals.recv().await {
+            session.answer(&mut connection, &()).await.unwrap();
+        }
+    });
+    let opens = |key| {
+        reactor.run(async move {
+            let (purpose, exposure) = (crate::purpose::Purpose::Probe, Default::default());
+            let hello = ClientHello::Rank(Hello {
+                job: [1; 16],
+                from: 1,
+                to: 0,
+                purpose,
+                proof_bytes: 0,
+                exposure,
+            });
+            let socket = TcpSocket::open(address, None).await.unwrap();
+            handshake::dial::<_, ()>(socket, &[key], &hello).await.is_ok()
+        })
+    };
+    assert_eq!(
+        [job, secret, token, status, other, Key::new(None)].map(opens),
+        [true, false, false, false, false, false]
+    );
 }

@@ -142,7 +142,8 @@ impl Node {
             keep_port(
                 address,
                 reactor,
-                (outcome.key.clone(), Key::clone(&token.key)),
+                (outcome.id, outcome.key.clone()),
+                Key::clone(&token.key),
                 &log,
                 router.clone(),
             )

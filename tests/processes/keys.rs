@@ -24,18 +24,9 @@ fn is_answered(reactor: &Reactor, port: u16, key: &Key, hello: ClientHello) -> b
     })
 }
 
-fn hellos() -> [(&'static str, ClientHello); 4] {
-    // Rank 1's hello to rank 0, for a probe. Its fields are private.
-    let rank =
-        ringway_base::codec::decode(&[&[1][..], &[0; 16], &[1, 0, 2, 0, 0, 0]].concat()).unwrap();
-    assert!(matches!(rank, ClientHello::Rank(_)));
+fn hellos() -> [(&'static str, ClientHello); 3] {
     let child = ClientHello::Child { parent: [0; 16], may_be_early: true };
-    [
-        ("status", ClientHello::Status),
-        ("newcomer", ClientHello::Newcomer),
-        ("child", child),
-        ("rank", rank),
-    ]
+    [("status", ClientHello::Status), ("newcomer", ClientHello::Newcomer), ("child", child)]
 }
 
 #[test]

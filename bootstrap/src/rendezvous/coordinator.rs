@@ -18,7 +18,6 @@ use super::store::{Backend, TypedStore};
 use super::{connect, faults, started, tree};
 use crate::address::RendezvousAddress;
 use crate::deadline::{Deadline, WaitTimer};
-use crate::kept_file::KeptFile;
 use crate::limits::MAX_RESULT_BYTES;
 use crate::status_key::StatusKey;
 use crate::store::tcp::Nonce;
@@ -36,8 +35,8 @@ pub struct Coordinator<'a> {
     pub context: Context<'a>,
     pub id: AttemptId,
     pub secret: Secret,
-    /// What the job has left in a shared folder.
-    pub entry: Option<KeptFile>,
+    /// What the job has left in a shared store.
+    pub entry: Option<started::Entry>,
     downlink: Downlink<'a>,
     registry: Registry,
     round: u32,
@@ -114,7 +113,8 @@ impl<'a> Coordinator<'a> {
             let result = combine(offers)?;
             self.failure = None;
             let result = faults::check_size("the result of an exchange", result, MAX_RESULT_BYTES)?;
-            let passed = Passed { id: self.id, secret: self.secret, result };
+            let passed =
+                Passed { job: (self.round == 0).then_some((self.id, self.secret)), result };
             self.publish(&passed).map_err(|error| faults::store(&self.context, &error))?;
             self.round += 1;
             Ok(passed.result)

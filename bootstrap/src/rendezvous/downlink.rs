@@ -16,7 +16,6 @@ use super::store::{Key, TypedStore};
 use super::tree::{self, Children, Input};
 use super::{faults, started};
 use crate::deadline::Deadline;
-use crate::kept_file::KeptFile;
 use crate::store::tcp::Nonce;
 
 /// A result up to this long goes in every reply, which saves each participant a round trip.
@@ -89,7 +88,7 @@ impl<'a> Downlink<'a> {
     }
 
     /// Leaves word in a shared store that the job has started. It comes before the first result.
-    pub fn record_start(&self, context: &Context<'_>) -> io::Result<Option<KeptFile>> {
+    pub fn record_start(&self, context: &Context<'_>) -> io::Result<Option<started::Entry>> {
         let Self::Store(through) = self else { return Ok(None) };
         started::record(context, &through.store)
     }
@@ -114,10 +113,10 @@ impl<'a> Downlink<'a> {
             store.set(Key::Result(round), &passed.result)?;
         }
         for to in Vec::from_iter(registry.direct()) {
-            let secret = match registry.take_secret_request(to) {
-                _ if round > 0 => Vec::new(),
-                _ if store.backend.is_confidential() => passed.secret.into(),
-                request => send_secret(&request.unwrap_or_default(), &passed.secret)?,
+            let secret = match (passed.job, registry.take_secret_request(to)) {
+                (None, _) => Vec::new(),
+                (Some((_, secret)), _) if store.backend.is_confidential() => secret.into(),
+                (Some((_, secret)), request) => send_secret(&request.unwrap_or_default(), &secret)?,
             };
             let reply = codec::encode(&Reply::Passed(StoredPassed {
                 secret,
@@ -169,11 +168,14 @@ impl ThroughStore<'_> {
             return Ok(());
         }
         let failed = |error| faults::store(context, &error);
-        match self.store.attempt(Duration::ZERO).map_err(failed)? {
-            Some(attempt) if attempt.id == self.store.id => Ok(()),
-            Some(attempt) => Err(self.store.report_duplicate(&attempt)),
-            // The coordinator of an earlier attempt withdrew our announcement, mistaking it for its own.
-            None => self.store.announce().map_err(failed),
+        for key in self.store.announcements() {
+            match self.store.announced(key, Duration::ZERO).map_err(failed)? {
+                Some(attempt) if attempt.id == self.store.id || !self.store.is_ours(&attempt) => {}
+                Some(attempt) => return Err(self.store.report_duplicate(&attempt)),
+                // The coordinator of an earlier attempt withdrew our announcement, mistaking it for its own.
+                None => self.store.announce().map_err(failed)?,
+            }
         }
+        Ok(())
     }
 }

@@ -101,8 +101,8 @@ pub struct JoinRequest {
 /// The end of a round, as it goes down the tree.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Passed {
-    pub id: AttemptId,
-    pub secret: Secret,
+    /// Only the first round gives these, so that they reach only those who have claimed a rank.
+    pub job: Option<(AttemptId, Secret)>,
     pub result: Vec<u8>,
 }
 

@@ -72,7 +72,7 @@ pub struct Rendezvous<'a> {
 /// What the first exchange has settled for the whole life of the job.
 #[derive(Clone, Debug)]
 pub struct Outcome {
-    /// A random id, the same on all ranks and new for each attempt. It is no secret.
+    /// A random id, the same on all ranks and new for each attempt. It gives no key away.
     pub id: [u8; 16],
     /// The job's key, which only its ranks know.
     pub key: Key,
@@ -87,8 +87,10 @@ impl Outcome {
         let Credentials { key: first_key, claim } = &context.credentials;
         let key = first_key.derive(&[b"job", &secret]);
         let is_by_handles = matches!(context.rendezvous, RendezvousAddress::Handles { .. });
-        if !is_by_handles {
-            memberships::remember(id, &key);
+        match *context.rendezvous {
+            RendezvousAddress::Tcp { port, .. } => memberships::remember_port(port, &key),
+            RendezvousAddress::Handles { .. } => {}
+            _ => memberships::remember_attempt(id),
         }
         let holds_address = matches!(context.rendezvous, RendezvousAddress::Tcp { .. });
         let is_closed =
@@ -97,6 +99,8 @@ impl Outcome {
             let key = if holds_address { first_key.clone() } else { context.attempt_key(id) };
             (vec![key], Rules { name: claim.job.clone(), is_closed, holds_address })
         });
+        let id = key.digest(&[b"id"]);
+        let id = std::array::from_fn(|index| id[index]);
         Self { id, key, claims, _entry: None }
     }
 }
@@ -149,7 +153,7 @@ impl<'a> Rendezvous<'a> {
         let own = offer.as_ref().err().map(|fault| faults::raised_by(&context.me, fault));
         let joined = match context.me.rank {
             0 => Coordinator::start(context, offer, combine).map(|(mut me, result)| {
-                let _entry = me.entry.take().map(Arc::new);
+                let _entry = me.entry.as_mut().and_then(|entry| entry.file.take()).map(Arc::new);
                 let outcome = Outcome { _entry, ..Outcome::new(&me.context, me.id, me.secret) };
                 (outcome, Role::Coordinator(Box::new(me)), result)
             }),

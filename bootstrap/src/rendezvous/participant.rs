@@ -4,7 +4,7 @@
 use std::time::Duration;
 use std::{io, thread};
 
-use ringway_base::{Fault, clock, text};
+use ringway_base::{Fault, clock, codec, text};
 
 use super::context::Context;
 use super::events::Event;
@@ -192,9 +192,12 @@ impl<'a> Participant<'a> {
                         query = query.filter(|&(_, last)| last);
                     }
                     Reply::Passed(passed) => {
+                        if self.round == 0 {
+                            (self.id, self.secret) =
+                                passed.job.ok_or_else(|| codec::invalid("a reply with no key"))?;
+                        }
                         self.children.reply(None, &Reply::Passed(passed.clone()));
-                        (self.id, self.secret, self.round) =
-                            (passed.id, passed.secret, self.round + 1);
+                        self.round += 1;
                         self.subtree.next_round();
                         return Ok(Ok(passed.result));
                     }

@@ -9,9 +9,12 @@ use std::time::{Duration, SystemTime};
 use bincode::{Decode, Encode};
 use ringway_base::timer::timeout;
 use ringway_base::{Fault, codec};
+use ringway_control::acceptor::Accepted;
 use ringway_control::claim::{Answer, FIRST_MINUTE};
 use ringway_control::handshake::VERSION;
 use ringway_control::hello::ClientHello;
+use ringway_control::reactor::Task;
+use ringway_control::router::Route;
 
 use super::context::Context;
 use super::message::AttemptId;
@@ -37,18 +40,35 @@ pub fn applies(context: &Context<'_>, store: &TypedStore<'_>) -> bool {
     store.backend.is_shared() && !context.has_label && context.port.is_some()
 }
 
-/// Leaves this job's entry. In a folder it lasts for as long as the result is held.
-pub fn record(context: &Context<'_>, store: &TypedStore<'_>) -> io::Result<Option<KeptFile>> {
+/// This job's entry in a store.
+pub struct Entry {
+    /// In a folder, it lasts for as long as this is held.
+    pub file: Option<KeptFile>,
+    /// Tells claimants to ask again while the rank has no control plane.
+    _undecided: Task,
+}
+
+/// Leaves this job's entry.
+pub fn record(context: &Context<'_>, store: &TypedStore<'_>) -> io::Result<Option<Entry>> {
     let Some(port) = context.port.as_ref().filter(|_| applies(context, store)) else {
         return Ok(None);
     };
+    let mut claims =
+        port.router.subscribe([(Route::Claims(None), vec![context.attempt_key(store.id)])]);
+    let undecided = context.reactor.spawn(async move {
+        while let Some(Accepted { mut connection, session, .. }) = claims.recv().await {
+            let _ =
+                timeout(ANSWER_TIMEOUT, session.answer(&mut connection, &Answer::Undecided)).await;
+        }
+    });
     let (location, when) = (port.location.clone(), SystemTime::now().max(SystemTime::UNIX_EPOCH));
     let value = codec::encode(&Started { version: VERSION, id: store.id, location, when });
     store.set(Key::Started, &value)?;
-    Ok(match &store.backend {
+    let file = match &store.backend {
         Backend::Folder(folder) => Some(folder.remove_later(&store.name(Key::Started), value)),
         _ => None,
-    })
+    };
+    Ok(Some(Entry { file, _undecided: undecided }))
 }
 
 /// Claims this rank from the job that has left an entry, if there is one. Returns whether that job has yet to decide.
@@ -60,7 +80,7 @@ pub fn claim(context: &Context<'_>, store: &TypedStore<'_>) -> io::Result<Result
         started.version == VERSION
             && started.location.is_within_limits()
             && started.when.elapsed().unwrap_or_default() < MAX_AGE
-            && !memberships::contains(started.id)
+            && !memberships::has_attempt(started.id)
     };
     let started = bytes.and_then(|bytes| codec::decode(&bytes).ok()).filter(matters);
     let Some(Started { id, location, .. }) = started else { return Ok(Ok(false)) };

@@ -39,6 +39,7 @@ pub struct TypedStore<'a> {
 #[derive(Clone, Copy)]
 pub enum Key {
     Attempt,
+    AttemptOf(u64),
     /// Where the rank 0 of the latest job that has started listens.
     Started,
     Count,
@@ -78,25 +79,45 @@ impl<'a> TypedStore<'a> {
 
     pub fn announce(&self) -> io::Result<()> {
         let attempt = Attempt { id: self.id, coordinator: self.me.clone(), job: self.job.clone() };
-        self.set(Key::Attempt, &codec::encode(&(VERSION, attempt)))
+        let value = codec::encode(&(VERSION, attempt));
+        self.announcements().try_for_each(|key| self.set(key, &value))
     }
 
-    /// Withdraws the announcement. The key is blanked first, because some stores cannot remove keys.
+    /// Withdraws the announcement. A key is blanked first, because some stores cannot remove keys.
     pub fn withdraw(&self) -> io::Result<()> {
-        self.set(Key::Attempt, &[0])?;
-        self.remove(Key::Attempt);
-        Ok(())
+        self.announcements().try_for_each(|key| self.set(key, &[0]).map(|()| self.remove(key)))
     }
 
-    /// The attempt that is announced. An announcement that this version cannot decode, or that is another job's, counts as
-    /// none, and then this may return before `wait` is over.
+    /// The attempt that is announced for this job. An announcement that this version cannot decode, or that is another
+    /// job's, counts as none, and then this may return before `wait` is over.
     pub fn attempt(&self, wait: Duration) -> io::Result<Option<Attempt>> {
-        let bytes = self.get(Key::Attempt, wait)?.filter(|bytes| bytes.len() <= MAX_ATTEMPT_BYTES);
+        let mut keys = self.announcements().peekable();
+        while let Some(key) = keys.next() {
+            let found =
+                self.announced(key, if keys.peek().is_some() { Duration::ZERO } else { wait })?;
+            if let Some(attempt) = found.filter(|attempt| self.is_ours(attempt)) {
+                return Ok(Some(attempt));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The attempt of any job that `key` holds.
+    pub fn announced(&self, key: Key, wait: Duration) -> io::Result<Option<Attempt>> {
+        let bytes = self.get(key, wait)?.filter(|bytes| bytes.len() <= MAX_ATTEMPT_BYTES);
         let attempt = bytes.and_then(|bytes| codec::decode::<(u16, Attempt)>(&bytes).ok());
-        let is_ours = |(version, attempt): &(u16, Attempt)| {
-            *version == VERSION && self.job.difference(&attempt.job).is_none()
-        };
-        Ok(attempt.filter(is_ours).map(|(_, attempt)| attempt))
+        Ok(attempt.and_then(|(version, attempt)| (version == VERSION).then_some(attempt)))
+    }
+
+    pub fn is_ours(&self, attempt: &Attempt) -> bool {
+        self.job.difference(&attempt.job).is_none()
+    }
+
+    /// Jobs that differ only in their schedulers' ids share the common key, which ranks with no id need. So each has a
+    /// key of its own too.
+    pub fn announcements(&self) -> impl Iterator<Item = Key> + use<> {
+        let own = self.job.digest_of_ids().filter(|_| self.backend.is_shared());
+        own.map(Key::AttemptOf).into_iter().chain([Key::Attempt])
     }
 
     /// Sends messages to the coordinator, and returns the key of their slot.
@@ -195,6 +216,7 @@ impl<'a> TypedStore<'a> {
     pub fn name(&self, key: Key) -> String {
         let rest = match key {
             Key::Attempt => return format!("{}/call", self.prefix),
+            Key::AttemptOf(ids) => return format!("{}/call-{ids:x}", self.prefix),
             Key::Started => return format!("{}/started", self.prefix),
             Key::Count => "count".into(),
             Key::Places => "places".into(),

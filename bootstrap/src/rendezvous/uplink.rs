@@ -6,12 +6,12 @@
 use std::io;
 use std::time::Duration;
 
-use ringway_base::{Fault, codec};
+use ringway_base::Fault;
 use ringway_transport::tls::SecretRequest;
 
 use super::context::Context;
 use super::faults;
-use super::message::{Batch, Identity, Passed, Reply, Secret, StoredPassed};
+use super::message::{Batch, Identity, Passed, Reply, StoredPassed};
 use super::store::{Key, TypedStore};
 use super::tree::{Children, Input, Parent};
 use crate::deadline::{Backoff, Deadline, WaitTimer};
@@ -35,9 +35,8 @@ pub struct ThroughStore<'a> {
     /// will remove them, and the next attempt needs them.
     unanswered: Vec<(Key, Batch)>,
     recheck: Backoff,
-    /// The request, until the first round has passed, and then its answer.
+    /// The request, until the first round has passed.
     secret_request: Option<SecretRequest>,
-    secret: Secret,
 }
 
 impl<'a> Uplink<'a> {
@@ -56,7 +55,6 @@ impl<'a> Uplink<'a> {
             unanswered: Vec::new(),
             recheck: Backoff::millis(5, 1_000),
             secret_request,
-            secret: Secret::default(),
         };
         Ok((Self::Store(Box::new(through)), bytes.unwrap_or_default()))
     }
@@ -152,16 +150,13 @@ impl ThroughStore<'_> {
         self.unanswered.clear();
         Ok(Some(match reply {
             Reply::Passed(StoredPassed { secret: sealed, short_result }) => {
-                self.secret = match self.secret_request.take() {
-                    Some(request) => request.open(&sealed)?,
-                    None if round == 0 => {
-                        sealed.try_into().map_err(|_| codec::invalid("a reply with no key"))?
-                    }
-                    None => self.secret,
+                let secret = match self.secret_request.take() {
+                    Some(request) => Some(request.open(&sealed)?),
+                    None => sealed.try_into().ok(),
                 };
                 let result =
                     short_result.map_or_else(|| self.store.result(round, RESULT_TIMEOUT), Ok)?;
-                Reply::Passed(Passed { id: self.store.id, secret: self.secret, result })
+                Reply::Passed(Passed { job: secret.map(|secret| (self.store.id, secret)), result })
             }
             Reply::Failed(fault) => Reply::Failed(fault),
             Reply::Missing(ranks) => Reply::Missing(ranks),

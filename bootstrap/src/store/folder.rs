@@ -110,7 +110,7 @@ struct Leftover {
 impl Upkeep for Leftover {
     const PAUSES: (Duration, Duration) = (FOREVER, FOREVER);
 
-    fn update(&self, _: &dyn Fn()) -> io::Result<()> {
+    fn update(&self, _: &dyn Fn() -> io::Result<()>) -> io::Result<()> {
         Ok(())
     }
 

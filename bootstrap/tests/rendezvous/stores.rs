@@ -80,7 +80,7 @@ fn a_participants_round_trips_do_not_grow_with_the_job_and_no_key_is_left() {
             let exchanging = counted.calls.swap(0, SeqCst);
             rendezvous.finish();
             if rank > 0 {
-                assert_eq!([joining, exchanging, counted.calls.load(SeqCst)], [6, 5, 2]);
+                assert_eq!([joining, exchanging, counted.calls.load(SeqCst)], [5, 4, 2]);
             }
         });
         assert!(store.is_empty());
@@ -149,4 +149,17 @@ fn jobs_with_different_labels_or_tokens_share_a_store_without_mixing() {
     });
     assert!(jobs.chunks(2).all(|pair| pair[0] == pair[1]));
     assert!(jobs[0] != jobs[2] && jobs[2] != jobs[4] && jobs[4] != jobs[0]);
+}
+
+#[test]
+fn jobs_that_differ_only_in_their_schedulers_ids_share_a_store_without_mixing() {
+    let (address, started) =
+        (RendezvousAddress::Store(Arc::new(MemoryStore::default())), std::sync::Barrier::new(8));
+    let jobs = together(8, |index| {
+        let mut me = Rank::new(index % 2, 2, &address);
+        me.launch.scheduler_ids = vec![("Slurm job".into(), (index / 2).to_string())];
+        started.wait();
+        ringway_bootstrap::Rendezvous::join(me.options(), Ok(vec![index as u8]), concat).unwrap().1
+    });
+    assert_eq!(jobs.concat(), [0, 1, 0, 1, 2, 3, 2, 3, 4, 5, 4, 5, 6, 7, 6, 7]);
 }

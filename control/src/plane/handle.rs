@@ -79,12 +79,14 @@ impl Control {
     ) -> Self {
         let (commands, inbox) = mpsc::unbounded_channel();
         let (claim_keys, rules) = admission.claims.unzip();
+        let claims =
+            Route::Claims(rules.as_ref().filter(|rules| rules.holds_address).map(|_| dialler.job));
         let routes = [
             (Route::Job(dialler.job, dialler.me), vec![dialler.key.clone()]),
             (Route::Status, admission.status_keys),
         ];
-        let arrivals = router
-            .subscribe(routes.into_iter().chain(claim_keys.map(|keys| (Route::Claims, keys))));
+        let arrivals =
+            router.subscribe(routes.into_iter().chain(claim_keys.map(|keys| (claims, keys))));
         let service = reactor.spawn(async move {
             Service::new(dialler, arrivals, rules, dead_after, Box::new(report)).run(inbox).await;
         });

@@ -15,6 +15,7 @@ use crate::ring::Gather;
 
 /// The most that is read, or encrypted, for one system call. It stays in the processor's cache.
 const BATCH_BYTES: usize = 128 << 10;
+const GATHER_BYTES: usize = 2 << 10;
 const MAX_PARTS: usize = 33;
 
 #[derive(Debug)]
@@ -24,6 +25,7 @@ pub(crate) struct Records {
     input: Box<[u8]>,
     unfed: Range<usize>,
     plaintext_bytes: usize,
+    gathered: Vec<u8>,
     /// Errors that came after some bytes of a call had been moved. The next call returns them.
     read_failure: Option<io::Error>,
     write_failure: Option<io::Error>,
@@ -43,6 +45,7 @@ impl Records {
             session,
             input: vec![0; BATCH_BYTES].into(),
             unfed: 0..0,
+            gathered: Vec::with_capacity(GATHER_BYTES),
             read_failure: None,
             write_failure: None,
             taken: 0,
@@ -60,11 +63,7 @@ impl Records {
         self.flush(socket)?;
         let mut rest = Gather::new(parts);
         while !rest.is_empty() && !self.holds_output() {
-            let (mut pieces, mut count) = ([IoSlice::new(&[]); MAX_PARTS], 0);
-            for (slot, piece) in pieces.iter_mut().zip(rest.pieces()) {
-                (*slot, count) = (IoSlice::new(piece), count + 1);
-            }
-            let outcome = self.session.writer().write_vectored(&pieces[..count]).and_then(|len| {
+            let outcome = self.encrypt(&rest).and_then(|len| {
                 rest.skip(len);
                 self.taken += len as u64;
                 if len == 0 { Err(io::ErrorKind::WriteZero.into()) } else { self.flush(socket) }
@@ -96,6 +95,9 @@ impl Records {
     ) -> io::Result<(usize, usize)> {
         if !self.holds_input() {
             self.unfed = 0..socket.read(&mut [], &mut self.input)?.1.len();
+            if self.unfed.is_empty() {
+                return Ok((0, 0));
+            }
         }
         let placed = self.fill(direct);
         let spilled = if placed == direct.len() { self.fill(spare) } else { 0 };
@@ -119,6 +121,21 @@ impl Records {
     #[cfg(test)]
     pub(super) fn refresh_keys(&mut self) {
         self.session.refresh_traffic_keys().unwrap();
+    }
+
+    /// Has the session take the start of `rest`, and returns how much.
+    fn encrypt(&mut self, rest: &Gather<'_>) -> io::Result<usize> {
+        // The session allocates a list for several pieces, which shows in a small message's time.
+        if rest.pieces().map(<[u8]>::len).sum::<usize>() <= GATHER_BYTES {
+            self.gathered.clear();
+            rest.pieces().for_each(|piece| self.gathered.extend_from_slice(piece));
+            return self.session.writer().write(&self.gathered);
+        }
+        let (mut pieces, mut count) = ([IoSlice::new(&[]); MAX_PARTS], 0);
+        for (slot, piece) in pieces.iter_mut().zip(rest.pieces()) {
+            (*slot, count) = (IoSlice::new(piece), count + 1);
+        }
+        self.session.writer().write_vectored(&pieces[..count])
     }
 
     fn fill(&mut self, buffer: &mut [u8]) -> usize {

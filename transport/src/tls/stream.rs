@@ -18,6 +18,8 @@ use crate::socket::TcpSocket;
 /// A record's type, a version, and its length in two bytes.
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 4 << 10;
+/// A session takes no bytes while it has more plaintext than this.
+const MAX_PLAINTEXT_BYTES: usize = 16 << 10;
 
 /// A TCP socket with TLS.
 pub type TlsSocket = Tls<TcpSocket>;
@@ -29,6 +31,8 @@ pub struct Tls<S> {
     session: Box<Connection>,
     position: Position,
     reads_ahead: bool,
+    /// What has been read ahead while the session had no room.
+    unfed: Vec<u8>,
     /// How many bytes of the pending write have been encrypted.
     taken: usize,
 }
@@ -97,12 +101,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tls<S> {
             session: Box::new(session),
             position: Position::default(),
             reads_ahead: false,
+            unfed: Vec::new(),
             taken: 0,
         }
     }
 
     /// Reads once, and returns false at the end of the stream.
     fn poll_receive(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        if !self.unfed.is_empty() {
+            let unfed = std::mem::take(&mut self.unfed);
+            return Poll::Ready(self.feed(&unfed).map(|()| true));
+        }
         // During the handshake the peer waits for an answer, so nothing but records can have come.
         let wanted = if self.reads_ahead || self.session.is_handshaking() {
             READ_BYTES
@@ -112,12 +121,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tls<S> {
         let mut buffer = [0; READ_BYTES];
         let mut buffer = ReadBuf::new(&mut buffer[..wanted.min(READ_BYTES)]);
         ready!(Pin::new(&mut self.socket).poll_read(context, &mut buffer))?;
-        let mut bytes = buffer.filled();
-        self.position.advance(bytes);
-        while !bytes.is_empty() {
-            feed(&mut self.session, &mut bytes)?;
-        }
+        self.position.advance(buffer.filled());
+        self.feed(buffer.filled())?;
         Poll::Ready(Ok(!buffer.filled().is_empty()))
+    }
+
+    fn feed(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() && feed(&mut self.session, &mut bytes)? <= MAX_PLAINTEXT_BYTES {}
+        self.unfed.extend(bytes);
+        Ok(())
     }
 
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -82,6 +82,20 @@ async fn a_socket_goes_on_without_tls_and_loses_no_byte() {
     assert_eq!((secret, &plain[..]), (payload(20_000), &b"plain"[..]));
 }
 
+#[tokio::test]
+async fn a_stream_that_reads_ahead_takes_a_full_record_and_short_ones_at_once() {
+    for first in (16_000..20_000).step_by(250) {
+        let ([mut client, mut server], sent) = (pair().await, payload(30_000));
+        server.read_ahead();
+        for part in [&sent[..first], &sent[first..]] {
+            client.write_all(part).await.unwrap();
+        }
+        let mut received = vec![0; sent.len()];
+        server.read_exact(&mut received).await.unwrap();
+        assert!(received == sent);
+    }
+}
+
 #[test]
 fn a_secret_opens_only_for_its_request_and_is_not_in_the_reply() {
     let ((ours, bytes), (other, _)) =

@@ -19,7 +19,7 @@ use crate::deadline::Deadline;
 use crate::limits::MAX_BATCH_BYTES;
 use crate::rendezvous::context::Context;
 use crate::rendezvous::events::Event;
-use crate::rendezvous::message::{Batch, Identity, Reply};
+use crate::rendezvous::message::{Batch, Body, Identity, Message, Reply};
 use crate::store::tcp::Nonce;
 
 /// A rank takes more children than its place gives it, since others may not reach their own parents.
@@ -131,7 +131,12 @@ async fn serve(arrival: Accepted, me: Identity, inputs: mpsc::Sender<Input>, out
     let mut child = None;
     let read = async {
         while let Ok(batch) = codec::read::<Batch>(&mut reader, MAX_BATCH_BYTES).await {
-            let sender = *child.get_or_insert(batch.sender);
+            // A child gets the job's secret, so it must claim a rank like any other.
+            let joins = |message: &Message| {
+                message.from == batch.sender && matches!(message.body, Body::Join(_))
+            };
+            child = child.or(batch.messages.iter().any(joins).then_some(batch.sender));
+            let Some(sender) = child else { break };
             outboxes.lock().outboxes.entry(serial).and_modify(|(known, _)| *known = child);
             let _ = inputs.send(Input::Child(Event::Batch(Ok(Batch { sender, ..batch }))));
         }

@@ -296,8 +296,10 @@ impl Attempts {
             return Ok(greeted.map(|()| Reached::Agent(connection)).map_err(Refusal::Stranger));
         };
         let Credentials { key, claim } = credentials;
-        let (keys, hello) =
-            ([vec![key.clone()], memberships::keys()].concat(), ClientHello::Claim(claim.clone()));
+        let (keys, hello) = (
+            [vec![key.clone()], memberships::keys(connection.remote.port())].concat(),
+            ClientHello::Claim(claim.clone()),
+        );
         let answer = match handshake::dial(connection, &keys, &hello).await {
             Ok((connection, Answer::Welcome)) => return Ok(Ok(Reached::RankZero(connection))),
             outcome => outcome.map(|(_, answer)| answer),

@@ -31,7 +31,8 @@ impl Keyring for Keys {
 pub fn keep_port(
     rendezvous: &RendezvousAddress,
     reactor: &Reactor,
-    (job, token): (Key, Key),
+    (id, job): ([u8; 16], Key),
+    token: Key,
     log: &Log,
     router: Router,
 ) -> Option<Task> {
@@ -49,7 +50,7 @@ pub fn keep_port(
                 // The process dials again.
                 break;
             }
-            router.route(arrival);
+            router.route(id, arrival);
         }
         drop(acceptor);
         log.info(format_args!("gave up port {port} to another rendezvous"));
