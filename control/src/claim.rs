@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
-use ringway_base::{Fault, codec, digest, text};
+use ringway_base::{Fault, codec, digest, os, text};
 
 /// For so long after start-up, a second claim to a rank is taken as a sign that two jobs have mixed.
 pub const FIRST_MINUTE: Duration = Duration::from_secs(60);
 const MAX_LABEL_BYTES: usize = 256;
+/// Enough for a script that a rank runs through a shell and a launcher.
+const MAX_ANCESTORS: usize = 4;
 const MAX_ID_BYTES: usize = 80;
 
 /// All that tells one job from another.
@@ -39,11 +41,12 @@ impl JobName {
     /// If the two jobs are known to differ, what to call this one and the other.
     pub fn difference(&self, other: &Self) -> Option<[String; 2]> {
         if self.digest != other.digest {
-            return Some(
-                [self, other].map(|name| {
-                    format!("job \"{}\"", text::printable(&name.label, MAX_LABEL_BYTES))
-                }),
-            );
+            return Some([self, other].map(|name| {
+                match text::printable(&name.label, MAX_LABEL_BYTES) {
+                    label if label.is_empty() => "a job with no label".into(),
+                    label => format!("job \"{label}\""),
+                }
+            }));
         }
         self.scheduler_ids.iter().find_map(|(kind, ours)| {
             let (_, theirs) =
@@ -64,12 +67,34 @@ pub struct Claim {
     pub rank: u32,
     /// The size of its job.
     pub size: u32,
-    /// `node247, pid 9114`. It is not safe to print.
-    pub process: String,
+    /// Who it is.
+    pub process: Process,
     /// A random number that stands for it in this attempt.
     pub nonce: [u8; 16],
     /// If it found the address in the home folder, the random number beside it. Only the server that wrote it accepts it.
     pub ticket: Option<u128>,
+}
+
+/// A process that claims a rank.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Process {
+    /// The name of its host. It is not safe to print.
+    pub host: String,
+    /// Its id there.
+    pub pid: u32,
+    /// The id of its parent, and those of the next few ancestors.
+    pub ancestors: Vec<u32>,
+}
+
+impl Process {
+    /// This process.
+    pub fn here() -> Self {
+        Self {
+            host: os::host_name(),
+            pid: std::process::id(),
+            ancestors: os::ancestors().take(MAX_ANCESTORS).collect(),
+        }
+    }
 }
 
 /// The answer to a [`Claim`].
@@ -105,7 +130,7 @@ pub fn duplicate(rank: u32, first: &str, second: &str) -> Fault {
     let text = format!("two processes claim rank {rank}: ({first}) and ({second})");
     Fault::new(ringway_base::FaultKind::Mismatch, text)
         .blaming(rank)
-        .note("give each process a rank of its own; if they are two jobs, give each its own port or RINGWAY_JOB")
+        .note("give each process a rank of its own; if they are two jobs, give each its own port, folder or store")
 }
 
 #[test]
@@ -119,5 +144,5 @@ fn jobs_differ_by_their_labels_or_by_an_id_that_both_have() {
     }
     let step = name("", &[("Slurm job", "5"), ("Slurm step", "5.1")]);
     assert_eq!(ours.difference(&step).unwrap(), ["Slurm step 5.0", "Slurm step 5.1"]);
-    assert_eq!(ours.difference(&name("b", &[])).unwrap(), ["job \"\"", "job \"b\""]);
+    assert_eq!(ours.difference(&name("b", &[])).unwrap(), ["a job with no label", "job \"b\""]);
 }

@@ -50,6 +50,8 @@ pub struct Member {
     pub host: u32,
     /// Its process id.
     pub pid: u32,
+    /// Its parent's, unless that is the first process or none.
+    pub parent: Option<u32>,
     /// The namespace of that id, if it is known.
     pub pid_namespace: Option<u64>,
     /// The port that it listens on, at each of its host's addresses.
@@ -136,6 +138,7 @@ impl Profile {
         let Self { host, member, .. } = Self::alone();
         let host = Host { endpoints: port.endpoints.clone(), ..host };
         let member = Member {
+            parent: Some(std::os::unix::process::parent_id()).filter(|&pid| pid > 1),
             pid_namespace: os::pid_namespace(),
             port: port.number,
             advertised,
@@ -275,6 +278,13 @@ impl Roster {
     /// The same for all ranks whose kernel can tell each of them when another exits, if that is known.
     pub fn process_table(&self, rank: u32) -> Option<(u64, u64)> {
         Some((self.host(rank).stack, self.member(rank).pid_namespace?))
+    }
+
+    /// The process that has started every rank, if there is one. It is on rank 0's host.
+    pub fn common_parent(&self) -> Option<u32> {
+        let origin = |rank| self.process_table(rank).zip(self.member(rank).parent);
+        let first = origin(0)?;
+        (1..self.size()).all(|rank| origin(rank) == Some(first)).then_some(first.1)
     }
 
     /// Whether the job has several network stacks.

@@ -1,5 +1,6 @@
 //! Two jobs at one rendezvous, and further claims to the ranks of a job that has started.
 
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
@@ -7,9 +8,10 @@ use std::{fs, io, thread};
 use nix::sys::signal::Signal;
 use ringway::{ErrorKind, Group, Op, Result, Store};
 use ringway_control::claim::FIRST_MINUTE;
+use tempfile::TempDir;
 
 use crate::common::assert_mentions;
-use crate::common::job::{Job, Ranks, parameter, pause};
+use crate::common::job::{JOINING, Job, Ranks, parameter, pause};
 
 /// The processes of two jobs of two ranks, A and B.
 const A0: usize = 0;
@@ -142,6 +144,32 @@ fn one_job_may_span_allocations_by_name_or_have_ranks_that_no_scheduler_started(
 }
 
 #[test]
+fn rank_0_says_which_job_it_has_turned_away() {
+    let job =
+        Job::new(2).rank_env(0, "RINGWAY_JOB", "first").rank_env(0, "RINGWAY_INIT_TIMEOUT", "4s");
+    let mut ranks = job.prepare(|_| Ok(()));
+    ranks.spawn(1);
+    ranks.wait_for(1, JOINING);
+    ranks.spawn(0);
+    let words = ["rank 1 came from 127.0.0.1, but as part of a job with no label", "RINGWAY_JOB"];
+    ranks.wait(0).assert_error(ErrorKind::Timeout, &words);
+}
+
+#[test]
+fn a_ranks_own_child_is_refused_and_ends_nothing() {
+    Job::new(2).run(|world| {
+        world.barrier()?;
+        let child = Command::new(std::env::current_exe().unwrap())
+            .args(std::env::args().skip(1))
+            .output()
+            .unwrap();
+        assert_mentions(String::from_utf8_lossy(&child.stdout), &["two processes claim rank"]);
+        world.barrier()?;
+        world.close()
+    });
+}
+
+#[test]
 fn a_restarted_rank_waits_while_the_old_rank_0_lives() {
     let mut ranks = two_jobs().env("RINGWAY_LOG", "info").prepare(|world| {
         world.barrier()?;
@@ -191,26 +219,45 @@ impl Store for Files {
     }
 }
 
+fn at_a_frameworks_store(
+    folder: &TempDir,
+    first: [usize; 2],
+    prepare: impl FnOnce(Job) -> Job,
+) -> Ranks {
+    let job = (0..4).fold(two_jobs(), |job, index| job.rank_env(index, "OWN_RANK", index % 2));
+    let job = job.env("WORLD_SIZE", 1).env("RANK", 0).env("STORE", folder.path().display());
+    let mut ranks = prepare(job).prepare(|_alone| {
+        let store = Arc::new(Files(std::env::var("STORE").unwrap().into()));
+        let config = Group::builder().rank(parameter("OWN_RANK"), 2).store(store);
+        let _first = config.build()?;
+        // Rank 1 waits for long enough to look at the first group's entry.
+        thread::sleep(Duration::from_millis(500) * (1 - parameter("OWN_RANK") as u32));
+        sum_until_resumed(config.build()?)
+    });
+    first.into_iter().for_each(|index| ranks.spawn(index));
+    first.into_iter().for_each(|index| ranks.wait_for(index, "started"));
+    ranks
+}
+
 #[test]
 fn a_job_that_has_mixed_at_a_frameworks_store_fails_too_but_may_make_a_second_group() {
     for (claimant, holder) in [(A1, B1), (B0, A0)] {
         let folder = tempfile::tempdir().unwrap();
-        let job = (0..4).fold(two_jobs(), |job, index| job.rank_env(index, "OWN_RANK", index % 2));
-        let job = job.env("WORLD_SIZE", 1).env("RANK", 0).env("STORE", folder.path().display());
-        let mut ranks = job.prepare(|_alone| {
-            let store = Arc::new(Files(std::env::var("STORE").unwrap().into()));
-            let config = Group::builder().rank(parameter("OWN_RANK"), 2).store(store);
-            let _first = config.build()?;
-            // Rank 1 waits for long enough to look at the first group's entry.
-            thread::sleep(Duration::from_millis(500) * (1 - parameter("OWN_RANK") as u32));
-            sum_until_resumed(config.build()?)
-        });
-        [A0, B1].into_iter().for_each(|index| ranks.spawn(index));
-        [A0, B1].into_iter().for_each(|index| ranks.wait_for(index, "started"));
+        let mut ranks = at_a_frameworks_store(&folder, [A0, B1], |job| job);
         let holder = ranks.pid(holder);
         assert_refused(&mut ranks, claimant, holder);
         for exit in ranks.wait_for_all() {
             exit.assert_error(ErrorKind::Mismatch, &["first minute"]);
         }
     }
+}
+
+#[test]
+fn a_second_run_of_a_script_does_not_end_the_first_at_a_frameworks_store() {
+    let folder = tempfile::tempdir().unwrap();
+    let from_another_parent = |job: Job| job.wrap(B1, &["sh", "-c", "\"$@\"; exit", "sh"]);
+    let mut ranks = at_a_frameworks_store(&folder, [A0, A1], from_another_parent);
+    ranks.spawn(B1);
+    ranks.wait(B1).assert_error(ErrorKind::Mismatch, &["two processes claim rank 1"]);
+    assert_finishes(ranks, [A0, A1], 2);
 }

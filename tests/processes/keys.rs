@@ -65,7 +65,7 @@ fn no_key_opens_nothing_and_the_key_for_status_opens_only_that() {
             job: ringway_control::claim::JobName::new("", &[]),
             rank: 0,
             size,
-            process: String::new(),
+            process: Default::default(),
             nonce: [0; 16],
             ticket: None,
         };

@@ -40,6 +40,16 @@ pub fn pid_namespace() -> Option<u64> {
     std::fs::metadata("/proc/self/ns/pid").ok().map(|file| file.ino())
 }
 
+/// The ids of this process's parent, of that one's, and so on.
+pub fn ancestors() -> impl Iterator<Item = u32> {
+    let parent = |pid: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    };
+    std::iter::successors(Some(std::os::unix::process::parent_id()), parent)
+        .take_while(|&pid| pid > 1)
+}
+
 /// The cores that this thread may run on.
 pub fn cores() -> Vec<u16> {
     let set = sched_getaffinity(Pid::from_raw(0));

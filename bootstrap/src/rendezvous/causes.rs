@@ -106,8 +106,8 @@ pub fn no_arrival(context: &Context<'_>, own_try: Option<&Failures>) -> String {
                                          same shared folder, user, scheduler's job or RINGWAY_JOB, \
                                          RINGWAY_TOKEN and version"
             .into(),
-        _ => "a missing rank has not started, or does not have the same store, scheduler's job or \
-              RINGWAY_JOB, RINGWAY_TOKEN and version"
+        _ => "a missing rank has not started, or does not have the same store, RINGWAY_JOB, \
+              RINGWAY_TOKEN and version"
             .into(),
     };
     format!("likely cause: {cause}")

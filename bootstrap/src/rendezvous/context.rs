@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::handle::Handle;
 use ringway_base::{Fault, FaultKind, Log, codec, os};
-use ringway_control::claim::{Claim, JobName};
+use ringway_control::claim::{Claim, JobName, Process};
 use ringway_control::key::Key;
 use ringway_control::reactor::Reactor;
 use ringway_control::router::Router;
@@ -127,7 +127,7 @@ impl<'a> Context<'a> {
             job,
             rank: launch.rank,
             size: launch.size,
-            process: me.process(),
+            process: Process::here(),
             nonce,
             ticket: None,
         };

@@ -82,7 +82,7 @@ impl<'a> Downlink<'a> {
     /// Why ranks have not joined, in lines for an error.
     pub fn likely_cause(&self, context: &Context<'_>) -> Vec<String> {
         match self {
-            Self::Store(through) => through.reachability.likely_cause(context),
+            Self::Store(through) => through.reachability.likely_cause(context, &through.store),
             Self::Children(_) => vec![format!("likely cause: {OTHER_GROUP}")],
         }
     }

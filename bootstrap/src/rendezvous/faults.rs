@@ -17,6 +17,8 @@ use crate::store::tcp::{self, Failures, Refusal};
 const MAX_QUOTED_BYTES: usize = 300;
 const MORE_TIME: &str = "if it is only slow to start, raise RINGWAY_INIT_TIMEOUT";
 const OWN_PORT: &str = "give each job a port of its own, in MASTER_PORT or RINGWAY_RENDEZVOUS";
+pub const SAME_JOB: &str =
+    "if one job spans several launches or allocations, give all its ranks the same RINGWAY_JOB";
 const SEE_OUTPUT: &str = "its own output may say why";
 
 /// A rank's own fault, as all ranks report it.
@@ -116,7 +118,7 @@ pub fn no_coordinator(context: &Context<'_>, timer: &WaitTimer, detail: impl Dis
         }
         _ => {
             "likely cause: rank 0 has not started, or does not have the same store, \
-              scheduler's job or RINGWAY_JOB, RINGWAY_TOKEN and version of ringway"
+              RINGWAY_JOB, RINGWAY_TOKEN and version of ringway"
         }
     };
     fault.blaming(0).note(detail).note(check).note(MORE_TIME)
@@ -180,10 +182,12 @@ pub fn refused(context: &Context<'_>, refusal: Refusal) -> Fault {
     let text = format!("cannot join the rendezvous at {}: {refusal}", context.rendezvous);
     match refusal {
         Refusal::Taken(fault) => fault,
-        Refusal::Stranger(_) => Fault::new(FaultKind::Network, text).note("check the address, or try another port"),
+        Refusal::Stranger(_) => {
+            Fault::new(FaultKind::Network, text).note("check the address, or try another port")
+        }
         Refusal::OtherJob(_) => Fault::new(FaultKind::Mismatch, text)
             .note("the ranks of a job need the same launcher, RINGWAY_TOKEN and version of ringway")
-            .note("if one job spans several launches or allocations, give all its ranks the same RINGWAY_JOB")
+            .note(SAME_JOB)
             .note(OWN_PORT),
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use ringway_base::{Fault, text};
 
-use super::causes;
 use super::connect::DuplicateCheck;
 use super::context::Context;
 use super::store::{Backend, TypedStore};
+use super::{causes, faults};
 use crate::advertisement::{own_addresses, usable};
 use crate::deadline::Deadline;
 use crate::kept_file::KeptFile;
@@ -57,7 +57,12 @@ impl Reachability {
     }
 
     /// Why ranks have not joined, in lines for an error.
-    pub fn likely_cause(&self, context: &Context<'_>) -> Vec<String> {
+    pub fn likely_cause(&self, context: &Context<'_>, store: &TypedStore<'_>) -> Vec<String> {
+        if let Backend::Served(server) = &store.backend
+            && let Some(rank) = server.turned_away()
+        {
+            return vec![format!("likely cause: {rank}"), faults::SAME_JOB.into()];
+        }
         if self.is_loopback_only {
             return vec![causes::loopback_only(context)];
         }

@@ -14,7 +14,7 @@ use ringway_transport::tls::TlsSocket;
 use super::detector::FailureDetector;
 use super::detector::message::Unicast;
 use crate::acceptor::Accepted;
-use crate::claim::{Answer, Claim, FIRST_MINUTE, Rules, duplicate};
+use crate::claim::{Answer, Claim, FIRST_MINUTE, Process, Rules, duplicate};
 use crate::dial::Dialler;
 use crate::handshake::Session;
 
@@ -106,13 +106,31 @@ impl Claims {
         }
     }
 
+    /// Whether `claim` may be that of the rank's rightful holder.
+    fn may_have_mixed(&self, rules: &Rules, claim: &Claim) -> bool {
+        let (roster, Process { host, ancestors, .. }) = (&self.dialler.roster, &claim.process);
+        let ancestors_on =
+            |rank| if roster.host(rank).name == *host { &ancestors[..] } else { &[] };
+        // A rank's child inherits its variables.
+        let is_descendant = ancestors_on(claim.rank).contains(&roster.member(claim.rank).pid);
+        // A framework's store lets in the ranks of a script that has been started twice, whose first run is sound.
+        let is_other_run = !rules.holds_address
+            && roster
+                .common_parent()
+                .is_some_and(|parent| ancestors_on(0).first() != Some(&parent));
+        !(rules.is_closed || is_descendant || is_other_run)
+    }
+
     fn refuse(&self, Pending { claim, reply, since, .. }: Pending) -> Option<Fault> {
         let Dialler { roster, log, .. } = &*self.dialler;
         let holder =
             format!("{}, pid {}", roster.host(claim.rank).name, roster.member(claim.rank).pid);
-        let fault = duplicate(claim.rank, &holder, &text::printable(&claim.process, 100));
+        let claimant =
+            format!("{}, pid {}", text::printable(&claim.process.host, 80), claim.process.pid);
+        let fault = duplicate(claim.rank, &holder, &claimant);
         let is_early = self.started.is_some_and(|started| since < started + FIRST_MINUTE);
-        let fails = is_early && self.rules.as_ref().is_some_and(|rules| !rules.is_closed);
+        let fails =
+            is_early && self.rules.as_ref().is_some_and(|rules| self.may_have_mixed(rules, &claim));
         let from = reply.0.remote.ip();
         send(
             reply,

@@ -19,7 +19,7 @@ use crate::command::failure::{Context, Failure};
 const MAX_ADDRESSES: usize = 48;
 
 const ELSEWHERE: &str = "the rendezvous answers only if rank 0 served it and still runs: not with \
-    torchrun's agent, a folder or another store\n  \
+    PyTorch, torchrun's agent, a folder or another store\n  \
     use a rank's own address, which the warnings of waiting ranks print, or its process id";
 
 const WHO_MAY_ASK: &str = "ask as the job's user, on one of its hosts or one that shares their home folder; \
@@ -95,7 +95,10 @@ impl Target {
     fn explain(&self, address: SocketAddr, had_token: bool, error: Error) -> String {
         let advice = match self {
             Self::Address { .. } => ELSEWHERE,
-            Self::Process(_) => "give the process id of a rank itself, not of its launcher",
+            Self::Process(_) => {
+                "the process may be a launcher and no rank, or may not have started ringway yet, \
+                 as while PyTorch's init_process_group waits for the other ranks"
+            }
             Self::Handle(_) | Self::Damaged(_) => {
                 "a handle is good only while its endpoint is open"
             }
@@ -105,8 +108,8 @@ impl Target {
             Error::Connect(error) => format!("cannot connect to {address}: {error}\n  {advice}"),
             Error::Silence => format!(
                 "{address} took the connection, but did not answer within {}\n  \
-                 it may be a rank that is stopped or still starting, so ask another; \
-                 or another program\n  {advice}",
+                 it may be another program, such as PyTorch's store; \
+                 or a rank that is stopped or still starting, so ask another\n  {advice}",
                 text::duration(ANSWER_PATIENCE)
             ),
             Error::Handshake(handshake::Error::Stranger) => {

@@ -83,6 +83,8 @@ struct Shared {
     max_connections: usize,
     closing: watch::Sender<bool>,
     departed: Mutex<Vec<Nonce>>,
+    /// The last rank of another job that has come, in words.
+    turned_away: Mutex<Option<String>>,
     /// For `ringway status`.
     missing: Mutex<Option<String>>,
     log: Log,
@@ -124,6 +126,11 @@ impl Server {
         *self.shared.missing.lock() = ranks;
     }
 
+    /// What the last rank of another job that has come was, if one has.
+    pub fn turned_away(&self) -> Option<String> {
+        self.shared.turned_away.lock().clone()
+    }
+
     /// The clients that had set a key and have disconnected since the last call. All that they
     /// wrote is in the store.
     pub fn take_departed(&self) -> Vec<Nonce> {
@@ -148,6 +155,7 @@ impl Shared {
             max_connections: max_ranks.min(connection_limit().max(2 * SPARE_CONNECTIONS)),
             closing: watch::Sender::new(false),
             departed: Mutex::default(),
+            turned_away: Mutex::default(),
             missing: Mutex::default(),
             log,
         }
@@ -224,6 +232,13 @@ impl Shared {
             || claim.ticket.is_some_and(|ticket| ticket != self.credentials.ticket())
         {
             self.log.info(format_args!("turned away a rank of another job, from {from}"));
+            if let Some([ours, theirs]) = ours.difference(&claim.job) {
+                let rank = claim.rank;
+                *self.turned_away.lock() = Some(format!(
+                    "rank {rank} came from {}, but as part of {theirs}, and this is {ours}",
+                    from.ip()
+                ));
+            }
             return Some(Answer::OtherJob(Some(ours.clone())));
         }
         (connections >= self.max_connections).then_some(Answer::Full)
@@ -319,7 +334,7 @@ pub async fn fuzz_requests(mut stream: impl Stream) -> Vec<io::Error> {
         job: Default::default(),
         rank: 0,
         size: 1,
-        process: String::new(),
+        process: Default::default(),
         nonce: [0; 16],
         ticket: None,
     };

@@ -40,7 +40,7 @@ impl Fixture {
             job: Default::default(),
             rank: 0,
             size: 2,
-            process: String::new(),
+            process: Default::default(),
             nonce: [7; 16],
             ticket: None,
         };
