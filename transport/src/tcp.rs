@@ -30,6 +30,9 @@ pub struct TcpConnection {
 struct Socket {
     stream: Detached,
     gathered: Vec<u8>,
+    /// The kernel reports a reset only once. If a write has taken that report, reads must not see an orderly end,
+    /// which counts as evidence that the peer has exited.
+    was_reset: bool,
 }
 
 impl TcpConnection {
@@ -42,7 +45,8 @@ impl TcpConnection {
             // Every process may ask for Reno.
             let _ = stream.socket.set_tcp_congestion(b"reno");
         }
-        let socket = Socket { stream, gathered: Vec::with_capacity(GATHER_BYTES) };
+        let socket =
+            Socket { stream, gathered: Vec::with_capacity(GATHER_BYTES), was_reset: false };
         Ok(Self { socket, tls: None, path, batching: false })
     }
 
@@ -105,6 +109,7 @@ impl ByteStream for Socket {
         } else {
             net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL)
         };
+        self.was_reset |= outcome == Err(Errno::CONNRESET);
         outcome.or_else(nothing_yet)
     }
 
@@ -122,6 +127,7 @@ impl ByteStream for Socket {
             net::recvmsg(socket, parts, &mut Default::default(), flags).map(|message| message.bytes)
         };
         let len = match outcome {
+            Ok(0) if self.was_reset => return Err(Errno::CONNRESET.into()),
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             outcome => outcome.or_else(nothing_yet)?,
         };
@@ -172,5 +178,31 @@ fn nothing_yet(error: Errno) -> io::Result<usize> {
     match error {
         Errno::AGAIN | Errno::INTR => Ok(0),
         _ => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+    use super::*;
+
+    /// TLS and striping both report a failed write later than it happened, so the read may come first.
+    #[test]
+    fn a_reset_that_a_write_has_seen_is_not_read_as_an_orderly_end() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream =
+            Detached::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap().into());
+        socket2::Socket::from(listener.accept().unwrap().0)
+            .set_linger(Some(Duration::ZERO))
+            .unwrap();
+        poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
+        let mut socket = Socket { stream, gathered: Vec::new(), was_reset: false };
+        let reset = io::ErrorKind::ConnectionReset;
+        assert_eq!(socket.write(&[IoSlice::new(&[1])]).unwrap_err().kind(), reset);
+        assert_eq!(socket.read(&mut [], &mut [0]).unwrap_err().kind(), reset);
     }
 }
