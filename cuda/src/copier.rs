@@ -5,8 +5,8 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 use ringway_base::Fault;
 
+use crate::api;
 use crate::driver::{Context, Current, Event, Stream, check};
-use crate::pool::{MAX_SLABS, SLAB_BYTES};
 use crate::shared::{Piece, Shared, total_bytes};
 use crate::worker::Workers;
 
@@ -26,8 +26,6 @@ pub(crate) struct CopyRequest {
 struct Copier {
     stream: Stream,
     events: Vec<Event>,
-    /// The slabs that this thread has already tried to pin.
-    pinned: [bool; MAX_SLABS],
 }
 
 impl CopyRequest {
@@ -75,7 +73,7 @@ fn run(kept: &mut Option<Copier>, requests: Vec<CopyRequest>) {
             Ok(())
         });
         if result.is_err() {
-            copier.stream.drain();
+            let _ = copier.stream.drain();
         }
         if is_primary {
             guards.next();
@@ -88,28 +86,20 @@ fn run(kept: &mut Option<Copier>, requests: Vec<CopyRequest>) {
 
 impl Copier {
     fn new(current: &Current) -> Result<Self, Fault> {
-        Ok(Self { stream: Stream::new(current)?, events: Vec::new(), pinned: [false; MAX_SLABS] })
+        Ok(Self { stream: Stream::new(current)?, events: Vec::new() })
     }
 
     /// Queues a request's copies, and returns the event that follows them.
     fn start(&mut self, request: &CopyRequest, current: &Current) -> Result<Event, Fault> {
         let event = self.events.pop().map_or_else(|| Event::new(current), Ok)?;
         for Piece { address, host, read, .. } in &request.pieces {
-            if let Some((index, slab)) = host.slab()
-                && !std::mem::replace(&mut self.pinned[index], true)
-            {
-                // Another copier may have pinned the slab already. If pinning fails, the copies are only slower.
-                let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
-                // SAFETY: the slab is that long, and is never freed.
-                let _ = unsafe { sys::cuMemHostRegister_v2(slab as *mut _, SLAB_BYTES, flags) };
-            }
             let (len, start, stream) = (host.len(), host.start().cast(), self.stream.0);
             // SAFETY: the request holds the host's bytes and its guard the device's, until the event has
             // happened or the stream has been drained. Both ranges are `len` long.
             request.check(unsafe {
                 match request.fetch {
-                    None => sys::cuMemcpyHtoDAsync_v2(*address, start, len, stream),
-                    Some(_) if *read => sys::cuMemcpyDtoHAsync_v2(start, *address, len, stream),
+                    None => api::cuMemcpyHtoDAsync_v2(*address, start, len, stream),
+                    Some(_) if *read => api::cuMemcpyDtoHAsync_v2(start, *address, len, stream),
                     Some(_) => continue,
                 }
             })?;

@@ -3,31 +3,38 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::sys::{self, CUcontext, CUevent, CUresult, CUstream, CUstreamCaptureMode};
 use parking_lot::Mutex;
 use ringway_base::{Fault, FaultKind, text};
+
+use crate::api::{self, LIBRARY, LoadError};
 
 /// The primary context of each device that has been used. They are never released.
 static PRIMARIES: Mutex<Vec<(i32, Context)>> = Mutex::new(Vec::new());
 
 /// Loads and initialises the driver, if that has not been done. It must come before any other call to the driver.
 pub(crate) fn start() -> Result<(), Fault> {
-    static LOADED: AtomicBool = AtomicBool::new(false);
-    // cudarc panics if the driver is missing, and its own check is absent when a framework makes it link to the
-    // driver.
-    // SAFETY: it runs the driver's initialisers, which is what the caller has asked for.
-    let load = |name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok();
-    if !LOADED.load(Relaxed) && !load("libcuda.so") && !load("libcuda.so.1") {
+    api::load().map_err(|error| {
         let host = ringway_base::os::host_name();
-        let text = format!("there is no CUDA driver on {host}: libcuda.so.1 cannot be loaded");
-        return Err(Fault::new(FaultKind::Device, text));
-    }
-    LOADED.store(true, Relaxed);
+        let text = match error {
+            LoadError::Library(why) => format!("there is no CUDA driver on {host}: {}", text::printable(why, 200)),
+            LoadError::Function(name) => {
+                format!("the {LIBRARY} on {host} lacks {name}; the driver must be for CUDA 11.4 or later")
+            }
+        };
+        Fault::new(FaultKind::Device, text)
+    })?;
     // SAFETY: it takes no pointer, and may be called any number of times.
-    check("start the CUDA driver", unsafe { sys::cuInit(0) })
+    match unsafe { api::cuInit(0) } {
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Fault::new(
+            FaultKind::Device,
+            format!(
+                "{LIBRARY} is the CUDA toolkit's stub; take its `stubs` folder out of LD_LIBRARY_PATH"
+            ),
+        )),
+        result => check("start the CUDA driver", result),
+    }
 }
 
 /// Turns the driver's `result` into a fault. `action` follows the word "cannot".
@@ -38,7 +45,7 @@ pub(crate) fn check(action: &str, result: CUresult) -> Result<(), Fault> {
     let mut words = null();
     // SAFETY: the driver leaves the pointer null, or points it at a constant string.
     let words = unsafe {
-        let _ = sys::cuGetErrorString(result, &mut words);
+        let _ = api::cuGetErrorString(result, &mut words);
         if words.is_null() { c"unknown error" } else { CStr::from_ptr(words) }
     };
     let words = text::printable(&words.to_string_lossy(), 200);
@@ -63,7 +70,7 @@ impl Context {
     pub(crate) fn current_on(device: i32) -> Option<Self> {
         let (mut handle, mut its) = (null_mut(), -1);
         // SAFETY: each writes one value. With no context they fail, and write nothing.
-        let _ = unsafe { (sys::cuCtxGetCurrent(&mut handle), sys::cuCtxGetDevice(&mut its)) };
+        let _ = unsafe { (api::cuCtxGetCurrent(&mut handle), api::cuCtxGetDevice(&mut its)) };
         Self::of(handle).filter(|_| its == device)
     }
 
@@ -76,10 +83,10 @@ impl Context {
         let (mut flags, mut active, mut handle) = (0, 0, null_mut());
         // SAFETY: each writes only the values that it is given.
         unsafe {
-            let state = sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
+            let state = api::cuDevicePrimaryCtxGetState(device, &mut flags, &mut active);
             check("look at a GPU's context", state)?;
             if active != 0 || create {
-                check("open a GPU", sys::cuDevicePrimaryCtxRetain(&mut handle, device))?;
+                check("open a GPU", api::cuDevicePrimaryCtxRetain(&mut handle, device))?;
             }
         }
         primaries.extend(Self::of(handle).map(|context| (device, context)));
@@ -93,11 +100,11 @@ impl Context {
 
     pub(crate) fn enter(self) -> Result<Current, Fault> {
         // SAFETY: the context is alive.
-        let pushed = unsafe { sys::cuCtxPushCurrent_v2(self.0 as CUcontext) };
+        let pushed = unsafe { api::cuCtxPushCurrent_v2(self.0 as CUcontext) };
         check("enter the buffer's context", pushed)?;
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it reads and writes one value.
-        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        let _ = unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
         Ok(Current(mode, PhantomData))
     }
 }
@@ -106,8 +113,8 @@ impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: they restore what this thread has changed, and each writes one value.
         unsafe {
-            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.0);
-            let _ = sys::cuCtxPopCurrent_v2(&mut null_mut());
+            let _ = api::cuThreadExchangeStreamCaptureMode(&mut self.0);
+            let _ = api::cuCtxPopCurrent_v2(&mut null_mut());
         }
     }
 }
@@ -121,7 +128,7 @@ impl Event {
         let (mut handle, flags) =
             (null_mut(), CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: it writes one value.
-        check("make a CUDA event", unsafe { sys::cuEventCreate(&mut handle, flags) })?;
+        check("make a CUDA event", unsafe { api::cuEventCreate(&mut handle, flags) })?;
         Ok(Self(handle as usize))
     }
 
@@ -130,24 +137,24 @@ impl Event {
     /// `stream` is alive.
     pub(crate) unsafe fn record(&self, stream: CUstream) -> CUresult {
         // SAFETY: both handles are alive.
-        unsafe { sys::cuEventRecord(self.0 as CUevent, stream) }
+        unsafe { api::cuEventRecord(self.0 as CUevent, stream) }
     }
 
     pub(crate) fn is_complete(&self) -> bool {
         // SAFETY: the event is alive.
-        unsafe { sys::cuEventQuery(self.0 as CUevent) == CUresult::CUDA_SUCCESS }
+        unsafe { api::cuEventQuery(self.0 as CUevent) == CUresult::CUDA_SUCCESS }
     }
 
     pub(crate) fn wait(&self) -> CUresult {
         // SAFETY: the event is alive.
-        unsafe { sys::cuEventSynchronize(self.0 as CUevent) }
+        unsafe { api::cuEventSynchronize(self.0 as CUevent) }
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours, and is not used again.
-        let _ = unsafe { sys::cuEventDestroy_v2(self.0 as CUevent) };
+        let _ = unsafe { api::cuEventDestroy_v2(self.0 as CUevent) };
     }
 }
 
@@ -158,20 +165,20 @@ impl Stream {
     pub(crate) fn new(_: &Current) -> Result<Self, Fault> {
         let (mut handle, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: it writes one value.
-        check("make a CUDA stream", unsafe { sys::cuStreamCreate(&mut handle, flags) })?;
+        check("make a CUDA stream", unsafe { api::cuStreamCreate(&mut handle, flags) })?;
         Ok(Self(handle))
     }
 
-    /// Waits until the stream is idle. It may spin, so use it only after a failure.
-    pub(crate) fn drain(&self) {
+    /// Waits until the stream is idle. It may spin, so staging uses it only after a failure.
+    pub(crate) fn drain(&self) -> CUresult {
         // SAFETY: the stream is alive.
-        let _ = unsafe { sys::cuStreamSynchronize(self.0) };
+        unsafe { api::cuStreamSynchronize(self.0) }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: the stream is ours, and is not used again.
-        let _ = unsafe { sys::cuStreamDestroy_v2(self.0) };
+        let _ = unsafe { api::cuStreamDestroy_v2(self.0) };
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use cudarc::driver::sys;
 use ringway_base::{Fault, text};
 
+use crate::api;
 use crate::driver::{self, check};
 
 /// One GPU.
@@ -27,7 +28,7 @@ pub fn gpus() -> Result<Vec<Gpu>, Fault> {
     driver::start()?;
     let mut count = 0;
     // SAFETY: it writes one value.
-    check("count the GPUs", unsafe { sys::cuDeviceGetCount(&mut count) })?;
+    check("count the GPUs", unsafe { api::cuDeviceGetCount(&mut count) })?;
     (0..count).map(describe).collect()
 }
 
@@ -37,11 +38,11 @@ fn describe(ordinal: i32) -> Result<Gpu, Fault> {
     let ask = |result| check("describe a GPU", result);
     // SAFETY: each writes one value, or at most as many bytes as it is told.
     unsafe {
-        ask(sys::cuDeviceGet(&mut device, ordinal))?;
-        ask(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
-        ask(sys::cuDeviceGetPCIBusId(pci.as_mut_ptr().cast(), pci.len() as i32, device))?;
-        ask(sys::cuDeviceGetUuid_v2(&mut uuid, device))?;
-        ask(sys::cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        ask(api::cuDeviceGet(&mut device, ordinal))?;
+        ask(api::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+        ask(api::cuDeviceGetPCIBusId(pci.as_mut_ptr().cast(), pci.len() as i32, device))?;
+        ask(api::cuDeviceGetUuid_v2(&mut uuid, device))?;
+        ask(api::cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
     }
     let words = |bytes| {
         let string = CStr::from_bytes_until_nul(bytes).unwrap_or_default();

@@ -14,7 +14,9 @@
 
 #![allow(unsafe_code)]
 
+mod api;
 mod copier;
+mod device_buffer;
 mod driver;
 mod gpus;
 mod pool;
@@ -25,6 +27,7 @@ mod stream_wait;
 mod worker;
 
 pub use cudarc;
+pub use device_buffer::DeviceBuffer;
 pub use gpus::{Gpu, gpus};
 pub use shared::Fence;
 pub use span::Span;

@@ -7,6 +7,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult, CUstream};
 use ringway_base::{Fault, FaultKind};
 
+use crate::api;
 use crate::driver::{Context, check};
 
 /// Stream handles up to this one stand for a default stream of whatever context is current.
@@ -73,12 +74,12 @@ impl Span {
         let mut device = 0;
         // SAFETY: it writes one value.
         check("find the buffer's GPU", unsafe {
-            sys::cuDeviceGet(&mut device, ordinal.unwrap_or(0) as i32)
+            api::cuDeviceGet(&mut device, ordinal.unwrap_or(0) as i32)
         })?;
         let mut streams = self.owner.as_ref().map_or(null_mut(), |owner| owner.context().cu_ctx());
         if self.stream > PER_THREAD_STREAM {
             // SAFETY: the stream is alive, and it writes one value.
-            let found = unsafe { sys::cuStreamGetCtx(self.stream as CUstream, &mut streams) };
+            let found = unsafe { api::cuStreamGetCtx(self.stream as CUstream, &mut streams) };
             check("find the stream's context", found)?;
         }
         // Memory from a pool, or mapped by hand, belongs to a device and to no context.
@@ -100,7 +101,7 @@ impl Span {
     fn attribute(&self, which: Attribute) -> Result<Option<u64>, Fault> {
         let mut value = 0u64;
         // SAFETY: it writes one value of at most eight bytes, and only looks the address up.
-        match unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), which, self.address) } {
+        match unsafe { api::cuPointerGetAttribute((&raw mut value).cast(), which, self.address) } {
             CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_INVALID_CONTEXT => Ok(None),
             result => check("look up the buffer", result).map(|()| Some(value)),
         }

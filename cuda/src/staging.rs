@@ -19,7 +19,7 @@ use ringway_engine::Stage;
 
 use crate::copier::CopyRequest;
 use crate::driver::{self, Context};
-use crate::pool::{Buffer, MAX_BUFFER_BYTES};
+use crate::pool::{self, Buffer, MAX_BUFFER_BYTES};
 use crate::shared::{Fence, Piece, Shared, State, total_bytes};
 use crate::span::{Span, refusal};
 use crate::stream_wait;
@@ -75,6 +75,7 @@ impl Staging {
             end += span.bytes();
         }
         let context = common.ok_or_else(|| refusal("an empty buffer needs no staging"))?;
+        pool::pin(context);
         let fence = Fence(Arc::clone(&shared), Epoch::now());
         let staging = Self {
             spans: ranges,
@@ -121,7 +122,7 @@ impl Staging {
                 let (span, address) =
                     &self.spans[self.spans.partition_point(|(span, _)| span.end <= offset)];
                 let len = bytes.len().min(span.end - offset).min(self.piece_bytes);
-                let host = match Buffer::pinned(len) {
+                let host = match Buffer::pooled(len) {
                     Some(host) => host,
                     None if urgent => Buffer::pageable(len)?,
                     None => return Ok(None),

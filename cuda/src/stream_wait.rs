@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUresult, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{CUresult, CUstream, CUstreamCaptureStatus};
 use ringway_base::Fault;
 
+use crate::api;
 use crate::driver::{Context, Event, check};
 use crate::shared::Shared;
 use crate::span::{PER_THREAD_STREAM, Span, refusal};
@@ -38,7 +39,7 @@ pub(crate) unsafe fn start(
     let (current, stream) = (context.enter()?, span.stream as CUstream);
     let mut capture = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the stream is alive, and it writes one value.
-    let asked = unsafe { sys::cuStreamIsCapturing(stream, &mut capture) };
+    let asked = unsafe { api::cuStreamIsCapturing(stream, &mut capture) };
     if capture != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE
         || asked == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
     {

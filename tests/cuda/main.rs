@@ -12,6 +12,8 @@ mod gpu;
 mod collectives;
 mod contexts;
 mod failures;
+#[cfg(feature = "cli")]
+mod loading;
 mod messages;
 mod mock;
 mod order;

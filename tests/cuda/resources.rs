@@ -8,7 +8,7 @@ use ringway::{Op, Result};
 use ringway_cuda_mock::{Counter, Failure, count, inject};
 
 use crate::common::process::processor_time;
-use crate::common::{MIB, words};
+use crate::common::{MIB, wait_until, words};
 use crate::driver::{is_real, job, mock_job};
 use crate::gpu::Gpu;
 
@@ -18,6 +18,8 @@ const MOST_PINNED: usize = 64 * MIB;
 fn a_buffer_larger_than_the_pool_goes_through_pinned_memory() {
     job(2).run(|world| {
         let gpu = Gpu::new();
+        gpu.check_all_reduce(&world, 1, 0)?;
+        wait_until("the pool is pinned", || is_real() || count(Counter::PeakPinnedBytes) > 0);
         let mut values = gpu.upload(&words(world.rank(), 17 * MIB + 1, 0));
         let counters =
             [Counter::PageableCopies, Counter::ContextSynchronizations, Counter::SpinningWaits];
@@ -51,6 +53,21 @@ fn calls_that_find_the_pool_empty_do_not_starve() {
             gpu.assert_sum(&world, &pending.wait()?.0, index);
         }
         assert!(is_real() || count(Counter::PeakPinnedBytes) <= MOST_PINNED);
+        Ok(())
+    });
+}
+
+/// The other stream stands for NCCL's, with a kernel that waits for a peer. On the real driver, this shows whether
+/// pinning holds up other threads' copies.
+#[test]
+fn the_first_call_ends_while_another_stream_is_stuck() {
+    job(2).run(|world| {
+        let (gpu, other) = (Gpu::new(), Gpu::new());
+        let mut values = gpu.upload(&words(world.rank(), 5 * MIB, 0));
+        let hold = other.hold();
+        world.all_reduce(&mut Cuda(&mut values), Op::Sum)?;
+        drop(hold);
+        gpu.assert_sum(&world, &values, 0);
         Ok(())
     });
 }

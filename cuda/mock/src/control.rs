@@ -1,4 +1,4 @@
-//! The part of the mock that is linked into a test. The state is in the copy that was loaded as `libcuda.so`, so
+//! The part of the mock that is linked into a test. The state is in the copy that was loaded as `libcuda.so.1`, so
 //! these functions reach it through the loader.
 
 use std::ffi::CStr;
@@ -11,17 +11,21 @@ use crate::probes::{Counter, Failure};
 
 const LIBRARY: &str = "libringway_cuda_mock.so";
 
-/// A folder in which the mock driver is `libcuda.so`. It is made beside the running test, which is where
+/// A folder in which the mock driver is `libcuda.so.1`, and `libcuda.so` for cudarc. It is made beside the running test, which is where
 /// Cargo puts the library.
 pub fn folder() -> PathBuf {
     let library = env::current_exe().unwrap().with_file_name(LIBRARY);
     assert!(library.exists(), "{} is missing", library.display());
     let folder = library.with_file_name("mock");
     fs::create_dir_all(&folder).unwrap();
-    match symlink(Path::new("..").join(LIBRARY), folder.join("libcuda.so")) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => panic!("{folder:?}: {error}"),
-        _ => folder,
+    for name in ["libcuda.so.1", "libcuda.so"] {
+        let linked = symlink(Path::new("..").join(LIBRARY), folder.join(name));
+        assert!(
+            linked.err().is_none_or(|error| error.kind() == ErrorKind::AlreadyExists),
+            "{folder:?}"
+        );
     }
+    folder
 }
 
 /// Reads a counter. This loads the mock driver, but does not initialise it.
@@ -48,11 +52,11 @@ pub fn fail_stream(stream: usize) {
 unsafe fn function<F>(name: &CStr) -> F {
     // SAFETY: both names end in a zero, and the library is never closed.
     let address = unsafe {
-        let library = libc::dlopen(c"libcuda.so".as_ptr(), libc::RTLD_NOW);
+        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
         assert!(!library.is_null(), "the mock driver is not in LD_LIBRARY_PATH");
         libc::dlsym(library, name.as_ptr())
     };
-    assert!(!address.is_null(), "this libcuda.so is not the mock driver");
+    assert!(!address.is_null(), "this libcuda.so.1 is not the mock driver");
     // SAFETY: the caller names the type.
     unsafe { mem::transmute_copy(&address) }
 }

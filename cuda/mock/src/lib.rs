@@ -1,10 +1,11 @@
-//! A mock of `libcuda.so`, so that the staging code runs unchanged where there is no GPU.
+//! A mock of `libcuda.so.1`, so that the staging code runs unchanged where there is no GPU.
 //!
 //! It is built to make mistakes show:
 //!
 //! - A device address faults when the host touches it, and new device memory holds junk.
 //! - Each stream is a thread. A copy moves its bytes at the end of the time that it takes.
 //! - A call with no current context, the wrong one, or a stale handle fails.
+//! - Pinning waits for all the work that is queued in its context, as the driver is allowed to.
 //! - An error in queued work fails its context for good, as an illegal address does.
 //!
 //! A process gets the mock driver by having [`folder`] in `LD_LIBRARY_PATH`, and can then [`count`] what

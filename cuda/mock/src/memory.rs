@@ -128,6 +128,8 @@ extern "C" fn cuMemHostRegister_v2(start: usize, bytes: usize, _flags: u32) -> S
         let (context, end) = (context::current()?.handle, start + bytes);
         require(start != 0 && bytes > 0, Error::InvalidValue)?;
         require(!Failure::Pinning.is_due(), Error::OutOfMemory)?;
+        let ends = context::current()?.streams.lock().ends();
+        ends.iter().for_each(stream::Mark::wait);
         let mut pinned = PINNED.lock();
         let overlaps = |old: &Pinned| old.addresses.start < end && start < old.addresses.end;
         require(!pinned.iter().any(overlaps), Error::AlreadyRegistered)?;

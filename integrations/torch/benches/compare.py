@@ -51,8 +51,8 @@ def main() -> None:
     dist.destroy_process_group()
 
 
-def all_reduce(group: dist.ProcessGroup, size: int) -> Step:
-    ranks, pattern = group.size(), torch.arange(size // 4).remainder(251).float()
+def all_reduce(group: dist.ProcessGroup, size: int, device: torch.device | None = None) -> Step:
+    ranks, pattern = group.size(), torch.arange(size // 4, device=device).remainder(251).float()
     tensor = pattern + group.rank()
     dist.all_reduce(tensor, group=group)
     if not torch.equal(tensor, pattern * ranks + ranks * (ranks - 1) // 2):

@@ -21,6 +21,8 @@ from ringway.torch._handles import find_work
 PATIENCE = 120
 # Whether the back end is one of a device, as from PyTorch 2.14 on, and not a whole process group.
 IS_BACKEND = _backend.is_supported()
+# Where ranks make their tensors, if they are told. tests/gpu.sh sets it.
+DEVICE = os.environ.get("TEST_DEVICE")
 FORK = multiprocessing.get_context("fork")
 
 
@@ -50,6 +52,7 @@ def run(size, body, backend="ringway", *, env=None, dying=(), switch=False, time
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(1)
         try:
+            torch.set_default_device(DEVICE)
             if switch:
                 _plugin.replace_gloo()
             if backend is None:
@@ -100,7 +103,8 @@ def same(found, expected):
 
 def values(rank, *shape, dtype=torch.float32):
     """Small whole numbers, so that every order of summing gives the same bits."""
-    numbers = torch.randint(0, 2 if dtype == torch.bool else 4, shape, generator=torch.Generator().manual_seed(rank))
+    source = torch.Generator().manual_seed(rank)
+    numbers = torch.randint(0, 2 if dtype == torch.bool else 4, shape, generator=source, device="cpu").to(DEVICE)
     return numbers * (1 + 2j) if dtype == torch.complex64 else numbers.to(dtype)
 
 

@@ -14,7 +14,7 @@ cargo test --locked --workspace --test networks -- --ignored pytorch
 if [ "$TEST_CUDA" = mock ]; then
   driver=$(mktemp -d)
   trap 'rm -rf "$driver"' EXIT
-  ln -s "$(realpath "${CARGO_TARGET_DIR:-target}/debug/deps/libringway_cuda_mock.so")" "$driver/libcuda.so"
+  ln -s "$(realpath "${CARGO_TARGET_DIR:-target}/debug/deps/libringway_cuda_mock.so")" "$driver/libcuda.so.1"
   LD_LIBRARY_PATH=$driver "$TEST_PYTHON" -m pytest -q integrations/torch/tests/test_cuda.py
 else
   "$TEST_PYTHON" -m pytest -q integrations/torch/tests/test_cuda.py

@@ -22,7 +22,7 @@ class MockGpu:
     """Its copies take place later, on a stream of their own, so a call that used another stream would see junk."""
 
     def __init__(self):
-        self.driver = ctypes.CDLL("libcuda.so")
+        self.driver = ctypes.CDLL("libcuda.so.1")
         context, self.stream, self.sources = ctypes.c_void_p(), ctypes.c_void_p(), []
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from ranks import FORK, IS_BACKEND, PATIENCE, bytes_sent, requests_of, run, same, threads, values
 from ringway.torch import Error, layout_fingerprint
+from torch._C import _distributed_c10d as c10d
 
 COMMAND = Path(sys.executable).with_name("ringway")
 
@@ -111,6 +112,32 @@ def test_a_thousand_groups_leave_nothing_behind(switch):
         assert all(now < then + slack for then, now, slack in zip(before, after, (5, 5, 5, 100))), (before, after)
 
     run(2, body, "gloo" if switch else "ringway", switch=switch)
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_members_join_the_split_that_pytorch_makes_the_other_ranks_wait_in(switch):
+    """A barrier stands for NCCL's split, which needs every rank of the default group."""
+    meeting, splits = FORK.Barrier(3), []
+
+    def split(_, device):
+        meeting.wait(PATIENCE / 4)
+        splits.append(str(device))
+
+    def body(rank):
+        source = dist.distributed_c10d._get_default_group()
+        source.bound_device_id = torch.device("cuda:0")
+        # PyTorch passes a split's source on only if it is a back end.
+        backend = c10d.Backend(rank, 3) if IS_BACKEND else source
+        type(backend).perform_nocolor_split = split
+        dist.distributed_c10d._get_split_source = lambda _: backend
+        evens = dist.new_group([0, 2], backend="gloo" if switch else "ringway")
+        whole = dist.new_group(backend="ringway")
+        dist.new_group([0, 1], backend="ringway", use_local_synchronization=True)
+        return splits, total(rank, whole), rank == 1 or total(rank, evens)
+
+    results = run(3, body, switch=switch)
+    assert [result[0] for result in results] == [["cuda:0"]] * 3
+    assert results[0] == results[2] and results[0][1] == results[1][1]
 
 
 def test_gloo_works_beside_a_ringway_default():

@@ -1,57 +1,39 @@
 //! The calls under test, on buffers in a GPU's memory. Patterns are still made and checked on the host, and are
 //! copied outside the timed calls.
 
-use std::cell::RefCell;
-use std::sync::Arc;
-
-use crate::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError};
-use crate::cuda::{Cuda, Raw};
-use crate::{Error, Group};
 use bytemuck::{cast_slice, cast_slice_mut};
+use ringway_cuda::DeviceBuffer;
 
 use super::collective::{Calls, Case};
 use super::number::Number;
 use crate::command::failure::Failure;
+use crate::cuda::{Cuda, Raw};
+use crate::{Error, Group};
 
 pub struct OnGpu<'a> {
     world: &'a Group,
-    stream: Arc<CudaStream>,
-    /// The input and the output, each as long as the largest size.
-    buffers: RefCell<[CudaSlice<u8>; 2]>,
-    addresses: [u64; 2],
+    /// The input and the output.
+    buffers: [DeviceBuffer; 2],
 }
 
 impl<'a> OnGpu<'a> {
     pub fn new(world: &'a Group, ordinal: usize, bytes: usize) -> Result<Self, Failure> {
-        let stream = CudaContext::new(ordinal).and_then(|context| context.new_stream());
-        let stream =
-            stream.map_err(|why| Failure::new(format!("cannot use GPU {ordinal}: {why}")))?;
         let allocate = || {
-            stream.alloc_zeros(bytes.max(1)).map_err(|why| {
-                Failure::new(format!(
-                    "cannot allocate two buffers of {bytes} bytes on GPU {ordinal}: {why}; lower -e"
-                ))
-            })
+            let explain =
+                |why| format!("cannot put two buffers of -e bytes on GPU {ordinal}: {why}");
+            DeviceBuffer::new(ordinal, bytes).map_err(|fault| Failure::new(explain(fault.text)))
         };
-        let buffers = [allocate()?, allocate()?];
-        let addresses = buffers.each_ref().map(|buffer| buffer.device_ptr(&stream).0);
-        Ok(Self { world, stream, buffers: buffers.into(), addresses })
+        Ok(Self { world, buffers: [allocate()?, allocate()?] })
     }
 
     /// The GPU's counterpart of the host buffer `of`. It is raw memory, since cudarc has no safe way to cast
     /// bytes.
     #[allow(unsafe_code)]
     fn on_device<T: Number>(&self, index: usize, of: &[T]) -> Cuda<Raw<T>> {
-        assert!(size_of_val(of) <= self.buffers.borrow()[index].len());
-        let stream = self.stream.cu_stream() as usize;
+        let (address, stream) = self.buffers[index].raw_parts(size_of_val(of));
         // SAFETY: the range lies in a buffer that `self` keeps alive, as it does the stream. It goes
         // to one blocking call, during which nothing else uses the buffer.
-        unsafe { Cuda::from_raw_parts(self.addresses[index], of.len(), stream) }
-    }
-
-    fn finish(&self, copies: Result<(), DriverError>) -> Result<(), Failure> {
-        let outcome = copies.and_then(|()| self.stream.synchronize());
-        outcome.map_err(|why| Failure::new(format!("cannot copy to or from the GPU: {why}")))
+        unsafe { Cuda::from_raw_parts(address, of.len(), stream) }
     }
 }
 
@@ -61,17 +43,12 @@ impl Calls for OnGpu<'_> {
     }
 
     fn load<T: Number>(&self, buffers: [&[T]; 2]) -> Result<(), Failure> {
-        let mut on_gpu = self.buffers.borrow_mut();
-        self.finish(buffers.into_iter().zip(&mut *on_gpu).try_for_each(|(buffer, copy)| {
-            self.stream.memcpy_htod(cast_slice::<T, u8>(buffer), copy)
-        }))
+        let mut pairs = buffers.into_iter().zip(&self.buffers);
+        pairs.try_for_each(|(buffer, copy)| copy.write(cast_slice(buffer))).map_err(Failure::new)
     }
 
     fn store<T: Number>(&self, buffers: [&mut [T]; 2]) -> Result<(), Failure> {
-        let on_gpu = self.buffers.borrow();
-        self.finish(buffers.into_iter().zip(&*on_gpu).try_for_each(|(buffer, copy)| {
-            let bytes = cast_slice_mut::<T, u8>(buffer);
-            self.stream.memcpy_dtoh(&copy.slice(..bytes.len()), bytes)
-        }))
+        let mut pairs = buffers.into_iter().zip(&self.buffers);
+        pairs.try_for_each(|(buffer, copy)| copy.read(cast_slice_mut(buffer))).map_err(Failure::new)
     }
 }

@@ -1,10 +1,13 @@
 """Making a group, when PyTorch asks for one."""
 
 import inspect
+from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import BackendConfig
 
 from ringway._plugin import NAME
@@ -20,6 +23,7 @@ def create(request: Any, name: str, backend_class: type[BackendRingway] = Backen
     is_default = not request.global_ranks_in_group
     ranks = list(request.global_ranks_in_group or range(request.group_size))
     options = options_of(name, request.timeout)
+    _join_split_of_non_members(ranks)
     member: Member
     if _backend.is_supported():
         _patches.apply()
@@ -77,13 +81,48 @@ def _refuse_shared_device_map() -> None:
         )
 
 
+def _join_split_of_non_members(ranks: list[int]) -> None:
+    """With ``device_id=`` on an NCCL default group, PyTorch has the ranks outside any new group split its communicator.
+
+    They wait there for the members, which PyTorch expects to be making an NCCL group. So these split it too, and also
+    take no part in the result.
+    """
+    helper = _variables_of("_new_process_group_helper")
+    source = helper.get("split_from")
+    if not source or not helper["global_ranks_in_group"] or len(ranks) == dist.get_world_size():
+        return
+    do_others_split = not (
+        _variables_of("_new_group_with_tag").get("use_local_synchronization")
+        or getattr(distributed_c10d, "_use_torchcomms_enabled", bool)()
+    )
+    devices = _device_map()
+    # Any other back end of a device map makes the split itself, and a map with two names of ours gets here twice.
+    ours = [device for device, name in devices.items() if name == NAME or (name == "gloo" and _is_gloo_ours())]
+    if do_others_split and set(devices.values()) <= {NAME, "gloo"} and helper["device"] == ours[0]:
+        source.perform_nocolor_split(distributed_c10d._get_default_group().bound_device_id)
+
+
+def _is_gloo_ours() -> bool:
+    return issubclass(getattr(dist, "ProcessGroupGloo", object), BackendRingway)
+
+
 def _device_map() -> dict[str, str]:
     """PyTorch does not pass the map on, so it is read from the function that is making the group."""
+    for frame in _pytorchs_frames():
+        for value in frame.f_locals.values():
+            if isinstance(value, BackendConfig):
+                return {device: str(name) for device, name in value.get_device_backend_map().items()}
+    return {}
+
+
+def _variables_of(function: str) -> Mapping[str, Any]:
+    return next((frame.f_locals for frame in _pytorchs_frames() if frame.f_code.co_name == function), {})
+
+
+def _pytorchs_frames() -> Iterator[FrameType]:
+    """The calls of ``distributed_c10d`` that are in progress, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__") == BackendConfig.__module__:
-            for value in frame.f_locals.values():
-                if isinstance(value, BackendConfig):
-                    return {device: str(name) for device, name in value.get_device_backend_map().items()}
+        if frame.f_globals.get("__name__") == distributed_c10d.__name__:
+            yield frame
         frame = frame.f_back
-    return {}
