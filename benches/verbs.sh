@@ -10,8 +10,12 @@ set -euo pipefail
 [ $# -ge 3 ] || { sed -n '2s/^# //p' "$0" >&2 && exit 2; }
 ringway=$1 sender=$2 receiver=$3 gid=${4:-0}
 rounds=${ROUNDS:-3} total=$((${TOTAL_MIB:-24} << 20)) port=18515
-# As on most RDMA clusters. Without the right to, it stays as it is.
-ulimit -l "${LOCKED_KIB:-unlimited}" 2>/dev/null || true
+# The KiB that ringway's ranks may lock. Under the last, a link has the short ring that it gets among many peers.
+read -ra limits <<<"${LOCKED_KIB:-unlimited 8192 1024}"
+# ib_write_bw locks its whole messages. Without the right to raise the limit, it stays as it is.
+ulimit -l unlimited 2>/dev/null || true
+unprivileged=()
+[ "$(id -u)" != 0 ] || unprivileged=(setpriv --bounding-set=-ipc_lock)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
@@ -29,26 +33,32 @@ perftest() {
   wait "$server"
 }
 
-# ours BYTES REGISTERED: prints MB/s. A broadcast between two ranks goes one way.
-ours() {
+# ours BYTES REGISTERED LIMIT: prints MB/s. A broadcast between two ranks goes one way.
+ours() (
+  ulimit -l "$3"
   # shellcheck disable=SC2016 # The rank's own shell expands these.
-  RINGWAY_TRANSPORT=verbs "$ringway" run --ranks 2 -- bash -c 'export RINGWAY_HCA=${*:RANK+1:1}; exec "${@:3}"' - \
+  RINGWAY_LOG=error RINGWAY_TRANSPORT=verbs "${unprivileged[@]}" "$ringway" run --ranks 2 -- \
+    bash -c 'export RINGWAY_HCA=${*:RANK+1:1}; exec "${@:3}"' - \
     "$sender" "$receiver" "$ringway" bench broadcast -b "$1" -e "$1" -w 1 -n "$((total / $1))" -R "$2" |
     awk -v bytes="$1" '$2 == bytes { print bytes / $11 }'
-}
+)
 
 median() { sort -g "$scratch/$1" | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2)] }'; }
 
-echo '| Message | ib_write_bw, MB/s | ringway, MB/s | Share | Registered, MB/s | Share (goal 80%) |'
-echo '|---|---|---|---|---|---|'
+echo '| Message | ib_write_bw, MB/s | ulimit -l | ringway, MB/s | Share | Registered, MB/s | Share (goal 80%) |'
+echo '|---|---|---|---|---|---|---|'
 for mib in 1 8; do
   rm -f "$scratch"/*
   for ((round = 0; round < rounds; round++)); do
     perftest $((mib << 20)) >>"$scratch/perftest"
-    ours $((mib << 20)) 0 >>"$scratch/copied"
-    ours $((mib << 20)) 1 >>"$scratch/registered"
+    for limit in "${limits[@]}"; do
+      ours $((mib << 20)) 0 "$limit" >>"$scratch/copied$limit"
+      ours $((mib << 20)) 1 "$limit" >>"$scratch/registered$limit"
+    done
   done
-  echo "$mib $(median perftest) $(median copied) $(median registered)" | awk '
-    function share(ours) { return sprintf("%.1f | %.0f%%%s", ours, 100 * ours / best, ours < 0.8 * best ? " missed" : "") }
-    { best = $2; printf "| %d MiB | %.1f | %s | %s |\n", $1, best, share($3), share($4) }'
+  for limit in "${limits[@]}"; do
+    echo "$mib $(median perftest) $limit $(median "copied$limit") $(median "registered$limit")" | awk '
+      function share(ours) { return sprintf("%.1f | %.0f%%%s", ours, 100 * ours / best, ours < 0.8 * best ? " missed" : "") }
+      { best = $2; printf "| %d MiB | %.1f | %s | %s | %s |\n", $1, best, $3, share($4), share($5) }'
+  done
 done

@@ -1,4 +1,4 @@
-//! Buffers that an RDMA adapter sends from directly, without a copy.
+//! Buffers that an RDMA adapter sends from and receives into directly, without a copy.
 
 #![allow(unsafe_code)]
 
@@ -52,7 +52,7 @@ impl<T: Plain, B: AsMut<[T]> + 'static> Registered<T, B> {
         let values = NonNull::from(unsafe { owner.0.as_mut() }.as_mut());
         let links = (node.roster.size() as usize - 1).min(SPARED_LINKS);
         let registration = node.adapters().and_then(|adapters| {
-            // SAFETY: `T` has no padding, so the bytes are initialised. The registration is dropped before
+            // SAFETY: `T` has no padding, so the bytes are initialised, and they are writable. The registration is dropped before
             // the owner. If both are forgotten the memory is never freed, since `B` borrows nothing.
             let registered = unsafe {
                 let len = size_of_val(values.as_ref());
@@ -114,7 +114,7 @@ impl<T, B> Deref for Registered<T, B> {
 
 impl<T, B> DerefMut for Registered<T, B> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and it is exclusive. An adapter reads it only while a call has borrowed it.
+        // SAFETY: as above, and it is exclusive. An adapter touches it only while a call has borrowed it.
         unsafe { self.values.as_mut() }
     }
 }

@@ -41,7 +41,7 @@ unpack() {
 # Installing from the packages builds them, so `cargo package` need not.
 package() {
   [ ! -d packages ] || return 0
-  (cd source && cargo package --quiet --locked --no-verify --workspace --exclude ringway-cuda-mock)
+  (cd source && cargo package --quiet --locked --no-verify --workspace --exclude 'ringway-*-mock')
   unpack ringway ringway-{base,bootstrap,collectives,control,cuda,doctor,engine,transport}
 }
 

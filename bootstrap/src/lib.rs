@@ -21,6 +21,7 @@ mod launch;
 mod limits;
 mod location;
 mod memberships;
+mod nccl_conf;
 pub mod newcomers;
 mod pmi;
 mod private_folder;

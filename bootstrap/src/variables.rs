@@ -1,11 +1,14 @@
 //! The environment, copied once so that nothing later depends on who changes it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 
 use ringway_base::{Fault, FaultKind, text};
+
+use crate::nccl_conf;
 
 const PREFIX: &str = "RINGWAY_";
 const MAX_SHOWN_BYTES: usize = 200;
@@ -13,24 +16,35 @@ const MAX_SHOWN_BYTES: usize = 200;
 /// A snapshot of the environment, read as people type it: spaces, quotes and a trailing comma or
 /// carriage return are dropped, and an empty value counts as unset.
 #[derive(Clone, Default)]
-pub struct Variables(BTreeMap<String, OsString>);
+pub struct Variables {
+    values: BTreeMap<String, OsString>,
+    /// The file of each value that is not from the environment.
+    files: BTreeMap<String, PathBuf>,
+}
 
 impl Variables {
-    /// This process's environment as it is now.
+    /// This process's environment as it is now, and the settings in NCCL's files that it does not override.
     pub fn from_process() -> Self {
         let named = |(name, value): (OsString, _)| (name.to_string_lossy().into_owned(), value);
-        Self(std::env::vars_os().map(named).collect())
+        Self { values: std::env::vars_os().map(named).collect(), ..Self::default() }
+            .with_nccl_files()
     }
 
     /// An environment of just these names and values.
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        let values = pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Self { values, ..Self::default() }
+    }
+
+    /// The names whose values come from NCCL's files, each with its file.
+    pub fn files(&self) -> &BTreeMap<String, PathBuf> {
+        &self.files
     }
 
     /// The value of `name`. One that is not UTF-8 is an error, which does not show it: it may be
     /// a secret.
     pub fn text(&self, name: &str) -> Result<Option<String>, Fault> {
-        let Some(value) = self.0.get(name) else { return Ok(None) };
+        let Some(value) = self.values.get(name) else { return Ok(None) };
         let value = value.to_str().map(tidy).ok_or_else(|| {
             Fault::new(FaultKind::Config, format!("{name} is not valid UTF-8"))
                 .note("set it to plain text, or unset it")
@@ -40,7 +54,7 @@ impl Variables {
 
     /// The user's home folder, if it is given as an absolute path.
     pub fn home(&self) -> Option<PathBuf> {
-        self.0.get("HOME").map(PathBuf::from).filter(|folder| folder.is_absolute())
+        self.values.get("HOME").map(PathBuf::from).filter(|folder| folder.is_absolute())
     }
 
     /// The value of `name` as `parse` reads it. If `parse` refuses, the error shows the value and
@@ -72,7 +86,20 @@ impl Variables {
             let name = text::printable(name, MAX_SHOWN_BYTES);
             Some(format!("{name} is not a setting, and is ignored{hint}"))
         };
-        self.0.keys().filter(|name| self.text(name) != Ok(None)).filter_map(warning).collect()
+        self.values.keys().filter(|name| self.text(name) != Ok(None)).filter_map(warning).collect()
+    }
+
+    fn with_nccl_files(mut self) -> Self {
+        let named = self.text("NCCL_CONF_FILE").ok().flatten().map(PathBuf::from);
+        for file in nccl_conf::files(named, self.home()) {
+            for (name, value) in nccl_conf::read(&file) {
+                if let Entry::Vacant(entry) = self.values.entry(name.clone()) {
+                    entry.insert(value.into());
+                    self.files.insert(name, file.clone());
+                }
+            }
+        }
+        self
     }
 }
 
@@ -100,9 +127,38 @@ mod tests {
     use super::*;
 
     #[test]
+    fn nccls_files_supply_what_the_environment_lacks_however_they_were_saved() {
+        let home = tempfile::tempdir().unwrap();
+        let lines = "\u{feff}NCCL_IB_TC=106 # lossless\r\n#NCCL_IB_SL=1\r\nexport NCCL_IB_HCA = \"=mlx5_0,mlx5_3\"\r\n\
+            NCCL_IB_TC=5\r\nNCCL_IB_PKEY=1\r\nRANK=3";
+        std::fs::write(home.path().join(".nccl.conf"), lines).unwrap();
+        let named = home.path().join("named");
+        std::fs::write(&named, "NCCL_IB_TC=7").unwrap();
+        let read = |file: &str| {
+            let pairs = [
+                ("HOME", home.path().to_str().unwrap()),
+                ("NCCL_IB_PKEY", "2"),
+                ("NCCL_CONF_FILE", file),
+            ];
+            let variables = Variables::from_pairs(pairs).with_nccl_files();
+            let is_ours = |name: &&str| {
+                variables.files().get(*name).is_none_or(|file| file.starts_with(&home))
+            };
+            ["NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_HCA", "NCCL_IB_PKEY", "RANK"].map(|name| {
+                Some(name)
+                    .filter(is_ours)
+                    .and_then(|name| variables.text(name).unwrap())
+                    .unwrap_or_default()
+            })
+        };
+        assert_eq!(read(""), ["106", "", "=mlx5_0,mlx5_3", "2", ""]);
+        assert_eq!(read(named.to_str().unwrap()), ["7", "", "", "2", ""]);
+    }
+
+    #[test]
     fn a_value_that_is_not_utf8_fails_only_when_read() {
         let mut variables = Variables::from_pairs([("RANK", "1")]);
-        variables.0.insert("RINGWAY_TOKEN".into(), OsString::from_vec(b"secret\xff".into()));
+        variables.values.insert("RINGWAY_TOKEN".into(), OsString::from_vec(b"secret\xff".into()));
         assert_eq!(variables.text("RANK"), Ok(Some("1".into())));
         let fault = variables.text("RINGWAY_TOKEN").unwrap_err();
         assert!(fault.text.starts_with("RINGWAY_TOKEN is not valid UTF-8"), "{fault}");

@@ -9,7 +9,8 @@ use std::{fmt, io};
 use ringway_base::{Fault, FaultKind, os};
 use ringway_transport::connection::Connection;
 use ringway_transport::negotiation::{Negotiation, SetupError};
-use ringway_transport::{shm, verbs};
+use ringway_transport::shm;
+use ringway_transport::verbs::{self, Route, Share};
 
 use crate::dial::{Dialler, Proven, Rail};
 use crate::encryption::Policy;
@@ -21,11 +22,14 @@ pub(crate) struct Upgraded {
     pub(crate) connection: Box<dyn Connection>,
     /// The sockets that carry its data. Shared memory and verbs have none.
     pub(crate) rails: Vec<Rail>,
+    /// The RDMA routes that carry its data, and all those that could.
+    pub(crate) routes: Vec<Route>,
+    pub(crate) usable_routes: Vec<Route>,
 }
 
 impl Upgraded {
-    fn without_rails(connection: impl Connection + 'static) -> Self {
-        Self { connection: Box::new(connection), rails: Vec::new() }
+    fn new(connection: Box<dyn Connection>, rails: Vec<Rail>) -> Self {
+        Self { connection, rails, routes: Vec::new(), usable_routes: Vec::new() }
     }
 }
 
@@ -39,8 +43,9 @@ pub(crate) enum UpgradeError {
 type Outcome = Result<Upgraded, UpgradeError>;
 
 impl Dialler {
-    /// Negotiates the best transport with the peer. The caller must set a deadline.
-    pub(crate) async fn upgrade(&self, mut proven: Proven) -> Outcome {
+    /// Negotiates the best transport with the peer. The caller must set a deadline. The link's
+    /// `share` is from [`verbs_share`](Self::verbs_share).
+    pub(crate) async fn upgrade(&self, mut proven: Proven, share: Option<&Share>) -> Outcome {
         let (peer, path) = (proven.peer, proven.path.clone());
         let broken = |error: &io::Error| self.broken(peer, &path, error);
         let mut negotiation = Negotiation::new(&mut proven.connection, self.me, peer);
@@ -52,18 +57,28 @@ impl Dialler {
             let earlier = self.shm_connections.fetch_add(1, Relaxed);
             match shm::connect(&mut negotiation, ranks.count(), earlier).await {
                 Ok(connection) => {
-                    return self.announce(peer, Upgraded::without_rails(connection), &[]);
+                    return self.announce(
+                        peer,
+                        Upgraded::new(Box::new(connection), Vec::new()),
+                        &[],
+                    );
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(failure) => failures.push(("shared memory", failure)),
             }
         }
-        if let Some(adapters) = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer)) {
-            match verbs::connect(adapters, &mut negotiation).await {
-                Ok(joined) => {
+        if let Some((adapters, share)) = self.adapters.as_ref().zip(share) {
+            match verbs::connect(adapters, &mut negotiation, share).await {
+                Ok(tested) => {
+                    let (routes, usable_routes) = (tested.routes(), tested.usable().to_vec());
                     let connection =
-                        joined.into_connection(proven.connection.into_plain()).map_err(refused)?;
-                    return self.announce(peer, Upgraded::without_rails(connection), &[]);
+                        tested.into_connection(proven.connection.into_plain()).map_err(refused)?;
+                    let upgraded = Upgraded::new(Box::new(connection), Vec::new());
+                    return self.announce(
+                        peer,
+                        Upgraded { routes, usable_routes, ..upgraded },
+                        &[],
+                    );
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(failure) => failures.push(("verbs", failure)),
@@ -75,13 +90,10 @@ impl Dialler {
         let upgraded = if is_direct && self.may_stripe(peer) {
             let (connection, rails) =
                 rails::connect(self, proven).await.map_err(|error| broken(&error))?;
-            Upgraded { connection, rails }
+            Upgraded::new(connection, rails)
         } else {
             let rails = vec![proven.rail.clone()];
-            Upgraded {
-                connection: Box::new(proven.into_data(self.encryption).map_err(refused)?),
-                rails,
-            }
+            Upgraded::new(Box::new(proven.into_data(self.encryption).map_err(refused)?), rails)
         };
         if is_direct {
             let used = Vec::from_iter(upgraded.rails.iter().map(|rail| rail.local));
@@ -96,6 +108,14 @@ impl Dialler {
 
     pub(crate) fn may_use_verbs(&self, peer: u32) -> bool {
         self.encryption != Policy::Always && self.both(peer, |media| media.verbs.is_ok())
+    }
+
+    /// Sets locked memory aside for the link to `peer`, if that may use verbs.
+    pub(crate) fn verbs_share(&self, peer: u32) -> Option<Share> {
+        let adapters = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer))?;
+        let needs_verbs =
+            |&rank: &u32| rank != self.me && self.may_use_verbs(rank) && !self.may_use_shm(rank);
+        Some(adapters.share((0..self.roster.size()).filter(needs_verbs).count()))
     }
 
     fn may_use_shm(&self, peer: u32) -> bool {

@@ -18,7 +18,7 @@ use ringway_collectives::Extent;
 ///
 /// # Safety
 ///
-/// An RDMA adapter may read registered bytes after the borrow that returned them has ended. So until
+/// An RDMA adapter may read or write registered bytes after the borrow that returned them has ended. So until
 /// the engine has given this value back in an outcome, or has been halted or dropped, the bytes stay
 /// where they are even if the value moves, and change only through its methods.
 #[allow(unsafe_code)]

@@ -6,14 +6,14 @@ use std::io::{self, Write};
 use ringway_base::{os, text};
 use ringway_bootstrap::{Explicit, Variables};
 use ringway_transport::interface::{self, Address, Class, Endpoint, Policy, Unused};
-use ringway_transport::verbs::{self, Gid, Layer, Port};
+use ringway_transport::verbs::{self, Gid, Layer, Partition, Port};
 
 use crate::Group;
 use crate::command::failure::{ExitCode, Failure};
 use crate::command::gpus::{self, Gpu};
 
 const HEADINGS: [&str; 6] = ["ORDER", "CARD", "ADDRESS", "SPEED", "MTU", "STATUS"];
-const PORT_HEADINGS: [&str; 6] = ["RDMA PORT", "STATE", "LINK", "SPEED", "MTU", "STATUS"];
+const PORT_HEADINGS: [&str; 7] = ["RDMA PORT", "STATE", "LINK", "SPEED", "MTU", "PCI", "STATUS"];
 const GPU_HEADINGS: [&str; 5] = ["GPU", "NAME", "MEMORY", "PCI", "UUID"];
 const GAP: &str = "  ";
 
@@ -34,6 +34,12 @@ pub fn main() -> Result<ExitCode, Failure> {
     let ports = verbs::survey(&filter, &policy)
         .map_or_else(|(_, why)| format!("no RDMA: {why}\n"), |ports| port_table(&ports));
     write!(io::stdout(), "\n{ports}").map_err(Failure::output)?;
+    for (name, file) in variables.files().iter().filter(|(name, _)| is_read(name)) {
+        let (value, file) =
+            (variables.text(name).ok().flatten().unwrap_or_default(), file.display());
+        let line = text::printable(&format!("{name}={value} is set in {file}"), 1000);
+        writeln!(io::stdout(), "{line}").map_err(Failure::output)?;
+    }
     // On its own, since starting the driver can take seconds.
     write!(io::stdout(), "\n{}", gpu_table()).map_err(Failure::output)?;
     match selection.error_line(&os::host_name()) {
@@ -42,7 +48,12 @@ pub fn main() -> Result<ExitCode, Failure> {
     }
 }
 
-/// A line for each port, with its GIDs below it, and then the limit on locked memory.
+/// Whether one of NCCL's settings concerns interfaces or ports.
+fn is_read(name: &str) -> bool {
+    name.starts_with("NCCL_IB_") || name == "NCCL_SOCKET_IFNAME"
+}
+
+/// A line for each port, with its GIDs and partition keys below it, and then the limit on locked memory.
 fn port_table(ports: &[Port]) -> String {
     let row = |port: &Port| {
         let link = match port.layer {
@@ -50,18 +61,35 @@ fn port_table(ports: &[Port]) -> String {
             Layer::Ethernet => port.layer.to_string(),
         };
         let status = port.unused.as_ref().map_or("used".into(), |why| format!("unused: {why}"));
-        [port.name(), port.state.clone(), link, speed(port.mbps), port.mtu.to_string(), status]
+        [
+            port.name(),
+            port.state.clone(),
+            link,
+            speed(port.mbps),
+            port.mtu.to_string(),
+            port.pci.clone().unwrap_or("-".into()),
+            status,
+        ]
     };
     let gid = |port: &Port, gid: &Gid| {
         let version =
             gid.nic.as_ref().map(|nic| format!(", RoCE v{} on {nic}", 1 + u8::from(gid.v2)));
-        let status =
-            if gid.allowed || port.unused.is_some() { "" } else { "; the settings leave it out" };
+        let status = match gid {
+            Gid { allowed: false, .. } if port.unused.is_none() => "; the settings leave it out",
+            Gid { is_foreign: true, .. } => "; no interface here has this address",
+            _ => "",
+        };
         format!("  GID {}: {}{}{status}\n", gid.index, gid.ip(), version.unwrap_or_default())
     };
+    let partition = |partition: &Partition| {
+        let member = if partition.is_limited() { "limited" } else { "full" };
+        format!("  partition key {}: {:#06x}, {member} member\n", partition.index, partition.key)
+    };
 
-    let gids =
-        ports.iter().map(|port| port.gids.iter().map(|one| gid(port, one)).collect::<String>());
+    let gids = ports.iter().map(|port| {
+        let gids = port.gids.iter().map(|one| gid(port, one));
+        gids.chain(port.partitions.iter().map(partition)).collect::<String>()
+    });
     let table = text::table(PORT_HEADINGS, ports.iter().map(row), GAP);
     let below = [String::new()].into_iter().chain(gids);
     let table: String =

@@ -55,7 +55,7 @@ fn dropping_the_group_releases_everything() {
         }
     });
     assert!(status(pid, "VmPin") > 3 << 10, "the links and the buffer are not pinned");
-    assert!(!in_guest() || on_this_host()[0] == before[0] + 6, "{before:?}, {:?}", on_this_host());
+    assert!(!in_guest() || on_this_host()[0] == before[0] + 12, "{before:?}, {:?}", on_this_host());
     drop((ranks, buffer));
     assert_eq!(status(pid, "VmPin"), 0);
     assert!(!descriptors(pid).iter().any(|target| target.contains("infiniband")));

@@ -34,6 +34,10 @@ pub fn shell(command: &str) -> String {
 
 /// How many packets the guest's devices have received.
 pub fn packets() -> u64 {
+    packets_by_device().iter().sum()
+}
+
+pub fn packets_by_device() -> [u64; 2] {
     let read = |device| {
         fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/hw_counters/rcvd_pkts"))
     };
@@ -41,7 +45,7 @@ pub fn packets() -> u64 {
     shell(
         "for file in /sys/class/infiniband/*/ports/1/hw_counters/lifespan; do echo 0 >$file; done",
     );
-    ["rxe0", "rxe1"].map(|device| read(device).unwrap().trim().parse::<u64>().unwrap()).iter().sum()
+    ["rxe0", "rxe1"].map(|device| read(device).unwrap().trim().parse::<u64>().unwrap())
 }
 
 /// The kind and the path of the link to `peer`.

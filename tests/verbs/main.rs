@@ -1,7 +1,7 @@
-//! Verbs links, with ranks as processes. They need an RDMA port, and so run only with `--ignored`.
+//! Verbs links, with ranks as processes.
 //!
-//! `tests/verbs/run.sh` runs all of them in a guest with Soft-RoCE. Those in [`soft_roce`] and [`soft_roce_outages`]
-//! rearrange that
+//! The tests in [`mock`] run anywhere. The others need an RDMA port, and so run only with `--ignored`, which
+//! `tests/verbs/run.sh` does in a guest with Soft-RoCE. Those in [`soft_roce`] and [`soft_roce_outages`] rearrange that
 //! guest's devices; the others run on any host with an active port.
 
 #[path = "../common/mod.rs"]
@@ -10,6 +10,7 @@ mod host;
 
 mod collectives;
 mod failures;
+mod mock;
 mod registered;
 mod soft_roce;
 mod soft_roce_outages;

@@ -9,7 +9,7 @@ use ringway::{ErrorKind, Op};
 use crate::common::every::check_every_collective;
 use crate::common::process::fork;
 use crate::common::{MIB, assert_same, check_all_reduce, sum_of_words, words};
-use crate::host::{in_guest, job};
+use crate::host::{in_guest, job, packets};
 
 #[test]
 #[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
@@ -26,13 +26,42 @@ fn every_collective_works_on_registered_buffers() {
     });
 }
 
-/// The adapter holds on to the pages that were registered, so taking them from the process shows who read them.
+const TAKEN: usize = 64 << 10;
+
+/// Takes some pages of a buffer from the process, which then reads zeroes there. The adapter holds on to the pages that
+/// were registered, so this shows who has touched them.
+#[allow(unsafe_code, reason = "it takes pages away")]
+fn take_pages(buffer: &mut [u8]) {
+    // Far from the ends of any frame, whose last few bytes may be copied.
+    let start = TAKEN + buffer[TAKEN..].as_ptr().align_offset(TAKEN);
+    let pages = NonNull::from(&mut buffer[start..][..TAKEN]).cast();
+    // SAFETY: they are whole pages of a buffer of bytes that is ours, and read as zeroes afterwards.
+    unsafe { madvise(pages, TAKEN, MmapAdvise::MADV_DONTNEED) }.unwrap();
+}
+
 #[test]
 #[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
-#[allow(unsafe_code, reason = "it takes pages away")]
+fn the_adapter_writes_a_large_message_into_its_buffer_itself() {
+    job(2).run(|world| {
+        if world.rank() == 0 {
+            world.send(&vec![7u8; MIB], 1, 0)?;
+            return world.close();
+        }
+        let (mut buffer, before) = (world.register(vec![1u8; MIB]), in_guest().then(packets));
+        take_pages(&mut buffer);
+        world.recv(&mut buffer, 0, 0)?;
+        let count = |value| buffer.iter().filter(|&&byte| byte == value).count();
+        assert_eq!((count(0), count(7)), (TAKEN, MIB - TAKEN), "the receiver copied the message");
+        // Each packet holds 4 KiB, so the message has crossed the wire once.
+        assert!(before.is_none_or(|before| (256..400).contains(&(packets() - before))));
+        world.close()
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA port: see tests/verbs/run.sh"]
 fn the_adapter_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
     job(2).run(|world| {
-        const TAKEN: usize = 64 << 10;
         let mut buffer = world.register(vec![7u8; MIB]);
         if world.rank() == 1 {
             world.recv(&mut buffer, 0, 0)?;
@@ -41,11 +70,7 @@ fn the_adapter_reads_a_buffer_itself_and_forgets_it_with_its_registration() {
             assert_eq!(buffer.iter().filter(|&&byte| byte == 0).count(), TAKEN);
             return world.close();
         }
-        // Far from the ends of any frame, whose last few bytes may be copied.
-        let start = TAKEN + buffer[TAKEN..].as_ptr().align_offset(TAKEN);
-        let pages = NonNull::from(&mut buffer[start..][..TAKEN]).cast();
-        // SAFETY: they are whole pages of a buffer of bytes that is ours, and read as zeroes afterwards.
-        unsafe { madvise(pages, TAKEN, MmapAdvise::MADV_DONTNEED) }.unwrap();
+        take_pages(&mut buffer);
         world.send(&buffer, 1, 0)?;
         world.send(&buffer.into_inner(), 1, 0)?;
         world.close()

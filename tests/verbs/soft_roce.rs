@@ -5,9 +5,9 @@ use std::process::Command;
 use ringway::{ErrorKind, Group, Result, Transport};
 
 use crate::common::every::check_every_collective;
-use crate::common::job::{Exit, Job};
+use crate::common::job::{Exit, Job, in_a_rank};
 use crate::common::{MIB, assert_mentions, check_all_reduce};
-use crate::host::{Change, in_guest, job, link, shell};
+use crate::host::{Change, in_guest, job, link, packets_by_device, shell};
 
 /// A job that may fall back to TCP. One that meets on loopback would not even try verbs.
 fn mixed(size: usize) -> Job {
@@ -144,11 +144,25 @@ fn the_settings_narrow_the_choice() {
 
 #[test]
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
-fn a_ring_uses_all_the_adapters_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
-    let job = mixed(4).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
-    let exits = job.rank_env(3, "RINGWAY_HCA", "rxe").run(show_links);
-    assert_mentions(&exits[1].stdout, &["verbs to 0: rxe0:1", "verbs to 2: rxe1:1", "tcp to 3"]);
-    assert_mentions(warnings(&exits[3]).concat(), &["RINGWAY_HCA is set", "rxe0:1: not named by"]);
+fn a_link_is_striped_over_the_adapters_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
+    let job = mixed(3).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
+    let before = (!in_a_rank()).then(packets_by_device).unwrap_or_default();
+    let exits = job.rank_env(2, "RINGWAY_HCA", "rxe").run(|world| {
+        if world.rank() < 2 {
+            world.subgroup(&[0, 1])?.broadcast(&mut vec![0u8; 4 * MIB], 0)?;
+        }
+        world.barrier()?;
+        world.close()
+    });
+    // Each packet holds 4 KiB.
+    for (after, before) in packets_by_device().into_iter().zip(before) {
+        assert!(
+            (512..700).contains(&(after - before)),
+            "an adapter got {} packets",
+            after - before
+        );
+    }
+    assert_mentions(warnings(&exits[2]).concat(), &["RINGWAY_HCA is set", "rxe0:1: not named by"]);
 }
 
 #[test]

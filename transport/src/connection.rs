@@ -1,12 +1,16 @@
 //! What a link needs of a connection. TCP, several TCP rails, shared memory and verbs each provide it.
 
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use bincode::{Decode, Encode};
 
 use crate::sys::Interest;
 pub use crate::sys::PathHealth;
+
+/// The most rails of a verbs connection.
+pub const MAX_VERBS_RAILS: usize = 8;
 
 /// An ordered, reliable, non-blocking connection to one rank.
 pub trait Connection: ByteStream + Batching + Readiness + PathInfo + Send {}
@@ -29,6 +33,25 @@ pub trait ByteStream {
     unsafe fn write_zero_copy(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         self.write(parts)
     }
+
+    /// As [`write_zero_copy`](Self::write_zero_copy), but an adapter may put the bytes straight into the peer's
+    /// memory. The peer's [`read`](Self::read) then finds them in `direct` already.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write_zero_copy`](Self::write_zero_copy).
+    #[allow(unsafe_code)]
+    unsafe fn write_direct(&mut self, bytes: &[u8], _to: RemoteMemory) -> io::Result<usize> {
+        self.write(&[IoSlice::new(bytes)])
+    }
+
+    /// The memory that the peer could write directly, if the stream has such writes.
+    fn registry(&self) -> Option<Box<dyn Registry>> {
+        None
+    }
+
+    /// Stops the peer's direct writes at once. The stream then fails, after what has arrived has been read.
+    fn revoke(&mut self) {}
 
     /// The distance from the first byte that an adapter has yet to read to the last byte that was taken.
     /// Every write brings this up to date, even an empty one.
@@ -60,6 +83,27 @@ pub trait ByteStream {
 
     /// Makes dropping the stream reset it. The peer would take an orderly end for a sign that this rank has exited.
     fn abort(&mut self) {}
+}
+
+/// The buffers that are registered with all of a connection's adapters.
+pub trait Registry: Send {
+    /// Whether there is none.
+    fn is_empty(&self) -> bool;
+
+    /// The first range of `bytes` that lies in one, and the keys with which the peer can write there.
+    fn find(&self, bytes: &[u8]) -> Option<(Range<usize>, RemoteKeys)>;
+}
+
+/// A buffer's key on each rail.
+pub type RemoteKeys = [u32; MAX_VERBS_RAILS];
+
+/// A place in a registered buffer of the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteMemory {
+    /// Its address in the peer's process.
+    pub address: u64,
+    /// The keys of its buffer.
+    pub keys: RemoteKeys,
 }
 
 /// Gathering small writes into fewer packets. A connection on which a write is cheap need not.
@@ -116,7 +160,7 @@ pub trait PathInfo {
 pub enum Medium {
     /// Memory that two ranks of one host share.
     Shm,
-    /// An RDMA queue pair.
+    /// RDMA queue pairs.
     Verbs,
     /// Sockets. Only these take a system call to look at.
     Tcp,
@@ -140,6 +184,11 @@ pub struct RailTraffic {
 }
 
 impl RailTraffic {
+    /// A rail that leads straight to the peer, and has carried nothing yet.
+    pub(crate) fn idle(path: String, medium: Medium) -> Self {
+        Self { path, medium, sent: 0, received: 0, is_up: true, is_relayed: false }
+    }
+
     /// The name of this end's interface or RDMA port, with which its path begins; or `relay`.
     pub fn name(&self) -> &str {
         if self.is_relayed {

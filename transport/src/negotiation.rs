@@ -7,7 +7,7 @@ use ringway_base::{codec, text};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
-const MAX_REASON_BYTES: usize = 512;
+pub(crate) const MAX_REASON_BYTES: usize = 512;
 
 /// One end of a negotiation between two ranks.
 pub struct Negotiation<'a> {
@@ -65,15 +65,6 @@ impl<'a> Negotiation<'a> {
                 Err(SetupError::Rank(self.peer, text::printable(&why, MAX_REASON_BYTES)))
             }
         }
-    }
-
-    /// Exchanges the results of a test of the path, and succeeds if the test passed at both ends.
-    pub(crate) async fn agree(&mut self, ours: Result<(), String>) -> Result<(), SetupError> {
-        let theirs = self.swap(&ours).await?;
-        let theirs = theirs.map_err(|why| {
-            format!("at rank {}, {}", self.peer, text::printable(&why, MAX_REASON_BYTES))
-        });
-        ours.and(theirs).map_err(SetupError::Path)
     }
 }
 

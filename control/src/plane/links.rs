@@ -1,10 +1,11 @@
 //! The control plane's side of the links: upgrading their connections, and knowing which paths each one uses.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringway_base::clock;
 use ringway_base::timer::timeout;
-use ringway_transport::connection::Medium;
+use ringway_transport::verbs::{Route, Share};
 use rustc_hash::FxHashMap;
 
 use super::pairing::Pairing;
@@ -48,8 +49,11 @@ struct History {
     has_worked: bool,
     /// How many upgrades in a row have failed, and when the first of them did.
     failures: Option<(u32, Instant)>,
-    /// The route of its first RDMA connection, which is the best one, and whether it is using that.
-    verbs: Option<(String, bool)>,
+    /// The RDMA routes that it uses, and those that it has had to leave.
+    routes: Vec<Route>,
+    lost_routes: Vec<Route>,
+    /// The memory that it may lock for verbs.
+    share: Option<Arc<Share>>,
 }
 
 impl Links {
@@ -81,9 +85,9 @@ impl Links {
     }
 
     /// The RDMA route over `path`, if the link has had to leave it.
-    pub(super) fn lost_verbs_route(&self, path: &Path) -> Option<String> {
-        let (route, is_used) = self.by_peer.get(&path.peer)?.history.verbs.as_ref()?;
-        (!is_used && verbs_path(path.peer, route) == *path).then(|| route.clone())
+    pub(super) fn lost_verbs_route(&self, path: &Path) -> Option<Route> {
+        let lost = &self.by_peer.get(&path.peer)?.history.lost_routes;
+        lost.iter().find(|route| route.port_name() == path.nic).cloned()
     }
 
     /// Starts making the next connection of the link to `peer`. The present one is used until then.
@@ -101,12 +105,8 @@ impl Links {
     /// Renews a link that does without a path that has come back.
     pub(super) fn take_back(&self, path: &Path, pairing: &mut Pairing) {
         let Some(link) = self.by_peer.get(&path.peer) else { return };
-        let is_better = match &link.history.verbs {
-            Some((route, is_used)) if verbs_path(path.peer, route) == *path => !is_used,
-            // Shared memory and RDMA have no rails, and gain nothing from an interface.
-            _ => !self.uses(path) && !link.rails.is_empty(),
-        };
-        if is_better {
+        // Shared memory and RDMA have no rails, and gain nothing from an interface.
+        if self.lost_verbs_route(path).is_some() || (!self.uses(path) && !link.rails.is_empty()) {
             self.renew(path.peer, None, pairing);
         }
     }
@@ -114,7 +114,10 @@ impl Links {
     /// Begins to upgrade a connection that the pair has chosen.
     pub(super) fn upgrade(&mut self, generation: u32, proven: Proven) {
         let (peer, context) = (proven.peer, self.context.clone());
-        let history = self.by_peer.remove(&peer).map(|link| link.history).unwrap_or_default();
+        let mut history = self.by_peer.remove(&peer).map(|link| link.history).unwrap_or_default();
+        let share =
+            history.share.take().or_else(|| context.dialler.verbs_share(peer).map(Arc::new));
+        history.share = share.clone();
         let is_slow = !history.has_worked || context.dialler.may_use_verbs(peer);
         let limit = UPGRADE_TIMEOUT
             + UPGRADE_ROUND_TRIPS * proven.round_trip
@@ -128,8 +131,9 @@ impl Links {
             (vec![proven.rail.clone()], proven.relays.clone(), proven.round_trip);
         let work = Some(Task::spawn(async move {
             let late = context.dialler.broken(peer, &proven.path, &"the peer stopped answering");
-            let outcome =
-                timeout(limit, context.dialler.upgrade(proven)).await.unwrap_or(Err(late));
+            let outcome = timeout(limit, context.dialler.upgrade(proven, share.as_deref()))
+                .await
+                .unwrap_or(Err(late));
             context.send(TaskEvent::Upgraded(peer, generation, outcome)).await;
         }));
         let link =
@@ -146,7 +150,7 @@ impl Links {
     ) -> Option<(Event, Vec<Path>)> {
         let link = self.by_peer.get_mut(&peer).filter(|link| link.generation == generation)?;
         link.work = None;
-        let Upgraded { connection, rails } = match outcome {
+        let Upgraded { connection, rails, routes, usable_routes } = match outcome {
             Ok(upgraded) => upgraded,
             Err(error) => return Some((self.retry(peer, error, pairing)?, Vec::new())),
         };
@@ -156,16 +160,10 @@ impl Links {
         let nics =
             link.rails.iter().filter(|_| relays.is_empty()).filter_map(|rail| rail.nic.as_ref());
         let mut used = Vec::from_iter(nics.map(|nic| Path::new(peer, nic)));
-        if connection.medium() == Medium::Verbs {
-            link.history.verbs.get_or_insert_with(|| (connection.path().into(), true));
-        }
-        if let Some((route, is_used)) = &mut link.history.verbs {
-            *is_used = route == connection.path();
-            let (route, is_used) = (route.clone(), *is_used);
-            match verbs_path(peer, &route) {
-                path if is_used => used.push(path),
-                path => dialler.fail_path(&path, format_args!("{route} no longer works")),
-            }
+        used.extend(routes.iter().map(|route| Path::new(peer, &route.port_name())));
+        for route in link.history.move_to(routes, &usable_routes) {
+            let path = Path::new(peer, &route.port_name());
+            dialler.fail_path(&path, format_args!("{route} no longer works"));
         }
         used.retain(|path| dialler.restore_path(path, chosen_at));
         Some((Event::Linked { peer, generation, connection, relays }, used))
@@ -256,7 +254,17 @@ impl Links {
     }
 }
 
-/// A route's description begins with the name of this end's port.
-fn verbs_path(peer: u32, route: &str) -> Path {
-    Path::new(peer, route.split(' ').next().unwrap_or_default())
+impl History {
+    /// Takes the routes of a new connection, and returns the earlier ones that are not `usable`. A port that has found
+    /// another route is not missed.
+    fn move_to(&mut self, routes: Vec<Route>, usable: &[Route]) -> &[Route] {
+        self.lost_routes.append(&mut self.routes);
+        self.lost_routes.retain(|lost| {
+            !usable.contains(lost)
+                && routes.iter().all(|route| route.port_name() != lost.port_name())
+        });
+        self.share.take_if(|_| routes.is_empty() && self.lost_routes.is_empty());
+        self.routes = routes;
+        &self.lost_routes
+    }
 }

@@ -11,7 +11,7 @@ use ringway_base::clock;
 use ringway_base::timer::{sleep, timeout};
 use ringway_transport::interface::{Changes, working_addresses};
 use ringway_transport::negotiation::Negotiation;
-use ringway_transport::verbs;
+use ringway_transport::verbs::{self, Route};
 
 use super::relay;
 use super::relay_search;
@@ -75,13 +75,13 @@ pub(super) async fn await_return(
     context: Context,
     path: Path,
     hold_off: Duration,
-    verbs: Option<String>,
+    verbs: Option<Route>,
 ) {
     sleep(hold_off).await;
     let since = clock::now();
     loop {
         let works = match &verbs {
-            Some(route) => try_verbs(&context.dialler, path.peer).await.as_ref() == Some(route),
+            Some(route) => try_verbs(&context.dialler, path.peer, route).await,
             None => try_interface(&context.dialler, &path).await,
         };
         if works {
@@ -91,12 +91,16 @@ pub(super) async fn await_return(
     }
 }
 
-/// Sets up an RDMA connection over `proven` only to test it, as the other end does too. Returns its route.
-pub(super) async fn run_verbs_trial(dialler: &Dialler, mut proven: Proven) -> Option<String> {
+/// Tests an RDMA route with the rank at the other end of `proven`. The end that has dialled names the route.
+pub(super) async fn run_verbs_trial(
+    dialler: &Dialler,
+    mut proven: Proven,
+    route: Option<&Route>,
+) -> bool {
+    let Some(adapters) = &dialler.adapters else { return false };
     let mut negotiation = Negotiation::new(&mut proven.connection, dialler.me, proven.peer);
-    let tested =
-        timeout(VERBS_TRIAL_TIMEOUT, verbs::connect(dialler.adapters.as_ref()?, &mut negotiation));
-    Some(tested.await.ok()?.ok()?.path())
+    let trial = timeout(VERBS_TRIAL_TIMEOUT, verbs::retest(adapters, &mut negotiation, route));
+    matches!(trial.await, Ok(Ok(true)))
 }
 
 /// Reports the host's working addresses whenever its interfaces change. The kernel knows of a lost carrier at once.
@@ -112,9 +116,12 @@ pub(super) async fn watch_interfaces(context: Context) {
     }
 }
 
-async fn try_verbs(dialler: &Dialler, peer: u32) -> Option<String> {
+async fn try_verbs(dialler: &Dialler, peer: u32, route: &Route) -> bool {
     let race = Race::new(dialler, peer, Purpose::VerbsTrial);
-    run_verbs_trial(dialler, timeout(TRIAL_LIMITS.handshake, race.run(|| ())).await.ok()?).await
+    match timeout(TRIAL_LIMITS.handshake, race.run(|| ())).await {
+        Ok(proven) => run_verbs_trial(dialler, proven, Some(route)).await,
+        Err(_) => false,
+    }
 }
 
 async fn try_interface(dialler: &Dialler, path: &Path) -> bool {

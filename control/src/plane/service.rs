@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringway_base::{Fault, FaultKind, clock};
+use ringway_transport::connection::MAX_VERBS_RAILS;
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
@@ -65,8 +66,9 @@ pub(super) struct Service {
     pub(super) links: Links,
     /// For each path that is down, the task that probes it.
     pub(super) awaited_paths: FxHashMap<Path, Task>,
-    /// For each peer, this end of its latest trial of an RDMA route or timing of a path.
-    trials: FxHashMap<u32, Task>,
+    /// For each peer, this end of its latest timing of a path, and of its latest trials of RDMA routes.
+    timings: FxHashMap<u32, Task>,
+    verbs_trials: FxHashMap<u32, Vec<Task>>,
     _interfaces: Option<Task>,
     report: Box<dyn Fn(Event) + Send>,
     events: mpsc::Receiver<TaskEvent>,
@@ -98,7 +100,8 @@ impl Service {
             connections: Connections::new(context.clone()),
             links: Links::new(context.clone()),
             awaited_paths: FxHashMap::default(),
-            trials: FxHashMap::default(),
+            timings: FxHashMap::default(),
+            verbs_trials: FxHashMap::default(),
             _interfaces: has_remote_peers
                 .then(|| Task::spawn(path_probes::watch_interfaces(context.clone()))),
             context,
@@ -375,11 +378,15 @@ impl Service {
             Purpose::Sentinel => self.connections.insert_sentinel(proven),
             Purpose::VerbsTrial => {
                 let trial =
-                    async move { drop(path_probes::run_verbs_trial(&dialler, proven).await) };
-                self.trials.insert(peer, Task::spawn(trial));
+                    async move { _ = path_probes::run_verbs_trial(&dialler, proven, None).await };
+                // The peer may be waiting for several rails at once.
+                let trials = self.verbs_trials.entry(peer).or_default();
+                trials.retain(|trial| !trial.is_finished());
+                trials.insert(0, Task::spawn(trial));
+                trials.truncate(MAX_VERBS_RAILS);
             }
             Purpose::Timing(is_rough) => {
-                self.trials.insert(
+                self.timings.insert(
                     peer,
                     Task::spawn(timing::send(proven.connection.into_plain(), is_rough)),
                 );

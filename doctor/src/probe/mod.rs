@@ -200,7 +200,10 @@ async fn open(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened
         return Ok((Box::new(tcp), None));
     };
     let mut negotiation = Negotiation::new(&mut proven.connection, dialler.me, proven.peer);
-    let joined = verbs::connect(adapters, &mut negotiation).await.map_err(DialError::other)?;
+    // The doctor has few links at a time.
+    let share = adapters.share(4);
+    let joined =
+        verbs::connect(adapters, &mut negotiation, &share).await.map_err(DialError::other)?;
     let mtu = joined.mtu();
     Ok((
         Box::new(joined.into_connection(proven.connection.into_plain()).map_err(DialError::other)?),

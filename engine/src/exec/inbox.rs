@@ -87,7 +87,10 @@ impl<M: Memory> Sink for Inbox<'_, M> {
         if link.has_acknowledged() {
             self.release_acknowledged();
         }
-        if let Kind::Goodbye | Kind::Closed | Kind::Ack = kind {
+        if let Kind::StepTarget | Kind::MessageTarget = kind {
+            self.res.links.link(self.peer).accept_target(header);
+            return Ok((NO_GROUP, Route::Discard));
+        } else if let Kind::Goodbye | Kind::Closed | Kind::Ack = kind {
             let cause = (header.len > 0).then(|| self.res.arena.reserve(header.len as usize));
             return Ok((NO_GROUP, cause.map_or(Route::Discard, Route::Hold)));
         }
@@ -139,6 +142,7 @@ impl<M: Memory> Sink for Inbox<'_, M> {
 
     fn end(&mut self, header: &Header, (key, route): Self::Cursor) -> Result<(), String> {
         let (peer, mut cause) = (self.peer, Vec::new());
+        self.res.links.link(peer).end_frame(header);
         if self.live(key, header).is_some() {
             self.groups.run(key, self.res, |group, res| group.end_frame(peer, header, route, res));
             return Ok(());

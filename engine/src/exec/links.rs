@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use ringway_transport::connection::{Connection, Medium, Readiness};
-use ringway_transport::link::{self, Fate, GroupId, Header, Kind, Payloads, Position, ReplayPool};
+use ringway_transport::link::{
+    self, Fate, GroupId, Header, Kind, LEAST_TARGET_BYTES, Payloads, Position, ReplayPool,
+};
 
 use super::arena::{Arena, Room};
 use crate::operation::GroupKey;
@@ -48,7 +50,7 @@ pub struct Links {
     dirty: VecDeque<u32>,
     /// The links that need their first connection.
     wanted: VecDeque<u32>,
-    /// How many frames have arrived from all peers, apart from mere updates and acknowledgements.
+    /// How many frames have arrived from all peers, apart from mere updates, acknowledgements and targets.
     frames_received: u64,
     pool: ReplayPool,
     /// The links that may owe an acknowledgement, and since when the first of them has.
@@ -200,6 +202,31 @@ impl Links {
         wanted.inspect(|&wanted| self.wanted.push_back(wanted));
     }
 
+    /// Offers `peer` a target for each registered piece of some data's `len` bytes, which `data` names. `place` gives
+    /// the piece that begins at an offset.
+    ///
+    /// # Safety
+    ///
+    /// As for [`link::Link::offer_target`].
+    #[allow(unsafe_code)]
+    #[inline]
+    pub(super) unsafe fn offer_targets<T>(
+        &mut self,
+        peer: u32,
+        (mut data, len): (Header, usize),
+        owner: &mut T,
+        place: impl Fn(&mut T, usize) -> &mut [u8],
+    ) {
+        while len - data.offset as usize >= LEAST_TARGET_BYTES && self.link(peer).takes_targets() {
+            let piece = place(owner, data.offset as usize);
+            let piece_len = piece.len().min(len - data.offset as usize);
+            // SAFETY: the caller has promised the same.
+            let target = unsafe { self.link(peer).offer_target(data, &mut piece[..piece_len]) };
+            target.into_iter().for_each(|target| self.send(peer, target, Body::EMPTY));
+            data.offset += piece_len as u64;
+        }
+    }
+
     /// Asks for a connection to `peer`, if this is the link's first use, and returns whether it is.
     #[inline]
     pub fn need(&mut self, peer: u32) -> bool {
@@ -258,7 +285,10 @@ impl Links {
 
     #[inline]
     pub(super) fn count_frame(&mut self, kind: Kind) {
-        self.frames_received += u64::from(!matches!(kind, Kind::Update | Kind::Ack));
+        self.frames_received += u64::from(!matches!(
+            kind,
+            Kind::Update | Kind::Ack | Kind::StepTarget | Kind::MessageTarget
+        ));
     }
 
     /// Has the next flush write to a link, if it has anything to write.

@@ -60,6 +60,11 @@ pub enum Kind {
     MessageData,
     /// Nothing but `acknowledged`, and perhaps `wants_ack`. It belongs to no group.
     Ack,
+    /// Where the receiver may write a step's data, from `offset` on. `grant` holds the address and the length,
+    /// `signature` the keys, and `credit` the generation of the connection.
+    StepTarget,
+    /// The same for a message that is cleared to send.
+    MessageTarget,
 }
 
 /// A frame's header. [`WireHeader`](super::WireHeader) is its form on the wire.
@@ -118,6 +123,8 @@ impl Header {
             ClearToSend,
             MessageData,
             Ack,
+            StepTarget,
+            MessageTarget,
         ];
         kinds.get(self.kind.wrapping_sub(1) as usize).copied()
     }

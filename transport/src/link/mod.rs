@@ -26,6 +26,7 @@ mod reader;
 mod replay;
 mod resume;
 mod retained;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod traffic;
@@ -40,6 +41,8 @@ pub use frame::{GroupId, Header, Kind, MAX_PAYLOAD_BYTES, Position};
 pub use outgoing::{Body, Payloads};
 pub use reader::{ReadError, Reader, Sink};
 pub use replay::ReplayPool;
+pub use targets::LEAST_TARGET_BYTES;
+use targets::Targets;
 pub use traffic::Traffic;
 pub use wire::{LONG_HEADER_BYTES, SHORT_HEADER_BYTES, WireHeader};
 pub use writer::Fate;
@@ -66,6 +69,8 @@ pub struct Link<P, C> {
     /// `reader` and `attached` are taken out during a read, so that the sink can queue frames on the link.
     reader: Option<Box<Reader<C>>>,
     attached: Option<Box<Attached>>,
+    /// Only a connection with direct writes has them.
+    targets: Option<Box<Targets>>,
     /// A connection on which a write has failed is still read to its end, which may hold a goodbye.
     writable: bool,
     /// Whether the connection has to be flushed before anything more is written.
@@ -122,6 +127,7 @@ impl<P, C> Default for Link<P, C> {
             is_draining: false,
             reader: None,
             attached: None,
+            targets: None,
             writable: false,
             must_flush: false,
             cancelled: None,
@@ -156,6 +162,8 @@ impl<P: Copy, C> Link<P, C> {
         }
         self.disconnect();
         self.earlier.repairs += u64::from(self.has_been_connected());
+        self.targets =
+            connection.registry().map(|registry| Box::new(Targets::new(registry, generation)));
         self.attached = Some(Box::new(Attached::new(connection, self.received, relayed)));
         self.batching = BatchState { possible: !relayed, ..BatchState::default() };
         (self.state, self.writable) = (State::Resuming { must_write: true }, true);
@@ -169,7 +177,7 @@ impl<P: Copy, C> Link<P, C> {
             attached.connection.abort();
             self.earlier.add(attached.rails(), false);
             (self.state, self.writable, self.cancelled) = (State::Connecting, false, None);
-            self.must_flush = false;
+            (self.must_flush, self.targets) = (false, None);
         }
     }
 
@@ -193,7 +201,7 @@ impl<P: Copy, C> Link<P, C> {
     ) -> Option<C> {
         self.attached.take().inspect(|attached| self.earlier.add(attached.rails(), true));
         self.writer.clear(pool, report);
-        (self.state, self.is_draining) = (State::Closed, true);
+        (self.state, self.is_draining, self.targets) = (State::Closed, true, None);
         (self.writable, self.must_flush, self.cancelled) = (false, false, None);
         self.reader.take()?.abandon()
     }
@@ -273,8 +281,10 @@ impl<P: Copy, C> Link<P, C> {
             self.batching.on = false;
             connection.batch(false);
         }
+        let targets = self.targets.as_deref();
         // SAFETY: the caller keeps the payloads as the writer requires.
-        let written = unsafe { self.writer.write(connection, self.received, payloads, pool) };
+        let written =
+            unsafe { self.writer.write(connection, self.received, payloads, pool, targets) };
         let Ok((taken, had_room)) = written else {
             self.writable = false;
             return (true, false);
@@ -329,6 +339,7 @@ impl<P: Copy, C> Link<P, C> {
             }
         }
         (this.attached, this.reader) = (Some(attached), Some(reader));
+        this.revoke_if_due();
         result
     }
 
@@ -351,8 +362,11 @@ impl<P: Copy, C> Link<P, C> {
         self.writer.pop_acknowledged(pool)
     }
 
-    /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies.
+    /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies. If the
+    /// group has an open target, the connection is revoked: at once, or as soon as the read in progress has ended.
     pub fn cancel(&mut self, group: GroupId, payloads: &impl Payloads<P>) {
+        self.targets.iter_mut().for_each(|targets| targets.cancel(group));
+        self.revoke_if_due();
         let doomed = |header: &WireHeader| header.decode().group == group && !header.is(Kind::Ack);
         if self.writer.cancel(doomed, payloads) && self.state == State::Open {
             let sent = self.writer.sent();

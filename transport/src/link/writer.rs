@@ -19,6 +19,7 @@ use super::frame::{Header, Kind};
 use super::outgoing::{Body, Frame, Payloads};
 use super::replay::ReplayPool;
 use super::retained::Retained;
+use super::targets::Targets;
 use super::wire::WireHeader;
 use crate::connection::ByteStream;
 
@@ -173,6 +174,7 @@ impl<P: Copy> Writer<P> {
         received: u64,
         payloads: &impl Payloads<P>,
         pool: &ReplayPool,
+        targets: Option<&Targets>,
     ) -> io::Result<(usize, bool)> {
         if self.sent < self.retained.end() {
             let bytes = self.retained.bytes(self.sent, payloads, pool);
@@ -182,7 +184,8 @@ impl<P: Copy> Writer<P> {
         }
         let mut parts = [IoSlice::new(&[]); MAX_PARTS];
         let (mut count, mut offered, mut skip) = (0, 0, self.written());
-        for frame in &mut self.queue {
+        let (targets, mut direct) = (targets.filter(|targets| targets.has_theirs()), None);
+        'frames: for frame in &mut self.queue {
             if let Some(beyond) = skip.checked_sub(len(frame)) {
                 skip = beyond;
                 continue;
@@ -195,10 +198,20 @@ impl<P: Copy> Writer<P> {
                     frame.header.wants_ack |= u8::from(!is_copied);
                 }
             }
-            for piece in Frame::pieces(frame, skip, payloads).take(MAX_PARTS - count) {
-                parts[count] = IoSlice::new(piece);
-                count += 1;
-                offered += piece.len();
+            let (frame, start) = (&*frame, self.sent + offered as u64 - skip as u64);
+            for piece in frame.pieces(skip, payloads).take(MAX_PARTS - count) {
+                let found = targets.and_then(|targets| {
+                    let offset = skip.checked_sub(frame.header.header_bytes())?;
+                    targets.find(&frame.header.decode(), start, offset..offset + piece.len())
+                });
+                // Bytes that have a target go in a write of their own.
+                let before = found.as_ref().map_or(piece.len(), |(run, _)| run.start);
+                parts[count] = IoSlice::new(&piece[..before]);
+                (count, offered, skip) = (count + 1, offered + before, skip + before);
+                if let Some((run, to)) = found {
+                    direct = (offered == 0).then(|| (&piece[run], to));
+                    break 'frames;
+                }
             }
             skip = 0;
             if count == MAX_PARTS || offered >= ENOUGH_BYTES {
@@ -207,7 +220,12 @@ impl<P: Copy> Writer<P> {
         }
         // SAFETY: the headers and the owned payloads are not registered. The caller keeps each lent payload until
         // `retire` releases it, which waits for `borrowed`, or until `cancel` reports what is still borrowed.
-        let taken = unsafe { stream.write_zero_copy(&parts[..count]) }?;
+        let (taken, offered) = unsafe {
+            match direct {
+                Some((bytes, to)) => (stream.write_direct(bytes, to)?, bytes.len()),
+                None => (stream.write_zero_copy(&parts[..count])?, offered),
+            }
+        };
         (self.sent, self.borrowed) = (self.sent + taken as u64, stream.borrowed());
         Ok((taken, taken == offered && taken > 0))
     }

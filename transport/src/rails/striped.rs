@@ -78,16 +78,11 @@ impl<R: Rail> Striped<R> {
             rails.iter().map(|(rail, speed)| Meter::new(*speed, rail.delivery())).collect();
         let rails: Vec<_> = rails.into_iter().map(|(rail, _)| rail).collect();
         let paths: Vec<_> = rails.iter().map(PathInfo::path).collect();
-        let idle = |path| RailTraffic {
-            path,
-            medium: Medium::Tcp,
-            sent: 0,
-            received: 0,
-            is_up: true,
-            is_relayed: false,
-        };
         Self {
-            traffic: paths.iter().map(|&path| idle(path.into())).collect(),
+            traffic: paths
+                .iter()
+                .map(|&path| RailTraffic::idle(path.into(), Medium::Tcp))
+                .collect(),
             path: paths.join(" and "),
             rails,
             meters,

@@ -46,7 +46,6 @@ pub(super) const WC_WR_FLUSH_ERR: u32 = 5;
 pub(super) const WC_RECV_RDMA_WITH_IMM: u32 = 129;
 
 pub(super) type Pd = c_void;
-pub(super) type Cq = c_void;
 
 #[repr(C)]
 pub(super) struct Device {
@@ -84,6 +83,13 @@ pub(super) struct CompChannel {
 }
 
 #[repr(C)]
+pub(super) struct Cq {
+    _before: [usize; 3],
+    _handle: u32,
+    pub(super) cqe: c_int,
+}
+
+#[repr(C)]
 pub(super) struct Mr {
     _before: [usize; 4],
     _handle: u32,
@@ -105,7 +111,8 @@ pub(super) struct PortAttr {
     _max_mtu: u32,
     pub(super) active_mtu: u32,
     pub(super) gid_tbl_len: c_int,
-    _counters: [u16; 9],
+    _counters: [u32; 4],
+    pub(super) pkey_tbl_len: u16,
     pub(super) lid: u16,
     _subnet: [u8; 10],
     pub(super) link_layer: u8,
@@ -176,7 +183,8 @@ pub(super) struct QpAttr {
     _cap: QpCap,
     pub(super) ah_attr: AhAttr,
     _alt_ah_attr: AhAttr,
-    _pkey_indexes: [u16; 2],
+    pub(super) pkey_index: u16,
+    _alt_pkey_index: u16,
     _depths: [u8; 4],
     pub(super) min_rnr_timer: u8,
     pub(super) port_num: u8,

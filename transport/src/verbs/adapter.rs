@@ -8,19 +8,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use super::device::{Device, Region};
-use super::shared_queue::{ENTRY_BYTES, SharedQueue, Slot};
-
-/// About what an adapter pins for a queue pair.
-const PAIR_BYTES: usize = 64 << 10;
-
-/// The buffers of one link.
-#[derive(Clone, Copy)]
-pub(super) struct Sizes {
-    pub(super) ring: usize,
-    pub(super) staging: usize,
-    /// The entries of a completion queue, which several links share.
-    pub(super) queue: usize,
-}
+use super::shared_queue::{QUEUE_BYTES, SharedQueue, Slot};
 
 /// An open adapter, and what its streams share.
 pub(super) struct Adapter {
@@ -30,12 +18,11 @@ pub(super) struct Adapter {
     pub(super) buffers: RwLock<BTreeMap<usize, (usize, Region)>>,
 }
 
-impl Sizes {
-    /// An estimate of the memory that `links` links lock, over `adapters` adapters.
-    pub(super) fn locked(self, links: usize, adapters: usize) -> u64 {
-        let queues = links.min(adapters + links / SharedQueue::slots(self.queue));
-        (queues * self.queue * ENTRY_BYTES + links * (self.ring + self.staging + PAIR_BYTES)) as u64
-    }
+/// The part of some bytes that lies in a registered buffer.
+pub(super) struct RegisteredPart {
+    pub(super) range: Range<usize>,
+    pub(super) local_key: u32,
+    pub(super) remote_key: u32,
 }
 
 impl Adapter {
@@ -44,27 +31,32 @@ impl Adapter {
     }
 
     /// Takes a slot in one of the adapter's completion queues, and creates a queue if all are full.
-    pub(super) fn slot(&self, entries: usize) -> io::Result<Slot> {
+    pub(super) fn slot(&self) -> io::Result<Slot> {
         let mut queues = self.queues.lock();
         queues.retain(|queue| queue.strong_count() > 0);
         if let Some(slot) = queues.iter().find_map(|queue| queue.upgrade()?.slot()) {
             return Ok(slot);
         }
-        let queue = SharedQueue::new(&self.device, entries)?;
+        let queue = SharedQueue::new(&self.device)?;
         queues.push(Arc::downgrade(&queue));
         queue.slot().ok_or_else(|| io::Error::other("a new completion queue has no room"))
     }
 
-    /// The first range of `bytes` that the user has registered, and its local key.
-    pub(super) fn registered(&self, bytes: &[u8]) -> Option<(Range<usize>, u32)> {
+    /// The first part of `bytes` that the user has registered.
+    pub(super) fn registered(&self, bytes: &[u8]) -> Option<RegisteredPart> {
         let (Range { start, end }, buffers) = (addresses(bytes), self.buffers.read());
-        let (&last, (first, region)) = buffers.range(start + 1..).next()?;
-        (*first < end)
-            .then(|| (first.saturating_sub(start)..last.min(end) - start, region.local_key))
+        let (&last, &(first, Region { local_key, remote_key, .. })) =
+            buffers.range(start + 1..).next()?;
+        let range = first.saturating_sub(start)..last.min(end) - start;
+        (first < end).then_some(RegisteredPart { range, local_key, remote_key })
     }
 
-    pub(super) fn registered_bytes(&self) -> usize {
-        self.buffers.read().iter().map(|(end, (start, _))| end - start).sum()
+    /// The memory that its completion queues and the registered buffers lock.
+    pub(super) fn locked_bytes(&self) -> usize {
+        let buffers: usize = self.buffers.read().iter().map(|(end, (start, _))| end - start).sum();
+        buffers
+            + QUEUE_BYTES
+                * self.queues.lock().iter().filter(|queue| queue.strong_count() > 0).count()
     }
 }
 

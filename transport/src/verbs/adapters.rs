@@ -9,44 +9,47 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::libc;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use parking_lot::Mutex;
-use ringway_base::os::fork::Epoch;
+use ringway_base::os::{self, fork::Epoch};
 
-use super::adapter::{Adapter, Sizes, addresses};
+use super::adapter::{Adapter, addresses};
+use super::budget::{Claim, Pool, Share, Sizes, Tally, lock_limit, may_exceed_lock_limit};
 use super::device::Device;
 use super::filter::Filter;
-use super::library::library;
+use super::library::Library;
 use super::port::Port;
+use super::route::End;
+use super::shared_queue::QUEUE_BYTES;
 use super::stream::{Address, Stream};
-use super::survey::{Unavailable, survey};
+use super::survey::{Unavailable, state, survey_with};
+use super::verdicts::Verdicts;
 use crate::interface::Policy;
 use crate::sys::page_bytes;
 
 /// The most verbs connections that a rank may have. Each has buffers of its own.
 const MAX_LINKS: usize = 256;
-/// How long the list of ports is cached. Ports go down, and GID tables change.
+/// How long the ports' tables of GIDs and partition keys are cached.
 const PORTS_TTL: Duration = Duration::from_secs(5);
-/// With these sizes, 16 links over eight adapters fit in the usual `ulimit -l` of 8 MiB.
-const SMALL: Sizes = Sizes { ring: 256 << 10, staging: 128 << 10, queue: 1024 };
-/// This ring holds 20 µs of 400 Gbit/s, which is several round trips, and takes a whole segment in one write. A
-/// rank's first `LARGE_LINKS` links get these sizes, if `ulimit -l` is at least `LARGE_LIMIT_BYTES`.
-const LARGE: Sizes = Sizes { ring: 1 << 20, staging: 512 << 10, queue: 4096 };
-const LARGE_LINKS: usize = 16;
-const LARGE_LIMIT_BYTES: u64 = 64 << 20;
 
-/// The adapters that a rank may use. Each is opened when it is first needed.
+/// The kind of reason for which a stream cannot be made, and its full text.
+pub(super) type Refusal = (Unavailable, String);
+
+/// The adapters that a rank may use. They stay open.
 pub struct Adapters {
     pub(super) filter: Filter,
     interfaces: Policy,
-    sizes: Sizes,
+    /// The cores of the thread that started the rank.
+    cores: Vec<u16>,
     ports: Mutex<(Instant, Vec<Port>)>,
     adapters: Mutex<BTreeMap<String, Arc<Adapter>>>,
-    /// Each stream holds a clone, so the reference count gives the number of links.
-    links: Arc<()>,
+    pub(super) verdicts: Mutex<Verdicts>,
+    pool: Pool,
+    links: Tally,
+    /// The memory that the streams lock.
+    locked: Tally,
 }
 
-/// While this exists, the adapters send from the buffer directly, without a copy.
+/// While this exists, the adapters send from the buffer and receive into it directly, without a copy.
 pub struct Registration {
     adapters: Vec<Arc<Adapter>>,
     end: usize,
@@ -57,19 +60,25 @@ impl Adapters {
     /// Finds the ports, and checks that a stream can be created on one. An error has the reason's kind and its full
     /// text.
     pub fn open(filter: &Filter, interfaces: &Policy) -> Result<Self, (Unavailable, String)> {
-        let ports = survey(filter, interfaces)?;
-        let large = lock_limit().is_none_or(|limit| limit >= LARGE_LIMIT_BYTES);
+        let (adapters, verdicts, links, locked) = Default::default();
         let adapters = Self {
             filter: filter.clone(),
             interfaces: interfaces.clone(),
-            sizes: if large { LARGE } else { SMALL },
-            ports: Mutex::new((Instant::now(), ports.clone())),
-            adapters: Mutex::default(),
-            links: Arc::default(),
+            cores: os::cores(),
+            ports: Mutex::new((Instant::now(), Vec::new())),
+            adapters,
+            verdicts,
+            pool: Pool::new(lock_limit()),
+            links,
+            locked,
         };
         let mut reasons = Vec::new();
-        for port in &ports {
-            match port.unused.clone().ok_or_else(|| adapters.stream(&port.device, port.number)) {
+        for port in &adapters.survey()? {
+            let try_stream = || {
+                let partition = port.partitions.first().copied().unwrap_or_default();
+                adapters.stream(&End::new(port, &port.gids[0], partition), Sizes::SMALL)
+            };
+            match port.unused.clone().ok_or_else(try_stream) {
                 Err(Ok(_)) => return Ok(adapters),
                 Err(Err(refusal @ (Unavailable::LockedMemory, _))) => return Err(refusal),
                 Ok(why) | Err(Err((_, why))) => reasons.push(format!("{}: {why}", port.name())),
@@ -81,16 +90,23 @@ impl Adapters {
 
     /// The speed of the fastest port in Mbit/s, or 0.
     pub fn mbps(&self) -> u32 {
-        self.ports().iter().map(|port| port.mbps).max().unwrap_or(0)
+        let ports = self.ports.lock();
+        ports.1.iter().filter(|port| port.unused.is_none()).map(|port| port.mbps).max().unwrap_or(0)
+    }
+
+    /// Sets memory aside for a new link, in a job where this rank may have verbs links to `peers` ranks.
+    pub fn share(&self, peers: usize) -> Share {
+        self.pool.share(peers)
     }
 
     /// Registers a buffer with every adapter that links may use. Only the pages that lie wholly within the buffer
-    /// are registered, so that a forked child keeps the data around it. Returns `None` if there is no such page. It
-    /// fails if too little locked memory would remain for `links` links.
+    /// are registered, so that a forked child keeps the data around it. Returns `None` if there is no such page, or
+    /// no port is up. It fails if too little locked memory would remain for `links` links.
     ///
     /// # Safety
     ///
-    /// The buffer stays allocated until the registration is dropped. An adapter would go on sending the old pages.
+    /// The buffer is writable, and stays allocated until the registration is dropped. An adapter would go on using
+    /// the old pages.
     pub unsafe fn register(
         &self,
         buffer: &[u8],
@@ -103,70 +119,92 @@ impl Adapters {
         }
         let mut registration =
             Registration { adapters: Vec::new(), end: pages.end, epoch: Epoch::now() };
-        let mut devices: Vec<_> = self.ports().into_iter().map(|port| port.device).collect();
+        let ports = self.ports().into_iter().filter(|port| port.unused.is_none());
+        let mut devices: Vec<_> = ports.map(|port| port.device).collect();
         devices.dedup();
         // Links are opened on demand and matter more than a registration, so leave room for them.
-        let need = self.need(links.max(Arc::strong_count(&self.links) - 1))
-            + (pages.len() * devices.len()) as u64;
+        // A link that is being set up may have no streams yet.
+        let made = self.links.get().min(self.locked.get() / Sizes::SMALL.locked());
+        let later_links = links.saturating_sub(made) * Sizes::SMALL.locked();
+        let need = self.need(later_links + pages.len() * devices.len());
         if lock_limit().is_some_and(|limit| need > limit) && !may_exceed_lock_limit() {
             return Err(refusal("", &io::Error::from_raw_os_error(libc::ENOMEM), need).1);
         }
         for name in &devices {
             let explain = |error| refusal(name, &error, need).1;
             let adapter = self.adapter(name).map_err(explain)?;
-            // SAFETY: the adapter only reads it.
-            let region =
-                unsafe { adapter.device.register(pages.clone(), false) }.map_err(explain)?;
+            // SAFETY: a peer learns the remote key only with a target, whose link vouches for the peer's writes.
+            let region = unsafe { adapter.device.register(pages.clone()) }.map_err(explain)?;
             adapter.buffers.write().insert(pages.end, (pages.start, region));
             registration.adapters.push(adapter);
         }
-        Ok(Some(registration))
+        Ok((!devices.is_empty()).then_some(registration))
     }
 
-    /// The ports that may be used now, with only the GIDs that may. It may block.
+    /// The ports as they are now, used or not. It may block.
     pub(super) fn ports(&self) -> Vec<Port> {
-        let mut known = self.ports.lock();
-        if known.0.elapsed() > PORTS_TTL {
-            *known = (Instant::now(), survey(&self.filter, &self.interfaces).unwrap_or_default());
+        let (surveyed_at, ports) = self.ports.lock().clone();
+        let has_changed = |port: &Port| {
+            let now =
+                |adapter: Arc<Adapter>| adapter.device.port(port.number).map(|it| state(&it).0);
+            self.adapter(&port.device).is_ok_and(|adapter| now(adapter) != Some(&port.state))
+        };
+        if surveyed_at.elapsed() <= PORTS_TTL && !ports.iter().any(has_changed) {
+            return ports;
         }
-        let mut ports: Vec<_> =
-            known.1.iter().filter(|port| port.unused.is_none()).cloned().collect();
-        ports.iter_mut().for_each(|port| port.gids.retain(|gid| gid.allowed));
-        ports
+        // Other links need not do the same meanwhile.
+        self.ports.lock().0 = Instant::now();
+        self.survey().unwrap_or_default()
+    }
+
+    /// Counts a further connection, unless the rank has too many.
+    pub(super) fn admit_link(&self) -> Result<Claim, String> {
+        match self.links.get() < MAX_LINKS {
+            true => Ok(self.links.claim(1)),
+            false => Err(format!("a rank has at most {MAX_LINKS} verbs links")),
+        }
     }
 
     /// Creates a stream that is not connected yet. It may block.
-    pub(super) fn stream(
-        &self,
-        device: &str,
-        port: u8,
-    ) -> Result<(Stream, Address), (Unavailable, String)> {
-        let count = Arc::clone(&self.links);
-        let links = Arc::strong_count(&count) - 1;
-        if links > MAX_LINKS {
-            return Err((Unavailable::Port, format!("a rank has at most {MAX_LINKS} verbs links")));
-        }
-        let small = Sizes { queue: self.sizes.queue, ..SMALL };
-        let sizes = if links <= LARGE_LINKS { self.sizes } else { small };
+    pub(super) fn stream(&self, end: &End, sizes: Sizes) -> Result<(Stream, Address), Refusal> {
+        let claim = self.locked.claim(sizes.locked());
         let made =
-            self.adapter(device).and_then(|adapter| Stream::new(adapter, port, sizes, count));
-        made.map_err(|error| refusal(device, &error, self.need(links)))
+            self.adapter(&end.device).and_then(|adapter| Stream::new(adapter, end, sizes, claim));
+        match made.map_err(|error| refusal(&end.device, &error, self.need(sizes.locked()))) {
+            Err((Unavailable::LockedMemory, _)) if sizes.ring > Sizes::SMALL.ring => {
+                self.stream(end, Sizes::SMALL)
+            }
+            made => made,
+        }
     }
 
-    /// An estimate of the locked memory that `links` links and the registered buffers need.
-    fn need(&self, links: usize) -> u64 {
-        let adapters = self.adapters.lock();
-        let buffers: usize = adapters.values().map(|adapter| adapter.registered_bytes()).sum();
-        self.sizes.locked(links, adapters.len()) + buffers as u64
+    /// Asks the devices for their ports. It holds no lock while it does, and opens only the devices that are new.
+    fn survey(&self) -> Result<Vec<Port>, Refusal> {
+        let open = |library: &'static Library, name: &str| {
+            // A context does not outlast a restart of its driver.
+            let known = self.adapter(name).ok().filter(|known| known.device.port(1).is_some());
+            if let Some(known) = known {
+                return Ok(Arc::clone(&known.device));
+            }
+            let device = Device::open(library, name)?;
+            self.adapters.lock().insert(name.into(), Arc::new(Adapter::new(Arc::clone(&device))));
+            Ok(device)
+        };
+        let ports = survey_with(&self.filter, &self.interfaces, &self.cores, |library, name| {
+            self.filter.admits(name).then(|| open(library, name))
+        })?;
+        *self.ports.lock() = (Instant::now(), ports.clone());
+        Ok(ports)
+    }
+
+    /// An estimate of the locked memory that the rank needs for what it has, a further queue, and `more` bytes.
+    fn need(&self, more: usize) -> u64 {
+        let shared: usize = self.adapters.lock().values().map(|one| one.locked_bytes()).sum();
+        (self.locked.get() + shared + QUEUE_BYTES + more) as u64
     }
 
     fn adapter(&self, name: &str) -> io::Result<Arc<Adapter>> {
-        let mut adapters = self.adapters.lock();
-        if !adapters.contains_key(name) {
-            let device = Device::open(library().map_err(io::Error::other)?, name)?;
-            adapters.insert(name.into(), Arc::new(Adapter::new(device)));
-        }
-        Ok(Arc::clone(&adapters[name]))
+        self.adapters.lock().get(name).cloned().ok_or(io::ErrorKind::NotFound.into())
     }
 }
 
@@ -184,21 +222,8 @@ impl Drop for Registration {
     }
 }
 
-/// How many bytes this process may lock, unless there is no limit.
-pub fn lock_limit() -> Option<u64> {
-    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (soft != RLIM_INFINITY).then_some(soft)
-}
-
-/// Whether this process has `CAP_IPC_LOCK`.
-fn may_exceed_lock_limit() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    mask.is_some_and(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|m| m >> 14 & 1 == 1))
-}
-
 /// Explains an adapter's `error`, given that the rank needs `need` bytes of locked memory in all.
-fn refusal(device: &str, error: &io::Error, need: u64) -> (Unavailable, String) {
+fn refusal(device: &str, error: &io::Error, need: u64) -> Refusal {
     match (error.raw_os_error(), lock_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
             let (limit, need) = (limit >> 10, need.div_ceil(1 << 10));
@@ -209,9 +234,4 @@ fn refusal(device: &str, error: &io::Error, need: u64) -> (Unavailable, String) 
         }
         _ => (Unavailable::Port, format!("{device} refused: {error}")),
     }
-}
-
-#[test]
-fn sixteen_links_fit_in_the_usual_limit() {
-    assert!(SMALL.locked(16, 8) <= 8 << 20);
 }

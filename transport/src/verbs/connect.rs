@@ -1,174 +1,313 @@
-//! Setting up a stream over an authenticated socket, and testing it with a transfer in each direction.
+//! Setting up a connection over an authenticated socket.
 //!
-//! Both ends take the same steps and exchange the result of each, so they agree on the outcome. No step's result
-//! depends on how promptly the peer's software runs.
+//! The two ranks test the routes of their first choice, and those that pass become the rails. If none does, they test
+//! many more routes at once with small streams, and choose again. Both ends take the same steps and exchange the
+//! result of each, so they agree on the outcome. No step's result depends on how promptly the peer's software runs.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
-use ringway_base::{clock, text};
+use bincode::{Decode, Encode};
+use ringway_base::text;
+use tokio::task::spawn_blocking;
 
-use super::adapters::Adapters;
+use super::adapters::{Adapters, Refusal};
+use super::budget::{Claim, Share, Sizes};
+use super::choice::{self, Candidate};
 use super::connection::VerbsConnection;
-use super::credits::SIGNAL_BYTES;
-use super::port::Port;
-use super::route::{Route, routes};
-use super::stream::Stream;
-use crate::negotiation::{Negotiation, SetupError};
+use super::port::{Layer, Port};
+use super::proof::{self, Trial};
+use super::route::{Route, pairs, partitions};
+use super::stream::{Address, Stream};
+use super::survey::Unavailable;
+use super::verdicts::Verdict;
+use crate::negotiation::{MAX_REASON_BYTES, Negotiation, SetupError};
 use crate::ring::PeerSocket;
 use crate::socket::TcpSocket;
 
-/// How long the test pattern may take to be acknowledged. It allows for one lost packet.
-const TEST_TIMEOUT: Duration = Duration::from_millis(1500);
-/// The test pattern is many packets of the largest MTU, and long enough that its write is signalled.
-const PATTERN_BYTES: usize = SIGNAL_BYTES as usize;
-/// The most ports that a rank offers a peer, and GIDs of each.
+/// The most ports that a rank offers a peer, and GIDs and partitions of each.
 const MAX_PORTS: usize = 32;
-const MAX_GIDS: usize = 32;
+const MAX_ADDRESSES: usize = 32;
+/// The most rounds of tests for one connection, each of which can take seconds.
+const MAX_ROUNDS: usize = 4;
+const MAX_SHOWN_FAILURES: usize = 4;
 
-/// A stream that has passed its test, and its route.
-pub struct Tested(Stream, Route);
+/// Streams that have passed their test, and their routes.
+pub struct Tested {
+    rails: Vec<(Stream, Route)>,
+    usable: Vec<Route>,
+    link: Claim,
+}
+
+/// One end of two ranks' work on their routes.
+struct Setup<'a, 'b> {
+    adapters: &'a Arc<Adapters>,
+    negotiation: &'a mut Negotiation<'b>,
+    candidates: Vec<Candidate>,
+    /// The candidates that have been tested, and why each that failed did.
+    tried: Vec<usize>,
+    failures: Vec<String>,
+}
 
 impl Tested {
-    /// The MTU of its route.
+    /// The least MTU of its routes.
     pub fn mtu(&self) -> u32 {
-        self.1.mtu
+        self.rails.iter().map(|(_, route)| route.mtu).min().unwrap_or(0)
     }
 
-    /// Its route, as the connection would describe it.
-    pub fn path(&self) -> String {
-        self.1.to_string()
+    /// The route of each rail.
+    pub fn routes(&self) -> Vec<Route> {
+        self.rails.iter().map(|(_, route)| route.clone()).collect()
     }
 
-    /// Makes the connection. The socket stays open beside the stream, so that the peer's exit is noticed.
+    /// All routes between the two ranks whose ports are up, and that are not known to fail.
+    pub fn usable(&self) -> &[Route] {
+        &self.usable
+    }
+
+    /// Makes the connection. The socket stays open beside the streams, so that the peer's exit is noticed.
     pub fn into_connection(self, connection: TcpSocket) -> io::Result<VerbsConnection> {
-        Ok(VerbsConnection::new(self.0, PeerSocket::new(connection.detach()?), self.1))
+        Ok(VerbsConnection::new(self.rails, PeerSocket::new(connection.detach()?), self.link))
     }
 }
 
-/// Tries the routes between the two ranks until one passes the test.
+/// Finds routes between the two ranks that work, as many as both ends' shares pay for.
 pub async fn connect(
     adapters: &Arc<Adapters>,
     negotiation: &mut Negotiation<'_>,
+    share: &Share,
 ) -> Result<Tested, SetupError> {
-    let shared = Arc::clone(adapters);
-    let ours = bounded(blocking(move || shared.ports()).await?);
-    let (theirs, routes) = swap_ports(&ours, negotiation).await?;
-    let mut failures = Vec::new();
-    for route in routes {
-        match attempt(adapters, negotiation, &route).await {
-            Ok(stream) => return Ok(Tested(stream, route)),
-            Err(SetupError::Path(why)) => failures.push(format!("{route}: {why}")),
-            Err(error) => return Err(error),
+    let admitted = adapters.admit_link().map(|link| (link, share.rails()));
+    let (link, their_rails) = negotiation.offer(admitted).await?;
+    let (rails, Negotiation { me, peer, .. }) =
+        (their_rails.clamp(1, share.rails()), &*negotiation);
+    // This spreads the pairs of ranks at any one distance, such as a ring's, over all adapters.
+    let rotation = (me.min(peer) + me.abs_diff(*peer).ilog2()) as usize;
+    let mut setup = Setup::begin(adapters, negotiation).await?;
+    setup.swap_verdicts().await?;
+    let mut has_searched = false;
+    for round in 0..MAX_ROUNDS {
+        // After a failure, a search takes less time than a further guess.
+        let chosen = choice::select(&setup.candidates, rails, rotation, round > 0);
+        if !chosen.is_empty() {
+            let rails = setup.test(&chosen, share.sizes(chosen.len())).await?;
+            if !rails.is_empty() {
+                let usable = (0..setup.candidates.len())
+                    .filter(|&index| setup.candidates[index].works != Some(false));
+                let usable = usable.map(|index| setup.route(index)).collect();
+                return Ok(Tested { rails, usable, link });
+            }
+        } else if !std::mem::replace(&mut has_searched, true) {
+            setup.test(&choice::search(&setup.candidates, &setup.tried), Sizes::TRIAL).await?;
         }
     }
-    if failures.is_empty() {
-        failures.push(no_route(&ours, &theirs));
-    }
-    Err(SetupError::Path(failures.join("; ")))
+    let more = setup.failures.len().saturating_sub(MAX_SHOWN_FAILURES);
+    setup.failures.truncate(MAX_SHOWN_FAILURES);
+    setup.failures.extend((more > 0).then(|| format!("and {more} more routes failed")));
+    Err(SetupError::Path(setup.failures.join("; ")))
 }
 
-/// Returns the peer's ports, and the routes to try.
-pub(super) async fn swap_ports(
-    ours: &Vec<Port>,
+/// Tests a route that has failed, and returns whether it works again. One end names the route, and the other passes
+/// `None`.
+pub async fn retest(
+    adapters: &Arc<Adapters>,
     negotiation: &mut Negotiation<'_>,
-) -> io::Result<(Vec<Port>, Vec<Route>)> {
-    let theirs = bounded(negotiation.swap(ours).await?);
-    let Negotiation { me, peer, .. } = *negotiation;
-    // This spreads the pairs of ranks at any one distance, such as a ring's, over all adapters.
-    let rotation = (me.min(peer) + me.abs_diff(peer).ilog2()) as usize;
-    let routes = match me < peer {
-        true => routes(ours, &theirs, rotation),
-        false => routes(&theirs, ours, rotation).into_iter().map(Route::reversed).collect(),
-    };
-    Ok((theirs, routes))
+    route: Option<&Route>,
+) -> Result<bool, SetupError> {
+    let mut setup = Setup::begin(adapters, negotiation).await?;
+    let ours = (0..setup.candidates.len()).find(|&index| Some(&setup.route(index)) == route);
+    let named = ours.max(setup.negotiation.swap(&ours).await?);
+    let named = named.filter(|&index| index < setup.candidates.len());
+    Ok(!setup.test(named.as_slice(), Sizes::TRIAL).await?.is_empty())
 }
 
-pub(super) fn no_route(ours: &[Port], theirs: &[Port]) -> String {
+impl<'a, 'b> Setup<'a, 'b> {
+    async fn begin(
+        adapters: &'a Arc<Adapters>,
+        negotiation: &'a mut Negotiation<'b>,
+    ) -> Result<Self, SetupError> {
+        let shared = Arc::clone(adapters);
+        let ours = spawn_blocking(move || shared.ports()).await.map_err(io::Error::other)?;
+        let candidates = swap_ports(ours, negotiation).await?;
+        Ok(Self { adapters, negotiation, candidates, tried: Vec::new(), failures: Vec::new() })
+    }
+
+    /// A candidate's route, as this end sees it.
+    fn route(&self, index: usize) -> Route {
+        let route = self.candidates[index].route.clone();
+        if self.negotiation.me < self.negotiation.peer { route } else { route.reversed() }
+    }
+
+    /// Gives each candidate the newer of the two ranks' verdicts.
+    async fn swap_verdicts(&mut self) -> io::Result<()> {
+        let verdict = |index| self.adapters.verdicts.lock().get(&self.route(index), Instant::now());
+        let ours: Vec<Option<Verdict>> = (0..self.candidates.len()).map(verdict).collect();
+        for (candidate, both) in
+            self.candidates.iter_mut().zip(swap_lists(self.negotiation, ours).await?)
+        {
+            candidate.works = both.into_iter().flatten().min().map(|verdict| verdict.works);
+        }
+        Ok(())
+    }
+
+    /// Tests some candidates at once, and returns those that pass.
+    async fn test(
+        &mut self,
+        chosen: &[usize],
+        sizes: Sizes,
+    ) -> Result<Vec<(Stream, Route)>, SetupError> {
+        let routes = Vec::from_iter(chosen.iter().map(|&index| self.route(index)));
+        let mut trials = self.open(&routes, sizes).await?;
+        // A stream that could not be made says nothing about its route.
+        let were_made = Vec::from_iter(trials.iter().map(Option::is_some));
+        let mut trials = Vec::from_iter(trials.drain(..).flatten());
+        self.agree(&mut trials).await?;
+        proof::send(&mut trials, self.negotiation.me).await;
+        self.agree(&mut trials).await?;
+        proof::receive(&mut trials, self.negotiation.peer).await;
+        self.agree(&mut trials).await?;
+
+        let (mut trials, mut passed) = (trials.into_iter(), Vec::new());
+        for ((&index, route), was_made) in chosen.iter().zip(routes).zip(were_made) {
+            let trial = was_made.then(|| trials.next()).flatten();
+            self.candidates[index].works = Some(matches!(trial, Some(Ok(_))));
+            self.tried.push(index);
+            let Some(trial) = trial else { continue };
+            self.adapters.verdicts.lock().record(route.clone(), trial.is_ok(), Instant::now());
+            match trial {
+                Ok(stream) => passed.push((stream, route)),
+                Err(why) => self.failures.push(format!("{route}: {why}")),
+            }
+        }
+        Ok(passed)
+    }
+
+    /// Makes a stream on each route and connects it to the peer's. A route gets `None` if either end lacks the memory
+    /// for it, and that is an error if all do.
+    async fn open(
+        &mut self,
+        routes: &[Route],
+        sizes: Sizes,
+    ) -> Result<Vec<Option<Trial>>, SetupError> {
+        let (adapters, ends) = (Arc::clone(self.adapters), routes.to_vec());
+        let make =
+            move || Vec::from_iter(ends.iter().map(|route| adapters.stream(&route.near, sizes)));
+        let made = spawn_blocking(make).await.map_err(io::Error::other)?;
+        let address = |made: &Result<(_, Address), Refusal>| {
+            made.as_ref().map(|it| it.1).map_err(Clone::clone)
+        };
+        let addresses = swap_lists(self.negotiation, made.iter().map(address).collect()).await?;
+
+        let (me, peer, tuning) =
+            (self.negotiation.me, self.negotiation.peer, self.adapters.filter.tuning);
+        let (mut connecting, mut lack) = (Vec::new(), None);
+        for ((route, ours), [_, theirs]) in routes.iter().cloned().zip(made).zip(addresses) {
+            let theirs =
+                theirs.map_err(|(kind, why)| (kind, text::printable(&why, MAX_REASON_BYTES)));
+            let lacks = |rank, refusal: Option<&Refusal>| match refusal {
+                Some((Unavailable::LockedMemory, why)) => Some(SetupError::Rank(rank, why.clone())),
+                _ => None,
+            };
+            let lacking = lacks(me, ours.as_ref().err()).or(lacks(peer, theirs.as_ref().err()));
+            // Connecting can block for seconds, so each stream has a thread for it.
+            let connect = move || -> Trial {
+                let (mut stream, _) = ours.map_err(|(_, why)| why)?;
+                let address = theirs.map_err(|(_, why)| format!("at rank {peer}, {why}"))?;
+                let connected = stream.connect(&route, tuning, address);
+                connected
+                    .map(|()| stream)
+                    .map_err(|error| format!("cannot address the peer: {error}"))
+            };
+            connecting.push(lacking.is_none().then(|| spawn_blocking(connect)));
+            lack = lack.or(lacking);
+        }
+        if let Some(lack) = lack.filter(|_| connecting.iter().all(Option::is_none)) {
+            return Err(lack);
+        }
+        let mut trials = Vec::new();
+        for task in connecting {
+            trials.push(match task {
+                Some(task) => Some(task.await.map_err(io::Error::other)?),
+                None => None,
+            });
+        }
+        Ok(trials)
+    }
+
+    /// Fails each trial that has failed at the other end.
+    async fn agree(&mut self, trials: &mut [Trial]) -> io::Result<()> {
+        let ours = trials.iter().map(|trial| trial.as_ref().err().cloned()).collect();
+        for (trial, both) in trials.iter_mut().zip(swap_lists(self.negotiation, ours).await?) {
+            if let [None, Some(why)] = both {
+                let (peer, why) = (self.negotiation.peer, text::printable(&why, MAX_REASON_BYTES));
+                *trial = Err(format!("at rank {peer}, {why}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Swaps tables of ports with the peer, and returns the routes between them. It is an error if there is none.
+pub(super) async fn swap_ports(
+    ours: Vec<Port>,
+    negotiation: &mut Negotiation<'_>,
+) -> Result<Vec<Candidate>, SetupError> {
+    let ours = bounded(ours);
+    let theirs = bounded(negotiation.swap(&ours).await?);
+    let candidates = match negotiation.me < negotiation.peer {
+        true => choice::candidates(&ours, &theirs),
+        false => choice::candidates(&theirs, &ours),
+    };
+    if candidates.is_empty() {
+        Err(SetupError::Path(no_route(ours, theirs)))
+    } else {
+        Ok(candidates)
+    }
+}
+
+/// Swaps lists of the same length with the peer, and pairs each of our items with the peer's.
+async fn swap_lists<T: Encode + Decode<()> + Sync>(
+    negotiation: &mut Negotiation<'_>,
+    ours: Vec<T>,
+) -> io::Result<Vec<[T; 2]>> {
+    let theirs = negotiation.swap(&ours).await?;
+    if theirs.len() != ours.len() {
+        return Err(io::Error::other("the peer has another number of routes"));
+    }
+    Ok(ours.into_iter().zip(theirs).map(Into::into).collect())
+}
+
+fn no_route(mut ours: Vec<Port>, mut theirs: Vec<Port>) -> String {
+    [&mut ours, &mut theirs]
+        .into_iter()
+        .for_each(|ports| ports.retain(|port| port.unused.is_none()));
     let list = |ports: &[Port]| {
         let name = |port: &Port| format!("{} {}", port.name(), port.layer);
         let names: Vec<_> = ports.iter().take(4).map(name).collect();
         if names.is_empty() { "none".into() } else { names.join(", ") }
     };
-    format!("their ports have no kind of address in common ({}; and {})", list(ours), list(theirs))
+    let is_infiniband = |port: &Port| port.layer != Layer::Ethernet;
+    let lacks_key = |(a, b)| is_infiniband(a) && is_infiniband(b) && partitions(a, b).is_empty();
+    let lack = match pairs(&ours, &theirs).any(lacks_key) {
+        true => "no partition key in common of which either is a full member",
+        false => "no kind of address in common",
+    };
+    format!("their ports have {lack} ({}; and {})", list(&ours), list(&theirs))
 }
 
-async fn attempt(
-    adapters: &Arc<Adapters>,
-    negotiation: &mut Negotiation<'_>,
-    route: &Route,
-) -> Result<Stream, SetupError> {
-    let (shared, near) = (Arc::clone(adapters), route.near.clone());
-    let made = blocking(move || shared.stream(&near.device, near.port)).await?;
-    let (mut stream, peer) = negotiation.offer(made.map_err(|(_, why)| why)).await?;
-
-    let (route, priority) = (route.clone(), adapters.filter.priority);
-    let (connected, mut stream) =
-        blocking(move || (stream.connect(&route, priority, peer), stream)).await?;
-    negotiation
-        .agree(connected.map_err(|error| format!("cannot address the peer: {error}")))
-        .await?;
-
-    let sent = send_pattern(&mut stream, negotiation.me).await;
-    negotiation.agree(sent.map_err(|error| error.to_string())).await?;
-    let read = read_pattern(&mut stream, negotiation.peer).await;
-    negotiation.agree(read.map_err(|error| error.to_string())).await.map(|()| stream)
-}
-
-async fn send_pattern(stream: &mut Stream, me: u32) -> io::Result<()> {
-    let (pattern, mut sent) = (pattern(me), 0);
-    until(|| {
-        sent += stream.write(&[IoSlice::new(&pattern[sent..])])?;
-        Ok(stream.poll_settled()? && sent == pattern.len())
-    })
-    .await
-}
-
-async fn read_pattern(stream: &mut Stream, peer: u32) -> io::Result<()> {
-    let mut arrived = Vec::new();
-    until(|| {
-        // Neither end writes anything else until both have read the pattern.
-        while stream.has_input() && arrived.len() < PATTERN_BYTES {
-            arrived.extend_from_slice(stream.read());
-            stream.recycle();
-        }
-        stream.check().map(|()| arrived.len() >= PATTERN_BYTES)
-    })
-    .await?;
-    if arrived == pattern(peer) { Ok(()) } else { Err(io::Error::other("the wrong bytes arrived")) }
-}
-
-fn pattern(rank: u32) -> Vec<u8> {
-    (0..PATTERN_BYTES as u32 / 4).flat_map(|index| (index << 16 ^ rank).to_le_bytes()).collect()
-}
-
-/// Polls `done` on a timer, because only the engine may sleep on the completion channel.
-async fn until(mut done: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
-    let deadline = clock::now() + TEST_TIMEOUT;
-    loop {
-        let late = clock::now() >= deadline;
-        if done()? {
-            return Ok(());
-        } else if late {
-            let limit = text::duration(TEST_TIMEOUT);
-            return Err(io::Error::other(format!("no reply within {limit}")));
-        }
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-}
-
-/// Runs a slow system call on another thread, so that it does not delay the heartbeats.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(io::Error::other)
-}
-
-/// Cuts a list of ports to our limits, and makes its names safe to print.
-fn bounded(mut ports: Vec<Port>) -> Vec<Port> {
+/// Cuts a table of ports to our limits, keeping what is most useful, and makes its names safe to print. Of an unused
+/// port, only its place on the bus matters.
+pub(super) fn bounded(mut ports: Vec<Port>) -> Vec<Port> {
+    ports.sort_by_key(|port| port.unused.is_some());
     ports.truncate(MAX_PORTS);
     for port in &mut ports {
         port.device = text::printable(&port.device, 64);
-        port.gids.truncate(MAX_GIDS);
+        port.gids.retain(|gid| gid.allowed && port.unused.is_none());
+        port.gids.sort_by_key(|gid| gid.is_foreign);
+        port.gids.truncate(MAX_ADDRESSES);
+        port.partitions.sort_by_key(|partition| partition.is_limited());
+        port.partitions.truncate(MAX_ADDRESSES);
     }
     ports
 }

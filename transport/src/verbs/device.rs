@@ -130,6 +130,14 @@ impl Device {
         (code == 0 && !unused).then_some(gid.0)
     }
 
+    /// Queries a partition key. It returns `None` for an unused entry of the table.
+    pub(super) fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let (mut key, query) = (0, self.library.ibv_query_pkey);
+        // SAFETY: the context is open, and it writes one key.
+        let code = unsafe { query(self.context.as_ptr(), port, index.into(), &mut key) };
+        Some(u16::from_be(key)).filter(|key| code == 0 && key << 1 != 0)
+    }
+
     /// The library's description of a completion's status.
     pub(super) fn explain(&self, status: u32) -> String {
         // SAFETY: it returns a static string for any number.
@@ -141,14 +149,10 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// If `writable`, the caller must treat the memory as the peer may write it at any time, until the region is
+    /// A peer that is told the region's remote key may write the memory until its queue pair or the region is
     /// dropped.
-    pub(super) unsafe fn register(
-        self: &Arc<Self>,
-        bytes: Range<usize>,
-        writable: bool,
-    ) -> io::Result<Region> {
-        let access = if writable { abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE } else { 0 };
+    pub(super) unsafe fn register(self: &Arc<Self>, bytes: Range<usize>) -> io::Result<Region> {
+        let access = abi::ACCESS_LOCAL_WRITE | abi::ACCESS_REMOTE_WRITE;
         let register = |access| {
             // SAFETY: the domain is alive, and the kernel checks the addresses.
             made(unsafe {
@@ -200,6 +204,8 @@ impl CompletionQueue {
         let raw =
             unsafe { create(context, entries as c_int, ptr::null_mut(), channel.as_ptr(), 0) };
         new.raw = made(raw)?.as_ptr();
+        // SAFETY: it has just been made.
+        require("completions", entries as u32, unsafe { (*new.raw).cqe }.max(0) as u32)?;
         Ok(new)
     }
 
@@ -265,5 +271,15 @@ pub(super) fn done(code: c_int) -> io::Result<()> {
         0 => Ok(()),
         -1 => Err(io::Error::last_os_error()),
         _ => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+/// Checks a capability that a driver has reported back. Some grant less than they were asked for, and still succeed.
+pub(super) fn require(what: &str, needed: u32, granted: u32) -> io::Result<()> {
+    match granted >= needed {
+        true => Ok(()),
+        false => {
+            Err(io::Error::other(format!("it grants {granted} {what}, and {needed} are needed")))
+        }
     }
 }

@@ -20,14 +20,19 @@ pub struct Filter {
     /// Whether the list's order is a preference. NCCL's list is unordered.
     ordered: bool,
     gid_index: Option<u8>,
-    pub(super) priority: Priority,
+    pkey_index: Option<u16>,
+    pub(super) tuning: Tuning,
 }
 
-/// How the fabric is to treat our packets. A RoCE network is often lossless for one class only.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Priority {
-    pub(super) traffic_class: u8,
-    pub(super) service_level: u8,
+/// The attributes of a queue pair that the user has set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Tuning {
+    /// A RoCE network is often lossless for one class only.
+    pub(super) traffic_class: Option<u8>,
+    pub(super) service_level: Option<u8>,
+    /// A packet is sent again after 4.096 µs times two to this power, or never if it is 0.
+    pub(super) ack_timeout: Option<u8>,
+    pub(super) retries: Option<u8>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,25 +55,38 @@ impl Filter {
         };
         // NCCL ignores values that it cannot parse, and a job that NCCL accepts should start here too.
         let nccl = |name| variable(name).ok().flatten();
-        let number = |name| nccl(name).and_then(|text| text.parse::<u8>().ok());
-        let priority = Priority {
-            traffic_class: number("NCCL_IB_TC").unwrap_or(0),
-            service_level: number("NCCL_IB_SL").filter(|&level| level < 16).unwrap_or(0),
+        let number = |name| nccl(name).and_then(|text| c_number(&text));
+        let byte = |name| number(name).and_then(|number| u8::try_from(number).ok());
+        let tuning = Tuning {
+            traffic_class: byte("NCCL_IB_TC"),
+            service_level: byte("NCCL_IB_SL").filter(|&level| level < 16),
+            ack_timeout: byte("NCCL_IB_TIMEOUT").map(|power| if power < 32 { power } else { 0 }),
+            retries: byte("NCCL_IB_RETRY_CNT").map(|retries| retries.min(7)),
         };
+        let pkey_index = number("NCCL_IB_PKEY");
         if let Some((source, list)) = ours {
             let Some(filter) = Self::parse(source, &list, false) else {
                 let text = format!("{source}=\"{}\" is not valid", text::printable(&list, 200));
                 return Err(Fault::new(FaultKind::Config, text).note(format!("it accepts {FORMS}")));
             };
-            return Ok(Self { priority, ..filter });
+            return Ok(Self { pkey_index, tuning, ..filter });
         }
         let filter = nccl("NCCL_IB_HCA").and_then(|list| Self::parse("NCCL_IB_HCA", &list, true));
-        Ok(Self { gid_index: number("NCCL_IB_GID_INDEX"), priority, ..filter.unwrap_or_default() })
+        let gid_index = byte("NCCL_IB_GID_INDEX");
+        Ok(Self { gid_index, pkey_index, tuning, ..filter.unwrap_or_default() })
     }
 
     /// Whether the user has named ports for ringway itself.
     pub fn is_explicit(&self) -> bool {
         self.ordered && !self.wanted.is_empty()
+    }
+
+    /// Whether any port of a device may be used, as far as its name tells.
+    pub(super) fn admits(&self, device: &str) -> bool {
+        let names = |item: &Item| item.device.matches(device);
+        let is_whole = |item: &Item| item.port.is_none() && item.gid_index.is_none();
+        (self.wanted.is_empty() || self.wanted.iter().any(names))
+            && !self.excluded.iter().any(|item| names(item) && is_whole(item))
     }
 
     /// In NCCL's lists a name is a prefix unless the list starts with `=`.
@@ -118,6 +136,18 @@ impl Filter {
         if port.gids.is_empty() {
             port.skip("it has no GID");
         }
+        if port.layer != Layer::Ethernet {
+            if port.partitions.is_empty() {
+                port.skip("it has no partition key");
+            } else if let Some(index) = self.pkey_index {
+                port.partitions.retain(|partition| partition.index == index);
+                if port.partitions.is_empty() {
+                    port.skip(format_args!(
+                        "NCCL_IB_PKEY is an index, and it has no key at {index}"
+                    ));
+                }
+            }
+        }
         let mut narrow = |source: &str, roce_only: bool, allows: &dyn Fn(&Gid) -> bool| {
             if port.layer == Layer::Ethernet || !roce_only {
                 port.gids.iter_mut().for_each(|gid| gid.allowed &= allows(gid));
@@ -139,4 +169,15 @@ impl Filter {
             admitted.is_none_or(|admitted| admitted.iter().any(is))
         });
     }
+}
+
+/// Reads a number as NCCL does with `strtoll`: in hexadecimal after `0x`, in octal after `0`, and up to the first
+/// character that is no digit.
+fn c_number(text: &str) -> Option<u16> {
+    let text = text.strip_prefix('+').unwrap_or(text).to_ascii_lowercase();
+    let (digits, radix) = match text.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (&*text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    u16::from_str_radix(digits.split(|c: char| !c.is_digit(radix)).next()?, radix).ok()
 }

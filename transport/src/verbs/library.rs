@@ -47,6 +47,7 @@ table! {
     ibv_close_device(*mut Context) -> c_int;
     ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
     ibv_query_gid(*mut Context, u8, c_int, *mut Gid) -> c_int;
+    ibv_query_pkey(*mut Context, u8, c_int, *mut u16) -> c_int;
     ibv_alloc_pd(*mut Context) -> *mut Pd;
     ibv_dealloc_pd(*mut Pd) -> c_int;
     ibv_reg_mr(*mut Pd, *mut c_void, usize, c_int) -> *mut Mr;

@@ -24,9 +24,10 @@ layouts! {
     Context <= ibv_context { ops, cmd_fd, async_fd }
     Ops == ibv_context_ops { poll_cq, req_notify_cq, post_send, post_recv }
     CompChannel <= ibv_comp_channel { fd }
+    Cq <= ibv_cq { cqe }
     Mr <= ibv_mr { lkey, rkey }
     Qp <= ibv_qp { qp_num }
-    PortAttr >= ibv_port_attr { state, active_mtu, gid_tbl_len, lid, link_layer, flags }
+    PortAttr >= ibv_port_attr { state, active_mtu, gid_tbl_len, pkey_tbl_len, lid, link_layer, flags }
     Gid == ibv_gid {}
     QpCap == ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
     QpInitAttr == ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type }
@@ -34,7 +35,7 @@ layouts! {
     AhAttr == ibv_ah_attr { grh, dlid, sl, is_global, port_num }
     QpAttr == ibv_qp_attr {
         qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr, min_rnr_timer,
-        port_num, timeout, retry_cnt, rnr_retry
+        pkey_index, port_num, timeout, retry_cnt, rnr_retry
     }
     Sge == ibv_sge { addr, length, lkey }
     SendWr == ibv_send_wr {

@@ -22,6 +22,14 @@ pub struct Port {
     pub mtu: u32,
     /// Its addresses.
     pub gids: Vec<Gid>,
+    /// The partitions that it belongs to. A RoCE port has none.
+    pub partitions: Vec<Partition>,
+    /// Its adapter's address on the bus, such as `0000:3b:00.0`.
+    pub pci: Option<String>,
+    /// Whether the rank is bound to cores of other NUMA nodes than the adapter's.
+    pub is_on_other_node: bool,
+    /// The traffic class that its host's administrator has given it, or 0.
+    pub traffic_class: u8,
     /// Its position in the user's order of preference; lower is better.
     pub preference: u8,
     /// Why it is not used, if it is not.
@@ -56,6 +64,17 @@ pub struct Gid {
     pub nic: Option<String>,
     /// Whether the settings allow it.
     pub allowed: bool,
+    /// Whether it is on RoCE, and the rank's network namespace lacks its address. It may be another container's.
+    pub is_foreign: bool,
+}
+
+/// An entry of an InfiniBand port's table of partition keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct Partition {
+    /// Its index in the table.
+    pub index: u16,
+    /// The key. Its highest bit is set for a full member.
+    pub key: u16,
 }
 
 impl Port {
@@ -74,6 +93,20 @@ impl Gid {
     /// Its address as `ip` shows it.
     pub fn ip(&self) -> IpAddr {
         self.address.to_canonical()
+    }
+}
+
+impl Partition {
+    const FULL_MEMBER: u16 = 1 << 15;
+
+    /// The key of a full member of the same partition.
+    pub fn name(self) -> u16 {
+        self.key | Self::FULL_MEMBER
+    }
+
+    /// Whether the port is a limited member, which can talk only to full ones.
+    pub fn is_limited(self) -> bool {
+        self.key & Self::FULL_MEMBER == 0
     }
 }
 

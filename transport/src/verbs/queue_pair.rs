@@ -11,12 +11,12 @@ use bytemuck::Zeroable;
 
 use super::abi;
 use super::credits::{RECEIVE_DEPTH, SEND_DEPTH};
-use super::device::{CompletionQueue, done, made};
-use super::filter::Priority;
-use super::route::Route;
+use super::device::{CompletionQueue, done, made, require};
+use super::filter::Tuning;
+use super::route::{End, Route};
 
-/// The values of `max_inline_data` to try, since adapters refuse one that is too large for them. Inline data is
-/// carried in the request itself, which saves the adapter a read.
+/// The values of `max_inline_data` to try, since some adapters refuse one that is too large for them. Others succeed
+/// and grant less. Inline data is carried in the request itself, which saves the adapter a read.
 const INLINE_SIZES: [u32; 4] = [MAX_INLINE_BYTES as u32, 128, 64, 0];
 pub(super) const MAX_INLINE_BYTES: usize = 256;
 /// A packet is sent again after 4.096 µs × 2^18, about a second, so a link survives an outage of 7 s. The failure
@@ -60,8 +60,8 @@ pub(super) struct Write {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// Creates a queue pair on `port` in the INIT state, in which receives can be posted.
-    pub(super) fn new(completions: &Arc<CompletionQueue>, port: u8) -> io::Result<Self> {
+    /// Creates a queue pair at `end` in the INIT state, in which receives can be posted.
+    pub(super) fn new(completions: &Arc<CompletionQueue>, end: &End) -> io::Result<Self> {
         let (device, psn) = (&completions.device, u32::from_le_bytes(ringway_base::os::random()?));
         let create = |inline_bytes| {
             let mut init = abi::QpInitAttr::zeroed();
@@ -76,18 +76,23 @@ impl QueuePair {
             };
             // SAFETY: the domain and the queue are alive, and of one device.
             let raw = made(unsafe { (device.library.ibv_create_qp)(device.domain, &mut init) })?;
-            Ok((raw, inline_bytes as usize))
+            Ok((raw, init.cap))
         };
         let none = Err(io::ErrorKind::Unsupported.into());
         let created: io::Result<_> =
             INLINE_SIZES.into_iter().fold(none, |made, size| made.or_else(|_| create(size)));
-        let (raw, inline_bytes) = created?;
+        let (raw, granted) = created?;
+        let inline_bytes = (granted.max_inline_data as usize).min(MAX_INLINE_BYTES);
         // SAFETY: it has just been made.
         let number = unsafe { (*raw.as_ptr()).qp_num };
         let id = QueuePairId { number, psn: psn >> 8 };
         let pair = Self { completions: Arc::clone(completions), raw, id, inline_bytes };
+        require("sends in flight", SEND_DEPTH, granted.max_send_wr)?;
+        require("posted receives", RECEIVE_DEPTH, granted.max_recv_wr)?;
+        require("buffers for each send", 1, granted.max_send_sge)?;
         let mut attr = abi::QpAttr::zeroed();
-        (attr.port_num, attr.qp_access_flags) = (port, abi::ACCESS_REMOTE_WRITE);
+        (attr.port_num, attr.pkey_index) = (end.port, end.partition.index);
+        attr.qp_access_flags = abi::ACCESS_REMOTE_WRITE;
         pair.modify(abi::QPS_INIT, abi::QP_PKEY_INDEX | abi::QP_PORT | abi::QP_ACCESS_FLAGS, attr)?;
         Ok(pair)
     }
@@ -97,7 +102,7 @@ impl QueuePair {
     pub(super) fn connect(
         &self,
         route: &Route,
-        priority: Priority,
+        tuning: Tuning,
         peer: QueuePairId,
     ) -> io::Result<()> {
         let mut attr = abi::QpAttr::zeroed();
@@ -106,18 +111,19 @@ impl QueuePair {
         (attr.dest_qp_num, attr.rq_psn, attr.min_rnr_timer) = (peer.number, peer.psn, RNR_TIMER);
         let address = &mut attr.ah_attr;
         (address.port_num, address.dlid) = (route.near.port, route.far.lid);
-        address.sl = priority.service_level;
+        address.sl = tuning.service_level.unwrap_or(0);
         if route.global {
             let header = &mut address.grh;
             (header.dgid.0, header.sgid_index) = (route.far.gid.octets(), route.near.gid_index);
             (header.hop_limit, address.is_global) = (u8::MAX, 1);
-            header.traffic_class = priority.traffic_class;
+            header.traffic_class = tuning.traffic_class.unwrap_or(route.near.traffic_class);
         }
         let path = abi::QP_AV | abi::QP_PATH_MTU | abi::QP_DEST_QPN | abi::QP_RQ_PSN;
         self.modify(abi::QPS_RTR, path | abi::QP_MAX_DEST_RD_ATOMIC | abi::QP_MIN_RNR_TIMER, attr)?;
 
         let mut attr = abi::QpAttr::zeroed();
-        (attr.timeout, attr.retry_cnt, attr.rnr_retry) = (ACK_TIMEOUT, RETRIES, RETRIES);
+        attr.timeout = tuning.ack_timeout.unwrap_or(ACK_TIMEOUT);
+        (attr.retry_cnt, attr.rnr_retry) = (tuning.retries.unwrap_or(RETRIES), RETRIES);
         attr.sq_psn = self.id.psn;
         let retries = abi::QP_TIMEOUT | abi::QP_RETRY_CNT | abi::QP_RNR_RETRY;
         self.modify(abi::QPS_RTS, retries | abi::QP_SQ_PSN | abi::QP_MAX_QP_RD_ATOMIC, attr)

@@ -1,18 +1,18 @@
-//! Which ports and addresses a pair of ranks tries, and in what order. It is a pure function of their
-//! two tables, so both ends get the same list.
+//! The ways to join a port of one rank to a port of another.
 
 use std::cmp::Reverse;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::port::{Gid, Layer, Port};
+use super::port::{Gid, Layer, Partition, Port};
 
-/// The most routes that a pair tries.
-pub(super) const MAX_ROUTES: usize = 4;
+/// The most routes that are tried between the same two ports.
+const MAX_WAYS: usize = 2;
+const DEFAULT_PARTITION: u16 = 0xffff;
 
 /// One pair of ports and addresses that may connect two ranks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Route {
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
     pub(super) near: End,
     pub(super) far: End,
     /// The smaller of the two ports' MTUs.
@@ -23,7 +23,7 @@ pub(super) struct Route {
     kind: &'static str,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct End {
     pub(super) device: String,
     pub(super) port: u8,
@@ -31,59 +31,65 @@ pub(super) struct End {
     pub(super) lid: u16,
     pub(super) gid_index: u8,
     pub(super) gid: Ipv6Addr,
+    /// Zeroes on RoCE.
+    pub(super) partition: Partition,
+    pub(super) traffic_class: u8,
+}
+
+/// A route, and what its addresses say of its chances.
+pub(super) struct Way {
+    pub(super) route: Route,
+    pub(super) scope: Scope,
+    /// How many of its two GIDs are foreign.
+    pub(super) foreign: u8,
+    /// How likely its addresses are to share a subnet, from 0 to 3.
+    pub(super) nearness: usize,
 }
 
 /// How far packets between two GIDs can go; the first is best.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Scope {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Scope {
     Subnet,
     Routed,
     LinkLocal,
     Unrouted,
 }
 
-/// The routes from the lower rank's ports to the higher's, best first. Among routes that are equally good,
-/// `rotation` picks the first, which spreads a host's links over its adapters.
-pub(super) fn routes(lower: &[Port], higher: &[Port], rotation: usize) -> Vec<Route> {
-    let mut all = Vec::new();
-    for (near, far) in
-        pairs(lower, higher).filter(|(a, b)| a.unused.is_none() && b.unused.is_none())
-    {
-        let mut ways: Vec<_> = pairs(&near.gids, &far.gids)
-            .filter(|(a, b)| a.allowed && b.allowed)
-            .filter_map(|(a, b)| Some((scope((near.layer, a), (far.layer, b))?, a, b)))
-            .collect();
-        ways.sort_by_key(|&(scope, a, b)| (scope, Reverse(nearness(a, b)), a.ip().is_ipv6()));
-        // Another address of the same two ports is tried only after the other ports.
-        for (choice, (scope, a, b)) in ways.into_iter().take(2).enumerate() {
-            let order = (
-                choice,
-                u32::from(near.preference) + u32::from(far.preference),
-                scope,
-                Reverse(near.mbps.min(far.mbps)),
-                Reverse(nearness(a, b)),
-                // In a rail-optimised fabric each adapter of a host has its own switch, shared by the adapters of
-                // that name.
-                (&near.device, near.number) != (&far.device, far.number),
-            );
-            all.push((order, Route::new((near, a), (far, b))));
-        }
-    }
-    all.sort_by_key(|(order, _)| *order);
-    for equals in all.chunk_by_mut(|a, b| a.0 == b.0) {
-        equals.rotate_left(rotation % equals.len());
-    }
-    // The last try goes to another kind of network, if there is one: all eight adapters of a host may be on a
-    // fabric that the peer is not on.
-    let kind = |(order, _): &((_, _, Scope, _, _, _), Route)| (order.2, order.3);
-    let other = all.iter().position(|route| route.0.0 == 0 && kind(route) != kind(&all[0]));
-    if let Some(other) = other.filter(|&other| other >= MAX_ROUTES) {
-        all.swap(MAX_ROUTES - 1, other);
-    }
-    all.into_iter().take(MAX_ROUTES).map(|(_, route)| route).collect()
+/// The best routes between two ports, in order.
+pub(super) fn ways(near: &Port, far: &Port) -> Vec<Way> {
+    let mut gids: Vec<_> = pairs(&near.gids, &far.gids)
+        .filter(|(a, b)| a.allowed && b.allowed)
+        .filter_map(|(a, b)| {
+            let foreign = u8::from(a.is_foreign) + u8::from(b.is_foreign);
+            Some((foreign, scope((near.layer, a), (far.layer, b))?, a, b))
+        })
+        .collect();
+    gids.sort_by_key(|&(foreign, scope, a, b)| {
+        (foreign, scope, Reverse(nearness(a, b)), a.ip().is_ipv6())
+    });
+    let partitions = partitions(near, far);
+    let way = |(&(foreign, scope, a, b), &[ours, theirs]): (&(_, _, &Gid, &Gid), &[_; 2])| {
+        let route =
+            Route::new(End::new(near, a, ours), End::new(far, b, theirs), (near, far), a.v2);
+        Way { route, scope, foreign, nearness: nearness(a, b) }
+    };
+    pairs(&gids, &partitions).take(MAX_WAYS).map(way).collect()
 }
 
-fn pairs<'a, T>(near: &'a [T], far: &'a [T]) -> impl Iterator<Item = (&'a T, &'a T)> {
+/// The partitions in which two ports can talk, best first. Two limited members cannot.
+pub(super) fn partitions(near: &Port, far: &Port) -> Vec<[Partition; 2]> {
+    if near.layer == Layer::Ethernet {
+        return vec![Default::default()];
+    }
+    let mut shared: Vec<_> = pairs(&near.partitions, &far.partitions)
+        .filter(|(a, b)| a.name() == b.name() && !(a.is_limited() && b.is_limited()))
+        .map(|(&a, &b)| [a, b])
+        .collect();
+    shared.sort_by_key(|[a, b]| (a.is_limited() || b.is_limited(), a.index.max(b.index)));
+    shared
+}
+
+pub(super) fn pairs<'a, A, B>(near: &'a [A], far: &'a [B]) -> impl Iterator<Item = (&'a A, &'a B)> {
     near.iter().flat_map(move |a| far.iter().map(move |b| (a, b)))
 }
 
@@ -93,6 +99,13 @@ fn scope((near, a): (Layer, &Gid), (far, b): (Layer, &Gid)) -> Option<Scope> {
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
     };
     match (near, far) {
+        // Two ports of one subnet have different LIDs, unless they are virtual functions. The ports that manage
+        // an NVSwitch are each host's own subnet, and so tend to have the same LID on every host.
+        (Layer::InfiniBand { needs_gid: false, .. }, _)
+            if near == far && a.address != b.address =>
+        {
+            None
+        }
         (Layer::InfiniBand { .. }, Layer::InfiniBand { .. }) => {
             (a.address.octets()[..8] == b.address.octets()[..8]).then_some(Scope::Subnet)
         }
@@ -108,8 +121,7 @@ fn scope((near, a): (Layer, &Gid), (far, b): (Layer, &Gid)) -> Option<Scope> {
     }
 }
 
-/// How likely two addresses are to share a subnet, from 0 to 3. A GID has no prefix length, so this counts their
-/// common leading bytes, up to a /24 or a /64.
+/// A GID has no prefix length, so this counts the addresses' common leading bytes, up to a /24 or a /64.
 fn nearness(a: &Gid, b: &Gid) -> usize {
     let (near, far) = (a.address.octets(), b.address.octets());
     let common = near.iter().zip(far).take_while(|(a, b)| *a == b).count();
@@ -117,34 +129,51 @@ fn nearness(a: &Gid, b: &Gid) -> usize {
 }
 
 impl Route {
-    fn new(near: (&Port, &Gid), far: (&Port, &Gid)) -> Self {
-        let by_lid = |port: &Port| matches!(port.layer, Layer::InfiniBand { needs_gid: false, .. });
-        let kind = match near.0.layer {
-            Layer::InfiniBand { .. } => "InfiniBand",
-            Layer::Ethernet if near.1.v2 => "RoCE v2",
-            Layer::Ethernet => "RoCE v1",
-        };
-        let end = |(port, gid): (&Port, &Gid)| End {
-            device: port.device.clone(),
-            port: port.number,
-            lid: if let Layer::InfiniBand { lid, .. } = port.layer { lid } else { 0 },
-            gid_index: gid.index,
-            gid: gid.address,
-        };
-        let (mtu, global) = (near.0.mtu.min(far.0.mtu), !(by_lid(near.0) && by_lid(far.0)));
-        Self { near: end(near), far: end(far), mtu, global, kind }
+    /// The name of this end's port: `mlx5_0:1`.
+    pub fn port_name(&self) -> String {
+        format!("{}:{}", self.near.device, self.near.port)
     }
 
     /// The same route, as the other end sees it.
     pub(super) fn reversed(self) -> Self {
         Self { near: self.far, far: self.near, ..self }
     }
+
+    fn new(near: End, far: End, ports: (&Port, &Port), v2: bool) -> Self {
+        let by_lid = |port: &Port| matches!(port.layer, Layer::InfiniBand { needs_gid: false, .. });
+        let kind = match ports.0.layer {
+            Layer::InfiniBand { .. } => "InfiniBand",
+            Layer::Ethernet if v2 => "RoCE v2",
+            Layer::Ethernet => "RoCE v1",
+        };
+        let (mtu, global) = (ports.0.mtu.min(ports.1.mtu), !(by_lid(ports.0) && by_lid(ports.1)));
+        Self { near, far, mtu, global, kind }
+    }
+}
+
+impl End {
+    pub(super) fn new(port: &Port, gid: &Gid, partition: Partition) -> Self {
+        Self {
+            device: port.device.clone(),
+            port: port.number,
+            lid: if let Layer::InfiniBand { lid, .. } = port.layer { lid } else { 0 },
+            gid_index: gid.index,
+            gid: gid.address,
+            partition,
+            traffic_class: port.traffic_class,
+        }
+    }
 }
 
 /// `mlx5_0:1 10.13.0.1 -> mlx5_2:1 10.13.0.247, RoCE v2, MTU 4096`
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} -> {}, {}, MTU {}", self.near, self.far, self.kind, self.mtu)
+        write!(f, "{} -> {}, {}, MTU {}", self.near, self.far, self.kind, self.mtu)?;
+        match self.near.partition {
+            Partition { key: 0, .. } => Ok(()),
+            partition if partition.name() == DEFAULT_PARTITION => Ok(()),
+            partition => write!(f, ", partition {:#06x}", partition.name()),
+        }
     }
 }
 

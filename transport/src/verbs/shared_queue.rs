@@ -8,15 +8,18 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::abi;
-use super::credits::{Progress, RECEIVE_DEPTH, SEND_DEPTH};
+use super::credits::{Arrival, RECEIVE_DEPTH, SEND_DEPTH};
 use super::device::{CompletionQueue, Device};
 
-/// What an adapter pins for an entry.
-pub(super) const ENTRY_BYTES: usize = 64;
+/// Adapters round a queue's length up to a power of two, after adding an entry of their own.
+const ENTRIES: usize = 1024 - 1;
+/// What an adapter pins for a queue.
+pub(super) const QUEUE_BYTES: usize = 64 * (ENTRIES + 1);
+/// How many streams may share a queue. It then cannot overflow, even if all fail and flush every request.
+const SLOTS: usize = ENTRIES / (SEND_DEPTH + RECEIVE_DEPTH) as usize;
 
 pub(super) struct SharedQueue {
     pub(super) completions: Arc<CompletionQueue>,
-    slots: usize,
     state: Mutex<State>,
 }
 
@@ -30,9 +33,11 @@ struct State {
 }
 
 /// All that has happened to a stream since it last asked.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Report {
-    pub(super) progress: Progress,
+    /// The peer's writes, in order. There are no more of them than posted receives.
+    pub(super) arrivals: Vec<Arrival>,
+    /// How many of our signalled writes have completed.
+    pub(super) completions: u32,
     /// The status of a request that failed.
     pub(super) failure: Option<u32>,
 }
@@ -43,27 +48,30 @@ pub(super) struct Slot {
     pub(super) id: u64,
 }
 
-impl SharedQueue {
-    /// How many streams may share a queue of `entries`. It then cannot overflow, even if all fail and flush every
-    /// request.
-    pub(super) fn slots(entries: usize) -> usize {
-        (entries - 1) / (SEND_DEPTH + RECEIVE_DEPTH) as usize
+impl Report {
+    pub(super) fn new() -> Self {
+        Self { arrivals: Vec::with_capacity(RECEIVE_DEPTH as usize), completions: 0, failure: None }
     }
 
-    /// `entries` is a power of two. Adapters round up to one, after adding an entry of their own.
-    pub(super) fn new(device: &Arc<Device>, entries: usize) -> io::Result<Arc<Self>> {
-        let completions = Arc::new(CompletionQueue::new(device, entries - 1)?);
+    fn is_empty(&self) -> bool {
+        self.arrivals.is_empty() && self.completions == 0 && self.failure.is_none()
+    }
+}
+
+impl SharedQueue {
+    pub(super) fn new(device: &Arc<Device>) -> io::Result<Arc<Self>> {
+        let completions = Arc::new(CompletionQueue::new(device, ENTRIES)?);
         let batch = [abi::Wc::zeroed(); 32];
         let state = State { slots: FxHashMap::default(), next_id: 0, armed: false, batch };
-        Ok(Arc::new(Self { completions, slots: Self::slots(entries), state: Mutex::new(state) }))
+        Ok(Arc::new(Self { completions, state: Mutex::new(state) }))
     }
 
     /// Takes a slot, unless all are taken.
     pub(super) fn slot(self: Arc<Self>) -> Option<Slot> {
         let mut state = self.state.lock();
-        let id = (state.slots.len() < self.slots).then_some(state.next_id)?;
+        let id = (state.slots.len() < SLOTS).then_some(state.next_id)?;
         state.next_id += 1;
-        state.slots.insert(id, Report::default());
+        state.slots.insert(id, Report::new());
         drop(state);
         Some(Slot { queue: self, id })
     }
@@ -73,17 +81,21 @@ impl SharedQueue {
             let room = batch.len();
             let completions = self.completions.poll(batch)?;
             for completion in completions {
-                let Some(Report { progress, failure }) = slots.get_mut(&completion.wr_id) else {
+                let Some(report) = slots.get_mut(&completion.wr_id) else {
                     continue;
                 };
                 match (completion.status, completion.opcode) {
                     (abi::WC_SUCCESS, abi::WC_RECV_RDMA_WITH_IMM) => {
-                        progress.arrived(completion.byte_len, u32::from_be(completion.imm_data));
+                        let (len, immediate) =
+                            (completion.byte_len, u32::from_be(completion.imm_data));
+                        report.arrivals.push(Arrival { len, immediate });
                     }
-                    (abi::WC_SUCCESS, _) => progress.completions += 1,
+                    (abi::WC_SUCCESS, _) => report.completions += 1,
                     // The other requests are flushed after the one that failed, and may be reported before it.
-                    (status, _) if failure.is_none_or(|first| first == abi::WC_WR_FLUSH_ERR) => {
-                        *failure = Some(status);
+                    (status, _)
+                        if report.failure.is_none_or(|first| first == abi::WC_WR_FLUSH_ERR) =>
+                    {
+                        report.failure = Some(status);
                     }
                     _ => {}
                 }
@@ -96,10 +108,17 @@ impl SharedQueue {
 }
 
 impl Slot {
-    pub(super) fn poll(&self) -> io::Result<Report> {
+    /// Returns whether anything has happened since the last call, and if so puts it in `report`.
+    pub(super) fn poll(&self, report: &mut Report) -> io::Result<bool> {
         let mut state = self.queue.state.lock();
         self.queue.drain(&mut state)?;
-        Ok(state.slots.get_mut(&self.id).map(std::mem::take).unwrap_or_default())
+        let Some(ours) = state.slots.get_mut(&self.id).filter(|ours| !ours.is_empty()) else {
+            return Ok(false);
+        };
+        std::mem::swap(ours, report);
+        ours.arrivals.clear();
+        (ours.completions, ours.failure) = (0, None);
+        Ok(true)
     }
 
     /// Makes the descriptor readable at the next completion of any stream, even if another stream polls that

@@ -1,22 +1,24 @@
 //! A stream of bytes over one queue pair, with flow control by [`Credits`].
 //!
 //! A small write is sent inline, a large one from registered memory is sent without a copy, and any other is copied
-//! to a staging buffer first. The reader borrows the ring's own bytes.
+//! to a staging buffer first. The reader borrows the ring's own bytes, unless they were written straight to their place.
 
 #![allow(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bincode::{Decode, Encode};
 
 use super::abi;
-use super::adapter::{Adapter, Sizes};
-use super::credits::{Credits, RECEIVE_DEPTH, RING_BYTES, Source};
+use super::adapter::{Adapter, RegisteredPart};
+use super::budget::{Claim, Sizes};
+use super::credits::{Credits, Destination, Input, RECEIVE_DEPTH, RING_BYTES, Source};
 use super::device::Region;
-use super::filter::Priority;
+use super::filter::Tuning;
 use super::queue_pair::{MAX_INLINE_BYTES, QueuePair, QueuePairId, Write};
-use super::route::Route;
+use super::route::{End, Route};
 use super::shared_queue::{Report, Slot};
 use crate::ring::Gather;
 use crate::sys::Mapping;
@@ -32,17 +34,26 @@ pub(super) struct Stream {
     region: Region,
     /// The ring, and then the staging buffer.
     memory: Mapping,
-    adapter: Arc<Adapter>,
+    pub(super) adapter: Arc<Adapter>,
     sizes: Sizes,
     peer: Option<Address>,
     credits: Credits,
-    /// How much of the ring the reader has been lent.
-    lent: usize,
-    /// Whether any completion has arrived since the last write.
-    progressed: bool,
+    report: Report,
+    /// Whether any completion has arrived since the connection's last write.
+    pub(super) progressed: bool,
     failure: Option<String>,
-    /// Counts this stream among its rank's links.
-    _count: Arc<()>,
+    _locked: Claim,
+}
+
+/// How to write some bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    /// The most bytes to take.
+    pub(super) limit: usize,
+    /// If the adapter may read registered bytes where they lie, the offset of the first in the connection's stream.
+    pub(super) borrow_from: Option<u64>,
+    /// The address and the key of their place in the peer's memory, unless that is its ring.
+    pub(super) direct: Option<(u64, u32)>,
 }
 
 /// What the other end must know of a stream.
@@ -66,16 +77,16 @@ impl Address {
 impl Stream {
     pub(super) fn new(
         adapter: Arc<Adapter>,
-        port: u8,
+        end: &End,
         sizes: Sizes,
-        _count: Arc<()>,
+        _locked: Claim,
     ) -> io::Result<(Self, Address)> {
         let memory = Mapping::private(sizes.ring + sizes.staging)?;
         // SAFETY: the mapping outlives the region, and is read only where the credits say that the peer has
         // finished.
-        let region = unsafe { adapter.device.register(memory.addresses(), true) }?;
-        let slot = adapter.slot(sizes.queue)?;
-        let pair = QueuePair::new(&slot.queue.completions, port)?;
+        let region = unsafe { adapter.device.register(memory.addresses()) }?;
+        let slot = adapter.slot()?;
+        let pair = QueuePair::new(&slot.queue.completions, end)?;
         (0..RECEIVE_DEPTH).try_for_each(|_| pair.post_receive(slot.id))?;
         let (ring, ring_bytes) = (memory.addresses().start as u64, sizes.ring as u32);
         let address = Address { pair: pair.id, ring, ring_bytes, key: region.remote_key };
@@ -88,10 +99,10 @@ impl Stream {
             sizes,
             peer: None,
             credits: Credits::new(sizes.ring, sizes.ring, sizes.staging),
-            lent: 0,
+            report: Report::new(),
             progressed: false,
             failure: None,
-            _count,
+            _locked,
         };
         Ok((stream, address))
     }
@@ -100,121 +111,48 @@ impl Stream {
     pub(super) fn connect(
         &mut self,
         route: &Route,
-        priority: Priority,
+        tuning: Tuning,
         peer: Address,
     ) -> io::Result<()> {
         self.credits = Credits::new(self.sizes.ring, peer.ring_bytes()?, self.sizes.staging);
         self.peer = Some(peer);
-        self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, priority, peer.pair))
+        self.pair.as_ref().map_or(Ok(()), |pair| pair.connect(route, tuning, peer.pair))
     }
 
-    /// Copies a prefix of `parts`, and returns its length.
-    pub(super) fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        // SAFETY: all is copied.
-        unsafe { self.write_from(parts, false) }
-    }
-
-    /// Like [`write`](Self::write), but with `zero_copy` the adapter reads long registered parts in place.
+    /// Posts one write of a prefix of `rest`, and returns its length: 0 if there is no room, or the stream has failed.
     ///
     /// # Safety
     ///
-    /// Those parts must stay unchanged until [`borrowed`](Self::borrowed) no longer covers them, or the stream has
-    /// failed or been dropped.
-    pub(super) unsafe fn write_from(
-        &mut self,
-        parts: &[IoSlice<'_>],
-        zero_copy: bool,
-    ) -> io::Result<usize> {
-        // Poll for completions only if the write may need them, so that a small message is not delayed.
-        if self.credits.room(Source::Staging) < LEAST_BORROWED_BYTES || self.credits.borrowed() > 0
-        {
-            self.poll();
-        }
-        let mut rest = Gather::new(parts);
-        while self.failure.is_none() && !rest.is_empty() && self.write_once(&mut rest, zero_copy) {}
-        self.progressed = false;
-        // If some bytes were posted before a failure, the next write or read reports that.
-        if rest.taken() > 0 { Ok(rest.taken()) } else { self.check().map(|()| 0) }
-    }
-
-    /// Lends the bytes that [`has_input`](Self::has_input) found. Call [`recycle`](Self::recycle) next.
-    pub(super) fn read(&mut self) -> &[u8] {
-        let unread = self.credits.unread();
-        self.lent = unread.len();
-        // SAFETY: the range is within the ring. Its completion has been seen, and the peer has no credit
-        // to write there again until `recycle`, which ends the borrow.
-        unsafe { self.memory.bytes(unread) }
-    }
-
-    /// Releases the bytes that were lent, so that the peer can reuse their room.
-    pub(super) fn recycle(&mut self) {
-        self.credits.consume(std::mem::take(&mut self.lent));
-        self.refund();
-    }
-
-    /// Gets ready to sleep, and returns whether there is something to do instead.
-    pub(super) fn arm(&mut self, has_output: bool) -> bool {
-        let armed = self.slot.arm();
-        self.fail_on(armed);
-        self.has_input() || self.failure.is_some() || (has_output && self.progressed)
-    }
-
-    pub(super) fn has_input(&mut self) -> bool {
-        if self.credits.unread().is_empty() {
-            self.poll();
-        }
-        !self.credits.unread().is_empty()
-    }
-
-    pub(super) fn is_active(&self, port: u8) -> bool {
-        self.adapter.device.port(port).is_some_and(|port| port.state >= abi::PORT_ACTIVE)
-    }
-
-    /// See [`Credits::borrowed`].
-    pub(super) fn borrowed(&self) -> usize {
-        self.credits.borrowed()
-    }
-
-    /// Polls, and returns whether every signalled write has completed.
-    pub(super) fn poll_settled(&mut self) -> io::Result<bool> {
-        self.poll();
-        self.check().map(|()| self.credits.is_settled())
-    }
-
-    pub(super) fn check(&self) -> io::Result<()> {
-        self.failure.as_ref().map_or(Ok(()), |why| Err(io::Error::other(why.clone())))
-    }
-
-    /// Destroys the queue pair, which stops the adapter. What has arrived can still be read.
-    fn fail(&mut self, why: String) {
-        self.pair = None;
-        self.failure.get_or_insert(why);
-    }
-
-    /// Posts one write if there is room, and returns whether there was.
-    fn write_once(&mut self, rest: &mut Gather<'_>, zero_copy: bool) -> bool {
+    /// If the request lets the adapter borrow, the registered bytes that are taken must stay unchanged until
+    /// [`borrowed_from`](Self::borrowed_from) has passed them, or the stream has failed or been dropped.
+    pub(super) unsafe fn write(&mut self, rest: &mut Gather<'_>, request: Request) -> usize {
         let (mut copied, mut borrowed) = (0, None);
         for piece in rest.pieces() {
-            let found = (zero_copy && piece.len() >= LEAST_BORROWED_BYTES)
+            let found = (request.borrow_from.is_some() && piece.len() >= LEAST_BORROWED_BYTES)
                 .then(|| self.adapter.registered(piece));
-            match found.flatten().filter(|(run, _)| run.len() >= LEAST_BORROWED_BYTES) {
-                Some((run, key)) => {
-                    (copied, borrowed) = (copied + run.start, Some((&piece[run], key)));
+            match found.flatten().filter(|part| part.range.len() >= LEAST_BORROWED_BYTES) {
+                Some(RegisteredPart { range, local_key, .. }) => {
+                    (copied, borrowed) = (copied + range.start, Some((&piece[range], local_key)));
                     break;
                 }
                 None => copied += piece.len(),
             }
         }
-        let inline_bytes = self.pair.as_ref().map_or(0, |pair| pair.inline_bytes);
-        let (source, wanted) = match borrowed {
-            Some((run, _)) if copied == 0 => (Source::Caller, run.len()),
-            _ if copied <= inline_bytes => (Source::Inline, copied),
+        let (source, wanted) = match borrowed.zip(request.borrow_from) {
+            Some(((run, _), offset)) if copied == 0 => (Source::Caller(offset), run.len()),
+            _ if copied <= self.inline_bytes() => (Source::Inline, copied),
             _ => (Source::Staging, copied),
         };
-        let (len, mut small) = (wanted.min(self.credits.room(source)), [0; MAX_INLINE_BYTES]);
+        let to = request.direct.map_or(Destination::Ring, |_| Destination::Direct);
+        let wanted = wanted.min(request.limit);
+        // Poll for completions only if the write may need them, so that a small message is not delayed.
+        if self.credits.room(source, to) < wanted {
+            self.poll();
+        }
+        let (len, mut small) = (wanted.min(self.credits.room(source, to)), [0; MAX_INLINE_BYTES]);
         let (from, key) = match (source, borrowed) {
-            _ if len == 0 => return false,
-            (Source::Caller, Some((run, key))) => {
+            _ if len == 0 || self.failure.is_some() => return 0,
+            (Source::Caller(_), Some((run, key))) => {
                 rest.skip(len);
                 (run.as_ptr(), Some(key))
             }
@@ -230,24 +168,125 @@ impl Stream {
                 (staged.as_ptr(), Some(self.region.local_key))
             }
         };
-        // SAFETY: inline bytes are in `small`, and the caller of `write_from` vouches for its own.
-        unsafe { self.post(source, from, len, key) };
-        true
+        // SAFETY: inline bytes are in `small`, and the caller vouches for its own.
+        unsafe { self.post((source, from, key), len, request.direct, false) };
+        len
+    }
+
+    /// Posts an empty write. With `signal`, the stream is [settled](Self::poll_settled) only once all that it has
+    /// written has arrived.
+    pub(super) fn write_empty(&mut self, signal: bool) {
+        // SAFETY: it has no bytes.
+        unsafe { self.post((Source::Inline, std::ptr::null(), None), 0, None, signal) };
+    }
+
+    /// The longest write that is sent inline.
+    pub(super) fn inline_bytes(&self) -> usize {
+        self.pair.as_ref().map_or(0, |pair| pair.inline_bytes)
+    }
+
+    /// What there is to read. Call [`consume`](Self::consume) once some of it has been.
+    pub(super) fn input(&mut self) -> Option<Input> {
+        self.credits.input().or_else(|| {
+            self.poll();
+            self.credits.input()
+        })
+    }
+
+    /// Lends up to `limit` bytes of the input, if that lies in the ring.
+    pub(super) fn lend(&self, limit: usize) -> &[u8] {
+        let Some(Input::Ring(Range { start, end })) = self.credits.input() else { return &[] };
+        // SAFETY: the range is within the ring. Its completion has been seen, and the peer has no credit
+        // to write there again until `consume`, which ends the borrow.
+        unsafe { self.memory.bytes(start..end.min(start.saturating_add(limit))) }
+    }
+
+    /// Passes over `len` bytes of the input, so that the peer can reuse their room.
+    pub(super) fn consume(&mut self, len: usize) {
+        self.credits.consume(len);
+        self.refund();
+    }
+
+    /// Gets ready to sleep, and then polls once more.
+    pub(super) fn arm(&mut self) {
+        let armed = self.slot.arm();
+        self.fail_on(armed);
+        self.poll();
+    }
+
+    pub(super) fn is_active(&self, port: u8) -> bool {
+        self.adapter.device.port(port).is_some_and(|port| port.state >= abi::PORT_ACTIVE)
+    }
+
+    /// See [`Credits::borrowed_from`].
+    pub(super) fn borrowed_from(&self) -> Option<u64> {
+        self.credits.borrowed_from()
+    }
+
+    /// Polls, and returns whether every signalled write has completed.
+    pub(super) fn poll_settled(&mut self) -> io::Result<bool> {
+        self.poll();
+        self.check().map(|()| self.credits.is_settled())
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |why| Err(io::Error::other(why.clone())))
+    }
+
+    /// Destroys the queue pair, which stops the adapter. What has arrived can still be read.
+    pub(super) fn fail(&mut self, why: String) {
+        self.pair = None;
+        self.failure.get_or_insert(why);
+    }
+
+    /// Polls the completion queue, and applies what it reports for this stream.
+    pub(super) fn poll(&mut self) {
+        match self.slot.poll(&mut self.report) {
+            Ok(false) => return,
+            Ok(true) => self.progressed = true,
+            Err(error) => return self.fail(error.to_string()),
+        }
+        // No write is read after one that has been refused.
+        let arrivals = &self.report.arrivals
+            [..if self.pair.is_some() { self.report.arrivals.len() } else { 0 }];
+        if let Err(rule) = arrivals.iter().try_for_each(|&arrival| self.credits.arrive(arrival)) {
+            self.fail(rule.into());
+        }
+        self.credits.complete(self.report.completions);
+        if let Some(status) = self.report.failure {
+            let words = self.adapter.device.explain(status);
+            self.fail(format!("the adapter reports \"{words}\" (status {status})"));
+        }
+        let repost = |pair: &QueuePair| {
+            self.report.arrivals.iter().try_for_each(|_| pair.post_receive(self.slot.id))
+        };
+        let posted = self.pair.as_ref().map_or(Ok(()), repost);
+        self.fail_on(posted);
+        self.refund();
     }
 
     /// # Safety
     ///
     /// As for [`QueuePair::write`].
-    unsafe fn post(&mut self, source: Source, from: *const u8, len: usize, local_key: Option<u32>) {
+    unsafe fn post(
+        &mut self,
+        (source, from, local_key): (Source, *const u8, Option<u32>),
+        len: usize,
+        direct: Option<(u64, u32)>,
+        signal: bool,
+    ) {
         let (Some(pair), Some(peer)) = (&self.pair, &self.peer) else { return };
-        let entry = self.credits.post(source, len);
+        let destination = direct.map_or(Destination::Ring, |_| Destination::Direct);
+        let entry = self.credits.post(source, destination, len, signal);
+        let (to, remote_key) =
+            direct.unwrap_or((peer.ring.wrapping_add(entry.ring_offset as u64), peer.key));
         let write = Write {
             id: self.slot.id,
             from,
             len,
             local_key,
-            to: peer.ring.wrapping_add(entry.ring_offset as u64),
-            remote_key: peer.key,
+            to,
+            remote_key,
             immediate: entry.immediate,
             signalled: entry.signalled,
         };
@@ -258,32 +297,8 @@ impl Stream {
 
     fn refund(&mut self) {
         if self.credits.should_refund() {
-            // SAFETY: it has no bytes.
-            unsafe { self.post(Source::Inline, std::ptr::null(), 0, None) };
+            self.write_empty(false);
         }
-    }
-
-    /// Polls the completion queue, and applies what it reports for this stream.
-    fn poll(&mut self) {
-        let Report { progress, failure } = match self.slot.poll() {
-            Ok(report) if report == Report::default() => return,
-            Ok(report) => report,
-            Err(error) => return self.fail(error.to_string()),
-        };
-        self.progressed = true;
-        if let Err(rule) = self.credits.update(progress) {
-            self.fail(rule.into());
-        }
-        if let Some(status) = failure {
-            let words = self.adapter.device.explain(status);
-            self.fail(format!("the adapter reports \"{words}\" (status {status})"));
-        }
-        let repost = |pair: &QueuePair| {
-            (0..progress.writes).try_for_each(|_| pair.post_receive(self.slot.id))
-        };
-        let posted = self.pair.as_ref().map_or(Ok(()), repost);
-        self.fail_on(posted);
-        self.refund();
     }
 
     fn fail_on(&mut self, outcome: io::Result<()>) {

@@ -1,22 +1,20 @@
 //! Asking this host for its RDMA ports.
 
-use std::fmt;
-use std::io::ErrorKind;
-use std::net::Ipv6Addr;
-use std::path::{Path, PathBuf};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+use std::{fmt, io};
 
 use bincode::{Decode, Encode};
-use ringway_base::text;
+use ringway_base::{os, text};
 
 use super::abi;
 use super::device::{self, Device};
 use super::filter::Filter;
-use super::library::library;
-use super::port::{Gid, Layer, Port};
-use super::route::End;
+use super::library::{Library, library};
+use super::port::{Gid, Layer, Partition, Port};
+use super::sysfs::{self, Folder};
 use crate::interface::{self, Policy};
 
-const CLASS: &str = "/sys/class/infiniband";
 const MAX_PORTS_OF_A_DEVICE: u8 = 8;
 
 /// Why a rank cannot use verbs, in a form that can be sent to other ranks.
@@ -51,96 +49,96 @@ impl fmt::Display for Unavailable {
     }
 }
 
-/// Lists every port, used or not. If there is none, the error has the reason's kind and its full text.
+/// Lists every port, used or not, in PCI order. If there is none, the error has the reason's kind and its full text.
 pub fn survey(filter: &Filter, interfaces: &Policy) -> Result<Vec<Port>, (Unavailable, String)> {
+    survey_with(filter, interfaces, &os::cores(), |library, name| Some(Device::open(library, name)))
+}
+
+/// The same, for a rank that runs on `cores`. A device that `open` passes over is listed by its name alone.
+pub(super) fn survey_with(
+    filter: &Filter,
+    interfaces: &Policy,
+    cores: &[u16],
+    open: impl Fn(&'static Library, &str) -> Option<io::Result<Arc<Device>>>,
+) -> Result<Vec<Port>, (Unavailable, String)> {
     let lack = |lack: Unavailable| (lack, lack.to_string());
     // The library is not even loaded on the many hosts where it would find nothing.
-    if !std::fs::read_dir(CLASS).is_ok_and(|mut devices| devices.next().is_some()) {
+    if !sysfs::has_devices() {
         return Err(lack(Unavailable::Device));
     }
     let library = library().map_err(|why| {
         (Unavailable::Library, format!("{}: {}", Unavailable::Library, text::printable(why, 200)))
     })?;
-    let admitted = interfaces.admitted(&interface::discover().unwrap_or_default());
+    let addresses = interface::discover().unwrap_or_default();
+    let admitted = interfaces.admitted(&addresses);
+    let own = Vec::from_iter(addresses.iter().map(|address| address.endpoint.ip));
     let mut ports = Vec::new();
     for listing in device::list(library) {
-        let name = text::printable(&listing.name, 64);
-        let device = match Device::open(library, &listing.name) {
-            Ok(device) => device,
-            Err(error) => {
-                let (state, unused) =
-                    ("-".into(), Some(format!("cannot open the device: {error}")));
-                ports.push(Port { device: name, number: 1, state, unused, ..Port::default() });
-                continue;
-            }
+        let folder = Folder::of(&listing.name);
+        let mut blank = Port {
+            device: text::printable(&listing.name, 64),
+            number: 1,
+            state: "-".into(),
+            pci: folder.pci(),
+            is_on_other_node: folder.is_remote_from(cores),
+            ..Port::default()
         };
-        for mut port in (1..=MAX_PORTS_OF_A_DEVICE).map_while(|n| describe(&device, &name, n)) {
-            if !listing.is_ib_transport {
-                port.skip("it is neither InfiniBand nor RoCE");
+        if !listing.is_ib_transport {
+            blank.skip("it is neither InfiniBand nor RoCE");
+        }
+        match open(library, &listing.name) {
+            Some(Ok(device)) => ports.extend((1..=MAX_PORTS_OF_A_DEVICE).map_while(|number| {
+                describe(&device, &folder, Port { number, ..blank.clone() }, &own)
+            })),
+            Some(Err(error)) => {
+                blank.skip(format_args!("cannot open the device: {error}"));
+                ports.push(blank);
             }
-            filter.apply(&mut port, admitted.as_deref());
-            ports.push(port);
+            None => ports.push(blank),
         }
     }
+    ports.iter_mut().for_each(|port| filter.apply(port, admitted.as_deref()));
+    ports.sort_by_key(|port| (port.pci.is_none(), port.pci.clone(), port.device.clone()));
     if ports.is_empty() { Err(lack(Unavailable::Driver)) } else { Ok(ports) }
 }
 
-fn describe(device: &Device, name: &str, number: u8) -> Option<Port> {
-    let port = device.port(number)?;
-    let folder = Path::new(CLASS).join(format!("{name}/ports/{number}"));
-    let read =
-        |file: &str| Some(std::fs::read_to_string(folder.join(file)).ok()?.trim().to_owned());
-    let layer = match port.link_layer {
-        abi::LINK_LAYER_ETHERNET => Layer::Ethernet,
-        _ => Layer::InfiniBand { lid: port.lid, needs_gid: port.flags & abi::GRH_REQUIRED != 0 },
-    };
+/// Fills in what is particular to one port of a device. The rank has the addresses `own`.
+fn describe(device: &Device, folder: &Folder, mut port: Port, own: &[IpAddr]) -> Option<Port> {
+    let (number, attributes) = (port.number, device.port(port.number)?);
+    let is_roce = attributes.link_layer == abi::LINK_LAYER_ETHERNET;
     let gid = |index| {
+        let address = Ipv6Addr::from(device.gid(number, index)?);
         Some(Gid {
             index,
-            address: Ipv6Addr::from(device.gid(number, index)?),
-            v2: read(&format!("gid_attrs/types/{index}")).is_some_and(|kind| kind == "RoCE v2"),
-            nic: read(&format!("gid_attrs/ndevs/{index}")).map(|nic| text::printable(&nic, 32)),
+            address,
+            v2: folder.is_roce_v2(number, index),
+            nic: folder.nic(number, index).map(|nic| text::printable(&nic, 32)),
             allowed: true,
+            is_foreign: is_roce && !own.contains(&address.to_canonical()),
         })
     };
-    let indexes = (0..=u8::MAX).take(port.gid_tbl_len.try_into().unwrap_or(0));
-    // `100 Gb/sec (4X EDR)`
-    let gbps = read("rate").and_then(|rate| rate.split(' ').next()?.parse::<f32>().ok());
-    let (state, unused) = match port.state {
+    let indexes = (0..=u8::MAX).take(attributes.gid_tbl_len.try_into().unwrap_or(0));
+    port.gids = indexes.filter_map(gid).collect();
+    if !is_roce {
+        let needs_gid = attributes.flags & abi::GRH_REQUIRED != 0;
+        port.layer = Layer::InfiniBand { lid: attributes.lid, needs_gid };
+        let partition = |index| Some(Partition { index, key: device.pkey(number, index)? });
+        port.partitions = (0..attributes.pkey_tbl_len).filter_map(partition).collect();
+    }
+    let (state, unused) = state(&attributes);
+    port.state = state.into();
+    unused.into_iter().for_each(|why| port.skip(why));
+    port.mbps = folder.mbps(number).unwrap_or(0);
+    port.mtu = 128 << attributes.active_mtu.clamp(abi::MTU_256, abi::MTU_4096);
+    port.traffic_class = folder.traffic_class(number).unwrap_or(0);
+    Some(port)
+}
+
+/// The name of a port's state, and why it cannot be used in that state.
+pub(super) fn state(port: &abi::PortAttr) -> (&'static str, Option<&'static str>) {
+    match port.state {
         abi::PORT_ACTIVE.. => ("active", None),
         ..=abi::PORT_DOWN => ("down", Some("the port is down")),
         _ => ("starting", Some("no subnet manager has brought the port up")),
-    };
-    Some(Port {
-        device: name.into(),
-        number,
-        state: state.into(),
-        layer,
-        mbps: gbps.map_or(0, |gbps| (gbps * 1000.0) as u32),
-        mtu: 128 << port.active_mtu.clamp(abi::MTU_256, abi::MTU_4096),
-        gids: indexes.filter_map(gid).collect(),
-        preference: 0,
-        unused: unused.map(String::from),
-    })
-}
-
-/// The `carrier` file of the interface under a RoCE port. When the interface goes down, transfers can fail before
-/// the port's state changes, but the carrier changes first.
-pub(super) struct Carrier(PathBuf);
-
-impl Carrier {
-    pub(super) fn under(End { device, port, gid_index, .. }: &End) -> Option<Self> {
-        let nic = format!("{CLASS}/{device}/ports/{port}/gid_attrs/ndevs/{gid_index}");
-        let nic = std::fs::read_to_string(nic).ok()?;
-        Some(Self(format!("/sys/class/net/{}/carrier", nic.trim()).into()))
-            .filter(|it| !it.is_lost())
-    }
-
-    /// Whether the carrier is off. Reading the file fails if the interface is down or gone.
-    pub(super) fn is_lost(&self) -> bool {
-        match std::fs::read(&self.0) {
-            Ok(state) => state.starts_with(b"0"),
-            Err(error) => matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound),
-        }
     }
 }

@@ -20,7 +20,7 @@ use ringway_collectives::choice::Shape;
 use ringway_collectives::layout::Side;
 use ringway_collectives::plan::{Step, Work};
 use ringway_collectives::schedule::Collective;
-use ringway_transport::link::{Fate, Header, Kind, Position};
+use ringway_transport::link::{Fate, Header, Kind, LEAST_TARGET_BYTES, Position};
 use ringway_transport::shm::region::Region;
 use running::Running;
 use window::{Ready, Window};
@@ -424,7 +424,11 @@ impl<M: Memory> Collectives<M> {
                 if lane.is_some() {
                     self.begin_polling(position, step, io);
                 }
-                self.take_held(peer, (position, ordinal), io)
+                self.take_held(peer, (position, ordinal), io)?;
+                if len >= LEAST_TARGET_BYTES && work == Work::Receive && lane.is_none() {
+                    self.offer_targets(position, step, io);
+                }
+                Ok(())
             }
             Work::Input => {
                 while let Some((header, room)) = io.flow.unhold(peer, (position, ordinal)) {
@@ -447,6 +451,27 @@ impl<M: Memory> Collectives<M> {
                 send(peer, header, (step, len), frame_bytes, call, io);
                 Ok(())
             }
+        }
+    }
+
+    /// Lets the sender's adapter write the data of a receive that is ready straight into its blocks.
+    fn offer_targets(&mut self, position: Position, step: u32, io: &mut Io<M>) {
+        let is_due = |(window, call): (&Window, &Running<M>)| {
+            window.bytes_left(step) > 0 && !call.needs_whole_frames(step)
+        };
+        let is_due = self.window(position).is_some_and(is_due);
+        let Some(call) = self.calls.get_mut(position.call).filter(|_| is_due) else { return };
+        let (mut data, &Step { peer, ordinal, .. }) =
+            (Header::new(Kind::StepTarget), call.step(step));
+        (data.group, data.position, data.ordinal) = (io.flow.group(), position, ordinal);
+        let data = (data, call.len(position.window, step));
+        // SAFETY: the step is ready and has bytes left, so `begin_frame` places its further frames. No other step
+        // uses its blocks until it is done, and a group that stops is cancelled before its memory is released.
+        #[allow(unsafe_code)]
+        unsafe {
+            io.res.links.offer_targets(peer, data, call, |call, offset| {
+                call.place(position.window, step, offset)
+            });
         }
     }
 

@@ -24,7 +24,7 @@ use matching::{Data, Envelope, Matcher};
 use ringway_base::{Fault, FaultKind};
 use ringway_transport::link::{Fate, Header, Kind, Position};
 use slab::Slab;
-use transfer::{State, Transfer};
+use transfer::{Buffer, State, Transfer};
 
 use super::arena::{Arena, Room};
 use super::completions::{Completions, Receipt};
@@ -350,7 +350,9 @@ impl<M: Memory> Messages<M> {
             }
             State::Sending(receiver) => queue_data(transfer, key, peer, receiver, io),
             State::Receiving(Some(sender)) if transfer.cleared < Some(reach) => {
-                transfer.cleared = Some(reach);
+                if transfer.cleared.replace(reach).is_none() {
+                    offer_targets(transfer, key, peer, io);
+                }
                 let mut clear = Header::new(Kind::ClearToSend);
                 clear.position = Position { call: transfer.number, window: reach as u64 };
                 (clear.ordinal, clear.offset) = (sender, key as u64);
@@ -519,6 +521,22 @@ impl<M: Memory> Messages<M> {
         }
         self.saved[saved].complete = true;
         self.saved[saved].receiver.map_or(Ok(()), |receiver| self.copy_saved(receiver, io))
+    }
+}
+
+/// Lets the sender's adapter write a message that is about to be cleared straight into its receive.
+fn offer_targets<M: Memory>(transfer: &mut Transfer<M>, key: usize, peer: u32, io: &mut Io<M>) {
+    if transfer.message.check.is_some() || transfer.buffer.is_staged() {
+        return;
+    }
+    let mut data = Header::new(Kind::MessageTarget);
+    (data.group, data.position.call, data.ordinal) = (io.flow.group(), transfer.number, key as u32);
+    let data = (data, transfer.message.content.bytes());
+    // SAFETY: no frame of it has come, and `begin_frame` delivers them all. Even a receive that is withdrawn keeps its
+    // buffer until the last, and a group that stops is cancelled before its memory is released.
+    #[allow(unsafe_code)]
+    unsafe {
+        io.res.links.offer_targets(peer, data, &mut transfer.buffer, Buffer::target);
     }
 }
 

@@ -7,7 +7,7 @@ use ringway_control::dial::Purpose;
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::negotiation::{Negotiation, SetupError};
 use ringway_transport::rails::MAX_RAILS;
-use ringway_transport::verbs::{Gid, Layer, Port};
+use ringway_transport::verbs::{Gid, Layer, Partition, Port};
 use ringway_transport::{shm, verbs};
 use tokio::io::{join, sink};
 
@@ -28,13 +28,14 @@ pub async fn verbs(input: &mut Input<'_>) {
         true => input.message::<Vec<Port>>().to_vec(),
         false => codec::encode(&ports(input, Input::text)),
     };
-    let messages = [&theirs, input.message::<Step<[u64; 5]>>(), input.message::<Step<()>>()];
+    let messages = [&theirs, input.message::<Step<[u64; 5]>>()];
     let writes = input.chunk();
     negotiate(&messages, input, async |negotiation| {
-        verbs::fuzz::routes(&ours, negotiation).await?.into_iter().for_each(assert_printable);
+        verbs::fuzz::routes(ours, negotiation).await?.into_iter().for_each(assert_printable);
         let their_ring = verbs::fuzz::address(negotiation).await?;
-        // Each write refunds one receive, and some bytes.
-        let writes = writes.iter().map(|&byte| (byte.into(), 1 << 22 | u32::from(byte) << 4));
+        // Each write refunds one receive and some bytes, and an odd one is direct.
+        let immediate = |byte: u32| byte << 31 | 1 << 22 | byte << 4;
+        let writes = writes.iter().map(|&byte| (byte.into(), immediate(byte.into())));
         let _ = verbs::fuzz::credits(their_ring, [(0, 0)].into_iter().chain(writes));
         Ok(())
     })
@@ -78,7 +79,7 @@ fn ports<'a>(input: &mut Input<'a>, name: impl Fn(&mut Input<'a>) -> String) -> 
         let [first, second] = input.pick(&[[10, 0], [10, 1], [169, 254]]);
         let mapped = Ipv4Addr::new(first, second, 0, 1).to_ipv6_mapped();
         let address = input.pick(&[mapped, mapped, (0xfe80_u128 << 112).into(), 1u128.into()]);
-        Gid { index, address, v2: !input.flag(), nic: None, allowed: true }
+        Gid { index, address, v2: !input.flag(), nic: None, allowed: true, is_foreign: input.flag() }
     };
     let count = input.below(6) as u8;
     let port = |number| Port {
@@ -91,6 +92,8 @@ fn ports<'a>(input: &mut Input<'a>, name: impl Fn(&mut Input<'a>) -> String) -> 
         mbps: input.number() as u32,
         mtu: input.number() as u32,
         gids: (0..=input.below(3) as u8).map(|index| gid(input, index)).collect(),
+        partitions: vec![Partition { index: 0, key: input.pick(&[0xffff, 0x7fff, 0x8001]) }],
+        is_on_other_node: input.flag(),
         preference: input.byte(),
         ..Port::default()
     };

@@ -1,4 +1,6 @@
-//! The parts that need no device: the choice of a route, and the rules of credit.
+//! Tests that need no adapter.
 
 mod credit;
+mod filters;
 mod routes;
+mod tables;

@@ -1,52 +1,22 @@
-//! The tables are shaped like those of real hosts.
+//! Which routes two hosts try.
 
-use std::net::IpAddr;
+use super::tables::{best, first_choice, gid, infiniband, roce};
+use crate::verbs::choice::{candidates, search, select};
+use crate::verbs::connect::bounded;
+use crate::verbs::{Gid, Layer, Partition, Port, Route};
 
-use crate::verbs::route::{MAX_ROUTES, Route, routes};
-use crate::verbs::{Filter, Gid, Layer, Port};
-
-fn gid(index: u8, address: &str, v2: bool, nic: Option<&str>) -> Gid {
-    let address = match address.parse().unwrap() {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
+/// A host with an InfiniBand port of each name, in that order on the bus. Its `number` is in their LIDs.
+fn host(number: u16, first_bus: u16, names: &[u8]) -> Vec<Port> {
+    let port = |(slot, name): (u16, &u8)| Port {
+        pci: Some(format!("0000:{:02x}:00.0", first_bus + 16 * slot)),
+        ..infiniband(&format!("mlx5_{name}"), 100 * number + slot)
     };
-    Gid { index, address, v2, nic: nic.map(String::from), allowed: true }
+    (0..).zip(names).map(port).collect()
 }
 
-fn infiniband(device: &str, lid: u16) -> Port {
-    Port {
-        device: device.into(),
-        number: 1,
-        state: "active".into(),
-        layer: Layer::InfiniBand { lid, needs_gid: false },
-        mbps: 200_000,
-        mtu: 4096,
-        gids: vec![gid(0, &format!("fe80::c42:a103:0:{lid}"), false, None)],
-        preference: 0,
-        unused: None,
-    }
-}
-
-/// As mlx5 lays it out: the link-local address and then each other one, as v1 and as v2. `""` is a hole.
-fn roce(device: &str, addresses: &[&str]) -> Port {
-    let all = (0..).step_by(2).zip(["fe80::1"].iter().chain(addresses));
-    let both = |(index, address): (u8, &&str)| {
-        [gid(index, address, false, Some("ens1")), gid(index + 1, address, true, Some("ens1"))]
-    };
-    let gids = all.filter(|(_, address)| !address.is_empty()).flat_map(both).collect();
-    Port { layer: Layer::Ethernet, mbps: 100_000, gids, ..infiniband(device, 0) }
-}
-
-fn best(lower: &[Port], higher: &[Port]) -> Route {
-    routes(lower, higher, 0).remove(0)
-}
-
-fn filtered(variables: &[(&str, &str)], mut ports: Vec<Port>) -> Vec<Port> {
-    let read =
-        |name: &str| Ok(variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()));
-    let filter = Filter::read(None, read).unwrap();
-    ports.iter_mut().for_each(|port| filter.apply(port, None));
-    ports
+/// The slots that each route joins.
+fn slots(routes: &[Route]) -> Vec<(u16, u16)> {
+    routes.iter().map(|route| (route.near.lid % 100, route.far.lid % 100)).collect()
 }
 
 #[test]
@@ -59,7 +29,7 @@ fn infiniband_is_addressed_by_lid_unless_a_port_needs_gids() {
     hosts[1][0].layer = Layer::InfiniBand { lid: 7, needs_gid: true };
     assert!(best(&hosts[0], &hosts[1]).global);
     hosts[1][0].gids[0].address = "fe80:0:0:2::7".parse().unwrap();
-    assert_eq!(routes(&hosts[0], &hosts[1], 0), [], "they are in different subnets");
+    assert_eq!(first_choice(&hosts[0], &hosts[1], 1, 0), [], "they are in different subnets");
 }
 
 #[test]
@@ -90,93 +60,124 @@ fn a_port_that_is_down_or_of_another_kind_is_passed_over() {
     let near = [down, roce("mlx5_1", &["10.0.0.1"]), infiniband("mlx5_2", 3)];
     assert_eq!(best(&near, &[infiniband("mlx5_0", 9)]).near.device, "mlx5_2");
     assert_eq!(best(&near, &[roce("bnxt_re0", &["10.0.0.2"])]).near.device, "mlx5_1");
-    assert_eq!(routes(&near[..2], &[infiniband("mlx5_0", 9)], 0), []);
+    assert_eq!(first_choice(&near[..2], &[infiniband("mlx5_0", 9)], 1, 0), []);
 }
 
 #[test]
-fn the_links_of_two_hosts_with_eight_adapters_keep_to_their_rails_and_use_them_all() {
-    let host = |n: u8| -> Vec<_> {
-        (0..8)
-            .map(|rail| roce(&format!("mlx5_{}", (rail + n) % 8), &[&format!("10.{rail}.0.{n}")]))
-            .collect()
+fn subnets_pair_the_ports_of_two_hosts_and_single_rails_are_spread_over_them_all() {
+    let host = |n: u8| {
+        let port = |slot| roce(&format!("mlx5_{slot}"), &[&format!("10.{}.0.{n}", (slot + n) % 8)]);
+        Vec::from_iter((0..8).map(port))
     };
     let mut used: Vec<_> =
-        (0..8).map(|rotation| routes(&host(1), &host(2), rotation).remove(0)).collect();
+        (0..8).flat_map(|rotation| first_choice(&host(1), &host(2), 1, rotation)).collect();
     assert!(used.iter().all(|route| route.near.gid.octets()[13] == route.far.gid.octets()[13]));
     used.dedup_by_key(|route| route.near.device.clone());
     assert_eq!(used.len(), 8);
 }
 
 #[test]
-fn hosts_on_different_fabrics_still_try_the_network_that_they_share() {
-    let host = |n: u16| -> Vec<_> {
-        let fabric = (0..8).map(|nic| infiniband(&format!("mlx5_{nic}"), 8 * n + nic));
-        fabric.chain([roce("mlx5_8", &[&format!("10.0.0.{n}")])]).collect()
-    };
-    let tries = routes(&host(1), &host(2), 3);
-    assert_eq!(tries.len(), MAX_ROUTES);
-    assert_eq!((&*tries[0].near.device, &*tries[MAX_ROUTES - 1].near.device), ("mlx5_3", "mlx5_8"));
+fn rails_are_paired_by_their_order_on_the_bus_whatever_their_names() {
+    let (near, mut far) = (host(1, 0x18, &[0, 3, 5, 8]), host(2, 0x28, &[0, 1, 4, 5]));
+    assert_eq!(slots(&first_choice(&near, &far, 8, 0)), [(0, 0), (1, 1), (2, 2), (3, 3)]);
+    far = host(2, 0x18, &[0, 1, 4, 5]);
+    far[1].unused = Some("the port is down".into());
+    let routes = first_choice(&near, &bounded(far), 8, 0);
+    assert_eq!(slots(&routes), [(0, 0), (2, 2), (3, 3)], "a port that is down shifts no other");
 }
 
 #[test]
-fn lists_select_as_their_owners_mean_them() {
-    let cases = [
-        ("RINGWAY_HCA", "mlx5_1", "mlx5_1:1 mlx5_1:2"),
-        ("RINGWAY_HCA", " mlx5_*, ^mlx5_1:2 ,", "mlx5_0:1 mlx5_1:1 mlx5_10:1"),
-        ("RINGWAY_HCA", "^mlx5_0,mlx5_1", "mlx5_10:1"),
-        ("NCCL_IB_HCA", "mlx5_1", "mlx5_1:1 mlx5_1:2 mlx5_10:1"),
-        ("NCCL_IB_HCA", "=mlx5_0:1,mlx5_1:1", "mlx5_0:1 mlx5_1:1"),
-        ("NCCL_IB_HCA", "^=mlx5_1,mlx5_0", "mlx5_10:1"),
-        ("NCCL_IB_HCA", "mlx5:one", "mlx5_0:1 mlx5_1:1 mlx5_1:2 mlx5_10:1"),
-    ];
-    for (name, value, expected) in cases {
-        let mut ports: Vec<_> =
-            ["mlx5_0", "mlx5_1", "mlx5_1", "mlx5_10"].map(|name| infiniband(name, 1)).into();
-        ports[2].number = 2;
-        let used =
-            filtered(&[(name, value)], ports).into_iter().filter(|port| port.unused.is_none());
-        assert_eq!(
-            used.map(|port| port.name()).collect::<Vec<_>>().join(" "),
-            expected,
-            "{name}={value}"
-        );
+fn routes_that_have_worked_stay_paired_when_a_port_of_an_unlike_host_goes_down() {
+    let (near, mut far) = (host(1, 0x18, &[0, 1, 2]), host(2, 0x19, &[0, 1, 2]));
+    far[0].unused = Some("the port is down".into());
+    let mut all = candidates(&near, &far);
+    for one in all.iter_mut().filter(|one| one.route.near.lid % 100 == one.route.far.lid % 100) {
+        one.works = Some(true);
     }
-    for bad in ["mlx5_0:x", "mlx5_0:0", ":1", "mlx5_0:1:256", "a:1:2:3", "^", ","] {
-        let fault = Filter::read(Some(bad), |_| Ok(None)).unwrap_err();
-        assert!(fault.text.contains("it accepts a list of DEVICE"), "{bad}");
-    }
+    let routes =
+        Vec::from_iter(select(&all, 8, 0, false).into_iter().map(|index| all[index].route.clone()));
+    assert_eq!(slots(&routes), [(1, 1), (2, 2)]);
 }
 
 #[test]
-fn a_gid_index_and_an_order_of_preference_are_obeyed() {
-    let host = || vec![infiniband("mlx5_0", 1), roce("mlx5_1", &["10.0.0.1", "fd00::1"])];
-    let choice = |variables: &[_]| {
-        let ports = filtered(variables, host());
-        let route = best(&ports, &ports);
-        (route.near.device, route.near.gid_index)
+fn the_faster_fabric_comes_first_and_infiniband_breaks_a_tie() {
+    let host = |n: u16, mbps| {
+        let storage = Port { mbps: 100_000, ..infiniband("mlx5_0", n) };
+        [storage, Port { mbps, ..roce("mlx5_1", &[&format!("10.0.0.{n}")]) }]
     };
-    assert_eq!(choice(&[("NCCL_IB_GID_INDEX", "5")]), ("mlx5_0".into(), 0), "it is for RoCE only");
-    assert_eq!(
-        choice(&[("NCCL_IB_GID_INDEX", "5"), ("NCCL_IB_HCA", "mlx5_1")]),
-        ("mlx5_1".into(), 5)
-    );
-    assert_eq!(
-        choice(&[("NCCL_IB_GID_INDEX", "-1"), ("NCCL_IB_HCA", "mlx5_1")]),
-        ("mlx5_1".into(), 3)
-    );
-    assert_eq!(
-        choice(&[("RINGWAY_HCA", "mlx5_1:1:2,mlx5_0"), ("NCCL_IB_GID_INDEX", "5")]),
-        ("mlx5_1".into(), 2)
-    );
+    let devices = |mbps| {
+        let routes = first_choice(&host(1, mbps), &host(2, mbps), 8, 0);
+        Vec::from_iter(routes.into_iter().map(|route| route.near.device))
+    };
+    assert_eq!([devices(400_000), devices(100_000)], [["mlx5_1"], ["mlx5_0"]]);
 }
 
 #[test]
-fn named_interfaces_hold_roce_and_not_infiniband() {
-    let mut ports =
-        [infiniband("mlx5_0", 1), roce("mlx5_1", &["10.0.0.1"]), roce("mlx5_2", &["10.1.0.1"])];
-    let admitted = [("ens1".to_owned(), "10.1.0.1".parse().unwrap())];
-    ports.iter_mut().for_each(|port| Filter::default().apply(port, Some(&admitted)));
-    let reasons = ports.each_ref().map(|port| port.unused.as_deref());
-    assert_eq!(reasons, [None, Some("RINGWAY_IFNAME allows none of its GIDs"), None]);
-    assert_eq!(best(&ports[2..], &ports[2..]).near.gid_index, 3);
+fn ports_with_one_lid_are_in_different_subnets() {
+    let (near, mut far) = ([infiniband("mlx5_8", 1)], [infiniband("mlx5_8", 1)]);
+    assert_eq!(first_choice(&near, &far, 1, 0).len(), 1, "two ranks may share a port");
+    far[0].gids[0].address = "fe80::cc40:f303:27:f630".parse().unwrap();
+    assert_eq!(first_choice(&near, &far, 1, 0), []);
+}
+
+#[test]
+fn a_partition_in_which_both_are_full_members_comes_first() {
+    let host = |lid, keys: &[u16]| {
+        let partitions = (0..).zip(keys).map(|(index, &key)| Partition { index, key }).collect();
+        [Port { partitions, ..infiniband("mlx5_0", lid) }]
+    };
+    let route = best(&host(1, &[0x7fff, 0x8001, 0x8002]), &host(2, &[0xffff, 0x8002]));
+    assert_eq!((route.near.partition.index, route.far.partition.index), (2, 1));
+    assert!(route.to_string().ends_with("MTU 4096, partition 0x8002"), "{route}");
+    assert_eq!(best(&host(1, &[0x7fff]), &host(2, &[0x8003, 0xffff])).far.partition.index, 1);
+    assert_eq!(first_choice(&host(1, &[0x7fff, 0x8001]), &host(2, &[0x7fff, 0x8002]), 1, 0), []);
+}
+
+#[test]
+fn a_pod_uses_its_own_gid_among_those_of_fifty_others() {
+    let pod = |subnet: u8, own: u8| {
+        let entry = |index: u8| {
+            let (pod, kind) = (index / 4, index % 4);
+            let subnet = if pod == own { subnet } else { 0 };
+            let address = if kind < 2 {
+                format!("fe80::{subnet}:{pod}")
+            } else {
+                format!("10.{subnet}.0.{pod}")
+            };
+            Gid { is_foreign: pod != own, ..gid(index, &address, kind % 2 == 1, Some("net1")) }
+        };
+        bounded(vec![Port { gids: (0..204).map(entry).collect(), ..roce("mlx5_0", &[]) }])
+    };
+    let route = best(&pod(1, 50), &pod(2, 3));
+    assert_eq!((route.near.gid_index, route.far.gid_index), (203, 15));
+}
+
+#[test]
+fn adapters_on_the_ranks_nodes_are_preferred_but_rails_are_never_crossed() {
+    let on_node = |number, node| {
+        let mut ports = host(number, 0x18, &[0, 1, 2, 3]);
+        (0..4).for_each(|slot| ports[slot].is_on_other_node = slot / 2 != node);
+        ports
+    };
+    assert_eq!(slots(&first_choice(&on_node(1, 1), &on_node(2, 1), 8, 0)), [(2, 2), (3, 3)]);
+    let across = first_choice(&on_node(1, 0), &on_node(2, 1), 8, 0);
+    assert_eq!(slots(&across), [(0, 0), (1, 1), (2, 2), (3, 3)]);
+}
+
+#[test]
+fn a_search_covers_the_other_rails_another_fabric_and_crossed_cables() {
+    let with_roce = |n: u16| {
+        let mut ports = host(n, 0x18, &[0, 1, 2, 3, 4, 5, 6, 7]);
+        ports.push(roce("mlx5_8", &[&format!("10.0.0.{n}")]));
+        ports
+    };
+    let all = candidates(&with_roce(1), &with_roce(2));
+    let first = select(&all, 1, 3, false);
+    let routes =
+        Vec::from_iter(search(&all, &first).into_iter().map(|index| all[index].route.clone()));
+    assert!(routes.iter().any(|route| route.near.device == "mlx5_8"));
+    let slots = slots(&Vec::from_iter(routes.into_iter().filter(|route| route.near.lid > 0)));
+    for slot in 0..8 {
+        assert_eq!((slots.contains(&(slot, slot)), slots.contains(&(0, slot))), (slot != 3, true));
+    }
 }
