@@ -10,7 +10,7 @@ use ringway_base::{Fault, FaultKind, os};
 use ringway_transport::connection::Connection;
 use ringway_transport::negotiation::{Negotiation, SetupError};
 use ringway_transport::shm;
-use ringway_transport::verbs::{self, Route, Share};
+use ringway_transport::verbs::{self, Routes, Share};
 
 use crate::dial::{Dialler, Proven, Rail};
 use crate::encryption::Policy;
@@ -22,14 +22,13 @@ pub(crate) struct Upgraded {
     pub(crate) connection: Box<dyn Connection>,
     /// The sockets that carry its data. Shared memory and verbs have none.
     pub(crate) rails: Vec<Rail>,
-    /// The RDMA routes that carry its data, and all those that could.
-    pub(crate) routes: Vec<Route>,
-    pub(crate) usable_routes: Vec<Route>,
+    /// Only verbs has any.
+    pub(crate) routes: Routes,
 }
 
 impl Upgraded {
     fn new(connection: Box<dyn Connection>, rails: Vec<Rail>) -> Self {
-        Self { connection, rails, routes: Vec::new(), usable_routes: Vec::new() }
+        Self { connection, rails, routes: Routes::default() }
     }
 }
 
@@ -70,15 +69,11 @@ impl Dialler {
         if let Some((adapters, share)) = self.adapters.as_ref().zip(share) {
             match verbs::connect(adapters, &mut negotiation, share).await {
                 Ok(tested) => {
-                    let (routes, usable_routes) = (tested.routes(), tested.usable().to_vec());
+                    let routes = tested.routes().clone();
                     let connection =
                         tested.into_connection(proven.connection.into_plain()).map_err(refused)?;
                     let upgraded = Upgraded::new(Box::new(connection), Vec::new());
-                    return self.announce(
-                        peer,
-                        Upgraded { routes, usable_routes, ..upgraded },
-                        &[],
-                    );
+                    return self.announce(peer, Upgraded { routes, ..upgraded }, &[]);
                 }
                 Err(SetupError::Broken(error)) => return Err(broken(&error)),
                 Err(failure) => failures.push(("verbs", failure)),
@@ -115,7 +110,9 @@ impl Dialler {
         let adapters = self.adapters.as_ref().filter(|_| self.may_use_verbs(peer))?;
         let needs_verbs =
             |&rank: &u32| rank != self.me && self.may_use_verbs(rank) && !self.may_use_shm(rank);
-        Some(adapters.share((0..self.roster.size()).filter(needs_verbs).count()))
+        // A link within a host needs verbs only if shared memory fails.
+        let links = needs_verbs(&peer).then(|| (0..self.roster.size()).filter(needs_verbs).count());
+        Some(adapters.share(links.unwrap_or(0)))
     }
 
     fn may_use_shm(&self, peer: u32) -> bool {

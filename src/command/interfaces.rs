@@ -48,9 +48,11 @@ pub fn main() -> Result<ExitCode, Failure> {
     }
 }
 
-/// Whether one of NCCL's settings concerns interfaces or ports.
+/// Whether ringway reads one of NCCL's settings.
 fn is_read(name: &str) -> bool {
-    name.starts_with("NCCL_IB_") || name == "NCCL_SOCKET_IFNAME"
+    let of_ports = ["HCA", "GID_INDEX", "TC", "SL", "PKEY", "TIMEOUT", "RETRY_CNT"];
+    name == "NCCL_SOCKET_IFNAME"
+        || name.strip_prefix("NCCL_IB_").is_some_and(|rest| of_ports.contains(&rest))
 }
 
 /// A line for each port, with its GIDs and partition keys below it, and then the limit on locked memory.

@@ -316,7 +316,7 @@ impl Group {
         self.inner.node.driver.counters().map_err(|fault| self.error("counters", fault))
     }
 
-    /// Pins a buffer, so that verbs links send from it without a copy. Pinning takes about as long as filling
+    /// Pins a buffer, so that verbs links send from it and receive into it without a copy. Pinning takes about as long as filling
     /// the buffer, and counts against `ulimit -l`, so use it for large buffers that are used again and again.
     /// The other ranks need not do the same.
     ///

@@ -50,6 +50,10 @@ pub(super) fn offer(
             ("verbs", "adapters"),
             format_args!("RINGWAY_HCA is set, but on {host} {why}"),
         ),
+        Unavailable::Port if settings.adapters.is_narrowed_by_nccl() => log.warn_once(
+            ("verbs", "adapters"),
+            format_args!("using TCP instead of verbs: with NCCL's settings, on {host} {why}"),
+        ),
         Unavailable::Library | Unavailable::Driver | Unavailable::Port => {
             log.info(format_args!("no verbs: {why}"))
         }

@@ -9,6 +9,7 @@ pub mod process;
 pub mod survival;
 pub mod threads;
 
+use std::io::{self, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,14 @@ pub const ALGORITHMS: [(Algorithm, &str); 9] = [
 /// Whether this run keeps ranks of one host from sharing memory. `.ci/run` makes one that does.
 pub fn only_tcp() -> bool {
     std::env::var("TEST_TRANSPORT").is_ok_and(|kind| kind == "tcp")
+}
+
+/// Says that the current test is skipped, or fails if `CI` is set.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI is set, but {why}");
+    let test = thread::current().name().unwrap_or("a test").to_owned();
+    // `eprintln` would be captured, and the test would pass in silence.
+    let _ = writeln!(io::stderr(), "SKIPPED {test}: {why}");
 }
 
 /// Bits that vary with every argument, so that a misplaced or stale block cannot pass.

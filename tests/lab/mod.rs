@@ -26,10 +26,9 @@ pub mod processes;
 mod wiring;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::fs;
 use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, fs, thread};
 
 pub use host::Host;
 use namespace::Namespace;
@@ -37,6 +36,7 @@ pub use wiring::Uplink;
 use wiring::{Port, Wiring};
 
 use crate::common::job::{self, Job};
+use crate::common::skip;
 use crate::common::wait_until;
 
 /// Every job's `MASTER_PORT`. A cluster has all ports to itself.
@@ -156,14 +156,6 @@ impl Traffic {
         let columns: Vec<usize> = row.split_whitespace().map(|n| n.parse().unwrap()).collect();
         Some(Self { received: columns[0], sent: columns[8] })
     }
-}
-
-/// Says that the current test is skipped, or fails if `CI` is set.
-fn skip(why: &str) {
-    assert!(env::var_os("CI").is_none(), "CI is set, but {why}");
-    let test = thread::current().name().unwrap_or("a test").to_owned();
-    // `eprintln` would be captured, and the test would pass in silence.
-    let _ = writeln!(io::stderr(), "SKIPPED {test}: {why}");
 }
 
 /// Why this machine cannot build a small cluster that uses every feature, if it cannot. If it can, then any other

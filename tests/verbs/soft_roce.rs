@@ -34,7 +34,7 @@ fn warnings(exit: &Exit) -> Vec<&str> {
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
 fn ends_with_rings_of_different_sizes_work_together() {
     assert!(in_guest());
-    job(2).wrap(0, &["prlimit", "--memlock=unlimited"]).run(|world| {
+    limited(job(2), 1, 1024).run(|world| {
         check_every_collective(&world, 300_001, |values| world.register(values))?;
         check_all_reduce(&world, MIB, 0)?;
         world.close()
@@ -145,15 +145,16 @@ fn the_settings_narrow_the_choice() {
 #[test]
 #[ignore = "needs the guest: see tests/verbs/run.sh"]
 fn a_link_is_striped_over_the_adapters_of_nccls_list_and_a_list_that_names_none_is_warned_of() {
-    let job = mixed(3).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
+    let job = mixed(4).unset("RINGWAY_HCA").env("NCCL_IB_HCA", "rxe0,rxe1").env("NCCL_IB_TC", 106);
     let before = (!in_a_rank()).then(packets_by_device).unwrap_or_default();
-    let exits = job.rank_env(2, "RINGWAY_HCA", "rxe").run(|world| {
-        if world.rank() < 2 {
-            world.subgroup(&[0, 1])?.broadcast(&mut vec![0u8; 4 * MIB], 0)?;
-        }
-        world.barrier()?;
-        world.close()
-    });
+    let exits =
+        job.rank_env(2, "RINGWAY_HCA", "rxe").rank_env(3, "NCCL_IB_HCA", "mlx4").run(|world| {
+            if world.rank() < 2 {
+                world.subgroup(&[0, 1])?.broadcast(&mut vec![0u8; 4 * MIB], 0)?;
+            }
+            world.barrier()?;
+            world.close()
+        });
     // Each packet holds 4 KiB.
     for (after, before) in packets_by_device().into_iter().zip(before) {
         assert!(
@@ -163,6 +164,7 @@ fn a_link_is_striped_over_the_adapters_of_nccls_list_and_a_list_that_names_none_
         );
     }
     assert_mentions(warnings(&exits[2]).concat(), &["RINGWAY_HCA is set", "rxe0:1: not named by"]);
+    assert_mentions(warnings(&exits[3]).concat(), &["using TCP", "not named by NCCL_IB_HCA"]);
 }
 
 #[test]

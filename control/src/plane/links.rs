@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use ringway_base::clock;
 use ringway_base::timer::timeout;
-use ringway_transport::verbs::{Route, Share};
+use ringway_transport::verbs::{Route, Routes, Share};
 use rustc_hash::FxHashMap;
 
 use super::pairing::Pairing;
 use super::path_probes;
 use super::task::{Context, Hop, TaskEvent};
-use crate::dial::{Path, Proven, Purpose, Rail};
+use crate::dial::{Dialler, Path, Proven, Purpose, Rail};
 use crate::event::Event;
 use crate::reactor::Task;
 use crate::upgrade::{UpgradeError, Upgraded};
@@ -150,7 +150,7 @@ impl Links {
     ) -> Option<(Event, Vec<Path>)> {
         let link = self.by_peer.get_mut(&peer).filter(|link| link.generation == generation)?;
         link.work = None;
-        let Upgraded { connection, rails, routes, usable_routes } = match outcome {
+        let Upgraded { connection, rails, routes } = match outcome {
             Ok(upgraded) => upgraded,
             Err(error) => return Some((self.retry(peer, error, pairing)?, Vec::new())),
         };
@@ -160,11 +160,8 @@ impl Links {
         let nics =
             link.rails.iter().filter(|_| relays.is_empty()).filter_map(|rail| rail.nic.as_ref());
         let mut used = Vec::from_iter(nics.map(|nic| Path::new(peer, nic)));
-        used.extend(routes.iter().map(|route| Path::new(peer, &route.port_name())));
-        for route in link.history.move_to(routes, &usable_routes) {
-            let path = Path::new(peer, &route.port_name());
-            dialler.fail_path(&path, format_args!("{route} no longer works"));
-        }
+        used.extend(routes.used.iter().map(|route| Path::new(peer, &route.port_name())));
+        link.history.move_to(routes, peer, dialler);
         used.retain(|path| dialler.restore_path(path, chosen_at));
         Some((Event::Linked { peer, generation, connection, relays }, used))
     }
@@ -240,6 +237,9 @@ impl Links {
     fn retry(&mut self, peer: u32, error: UpgradeError, pairing: &mut Pairing) -> Option<Event> {
         let Link { generation, history, .. } = self.by_peer.get_mut(&peer)?;
         let (now, next) = (clock::now(), generation.saturating_add(1));
+        if let UpgradeError::Impossible(_) = error {
+            history.move_to(Routes::default(), peer, &self.context.dialler);
+        }
         let (count, since) = history.failures.get_or_insert((0, now));
         let (fault, is_lasting, delay) = match error {
             UpgradeError::Broken(fault) => (fault, false, Duration::ZERO),
@@ -255,16 +255,19 @@ impl Links {
 }
 
 impl History {
-    /// Takes the routes of a new connection, and returns the earlier ones that are not `usable`. A port that has found
-    /// another route is not missed.
-    fn move_to(&mut self, routes: Vec<Route>, usable: &[Route]) -> &[Route] {
-        self.lost_routes.append(&mut self.routes);
-        self.lost_routes.retain(|lost| {
-            !usable.contains(lost)
-                && routes.iter().all(|route| route.port_name() != lost.port_name())
-        });
-        self.share.take_if(|_| routes.is_empty() && self.lost_routes.is_empty());
-        self.routes = routes;
-        &self.lost_routes
+    /// Takes the routes of a new connection, and marks as down those that the link has lost or never had. A port that
+    /// has found another route is not missed.
+    fn move_to(&mut self, Routes { used, missing, usable }: Routes, peer: u32, dialler: &Dialler) {
+        let earlier = self.lost_routes.drain(..).chain(self.routes.drain(..));
+        let mut lost: Vec<Route> = Vec::new();
+        for route in earlier.filter(|route| !usable.contains(route)).chain(missing) {
+            let path = Path::new(peer, &route.port_name());
+            if used.iter().chain(&lost).all(|other| other.port_name() != path.nic) {
+                dialler.fail_path(&path, format_args!("{route} does not work"));
+                lost.push(route);
+            }
+        }
+        self.share.take_if(|_| used.is_empty() && lost.is_empty());
+        (self.routes, self.lost_routes) = (used, lost);
     }
 }

@@ -63,8 +63,14 @@ impl<M: Memory> Inbox<'_, M> {
     fn release_acknowledged(&mut self) {
         loop {
             let (link, pool) = self.res.links.with_pool(self.peer);
-            let Some((payload, len)) = link.pop_acknowledged(pool) else { return };
-            self.groups.sent((payload, len, Fate::Acknowledged), self.res);
+            let ((payload, len), fate) = match link.pop_acknowledged(pool) {
+                Some(frame) => (frame, Fate::Acknowledged),
+                None => match link.pop_borrowed() {
+                    Some(frame) => (frame, Fate::Released),
+                    None => return,
+                },
+            };
+            self.groups.sent((payload, len, fate), self.res);
         }
     }
 

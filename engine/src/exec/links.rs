@@ -202,6 +202,13 @@ impl Links {
         wanted.inspect(|&wanted| self.wanted.push_back(wanted));
     }
 
+    /// Whether it is worth offering targets to `peer`, which need not be a rank.
+    #[inline]
+    pub(super) fn take_targets(&self, peer: u32) -> bool {
+        let entry = self.by_peer.get(peer as usize).and_then(Option::as_ref);
+        entry.is_some_and(|entry| entry.0.takes_targets())
+    }
+
     /// Offers `peer` a target for each registered piece of some data's `len` bytes, which `data` names. `place` gives
     /// the piece that begins at an offset.
     ///
@@ -217,7 +224,7 @@ impl Links {
         owner: &mut T,
         place: impl Fn(&mut T, usize) -> &mut [u8],
     ) {
-        while len - data.offset as usize >= LEAST_TARGET_BYTES && self.link(peer).takes_targets() {
+        while len - data.offset as usize >= LEAST_TARGET_BYTES && self.take_targets(peer) {
             let piece = place(owner, data.offset as usize);
             let piece_len = piece.len().min(len - data.offset as usize);
             // SAFETY: the caller has promised the same.

@@ -55,7 +55,10 @@ async fn tampering(input: &mut Input<'_>, key: &Key) {
     let [hello, answer, there, back] = [(); 4].map(|()| input.chunk().to_vec());
     let ((mut dialler, near), (mut listener, far)) = (duplex(4096), duplex(4096));
     let (near, far) = (split(near), split(far));
-    let (job, process) = (JobName::default(), Process { host: String::from_utf8_lossy(&hello).into(), ..Process::default() });
+    let (job, process) = (
+        JobName::default(),
+        Process { host: String::from_utf8_lossy(&hello).into(), ..Process::default() },
+    );
     let hello =
         ClientHello::Claim(Claim { job, rank: 0, size: 1, process, nonce: [0; 16], ticket: None });
     let dial = async {

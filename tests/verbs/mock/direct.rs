@@ -2,7 +2,7 @@
 
 use ringway::{ErrorKind, Op, OutOfPlace};
 
-use super::hosts::{Host, job};
+use super::hosts::{Host, job, lacks_locked_memory};
 use crate::common::every::check_every_collective;
 use crate::common::job::{parameter, pause};
 use crate::common::{MIB, assert_same, check_all_reduce, sum_of_words, wait_until, words};
@@ -21,8 +21,11 @@ fn direct_percent(host: &Host) -> usize {
 
 #[test]
 fn large_transfers_land_in_a_registered_buffer() {
+    if lacks_locked_memory() {
+        return;
+    }
     // Half of an allreduce is reduced as it is read from the ring, which is no copy either.
-    for (case, least_percent) in [95, 80, 40].into_iter().enumerate() {
+    for (case, least_percent) in [95, 80, 40, 40].into_iter().enumerate() {
         let hosts = hosts::<2>(2);
         job(&hosts.each_ref()).env("CASE", case).run(|world| {
             let (me, mut buffer) = (world.rank(), world.register(vec![0u32; COUNT]));
@@ -36,6 +39,11 @@ fn large_transfers_land_in_a_registered_buffer() {
                     (1, _) => {
                         buffer.copy_from_slice(&mine);
                         world.broadcast(&mut buffer, 0)?;
+                    }
+                    (2, _) => {
+                        buffer.copy_from_slice(&mine);
+                        world.all_reduce(&mut buffer, Op::Sum)?;
+                        expected = sum_of_words(2, COUNT, round);
                     }
                     _ => {
                         world.all_reduce(&mut OutOfPlace(&mine, &mut buffer), Op::Sum)?;
@@ -55,6 +63,9 @@ fn large_transfers_land_in_a_registered_buffer() {
 
 #[test]
 fn every_collective_works_on_registered_buffers() {
+    if lacks_locked_memory() {
+        return;
+    }
     for rails in [1, 2] {
         let hosts = hosts::<3>(rails);
         job(&hosts.each_ref()).run(|world| {
@@ -66,8 +77,34 @@ fn every_collective_works_on_registered_buffers() {
     }
 }
 
+/// A direct write that its receiver does not expect breaks the connection, and a repair would hide that.
+#[test]
+fn every_algorithm_expects_the_results_that_land_in_place() {
+    if lacks_locked_memory() {
+        return;
+    }
+    for algorithm in ["ring", "circulant", "tree", "star", "nested"] {
+        let hosts = hosts::<5>(1);
+        job(&hosts.each_ref()).env("RINGWAY_ALGO", algorithm).run(|world| {
+            let mut buffer = world.register(vec![0u32; COUNT]);
+            for round in 0..3 {
+                buffer.copy_from_slice(&words(world.rank(), COUNT, round));
+                world.all_reduce(&mut buffer, Op::Sum)?;
+                assert_same(&buffer, &sum_of_words(5, COUNT, round), "the sum");
+            }
+            assert!(world.counters()?.links.iter().all(|link| link.repairs == 0));
+            world.close()
+        });
+        let percent = hosts.each_ref().map(direct_percent);
+        assert!(algorithm != "circulant" || percent.iter().all(|&one| one >= 25), "{percent:?}");
+    }
+}
+
 #[test]
 fn no_adapter_writes_to_the_buffer_of_a_receive_that_has_failed() {
+    if lacks_locked_memory() {
+        return;
+    }
     let hosts = hosts::<2>(1);
     let mut ranks = job(&hosts.each_ref()).env("RINGWAY_DEAD_AFTER", "none").start(|world| {
         let group = world.subgroup(&[0, 1])?;

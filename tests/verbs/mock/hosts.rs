@@ -4,11 +4,12 @@ use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
 
+use nix::sys::resource::{Resource, getrlimit};
 use ringway::{Group, RailState, Result};
 use tempfile::TempDir;
 
 use crate::common::job::Job;
-use crate::common::{MIB, check_all_reduce};
+use crate::common::{MIB, check_all_reduce, skip};
 
 pub struct Host {
     root: TempDir,
@@ -98,16 +99,23 @@ impl Adapter {
     }
 }
 
-/// A job that may use only verbs, with a rank on each of `hosts`. Its ranks may lock the usual 8 MiB.
+/// A job that may use only verbs, with a rank on each of `hosts`.
 pub fn job(hosts: &[&Host]) -> Job {
     let job = Job::new(hosts.len())
         .env("RINGWAY_TRANSPORT", "verbs")
         .env("RINGWAY_ENCRYPT", "")
         .env("LD_LIBRARY_PATH", ringway_verbs_mock::folder().display());
-    (0..hosts.len()).fold(job, |job, rank| {
-        job.rank_env(rank, "SYSFS_PATH", hosts[rank].path())
-            .wrap(rank, &["prlimit", "--memlock=8388608"])
-    })
+    (0..hosts.len()).fold(job, |job, rank| job.rank_env(rank, "SYSFS_PATH", hosts[rank].path()))
+}
+
+/// Whether a test of several rails or of registered buffers must be skipped. The mock locks nothing, but ranks keep
+/// to the limit all the same.
+pub fn lacks_locked_memory() -> bool {
+    let is_low = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().0 < 8 * MIB as u64;
+    if is_low {
+        skip("it needs the usual `ulimit -l` of 8 MiB");
+    }
+    is_low
 }
 
 /// The paths of the rails to `peer` that are up.

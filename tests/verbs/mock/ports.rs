@@ -4,7 +4,7 @@ use std::process::Command;
 
 use ringway::ErrorKind;
 
-use super::hosts::{Host, job, shown, sum_and_show};
+use super::hosts::{Host, job, lacks_locked_memory, shown, sum_and_show};
 use crate::common::assert_mentions;
 
 #[test]
@@ -105,6 +105,9 @@ fn a_rank_finds_its_own_gid_behind_those_of_other_pods() {
 
 #[test]
 fn a_rank_keeps_to_the_adapters_of_its_numa_node() {
+    if lacks_locked_memory() {
+        return;
+    }
     let hosts = [1, 2].map(|number| Host::with_rails(number, 0..4));
     for (slot, cores) in
         ["4000-4055,4112-4167", "4000", "0-3999", "4000,0-3999"].into_iter().enumerate()

@@ -2,13 +2,16 @@
 
 use ringway::{Group, Op, OutOfPlace, Result};
 
-use super::hosts::{Host, job, rails, shown, sum_and_show};
+use super::hosts::{Host, job, lacks_locked_memory, rails, shown, sum_and_show};
 use crate::common::every::check_every_collective;
 use crate::common::job::pause;
 use crate::common::{assert_mentions, assert_same, sum_of_words, words};
 
 #[test]
 fn eight_separate_rails_whose_names_are_shifted_share_the_data_evenly() {
+    if lacks_locked_memory() {
+        return;
+    }
     let hosts = [Host::with_rails(1, 0..8), Host::with_rails(2, (1..8).chain([0]))];
     let exits = job(&hosts.each_ref()).run(sum_and_show);
     let rail =
@@ -24,6 +27,9 @@ fn eight_separate_rails_whose_names_are_shifted_share_the_data_evenly() {
 
 #[test]
 fn every_collective_works_over_three_rails() {
+    if lacks_locked_memory() {
+        return;
+    }
     let hosts = [1, 2, 3].map(|number| Host::with_rails(number, 0..3));
     job(&hosts.each_ref()).run(|world| {
         for block in [1, 5003, 60_001] {
@@ -37,8 +43,11 @@ fn every_collective_works_over_three_rails() {
 
 #[test]
 fn crossed_cables_are_searched_once_for_a_pair_of_hosts_and_no_device_is_opened_again() {
-    let (near, far) = (Host::with_rails(1, 0..4), Host::with_rails(2, 0..4));
-    (0..4).for_each(|slot| _ = far.adapter(&format!("mlx5_{slot}")).set("switch", (slot + 1) % 4));
+    if lacks_locked_memory() {
+        return;
+    }
+    let (near, far) = (Host::with_rails(1, 0..2), Host::with_rails(2, 0..2));
+    (0..2).for_each(|slot| _ = far.adapter(&format!("mlx5_{slot}")).set("switch", 1 - slot));
     let mut ranks = job(&[&near, &far, &far]).start(|world| {
         for peer in (1..3).filter(|&peer| [0, peer].contains(&world.rank())) {
             pause();
@@ -53,11 +62,11 @@ fn crossed_cables_are_searched_once_for_a_pair_of_hosts_and_no_device_is_opened_
     let connections = [1, 2].map(|peer| {
         [0, peer].into_iter().for_each(|rank| ranks.resume(rank));
         ranks
-            .wait_for(0, &format!("linked to {peer} over [\"mlx5_0:1 LID 100 -> mlx5_3:1 LID 203"));
+            .wait_for(0, &format!("linked to {peer} over [\"mlx5_0:1 LID 100 -> mlx5_1:1 LID 201"));
         near.log("connect").len()
     });
-    assert!(connections[0] > 4 && connections[1] == connections[0] + 1, "{connections:?}");
-    assert_eq!(near.log("open").len(), 4);
+    assert_eq!(connections, [6, 8], "two guesses, a search of two and two rails; then two rails");
+    assert_eq!(near.log("open").len(), 2);
     (0..3).for_each(|rank| ranks.resume(rank));
     ranks.finish();
 }
@@ -101,6 +110,9 @@ fn sum_until_the_rails_are_back(world: Group) -> Result<()> {
 
 #[test]
 fn a_link_does_without_ports_that_go_down_and_takes_them_back() {
+    if lacks_locked_memory() {
+        return;
+    }
     let hosts = [1, 2].map(|number| Host::with_rails(number, 0..4));
     let set_state =
         |state| ["mlx5_1", "mlx5_2"].map(|name| hosts[1].adapter(name).set("ports/1/state", state));
@@ -111,4 +123,20 @@ fn a_link_does_without_ports_that_go_down_and_takes_them_back() {
     set_state("4: ACTIVE");
     let warnings = ["rail over mlx5_1:1 has failed", "rail over mlx5_2:1 has failed"];
     assert_mentions(&ranks.finish()[0].stderr, &warnings);
+}
+
+#[test]
+fn a_rail_that_is_dead_from_the_start_is_warned_of_and_taken_up_once_it_works() {
+    if lacks_locked_memory() {
+        return;
+    }
+    let hosts = [1, 2].map(|number| Host::with_rails(number, 0..4));
+    hosts[1].adapter("mlx5_1").set("switch", "none");
+    let mut ranks = job(&hosts.each_ref()).start(sum_until_the_rails_are_back);
+    (0..2).for_each(|rank| ranks.wait_for(rank, "3 rails"));
+    hosts[1].adapter("mlx5_1").set("switch", 1);
+    assert_mentions(
+        &ranks.finish()[0].stderr,
+        &["mlx5_1:1 LID 101 -> mlx5_1:1 LID 201", "does not work"],
+    );
 }

@@ -20,6 +20,7 @@
 //! Closing is final. No method blocks or reads a clock.
 
 mod attached;
+mod direct;
 mod frame;
 mod outgoing;
 mod reader;
@@ -360,6 +361,13 @@ impl<P: Copy, C> Link<P, C> {
     #[inline]
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
         self.writer.pop_acknowledged(pool)
+    }
+
+    /// The next payload that the peer has acknowledged before the adapter has reported it as sent, and its length. It
+    /// is then released. Call this until it returns nothing, once [`pop_acknowledged`](Self::pop_acknowledged) does.
+    #[inline]
+    pub fn pop_borrowed(&mut self) -> Option<(P, usize)> {
+        self.writer.pop_borrowed()
     }
 
     /// Lets go of a group's payloads. Its frames that have begun to be written stay in the stream as copies. If the

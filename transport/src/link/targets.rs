@@ -15,7 +15,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Link;
 use super::frame::{GroupId, Header, Kind, Position};
 use crate::connection::{Registry, RemoteMemory};
 
@@ -32,7 +31,7 @@ pub(super) struct Targets {
     open: Vec<(DataId, u64)>,
     /// The peer's latest targets. One that is forgotten or left over does no harm, since ids are never reused.
     theirs: VecDeque<Target>,
-    must_revoke: bool,
+    pub(super) must_revoke: bool,
 }
 
 /// Names one step's data or one message.
@@ -70,64 +69,27 @@ impl DataId {
     }
 }
 
-impl<P: Copy, C> Link<P, C> {
-    /// Whether it is worth calling [`offer_target`](Self::offer_target).
-    #[inline]
-    pub fn takes_targets(&self) -> bool {
-        self.targets
-            .as_ref()
-            .is_some_and(|ours| ours.open.len() < MAX_OPEN && !ours.registry.is_empty())
-    }
-
-    /// Opens a target on the registered part of `place`, if it has one. `header` names the data, and the offset in it
-    /// of the first byte of `place`. Returns the frame that tells the peer.
-    ///
-    /// # Safety
-    ///
-    /// At least one frame of that data has yet to [end](Self::end_frame), and the sink places there every such frame
-    /// that has yet to begin. `place` is used for nothing else until the last has ended, its group has been
-    /// [cancelled](Self::cancel), or the link has dropped the connection.
-    #[allow(unsafe_code)]
-    pub unsafe fn offer_target(&mut self, header: Header, place: &mut [u8]) -> Option<Header> {
-        self.targets.as_mut()?.open(header, place)
-    }
-
-    /// Takes a target from the peer.
-    pub fn accept_target(&mut self, header: &Header) {
-        self.targets.iter_mut().for_each(|targets| targets.accept(header, self.writer.sent()));
-    }
-
-    /// Notes that a frame's payload has arrived. The sink calls this before it acts on the frame.
-    #[inline]
-    pub fn end_frame(&mut self, header: &Header) {
-        if let Some(targets) =
-            self.targets.as_mut().filter(|ours| !ours.open.is_empty() && header.len > 0)
-        {
-            targets.close(header);
-        }
-    }
-
-    #[inline]
-    pub(super) fn revoke_if_due(&mut self) {
-        if let Some(attached) = &mut self.attached
-            && self.targets.take_if(|targets| targets.must_revoke).is_some()
-        {
-            attached.connection.revoke();
-        }
-    }
-}
-
 impl Targets {
     pub(super) fn new(registry: Box<dyn Registry>, generation: u32) -> Self {
         let (open, theirs) = (Vec::with_capacity(MAX_OPEN), VecDeque::with_capacity(MAX_OPEN));
         Self { registry, generation, open, theirs, must_revoke: false }
     }
 
-    fn open(&mut self, mut header: Header, place: &[u8]) -> Option<Header> {
+    pub(super) fn has_room(&self) -> bool {
+        self.open.len() < MAX_OPEN && !self.registry.is_empty()
+    }
+
+    /// Opens a target on the registered part of `place`, unless it has one, and completes `header` to say so.
+    pub(super) fn open(&mut self, mut header: Header, place: &[u8]) -> Option<Header> {
         let (range, keys) = self.registry.find(place)?;
-        let id = DataId::of(&header)
-            .filter(|_| range.len() >= LEAST_TARGET_BYTES && self.open.len() < MAX_OPEN)?;
-        self.open.push((id, header.offset + range.end as u64));
+        let entry = (DataId::of(&header)?, header.offset + range.end as u64);
+        if range.len() < LEAST_TARGET_BYTES
+            || self.open.len() == MAX_OPEN
+            || self.open.contains(&entry)
+        {
+            return None;
+        }
+        self.open.push(entry);
         header.offset += range.start as u64;
         let address = place[range.start..].as_ptr() as u64;
         header.grant = Position { call: address, window: range.len() as u64 };
@@ -136,7 +98,11 @@ impl Targets {
     }
 
     /// Closes the targets that a frame which has arrived reaches the end of.
-    fn close(&mut self, header: &Header) {
+    #[inline]
+    pub(super) fn close(&mut self, header: &Header) {
+        if self.open.is_empty() || header.len == 0 {
+            return;
+        }
         let (id, end) = (DataId::of(header), header.offset.saturating_add(header.len.into()));
         self.open.retain(|&(open, its_end)| Some(open) != id || its_end > end);
     }
@@ -146,7 +112,7 @@ impl Targets {
     }
 
     /// Takes one of the peer's targets, when `sent` bytes of our stream have been written.
-    fn accept(&mut self, header: &Header, sent: u64) {
+    pub(super) fn accept(&mut self, header: &Header, sent: u64) {
         let Some(id) = DataId::of(header).filter(|_| header.credit == self.generation) else {
             return;
         };

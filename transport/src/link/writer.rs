@@ -10,7 +10,7 @@
 //!
 //! - A byte that the peer may have read never changes, so any connection can take the stream up at any offset that the
 //!   peer has not acknowledged. `sent` then moves back, possibly into the retained frames.
-//! - A lent payload is released once: when it has been copied or acknowledged, and no adapter is reading it.
+//! - A lent payload is released once: when it has been acknowledged, or has been copied and no adapter is reading it.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -153,6 +153,24 @@ impl<P: Copy> Writer<P> {
     pub fn pop_acknowledged(&mut self, pool: &mut ReplayPool) -> Option<(P, usize)> {
         loop {
             let Frame { header, body } = self.retained.pop(self.acknowledged, pool)?;
+            if let Some(payload) = body.token() {
+                return Some((payload, header.len as usize));
+            }
+        }
+    }
+
+    /// The next payload in the queue that has been acknowledged, and its length. An adapter that has lost its own
+    /// acknowledgement may read those bytes again, but only for a duplicate that the peer's adapter drops.
+    #[inline]
+    pub fn pop_borrowed(&mut self) -> Option<(P, usize)> {
+        loop {
+            let end = self.retained.end() + len(self.queue.front()?) as u64;
+            if end > self.acknowledged || self.retained.runs() > 0 {
+                return None;
+            }
+            let Frame { header, body } = self.queue.pop_front()?;
+            self.retained.skip(&header);
+            self.told = header.acknowledged;
             if let Some(payload) = body.token() {
                 return Some((payload, header.len as usize));
             }

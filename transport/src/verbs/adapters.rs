@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use ringway_base::os::{self, fork::Epoch};
 
 use super::adapter::{Adapter, addresses};
-use super::budget::{Claim, Pool, Share, Sizes, Tally, lock_limit, may_exceed_lock_limit};
+use super::budget::{Claim, Pool, Share, Sizes, Tally, binding_lock_limit, lock_limit};
 use super::device::Device;
 use super::filter::Filter;
 use super::library::Library;
@@ -68,7 +68,7 @@ impl Adapters {
             ports: Mutex::new((Instant::now(), Vec::new())),
             adapters,
             verdicts,
-            pool: Pool::new(lock_limit()),
+            pool: Pool::new(binding_lock_limit()),
             links,
             locked,
         };
@@ -94,9 +94,9 @@ impl Adapters {
         ports.1.iter().filter(|port| port.unused.is_none()).map(|port| port.mbps).max().unwrap_or(0)
     }
 
-    /// Sets memory aside for a new link, in a job where this rank may have verbs links to `peers` ranks.
-    pub fn share(&self, peers: usize) -> Share {
-        self.pool.share(peers)
+    /// Sets memory aside for a new link, as one of `links` that divide it. With 0, the link gets only the least.
+    pub fn share(&self, links: usize) -> Share {
+        self.pool.share(links)
     }
 
     /// Registers a buffer with every adapter that links may use. Only the pages that lie wholly within the buffer
@@ -126,8 +126,10 @@ impl Adapters {
         // A link that is being set up may have no streams yet.
         let made = self.links.get().min(self.locked.get() / Sizes::SMALL.locked());
         let later_links = links.saturating_sub(made) * Sizes::SMALL.locked();
-        let need = self.need(later_links + pages.len() * devices.len());
-        if lock_limit().is_some_and(|limit| need > limit) && !may_exceed_lock_limit() {
+        // A link that takes a rail back has two connections for a moment.
+        let repair = self.locked.get() / made.max(1);
+        let need = self.need(later_links + repair + pages.len() * devices.len());
+        if binding_lock_limit().is_some_and(|limit| need > limit) {
             return Err(refusal("", &io::Error::from_raw_os_error(libc::ENOMEM), need).1);
         }
         for name in &devices {

@@ -77,10 +77,11 @@ impl Pool {
         Self { bytes: bytes as usize, claimed: Tally::default() }
     }
 
-    /// The share of a new link, in a job where this rank may have links to `peers` ranks.
-    pub(super) fn share(&self, peers: usize) -> Share {
+    /// The share of a new link, as one of `links`. With 0, the link gets only the least.
+    pub(super) fn share(&self, links: usize) -> Share {
         let left = self.bytes.saturating_sub(self.claimed.get());
-        Share(self.claimed.claim(left.min(self.bytes / peers.clamp(1, BUSY_LINKS))))
+        let even = self.bytes.checked_div(links.min(BUSY_LINKS)).unwrap_or(0);
+        Share(self.claimed.claim(left.min(even)))
     }
 }
 
@@ -103,11 +104,17 @@ pub fn lock_limit() -> Option<u64> {
     (soft != RLIM_INFINITY).then_some(soft)
 }
 
-/// Whether this process has `CAP_IPC_LOCK`.
-pub(super) fn may_exceed_lock_limit() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    mask.is_some_and(|mask| u64::from_str_radix(mask.trim(), 16).is_ok_and(|m| m >> 14 & 1 == 1))
+/// The same, unless this process has `CAP_IPC_LOCK`, as pods that use RDMA often do. The kernel heeds that only in the
+/// first user namespace.
+pub(super) fn binding_lock_limit() -> Option<u64> {
+    let read = |file| std::fs::read_to_string(file).unwrap_or_default();
+    let has_capability = read("/proc/self/status").lines().any(|line| {
+        let mask = line.strip_prefix("CapEff:").map(|mask| u64::from_str_radix(mask.trim(), 16));
+        matches!(mask, Some(Ok(mask)) if mask >> 14 & 1 == 1)
+    });
+    let is_first_namespace =
+        read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+    lock_limit().filter(|_| !(has_capability && is_first_namespace))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use super::route::{Route, Scope, Way, pairs, ways};
 use crate::connection::MAX_VERBS_RAILS;
 
 /// The most routes that a search tests.
-pub(super) const MAX_SEARCHED: usize = 3 * MAX_VERBS_RAILS;
+pub(super) const MAX_SEARCHED: usize = 4 * MAX_VERBS_RAILS;
 
 /// A route from the lower rank to the higher.
 #[derive(Debug)]
@@ -73,9 +73,9 @@ pub(super) fn candidates(lower: &[Port], higher: &[Port]) -> Vec<Candidate> {
         }
     }
     all.sort_by_key(|one| one.class);
-    // Hosts of one model have the same addresses, which pair their ports even if some are down.
+    // Hosts of one model have the same addresses, which pair their ports even if some are down or have left the bus.
     let bus = |ports: &[Port]| BTreeSet::from_iter(ports.iter().map(|port| port.pci.clone()));
-    let is_same_model = bus(lower) == bus(higher);
+    let is_same_model = bus(lower).is_subset(&bus(higher)) || bus(higher).is_subset(&bus(lower));
     let is_same_slot = |[a, b]: [usize; 2]| {
         is_same_model && (&lower[a].pci, lower[a].number) == (&higher[b].pci, higher[b].number)
     };
@@ -93,8 +93,8 @@ pub(super) fn candidates(lower: &[Port], higher: &[Port]) -> Vec<Candidate> {
 }
 
 /// The routes for a link of up to `rails` rails: those of the best class that work or are expected to. Where it has
-/// more, `rotation` picks the first, which spreads a host's links over its adapters. If `only_proven`, a class counts
-/// only if one of its routes is known to work.
+/// more, `rotation` picks the first, which spreads a host's links over its adapters. If `only_proven`, they
+/// must be known to work.
 pub(super) fn select(
     all: &[Candidate],
     rails: usize,
@@ -102,9 +102,9 @@ pub(super) fn select(
     only_proven: bool,
 ) -> Vec<usize> {
     for mut class in classes(all) {
-        class.retain(|&index| all[index].works.unwrap_or(all[index].is_expected));
+        class.retain(|&index| all[index].works.unwrap_or(all[index].is_expected && !only_proven));
         class.sort_by_key(|&index| (all[index].works.is_none(), !all[index].is_expected));
-        if class.first().is_none_or(|&best| only_proven && all[best].works.is_none()) {
+        if class.is_empty() {
             continue;
         }
         let mut chosen = matching(all, class);
@@ -117,6 +117,17 @@ pub(super) fn select(
         return chosen;
     }
     Vec::new()
+}
+
+/// The expected routes that could be further rails beside those `in_use`, whatever is known of them.
+pub(super) fn beside(all: &[Candidate], in_use: &[usize]) -> Vec<usize> {
+    let fits = |one: &Candidate, used: &Candidate| {
+        (one.class, one.remote_ends) == (used.class, used.remote_ends) && !share_a_port(one, used)
+    };
+    let is_beside = |&index: &usize| {
+        all[index].is_expected && in_use.iter().all(|&used| fits(&all[index], &all[used]))
+    };
+    (0..all.len()).filter(is_beside).collect()
 }
 
 /// The routes to test at once when the first choice has failed, leaving out those that have just been `tried`. They
@@ -132,11 +143,11 @@ pub(super) fn search(all: &[Candidate], tried: &[usize]) -> Vec<usize> {
     // The classes take turns, so that none is crowded out.
     let turns = (0..MAX_VERBS_RAILS)
         .flat_map(|turn| likely.iter().filter_map(move |class| class.get(turn)));
-    let mut chosen = Vec::from_iter(turns.copied().take(MAX_SEARCHED - MAX_VERBS_RAILS));
-    let from_one_port = classes.first().into_iter().flatten().copied().filter(|&index| {
-        all[index].ports[0] == all[0].ports[0] && !is_likely(&index) && is_open(&index)
+    let mut chosen = Vec::from_iter(turns.copied().take(MAX_SEARCHED / 2));
+    let crossed = classes.first().into_iter().flatten().copied().filter(|&index| {
+        share_a_port(&all[index], &all[0]) && !is_likely(&index) && is_open(&index)
     });
-    chosen.extend(from_one_port.take(MAX_SEARCHED - chosen.len()));
+    chosen.extend(crossed.take(MAX_SEARCHED - chosen.len()));
     chosen
 }
 
@@ -152,10 +163,13 @@ fn classes(all: &[Candidate]) -> impl Iterator<Item = Vec<usize>> {
 fn matching(all: &[Candidate], order: impl IntoIterator<Item = usize>) -> Vec<usize> {
     let mut taken: Vec<usize> = Vec::new();
     for index in order {
-        let [near, far] = all[index].ports;
-        if taken.iter().all(|&other| all[other].ports[0] != near && all[other].ports[1] != far) {
+        if taken.iter().all(|&other| !share_a_port(&all[index], &all[other])) {
             taken.push(index);
         }
     }
     taken
+}
+
+fn share_a_port(a: &Candidate, b: &Candidate) -> bool {
+    a.ports[0] == b.ports[0] || a.ports[1] == b.ports[1]
 }

@@ -35,9 +35,20 @@ const MAX_SHOWN_FAILURES: usize = 4;
 
 /// Streams that have passed their test, and their routes.
 pub struct Tested {
-    rails: Vec<(Stream, Route)>,
-    usable: Vec<Route>,
+    streams: Vec<Stream>,
+    routes: Routes,
     link: Claim,
+}
+
+/// What setting a connection up has found out.
+#[derive(Clone, Default)]
+pub struct Routes {
+    /// The route of each rail.
+    pub used: Vec<Route>,
+    /// Those that would be further rails, but have failed their test.
+    pub missing: Vec<Route>,
+    /// All routes between the two ranks whose ports are up, and that are not known to fail.
+    pub usable: Vec<Route>,
 }
 
 /// One end of two ranks' work on their routes.
@@ -48,27 +59,25 @@ struct Setup<'a, 'b> {
     /// The candidates that have been tested, and why each that failed did.
     tried: Vec<usize>,
     failures: Vec<String>,
+    /// Those for which an end has lacked the memory. They are not tried again, but have not failed.
+    unmade: Vec<usize>,
 }
 
 impl Tested {
     /// The least MTU of its routes.
     pub fn mtu(&self) -> u32 {
-        self.rails.iter().map(|(_, route)| route.mtu).min().unwrap_or(0)
+        self.routes.used.iter().map(|route| route.mtu).min().unwrap_or(0)
     }
 
-    /// The route of each rail.
-    pub fn routes(&self) -> Vec<Route> {
-        self.rails.iter().map(|(_, route)| route.clone()).collect()
-    }
-
-    /// All routes between the two ranks whose ports are up, and that are not known to fail.
-    pub fn usable(&self) -> &[Route] {
-        &self.usable
+    /// Its routes, and the others between the two ranks.
+    pub fn routes(&self) -> &Routes {
+        &self.routes
     }
 
     /// Makes the connection. The socket stays open beside the streams, so that the peer's exit is noticed.
     pub fn into_connection(self, connection: TcpSocket) -> io::Result<VerbsConnection> {
-        Ok(VerbsConnection::new(self.rails, PeerSocket::new(connection.detach()?), self.link))
+        let rails = self.streams.into_iter().zip(self.routes.used).collect();
+        Ok(VerbsConnection::new(rails, PeerSocket::new(connection.detach()?), self.link))
     }
 }
 
@@ -91,12 +100,10 @@ pub async fn connect(
         // After a failure, a search takes less time than a further guess.
         let chosen = choice::select(&setup.candidates, rails, rotation, round > 0);
         if !chosen.is_empty() {
-            let rails = setup.test(&chosen, share.sizes(chosen.len())).await?;
-            if !rails.is_empty() {
-                let usable = (0..setup.candidates.len())
-                    .filter(|&index| setup.candidates[index].works != Some(false));
-                let usable = usable.map(|index| setup.route(index)).collect();
-                return Ok(Tested { rails, usable, link });
+            let sizes = share.sizes(chosen.len());
+            let passed = setup.test(&chosen, sizes).await?;
+            if !passed.is_empty() {
+                return setup.complete(passed, (rails, sizes), link).await;
             }
         } else if !std::mem::replace(&mut has_searched, true) {
             setup.test(&choice::search(&setup.candidates, &setup.tried), Sizes::TRIAL).await?;
@@ -116,7 +123,11 @@ pub async fn retest(
     route: Option<&Route>,
 ) -> Result<bool, SetupError> {
     let mut setup = Setup::begin(adapters, negotiation).await?;
-    let ours = (0..setup.candidates.len()).find(|&index| Some(&setup.route(index)) == route);
+    // A port that has been down may come back with another LID, or with its GID at another index.
+    let has_its_ports =
+        |&index: &usize| route.is_some_and(|route| route.has_ports_of(&setup.route(index)));
+    let same_ports = (0..setup.candidates.len()).filter(has_its_ports);
+    let ours = same_ports.min_by_key(|&index| Some(&setup.route(index)) != route);
     let named = ours.max(setup.negotiation.swap(&ours).await?);
     let named = named.filter(|&index| index < setup.candidates.len());
     Ok(!setup.test(named.as_slice(), Sizes::TRIAL).await?.is_empty())
@@ -130,7 +141,51 @@ impl<'a, 'b> Setup<'a, 'b> {
         let shared = Arc::clone(adapters);
         let ours = spawn_blocking(move || shared.ports()).await.map_err(io::Error::other)?;
         let candidates = swap_ports(ours, negotiation).await?;
-        Ok(Self { adapters, negotiation, candidates, tried: Vec::new(), failures: Vec::new() })
+        Ok(Self {
+            adapters,
+            negotiation,
+            candidates,
+            tried: Vec::new(),
+            failures: Vec::new(),
+            unmade: Vec::new(),
+        })
+    }
+
+    /// Makes up the `passed` streams to `rails` if other routes can, and notes which rails the link must do without.
+    async fn complete(
+        mut self,
+        mut passed: Vec<(Stream, usize)>,
+        (rails, sizes): (usize, Sizes),
+        link: Claim,
+    ) -> Result<Tested, SetupError> {
+        let further = |setup: &Self,
+                       passed: &[(Stream, usize)],
+                       keeps: &dyn Fn(&Self, usize) -> bool| {
+            let in_use = Vec::from_iter(passed.iter().map(|rail| rail.1));
+            let beside = choice::beside(&setup.candidates, &in_use).into_iter();
+            Vec::from_iter(beside.filter(|&index| keeps(setup, index)).take(rails - passed.len()))
+        };
+        let spare =
+            further(&self, &passed, &|setup, index| setup.candidates[index].works != Some(false));
+        if !spare.is_empty() {
+            match self.test(&spare, sizes).await {
+                Ok(more) => passed.extend(more),
+                Err(SetupError::Rank(..)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let missing = further(&self, &passed, &Self::has_failed);
+        let usable = (0..self.candidates.len()).filter(|&index| !self.has_failed(index));
+        let routes = Routes {
+            used: passed.iter().map(|rail| self.route(rail.1)).collect(),
+            missing: missing.into_iter().map(|index| self.route(index)).collect(),
+            usable: usable.map(|index| self.route(index)).collect(),
+        };
+        Ok(Tested { streams: passed.into_iter().map(|rail| rail.0).collect(), routes, link })
+    }
+
+    fn has_failed(&self, index: usize) -> bool {
+        self.candidates[index].works == Some(false) && !self.unmade.contains(&index)
     }
 
     /// A candidate's route, as this end sees it.
@@ -156,7 +211,7 @@ impl<'a, 'b> Setup<'a, 'b> {
         &mut self,
         chosen: &[usize],
         sizes: Sizes,
-    ) -> Result<Vec<(Stream, Route)>, SetupError> {
+    ) -> Result<Vec<(Stream, usize)>, SetupError> {
         let routes = Vec::from_iter(chosen.iter().map(|&index| self.route(index)));
         let mut trials = self.open(&routes, sizes).await?;
         // A stream that could not be made says nothing about its route.
@@ -173,10 +228,13 @@ impl<'a, 'b> Setup<'a, 'b> {
             let trial = was_made.then(|| trials.next()).flatten();
             self.candidates[index].works = Some(matches!(trial, Some(Ok(_))));
             self.tried.push(index);
-            let Some(trial) = trial else { continue };
+            let Some(trial) = trial else {
+                self.unmade.push(index);
+                continue;
+            };
             self.adapters.verdicts.lock().record(route.clone(), trial.is_ok(), Instant::now());
             match trial {
-                Ok(stream) => passed.push((stream, route)),
+                Ok(stream) => passed.push((stream, index)),
                 Err(why) => self.failures.push(format!("{route}: {why}")),
             }
         }

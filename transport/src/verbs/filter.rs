@@ -81,6 +81,13 @@ impl Filter {
         self.ordered && !self.wanted.is_empty()
     }
 
+    /// Whether NCCL's settings leave out any port or address.
+    pub fn is_narrowed_by_nccl(&self) -> bool {
+        (!self.ordered && !self.wanted.is_empty())
+            || self.gid_index.is_some()
+            || self.pkey_index.is_some()
+    }
+
     /// Whether any port of a device may be used, as far as its name tells.
     pub(super) fn admits(&self, device: &str) -> bool {
         let names = |item: &Item| item.device.matches(device);

@@ -41,7 +41,7 @@ mod verdicts;
 
 pub use adapters::{Adapters, Registration};
 pub use budget::{Share, lock_limit};
-pub use connect::{connect, retest};
+pub use connect::{Routes, connect, retest};
 pub use filter::Filter;
 pub use port::{Gid, Layer, Partition, Port};
 pub use route::Route;

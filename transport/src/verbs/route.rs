@@ -134,6 +134,12 @@ impl Route {
         format!("{}:{}", self.near.device, self.near.port)
     }
 
+    /// Whether `other` joins the same two ports.
+    pub fn has_ports_of(&self, other: &Self) -> bool {
+        let is_same = |a: &End, b: &End| (&a.device, a.port) == (&b.device, b.port);
+        is_same(&self.near, &other.near) && is_same(&self.far, &other.far)
+    }
+
     /// The same route, as the other end sees it.
     pub(super) fn reversed(self) -> Self {
         Self { near: self.far, far: self.near, ..self }

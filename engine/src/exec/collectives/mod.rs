@@ -10,6 +10,7 @@ mod planner;
 mod polled;
 mod running;
 mod short_cut;
+mod targets;
 mod window;
 
 use std::collections::VecDeque;
@@ -407,6 +408,7 @@ impl<M: Memory> Collectives<M> {
         let Some((window, call)) = self.window(position) else { return Ok(()) };
         let (len, &Step { work, peer, ordinal, lane, .. }) =
             (window.bytes_left(step), call.step(step));
+        let may_have_targets = len >= LEAST_TARGET_BYTES && io.res.links.take_targets(peer);
         match work {
             // The first window's empty frames are sent, since they carry the signature.
             _ if (len == 0 && position.window > 0) || step < call.steps_done => {
@@ -425,7 +427,7 @@ impl<M: Memory> Collectives<M> {
                     self.begin_polling(position, step, io);
                 }
                 self.take_held(peer, (position, ordinal), io)?;
-                if len >= LEAST_TARGET_BYTES && work == Work::Receive && lane.is_none() {
+                if may_have_targets {
                     self.offer_targets(position, step, io);
                 }
                 Ok(())
@@ -443,6 +445,10 @@ impl<M: Memory> Collectives<M> {
                 self.moved(position, step, len, io)
             }
             Work::Send => {
+                if may_have_targets {
+                    self.offer_targets(position, step, io);
+                }
+                let call = self.calls.get(position.call).expect("an open window has a call");
                 let mut header = Header::new(Kind::RequestGrant);
                 (header.position, header.ordinal) = (position, ordinal);
                 header.signature =
@@ -451,27 +457,6 @@ impl<M: Memory> Collectives<M> {
                 send(peer, header, (step, len), frame_bytes, call, io);
                 Ok(())
             }
-        }
-    }
-
-    /// Lets the sender's adapter write the data of a receive that is ready straight into its blocks.
-    fn offer_targets(&mut self, position: Position, step: u32, io: &mut Io<M>) {
-        let is_due = |(window, call): (&Window, &Running<M>)| {
-            window.bytes_left(step) > 0 && !call.needs_whole_frames(step)
-        };
-        let is_due = self.window(position).is_some_and(is_due);
-        let Some(call) = self.calls.get_mut(position.call).filter(|_| is_due) else { return };
-        let (mut data, &Step { peer, ordinal, .. }) =
-            (Header::new(Kind::StepTarget), call.step(step));
-        (data.group, data.position, data.ordinal) = (io.flow.group(), position, ordinal);
-        let data = (data, call.len(position.window, step));
-        // SAFETY: the step is ready and has bytes left, so `begin_frame` places its further frames. No other step
-        // uses its blocks until it is done, and a group that stops is cancelled before its memory is released.
-        #[allow(unsafe_code)]
-        unsafe {
-            io.res.links.offer_targets(peer, data, call, |call, offset| {
-                call.place(position.window, step, offset)
-            });
         }
     }
 

@@ -101,6 +101,11 @@ impl Window {
         self.steps[step as usize].waits == 0
     }
 
+    /// How many unfinished steps a step follows.
+    pub fn waits(&self, step: u32) -> u32 {
+        self.steps[step as usize].waits
+    }
+
     pub fn is_done(&self, step: u32) -> bool {
         self.steps[step as usize].done
     }

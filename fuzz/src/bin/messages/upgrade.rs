@@ -79,7 +79,14 @@ fn ports<'a>(input: &mut Input<'a>, name: impl Fn(&mut Input<'a>) -> String) -> 
         let [first, second] = input.pick(&[[10, 0], [10, 1], [169, 254]]);
         let mapped = Ipv4Addr::new(first, second, 0, 1).to_ipv6_mapped();
         let address = input.pick(&[mapped, mapped, (0xfe80_u128 << 112).into(), 1u128.into()]);
-        Gid { index, address, v2: !input.flag(), nic: None, allowed: true, is_foreign: input.flag() }
+        Gid {
+            index,
+            address,
+            v2: !input.flag(),
+            nic: None,
+            allowed: true,
+            is_foreign: input.flag(),
+        }
     };
     let count = input.below(6) as u8;
     let port = |number| Port {

@@ -84,6 +84,8 @@ fn rails_are_paired_by_their_order_on_the_bus_whatever_their_names() {
     far[1].unused = Some("the port is down".into());
     let routes = first_choice(&near, &bounded(far), 8, 0);
     assert_eq!(slots(&routes), [(0, 0), (2, 2), (3, 3)], "a port that is down shifts no other");
+    let routes = first_choice(&near, &host(2, 0x18, &[0, 1, 4, 5])[1..], 8, 0);
+    assert_eq!(slots(&routes), [(1, 1), (2, 2), (3, 3)], "nor does one that has left the bus");
 }
 
 #[test]
@@ -180,4 +182,12 @@ fn a_search_covers_the_other_rails_another_fabric_and_crossed_cables() {
     for slot in 0..8 {
         assert_eq!((slots.contains(&(slot, slot)), slots.contains(&(0, slot))), (slot != 3, true));
     }
+}
+
+#[test]
+fn after_a_search_only_routes_that_have_passed_are_chosen() {
+    let mut all = candidates(&host(1, 0x18, &[0, 1, 2, 3]), &host(2, 0x18, &[0, 1, 2, 3]));
+    let last = all.len() - 1;
+    all[last].works = Some(true);
+    (0..4).for_each(|rotation| assert_eq!(select(&all, 1, rotation, true), [last]));
 }
