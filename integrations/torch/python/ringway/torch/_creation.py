@@ -89,7 +89,11 @@ def _join_split_of_non_members(ranks: list[int]) -> None:
     """
     helper = _variables_of("_new_process_group_helper")
     source: Any = helper.get("split_from")
-    if not hasattr(source, "perform_nocolor_split") or not helper["global_ranks_in_group"] or len(ranks) == dist.get_world_size():
+    if (
+        not hasattr(source, "perform_nocolor_split")
+        or not helper["global_ranks_in_group"]
+        or len(ranks) == dist.get_world_size()
+    ):
         return
     do_others_split = not (
         _variables_of("_new_group_with_tag").get("use_local_synchronization")
