@@ -35,7 +35,7 @@ fn large_transfers_land_in_a_registered_buffer() {
                 world.barrier()?;
                 match (parameter("CASE"), me) {
                     (0, 0) => world.send(&mine, 1, 0)?,
-                    (0, _) => _ = world.recv(&mut buffer, 0, 0)?,
+                    (0, _) => world.recv(&mut buffer, 0, 0)?,
                     (1, _) => {
                         buffer.copy_from_slice(&mine);
                         world.broadcast(&mut buffer, 0)?;
