@@ -9,6 +9,8 @@ use ringway_base::os::fork::PerProcess;
 use ringway_control::key::Key;
 
 const MAX_JOBS: usize = 1024;
+/// Only the latest job keeps a port, but the same number may be a rendezvous on several hosts.
+const MAX_JOBS_AT_A_PORT: usize = 32;
 
 /// Newest first.
 #[derive(Default)]
@@ -21,7 +23,12 @@ static JOBS: PerProcess<Mutex<Jobs>> = PerProcess::new();
 
 /// Notes the `key` of a job whose rank 0 keeps `port`.
 pub fn remember_port(port: u16, key: &Key) {
-    remember(&mut JOBS.get().lock().at_ports, (port, key.clone()));
+    let (jobs, mut count) = (&mut JOBS.get().lock().at_ports, 0);
+    remember(jobs, (port, key.clone()));
+    jobs.retain(|(known, _)| {
+        count += usize::from(*known == port);
+        *known != port || count <= MAX_JOBS_AT_A_PORT
+    });
 }
 
 /// Notes a job that has met at a shared store, by the id of its attempt.

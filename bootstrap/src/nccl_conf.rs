@@ -3,15 +3,30 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
+pub(crate) const SYSTEM_FILE: &str = "/etc/nccl.conf";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// How long the user's file has. It is often on a network file system, which may hang.
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The files that NCCL reads, given `NCCL_CONF_FILE` and the home folder. An earlier one overrides a later one.
-pub(crate) fn files(
-    named: Option<PathBuf>,
-    home: Option<PathBuf>,
-) -> impl Iterator<Item = PathBuf> {
-    named.or(home.map(|home| home.join(".nccl.conf"))).into_iter().chain(["/etc/nccl.conf".into()])
+/// As [`read`], or nothing if the file does not answer. A process waits for that only once.
+pub(crate) fn read_in_time(file: &Path) -> Option<Vec<(String, String)>> {
+    static IS_STUCK: AtomicBool = AtomicBool::new(false);
+    if IS_STUCK.load(Relaxed) {
+        return None;
+    }
+    let ((sender, answer), owned) = (mpsc::channel(), PathBuf::from(file));
+    let reader = thread::Builder::new()
+        .name("ringway-file".into())
+        .spawn(move || drop(sender.send(read(&owned))))
+        .ok()?;
+    let settings =
+        answer.recv_timeout(TIMEOUT).inspect_err(|_| IS_STUCK.store(true, Relaxed)).ok()?;
+    reader.join().ok().map(|()| settings)
 }
 
 /// NCCL's names and their values, in the file's order. As for NCCL, a file that cannot be read has none.

@@ -20,6 +20,8 @@ pub struct Variables {
     values: BTreeMap<String, OsString>,
     /// The file of each value that is not from the environment.
     files: BTreeMap<String, PathBuf>,
+    /// A file of settings that has not answered.
+    unread: Option<PathBuf>,
 }
 
 impl Variables {
@@ -34,6 +36,12 @@ impl Variables {
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let values = pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
         Self { values, ..Self::default() }
+    }
+
+    /// The same, with these values in place of any that it has.
+    pub fn with(mut self, pairs: &[(String, String)]) -> Self {
+        self.values.extend(pairs.iter().map(|(name, value)| (name.clone(), value.into())));
+        self
     }
 
     /// The names whose values come from NCCL's files, each with its file.
@@ -74,7 +82,7 @@ impl Variables {
     }
 
     /// One warning for each `RINGWAY_*` variable that is set and not in `known`, with the nearest
-    /// name that is.
+    /// name that is. A file of settings that hangs gets one too.
     pub fn unknown(&self, known: &[&str]) -> Vec<String> {
         let warning = |name: &String| {
             let upper = name.to_ascii_uppercase();
@@ -86,13 +94,30 @@ impl Variables {
             let name = text::printable(name, MAX_SHOWN_BYTES);
             Some(format!("{name} is not a setting, and is ignored{hint}"))
         };
-        self.values.keys().filter(|name| self.text(name) != Ok(None)).filter_map(warning).collect()
+        let unread = self
+            .unread
+            .iter()
+            .map(|file| format!("{file:?} does not answer, so any settings in it are ignored"));
+        self.values
+            .keys()
+            .filter(|name| self.text(name) != Ok(None))
+            .filter_map(warning)
+            .chain(unread)
+            .collect()
     }
 
     fn with_nccl_files(mut self) -> Self {
         let named = self.text("NCCL_CONF_FILE").ok().flatten().map(PathBuf::from);
-        for file in nccl_conf::files(named, self.home()) {
-            for (name, value) in nccl_conf::read(&file) {
+        let own = named.or(self.home().map(|home| home.join(".nccl.conf")));
+        let settings = own.as_deref().and_then(nccl_conf::read_in_time);
+        self.unread = own.clone().filter(|_| settings.is_none());
+        // The user's file overrides the system's.
+        let system = (
+            PathBuf::from(nccl_conf::SYSTEM_FILE),
+            nccl_conf::read(nccl_conf::SYSTEM_FILE.as_ref()),
+        );
+        for (file, settings) in own.zip(settings).into_iter().chain([system]) {
+            for (name, value) in settings {
                 if let Entry::Vacant(entry) = self.values.entry(name.clone()) {
                     entry.insert(value.into());
                     self.files.insert(name, file.clone());

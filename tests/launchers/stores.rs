@@ -41,7 +41,8 @@ fn a_file_is_no_folder() {
 fn ones_own_store_works_over_stale_keys_in_constant_round_trips() {
     sandbox::with(&[], || {
         let table = Arc::default();
-        let calls = [4, 4, 16, 16].map(|size| meet(&table, size));
+        // A roster of very few ranks fits in the reply, which saves a call.
+        let calls = [16, 16, 40, 40].map(|size| meet(&table, size));
         println!("calls by rank 0, and by each other rank: {calls:?}");
         assert!(calls.iter().all(|(_, others)| others.iter().all(|&n| n == calls[0].1[0])));
     });
