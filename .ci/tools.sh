@@ -43,7 +43,7 @@ conda_program() {
 }
 
 linting=(shellcheck python3-venv)
-namespaces=(iproute2 nftables util-linux binutils)
+namespaces=(iproute2 nftables util-linux binutils openssh-client openssh-server)
 slurm=(munge slurmctld slurmd slurm-client slurm-wlm-basic-plugins)
 fuzzing=(g++)
 browser=(chromium)

@@ -37,6 +37,8 @@ use crate::{Endpoint, Error, Group, Result};
 #[must_use]
 pub struct Config {
     ignore_env: bool,
+    /// Variables that count as set, so that the doctor can try its advice.
+    pub(crate) exported: Vec<(String, String)>,
     rank_and_size: Option<(usize, usize)>,
     pub(crate) rendezvous: Option<String>,
     store: Option<RendezvousAddress>,
@@ -316,7 +318,7 @@ impl Config {
     ///
     /// If a setting is wrong, or the host refuses a port or a thread.
     pub fn open(&self) -> Result<Endpoint> {
-        Endpoint::listen(self, false).map_err(|fault| Error::new("opening an endpoint", fault))
+        Endpoint::listen(self, None).map_err(|fault| Error::new("opening an endpoint", fault))
     }
 
     /// Makes a whole job of `size` ranks within this process, over loopback, and returns them in
@@ -367,7 +369,9 @@ impl Config {
     }
 
     pub(crate) fn variables(&self) -> Variables {
-        if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() }
+        let variables =
+            if self.ignore_env { Variables::from_pairs([]) } else { Variables::from_process() };
+        variables.with(&self.exported)
     }
 
     fn detect(&self, explicit: &Explicit) -> Result<(Launch, Variables), Fault> {

@@ -154,12 +154,15 @@ impl Endpoint {
             _ => fault,
         })?;
         let rank = ringway_bootstrap::launchers_rank(&variables)?;
-        let endpoint = Self::listen(config, contacts.iter().all(Contact::is_loopback))?;
+        let endpoint = Self::listen(config, Some(&contacts))?;
         let grown = endpoint.ask(&contacts, rank.map(|rank| rank as usize), rank.is_some())?;
         Ok(grown.map(|grown| grown.group))
     }
 
-    pub(crate) fn listen(config: &Config, loopback_only: bool) -> Result<Self, Fault> {
+    /// A process that its launcher has started again has `contacts` in its job.
+    pub(crate) fn listen(config: &Config, contacts: Option<&[Contact]>) -> Result<Self, Fault> {
+        let loopback_only =
+            contacts.is_some_and(|contacts| contacts.iter().all(Contact::is_loopback));
         let variables = &config.variables();
         let settings = Arc::new(Settings::read(config, variables)?);
         let (token, log) = (settings::key(config, variables)?, Log::without_rank(&settings.log));
@@ -167,7 +170,7 @@ impl Endpoint {
         let port = config.shared_port.as_ref().map_or_else(SharedPort::new, Self::port)?;
         let token = port.token(token);
         // A launcher keeps a port for the process's rank, and not for any other endpoint.
-        let preferred = settings.own_port.filter(|_| loopback_only);
+        let preferred = settings.own_port.filter(|_| contacts.is_some());
         let opened = port.open(
             &settings,
             Listening { loopback_only, preferred, ..Listening::default() },
@@ -227,6 +230,7 @@ impl Endpoint {
         interrupt: Option<Interrupt<'_>>,
     ) -> Result<Group, Fault> {
         let launch = &Launch {
+            placement: Default::default(),
             rank: self.position_in(&members).map_err(|why| Fault::new(FaultKind::Argument, why))?,
             size: members.len() as u32,
             rendezvous: Some(RendezvousAddress::Handles { epoch, members }),

@@ -25,7 +25,7 @@ use crate::hello::ClientHello;
 use crate::key::{Digest, Key};
 
 /// The version of everything that is sent over a connection or put in a store. All ranks must have the same one.
-pub const VERSION: u16 = 8;
+pub const VERSION: u16 = 9;
 /// The most keys that a dialler can try on one connection.
 pub const MAX_KEYS: usize = 24;
 

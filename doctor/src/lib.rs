@@ -8,7 +8,9 @@
 #![forbid(unsafe_code)]
 
 mod analysis;
+mod attribution;
 mod cluster;
+mod compare;
 mod evidence;
 mod facts;
 mod measure;
@@ -20,16 +22,21 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 
-pub use analysis::{Check, Recommendation, report};
-pub use facts::gather_facts;
+pub use analysis::{Advice, Check, report};
+pub use facts::Facts;
 pub use measure::{LocalHost, Measurements, Options, TIMEOUTS, measure};
-pub use report::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
+pub use report::{
+    Change, Finding, FindingKind, Host, Interface, InterfaceVerdict, Network, Outcome, Path,
+    Report, Verdict,
+};
 
 /// What the targets in `fuzz/` need.
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use crate::cluster::Cluster;
-    pub use crate::evidence::{Evidence, Facts, Reach, Sample, Timing};
-    pub use crate::measure::{combine, compile, read_combined, read_table};
+    pub use crate::evidence::{Evidence, Loss, Observation, Reach, Timing, Untied};
+    pub use crate::facts::{Breakage, RdmaPort, UnusedInterface};
+    pub use crate::measure::messages::{Observations, combine, compile, read_combined, read_table};
+    pub use crate::measure::sequence::{Measure, Round, Test, run};
     pub use crate::probe::fuzz::{receive, send};
 }

@@ -64,9 +64,19 @@ pub(crate) fn speed(mbps: f32) -> String {
     }
 }
 
+pub(crate) fn percent(fraction: f32) -> String {
+    let percent = 100.0 * fraction;
+    let decimals = match percent {
+        0.0 | 9.95.. => 0,
+        ..0.995 => 2,
+        _ => 1,
+    };
+    format!("{percent:.decimals$}%")
+}
+
 /// One word of a shell's command, whatever `text` has in it.
 pub(crate) fn quoted(text: &str) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "=_-.:".contains(c);
+    let plain = |c: char| c.is_ascii_alphanumeric() || "=_-.:,".contains(c);
     if text.chars().all(plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 

@@ -1,14 +1,16 @@
 //! The report as text. It has a line for each network and finding, and none for a host or a pair.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use ringway_base::text;
 
 use crate::evidence::median;
 use crate::names;
-use crate::report::{Network, Outcome, Report, Verdict};
+use crate::report::{Interface, InterfaceVerdict, Network, Outcome, Report, Verdict};
 
-const HEADINGS: [&str; 6] = ["network", "pairs", "rtt p50/max", "slowest", "mtu", ""];
+const HEADINGS: [&str; 7] = ["network", "pairs", "rtt p50/max", "slowest", "worst loss", "mtu", ""];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -24,16 +26,17 @@ impl fmt::Display for Report {
             };
             writeln!(f, "{} has {addresses}", host.name)?;
         }
-        if self.sampled {
-            let count = self.hosts.len();
-            writeln!(f, "each of the {count} hosts was tried against a sample of the others")?;
-        }
-        if !self.ignored_cards.is_empty() {
-            let nics = names::list(self.ignored_cards.clone());
-            writeln!(f, "not meant to join hosts, and not tried: {nics}")?;
-        }
         for finding in &self.findings {
             writeln!(f, "{}{}", if finding.is_fault { "" } else { "advice: " }, finding.text)?;
+        }
+        self.interface_lines().iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        self.untested.iter().try_for_each(|what| writeln!(f, "untested: {what}"))?;
+        match self.changes.as_deref() {
+            Some([]) => writeln!(f, "nothing has changed since the earlier report")?,
+            changes => changes
+                .into_iter()
+                .flatten()
+                .try_for_each(|change| writeln!(f, "changed: {}", change.text))?,
         }
         if self.checked {
             let ranks = match self.ranks {
@@ -43,7 +46,37 @@ impl fmt::Display for Report {
             let colon = if self.exports.is_empty() { "" } else { ":" };
             writeln!(f, "checked with an allreduce on {ranks}{colon}")?;
         }
-        self.exports.iter().try_for_each(|line| writeln!(f, "  {line}"))
+        self.exports.iter().try_for_each(|line| writeln!(f, "  {line}"))?;
+        self.exports_basis.iter().try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
+impl Report {
+    /// A line for the faulty interfaces, one for the sound ones, and one for each reason why others were not tested.
+    fn interface_lines(&self) -> Vec<String> {
+        let mut groups = BTreeMap::<_, BTreeMap<&str, Vec<&str>>>::new();
+        for Interface { host, name, verdict, why_untested } in &self.interfaces {
+            let group = groups.entry((Reverse(*verdict), why_untested)).or_default();
+            group.entry(name).or_default().push(&self.hosts[*host].name);
+        }
+        let line =
+            |((Reverse(verdict), why), nics): ((_, &Option<String>), BTreeMap<&str, Vec<&str>>)| {
+                let mut by_hosts = BTreeMap::<String, Vec<&str>>::new();
+                nics.into_iter().for_each(|(nic, hosts)| {
+                    by_hosts.entry(names::hosts(hosts)).or_default().push(nic)
+                });
+                let places = by_hosts
+                    .into_iter()
+                    .map(|(hosts, nics)| format!("{} on {hosts}", names::hosts(nics)));
+                let label = match verdict {
+                    InterfaceVerdict::Faulty => "faulty",
+                    InterfaceVerdict::Sound => "sound",
+                    InterfaceVerdict::Untested => "untested",
+                };
+                let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+                format!("{label}: {}{why}", names::list(places))
+            };
+        groups.into_iter().map(line).collect()
     }
 }
 
@@ -59,9 +92,11 @@ fn row(network: &Network) -> [String; HEADINGS.len()] {
         .map(|(usual, most)| format!("{usual:.0}/{most:.0} us"));
     let slowest = paths.iter().filter_map(|path| path.mbps).reduce(f32::min).map(names::speed);
     let mtu = paths.iter().filter_map(|path| path.mtu).min().map(|mtu| mtu.to_string());
-    let [trips, slowest, mtu] = [trips, slowest, mtu].map(|cell| cell.unwrap_or("-".into()));
+    let loss = paths.iter().filter_map(|path| path.loss).reduce(f32::max).map(names::percent);
+    let [trips, slowest, loss, mtu] =
+        [trips, slowest, loss, mtu].map(|cell| cell.unwrap_or("-".into()));
     let working = paths.iter().filter(|path| path.outcome == Outcome::Works).count();
     let note = if *is_default { "host names resolve here: Gloo would use it" } else { "" };
     let pairs = format!("{working}/{}", paths.len());
-    [format!("{name} {subnets}"), pairs, trips, slowest, mtu, note.into()]
+    [format!("{name} {subnets}"), pairs, trips, slowest, loss, mtu, note.into()]
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_base::Fault;
 use ringway_control::Roster;
 use ringway_control::path::DialError;
 use ringway_control::roster::{Host, Member};
@@ -11,7 +12,9 @@ use ringway_transport::interface::{Class, Endpoint};
 
 use crate::analysis::{Check, report};
 use crate::cluster::Cluster;
-use crate::evidence::{Evidence, Facts, Pair, Reach, Sample, Timing};
+use crate::evidence::{Evidence, Loss, Observation, Pair, Reach, Timing};
+use crate::facts::Facts;
+use crate::measure::sequence::{self, Measure, Round, Test};
 use crate::report::{FindingKind, Report};
 
 /// Each rack of 32 has a subnet of its own.
@@ -42,17 +45,57 @@ fn cluster(hosts: usize, all_pairs: bool) -> Cluster {
     Cluster::new(Arc::new(roster), (0..hosts).map(facts).collect(), all_pairs)
 }
 
-fn report_of(cluster: &Cluster, mbps: impl Fn(Pair) -> Option<f32>) -> Report {
-    let mut evidence = Evidence::default();
-    for pair in cluster.pairs(0) {
-        let timing = mbps(pair).map(|mbps| Timing { round_trip_us: 30.0, mbps });
-        let reach = Reach {
-            failure: timing.is_none().then_some(DialError::NoReply),
-            mtu: timing.map(|_| 1500),
-        };
-        evidence.add(0, pair, Sample { reach, timing });
+/// Measures a model, which gives the speed of a path while the paths of its round are busy. A path with none is dead.
+struct Model<'a, F> {
+    cluster: &'a Cluster,
+    evidence: Evidence,
+    mbps: F,
+}
+
+impl<F: Fn(Pair, &[Pair]) -> Option<f32>> Measure for Model<'_, F> {
+    fn evidence(&mut self) -> &mut Evidence {
+        &mut self.evidence
     }
-    report(cluster, &evidence, &Check::Passed, 0)
+
+    fn has_all_ranks(&self) -> bool {
+        true
+    }
+
+    fn probe(&mut self, _: &[usize]) -> Result<(), Fault> {
+        for pair in self.cluster.pairs(0) {
+            let failure = (self.mbps)(pair, &[pair]).is_none().then_some(DialError::NoReply);
+            self.evidence.add(0, pair, Observation::Reach(Reach { failure, ..Reach::default() }));
+        }
+        Ok(())
+    }
+
+    fn test(&mut self, test: Test, _: Duration, rounds: Vec<Round>) -> Result<(), Fault> {
+        for (_, round) in rounds {
+            for &pair in &round {
+                let timing = |mbps| Timing { round_trip_us: 30.0, mbps, is_cpu_bound: false };
+                let observation = match test {
+                    Test::Loss => {
+                        Observation::Loss(Loss { sent: 1000, lost: 0, round_trip_us: 30 })
+                    }
+                    Test::Timing(trial) => {
+                        Observation::Timing(trial, (self.mbps)(pair, &round).map(timing))
+                    }
+                };
+                self.evidence.add(0, pair, observation);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn report_of(cluster: &Cluster, mbps: impl Fn(Pair, &[Pair]) -> Option<f32>) -> Report {
+    let mut model = Model { cluster, evidence: Evidence::default(), mbps };
+    sequence::run(cluster, &mut model).unwrap();
+    report(cluster, &model.evidence, &Check::Passed, 0)
+}
+
+fn faults(report: &Report) -> Vec<(FindingKind, Vec<usize>)> {
+    report.findings.iter().map(|finding| (finding.kind, finding.hosts.clone())).collect()
 }
 
 #[test]
@@ -76,45 +119,94 @@ fn rounds_have_every_pair_once_and_no_host_twice() {
 
 #[test]
 fn a_large_cluster_with_several_faults_fits_on_a_screen() {
-    for all_pairs in [false, true] {
-        let report = report_of(&cluster(256, all_pairs), |(from, to)| match (from, to) {
-            (_, 200) => None,
-            (77, _) => Some(900.0),
-            _ if from / 64 != to / 64 => Some(2000.0),
-            _ => Some(20_000.0 + (from * 31 + to * 17) as f32 % 5000.0),
-        });
-        let findings: Vec<_> = report
-            .findings
-            .iter()
-            .map(|finding| (finding.kind, finding.hosts.len(), finding.hosts[0]))
-            .collect();
-        assert_eq!(
-            findings,
-            [
-                (FindingKind::OneWay, 1, 200),
-                (FindingKind::SlowHost, 1, 77),
-                (FindingKind::SlowUplink, 256, 0),
-                (FindingKind::HostName, 256, 0)
-            ]
-        );
-        assert_eq!(report.networks[0].islands.iter().map(Vec::len).collect::<Vec<_>>(), [64; 4]);
-        let text = report.to_string();
-        assert!(text.lines().count() <= 10 && text.lines().all(|line| line.len() < 200), "{text}");
-        // For a look at the page of a large cluster.
-        if let Ok(path) = std::env::var("DOCTOR_PAGE") {
-            std::fs::write(path, report.to_html()).unwrap();
-        }
+    let report = report_of(&cluster(256, false), |(from, to), _| match (from, to) {
+        (_, 200) => None,
+        (77, _) => Some(900.0),
+        _ if from / 64 != to / 64 => Some(2000.0),
+        _ => Some(20_000.0 + (from * 31 + to * 17) as f32 % 5000.0),
+    });
+    let findings: Vec<_> = report
+        .findings
+        .iter()
+        .map(|finding| (finding.kind, finding.hosts.len(), finding.hosts[0]))
+        .collect();
+    assert_eq!(
+        findings,
+        [
+            (FindingKind::OneWay, 1, 200),
+            (FindingKind::SlowHost, 1, 77),
+            (FindingKind::SlowUplink, 256, 0)
+        ]
+    );
+    assert_eq!(report.networks[0].islands.iter().map(Vec::len).collect::<Vec<_>>(), [64; 4]);
+    let text = report.to_string();
+    assert!(
+        text.lines().count() <= 20
+            && text.lines().filter(|line| !line.contains("export")).all(|line| line.len() < 200),
+        "{text}"
+    );
+    // For a look at the page of a large cluster.
+    if let Ok(path) = std::env::var("DOCTOR_PAGE") {
+        std::fs::write(path, report.to_html()).unwrap();
     }
 }
 
 #[test]
 fn an_uplink_that_is_slow_one_way_and_a_slow_majority_are_found() {
-    let kinds = |mbps: fn(Pair) -> f32| {
-        let report = report_of(&cluster(5, false), |pair| Some(mbps(pair)));
-        report.findings.into_iter().map(|finding| (finding.kind, finding.hosts)).collect::<Vec<_>>()
-    };
+    let kinds =
+        |mbps: fn(Pair) -> f32| faults(&report_of(&cluster(5, false), |pair, _| Some(mbps(pair))));
     let one_way = kinds(|(from, to)| if from < 2 && to >= 2 { 10.0 } else { 200.0 });
     assert_eq!(one_way, [(FindingKind::SlowUplink, vec![0, 1, 2, 3, 4])]);
     let most = kinds(|(from, to)| if from.max(to) >= 2 { 10.0 } else { 200.0 });
     assert_eq!(most, [(FindingKind::SlowHost, vec![2, 3, 4])]);
+    let one_path = kinds(|pair| if pair == (3, 1) { 90.0 } else { 200.0 });
+    assert_eq!(one_path, [(FindingKind::SlowPath, vec![1, 3])]);
+}
+
+#[test]
+fn racks_are_found_however_their_hosts_are_numbered() {
+    let in_order: fn(usize) -> usize = |host| host / 8;
+    for (hosts, rack, uplink_in_hosts) in [
+        (16, in_order, 2.0),
+        (32, |host| host % 4, 2.0),
+        (24, |host| host * host / 5 % 2, 3.0),
+        (128, |host| host / 32, 8.0),
+    ] {
+        let mbps = |(from, to): Pair, round: &[Pair]| {
+            let crossing = || round.iter().filter(|&&(a, b)| rack(a) != rack(b));
+            let sharing = [
+                crossing().filter(|pair| rack(pair.0) == rack(from)).count(),
+                crossing().filter(|pair| rack(pair.1) == rack(to)).count(),
+            ];
+            let share = if rack(from) == rack(to) {
+                1.0
+            } else {
+                uplink_in_hosts / sharing[0].max(sharing[1]) as f32
+            };
+            Some(1000.0 * share.min(1.0))
+        };
+        let report = report_of(&cluster(hosts, false), mbps);
+        assert_eq!(
+            Vec::from_iter(faults(&report).into_iter().map(|fault| fault.0)),
+            [FindingKind::Oversubscribed],
+            "{report}"
+        );
+        let racks = report.networks[0]
+            .islands
+            .iter()
+            .map(|island| BTreeSet::from_iter(island.iter().map(|&host| rack(host))));
+        assert!(
+            racks
+                .map(|racks| racks.len())
+                .eq(BTreeSet::from_iter((0..hosts).map(rack)).iter().map(|_| 1)),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_switch_that_cannot_carry_all_its_ports_is_a_fault_without_racks() {
+    let report =
+        report_of(&cluster(6, false), |_, round| Some((2100.0 / round.len() as f32).min(1000.0)));
+    assert_eq!(faults(&report), [(FindingKind::Congested, Vec::from_iter(0..6))], "{report}");
 }

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 pub type ExitCode = u8;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, bincode::Encode, bincode::Decode)]
 pub struct Failure {
     pub code: ExitCode,
     /// Empty when there is nothing that the user does not know already.

@@ -20,7 +20,11 @@ pub fn check(path: &Path) -> Result<(), Failure> {
 }
 
 pub fn write(path: &Path, document: &impl Serialize) -> Result<(), Failure> {
-    write_text(path, &(serde_json::to_string_pretty(document).map_err(Failure::new)? + "\n"))
+    write_text(path, &pretty(document)?)
+}
+
+pub fn pretty(document: &impl Serialize) -> Result<String, Failure> {
+    Ok(serde_json::to_string_pretty(document).map_err(Failure::new)? + "\n")
 }
 
 pub fn write_text(path: &Path, text: &str) -> Result<(), Failure> {

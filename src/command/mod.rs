@@ -8,6 +8,7 @@ mod interfaces;
 mod json;
 mod run;
 mod status;
+mod text_file;
 
 use std::ffi::OsString;
 use std::sync::OnceLock;
@@ -31,8 +32,8 @@ pub struct Invocation {
 #[derive(Parser)]
 #[command(name = "ringway", version)]
 enum Command {
-    /// Start N ranks of a program on this host
-    Run(run::Job),
+    /// Start the ranks of a program, on this host or through ssh
+    Run(run::Args),
     /// Time a collective and check its results, as nccl-tests does
     Bench(bench::Args),
     /// Find out which hosts reach which, how well, and what to set
@@ -41,6 +42,9 @@ enum Command {
     Interfaces,
     /// Show where every rank of a running job is, and which one holds it up
     Status(status::Args),
+    /// What --hosts runs on each host
+    #[command(hide = true)]
+    Agent(run::AgentArgs),
 }
 
 /// Runs the command, and returns its exit code. It may fork or exit, so it must be all that the process
@@ -48,7 +52,8 @@ enum Command {
 pub fn main(invocation: Invocation) -> u8 {
     let args = INVOCATION.get_or_init(|| invocation).args.iter().cloned();
     let outcome = match Command::parse_from(std::iter::once("ringway".into()).chain(args)) {
-        Command::Run(job) => job.launch(),
+        Command::Run(args) => run::main(args),
+        Command::Agent(args) => run::agent(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Interfaces => interfaces::main(),

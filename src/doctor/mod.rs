@@ -21,15 +21,16 @@ use std::time::{Duration, Instant};
 use ringway_base::{Fault, FaultKind, Log, clock};
 use ringway_bootstrap::{RendezvousAddress, RendezvousOptions};
 use ringway_control::reactor::Reactor;
-use ringway_doctor::{
-    Check, Measurements, Options, Recommendation, TIMEOUTS, gather_facts, measure,
-};
+use ringway_doctor::{Advice, Check, Facts, Measurements, Options, TIMEOUTS, measure};
 #[doc(inline)]
-pub use ringway_doctor::{Finding, FindingKind, Host, Network, Outcome, Path, Report, Verdict};
+pub use ringway_doctor::{
+    Change, Finding, FindingKind, Host, Interface, InterfaceVerdict, Network, Outcome, Path,
+    Report, Verdict,
+};
 
 use crate::node::{Listening, listen};
 use crate::settings::{self, Settings};
-use crate::{Config, Error, Op, Result, Transport};
+use crate::{Config, Error, Op, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
 
@@ -52,7 +53,7 @@ impl Doctor {
     }
 
     /// How long the whole test may take, from 10 seconds to a day. The default is 3 minutes. The ranks have a third of
-    /// that time to arrive, and measuring stops after three quarters of it.
+    /// that time to arrive, or `RINGWAY_INIT_TIMEOUT` if that is set. Measuring stops after three quarters of it.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { options: Options { timeout, ..self.options }, ..self }
     }
@@ -81,12 +82,8 @@ impl Doctor {
         let (me, Measurements { cluster, evidence, aborted, deadline }) =
             self.measure().map_err(failed)?;
         let check = aborted.unwrap_or_else(|| {
-            let (address, island) = Recommendation::new(&cluster, &evidence).settings(&cluster, me);
-            let mut config = island.into_iter().fold(self.config.clone(), Config::island);
-            if let Some(address) = address {
-                let transports = [Transport::Shm, Transport::Tcp];
-                config = config.interfaces(address.to_string()).transports(transports);
-            }
+            let mut config = self.config.clone();
+            config.exported = Advice::new(&cluster, &evidence).variables(&cluster, me);
             all_reduce(config, deadline)
                 .map_or_else(|error| Check::Failed(error.into_fault()), |()| Check::Passed)
         });
@@ -108,8 +105,18 @@ impl Doctor {
         let avoid = address.and_then(|at| at.port());
         let local =
             listen(&settings, Listening { loopback_only, avoid, ..Listening::default() }, log)?;
-        let facts = gather_facts(variables, loopback_only, gpus());
-        let timeout = Some(self.options.timeout / 3);
+        let mut facts = Facts::gather(
+            variables,
+            (&settings.interfaces, &settings.adapters),
+            loopback_only,
+            gpus(),
+        );
+        facts
+            .settings
+            .extend(config.interfaces.clone().map(|list| ("RINGWAY_IFNAME".into(), list)));
+        let [has_init_timeout, _] = has_timeouts(config);
+        let timeout =
+            if has_init_timeout { settings.init_timeout } else { Some(self.options.timeout / 3) };
         let rendezvous = RendezvousOptions {
             launch,
             token: key,
@@ -137,21 +144,35 @@ fn gpus() -> Vec<u64> {
     Vec::new()
 }
 
+/// Whether the user has set the timeout of start-up, and that of calls. Errors recommend raising them, so they override
+/// the doctor's own.
+fn has_timeouts(config: &Config) -> [bool; 2] {
+    let is_set = |name| config.variables().text(name) != Ok(None);
+    [
+        config.init_timeout.is_some() || is_set("RINGWAY_INIT_TIMEOUT"),
+        config.timeout.is_some() || is_set("RINGWAY_TIMEOUT"),
+    ]
+}
+
 /// Starts a real group, and checks every element of a sum.
 fn all_reduce(config: Config, deadline: Instant) -> Result<()> {
     let left = || clock::until(deadline).max(Duration::from_secs(2));
     // The group's warnings would only repeat the report.
-    let mut config = config.log("off").init_timeout(left() / 2);
+    let ([has_init_timeout, has_timeout], mut config) = (has_timeouts(&config), config.log("off"));
+    if !has_init_timeout {
+        config = config.init_timeout(left() / 2);
+    }
     config.never_awaits_network = true;
     let world = config.build()?;
+    let timed = || if has_timeout { world.clone() } else { world.with_timeout(left() / 2) };
     let (rank, size) = (world.rank() as u32, world.size() as u32);
     let mut values: Vec<u32> =
         (0..CHECKED_ELEMENTS).map(|index| index.wrapping_mul(rank + 1)).collect();
-    world.with_timeout(left() / 2).all_reduce(&mut values, Op::Sum)?;
+    timed().all_reduce(&mut values, Op::Sum)?;
     let factor = size * (size + 1) / 2;
     let mut right =
         [(0..).zip(values).all(|(index, value): (u32, u32)| value == index.wrapping_mul(factor))];
-    world.with_timeout(left() / 2).all_reduce(&mut right, Op::And)?;
+    timed().all_reduce(&mut right, Op::And)?;
     if right != [true] {
         let fault = Fault::new(FaultKind::Network, "a rank got a wrong result");
         return Err(Error::new("all_reduce", fault));

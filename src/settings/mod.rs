@@ -20,7 +20,7 @@ use ringway_transport::verbs;
 use crate::{Config, Transport};
 
 /// All of ringway's variables. Any other `RINGWAY_*` gets a warning.
-pub(crate) const VARIABLES: [&str; 19] = [
+pub(crate) const VARIABLES: [&str; 20] = [
     "RINGWAY_ADVERTISE",
     "RINGWAY_ALGO",
     "RINGWAY_DEAD_AFTER",
@@ -33,6 +33,7 @@ pub(crate) const VARIABLES: [&str; 19] = [
     "RINGWAY_JOIN",
     "RINGWAY_LOG",
     "RINGWAY_OWN_PORT",
+    "RINGWAY_PLACEMENT",
     "RINGWAY_PORTS",
     "RINGWAY_RENDEZVOUS",
     // The PyTorch package reads this one.

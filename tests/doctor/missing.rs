@@ -43,3 +43,18 @@ fn the_others_report_when_the_first_host_takes_two_ranks_with_it() {
     job.children[..2].iter_mut().rev().for_each(|child| child.kill().unwrap());
     job.outcome(2).assert(5, &["missing 1"]).says(&["rank 0 (node01"]);
 }
+
+#[test]
+fn the_timeout_that_errors_recommend_is_obeyed_and_slurm_names_the_missing_host() {
+    let Some(lab) = cluster(2, |host, _| host) else { return };
+    let mut job = DoctorJob::new(&lab, [1, 2, 2]).at("10.0.0.1").each(|rank, command| {
+        let step = [("SLURM_STEP_NODELIST", "node[01-03]"), ("SLURM_STEP_TASKS_PER_NODE", "1(x3)")];
+        command
+            .envs(step)
+            .envs(["SLURM_PROCID", "SLURM_NODEID"].map(|name| (name, rank.to_string())));
+        // The ranks would otherwise have eight hours to arrive.
+        command.args(["--timeout", "24h"]).env("RINGWAY_INIT_TIMEOUT", "5s")
+    });
+    job.commands.pop();
+    job.start().outcome(0).assert(5, &["missing"]).says(&["rank 2 (on node03) never arrived"]);
+}

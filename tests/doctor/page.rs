@@ -94,10 +94,7 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
         &document,
         &["<title>ringway doctor</title>", "data-seen=\"0 injected, opacity 255\""],
     );
-    assert_mentions(
-        &document,
-        &["<h1>The default addresses do not join all 2 hosts;", "2 of 2 paths work"],
-    );
+    assert_mentions(&document, &["<h1>All 2 hosts reach each other", "2 of 2 paths work"]);
     let details = document.split("id=\"details\"").nth(1).unwrap();
     assert_mentions(
         details.split("</div>").next().unwrap(),

@@ -16,7 +16,8 @@ fn a_healthy_cluster_has_no_finding_and_a_decoy_is_none() {
         "All 4 hosts reach each other",
         "eth0 10.0.0.0/24   12/12",
         "1500   host names resolve here",
-        "not tried: docker0 and usb0",
+        "untested: docker0 on node[01-04]: the interface serves containers",
+        "untested: usb0 on node[01-04]: each of these hosts has the address 192.168.7.2",
         "checked with an allreduce on all 5 ranks:\n  export GLOO_SOCKET_IFNAME=",
     ]);
     assert_eq!(outcome.report["version"], 1);
@@ -57,7 +58,7 @@ fn hosts_that_nothing_joins_are_split_and_get_no_recommendation() {
     outcome.assert(4, &["cannot_join", "unreachable 3", "host_name 1 2 3"]);
     outcome.says(&[
         "ringway cannot join all 3 ranks.",
-        "splits into node[01-02] and node03: no route",
+        "eth0 on node03 reaches no other host: no route",
         "resolves to nothing",
     ]);
     assert!(!outcome.text.contains("export"));
@@ -97,8 +98,8 @@ fn refusals_and_silence_are_told_apart_and_so_is_one_way() {
         return;
     };
     DoctorJob::new(&lab, 1..=5).run().assert(3, &["unreachable 4 5", "one_way 2"]).says(&[
-        "ib0 fails on 2 paths among node[04-05]: connection refused, e.g. 10.13.0.4 -> 10.13.0.5:",
-        "ib0 works one way only, and fails from node[01,03-05] to node02: no reply",
+        "ib0 fails between node04 and node05: connection refused, e.g. 10.13.0.4 -> 10.13.0.5:",
+        "ib0 works one way only, and fails to node02: no reply",
         "export GLOO_SOCKET_IFNAME=eth0",
     ]);
 }
@@ -130,9 +131,10 @@ fn a_narrow_port_is_found_with_the_size_that_passes() {
     };
     let Some(lab) = cluster(3, equip) else { return };
     let outcome = DoctorJob::new(&lab, 1..=3).run();
-    outcome
-        .assert(3, &["unreachable 2"])
-        .says(&["node02: packets of 1500 bytes pass but large ones stall", "IFNAME=eth0"]);
+    outcome.assert(3, &["unreachable 2"]).says(&[
+        "node02 reaches no other host: packets of 1500 bytes pass but large ones stall",
+        "IFNAME=eth0",
+    ]);
 }
 
 #[test]
@@ -148,7 +150,7 @@ fn ranks_on_this_host_need_no_launcher_and_bad_flags_are_refused() {
     assert!(output.status.success(), "{output:?}");
     crate::common::assert_mentions(
         String::from_utf8_lossy(&output.stdout),
-        &["There is one host", "on all 3 ranks"],
+        &["There is one host", "on all 3 ranks", "ringway doctor --hosts"],
     );
     for (line, code, words) in [
         ("doctor --timeout 1", 2, "from 10s"),
@@ -194,4 +196,14 @@ fn nothing_is_claimed_of_a_nic_that_the_user_has_left_out() {
     let job =
         DoctorJob::new(&lab, 1..=2).each(|_, command| command.env("GLOO_SOCKET_IFNAME", "ib0"));
     job.run().assert(0, &[]).says(&["All 2 hosts reach each other, fastest over ib0"]);
+}
+
+#[test]
+fn lost_packets_are_named_with_their_host_and_direction() {
+    let Some(lab) = cluster(5, |host, _| host.rate(300)) else { return };
+    lab.lose_packets("node04", 2);
+    let outcome = DoctorJob::new(&lab, 1..=5).at("10.0.0.1").run();
+    outcome
+        .assert(3, &["loss 4"])
+        .says(&["% of the packets to node04: ", "faulty: eth0 on node04\n"]);
 }

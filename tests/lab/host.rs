@@ -23,7 +23,8 @@ pub(super) struct Nic {
     pub mtu: u32,
     pub port_mtu: Option<u32>,
     pub reported_mbps: Option<u32>,
-    pub rate_mbps: Option<u32>,
+    /// Out of the host, and into it.
+    pub rates_mbps: Option<[u32; 2]>,
 }
 
 impl Host {
@@ -63,7 +64,12 @@ impl Host {
 
     /// What the last interface really carries, each way.
     pub fn rate(self, mbps: u32) -> Self {
-        self.last_nic(|nic| nic.rate_mbps = Some(mbps))
+        self.rates(mbps, mbps)
+    }
+
+    /// The same, for an interface that is slower in one direction.
+    pub fn rates(self, send_mbps: u32, receive_mbps: u32) -> Self {
+        self.last_nic(|nic| nic.rates_mbps = Some([send_mbps, receive_mbps]))
     }
 
     /// Makes the last interface send each TCP segment as a packet of its own, and not in batches.

@@ -23,6 +23,7 @@ pub mod faults;
 mod host;
 mod namespace;
 pub mod processes;
+pub mod ssh;
 mod wiring;
 
 use std::collections::BTreeMap;

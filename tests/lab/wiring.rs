@@ -81,7 +81,7 @@ impl<'a> Wiring<'a> {
                 nic.mtu,
                 pid(*host)
             ));
-            tc.extend(nic.rate_mbps.map(|mbps| shape(&format!("port{number}"), mbps)));
+            tc.extend(nic.rates_mbps.map(|[_, mbps]| shape(&format!("port{number}"), mbps)));
         }
         for (number, Uplink { switches, rate_mbps }) in self.uplinks.iter().enumerate() {
             ip.push(format!("link add uplink{number}a type veth peer name uplink{number}b"));
@@ -109,7 +109,7 @@ impl<'a> Wiring<'a> {
                 ip.push(format!("address add {address} dev {name} {at_once}"));
             }
             ip.extend(self.neighbours(plug));
-            tc.extend(nic.rate_mbps.map(|mbps| shape(name, mbps)));
+            tc.extend(nic.rates_mbps.map(|[mbps, _]| shape(name, mbps)));
         }
         ip.extend_from_slice(&host.ip);
         // A new namespace inherits these from the machine.

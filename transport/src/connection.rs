@@ -149,6 +149,11 @@ pub trait PathInfo {
         PathHealth::default()
     }
 
+    /// What the kernel has counted, if it is one TCP socket.
+    fn sending(&self) -> Option<crate::sys::Sending> {
+        None
+    }
+
     /// Its rails, if it has several.
     fn rails(&self) -> &[RailTraffic] {
         &[]

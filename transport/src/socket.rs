@@ -181,6 +181,18 @@ impl TcpSocket {
         crate::sys::Delivery::of(&self.stream).least_round_trip
     }
 
+    /// What the kernel has counted of this end's packets.
+    pub fn sending(&self) -> crate::sys::Sending {
+        crate::sys::Sending::of(&self.stream)
+    }
+
+    /// Sends `bytes` in a packet that no later bytes are added to.
+    pub async fn send_packet(&self, bytes: &[u8]) -> io::Result<usize> {
+        let flags = nix::libc::MSG_EOR | nix::libc::MSG_NOSIGNAL;
+        let send = || SockRef::from(&self.stream).send_with_flags(bytes, flags);
+        self.stream.async_io(tokio::io::Interest::WRITABLE, send).await
+    }
+
     /// Whether a byte has come, or the connection has ended.
     pub fn poll_readable(&self, context: &mut Context<'_>) -> Poll<()> {
         // tokio takes a new connection to be ready until a read has shown otherwise.

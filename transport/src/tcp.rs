@@ -11,7 +11,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 
 use crate::connection::{Batching, ByteStream, Medium, PathHealth, PathInfo, Readiness};
 use crate::socket::{Detached, TcpSocket};
-use crate::sys::{self, Delivery, Interest};
+use crate::sys::{self, Delivery, Interest, Sending};
 use crate::tls::{Records, TlsSocket};
 
 /// A write up to this long is gathered into one piece first: `send` is quicker than `sendmsg`.
@@ -167,6 +167,10 @@ impl PathInfo for TcpConnection {
 
     fn health(&self) -> PathHealth {
         sys::path_health(&self.socket.stream)
+    }
+
+    fn sending(&self) -> Option<Sending> {
+        Some(Sending::of(&self.socket.stream))
     }
 
     fn path(&self) -> &str {

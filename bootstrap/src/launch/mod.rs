@@ -7,8 +7,9 @@
 
 mod claim;
 mod fallbacks;
-mod host_list;
+pub(crate) mod host_list;
 mod open_mpi;
+mod placement;
 mod pmi;
 mod schedulers;
 mod slurm;
@@ -18,6 +19,7 @@ use ringway_base::{Fault, FaultKind};
 
 use self::claim::{Claim, half_set};
 pub use self::fallbacks::{Fallbacks, Home};
+pub use self::placement::Placement;
 use crate::address::RendezvousAddress;
 use crate::variables::Variables;
 
@@ -38,6 +40,8 @@ pub struct Launch {
     pub one_host: bool,
     /// What else to try, if the rendezvous address does not bring the ranks together.
     pub fallbacks: Fallbacks,
+    /// The host of each rank, if the launcher says.
+    pub placement: Placement,
 }
 
 /// What the builder set. It wins over the environment.
@@ -85,7 +89,12 @@ pub fn detect(variables: &Variables, explicit: &Explicit) -> Result<Launch, Faul
     } else {
         Vec::new()
     };
-    Ok(Launch { rank, size, rendezvous, job_label, scheduler_ids, one_host, fallbacks })
+    // A program that numbers its own ranks need not do so as the launcher has.
+    let is_launchers =
+        explicit.rank_and_size.is_none() || launchers_rank(variables) == Ok(Some(rank));
+    let placement =
+        if is_launchers { Placement::read(variables, rank, size) } else { Placement::default() };
+    Ok(Launch { rank, size, rendezvous, job_label, scheduler_ids, one_host, fallbacks, placement })
 }
 
 /// This process's rank, if a launcher gives it one.

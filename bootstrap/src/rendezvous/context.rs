@@ -14,7 +14,7 @@ use super::message::{AttemptId, Identity, hex};
 use crate::address::RendezvousAddress;
 use crate::deadline::FOREVER;
 use crate::home::AddressFile;
-use crate::launch::{Fallbacks, Home, Launch};
+use crate::launch::{Fallbacks, Home, Launch, Placement};
 use crate::limits::MAX_AGREED_BYTES;
 use crate::location::Location;
 use crate::pmi;
@@ -65,6 +65,7 @@ pub struct Context<'a> {
     pub agreed: Vec<(String, String)>,
     pub rendezvous: &'a RendezvousAddress,
     pub fallbacks: &'a Fallbacks,
+    pub placement: &'a Placement,
     /// Where rank 0 also gives its addresses.
     pub address_file: Option<AddressFile>,
     /// Whether the launcher says that all ranks are on this host.
@@ -142,6 +143,7 @@ impl<'a> Context<'a> {
             agreed,
             rendezvous,
             fallbacks: &launch.fallbacks,
+            placement: &launch.placement,
             address_file,
             one_host: launch.one_host,
             credentials: Credentials { key, claim },

@@ -73,7 +73,7 @@ pub fn timed_out(
     waited: Duration,
     causes: &[String],
 ) -> Fault {
-    let mut fault = timeout(waited, text::ranks(missing.iter().map(|&(rank, _)| rank)));
+    let mut fault = timeout(waited, context.placement.name(missing.iter().map(|&(rank, _)| rank)));
     if let Some(&(rank, holder)) = missing.first() {
         let arrived = context.size as usize - missing.len();
         fault = fault.blaming(rank).note(match holder {

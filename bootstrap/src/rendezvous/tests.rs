@@ -31,6 +31,7 @@ impl Fixture {
     fn new(rendezvous: RendezvousAddress) -> Self {
         Self {
             launch: Launch {
+                placement: Default::default(),
                 rank: 0,
                 size: 2,
                 rendezvous: Some(rendezvous),

@@ -63,6 +63,7 @@ impl Rank {
         let rendezvous = Some(rendezvous.clone());
         Self {
             launch: Launch {
+                placement: Default::default(),
                 rank,
                 size,
                 rendezvous,

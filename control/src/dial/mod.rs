@@ -127,7 +127,7 @@ pub struct Proven {
     /// About how long a round trip to the peer takes.
     pub(crate) round_trip: Duration,
     /// Whether the listener's end is tied to an interface. Only the dialling end knows.
-    pub(crate) is_tied_there: bool,
+    pub is_tied_there: bool,
     pub(crate) exposure: Exposure,
 }
 

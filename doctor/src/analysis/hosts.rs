@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use ringway_base::text;
 use ringway_transport::verbs::Unavailable;
 
+use super::advice::Advice;
 use super::reach;
 use crate::cluster::Cluster;
-use crate::evidence::{Evidence, Facts};
+use crate::evidence::Evidence;
+use crate::facts::Facts;
 use crate::names;
 use crate::report::{Finding, FindingKind};
 
@@ -21,21 +23,20 @@ type HostsByValue = BTreeMap<String, BTreeSet<usize>>;
 
 /// The network that a host's name resolves to there, which is the one that Gloo would use.
 pub(super) fn default_network(cluster: &Cluster, host: usize) -> Option<usize> {
-    let address = *cluster.facts[cluster.hosts[host][0] as usize].as_ref()?.resolved.first()?;
+    let address = *cluster.facts(host).resolved.first()?;
     (0..cluster.networks())
         .find(|&network| cluster.endpoint(network, host).is_some_and(|end| end.ip == address))
 }
 
 /// Whether the user's choice of interfaces may have left the host's default network out.
 pub(super) fn default_is_untried(cluster: &Cluster, host: usize) -> bool {
-    let mut settings = cluster.facts[cluster.hosts[host][0] as usize]
+    ["GLOO_SOCKET_IFNAME", "RINGWAY_IFNAME"]
         .iter()
-        .flat_map(|facts| facts.settings.keys());
-    settings.any(|name| ["GLOO_SOCKET_IFNAME", "RINGWAY_IFNAME"].contains(&&**name))
+        .any(|name| cluster.facts(host).settings.contains_key(*name))
         && default_network(cluster, host).is_none()
 }
 
-pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
+pub(super) fn findings(cluster: &Cluster, evidence: &Evidence, advice: &Advice) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |kind, groups: HostsByValue, describe: &dyn Fn(&str, String) -> String| {
         for (what, hosts) in groups.into_iter().take(8) {
@@ -54,9 +55,10 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
             (Some(address), _) if address.is_loopback() => Some("loopback".into()),
             (_, None) if default_is_untried(cluster, host) => None,
             (_, None) => Some("an address that is on none of these networks".into()),
-            (_, Some(network)) => (!whole[network]).then(|| {
-                format!("{}, which does not join all hosts", cluster.network_name(network))
-            }),
+            (_, Some(network)) => (!whole[network]
+                && advice.is_whole
+                && !evidence.entangled.contains(&network))
+            .then(|| format!("{}, which does not join all hosts", cluster.network_name(network))),
         }
     });
     add(FindingKind::HostName, resolved, &|what, hosts| {
@@ -102,6 +104,17 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence) -> Vec<Finding> {
         });
         let what = format!("the MTU of {}", cluster.network_name(network));
         findings.extend(differences(cluster, FindingKind::Mtu, Some(network), &what, mtus));
+    }
+    for networks in
+        cluster.shared_subnets().iter().filter(|networks| evidence.entangled.contains(&networks[0]))
+    {
+        let text = format!(
+            "packets for {} arrive on other interfaces in {}, so a host uses them as one; if they share a switch, set the \
+             sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2, and if not, check the cabling",
+            names::list(networks.iter().map(|&network| cluster.network_name(network))),
+            names::list(cluster.subnets(networks[0]))
+        );
+        findings.push(Finding::new(FindingKind::Arp, Some(networks[0]), Vec::new(), text));
     }
     findings.extend(shared_gpus(cluster));
     findings

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 
 use ringway_control::path::DialError;
 
+use crate::attribution::attribute;
 use crate::cluster::{Cluster, components};
-use crate::evidence::{Evidence, Pair, Sample};
+use crate::evidence::{Evidence, Pair, Reach, Sample, Untied};
 use crate::names;
 use crate::report::{Finding, FindingKind, Outcome};
 
@@ -29,10 +30,11 @@ pub(super) fn outcome(sample: &Sample) -> Outcome {
 /// Whether all hosts are on `network`, and every pair that was to be probed works.
 pub(super) fn joins_all_hosts(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
     cluster.members(network).len() == cluster.hosts.len()
+        && cluster.duplicates(network).is_empty()
         && evidence.working(network).count() == cluster.pairs(network).len()
 }
 
-/// The findings about one network. Hosts whose probing rank is `missing` are left out, since that explains their
+/// The findings about one network's paths. Hosts whose probing rank is `missing` are left out, since that explains their
 /// failures.
 pub(super) fn findings(
     cluster: &Cluster,
@@ -40,51 +42,94 @@ pub(super) fn findings(
     network: usize,
     missing: &BTreeSet<u32>,
 ) -> Vec<Finding> {
-    let (name, mut members) = (cluster.network_name(network), cluster.members(network));
-    let mut findings = Vec::new();
-    let absent: Vec<_> =
-        (0..cluster.hosts.len()).filter(|host| members.binary_search(host).is_err()).collect();
-    if !absent.is_empty() {
-        let (on, off) = (cluster.names(&members), cluster.names(&absent));
-        let text = format!("{name} joins only {on}, and not {off}");
-        findings.push(Finding::new(FindingKind::Partial, Some(network), absent, text));
-    }
-    let is_here = |host: &usize| !missing.contains(&cluster.hosts[*host][0]);
-    members.retain(is_here);
-    let mut failures = BTreeMap::<(bool, Outcome), Vec<(Pair, &Sample)>>::new();
-    for ((from, to), sample) in
-        evidence.of(network).filter(|((a, b), sample)| !sample.works() && is_here(a) && is_here(b))
-    {
-        let one_way = evidence.get(network, (to, from)).is_some_and(Sample::works);
-        failures.entry((one_way, outcome(sample))).or_default().push(((from, to), sample));
-    }
+    let (name, is_here) =
+        (cluster.network_name(network), |host: usize| !missing.contains(&cluster.hosts[host][0]));
+    let probed =
+        Vec::from_iter(evidence.of(network).filter(|&((a, b), _)| is_here(a) && is_here(b)));
+    let members =
+        Vec::from_iter(BTreeSet::from_iter(probed.iter().flat_map(|&((a, b), _)| [a, b])));
     let parts = components(&members, evidence.working(network));
-    for ((one_way, _), paths) in failures {
-        let (senders, receivers): (BTreeSet<_>, BTreeSet<_>) =
-            paths.iter().map(|(pair, _)| *pair).unzip();
-        let splits = parts.len() > 1 && !one_way;
-        let (what, hosts) = if splits && parts.len() == members.len() {
-            (format!("joins no two of {}", cluster.names(&members)), members.clone())
-        } else if splits {
-            let involved = |host: &usize| senders.contains(host) || receivers.contains(host);
-            let mut apart: Vec<_> = parts[1..].concat().into_iter().filter(involved).collect();
-            apart.sort_unstable();
-            let parts = names::list(parts.iter().map(|part| cluster.names(part)));
-            (format!("splits into {parts}"), apart)
-        } else if one_way {
-            let (from, to) = (cluster.names(&senders), cluster.names(&receivers));
-            let fewer = if senders.len() < receivers.len() { senders } else { receivers };
-            let what = format!("works one way only, and fails from {from} to {to}");
-            (what, Vec::from_iter(fewer))
+    let part_of = BTreeMap::from_iter(
+        parts.iter().flat_map(|part| part.iter().map(move |&host| (host, part))),
+    );
+    let mut failures = BTreeMap::<(Failure, Outcome), Vec<(Pair, &Sample)>>::new();
+    for &((from, to), sample) in probed.iter().filter(|(_, sample)| !sample.works()) {
+        let failure = if evidence.get(network, (to, from)).is_some_and(Sample::works) {
+            Failure::OneWay
+        } else if part_of[&from][0] == part_of[&to][0] {
+            Failure::Pair
+        } else if part_of[&from].len().min(part_of[&to].len()) > 1 {
+            Failure::Partition
+        } else if part_of[&from].len() == 1 {
+            Failure::Isolated
         } else {
-            let among = Vec::from_iter(&senders | &receivers);
-            (format!("fails on {} paths among {}", paths.len(), cluster.names(&among)), among)
+            continue;
         };
-        let kind = if one_way { FindingKind::OneWay } else { FindingKind::Unreachable };
-        let text = format!("{name} {what}: {}", cause(cluster, network, &paths));
-        findings.push(Finding::new(kind, Some(network), hosts, text));
+        failures.entry((failure, outcome(sample))).or_default().push(((from, to), sample));
+    }
+    let mut findings = Vec::new();
+    for ((failure, _), paths) in failures {
+        let mut add = |kind, hosts: Vec<usize>, what: String, paths: &[(Pair, &Sample)]| {
+            let text = format!("{what}: {}", cause(cluster, network, paths));
+            findings.push(Finding::new(kind, Some(network), hosts, text));
+        };
+        match failure {
+            Failure::Isolated => {
+                let hosts =
+                    Vec::from_iter(BTreeSet::from_iter(paths.iter().map(|(pair, _)| pair.0)));
+                let what = match hosts.len() == members.len() {
+                    true => format!("{name} joins no two of {}", cluster.names(&hosts)),
+                    false => {
+                        format!("{} reaches no other host", cluster.interfaces(network, &hosts))
+                    }
+                };
+                add(FindingKind::Unreachable, hosts, what, &paths);
+            }
+            Failure::Partition => {
+                let large = Vec::from_iter(parts.iter().filter(|part| part.len() > 1));
+                let apart = BTreeSet::from_iter(large[1..].iter().copied().flatten().copied());
+                let what = format!(
+                    "{name} splits into {}",
+                    names::list(large.iter().map(|&part| cluster.names(part)))
+                );
+                add(FindingKind::Unreachable, Vec::from_iter(apart), what, &paths);
+            }
+            Failure::Pair | Failure::OneWay => {
+                let working = evidence.working(network).map(|pair| (pair, false));
+                for cause in attribute(working.chain(paths.iter().map(|(pair, _)| (*pair, true)))) {
+                    let place = cause.describe(|host| cluster.name(host));
+                    let (kind, what) = match failure {
+                        Failure::Pair => {
+                            (FindingKind::Unreachable, format!("{name} fails {place}"))
+                        }
+                        _ => (
+                            FindingKind::OneWay,
+                            format!("{name} works one way only, and fails {place}"),
+                        ),
+                    };
+                    let paths = cause
+                        .paths
+                        .iter()
+                        .filter_map(|&pair| Some((pair, evidence.get(network, pair)?)));
+                    add(kind, cause.hosts.clone(), what, &Vec::from_iter(paths));
+                }
+            }
+        }
     }
     findings
+}
+
+/// What else is known of a path that fails.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Failure {
+    /// No path to or from its sender works.
+    Isolated,
+    /// Its ends are in two sets of hosts that nothing joins.
+    Partition,
+    /// Its ends are joined through other hosts.
+    Pair,
+    /// The opposite direction works.
+    OneWay,
 }
 
 /// Why the first of `paths` fails, and its addresses.
@@ -100,7 +145,16 @@ fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String
     match cluster.endpoint(network, from).zip(cluster.endpoint(network, to)) {
         Some((near, far)) => {
             let port = cluster.roster.member(cluster.hosts[to][0]).port;
-            format!("{why}, e.g. {} -> {}", near.ip, SocketAddr::new(far.ip, port))
+            let hint = match sample.reach {
+                Reach { is_silent: true, .. } => {
+                    "; the interface receives no packets, so check its cable and switch port"
+                }
+                Reach { untied: Some(Untied::OtherInterface), .. } => {
+                    "; the address is reached through another interface, so check the cabling and rp_filter"
+                }
+                _ => "",
+            };
+            format!("{why}, e.g. {} -> {}{hint}", near.ip, SocketAddr::new(far.ip, port))
         }
         None => format!("from {} to {}, {why}", cluster.name(from), cluster.name(to)),
     }

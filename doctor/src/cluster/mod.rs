@@ -1,19 +1,23 @@
 //! The hosts, the networks that their addresses suggest, and the pairs to try on each.
 
+mod networks;
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use ringway_bootstrap::Placement;
 use ringway_control::{Roster, plane};
-use ringway_transport::interface::{Class, Endpoint};
+use ringway_transport::interface::Endpoint;
 
-use crate::evidence::{Evidence, Facts, Pair};
+use self::networks::{Ignored, Network};
+use crate::evidence::{Evidence, Pair};
+use crate::facts::Facts;
 use crate::names;
 
 /// Up to this many hosts, every pair is probed. `all_pairs` raises the limit to `MOST_ALL_PAIRS`.
 const ALL_PAIRS: usize = 64;
 const MOST_ALL_PAIRS: usize = 256;
-/// The most networks that are tried.
-const MAX_NETWORKS: usize = 12;
 
 /// A path from this rank.
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +25,20 @@ pub struct Probe {
     /// The rank at the other end.
     pub peer: u32,
     /// An index into the endpoints of this rank's host, and one into the peer's.
-    pub ends: (usize, usize),
+    pub(crate) ends: (usize, usize),
     /// Whether to probe verbs. The TCP connection then serves only to set them up.
-    pub verbs: bool,
+    pub(crate) verbs: bool,
+    pub(crate) socket: Socket,
+}
+
+/// Whether a probe's socket is tied to its interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Socket {
+    /// Tied if that works, as in a job.
+    Either,
+    /// Where interfaces share a subnet, an untied socket would pass a dead one by way of another.
+    Tied,
+    Untied,
 }
 
 /// The hosts and networks of a job. All ranks derive the same value, from the roster and the facts.
@@ -34,18 +49,12 @@ pub struct Cluster {
     pub(crate) facts: Vec<Option<Facts>>,
     /// Each host's ranks. The first of them makes the host's probes.
     pub(crate) hosts: Vec<Vec<u32>>,
-    pub(crate) networks: Vec<Members>,
-    /// Addresses that are not meant to join hosts, in words.
-    pub(crate) ignored: BTreeSet<String>,
+    /// Where this rank's launcher has put the ranks.
+    pub(crate) placement: Placement,
+    networks: Vec<Network>,
+    /// The endpoints that are on no network.
+    pub(crate) ignored: Ignored,
     pub(crate) sampled: bool,
-}
-
-/// The hosts on one network.
-#[derive(Debug)]
-pub(crate) enum Members {
-    /// With the index of each one's endpoint.
-    Tcp(BTreeMap<usize, usize>),
-    Verbs(BTreeSet<usize>),
 }
 
 impl Cluster {
@@ -58,10 +67,10 @@ impl Cluster {
         }
         let hosts: Vec<_> = stacks.into_values().collect();
         let sampled = hosts.len() > if all_pairs { MOST_ALL_PAIRS } else { ALL_PAIRS };
-        let mut cluster =
-            Self { roster, facts, hosts, networks: Vec::new(), ignored: BTreeSet::new(), sampled };
+        let (placement, networks, ignored) = Default::default();
+        let mut cluster = Self { roster, facts, hosts, placement, networks, ignored, sampled };
         if cluster.hosts.len() > 1 {
-            cluster.find_networks();
+            (cluster.networks, cluster.ignored) = networks::find(&cluster);
         }
         cluster
     }
@@ -83,20 +92,19 @@ impl Cluster {
 
     /// Whether a network is that of the RDMA ports.
     pub fn is_verbs(&self, network: usize) -> bool {
-        matches!(self.networks[network], Members::Verbs(_))
+        self.networks[network].is_verbs
     }
 
     /// Whether both hosts of a pair are on `network`.
     pub fn has(&self, network: usize, (from, to): Pair) -> bool {
-        let on = |host: &usize| match self.networks.get(network) {
-            Some(Members::Tcp(ends)) => ends.contains_key(host),
-            Some(Members::Verbs(hosts)) => hosts.contains(host),
-            None => false,
+        let on = |host: &usize| {
+            self.networks.get(network).is_some_and(|network| network.ends.contains_key(host))
         };
         from != to && on(&from) && on(&to)
     }
 
-    /// The pairs to try: all, or from each host to those a power of two away.
+    /// The pairs to try: all, or from each host to those a power of two away. Hosts that have the same address
+    /// are left out, since either of them may answer.
     pub fn pairs(&self, network: usize) -> Vec<Pair> {
         let members = self.members(network);
         let count = members.len() as u32;
@@ -107,6 +115,8 @@ impl Cluster {
             let others = others.into_iter().filter(|&other| other != index);
             pairs.extend(others.map(|other| (from, members[other as usize])));
         }
+        let owners = BTreeSet::from_iter(self.duplicates(network).into_values().flatten());
+        pairs.retain(|(from, to)| !owners.contains(from) && !owners.contains(to));
         pairs
     }
 
@@ -116,9 +126,14 @@ impl Cluster {
         let works = |&other: &usize| evidence.get(other, pair).is_some_and(|sample| sample.works());
         let verbs = self.is_verbs(network);
         let carrier = if verbs { (0..network).find(works)? } else { network };
-        let Members::Tcp(ends) = &self.networks[carrier] else { return None };
+        let Network { ends, shared_subnet, .. } = &self.networks[carrier];
+        let socket = match shared_subnet {
+            None => Socket::Either,
+            Some(_) if evidence.entangled.contains(&carrier) => Socket::Untied,
+            Some(_) => Socket::Tied,
+        };
         let ends = (*ends.get(&pair.0)?, *ends.get(&pair.1)?);
-        Some(Probe { peer: self.hosts[pair.1][0], ends, verbs })
+        Some(Probe { peer: self.hosts[pair.1][0], ends, verbs, socket })
     }
 
     /// Sorts pairs into rounds in which no host takes part twice.
@@ -141,10 +156,7 @@ impl Cluster {
     }
 
     pub(crate) fn members(&self, network: usize) -> Vec<usize> {
-        match &self.networks[network] {
-            Members::Tcp(ends) => ends.keys().copied().collect(),
-            Members::Verbs(hosts) => hosts.iter().copied().collect(),
-        }
+        self.networks[network].ends.keys().copied().collect()
     }
 
     pub(crate) fn endpoints(&self, host: usize) -> &[Endpoint] {
@@ -152,8 +164,8 @@ impl Cluster {
     }
 
     pub(crate) fn endpoint(&self, network: usize, host: usize) -> Option<&Endpoint> {
-        let Members::Tcp(ends) = &self.networks[network] else { return None };
-        Some(&self.endpoints(host)[*ends.get(&host)?])
+        let Network { ends, is_verbs, .. } = &self.networks[network];
+        ends.get(&host).filter(|_| !is_verbs).map(|&index| &self.endpoints(host)[index])
     }
 
     pub(crate) fn name(&self, host: usize) -> &str {
@@ -170,9 +182,7 @@ impl Cluster {
 
     /// The names of a network's interfaces, or `verbs`.
     pub(crate) fn network_name(&self, network: usize) -> String {
-        let nics = BTreeSet::from_iter(self.endpoints_on(network).map(|end| &*end.nic));
-        let nics = Vec::from_iter(nics.into_iter().take(3));
-        if nics.is_empty() { "verbs".into() } else { nics.join("/") }
+        name_of(self.endpoints_on(network).map(|end| &*end.nic).collect())
     }
 
     pub(crate) fn subnets(&self, network: usize) -> Vec<String> {
@@ -180,64 +190,45 @@ impl Cluster {
         subnets.iter().map(ToString::to_string).collect()
     }
 
-    /// Each subnet is a network. Routed subnets with no host in common are merged if their interfaces have the same
-    /// name, or if each is its hosts' best interface.
-    fn find_networks(&mut self) {
-        let mut subnets = BTreeMap::<_, BTreeMap<usize, usize>>::new();
-        let mut ignored = BTreeSet::new();
-        for host in 0..self.hosts.len() {
-            let endpoints = self.endpoints(host);
-            let best = endpoints.iter().map(|end| end.class).min().unwrap_or(Class::Plain);
-            for (index, end) in endpoints.iter().enumerate() {
-                if end.class == best {
-                    subnets.entry(end.subnet()).or_default().entry(host).or_insert(index);
-                } else {
-                    ignored.insert(end.nic.clone());
-                }
-            }
+    pub(crate) fn facts(&self, host: usize) -> &Facts {
+        self.facts[self.hosts[host][0] as usize].as_ref().expect("a host has only ranks that came")
+    }
+
+    /// `rail2 on node03`. Over verbs, the network's name stands for the host's ports.
+    pub(crate) fn interfaces(&self, network: usize, hosts: &[usize]) -> String {
+        let nics = BTreeSet::from_iter(
+            hosts.iter().filter_map(|&host| Some(&*self.endpoint(network, host)?.nic)),
+        );
+        format!("{} on {}", name_of(nics), self.names(hosts))
+    }
+
+    /// The sets of networks that share a subnet.
+    pub(crate) fn shared_subnets(&self) -> Vec<Vec<usize>> {
+        let mut sets = BTreeMap::<_, Vec<usize>>::new();
+        for (index, network) in self.networks.iter().enumerate() {
+            sets.entry(network.shared_subnet).or_default().push(index);
         }
-        let mut networks: Vec<_> = subnets.into_values().collect();
-        let first = |ends: &BTreeMap<usize, usize>| {
-            ends.iter().next().map(|(&host, &index)| (index, self.endpoints(host)[index].clone()))
-        };
-        // One address on several hosts joins none of them.
-        let is_private = |ends: &mut BTreeMap<usize, usize>| {
-            let ips = ends.iter().map(|(&host, &index)| self.endpoints(host)[index].ip);
-            ends.len() > 1 && BTreeSet::from_iter(ips).len() == 1
-        };
-        let nic = |ends| Some(first(&ends)?.1.nic);
-        ignored.extend(networks.extract_if(.., is_private).filter_map(nic));
-        // A subnet of one address, such as a service's, says nothing of its interface.
-        let is_lone = |end: &Endpoint| end.prefix == end.subnet().max_prefix_len();
-        for by_name in [true, false] {
-            let mut merged = Vec::<BTreeMap<usize, usize>>::new();
-            for ends in networks {
-                let alike = |other: &&mut BTreeMap<usize, usize>| {
-                    first(&ends).zip(first(other)).is_some_and(|((a_index, a), (b_index, b))| {
-                        a.ip.is_ipv4() == b.ip.is_ipv4()
-                            && if by_name {
-                                a.nic == b.nic && !is_lone(&a) && !is_lone(&b)
-                            } else {
-                                a_index + b_index == 0
-                            }
-                    }) && ends.keys().all(|host| !other.contains_key(host))
-                };
-                match merged.iter_mut().find(alike) {
-                    Some(other) => other.extend(ends),
-                    None => merged.push(ends),
-                }
-            }
-            networks = merged;
+        sets.remove(&None);
+        sets.into_values().collect()
+    }
+
+    /// Each address that several hosts have on `network`, with those hosts.
+    pub(crate) fn duplicates(&self, network: usize) -> BTreeMap<IpAddr, Vec<usize>> {
+        let mut owners = BTreeMap::<_, Vec<usize>>::new();
+        for host in self.members(network) {
+            self.endpoint(network, host)
+                .inspect(|end| owners.entry(end.ip).or_default().push(host));
         }
-        networks.sort_by_key(|ends| std::cmp::Reverse(ends.len()));
-        let kept = networks.iter().take(MAX_NETWORKS).filter(|ends| ends.len() > 1).count();
-        ignored.extend(networks.drain(kept..).filter_map(nic));
-        let has_ports = |&host: &usize| self.roster.member(self.hosts[host][0]).media.verbs.is_ok();
-        let verbs = Some(BTreeSet::from_iter((0..self.hosts.len()).filter(has_ports)))
-            .filter(|hosts| hosts.len() > 1);
-        self.networks =
-            networks.into_iter().map(Members::Tcp).chain(verbs.map(Members::Verbs)).collect();
-        self.ignored = ignored;
+        owners.retain(|_, hosts| hosts.len() > 1);
+        owners
+    }
+}
+
+fn name_of(nics: BTreeSet<&str>) -> String {
+    if nics.is_empty() {
+        "verbs".into()
+    } else {
+        Vec::from_iter(nics.into_iter().take(3)).join("/")
     }
 }
 

@@ -25,6 +25,9 @@ function describe(from, to, path) {
   const lines = [`${report.hosts[from].name} \u2192 ${report.hosts[to].name}`];
   if (!path) return [...lines, "not tried"];
   lines.push(FAILURES[path.outcome]?.[0] ?? (path.mbps ? speed(path.mbps) : "works, not timed"));
+  if (path.is_cpu_bound) lines.push("a processor was the limit");
+  if (path.loaded_mbps) lines.push(`${speed(path.loaded_mbps)} while all hosts send`);
+  if (path.loss) lines.push(`${(100 * path.loss).toFixed(2)}% of packets are lost`);
   if (path.round_trip_us) lines.push(`round trip ${path.round_trip_us.toFixed(0)} \u00b5s`);
   if (path.mtu) lines.push(`packets of ${path.mtu} bytes pass`);
   return lines;
@@ -111,6 +114,32 @@ function drawNetwork(parent, network) {
   }
 }
 
+function drawList(parent, heading, lines) {
+  if (!lines.length) return;
+  const section = add(parent, "section", "", "list");
+  add(section, "h2", heading);
+  const list = add(section, "ul");
+  lines.forEach((line) => add(list, "li", line));
+}
+
+// A row for each host, with its faulty interfaces first. The table starts closed if it is long.
+function drawInterfaces(parent) {
+  if (!report.interfaces.length) return;
+  const section = Object.assign(add(parent, "details", "", "list"), { open: report.hosts.length <= 16 });
+  add(add(section, "summary"), "h2", "Interfaces");
+  const table = add(section, "table");
+  const cells = report.hosts.map((host) => {
+    const row = add(table, "tr");
+    add(row, "th", host.name);
+    return add(row, "td");
+  });
+  for (const wanted of ["faulty", "sound", "untested"]) {
+    for (const { host, name, verdict, why_untested } of report.interfaces.filter((one) => one.verdict === wanted)) {
+      add(cells[host], "span", `${name}: ${verdict}`, `interface ${verdict}`).title = why_untested ?? "";
+    }
+  }
+}
+
 const main = add(document.body, "main");
 const header = add(main, "p");
 add(header, "span", report.verdict, `verdict ${report.verdict}`);
@@ -121,7 +150,11 @@ const findings = add(main, "ul");
 for (const { is_fault, text } of report.findings) add(findings, "li", is_fault ? text : `advice: ${text}`, is_fault ? "" : "advice");
 if (report.checked) add(main, "p", "Checked with an allreduce on all ranks.");
 if (report.exports.length) add(main, "pre", report.exports.join("\n"));
+report.exports_basis.forEach((line) => add(main, "p", line, "faint"));
+if (report.changes) drawList(main, "Changes", report.changes.length ? report.changes.map((change) => change.text) : ["Nothing has changed."]);
 const networks = add(main, "div", "", "networks");
 const details = Object.assign(add(document.body, "div"), { id: "details", hidden: true });
 report.networks.forEach((network) => drawNetwork(networks, network));
 if (report.networks.length) add(main, "p", "A row sends, and a column receives. Point at a cell for its figures.", "faint");
+drawInterfaces(main);
+drawList(main, "Untested", report.untested);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ringway_base::{clock, codec};
 use ringway_transport::connection::{Batching, ByteStream, Medium, PathInfo, Readiness};
 
-use super::{LONGEST, Request, timing};
+use super::{LONGEST, Request, Test, timing};
 use crate::evidence::Timing;
 
 /// The timing that a sender gets, if the receiver writes `bytes`.
@@ -16,7 +16,9 @@ pub fn send(bytes: &[u8]) -> io::Result<Timing> {
 
 /// Serves `request` for a sender that then writes `bytes`.
 pub fn receive(request: &[u8], bytes: &[u8]) -> io::Result<()> {
-    let Request { timed_millis: Some(millis), .. } = codec::decode(request)? else { return Ok(()) };
+    let Request { test: Test::Timing { millis }, .. } = codec::decode(request)? else {
+        return Ok(());
+    };
     timing::run_receiver(&mut Script(bytes), Duration::from_millis(millis.into()))
 }
 

@@ -1,22 +1,21 @@
-//! Probing and timing the paths from this rank. A path is dialled and proven just as it is for a link.
+//! Probing and testing the paths from this rank, and answering the probes of other ranks.
 
+mod dial;
 #[cfg(fuzzing)]
 pub mod fuzz;
+mod loss;
 mod timing;
 
-use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bincode::{Decode, Encode};
-use futures_util::future::Either;
 use futures_util::{StreamExt, future, stream};
-use ringway_base::timer::{sleep, timeout, timeout_at};
+use ringway_base::timer::{timeout, timeout_at};
 use ringway_base::{Fault, clock, codec, os};
 use ringway_control::acceptor::Acceptor;
-use ringway_control::dial::{DialLimits, Dialler, Progress, Proven, Purpose, Stage};
-use ringway_control::path::{Candidate, DialError};
+use ringway_control::dial::{Dialler, Proven};
+use ringway_control::path::DialError;
 use ringway_control::port::Port;
 use ringway_control::reactor::{Reactor, Task};
 use ringway_transport::connection::Connection;
@@ -25,15 +24,10 @@ use ringway_transport::tcp::TcpConnection;
 use ringway_transport::verbs;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use crate::cluster::Probe;
-use crate::evidence::{Reach, Timing};
+use self::dial::dial;
+use crate::cluster::{Probe, Socket};
+use crate::evidence::{Loss, Reach, Timing, Untied};
 
-/// Enough time to lose the first packet, and for an answer from a rank that is serving a hundred others.
-const LIMITS: DialLimits = DialLimits::new(Duration::from_millis(2500), Duration::from_secs(10));
-/// A tied socket's head start over an untied one.
-const UNTIED_AFTER: Duration = Duration::from_millis(250);
-/// How long full-size packets may take once small ones have been answered.
-const STALL: Duration = Duration::from_secs(3);
 /// How long one incoming connection may last, and how many are served at once.
 const LONGEST: Duration = Duration::from_secs(20);
 const MAX_SERVED: usize = 1024;
@@ -45,14 +39,21 @@ const MAX_SEARCHES: usize = 4;
 const USUAL_MTUS: [u32; 13] =
     [576, 1280, 1400, 1420, 1450, 1460, 1492, 1500, 2044, 4092, 8000, 8900, 9000];
 
-/// A connection that is ready to be timed, and its MTU if it uses verbs.
-type Opened = Result<(Box<dyn Connection>, Option<u32>), DialError>;
+/// A connection that is ready to be timed. If it uses verbs, setting it up has been its probe.
+type Opened = Result<(Box<dyn Connection>, Reach), DialError>;
 
 /// What the dialler asks of a proven connection.
 #[derive(Clone, Copy, Encode, Decode)]
 struct Request {
     verbs: bool,
-    timed_millis: Option<u16>,
+    test: Test,
+}
+
+#[derive(Clone, Copy, Encode, Decode)]
+enum Test {
+    None,
+    Loss,
+    Timing { millis: u16 },
 }
 
 /// Makes this rank's probes, and answers those of other ranks until it is dropped.
@@ -65,7 +66,9 @@ pub struct Prober<'a> {
 impl<'a> Prober<'a> {
     /// Starts answering at `port`.
     pub fn start(reactor: &'a Reactor, dialler: Arc<Dialler>, port: Port) -> Result<Self, Fault> {
-        os::reserve_descriptors(4 * AT_ONCE as u64)?;
+        // A path that does not answer holds several sockets at once, and one that does holds few.
+        os::reserve_descriptors(16 * AT_ONCE as u64)
+            .or_else(|_| os::reserve_descriptors(4 * AT_ONCE as u64))?;
         let shared = Arc::clone(&dialler);
         let _serving = reactor.run(async move {
             shared.listen(port).map(|acceptor| Task::spawn(serve(shared, acceptor)))
@@ -77,13 +80,19 @@ impl<'a> Prober<'a> {
     pub fn reach(&self, probes: Vec<Probe>, deadline: Instant) -> Vec<Option<Reach>> {
         let dialler = Arc::clone(&self.dialler);
         let at_once = if probes.iter().any(|probe| probe.verbs) { VERBS_AT_ONCE } else { AT_ONCE };
+        let before = received_packets(&dialler);
         self.reactor.run(async move {
             let tries: Vec<_> =
                 probes.iter().map(|&probe| within(deadline, reach(&dialler, probe))).collect();
             let mut outcomes: Vec<_> = stream::iter(tries).buffered(at_once).collect().await;
-            let mut searches = Vec::new();
+            let (mut searches, after) = (Vec::new(), received_packets(&dialler));
             for (outcome, &probe) in outcomes.iter_mut().zip(&probes) {
                 let Some(reach) = outcome else { continue };
+                let near = probe.ends.0;
+                reach.is_silent = reach.failure.is_some()
+                    && !probe.verbs
+                    && before[near].is_some()
+                    && before[near] == after[near];
                 if reach.failure == Some(DialError::LargePacketsStall)
                     && searches.len() < MAX_SEARCHES
                 {
@@ -96,12 +105,28 @@ impl<'a> Prober<'a> {
         })
     }
 
+    /// Counts the packets that a TCP path loses, sending for at most `window`.
+    pub fn count_loss(&self, probe: Probe, window: Duration, deadline: Instant) -> Option<Loss> {
+        let dialler = Arc::clone(&self.dialler);
+        let counted = async move {
+            let mut connection = dial(&dialler, probe, None).await.ok()?.connection;
+            connection.reset_on_close();
+            codec::write(&mut connection, &Request { verbs: false, test: Test::Loss })
+                .await
+                .ok()?;
+            loss::run_sender(connection.into_plain(), window).await
+        };
+        self.reactor.run(within(deadline, counted)).flatten()
+    }
+
     /// Times a path that works, sending for `window`.
     pub fn time(&self, probe: Probe, window: Duration, deadline: Instant) -> Option<Timing> {
         let dialler = Arc::clone(&self.dialler);
         let timed = async move {
-            let request =
-                Request { verbs: probe.verbs, timed_millis: window.as_millis().try_into().ok() };
+            let request = Request {
+                verbs: probe.verbs,
+                test: Test::Timing { millis: window.as_millis().try_into().ok()? },
+            };
             let proven = dial(&dialler, probe, None).await.ok()?;
             // What is still queued when the time is up would disturb the next pair.
             proven.connection.reset_on_close();
@@ -117,20 +142,43 @@ async fn within<T>(deadline: Instant, work: impl Future<Output = T>) -> Option<T
 }
 
 async fn reach(dialler: &Dialler, probe: Probe) -> Reach {
-    let mtu = async {
+    let far = &dialler.roster.host(probe.peer).endpoints[probe.ends.1];
+    let is_misdirected = |proven: &Proven| far.device().is_some() && !proven.is_tied_there;
+    let own = async {
         let proven = dial(dialler, probe, None).await?;
         if probe.verbs {
-            return Ok(send_request(dialler, proven, Request { verbs: true, timed_millis: None })
+            return Ok(send_request(dialler, proven, Request { verbs: true, test: Test::None })
                 .await?
                 .1);
         }
-        let theirs = dialler.roster.host(probe.peer).endpoints[probe.ends.1].mtu;
-        Ok(proven.connection.path_mtu().map(|mtu| mtu.min(theirs)))
+        let mtu = proven.connection.path_mtu().map(|mtu| mtu.min(far.mtu));
+        Ok(Reach { mtu, is_misdirected: is_misdirected(&proven), ..Reach::default() })
     };
-    match mtu.await {
-        Ok(mtu) => Reach { failure: None, mtu },
-        Err(failure) => Reach { failure: Some(DialError::sanitized(failure)), mtu: None },
-    }
+    let untied = async {
+        if probe.socket != Socket::Tied || probe.verbs {
+            return None;
+        }
+        Some(match dial(dialler, Probe { socket: Socket::Untied, ..probe }, None).await {
+            Ok(proven) if is_misdirected(&proven) => Untied::OtherInterface,
+            Ok(_) => Untied::SameInterface,
+            Err(_) => Untied::Fails,
+        })
+    };
+    let (own, untied) = future::join(own, untied).await;
+    let failed =
+        |failure| Reach { failure: Some(DialError::sanitized(failure)), ..Reach::default() };
+    Reach { untied, ..own.unwrap_or_else(failed) }
+}
+
+/// How many packets the interface of each of this rank's endpoints has received.
+fn received_packets(dialler: &Dialler) -> Vec<Option<u64>> {
+    let table = std::fs::read_to_string("/proc/self/net/dev").unwrap_or_default();
+    let count = |nic: &str| {
+        let row =
+            table.lines().find_map(|row| row.trim_start().strip_prefix(nic)?.strip_prefix(':'))?;
+        row.split_whitespace().nth(1)?.parse().ok()
+    };
+    dialler.endpoints().iter().map(|end| count(end.device()?)).collect()
 }
 
 async fn largest_packet(dialler: &Dialler, probe: Probe) -> Option<u32> {
@@ -144,49 +192,6 @@ async fn largest_packet(dialler: &Dialler, probe: Probe) -> Option<u32> {
     future::join_all(tries).await.into_iter().flatten().max()
 }
 
-async fn dial(
-    dialler: &Dialler,
-    probe: Probe,
-    mss_bytes: Option<u32>,
-) -> Result<Proven, DialError> {
-    let (Probe { peer, ends: (from, to), .. }, roster) = (probe, &dialler.roster);
-    let target = SocketAddr::new(roster.host(peer).endpoints[to].ip, roster.member(peer).port);
-    let routed = dialler.endpoints()[from].subnet().contains(&target.ip())
-        || dialler.sources(target).contains(&Some(from));
-    let (progress, limits) = (Progress::default(), DialLimits { mss_bytes, ..LIMITS });
-    let attempt = async |is_untied| {
-        let candidate = Candidate { from: routed.then_some(from), to: Some(to), target, is_untied };
-        dialler.dial(peer, Purpose::Probe, &candidate, limits, &progress).await
-    };
-    // As in a job, an ordinary socket stands in where a tied one does not connect.
-    let either = async {
-        let mut tied = pin!(attempt(false));
-        let early = timeout(UNTIED_AFTER, &mut tied).await.ok();
-        let has_connected = progress.get() != Stage::Connecting;
-        match early {
-            early if has_connected || !dialler.endpoints()[from].may_untie() => match early {
-                Some(outcome) => outcome,
-                None => tied.await,
-            },
-            Some(failure) => attempt(true).await.or(failure),
-            None => future::select_ok([Either::Left(tied), Either::Right(pin!(attempt(true)))])
-                .await
-                .map(|won| won.0),
-        }
-    };
-    let stalled = async {
-        while progress.get() != Stage::Proving {
-            sleep(STALL / 10).await;
-        }
-        sleep(STALL).await;
-    };
-    tokio::select! {
-        biased;
-        outcome = either => outcome,
-        () = stalled => Err(DialError::LargePacketsStall),
-    }
-}
-
 async fn send_request(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened {
     codec::write(&mut proven.connection, &request).await.map_err(DialError::other)?;
     timeout(LONGEST, open(dialler, proven, request)).await.unwrap_or(Err(DialError::NoReply))
@@ -197,18 +202,22 @@ async fn open(dialler: &Dialler, mut proven: Proven, request: Request) -> Opened
     let Some(adapters) = dialler.adapters.as_ref().filter(|_| request.verbs) else {
         let tcp = TcpConnection::new(proven.connection.into_plain(), proven.path)
             .map_err(DialError::other)?;
-        return Ok((Box::new(tcp), None));
+        return Ok((Box::new(tcp), Reach::default()));
     };
     let mut negotiation = Negotiation::new(&mut proven.connection, dialler.me, proven.peer);
     // The doctor has few links at a time.
     let share = adapters.share(4);
     let joined =
         verbs::connect(adapters, &mut negotiation, &share).await.map_err(DialError::other)?;
-    let mtu = joined.mtu();
-    Ok((
-        Box::new(joined.into_connection(proven.connection.into_plain()).map_err(DialError::other)?),
-        Some(mtu),
-    ))
+    let verbs::Routes { used, missing, .. } = joined.routes();
+    let rails =
+        used.iter().map(|route| (route, true)).chain(missing.iter().map(|route| (route, false)));
+    let rails =
+        rails.map(|(route, works)| ([route.port_name(), route.far_port_name()], works)).collect();
+    let reach = Reach { mtu: Some(joined.mtu()), rails, ..Reach::default() };
+    let connection =
+        joined.into_connection(proven.connection.into_plain()).map_err(DialError::other)?;
+    Ok((Box::new(connection), reach))
 }
 
 async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor) {
@@ -220,8 +229,13 @@ async fn serve(dialler: Arc<Dialler>, mut acceptor: Acceptor) {
         let answer = async move {
             let mut proven = dialler.answer(arrival).await?;
             let request: Request = codec::read(&mut proven.connection, 16).await.ok()?;
+            if let Test::Loss = request.test {
+                loss::run_receiver(proven.connection.into_plain()).await;
+                return None;
+            }
             let (mut connection, _) = open(&dialler, proven, request).await.ok()?;
-            let window = Duration::from_millis(request.timed_millis?.into());
+            let Test::Timing { millis } = request.test else { return None };
+            let window = Duration::from_millis(millis.into());
             spawn_blocking(move || timing::run_receiver(&mut *connection, window)).await.ok()?.ok()
         };
         if served.len() < MAX_SERVED {

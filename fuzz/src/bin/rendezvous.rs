@@ -44,6 +44,7 @@ fn join(rank: u32, size: u32, bytes: &[u8]) -> Result<(), Fault> {
     let store = Script { size, left: Mutex::new(bytes.into()), announcement: Mutex::default() };
     let rendezvous = Some(RendezvousAddress::Store(Arc::new(store)));
     let launch = Launch {
+        placement: Default::default(),
         rank,
         size,
         rendezvous,

@@ -10,7 +10,7 @@ use super::collective::{Case, Collective, Reduction};
 use super::device::Device;
 use super::number::DataType;
 use crate::command::failure::Failure;
-use crate::command::run::parse_ranks;
+use crate::command::run::{Hosts, parse_ranks};
 
 const DEFAULT_MIN_BYTES: usize = 8;
 const DEFAULT_MAX_BYTES: usize = 64 << 20;
@@ -22,11 +22,14 @@ pub struct Args {
     #[arg(default_value = "all_reduce")]
     pub collective: Collective,
 
-    /// Start N ranks on this host [default: be one rank of a launched job]
+    /// Start N ranks [default: the slots of the hosts, or be one rank of a launched job]
     #[arg(long, value_name = "N", value_parser = parse_ranks)]
     pub ranks: Option<usize>,
 
-    /// Marks the copies that --ranks starts, which get the same command line
+    #[command(flatten)]
+    pub hosts: Hosts,
+
+    /// Marks the copies that this command starts, which get the same command line
     #[arg(long, hide = true)]
     pub launched: bool,
 

@@ -13,6 +13,7 @@ mod report;
 mod table;
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use crate::Group;
 
@@ -20,20 +21,25 @@ pub use self::args::Args;
 use self::collective::Calls;
 use self::device::Device;
 use self::measure::Bench;
-use self::report::{Links, Report};
+use self::report::Report;
 use crate::command::failure::{ExitCode, Failure};
 use crate::command::gpus::Gpu;
 use crate::command::json;
-use crate::command::run::Job;
+use crate::command::run::{Job, LauncherStore, Place, Slots};
 
 const WRONG_ELEMENTS: u8 = 3;
 
 pub fn main(args: Args) -> Result<ExitCode, Failure> {
     args.validate()?;
-    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
-        return launch(&args, ranks);
+    if let Some(place) =
+        (!args.launched).then(|| args.hosts.place(args.ranks, Slots::All)).transpose()?.flatten()
+    {
+        return launch(&args, place);
     }
-    let world = Group::from_env()?;
+    let world = match args.hosts.are_given() {
+        true => Group::builder().store(LauncherStore::open()?).build()?,
+        false => Group::from_env()?,
+    };
     let out: &mut dyn Write = if world.rank() == 0 { &mut io::stdout() } else { &mut io::sink() };
     let outcome = on_device(&args, &world, out);
     let closed = world.close();
@@ -42,13 +48,30 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     Ok(0)
 }
 
-fn launch(args: &Args, ranks: usize) -> Result<ExitCode, Failure> {
+fn launch(args: &Args, place: Place) -> Result<ExitCode, Failure> {
     // Each rank checks these too, but here a mistake is reported once and not N times.
-    args.validate_for(ranks)?;
-    memory::check_host(args.sizes().largest(), ranks)?;
+    args.validate_for(place.ranks())?;
+    if let Place::Here { ranks } = place {
+        memory::check_host(args.sizes().largest(), ranks)?;
+    }
     args.json.as_deref().map(json::check).transpose()?;
 
-    Job::of_this_command(ranks)?.launch()
+    Job::of_this_command(place).launch(|code, remains| {
+        let saved = args
+            .json
+            .as_deref()
+            .zip(remains.reports().next())
+            .map(|(path, text)| json::write_text(path, &text));
+        saved.transpose().map(|_| code)
+    })
+}
+
+/// Through ssh, the file belongs on the launcher's host.
+fn save(args: &Args, path: &Path, report: &Report) -> Result<(), Failure> {
+    match args.hosts.are_given() {
+        true => LauncherStore::open()?.leave_report(&json::pretty(report)?),
+        false => json::write(path, report),
+    }
 }
 
 fn on_device(args: &Args, world: &Group, out: &mut dyn Write) -> Result<(), Failure> {
@@ -74,7 +97,7 @@ fn run_rank(
 ) -> Result<(), Failure> {
     args.validate_for(world.size())?;
     let json = args.json.as_deref().filter(|_| world.rank() == 0);
-    json.map(json::check).transpose()?;
+    json.filter(|_| !args.hosts.are_given()).map(json::check).transpose()?;
     let mut report = Report::new(args, world, gpus);
     let neighbours = report.ranks_on_host_of(world.rank());
     let mut bench = Bench::new(args, world, calls, neighbours)?;
@@ -86,7 +109,8 @@ fn run_rank(
             let row = bench.measure(&case)?;
             // Links are made when they are first needed.
             if report.links.is_none() {
-                print(table::titles(report.links.insert(Links::count(world)?)))?;
+                report.survey_links(world)?;
+                print(table::titles(&report))?;
             }
             print(table::row(&row))?;
             report.add(row, json.is_some());
@@ -95,9 +119,11 @@ fn run_rank(
             break;
         }
     }
-    report.links = Some(Links::count(world)?);
+    let at_first = table::interfaces(&report);
+    report.survey_links(world)?;
+    print(Some(table::interfaces(&report)).filter(|now| *now != at_first).unwrap_or_default())?;
     print(table::footer(&report))?;
-    let saved = json.map(|path| json::write(path, &report)).transpose();
+    let saved = json.map(|path| save(args, path, &report)).transpose();
     // A rank that failed before this point would have the launcher cut rank 0's report short.
     world.barrier()?;
     saved?;

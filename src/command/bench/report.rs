@@ -1,6 +1,6 @@
 //! The results of a run. These types are the JSON format: see docs/commands.md before changing one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Group, LinkCounters, Op, Transport};
 use serde::Serialize;
@@ -37,6 +37,8 @@ pub struct Rank {
     pub host: String,
     /// `None` if the buffers are in the host's memory.
     pub gpu: Option<Gpu>,
+    /// The interfaces and RDMA ports that its links use.
+    pub interfaces: Vec<String>,
 }
 
 /// How many links of each kind the job has made.
@@ -44,7 +46,7 @@ pub struct Rank {
 pub struct Links(pub BTreeMap<String, u64>);
 
 impl Links {
-    pub fn count(world: &Group) -> crate::Result<Self> {
+    fn count(world: &Group) -> crate::Result<Self> {
         let mut counts = [0u64; Transport::ALL.len()];
         // Run the allreduce once before counting, since it may make links of its own.
         world.all_reduce(&mut counts, Op::Sum)?;
@@ -64,7 +66,13 @@ impl Report {
         let mut gpus = gpus.into_iter();
         let describe = |rank| {
             let member = world.member(rank)?;
-            Some(Rank { rank, pid: member.pid(), host: member.host().to_owned(), gpu: gpus.next() })
+            Some(Rank {
+                rank,
+                pid: member.pid(),
+                host: member.host().to_owned(),
+                gpu: gpus.next(),
+                interfaces: Vec::new(),
+            })
         };
         Self {
             version: 1,
@@ -82,6 +90,27 @@ impl Report {
             average_busbw_gb_s: 0.0,
             timings: 0,
         }
+    }
+
+    /// Notes the links that the ranks have made so far. All ranks must call it.
+    pub fn survey_links(&mut self, world: &Group) -> crate::Result<()> {
+        // Exchange once before looking, since that may make links of its own.
+        world.all_gather_bytes(&[0])?;
+        self.links = Some(Links::count(world)?);
+        let links = world.counters()?.links;
+        let rails = links
+            .iter()
+            .flat_map(|link| &link.rails)
+            .filter(|rail| rail.transport != Transport::Shm);
+        // A path begins with the name of its interface or port.
+        let names = BTreeSet::from_iter(rails.filter_map(|rail| {
+            rail.path.split(if rail.transport == Transport::Verbs { ' ' } else { ',' }).next()
+        }));
+        let all = world.all_gather_bytes(Vec::from_iter(names).join("\n").as_bytes())?;
+        for (rank, names) in self.ranks.iter_mut().zip(all) {
+            rank.interfaces = String::from_utf8_lossy(&names).lines().map(String::from).collect();
+        }
+        Ok(())
     }
 
     /// Counts a row in the totals. It is stored only if `keep`, since a run may be endless.

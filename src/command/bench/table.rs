@@ -1,5 +1,9 @@
 //! The results as text, laid out as nccl-tests does so that scripts made for it can read them.
 
+use std::collections::BTreeMap;
+
+use ringway_base::text;
+
 use super::args::{Args, Sizes, Step};
 use super::report::{Links, Rank, Report, Row, Timing};
 use crate::command::gpus::Gpu;
@@ -32,13 +36,32 @@ pub fn header(args: &Args, report: &Report) -> String {
 }
 
 /// The end of the header.
-pub fn titles(Links(links): &Links) -> String {
-    let counts: Vec<_> = links.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
+pub fn titles(report: &Report) -> String {
+    let links = report.links.iter().flat_map(|Links(links)| links);
+    let counts: Vec<_> = links.map(|(kind, count)| format!("{count} {kind}")).collect();
     let counts = if counts.is_empty() { "none".into() } else { counts.join(", ") };
-    format!("# Links: {counts}\n#\n{TITLES}")
+    format!("# Links: {counts}\n{}#\n{TITLES}", interfaces(report))
 }
 
-fn rank(Rank { rank, pid, host, gpu }: &Rank) -> String {
+/// A line for each set of interfaces that some ranks use.
+pub fn interfaces(report: &Report) -> String {
+    let mut users = BTreeMap::<_, Vec<u32>>::new();
+    for Rank { rank, interfaces, .. } in
+        report.ranks.iter().filter(|rank| !rank.interfaces.is_empty())
+    {
+        users.entry(interfaces).or_default().push(*rank as u32);
+    }
+    let line = |(names, ranks): (&Vec<String>, _)| {
+        format!(
+            "# Interfaces of {}: {}\n",
+            text::ranks(ranks),
+            text::printable(&names.join(", "), 1000)
+        )
+    };
+    users.into_iter().map(line).collect()
+}
+
+fn rank(Rank { rank, pid, host, gpu, .. }: &Rank) -> String {
     // The names come from a peer, and go to a terminal.
     let host = host.escape_debug().to_string();
     let device = gpu.as_ref().map_or("cpu".into(), |Gpu { ordinal, name, uuid, pci, .. }| {
@@ -72,7 +95,20 @@ fn timing(&Timing { time_us, algbw_gb_s, busbw_gb_s, wrong }: &Timing) -> String
         _ => 0,
     };
     let wrong = wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string());
-    format!("  {time_us:7.decimals$}  {algbw_gb_s:6.2}  {busbw_gb_s:6.2}  {wrong:>5}")
+    format!(
+        "  {time_us:7.decimals$}  {:>6}  {:>6}  {wrong:>5}",
+        bandwidth(algbw_gb_s, 2),
+        bandwidth(busbw_gb_s, 2)
+    )
+}
+
+/// With at least `decimals` decimals, and at least two digits that mean something. It fits six columns.
+fn bandwidth(gb_s: f64, decimals: usize) -> String {
+    match gb_s {
+        0.0 | 1.0.. => format!("{gb_s:.decimals$}"),
+        0.001.. => format!("{gb_s:.4}"),
+        _ => format!("{gb_s:.1e}"),
+    }
 }
 
 pub fn footer(report: &Report) -> String {
@@ -81,8 +117,8 @@ pub fn footer(report: &Report) -> String {
         Some(0) => "0 OK".to_owned(),
         Some(wrong) => format!("{wrong} FAILED"),
     };
-    let average = report.average_busbw_gb_s;
-    format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {average:.4}\n#\n")
+    let average = bandwidth(report.average_busbw_gb_s, 4);
+    format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {average}\n#\n")
 }
 
 #[cfg(test)]
@@ -90,8 +126,22 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_slow_link_is_not_shown_as_zero() {
+        assert_eq!(
+            [12.345, 0.5, 0.00123, 0.000_042, 0.0].map(|gb_s| bandwidth(gb_s, 2)),
+            ["12.35", "0.5000", "0.0012", "4.2e-5", "0.00"]
+        );
+    }
+
+    #[test]
     fn a_host_name_cannot_forge_a_line_or_steer_the_terminal() {
-        let line = rank(&Rank { rank: 0, pid: 1, host: "a\n8 2\x1b[2J".into(), gpu: None });
+        let line = rank(&Rank {
+            rank: 0,
+            pid: 1,
+            host: "a\n8 2\x1b[2J".into(),
+            gpu: None,
+            interfaces: Vec::new(),
+        });
         assert!(line.ends_with("on a\\n8 2\\u{1b}[2J device cpu\n"), "{line}");
     }
 }

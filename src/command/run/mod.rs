@@ -1,4 +1,4 @@
-//! `ringway run`: N ranks on this host, which end together.
+//! `ringway run`: the ranks of a job, which end together. They run on this host, or on hosts that [`ssh`] reaches.
 //!
 //! ```text
 //! launcher            the process that the user started: passes signals on, and waits
@@ -12,11 +12,14 @@
 //! log)`), and adopts orphans. So its descendants are exactly the job, and nothing else is ever signalled.
 
 mod descendants;
+mod hosts;
 mod lines;
+mod local;
 mod outcome;
 mod output;
-mod ranks;
-mod restarts;
+mod ports;
+mod processes;
+mod ssh;
 mod supervisor;
 mod sys;
 
@@ -25,6 +28,8 @@ use std::ffi::OsString;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{Pid, getpid};
 
+pub use self::hosts::{Host, Hosts, Slots};
+pub use self::ssh::{AgentArgs, LauncherStore, Remains, agent};
 use crate::command::failure::{Context, ExitCode, Failure};
 use crate::command::{INVOCATION, Invocation};
 
@@ -33,10 +38,14 @@ const MAX_RANKS: usize = 1024;
 const MAX_RESTARTS: usize = 50_000;
 
 #[derive(clap::Args)]
-pub struct Job {
-    /// How many ranks to start
+pub struct Args {
+    /// How many ranks to start [default: the slots of the hosts]
     #[arg(long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
-    ranks: usize,
+    #[arg(required_unless_present_any = ["hosts", "hostfile"])]
+    ranks: Option<usize>,
+
+    #[command(flatten)]
+    hosts: Hosts,
 
     /// Let the other ranks go on when one fails, and succeed if any rank does
     #[arg(long)]
@@ -45,12 +54,50 @@ pub struct Job {
     /// Start a rank that fails again, as a newcomer to the running job, up to N times for all ranks together
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = parse_restarts, allow_negative_numbers = true)]
     restarts: usize,
+
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-    /// Whether lines of stdout name their rank. Those of stderr always do.
-    #[arg(skip = true)]
-    prefix_stdout: bool,
+}
+
+pub struct Job {
+    pub place: Place,
+    program: Program,
+    keep_going: bool,
+    restarts: usize,
+    /// Whether the job starts without the hosts that cannot be reached.
+    skips_unreached: bool,
+}
+
+/// Where the ranks run.
+pub enum Place {
+    Here {
+        ranks: usize,
+    },
+    /// The ranks get these variables too.
+    Hosts(Vec<Host>, Vec<(OsString, OsString)>),
+}
+
+/// What the ranks run.
+#[derive(Clone, bincode::Encode, bincode::Decode)]
+struct Program {
+    /// Whether it is this command, whose file each host finds for itself. `words` are then only its arguments.
+    is_ringway: bool,
+    words: Vec<Vec<u8>>,
+}
+
+pub fn main(args: Args) -> Result<ExitCode, Failure> {
+    let Args { ranks, hosts, keep_going, restarts, command } = args;
+    let place = hosts.place(ranks, Slots::All)?.expect("clap requires ranks or hosts");
+    let words = command.into_iter().map(OsString::into_encoded_bytes).collect();
+    let job = Job {
+        place,
+        program: Program { is_ringway: false, words },
+        keep_going,
+        restarts,
+        skips_unreached: false,
+    };
+    job.launch(|code, _| Ok(code))
 }
 
 pub fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -69,28 +116,52 @@ fn parse_restarts(text: &str) -> Result<usize, String> {
 
 impl Job {
     /// Ranks that each run this very command line, with `--launched` added.
-    pub fn of_this_command(ranks: usize) -> Result<Self, Failure> {
-        let Invocation { interpreter, args } = INVOCATION.get().expect("`main` has set it");
-        let mut command = interpreter.clone();
-        if command.is_empty() {
-            command.push(
-                std::env::current_exe().context("cannot find this program's own file")?.into(),
-            );
-        }
-        command.extend([&args[..1], &["--launched".into()], &args[1..]].concat());
-        Ok(Self { ranks, keep_going: false, restarts: 0, command, prefix_stdout: false })
+    pub fn of_this_command(place: Place) -> Self {
+        let Invocation { args, .. } = INVOCATION.get().expect("`main` has set it");
+        let mut args = [&args[..1], &["--launched".into()], &args[1..]].concat();
+        // A variable's value may be a secret, and the ranks get it in their environment.
+        let mut is_value = false;
+        args.retain(|arg| {
+            let follows_flag = std::mem::replace(&mut is_value, arg == "--env");
+            !follows_flag && !is_value && !arg.as_encoded_bytes().starts_with(b"--env=")
+        });
+        let program = Program {
+            is_ringway: true,
+            words: args.into_iter().map(OsString::into_encoded_bytes).collect(),
+        };
+        Self { place, program, keep_going: false, restarts: 0, skips_unreached: false }
     }
 
-    /// Runs the job to its end. It forks, so the process must not have started a thread yet.
-    pub fn launch(&self) -> Result<ExitCode, Failure> {
+    /// Has a job on several hosts go on without any host or rank that fails.
+    pub fn despite_failures(self) -> Self {
+        let keep_going = matches!(self.place, Place::Hosts(..));
+        Self { keep_going, skips_unreached: true, ..self }
+    }
+
+    /// Runs the job to its end, and has `conclude` turn its exit code and its remains into the command's. It forks, so the
+    /// process must not have started a thread yet.
+    pub fn launch(
+        &self,
+        conclude: impl FnOnce(ExitCode, Remains) -> Result<ExitCode, Failure>,
+    ) -> Result<ExitCode, Failure> {
         let signals = sys::take_over_signals().context("cannot handle signals")?;
         let launcher = getpid();
         match sys::fork().context("cannot start the supervisor")? {
             Some(supervisor) => wait_for(supervisor, &signals),
             None => {
-                let outcome = supervisor::main(self, launcher, &signals);
+                let outcome = supervisor::main(self, launcher, &signals)
+                    .and_then(|(code, remains)| conclude(code, remains));
                 std::process::exit(outcome.unwrap_or_else(Failure::report).into())
             }
+        }
+    }
+}
+
+impl Place {
+    pub fn ranks(&self) -> usize {
+        match self {
+            Self::Here { ranks } => *ranks,
+            Self::Hosts(hosts, _) => hosts.iter().map(|host| host.ranks).sum(),
         }
     }
 }

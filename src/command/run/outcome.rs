@@ -22,11 +22,10 @@ impl Outcome {
     }
 
     pub fn interrupted(&mut self, signal: Signal) {
-        self.failed(Failure::with_code(signal_code(signal as i32), format!("stopped by {signal}")));
+        self.failed(of_signal(signal));
     }
 
-    pub fn rank_failed(&mut self, rank: usize, pid: Pid, status: ExitStatus) {
-        let failure = of_process(&format!("rank {rank}"), pid, status);
+    pub fn rank_failed(&mut self, failure: Failure) {
         match &self.cause {
             None => self.failed(failure),
             // A crashed rank can be slower to die than its peers are to notice.
@@ -49,6 +48,11 @@ impl Outcome {
         }
         Some(Failure::with_code(*code, lines.join("\n  ")))
     }
+}
+
+/// The failure of a launcher that got `signal`.
+pub fn of_signal(signal: Signal) -> Failure {
+    Failure::with_code(signal_code(signal as i32), format!("stopped by {signal}"))
 }
 
 /// Says how a process ended, with the exit code that a shell would report for it.

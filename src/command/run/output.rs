@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::lines::Merger;
-use super::ranks::Rank;
+use super::local::Pipes;
 use crate::command::failure::Failure;
 
 const READ_BYTES: usize = 64 << 10;
@@ -33,7 +33,7 @@ pub struct Output {
 impl Output {
     /// Starts copying. `ranks` is in order of rank.
     pub fn forward(
-        ranks: Vec<Rank>,
+        ranks: Vec<Pipes>,
         prefix_stdout: bool,
         notify: impl Fn(Event) + Send + 'static,
     ) -> io::Result<Self> {
@@ -77,8 +77,8 @@ struct Source {
     sink: usize,
 }
 
-fn sources(ranks: Vec<Rank>) -> Vec<Source> {
-    let both = |(rank, Rank { stdout, stderr, .. })| {
+fn sources(ranks: Vec<Pipes>) -> Vec<Source> {
+    let both = |(rank, [stdout, stderr]): (usize, Pipes)| {
         [Source { pipe: stdout, rank, sink: 0 }, Source { pipe: stderr, rank, sink: 1 }]
     };
     ranks.into_iter().enumerate().flat_map(both).collect()
@@ -154,7 +154,7 @@ fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn wait(fds: &mut [PollFd]) -> io::Result<()> {
+pub fn wait(fds: &mut [PollFd]) -> io::Result<()> {
     loop {
         match poll(fds, PollTimeout::NONE) {
             Err(Errno::EINTR) => {}

@@ -2,97 +2,79 @@
 //!
 //! The main thread never writes, so a reader that stalls cannot keep it from ending the job.
 
-use std::collections::HashMap;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::collections::HashSet;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getppid, setsid};
 
-use super::outcome::{self, Outcome};
+use super::local::{self, Local};
+use super::outcome::Outcome;
 use super::output::{self, Output};
-use super::ranks::{self, Rendezvous};
-use super::restarts::Restarts;
-use super::sys::{self, Reaped};
-use super::{Job, descendants};
-use crate::command::failure::{Context, Failure};
+use super::processes::{Collected, Event, Processes, watch_signals};
+use super::ssh::{Remains, Remote};
+use super::{Job, Place};
+use crate::command::failure::{Context, ExitCode, Failure};
 
 /// How long the other ranks get to notice a failure and print their own errors.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// From SIGTERM to SIGKILL.
-const GRACE_PERIOD: Duration = Duration::from_secs(3);
+pub const GRACE_PERIOD: Duration = Duration::from_secs(3);
 /// How long a process may outlive SIGKILL, in a hung mount or driver, before we leave without it.
-const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long output may take to drain after the user has interrupted the job.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Runs the job in the forked process, and returns the exit code.
-pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<u8, Failure> {
+/// Runs the job in the forked process.
+pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<(ExitCode, Remains), Failure> {
     setsid().context("cannot start a session")?;
-    prctl::set_child_subreaper(true).context("cannot adopt orphans")?;
     prctl::set_pdeathsig(Signal::SIGTERM).context("cannot watch the launcher")?;
     if getppid() != launcher {
         return Err(Failure::new("the launcher is gone"));
     }
-    ranks::check_descriptor_limit(job)?;
-    let rendezvous = Rendezvous::reserve(job)?;
-
     let (sender, events) = mpsc::channel();
     watch_signals(signals, sender.clone())?;
+    let (mut pipes, mut refusal, mut remains) = (Vec::new(), None, Remains::default());
+    let processes: Box<dyn Processes> = match &job.place {
+        &Place::Here { ranks } => {
+            prctl::set_child_subreaper(true).context("cannot adopt orphans")?;
+            let mut local = Local::whole(job, ranks)?;
+            let start =
+                |rank| local.start(rank, (rank == 0).then(local::redirected_input).flatten());
+            refusal = (0..ranks)
+                .map(start)
+                .try_for_each(|started| started.map(|ends| pipes.push(ends)))
+                .err();
+            Box::new(local)
+        }
+        Place::Hosts(hosts, variables) => {
+            let remote;
+            (remote, pipes) =
+                Remote::start(job, (hosts, variables), (&sender, &events), &mut remains)?;
+            Box::new(remote)
+        }
+    };
     let mut supervisor = Supervisor {
         launcher,
         events,
-        running: HashMap::new(),
+        processes,
+        running: (0..pipes.len()).collect(),
         phase: Phase::Running,
         outcome: Outcome::default(),
         interrupted: false,
-        restarts: Restarts::new(job, &rendezvous),
+        restarts: Restarts { used: 0, limit: job.restarts, is_ending: false },
         keep_going: job.keep_going.then_some(KeepGoing::AllFailed(None)),
     };
-    let mut started = Vec::new();
-    for rank in 0..job.ranks {
-        match ranks::start(job, rank, &rendezvous) {
-            Ok((process, writers)) => {
-                supervisor.restarts.keep(writers);
-                supervisor.running.insert(process.pid, rank);
-                started.push(process);
-            }
-            Err(failure) => {
-                supervisor.abort(failure);
-                break;
-            }
-        }
-    }
+    refusal.into_iter().for_each(|failure| supervisor.abort(failure));
     let notify = move |event| drop(sender.send(Event::Output(event)));
-    let output = Output::forward(started, job.prefix_stdout, notify)
+    // Lines of stderr always name their rank.
+    let output = Output::forward(pipes, !job.program.is_ringway, notify)
         .context("cannot forward the ranks' output")?;
 
     supervisor.wait_until_all_are_gone(&output);
-    Ok(supervisor.finish(output))
-}
-
-enum Event {
-    /// A child has ended. Signals merge, so others may have too, but after this one.
-    Child(Pid),
-    Signal(Signal),
-    Output(output::Event),
-}
-
-fn watch_signals(signals: &SigSet, events: Sender<Event>) -> Result<(), Failure> {
-    let fd = SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC).context("cannot read signals")?;
-    let watch = move || {
-        while let Ok(Some(info)) = fd.read_signal() {
-            let _ = events.send(match Signal::try_from(info.ssi_signo as i32) {
-                Ok(Signal::SIGCHLD) => Event::Child(Pid::from_raw(info.ssi_pid as i32)),
-                Ok(signal) => Event::Signal(signal),
-                Err(_) => continue,
-            });
-        }
-    };
-    thread::Builder::new().spawn(watch).map(drop).context("cannot start a thread")
+    Ok((supervisor.finish(output), remains))
 }
 
 /// A job only moves down this list. Each instant is when its phase runs out.
@@ -111,22 +93,34 @@ enum KeepGoing {
     OneSucceeded,
 }
 
-struct Supervisor<'a> {
+struct Restarts {
+    used: usize,
+    limit: usize,
+    /// Whether a rank has succeeded. The job is then ending, and would admit no newcomer.
+    is_ending: bool,
+}
+
+struct Supervisor {
     launcher: Pid,
     events: Receiver<Event>,
-    /// The ranks that have not been collected, whose ids therefore cannot have been reused.
-    running: HashMap<Pid, usize>,
+    processes: Box<dyn Processes>,
+    /// The ranks that have not been collected.
+    running: HashSet<usize>,
     phase: Phase,
     outcome: Outcome,
     interrupted: bool,
-    restarts: Restarts<'a>,
+    restarts: Restarts,
     /// `None` if one failure ends the job.
     keep_going: Option<KeepGoing>,
 }
 
-impl Supervisor<'_> {
+impl Supervisor {
     fn wait_until_all_are_gone(&mut self, output: &Output) {
-        loop {
+        while self.collect(None, output) {
+            if let Phase::Killing(_) = self.phase {
+                // Again, for what was forked while the last round was being sent.
+                self.processes.signal(&[Signal::SIGKILL]);
+            }
             let deadline = match self.phase {
                 Phase::Running => None,
                 Phase::Reporting(end) | Phase::Terminating(end) | Phase::Killing(end) => Some(end),
@@ -137,19 +131,12 @@ impl Supervisor<'_> {
                 Some(Event::Output(output::Event::Failed(error))) => {
                     self.abort(Failure::output(error));
                 }
-                Some(Event::Output(output::Event::Drained)) => {}
+                Some(Event::Host | Event::Output(output::Event::Drained)) => {}
                 None => match self.phase {
                     Phase::Running | Phase::Reporting(_) => self.terminate(),
                     Phase::Terminating(_) => self.kill(),
                     Phase::Killing(_) => return self.outcome.note("some processes would not die"),
                 },
-            }
-            if !self.collect(None, output) {
-                return;
-            }
-            if let Phase::Killing(_) = self.phase {
-                // Again, for what was forked while the last round was being sent.
-                self.signal_all(&[Signal::SIGKILL]);
             }
         }
     }
@@ -162,7 +149,7 @@ impl Supervisor<'_> {
         let deadline = self.interrupted.then(|| Instant::now() + DRAIN_TIMEOUT);
         loop {
             match self.next_event(deadline) {
-                Some(Event::Child(_)) => continue,
+                Some(Event::Child(_) | Event::Host) => continue,
                 Some(Event::Signal(signal)) => self.outcome.interrupted(signal),
                 Some(Event::Output(output::Event::Failed(error))) if code.is_none() => {
                     let failure = Failure::output(error);
@@ -188,31 +175,21 @@ impl Supervisor<'_> {
     /// Collects `child`, or all children that have ended. Returns whether any is left running.
     fn collect(&mut self, child: Option<Pid>, output: &Output) -> bool {
         loop {
-            let (pid, status) = match sys::reap(child) {
-                Reaped::Child(pid, status) => (pid, status),
-                Reaped::StillRunning => return true,
-                Reaped::NoChildren => return false,
+            let (rank, failure) = match self.processes.collect(child) {
+                Collected::Rank(rank, failure) => (rank, failure),
+                Collected::StillRunning => return true,
+                Collected::NoneLeft => return false,
             };
-            let Some(rank) = self.running.remove(&pid) else { continue };
+            self.running.remove(&rank);
+            let has_succeeded = failure.is_none();
+            self.restarts.is_ending |= has_succeeded;
             // A death that we caused is not the rank's failure.
-            let mut failed =
-                !status.success() && matches!(self.phase, Phase::Running | Phase::Reporting(_));
-            if status.success() {
-                self.restarts.note_success();
-            }
-            if failed
-                && self.recover(
-                    rank,
-                    outcome::of_process(&format!("rank {rank}"), pid, status),
-                    output,
-                )
-            {
-                failed = false;
-            }
-            match &mut self.keep_going {
-                None if failed => self.outcome.rank_failed(rank, pid, status),
-                Some(keep_going) if failed => {
-                    let failure = outcome::of_process(&format!("rank {rank}"), pid, status);
+            let is_own = matches!(self.phase, Phase::Running | Phase::Reporting(_));
+            let failure = failure.filter(|failure| is_own && !self.recover(rank, failure, output));
+            let failed = failure.is_some();
+            match (&mut self.keep_going, failure) {
+                (None, Some(failure)) => self.outcome.rank_failed(failure),
+                (Some(keep_going), Some(failure)) => {
                     if let KeepGoing::AllFailed(first) = keep_going {
                         let code = *first.get_or_insert(failure.code);
                         if self.running.is_empty() {
@@ -221,7 +198,7 @@ impl Supervisor<'_> {
                     }
                     output.report(failure);
                 }
-                Some(keep_going) if status.success() => *keep_going = KeepGoing::OneSucceeded,
+                (Some(keep_going), None) if has_succeeded => *keep_going = KeepGoing::OneSucceeded,
                 _ => {}
             }
             // What the ranks leave behind when they succeed is ended in the same way.
@@ -234,22 +211,31 @@ impl Supervisor<'_> {
     }
 
     /// Restarts a rank that has failed, if others are left for it to join. Returns whether the job can ignore the failure.
-    fn recover(&mut self, rank: usize, mut failure: Failure, output: &Output) -> bool {
-        let may_restart = matches!(self.phase, Phase::Running) && !self.running.is_empty();
-        let note = match may_restart.then(|| self.restarts.restart(rank)).flatten() {
-            Some(Ok((pid, note))) => {
-                self.running.insert(pid, rank);
-                note
+    fn recover(&mut self, rank: usize, failure: &Failure, output: &Output) -> bool {
+        let Restarts { used, limit, is_ending } = &mut self.restarts;
+        if !matches!(self.phase, Phase::Running)
+            || self.running.is_empty()
+            || *is_ending
+            || used == limit
+        {
+            return false;
+        }
+        match self.processes.restart(rank) {
+            Ok(place) => {
+                *used += 1;
+                self.running.insert(rank);
+                let message = format!(
+                    "{}; started it again {place} (restart {used} of {limit})",
+                    failure.message
+                );
+                output.report(Failure { message, ..*failure });
+                true
             }
-            Some(Err(refusal)) => {
+            Err(refusal) => {
                 output.report(refusal);
-                return false;
+                false
             }
-            None => return false,
-        };
-        failure.message = format!("{}; {note}", failure.message);
-        output.report(failure);
-        true
+        }
     }
 
     fn interrupt(&mut self, signal: Signal) {
@@ -269,7 +255,7 @@ impl Supervisor<'_> {
         if let Phase::Running | Phase::Reporting(_) = self.phase {
             self.phase = Phase::Terminating(Instant::now() + GRACE_PERIOD);
             // A stopped process does not act on SIGTERM until it is continued.
-            if self.signal_all(&[Signal::SIGTERM, Signal::SIGCONT]) {
+            if self.processes.signal(&[Signal::SIGTERM, Signal::SIGCONT]) {
                 self.outcome.note(format!(
                     "ended the remaining processes (SIGTERM, then SIGKILL after {GRACE_PERIOD:?})"
                 ));
@@ -280,21 +266,7 @@ impl Supervisor<'_> {
     fn kill(&mut self) {
         if !matches!(self.phase, Phase::Killing(_)) {
             self.phase = Phase::Killing(Instant::now() + KILL_TIMEOUT);
-            self.signal_all(&[Signal::SIGKILL]);
+            self.processes.signal(&[Signal::SIGKILL]);
         }
-    }
-
-    /// Returns whether there was anything to signal.
-    fn signal_all(&self, signals: &[Signal]) -> bool {
-        let everyone = descendants::list();
-        let mut any = false;
-        for &signal in signals {
-            let sent = match &everyone {
-                Some(pids) => pids.iter().filter(|&&pid| kill(pid, signal).is_ok()).count(),
-                None => self.running.keys().filter(|&&pid| killpg(pid, signal).is_ok()).count(),
-            };
-            any |= sent > 0;
-        }
-        any
     }
 }

@@ -9,7 +9,6 @@ mod waker;
 pub(crate) use mapping::{Mapping, page_bytes};
 pub use poll::{Interest, PollSet};
 pub use reactor::attach;
-pub use tcp_info::Delivery;
-pub use tcp_info::PathHealth;
+pub use tcp_info::{Delivery, PathHealth, Sending};
 pub(crate) use tcp_info::{path_health, silent_for};
 pub use waker::Waker;

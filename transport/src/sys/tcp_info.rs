@@ -33,6 +33,33 @@ impl Delivery {
     }
 }
 
+/// What has become of the packets that a connection has sent. What an old kernel does not report is zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sending {
+    /// The packets with data, repeated ones included.
+    pub packets: u32,
+    /// Those that were sent again, less those that the peer then said it had got twice.
+    pub lost: u32,
+    /// For how long the network, and neither end's program, has set the pace.
+    pub network_limited: Duration,
+}
+
+impl Sending {
+    pub(crate) fn of(socket: &impl AsFd) -> Self {
+        let info = read(socket);
+        let words: &[u32] = bytemuck::cast_slice(&info);
+        let (total_retrans, data_segs_out, dsack_dups) = (words[25], words[39], words[54]);
+        let (busy_time, rwnd_limited, sndbuf_limited) = (info[21], info[22], info[23]);
+        Self {
+            packets: data_segs_out,
+            lost: total_retrans.saturating_sub(dsack_dups),
+            network_limited: Duration::from_micros(
+                busy_time.saturating_sub(rwnd_limited + sndbuf_limited),
+            ),
+        }
+    }
+}
+
 /// What the kernel knows of a connection's path, or of the worst of its rails.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PathHealth {

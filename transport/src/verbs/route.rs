@@ -134,6 +134,11 @@ impl Route {
         format!("{}:{}", self.near.device, self.near.port)
     }
 
+    /// The name of the other end's port.
+    pub fn far_port_name(&self) -> String {
+        format!("{}:{}", self.far.device, self.far.port)
+    }
+
     /// Whether `other` joins the same two ports.
     pub fn has_ports_of(&self, other: &Self) -> bool {
         let is_same = |a: &End, b: &End| (&a.device, a.port) == (&b.device, b.port);

@@ -7,12 +7,13 @@ use std::time::Duration;
 use ringway_base::{Fault, codec};
 use ringway_control::path::DialError;
 use ringway_control::roster::{Host, Media, Member, Profile};
-use ringway_doctor::fuzzing::{self, Cluster, Evidence, Facts, Reach, Sample, Timing};
-use ringway_doctor::{Check, Recommendation};
+use ringway_doctor::fuzzing::{
+    self, Breakage, Cluster, Evidence, Loss, Measure, Observation, Observations, RdmaPort, Reach,
+    Round, Test, Timing, Untied, UnusedInterface,
+};
+use ringway_doctor::{Advice, Check, Facts, Report};
 use ringway_fuzz::{Input, assert_printable};
 use ringway_transport::interface::{Class, Endpoint};
-
-type Samples = Vec<(usize, (usize, usize), Sample)>;
 
 pub fn examination(input: &mut Input<'_>) -> Result<(), Fault> {
     let size = 2 + input.below(5) as u32;
@@ -27,18 +28,15 @@ pub fn examination(input: &mut Input<'_>) -> Result<(), Fault> {
     input.damage(&mut table);
     let (cluster, ..) = fuzzing::read_table(&table, size)?;
 
-    let (mut evidence, mut missing) = (Evidence::default(), cluster.absent_ranks());
-    for _ in 0..=input.below(2) {
-        let forged = if input.flag() { input.message::<Samples>() } else { &[0] };
-        let payloads = vec![codec::encode(&samples(&cluster, input)), forged.to_vec()];
-        let mut combined = fuzzing::combine(payloads, input.flag());
-        input.damage(&mut combined);
-        fuzzing::read_combined(&combined, &cluster, &mut evidence, &mut missing)?;
-        plan(&cluster, &evidence, size);
-    }
-    if input.flag() {
-        evidence.fail_untimed();
-    }
+    let mut ranks = Ranks {
+        cluster: &cluster,
+        size,
+        evidence: Evidence::default(),
+        missing: cluster.absent_ranks(),
+        input,
+    };
+    fuzzing::run(&cluster, &mut ranks)?;
+    let Ranks { evidence, missing, input, .. } = ranks;
     show(&cluster, &evidence, &check(missing, input), input.below(size as usize) as u32);
     Ok(())
 }
@@ -46,7 +44,7 @@ pub fn examination(input: &mut Input<'_>) -> Result<(), Fault> {
 /// A timing that is accepted has a speed that can be compared with others.
 pub fn timing(input: &mut Input<'_>) {
     if input.flag() {
-        let _ = fuzzing::receive(input.message::<(bool, Option<u16>)>(), input.0);
+        let _ = fuzzing::receive(input.message::<(bool, u8, u16)>(), input.0);
     } else if let Ok(Timing { mbps, .. }) = fuzzing::send(input.0) {
         assert!(mbps.is_finite() && mbps > 0.0);
     }
@@ -68,6 +66,22 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
     };
     let endpoints = Vec::from_iter((0..count).map(endpoint));
     let resolved = Vec::from_iter(endpoints.get(input.below(3)).map(|endpoint| endpoint.ip));
+    let unused = |end: &Endpoint| UnusedInterface {
+        nic: input.text(),
+        why: input.text(),
+        broken: Some((
+            end.clone(),
+            input.pick(&[Breakage::Down, Breakage::NoCarrier, Breakage::Conflict]),
+        )),
+    };
+    let unused = Vec::from_iter(endpoints.get(1).map(unused));
+    let port = |input: &mut Input<'_>| RdmaPort {
+        name: input.text(),
+        mbps: input.below(3) as u32,
+        is_down: input.flag(),
+        unused: input.flag().then(|| input.text()),
+    };
+    let ports = Vec::from_iter(input.flag().then(|| port(input)));
     let host = Host { name: input.text(), endpoints, ..Host::default() };
     let media =
         if input.flag() { Media { verbs: Ok(0), ..Media::default() } } else { Media::default() };
@@ -79,6 +93,8 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
     };
     let facts = Facts {
         resolved,
+        unused,
+        ports,
         settings: input.flag().then(|| setting(input)).into_iter().collect(),
         gpus: (0..input.below(3) as u64).collect(),
         descriptors: input.pick(&[1 << 20, 0]),
@@ -89,38 +105,89 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
     payload
 }
 
-/// A sample for each path of the cluster.
-fn samples(cluster: &Cluster, input: &mut Input<'_>) -> Samples {
-    let mut samples = Samples::new();
-    for network in 0..cluster.networks() {
-        for pair in cluster.pairs(network) {
-            let (failure, mbps) = match input.below(16) {
-                15 => (Some(DialError::Other(input.text())), None),
-                14 => (Some(DialError::LargePacketsStall), None),
-                13 => (Some(DialError::NoReply), None),
-                12 => (None, None),
-                11 => (None, Some(input.pick(&[f32::NAN, f32::INFINITY, -1.0, 0.0, f32::MAX]))),
-                6..=10 => (None, Some(10.0)),
-                _ => (None, Some(1000.0)),
-            };
-            let timing = mbps.map(|mbps| Timing { round_trip_us: mbps, mbps });
-            samples.push((
-                network,
-                pair,
-                Sample { reach: Reach { failure, mtu: Some(1500) }, timing },
-            ));
-        }
-    }
-    samples
+/// Ranks whose results come from the input.
+struct Ranks<'a, 'b> {
+    cluster: &'a Cluster,
+    size: u32,
+    evidence: Evidence,
+    missing: BTreeSet<u32>,
+    input: &'a mut Input<'b>,
 }
 
-/// Works out what would be measured next.
-fn plan(cluster: &Cluster, evidence: &Evidence, size: u32) {
-    for network in 0..cluster.networks() {
-        let slow = Recommendation::slow_pairs(cluster, evidence, network);
-        for pair in cluster.rounds(evidence.working(network)).concat().into_iter().chain(slow) {
-            assert!(cluster.probe(network, pair, evidence).is_none_or(|probe| probe.peer < size));
+impl Measure for Ranks<'_, '_> {
+    fn evidence(&mut self) -> &mut Evidence {
+        &mut self.evidence
+    }
+
+    fn has_all_ranks(&self) -> bool {
+        self.missing.is_empty()
+    }
+
+    fn probe(&mut self, networks: &[usize]) -> Result<(), Fault> {
+        let rounds =
+            networks.iter().map(|&network| (network, self.cluster.pairs(network))).collect();
+        self.share(rounds, |input| {
+            let failure = match input.below(8) {
+                7 => Some(DialError::Other(input.text())),
+                6 => Some(DialError::LargePacketsStall),
+                5 => Some(DialError::NoReply),
+                _ => None,
+            };
+            Observation::Reach(Reach {
+                failure,
+                mtu: Some(1500),
+                is_misdirected: input.below(16) == 15,
+                is_silent: input.flag(),
+                untied: input.pick(&[None, Some(Untied::OtherInterface), Some(Untied::Fails)]),
+                rails: Vec::from_iter(
+                    input.flag().then(|| ([input.text(), input.text()], input.flag())),
+                ),
+            })
+        })
+    }
+
+    fn test(&mut self, test: Test, _: Duration, rounds: Vec<Round>) -> Result<(), Fault> {
+        self.share(rounds, |input| match test {
+            Test::Loss => {
+                let [sent, lost, round_trip_us] =
+                    [(); 3].map(|()| input.pick(&[0, 1000, 5, u32::MAX]));
+                Observation::Loss(Loss { sent, lost, round_trip_us })
+            }
+            Test::Timing(trial) => {
+                let mbps =
+                    input.pick(&[1000.0, 1000.0, 1000.0, 10.0, 10.0, f32::NAN, -1.0, f32::MAX]);
+                Observation::Timing(
+                    trial,
+                    Some(Timing { round_trip_us: mbps, mbps, is_cpu_bound: input.below(8) == 7 }),
+                )
+            }
+        })
+    }
+}
+
+impl Ranks<'_, '_> {
+    fn share(
+        &mut self,
+        rounds: Vec<Round>,
+        observe: impl Fn(&mut Input<'_>) -> Observation,
+    ) -> Result<(), Fault> {
+        let mut observations = Observations::new();
+        for (network, pair) in
+            rounds.iter().flat_map(|(network, pairs)| pairs.iter().map(|&pair| (*network, pair)))
+        {
+            assert!(
+                self.cluster
+                    .probe(network, pair, &self.evidence)
+                    .is_none_or(|probe| probe.peer < self.size)
+            );
+            observations.push((network, pair, observe(self.input)));
         }
+        let forged =
+            if self.input.below(8) == 7 { self.input.message::<Observations>() } else { &[0] };
+        let payloads = vec![codec::encode(&observations), forged.to_vec()];
+        let mut combined = fuzzing::combine(payloads, self.input.below(16) == 15);
+        self.input.damage(&mut combined);
+        fuzzing::read_combined(&combined, self.cluster, &mut self.evidence, &mut self.missing)
     }
 }
 
@@ -134,8 +201,9 @@ fn check(missing: BTreeSet<u32>, input: &mut Input<'_>) -> Check {
 }
 
 fn show(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) {
-    Recommendation::new(cluster, evidence).settings(cluster, me);
-    let report = ringway_doctor::report(cluster, evidence, check, me);
+    Advice::new(cluster, evidence).variables(cluster, me);
+    let mut report = ringway_doctor::report(cluster, evidence, check, me);
+    report.compare(&Report::from_json(&report.to_json()).expect("a report can be read back"));
     assert_printable(&report);
     assert_printable(report.to_json());
     // The page has one script for its data, and one for its code.
