@@ -323,18 +323,11 @@ impl FindingKind {
     /// Whether such a finding is a fault of its hosts' interfaces, and not of the switches between them.
     pub(crate) fn is_of_interfaces(self) -> bool {
         use FindingKind::{
-            Congested, DuplicateAddress, Latency, Loss, OneWay, SlowHost, SlowPath, Unreachable,
+            DuplicateAddress, Latency, Loss, OneWay, SlowHost, SlowPath, Unreachable,
         };
         matches!(
             self,
-            DuplicateAddress
-                | Unreachable
-                | OneWay
-                | Loss
-                | Latency
-                | SlowHost
-                | SlowPath
-                | Congested
+            DuplicateAddress | Unreachable | OneWay | Loss | Latency | SlowHost | SlowPath
         )
     }
 }

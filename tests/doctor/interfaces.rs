@@ -97,6 +97,7 @@ fn an_rdma_port_that_is_down_is_a_fault_and_every_port_has_a_verdict() {
     let hosts = [1, 2].map(|number| crate::verbs::Host::with_rails(number, 0..2));
     hosts[1].adapter("mlx5_1").set("ports/1/state", "1: DOWN");
     let job = DoctorJob::new(&lab, 1..=2).each(|rank, command| {
+        command.env("MOCK_FABRIC", hosts[0].path().to_string());
         command
             .env("LD_LIBRARY_PATH", ringway_verbs_mock::folder())
             .env("SYSFS_PATH", hosts[rank].path().to_string())

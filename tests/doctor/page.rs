@@ -49,13 +49,16 @@ fn rendered(lab: &Lab, page: &Path) -> Option<String> {
 
 #[test]
 fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
-    let host =
-        |n: usize| Host::new(format!("node{n:02}")).nic("eth0", "lan", format!("10.0.0.{n}/24"));
+    let host = |n: usize| {
+        Host::new(format!("node{n:02}"))
+            .nic("eth0", "lan", format!("10.0.0.{n}/24"))
+            .dead_end("odd", "")
+    };
     let Some(lab) = Lab::new([1, 2].map(host)) else { return };
     let (nic, name) = (NIC.replace('\'', r"'\''"), format!("{HOST}\\033[2J"));
     lab.shell(
         "node02",
-        &format!("ip link set eth0 down; ip link set eth0 name '{nic}'; ip link set '{nic}' up"),
+        &format!("ip link set eth0 down; ip link set eth0 name lan0 up; ip link set odd down; ip link set odd name '{nic}'"),
     );
     // `hostname` refuses such a name, and the kernel does not.
     lab.shell("node02", &format!("perl -e '$name = \"{name}\"; syscall({SET_HOST_NAME}, $name, length $name) == 0 or die $!'"));
@@ -63,13 +66,15 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
     let page = job.file("report.html");
     let mut job = job.each(|_, command| command.arg("--html").arg(&page)).start();
     let outcome = job.outcome(0);
-    assert!(outcome.text.contains(HOST) && !outcome.text.contains('\x1b'));
+    assert!(
+        outcome.text.contains(HOST) && outcome.text.contains(NIC) && !outcome.text.contains('\x1b')
+    );
 
     let line = outcome.report["exports"]
         .as_array()
         .unwrap()
         .iter()
-        .find_map(|line| line.as_str().filter(|line| line.contains("<b>")));
+        .find_map(|line| line.as_str().filter(|line| line.contains("<img")));
     let script = format!(
         "hostname() {{ printf %s \"$NAME\"; }}\n{}\nprintf '%s %s' \"$GLOO_SOCKET_IFNAME\" \"$NCCL_SOCKET_IFNAME\"",
         line.unwrap()
@@ -81,7 +86,7 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
             .output()
             .unwrap()
             .stdout,
-        format!("{NIC} ={NIC}").as_bytes()
+        b"lan0 =lan0"
     );
 
     fs::write(
@@ -94,7 +99,10 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
         &document,
         &["<title>ringway doctor</title>", "data-seen=\"0 injected, opacity 255\""],
     );
-    assert_mentions(&document, &["<h1>All 2 hosts reach each other", "2 of 2 paths work"]);
+    assert_mentions(
+        &document,
+        &["<h1>All 2 hosts reach each other", "2 of 2 paths work", "&lt;b&gt;: untested"],
+    );
     let details = document.split("id=\"details\"").nth(1).unwrap();
     assert_mentions(
         details.split("</div>").next().unwrap(),

@@ -44,7 +44,7 @@ fn partitions_in_one_subnet_are_told_from_the_network_that_joins_them() {
             "The default addresses do not join all 5 hosts; ib0 does.\n",
             "8/20",
             "eth0 splits into node[01-03] and node[04-05]: no reply, e.g. 10.0.0.1 -> 10.0.0.4:",
-            "  export GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME==ib0\n",
+            "  export GLOO_SOCKET_IFNAME=ib0 NCCL_SOCKET_IFNAME==ib0 RINGWAY_IFNAME='*'\n",
         ]);
 }
 

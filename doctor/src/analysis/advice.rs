@@ -173,9 +173,12 @@ impl Rating {
 /// interface's first address, and leaves the way to the routing table.
 fn suits_gloo(cluster: &Cluster, evidence: &Evidence, network: usize) -> bool {
     let hosts = Vec::from_iter(0..cluster.hosts.len());
+    // Other characters mean something in a list of interfaces.
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let is_first = |&host: &usize| {
         let Some(end) = cluster.endpoint(network, host) else { return false };
         cluster.endpoints(host).iter().find(|first: &&Endpoint| first.nic == end.nic) == Some(end)
+            && end.nic.chars().all(is_plain)
     };
     let is_entangled = evidence.entangled.contains(&network);
     let is_routed = |untied| {

@@ -16,6 +16,8 @@ use crate::report::{Finding, FindingKind};
 /// Fewer hosts cannot form two racks.
 const LEAST_HOSTS: usize = 4;
 const MAX_ROUNDS: usize = 16;
+/// Its fractional part, in 32 bits.
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
 const MAX_REPEATS: usize = 2;
 /// Racks are oversubscribed if their hosts get less than this fraction across them of what they get within.
 const OVERSUBSCRIBED: f32 = 0.65;
@@ -156,7 +158,7 @@ impl<'a> Load<'a> {
         !self.explains(pair) && self.paths[&pair].sample.of(trial).is_some_and(is_slow)
     }
 
-    /// The paths by their distance, for an even choice of distances.
+    /// The paths by their distance, for the shortest distances and a scattering of the others.
     fn shifts(&self) -> Vec<Vec<Pair>> {
         let members = self.speeds.cluster.members(self.speeds.network);
         let place = |host| members.partition_point(|&other| other < host);
@@ -167,15 +169,11 @@ impl<'a> Load<'a> {
                 .or_default()
                 .push((from, to));
         }
-        let count = shifts.len();
-        let is_chosen =
-            |index: usize| count <= MAX_ROUNDS || index * MAX_ROUNDS % count < MAX_ROUNDS;
-        shifts
-            .into_values()
-            .enumerate()
-            .filter(|(index, _)| is_chosen(*index))
-            .map(|(_, round)| round)
-            .collect()
+        let mut shifts = Vec::from_iter(shifts.into_values().enumerate());
+        // An even step could miss every distance within racks whose hosts take turns, and this one has no period.
+        let scatter = |index: usize| (index as u32).wrapping_mul(GOLDEN_RATIO);
+        shifts.sort_by_key(|&(index, _)| (index >= MAX_ROUNDS / 2).then(|| scatter(index)));
+        shifts.into_iter().take(MAX_ROUNDS).map(|(_, round)| round).collect()
     }
 
     /// As many paths across racks, or within them, as can be found with no host sending or receiving twice. Each rack

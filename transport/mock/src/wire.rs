@@ -88,7 +88,14 @@ struct Header {
 }
 
 fn socket_address(number: u32) -> SocketAddr {
-    SocketAddr::from_abstract_name(format!("ringway-verbs-mock-{number}")).unwrap()
+    let name = format!("ringway-verbs-mock-{number}");
+    // An abstract name is seen only in its own network namespace.
+    match std::env::var_os("MOCK_FABRIC") {
+        Some(folder) => {
+            SocketAddr::from_pathname(std::path::Path::new(&folder).join(name)).unwrap()
+        }
+        None => SocketAddr::from_abstract_name(name).unwrap(),
+    }
 }
 
 impl Running {

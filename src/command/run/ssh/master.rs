@@ -90,3 +90,13 @@ pub fn choose(found: &[Vec<Option<String>>]) -> Vec<Option<usize>> {
         .map(|failures| common.or_else(|| failures.iter().position(Option::is_none)))
         .collect()
 }
+
+/// The one of a host's `addresses` that is most like `master`, and so likeliest to be on a network that joins the hosts.
+pub fn nearest(addresses: &[IpAddr], master: Option<IpAddr>) -> IpAddr {
+    let bits = |ip| match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    let difference = |ip: &IpAddr| master.map(|master| (bits(master) ^ bits(*ip)).checked_ilog2());
+    addresses.iter().copied().min_by_key(difference).unwrap_or(Ipv4Addr::LOCALHOST.into())
+}

@@ -182,7 +182,10 @@ impl Remote {
         )
         .join(",");
         let own = |(_, ready): &(_, &Ready)| {
-            let ip = ready.addresses.first().copied().unwrap_or([127, 0, 0, 1].into());
+            let ip = master::nearest(
+                &ready.addresses,
+                masters.first().and_then(|master| master.parse().ok()),
+            );
             Vec::from_iter(ready.own_ports.iter().map(|&port| SocketAddr::new(ip, port)))
         };
         let (own_addresses, token) =
