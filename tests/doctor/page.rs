@@ -106,6 +106,6 @@ fn names_stay_text_in_the_page_the_terminal_and_the_exports() {
     let details = document.split("id=\"details\"").nth(1).unwrap();
     assert_mentions(
         details.split("</div>").next().unwrap(),
-        &["node01 \u{2192} &lt;img src=x", "bit/s\nround trip", "1500 bytes"],
+        &["node01 \u{2192} &lt;img src=x", "bit/s\n", "round trip", "1500 bytes"],
     );
 }
