@@ -164,9 +164,10 @@ impl Evidence {
             }
             (Observation::Timing(trial, timing), Some(sample)) => {
                 sample.retimings = sample.retimings.saturating_add((trial == Trial::Alone).into());
-                if let Some(new) =
-                    timing.filter(|timing| timing.mbps.is_normal() && timing.mbps > 0.0)
-                {
+                // A path that has been timed before, and stalls under load, delivers nothing then.
+                let stalled = Timing { round_trip_us: f32::MAX, mbps: 0.0, is_cpu_bound: false };
+                let timing = timing.filter(|timing| timing.mbps.is_normal() && timing.mbps > 0.0);
+                if let Some(new) = timing.or((trial >= Trial::Loaded).then_some(stalled)) {
                     sample
                         .timings
                         .entry(trial)
@@ -209,7 +210,7 @@ impl Evidence {
 
     /// Looks at `networks`, which share one subnet, for signs that tied sockets say nothing about their interfaces. If
     /// so, the first network stands for the subnet as untied sockets find it. Of the other networks, only the
-    /// interfaces that are silent can still be judged.
+    /// interfaces that are silent, and the addresses that nothing reaches, can still be judged.
     pub(crate) fn resolve_shared_subnet(&mut self, networks: &[usize]) {
         let reaches = || {
             networks.iter().flat_map(|&network| self.of(network)).map(|(_, sample)| &sample.reach)
@@ -224,7 +225,11 @@ impl Evidence {
         self.entangled.extend(networks);
         for (index, network) in networks.iter().enumerate() {
             let samples = self.samples.entry(*network).or_default();
-            samples.retain(|_, sample| index == 0 || sample.reach.is_silent);
+            samples.retain(|_, sample| {
+                index == 0
+                    || sample.reach.is_silent
+                    || (!sample.works() && !untied_works(&sample.reach))
+            });
             for Sample { reach, .. } in samples.values_mut() {
                 if !reach.is_silent && untied_works(reach) {
                     reach.failure = None;

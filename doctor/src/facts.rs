@@ -1,6 +1,6 @@
 //! What a rank reports about its host in addition to its profile, and gathering it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread;
@@ -82,6 +82,8 @@ pub struct RdmaPort {
     pub name: String,
     /// The speed that it reports in Mbit/s, or 0.
     pub mbps: u32,
+    /// The interfaces of its GIDs, on RoCE.
+    pub nics: BTreeSet<String>,
     /// Whether it is down, or waits for a subnet manager.
     pub is_down: bool,
     /// Why it is not used, if it is not.
@@ -108,6 +110,12 @@ impl Facts {
             let port = |port: verbs::Port| RdmaPort {
                 name: port.name(),
                 mbps: port.mbps,
+                nics: port
+                    .gids
+                    .iter()
+                    .filter(|gid| !gid.is_foreign)
+                    .filter_map(|gid| gid.nic.clone())
+                    .collect(),
                 is_down: ["down", "starting"].contains(&&*port.state),
                 unused: port.unused,
             };
@@ -131,6 +139,7 @@ impl Facts {
         self.ports.truncate(MAX_LISTED);
         for port in &mut self.ports {
             port.name = printable(&port.name, 72);
+            port.nics = port.nics.iter().take(4).map(|nic| printable(nic, 32)).collect();
             port.unused = port.unused.as_ref().map(|why| printable(why, 200));
         }
         self

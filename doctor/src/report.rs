@@ -66,7 +66,7 @@ pub enum Verdict {
     Flawed,
     /// ringway cannot join all ranks.
     Split,
-    /// Some ranks are missing.
+    /// Some ranks are missing, or the deadline came before a fault was found or ruled out.
     Incomplete,
 }
 

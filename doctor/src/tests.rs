@@ -210,3 +210,25 @@ fn a_switch_that_cannot_carry_all_its_ports_is_a_fault_without_racks() {
         report_of(&cluster(6, false), |_, round| Some((2100.0 / round.len() as f32).min(1000.0)));
     assert_eq!(faults(&report), [(FindingKind::Congested, Vec::from_iter(0..6))], "{report}");
 }
+
+#[test]
+fn a_loss_too_light_for_any_one_path_is_put_down_to_its_host() {
+    let (cluster, mut evidence) = (cluster(64, false), Evidence::default());
+    for (from, to) in cluster.pairs(0) {
+        let lost = if to == 9 { from as u32 % 4 } else { 0 };
+        evidence.add(0, (from, to), Observation::Reach(Reach::default()));
+        evidence.add(0, (from, to), Observation::Loss(Loss { sent: 400, lost, round_trip_us: 30 }));
+    }
+    assert_eq!(
+        faults(&report(&cluster, &evidence, &Check::Passed, 0)),
+        [(FindingKind::Loss, vec![9])]
+    );
+}
+
+#[test]
+fn a_path_that_stalls_only_under_load_is_a_fault() {
+    let report = report_of(&cluster(6, false), |pair, round| {
+        (pair != (1, 2) || round.len() < 4).then_some(1000.0)
+    });
+    assert_eq!(faults(&report), [(FindingKind::Congested, vec![1, 2])], "{report}");
+}

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::Group;
 use crate::command::failure::{ExitCode, Failure};
 use crate::command::run::{self, Hosts, Job, LauncherStore, Remains, Slots};
 use crate::command::{json, text_file};
-use crate::doctor::{Doctor, Report};
+use crate::doctor::{Doctor, Report, Verdict};
+use crate::{Group, Store};
 
 /// A report of 256 hosts with all pairs on 32 networks has about 350 MiB.
 const MAX_REPORT_MIB: u64 = 512;
@@ -51,13 +51,7 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<ExitCode, Failure> {
     if args.launched && args.hosts.are_given() {
-        let store = LauncherStore::open()?;
-        let report = examine(&args, Group::builder().store(store.clone()))?;
-        return if report.is_spokesman {
-            store.leave_report(&report.to_json()).map(|()| 0)
-        } else {
-            Ok(0)
-        };
+        return examine_for_launcher(&args).map(|()| 0);
     }
     if let Some(place) =
         (!args.launched).then(|| args.hosts.place(args.ranks, Slots::One)).transpose()?.flatten()
@@ -66,6 +60,10 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
         let earlier = read_earlier(&args)?;
         let conclude = |code, remains| match best_report(remains) {
             Some(report) if code < 128 => show(report, earlier, &args),
+            None if code == 0 && args.hosts.are_given() => Err(Failure::with_code(
+                Verdict::Incomplete.exit_code(),
+                "rank 0 has ended without a report",
+            )),
             _ => Ok(code),
         };
         return Job::of_this_command(place).despite_failures().launch(conclude);
@@ -87,6 +85,25 @@ pub fn main(args: Args) -> Result<ExitCode, Failure> {
     print(&report)?;
     std::thread::sleep(args.timeout.saturating_sub(start.elapsed()));
     Ok(report.verdict.exit_code())
+}
+
+/// A rank that was started through ssh leaves the report with its launcher. If rank 0 is lost, all other ranks have one, and
+/// one of each extent is enough.
+fn examine_for_launcher(args: &Args) -> Result<(), Failure> {
+    let store = LauncherStore::open()?;
+    let config = Group::builder().store(store.clone());
+    let rank = config.launch().map_err(Failure::new)?.0.rank as usize;
+    let report = examine(args, config)?;
+    let is_first = || {
+        store
+            .add(&format!("reports of {} hosts", report.hosts.len()), 1)
+            .is_ok_and(|count| count == 1)
+    };
+    if rank == 0 || (report.is_spokesman && is_first()) {
+        store.leave_report(rank, &report.to_json())
+    } else {
+        Ok(())
+    }
 }
 
 fn examine(args: &Args, config: crate::Config) -> Result<Report, Failure> {
@@ -116,10 +133,11 @@ fn read_earlier(args: &Args) -> Result<Option<Report>, Failure> {
     })
 }
 
-/// Of the reports that ranks on other hosts have left, the one that covers most hosts.
+/// Rank 0's report, or else the one that covers most hosts.
 fn best_report(remains: Remains) -> Option<Report> {
-    let reports = remains.reports().filter_map(|text| Report::from_json(&text).ok());
-    let mut report = reports.max_by_key(|report| report.hosts.len())?;
+    let reports =
+        remains.reports().filter_map(|(rank, text)| Some((rank, Report::from_json(&text).ok()?)));
+    let (_, mut report) = reports.max_by_key(|(rank, report)| (*rank == 0, report.hosts.len()))?;
     report.add_unreached(&remains.unreached);
     Some(report)
 }

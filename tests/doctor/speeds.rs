@@ -57,6 +57,7 @@ fn the_deadline_cuts_the_measuring_short_and_says_so() {
         .at("10.0.0.1")
         .each(|_, command| command.args(["--timeout", "12"]));
     let outcome = job.run();
+    assert_ne!(outcome.code, 0);
     assert!(
         outcome.report["findings"]
             .as_array()

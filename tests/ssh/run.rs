@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use nix::sys::signal::Signal;
 
-use crate::common::assert_mentions;
+use crate::common::{assert_mentions, wait_until};
 use crate::{
     Launcher, NODES, RINGWAY, cluster, finish, ringway, start_ssh, wait_until_nothing_is_left,
 };
@@ -105,5 +105,25 @@ fn no_command_line_shows_a_secret_and_no_signal_leaves_a_process_behind() {
             assert!(!left.contains("sleep"), "{left}");
         }
         wait_until_nothing_is_left(&ssh);
+    }
+}
+
+#[test]
+fn output_waits_for_a_slow_reader_although_the_ranks_have_ended_and_ctrl_c_does_not() {
+    let Some(lab) = cluster() else { return };
+    let Some(ssh) = start_ssh(&lab) else { return };
+    for is_interrupted in [false, true] {
+        let script = "echo ready; seq 100000; touch ~/written";
+        let mut launcher =
+            Launcher::start(ringway(&ssh, "run --hosts node1 -- sh -c").arg(script), 1);
+        wait_until("the rank has ended", || fs::remove_file(ssh.home().join("written")).is_ok());
+        if is_interrupted {
+            launcher.signal(Signal::SIGINT);
+            wait_until("the launcher has ended", || {
+                launcher.child.as_mut().unwrap().try_wait().unwrap().is_some()
+            });
+        } else {
+            assert_eq!(finish(launcher.wait(), 0, &[]).lines().count(), 100_000);
+        }
     }
 }

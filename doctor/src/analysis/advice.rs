@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringway_transport::interface::Endpoint;
+use ringway_transport::interface::{Class, Endpoint};
 
 use super::load::Load;
 use super::speed::{SLOW, Speeds};
@@ -129,8 +129,16 @@ impl Advice {
             ("GLOO_SOCKET_IFNAME".into(), list.clone()),
             ("NCCL_SOCKET_IFNAME".into(), format!("={list}")),
         ];
-        let used = BTreeSet::from_iter((0..cluster.networks()).filter_map(nic));
+        let offered = cluster
+            .endpoints(host)
+            .iter()
+            .filter(|end| end.class != Class::Internal)
+            .map(|end| &*end.nic);
+        let mut used = BTreeSet::from_iter(offered);
         if used.len() > listed.len() && !settings.contains_key("RINGWAY_IFNAME") {
+            // Unlike Gloo's variable, ringway's own also limits RoCE.
+            let ports = cluster.facts(host).ports.iter().filter(|port| port.unused.is_none());
+            used.extend(ports.flat_map(|port| &port.nics).map(String::as_str));
             let is_narrowed = settings.contains_key("GLOO_SOCKET_IFNAME");
             variables.push((
                 "RINGWAY_IFNAME".into(),

@@ -110,7 +110,7 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence, advice: &Advice) 
     {
         let text = format!(
             "packets for {} arrive on other interfaces in {}, so a host uses them as one; if they share a switch, set the \
-             sysctls net.ipv4.conf.all.arp_ignore=1 and arp_announce=2, and if not, check the cabling",
+             sysctls net.ipv4.conf.all.arp_ignore=1, arp_announce=2 and rp_filter=2, and if not, check the cabling",
             names::list(networks.iter().map(|&network| cluster.network_name(network))),
             names::list(cluster.subnets(networks[0]))
         );

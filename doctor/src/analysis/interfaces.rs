@@ -214,9 +214,12 @@ impl<'a> Interfaces<'a> {
     }
 
     fn duplicates(&self, network: usize) -> impl Iterator<Item = Finding> {
-        self.cluster.duplicates(network).into_iter().map(move |(ip, hosts)| {
-            let owners =
-                names::list(hosts.iter().map(|&host| self.cluster.interfaces(network, &[host])));
+        self.cluster.duplicates(network).into_iter().map(move |(ip, mut all)| {
+            all.sort_by_key(|owner| owner.0 != network);
+            let owners = names::list(
+                all.iter().map(|&(network, host)| self.cluster.interfaces(network, &[host])),
+            );
+            let hosts = all.iter().filter(|owner| owner.0 == network).map(|owner| owner.1);
             Finding::new(
                 FindingKind::DuplicateAddress,
                 Some(network),

@@ -23,6 +23,9 @@ const MAX_REPEATS: usize = 2;
 const OVERSUBSCRIBED: f32 = 0.65;
 /// Without racks to explain it, a path must stay below this fraction of the usual speed.
 const CONGESTED: f32 = 0.5;
+/// A path above the first of these fractions had its way to itself, and one below the second has shared it.
+const UNSHARED: f32 = 0.8;
+const SHARED: f32 = 0.55;
 /// How often each host may move to another rack while the racks are guessed.
 const MAX_PASSES: usize = 8;
 
@@ -40,7 +43,7 @@ pub(crate) struct Load<'a> {
 impl<'a> Load<'a> {
     pub(crate) fn new(speeds: &'a Speeds<'a>) -> Self {
         let faulty = BTreeSet::from_iter(
-            speeds.slow_paths().filter(Timed::is_confirmed).map(|path| path.pair),
+            speeds.slow_paths().filter(|path| speeds.stands(path)).map(|path| path.pair),
         );
         let is_sound = |(a, b): Pair| {
             !speeds.is_slow_host(a)
@@ -120,7 +123,7 @@ impl<'a> Load<'a> {
         if let Some((across, within)) = self.oversubscription {
             let text = format!(
                 "{name} is oversubscribed {:.1}:1 between the racks {}: when all hosts send, each gets {} across, and {} within",
-                within / across,
+                (within / across).min(999.0),
                 names::list(self.racks.iter().map(|rack| cluster.names(rack))),
                 names::speed(across),
                 names::speed(within)
@@ -160,7 +163,10 @@ impl<'a> Load<'a> {
 
     /// The paths by their distance, for the shortest distances and a scattering of the others.
     fn shifts(&self) -> Vec<Vec<Pair>> {
-        let members = self.speeds.cluster.members(self.speeds.network);
+        let Speeds { cluster, network, .. } = *self.speeds;
+        // In a sample, only some distances among all members have been probed.
+        let members =
+            if cluster.sampled { cluster.members(network) } else { Vec::from_iter(self.hosts()) };
         let place = |host| members.partition_point(|&other| other < host);
         let mut shifts = BTreeMap::<usize, Vec<Pair>>::new();
         for &(from, to) in self.paths.keys() {
@@ -203,48 +209,60 @@ impl<'a> Load<'a> {
         pairs.into_iter().map(|(.., pair)| pair).filter(|pair| take(pair)).collect()
     }
 
-    /// Moves each host in turn to the rack that suits it best. A pair that was ever slow counts against sharing a rack, and
-    /// more than a fast pair counts for it, since a path across racks is fast whenever it has the uplink to itself.
-    fn guess_racks(&self) -> Vec<Vec<usize>> {
-        let is_slow = |timing: Timing| {
-            !timing.is_cpu_bound && timing.mbps < self.speeds.limit(OVERSUBSCRIBED)
+    /// For each host and each peer, how much their timings speak for sharing a rack. A slow timing counts for more than a fast
+    /// one, since a path across racks is fast whenever it has the uplink to itself.
+    fn affinities(&self) -> BTreeMap<usize, BTreeMap<usize, i32>> {
+        let weight = |timing: Timing| match timing.mbps {
+            mbps if mbps >= self.speeds.limit(UNSHARED) => 1,
+            _ if timing.is_cpu_bound => 0,
+            mbps if mbps >= self.speeds.limit(SHARED) => -1,
+            _ => -4,
         };
-        let mut weights = BTreeMap::<usize, BTreeMap<usize, i32>>::new();
-        for (&(a, b), path) in &self.paths {
-            let Some(loaded) = path.sample.of(Trial::Loaded) else { continue };
-            let weight = if is_slow(loaded) || path.sample.of(Trial::Paired).is_some_and(is_slow) {
-                -2
-            } else {
-                1
-            };
+        let mut affinities = BTreeMap::<usize, BTreeMap<usize, i32>>::new();
+        for (&(a, b), path) in
+            self.paths.iter().filter(|(_, path)| path.sample.of(Trial::Loaded).is_some())
+        {
+            let sum: i32 = [Trial::Paired, Trial::Loaded]
+                .into_iter()
+                .filter_map(|trial| path.sample.of(trial))
+                .map(weight)
+                .sum();
             for (host, peer) in [(a, b), (b, a)] {
-                let known = weights.entry(host).or_default().entry(peer).or_insert(weight);
-                *known = weight.min(*known);
+                *affinities.entry(host).or_default().entry(peer).or_default() += sum;
             }
         }
-        let mut labels = BTreeMap::from_iter(weights.keys().map(|&host| (host, host)));
-        for _ in 0..MAX_PASSES {
-            for (&host, peers) in &weights {
-                let mut scores = BTreeMap::<usize, i32>::new();
+        affinities
+    }
+
+    /// Moves each host in turn to the rack that suits it best. A host that none suits goes to the least unsuitable.
+    fn guess_racks(&self) -> Vec<Vec<usize>> {
+        let affinities = self.affinities();
+        let mut labels = BTreeMap::from_iter(affinities.keys().map(|&host| (host, host)));
+        for pass in 0..=MAX_PASSES {
+            let mut sizes = BTreeMap::<usize, usize>::new();
+            labels.values().for_each(|&label| *sizes.entry(label).or_default() += 1);
+            for (&host, peers) in &affinities {
+                let (own, mut scores) = (labels[&host], BTreeMap::<usize, i32>::new());
                 peers
                     .iter()
                     .for_each(|(peer, weight)| *scores.entry(labels[peer]).or_default() += weight);
-                let own = labels[&host];
+                let is_left_over = pass == MAX_PASSES && sizes[&own] == 1;
+                scores.retain(
+                    |label, score| if is_left_over { sizes[label] > 1 } else { *score > 0 },
+                );
                 let best =
                     scores.into_iter().rev().max_by_key(|&(label, score)| (score, label == own));
-                labels.extend(best.filter(|(_, score)| *score > 0).map(|(label, _)| (host, label)));
+                labels.extend(best.map(|(label, _)| (host, label)));
             }
         }
+        let is_split = affinities.iter().any(|(host, peers)| {
+            peers.iter().any(|(peer, weight)| *weight < 0 && labels[peer] != labels[host])
+        });
         let mut racks = BTreeMap::<usize, Vec<usize>>::new();
         labels.into_iter().for_each(|(host, label)| racks.entry(label).or_default().push(host));
         let mut racks = Vec::from_iter(racks.into_values().filter(|rack| rack.len() > 1));
         racks.sort();
-        let rack_of = |host: &usize| racks.iter().position(|rack| rack.binary_search(host).is_ok());
-        let has_slow_pair = weights.iter().any(|(host, peers)| {
-            let rack = rack_of(host);
-            peers.iter().any(|(peer, weight)| *weight < 0 && rack_of(peer) != rack)
-        });
-        if racks.len() > 1 && has_slow_pair { racks } else { Vec::new() }
+        if racks.len() > 1 && is_split { racks } else { Vec::new() }
     }
 
     fn compare(&self) -> Option<(f32, f32)> {

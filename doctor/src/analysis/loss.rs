@@ -1,6 +1,8 @@
 //! Lost packets and long round trips, as TCP has counted them.
 
-use crate::attribution::attribute;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::attribution::{self, Side, attribute};
 use crate::cluster::Cluster;
 use crate::evidence::{Evidence, Loss, Pair, Sample, quantile};
 use crate::names;
@@ -11,6 +13,8 @@ const LOSSY_SHARE: f32 = 0.001;
 const LEAST_LOST: u32 = 3;
 /// With so many lost packets, counting again would change nothing.
 const ENOUGH_LOST: u32 = 8;
+/// A side with this many paths is also judged by all of them together.
+const MANY_PATHS: usize = 16;
 /// A round trip is long if it is this many times the usual one, and longer by this much.
 const LONG_FACTOR: f32 = 10.0;
 const LONG_EXCESS_US: f32 = 1000.0;
@@ -38,9 +42,13 @@ pub(crate) fn doubts(cluster: &Cluster, evidence: &Evidence, network: usize) -> 
 pub(super) fn findings(cluster: &Cluster, evidence: &Evidence, network: usize) -> Vec<Finding> {
     let (mut findings, name) = (Vec::new(), cluster.network_name(network));
     let loss_of = |pair: &Pair| evidence.get(network, *pair)?.loss;
+    let sides = lossy_sides(evidence, network);
+    let is_bad = |pair, sample| {
+        is_lossy(sample) || attribution::sides(pair).iter().any(|side| sides.contains(side))
+    };
     let lossy = evidence
         .of(network)
-        .filter_map(|(pair, sample)| sample.loss.map(|_| (pair, is_lossy(sample))));
+        .filter_map(|(pair, sample)| sample.loss.map(|_| (pair, is_bad(pair, sample))));
     for cause in attribute(lossy) {
         let losses = || cause.paths.iter().filter_map(loss_of);
         let lost: u64 = losses().map(|loss| u64::from(loss.lost)).sum();
@@ -71,6 +79,24 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence, network: usize) -
         findings.push(Finding::new(FindingKind::Latency, Some(network), cause.hosts, text));
     }
     findings
+}
+
+/// In a large cluster each path gets too few packets to show a light loss, but a third of a lossy side's paths show some.
+fn lossy_sides(evidence: &Evidence, network: usize) -> BTreeSet<Side> {
+    let mut paths = BTreeMap::<Side, Vec<Loss>>::new();
+    for (pair, loss) in counted(evidence, network) {
+        attribution::sides(pair)
+            .into_iter()
+            .for_each(|side| paths.entry(side).or_default().push(loss));
+    }
+    paths.retain(|_, losses| {
+        let sum =
+            |count: fn(&Loss) -> u32| losses.iter().map(|loss| count(loss) as f32).sum::<f32>();
+        losses.len() >= MANY_PATHS
+            && 3 * losses.iter().filter(|loss| loss.lost > 0).count() >= losses.len()
+            && sum(|loss| loss.lost) >= LOSSY_SHARE * sum(|loss| loss.sent)
+    });
+    paths.into_keys().collect()
 }
 
 pub(super) fn share(loss: Loss) -> f32 {

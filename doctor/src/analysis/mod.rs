@@ -78,6 +78,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         Vec::from_iter(BTreeSet::from_iter(untried.map(|interface| interface.name.clone())));
     let verdict =
         match findings.first().filter(|finding| finding.is_fault).map(|finding| finding.kind) {
+            None if evidence.cut_short => Verdict::Incomplete,
             None => Verdict::Sound,
             Some(FindingKind::Missing) => Verdict::Incomplete,
             Some(FindingKind::CannotJoin) => Verdict::Split,
@@ -199,6 +200,9 @@ fn summary(
     let best = names::list(advice.networks.iter().map(|&network| networks[network].name.clone()));
     let best = advice.is_whole.then_some(best);
     match (verdict, best, whole) {
+        (Verdict::Incomplete, ..) if missing.is_empty() && evidence.cut_short => {
+            format!("The deadline came before the {hosts} hosts had been tested.")
+        }
         (Verdict::Incomplete, ..) if missing.len() + 1 == ranks && hosts == 1 => {
             format!("This rank met none of the other {}. What follows is its own view.", ranks - 1)
         }
@@ -208,11 +212,6 @@ fn summary(
         (Verdict::Split, ..) => format!("ringway cannot join all {ranks} ranks."),
         _ if hosts == 1 => {
             format!("There is one host, {}, and so no network to test.", cluster.name(0))
-        }
-        (Verdict::Sound, ..) if evidence.cut_short => {
-            format!(
-                "No fault was found among {hosts} hosts before the deadline, but much is untested."
-            )
         }
         (Verdict::Sound, Some(name), _) => {
             format!(

@@ -20,8 +20,11 @@ const SLOW_PATH: f32 = 0.6;
 /// Above this speed, what one TCP connection reaches depends on the processors, and only a large gap means anything.
 pub(super) const TCP_CEILING_MBPS: f32 = 12_000.0;
 const SLOW_ABOVE_CEILING: f32 = 0.4;
-/// How often a path is timed alone before it counts as slow.
+/// How often a path is timed alone before it counts as slow. Above a fraction of the usual speed, a disturbance is a likelier
+/// cause, and it is timed more often.
 const RETIMINGS: u8 = 2;
+const NEAR_RETIMINGS: u8 = 4;
+const NEAR: f32 = 0.35;
 /// The most paths of a network that are timed alone in one pass, for hosts and uplinks, and for their own sake.
 const MAX_HOST_DOUBTS: usize = 12;
 const MAX_PATH_DOUBTS: usize = 4;
@@ -103,7 +106,7 @@ impl<'a> Speeds<'a> {
             .iter()
             .filter(|&&side| !self.is_confirmed(side))
             .filter_map(|&side| self.witness(side));
-        let uplinks = self.uplinks().filter(|path| path.sample.retimings < RETIMINGS);
+        let uplinks = self.uplinks().filter(|path| path.sample.retimings < self.retimings(path));
         let mut doubts =
             Vec::from_iter(uplinks.chain(sides).map(|path| path.pair).take(MAX_HOST_DOUBTS));
         // They are compared with the usual speed, so that must be right too.
@@ -119,7 +122,14 @@ impl<'a> Speeds<'a> {
     /// The paths to time alone before they are called slow themselves. Those that are half done come first.
     pub(crate) fn doubts_of_paths(&self, is_explained: impl Fn(Pair) -> bool) -> Vec<Pair> {
         let mut doubts = Vec::from_iter(self.slow_paths().filter(|path| !is_explained(path.pair)));
-        doubts.retain(|path| path.sample.retimings < RETIMINGS);
+        doubts.retain(|path| path.sample.retimings < self.retimings(path));
+        // If several have turned out to be fast, the rest are probably slow only beside other transfers.
+        let is_cleared = |path: &&Timed<'_>| {
+            path.sample.retimings > 0 && path.timing.mbps >= self.limit(SLOW_PATH)
+        };
+        let has_cleared_enough =
+            self.timed.iter().filter(is_cleared).count() >= 2 * MAX_PATH_DOUBTS;
+        doubts.retain(|path| !has_cleared_enough || path.sample.retimings > 0);
         doubts.sort_by_key(|path| path.sample.retimings);
         doubts.iter().rev().map(|path| path.pair).take(MAX_PATH_DOUBTS).collect()
     }
@@ -174,7 +184,7 @@ impl<'a> Speeds<'a> {
                 text,
             ));
         }
-        let paths = Vec::from_iter(self.slow_paths().filter(Timed::is_confirmed));
+        let paths = Vec::from_iter(self.slow_paths().filter(|path| self.stands(path)));
         if let Some(speed) = fastest(&mut paths.iter().copied()) {
             let cause = Cause::of_paths(Scope::Paths, paths.iter().map(|path| path.pair).collect());
             let place = cause.describe(|host| cluster.name(host));
@@ -205,22 +215,42 @@ impl<'a> Speeds<'a> {
     }
 
     fn is_confirmed(&self, side: Side) -> bool {
-        self.witnesses(side).map(|path| u32::from(path.sample.retimings)).sum::<u32>()
-            >= RETIMINGS.into()
+        let done = self.witnesses(side).map(|path| u32::from(path.sample.retimings)).sum::<u32>();
+        done >= self.retimings(&self.best[&side]).into()
+    }
+
+    /// Whether the timing of `path` stands as that of the path itself.
+    pub(super) fn stands(&self, path: &Timed<'_>) -> bool {
+        path.sample.retimings >= self.retimings(path) && !path.timing.is_cpu_bound
+    }
+
+    fn retimings(&self, path: &Timed<'_>) -> u8 {
+        if path.timing.mbps < NEAR * self.usual { RETIMINGS } else { NEAR_RETIMINGS }
     }
 
     fn find_islands(&self) -> Vec<Vec<usize>> {
         let (slow, sound): (Vec<_>, Vec<_>) =
             self.hosts().into_iter().partition(|&host| self.is_slow_host(host));
         let timings = BTreeMap::from_iter(self.timed.iter().map(|path| (path.pair, path.timing)));
-        let is_fast = |pair| {
-            timings.get(&pair).is_none_or(|it| it.mbps >= self.limit(SLOW) || it.is_cpu_bound)
-        };
+        let is_fast =
+            |pair| timings.get(&pair).is_none_or(|timing| timing.mbps >= self.limit(SLOW));
         let fast = timings.keys().copied().filter(|&(a, b)| is_fast((a, b)) && is_fast((b, a)));
         let mut islands = components(&sound, fast);
         if islands.len() < 2
             || islands[0].len() < 2
             || components(&sound, timings.keys().copied()).len() > 1
+        {
+            return Vec::new();
+        }
+        let island_of = BTreeMap::from_iter(
+            islands.iter().flat_map(|island| island.iter().map(|&host| (host, island[0]))),
+        );
+        let is_across =
+            |(a, b): Pair| island_of.get(&a).zip(island_of.get(&b)).is_some_and(|(a, b)| a != b);
+        let slow_across =
+            self.timed.iter().filter(|path| is_across(path.pair) && !is_fast(path.pair));
+        if 2 * slow_across.clone().filter(|path| path.timing.is_cpu_bound).count()
+            >= slow_across.count()
         {
             return Vec::new();
         }
@@ -253,12 +283,5 @@ impl<'a> Speeds<'a> {
             let paths = [true, false].into_iter().filter_map(fastest);
             paths.min_by(|a, b| a.timing.mbps.total_cmp(&b.timing.mbps)).copied()
         })
-    }
-}
-
-impl Timed<'_> {
-    /// Whether its timing stands as that of the path itself.
-    pub(super) fn is_confirmed(&self) -> bool {
-        self.sample.retimings >= RETIMINGS && !self.timing.is_cpu_bound
     }
 }

@@ -56,7 +56,7 @@ pub(super) fn of_network(speeds: &Speeds<'_>, load: &Load<'_>) -> Vec<String> {
         };
         lines.push(format!("why {name} seemed slow on {}: {why}", cluster.names(&unjudged)));
     }
-    let is_open = |path: &Timed<'_>| !path.is_confirmed() && !load.explains(path.pair);
+    let is_open = |path: &Timed<'_>| !speeds.stands(path) && !load.explains(path.pair);
     if let open @ 1.. = speeds.slow_paths().filter(is_open).count() {
         lines.push(format!(
             "why {} seemed slow: the processors or other transfers may have been the limit",

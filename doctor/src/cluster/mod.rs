@@ -115,7 +115,9 @@ impl Cluster {
             let others = others.into_iter().filter(|&other| other != index);
             pairs.extend(others.map(|other| (from, members[other as usize])));
         }
-        let owners = BTreeSet::from_iter(self.duplicates(network).into_values().flatten());
+        let owners =
+            self.duplicates(network).into_values().flatten().filter(|owner| owner.0 == network);
+        let owners = BTreeSet::from_iter(owners.map(|(_, host)| host));
         pairs.retain(|(from, to)| !owners.contains(from) && !owners.contains(to));
         pairs
     }
@@ -212,14 +214,23 @@ impl Cluster {
         sets.into_values().collect()
     }
 
-    /// Each address that several hosts have on `network`, with those hosts.
-    pub(crate) fn duplicates(&self, network: usize) -> BTreeMap<IpAddr, Vec<usize>> {
-        let mut owners = BTreeMap::<_, Vec<usize>>::new();
-        for host in self.members(network) {
-            self.endpoint(network, host)
-                .inspect(|end| owners.entry(end.ip).or_default().push(host));
+    /// Each address on `network` that several hosts have, with the network and the host of each owner. An owner may be on
+    /// another network of the same subnet.
+    pub(crate) fn duplicates(&self, network: usize) -> BTreeMap<IpAddr, Vec<(usize, usize)>> {
+        let (subnet, mut owners) =
+            (self.networks[network].shared_subnet, BTreeMap::<_, Vec<(usize, usize)>>::new());
+        for (index, other) in self.networks.iter().enumerate() {
+            let is_relevant =
+                index == network || (subnet.is_some() && other.shared_subnet == subnet);
+            for &host in other.ends.keys().filter(|_| is_relevant) {
+                self.endpoint(index, host)
+                    .inspect(|end| owners.entry(end.ip).or_default().push((index, host)));
+            }
         }
-        owners.retain(|_, hosts| hosts.len() > 1);
+        owners.retain(|_, all| {
+            all.iter().any(|owner| owner.0 == network)
+                && all.iter().any(|owner| owner.1 != all[0].1)
+        });
         owners
     }
 }

@@ -25,7 +25,9 @@ const LONG_WINDOW: Duration = Duration::from_millis(360);
 /// The most rounds on each network in which loss is counted again.
 const MAX_RECOUNTS: usize = 16;
 /// How often the paths to time alone are chosen. Each result may cast doubt on another path.
-const RETIMING_PASSES: usize = 4;
+const RETIMING_PASSES: usize = 6;
+/// The same for paths that are slow by themselves.
+const PATH_PASSES: usize = 4;
 
 /// Pairs that are tested together, and the index of their network.
 pub type Round = (usize, Vec<Pair>);
@@ -70,7 +72,7 @@ pub fn run(cluster: &Cluster, ranks: &mut impl Measure) -> Result<(), Fault> {
     steps.count_loss()?;
     steps.time_all()?;
     steps.retime(RETIMING_PASSES, |speeds| speeds.doubts_of_hosts())?;
-    steps.retime(2, |speeds| speeds.doubts_of_paths(|_| false))?;
+    steps.retime(PATH_PASSES, |speeds| speeds.doubts_of_paths(|_| false))?;
     steps.load()
 }
 
@@ -146,7 +148,7 @@ impl<M: Measure> Steps<'_, M> {
             };
             self.ranks.test(Test::Timing(trial), window, rounds)?;
         }
-        self.retime(2, |speeds| {
+        self.retime(PATH_PASSES, |speeds| {
             let load = Load::new(speeds);
             speeds.doubts_of_paths(|pair| load.explains(pair))
         })

@@ -61,7 +61,7 @@ fn launch(args: &Args, place: Place) -> Result<ExitCode, Failure> {
             .json
             .as_deref()
             .zip(remains.reports().next())
-            .map(|(path, text)| json::write_text(path, &text));
+            .map(|(path, (_, text))| json::write_text(path, &text));
         saved.transpose().map(|_| code)
     })
 }
@@ -69,7 +69,7 @@ fn launch(args: &Args, place: Place) -> Result<ExitCode, Failure> {
 /// Through ssh, the file belongs on the launcher's host.
 fn save(args: &Args, path: &Path, report: &Report) -> Result<(), Failure> {
     match args.hosts.are_given() {
-        true => LauncherStore::open()?.leave_report(&json::pretty(report)?),
+        true => LauncherStore::open()?.leave_report(0, &json::pretty(report)?),
         false => json::write(path, report),
     }
 }

@@ -14,6 +14,11 @@ pub trait Processes {
     /// Collects `child`, or any rank that has ended.
     fn collect(&mut self, child: Option<Pid>) -> Collected;
 
+    /// Whether output of ranks that have ended is still on its way to their pipes.
+    fn has_output(&mut self) -> bool {
+        false
+    }
+
     /// Starts a rank again as a newcomer, and says where: `as pid 9114`.
     fn restart(&mut self, rank: usize) -> Result<String, Failure>;
 

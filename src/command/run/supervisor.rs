@@ -74,6 +74,7 @@ pub fn main(job: &Job, launcher: Pid, signals: &SigSet) -> Result<(ExitCode, Rem
         .context("cannot forward the ranks' output")?;
 
     supervisor.wait_until_all_are_gone(&output);
+    supervisor.wait_for_output();
     Ok((supervisor.finish(output), remains))
 }
 
@@ -137,6 +138,21 @@ impl Supervisor {
                     Phase::Terminating(_) => self.kill(),
                     Phase::Killing(_) => return self.outcome.note("some processes would not die"),
                 },
+            }
+        }
+    }
+
+    /// A slow reader may hold the output of other hosts up for any time.
+    fn wait_for_output(&mut self) {
+        let deadline = self.interrupted.then(|| Instant::now() + DRAIN_TIMEOUT);
+        while self.processes.has_output() {
+            match self.next_event(deadline) {
+                Some(Event::Signal(signal)) => return self.interrupt(signal),
+                Some(Event::Output(output::Event::Failed(error))) => {
+                    self.outcome.failed(Failure::output(error))
+                }
+                Some(_) => {}
+                None => return,
             }
         }
     }

@@ -78,6 +78,7 @@ fn payload(rank: u8, input: &mut Input<'_>) -> Vec<u8> {
     let port = |input: &mut Input<'_>| RdmaPort {
         name: input.text(),
         mbps: input.below(3) as u32,
+        nics: [input.text()].into(),
         is_down: input.flag(),
         unused: input.flag().then(|| input.text()),
     };

@@ -159,7 +159,8 @@ impl Agent {
             }
             if !self.collect(None) && self.idle_at != self.starts {
                 self.idle_at = self.starts;
-                self.ranks.iter().for_each(|(_, streams)| streams.report_idle(self.starts));
+                self.channel.send(&News::Idle(self.starts));
+                self.ranks.iter().for_each(|(_, streams)| streams.report_drained(self.starts));
             }
             let patience =
                 self.preparation.as_ref().map_or(Some(FIRST_PATIENCE), |known| known.dead_after);

@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -28,16 +28,7 @@ const GREETING: &str = "ringway: agent ";
 /// The exit code with which a host says that the agent has ended.
 pub const AGENT_IS_GONE: u8 = 86;
 /// ssh has no terminal to ask on. The user's own command and forwardings are for other logins.
-const OPTIONS: [&str; 8] = [
-    "-T",
-    "-x",
-    "-o",
-    "BatchMode=yes",
-    "-o",
-    "RemoteCommand=none",
-    "-o",
-    "ClearAllForwardings=yes",
-];
+const OPTIONS: [&str; 3] = ["BatchMode=yes", "RemoteCommand=none", "ClearAllForwardings=yes"];
 /// The most that a login may print before our script does.
 const MAX_NOISE_BYTES: u64 = 1 << 20;
 const MAX_REASON_LINES: usize = 3;
@@ -110,17 +101,23 @@ impl Image {
 
 impl Login {
     /// Logs in, and starts an agent or joins the one in `folder`. Another thread tells `report` how that goes. The process
-    /// dies with the calling thread.
+    /// dies with the calling thread. With `is_unshared`, ssh makes a connection of its own even if the user has it share one.
     pub fn start(
         destination: &str,
         image: Arc<Image>,
         folder: Option<Vec<u8>>,
+        is_unshared: bool,
         report: impl Fn(Step) + Send + 'static,
     ) -> Result<Self, Failure> {
         let is_here = destination == "localhost" || destination == os::host_name();
         let mut command = Command::new(if is_here { "sh" } else { "ssh" });
         if !is_here {
-            command.args(OPTIONS).args(["--", destination, "sh"]);
+            let options = OPTIONS.into_iter().chain(is_unshared.then_some("ControlPath=none"));
+            command.args(["-T", "-x"]).args(options.flat_map(|option| ["-o", option])).args([
+                "--",
+                destination,
+                "sh",
+            ]);
         }
         command
             .stdin(Stdio::piped())
@@ -147,10 +144,12 @@ impl Login {
 
     /// Ends the process, after a moment in which it may exit by itself. Returns its exit code, and what it has said last.
     pub fn end(mut self) -> (Option<i32>, Option<String>) {
+        let deadline = Instant::now() + LAST_WORDS_TIMEOUT;
         let early = self.last_words.recv_timeout(LAST_WORDS_TIMEOUT).ok();
-        // A process that has closed its stderr is about to exit, and its code matters.
-        let code = if early.is_some() { self.child.wait().ok() } else { self.kill() }
-            .and_then(|status| status.code());
+        while Instant::now() < deadline && matches!(self.child.try_wait(), Ok(None)) {
+            std::thread::sleep(LAST_WORDS_TIMEOUT / 100);
+        }
+        let code = self.kill().and_then(|status| status.code());
         let lines = early.or_else(|| self.last_words.recv_timeout(LAST_WORDS_TIMEOUT).ok());
         (code, lines.filter(|lines| !lines.is_empty()).map(|lines| lines.join("; ")))
     }

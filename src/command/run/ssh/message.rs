@@ -62,8 +62,10 @@ pub enum News {
     /// So many bytes of input have been passed on.
     Taken(usize),
     Ended(usize, Option<Failure>),
-    /// After so many orders to start or restart, no process is left, and all output has been sent.
+    /// After so many orders to start or restart, no process is left.
     Idle(usize),
+    /// All that those processes wrote has been sent.
+    Drained(usize),
 }
 
 #[derive(Clone, Encode, Decode)]

@@ -112,6 +112,8 @@ impl<F: Fn(Update) + Send + Sync + 'static> Thread<F> {
                 &self.destination,
                 Arc::clone(&self.image),
                 self.folder.clone(),
+                // A shared connection may be the one that is stuck, or the only one that needs no prompt.
+                number % 2 == 0,
                 report,
             )?;
             let ours = match self.await_greeting(patience) {

@@ -29,8 +29,8 @@ pub struct Ends {
 pub struct Streams {
     pub window: Arc<Window>,
     inputs: Sender<(usize, Vec<u8>)>,
-    /// Gets the number of each [`News::Idle`] that is to be sent.
-    idle: PipeWriter,
+    /// Gets the number of each [`News::Drained`] that is to be sent.
+    drained: PipeWriter,
 }
 
 impl Ends {
@@ -66,7 +66,7 @@ impl Ends {
 
     pub fn forward(self) -> Result<Streams, Failure> {
         let Self { channel, outputs, inputs: mut files } = self;
-        let ((asked, idle), window) =
+        let ((asked, drained), window) =
             (io::pipe().context("cannot make a pipe")?, Arc::<Window>::default());
         let (news, room) = (channel.clone(), Arc::clone(&window));
         start_thread(move || drop(send_output(outputs, asked, &news, &room)))?;
@@ -83,7 +83,7 @@ impl Ends {
                 }
             }
         })?;
-        Ok(Streams { window, inputs, idle })
+        Ok(Streams { window, inputs, drained })
     }
 }
 
@@ -92,9 +92,9 @@ impl Streams {
         let _ = self.inputs.send((rank, bytes));
     }
 
-    /// Sends [`News::Idle`] after what is in the pipes.
-    pub fn report_idle(&self, starts: usize) {
-        let _ = (&self.idle).write_all(&starts.to_ne_bytes());
+    /// Sends [`News::Drained`] after what is in the pipes.
+    pub fn report_drained(&self, starts: usize) {
+        let _ = (&self.drained).write_all(&starts.to_ne_bytes());
     }
 }
 
@@ -129,7 +129,7 @@ fn send_output(
         if !ready[1..].contains(&true) {
             let mut starts = [0; size_of::<usize>()];
             asked.read_exact(&mut starts)?;
-            channel.send(&News::Idle(usize::from_ne_bytes(starts)));
+            channel.send(&News::Drained(usize::from_ne_bytes(starts)));
         }
     }
 }

@@ -36,9 +36,11 @@ pub(super) struct Host {
     pub(super) is_closed: bool,
     pub(super) ranks: Range<usize>,
     pub(super) running: BTreeSet<usize>,
-    /// How many orders to start or restart it has had, and how many when it was last idle.
+    /// How many orders to start or restart it has had, how many when it was last idle, and how many when all its output had
+    /// last been passed on.
     pub(super) starts: usize,
     pub(super) idle_at: usize,
+    pub(super) drained_at: usize,
     killed_at: Option<Instant>,
     streams: Arc<Streams>,
 }
@@ -72,9 +74,12 @@ impl Host {
                     Update::News(News::Request(rank, request)) => {
                         _ = shared.requests.lock().get(&rank).map(|queue| queue.send(request))
                     }
-                    // These end the wait for the host, so they must not overtake its output.
-                    Update::News(News::Output { .. } | News::Idle(_)) | Update::Closed(_) => {
+                    Update::News(News::Output { .. } | News::Drained(_)) => {
                         drop(in_order.send(update))
+                    }
+                    Update::Closed(_) => {
+                        let _ = in_order.send(Update::News(News::Drained(usize::MAX)));
+                        at_once(update);
                     }
                     update => at_once(update),
                 },
@@ -107,6 +112,7 @@ impl Host {
             running,
             starts,
             idle_at,
+            drained_at: 0,
             killed_at,
             streams,
         })
@@ -147,9 +153,8 @@ impl Host {
             (mpsc::channel::<Vec<u8>>(), self.session.channel.clone());
         self.streams.requests.lock().insert(rank, queue);
         start_thread(move || {
-            requests.iter().for_each(|request| {
-                channel.send(&Order::Input(rank, store::serve(&store, &request)))
-            })
+            let replies = requests.iter().filter_map(|request| store::serve(&store, &request));
+            replies.for_each(|reply| channel.send(&Order::Input(rank, reply)));
         })
     }
 

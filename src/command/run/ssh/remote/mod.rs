@@ -27,6 +27,12 @@ pub struct Remote {
 }
 
 impl Remote {
+    fn catch_up(&mut self) {
+        while let Ok(update) = self.updates.try_recv() {
+            self.update(update);
+        }
+    }
+
     fn update(&mut self, (index, update): (usize, Update)) {
         let host = &mut self.hosts[index];
         match update {
@@ -38,6 +44,7 @@ impl Remote {
                 self.ended.extend(host.running.remove(&rank).then_some((rank, failure)))
             }
             Update::News(News::Idle(starts)) => host.idle_at = starts,
+            Update::News(News::Drained(starts)) => host.drained_at = starts,
             Update::News(_) => {}
             Update::Closed(why) => {
                 let (name, why) = (&host.name, host.lost.get_or_insert(why));
@@ -53,14 +60,17 @@ impl Remote {
 
 impl Processes for Remote {
     fn collect(&mut self, _: Option<Pid>) -> Collected {
-        while let Ok(update) = self.updates.try_recv() {
-            self.update(update);
-        }
+        self.catch_up();
         match self.ended.pop_front() {
             Some((rank, failure)) => Collected::Rank(rank, failure),
             None if self.hosts.iter().any(Host::is_busy) => Collected::StillRunning,
             None => Collected::NoneLeft,
         }
+    }
+
+    fn has_output(&mut self) -> bool {
+        self.catch_up();
+        self.hosts.iter().any(|host| host.drained_at < host.starts)
     }
 
     fn restart(&mut self, rank: usize) -> Result<String, Failure> {

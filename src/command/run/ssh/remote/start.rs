@@ -26,6 +26,8 @@ use crate::command::run::{self, Job, outcome};
 /// than this no longer counts, since its host is probably down.
 const LOGINS_AT_ONCE: usize = 8;
 const SLOW_LOGIN: Duration = Duration::from_secs(2);
+/// Copies of the command share this host's uplink, and one that crawls looks like a login that is stuck.
+const UPLOADS_AT_ONCE: usize = 24;
 const TICK: Duration = Duration::from_millis(50);
 const DEFAULT_DEAD_AFTER: Duration = Duration::from_secs(30);
 /// A new login takes a moment, however soon the ranks give each other up.
@@ -69,6 +71,7 @@ impl Remote {
             host.ranks = size..size + wanted.ranks;
             size = host.ranks.end;
         }
+        remains.ranks = size;
         let masters = match settings.master_addr {
             _ if job.program.is_ringway => Vec::new(),
             Some(address) => vec![address; hosts.len()],
@@ -109,8 +112,11 @@ impl Remote {
             let is_logging_in = |host: &&Host| {
                 !host.is_logged_in && !host.is_closed && host.began_at.elapsed() < SLOW_LOGIN
             };
+            let is_uploading =
+                |host: &&Host| host.is_logged_in && host.ready.is_none() && host.lost.is_none();
             remote.wait_until(events, |hosts| {
                 hosts.iter().filter(is_logging_in).count() < LOGINS_AT_ONCE
+                    && hosts.iter().filter(is_uploading).count() < UPLOADS_AT_ONCE
             })?;
             let (sender, wake) = (sender.clone(), wake.clone());
             let notify = move |update| drop((sender.send((index, update)), wake.send(Event::Host)));
@@ -222,9 +228,7 @@ impl Remote {
         holds: impl Fn(&[Host]) -> bool,
     ) -> Result<(), Failure> {
         loop {
-            while let Ok(update) = self.updates.try_recv() {
-                self.update(update);
-            }
+            self.catch_up();
             if holds(&self.hosts) {
                 return Ok(());
             }
