@@ -11,6 +11,7 @@ use ringway_collectives::schedule;
 use ringway_control::encryption::Policy;
 use ringway_transport::connection::Medium;
 
+use crate::background;
 use crate::node::{Node, Origin, StartUp};
 use crate::settings::{self, Settings};
 use crate::{Endpoint, Error, Group, Result};
@@ -301,6 +302,7 @@ impl Config {
     /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
     /// each other.
     pub fn build(&self) -> Result<Group> {
+        background::await_ports();
         let variables = self.variables();
         let is_explicit =
             self.rank_and_size.is_some() || self.rendezvous.is_some() || self.store.is_some();
@@ -310,6 +312,22 @@ impl Config {
             .transpose()
             .map_err(start_up)?;
         joined.flatten().map_or_else(|| self.join(self.launch(), false), Ok)
+    }
+
+    /// As [`build`](Self::build), but it does not block. The future works on any executor.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the rank still joins its job, and then leaves it.
+    ///
+    /// ```
+    /// async fn join() -> ringway::Result<ringway::Group> {
+    ///     ringway::Group::builder().build_async().await
+    /// }
+    /// ```
+    pub fn build_async(&self) -> impl Future<Output = Result<Group>> + Send + use<> {
+        let config = self.clone();
+        background::run("starting ringway", move || config.build())
     }
 
     /// Opens an [`Endpoint`], whose groups all have these settings. Any rank and rendezvous that were set are ignored.

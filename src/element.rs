@@ -13,8 +13,11 @@ use ringway_engine::Check;
 /// before they become a value of the latter sort, such as a `bool`.
 ///
 /// ```
+/// use ringway::bytemuck::{Pod, Zeroable};
+///
 /// #[repr(C)]
-/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[derive(Clone, Copy, Pod, Zeroable)]
+/// #[bytemuck(crate = "ringway::bytemuck")] // unless you depend on bytemuck yourself
 /// struct Progress {
 ///     step: u64,
 ///     loss: f64,

@@ -139,4 +139,9 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+/// If this rank's own system has refused something, the source is a [`std::io::Error`] with the system's code.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.fault.source()
+    }
+}

@@ -29,6 +29,7 @@
 //! - What a returned call sent survives dropping the group and exiting.
 //! - Nothing is read, started or opened until a group or an [`Endpoint`] is asked for.
 
+mod background;
 mod buffers;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -53,12 +54,16 @@ mod registered;
 mod settings;
 
 pub use buffers::{Buffers, Joined, OutOfPlace, Source, Target, Uneven};
+/// The traits that make a type [`Plain`], and their derive macros.
+pub use bytemuck;
 pub use config::{Algorithm, Config, Encryption, Transport};
 pub use counters::{Counters, LinkCounters, RailCounters, RailState};
 pub use element::{Element, Plain};
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Result};
-pub use group::{Busy, Group, Grown, Pending, Shrunk, Start, Survivor};
+pub use group::{Busy, Group, Grown, Pending, Scope, Scoped, Shrunk, Start, Survivor};
+/// The crate of [`f16`](struct@f16) and [`bf16`].
+pub use half;
 pub use half::{bf16, f16};
 pub use handle::Handle;
 pub use member::Member;

@@ -1,7 +1,11 @@
 //! What went wrong, in a form that can travel between ranks.
 
-use std::fmt;
+use std::sync::Arc;
+use std::{fmt, io};
 
+use bincode::de::Decoder;
+use bincode::enc::Encoder;
+use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
 
 use crate::text;
@@ -46,7 +50,13 @@ pub struct Fault {
     pub rank: Option<u32>,
     /// The cause on the first line. Details and advice follow on lines indented by two spaces.
     pub text: String,
+    /// The system's error behind it, which the text has too.
+    pub source: LocalError,
 }
+
+/// An error that stays in the process where it happened. It is neither sent nor compared.
+#[derive(Clone, Debug, Default)]
+pub struct LocalError(Option<Arc<io::Error>>);
 
 impl Fault {
     /// The most text that a fault from another rank keeps.
@@ -54,12 +64,19 @@ impl Fault {
 
     /// A fault that blames no rank.
     pub fn new(kind: FaultKind, text: impl Into<String>) -> Self {
-        Self { kind, rank: None, text: text.into() }
+        Self { kind, rank: None, text: text.into(), source: LocalError::default() }
     }
 
     /// Names the rank at fault.
     pub fn blaming(self, rank: u32) -> Self {
         Self { rank: Some(rank), ..self }
+    }
+
+    /// Keeps the code of the system's `error`, or else its kind and its text.
+    pub fn caused_by(self, error: &io::Error) -> Self {
+        let copy = error.raw_os_error().map(io::Error::from_raw_os_error);
+        let copy = copy.unwrap_or_else(|| io::Error::new(error.kind(), error.to_string()));
+        Self { source: LocalError(Some(Arc::new(copy))), ..self }
     }
 
     /// Adds a line of detail or advice.
@@ -90,4 +107,34 @@ impl fmt::Display for Fault {
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for Fault {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.0.as_deref().map(|error| error as _)
+    }
+}
+
+impl PartialEq for LocalError {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for LocalError {}
+
+// Nothing can change the error through a shared reference.
+impl std::panic::UnwindSafe for LocalError {}
+impl std::panic::RefUnwindSafe for LocalError {}
+
+impl Encode for LocalError {
+    fn encode<E: Encoder>(&self, _: &mut E) -> Result<(), EncodeError> {
+        Ok(())
+    }
+}
+
+impl<Context> Decode<Context> for LocalError {
+    fn decode<D: Decoder>(_: &mut D) -> Result<Self, DecodeError> {
+        Ok(Self::default())
+    }
+}
+
+bincode::impl_borrow_decode!(LocalError);

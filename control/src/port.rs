@@ -58,7 +58,9 @@ impl Port {
             }
         }
         let host = os::host_name();
-        Err(match range {
+        let error =
+            io::Error::from_raw_os_error(if privileged { libc::EACCES } else { libc::EADDRINUSE });
+        let fault = match range {
             None => Fault::new(FaultKind::System, format!("no port is free on {host}")),
             Some(range) => {
                 let text = match (range.start(), range.end()) {
@@ -78,7 +80,8 @@ impl Port {
                 }
                 fault
             }
-        })
+        };
+        Err(fault.caused_by(&error))
     }
 
     /// Listens at the port `number` on those of `endpoints` that are not among the ones that are `open` there. The result

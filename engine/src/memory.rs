@@ -40,6 +40,16 @@ pub unsafe trait Memory: Send {
         false
     }
 
+    /// Whether it is a receive's output that gets its length from the message.
+    fn awaits_length(&self) -> bool {
+        false
+    }
+
+    /// Gives such an output so many bytes, and returns whether they could be had.
+    fn allocate(&mut self, _bytes: usize) -> bool {
+        false
+    }
+
     /// Forgets the windows of an operation that has stored them all, so that they can be fetched again.
     fn rewind(&mut self) {}
 

@@ -270,6 +270,11 @@ impl Drop for Driver {
 }
 
 impl GroupSlot {
+    /// A slot that takes the place of this one, which must not be used again.
+    pub(crate) fn successor(&self) -> Self {
+        Self { key: self.key, closed: self.closed.load(Relaxed).into() }
+    }
+
     fn key(&self) -> Result<GroupKey, Fault> {
         self.open_key().ok_or_else(|| Fault::new(FaultKind::Closed, "the group has been closed"))
     }

@@ -166,6 +166,15 @@ impl CallContext {
         receive.map_err(|fault| fault.blaming(self.me))
     }
 
+    pub(super) fn prepare_recv_vec<'a, T: Plain + bytemuck::Zeroable>(
+        &self,
+        values: &'a mut Vec<T>,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Result<Part<'a>, Fault> {
+        Ok(Part::unsized_receive(self.message::<T>((0, None), from, tag)?, values))
+    }
+
     pub(super) fn refusal(&self, why: String) -> Fault {
         Fault::new(FaultKind::Argument, why).blaming(self.me)
     }

@@ -1,5 +1,6 @@
 //! The blocking calls between two ranks.
 
+use bytemuck::Zeroable;
 use ringway_base::Fault;
 
 use super::refusals::MatchKey;
@@ -76,6 +77,29 @@ impl Group {
         let part = self.context.prepare_recv(target.target(Token), None, tag);
         self.run(Label::Other("recv_any"), part.map(|part| (part, None)))
             .map(|peer| self.sender(peer))
+    }
+
+    /// Receives a message whose length only the sender knows, and returns its values and its sender. `from` is a rank, or
+    /// `None` for any. The sender makes an ordinary [`send`](Self::send) of the same type, of at most 64 GiB.
+    ///
+    /// ```
+    /// let [client, server] = ringway::Group::local(2)?.try_into().unwrap();
+    /// let sending = client.start().send(vec![464u32, 3290, 318], 1, 5);
+    /// let (tokens, sender) = server.recv_vec::<u32>(None, 5)?;
+    /// assert_eq!((tokens.len(), sender), (3, 0));
+    /// # sending.wait()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn recv_vec<T: Plain + Zeroable>(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<(Vec<T>, usize)> {
+        self.check_order(MatchKey::Receive { tag });
+        let mut values = Vec::new();
+        let part = self.context.prepare_recv_vec(&mut values, from.into(), tag);
+        let peer = self.run(Label::Other("recv_vec"), part.map(|part| (part, None)))?;
+        Ok((values, self.sender(peer)))
     }
 
     /// Sends the input to rank `to` and receives the output from rank `from` at the same time. The two

@@ -3,27 +3,31 @@
 mod admit;
 mod arguments;
 mod busy;
+mod close;
 mod collectives;
 mod messages;
 mod numbering;
 mod pending;
 mod refusals;
+mod scope;
 mod shrink;
 mod start;
 mod subgroup;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 pub use admit::Grown;
 use arguments::CallContext;
 pub use busy::Busy;
+use close::Closed;
+use parking_lot::Mutex;
 pub use pending::Pending;
 use refusals::Refusals;
 use ringway_base::{Fault, FaultKind, text};
 use ringway_collectives::schedule::Collective;
-use ringway_engine::Health;
+pub use scope::{Scope, Scoped};
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
@@ -41,7 +45,8 @@ use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
 /// similar calls of different threads could be matched with each other, with no error.
 ///
 /// Calls block, and need no async runtime. Dropping the last handle does what [`close`](Self::close) does, but
-/// can only log a failure. In a forked child the handles are inert: calls fail, and dropping them leaves the
+/// can only log a failure. On a thread of a tokio runtime it does so in the background, and a normal exit of the process
+/// waits for that. In a forked child the handles are inert: calls fail, and dropping them leaves the
 /// parent's group alone.
 ///
 /// # Errors
@@ -76,6 +81,8 @@ struct Inner {
     /// For each rank, the number that it keeps through shrinks and admissions, unless all have their ranks as numbers.
     numbers: OnceLock<Arc<[u32]>>,
     refusals: Refusals,
+    /// Ends when the latest split of this group has made its group.
+    last_split: Mutex<Option<mpsc::Receiver<()>>>,
     closed: OnceLock<Closed>,
 }
 
@@ -84,12 +91,6 @@ struct Inner {
 enum Label {
     Collective(Collective),
     Other(&'static str),
-}
-
-/// How closing went.
-struct Closed {
-    had_failed: bool,
-    result: Result<(), Fault>,
 }
 
 impl Group {
@@ -335,33 +336,6 @@ impl Group {
         Registered::new(&self.inner.node, buffer)
     }
 
-    /// Closes the group for every handle on it. Its subgroups go on.
-    ///
-    /// This waits for the operations that were started, up to their deadlines, but a receive that has no
-    /// message yet ends at once. If this rank has seen a failure, or a peer is blocked on this rank, the wait
-    /// ends after 30 seconds without progress.
-    ///
-    /// Closing a rank's last group also leaves the job, and waits for the peers to confirm that they have
-    /// received all that was sent to them. That wait outlasts an outage of `RINGWAY_DEAD_AFTER`, and is at least
-    /// 30 seconds. It does not wait for the peers to close, unless this rank relays for them.
-    ///
-    /// # Errors
-    ///
-    /// If the group has failed, a member has died, or a peer did not confirm. Every handle gets the
-    /// same answer.
-    ///
-    /// ```
-    /// let world = ringway::Group::from_env()?;
-    /// let other_handle = world.clone();
-    /// world.close()?;
-    /// assert_eq!(other_handle.barrier().unwrap_err().kind(), ringway::ErrorKind::Closed);
-    /// # Ok::<(), ringway::Error>(())
-    /// ```
-    pub fn close(self) -> Result<()> {
-        let result = self.inner.close().map_or(Ok(()), |closed| closed.result.clone());
-        result.map_err(|fault| self.error("close", fault))
-    }
-
     pub(crate) fn world(node: Node) -> Result<Self, Fault> {
         let members = (0..node.roster.size()).collect();
         let context = CallContext {
@@ -381,16 +355,7 @@ impl Group {
         let shape = node.shape(&context.members);
         let is_one_region = shape.hierarchy.is_one_region();
         let slot = node.driver.open(parent, Arc::clone(&context.members), context.rank, shape)?;
-        let (numbers, refusals, closed) = Default::default();
-        let inner = Inner {
-            node,
-            slot,
-            timeout: context.timeout,
-            is_one_region,
-            numbers,
-            refusals,
-            closed,
-        };
+        let inner = Inner::new(node, slot, context.timeout, is_one_region);
         Ok(Self { inner: Arc::new(inner), context })
     }
 
@@ -430,33 +395,13 @@ impl fmt::Debug for Group {
 }
 
 impl Inner {
-    /// Closes the group, or waits for whoever is doing so.
-    fn close(&self) -> Option<&Closed> {
-        self.node.driver.check_process().ok()?;
-        Some(self.closed.get_or_init(|| {
-            let driver = &self.node.driver;
-            let (health, was_last) = driver.retire(&self.slot);
-            // Keep the group until the links have closed, since a peer's last frames may show a mismatch.
-            let failed = health == Health::Failed;
-            let goodbye = if was_last { self.node.leave(failed) } else { Ok(()) };
-            let result = driver.close(&self.slot).and(goodbye);
-            Closed { had_failed: health != Health::Sound, result }
-        }))
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        // Warn only of a failure in closing. An earlier one has been reported by a call, or affected no call.
-        if self.closed.get().is_none()
-            && let Some(Closed { had_failed: false, result: Err(fault) }) = self.close()
-        {
-            self.node.log.warn(Error::new("close", fault.clone()));
-            self.node.log.flush();
-        }
-        if self.node.driver.check_process().is_err() {
-            // The node's threads and descriptors do not exist here, so it must never be dropped.
-            std::mem::forget(Arc::clone(&self.node));
-        }
+    fn new(
+        node: Arc<Node>,
+        slot: GroupSlot,
+        timeout: Option<Duration>,
+        is_one_region: bool,
+    ) -> Self {
+        let (numbers, refusals, last_split, closed) = Default::default();
+        Self { node, slot, timeout, is_one_region, numbers, refusals, last_split, closed }
     }
 }

@@ -94,6 +94,22 @@ impl Group {
         shrunk.map_err(|fault| self.error("shrink", fault))
     }
 
+    /// As [`shrink`](Self::shrink), but it does not block.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the rank still shrinks the group, and then closes the new one.
+    ///
+    /// ```
+    /// async fn recover(failed: ringway::Group) -> ringway::Result<ringway::Group> {
+    ///     Ok(failed.shrink_async().await?.group)
+    /// }
+    /// ```
+    pub fn shrink_async(&self) -> impl Future<Output = Result<Shrunk>> + Send + use<> {
+        let group = self.clone();
+        crate::background::run("shrink", move || group.shrink())
+    }
+
     /// Agrees with the other members on this group's one successor. It is `None` if that is the larger group that this
     /// rank `has_formed` with newcomers.
     pub(super) fn agree_on_successor(&self, has_formed: bool) -> Result<Option<Shrunk>, Fault> {

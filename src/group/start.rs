@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
 use ringway_base::{Fault, FaultKind};
 use ringway_collectives::schedule::Collective;
 use ringway_engine::{CustomKernel, Sizing};
@@ -339,6 +340,30 @@ impl Start<'_> {
         self.messages("recv_any", keys, target, unpack, |target| {
             Ok((self.group.context.prepare_recv(target.target(Token), None, tag)?, None))
         })
+    }
+
+    /// Starts [`Group::recv_vec`].
+    ///
+    /// ```
+    /// # let world = ringway::Group::from_env()?;
+    /// let receiving = world.start().recv_vec::<u8>(None, 0);
+    /// world.send(b"four", world.rank(), 0)?;
+    /// assert_eq!(receiving.wait()?, (b"four".to_vec(), world.rank()));
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn recv_vec<T: Plain + Zeroable>(
+        self,
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Pending<(Vec<T>, usize)> {
+        let (from, unpack) = (from.into(), |owner, sender| (unbox(owner, sender), sender));
+        self.messages(
+            "recv_vec",
+            [self.receiving(from.unwrap_or(0), tag), None],
+            Vec::<T>::new(),
+            unpack,
+            |values| Ok((self.group.context.prepare_recv_vec(values, from, tag)?, None)),
+        )
     }
 
     /// Starts [`Group::send_recv`].

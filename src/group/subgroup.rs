@@ -1,12 +1,19 @@
 //! Groups within a group. They share its links, and need no thread, port or rendezvous.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use ringway_engine::{GroupKey, Origin};
 
 use super::{CallContext, Group};
-use crate::Result;
+use crate::{Result, background};
+
+/// A split's place among those of its group. Groups of the same members are told apart by the order in which they are
+/// made, so each split waits for the one before. Nothing is sent: a receiver wakes when its sender is dropped.
+struct SplitOrder {
+    previous: Option<mpsc::Receiver<()>>,
+    _unfinished: mpsc::Sender<()>,
+}
 
 impl Group {
     /// The group of these ranks of this one, numbered in the order given.
@@ -46,11 +53,91 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
-        let mut choices = vec![[color, key]; self.size()];
+        let (mut choices, order) = (vec![[color, key]; self.size()], self.next_split());
         self.all_gather(&mut choices)?;
-        let mut ranks: Vec<usize> =
-            (0..self.size()).filter(|&rank| choices[rank][0] == color).collect();
+        self.finish_split(&choices, order)
+    }
+
+    /// As [`split`](Self::split), but it does not block. Its all-gather takes its place in the group's order at once.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the new group is still made, and is then closed.
+    ///
+    /// ```
+    /// async fn stage(world: &ringway::Group) -> ringway::Result<ringway::Group> {
+    ///     world.split_async(world.rank() / 4, 0).await
+    /// }
+    /// ```
+    pub fn split_async(
+        &self,
+        color: usize,
+        key: usize,
+    ) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let (group, order) = (self.clone(), self.next_split());
+        let choices = self.start().all_gather(vec![[color, key]; self.size()]);
+        background::run("split", move || group.finish_split(&choices.wait()?, order))
+    }
+
+    /// This rank's number among the ranks of this group that share its host. Ask the group of all ranks for it to pick
+    /// a GPU. A container with a network of its own counts as a host.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let gpu = world.local_rank();
+    /// assert!(gpu < world.local_size());
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn local_rank(&self) -> usize {
+        self.ranks_of_host().take_while(|&rank| rank < self.rank()).count()
+    }
+
+    /// How many ranks of this group are on this rank's host.
+    ///
+    /// ```
+    /// assert_eq!(ringway::Group::local(3)?[1].local_size(), 3);
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn local_size(&self) -> usize {
+        self.ranks_of_host().count()
+    }
+
+    /// The [`subgroup`](Self::subgroup) of the ranks on this rank's host, numbered by [`local_rank`](Self::local_rank). All
+    /// of them call this, and it returns at once.
+    ///
+    /// ```
+    /// let world = ringway::Group::from_env()?;
+    /// let host = world.host_group()?;
+    /// if host.rank() == 0 {
+    ///     // Download the weights, once for each host.
+    /// }
+    /// host.barrier()?;
+    /// # Ok::<(), ringway::Error>(())
+    /// ```
+    pub fn host_group(&self) -> Result<Self> {
+        self.subgroup(&Vec::from_iter(self.ranks_of_host()))
+    }
+
+    fn ranks_of_host(&self) -> impl Iterator<Item = usize> {
+        let CallContext { members, me, .. } = &self.context;
+        (0..members.len()).filter(|&rank| self.inner.node.roster.are_local(*me, members[rank]))
+    }
+
+    fn next_split(&self) -> SplitOrder {
+        let (unfinished, finished) = mpsc::channel();
+        SplitOrder {
+            previous: self.inner.last_split.lock().replace(finished),
+            _unfinished: unfinished,
+        }
+    }
+
+    /// Makes this rank's group, given every rank's color and key.
+    fn finish_split(&self, choices: &[[usize; 2]], order: SplitOrder) -> Result<Self> {
+        let mut ranks = Vec::from_iter(
+            (0..self.size()).filter(|&rank| choices[rank][0] == choices[self.rank()][0]),
+        );
         ranks.sort_by_key(|&rank| choices[rank][1]);
+        order.previous.iter().for_each(|previous| _ = previous.recv());
         self.child(Origin::Split, &ranks)
     }
 

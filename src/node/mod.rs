@@ -34,6 +34,7 @@ use ringway_transport::shm::region::Region;
 use ringway_transport::verbs::Adapters;
 pub(crate) use start::{Origin, StartUp};
 
+use crate::background::Closings;
 use crate::driver::{Driver, Mailbox, Spin};
 
 /// How long closing waits for the peers to acknowledge that they have all our data. It waits longer if an outage of
@@ -54,6 +55,8 @@ pub(crate) struct Node {
     pub(crate) access: Access,
     pub(crate) log: Log,
     pub(crate) driver: Driver,
+    /// The groups that were dropped on an async runtime, and are still closing.
+    pub(crate) dropped_groups: Arc<Closings>,
     /// `None` in a job of one, and after leaving.
     plane: Mutex<Option<Plane>>,
 }
@@ -95,7 +98,17 @@ impl Node {
                 layout.describe(&roster)
             ));
         }
-        Ok(Self { me, roster, layout, regions, access, log, driver, plane: Mutex::new(plane) })
+        Ok(Self {
+            me,
+            roster,
+            layout,
+            regions,
+            access,
+            log,
+            driver,
+            dropped_groups: Arc::default(),
+            plane: Mutex::new(plane),
+        })
     }
 
     /// This rank's RDMA devices, while it has any in use.

@@ -115,3 +115,20 @@ fn a_gateway_and_the_hosts_that_it_joins_each_send_four_thirds_of_the_buffer() {
         }
     }
 }
+
+#[test]
+fn each_rank_knows_the_ranks_of_its_host() {
+    let host = |(name, n)| crate::lab::Host::new(name).nic("eth0", "lan", format!("10.0.0.{n}/24"));
+    let Some(lab) = crate::lab::Lab::new([("a", 1), ("b", 2)].map(host)) else { return };
+    lab.job("10.0.0.1", &["a", "b", "a", "b", "b"]).run(|world| {
+        let (rank, mut total) = (world.rank(), [world.rank()]);
+        assert_eq!(
+            (world.local_rank(), world.local_size()),
+            [(0, 2), (0, 3), (1, 2), (1, 3), (2, 3)][rank]
+        );
+        let host = world.host_group()?;
+        host.all_reduce(&mut total, ringway::Op::Sum)?;
+        assert_eq!((host.rank(), total[0]), (world.local_rank(), [2, 8, 2, 8, 8][rank]));
+        world.barrier()
+    });
+}

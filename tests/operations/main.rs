@@ -4,12 +4,14 @@ mod buffers;
 #[path = "../common/mod.rs"]
 mod common;
 mod counters;
+mod lengths;
 mod messages;
 mod panics;
 mod properties;
 mod queues;
 mod reductions;
 mod refusals;
+mod scopes;
 mod started;
 mod withdrawal;
 

@@ -149,3 +149,25 @@ fn receives_that_nobody_waits_for_are_no_deadlock() {
         process::exit(0)
     });
 }
+
+#[test]
+fn an_exit_waits_for_a_group_that_was_dropped_on_a_runtime() {
+    const COUNT: usize = 1 << 20;
+    let mut ranks = Job::new(2).start(|world| {
+        if world.rank() == 1 {
+            pause();
+            assert_same(&world.recv_vec::<u32>(0, 0)?.0, &words(0, COUNT, 0), "the message");
+            return Ok(());
+        }
+        world.start().send(words(0, COUNT, 0), 1, 0).detach();
+        tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap()
+            .block_on(async { drop(world) });
+        println!("dropped");
+        process::exit(0)
+    });
+    ranks.wait_for(0, "dropped");
+    ranks.resume(1);
+    ranks.finish();
+}

@@ -10,4 +10,6 @@ mod failures;
 mod handles;
 mod reductions;
 mod region;
+mod runtimes;
+mod sources;
 mod subgroups;

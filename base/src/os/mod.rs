@@ -79,7 +79,8 @@ pub fn random_or_fault<const N: usize>() -> Result<[u8; N], Fault> {
 /// The fault for an `error` from this host's kernel. `action` follows the word "cannot".
 pub fn refused(action: &str, error: &io::Error) -> Fault {
     let fault =
-        Fault::new(FaultKind::System, format!("cannot {action} on {}: {error}", host_name()));
+        Fault::new(FaultKind::System, format!("cannot {action} on {}: {error}", host_name()))
+            .caused_by(error);
     match getrlimit(Resource::RLIMIT_NOFILE) {
         Ok((limit, _)) if error.raw_os_error() == Some(Errno::EMFILE as i32) => fault.note(format!(
             "all {limit} file descriptors that this process may have are in use; raise `ulimit -n`"

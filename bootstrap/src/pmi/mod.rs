@@ -155,6 +155,7 @@ fn unusable(descriptor: RawFd, rank: u32, error: &io::Error) -> Fault {
     };
     let host = os::host_name();
     Fault::new(kind, format!("rank {rank} ({host}) cannot use PMI_FD={descriptor}: {error}"))
+        .caused_by(error)
         .blaming(rank)
         .note("a wrapper may have closed it, or MPI or an earlier program may have used it up")
         .note("to do without it, set MASTER_ADDR and MASTER_PORT, or RINGWAY_RENDEZVOUS")

@@ -24,7 +24,7 @@ const SEE_OUTPUT: &str = "its own output may say why";
 /// A rank's own fault, as all ranks report it.
 pub fn raised_by(who: &Identity, fault: &Fault) -> Fault {
     let text = format!("{who} cannot start: {fault}");
-    Fault { kind: fault.kind, rank: fault.rank.or(Some(who.rank)), text }.sanitized()
+    Fault { rank: fault.rank.or(Some(who.rank)), text, ..fault.clone() }.sanitized()
 }
 
 pub fn check_offer(offer: Offer) -> Offer {
@@ -152,7 +152,7 @@ pub fn no_agent(context: &Context<'_>, kind: FaultKind, why: &str, causes: &[Str
 }
 
 pub fn folder(context: &Context<'_>, error: &io::Error) -> Fault {
-    Fault::new(FaultKind::System, store(context, error).text)
+    Fault { kind: FaultKind::System, ..store(context, error) }
         .blaming(context.me.rank)
         .note("it must be a folder that all ranks share, and that this user can write to")
 }
@@ -173,6 +173,7 @@ pub fn lost_parent(context: &Context<'_>, parent: &Identity, error: &io::Error) 
         _ => (FaultKind::RankLost, "was lost"),
     };
     Fault::new(kind, format!("{parent} {what} during start-up"))
+        .caused_by(error)
         .blaming(parent.rank)
         .note(format_args!("at {}: {}", context.rendezvous, describe(error)))
         .note(SEE_OUTPUT)
@@ -194,7 +195,11 @@ pub fn refused(context: &Context<'_>, refusal: Refusal) -> Fault {
 
 pub fn port_in_use(context: &Context<'_>, port: u16, holder: &str) -> Fault {
     let text = format!("{} cannot open the rendezvous: port {port} is in use", context.me);
-    Fault::new(FaultKind::System, text).blaming(0).note(holder).note(OWN_PORT)
+    Fault::new(FaultKind::System, text)
+        .caused_by(&nix::errno::Errno::EADDRINUSE.into())
+        .blaming(0)
+        .note(holder)
+        .note(OWN_PORT)
 }
 
 pub fn store(context: &Context<'_>, error: &io::Error) -> Fault {
@@ -203,6 +208,7 @@ pub fn store(context: &Context<'_>, error: &io::Error) -> Fault {
         _ => (FaultKind::Network, "cannot use"),
     };
     Fault::new(kind, format!("{} {what} {}: {}", context.me, context.rendezvous, describe(error)))
+        .caused_by(error)
 }
 
 pub fn describe(error: &io::Error) -> String {

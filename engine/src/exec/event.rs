@@ -28,7 +28,7 @@ pub enum Error {
     Memory(Fault),
     ReductionPanicked,
     TooManyOperations,
-    /// So many bytes could not be allocated for the message of a withdrawn receive.
+    /// So many bytes could not be allocated for a message.
     OutOfMemory(usize),
 }
 

@@ -134,8 +134,7 @@ impl GroupMonitor {
                 own(FaultKind::Aborted, format!("the reduction's function panicked on {me}"))
             }
             Error::OutOfMemory(len) => {
-                let text =
-                    format!("{me} cannot allocate {len} bytes for a dropped receive's message");
+                let text = format!("{me} cannot allocate {len} bytes for a message");
                 own(FaultKind::System, text)
             }
             Error::TooManyOperations => {

@@ -13,9 +13,7 @@ pub enum Device {
 
 /// Every rank's GPU. If a rank has none, all fail with its reason.
 pub fn choose_gpus(world: &Group) -> Result<Vec<Gpu>, Failure> {
-    let host = |rank| world.member(rank).map(|member| member.host());
-    let local_rank = (0..world.rank()).filter(|&rank| host(rank) == host(world.rank())).count();
-    let mine = gpus::list().map(|mut gpus| gpus.swap_remove(local_rank % gpus.len()));
+    let mine = gpus::list().map(|mut gpus| gpus.swap_remove(world.local_rank() % gpus.len()));
     let all = world.all_gather_bytes(&serde_json::to_vec(&mine).map_err(Failure::new)?)?;
     let members = (0..world.size()).filter_map(|rank| world.member(rank));
     let read = |(member, bytes): (_, Vec<u8>)| {

@@ -26,7 +26,7 @@ pub(crate) use raw_buffers::RawBuffers;
 use ringway_base::{Fault, FaultKind};
 use ringway_collectives::ByteFormat;
 use ringway_collectives::kernel::Scalar;
-use ringway_engine::{Call, GroupKey, Operation, OperationId};
+use ringway_engine::{Call, GroupKey, Message, Operation, OperationId};
 
 use super::handover::Guard;
 use super::trace::{self, Trace};
@@ -103,6 +103,20 @@ impl<'a> Part<'a> {
         let mut fences = Vec::new();
         let buffers = RawBuffers::new(input, output, &mut fences)?;
         Ok(Self { operation, buffers, fences, borrow: PhantomData })
+    }
+
+    /// A receive that replaces `values` with a message of any length.
+    pub(crate) fn unsized_receive<T: Plain + bytemuck::Zeroable>(
+        message: Message,
+        values: &'a mut Vec<T>,
+    ) -> Self {
+        let operation = Operation::Receive(Message { check: element::check::<T>(), ..message });
+        Self {
+            operation,
+            buffers: RawBuffers::unsized_output(values),
+            fences: Vec::new(),
+            borrow: PhantomData,
+        }
     }
 
     fn apply(&mut self, options: Options) {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::task::{Context, Poll};
 
+use bytemuck::Zeroable;
 use ringway_base::Fault;
 use ringway_collectives::Extent;
 use ringway_engine::{Memory, Stage};
@@ -21,11 +22,15 @@ pub(crate) struct RawBuffers {
 /// Whether a copy to or from a stage has ended.
 type Progress = Poll<Result<(), Fault>>;
 
+type Allocate = unsafe fn(NonNull<()>, usize) -> Option<NonNull<[u8]>>;
+
 enum Region {
     One(NonNull<[u8]>),
     /// Each non-empty piece, with its offset in the whole.
     Many(Vec<(usize, NonNull<[u8]>)>),
     Staged(Box<dyn Stage>),
+    /// A vector that has yet to get its length, and the function that gives it so many bytes.
+    Unsized(NonNull<()>, Allocate),
 }
 
 // SAFETY: the pointers stand for shared and exclusive borrows of `Plain` values, which are `Send + Sync`.
@@ -40,6 +45,28 @@ impl RawBuffers {
     ) -> Result<Self, Fault> {
         let input = Region::of(input, false, fences)?;
         Ok(Self { input, output: Region::of(output, true, fences)? })
+    }
+
+    /// An output that is replaced by one of the message's length.
+    pub(super) fn unsized_output<T: Plain + Zeroable>(values: &mut Vec<T>) -> Self {
+        /// # Safety
+        ///
+        /// `values` stands for an exclusive borrow of a `Vec<T>`.
+        unsafe fn allocate<T: Zeroable>(
+            values: NonNull<()>,
+            bytes: usize,
+        ) -> Option<NonNull<[u8]>> {
+            // SAFETY: the caller vouches for that.
+            let values = unsafe { values.cast::<Vec<T>>().as_mut() };
+            *values =
+                bytemuck::try_zeroed_vec(bytes.checked_div(size_of::<T>()).unwrap_or(0)).ok()?;
+            let len = size_of_val(&values[..]);
+            Some(NonNull::slice_from_raw_parts(NonNull::from(&mut values[..]).cast(), len))
+        }
+        Self {
+            input: Region::default(),
+            output: Region::Unsized(NonNull::from(values).cast(), allocate::<T>),
+        }
     }
 
     /// Polls the staged buffers, and is ready when both the input and the output are.
@@ -116,6 +143,7 @@ impl Region {
         let (start, piece) = match self {
             Self::One(piece) => (0, *piece),
             Self::Staged(_) => unreachable!("a stage provides its own bytes"),
+            Self::Unsized(..) => unreachable!("no bytes come before their length"),
             Self::Many(pieces) => {
                 pieces[pieces.partition_point(|(start, _)| *start <= range.start) - 1]
             }
@@ -154,6 +182,17 @@ unsafe impl Memory for RawBuffers {
     #[inline]
     fn is_staged(&self) -> bool {
         matches!(self.input, Region::Staged(_)) || matches!(self.output, Region::Staged(_))
+    }
+
+    #[inline]
+    fn awaits_length(&self) -> bool {
+        matches!(self.output, Region::Unsized(..))
+    }
+
+    fn allocate(&mut self, bytes: usize) -> bool {
+        let Region::Unsized(values, allocate) = self.output else { return false };
+        // SAFETY: the pointer and the function were made together, from a borrow that lasts as long as the engine uses it.
+        unsafe { allocate(values, bytes) }.map(|piece| self.output = Region::One(piece)).is_some()
     }
 
     fn rewind(&mut self) {

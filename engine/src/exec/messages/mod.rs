@@ -440,6 +440,7 @@ impl<M: Memory> Messages<M> {
         let (tag, theirs) = (transfer.message.tag, Signature::from_words(header.signature));
         let content = transfer.content_for(theirs);
         if Signature::message(content, self.order) == theirs {
+            transfer.allocate(content)?;
             transfer.shorten(content);
         }
         let ours = Signature::message(transfer.message.content, self.order);

@@ -10,7 +10,7 @@ use ringway_transport::link::{Fate, Header};
 
 use super::matching::Posting;
 use crate::exec::arena::Room;
-use crate::exec::event::Result;
+use crate::exec::event::{Error, Result};
 use crate::exec::resources::Resources;
 use crate::memory::Memory;
 use crate::operation::{Message, OperationId};
@@ -18,6 +18,8 @@ use crate::signature::Signature;
 
 /// How many windows of staged memory are kept within reach. A receive clears only that much to be sent.
 const WINDOWS_AHEAD: u64 = 8;
+/// The longest message that a receive allocates memory for.
+const MAX_ALLOCATED_BYTES: u64 = 64 << 30;
 
 /// The protocol's record of one end. Only [`Messages`](super::Messages) reads and changes it.
 pub struct Transfer<M> {
@@ -137,10 +139,27 @@ impl<M: Memory> Transfer<M> {
     /// What a receive would hold if it took the message whose signature is `theirs`.
     pub fn content_for(&self, theirs: Signature) -> Content {
         let Message { content, takes_shorter, .. } = self.message;
-        match takes_shorter && !self.buffer.is_staged() {
-            true => Content { count: theirs.count().min(content.count as u64) as usize, ..content },
-            false => content,
+        let most = match takes_shorter && !self.buffer.is_staged() {
+            _ if self.buffer.memory.awaits_length() => {
+                MAX_ALLOCATED_BYTES / content.element_bytes as u64
+            }
+            true => content.count as u64,
+            false => return content,
+        };
+        Content { count: theirs.count().min(most) as usize, ..content }
+    }
+
+    /// Gives a receive that awaits its length the memory for `content`.
+    pub fn allocate(&mut self, content: Content) -> Result {
+        if self.buffer.memory.awaits_length() {
+            self.buffer
+                .memory
+                .allocate(content.bytes())
+                .then_some(())
+                .ok_or(Error::OutOfMemory(content.bytes()))?;
+            self.buffer.reach = content.bytes();
         }
+        Ok(())
     }
 
     /// Has a receive that has not begun fill only as much of its memory as `content` takes.
