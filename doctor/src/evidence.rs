@@ -21,6 +21,8 @@ pub enum Observation {
     Loss(Loss),
     /// Of timing it, which may have failed.
     Timing(Trial, Option<Timing>),
+    /// The sender's interface has lost its carrier since the doctor began.
+    Flapped,
 }
 
 /// The result of probing a path.
@@ -108,6 +110,8 @@ pub struct Evidence {
     samples: BTreeMap<usize, BTreeMap<Pair, Sample>>,
     /// The networks whose interfaces cannot be tested one by one, because ARP answers with any of them.
     pub(crate) entangled: BTreeSet<usize>,
+    /// By network, the hosts whose interfaces have lost their carriers for a time.
+    pub(crate) flapped: BTreeMap<usize, BTreeSet<usize>>,
     /// Whether the deadline cut the measuring short.
     pub(crate) cut_short: bool,
 }
@@ -153,6 +157,9 @@ impl Evidence {
                     .flat_map(|rail| &mut rail.0)
                     .for_each(|port| *port = printable(port, 72));
                 samples.insert(pair, Sample { reach, ..Sample::default() });
+            }
+            (Observation::Flapped, _) => {
+                _ = self.flapped.entry(network).or_default().insert(pair.0)
             }
             (Observation::Loss(new), Some(sample)) => {
                 let old = sample.loss.unwrap_or(Loss { sent: 0, lost: 0, ..new });

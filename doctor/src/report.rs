@@ -323,11 +323,19 @@ impl FindingKind {
     /// Whether such a finding is a fault of its hosts' interfaces, and not of the switches between them.
     pub(crate) fn is_of_interfaces(self) -> bool {
         use FindingKind::{
-            DuplicateAddress, Latency, Loss, OneWay, SlowHost, SlowPath, Unreachable,
+            BrokenInterface, DuplicateAddress, Latency, Loss, OneWay, SlowHost, SlowPath,
+            Unreachable,
         };
         matches!(
             self,
-            DuplicateAddress | Unreachable | OneWay | Loss | Latency | SlowHost | SlowPath
+            BrokenInterface
+                | DuplicateAddress
+                | Unreachable
+                | OneWay
+                | Loss
+                | Latency
+                | SlowHost
+                | SlowPath
         )
     }
 }

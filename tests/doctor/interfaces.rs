@@ -108,3 +108,16 @@ fn an_rdma_port_that_is_down_is_a_fault_and_every_port_has_a_verdict() {
         "untested: mlx5_1:1 on node01: no link has used the port",
     ]);
 }
+
+#[test]
+fn a_carrier_that_drops_for_a_moment_is_a_fault() {
+    let Some(lab) = cluster(3, with_fabric) else { return };
+    let mut job = DoctorJob::new(&lab, 1..=3).start();
+    crate::common::wait_until("the tests have begun", || {
+        lab.traffic("node03", "eth0").sent > 200_000
+    });
+    lab.unplug("node03", "ib0").lift();
+    let outcome = job.outcome(0);
+    outcome.says(&["ib0 on node03 lost its carrier during the test"]);
+    assert_eq!(outcome.code, 3);
+}

@@ -173,8 +173,8 @@ fn a_nic_is_recommended_only_for_its_first_address_and_a_services_address_is_no_
     };
     DoctorJob::new(&lab, 1..=3)
         .run()
-        .assert(3, &["unreachable 1 2 3"])
-        .says(&["GLOO_SOCKET_IFNAME=eth0"]);
+        .assert(3, &["unreachable 1 2 3", "settings"])
+        .says(&["ib0 in fd00::/64 is faster", "GLOO_SOCKET_IFNAME=eth0"]);
 }
 
 #[test]

@@ -48,5 +48,9 @@ fn the_type_must_still_agree() {
     assert_eq!(ranks[1].recv_vec::<bool>(0, 0).unwrap().0, [true, false]);
     assert_error(&ranks[1].recv_vec::<u8>(2, 0).unwrap_err(), ErrorKind::Argument, &["rank 2"]);
     let _sending = ranks[0].start().send([1.0f32; 3], 1, 0);
-    assert_error(&ranks[1].recv_vec::<u32>(0, 0).unwrap_err(), ErrorKind::Mismatch, &["f32", "u32"]);
+    assert_error(
+        &ranks[1].recv_vec::<u32>(0, 0).unwrap_err(),
+        ErrorKind::Mismatch,
+        &["f32", "u32"],
+    );
 }

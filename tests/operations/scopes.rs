@@ -62,7 +62,9 @@ fn a_failure_is_reported_by_its_handle_or_else_by_the_scope() {
     let (group, mut values) = (local(1).remove(0), [1.0f32]);
     let seen = group.scope(|scope| scope.broadcast(&mut values, 7).wait().map(drop)).unwrap();
     assert_error(&seen.unwrap_err(), ErrorKind::Argument, &["root"]);
-    assert_error(&group.scope(|scope| _ = scope.broadcast(&mut values, 7)).unwrap_err(), ErrorKind::Argument,
+    assert_error(
+        &group.scope(|scope| _ = scope.broadcast(&mut values, 7)).unwrap_err(),
+        ErrorKind::Argument,
         &["root"],
     );
 }
@@ -77,7 +79,9 @@ fn a_panic_aborts_the_group_and_leaves_no_operation_on_the_buffers() {
         })
     });
     assert_eq!(panic::catch_unwind(body).unwrap_err().downcast_ref(), Some(&"the loss is NaN"));
-    assert_error(&second.send(&vec![2u8; MIB], 0, 0).unwrap_err(), ErrorKind::Aborted,
+    assert_error(
+        &second.send(&vec![2u8; MIB], 0, 0).unwrap_err(),
+        ErrorKind::Aborted,
         &["rank 0", "panicked in a scope"],
     );
     assert_same(&values, &vec![1; MIB], "the buffer");

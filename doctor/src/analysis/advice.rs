@@ -24,6 +24,8 @@ pub struct Advice {
     pub(super) networks: Vec<usize>,
     /// Whether every pair works on those.
     pub(super) is_whole: bool,
+    /// A TCP network that joins all hosts and is faster, but that Gloo would not take.
+    pub(super) faster: Option<usize>,
     /// The islands of the network that carries most of ringway's data, if it has any.
     islands: Vec<Vec<usize>>,
 }
@@ -39,7 +41,7 @@ struct Rating {
 impl Advice {
     /// The advice that `evidence` supports.
     pub fn new(cluster: &Cluster, evidence: &Evidence) -> Self {
-        let mut ratings = Vec::from_iter(
+        let ratings = Vec::from_iter(
             (0..cluster.networks()).map(|network| Rating::new(cluster, evidence, network)),
         );
         let usual = |network| {
@@ -52,7 +54,8 @@ impl Advice {
             ratings.iter().filter(has_all).find(|rating| usual(rating.network) >= SLOW * fastest);
         let islands = labelled.map(|rating| rating.islands.clone()).unwrap_or_default();
 
-        ratings.retain(|rating| suits_gloo(cluster, evidence, rating.network));
+        let (ratings, unsuited): (Vec<_>, Vec<_>) =
+            ratings.into_iter().partition(|rating| suits_gloo(cluster, evidence, rating.network));
         let best = ratings
             .iter()
             .rev()
@@ -65,7 +68,11 @@ impl Advice {
             other.network == best.network || (other.is_whole && other.is_sound && is_like)
         };
         let networks = ratings.iter().filter(is_as_good).map(|rating| rating.network).collect();
-        Self { networks, is_whole: best.is_whole, islands }
+        let is_faster = |other: &&Rating| {
+            other.is_whole && !cluster.is_verbs(other.network) && SLOW * other.mbps > best.mbps
+        };
+        let faster = unsuited.iter().find(is_faster).map(|rating| rating.network);
+        Self { networks, is_whole: best.is_whole, faster, islands }
     }
 
     /// The variables that `rank` should have, each with its value.
@@ -103,7 +110,7 @@ impl Advice {
     }
 
     /// Which of the exports were tried, and which are inferred.
-    pub(super) fn basis(&self) -> Vec<String> {
+    pub(super) fn basis(&self, exports: &[String]) -> Vec<String> {
         let tried = "tried: ringway ran an allreduce with these lines";
         let inferred = match self.is_whole {
             true => {
@@ -113,8 +120,12 @@ impl Advice {
                 "inferred: Gloo and NCCL were not run, and they will fail until the paths above are mended"
             }
         };
-        let has_lines = !self.networks.is_empty() || !self.islands.is_empty();
-        let lines = [has_lines.then_some(tried), (!self.networks.is_empty()).then_some(inferred)];
+        let each_host = "these lines must run on each host: save them in a file, and start each rank as sh -c '. ./FILE; exec PROGRAM'";
+        let lines = [
+            exports.iter().any(|line| line.starts_with("case")).then_some(each_host),
+            (!exports.is_empty()).then_some(tried),
+            (!self.networks.is_empty()).then_some(inferred),
+        ];
         lines.into_iter().flatten().map(String::from).collect()
     }
 
@@ -129,13 +140,11 @@ impl Advice {
             ("GLOO_SOCKET_IFNAME".into(), list.clone()),
             ("NCCL_SOCKET_IFNAME".into(), format!("={list}")),
         ];
-        let offered = cluster
-            .endpoints(host)
-            .iter()
-            .filter(|end| end.class != Class::Internal)
-            .map(|end| &*end.nic);
-        let mut used = BTreeSet::from_iter(offered);
-        if used.len() > listed.len() && !settings.contains_key("RINGWAY_IFNAME") {
+        let mut used = offered(cluster, host);
+        // All hosts get it if any needs it, so that one line can serve them all.
+        let loses_some =
+            (0..cluster.hosts.len()).any(|host| offered(cluster, host).len() > listed.len());
+        if loses_some && !settings.contains_key("RINGWAY_IFNAME") {
             // Unlike Gloo's variable, ringway's own also limits RoCE.
             let ports = cluster.facts(host).ports.iter().filter(|port| port.unused.is_none());
             used.extend(ports.flat_map(|port| &port.nics).map(String::as_str));
@@ -154,6 +163,16 @@ impl Advice {
             island.map(|index| ("RINGWAY_ISLAND".into(), format!("island{}", index + 1))),
         )
     }
+}
+
+/// The interfaces of `host` that may lead to other hosts.
+fn offered(cluster: &Cluster, host: usize) -> BTreeSet<&str> {
+    cluster
+        .endpoints(host)
+        .iter()
+        .filter(|end| end.class != Class::Internal)
+        .map(|end| &*end.nic)
+        .collect()
 }
 
 impl Rating {

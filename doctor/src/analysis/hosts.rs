@@ -116,6 +116,14 @@ pub(super) fn findings(cluster: &Cluster, evidence: &Evidence, advice: &Advice) 
         );
         findings.push(Finding::new(FindingKind::Arp, Some(networks[0]), Vec::new(), text));
     }
+    if let Some(network) = advice.faster {
+        let text = format!(
+            "{} in {} is faster, and ringway uses it; Gloo would not, since it takes an interface's first address and the routing table's way",
+            cluster.network_name(network),
+            names::list(cluster.subnets(network))
+        );
+        findings.push(Finding::new(FindingKind::Settings, Some(network), Vec::new(), text));
+    }
     findings.extend(shared_gpus(cluster));
     findings
 }

@@ -51,6 +51,7 @@ impl<'a> Interfaces<'a> {
         let mut findings = Vec::from_iter(groups.into_iter().map(broken));
         for network in 0..cluster.networks() {
             findings.extend(self.duplicates(network));
+            findings.extend(self.flaps(network));
             findings.extend(self.absences(network));
             findings.extend(self.reported_speeds(network));
         }
@@ -58,7 +59,7 @@ impl<'a> Interfaces<'a> {
     }
 
     /// The verdicts, given all of the report's findings.
-    pub(super) fn verdicts(&self, findings: &[Finding]) -> Vec<Interface> {
+    pub(super) fn verdicts(&self, findings: &[Finding], missing: &BTreeSet<u32>) -> Vec<Interface> {
         use InterfaceVerdict::{Faulty, Sound, Untested};
         let (&Self { cluster, evidence, .. }, mut known) =
             (self, BTreeMap::<Place<'_>, (_, String)>::new());
@@ -78,6 +79,9 @@ impl<'a> Interfaces<'a> {
             for host in cluster.members(network) {
                 let (verdict, why) = match faulty.contains(&host) {
                     true => (Faulty, ""),
+                    false if missing.contains(&cluster.hosts[host][0]) => {
+                        (Untested, "the host's rank was lost")
+                    }
                     false if evidence.entangled.contains(&network) => {
                         (Untested, "packets for it arrive on other interfaces")
                     }
@@ -227,6 +231,15 @@ impl<'a> Interfaces<'a> {
                 format!("{owners} have the same address, {ip}"),
             )
         })
+    }
+
+    fn flaps(&self, network: usize) -> Option<Finding> {
+        let hosts = Vec::from_iter(self.evidence.flapped.get(&network)?.iter().copied());
+        let text = format!(
+            "{} lost its carrier during the test, so check its cable and switch port",
+            self.cluster.interfaces(network, &hosts)
+        );
+        Some(Finding::new(FindingKind::BrokenInterface, Some(network), hosts, text))
     }
 
     /// The hosts that are not on `network`, unless a broken interface says why.

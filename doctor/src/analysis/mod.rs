@@ -61,6 +61,9 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         let islands = if speeds.islands.is_empty() { load.racks() } else { &speeds.islands };
         networks.push(describe(cluster, evidence, network, islands.to_vec()));
     }
+    // An interface's IPv4 and IPv6 networks have one name.
+    let mut seen = BTreeSet::new();
+    untested.retain(|line| seen.insert(line.clone()));
     findings.extend(interfaces.findings());
     findings.extend(hosts::findings(cluster, evidence, &advice));
     if evidence.cut_short {
@@ -68,7 +71,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         findings.push(Finding::new(FindingKind::Unfinished, None, Vec::new(), text.into()));
     }
     findings.sort_by_key(|finding| finding.kind);
-    let interfaces = interfaces.verdicts(&findings);
+    let interfaces = interfaces.verdicts(&findings, &missing);
     let untried = interfaces.iter().filter(|interface| {
         interface.verdict == InterfaceVerdict::Untested
             && cluster.hosts.len() > 1
@@ -91,6 +94,7 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         addresses: cluster.endpoints(index).iter().map(address).collect(),
     };
     let checked = matches!(check, Check::Passed);
+    let exports = if checked { advice.exports(cluster) } else { Vec::new() };
     Report {
         version: VERSION,
         ringway: env!("CARGO_PKG_VERSION").into(),
@@ -108,8 +112,8 @@ pub fn report(cluster: &Cluster, evidence: &Evidence, check: &Check, me: u32) ->
         changes: None,
         findings,
         checked,
-        exports: if checked { advice.exports(cluster) } else { Vec::new() },
-        exports_basis: if checked { advice.basis() } else { Vec::new() },
+        exports_basis: if checked { advice.basis(&exports) } else { Vec::new() },
+        exports,
         is_spokesman: me == 0 || missing.contains(&0) || matches!(check, Check::CutOff(_)),
     }
 }
@@ -136,6 +140,12 @@ fn explain_check(cluster: &Cluster, check: &Check) -> (BTreeSet<u32>, Option<Fin
             if !matches!(fault.kind, FaultKind::RankLost | FaultKind::RankLeft) =>
         {
             (FindingKind::CannotJoin, absent, fault.clone().sanitized().text)
+        }
+        Check::CutOff(fault)
+            if fault.rank == Some(0) && cluster.facts[0].is_some() && cluster.hosts.len() > 1 =>
+        {
+            let text = format!("{} died or fell silent midway", cluster.roster.name(0));
+            (FindingKind::Missing, absent.into_iter().chain([0]).collect(), text)
         }
         Check::Failed(fault) | Check::CutOff(fault) => {
             let blamed = fault.rank.filter(|&rank| rank < cluster.roster.size());
@@ -214,6 +224,7 @@ fn summary(
             format!("There is one host, {}, and so no network to test.", cluster.name(0))
         }
         (Verdict::Sound, Some(name), _) => {
+            let name = advice.faster.map_or(name, |network| networks[network].name.clone());
             format!(
                 "All {hosts} hosts reach each other, fastest over {name}, and no fault was found."
             )

@@ -70,7 +70,8 @@ pub(super) fn findings(
     let mut findings = Vec::new();
     for ((failure, _), paths) in failures {
         let mut add = |kind, hosts: Vec<usize>, what: String, paths: &[(Pair, &Sample)]| {
-            let text = format!("{what}: {}", cause(cluster, network, paths));
+            let text =
+                format!("{what}: {}", cause(cluster, network, paths, failure == Failure::OneWay));
             findings.push(Finding::new(kind, Some(network), hosts, text));
         };
         match failure {
@@ -133,7 +134,7 @@ enum Failure {
 }
 
 /// Why the first of `paths` fails, and its addresses.
-fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String {
+fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)], is_one_way: bool) -> String {
     let ((from, to), sample) = paths[0];
     let mtu = paths.iter().filter_map(|(_, sample)| sample.reach.mtu).min();
     let why = match (&sample.reach.failure, mtu) {
@@ -151,6 +152,11 @@ fn cause(cluster: &Cluster, network: usize, paths: &[(Pair, &Sample)]) -> String
                 }
                 Reach { untied: Some(Untied::OtherInterface), .. } => {
                     "; the address is reached through another interface, so check the cabling and rp_filter"
+                }
+                Reach { failure: Some(DialError::NoReply | DialError::Refused), .. }
+                    if is_one_way =>
+                {
+                    "; if that is a firewall, open a range of ports and name it in RINGWAY_PORTS"
                 }
                 _ => "",
             };

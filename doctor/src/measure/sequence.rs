@@ -52,6 +52,11 @@ pub trait Measure {
     /// Probes all paths of `networks`.
     fn probe(&mut self, networks: &[usize]) -> Result<(), Fault>;
 
+    /// Asks the hosts which of their interfaces have lost their carriers meanwhile.
+    fn check_carriers(&mut self) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Goes through the rounds in turn, each of which lasts about `window`.
     fn test(&mut self, test: Test, window: Duration, rounds: Vec<Round>) -> Result<(), Fault>;
 }
@@ -73,7 +78,8 @@ pub fn run(cluster: &Cluster, ranks: &mut impl Measure) -> Result<(), Fault> {
     steps.time_all()?;
     steps.retime(RETIMING_PASSES, |speeds| speeds.doubts_of_hosts())?;
     steps.retime(PATH_PASSES, |speeds| speeds.doubts_of_paths(|_| false))?;
-    steps.load()
+    steps.load()?;
+    ranks.check_carriers()
 }
 
 struct Steps<'a, M> {

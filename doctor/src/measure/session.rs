@@ -63,6 +63,24 @@ impl Measure for Session<'_> {
         self.share(limit + GRACE, observations.collect())
     }
 
+    fn check_carriers(&mut self) -> Result<(), Fault> {
+        let (cluster, flapped) = (self.cluster, self.prober.flapped());
+        let observation = |(host, network)| {
+            let peer = cluster.members(network).into_iter().find(|&peer| peer != host)?;
+            flapped.contains(&&*cluster.endpoint(network, host)?.nic).then_some((
+                network,
+                (host, peer),
+                Observation::Flapped,
+            ))
+        };
+        let own = cluster
+            .host_probed_by(self.me)
+            .into_iter()
+            .flat_map(|host| (0..cluster.networks()).map(move |network| (host, network)));
+        let observations = own.filter_map(observation).collect();
+        self.share(GRACE, observations)
+    }
+
     fn test(&mut self, test: Test, window: Duration, rounds: Vec<Round>) -> Result<(), Fault> {
         if rounds.is_empty() {
             return Ok(());

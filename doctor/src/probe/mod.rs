@@ -1,5 +1,6 @@
 //! Probing and testing the paths from this rank, and answering the probes of other ranks.
 
+mod counters;
 mod dial;
 #[cfg(fuzzing)]
 pub mod fuzz;
@@ -24,6 +25,7 @@ use ringway_transport::tcp::TcpConnection;
 use ringway_transport::verbs;
 use tokio::task::{JoinSet, spawn_blocking};
 
+use self::counters::{carrier_losses, received_packets};
 use self::dial::dial;
 use crate::cluster::{Probe, Socket};
 use crate::evidence::{Loss, Reach, Timing, Untied};
@@ -61,6 +63,7 @@ pub struct Prober<'a> {
     reactor: &'a Reactor,
     dialler: Arc<Dialler>,
     _serving: Task,
+    carrier_losses: Vec<Option<u64>>,
 }
 
 impl<'a> Prober<'a> {
@@ -73,7 +76,17 @@ impl<'a> Prober<'a> {
         let _serving = reactor.run(async move {
             shared.listen(port).map(|acceptor| Task::spawn(serve(shared, acceptor)))
         })?;
-        Ok(Self { reactor, dialler, _serving })
+        Ok(Self { reactor, carrier_losses: carrier_losses(&dialler), dialler, _serving })
+    }
+
+    /// The interfaces that have lost their carriers since the start.
+    pub fn flapped(&self) -> Vec<&str> {
+        let counts = self.carrier_losses.iter().zip(carrier_losses(&self.dialler));
+        let endpoints = self.dialler.endpoints().iter().zip(counts);
+        endpoints
+            .filter(|(_, (before, now))| before.is_some() && *before != now)
+            .map(|(end, _)| &*end.nic)
+            .collect()
     }
 
     /// Tries all paths, many at once. Those that `deadline` cuts short have no outcome.
@@ -168,17 +181,6 @@ async fn reach(dialler: &Dialler, probe: Probe) -> Reach {
     let failed =
         |failure| Reach { failure: Some(DialError::sanitized(failure)), ..Reach::default() };
     Reach { untied, ..own.unwrap_or_else(failed) }
-}
-
-/// How many packets the interface of each of this rank's endpoints has received.
-fn received_packets(dialler: &Dialler) -> Vec<Option<u64>> {
-    let table = std::fs::read_to_string("/proc/self/net/dev").unwrap_or_default();
-    let count = |nic: &str| {
-        let row =
-            table.lines().find_map(|row| row.trim_start().strip_prefix(nic)?.strip_prefix(':'))?;
-        row.split_whitespace().nth(1)?.parse().ok()
-    };
-    dialler.endpoints().iter().map(|end| count(end.device()?)).collect()
 }
 
 async fn largest_packet(dialler: &Dialler, probe: Probe) -> Option<u32> {

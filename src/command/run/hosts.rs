@@ -140,6 +140,8 @@ impl List {
         let mut items = Vec::<(&str, [Option<usize>; 2])>::new();
         for word in words.map(|word| word.trim_matches(['"', '\''])).filter(|word| !word.is_empty())
         {
+            // MPICH's choice of an interface is for its own traffic.
+            let word = word.split(":ifhn=").next().unwrap_or_default();
             let Some((key, value)) = word.split_once('=') else {
                 // A bare IPv6 address has colons of its own.
                 let counted = word
@@ -152,6 +154,7 @@ impl List {
             let index = match &*key.to_ascii_lowercase().replace('-', "_") {
                 "slots" | "cpu" | "count" => 0,
                 "max_slots" => 1,
+                "ifhn" => continue,
                 _ => {
                     return Err(format!(
                         "{} is not understood; put ssh's options in ~/.ssh/config",
@@ -255,6 +258,7 @@ mod tests {
     #[test]
     fn hosts_are_read_as_each_launcher_writes_them() {
         for (text, expected) in [
+            ("a:2:ifhn=10.0.0.1\nb ifhn=b-ib", "a*2 b*1"),
             ("a, b  c", "a*1 b*1 c*1"),
             ("n[08-10, 12]:2", "n08*2 n09*2 n10*2 n12*2"),
             (

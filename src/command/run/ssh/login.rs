@@ -176,8 +176,11 @@ fn greet(
     folder: Option<Vec<u8>>,
     report: &impl Fn(Step),
 ) -> io::Result<Step> {
-    writer.write_all(SCRIPT.as_bytes())?;
-    find_line(&mut reader, AWAITING)?;
+    // A login that has ended already may have said why.
+    let _ = writer.write_all(SCRIPT.as_bytes());
+    if let Err(last_line) = find_line(&mut reader, AWAITING)? {
+        return Ok(Step::Failed(last_line));
+    }
     report(Step::Progress);
     let (folder, bytes) = folder.map_or((Vec::new(), &image.bytes[..]), |folder| (folder, &[]));
     writer.write_all(
@@ -187,7 +190,7 @@ fn greet(
         writer.write_all(part)?;
         report(Step::Progress);
     }
-    let line = find_line(&mut reader, GREETING)?;
+    let Ok(line) = find_line(&mut reader, GREETING)? else { return Ok(Step::Failed(None)) };
     Ok(match line.strip_prefix(format!("{} ", release()).as_bytes()) {
         Some(folder) => Step::Greeted(Greeted { reader, writer, folder: folder.into() }),
         None => {
@@ -196,21 +199,33 @@ fn greet(
     })
 }
 
-/// The rest of the first line that begins with `marker`. A login's start-up files may print anything before it.
-fn find_line(reader: &mut impl BufRead, marker: &str) -> io::Result<Vec<u8>> {
+/// The rest of the first line that begins with `marker`, or else the last line that has any text. A login's start-up files
+/// may print anything before it.
+fn find_line(
+    reader: &mut impl BufRead,
+    marker: &str,
+) -> io::Result<Result<Vec<u8>, Option<String>>> {
+    let mut last = None;
     for line in reader.take(MAX_NOISE_BYTES).split(b'\n') {
-        if let Some(rest) = line?.strip_prefix(marker.as_bytes()) {
-            return Ok(rest.into());
+        let line = line?;
+        if let Some(rest) = line.strip_prefix(marker.as_bytes()) {
+            return Ok(Ok(rest.into()));
         }
+        last = shown(&line).or(last);
     }
-    Err(io::ErrorKind::UnexpectedEof.into())
+    Ok(Err(last))
+}
+
+fn shown(line: &[u8]) -> Option<String> {
+    Some(text::printable(String::from_utf8_lossy(line).trim(), 250)).filter(|text| !text.is_empty())
 }
 
 fn last_lines(errors: impl Read) -> Vec<String> {
     let (mut errors, mut lines, mut line) = (BufReader::new(errors), Vec::new(), Vec::new());
     while let Ok(1..) = errors.by_ref().take(4 << 10).read_until(b'\n', &mut line) {
-        let text = text::printable(String::from_utf8_lossy(&std::mem::take(&mut line)).trim(), 250);
-        if !text.is_empty() && !text.starts_with("Warning: Permanently added") {
+        if let Some(text) = shown(&std::mem::take(&mut line))
+            .filter(|text| !text.starts_with("Warning: Permanently added"))
+        {
             lines.push(text);
             lines.drain(..lines.len().saturating_sub(MAX_REASON_LINES));
         }
