@@ -71,16 +71,24 @@ impl Replica {
     /// rank has stays absent, so that an optimiser passes its parameter over as it would in one process.
     pub fn average_gradients(&self, gradients: &mut impl Tensors) -> Result<()> {
         self.call("average_gradients", gradients, &|call, entries, gradients| {
-            let has = |entry: &Entry| {
-                entry.parameter.float_type().is_some() && gradients.is_present(entry.index)
-            };
-            let mut present: Vec<bool> = entries.iter().map(has).collect();
-            agreement::begin(&self.group, call, entries, &mut present)?;
-            // The type is tested again because `present` now holds what other ranks have sent.
-            let wanted = entries.iter().zip(present).filter_map(|(entry, present)| {
-                (present && entry.parameter.float_type().is_some()).then_some(entry)
-            });
-            Transfer::Average.run(&self.group, &buckets::plan(wanted, self.bucket_bytes), gradients)
+            let wanted = self.agree_on_gradients(call, entries, gradients)?;
+            self.average(wanted, gradients)
+        })
+    }
+
+    /// Averages as [`average_gradients`](Self::average_gradients) does, but reads the gradients of each type
+    /// in the order in which rank 0 lists them.
+    ///
+    /// This lets averaging overlap with the backward pass. Call it on a thread of its own, list the
+    /// parameters in the order in which the pass reaches them, and let [`Tensors::read`] wait for each gradient.
+    pub fn average_gradients_in_order(&self, gradients: &mut impl Tensors) -> Result<()> {
+        self.call("average_gradients_in_order", gradients, &|call, entries, gradients| {
+            let wanted = self.agree_on_gradients(call, entries, gradients)?;
+            let mut places = Vec::from_iter(wanted.iter().map(|entry| entry.index as u64));
+            self.group.broadcast(&mut places, 0)?;
+            let mut placed = Vec::from_iter(places.into_iter().zip(wanted));
+            placed.sort_by_key(|&(place, _)| place);
+            self.average(placed.into_iter().map(|(_, entry)| entry).collect(), gradients)
         })
     }
 
@@ -93,6 +101,30 @@ impl Replica {
             agreement::begin(&self.group, call, entries, &mut [])?;
             agreement::compare_values(&self.group, entries, weights)
         })
+    }
+
+    /// Begins `call`, and returns the entries that have a gradient on any rank.
+    fn agree_on_gradients<'a>(
+        &self,
+        call: &str,
+        entries: &'a [Entry],
+        gradients: &dyn Tensors,
+    ) -> Result<Vec<&'a Entry>> {
+        let has = |entry: &Entry| {
+            entry.parameter.float_type().is_some() && gradients.is_present(entry.index)
+        };
+        let mut present: Vec<bool> = entries.iter().map(has).collect();
+        agreement::begin(&self.group, call, entries, &mut present)?;
+        // The type is tested again because `present` now holds what other ranks have sent.
+        let wanted = entries.iter().zip(present).filter_map(|(entry, present)| {
+            (present && entry.parameter.float_type().is_some()).then_some(entry)
+        });
+        Ok(wanted.collect())
+    }
+
+    fn average(&self, entries: Vec<&Entry>, gradients: &mut dyn Tensors) -> Result<()> {
+        let buckets = buckets::plan(entries.into_iter(), self.bucket_bytes);
+        Transfer::Average.run(&self.group, &buckets, gradients)
     }
 
     fn call(&self, name: &str, tensors: &mut dyn Tensors, body: &Body) -> Result<()> {

@@ -8,6 +8,8 @@ struct Model {
     tensors: Vec<(Parameter, Option<Vec<u8>>)>,
     /// An `r` for each read and a `w` for each write.
     log: String,
+    /// The index of each tensor that was read.
+    reads: Vec<usize>,
     unreadable: Option<usize>,
 }
 
@@ -41,6 +43,7 @@ impl Tensors for Model {
             return Err("the device is gone".into());
         }
         self.log.push('r');
+        self.reads.push(index);
         bytes.copy_from_slice(self.tensors[index].1.as_ref().unwrap());
         Ok(())
     }
@@ -149,6 +152,22 @@ fn parameters_are_matched_by_name_and_not_by_place() {
         model.tensors.rotate_left(replica.rank());
         replica.average_gradients(&mut model).unwrap();
         assert_eq!(model.values(replica.rank()), Some(vec![1f32]));
+    });
+}
+
+#[test]
+fn gradients_can_be_read_in_the_order_of_rank_0() {
+    on_ranks(2, |replica| {
+        let rank = replica.rank();
+        let mut model = Model::default()
+            .with_f32("c", &ramp(9, rank as f32))
+            .with_f32("a", &[2.0 * rank as f32])
+            .with_f32("b", &[4.0 * rank as f32]);
+        model.tensors.rotate_right(rank);
+        replica.average_gradients_in_order(&mut model).unwrap();
+        assert_eq!(model.reads, [[0, 1, 2], [1, 2, 0]][rank]);
+        let averages = model.reads.iter().map(|&index| model.values::<f32>(index).unwrap());
+        assert_eq!(Vec::from_iter(averages), [ramp(9, 0.5), vec![1.0], vec![2.0]]);
     });
 }
 
