@@ -14,13 +14,18 @@ pub(crate) struct Gradients<'a> {
 }
 
 impl<'a> Gradients<'a> {
-    pub fn of(module: &impl Module, store: &'a mut GradientsParams) -> Self {
-        let mut slots = walk::slots(module);
-        // Tied parameters have one gradient between them.
-        let mut seen = HashSet::new();
-        slots.retain(|slot| slot.tensor.float().is_some() && seen.insert(slot.id));
+    pub fn new(slots: Vec<Slot>, store: &'a mut GradientsParams) -> Self {
         Self { slots, store }
     }
+}
+
+/// A slot for each gradient that `module` can have.
+pub(crate) fn slots(module: &impl Module) -> Vec<Slot> {
+    let mut slots = walk::slots(module);
+    // Tied parameters have one gradient between them.
+    let mut seen = HashSet::new();
+    slots.retain(|slot| slot.tensor.float().is_some() && seen.insert(slot.id));
+    slots
 }
 
 impl Tensors for Gradients<'_> {

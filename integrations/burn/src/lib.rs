@@ -27,10 +27,19 @@
 //!
 //! Start it with `ringway run --ranks 4 -- PROGRAM`, or with any launcher that ringway knows. Tensors
 //! may be on any device: those on a GPU travel through host memory.
+//!
+//! # Features
+//!
+//! - `train` adds `Replica::strategy`, for burn's own training loop.
+//! - `overlap` adds `Replica::backward`, which averages gradients while the backward pass runs.
 
 mod gradients;
+#[cfg(feature = "overlap")]
+mod overlap;
 mod replica;
 mod tensor;
+#[cfg(feature = "train")]
+mod train;
 mod walk;
 mod weights;
 

@@ -4,7 +4,7 @@ use burn_core::module::Module;
 use burn_optim::GradientsParams;
 
 use crate::Result;
-use crate::gradients::Gradients;
+use crate::gradients::{self, Gradients};
 use crate::ringway::Group;
 use crate::weights::Weights;
 
@@ -17,7 +17,11 @@ use crate::weights::Weights;
 /// A parameter goes by its path, such as `layers.0.weight`, since its `ParamId` differs between
 /// processes. Where a hand-written module gives none, or the same one twice, `#` and a count are added.
 #[derive(Clone, Debug)]
-pub struct Replica(ringway_replica::Replica);
+pub struct Replica {
+    pub(crate) core: ringway_replica::Replica,
+    #[cfg(feature = "overlap")]
+    pub(crate) order: crate::overlap::Order,
+}
 
 impl Replica {
     /// Joins the job that launched this process, as [`Group::from_env`] does. With no launcher it is
@@ -28,28 +32,33 @@ impl Replica {
 
     /// Trains with the other ranks of `group`.
     pub fn new(group: Group) -> Self {
-        Self(ringway_replica::Replica::new(group))
+        Self {
+            core: ringway_replica::Replica::new(group),
+            #[cfg(feature = "overlap")]
+            order: Default::default(),
+        }
     }
 
     /// Sets the most that one collective carries, 4 MiB by default. All ranks must set the same.
     #[must_use]
-    pub fn with_bucket_bytes(self, bytes: usize) -> Self {
-        Self(self.0.with_bucket_bytes(bytes))
+    pub fn with_bucket_bytes(mut self, bytes: usize) -> Self {
+        self.core = self.core.with_bucket_bytes(bytes);
+        self
     }
 
     /// The group, for any other collective.
     pub fn group(&self) -> &Group {
-        self.0.group()
+        self.core.group()
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank()
+        self.core.rank()
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.0.size()
+        self.core.size()
     }
 
     /// Gives `model` the values that it has on rank 0: all its parameters, also frozen ones, and its
@@ -66,7 +75,7 @@ impl Replica {
         // value. `valid` applies the update first.
         drop(model.valid());
         let mut weights = Weights::of(model);
-        self.0.broadcast(&mut weights)?;
+        self.core.broadcast(&mut weights)?;
         if self.size() > 1 {
             *model = weights.put_into(model.clone());
         }
@@ -83,7 +92,7 @@ impl Replica {
         model: &M,
         gradients: &mut GradientsParams,
     ) -> Result<()> {
-        self.0.average_gradients(&mut Gradients::of(model, gradients))
+        self.core.average_gradients(&mut Gradients::new(gradients::slots(model), gradients))
     }
 
     /// Checks that all ranks hold the same parameters, bit for bit. If they do not, every rank gets an
@@ -92,6 +101,6 @@ impl Replica {
     /// Each rank keeps its own running statistics, so values are not compared where the field's name
     /// begins with `running_`, as in batch norm.
     pub fn check<M: Module>(&self, model: &M) -> Result<()> {
-        self.0.check(&mut Weights::of(model))
+        self.core.check(&mut Weights::of(model))
     }
 }

@@ -9,7 +9,7 @@ use burn_optim::GradientsParams;
 use ringway_replica::{Cause, Float, Parameter};
 
 /// A tensor whose rank and kind are known only at run time.
-pub(crate) trait AnyTensor: Any {
+pub(crate) trait AnyTensor: Any + Send {
     fn dtype(&self) -> DType;
 
     fn dims(&self) -> Vec<usize>;
@@ -27,6 +27,10 @@ pub(crate) trait AnyTensor: Any {
 
     /// The gradient under `id`, which can be looked up only by a tensor of its rank.
     fn gradient(&self, id: ParamId, store: &GradientsParams) -> Option<Box<dyn AnyTensor>>;
+
+    /// Makes the gradient under `id` in `from`, if there is one, the gradient in `to` as well.
+    #[cfg(feature = "overlap")]
+    fn copy_gradient(&self, id: ParamId, from: &GradientsParams, to: &mut GradientsParams);
 
     /// Makes `bytes` the gradient under `id`, on the device where it was or else on this tensor's.
     fn set_gradient(
@@ -110,6 +114,13 @@ where
 
     fn gradient(&self, id: ParamId, store: &GradientsParams) -> Option<Box<dyn AnyTensor>> {
         Some(Box::new(store.get::<D>(id)?))
+    }
+
+    #[cfg(feature = "overlap")]
+    fn copy_gradient(&self, id: ParamId, from: &GradientsParams, to: &mut GradientsParams) {
+        if let Some(gradient) = from.get::<D>(id) {
+            to.register(id, gradient);
+        }
     }
 
     fn set_gradient(
