@@ -11,29 +11,30 @@ use tokio::sync::oneshot;
 
 use crate::{Error, Result};
 
-/// How long a new job waits for the groups that are closing, whose ports it may need.
+/// How long a rank that may use only certain ports waits for the groups that are closing, which may have them.
 const PORTS_TIMEOUT: Duration = Duration::from_secs(5);
 
-static OF_PROCESS: PerProcess<Arc<Closings>> = PerProcess::new();
+static OF_PROCESS: PerProcess<Arc<Tasks>> = PerProcess::new();
 static WAITS_AT_EXIT: AtomicBool = AtomicBool::new(false);
 
-/// Counts the groups that other threads are closing.
+/// Counts work that other threads have yet to finish.
 #[derive(Default)]
-pub(crate) struct Closings {
+pub(crate) struct Tasks {
     count: Mutex<usize>,
     ended: Condvar,
 }
 
-/// One of them, until it is dropped.
-pub(crate) struct Closing(Arc<Closings>);
+/// One piece of it, until it is dropped.
+pub(crate) struct Task(Arc<Tasks>);
 
-/// Begins `work` at once. If the future is dropped, so is the result.
+/// Begins `work` at once. If the future is dropped, so is the result. With `delays_exit`, the process waits for all that.
 pub(crate) fn run<T: Send + 'static, F: FnOnce() -> Result<T> + Send + 'static>(
     what: &'static str,
+    delays_exit: bool,
     work: F,
 ) -> impl Future<Output = Result<T>> + Send + use<T, F> {
-    let (sender, result) = oneshot::channel();
-    let thread = spawn(move || drop(sender.send(work())));
+    let ((sender, result), delay) = (oneshot::channel(), delays_exit.then(delay_exit));
+    let thread = spawn(move || drop((sender.send(work()), delay)));
     async move {
         thread.map_err(|error| Error::new(what, os::refused("start a thread", &error)))?;
         result.await.expect("the work has panicked")
@@ -50,9 +51,9 @@ pub(crate) fn is_on_runtime() -> bool {
 }
 
 /// Keeps the process from exiting, so that what a closing group has sent is delivered.
-pub(crate) fn delay_exit() -> Closing {
+pub(crate) fn delay_exit() -> Task {
     extern "C" fn wait() {
-        OF_PROCESS.get().wait();
+        OF_PROCESS.get().wait_while(|_| true);
     }
     if !WAITS_AT_EXIT.swap(true, SeqCst) {
         os::at_exit(wait);
@@ -62,23 +63,24 @@ pub(crate) fn delay_exit() -> Closing {
 
 pub(crate) fn await_ports() {
     if WAITS_AT_EXIT.load(SeqCst) {
-        let Closings { count, ended } = &**OF_PROCESS.get();
+        let Tasks { count, ended } = &**OF_PROCESS.get();
         ended.wait_while_for(&mut count.lock(), |count| *count > 0, PORTS_TIMEOUT);
     }
 }
 
-impl Closings {
-    pub(crate) fn add(self: &Arc<Self>) -> Closing {
+impl Tasks {
+    pub(crate) fn add(self: &Arc<Self>) -> Task {
         *self.count.lock() += 1;
-        Closing(Arc::clone(self))
+        Task(Arc::clone(self))
     }
 
-    pub(crate) fn wait(&self) {
-        self.ended.wait_while(&mut self.count.lock(), |count| *count > 0);
+    /// Waits for as long as there are any, and `matters` holds of their number.
+    pub(crate) fn wait_while(&self, matters: impl Fn(usize) -> bool) {
+        self.ended.wait_while(&mut self.count.lock(), |count| *count > 0 && matters(*count));
     }
 }
 
-impl Drop for Closing {
+impl Drop for Task {
     fn drop(&mut self) {
         *self.0.count.lock() -= 1;
         self.0.ended.notify_all();

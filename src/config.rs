@@ -302,7 +302,6 @@ impl Config {
     /// If a setting is wrong on any rank, a rank does not arrive in time, or the ranks cannot reach
     /// each other.
     pub fn build(&self) -> Result<Group> {
-        background::await_ports();
         let variables = self.variables();
         let is_explicit =
             self.rank_and_size.is_some() || self.rendezvous.is_some() || self.store.is_some();
@@ -318,7 +317,8 @@ impl Config {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, the rank still joins its job, and then leaves it.
+    /// If the future is dropped, the rank still joins its job, and then leaves it. So to wait in steps, keep polling the one
+    /// future: a second call would claim the same rank again, and fail the job.
     ///
     /// ```
     /// async fn join() -> ringway::Result<ringway::Group> {
@@ -327,7 +327,7 @@ impl Config {
     /// ```
     pub fn build_async(&self) -> impl Future<Output = Result<Group>> + Send + use<> {
         let config = self.clone();
-        background::run("starting ringway", move || config.build())
+        background::run("starting ringway", false, move || config.build())
     }
 
     /// Opens an [`Endpoint`], whose groups all have these settings. Any rank and rendezvous that were set are ignored.

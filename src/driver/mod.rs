@@ -131,6 +131,11 @@ impl Driver {
         (health.unwrap_or(Health::Failed), was_last)
     }
 
+    /// How many groups have not been retired.
+    pub(crate) fn open_groups(&self) -> usize {
+        self.open_groups.load(Relaxed)
+    }
+
     /// Removes a retired group, and returns its failure if it had one.
     pub(crate) fn close(&self, slot: &GroupSlot) -> Result<(), Fault> {
         self.lock.with(|guard| guard.engine().close(slot.key).map_or(Ok(()), Err))

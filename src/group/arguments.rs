@@ -172,6 +172,11 @@ impl CallContext {
         from: Option<usize>,
         tag: u64,
     ) -> Result<Part<'a>, Fault> {
+        if size_of::<T>() == 0 {
+            return Err(
+                self.refusal("a message does not say how many elements of no size it has".into())
+            );
+        }
         Ok(Part::unsized_receive(self.message::<T>((0, None), from, tag)?, values))
     }
 

@@ -39,11 +39,14 @@ impl Group {
     /// # Ok::<(), ringway::Error>(())
     /// ```
     pub fn close(self) -> Result<()> {
-        // Otherwise a dropped group could be the rank's last, and this call would not wait for the peers.
-        if self.inner.node.driver.check_process().is_ok() {
-            self.inner.node.dropped_groups.wait();
+        let Inner { node, async_splits, .. } = &*self.inner;
+        if node.driver.check_process().is_err() {
+            return Ok(());
         }
+        async_splits.wait_while(|_| true);
         let result = self.inner.close().map_or(Ok(()), |closed| closed.result.clone());
+        // If only dropped groups are left, one of them leaves the job, and the caller counts on that being done.
+        node.dropped_groups.wait_while(|dropped| node.driver.open_groups() <= dropped);
         result.map_err(|fault| self.error("close", fault))
     }
 
@@ -59,8 +62,7 @@ impl Group {
     /// }
     /// ```
     pub fn close_async(self) -> impl Future<Output = Result<()>> + Send {
-        let closing = background::delay_exit();
-        background::run("close", move || (self.close(), closing).0)
+        background::run("close", true, move || self.close())
     }
 }
 

@@ -31,6 +31,7 @@ pub use scope::{Scope, Scoped};
 pub use shrink::{Shrunk, Survivor};
 pub use start::Start;
 
+use crate::background::Tasks;
 use crate::driver::{Ended, GroupSlot, Options, Parent, Part, Parts};
 use crate::node::Node;
 use crate::{Config, Counters, Error, Member, Plain, Registered, Result};
@@ -83,6 +84,8 @@ struct Inner {
     refusals: Refusals,
     /// Ends when the latest split of this group has made its group.
     last_split: Mutex<Option<mpsc::Receiver<()>>>,
+    /// The calls of `split_async` that have yet to make their groups.
+    async_splits: Arc<Tasks>,
     closed: OnceLock<Closed>,
 }
 
@@ -401,7 +404,17 @@ impl Inner {
         timeout: Option<Duration>,
         is_one_region: bool,
     ) -> Self {
-        let (numbers, refusals, last_split, closed) = Default::default();
-        Self { node, slot, timeout, is_one_region, numbers, refusals, last_split, closed }
+        let (numbers, refusals, last_split, async_splits, closed) = Default::default();
+        Self {
+            node,
+            slot,
+            timeout,
+            is_one_region,
+            numbers,
+            refusals,
+            last_split,
+            async_splits,
+            closed,
+        }
     }
 }

@@ -20,7 +20,8 @@ use crate::{Buffers, Plain, Reduction, Result, Source, Target};
 
 /// Starts operations on memory that is borrowed from outside a [`Group::scope`].
 ///
-/// Its methods are those of [`Start`], except that the buffers need not be `'static`.
+/// It has the collectives on buffers, `send` and `recv`. They are as in [`Start`], except that the buffers need not be
+/// `'static`.
 pub struct Scope<'scope, 'env: 'scope> {
     group: &'env Group,
     /// In the order in which they were started. Their buffers outlive `'scope`, and not necessarily more.
@@ -49,6 +50,9 @@ unsafe impl<B: Send> Sync for Shared<B> {}
 trait Operation: Send + Sync {
     /// Waits unless the handle has, and drops the buffers.
     fn finish(&self) -> Result<()>;
+
+    /// Whether its handle has taken the buffers. Only the last holder may ask.
+    fn is_spent(&self) -> bool;
 }
 
 /// A [`Pending`] of any type.
@@ -93,6 +97,9 @@ impl Group {
     /// });
     /// ```
     ///
+    /// The scope waits for receives too. So if `body` gives up early, and a message may never come, it should
+    /// [`abort`](Self::abort) the group first.
+    ///
     /// # Errors
     ///
     /// That of the first operation that has failed, apart from those whose handles have reported it.
@@ -105,26 +112,32 @@ impl Group {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
     ) -> Result<R> {
         let scope = Scope { group: self, operations: Mutex::default(), lifetimes: PhantomData };
-        let (mut output, mut result) =
-            (panic::catch_unwind(AssertUnwindSafe(|| body(&scope))), Ok(()));
+        let (mut panics, mut result) = (Vec::new(), Ok(()));
+        let output = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)))
+            .map_err(|payload| panics.push(payload));
+        let abort_after = |panics: &[_]| {
+            if !panics.is_empty() {
+                self.abort("it has panicked in a scope");
+            }
+        };
         let take = || std::mem::take(&mut *scope.operations.lock());
-        // Dropping a user's buffers may panic too, or start further operations.
+        // Dropping a user's value may panic too, or start further operations. Only buffers are dropped in this loop.
         while let operations @ [_, ..] = &take()[..] {
             for operation in operations {
-                if output.is_err() {
-                    self.abort("it has panicked in a scope");
-                }
+                abort_after(&panics);
                 match panic::catch_unwind(AssertUnwindSafe(|| operation.finish())) {
                     Ok(finished) => result = result.and(finished),
-                    Err(payload) => output = Err(payload),
+                    Err(payload) => panics.push(payload),
                 }
             }
         }
-        let output = output.unwrap_or_else(|payload| {
-            self.abort("it has panicked in a scope");
-            panic::resume_unwind(payload)
-        });
-        result.map(|()| output)
+        match output {
+            Ok(output) if panics.is_empty() => result.map(|()| output),
+            _ => {
+                abort_after(&panics);
+                panic::resume_unwind(panics.swap_remove(0))
+            }
+        }
     }
 }
 
@@ -234,7 +247,14 @@ impl<'scope> Scope<'scope, '_> {
         let operation = unsafe {
             std::mem::transmute::<Arc<dyn Operation + 'scope>, Arc<dyn Operation>>(operation)
         };
-        self.operations.lock().push(operation);
+        let mut operations = self.operations.lock();
+        if operations.len() == operations.capacity() {
+            operations.retain(|earlier| Arc::strong_count(earlier) > 1 || !earlier.is_spent());
+            let live = operations.len();
+            operations.reserve(live);
+        }
+        operations.push(operation);
+        drop(operations);
         // SAFETY: there is no handle yet, and the scope finishes nothing while one of its methods runs.
         let buffers =
             unsafe { &mut *shared.buffers.get() }.as_mut().expect("they have just been put there");
@@ -275,6 +295,13 @@ impl<B> Shared<B> {
 impl<B: Send> Operation for Shared<B> {
     fn finish(&self) -> Result<()> {
         self.wait().1
+    }
+
+    fn is_spent(&self) -> bool {
+        // SAFETY: no operation is pending, and nobody else holds this value.
+        self.pending
+            .try_lock()
+            .is_some_and(|pending| pending.is_none() && unsafe { &*self.buffers.get() }.is_none())
     }
 }
 

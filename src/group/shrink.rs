@@ -107,7 +107,7 @@ impl Group {
     /// ```
     pub fn shrink_async(&self) -> impl Future<Output = Result<Shrunk>> + Send + use<> {
         let group = self.clone();
-        crate::background::run("shrink", move || group.shrink())
+        crate::background::run("shrink", true, move || group.shrink())
     }
 
     /// Agrees with the other members on this group's one successor. It is `None` if that is the larger group that this

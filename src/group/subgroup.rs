@@ -75,8 +75,11 @@ impl Group {
         key: usize,
     ) -> impl Future<Output = Result<Self>> + Send + use<> {
         let (group, order) = (self.clone(), self.next_split());
+        let splitting = self.inner.async_splits.add();
         let choices = self.start().all_gather(vec![[color, key]; self.size()]);
-        background::run("split", move || group.finish_split(&choices.wait()?, order))
+        background::run("split", true, move || {
+            (group.finish_split(&choices.wait()?, order), splitting).0
+        })
     }
 
     /// This rank's number among the ranks of this group that share its host. Ask the group of all ranks for it to pick

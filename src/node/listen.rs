@@ -34,6 +34,9 @@ pub(crate) type Local = (Port, Profile, Option<Arc<Adapters>>);
 
 /// Opens this rank's port.
 pub(crate) fn listen(settings: &Settings, how: Listening, log: &Log) -> Result<Local, Fault> {
+    if settings.ports.is_some() {
+        crate::background::await_ports();
+    }
     let open = |endpoints: &[Endpoint]| {
         Port::open(endpoints, settings.ports.clone(), how.avoid, how.preferred)
     };

@@ -34,7 +34,7 @@ use ringway_transport::shm::region::Region;
 use ringway_transport::verbs::Adapters;
 pub(crate) use start::{Origin, StartUp};
 
-use crate::background::Closings;
+use crate::background::Tasks;
 use crate::driver::{Driver, Mailbox, Spin};
 
 /// How long closing waits for the peers to acknowledge that they have all our data. It waits longer if an outage of
@@ -56,7 +56,7 @@ pub(crate) struct Node {
     pub(crate) log: Log,
     pub(crate) driver: Driver,
     /// The groups that were dropped on an async runtime, and are still closing.
-    pub(crate) dropped_groups: Arc<Closings>,
+    pub(crate) dropped_groups: Arc<Tasks>,
     /// `None` in a job of one, and after leaving.
     plane: Mutex<Option<Plane>>,
 }

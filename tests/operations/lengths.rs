@@ -51,6 +51,6 @@ fn the_type_must_still_agree() {
     assert_error(
         &ranks[1].recv_vec::<u32>(0, 0).unwrap_err(),
         ErrorKind::Mismatch,
-        &["f32", "u32"],
+        &["sent 3 f32", "expected 3 u32"],
     );
 }

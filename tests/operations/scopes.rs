@@ -86,3 +86,28 @@ fn a_panic_aborts_the_group_and_leaves_no_operation_on_the_buffers() {
     );
     assert_same(&values, &vec![1; MIB], "the buffer");
 }
+
+#[test]
+fn destructors_that_panic_do_not_end_a_scope_before_its_operations() {
+    struct Panics([u8; 1]);
+    impl AsMut<[u8]> for Panics {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            assert!(std::thread::panicking(), "in a destructor");
+        }
+    }
+    let (group, mut values) = (local(1).remove(0), [1u8]);
+    let body = AssertUnwindSafe(|| {
+        group.scope(|scope| {
+            scope.broadcast(Panics([0]), 0);
+            scope.recv(&mut values, 0, 0);
+            Panics([0])
+        })
+    });
+    assert!(panic::catch_unwind(body).is_err());
+    assert_error(&group.check().unwrap_err(), ErrorKind::Aborted, &["panicked in a scope"]);
+}

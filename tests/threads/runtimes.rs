@@ -40,3 +40,18 @@ async fn dropping_a_group_does_not_block_and_still_delivers() -> ringway::Result
     assert!(receiver.start().recv_vec::<u32>(0, 0).await?.0 == words(0, MIB, 0));
     Ok(())
 }
+
+#[tokio::test]
+async fn closing_waits_for_a_split_but_not_for_an_unrelated_group_that_was_dropped()
+-> ringway::Result<()> {
+    let [first, second] = <[_; 2]>::try_from(local(2)).unwrap();
+    let (dropped, receiver) = (first.subgroup(&[0, 1])?, second.subgroup(&[0, 1])?);
+    dropped.start().send(words(0, MIB, 0), 1, 0).detach();
+    drop(dropped);
+    let (ours, closing) = (first.split_async(0, 0), first.close_async());
+    let theirs = second.split_async(0, 0).await?;
+    let (ours, ()) = tokio::try_join!(ours, closing)?;
+    tokio::try_join!(ours.start().barrier(), theirs.start().barrier())?;
+    assert!(receiver.start().recv_vec::<u32>(0, 0).await?.0 == words(0, MIB, 0));
+    Ok(())
+}

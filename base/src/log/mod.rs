@@ -70,6 +70,8 @@ impl Log {
     /// The log of a process that has no rank yet.
     pub fn without_rank(filter: &Filter) -> Self {
         let stderr = tracing_subscriber::fmt::layer()
+            // Another crate of the program may have turned colours on.
+            .with_ansi(false)
             .with_writer(|| UnlockedStderr)
             .log_internal_errors(false);
         let subscriber = tracing_subscriber::registry().with(stderr).with(filter.0.clone());

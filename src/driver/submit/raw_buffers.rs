@@ -58,8 +58,7 @@ impl RawBuffers {
         ) -> Option<NonNull<[u8]>> {
             // SAFETY: the caller vouches for that.
             let values = unsafe { values.cast::<Vec<T>>().as_mut() };
-            *values =
-                bytemuck::try_zeroed_vec(bytes.checked_div(size_of::<T>()).unwrap_or(0)).ok()?;
+            *values = bytemuck::try_zeroed_vec(bytes.checked_div(size_of::<T>())?).ok()?;
             let len = size_of_val(&values[..]);
             Some(NonNull::slice_from_raw_parts(NonNull::from(&mut values[..]).cast(), len))
         }

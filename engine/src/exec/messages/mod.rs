@@ -443,7 +443,9 @@ impl<M: Memory> Messages<M> {
             transfer.allocate(content)?;
             transfer.shorten(content);
         }
-        let ours = Signature::message(transfer.message.content, self.order);
+        let expected =
+            if transfer.buffer.awaits_length() { content } else { transfer.message.content };
+        let ours = Signature::message(expected, self.order);
         require_same(peer, Subject::Message { tag }, ours, theirs)?;
         if header.kind() == Some(Kind::EagerMessage) && header.len as usize != content.bytes() {
             return Err(Error::Violation(peer, "a message of another length than it stated"));

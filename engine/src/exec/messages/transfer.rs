@@ -140,9 +140,7 @@ impl<M: Memory> Transfer<M> {
     pub fn content_for(&self, theirs: Signature) -> Content {
         let Message { content, takes_shorter, .. } = self.message;
         let most = match takes_shorter && !self.buffer.is_staged() {
-            _ if self.buffer.memory.awaits_length() => {
-                MAX_ALLOCATED_BYTES / content.element_bytes as u64
-            }
+            _ if self.buffer.awaits_length() => MAX_ALLOCATED_BYTES / content.element_bytes as u64,
             true => content.count as u64,
             false => return content,
         };
@@ -151,7 +149,7 @@ impl<M: Memory> Transfer<M> {
 
     /// Gives a receive that awaits its length the memory for `content`.
     pub fn allocate(&mut self, content: Content) -> Result {
-        if self.buffer.memory.awaits_length() {
+        if self.buffer.awaits_length() {
             self.buffer
                 .memory
                 .allocate(content.bytes())
@@ -231,6 +229,10 @@ impl<M: Memory> Buffer<M> {
 
     pub fn is_staged(&self) -> bool {
         self.memory.is_staged()
+    }
+
+    pub fn awaits_length(&self) -> bool {
+        self.memory.awaits_length()
     }
 
     /// Counts `len` more bytes as moved.

@@ -7,6 +7,7 @@
 mod epochs;
 mod scale;
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use burn_train::train::WorkerFailure;
@@ -57,7 +58,12 @@ impl<M: LearnerModel> SupervisedLearningStrategy<M> for Strategy {
             learner,
             components,
         };
-        if let Err(error) = epochs.run(first_epoch) {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| epochs.run(first_epoch)))
+            .unwrap_or_else(|payload| {
+                self.0.group().abort("its training loop has panicked");
+                panic::resume_unwind(payload)
+            });
+        if let Err(error) = outcome {
             let failure = WorkerFailure { device_id: self.0.rank(), message: error.to_string() };
             epochs.components.interrupter.fail(TrainingError::Workers(vec![failure]));
         }
