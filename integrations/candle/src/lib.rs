@@ -1,6 +1,6 @@
-//! Data-parallel training for [candle](candle_core), over [`ringway`].
+//! Data-parallel training and tensor parallelism for [candle](candle_core), over [`ringway`].
 //!
-//! Every rank builds the same model and trains it on its own share of each batch:
+//! In data-parallel training, every rank builds the same model and trains it on its own share of each batch:
 //!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};
@@ -25,12 +25,16 @@
 //!
 //! Start it with `ringway run --ranks 4 -- PROGRAM`, or with any launcher that ringway knows. Tensors
 //! may be on any device: those on a GPU travel through host memory.
+//!
+//! To divide one model among the ranks, use the collectives of [`TensorGroup`].
 
 mod error;
 mod host;
 mod replica;
+mod tensor_group;
 mod variables;
 
 pub use error::{Error, Result};
 pub use replica::Replica;
 pub use ringway_replica::{ErrorKind, ringway};
+pub use tensor_group::TensorGroup;

@@ -51,7 +51,7 @@ impl Replica {
     /// Gives every variable the values that it has on rank 0, in place, so that the layers and
     /// optimisers that hold it see them. Call it once the model has been built or loaded.
     pub fn broadcast(&self, vars: &VarMap) -> Result<()> {
-        self.0.broadcast(&mut Weights::of(vars)).map_err(Error)
+        self.0.broadcast(&mut Weights::of(vars)).map_err(Error::of_replica)
     }
 
     /// Replaces the gradient of every variable with its average over the ranks. Call it between
@@ -60,7 +60,7 @@ impl Replica {
     /// A rank that lacks a gradient counts as zeros, and is given the average too. A variable that has
     /// none on any rank stays without, so that the optimiser passes it over as it would in one process.
     pub fn average_gradients(&self, vars: &VarMap, gradients: &mut GradStore) -> Result<()> {
-        self.0.average_gradients(&mut Gradients::of(vars, gradients)).map_err(Error)
+        self.0.average_gradients(&mut Gradients::of(vars, gradients)).map_err(Error::of_replica)
     }
 
     /// Checks that all ranks hold the same variables, bit for bit. If they do not, every rank gets an
@@ -69,6 +69,6 @@ impl Replica {
     /// Each rank keeps its own running statistics, so values are not compared where the last part of
     /// the name begins with `running_`, as in batch norm.
     pub fn check(&self, vars: &VarMap) -> Result<()> {
-        self.0.check(&mut Weights::of(vars)).map_err(Error)
+        self.0.check(&mut Weights::of(vars)).map_err(Error::of_replica)
     }
 }
