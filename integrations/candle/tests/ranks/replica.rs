@@ -1,21 +1,17 @@
-//! The awkward models, on ranks that are threads.
+//! Data-parallel training of the awkward models.
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{AdamW, BatchNormConfig, ModuleT, Optimizer, VarBuilder, VarMap};
-use ringway_candle::ringway::Group;
 use ringway_candle::{ErrorKind, Replica};
+
+use crate::values;
 
 const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
 /// What `body` returns on each of `size` ranks, with buckets that most tensors overflow.
 fn on_ranks<T: Send>(size: usize, body: impl Fn(Replica) -> T + Sync) -> Vec<T> {
-    let replica = |group| Replica::new(group).with_bucket_bytes(16);
-    std::thread::scope(|scope| {
-        let groups = Group::local(size).unwrap().into_iter();
-        let ranks: Vec<_> = groups.map(|group| scope.spawn(|| body(replica(group)))).collect();
-        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
-    })
+    crate::on_threads(size, |group| body(Replica::new(group).with_bucket_bytes(16)))
 }
 
 fn full(value: usize, shape: &[usize], dtype: DType) -> Tensor {
@@ -26,10 +22,6 @@ fn add(vars: &VarMap, name: &str, tensor: &Tensor) -> Var {
     let var = Var::from_tensor(tensor).unwrap();
     vars.data().lock().unwrap().insert(name.to_owned(), var.clone());
     var
-}
-
-fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
 }
 
 /// The gradients of `factor` times the sum of all the elements of `terms`.
