@@ -2,7 +2,12 @@
 
 mod collectives;
 mod faults;
+#[path = "../../examples/candle_gpt2/generate.rs"]
+mod generate;
+mod gpt2;
 mod gradients;
+#[path = "../../examples/candle_gpt2/model.rs"]
+mod model;
 mod replica;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
