@@ -38,3 +38,7 @@ pub use error::{Error, Result};
 pub use replica::Replica;
 pub use ringway_replica::{ErrorKind, ringway};
 pub use tensor_group::TensorGroup;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tensor-parallel.md")]
+struct Guide;
