@@ -8,6 +8,7 @@ const FAILURES = {
   large_packets_stall: ["large packets stall", "#e6b800"],
   failed: ["failed", "#8d5524"],
 };
+const LOSSY = ["loses packets", "#7b1e3a"];
 const UNTIMED = "#9fb8a8";
 const UNTRIED = "rgba(128, 136, 150, 0.18)";
 
@@ -20,6 +21,9 @@ function add(parent, tag, text = "", className = "") {
 
 const speed = (mbps) => (mbps < 999.5 ? `${mbps.toFixed(0)} Mbit/s` : `${(mbps / 1000).toFixed(1)} Gbit/s`);
 const shade = (share) => `hsl(208, 70%, ${90 - 55 * share}%)`;
+
+// A lost packet or two among a path's few hundred may be chance.
+const flaw = (path) => FAILURES[path.outcome] ?? (path.loss >= 0.003 ? LOSSY : undefined);
 
 function describe(from, to, path) {
   const lines = [`${report.hosts[from].name} \u2192 ${report.hosts[to].name}`];
@@ -57,7 +61,7 @@ function drawMap(section, network, top) {
   order.forEach((from, row) =>
     order.forEach((to, column) => {
       const path = paths.get(`${from} ${to}`);
-      pen.fillStyle = !path ? UNTRIED : (FAILURES[path.outcome]?.[1] ?? (path.mbps ? shade(path.mbps / top) : UNTIMED));
+      pen.fillStyle = !path ? UNTRIED : (flaw(path)?.[1] ?? (path.mbps ? shade(path.mbps / top) : UNTIMED));
       pen.fillRect(offsets[column], offsets[row], size, size);
     }),
   );
@@ -106,8 +110,7 @@ function drawNetwork(parent, network) {
     add(key, "i", "", "scale").style.background = `linear-gradient(to right, ${shade(0)}, ${shade(1)})`;
     key.append(speed(top));
   }
-  for (const [outcome, [text, colour]] of Object.entries(FAILURES)) {
-    if (!network.paths.some((path) => path.outcome === outcome)) continue;
+  for (const [text, colour] of new Set(network.paths.map(flaw).filter(Boolean))) {
     const key = add(legend, "span", "", "key");
     add(key, "i").style.background = colour;
     key.append(text);
