@@ -43,6 +43,14 @@ impl Files {
         if json["model_type"] != "gpt2" || json["activation_function"] != "gelu_new" {
             return Err(format!("{} does not describe GPT-2", self.config.display()).into());
         }
+        let fixed = [
+            ("scale_attn_weights", true),
+            ("scale_attn_by_inverse_layer_idx", false),
+            ("tie_word_embeddings", true),
+        ];
+        if let Some((name, value)) = fixed.iter().find(|(name, value)| json[name] == !value) {
+            return Err(format!("this example runs only models whose `{name}` is {value}").into());
+        }
         let missing = |name| format!("{} has no `{name}`", self.config.display());
         let count = |name| json[name].as_u64().map(|count| count as usize).ok_or(missing(name));
         let config = Config {
@@ -53,6 +61,11 @@ impl Files {
             vocabulary: count("vocab_size")?,
             epsilon: json["layer_norm_epsilon"].as_f64().ok_or(missing("layer_norm_epsilon"))?,
         };
+        if config.width.checked_rem(config.heads) != Some(0) {
+            return Err(
+                format!("in {}, `n_head` does not divide `n_embd`", self.config.display()).into()
+            );
+        }
         let weights =
             VarBuilder::from_buffered_safetensors(read(&self.weights)?, DType::F32, &Device::Cpu)?;
         // Some checkpoints keep the model under this name.

@@ -44,7 +44,11 @@ impl TensorGroup {
         if !input.track_op() {
             return Ok(untracked(storage, shape));
         }
-        let number = self.recorded_calls.fetch_add(1, Relaxed) + 1;
+        // Ranks may differ in whether they track a call whose backward pass sends nothing.
+        let number = match backward {
+            Backward::Identity(_) | Backward::Split(_) => 0,
+            _ => self.recorded_calls.fetch_add(1, Relaxed) + 1,
+        };
         let result = Mutex::new(Some((storage, shape)));
         input.apply_op1(Node { group: self.clone(), number, result, backward })
     }
@@ -109,7 +113,11 @@ impl Node {
     ) -> crate::Result<Tensor> {
         let (call, group) = ("backward", self.group.group());
         let form = Some(self.group.or_refuse(call, Form::of(whole))?);
-        Description { call: Call::Backward { number: self.number }, form }.agree(group)?;
+        let dim = match transfer {
+            Transfer::AllGather(blocks) | Transfer::ReduceScatter(blocks, _) => Some(blocks.dim()),
+            _ => None,
+        };
+        Description { call: Call::Backward { number: self.number, dim }, form }.agree(group)?;
         let storage =
             self.group.guarded(call, || transfer.run(group, gradient, shape.elem_count()))?;
         Ok(untracked(storage, shape.clone()))

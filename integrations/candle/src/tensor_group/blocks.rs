@@ -57,7 +57,15 @@ impl Blocks {
     /// A view of the block of `rank`.
     pub fn narrow(&self, whole: &Tensor, rank: usize) -> Result<Tensor> {
         let range = self.range(rank);
-        whole.narrow(self.dim, range.start, range.len())
+        match range.len() {
+            // The offset of an empty view may lie beyond its storage, where candle's kernels panic.
+            0 => Tensor::zeros(self.shape_of(rank), whole.dtype(), whole.device()),
+            length => whole.narrow(self.dim, range.start, length),
+        }
+    }
+
+    pub fn dim(&self) -> usize {
+        self.dim
     }
 
     pub fn rows(&self) -> usize {
@@ -74,6 +82,19 @@ impl Blocks {
     pub fn counts(&self) -> Vec<usize> {
         let rows = self.rows();
         self.widths().map(|width| rows * width).collect()
+    }
+
+    /// Calls `visit` with where each piece lies in memory, and where it lies in ringway's order.
+    pub fn for_each_piece(&self, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let (rows, row_width) = (self.rows(), self.widths().sum::<usize>());
+        let (mut column, mut ordered) = (0, 0);
+        for width in self.widths() {
+            for start in (0..rows).map(|row| row * row_width + column) {
+                visit(start..start + width, ordered..ordered + width);
+                ordered += width;
+            }
+            column += width;
+        }
     }
 
     /// Cuts the memory of the whole tensor into its pieces, in ringway's order.

@@ -15,8 +15,8 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_DIMS: usize = 12;
 
-/// The call, its argument, the type, the number of dimensions, and their lengths.
-type Words = [u64; 4 + MAX_DIMS];
+/// The call, its two arguments, the type, the number of dimensions, and their lengths.
+type Words = [u64; 5 + MAX_DIMS];
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Description {
@@ -36,9 +36,10 @@ pub(super) enum Call {
     Broadcast {
         root: usize,
     },
-    /// The backward pass of the recorded call with this number.
+    /// The backward pass of the recorded call with this number, which may divide the tensor along `dim`.
     Backward {
         number: u64,
+        dim: Option<usize>,
     },
     Send,
 }
@@ -110,27 +111,27 @@ impl Description {
 
     fn encode(&self) -> Words {
         let mut words = Words::default();
-        (words[0], words[1]) = match self.call {
-            Call::AllGather { dim } => (1, dim as u64),
-            Call::ReduceScatter { dim } => (2, dim as u64),
-            Call::Broadcast { root } => (3, root as u64),
-            Call::Backward { number } => (4, number),
-            Call::Send => (5, 0),
+        (words[0], words[1], words[2]) = match self.call {
+            Call::AllGather { dim } => (1, dim as u64, 0),
+            Call::ReduceScatter { dim } => (2, dim as u64, 0),
+            Call::Broadcast { root } => (3, root as u64, 0),
+            Call::Backward { number, dim } => (4, number, dim.map_or(0, |dim| dim as u64 + 1)),
+            Call::Send => (5, 0, 0),
         };
         if let Some(Form { dtype, dims }) = &self.form {
-            words[2] = TYPES.iter().position(|known| known == dtype).map_or(0, |at| at as u64 + 1);
-            words[3] = dims.len() as u64;
-            words[4..].iter_mut().zip(dims).for_each(|(word, &length)| *word = length as u64);
+            words[3] = TYPES.iter().position(|known| known == dtype).map_or(0, |at| at as u64 + 1);
+            words[4] = dims.len() as u64;
+            words[5..].iter_mut().zip(dims).for_each(|(word, &length)| *word = length as u64);
         }
         words
     }
 
-    fn decode(&[call, argument, dtype, dim_count, ref dims @ ..]: &Words) -> Option<Self> {
+    fn decode(&[call, argument, second, dtype, dim_count, ref dims @ ..]: &Words) -> Option<Self> {
         let call = match call {
             1 => Call::AllGather { dim: argument as usize },
             2 => Call::ReduceScatter { dim: argument as usize },
             3 => Call::Broadcast { root: argument as usize },
-            4 => Call::Backward { number: argument },
+            4 => Call::Backward { number: argument, dim: (second as usize).checked_sub(1) },
             5 => Call::Send,
             _ => return None,
         };
@@ -153,7 +154,10 @@ impl fmt::Display for Description {
                 write!(f, "{name} along dimension {dim}")?;
             }
             Call::Broadcast { root } => write!(f, "{name} from rank {root}")?,
-            Call::Backward { number } => write!(f, "the gradient of call #{number}")?,
+            Call::Backward { number, dim } => {
+                write!(f, "the gradient of call #{number}")?;
+                dim.map_or(Ok(()), |dim| write!(f, " along dimension {dim}"))?;
+            }
             Call::Send => f.write_str(name)?,
         }
         match &self.form {

@@ -1,7 +1,7 @@
 //! [`TensorGroup`]: the collectives on a tensor, and the checks of their arguments.
 //!
-//! A rank that returns an error never leaves the others waiting. It refuses the collective, or it has learnt
-//! of the fault in an exchange that told all ranks, or it aborts the group.
+//! A rank that returns an error from a call that sends never leaves the others waiting. It refuses the
+//! collective, or it has learnt of the fault in an exchange that told all ranks, or it aborts the group.
 
 mod backward;
 mod blocks;
@@ -65,7 +65,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug)]
 pub struct TensorGroup {
     group: Group,
-    /// How many calls have entered a graph. Their numbers tell them apart in the backward pass.
+    /// How many calls that exchange a gradient have entered a graph. Their numbers tell them apart.
     recorded_calls: Arc<AtomicU64>,
 }
 
@@ -76,7 +76,8 @@ impl TensorGroup {
         Ok(Self::new(Group::from_env()?))
     }
 
-    /// Works with the other ranks of `group`.
+    /// Works with the other ranks of `group`. Make one for each group and clone it, since only clones share
+    /// the count by which the ranks check their backward passes.
     pub fn new(group: Group) -> Self {
         Self { group, recorded_calls: Arc::default() }
     }

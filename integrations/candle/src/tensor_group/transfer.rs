@@ -1,5 +1,6 @@
 //! Moves a tensor's elements: ringway reads the input's storage, and writes the storage of the result.
 
+use bytemuck::Zeroable;
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{CpuStorage, DType, Layout, Storage, Tensor, WithDType};
 use ringway::{Element, Group, Joined, Op, OutOfPlace, Source, Target, Uneven};
@@ -11,6 +12,9 @@ pub(super) const TYPES: [DType; 9] = {
     use DType::*;
     [U8, U32, I16, I32, I64, BF16, F16, F32, F64]
 };
+
+/// Pieces of fewer bytes are copied into ringway's order, which costs less than a list of them.
+const MIN_PIECE_BYTES: usize = 512;
 
 /// Calls a generic function with the Rust type of one of [`TYPES`].
 macro_rules! with_type {
@@ -137,7 +141,7 @@ trait Backend: BackendStorage<Device: BackendDevice<Storage = Self>> {}
 
 impl<S: BackendStorage<Device: BackendDevice<Storage = S>>> Backend for S {}
 
-fn on_host<T: Element + WithDType>(
+fn on_host<T: Element + WithDType + Zeroable>(
     transfer: Transfer,
     group: &Group,
     storage: &CpuStorage,
@@ -145,8 +149,21 @@ fn on_host<T: Element + WithDType>(
     count: usize,
 ) -> Result<CpuStorage, Failure> {
     let input = &storage.as_slice::<T>()?[layout.start_offset()..][..layout.shape().elem_count()];
-    let mut output = vec![T::zero(); count];
+    let mut output = zeroed::<T>(count)?;
+    let has_small_pieces = |blocks: &Blocks| {
+        blocks.rows() > 1 && blocks.widths().all(|width| width * size_of::<T>() < MIN_PIECE_BYTES)
+    };
     match transfer {
+        Transfer::AllGather(blocks) if has_small_pieces(blocks) => {
+            let mut ordered = zeroed::<T>(count)?;
+            transfer.call::<T>(group, input, &mut ordered)?;
+            blocks.for_each_piece(|to, from| output[to].copy_from_slice(&ordered[from]));
+        }
+        Transfer::ReduceScatter(blocks, _) if has_small_pieces(blocks) => {
+            let mut ordered = zeroed::<T>(input.len())?;
+            blocks.for_each_piece(|from, to| ordered[to].copy_from_slice(&input[from]));
+            transfer.call::<T>(group, &ordered, &mut output)?;
+        }
         Transfer::AllGather(blocks) if blocks.rows() > 1 => {
             let pieces = Joined(blocks.pieces(&mut output[..], <[T]>::split_at_mut));
             group.all_gather::<T>(&mut OutOfPlace(input, Uneven(pieces, blocks.counts())))?;
@@ -158,6 +175,12 @@ fn on_host<T: Element + WithDType>(
         _ => transfer.call::<T>(group, input, &mut output)?,
     }
     Ok(T::to_cpu_storage_owned(output))
+}
+
+/// The size comes from other ranks, so a lack of memory is an error and not the end of the process.
+fn zeroed<T: Zeroable>(count: usize) -> candle_core::Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(count)
+        .map_err(|()| candle_core::Error::Msg(format!("there is no memory for {count} elements")))
 }
 
 /// Runs a transfer on memory that ringway cannot read, by way of candle's own copies.

@@ -58,6 +58,22 @@ fn views_and_scalars_travel() {
 }
 
 #[test]
+fn wide_rows_travel() {
+    check_every_call(|rank| whole_numbers(rank, &[3, 1000], DType::F32));
+}
+
+#[test]
+fn an_empty_block_can_be_computed_with() {
+    on_ranks(3, |group| {
+        let block = group.split(&random(0, &[4, 2]).t()?.narrow(0, 1, 1)?, 0)?;
+        assert_eq!(block.sqr()?.contiguous()?.elem_count(), [4, 0, 0][group.rank()]);
+        let block = group.split(&random(0, &[2, 1, 3]).narrow(0, 1, 1)?.narrow(2, 2, 1)?, 0)?;
+        assert_eq!(block.sqr()?.elem_count(), [1, 0, 0][group.rank()]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_tensor_of_many_segments_travels() {
     on_ranks(2, |group| {
         let whole = Tensor::arange(0u32, 300 * 1001, CPU)?.reshape((300, 1001))?;

@@ -125,6 +125,30 @@ fn a_backward_pass_in_another_order_is_an_error() {
 }
 
 #[test]
+fn a_gradient_that_the_ranks_divided_differently_is_an_error() {
+    on_ranks(2, |group| {
+        let square = Var::from_tensor(&random(0, &[4, 4]))?;
+        let error = group.split(&square, group.rank())?.sum_all()?.backward().unwrap_err();
+        assert!(error.to_string().contains("rank 1: the gradient of call #1 along dimension 1"));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tensor_too_large_for_memory_fails_its_receive() {
+    on_ranks(2, |group| {
+        let mut description = [0; 17];
+        description[..6].copy_from_slice(&[5, 0, 0, 1, 1, 1u64 << 60]);
+        match group.rank() {
+            0 => group.group().send(&[description], 1, 0).unwrap(),
+            _ => assert_eq!(error_with(group.recv(0, 0, CPU), "no memory").ranks(), [1]),
+        }
+        assert!(group.group().barrier().is_err());
+        Ok(())
+    });
+}
+
+#[test]
 fn a_refused_send_fails_its_receive_and_no_other() {
     on_ranks(2, |group| {
         let error = match group.rank() {
@@ -144,7 +168,7 @@ fn a_refused_send_fails_its_receive_and_no_other() {
 fn a_message_that_describes_no_tensor_fails_the_group() {
     on_ranks(2, |group| {
         match group.rank() {
-            0 => group.group().send(&[[u64::MAX; 16]], 1, 0).unwrap(),
+            0 => group.group().send(&[[u64::MAX; 17]], 1, 0).unwrap(),
             _ => assert_eq!(error_with(group.recv(0, 0, CPU), "description").ranks(), [0]),
         }
         assert!(group.group().barrier().unwrap_err().to_string().contains("description"));

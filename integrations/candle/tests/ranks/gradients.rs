@@ -120,6 +120,18 @@ fn reduce_scatter_gathers_the_gradient() {
 
 /// The branches exchange gradients of one shape, in an order that only candle decides.
 #[test]
+fn a_metric_that_only_one_rank_tracks_does_not_disturb_the_gradients() {
+    on_ranks(2, |group| {
+        let input = Var::from_tensor(&random(0, &[4]))?;
+        let metric = if group.rank() == 0 { input.sum_all()? } else { random(0, &[]) };
+        group.all_reduce(&metric, Op::Sum)?;
+        let found = gradient(group.all_reduce_gradient(&input)?.sum_all(), &input)?;
+        assert_close(&found, &(input.ones_like()? * 2.0)?);
+        Ok(())
+    });
+}
+
+#[test]
 fn parallel_mlps_give_the_gradients_of_one_process() {
     const HIDDEN: usize = 7;
     on_ranks(3, |group| {
