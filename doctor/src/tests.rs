@@ -164,6 +164,16 @@ fn an_uplink_that_is_slow_one_way_and_a_slow_majority_are_found() {
 }
 
 #[test]
+fn an_uplink_with_a_fast_path_each_way_is_not_called_slow() {
+    let report = report_of(&cluster(8, false), |(from, to), _| {
+        let is_fast = from / 4 == to / 4 || [(0, 4), (5, 1)].contains(&(from, to));
+        Some(if is_fast { 200.0 } else { 50.0 })
+    });
+    let kinds = Vec::from_iter(faults(&report).into_iter().map(|(kind, _)| kind));
+    assert_eq!(kinds, [FindingKind::SlowPath, FindingKind::Oversubscribed]);
+}
+
+#[test]
 fn racks_are_found_however_their_hosts_are_numbered() {
     let in_order: fn(usize) -> usize = |host| host / 8;
     for (hosts, rack, uplink_in_hosts) in [

@@ -24,7 +24,7 @@ fn a_sample_of_healthy_clusters_passes() {
 }
 
 #[test]
-#[ignore = "it takes a quarter of an hour; docs/doctor.md has its rates"]
+#[ignore = "it takes about 20 minutes; docs/doctor.md has its rates"]
 fn of_200_faulty_clusters_it_names_the_faults_of_95_percent() {
     let missed = failures(200, |seed| names_the_faults(&Cluster::new(seed, true)));
     assert!(missed.len() <= 10, "{missed:?}");

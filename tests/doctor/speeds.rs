@@ -68,7 +68,7 @@ fn the_deadline_cuts_the_measuring_short_and_says_so() {
 }
 
 #[test]
-#[ignore = "it keeps two cores busy for half a minute; docs/performance.md has its time"]
+#[ignore = "it keeps two cores busy for over a minute; docs/performance.md has its time"]
 fn sixty_four_hosts_are_all_paired() {
     let Some(lab) = cluster(64, |host, _| host) else { return };
     let start = std::time::Instant::now();

@@ -235,16 +235,22 @@ impl<'a> Speeds<'a> {
         let is_fast =
             |pair| timings.get(&pair).is_none_or(|timing| timing.mbps >= self.limit(SLOW));
         let fast = timings.keys().copied().filter(|&(a, b)| is_fast((a, b)) && is_fast((b, a)));
-        let mut islands = components(&sound, fast);
+        let parts = components(&sound, fast.clone());
+        // A fast path each way shows a sound uplink, even if the two paths join different hosts.
+        let part_of = first_hosts(&parts);
+        let crossings = BTreeSet::from_iter(
+            (timings.keys().filter(|&&pair| is_fast(pair)))
+                .filter_map(|(a, b)| Some((*part_of.get(a)?, *part_of.get(b)?))),
+        );
+        let uplinks = crossings.iter().copied().filter(|&(a, b)| crossings.contains(&(b, a)));
+        let mut islands = components(&sound, fast.chain(uplinks));
         if islands.len() < 2
             || islands[0].len() < 2
             || components(&sound, timings.keys().copied()).len() > 1
         {
             return Vec::new();
         }
-        let island_of = BTreeMap::from_iter(
-            islands.iter().flat_map(|island| island.iter().map(|&host| (host, island[0]))),
-        );
+        let island_of = first_hosts(&islands);
         let is_across =
             |(a, b): Pair| island_of.get(&a).zip(island_of.get(&b)).is_some_and(|(a, b)| a != b);
         let slow_across =
@@ -284,4 +290,9 @@ impl<'a> Speeds<'a> {
             paths.min_by(|a, b| a.timing.mbps.total_cmp(&b.timing.mbps)).copied()
         })
     }
+}
+
+/// For each host, the first host of its island.
+fn first_hosts(islands: &[Vec<usize>]) -> BTreeMap<usize, usize> {
+    islands.iter().flat_map(|island| island.iter().map(|&host| (host, island[0]))).collect()
 }
