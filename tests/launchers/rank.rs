@@ -42,9 +42,9 @@ pub fn assert_one_job(output: &str, size: usize, listens: Listens) {
     assert_eq!(found, expected);
 }
 
-/// Asserts that `count` ranks timed out for want of `rank`.
+/// Asserts that `count` ranks timed out for want of `rank`, which is a number and perhaps a host.
 #[track_caller]
-pub fn assert_missed(output: &str, rank: usize, count: usize) {
+pub fn assert_missed(output: &str, rank: impl std::fmt::Display, count: usize) {
     let names = |line: &&str| line.ends_with(&format!("waiting for rank {rank}"));
     let timeouts = output.lines().filter(|line| line.starts_with("Timeout: "));
     assert_eq!(timeouts.filter(names).count(), count);

@@ -59,7 +59,10 @@ fn srun_works_where_names_are_unknown_or_lead_to_a_split_network() {
         works("MASTER_ADDR=node1 MASTER_PORT=7000");
         let doctor = format!("srun -N 2 -n 2 {} doctor", env!("CARGO_BIN_EXE_ringway"));
         // The doctor exits with an error, since it finds the split.
-        assert_mentions(start(&doctor).fail(), &["eth0 joins all 2 hosts", "eth1 joins no two"]);
+        assert_mentions(
+            start(&doctor).fail(),
+            &["All 2 hosts reach each other over eth0", "eth1 joins no two"],
+        );
         assert!(!fs::exists(ADDRESS_FOLDER).unwrap());
     });
 }
@@ -89,12 +92,12 @@ fn srun_with_pmi_needs_no_names_either() {
         start_slurm();
         assert_one_job(&run("srun --mpi=pmi2 -N 1 -n 3 $ONE_RANK"), 3, Listens::Loopback);
         assert_one_job(&run("srun --mpi=pmi2 -N 2 -n 4 $ONE_RANK"), 4, Listens::Network);
-        let jobs = [0, 2].map(|rank| {
+        let jobs = [(0, "0"), (2, "2 (on node2)")].map(|(rank, name)| {
             let settings = format!("RINGWAY_INIT_TIMEOUT=5 TEST_ABSENT=PMI_RANK={rank}");
-            (rank, start(&format!("{settings} srun --mpi=pmi2 -N 2 -n 3 $ONE_RANK")))
+            (name, start(&format!("{settings} srun --mpi=pmi2 -N 2 -n 3 $ONE_RANK")))
         });
-        for (rank, job) in jobs {
-            assert_missed(&job.succeed(), rank, 2);
+        for (name, job) in jobs {
+            assert_missed(&job.succeed(), name, 2);
         }
     });
 }
