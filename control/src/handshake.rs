@@ -315,9 +315,11 @@ mod tests {
     #[tokio::test]
     async fn another_version_is_told_ours() {
         let (mut near, far) = duplex(4096);
-        near.write_all(&[&MAGIC[..], &[9, 0], &[0; 16]].concat()).await.unwrap();
+        near.write_all(&[&MAGIC[..], &(VERSION + 1).to_le_bytes(), &[0; 16]].concat())
+            .await
+            .unwrap();
         let error = answer(far, None).await.unwrap_err();
-        assert!(matches!(error, Error::Version(9)), "{error}");
+        assert!(matches!(error, Error::Version(theirs) if theirs == VERSION + 1), "{error}");
         assert_eq!(read_greeting(&mut near).await.unwrap(), VERSION);
     }
 
