@@ -69,7 +69,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Tls<S> {
         Ok(())
     }
 
-    /// A value that both ends of this session have, and no other session has (RFC 9266).
+    /// A value that both ends of this TLS connection have, and no other connection has (RFC 9266).
     pub fn binding(&self) -> io::Result<[u8; 32]> {
         let label = b"EXPORTER-Channel-Binding";
         self.session.export_keying_material([0; 32], label, None).map_err(io::Error::other)

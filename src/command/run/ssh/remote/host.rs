@@ -86,34 +86,21 @@ impl Host {
             )?;
         let (shared, channel) = (Arc::clone(&streams), session.channel.clone());
         start_thread(move || shared.write_output(to_write, &channel, notify))?;
-        let (
-            is_logged_in,
-            ready,
-            found,
-            lost,
-            is_closed,
-            ranks,
-            running,
-            starts,
-            idle_at,
-            killed_at,
-        ) = Default::default();
-        let (name, began_at) = (host.name().into(), Instant::now());
         Ok(Self {
-            name,
+            name: host.name().into(),
             session,
-            began_at,
-            is_logged_in,
-            ready,
-            found,
-            lost,
-            is_closed,
-            ranks,
-            running,
-            starts,
-            idle_at,
+            began_at: Instant::now(),
+            is_logged_in: false,
+            ready: None,
+            found: None,
+            lost: None,
+            is_closed: false,
+            ranks: 0..0,
+            running: BTreeSet::new(),
+            starts: 0,
+            idle_at: 0,
             drained_at: 0,
-            killed_at,
+            killed_at: None,
             streams,
         })
     }
